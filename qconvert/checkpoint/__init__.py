@@ -1,0 +1,1 @@
+"""Reading and writing checkpoints: files, tensors, the quantization config, our record."""

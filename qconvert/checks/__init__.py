@@ -1,0 +1,1 @@
+"""Each check takes a checkpoint and yields findings."""

@@ -1,0 +1,1 @@
+"""Number formats: how weights are stored, and how the serving kernels round their inputs."""

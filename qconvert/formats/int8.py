@@ -1,0 +1,21 @@
+"""int8: weights scaled per output channel, inputs per token. All arguments are fp32."""
+
+import torch
+from torch import Tensor
+
+from qconvert.formats.scales import divide, weight_scale
+
+LARGEST = 127.0
+
+
+def encode(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Codes `[N, K]` and scales `[N, 1]`."""
+    scale = weight_scale(weight.abs().amax(1, keepdim=True), LARGEST)
+    return (weight / scale).round_().clamp_(-LARGEST, LARGEST).to(torch.int8), scale
+
+
+def round_input(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Codes (as fp32) and scales `[M, 1]`, as vLLM computes them: a zero row has scale 0."""
+    amax = x.abs().amax(1, keepdim=True)
+    multiplier = torch.where(amax > 0, amax.new_tensor(LARGEST) / amax, 0.0)
+    return (x * multiplier).round_().clamp_(-128, 127), divide(amax, LARGEST)

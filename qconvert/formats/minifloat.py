@@ -1,0 +1,39 @@
+"""Rounding to the small float types, in fp32 arithmetic that any device has."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+_EXPONENT_BITS = 0x7F800000
+_FP32_MANTISSA_BITS = 23
+
+
+@dataclass(frozen=True)
+class Minifloat:
+    mantissa_bits: int
+    smallest_normal: float
+    largest: float
+
+
+E2M1 = Minifloat(1, 1.0, 6.0)
+E4M3 = Minifloat(3, 2.0**-6, 448.0)
+E4M3_FNUZ = Minifloat(3, 2.0**-7, 224.0)  # the type reaches 240, but vLLM stops at 224
+E5M2 = Minifloat(2, 2.0**-14, 57344.0)
+
+
+def round_to(x: Tensor, kind: Minifloat) -> Tensor:
+    """The nearest value of `kind` for fp32 `x`, as fp32: ties go to even, large values saturate."""
+    x = x.clamp(-kind.largest, kind.largest)
+    binade = (x.view(torch.int32) & _EXPONENT_BITS).view(torch.float32)
+    # Adding a number whose last bit is worth one step makes the hardware do the rounding.
+    shifter = binade.clamp_(min=kind.smallest_normal)
+    shifter *= 1.5 * 2.0 ** (_FP32_MANTISSA_BITS - kind.mantissa_bits)
+    return x.add_(shifter).sub_(shifter)
+
+
+def widen_e4m3(codes: Tensor) -> Tensor:
+    """e4m3 as fp32. A table look-up, since torch's own cast is several times slower on a CPU."""
+    every_code = torch.arange(256, device=codes.device).to(torch.uint8)
+    table = every_code.view(torch.float8_e4m3fn).float()
+    return table.index_select(0, codes.view(torch.uint8).flatten().int()).view(codes.shape)

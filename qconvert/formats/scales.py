@@ -1,0 +1,16 @@
+"""Scales that are always finite and positive."""
+
+import torch
+from torch import Tensor
+
+_SMALLEST = torch.finfo(torch.float32).tiny
+
+
+def divide(x: Tensor, divisor: float) -> Tensor:
+    """A true division. Given a plain number, torch on a GPU multiplies by its reciprocal."""
+    return x / x.new_tensor(divisor)
+
+
+def weight_scale(amax: Tensor, largest_code: float) -> Tensor:
+    """The multiplier that maps `amax` to `largest_code`; 1 where everything is zero."""
+    return torch.where(amax > 0, divide(amax, largest_code).clamp(min=_SMALLEST), 1.0)

@@ -1,0 +1,1 @@
+"""The bundled GEMMs. Each backend offers `linear`, as `interface.py` defines it."""

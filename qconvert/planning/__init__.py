@@ -1,0 +1,1 @@
+"""What `quantize` will write, decided from headers alone. Imports no torch."""

@@ -1,0 +1,1 @@
+"""A result, and its forms: terminal, JSON, JUnit."""

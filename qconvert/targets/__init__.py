@@ -1,0 +1,1 @@
+"""GPUs, and the kernel that vLLM gives each scheme on them."""
