@@ -1,0 +1,110 @@
+"""The devices of this machine: which to use, which target each is, and what software drives it."""
+
+import re
+import subprocess
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+from qconvert.errors import QconvertError
+from qconvert.targets.gpus import TARGETS, Target
+
+_CPU_INFO = Path("/proc/cpuinfo")
+_AMD_DRIVER_VERSION = Path("/sys/module/amdgpu/version")
+_DRIVER_QUERY = ("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader")
+# ROCm builds of torch ship Triton under names of their own.
+_PACKAGES = {"triton": ("triton", "triton-rocm", "pytorch-triton-rocm"), "vllm": ("vllm",)}
+
+
+def parse_devices(text: str) -> list[torch.device]:
+    """The devices that `--device` names. `auto` is the first GPU, or else the CPU."""
+    if text.strip().lower() == "auto":
+        return [torch.device("cuda", 0) if _gpu_count() else torch.device("cpu")]
+    devices = list(dict.fromkeys(_parse_device(part.strip().lower()) for part in text.split(",")))
+    if len({device.type for device in devices}) > 1:
+        raise QconvertError(f"--device {text} mixes the CPU and GPUs", "name only GPUs, or cpu")
+    count = _gpu_count() if devices[0].type == "cuda" else 0
+    for device in devices:
+        if device.type == "cuda" and device.index >= count:
+            raise QconvertError(f"there is no device {device}", _why_absent(count))
+    return devices
+
+
+def _parse_device(text: str) -> torch.device:
+    if text == "cpu":
+        return torch.device("cpu")
+    # torch keeps the index in one signed byte, so a longer number would wrap around.
+    if gpu := re.fullmatch(r"cuda(?::(\d{1,2}))?", text):
+        return torch.device("cuda", int(gpu[1] or 0))
+    raise QconvertError(
+        f"unknown device {text!r}",
+        "choose auto, cpu, cuda or a list such as cuda:0,cuda:1; AMD GPUs are called cuda too",
+    )
+
+
+def _gpu_count() -> int:
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def _why_absent(count: int) -> str:
+    if count:
+        return "torch sees " + ", ".join(f"cuda:{index}" for index in range(count))
+    if not (torch.version.cuda or torch.version.hip):
+        return "this torch is built for CPUs only: install a GPU build, or use --device cpu"
+    return "torch sees no GPU: check the driver and CUDA_VISIBLE_DEVICES, or use --device cpu"
+
+
+def device_target(device: torch.device) -> Target | None:
+    """None for a GPU whose architecture is not in the table."""
+    if device.type == "cpu":
+        return TARGETS["cpu"]
+    properties = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        # Features follow the name, as in gfx942:sramecc+:xnack-.
+        return TARGETS.get(properties.gcnArchName.split(":")[0])
+    return TARGETS.get(f"sm{properties.major}{properties.minor}")
+
+
+def device_name(device: torch.device) -> str:
+    if device.type != "cpu":
+        return torch.cuda.get_device_name(device)
+    model = re.search(r"^model name\s*:\s*(.+)$", _read(_CPU_INFO), re.MULTILINE)
+    return model[1].strip() if model else "CPU"
+
+
+def machine_versions(device: torch.device) -> dict[str, str]:
+    """The software under the kernels on `device`. What is absent has no key."""
+    versions = {"torch": str(torch.__version__)}
+    versions |= {name: _installed_version(names) for name, names in _PACKAGES.items()}
+    if device.type != "cpu" and torch.version.hip:
+        versions |= {"hip": torch.version.hip, "driver": _read(_AMD_DRIVER_VERSION).strip()}
+    elif device.type != "cpu":
+        versions |= {"cuda": torch.version.cuda or "", "driver": _nvidia_driver()}
+    return {name: version for name, version in versions.items() if version}
+
+
+def _installed_version(names: tuple[str, ...]) -> str:
+    for name in names:
+        try:
+            return metadata.version(name)
+        except metadata.PackageNotFoundError:
+            continue
+    return ""
+
+
+def _nvidia_driver() -> str:
+    try:
+        reply = subprocess.run(
+            _DRIVER_QUERY, capture_output=True, text=True, timeout=10, check=True
+        )
+    except (OSError, subprocess.SubprocessError):
+        return ""
+    return reply.stdout.strip().partition("\n")[0]
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
