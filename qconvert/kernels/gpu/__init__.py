@@ -1,0 +1,33 @@
+"""The Triton GEMMs. Triton itself is imported at the first launch: not every torch ships it."""
+
+from functools import cache
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor
+
+from qconvert.formats.schemes import GEMM_STORAGE, Gemm
+from qconvert.formats.weight import QuantizedWeight
+from qconvert.kernels.gpu.architectures import ARCHITECTURES, architecture_of
+
+
+def supports(gemm: Gemm, target_name: str) -> bool:
+    """Whether `linear` has a kernel for `gemm` on a GPU of this architecture."""
+    return gemm in GEMM_STORAGE and target_name in ARCHITECTURES and _has_triton()
+
+
+def linear(gemm: Gemm, x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None) -> Tensor:
+    """See `interface.LinearKernel`."""
+    from qconvert.kernels.gpu.launches import describe
+
+    y, launches = describe(gemm, x, weight, bias, architecture_of(x.device))
+    # Triton launches on the current device, wherever the tensors are.
+    with torch.cuda.device(x.device):
+        for launch in launches:
+            launch.run()
+    return y
+
+
+@cache
+def _has_triton() -> bool:
+    return find_spec("triton") is not None

@@ -1,0 +1,123 @@
+"""What the kernels need to know of each GPU: its tensor cores, shared memory and tile sizes."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Literal
+
+import torch
+
+from qconvert.errors import QconvertError
+
+# Up to this many rows, reading the weights takes longer than multiplying them.
+DECODE_ROWS = 64
+
+# The type in which codes reach the matrix instruction.
+Operand = Literal["int8", "e4m3", "e4m3fnuz", "nvfp4", "fp16", "bf16", "fp32"]
+
+
+@dataclass(frozen=True)
+class Tile:
+    """One program computes `m x n` outputs, `k` terms a step, with `stages` steps in flight."""
+
+    m: int
+    n: int
+    k: int
+    warps: int
+    stages: int
+
+    def __str__(self) -> str:
+        return f"{self.m}x{self.n}x{self.k}, {self.warps} warps, {self.stages} stages"
+
+
+@dataclass(frozen=True)
+class Tiles:
+    decode: Tile
+    prefill: Tile
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """A format that the tensor cores lack is widened to 16 bits, which hold it exactly."""
+
+    shared_limit: int  # bytes that one block may ask for
+    bytes_tiles: Tiles  # for 8-bit operands
+    widened_tiles: Tiles  # for codes that are widened by hand
+    fp32_input_tile: Tile  # weight-only with fp32 input, which takes twice the room
+    fp8: Operand = "fp16"
+    nvfp4_tiles: Tiles | None = None  # where there is a block-scaled instruction
+    short_fp8_sums: bool = False  # the fp8 instruction keeps about 14 bits of its sum
+    triton_emits_mma: bool = True
+
+
+_KIB = 1024
+
+# Triton emits no matrix instruction below sm80, and unrolls scalar multiply-adds: keep tiles small.
+_SCALAR_TILES = Tiles(Tile(16, 32, 32, 4, 1), Tile(64, 64, 32, 8, 1))
+_TURING = Architecture(
+    shared_limit=64 * _KIB,
+    bytes_tiles=_SCALAR_TILES,
+    widened_tiles=_SCALAR_TILES,
+    fp32_input_tile=_SCALAR_TILES.prefill,
+    triton_emits_mma=False,
+)
+_AMPERE = Architecture(
+    shared_limit=99 * _KIB,
+    bytes_tiles=Tiles(Tile(16, 32, 256, 4, 4), Tile(128, 128, 128, 8, 3)),
+    widened_tiles=Tiles(Tile(16, 32, 128, 4, 4), Tile(128, 128, 64, 8, 3)),
+    fp32_input_tile=Tile(64, 64, 64, 4, 2),
+)
+# The 8-bit instructions of sm90 and sm100 take 64 rows or more, and the block-scaled one 128.
+_HOPPER = replace(
+    _AMPERE,
+    shared_limit=227 * _KIB,
+    bytes_tiles=Tiles(Tile(64, 32, 256, 4, 4), Tile(128, 128, 128, 8, 4)),
+    fp8="e4m3",
+    short_fp8_sums=True,
+)
+_BLACKWELL = replace(
+    _HOPPER,
+    nvfp4_tiles=Tiles(Tile(128, 128, 256, 4, 4), Tile(128, 256, 256, 8, 3)),
+    short_fp8_sums=False,
+)
+_BLACKWELL_RTX = replace(
+    _AMPERE, fp8="e4m3", nvfp4_tiles=Tiles(Tile(16, 64, 256, 4, 4), Tile(128, 128, 128, 8, 3))
+)
+_CDNA = Architecture(
+    shared_limit=64 * _KIB,
+    bytes_tiles=Tiles(Tile(16, 64, 256, 4, 2), Tile(128, 128, 128, 8, 2)),
+    widened_tiles=Tiles(Tile(16, 64, 128, 4, 2), Tile(128, 128, 64, 8, 2)),
+    fp32_input_tile=Tile(64, 64, 64, 4, 2),
+)
+
+ARCHITECTURES = {
+    "sm75": _TURING,
+    "sm80": replace(_AMPERE, shared_limit=163 * _KIB),
+    "sm86": _AMPERE,
+    "sm89": replace(_AMPERE, fp8="e4m3", short_fp8_sums=True),
+    "sm90": _HOPPER,
+    "sm100": _BLACKWELL,
+    "sm103": _BLACKWELL,
+    "sm120": _BLACKWELL_RTX,
+    "sm121": _BLACKWELL_RTX,
+    "gfx90a": _CDNA,
+    "gfx942": replace(_CDNA, fp8="e4m3fnuz"),
+    "gfx950": replace(_CDNA, shared_limit=160 * _KIB, fp8="e4m3"),
+}
+
+
+def architecture_named(name: str) -> Architecture:
+    if name not in ARCHITECTURES:
+        raise QconvertError(
+            f"there are no GPU kernels for {name}", f"they exist for {', '.join(ARCHITECTURES)}"
+        )
+    return ARCHITECTURES[name]
+
+
+@cache
+def architecture_of(device: torch.device) -> Architecture:
+    if device.type != "cuda":
+        return architecture_named(device.type)
+    properties = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return architecture_named(properties.gcnArchName.partition(":")[0])
+    return architecture_named(f"sm{properties.major}{properties.minor}")

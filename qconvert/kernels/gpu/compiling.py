@@ -1,0 +1,132 @@
+"""Compile the kernels for a GPU that need not be present, and inspect the result."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import create_function_from_signature
+
+from qconvert.errors import first_line
+from qconvert.formats.schemes import GEMM_STORAGE, SCHEMES, Gemm
+from qconvert.formats.weight import QuantizedWeight, from_tensors
+from qconvert.kernels.gpu.architectures import DECODE_ROWS, Operand, architecture_named
+from qconvert.kernels.gpu.launches import Launch, describe
+from qconvert.targets.gpus import TARGETS
+
+# Aligned, so that every load is pipelined: that takes the most shared memory.
+_WIDTH = 4096
+_TENSOR_MEMORY_COLUMNS = 512
+
+_MMA = re.compile(r"\b(?:mma\.sync|wgmma\.mma_async|tcgen05\.mma|v_mfma)[\w.:]+")
+# How the mnemonics of mma.sync and wgmma, of tcgen05 and of MFMA name each operand type.
+_OPERAND_MARKS: dict[Operand, str] = {
+    "int8": r"\.s8\.s8|kind::i8|_?i8$",
+    "e4m3": r"\.e4m3\.e4m3|kind::f8f6f4|_f8f6f4$",
+    "e4m3fnuz": r"_fp8_fp8$",
+    "nvfp4": r"kind::mxf4nvf4",
+    "fp16": r"\.f16\.f16|kind::f16|[\d_]f16$",
+    "bf16": r"\.bf16\.bf16|kind::f16|bf16(_1k)?$",
+}
+_DTYPES = {
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F32": torch.float32,
+}
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """`instruction` is None for a quantizer, and on sm75, for which Triton emits no MMA."""
+
+    kernel: str
+    gemm: Gemm
+    config: str
+    shared_bytes: int
+    shared_limit: int
+    instruction: str | None
+    ok: bool
+    problem: str
+
+
+def compile_all(target_name: str, gemms: Iterable[Gemm] = tuple(GEMM_STORAGE)) -> list[Compiled]:
+    """Every kernel and tile that `linear` launches on this target."""
+    gpu = architecture_named(target_name)
+    usual = torch.bfloat16 if TARGETS[target_name].has_bf16 else torch.float16
+    results = []
+    for gemm in gemms:
+        inputs = [(1, usual), (DECODE_ROWS + 1, usual)]
+        if gemm.endswith("weight-only"):
+            inputs.append((1, torch.float32))
+        launches = {}
+        for rows, dtype in inputs:
+            x = torch.empty(rows, _WIDTH, dtype=dtype, device="meta")
+            weight = empty_weight(gemm, _WIDTH, _WIDTH)
+            for launch in describe(gemm, x, weight, x.new_empty(_WIDTH), gpu)[1]:
+                launches[launch.config] = launch
+        results += [inspect_launch(launch, gemm, target_name) for launch in launches.values()]
+    return results
+
+
+def empty_weight(gemm: Gemm, rows: int, columns: int) -> QuantizedWeight:
+    """A weight with shapes and types, but no memory."""
+    scheme = next(s for s in SCHEMES.values() if s.storage == GEMM_STORAGE[gemm])
+    tensors = {
+        suffix: torch.empty(spec.shape, dtype=_DTYPES[spec.dtype], device="meta")
+        for suffix, spec in scheme.tensors(rows, columns).items()
+    }
+    return from_tensors(scheme.storage, tensors)
+
+
+def inspect_launch(launch: Launch, gemm: Gemm, target_name: str) -> Compiled:
+    gpu = architecture_named(target_name)
+    shared, instruction, problem = 0, None, ""
+    try:
+        binary = compile_launch(launch, target_name)
+    except Exception as error:  # Triton's passes and assemblers raise many types
+        problem = f"does not compile: {first_line(_root_cause(error))}"
+    else:
+        shared = binary.metadata.shared
+        instruction = _native_instruction(binary, launch.operand)
+        if shared > gpu.shared_limit:
+            problem = f"needs {shared} bytes of shared memory, and has {gpu.shared_limit}"
+        elif (getattr(binary.metadata, "tmem_size", 0) or 0) > _TENSOR_MEMORY_COLUMNS:
+            problem = f"needs more than {_TENSOR_MEMORY_COLUMNS} columns of tensor memory"
+        elif launch.operand and gpu.triton_emits_mma and not instruction:
+            problem = f"the assembly holds no {launch.operand} matrix instruction"
+    name = launch.kernel.__name__
+    return Compiled(
+        name, gemm, launch.config, shared, gpu.shared_limit, instruction, not problem, problem
+    )
+
+
+def compile_launch(launch: Launch, target_name: str) -> Any:
+    """The binary that `launch.run()` would use: Triton's own binder specialises the arguments."""
+    target = triton_target(target_name)
+    backend, kernel, keywords = make_backend(target), launch.kernel, launch.keywords
+    binder = create_function_from_signature(kernel.signature, kernel.params, backend)
+    options, *source = kernel._pack_args(backend, keywords, *binder(**keywords))
+    return triton.compile(ASTSource(kernel, *source), target=target, options=vars(options))
+
+
+def triton_target(target_name: str) -> GPUTarget:
+    if target_name.startswith("gfx"):
+        return GPUTarget("hip", target_name, 64)
+    return GPUTarget("cuda", int(target_name.removeprefix("sm")), 32)
+
+
+def _native_instruction(binary: Any, operand: Operand | None) -> str | None:
+    if operand not in _OPERAND_MARKS:
+        return None
+    found = _MMA.findall(binary.asm.get("ptx") or binary.asm["amdgcn"])
+    return next((name for name in found if re.search(_OPERAND_MARKS[operand], name)), None)
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    """Triton wraps an error once for each function that it passes through."""
+    return _root_cause(error.__cause__) if error.__cause__ else error

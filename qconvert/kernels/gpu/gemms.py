@@ -1,0 +1,221 @@
+"""The GEMM kernels: `y[M, N] = x[M, X_K] @ w[N, K].T`, with scales and bias in the epilogue.
+
+Every matrix is row-major. `x` holds a quantizer's padded codes or, for the weight-only kinds,
+the input itself; a scale that a kind does not have is None. K is a compile-time constant, since a
+model has few widths and the compiler can then vectorise each as far as its alignment allows.
+"""
+
+import triton
+import triton.language as tl
+
+from qconvert.kernels.gpu.codes import halve_to_fnuz, widen_e4m3, widen_nvfp4
+
+# Programs that run together walk down this many tiles of rows first, to share weights in L2.
+_BAND = tl.constexpr(8)
+
+
+@triton.jit
+def _tile_corner(
+    M: tl.tensor, N: tl.tensor, TILE_M: tl.constexpr, TILE_N: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    per_band = _BAND * tl.cdiv(N, TILE_N)
+    band_top = tl.program_id(0) // per_band * _BAND
+    place = tl.program_id(0) % per_band
+    height = tl.minimum(tl.cdiv(M, TILE_M) - band_top, _BAND)
+    return (band_top + place % height) * TILE_M, place // height * TILE_N
+
+
+@triton.jit
+def _load_tile(
+    matrix: tl.tensor,
+    top: tl.tensor,
+    row_count: tl.tensor,
+    step: tl.tensor,
+    COLUMN_COUNT: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    """Zero beyond the edges. Only the offset of the first row needs 64 bits."""
+    rows = tl.arange(0, HEIGHT)[:, None]
+    columns = step * WIDTH + tl.arange(0, WIDTH)[None, :]
+    inside = top + rows < row_count
+    if COLUMN_COUNT % WIDTH != 0:
+        inside = inside & (columns < COLUMN_COUNT)
+    first_row = matrix + top.to(tl.int64) * COLUMN_COUNT
+    return tl.load(first_row + (rows * COLUMN_COUNT + columns), inside, other=0.0)
+
+
+@triton.jit
+def _dot_widened(x: tl.tensor, w: tl.tensor, sums: tl.tensor, OPERAND: tl.constexpr) -> tl.tensor:
+    """`sums + x @ w.T`, for weights that are exact in either 16-bit type."""
+    if OPERAND == "fp32":
+        sums = tl.dot(x.to(tl.float32), w.to(tl.float32).T, sums, input_precision="ieee")
+    elif OPERAND == "fp16":
+        sums = tl.dot(x, w.T, sums)
+    else:
+        narrow = w.to(tl.bfloat16).T
+        if x.dtype == tl.float32:
+            # Three bf16 pieces hold all 24 bits, where tf32 would keep 11.
+            for _ in tl.static_range(2):
+                piece = x.to(tl.bfloat16)
+                sums = tl.dot(piece, narrow, sums)
+                x -= piece.to(tl.float32)
+        sums = tl.dot(x.to(tl.bfloat16), narrow, sums)
+    return sums
+
+
+@triton.jit
+def _dot_fp8(x: tl.tensor, w: tl.tensor, sums: tl.tensor, OPERAND: tl.constexpr) -> tl.tensor:
+    if OPERAND == "e4m3":
+        sums = tl.dot(x, w.T, sums)
+    elif OPERAND == "e4m3fnuz":
+        sums = tl.dot(x.to(tl.float8e4b8, bitcast=True), halve_to_fnuz(w).T, sums)
+    elif x.dtype == tl.uint8:
+        sums = _dot_widened(widen_e4m3(x), widen_e4m3(w), sums, OPERAND)
+    else:
+        sums = _dot_widened(x, widen_e4m3(w), sums, OPERAND)
+    return sums
+
+
+@triton.jit
+def _load_line(
+    vector: tl.tensor, start: tl.tensor, length: tl.tensor, COUNT: tl.constexpr
+) -> tl.tensor:
+    places = start + tl.arange(0, COUNT)
+    return tl.load(vector + places, places < length, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def _store(
+    y: tl.tensor,
+    values: tl.tensor,
+    bias: tl.tensor,
+    top: tl.tensor,
+    left: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+) -> None:
+    if bias is not None:
+        values += _load_line(bias, left, N, values.shape[1])[None, :]
+    rows = tl.arange(0, values.shape[0])[:, None]
+    columns = left + tl.arange(0, values.shape[1])[None, :]
+    places = y + top.to(tl.int64) * N + (rows * N + columns)
+    tl.store(places, values.to(y.dtype.element_ty), (top + rows < M) & (columns < N))
+
+
+@triton.jit(do_not_specialize=["M"])
+def gemm_per_channel(
+    x: tl.tensor,
+    x_row_scales: tl.tensor,
+    w: tl.tensor,
+    w_scales: tl.tensor,
+    bias: tl.tensor,
+    y: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    K: tl.constexpr,
+    X_K: tl.constexpr,
+    OPERAND: tl.constexpr,
+    SHORT_SUMS: tl.constexpr,
+    TILE_M: tl.constexpr,
+    TILE_N: tl.constexpr,
+    TILE_K: tl.constexpr,
+) -> None:
+    """int8 or fp8 weights with a scale for each output."""
+    top, left = _tile_corner(M, N, TILE_M, TILE_N)
+    sums = tl.zeros((TILE_M, TILE_N), tl.int32 if OPERAND == "int8" else tl.float32)
+    for step in range((K + TILE_K - 1) // TILE_K):
+        x_tile = _load_tile(x, top, M, step, X_K, TILE_M, TILE_K)
+        w_tile = _load_tile(w, left, N, step, K, TILE_N, TILE_K)
+        if OPERAND == "int8":
+            sums = tl.dot(x_tile, w_tile.T, sums, out_dtype=tl.int32)
+        elif SHORT_SUMS:
+            # Add outside the tensor core. Triton would fold a plain `+` back into it.
+            sums = tl.fma(_dot_fp8(x_tile, w_tile, tl.zeros_like(sums), OPERAND), 1.0, sums)
+        else:
+            sums = _dot_fp8(x_tile, w_tile, sums, OPERAND)
+    values = sums.to(tl.float32)
+    if OPERAND == "e4m3fnuz":
+        values *= 4.0  # both sides were read at half their worth
+    values *= _load_line(w_scales, left, N, TILE_N)[None, :]
+    if x_row_scales is not None:
+        values *= _load_line(x_row_scales, top, M, TILE_M)[:, None]
+    _store(y, values, bias, top, left, M, N)
+
+
+@triton.jit(do_not_specialize=["M"])
+def gemm_blocks(
+    x: tl.tensor,
+    x_group_scales: tl.tensor,
+    w: tl.tensor,
+    w_scales: tl.tensor,
+    bias: tl.tensor,
+    y: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    K: tl.constexpr,
+    X_K: tl.constexpr,
+    OPERAND: tl.constexpr,
+    TILE_M: tl.constexpr,
+    TILE_N: tl.constexpr,
+    TILE_K: tl.constexpr,
+) -> None:
+    """fp8 weights with a scale for each 128 x 128 block."""
+    tl.static_assert(TILE_N <= 128 and TILE_K <= 128, "a tile must lie within one block")
+    top, left = _tile_corner(M, N, TILE_M, TILE_N)
+    rows = top.to(tl.int64) + tl.arange(0, TILE_M)
+    sums = tl.zeros((TILE_M, TILE_N), tl.float32)
+    for step in range((K + TILE_K - 1) // TILE_K):
+        x_tile = _load_tile(x, top, M, step, X_K, TILE_M, TILE_K)
+        w_tile = _load_tile(w, left, N, step, K, TILE_N, TILE_K)
+        group = step * TILE_K // 128
+        scale = tl.load(w_scales + left // 128 * ((K + 127) // 128) + group)
+        if x_group_scales is not None:
+            places = x_group_scales + rows * (X_K // 128) + group
+            scale = (scale * tl.load(places, rows < M, other=0.0))[:, None]
+        sums = tl.fma(_dot_fp8(x_tile, w_tile, tl.zeros_like(sums), OPERAND), scale, sums)
+    if OPERAND == "e4m3fnuz":
+        sums *= 4.0  # both sides were read at half their worth
+    _store(y, sums, bias, top, left, M, N)
+
+
+@triton.jit(do_not_specialize=["M"])
+def gemm_nvfp4(
+    x: tl.tensor,
+    x_group_scales: tl.tensor,
+    x_row_scales: tl.tensor,
+    w: tl.tensor,
+    w_scales: tl.tensor,
+    w_global_scale: tl.tensor,
+    bias: tl.tensor,
+    y: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    K: tl.constexpr,
+    X_K: tl.constexpr,
+    OPERAND: tl.constexpr,
+    TILE_M: tl.constexpr,
+    TILE_N: tl.constexpr,
+    TILE_K: tl.constexpr,
+) -> None:
+    """e2m1 weights, two to a byte, with an e4m3 scale for each 16."""
+    top, left = _tile_corner(M, N, TILE_M, TILE_N)
+    sums = tl.zeros((TILE_M, TILE_N), tl.float32)
+    for step in range((K + TILE_K - 1) // TILE_K):
+        w_tile = _load_tile(w, left, N, step, K // 2, TILE_N, TILE_K // 2)
+        w_scale = _load_tile(w_scales, left, N, step, K // 16, TILE_N, TILE_K // 16)
+        if x_group_scales is None:
+            x_tile = _load_tile(x, top, M, step, X_K, TILE_M, TILE_K)
+        else:
+            x_tile = _load_tile(x, top, M, step, X_K // 2, TILE_M, TILE_K // 2)
+            x_scale = _load_tile(x_group_scales, top, M, step, X_K // 16, TILE_M, TILE_K // 16)
+        if OPERAND == "nvfp4":  # the one statement that only Blackwell can execute
+            sums = tl.dot_scaled(x_tile, x_scale, "e2m1", w_tile.T, w_scale, "e2m1", sums)
+        else:
+            if x_group_scales is not None:
+                x_tile = widen_nvfp4(x_tile, x_scale)
+            sums = _dot_widened(x_tile, widen_nvfp4(w_tile, w_scale), sums, OPERAND)
+    alpha = tl.div_rn(1.0, tl.load(w_global_scale))
+    if x_row_scales is not None:
+        alpha = (alpha * _load_line(x_row_scales, top, M, TILE_M))[:, None]
+    _store(y, sums * alpha, bias, top, left, M, N)

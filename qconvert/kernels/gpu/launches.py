@@ -1,0 +1,203 @@
+"""Which kernels a product takes, and with what arguments: run on a GPU, or compiled without one.
+
+The fnuz kinds need no quantizer of their own. vLLM's fnuz inputs stop at 224 where e4m3fn's stop
+at 448, and the type's exponent bias is one more: the same bytes under a doubled scale. So it is
+the GPU, not the kind, that decides which fp8 instruction runs.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qconvert.formats.schemes import FP8_BLOCK, GEMM_STORAGE, NVFP4_GROUP, Gemm
+from qconvert.formats.weight import QuantizedWeight
+from qconvert.kernels.gpu import gemms, quantizers
+from qconvert.kernels.gpu.architectures import DECODE_ROWS, Architecture, Operand, Tile
+
+# Rows of activation codes are padded to this, which every tile's `k` divides.
+_PADDED_MULTIPLE = 256
+_QUANTIZER_STEP = 2048
+_QUANTIZER_WARPS = 4
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Any
+    programs: int
+    arguments: dict[str, Any]
+    config: str
+    operand: Operand | None = None  # None for a quantizer
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        # A fused multiply-add rounds once where `plain.linear` rounds twice.
+        return {**self.arguments, "enable_fp_fusion": False}
+
+    def run(self) -> None:
+        self.kernel[(self.programs,)](**self.keywords)
+
+
+@dataclass(frozen=True)
+class _Input:
+    """What the GEMM reads: codes and their scales, or for the weight-only kinds just `x`."""
+
+    values: Tensor
+    columns: int
+    row_scales: Tensor | None = None
+    group_scales: Tensor | None = None
+
+
+def describe(
+    gemm: Gemm, x: Tensor, weight: QuantizedWeight, bias: Tensor | None, gpu: Architecture
+) -> tuple[Tensor, list[Launch]]:
+    """The output, not yet filled, and the launches that fill it."""
+    _check(gemm, x, weight, bias)
+    n, k = weight.shape
+    y = x.new_empty((*x.shape[:-1], n))
+    if y.numel() == 0:
+        return y, []
+    flat = x.reshape(-1, k).contiguous()
+    launches = []
+    source = _Input(flat, k)
+    if not gemm.endswith("weight-only"):
+        source, quantizer = _quantize(flat, weight)
+        launches.append(quantizer)
+    operand = _operand(gemm, x.dtype, gpu)
+    return y, [*launches, _multiply(source, weight, bias, y, operand, gpu)]
+
+
+def _check(gemm: Gemm, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> None:
+    """A kernel would not notice any of these: it would read someone else's memory."""
+    n, k = weight.shape
+    if weight.storage != GEMM_STORAGE[gemm]:
+        raise ValueError(f"a {gemm} product cannot read a weight stored as {weight.storage}")
+    if x.shape[-1] != k or (bias is not None and bias.shape != (n,)):
+        raise ValueError(f"the input or the bias does not fit a weight of {n} x {k}")
+    scale_shape = {
+        "fp8-block": (-(-n // FP8_BLOCK), -(-k // FP8_BLOCK)),
+        "nvfp4": (n, k / NVFP4_GROUP),
+    }.get(weight.storage, (n, 1))
+    if weight.scale.shape != scale_shape:
+        raise ValueError(f"scales of {list(weight.scale.shape)} do not fit a weight of {n} x {k}")
+    if gemm == "nvfp4" and weight.input_global_scale is None:
+        raise ValueError("an nvfp4 product needs the input's global scale")
+    if any(t is not None and t.device != x.device for t in (*weight.tensors().values(), bias)):
+        raise ValueError(f"the weight and the bias must be on the input's device, {x.device}")
+
+
+def _operand(gemm: Gemm, dtype: torch.dtype, gpu: Architecture) -> Operand:
+    if gemm == "int8":
+        return "int8"
+    if not gpu.triton_emits_mma:
+        return "fp32"
+    if gemm.endswith("weight-only"):
+        return "fp16" if dtype == torch.float16 else "bf16"
+    if gemm == "nvfp4":
+        return "nvfp4" if gpu.nvfp4_tiles else "fp16"
+    return gpu.fp8
+
+
+def _tile(source: _Input, weight: QuantizedWeight, operand: Operand, gpu: Architecture) -> Tile:
+    if source.values.dtype == torch.float32:
+        return gpu.fp32_input_tile
+    if operand == "nvfp4" and gpu.nvfp4_tiles:
+        tiles = gpu.nvfp4_tiles
+    elif operand in ("int8", "e4m3", "e4m3fnuz"):
+        tiles = gpu.bytes_tiles
+    else:
+        tiles = gpu.widened_tiles
+    tile = tiles.decode if len(source.values) <= DECODE_ROWS else tiles.prefill
+    if weight.storage == "fp8-block":
+        return replace(tile, n=min(tile.n, FP8_BLOCK), k=min(tile.k, FP8_BLOCK))
+    return tile
+
+
+def _quantize(x: Tensor, weight: QuantizedWeight) -> tuple[_Input, Launch]:
+    m, k = x.shape
+    padded = k + -k % _PADDED_MULTIPLE
+
+    def empty(columns: int, dtype: torch.dtype) -> Tensor:
+        return x.new_empty((m, columns), dtype=dtype)
+
+    buffers: dict[str, Any]
+    if weight.storage == "nvfp4":
+        kernel = quantizers.quantize_nvfp4
+        buffers = {
+            "codes": empty(padded // 2, torch.uint8),
+            "group_scales": empty(padded // NVFP4_GROUP, torch.uint8),
+            "row_scales": empty(1, torch.float32),
+            "global_scale": weight.input_global_scale,
+        }
+    elif weight.storage == "fp8-block":
+        kernel = quantizers.quantize_fp8_groups
+        buffers = {
+            "codes": empty(padded, torch.uint8),
+            "group_scales": empty(padded // FP8_BLOCK, torch.float32),
+        }
+    else:
+        is_int8 = weight.storage == "int8"
+        kernel = quantizers.quantize_int8 if is_int8 else quantizers.quantize_fp8
+        buffers = {
+            "codes": empty(padded, torch.int8 if is_int8 else torch.uint8),
+            "row_scales": empty(1, torch.float32),
+        }
+    sizes = {"K": k, "PADDED_K": padded, "STEP": _QUANTIZER_STEP, "num_warps": _QUANTIZER_WARPS}
+    config = f"1x{_QUANTIZER_STEP}, {_QUANTIZER_WARPS} warps"
+    return (
+        _Input(buffers["codes"], padded, buffers.get("row_scales"), buffers.get("group_scales")),
+        Launch(kernel, m, {"x": x, **buffers, **sizes}, config),
+    )
+
+
+def _multiply(
+    source: _Input,
+    weight: QuantizedWeight,
+    bias: Tensor | None,
+    y: Tensor,
+    operand: Operand,
+    gpu: Architecture,
+) -> Launch:
+    m, (n, k) = len(source.values), weight.shape
+    tile = _tile(source, weight, operand, gpu)
+    # Some GPUs refuse even a pointer to e4m3, so it travels as bytes unless an instruction reads it.
+    e4m3 = torch.float8_e4m3fn if operand in ("e4m3", "nvfp4") else torch.uint8
+    x, w, w_scales = source.values, weight.codes.contiguous(), weight.scale.contiguous()
+    own: dict[str, Any]
+    if weight.storage == "nvfp4":
+        kernel, w_scales = gemms.gemm_nvfp4, w_scales.view(e4m3)
+        own = {
+            "x_group_scales": None
+            if source.group_scales is None
+            else source.group_scales.view(e4m3),
+            "x_row_scales": source.row_scales,
+            "w_global_scale": weight.global_scale,
+        }
+    elif weight.storage == "fp8-block":
+        kernel, own = gemms.gemm_blocks, {"x_group_scales": source.group_scales}
+    else:
+        kernel = gemms.gemm_per_channel
+        short_sums = operand == "e4m3" and gpu.short_fp8_sums
+        own = {"x_row_scales": source.row_scales, "SHORT_SUMS": short_sums}
+    if weight.storage in ("fp8", "fp8-block"):
+        x, w = x.view(e4m3) if operand == "e4m3" else x, w.view(e4m3)
+    arguments = {
+        "x": x,
+        "w": w,
+        "w_scales": w_scales,
+        "bias": None if bias is None else bias.contiguous(),
+        "y": y,
+        "M": m,
+        "N": n,
+        "K": k,
+        "X_K": source.columns,
+        "OPERAND": operand,
+        "TILE_M": tile.m,
+        "TILE_N": tile.n,
+        "TILE_K": tile.k,
+        "num_warps": tile.warps,
+        "num_stages": tile.stages,
+    }
+    programs = -(-m // tile.m) * -(-n // tile.n)
+    return Launch(kernel, programs, arguments | own, f"{operand}, {tile}", operand)
