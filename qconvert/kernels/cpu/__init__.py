@@ -1,5 +1,5 @@
-"""The GEMMs on a CPU."""
+"""The GEMMs on a CPU: `plain.linear`'s arithmetic in loops compiled for this machine."""
 
-from qconvert.kernels.plain import linear
+from qconvert.kernels.cpu.gemm import linear
 
 __all__ = ["linear"]

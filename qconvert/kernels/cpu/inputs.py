@@ -1,0 +1,132 @@
+"""Rounding of inputs: the functions in `formats/`, operation for operation, as one loop."""
+
+from qconvert.formats import int8
+from qconvert.formats.minifloat import E2M1, E4M3, E4M3_FNUZ, Minifloat
+from qconvert.formats.schemes import FP8_BLOCK, Gemm
+from qconvert.kernels.cpu.floats import load_floats
+from qconvert.kernels.cpu.jit import Kernel
+from qconvert.kernels.cpu.vectors import F32, I32, LANES, Code, Pointer, Value, Variable
+
+_MAGNITUDE_BITS = 0x7FFFFFFF
+_EXPONENT_BITS = 0x7F800000
+_NVFP4_SPAN = LANES * LANES
+
+
+@Kernel
+def round_input(
+    code: Code,
+    gemm: Gemm,
+    x: Pointer,
+    rows: Value,
+    columns: Value,
+    global_scale: Pointer | None,
+    input_global_scale: Pointer | None,
+    rounded: Pointer,
+    stride: Value,
+    row_scales: Pointer,
+) -> None:
+    """Writes fp32 rows, padded with zeros to whole vectors, and the factor of each output row."""
+    kind = E4M3_FNUZ if gemm.endswith("fnuz") else E4M3
+    for row in code.shared_range(rows, batch=4):
+        source, target = x + row * columns, rounded + row * stride
+        if gemm.endswith("weight-only"):
+            scale = _widen(code, source, target, columns)
+        elif gemm == "int8":
+            scale = _round_int8(code, source, target, columns)
+        elif gemm == "nvfp4":
+            assert input_global_scale is not None
+            scale = _round_nvfp4(code, source, target, columns, input_global_scale.load())
+        elif gemm.startswith("fp8-block"):
+            scale = _round_fp8_groups(code, source, target, columns, kind)
+        else:
+            scale = _round_fp8(code, source, target, columns, kind)
+        if global_scale is not None:
+            scale *= 1.0 / global_scale.load()
+        (row_scales + row).store(scale)
+
+
+def _widen(code: Code, source: Pointer, target: Pointer, columns: Value) -> Value:
+    for at, available in code.vectors(columns):
+        (target + at).store(load_floats(source + at, available))
+    return code.constant(F32, 1.0)
+
+
+def _widen_and_measure(code: Code, source: Pointer, target: Pointer, columns: Value) -> Value:
+    """Returns the largest magnitude. Compared as integers, a NaN is the largest of all."""
+    largest = Variable(code.constant(I32, 0).repeat(LANES))
+    for at, available in code.vectors(columns):
+        values = load_floats(source + at, available)
+        (target + at).store(values)
+        largest.set(largest.get().at_least(values.view(I32) & _MAGNITUDE_BITS))
+    return _largest_lane(largest.get()).view(F32)
+
+
+def _largest_lane(values: Value) -> Value:
+    while values.lanes > 1:
+        values = Value.at_least(*values.halves())
+    return values
+
+
+def _round_to(x: Value, kind: Minifloat) -> Value:
+    x = x.at_least(-kind.largest).at_most(kind.largest)
+    binade = (x.view(I32) & _EXPONENT_BITS).view(F32).at_least(kind.smallest_normal)
+    shifter = binade * (1.5 * 2.0 ** (23 - kind.mantissa_bits))
+    return x + shifter - shifter
+
+
+def _round_int8(code: Code, source: Pointer, target: Pointer, columns: Value) -> Value:
+    amax = _widen_and_measure(code, source, target, columns)
+    multiplier = (int8.LARGEST / amax).where(amax.compare(">", 0.0), 0.0)
+    for at, available in code.vectors(columns):
+        codes = ((target + at).load(LANES) * multiplier).rounded()
+        # The multiplier of a tiny row is infinite, and must not turn the padding into NaN.
+        (target + at).store(codes.at_least(-128.0).at_most(127.0), available)
+    return amax / int8.LARGEST
+
+
+def _round_fp8(
+    code: Code, source: Pointer, target: Pointer, columns: Value, kind: Minifloat
+) -> Value:
+    amax = _widen_and_measure(code, source, target, columns)
+    scale = (amax / kind.largest).at_least(1 / (kind.largest * 512))
+    multiplier = 1.0 / scale
+    for at in code.range(0, columns, LANES):
+        (target + at).store(_round_to((target + at).load(LANES) * multiplier, kind))
+    return scale
+
+
+def _round_fp8_groups(
+    code: Code, source: Pointer, target: Pointer, columns: Value, kind: Minifloat
+) -> Value:
+    for start in code.range(0, columns, FP8_BLOCK):
+        group, length = target + start, (columns - start).at_most(FP8_BLOCK)
+        amax = _widen_and_measure(code, source + start, group, length)
+        scale = amax.at_least(1e-10) / kind.largest
+        for at in code.range(0, length, LANES):
+            (group + at).store(_round_to((group + at).load(LANES) / scale, kind) * scale)
+    return code.constant(F32, 1.0)
+
+
+def _round_nvfp4(
+    code: Code, source: Pointer, target: Pointer, columns: Value, divisor: Value
+) -> Value:
+    """Works in spans of 16 groups, so that their scales too are computed as one vector."""
+    maxima, scales, multipliers = (code.stack(element, LANES) for element in (I32, F32, F32))
+    maxima.store(code.constant(I32, 0).repeat(LANES))
+    largest = Variable(maxima.load(LANES))
+    for start in code.range(0, columns, _NVFP4_SPAN):
+        groups = (columns - start).at_most(_NVFP4_SPAN) // LANES
+        for group in code.range(0, groups):
+            values = load_floats(source + start + group * LANES, None)
+            (maxima + group).store(_largest_lane(values.view(I32) & _MAGNITUDE_BITS))
+        largest.set(largest.get().at_least(maxima.load(LANES)))
+        scale = _round_to(divisor * (maxima.load(LANES).view(F32) * (1 / E2M1.largest)), E4M3)
+        scales.store(scale)
+        multipliers.store((1.0 / (scale * (1.0 / divisor))).unless(scale.compare("==", 0.0), 0.0))
+        for group in code.range(0, groups):
+            at = start + group * LANES
+            scaled = load_floats(source + at, None) * (multipliers + group).load()
+            (target + at).store(_round_to(scaled, E2M1) * (scales + group).load())
+    # Rounding saturates, which would hide an infinity.
+    is_finite = _largest_lane(largest.get()).compare("<", _EXPONENT_BITS)
+    return (1.0 / divisor).where(is_finite, float("nan"))

@@ -1,0 +1,126 @@
+"""Compiles a kernel for this CPU when it is first called, and runs it on torch's own threads."""
+
+import ctypes
+import platform
+from array import array
+from collections.abc import Callable, Iterator
+from functools import cache
+
+import torch
+from llvmlite import binding, ir
+from torch import Tensor
+
+from qconvert.kernels.cpu.vectors import F16, F32, F64, I8, I16, I64, Code, Pointer, Value
+
+_ELEMENTS = {
+    **dict.fromkeys([torch.int8, torch.uint8, torch.float8_e4m3fn], I8),
+    torch.bfloat16: I16,
+    torch.float16: F16,
+    torch.float32: F32,
+    torch.float64: F64,
+}
+# Below this many values for each thread, waking it costs more than it saves.
+_WORK_PER_THREAD = 1 << 15
+
+_Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+Argument = Tensor | int | str | None
+
+
+@cache
+def can_compile() -> bool:
+    """The kernels decode through fp16, which this CPU must convert in hardware."""
+    if platform.machine().lower() in ("arm64", "aarch64"):
+        return True
+    return bool(_host_features().get("f16c"))
+
+
+@cache
+def _host_features() -> binding.FeatureMap:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    try:
+        return binding.get_host_cpu_features()
+    except RuntimeError:
+        return binding.FeatureMap()
+
+
+@cache
+def _openmp_parallel() -> Callable[..., None] | None:
+    """The entry to the OpenMP that torch links. A second pool would spin on the same cores."""
+    try:
+        parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+    except (OSError, AttributeError):
+        return None
+    parallel.argtypes = [_Entry, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
+    parallel.restype = None
+    return parallel
+
+
+class Kernel:
+    """Decorates a function that emits a loop. There is one compilation for each set of types.
+
+    A tensor arrives as a `Pointer` and an integer as a `Value`; strings and None arrive as they
+    are. Nothing checks bounds.
+    """
+
+    def __init__(self, emit: Callable[..., None]) -> None:
+        self._emit = emit
+        self._entries: dict[tuple[object, ...], Callable[[int], None]] = {}
+        self._engines: list[binding.ExecutionEngine] = []  # they own the machine code
+
+    def __call__(self, *arguments: Argument, work: int) -> None:
+        """`work` is about how many values the call touches."""
+        words = array("q", [0])  # the first is the counter behind `Code.shared_range`
+        types: list[object] = []
+        for argument in arguments:
+            if isinstance(argument, int):
+                words.append(argument)
+                types.append(int)
+            elif argument is None or isinstance(argument, str):
+                types.append(argument)
+            else:
+                words.append(argument.data_ptr())
+                types.append(argument.dtype)
+        key = tuple(types)
+        entry = self._entries.get(key) or self._entries.setdefault(key, self._compile(key))
+        address = words.buffer_info()[0]
+        # All threads or one: OpenMP ends the threads that a smaller team leaves out.
+        if work >= 2 * _WORK_PER_THREAD and (parallel := _openmp_parallel()):
+            parallel(entry, address, torch.get_num_threads(), 0)
+        else:
+            entry(address)
+
+    def _compile(self, types: tuple[object, ...]) -> Callable[[int], None]:
+        features = _host_features().flatten()
+        machine = binding.Target.from_default_triple().create_target_machine(
+            binding.get_host_cpu_name(), features, opt=2, jit=True
+        )
+        module = binding.parse_assembly(str(self._trace(types)))
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        # The loops are already vectors, so a light optimization is enough, and quick.
+        options = binding.create_pipeline_tuning_options(speed_level=1)
+        options.loop_unrolling = options.loop_vectorization = False
+        passes = binding.create_pass_builder(machine, options)
+        passes.getModulePassManager().run(module, passes)
+        engine = binding.create_mcjit_compiler(module, machine)
+        engine.finalize_object()
+        self._engines.append(engine)
+        return _Entry(engine.get_function_address("kernel"))
+
+    def _trace(self, types: tuple[object, ...]) -> ir.Module:
+        module = ir.Module()
+        signature = ir.FunctionType(ir.VoidType(), [I64.as_pointer()])
+        code = Code(ir.Function(module, signature, "kernel"))
+        words = ((code.words + index).load() for index in range(1, len(types) + 1))
+        self._emit(code, *(_parameter(kind, words) for kind in types))
+        code.builder.ret_void()
+        return module
+
+
+def _parameter(kind: object, words: Iterator[Value]) -> object:
+    if kind is int:
+        return next(words)
+    if not isinstance(kind, torch.dtype):
+        return kind
+    word, element = next(words), _ELEMENTS[kind]
+    return Pointer(word.code, word.code.builder.inttoptr(word.llvm, element.as_pointer()), element)
