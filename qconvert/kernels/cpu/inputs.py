@@ -1,15 +1,75 @@
 """Rounding of inputs: the functions in `formats/`, operation for operation, as one loop."""
 
+from dataclasses import dataclass
+
+from torch import Tensor
+
 from qconvert.formats import int8
 from qconvert.formats.minifloat import E2M1, E4M3, E4M3_FNUZ, Minifloat
-from qconvert.formats.schemes import FP8_BLOCK, Gemm
+from qconvert.formats.schemes import FP8_BLOCK, NVFP4_GROUP, Gemm
+from qconvert.formats.weight import QuantizedWeight
 from qconvert.kernels.cpu.floats import load_floats
 from qconvert.kernels.cpu.jit import Kernel
 from qconvert.kernels.cpu.vectors import F32, I32, LANES, Code, Pointer, Value, Variable
 
 _MAGNITUDE_BITS = 0x7FFFFFFF
 _EXPONENT_BITS = 0x7F800000
-_NVFP4_SPAN = LANES * LANES
+_NVFP4_SPAN = LANES * NVFP4_GROUP
+
+
+def padded_width(columns: int) -> int:
+    """Whole vectors and a spare one; an odd number, so that rows fall in different cache sets."""
+    return (-(-columns // LANES) + 1 | 1) * LANES
+
+
+def divisors(gemm: Gemm, weight: QuantizedWeight) -> tuple[Tensor | None, Tensor | None]:
+    """The global scales that `gemm` uses: the weight's and the input's."""
+    if weight.storage != "nvfp4":
+        return None, None
+    return weight.global_scale, weight.input_global_scale if gemm == "nvfp4" else None
+
+
+@dataclass(frozen=True)
+class RoundedInput:
+    """fp32 rows padded with zeros to whole vectors. Each ends with its output row's factor."""
+
+    values: Pointer
+    stride: Value
+
+    def row(self, row: Value) -> Pointer:
+        return self.values + row * self.stride
+
+    def scale(self, row: Value) -> Pointer:
+        return self.row(row) + (self.stride - 1)
+
+
+@dataclass(frozen=True)
+class Input:
+    """The global scales are NVFP4's; None where the kind has none."""
+
+    gemm: Gemm
+    x: Pointer
+    columns: Value
+    global_scale: Pointer | None
+    input_global_scale: Pointer | None
+
+    def round_row(self, row: Value, result: RoundedInput, result_row: Value) -> None:
+        kind = E4M3_FNUZ if self.gemm.endswith("fnuz") else E4M3
+        span = row.code, self.x + row * self.columns, result.row(result_row), self.columns
+        if self.gemm.endswith("weight-only"):
+            scale = _widen(*span)
+        elif self.gemm == "int8":
+            scale = _round_int8(*span)
+        elif self.gemm == "nvfp4":
+            assert self.input_global_scale is not None
+            scale = _round_nvfp4(*span, self.input_global_scale.load())
+        elif self.gemm.startswith("fp8-block"):
+            scale = _round_fp8_groups(*span, kind)
+        else:
+            scale = _round_fp8(*span, kind)
+        if self.global_scale is not None:
+            scale *= 1.0 / self.global_scale.load()
+        result.scale(result_row).store(scale)
 
 
 @Kernel
@@ -17,32 +77,16 @@ def round_input(
     code: Code,
     gemm: Gemm,
     x: Pointer,
-    rows: Value,
-    columns: Value,
     global_scale: Pointer | None,
     input_global_scale: Pointer | None,
+    m: Value,
+    k: Value,
     rounded: Pointer,
     stride: Value,
-    row_scales: Pointer,
 ) -> None:
-    """Writes fp32 rows, padded with zeros to whole vectors, and the factor of each output row."""
-    kind = E4M3_FNUZ if gemm.endswith("fnuz") else E4M3
-    for row in code.shared_range(rows, batch=4):
-        source, target = x + row * columns, rounded + row * stride
-        if gemm.endswith("weight-only"):
-            scale = _widen(code, source, target, columns)
-        elif gemm == "int8":
-            scale = _round_int8(code, source, target, columns)
-        elif gemm == "nvfp4":
-            assert input_global_scale is not None
-            scale = _round_nvfp4(code, source, target, columns, input_global_scale.load())
-        elif gemm.startswith("fp8-block"):
-            scale = _round_fp8_groups(code, source, target, columns, kind)
-        else:
-            scale = _round_fp8(code, source, target, columns, kind)
-        if global_scale is not None:
-            scale *= 1.0 / global_scale.load()
-        (row_scales + row).store(scale)
+    source = Input(gemm, x, k, global_scale, input_global_scale)
+    for row in code.shared_range(m, batch=16):
+        source.round_row(row, RoundedInput(rounded, stride), row)
 
 
 def _widen(code: Code, source: Pointer, target: Pointer, columns: Value) -> Value:

@@ -5,12 +5,24 @@ import platform
 from array import array
 from collections.abc import Callable, Iterator
 from functools import cache
+from itertools import count
 
 import torch
 from llvmlite import binding, ir
 from torch import Tensor
 
-from qconvert.kernels.cpu.vectors import F16, F32, F64, I8, I16, I64, Code, Pointer, Value
+from qconvert.kernels.cpu.vectors import (
+    F16,
+    F32,
+    F64,
+    FIRST_ARGUMENT,
+    I8,
+    I16,
+    I64,
+    Code,
+    Pointer,
+    Value,
+)
 
 _ELEMENTS = {
     **dict.fromkeys([torch.int8, torch.uint8, torch.float8_e4m3fn], I8),
@@ -19,8 +31,8 @@ _ELEMENTS = {
     torch.float32: F32,
     torch.float64: F64,
 }
-# Below this many values for each thread, waking it costs more than it saves.
-_WORK_PER_THREAD = 1 << 15
+# For fewer values than this, waking the threads costs more than it saves.
+_LEAST_SHARED_WORK = 1 << 16
 
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 Argument = Tensor | int | str | None
@@ -32,6 +44,11 @@ def can_compile() -> bool:
     if platform.machine().lower() in ("arm64", "aarch64"):
         return True
     return bool(_host_features().get("f16c"))
+
+
+def register_lanes() -> int:
+    """The fp32 values to keep in each of 16 accumulators. ARM has 32 registers of 4."""
+    return 16 if _host_features().get("avx512f") else 8
 
 
 @cache
@@ -56,6 +73,11 @@ def _openmp_parallel() -> Callable[..., None] | None:
     return parallel
 
 
+def threads_for(values: int) -> int:
+    """All of torch's threads or one: OpenMP ends the threads that a smaller team leaves out."""
+    return torch.get_num_threads() if values >= _LEAST_SHARED_WORK else 1
+
+
 class Kernel:
     """Decorates a function that emits a loop. There is one compilation for each set of types.
 
@@ -68,9 +90,8 @@ class Kernel:
         self._entries: dict[tuple[object, ...], Callable[[int], None]] = {}
         self._engines: list[binding.ExecutionEngine] = []  # they own the machine code
 
-    def __call__(self, *arguments: Argument, work: int) -> None:
-        """`work` is about how many values the call touches."""
-        words = array("q", [0])  # the first is the counter behind `Code.shared_range`
+    def __call__(self, *arguments: Argument, threads: int) -> None:
+        words = [0] * FIRST_ARGUMENT
         types: list[object] = []
         for argument in arguments:
             if isinstance(argument, int):
@@ -83,10 +104,10 @@ class Kernel:
                 types.append(argument.dtype)
         key = tuple(types)
         entry = self._entries.get(key) or self._entries.setdefault(key, self._compile(key))
-        address = words.buffer_info()[0]
-        # All threads or one: OpenMP ends the threads that a smaller team leaves out.
-        if work >= 2 * _WORK_PER_THREAD and (parallel := _openmp_parallel()):
-            parallel(entry, address, torch.get_num_threads(), 0)
+        packed = array("q", words)
+        address = packed.buffer_info()[0]
+        if threads > 1 and (parallel := _openmp_parallel()):
+            parallel(entry, address, threads, 0)
         else:
             entry(address)
 
@@ -111,7 +132,7 @@ class Kernel:
         module = ir.Module()
         signature = ir.FunctionType(ir.VoidType(), [I64.as_pointer()])
         code = Code(ir.Function(module, signature, "kernel"))
-        words = ((code.words + index).load() for index in range(1, len(types) + 1))
+        words = ((code.words + index).load() for index in count(FIRST_ARGUMENT))
         self._emit(code, *(_parameter(kind, words) for kind in types))
         code.builder.ret_void()
         return module

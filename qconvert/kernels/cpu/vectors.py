@@ -18,6 +18,9 @@ _BYTES = {I8: 1, I16: 2, I32: 4, I64: 8, F16: 2, F32: 4, F64: 8}
 # Values handled at once: two AVX2 registers, and one NVFP4 group.
 LANES = 16
 
+# A kernel is given an array of 64-bit words: two counters that start at zero, then its arguments.
+_WORK_TAKEN, _THREADS_SEEN, FIRST_ARGUMENT = range(3)
+
 Operand: TypeAlias = "Value | float"
 
 
@@ -91,7 +94,9 @@ class Value:
         return Value(self.code, emit(relation, *self._operands(other)))
 
     def where(self, condition: Value, otherwise: Operand) -> Value:
-        return Value(self.code, self.code.builder.select(condition.llvm, *self._operands(otherwise)))
+        return Value(
+            self.code, self.code.builder.select(condition.llvm, *self._operands(otherwise))
+        )
 
     def unless(self, condition: Value, instead: Operand) -> Value:
         kept, replacement = self._operands(instead)
@@ -257,14 +262,18 @@ class Code:
         for start in self.range(whole, length, LANES):
             yield start, length - start
 
-    def shared_range(self, stop: Value, batch: int, step: int = 1) -> Iterator[Value]:
+    def _take(self, counter: int, amount: Value) -> Value:
+        address = (self.words + counter).llvm
+        return Value(self, self.builder.atomic_rmw("add", address, amount.llvm, "monotonic"))
+
+    def thread_index(self) -> Value:
+        """0 for the first thread to ask, and so on. Each may ask once."""
+        return self._take(_THREADS_SEEN, self.constant(I64, 1))
+
+    def shared_range(self, stop: Value, batch: Value | int, step: int = 1) -> Iterator[Value]:
         """A range that the threads share out, `batch` turns at a time. A kernel has one."""
-
-        def claim() -> Value:
-            taken = self.builder.atomic_rmw("add", self.words.llvm, I64(batch * step), "monotonic")
-            return Value(self, taken)
-
-        claimed = Variable(claim())
+        span = self.constant(I64, step) * batch
+        claimed = Variable(self._take(_WORK_TAKEN, span))
         for start in self._loop(claimed, stop):
-            yield from self.range(start, (start + batch * step).at_most(stop), step)
-            claimed.set(claim())
+            yield from self.range(start, (start + span).at_most(stop), step)
+            claimed.set(self._take(_WORK_TAKEN, span))

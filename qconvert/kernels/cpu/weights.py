@@ -1,15 +1,22 @@
 """Decoding of stored weights to fp32. Row scales and global scales are left to the output."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from qconvert.formats.schemes import FP8_BLOCK, NVFP4_GROUP, Storage
 from qconvert.kernels.cpu.jit import Kernel
 from qconvert.kernels.cpu.vectors import F16, F32, I16, LANES, Code, Pointer, Value
 
+# 128 x 128 x 1024 = 2^24: sums of this many int8 products are exact in fp32.
+EXACT_TERMS = 1024
+
 # A code moved into the bits of an fp16 is too small by the difference of the exponent biases.
 _E4M3_FROM_FP16 = 2.0**8
 _E2M1_FROM_FP16 = 2.0**14
 _PREFETCHED_ROWS = 4
+
+# A column, and the next 16 values of each row.
+Vectors = Iterator[tuple[Value, Iterator[Value]]]
 
 
 @dataclass(frozen=True)
@@ -21,43 +28,67 @@ class StoredWeight:
     scale: Pointer
     columns: Value
 
-    def decode(self, row: Value, start: Value, length: Value, target: Pointer) -> None:
-        """Part of a row, padded with zeros to whole vectors. `start` is a multiple of 128."""
-        first = row * self.columns + start
+    def vectors(self, rows: list[Value], start: Value, length: Value) -> Vectors:
+        """Loops over `length` columns, padded with zeros. `start` is a multiple of 128.
+
+        The values are still to be multiplied by `missing_factor`.
+        """
         if self.storage == "nvfp4":
-            self._decode_nvfp4(first, length, target)
-            return
-        codes = self.codes + first
-        for at, available in target.code.vectors(length):
-            (codes + at + self.columns * _PREFETCHED_ROWS).prefetch()
-            stored = (codes + at).load(LANES, available)
-            values = stored.to(F32) if self.storage == "int8" else _widen_e4m3(stored)
-            if self.storage == "fp8-block":
-                blocks_in_row = (self.columns + FP8_BLOCK - 1) // FP8_BLOCK
-                scales = self.scale + (row // FP8_BLOCK * blocks_in_row + start // FP8_BLOCK)
-                values *= (scales + at // FP8_BLOCK).load()
-            (target + at).store(values)
+            return self._nvfp4_vectors(rows, start, length)
+        return self._byte_vectors(rows, start, length)
 
-    def _decode_nvfp4(self, first: Value, length: Value, target: Pointer) -> None:
-        code = target.code
-        factors = code.stack(F32, LANES)
-        codes, scales = self.codes + first // 2, self.scale + first // NVFP4_GROUP
+    def _byte_vectors(self, rows: list[Value], start: Value, length: Value) -> Vectors:
+        blocks_in_row = (self.columns + FP8_BLOCK - 1) // FP8_BLOCK
+
+        def read(row: Value, at: Value, available: Value | None) -> Value:
+            codes = self.codes + (row * self.columns + start) + at
+            (codes + self.columns * _PREFETCHED_ROWS).prefetch()
+            stored = codes.load(LANES, available)
+            values = stored.to(F32) if self.storage == "int8" else _e4m3_as_fp16(stored).to(F32)
+            if self.storage != "fp8-block":
+                return values
+            scales = self.scale + (row // FP8_BLOCK * blocks_in_row + start // FP8_BLOCK)
+            return values * (scales + at // FP8_BLOCK).load()
+
+        for at, available in length.code.vectors(length):
+            yield at, (read(row, at, available) for row in rows)
+
+    def _nvfp4_vectors(self, rows: list[Value], start: Value, length: Value) -> Vectors:
+        code = length.code
+        group_bytes, groups_in_row = NVFP4_GROUP // 2, self.columns // NVFP4_GROUP
+        firsts = [row * groups_in_row + start // NVFP4_GROUP for row in rows]
+        factors = [code.stack(F32, LANES) for _ in rows]
+
+        def read(group: Value, factor: Pointer) -> Value:
+            packed = self.codes + group * group_bytes
+            (packed + groups_in_row * (group_bytes * _PREFETCHED_ROWS)).prefetch()
+            return _e2m1_as_fp16(packed.load(group_bytes)).to(F32) * factor.load()
+
         for span, available in code.vectors(length // NVFP4_GROUP):
-            (scales + span + self.columns // NVFP4_GROUP * _PREFETCHED_ROWS).prefetch()
-            factors.store(_widen_e4m3((scales + span).load(LANES, available)) * _E2M1_FROM_FP16)
+            for first, row_factors in zip(firsts, factors, strict=True):
+                scales = self.scale + first + span
+                (scales + groups_in_row * _PREFETCHED_ROWS).prefetch()
+                row_factors.store(_e4m3_as_fp16(scales.load(LANES, available)).to(F32))
             for index in code.range(0, available or LANES):
-                packed = codes + (span + index) * (NVFP4_GROUP // 2)
-                (packed + self.columns // 2 * _PREFETCHED_ROWS).prefetch()
-                values = _e2m1_as_fp16(packed.load(NVFP4_GROUP // 2)).to(F32)
-                (target + (span + index) * NVFP4_GROUP).store(values * (factors + index).load())
+                places = zip(firsts, factors, strict=True)
+                yield (
+                    (span + index) * NVFP4_GROUP,
+                    (read(f + span + index, s + index) for f, s in places),
+                )
 
 
-def _widen_e4m3(codes: Value) -> Value:
+def missing_factor(storage: Storage) -> float:
+    """What decoded values lack. A power of two, so the sums can take it without a rounding."""
+    if storage == "nvfp4":
+        return _E2M1_FROM_FP16 * _E4M3_FROM_FP16
+    return 1.0 if storage == "int8" else _E4M3_FROM_FP16
+
+
+def _e4m3_as_fp16(codes: Value) -> Value:
     bits = codes.to(I16) << 7
     # Bit 14, the top of the exponent, now repeats the sign. Clear it, except in the NaN code:
     # only there does adding one carry into it.
-    bits ^= (bits + 0x80) & 0x4000
-    return bits.view(F16).to(F32) * _E4M3_FROM_FP16
+    return (bits ^ ((bits + 0x80) & 0x4000)).view(F16)
 
 
 def _e2m1_as_fp16(packed: Value) -> Value:
@@ -84,4 +115,5 @@ def decode_panel(
 ) -> None:
     weight = StoredWeight(storage, codes, scale, columns)
     for row in code.shared_range(rows, batch=32):
-        weight.decode(first_row + row, start, length, panel + row * stride)
+        for at, (values,) in weight.vectors([first_row + row], start, length):
+            (panel + row * stride + at).store(values)
