@@ -89,7 +89,7 @@ def inspect_launch(launch: Launch, gemm: Gemm, target_name: str) -> Compiled:
     try:
         binary = compile_launch(launch, target_name)
     except Exception as error:  # Triton's passes and assemblers raise many types
-        problem = f"does not compile: {first_line(_root_cause(error))}"
+        problem = f"does not compile: {_reason(error)}"
     else:
         shared = binary.metadata.shared
         instruction = _native_instruction(binary, launch.operand)
@@ -127,6 +127,8 @@ def _native_instruction(binary: Any, operand: Operand | None) -> str | None:
     return next((name for name in found if re.search(_OPERAND_MARKS[operand], name)), None)
 
 
-def _root_cause(error: BaseException) -> BaseException:
-    """Triton wraps an error once for each function that it passes through."""
-    return _root_cause(error.__cause__) if error.__cause__ else error
+def _reason(error: BaseException) -> str:
+    """Triton wraps an error once for each function, and opens each text with a source listing."""
+    if error.__cause__:
+        return _reason(error.__cause__)
+    return getattr(error, "error_message", None) or first_line(error)

@@ -123,12 +123,16 @@ def gemm_per_channel(
 ) -> None:
     """int8 or fp8 weights with a scale for each output."""
     top, left = _tile_corner(M, N, TILE_M, TILE_N)
-    sums = tl.zeros((TILE_M, TILE_N), tl.int32 if OPERAND == "int8" else tl.float32)
+    sums = tl.zeros((TILE_M, TILE_N), tl.int32 if w.dtype.element_ty == tl.int8 else tl.float32)
     for step in range((K + TILE_K - 1) // TILE_K):
         x_tile = _load_tile(x, top, M, step, X_K, TILE_M, TILE_K)
         w_tile = _load_tile(w, left, N, step, K, TILE_N, TILE_K)
         if OPERAND == "int8":
             sums = tl.dot(x_tile, w_tile.T, sums, out_dtype=tl.int32)
+        elif w_tile.dtype == tl.int8:
+            # Triton cannot compile an int8 product without MMA. One step's sum is exact in fp32.
+            zeros = tl.zeros((TILE_M, TILE_N), tl.float32)
+            sums += _dot_widened(x_tile, w_tile, zeros, OPERAND).to(tl.int32)
         elif SHORT_SUMS:
             # Add outside the tensor core. Triton would fold a plain `+` back into it.
             sums = tl.fma(_dot_fp8(x_tile, w_tile, tl.zeros_like(sums), OPERAND), 1.0, sums)

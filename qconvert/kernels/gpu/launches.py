@@ -88,10 +88,10 @@ def _check(gemm: Gemm, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) 
 
 
 def _operand(gemm: Gemm, dtype: torch.dtype, gpu: Architecture) -> Operand:
-    if gemm == "int8":
-        return "int8"
     if not gpu.triton_emits_mma:
         return "fp32"
+    if gemm == "int8":
+        return "int8"
     if gemm.endswith("weight-only"):
         return "fp16" if dtype == torch.float16 else "bf16"
     if gemm == "nvfp4":
@@ -161,7 +161,7 @@ def _multiply(
 ) -> Launch:
     m, (n, k) = len(source.values), weight.shape
     tile = _tile(source, weight, operand, gpu)
-    # Some GPUs refuse even a pointer to e4m3, so it travels as bytes unless an instruction reads it.
+    # Below sm89 even a pointer to e4m3 is refused: pass bytes unless the instruction reads e4m3.
     e4m3 = torch.float8_e4m3fn if operand in ("e4m3", "nvfp4") else torch.uint8
     x, w, w_scales = source.values, weight.codes.contiguous(), weight.scale.contiguous()
     own: dict[str, Any]
@@ -200,4 +200,7 @@ def _multiply(
         "num_stages": tile.stages,
     }
     programs = -(-m // tile.m) * -(-n // tile.n)
-    return Launch(kernel, programs, arguments | own, f"{operand}, {tile}", operand)
+    config = f"{operand if gpu.triton_emits_mma else 'no tensor cores'}, {tile}"
+    if x.dtype == torch.float32:
+        config += ", fp32 input"
+    return Launch(kernel, programs, arguments | own, config, operand)

@@ -1,0 +1,195 @@
+"""The GPU kernels compiled for every target, and launched as far as a machine without one can."""
+
+import json
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from types import SimpleNamespace
+from unittest import mock
+
+import kernel_oracle as oracle
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from triton.runtime import driver
+
+from qconvert.errors import QconvertError
+from qconvert.kernels import gpu
+from qconvert.kernels.gpu import compiling
+from qconvert.kernels.gpu.architectures import ARCHITECTURES, Tile, Tiles, architecture_of
+from qconvert.kernels.gpu.launches import describe
+
+# What the mnemonic must hold where the GPU has an instruction for the stored type.
+_NATIVE = {
+    "int8": {
+        "sm80 sm86 sm89 sm103 sm120 sm121": ("mma.sync", "s8.s8"),
+        "sm90": ("wgmma", "s8.s8"),
+        "sm100": ("tcgen05", "kind::i8"),
+        "gfx90a gfx942 gfx950": ("v_mfma_i32",),
+    },
+    "fp8": {
+        "sm89 sm120 sm121": ("mma.sync", "e4m3.e4m3"),
+        "sm90": ("wgmma", "e4m3.e4m3"),
+        "sm100 sm103": ("tcgen05", "kind::f8f6f4"),
+        "gfx942": ("v_mfma", "fp8_fp8"),
+        "gfx950": ("v_mfma", "f8f6f4"),
+    },
+    "nvfp4": {
+        "sm100 sm103": ("tcgen05", "mxf4nvf4.block_scale"),
+        "sm120 sm121": ("mma.sync", "mxf4nvf4.block_scale"),
+    },
+}
+
+
+def _expected_words(gemm, target):
+    by_targets = {} if gemm.endswith("weight-only") else _NATIVE[gemm.partition("-")[0]]
+    return next((words for names, words in by_targets.items() if target in names.split()), ["f16"])
+
+
+def _launches(target, gemm, m, n, k, dtype=torch.bfloat16):
+    x, weight = torch.empty(m, k, dtype=dtype, device="meta"), compiling.empty_weight(gemm, n, k)
+    return describe(gemm, x, weight, None, ARCHITECTURES[target])[1]
+
+
+def _problems(results):
+    return [f"{r.gemm} {r.kernel} ({r.config}): {r.problem}" for r in results if not r.ok]
+
+
+@pytest.mark.parametrize("target", oracle.GPU_TARGETS)
+def test_served_kernels_fit_and_use_the_native_instruction(target):
+    served = oracle.served_gemms(target)
+    assert all(gpu.supports(gemm, target) for gemm in served)
+    results = compiling.compile_all(target, served)
+    assert _problems(results) == []
+    json.dumps([asdict(result) for result in results])
+    for gemm in served:
+        products = [r for r in results if r.gemm == gemm and r.kernel.startswith("gemm")]
+        assert len(products) >= 2, "decode and prefill"
+        for result in products:
+            assert 0 < result.shared_bytes <= result.shared_limit
+            if target == "sm75":
+                assert result.instruction is None and "no tensor cores" in result.config
+            else:
+                assert all(word in result.instruction for word in _expected_words(gemm, target))
+
+
+@pytest.mark.parametrize(
+    ("target", "gemm"),
+    [("sm75", "fp8"), ("sm80", "fp8-block"), ("sm89", "fp8-block"), ("sm90", "nvfp4")],
+)
+def test_another_targets_arithmetic_compiles(target, gemm):
+    assert _problems(compiling.compile_all(target, [gemm])) == []
+
+
+@pytest.mark.parametrize(
+    ("target", "gemm", "n", "k"),
+    [
+        ("sm90", "fp8", 1280, 3420),
+        ("sm90", "fp8-block", 3420, 1710),
+        ("sm100", "nvfp4", 1152, 4304),
+        ("sm120", "nvfp4", 1, 16),
+        ("sm86", "nvfp4-weight-only", 8192, 29568),
+        ("gfx942", "int8", 1280, 855),
+    ],
+)
+def test_unaligned_shapes_compile(target, gemm, n, k):
+    launches = _launches(target, gemm, 100, n, k, torch.float16)
+    assert _problems(compiling.inspect_launch(launch, gemm, target) for launch in launches) == []
+
+
+def test_sm90_adds_fp8_steps_outside_the_tensor_core():
+    """The compiler is free to undo this, and then long sums lose all but 14 bits."""
+    source = compiling.compile_launch(_launches("sm90", "fp8", 1, 4096, 4096)[1], "sm90").asm
+    assert "math.fma" in source["ttgir"]
+
+
+def test_a_tile_that_is_too_large_is_reported(monkeypatch):
+    deep = Tile(64, 32, 256, 4, 8)
+    changed = replace(ARCHITECTURES["sm120"], bytes_tiles=Tiles(deep, deep))
+    monkeypatch.setitem(ARCHITECTURES, "sm120", changed)
+    (problem,) = _problems(compiling.compile_all("sm120", ["int8"]))
+    assert "shared memory" in problem
+
+
+def test_a_missing_instruction_is_reported(monkeypatch):
+    changed = replace(ARCHITECTURES["sm75"], triton_emits_mma=True)
+    monkeypatch.setitem(ARCHITECTURES, "sm75", changed)
+    launch = _launches("sm75", "fp8-weight-only", 1, 64, 64, torch.float16)[0]
+    result = compiling.inspect_launch(launch, "fp8-weight-only", "sm75")
+    assert not result.ok and "no fp16 matrix instruction" in result.problem
+
+
+def test_a_compiler_error_is_reported(monkeypatch):
+    monkeypatch.setitem(ARCHITECTURES, "sm80", replace(ARCHITECTURES["sm80"], fp8="e4m3"))
+    problems = _problems(compiling.compile_all("sm80", ["fp8"]))
+    assert problems and all("does not compile" in p and "fp8e4nv" in p for p in problems)
+
+
+@pytest.mark.parametrize("target", ["sm120", "gfx942"])
+def test_linear_launches_what_was_compiled_on_the_inputs_device(target, monkeypatch):
+    """Triton's own launch path runs down to the driver, which is a mock."""
+    current, started = ["another card"], []
+
+    @contextmanager
+    def select(device):
+        current.append(f"{target} {device}")
+        yield
+        current.pop()
+
+    def launcher(source, metadata):
+        return lambda programs, *_: started.append((current[-1], metadata.hash, programs))
+
+    fake = mock.Mock(launcher_cls=launcher, get_current_device=lambda: current[-1])
+    fake.get_current_target.return_value = compiling.triton_target(target)
+    fake.utils.get_device_properties.return_value = {"max_shared_mem": 64 * 1024}
+    fake.utils.load_binary.return_value = (1, 1, 0, 0, 1024)
+    monkeypatch.setattr(driver, "_active", fake)
+    monkeypatch.setattr(torch.cuda, "device", select)
+    monkeypatch.setattr(gpu, "architecture_of", lambda device: ARCHITECTURES[target])
+
+    for gemm in oracle.served_gemms(target):
+        x = torch.empty(1, 1, 4096, dtype=torch.bfloat16, device="meta")
+        arguments = (gemm, x, compiling.empty_weight(gemm, 4096, 4096), x.new_empty(4096))
+        started.clear()
+        assert gpu.linear(*arguments).shape == (1, 1, 4096)
+        assert started == [
+            (f"{target} meta", compiling.compile_launch(launch, target).hash, launch.programs)
+            for launch in describe(*arguments, ARCHITECTURES[target])[1]
+        ]
+
+
+@pytest.mark.parametrize(
+    ("hip", "properties", "target"),
+    [
+        (None, SimpleNamespace(major=12, minor=0), "sm120"),
+        ("7.0", SimpleNamespace(major=9, minor=4, gcnArchName="gfx942:sramecc+:xnack-"), "gfx942"),
+    ],
+)
+def test_the_architecture_is_that_of_the_tensors_card(hip, properties, target, monkeypatch):
+    second = torch.device("cuda:1")
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", {second: properties}.get)
+    assert architecture_of.__wrapped__(second) is ARCHITECTURES[target]
+
+
+def test_other_devices_are_refused():
+    assert not gpu.supports("int8", "cpu") and not gpu.supports("int8", "sm70")
+    with pytest.raises(QconvertError, match="no GPU kernels for cpu"):
+        gpu.linear("int8", torch.ones(1, 16), oracle.random_weight("int8", 4, 16))
+    with pytest.raises(QconvertError, match="no GPU kernels for cpu"):
+        compiling.compile_all("cpu")
+
+
+def test_arguments_that_would_read_stray_memory_are_refused():
+    x, weight = torch.ones(1, 32), oracle.random_weight("nvfp4", 4, 32)
+    for message, arguments in [
+        ("stored as nvfp4", ("int8", x, weight, None)),
+        ("does not fit", ("nvfp4", torch.ones(2, 16), weight, None)),
+        ("does not fit", ("nvfp4", x, weight, torch.ones(3))),
+        ("scales of", ("nvfp4", x, replace(weight, scale=weight.scale[:, :1]), None)),
+        ("global scale", ("nvfp4", x, replace(weight, input_global_scale=None), None)),
+        ("input's device", ("nvfp4", x, weight.to("meta"), None)),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            describe(*arguments, ARCHITECTURES["sm120"])

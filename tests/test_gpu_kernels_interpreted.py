@@ -1,0 +1,264 @@
+"""The GPU kernels' logic under Triton's interpreter, against the float64 oracle.
+
+Triton chooses between compiling and interpreting when it is imported, so the bodies of these
+tests run in a worker process, and nothing here may import Triton at the top.
+"""
+
+import functools
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from importlib.util import find_spec
+from unittest import mock
+
+import kernel_oracle as oracle
+import numpy as np
+import pytest
+import torch
+
+from qconvert.kernels import plain
+from qconvert.kernels.gpu.architectures import ARCHITECTURES, DECODE_ROWS
+
+pytestmark = pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
+
+# The byte ranges of the tensors that the running kernel was given.
+_reachable = []
+
+
+def _start_interpreter():
+    os.environ["TRITON_INTERPRET"] = "1"
+    np.seterr(all="ignore")
+    from triton.runtime import interpreter
+
+    _mend_arithmetic(interpreter)
+    _check_addresses(interpreter.InterpreterBuilder)
+
+
+def _mend_arithmetic(interpreter):
+    """Replace what the interpreter gets silently wrong, so the kernels need no second version."""
+    import triton.language as tl
+
+    builder = interpreter.InterpreterBuilder
+    types = {
+        "fp32": torch.float32,
+        "fp16": torch.float16,
+        "bf16": torch.bfloat16,
+        "fp8e4nv": torch.float8_e4m3fn,
+        "fp8e4b8": torch.float8_e4m3fnuz,
+    }
+
+    def convert(data, source, result, rounding=None):
+        """The original truncates to bf16, misrounds to e4m3 and reads e4m3's NaN as 480."""
+        raw = torch.from_numpy(data.flatten().view(np.uint8))
+        converted = raw.view(types[source.name]).to(types[result.name]).view(torch.uint8).numpy()
+        return converted.view(f"u{result.primitive_bitwidth // 8}").reshape(data.shape)
+
+    def values(handle):
+        if handle.dtype.scalar == tl.int8:
+            return handle.data
+        return convert(handle.data, handle.dtype.scalar, tl.float32).view(np.float32)
+
+    def accumulate(a, b, sums):
+        total = sums.data + a.astype(np.float64) @ b.astype(np.float64)
+        return interpreter.TensorHandle(total.astype(sums.data.dtype), sums.dtype.scalar)
+
+    def dot(self, a, b, sums, *options):
+        """The original multiplies the bit patterns of bf16."""
+        return accumulate(values(a), values(b), sums)
+
+    def nvfp4_values(packed, scales):
+        assert scales.dtype.scalar == tl.float8e4nv, "bytes would be read as e8m0"
+        table = np.array([*oracle.E2M1, *(-size for size in oracle.E2M1)])
+        nibbles = np.stack([packed % 16, packed // 16], 2).reshape(len(packed), -1)
+        return table[nibbles] * values(scales).repeat(16, 1)
+
+    def dot_scaled(self, a, a_scales, a_format, b, b_scales, b_format, *options_and_sums):
+        """The original reads e4m3 scales as e8m0."""
+        left, right = nvfp4_values(a.data, a_scales), nvfp4_values(b.data.T, b_scales)
+        return accumulate(left, right.T, options_and_sums[-1])
+
+    interpreter._convert_float = convert
+    builder.create_dot, builder.create_dot_scaled = dot, dot_scaled
+
+
+def _check_addresses(builder):
+    """A stray access often goes unnoticed on a CPU, and kills the context on a GPU."""
+    load, store = builder.create_masked_load, builder.create_masked_store
+
+    def check(pointers, mask):
+        addresses = pointers.data[mask.data.astype(bool)]
+        if addresses.size:
+            low, high = int(addresses.min()), int(addresses.max())
+            assert any(low in span and high in span for span in _reachable), "access out of bounds"
+
+    def checked_load(self, pointers, mask, *rest):
+        check(pointers, mask)
+        return load(self, pointers, mask, *rest)
+
+    def checked_store(self, pointers, value, mask, *rest):
+        check(pointers, mask)
+        return store(self, pointers, value, mask, *rest)
+
+    builder.create_masked_load, builder.create_masked_store = checked_load, checked_store
+
+
+@functools.cache
+def _worker():
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start_interpreter)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _stop_worker():
+    yield
+    _worker().shutdown()
+    _worker.cache_clear()
+
+
+def _call_body(name, arguments):
+    globals()[name].__wrapped__(**arguments)
+
+
+def interpreted(test):
+    @functools.wraps(test)
+    def in_worker(**arguments):
+        _worker().submit(_call_body, test.__name__, arguments).result()
+
+    return in_worker
+
+
+def _run(launch):
+    tensors = [value for value in launch.arguments.values() if isinstance(value, torch.Tensor)]
+    _reachable[:] = [range(t.data_ptr(), t.data_ptr() + t.nbytes) for t in tensors]
+    launch.run()
+
+
+def _run_last_program(launch):
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    def set_grid_idx(self, *_):
+        self.grid_idx = (launch.programs - 1, 0, 0)
+
+    with mock.patch.object(InterpreterBuilder, "set_grid_idx", set_grid_idx):
+        _run(replace(launch, programs=1))
+
+
+def _linear(target, gemm, x, weight, bias=None, run=_run):
+    from qconvert.kernels.gpu.launches import describe
+
+    y, launches = describe(gemm, x, weight, bias, ARCHITECTURES[target])
+    for launch in launches:
+        run(launch)
+    return y
+
+
+def _check_random(target, gemm, leading, n, k, dtype, with_bias=True):
+    k = oracle.fitting_width(gemm, k)
+    x, weight = oracle.random_input((*leading, k), dtype), oracle.random_weight(gemm, n, k)
+    bias = oracle.random_input((n,), dtype) if with_bias else None
+    oracle.assert_right(_linear(target, gemm, x, weight, bias), gemm, x, weight, bias)
+
+
+every_gemm = pytest.mark.parametrize("gemm", oracle.GEMMS)
+# Each branch of the kernels once: scalar, widened by hand, short sums, block-scaled, fnuz.
+_PATHS = {
+    "sm75": "int8 fp8-weight-only nvfp4-weight-only",
+    "sm86": "int8 fp8 fp8-block nvfp4 fp8-weight-only fp8-block-weight-only nvfp4-weight-only",
+    "sm90": "fp8",
+    "sm120": "fp8 fp8-fnuz fp8-block fp8-block-fnuz nvfp4",
+    "gfx942": "fp8-fnuz fp8-block-fnuz",
+}
+every_path = pytest.mark.parametrize(
+    ("target", "gemm"), [(name, gemm) for name, gemms in _PATHS.items() for gemm in gemms.split()]
+)
+
+
+@pytest.mark.parametrize(
+    ("target", "gemm"),
+    [(name, gemm) for name in oracle.GPU_TARGETS for gemm in oracle.served_gemms(name)],
+)
+@pytest.mark.parametrize("m", [3, DECODE_ROWS + 1])
+@interpreted
+def test_every_served_tile_on_a_ragged_shape(target, gemm, m):
+    _check_random(target, gemm, (m,), 133, 270, torch.bfloat16)
+
+
+@every_path
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@interpreted
+def test_other_input_types_in_three_dimensions(target, gemm, dtype):
+    _check_random(target, gemm, (2, 3), 64, 256, dtype, with_bias=False)
+
+
+@every_gemm
+@pytest.mark.parametrize(("leading", "n", "k"), [((), 1, 1), ((1,), 7, 2100), ((33,), 270, 40)])
+@interpreted
+def test_extreme_proportions(gemm, leading, n, k):
+    _check_random("sm120", gemm, leading, n, k, torch.bfloat16)
+
+
+@interpreted
+def test_more_than_one_band_of_tiles():
+    _check_random("sm80", "fp8-weight-only", (9 * 128 + 5,), 260, 16, torch.bfloat16)
+
+
+@pytest.mark.parametrize("target", ["sm75", "sm80"])
+@interpreted
+def test_int8_sums_stay_exact_beyond_24_bits(target):
+    weight = oracle.random_weight("int8", 32, 4096)
+    weight.codes.bitwise_and_(0x7F).bitwise_or_(0x60)
+    x = oracle.random_input((2, 4096), torch.float32).abs() + 50
+    oracle.assert_right(_linear(target, "int8", x, weight), "int8", x, weight)
+
+
+@every_path
+@interpreted
+def test_ties_zero_rows_and_saturation(target, gemm):
+    x, weight = oracle.rounding_case(gemm)
+    oracle.assert_right(_linear(target, gemm, x, weight), gemm, x, weight, sum_error=2.0**-22)
+
+
+@every_path
+@interpreted
+def test_faults_stay_visible(target, gemm):
+    linear = functools.partial(_linear, target)
+    oracle.check_non_finite_rows(linear, gemm)
+    oracle.check_nan_weights(linear, gemm)
+
+
+@every_gemm
+@interpreted
+def test_strided_input_and_bias(gemm):
+    x = oracle.random_input((96, 5), torch.bfloat16).T[:, ::2]
+    weight, bias = oracle.random_weight(gemm, 20, 48), oracle.random_input((40,), x.dtype)[::2]
+    oracle.assert_right(_linear("sm120", gemm, x, weight, bias), gemm, x, weight, bias)
+
+
+@every_gemm
+@interpreted
+def test_no_rows(gemm):
+    x, weight = torch.empty(2, 0, 32), oracle.random_weight(gemm, 20, 32)
+    assert _linear("sm120", gemm, x, weight, run=pytest.fail).shape == (2, 0, 20)
+
+
+@pytest.mark.parametrize("gemm", ["int8", "fp8", "fp8-block", "nvfp4"])
+@pytest.mark.parametrize(("m", "n", "k"), [(2**23 + 1, 257, 256), (1, 2**23 + 1, 512)])
+@interpreted
+def test_offsets_beyond_32_bits(gemm, m, n, k):
+    """Only the last output is computed, so the large tensors' pages are never touched."""
+    x, row = torch.empty(m, k, dtype=torch.bfloat16), oracle.random_weight(gemm, 1, k)
+    scale_rows = -(-n // 128) if row.storage == "fp8-block" else n
+    codes = row.codes.new_empty(n, row.codes.shape[1])
+    scale = row.scale.new_empty(scale_rows, row.scale.shape[1])
+    x[-1:], codes[-1:], scale[-1:] = oracle.random_input((1, k), x.dtype), row.codes, row.scale
+    y = _linear("sm120", gemm, x, replace(row, codes=codes, scale=scale), run=_run_last_program)
+    oracle.assert_right(y[-1:, -1:], gemm, x[-1:], row)
+
+
+@every_gemm
+def test_the_oracle_agrees_with_the_plain_definition(gemm):
+    x, weight = oracle.rounding_case(gemm)
+    oracle.assert_right(plain.linear(gemm, x, weight), gemm, x, weight, sum_error=2.0**-22)
+    x, weight = oracle.random_input((9, 272), torch.float32), oracle.random_weight(gemm, 133, 272)
+    bias = oracle.random_input((133,), torch.float32)
+    oracle.assert_right(plain.linear(gemm, x, weight, bias), gemm, x, weight, bias)
