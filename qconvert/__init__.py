@@ -1,1 +1,25 @@
 """Quantize a Hugging Face model for a target GPU, and verify it before serving."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from qconvert.errors import QconvertError
+from qconvert.findings import Finding
+from qconvert.reports.report import Report
+from qconvert.version import __version__
+
+if TYPE_CHECKING:
+    from qconvert.batch.run import run
+    from qconvert.verbs.quantize import quantize
+    from qconvert.verbs.verify import verify
+
+__all__ = ["Finding", "QconvertError", "Report", "__version__", "quantize", "run", "verify"]
+
+# Imported when first used, so that `--help` is quick and the kernels need only torch.
+_VERBS = {"quantize": "verbs.quantize", "verify": "verbs.verify", "run": "batch.run"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _VERBS:
+        raise AttributeError(f"module 'qconvert' has no attribute {name!r}")
+    return getattr(import_module(f"qconvert.{_VERBS[name]}"), name)

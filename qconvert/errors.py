@@ -17,3 +17,20 @@ def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote in ours."""
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__
+
+
+def explain(error: Exception) -> QconvertError:
+    """Any exception as a cause and a remedy."""
+    if isinstance(error, QconvertError):
+        return error
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        hint = "lower --samples or --seq-len, or use another --device"
+        return QconvertError(f"out of memory: {first_line(error)}", hint)
+    if isinstance(error, OSError):
+        return QconvertError(
+            first_line(error), "check the path, its permissions and the free space"
+        )
+    return QconvertError(
+        f"unexpected {type(error).__name__}: {first_line(error)}",
+        "this is a fault in qconvert: please report it, with the output of QCONVERT_DEBUG=1",
+    )

@@ -71,6 +71,10 @@ class Scheme:
     gemm: Gemm  # what it computes on a GPU that runs it as intended
     has_input_scale: bool = False
 
+    @property
+    def suffixes(self) -> list[str]:
+        return list(self.tensors(0, 0))
+
     def tensors(self, rows: int, columns: int) -> dict[str, TensorSpec]:
         """What stands on disk for a `[rows, columns]` weight, by suffix. The codes come first."""
         if self.storage == "nvfp4":

@@ -44,7 +44,7 @@ _BLOCK = ServingKernel("DeepGEMM or CUTLASS", "fp8-block", needs_columns=128, pr
 _BLOCK_TRITON = replace(_BLOCK, name="Triton")
 _BLOCK_MARLIN = replace(_FP8_MARLIN, gemm="fp8-block-weight-only")
 
-_FP4 = ServingKernel("FlashInfer CUTLASS", "nvfp4", needs_columns=16, prefers=32)
+_FP4 = ServingKernel("FlashInfer CUTLASS", "nvfp4", prefers=32)
 _FP4_MARLIN = replace(_FP4, name="Marlin", gemm="nvfp4-weight-only", mode="weight-only", prefers=64)
 _FP4_HUMMING = replace(_FP4_MARLIN, name="Humming", prefers=128)
 

@@ -1,0 +1,114 @@
+"""A recipe's matrix, as one job for each combination."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import count, product
+from pathlib import Path
+from typing import Any
+
+from qconvert.batch.recipe import Recipe, find_recipes, read_recipe
+from qconvert.checkpoint.location import is_hub_id
+from qconvert.errors import QconvertError
+from qconvert.formats.schemes import parse_scheme
+from qconvert.targets.gpus import parse_target
+from qconvert.targets.serving import default_scheme
+from qconvert.verbs import options
+from qconvert.verbs.quantize import model_name
+
+MAX_JOBS = 1000
+
+_QUANTIZE_KEYS = ("kv_cache", "method", "calibration", "samples", "seq_len", "ignore", "overwrite")
+_VERIFY_KEYS = ("reference", "max_kl", "strict", "require_native")
+_MACHINE_KEYS = ("device", "trust_remote_code")
+_PATH_KEYS = ("calibration", "reference", "data")
+
+
+@dataclass(frozen=True)
+class Job:
+    """The arguments of each verb. `quantize` is None for a job that only verifies `source`."""
+
+    name: str
+    source: str
+    quantize: dict[str, Any] | None
+    verify: dict[str, Any]
+
+
+def load_jobs(paths: Sequence[Path]) -> list[Job]:
+    """Reads and checks every recipe, so that a slip in the last does not surface hours later."""
+    jobs: dict[str, Job] = {}
+    for file in dict.fromkeys(file for path in paths for file in find_recipes(path)):
+        recipe = read_recipe(file)
+        try:
+            expanded = list(_expand(recipe, file.parent))
+        except QconvertError as error:
+            raise QconvertError(f"{file}: {error.message}", error.hint) from error
+        for job in expanded:
+            # Compared without case, as some file systems compare folders.
+            names = (job.name if n == 1 else f"{job.name}-{n}" for n in count(1))
+            name = next(name for name in names if name.lower() not in jobs)
+            jobs[name.lower()] = replace(job, name=name)
+    return list(jobs.values())
+
+
+def _expand(recipe: Recipe, folder: Path) -> Iterator[Job]:
+    given = recipe.model_dump(exclude_none=True)
+    _check_kind(given)
+    verify = _pick(given, (*_VERIFY_KEYS, *_MACHINE_KEYS), folder)
+    if recipe.checkpoint:
+        verify |= _pick(given, ("samples", "seq_len"), folder)
+    verify |= _pick(given.get("verify", {}), list(given.get("verify", {})), folder)
+    if recipe.no_verify:
+        verify["static"] = True
+    quantize = _pick(given, (*_QUANTIZE_KEYS, *_MACHINE_KEYS), folder)
+    options.check_choices(quantize | verify)
+
+    axes: list[Sequence[Any]] = [recipe.model or recipe.checkpoint or []]
+    axes += [given.get(key, [None]) for key in ("scheme", "target", "tp")]
+    if (size := math.prod(map(len, axes))) > MAX_JOBS:
+        raise QconvertError(f"its matrix has {size} jobs; the limit is {MAX_JOBS}", "split it")
+    for source, scheme, target, tp in product(*axes):
+        source = _beside(source, folder)
+        name = "-".join([model_name(source), *_labels(recipe, scheme, target, tp)])
+        values = {"scheme": scheme, "target": target, "tp": tp}
+        values = {key: value for key, value in values.items() if value is not None}
+        if recipe.checkpoint:
+            yield Job(name, source, None, verify | values)
+        else:
+            yield Job(name, source, quantize | values, verify)
+
+
+def _check_kind(given: dict[str, Any]) -> None:
+    if ("model" in given) == ("checkpoint" in given):
+        raise QconvertError(
+            "it needs either `model` or `checkpoint`",
+            "`model` quantizes; `checkpoint` only verifies",
+        )
+    if "model" in given and "target" not in given:
+        raise QconvertError("it has no `target`", "add one, such as `target: sm120`")
+    for key in ("scheme", "kv_cache", "method", "calibration", "ignore", "no_verify"):
+        if "checkpoint" in given and key in given:
+            raise QconvertError(f"`{key}` has no meaning beside `checkpoint`", "remove it")
+
+
+def _labels(
+    recipe: Recipe, scheme: str | None, target: str | None, tp: int | None
+) -> Iterator[str]:
+    gpu = parse_target(target) if target and target.strip().lower() != "auto" else None
+    chosen = parse_scheme(scheme or "auto") or (default_scheme(gpu) if gpu else None)
+    yield "verify" if recipe.checkpoint else chosen.name if chosen else "auto"
+    if target:
+        yield gpu.name if gpu else "auto"
+    if tp and recipe.tp != [1]:
+        yield f"tp{tp}"
+
+
+def _pick(given: dict[str, Any], keys: Sequence[str], folder: Path) -> dict[str, Any]:
+    picked = {key: given[key] for key in keys if key in given}
+    return picked | {key: _beside(picked[key], folder) for key in _PATH_KEYS if key in picked}
+
+
+def _beside(location: str, folder: Path) -> str:
+    """A path is relative to the recipe. What is not there and looks like a Hub id is one."""
+    path = folder / Path(location).expanduser()
+    return location if is_hub_id(location) and not path.exists() else str(path.resolve())

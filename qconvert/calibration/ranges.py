@@ -1,0 +1,39 @@
+"""The largest activations seen, and the scales that follow from them."""
+
+import torch
+from torch import Tensor
+
+from qconvert.formats import nvfp4
+from qconvert.formats.minifloat import E4M3
+from qconvert.formats.scales import weight_scale
+
+# Unseen text goes beyond what calibration saw, and clipping costs far more than spare range does
+# in a floating-point format. docs/quantize.md has the measurements.
+KV_HEADROOM = 2.0
+INPUT_HEADROOM = 2.0
+_SMALLEST_KV_SCALE = 2.0**-24  # a loader may hold scales in fp16
+
+
+class Ranges:
+    """An observer for the runtime. A point is a linear's `input`, or attention's `q`, `k`, `v`."""
+
+    def __init__(self) -> None:
+        self._largest: dict[tuple[str, str], Tensor] = {}
+
+    def __call__(self, module: str, point: str, values: Tensor) -> None:
+        seen = values.abs().amax().float()
+        self._largest[module, point] = seen.maximum(self._largest.get((module, point), seen))
+
+    def saw(self, module: str, point: str) -> bool:
+        return (module, point) in self._largest
+
+    def largest(self, module: str, point: str) -> float:
+        return self._largest[module, point].item()
+
+    def kv_scale(self, attention: str, kind: str) -> Tensor:
+        covered = torch.tensor([self.largest(attention, kind) * KV_HEADROOM])
+        return weight_scale(covered, E4M3.largest).clamp(min=_SMALLEST_KV_SCALE)
+
+    def input_global_scale(self, *linears: str) -> Tensor:
+        """One NVFP4 scale for linears that share their input."""
+        return nvfp4.global_scale(max(self.largest(x, "input") for x in linears) * INPUT_HEADROOM)

@@ -1,0 +1,67 @@
+"""Where a model's files are: a folder, or a Hub repository at one commit."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from qconvert.checkpoint.header import read_header
+from qconvert.errors import QconvertError
+from qconvert.formats.schemes import TensorSpec
+
+_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(@\S+)?")
+
+
+@dataclass(frozen=True)
+class Location:
+    """A folder. `name` is what opens it again, and `files` are relative to `root`."""
+
+    name: str
+    root: Path
+    files: tuple[str, ...]
+    revision: str | None = None
+
+    def path(self, file: str) -> Path:
+        return self.root / file
+
+    def is_local(self, file: str) -> bool:
+        return (self.root / file).exists()
+
+    def tensor_specs(self, file: str) -> dict[str, TensorSpec]:
+        return {name: entry.spec for name, entry in read_header(self.path(file)).items()}
+
+
+def is_hub_id(text: str) -> bool:
+    return bool(_HUB_ID.fullmatch(text)) and not Path(text).exists()
+
+
+def locate(model: str | Path) -> Location:
+    """Find a folder or `org/name[@revision]`. Of a Hub model, only config.json is downloaded."""
+    if isinstance(model, str) and is_hub_id(model):
+        from qconvert.checkpoint.hub import locate_on_hub
+
+        return locate_on_hub(model)
+    root = Path(model).expanduser().resolve()
+    if not root.is_dir():
+        raise QconvertError(
+            f"{model} is a file, not a folder" if root.exists() else f"{model} does not exist",
+            "give the folder that holds config.json, or a Hub id such as org/name",
+        )
+    if not (root / "config.json").is_file():
+        unfinished = root.suffix == ".partial"
+        raise QconvertError(
+            f"{model} has no config.json",
+            "it is an unfinished output: run the same quantize command again"
+            if unfinished
+            else "give the folder of a Hugging Face model",
+        )
+    return Location(str(root), root, list_files(root))
+
+
+def list_files(root: Path) -> tuple[str, ...]:
+    """Everything below `root`, but for hidden folders such as .git."""
+    found = []
+    for folder, subfolders, names in os.walk(root):
+        subfolders[:] = [name for name in subfolders if not name.startswith(".")]
+        found += [Path(folder, name).relative_to(root).as_posix() for name in names]
+    return tuple(sorted(found))

@@ -1,0 +1,206 @@
+"""The `quantization_config` of compressed-tensors: written briefly, and read as vLLM reads it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import regex
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from qconvert.formats.schemes import FP8_BLOCK, NVFP4_GROUP, SCHEMES, Scheme
+
+_PATTERN_SECONDS = 1.0
+
+_FP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": NVFP4_GROUP}
+_INT8 = {"num_bits": 8, "type": "int"}
+_FP8 = {"num_bits": 8, "type": "float"}
+_PER_TOKEN = {"strategy": "token", "dynamic": True}
+_BLOCKS = {"strategy": "block", "block_structure": [FP8_BLOCK, FP8_BLOCK]}
+
+# By scheme: format, weights, input activations.
+_DESCRIPTIONS: dict[str, tuple[str, dict[str, Any], dict[str, Any] | None]] = {
+    "int8": ("int-quantized", {**_INT8, "strategy": "channel"}, {**_INT8, **_PER_TOKEN}),
+    "fp8-dynamic": ("float-quantized", {**_FP8, "strategy": "channel"}, {**_FP8, **_PER_TOKEN}),
+    "fp8-block": (
+        "float-quantized",
+        {**_FP8, **_BLOCKS},
+        {**_FP8, "strategy": "group", "group_size": FP8_BLOCK, "dynamic": True},
+    ),
+    "nvfp4": ("nvfp4-pack-quantized", _FP4, {**_FP4, "dynamic": "local"}),
+    "nvfp4a16": ("nvfp4-pack-quantized", _FP4, None),
+}
+
+
+def build(scheme: Scheme, ignore: Sequence[str], kv_cache: bool) -> dict[str, Any]:
+    file_format, weights, inputs = _DESCRIPTIONS[scheme.name]
+    common: dict[str, Any] = {"symmetric": True, "dynamic": False}
+    kv_scheme = {**_FP8, "strategy": "tensor", **common}
+    if scheme.storage == "nvfp4":
+        common["scale_dtype"] = "torch.float8_e4m3fn"
+    group = {
+        "targets": ["Linear"],
+        "weights": common | weights,
+        "input_activations": inputs and common | inputs,
+    }
+    return {
+        "quant_method": "compressed-tensors",
+        "quantization_status": "compressed",
+        "format": file_format,
+        "config_groups": {"group_0": group},
+        "ignore": list(ignore),
+        "kv_cache_scheme": kv_scheme if kv_cache else None,
+    }
+
+
+class InvalidConfig(ValueError):
+    """A server would refuse this config."""
+
+
+class UnknownFormat(ValueError):
+    """The config may be sound, but describes something that qconvert cannot decode."""
+
+
+class _Arguments(BaseModel):
+    model_config = ConfigDict(extra="forbid")  # as compressed-tensors does
+
+    num_bits: int = 8
+    type: str = "int"
+    symmetric: bool = True
+    dynamic: bool | str = False
+    strategy: str | None = None
+    group_size: int | None = None
+    block_structure: list[int] | str | None = None
+    actorder: Any = None
+    scale_dtype: Any = None
+    zp_dtype: Any = None
+    observer: Any = None
+    observer_kwargs: Any = None
+
+
+class _Group(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    targets: list[str]
+    weights: _Arguments | None = None
+    input_activations: _Arguments | None = None
+    output_activations: _Arguments | None = None
+    format: str | None = None
+
+
+class _Config(BaseModel):
+    format: str | None = None
+    config_groups: dict[str, _Group] = {}
+    ignore: list[str] | None = None
+    kv_cache_scheme: dict[str, Any] | None = None
+    sparsity_config: dict[str, Any] | None = None
+    transform_config: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """What a config declares. The default is an unquantized model."""
+
+    targets: tuple[tuple[str, Scheme], ...] = ()
+    ignore: tuple[str, ...] = ()
+    kv_strategy: str | None = None
+
+    def scheme_of(self, name: str, fused_name: str, server_class: str) -> Scheme | None:
+        """The scheme that vLLM builds for a module, which it knows as (part of) `fused_name`."""
+        if any(matches(entry, known) for entry in self.ignore for known in (fused_name, name)):
+            return None
+        for known in (fused_name, name):
+            for target, scheme in self.targets:
+                if matches(target, known):
+                    return scheme
+        by_class = (s for target, s in self.targets if target.lower() in server_class.lower())
+        return next(by_class, None)
+
+
+def matches(entry: str, name: str) -> bool:
+    """A plain entry is a whole name; one that starts with `re:` is anchored at the start only."""
+    if not entry.startswith("re:"):
+        return entry == name
+    try:
+        return regex.match(entry[3:], name, timeout=_PATTERN_SECONDS) is not None
+    except regex.error as error:
+        raise InvalidConfig(f"{entry!r} is not a regular expression: {error}") from error
+    except TimeoutError as error:
+        raise InvalidConfig(f"the pattern {entry!r} never finishes on {name}") from error
+
+
+def find(config: Mapping[str, Any]) -> Any:
+    """The raw quantization config of a model's config, or None."""
+    text_config = config.get("text_config")
+    nested = text_config.get("quantization_config") if isinstance(text_config, dict) else None
+    return config.get("quantization_config") or nested or config.get("compression_config")
+
+
+def parse(config: Mapping[str, Any]) -> Quantization:
+    """Raises InvalidConfig or UnknownFormat."""
+    raw = find(config)
+    if not raw:
+        return Quantization()
+    if not isinstance(raw, dict):
+        raise InvalidConfig("it is not a JSON object")
+    if raw.get("quant_method") != "compressed-tensors":
+        raise UnknownFormat(f"its quant_method is {raw.get('quant_method')!r}")
+    try:
+        parsed = _Config.model_validate(raw)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise InvalidConfig(f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}") from error
+    if parsed.transform_config or (parsed.sparsity_config or {}).get("targets"):
+        raise UnknownFormat("it uses run-time transforms or sparsity")
+    targets: dict[str, Scheme] = {}
+    for name, group in parsed.config_groups.items():
+        targets |= dict.fromkeys(group.targets, _recognise(name, group, parsed.format))
+    kv_strategy = _kv_strategy(parsed.kv_cache_scheme)
+    return Quantization(tuple(targets.items()), tuple(parsed.ignore or ()), kv_strategy)
+
+
+def _recognise(name: str, group: _Group, default_format: str | None) -> Scheme:
+    for scheme, (file_format, weights, inputs) in _DESCRIPTIONS.items():
+        same = _agrees(group.weights, weights) and _agrees(group.input_activations, inputs)
+        if not same or group.output_activations:
+            continue
+        declared = group.format or default_format
+        unpacked = declared == "naive-quantized" and SCHEMES[scheme].storage != "nvfp4"
+        if declared != file_format and not unpacked:
+            raise InvalidConfig(
+                f"{name} is {scheme}, whose format is {file_format}, not {declared}"
+            )
+        return SCHEMES[scheme]
+    raise UnknownFormat(
+        f"{name} has {_describe(group.weights)} weights and "
+        f"{_describe(group.input_activations)} inputs"
+    )
+
+
+def _agrees(found: _Arguments | None, wanted: dict[str, Any] | None) -> bool:
+    if found is None or wanted is None:
+        return found is None and wanted is None
+    wanted = {"symmetric": True, "dynamic": False} | wanted
+    return all(getattr(found, key) == value for key, value in wanted.items())
+
+
+def _describe(arguments: _Arguments | None) -> str:
+    if arguments is None:
+        return "16-bit"
+    timing = "dynamic" if arguments.dynamic else "static"
+    symmetry = "" if arguments.symmetric else " asymmetric"
+    return f"{timing}{symmetry} per-{arguments.strategy} {arguments.type}{arguments.num_bits}"
+
+
+def _kv_strategy(scheme: dict[str, Any] | None) -> str | None:
+    if scheme is None:
+        return None
+    # vLLM reads this dictionary raw, so no key has a default.
+    is_fp8 = all(scheme.get(key) == value for key, value in _FP8.items())
+    if not (
+        is_fp8 and scheme.get("symmetric") and scheme.get("strategy") in ("tensor", "attn_head")
+    ):
+        raise InvalidConfig(
+            "kv_cache_scheme must spell out num_bits 8, type float, symmetric true and "
+            "strategy tensor or attn_head"
+        )
+    return str(scheme["strategy"])

@@ -1,0 +1,138 @@
+"""A checkpoint opened by its headers. Tensors are read one at a time, as bytes. No torch."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from qconvert.checkpoint.header import Entry, read_header
+from qconvert.checkpoint.json_files import read_json
+from qconvert.checkpoint.location import Location, locate
+from qconvert.errors import QconvertError
+from qconvert.formats.schemes import DTYPE_BYTES, TensorSpec
+
+INDEX_FILE = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
+
+_WEIGHT_SUFFIXES = (
+    *(".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf"),
+    *(".onnx", ".onnx_data", ".h5", ".msgpack", ".ot", ".tflite"),
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    location: Location
+    config: dict[str, Any]
+    specs: dict[str, TensorSpec]
+    shard_of: dict[str, str]
+    _opened: dict[str, tuple[Path, dict[str, Entry]]] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return self.location.name
+
+    @property
+    def nbytes(self) -> int:
+        return sum(spec.nbytes for spec in self.specs.values())
+
+    @property
+    def bytes_to_download(self) -> int:
+        absent = {
+            shard for shard in set(self.shard_of.values()) if not self.location.is_local(shard)
+        }
+        return sum(
+            spec.nbytes for name, spec in self.specs.items() if self.shard_of[name] in absent
+        )
+
+    def read(self, name: str, start: int = 0, count: int | None = None) -> np.ndarray:
+        """A tensor's bytes, or `count` of them. Not mapped, so they leave memory when dropped."""
+        path, entry = self._find(name)
+        left = entry.spec.nbytes - start
+        size = left if count is None else min(count, left)
+        return np.fromfile(path, np.uint8, size, offset=entry.offset + start)
+
+    def read_rows(self, name: str, rows: np.ndarray) -> np.ndarray:
+        """The bytes of some rows of a matrix, one row each."""
+        path, entry = self._find(name)
+        shape = (entry.spec.shape[0], entry.spec.nbytes // entry.spec.shape[0])
+        return np.asarray(np.memmap(path, np.uint8, "r", entry.offset, shape)[rows])
+
+    def side_files(self) -> list[str]:
+        """Every file that is not weights in some format, nor in a subfolder of such weights."""
+        files = [Path(file) for file in self.location.files]
+        weights = {
+            f for f in files if f.name.removesuffix(".index.json").endswith(_WEIGHT_SUFFIXES)
+        }
+        exports = {file.parts[0] for file in weights if len(file.parts) > 1}
+        return [f.as_posix() for f in files if f not in weights and f.parts[0] not in exports]
+
+    def fetch_side_files(self) -> Path:
+        """A local folder that holds the config, the tokenizer and any custom code."""
+        for file in self.side_files():
+            self.location.path(file)
+        return self.location.root
+
+    def _find(self, name: str) -> tuple[Path, Entry]:
+        shard = self.shard_of[name]
+        if shard not in self._opened:
+            path = self.location.path(shard)
+            self._opened[shard] = path, read_header(path)
+        path, entries = self._opened[shard]
+        return path, entries[name]
+
+
+def open_checkpoint(model: str | Path) -> Checkpoint:
+    location = locate(model)
+    config = read_json(location.path("config.json"))
+    shards = _find_shards(location)
+    specs: dict[str, TensorSpec] = {}
+    shard_of: dict[str, str] = {}
+    with ThreadPoolExecutor(8) as pool:  # on the Hub, each header is a request
+        for shard, found in zip(shards, pool.map(location.tensor_specs, shards), strict=True):
+            for name, spec in found.items():
+                _check_tensor(name, spec, shard, shard_of.get(name))
+                specs[name], shard_of[name] = spec, shard
+    return Checkpoint(location, config, specs, shard_of)
+
+
+def _check_tensor(name: str, spec: TensorSpec, shard: str, earlier_shard: str | None) -> None:
+    if earlier_shard:
+        raise QconvertError(
+            f"{name} is in both {earlier_shard} and {shard}",
+            "remove the files that belong to another copy of the model",
+        )
+    if spec.dtype not in DTYPE_BYTES:
+        raise QconvertError(
+            f"{name} in {shard} has the type {spec.dtype}, which qconvert cannot read",
+            "use the model's bf16, fp16 or fp32 release",
+        )
+
+
+def _find_shards(location: Location) -> list[str]:
+    present = [file for file in location.files if file.endswith(".safetensors")]
+    if INDEX_FILE in location.files:
+        weight_map = read_json(location.path(INDEX_FILE)).get("weight_map")
+        if not isinstance(weight_map, dict) or not weight_map:
+            raise QconvertError(
+                f"{INDEX_FILE} of {location.name} has no weight_map", "download it again"
+            )
+        shards = sorted(set(map(str, weight_map.values())))
+        if absent := [shard for shard in shards if shard not in present]:
+            raise QconvertError(
+                f"{location.name} lacks {absent[0]}, which its index lists "
+                f"({len(absent)} of {len(shards)} shards are absent)",
+                "finish the download or the copy",
+            )
+        return shards
+    if SINGLE_FILE in present:
+        return [SINGLE_FILE]
+    if shards := [file for file in present if "/" not in file]:
+        return shards
+    raise QconvertError(
+        f"{location.name} has no safetensors weights",
+        "qconvert never unpickles .bin or .pt files: convert them with transformers' "
+        "save_pretrained, or use a revision that has safetensors",
+    )

@@ -1,0 +1,60 @@
+"""A checkpoint's bytes as torch tensors."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qconvert.checkpoint.read import Checkpoint
+from qconvert.errors import QconvertError
+from qconvert.formats.schemes import FLOAT_DTYPES
+from qconvert.formats.weight import largest_magnitude
+
+TORCH_DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "U16": torch.uint16,
+    "I16": torch.int16,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "U32": torch.uint32,
+    "I32": torch.int32,
+    "F32": torch.float32,
+    "U64": torch.uint64,
+    "I64": torch.int64,
+    "F64": torch.float64,
+}
+
+
+def read_tensor(checkpoint: Checkpoint, name: str) -> Tensor:
+    spec = checkpoint.specs[name]
+    if spec.size == 0:
+        return torch.empty(spec.shape, dtype=TORCH_DTYPES[spec.dtype])
+    return torch.from_numpy(checkpoint.read(name)).view(TORCH_DTYPES[spec.dtype]).view(spec.shape)
+
+
+def read_rows(checkpoint: Checkpoint, name: str, rows: Tensor) -> Tensor:
+    raw = checkpoint.read_rows(name, rows.cpu().numpy())
+    return torch.from_numpy(raw).view(TORCH_DTYPES[checkpoint.specs[name].dtype])
+
+
+def read_finite(source: Checkpoint, name: str) -> Tensor:
+    """A tensor of the original model, which must hold no NaN or infinity."""
+    tensor = read_tensor(source, name)
+    is_float = source.specs[name].dtype in FLOAT_DTYPES
+    if is_float and tensor.numel() and not math.isfinite(largest_magnitude(tensor)):
+        bad = int((~tensor.isfinite()).sum())
+        raise QconvertError(
+            f"{name} in {source.name} holds NaN or infinity ({bad} of {tensor.numel()} values)",
+            "the original model is damaged: download it again, or use an earlier save",
+        )
+    return tensor
+
+
+def as_bytes(tensor: Tensor) -> np.ndarray:
+    return tensor.cpu().contiguous().flatten().view(torch.uint8).numpy()

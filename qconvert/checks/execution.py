@@ -1,0 +1,80 @@
+"""Which kernels run a checkpoint on this machine, and whether that is the target's own run."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from qconvert.checks.contents import Contents
+from qconvert.findings import Finding
+from qconvert.formats.schemes import Gemm
+from qconvert.kernels import plain
+from qconvert.kernels.devices import device_name, device_target, machine_versions
+from qconvert.kernels.interface import LinearKernel
+from qconvert.layout.ranks import rank_matrix
+from qconvert.runtime.weights import Serving
+from qconvert.targets.gpus import Target
+from qconvert.targets.serving import served_gemm
+
+
+@dataclass(frozen=True)
+class Kernels:
+    linear: LinearKernel
+    native: bool
+    description: str
+    findings: tuple[Finding, ...] = ()
+
+
+def is_target_hardware(devices: Sequence[torch.device], target: Target | None) -> bool:
+    """Never on a CPU: our CPU kernels compute in fp32, whatever the target."""
+    return target is not None and all(
+        device.type != "cpu" and device_target(device) == target for device in devices
+    )
+
+
+def choose_kernels(
+    contents: Contents, serving: Serving, devices: Sequence[torch.device], dtype: torch.dtype
+) -> Kernels:
+    cases = _rank_cases(contents, serving)
+    gemms = ", ".join(dict.fromkeys(gemm for gemm, _, _ in cases))
+    if not cases:
+        return Kernels(plain.linear, False, "torch's own matmul, since nothing is quantized")
+    if devices[0].type == "cpu":
+        from qconvert.kernels import cpu
+
+        return Kernels(cpu.linear, False, f"emulation by qconvert's CPU kernels ({gemms})")
+    emulation = f"emulation in fp32 on the GPU ({gemms})"
+    if not serving.target or not is_target_hardware(devices, serving.target):
+        return Kernels(plain.linear, False, emulation)
+
+    from qconvert.checks.machine import self_test
+    from qconvert.kernels import gpu
+
+    if not all(gpu.supports(gemm, serving.target.name) for gemm, _, _ in cases):
+        return Kernels(plain.linear, False, f"{emulation}, since Triton is not installed")
+    tests = [self_test(device, cases, dtype) for device in devices]
+    findings = tuple(finding for test in tests for finding in test.findings)
+    if all(test.trusted for test in tests):
+        return Kernels(gpu.linear, True, f"qconvert's Triton kernels ({gemms})", findings)
+    return Kernels(plain.linear, False, f"{emulation}, since our kernels failed", findings)
+
+
+def describe(devices: Sequence[torch.device], kernels: Kernels) -> dict[str, object]:
+    """The report's `execution`."""
+    return {
+        "device": ",".join(map(str, devices)),
+        "native": kernels.native,
+        "kernels": kernels.description,
+        "device_name": device_name(devices[0]),
+        "versions": machine_versions(devices[0]),
+    }
+
+
+def _rank_cases(contents: Contents, serving: Serving) -> list[tuple[Gemm, int, int]]:
+    """Each different matrix that a rank of the server multiplies by."""
+    cases = []
+    for group in contents.layout.fused_groups().values():
+        if scheme := contents.schemes.get(group[0].name):
+            matrix = rank_matrix(contents.layout, group, serving.tp)
+            cases.append((served_gemm(scheme, serving.target), matrix.rows, matrix.columns))
+    return list(dict.fromkeys(cases))

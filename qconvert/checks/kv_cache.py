@@ -1,0 +1,57 @@
+"""The KV-cache scheme against the stored scales. vLLM takes 1.0 for any that it cannot find."""
+
+from collections.abc import Iterator
+
+from qconvert.checks.contents import Contents
+from qconvert.checks.numbers import read_floats
+from qconvert.findings import Finding
+from qconvert.formats.schemes import FLOAT_DTYPES
+from qconvert.layout.kv_scales import KINDS, find_scale, scale_name
+
+_CALIBRATE = "quantize the original model again with --kv-cache fp8"
+
+
+def check_kv_scales(contents: Contents, kv_cache_dtype: str) -> Iterator[Finding]:
+    specs = contents.checkpoint.specs
+    places = [(module, kind) for module in contents.layout.attention_modules for kind in KINDS]
+    found = {place: name for place in places if (name := find_scale(specs, *place))}
+    for (_, kind), name in found.items():
+        yield from _check_form(contents, name, kind)
+    if contents.kv_strategy is None:
+        yield from _check_without_scheme(list(found.values()), kv_cache_dtype)
+        return
+    for module, kind in places:
+        if kind != "q" and (module, kind) not in found:
+            name = scale_name(module, kind)
+            message = f"kv_cache_scheme is set, but {name} is missing; vLLM silently uses 1.0"
+            yield Finding("kv-scale-missing", "error", name, message, _CALIBRATE)
+    if kv_cache_dtype == "fp8_e5m2":
+        message = "vLLM refuses --kv-cache-dtype fp8_e5m2 for a checkpoint with a kv_cache_scheme"
+        fix = "serve with --kv-cache-dtype auto"
+        yield Finding("kv-cache-unsupported", "error", "kv_cache_scheme", message, fix, "server")
+    readable = [name for name in found.values() if specs[name].dtype in FLOAT_DTYPES]
+    if readable and all((read_floats(contents.checkpoint, name) == 1).all() for name in readable):
+        message = "every KV scale is 1.0, so they were probably never calibrated"
+        yield Finding("kv-scale-uncalibrated", "warning", readable[0], message, _CALIBRATE)
+
+
+def _check_form(contents: Contents, name: str, kind: str) -> Iterator[Finding]:
+    spec, layout = contents.checkpoint.specs[name], contents.layout
+    heads = layout.heads if kind == "q" else layout.kv_heads
+    wanted = heads if contents.kv_strategy == "attn_head" else 1
+    if spec.dtype not in FLOAT_DTYPES:
+        message = f"{name} is {spec.dtype}, not a 16-bit or 32-bit float"
+        yield Finding("tensor-dtype", "error", name, message, _CALIBRATE)
+    elif spec.size != wanted:
+        message = f"{name} holds {spec.size} values, where kv_cache_scheme implies {wanted}"
+        yield Finding("tensor-shape", "error", name, message, _CALIBRATE)
+
+
+def _check_without_scheme(scales: list[str], kv_cache_dtype: str) -> Iterator[Finding]:
+    if scales and kv_cache_dtype == "auto":
+        message = "KV scales are stored, but with no kv_cache_scheme the cache stays 16-bit"
+        fix = "to use them, serve with --kv-cache-dtype fp8"
+        yield Finding("kv-scale-unused", "warning", scales[0], message, fix)
+    elif not scales and kv_cache_dtype.startswith("fp8"):
+        message = "the checkpoint has no KV scales, so an fp8 cache uses 1.0 for all"
+        yield Finding("kv-scale-uncalibrated", "warning", "kv_cache_scheme", message, _CALIBRATE)

@@ -1,0 +1,103 @@
+"""Judges a comparison: is the checkpoint broken, and if not, how much does it lose?"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+from qconvert.checks.comparison import StageError
+from qconvert.checks.contents import Contents
+from qconvert.findings import Finding
+from qconvert.layout.model import EMBEDDINGS, HEAD
+
+# docs/verify.md gives the measurements behind these limits.
+_DAMAGE_RATIO = 2.0  # times the yardstick's error
+_BLOCK_NOISE = 2.0**-8  # one step of bf16
+_END_NOISE = 2.0**-6  # the embeddings and the head, which have no yardstick
+_QUANTIZED_HEAD_NOISE = 0.25
+_OTHER_BASIS = 0.5  # embeddings this far off belong to a rotated model, or to a wrecked one
+_COLLAPSE_KL = 2.0
+_COLLAPSE_AGREEMENT = 0.5
+_ENOUGH_CONFIDENT_TOKENS = 20
+_LARGE_KL = 0.15
+
+_AGAIN = "quantize the original model again; if this one is sound, check --reference"
+
+
+def non_finite(stage: str, dtype: str) -> Finding:
+    return Finding(
+        "output-not-finite",
+        "error",
+        stage,
+        f'NaN or infinity first appears in {stage}, in {dtype}; replies will be empty or "!!!!"',
+        "serve with --dtype bfloat16, on a GPU that has it"
+        if dtype == "float16"
+        else "look at that layer's scales, or quantize the original model again",
+    )
+
+
+def has_collapsed(metrics: Mapping[str, float]) -> bool:
+    enough = metrics["confident_tokens"] >= _ENOUGH_CONFIDENT_TOKENS
+    flips = enough and metrics["confident_agreement"] < _COLLAPSE_AGREEMENT
+    return flips or metrics["kl_mean"] > _COLLAPSE_KL
+
+
+def is_rotated(stages: Sequence[StageError], metrics: Mapping[str, float]) -> bool:
+    """Good predictions from a wholly different residual stream: blocks cannot be compared."""
+    differs = all(
+        stage.error > _OTHER_BASIS for stage in stages if stage.name in (EMBEDDINGS, HEAD)
+    )
+    predicts = metrics["confident_tokens"] >= _ENOUGH_CONFIDENT_TOKENS and not has_collapsed(
+        metrics
+    )
+    return differs and predicts
+
+
+def check_stages(stages: Sequence[StageError], contents: Contents) -> Iterator[Finding]:
+    head_noise = _QUANTIZED_HEAD_NOISE if HEAD in contents.schemes else _END_NOISE
+    for stage in stages:
+        noise = {EMBEDDINGS: _END_NOISE, HEAD: head_noise}.get(stage.name, _BLOCK_NOISE)
+        if stage.error <= _DAMAGE_RATIO * stage.yardstick + noise:
+            continue
+        part = f"{HEAD} with the final norm" if stage.name == HEAD else stage.name
+        yield Finding(
+            "layer-damaged",
+            "error",
+            stage.name,
+            f"given the reference's input, {part} is {100 * stage.error:.3g}% off, where "
+            f"nearest rounding is {100 * stage.yardstick:.3g}% off",
+            _AGAIN,
+        )
+
+
+def check_loss(
+    metrics: Mapping[str, float], contents: Contents, first_damaged: str | None
+) -> Iterator[Finding]:
+    seen = f"KL is {metrics['kl_mean']:.3g}, and top-1 agreement {metrics['top1_agreement']:.1%}"
+    if has_collapsed(metrics):
+        cause = (
+            f"the first layer that goes wrong is {first_damaged}"
+            if first_damaged
+            else "no layer is worse than nearest rounding, so the scheme is too coarse for it"
+        )
+        message = f"the checkpoint no longer predicts as the reference does: {seen}; {cause}"
+        fix = _AGAIN if first_damaged else _remedy(contents)
+        yield Finding("output-collapse", "error", first_damaged or HEAD, message, fix)
+    elif metrics["kl_mean"] > _LARGE_KL and not first_damaged:
+        message = f"the checkpoint is not broken, but loses much: {seen}"
+        yield Finding("loss-large", "warning", "kl_mean", message, _remedy(contents))
+
+
+def _remedy(contents: Contents) -> str:
+    if any(scheme.storage == "nvfp4" for scheme in contents.schemes.values()):
+        return "use an 8-bit --scheme, or --ignore the layers that lose most"
+    return "use --kv-cache none or another --scheme, or --ignore the layers that lose most"
+
+
+def check_alone(metrics: Mapping[str, float], vocabulary: int) -> Iterator[Finding]:
+    """With no reference, the only yardstick is blind guessing, whose perplexity is `vocabulary`."""
+    perplexity = metrics["perplexity"]
+    message = f"perplexity is {perplexity:.4g}; guessing blindly would give {vocabulary}"
+    fix = "pass --reference to find the layer at fault"
+    if perplexity > 2 * vocabulary:
+        yield Finding("output-collapse", "error", HEAD, message, fix)
+    elif perplexity > math.sqrt(vocabulary):
+        yield Finding("loss-large", "warning", "perplexity", message, fix)

@@ -1,0 +1,55 @@
+"""Degenerate replies. They count only where the reference's reply to the same prompt is sound."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+from qconvert.findings import Finding
+
+REPLY_TOKENS = 40
+_ZERO_RUN = 4
+_LOOP_TOKENS = 24
+_LONGEST_LOOP = 6
+
+_FAULTS = {
+    "reply-token-zero": 'is a run of token 0 ("!!!!" in many vocabularies)',
+    "reply-loop": "repeats a few tokens without end",
+    "reply-empty": "is empty",
+}
+
+
+def degeneration(reply: Sequence[int]) -> str | None:
+    """The code of what is wrong with a reply, if anything is."""
+    if any(token == 0 and len(list(run)) >= _ZERO_RUN for token, run in groupby(reply)):
+        return "reply-token-zero"
+    tail = reply[-_LOOP_TOKENS:]
+    periods = range(1, _LONGEST_LOOP + 1)
+    if len(reply) == REPLY_TOKENS and any(tail[period:] == tail[:-period] for period in periods):
+        return "reply-loop"
+    return None if reply else "reply-empty"
+
+
+def check_replies(
+    prompts: Sequence[str],
+    replies: Sequence[Sequence[int]],
+    reference_replies: Sequence[Sequence[int]] | None,
+    first_damaged: str | None,
+) -> Iterator[Finding]:
+    faults = {
+        prompt: code
+        for index, (prompt, reply) in enumerate(zip(prompts, replies, strict=True))
+        if (code := degeneration(reply))
+        and not (reference_replies and degeneration(reference_replies[index]))
+    }
+    # Greedy decoding of a sound model loops now and then; on most prompts it is a fault.
+    is_widespread = reference_replies is not None and 2 * len(faults) > len(prompts)
+    for prompt, code in faults.items():
+        message = f"the reply to {prompt!r} {_FAULTS[code]}"
+        message += "; the reference's is sound" if reference_replies else ""
+        message += f"; the first layer that goes wrong is {first_damaged}" if first_damaged else ""
+        yield Finding(
+            code,
+            "error" if is_widespread or code == "reply-token-zero" else "warning",
+            first_damaged or "generation",
+            message,
+            "quantize the original model again, with a finer --scheme if no layer is damaged",
+        )

@@ -1,0 +1,47 @@
+"""All that can be told from the config, the headers and the scales. Imports no torch."""
+
+from dataclasses import dataclass
+
+from qconvert.checkpoint.quantization_config import InvalidConfig, UnknownFormat
+from qconvert.checkpoint.read import Checkpoint
+from qconvert.checks.contents import Contents, read_contents
+from qconvert.checks.kv_cache import check_kv_scales
+from qconvert.checks.scales import check_fused_scales, check_scales
+from qconvert.checks.tensors import check_tensors
+from qconvert.findings import Finding, has_error
+from qconvert.layout.completeness import check_complete
+from qconvert.layout.model import UnsupportedLayout
+
+
+@dataclass(frozen=True)
+class StaticResult:
+    """`contents` is None if the checkpoint could not be understood; a finding says why."""
+
+    contents: Contents | None
+    findings: list[Finding]
+
+
+def check_static(checkpoint: Checkpoint, kv_cache_dtype: str) -> StaticResult:
+    findings = list(check_scales(checkpoint))
+    try:
+        contents = read_contents(checkpoint)
+    except InvalidConfig as error:
+        message = f"a server refuses the quantization config: {error}"
+        invalid = Finding("config-invalid", "error", "config.json", message, "correct that entry")
+        return StaticResult(None, [*findings, invalid])
+    except (UnknownFormat, UnsupportedLayout) as error:
+        unknown = Finding(
+            "format-unknown",
+            "warning",
+            "config.json",
+            f"qconvert cannot run this checkpoint: {error}",
+            "test it on a server before you rely on it; docs/verify.md lists what qconvert runs",
+            "qconvert",
+        )
+        return StaticResult(None, [*findings, unknown])
+    findings += check_complete(checkpoint.config, checkpoint.specs, contents.layout)
+    findings += check_tensors(contents)
+    if not has_error(findings):  # it needs every global scale to be there, and positive
+        findings += check_fused_scales(contents)
+    findings += check_kv_scales(contents, kv_cache_dtype)
+    return StaticResult(contents, findings)

@@ -1,0 +1,42 @@
+"""The yardstick: the reference rounded to nearest, which shows what a scheme must cost on it.
+
+It takes only the schemes and shapes from the checkpoint. All its numbers are the reference's.
+"""
+
+from torch.nn.functional import pad
+
+from qconvert.calibration.ranges import Ranges
+from qconvert.checkpoint.read import Checkpoint
+from qconvert.checkpoint.tensors import read_finite
+from qconvert.checks.contents import Contents
+from qconvert.formats.weight import encode
+from qconvert.runtime.weights import (
+    CacheRounding,
+    ServedWeight,
+    Serving,
+    Weights,
+    cache_rounding,
+    served_weight,
+)
+
+
+def yardstick_weights(
+    reference: Checkpoint, contents: Contents, serving: Serving, ranges: Ranges
+) -> Weights:
+    """`ranges` observes the reference, which must run each block before the yardstick does."""
+
+    def linear(module: str) -> ServedWeight | None:
+        scheme = contents.schemes.get(module)
+        if scheme is None:
+            return None
+        weight = read_finite(reference, f"{module}.weight")
+        # With the checkpoint's padding, so that groups and ranks cut it in the same places.
+        weight = pad(weight, (0, max(0, contents.layout.linears[module].columns - weight.shape[1])))
+        input_scale = ranges.input_global_scale(module) if scheme.has_input_scale else None
+        encoded = encode(scheme.storage, weight, input_global_scale=input_scale)
+        return served_weight(encoded, scheme, module, contents.layout, serving)
+
+    def cache(attention: str) -> CacheRounding | None:
+        return cache_rounding(serving, lambda kind: ranges.kv_scale(attention, kind))
+
+    return Weights(reference, read_finite, linear, cache)

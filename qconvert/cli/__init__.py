@@ -1,0 +1,57 @@
+"""The command line: a module for each verb parses, calls the library and prints."""
+
+import os
+import sys
+import traceback
+from typing import Annotated, NoReturn
+
+import typer
+
+from qconvert.cli.output import print_json
+from qconvert.cli.quantize import quantize
+from qconvert.cli.run import run
+from qconvert.cli.verify import verify
+from qconvert.errors import explain
+from qconvert.progress import say
+from qconvert.reports.report import REPORT_FORMAT
+from qconvert.reports.text import printable
+from qconvert.version import __version__
+
+COULD_NOT_RUN = 2
+
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+for _command in (quantize, verify, run):
+    app.command()(_command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"qconvert {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Quantize a Hugging Face model for a target GPU, and verify it before serving."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="qconvert")
+    except Exception as error:  # uncaught, it would exit with 1: "the checkpoint failed"
+        _stop(error)
+
+
+def _stop(error: Exception) -> NoReturn:
+    if os.environ.get("QCONVERT_DEBUG"):
+        traceback.print_exception(error)
+    problem = explain(error)
+    say(printable(f"error: {problem.message}\n hint: {problem.hint}"))
+    if "--json" in sys.argv[1:]:
+        details = {"message": problem.message, "hint": problem.hint}
+        print_json({"format": REPORT_FORMAT, "error": details})
+    sys.exit(COULD_NOT_RUN)

@@ -1,0 +1,26 @@
+"""Prints a result, and ends the command with its status."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NoReturn
+
+import typer
+
+from qconvert.reports.junit import write_junit
+from qconvert.reports.report import EXIT_STATUS, Report
+from qconvert.reports.terminal import print_report
+
+
+def print_json(document: Mapping[str, Any]) -> None:
+    print(json.dumps(document, indent=2, allow_nan=False))
+
+
+def finish(report: Report, name: str, as_json: bool, junit: Path | None) -> NoReturn:
+    if junit:
+        write_junit(junit, {name: report})
+    if as_json:
+        print_json(report.to_dict())
+    else:
+        print_report(report)
+    raise typer.Exit(EXIT_STATUS[report.verdict])

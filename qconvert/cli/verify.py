@@ -1,0 +1,59 @@
+from typing import Annotated
+
+from typer import Argument, Option
+
+import qconvert
+from qconvert.cli import options
+from qconvert.cli.output import finish
+
+
+def verify(
+    checkpoint: Annotated[str, Argument(help="A folder or a Hub id, made by any tool.")],
+    reference: Annotated[
+        str | None, Option(help="The original model; by default the one in qconvert.json.")
+    ] = None,
+    target: Annotated[str | None, Option(help=options.TARGET_HELP)] = None,
+    tp: Annotated[int | None, Option(help="The tensor-parallel size to be served.")] = None,
+    static: Annotated[
+        bool, Option("--static", help="Check the config, headers and scales; run nothing.")
+    ] = False,
+    no_reference: Annotated[
+        bool, Option("--no-reference", help="Run the checkpoint alone, with no comparison.")
+    ] = False,
+    data: Annotated[
+        str | None, Option(help="Evaluation text in place of the bundled probes.")
+    ] = None,
+    samples: Annotated[int | None, Option(help="Evaluate on this many rows; 8 by default.")] = None,
+    seq_len: options.SeqLen = None,
+    kv_cache_dtype: Annotated[
+        str, Option(help="As for vLLM: auto, fp8, fp8_e4m3, fp8_e5m2, bfloat16 or float16.")
+    ] = "auto",
+    dtype: Annotated[str, Option(help="As for vLLM: auto, bfloat16, float16 or float32.")] = "auto",
+    max_kl: options.MaxKl = None,
+    strict: options.Strict = False,
+    require_native: options.RequireNative = False,
+    device: options.Device = "auto",
+    trust_remote_code: options.TrustRemoteCode = False,
+    as_json: options.Json = False,
+    junit: options.Junit = None,
+) -> None:
+    """Run a checkpoint beside its original, and say what is wrong, where, and what to do."""
+    report = qconvert.verify(
+        checkpoint,
+        reference=reference,
+        target=target,
+        tp=tp,
+        static=static,
+        no_reference=no_reference,
+        data=data,
+        samples=samples,
+        seq_len=seq_len,
+        kv_cache_dtype=kv_cache_dtype,
+        dtype=dtype,
+        max_kl=max_kl,
+        strict=strict,
+        require_native=require_native,
+        device=device,
+        trust_remote_code=trust_remote_code,
+    )
+    finish(report, checkpoint, as_json, junit)

@@ -1,0 +1,54 @@
+"""Seeded operands with a model's statistics, quick to make at any size.
+
+An output is about as large as the values in its row of the input.
+"""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from qconvert.formats import nvfp4
+from qconvert.formats.schemes import FP8_BLOCK, Storage
+from qconvert.formats.weight import QuantizedWeight, encode
+
+# Rows repeat with these periods. They are prime, so that no tile's rows stand in for another's.
+INPUT_PERIOD = 61
+_WEIGHT_PERIOD = 251
+_LARGEST_INPUT = 12.0
+
+
+def _generator(seed: int) -> torch.Generator:
+    return torch.Generator().manual_seed(seed)
+
+
+def _factors(seed: int, *shape: int) -> Tensor:
+    """From 0.5 to 1.5, so that a scale taken from the wrong place shows."""
+    return torch.rand(shape, generator=_generator(seed)) + 0.5
+
+
+def repeat_rows(rows: Tensor, count: int) -> Tensor:
+    return rows[torch.arange(count, device=rows.device) % len(rows)]
+
+
+def sample_input(m: int, k: int, dtype: torch.dtype) -> Tensor:
+    rows = min(m, INPUT_PERIOD)
+    x = torch.randn(rows, k, generator=_generator(1)) * _factors(2, rows, 1)
+    return repeat_rows(x.to(dtype), m)
+
+
+def sample_bias(n: int, dtype: torch.dtype) -> Tensor:
+    return torch.randn(n, generator=_generator(3)).to(dtype)
+
+
+def sample_weight(storage: Storage, n: int, k: int) -> QuantizedWeight:
+    values = torch.randn(min(n, _WEIGHT_PERIOD), k, generator=_generator(4)) / k**0.5
+    input_divisor = nvfp4.global_scale(_LARGEST_INPUT) if storage == "nvfp4" else None
+    few = encode(storage, values, input_global_scale=input_divisor)
+    codes = repeat_rows(few.codes.view(torch.uint8), n).view(few.codes.dtype)
+    if storage == "nvfp4":
+        scale = repeat_rows(few.scale.view(torch.uint8), n).view(few.scale.dtype)
+    else:
+        scale = repeat_rows(few.scale, -(-n // FP8_BLOCK) if storage == "fp8-block" else n)
+        scale *= _factors(5, *scale.shape)
+    return replace(few, codes=codes, scale=scale)

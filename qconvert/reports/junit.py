@@ -1,0 +1,36 @@
+"""JUnit XML, with one test case for each checkpoint."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from xml.etree import ElementTree
+
+from qconvert.reports.report import Report
+from qconvert.reports.text import finding_lines, printable
+
+# An incomplete verification is an error, not a skip: CI must not go green on it.
+_ELEMENT = {"fail": "failure", "incomplete": "error"}
+
+
+def write_junit(path: Path, reports: Mapping[str, Report]) -> None:
+    verdicts = [report.verdict for report in reports.values()]
+    counts = {
+        "tests": str(len(reports)),
+        "failures": str(verdicts.count("fail")),
+        "errors": str(verdicts.count("incomplete")),
+    }
+    root = ElementTree.Element("testsuites", counts)
+    suite = ElementTree.SubElement(root, "testsuite", {"name": "qconvert", **counts})
+    for name, report in reports.items():
+        case = ElementTree.SubElement(suite, "testcase", classname="qconvert", name=printable(name))
+        details = [line for finding in report.findings for line in finding_lines(finding)]
+        details += [f"skipped: {skipped}" for skipped in report.skipped]
+        if report.verdict != "pass":
+            headline = printable(details[0] if details else report.verdict)
+            problem = ElementTree.SubElement(case, _ELEMENT[report.verdict], message=headline)
+            problem.text = printable("\n".join(details))
+        figures = [f"{metric}: {value:.6g}" for metric, value in report.metrics.items()]
+        output = [f"kernels: {report.execution['kernels']}", *figures, *details]
+        ElementTree.SubElement(case, "system-out").text = printable("\n".join(output))
+    ElementTree.indent(root)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    ElementTree.ElementTree(root).write(path, encoding="utf-8", xml_declaration=True)

@@ -1,0 +1,52 @@
+"""The result of `quantize` or `verify`. docs/report.md describes its JSON."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from qconvert.findings import Finding, has_error, merge
+
+REPORT_FORMAT = 1
+
+Verdict = Literal["pass", "fail", "incomplete"]
+EXIT_STATUS: dict[Verdict, int] = {"pass": 0, "fail": 1, "incomplete": 3}
+
+
+def _not_run() -> dict[str, Any]:
+    return {"device": None, "native": False, "kernels": "none: no forward pass"}
+
+
+@dataclass
+class Report:
+    verdict: Verdict = "incomplete"
+    target: str | None = None
+    execution: dict[str, Any] = field(default_factory=_not_run)
+    findings: list[Finding] = field(default_factory=list)
+    metrics: dict[str, float] = field(default_factory=dict)
+    skipped: list[str] = field(default_factory=list)
+    checkpoint: str | None = None
+    reference: str | None = None
+    tp: int = 1
+    schemes: list[str] = field(default_factory=list)
+    dtype: str | None = None
+    kv_cache_dtype: str | None = None
+    sizes: dict[str, int] = field(default_factory=dict)
+    layers: list[dict[str, Any]] = field(default_factory=list)
+    replies: list[dict[str, str]] = field(default_factory=list)
+    targets: dict[str, str] = field(default_factory=dict)
+    serve_command: str | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format": REPORT_FORMAT, **asdict(self)}
+
+
+def conclude(report: Report, complete: bool, strict: bool) -> Report:
+    """Merge the findings and give the verdict. Only a pass keeps its serve command."""
+    report.findings = merge(report.findings)
+    warned = any(finding.severity == "warning" for finding in report.findings)
+    if has_error(report.findings) or (strict and warned):
+        report.verdict = "fail"
+    else:
+        report.verdict = "pass" if complete else "incomplete"
+    if report.verdict != "pass":
+        report.serve_command = None
+    return report

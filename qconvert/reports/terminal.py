@@ -1,0 +1,96 @@
+"""Reports for people. Every line reads the same without colour."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+from rich.console import Console
+from rich.text import Text
+
+from qconvert.reports.report import Report
+from qconvert.reports.text import finding_lines, printable, size
+
+_COLOURS = {
+    **{"error": "red", "warning": "yellow", "note": "cyan"},
+    **{"fail": "red", "incomplete": "yellow", "pass": "green"},
+}
+_REPLY_CHARACTERS = 60
+
+
+def show(line: str, style_of: str | None = None) -> None:
+    style = f"bold {_COLOURS[style_of]}" if style_of else ""
+    Console(soft_wrap=True).print(Text(printable(line), style=style))
+
+
+def print_findings(report: Report) -> None:
+    for finding in report.findings:
+        headline, *rest = finding_lines(finding)
+        show(headline, finding.severity)
+        show("\n".join(rest) + "\n")
+
+
+def print_report(report: Report) -> None:
+    print_findings(report)
+    for label, value in _facts(report):
+        show(f"{label:<12}{value}")
+    show(f"\n{_verdict_line(report)}", report.verdict)
+    if report.serve_command:
+        show(f"\n  {report.serve_command}")
+    if report.serve_command and report.kv_cache_dtype == "fp8_e4m3":
+        show(
+            f"\nThis turns vLLM's fp8 KV cache on. To turn it off, serve with --kv-cache-dtype "
+            f"{'float16' if report.dtype == 'float16' else 'bfloat16'},\n"
+            "or quantize with --kv-cache none."
+        )
+
+
+def _facts(report: Report) -> Iterator[tuple[str, str]]:
+    if report.checkpoint:
+        schemes = f" ({', '.join(report.schemes)})" if report.schemes else ""
+        yield "checkpoint", f"{report.checkpoint}{schemes}"
+    if report.reference:
+        yield "reference", report.reference
+    if "source" in report.sizes:
+        before, after = report.sizes["source"], report.sizes["checkpoint"]
+        yield "size", f"{size(before)} -> {size(after)} ({after / before:.0%})"
+    if report.execution["device"]:
+        settings = f"{report.dtype}, KV cache {report.kv_cache_dtype}"
+        yield "ran as", f"{report.execution['kernels']}; {settings}"
+    yield from _metric_lines(report.metrics)
+    for exchange in report.replies[:1]:
+        yield "reply", f"{exchange['prompt']!r} -> {exchange['reply'][:_REPLY_CHARACTERS]!r}"
+    by_support = defaultdict(list)
+    for target, support in report.targets.items():
+        by_support[support].append(target)
+    for support, targets in by_support.items():
+        yield "targets", f"{support}: {' '.join(targets)}"
+    for skipped in report.skipped:
+        yield "skipped", skipped
+
+
+def _metric_lines(metrics: Mapping[str, float]) -> Iterator[tuple[str, str]]:
+    if "kl_mean" in metrics:
+        yield "KL", f"{metrics['kl_mean']:.4f} over {metrics['tokens']:,} tokens"
+        confident = metrics.get("confident_agreement")
+        aside = "" if confident is None else f" ({confident:.1%} where the reference is confident)"
+        yield "top-1", f"{metrics['top1_agreement']:.1%}{aside}"
+        both = f"{metrics['perplexity']:.2f} (reference {metrics['reference_perplexity']:.2f})"
+        yield "perplexity", both
+    elif "perplexity" in metrics:
+        yield "perplexity", f"{metrics['perplexity']:.2f} over {metrics['tokens']:,} tokens"
+
+
+def _verdict_line(report: Report) -> str:
+    where = f" for {report.target}, tp {report.tp}" if report.target else ""
+    if not report.execution["device"]:
+        how = "the model was not run"
+    elif report.execution["native"]:
+        how = f"native on {report.execution['device_name']}"
+    else:
+        how = f"emulated on {report.execution['device']}"
+    severities = [finding.severity for finding in report.findings]
+    counts = [
+        f"{count} {severity}{'s' * (count > 1)}"
+        for severity in ("error", "warning")
+        if (count := severities.count(severity))
+    ]
+    return f"{report.verdict.upper()}{where} ({', '.join([how, *counts])})"

@@ -1,0 +1,28 @@
+"""Pieces of text that every form of report shares."""
+
+import re
+
+from qconvert.findings import Finding
+
+# Control characters steer terminals, and XML cannot hold them or lone surrogates at all.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+_PLACES_SHOWN = 3
+
+
+def printable(text: str) -> str:
+    """Names and replies come from the files, so they must never act as anything but text."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def size(nbytes: int) -> str:
+    return f"{nbytes / 1e9:.2f} GB" if nbytes >= 1e9 else f"{nbytes / 1e6:.1f} MB"
+
+
+def finding_lines(finding: Finding) -> list[str]:
+    places = [finding.where, *finding.also][:_PLACES_SHOWN]
+    more = f" and {finding.count - len(places)} more" if finding.count > len(places) else ""
+    return [
+        f"{finding.severity}[{finding.code}]: {finding.message}",
+        f"  --> {', '.join(dict.fromkeys(places))}{more}",
+        f"  fix: {finding.fix}",
+    ]

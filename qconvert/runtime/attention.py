@@ -1,0 +1,85 @@
+"""Attention that shows q, k and v to an observer, and rounds them as an fp8 KV cache does.
+
+transformers calls it after the norms and RoPE, so it sees the very values that enter the cache.
+"""
+
+import sys
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import eager_mask, sdpa_mask
+
+from qconvert.formats.fp8 import through_cache
+from qconvert.runtime.linear import Observer
+from qconvert.runtime.weights import CacheRounding, Weights
+
+# These names must hold neither "flash" nor "sdpa", which set off checks in transformers.
+_FUSED = "qconvert_fused"
+_EAGER = "qconvert_eager"
+
+
+@dataclass
+class AttentionTap:
+    name: str
+    weights: Weights
+    observe: Observer | None
+    reached: bool = False
+
+    @cached_property
+    def _rounding(self) -> CacheRounding | None:
+        return self.weights.cache(self.name)
+
+    def __call__(self, kind: str, values: Tensor) -> Tensor:
+        """`values` is `[batch, heads, tokens, head size]`."""
+        self.reached = True
+        if self.observe:
+            self.observe(self.name, kind, values)
+        if self._rounding is None or kind not in self._rounding.scales:
+            return values
+        scale = self._rounding.scales[kind].to(values.device).view(-1, 1, 1)
+        return through_cache(values.float(), scale, self._rounding.kind)
+
+
+def install(network: Any, weights: Weights, observe: Observer | None) -> list[AttentionTap]:
+    taps = []
+    for name, module in network.named_modules():
+        if name.endswith(".self_attn"):
+            module.qconvert_tap = AttentionTap(name, weights, observe)
+            taps.append(module.qconvert_tap)
+    # The fused function has no soft cap (Gemma 2), and such families declare that.
+    network.config._attn_implementation = _FUSED if network._supports_sdpa else _EAGER
+    return taps
+
+
+def _attend(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    **rest: Any,
+) -> tuple[Tensor, None]:
+    dtype = torch.float32 if query.device.type == "cpu" else query.dtype
+    inputs = zip("qkv", (query, key, value), strict=True)
+    q, k, v = (module.qconvert_tap(kind, values).to(dtype) for kind, values in inputs)
+    if attention_mask is not None and attention_mask.is_floating_point():
+        attention_mask = attention_mask.to(dtype)
+    output, _ = _function_for(module)(module, q, k, v, attention_mask, **rest)
+    return output.to(query.dtype), None
+
+
+def _function_for(module: nn.Module) -> Any:
+    if module.config._attn_implementation == _FUSED:  # type: ignore[union-attr]
+        return sdpa_attention_forward
+    return sys.modules[type(module).__module__].eager_attention_forward
+
+
+# Without its own kind of mask, each function silently loses padding and sliding windows.
+for _name, _mask in ((_FUSED, sdpa_mask), (_EAGER, eager_mask)):
+    AttentionInterface.register(_name, _attend)
+    AttentionMaskInterface.register(_name, _mask)

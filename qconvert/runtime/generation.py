@@ -1,0 +1,94 @@
+"""Greedy generation: all prompts in one batch, so each token costs one pass over the weights."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+from qconvert.layout.model import HEAD
+from qconvert.progress import progress
+from qconvert.runtime.block import Block, hidden_of
+from qconvert.runtime.model import Model
+from qconvert.runtime.passes import run_block
+from qconvert.runtime.walk import walk
+
+_RESIDENT_CPU_BYTES = 2 << 30
+_RESIDENT_SHARE_OF_GPU = 0.7
+
+
+@dataclass(frozen=True)
+class Replies:
+    """Each reply stops before its end token. `non_finite` is where a NaN or infinity first was."""
+
+    tokens: list[list[int]]
+    non_finite: str | None
+
+
+def generate(
+    model: Model, prompts: Sequence[list[int]], length: int, stop: Collection[int], label: str
+) -> Replies:
+    width = max(map(len, prompts))
+    ids = torch.tensor([[0] * (width - len(p)) + p for p in prompts], device=model.device)
+    mask = torch.tensor(
+        [[0] * (width - len(p)) + [1] * len(p) for p in prompts], device=model.device
+    )
+    settings = GenerationConfig(
+        max_new_tokens=length,
+        do_sample=False,
+        use_cache=True,
+        eos_token_id=list(stop) or None,
+        pad_token_id=min(stop, default=0),
+        cache_implementation="dynamic",
+    )
+    non_finite: list[str] = []
+
+    def watch_logits(_: Tensor, logits: Tensor) -> Tensor:
+        if not logits.isfinite().all():
+            non_finite.append(HEAD)
+        return logits
+
+    def job() -> Tensor:
+        return model.network.generate(
+            ids, attention_mask=mask, generation_config=settings, logits_processor=[watch_logits]
+        )
+
+    resident = _blocks_that_fit(model.blocks)
+    with progress(label, length * len(model.blocks)) as advance, walk([job]) as passes:
+        for calls in passes:
+            block = model.blocks[calls[0].block]
+            run_block(block, calls)
+            if not hidden_of(calls[0].output)[:, -1].isfinite().all():
+                non_finite.append(block.name)
+            if block not in resident:
+                block.unload()
+            advance(1)
+    for block in resident:
+        block.unload()
+    replies = [_until_stop(row, stop) for row in passes.finish()[0][:, width:].tolist()]
+    return Replies(replies, non_finite[0] if non_finite else None)
+
+
+def _until_stop(tokens: list[int], stop: Collection[int]) -> list[int]:
+    return tokens[: next((at for at, token in enumerate(tokens) if token in stop), len(tokens))]
+
+
+def _blocks_that_fit(blocks: Sequence[Block]) -> set[Block]:
+    """These stay loaded from token to token. The others are read again for each."""
+    room = {device: _room(device) for device in {block.device for block in blocks}}
+    used: Counter[torch.device] = Counter()
+    resident = set()
+    for block in blocks:
+        used[block.device] += block.nbytes
+        if used[block.device] <= room[block.device]:
+            resident.add(block)
+    return resident
+
+
+def _room(device: torch.device) -> int:
+    if device.type == "cpu":
+        return _RESIDENT_CPU_BYTES
+    torch.cuda.empty_cache()
+    return int(torch.cuda.mem_get_info(device)[0] * _RESIDENT_SHARE_OF_GPU)

@@ -1,0 +1,80 @@
+"""The linear layer that stands in for transformers': it loads its weight when first used."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from qconvert.kernels.interface import LinearKernel
+from qconvert.runtime.weights import ServedWeight, Weights
+
+# Called with a module's name on disk, a point in it, and the values there.
+Observer = Callable[[str, str, Tensor], None]
+
+_PIECE_ELEMENTS = 1 << 20
+
+
+class StreamedLinear(nn.Module):
+    def __init__(
+        self,
+        name: str,
+        original: nn.Linear,
+        weights: Weights,
+        kernel: LinearKernel,
+        observe: Observer | None,
+    ) -> None:
+        super().__init__()
+        self.name = name
+        self.bias = original.bias
+        self._weights = weights
+        self._kernel = kernel
+        self._observe = observe
+        self._loaded: Tensor | ServedWeight | None = None
+
+    def unload(self) -> None:
+        self._loaded = None
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self._observe:
+            self._observe(self.name, "input", x)
+        if self._loaded is None:
+            self._loaded = self._load(x)
+        if isinstance(self._loaded, Tensor):
+            return dense_linear(x, self._loaded, self.bias)
+        return self._quantized(x, self._loaded)
+
+    def _load(self, x: Tensor) -> Tensor | ServedWeight:
+        if served := self._weights.linear(self.name):
+            return replace(served, shares=tuple(share.to(x.device) for share in served.shares))
+        weight = self._weights.read(self._weights.checkpoint, f"{self.name}.weight")
+        # Widening changes no value, and dense_linear does it piece by piece.
+        return weight.to(x.device, weight.dtype if x.dtype == torch.float32 else x.dtype)
+
+    def _quantized(self, x: Tensor, served: ServedWeight) -> Tensor:
+        widths = [share.shape[1] for share in served.shares]
+        if sum(widths) > x.shape[-1]:  # a padded weight in an unpadded model
+            x = nn.functional.pad(x, (0, sum(widths) - x.shape[-1]))
+        slices = x.split(widths, dim=-1)
+        # As on a server: the first rank adds the bias, and the ranks' rounded results are summed.
+        y = self._kernel(served.gemm, slices[0], served.shares[0], self.bias)
+        for part, share in zip(slices[1:], served.shares[1:], strict=True):
+            y += self._kernel(served.gemm, part, share)
+        return y
+
+
+def dense_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """An unquantized layer, accumulated in fp32 and rounded once, as on a GPU.
+
+    Most CPUs have no 16-bit matrix instructions, and torch is ten times slower without them.
+    """
+    if x.dtype == weight.dtype and (x.device.type != "cpu" or x.dtype == torch.float32):
+        return nn.functional.linear(x, weight, bias)
+    wide = x.float()
+    y = x.new_empty((*x.shape[:-1], len(weight)))
+    step = max(256, _PIECE_ELEMENTS // weight.shape[1])
+    for start in range(0, len(weight), step):
+        rows = slice(start, start + step)
+        piece_bias = None if bias is None else bias[rows].float()
+        y[..., rows] = nn.functional.linear(wide, weight[rows].float(), piece_bias)
+    return y

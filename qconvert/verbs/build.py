@@ -1,0 +1,62 @@
+"""The half of `quantize` that does the arithmetic: carries a plan out."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from qconvert.calibration.ranges import Ranges
+from qconvert.calibration.rows import Row
+from qconvert.calibration.tokens import load_tokenizer, tokenize
+from qconvert.checkpoint.json_files import write_json
+from qconvert.checkpoint.record import Options, Record, write_record
+from qconvert.checkpoint.staging import staged
+from qconvert.checkpoint.write import ShardWriter, copy_side_files
+from qconvert.errors import QconvertError
+from qconvert.kernels.devices import parse_devices
+from qconvert.methods.nearest import quantized_tensors
+from qconvert.planning.plan import Plan
+from qconvert.progress import progress
+
+
+def build(
+    plan: Plan,
+    output: Path,
+    record: Record,
+    rows: Sequence[Row],
+    device: str,
+    overwrite: bool,
+    trust_remote_code: bool,
+) -> None:
+    try:
+        with staged(output, overwrite, plan.output_bytes) as folder:
+            ranges = Ranges()
+            if plan.needs_calibration:
+                ranges = _calibrate(plan, rows, record.options, device, trust_remote_code)
+            writer = ShardWriter(folder, plan.outputs)
+            with progress("Quantizing", plan.output_bytes) as advance:
+                for name, tensor in quantized_tensors(plan, ranges):
+                    writer.put(name, tensor)
+                    advance(tensor.nbytes)
+            writer.finish()
+            copy_side_files(plan.source, folder)
+            write_record(folder, record)
+            # Last, since without it no loader takes the folder for a model.
+            write_json(folder / "config.json", plan.config)
+    except OSError as error:
+        raise QconvertError(
+            f"could not write {output}: {error}",
+            "check the free space and the permissions, or choose another folder with -o",
+        ) from error
+
+
+def _calibrate(
+    plan: Plan, rows: Sequence[Row], options: Options, device: str, trust_remote_code: bool
+) -> Ranges:
+    # Only a calibrated plan pays for importing transformers.
+    from qconvert.methods.calibrate import measure_ranges
+    from qconvert.runtime.model import Machine
+
+    assert options.samples and options.seq_len
+    tokenizer = load_tokenizer(plan.source, trust_remote_code)
+    samples = tokenize(rows, tokenizer, plan.source, options.samples, options.seq_len)
+    machine = Machine(tuple(parse_devices(device)), trust_remote_code=trust_remote_code)
+    return measure_ranges(plan, samples, machine)

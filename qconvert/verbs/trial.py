@@ -1,0 +1,66 @@
+"""The half of `verify` that runs the model: sets the trial up, and reports its outcome."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from qconvert.calibration.rows import Row
+from qconvert.calibration.tokens import has_tokenizer, load_tokenizer, tokenize
+from qconvert.checkpoint.read import Checkpoint
+from qconvert.checks.contents import Contents
+from qconvert.checks.execution import choose_kernels, describe
+from qconvert.checks.forward import Trial, run_checks
+from qconvert.errors import QconvertError
+from qconvert.findings import Finding
+from qconvert.kernels.devices import parse_devices
+from qconvert.reports.report import Report
+from qconvert.runtime.model import Machine
+from qconvert.runtime.weights import CACHE_TYPES, Serving
+from qconvert.targets.gpus import Target
+
+
+@dataclass(frozen=True)
+class Request:
+    target: Target | None
+    rows: Sequence[Row]
+    samples: int
+    seq_len: int
+    device: str
+    require_native: bool
+    trust_remote_code: bool
+
+
+def run_trial(
+    report: Report, contents: Contents, reference: Checkpoint | None, request: Request
+) -> bool:
+    """Fills in the report. False if something was skipped that the user did not ask to skip."""
+    assert report.dtype and report.kv_cache_dtype
+    checkpoint = contents.checkpoint
+    if not has_tokenizer(checkpoint):
+        if reference and has_tokenizer(reference):
+            message = "the checkpoint has no tokenizer, so a server cannot start"
+            fix = "copy the reference's tokenizer files into it"
+            report.findings.append(Finding("file-missing", "error", "tokenizer.json", message, fix))
+        report.skipped.append("the forward pass: there is no tokenizer")
+        return False
+    tokenizer = load_tokenizer(checkpoint, request.trust_remote_code)
+    samples = tokenize(request.rows, tokenizer, checkpoint, request.samples, request.seq_len)
+
+    serving = Serving(request.target, report.tp, CACHE_TYPES.get(report.kv_cache_dtype))
+    devices = parse_devices(request.device)
+    kernels = choose_kernels(contents, serving, devices, getattr(torch, report.dtype))
+    if request.require_native and not kernels.native:
+        raise QconvertError(
+            f"--require-native: the run would be {kernels.description}",
+            "run without --require-native to see the findings",
+        )
+    machine = Machine(tuple(devices), kernels.linear, request.trust_remote_code)
+    outcome = run_checks(
+        Trial(contents, reference, serving, report.dtype, machine, tokenizer, samples)
+    )
+    report.execution = describe(devices, kernels)
+    report.findings += [*kernels.findings, *outcome.findings]
+    report.skipped += outcome.skipped
+    report.metrics, report.layers, report.replies = outcome.metrics, outcome.layers, outcome.replies
+    return outcome.complete

@@ -1,0 +1,134 @@
+"""`verify`: judges any checkpoint from its files alone."""
+
+from pathlib import Path
+
+from qconvert.calibration.sources import evaluation_rows
+from qconvert.checkpoint.read import Checkpoint, open_checkpoint
+from qconvert.checkpoint.record import read_record
+from qconvert.checks.contents import Contents
+from qconvert.checks.static import check_static
+from qconvert.checks.weights import check_weights
+from qconvert.findings import Finding, has_error
+from qconvert.planning.servability import Deployment, check_servable, check_split, describe_support
+from qconvert.reports.report import Report, conclude
+from qconvert.reports.serve import serve_command
+from qconvert.runtime.dtypes import serving_dtype
+from qconvert.targets.gpus import TARGETS, Target
+from qconvert.verbs import options
+from qconvert.verbs.reference import NoReference, check_same_model, find_reference
+
+DEFAULT_SAMPLES = 8
+
+
+def verify(
+    checkpoint: str | Path,
+    *,
+    reference: str | Path | None = None,
+    target: str | None = None,
+    tp: int | None = None,
+    static: bool = False,
+    no_reference: bool = False,
+    data: str | Path | None = None,
+    samples: int | None = None,
+    seq_len: int | None = None,
+    kv_cache_dtype: str = "auto",
+    dtype: str = "auto",
+    max_kl: float | None = None,
+    strict: bool = False,
+    require_native: bool = False,
+    device: str = "auto",
+    trust_remote_code: bool = False,
+) -> Report:
+    """Judge `checkpoint`. A broken one gives a failing report; bad input raises QconvertError."""
+    dtype = options.choice("dtype", dtype)
+    kv_cache_dtype = options.choice("kv_cache_dtype", kv_cache_dtype)
+    options.check_counts(tp, samples, seq_len)
+    options.at_least("--max-kl", max_kl, 0)
+    if static:
+        options.exclude("--static", {"--max-kl": max_kl, "--require-native": require_native})
+    if no_reference:
+        options.exclude("--no-reference", {"--max-kl": max_kl, "--reference": reference})
+
+    opened = open_checkpoint(checkpoint)
+    record = read_record(opened.location)
+    target = target or (record.options.target if record else None)
+    gpu = options.resolve_target(target, device) if target else None
+    if not static:
+        gpu = options.check_machine(device, gpu, require_native)
+    samples = samples or DEFAULT_SAMPLES
+    rows = [] if static else evaluation_rows(data, samples)
+    original, no_comparison = None, "--no-reference"
+    if not static and not no_reference:
+        try:
+            original = find_reference(reference, record)
+        except NoReference as error:
+            no_comparison = str(error)
+
+    report = Report(
+        target=gpu.name if gpu else None,
+        tp=tp or (record.options.tp if record else 1),
+        checkpoint=opened.name,
+        sizes={"checkpoint": opened.nbytes},
+    )
+    contents = _check_files(report, opened, gpu, dtype, kv_cache_dtype)
+    if not static and not has_error(report.findings):
+        report.findings += check_weights(opened)
+    if contents is None:
+        report.skipped.append("all but the scan of stored values: the checkpoint is not understood")
+        return conclude(report, complete=False, strict=strict)
+    flags = {"--dtype": dtype, "--kv-cache-dtype": kv_cache_dtype}
+    report.serve_command = serve_command(
+        opened.location, contents.schemes.values(), gpu, report.tp, flags, trust_remote_code
+    )
+    if static or has_error(report.findings):
+        why = "as asked" if static else "the errors above come first"
+        report.skipped.append(f"the forward pass: {why}")
+        return conclude(report, complete=True, strict=strict)
+
+    from qconvert.verbs.trial import Request, run_trial  # torch and transformers load slowly
+
+    if original:
+        check_same_model(original, contents)
+        report.reference = original.name
+    else:
+        report.skipped.append(f"the comparison with a reference: {no_comparison}")
+    length = seq_len or options.DEFAULT_SEQ_LEN
+    request = Request(gpu, rows, samples, length, device, require_native, trust_remote_code)
+    complete = run_trial(report, contents, original, request)
+    report.findings += _check_kl_limit(report, max_kl)
+    return conclude(report, complete and (no_reference or original is not None), strict)
+
+
+def _check_files(
+    report: Report, checkpoint: Checkpoint, target: Target | None, dtype: str, kv_cache_dtype: str
+) -> Contents | None:
+    """The static checks, for the server's settings, which it notes in the report."""
+    result = check_static(checkpoint, kv_cache_dtype)
+    report.findings += result.findings
+    if (contents := result.contents) is None:
+        return None
+    report.schemes = list(dict.fromkeys(scheme.name for scheme in contents.schemes.values()))
+    report.dtype = serving_dtype(checkpoint.config, target) if dtype == "auto" else dtype
+    resolved = {"auto": "fp8_e4m3" if contents.kv_strategy else report.dtype, "fp8": "fp8_e4m3"}
+    report.kv_cache_dtype = resolved.get(kv_cache_dtype, kv_cache_dtype)
+    fp8_kv = report.kv_cache_dtype.startswith("fp8")
+    if target:
+        deployment = Deployment(target, report.tp, fp8_kv)
+        report.findings += check_servable(contents.layout, contents.schemes, deployment)
+        return contents
+    deployments = {name: Deployment(gpu, report.tp, fp8_kv) for name, gpu in TARGETS.items()}
+    report.targets = {
+        name: describe_support(contents.layout, contents.schemes, deployment)
+        for name, deployment in deployments.items()
+    }
+    report.findings += check_split(contents.layout, contents.schemes, report.tp)
+    return contents
+
+
+def _check_kl_limit(report: Report, max_kl: float | None) -> list[Finding]:
+    kl = report.metrics.get("kl_mean")
+    if max_kl is None or kl is None or kl <= max_kl:
+        return []
+    message = f"KL is {kl:.4g}, above --max-kl {max_kl:g}"
+    fix = "use a finer --scheme, --kv-cache none, or --ignore the layers that lose most"
+    return [Finding("kl-above-limit", "error", "kl_mean", message, fix)]
