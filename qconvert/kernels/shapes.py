@@ -22,6 +22,7 @@ class Shape:
 
 # Name, N, K, and the values of M.
 _MATRICES = (
+    ("SmolLM2-135M k_proj", 192, 576, (6, 384)),
     ("SmolLM2-135M down_proj", 576, 1536, (6, 384)),
     ("Qwen3-30B-A3B expert gate_up_proj", 1536, 2048, (4, 256)),
     ("Llama-3.1-8B qkv_proj", 6144, 4096, (1, 16, 2048)),

@@ -1,0 +1,238 @@
+"""The platform's own quantized GEMMs, torch's and vLLM's, called as a server calls them.
+
+They are given codes that `formats/` has rounded, so only the matrix product is theirs. Padding and
+layouts follow vLLM 0.35: model_executor/kernels/linear/.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from qconvert.formats import fp8, int8, nvfp4
+from qconvert.formats.minifloat import E4M3, E4M3_FNUZ
+from qconvert.formats.schemes import FP8_BLOCK, Gemm
+from qconvert.formats.weight import QuantizedWeight
+from qconvert.targets.gpus import Target
+
+_VLLM_OPS = "vllm._custom_ops"
+_VLLM_QUANTIZATION = "vllm.model_executor.layers.quantization"
+
+
+class NotInThisVersion(Exception):
+    """The installed vLLM keeps a kernel elsewhere, which says nothing against the machine."""
+
+
+@dataclass(frozen=True)
+class Product:
+    """`run` is the platform's call alone; `finish` applies the scales that it does not take."""
+
+    run: Callable[[], Tensor]
+    finish: Callable[[Tensor], Tensor] = lambda y: y
+
+
+@dataclass(frozen=True)
+class PlatformKernel:
+    """A `LinearKernel` for 2-D inputs. A server never sends it a shape that misses `needs`."""
+
+    name: str
+    prepare: Callable[[Gemm, Tensor, QuantizedWeight], Product]
+    gemm: Gemm
+    targets: str
+    needs: tuple[int, int] = (1, 1)  # multiples of N and K
+    least_cuda: tuple[int, int] = (0, 0)
+
+    def __call__(
+        self, gemm: Gemm, x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None
+    ) -> Tensor:
+        product = self.prepare(gemm, x, weight)
+        y = product.finish(product.run())[: len(x), : weight.shape[0]]
+        return (y if bias is None else y + bias).to(x.dtype)
+
+
+def platform_kernels(
+    gemm: Gemm, target: Target, n: int, k: int, dtype: torch.dtype
+) -> list[PlatformKernel]:
+    """Those that must work on a sound machine, vLLM's first. This does not import vLLM."""
+    if dtype != torch.float16 and not (dtype == torch.bfloat16 and target.has_bf16):
+        return []
+    has_vllm = find_spec("vllm") is not None
+    cuda = tuple(int(part) for part in (torch.version.cuda or "0.0").split(".")[:2])
+    return [
+        kernel
+        for kernel in _KERNELS
+        if kernel.gemm == gemm
+        and target.name in kernel.targets.split()
+        and n % kernel.needs[0] == k % kernel.needs[1] == 0
+        and cuda >= kernel.least_cuda
+        and (has_vllm or not kernel.name.startswith("vLLM"))
+    ]
+
+
+def _from_vllm(module: str, name: str) -> Callable[..., Tensor]:
+    try:
+        function = getattr(import_module(module), name, None)
+    except ModuleNotFoundError as error:
+        if not f"{module}.".startswith(f"{error.name}."):
+            raise  # something that vLLM needs is missing: the installation is broken
+        function = None
+    if function is None:
+        raise NotInThisVersion(f"this vLLM has no {module}.{name}")
+    return function
+
+
+def _padded(matrix: Tensor, rows: int, columns: int) -> Tensor:
+    """Zeros up to these multiples. torch pads bytes, but not every kind of 8-bit float."""
+    plain = matrix.view(torch.uint8) if matrix.element_size() == 1 else matrix
+    extra = (0, -matrix.shape[1] % columns, 0, -len(matrix) % rows)
+    return pad(plain, extra).contiguous().view(matrix.dtype)
+
+
+def _byte_operands(
+    gemm: Gemm, x: Tensor, weight: QuantizedWeight
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The input's codes and scales, then the weight's, in the types that the GPU multiplies."""
+    if gemm == "int8":
+        codes, scale = int8.round_input(x.float())
+        return codes.to(torch.int8), scale, weight.codes, weight.scale
+    round_input = fp8.round_input_groups if weight.storage == "fp8-block" else fp8.round_input
+    if not gemm.endswith("fnuz"):
+        codes, scale = round_input(x.float(), E4M3)
+        return codes.to(torch.float8_e4m3fn), scale, weight.codes, weight.scale
+    codes, scale = round_input(x.float(), E4M3_FNUZ)
+    # As fnuz the same bytes are worth half, and that of minus zero is NaN.
+    stored = weight.codes.view(torch.uint8)
+    halved = stored.masked_fill(stored == 0x80, 0).view(torch.float8_e4m3fnuz)
+    return codes.to(torch.float8_e4m3fnuz), scale, halved, weight.scale * 2
+
+
+def _scaled_by(rows: Tensor, columns: Tensor) -> Callable[[Tensor], Tensor]:
+    return lambda sums: sums[: len(rows), : len(columns)].float() * columns.T * rows
+
+
+def _torch_int8(gemm: Gemm, x: Tensor, weight: QuantizedWeight) -> Product:
+    a, a_scale, b, b_scale = _byte_operands(gemm, x, weight)
+    # On a GPU it refuses 16 rows or fewer.
+    a, b = _padded(a, 1 if x.is_cpu else 32, 16), _padded(b, 16, 16).T
+    return Product(lambda: torch._int_mm(a, b), _scaled_by(a_scale, b_scale))
+
+
+def _torch_fp8(gemm: Gemm, x: Tensor, weight: QuantizedWeight) -> Product:
+    """With unit scales: the one form that every GPU with fp8 has."""
+    a, a_scale, b, b_scale = _byte_operands(gemm, x, weight)
+    a, b, one = _padded(a, 1, 16), _padded(b, 16, 16).T, a_scale.new_ones(1)
+    wide = torch.bfloat16 if x.dtype == torch.bfloat16 else torch.float32  # fp16 would overflow
+    return Product(
+        lambda: torch._scaled_mm(a, b, one, one, out_dtype=wide), _scaled_by(a_scale, b_scale)
+    )
+
+
+def _torch_fp8_rocm(gemm: Gemm, x: Tensor, weight: QuantizedWeight) -> Product:
+    if x.dtype != torch.bfloat16:  # the only type that hipBLASLt scales by rows
+        return _torch_fp8(gemm, x, weight)
+    a, a_scale, b, b_scale = _byte_operands(gemm, x, weight)
+    return Product(lambda: torch._scaled_mm(a, b.T, a_scale, b_scale.T, out_dtype=x.dtype))
+
+
+def _block_operands(
+    gemm: Gemm, x: Tensor, weight: QuantizedWeight
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Both scales are column-major, and the rows a multiple of four."""
+    a, a_scale, b, b_scale = _byte_operands(gemm, _padded(x, 4, 1), weight)
+    column_major = a_scale.new_empty(a_scale.T.shape).T.copy_(a_scale)
+    return a, b.T, column_major, b_scale.T
+
+
+def _torch_fp8_block(gemm: Gemm, x: Tensor, weight: QuantizedWeight) -> Product:
+    operands = _block_operands(gemm, x, weight)
+    return Product(lambda: torch._scaled_mm(*operands, out_dtype=x.dtype))
+
+
+def swizzled(scales: Tensor) -> Tensor:
+    """NVFP4's scales as the instruction reads them: tiles of 128 x 4, each stored as 32 x 4 x 4."""
+    whole = _padded(scales, 128, 4).view(torch.uint8)
+    tiles = whole.unflatten(1, (-1, 4)).unflatten(0, (-1, 4, 32))
+    return tiles.transpose(1, 3).reshape(whole.shape).view(scales.dtype)
+
+
+def _nvfp4_operands(
+    x: Tensor, weight: QuantizedWeight
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Codes padded to 32 values each way, their scales, and the factor of the sums."""
+    assert weight.global_scale is not None and weight.input_global_scale is not None
+    values, scales = nvfp4.round_input(x.float(), weight.input_global_scale)
+    codes = _padded(nvfp4.pack(values), 1, 16), _padded(weight.codes, 32, 16)
+    alpha = weight.input_global_scale.reciprocal() * weight.global_scale.reciprocal()
+    return *codes, swizzled(scales.to(torch.float8_e4m3fn)), swizzled(weight.scale), alpha
+
+
+def _torch_nvfp4(gemm: Gemm, x: Tensor, weight: QuantizedWeight) -> Product:
+    a, b, a_scale, b_scale, alpha = _nvfp4_operands(x, weight)
+    pairs = torch.float4_e2m1fn_x2
+    operands = a.view(pairs), b.view(pairs).T, a_scale.flatten(), b_scale.flatten()
+    # The sums lack the global scales, so fp16 would overflow.
+    return Product(
+        lambda: torch._scaled_mm(*operands, out_dtype=torch.bfloat16), lambda y: y.float() * alpha
+    )
+
+
+def _vllm_cutlass(gemm: Gemm, x: Tensor, weight: QuantizedWeight) -> Product:
+    multiply = _from_vllm(_VLLM_OPS, "cutlass_scaled_mm")
+    a, a_scale, b, b_scale = _byte_operands(gemm, x, weight)
+    if gemm == "fp8":  # int8 is not padded: this very function hands odd shapes to Triton
+        a, b, b_scale = _padded(a, 1, 16), _padded(b, 16, 16), _padded(b_scale, 16, 1)
+    return Product(lambda: multiply(a, b.T, a_scale, b_scale, x.dtype))
+
+
+def _vllm_triton_int8(gemm: Gemm, x: Tensor, weight: QuantizedWeight) -> Product:
+    module = f"{_VLLM_QUANTIZATION}.compressed_tensors.triton_scaled_mm"
+    multiply = _from_vllm(module, "triton_scaled_mm")
+    a, a_scale, b, b_scale = _byte_operands(gemm, x, weight)
+    return Product(lambda: multiply(a, b.T, a_scale, b_scale, x.dtype))
+
+
+def _vllm_cutlass_block(gemm: Gemm, x: Tensor, weight: QuantizedWeight) -> Product:
+    multiply = _from_vllm(_VLLM_OPS, "cutlass_scaled_mm")
+    operands = _block_operands(gemm, x, weight)
+    return Product(lambda: multiply(*operands, x.dtype))
+
+
+def _vllm_triton_block(gemm: Gemm, x: Tensor, weight: QuantizedWeight) -> Product:
+    multiply = _from_vllm(f"{_VLLM_QUANTIZATION}.utils.fp8_utils", "w8a8_triton_block_scaled_mm")
+    a, a_scale, b, b_scale = _byte_operands(gemm, x, weight)
+    return Product(lambda: multiply(a, b, a_scale, b_scale, [FP8_BLOCK, FP8_BLOCK], x.dtype))
+
+
+def _vllm_cutlass_nvfp4(gemm: Gemm, x: Tensor, weight: QuantizedWeight) -> Product:
+    multiply = _from_vllm(_VLLM_OPS, "cutlass_scaled_fp4_mm")
+    operands = _nvfp4_operands(x, weight)
+    return Product(lambda: multiply(*operands, x.dtype))
+
+
+_BLACKWELL = "sm100 sm103 sm120 sm121"
+_ROCM = "gfx90a gfx942 gfx950"
+_CUTLASS, _TRITON, _SCALED_MM = "vLLM CUTLASS", "vLLM Triton", "torch._scaled_mm"
+
+# The weight-only kinds have no row: Marlin and Humming take weights only in layouts of their own.
+_KERNELS = (
+    PlatformKernel(_CUTLASS, _vllm_cutlass, "int8", "sm75 sm80 sm86 sm89 sm90"),
+    PlatformKernel(_TRITON, _vllm_triton_int8, "int8", f"{_BLACKWELL} {_ROCM}"),
+    PlatformKernel(_CUTLASS, _vllm_cutlass, "fp8", f"sm89 sm90 {_BLACKWELL}"),
+    PlatformKernel(_CUTLASS, _vllm_cutlass_block, "fp8-block", f"sm90 {_BLACKWELL}", (128, 128)),
+    PlatformKernel(_TRITON, _vllm_triton_block, "fp8-block", "gfx90a gfx950", (1, 128)),
+    PlatformKernel(_TRITON, _vllm_triton_block, "fp8-block-fnuz", "gfx942", (1, 128)),
+    PlatformKernel(_CUTLASS, _vllm_cutlass_nvfp4, "nvfp4", _BLACKWELL, (1, 16)),
+    PlatformKernel(
+        "torch._int_mm", _torch_int8, "int8", f"sm80 sm86 sm89 sm90 {_BLACKWELL} gfx942 gfx950 cpu"
+    ),
+    PlatformKernel(_SCALED_MM, _torch_fp8, "fp8", f"sm89 sm90 {_BLACKWELL} cpu"),
+    PlatformKernel(_SCALED_MM, _torch_fp8_rocm, "fp8", "gfx950", (16, 16)),
+    PlatformKernel(_SCALED_MM, _torch_fp8_rocm, "fp8-fnuz", "gfx942", (16, 16)),
+    # cuBLASLt wants each row of the weight's scales to hold a multiple of four.
+    PlatformKernel(_SCALED_MM, _torch_fp8_block, "fp8-block", "sm90", (128, 512), (12, 9)),
+    PlatformKernel(_SCALED_MM, _torch_nvfp4, "nvfp4", "sm100 sm103", (1, 16), (12, 8)),
+)

@@ -1,0 +1,118 @@
+"""Device discovery, with torch's view of the GPUs replaced."""
+
+import subprocess
+from importlib import metadata
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from qconvert.errors import QconvertError
+from qconvert.kernels import devices
+from qconvert.kernels.devices import device_name, device_target, machine_versions, parse_devices
+
+CPU, GPU = torch.device("cpu"), torch.device("cuda:0")
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    def install(gpus, hip=None, cuda="13.0", **properties):
+        found = SimpleNamespace(**properties)
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: gpus > 0)
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: found)
+        monkeypatch.setattr(torch.version, "hip", hip)
+        monkeypatch.setattr(torch.version, "cuda", None if hip else cuda)
+
+    return install
+
+
+@pytest.mark.parametrize(
+    ("gpus", "text", "expected"),
+    [
+        (0, "auto", "cpu"),
+        (2, "auto", "cuda:0"),
+        (2, "CPU", "cpu"),
+        (1, "cuda", "cuda:0"),
+        (2, "cuda:1, cuda:0", "cuda:1 cuda:0"),
+        (2, "cuda,cuda:0", "cuda:0"),
+    ],
+)
+def test_devices_are_parsed(machine, gpus, text, expected):
+    machine(gpus)
+    assert [str(device) for device in parse_devices(text)] == expected.split()
+
+
+@pytest.mark.parametrize(
+    ("gpus", "text", "complaint"),
+    [
+        (0, "cuda", "no device cuda:0.*sees no GPU"),
+        (2, "cuda:0,cuda:2", "no device cuda:2.*sees cuda:0, cuda:1"),
+        (1, "cpu,cuda:0", "mixes"),
+        *((1, text, "unknown device") for text in ("", "mps", "cuda:", "cuda:-1", "cuda:256")),
+        (1, "auto,cuda", "unknown device"),
+    ],
+)
+def test_bad_devices_are_refused(machine, gpus, text, complaint):
+    machine(gpus)
+    with pytest.raises(QconvertError, match=complaint):
+        parse_devices(text)
+
+
+def test_a_cpu_build_of_torch_is_named_as_the_cause(machine):
+    machine(0, cuda=None)
+    with pytest.raises(QconvertError, match="built for CPUs only"):
+        parse_devices("cuda")
+
+
+@pytest.mark.parametrize(
+    ("properties", "expected"),
+    [
+        ({"major": 12, "minor": 0}, "sm120"),
+        ({"major": 8, "minor": 9}, "sm89"),
+        ({"major": 7, "minor": 0}, None),
+        # ROCm reports a capability too, and that of an MI250 is an H100's.
+        ({"hip": "7.0", "major": 9, "minor": 0, "gcnArchName": "gfx90a:sramecc+:xnack-"}, "gfx90a"),
+        ({"hip": "7.0", "major": 12, "minor": 0, "gcnArchName": "gfx1201"}, None),
+    ],
+)
+def test_the_target_of_a_gpu(machine, properties, expected):
+    machine(1, **properties)
+    assert getattr(device_target(GPU), "name", None) == expected
+    assert device_target(CPU).name == "cpu"
+
+
+def test_the_name_of_a_cpu(monkeypatch, tmp_path):
+    monkeypatch.setattr(devices, "_CPU_INFO", tmp_path / "cpuinfo")
+    assert device_name(CPU) == "CPU"
+    (tmp_path / "cpuinfo").write_text("model\t\t: 1\nmodel name\t: Some Chip 9\nstepping\t: 1\n")
+    assert device_name(CPU) == "Some Chip 9"
+
+
+def test_versions_on_nvidia(machine, monkeypatch):
+    machine(2)
+    reply = SimpleNamespace(stdout="580.1\n580.1\n")
+    monkeypatch.setattr(subprocess, "run", lambda *args, **options: reply)
+    versions = machine_versions(GPU)
+    assert (versions["cuda"], versions["driver"]) == ("13.0", "580.1")
+    assert not {"cuda", "driver"} & machine_versions(CPU).keys()
+
+
+def test_a_missing_driver_tool_is_no_error(machine, monkeypatch, tmp_path):
+    machine(1)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert "driver" not in machine_versions(GPU)
+
+
+def test_versions_on_rocm(machine, monkeypatch, tmp_path):
+    def version(name):
+        if name != "triton-rocm":
+            raise metadata.PackageNotFoundError(name)
+        return "3.6.0"
+
+    machine(1, hip="7.0")
+    (tmp_path / "version").write_text("6.14\n")
+    monkeypatch.setattr(devices, "_AMD_DRIVER_VERSION", tmp_path / "version")
+    monkeypatch.setattr(metadata, "version", version)
+    expected = {"torch": torch.__version__, "triton": "3.6.0", "hip": "7.0", "driver": "6.14"}
+    assert machine_versions(GPU) == expected
