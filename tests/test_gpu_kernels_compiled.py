@@ -1,6 +1,7 @@
 """The GPU kernels compiled for every target, and launched as far as a machine without one can."""
 
 import json
+import re
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from types import SimpleNamespace
@@ -17,7 +18,13 @@ from triton.runtime import driver
 from qconvert.errors import QconvertError
 from qconvert.kernels import gpu
 from qconvert.kernels.gpu import compiling
-from qconvert.kernels.gpu.architectures import ARCHITECTURES, Tile, Tiles, architecture_of
+from qconvert.kernels.gpu.architectures import (
+    ARCHITECTURES,
+    Tile,
+    Tiles,
+    architecture_of,
+    triton_version,
+)
 from qconvert.kernels.gpu.launches import describe
 
 # What the mnemonic must hold where the GPU has an instruction for the stored type.
@@ -43,6 +50,8 @@ _NATIVE = {
 
 
 def _expected_words(gemm, target):
+    if triton_version() < (3, 8) and (target == "sm121" or (target, gemm) == ("sm100", "int8")):
+        target = "sm80"  # older releases know no better instruction for these
     by_targets = {} if gemm.endswith("weight-only") else _NATIVE[gemm.partition("-")[0]]
     return next((words for names, words in by_targets.items() if target in names.split()), ["f16"])
 
@@ -102,6 +111,16 @@ def test_sm90_adds_fp8_steps_outside_the_tensor_core():
     """The compiler is free to undo this, and then long sums lose all but 14 bits."""
     source = compiling.compile_launch(_launches("sm90", "fp8", 1, 4096, 4096)[1], "sm90").asm
     assert "math.fma" in source["ttgir"]
+
+
+@pytest.mark.parametrize("target", ["sm90", "sm100"])
+def test_int8_rounds_before_it_adds_the_bias(target):
+    """The interpreter never fuses a product with a sum, so only the assembly can show this."""
+    x = torch.empty(1, 4096, dtype=torch.bfloat16, device="meta")
+    weight = compiling.empty_weight("int8", 4096, 4096)
+    launch = describe("int8", x, weight, x.new_empty(4096), ARCHITECTURES[target])[1][1]
+    assembly = compiling.compile_launch(launch, target).asm["ptx"]
+    assert re.search(r"\badd(\.rn)?\.f32", assembly), "no addition stands alone"
 
 
 def test_a_tile_that_is_too_large_is_reported(monkeypatch):
@@ -181,10 +200,11 @@ def test_other_devices_are_refused():
         compiling.compile_all("cpu")
 
 
-def test_arguments_that_would_read_stray_memory_are_refused():
+def test_arguments_that_would_be_misread_are_refused():
     x, weight = torch.ones(1, 32), oracle.random_weight("nvfp4", 4, 32)
     for message, arguments in [
         ("stored as nvfp4", ("int8", x, weight, None)),
+        ("must be bf16", ("nvfp4", x.double(), weight, None)),
         ("does not fit", ("nvfp4", torch.ones(2, 16), weight, None)),
         ("does not fit", ("nvfp4", x, weight, torch.ones(3))),
         ("scales of", ("nvfp4", x, replace(weight, scale=weight.scale[:, :1]), None)),

@@ -39,7 +39,6 @@ def _mend_arithmetic(interpreter):
     """Replace what the interpreter gets silently wrong, so the kernels need no second version."""
     import triton.language as tl
 
-    builder = interpreter.InterpreterBuilder
     types = {
         "fp32": torch.float32,
         "fp16": torch.float16,
@@ -73,13 +72,16 @@ def _mend_arithmetic(interpreter):
         nibbles = np.stack([packed % 16, packed // 16], 2).reshape(len(packed), -1)
         return table[nibbles] * values(scales).repeat(16, 1)
 
-    def dot_scaled(self, a, a_scales, a_format, b, b_scales, b_format, *options_and_sums):
-        """The original reads e4m3 scales as e8m0."""
-        left, right = nvfp4_values(a.data, a_scales), nvfp4_values(b.data.T, b_scales)
-        return accumulate(left, right.T, options_and_sums[-1])
+    def dot_scaled(self, a, a_scales, a_format, b, b_scales, b_format, sums, *options):
+        """The original reads e4m3 scales as e8m0, and Triton 3.6 has none."""
+        left = nvfp4_values(a.handle.data, a_scales.handle)
+        right = nvfp4_values(b.handle.data.T, b_scales.handle)
+        return tl.tensor(accumulate(left, right.T, sums.handle), sums.type)
 
     interpreter._convert_float = convert
-    builder.create_dot, builder.create_dot_scaled = dot, dot_scaled
+    interpreter.InterpreterBuilder.create_dot = dot
+    interpreter.TritonSemantic.dot_scaled = dot_scaled
+    tl.float8e4b8.to_ir = lambda builder: tl.float8e4b8  # missing in Triton 3.6
 
 
 def _check_addresses(builder):

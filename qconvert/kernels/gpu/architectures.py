@@ -79,8 +79,9 @@ _BLACKWELL = replace(
     nvfp4_tiles=Tiles(Tile(128, 128, 256, 4, 4), Tile(128, 256, 256, 8, 3)),
     short_fp8_sums=False,
 )
+# Block-scaled tiles have shapes that Triton's own tests run on hardware, so none under 128 rows.
 _BLACKWELL_RTX = replace(
-    _AMPERE, fp8="e4m3", nvfp4_tiles=Tiles(Tile(16, 64, 256, 4, 4), Tile(128, 128, 128, 8, 3))
+    _AMPERE, fp8="e4m3", nvfp4_tiles=Tiles(Tile(128, 64, 128, 4, 4), Tile(128, 128, 128, 8, 3))
 )
 _CDNA = Architecture(
     shared_limit=64 * _KIB,
@@ -110,7 +111,16 @@ def architecture_named(name: str) -> Architecture:
         raise QconvertError(
             f"there are no GPU kernels for {name}", f"they exist for {', '.join(ARCHITECTURES)}"
         )
+    # Until 3.8, Triton gives sm121 no fp8 instruction and crashes on a block-scaled product.
+    if name == "sm121" and triton_version() < (3, 8):
+        return _AMPERE
     return ARCHITECTURES[name]
+
+
+def triton_version() -> tuple[int, ...]:
+    import triton
+
+    return tuple(int(part) for part in triton.__version__.split(".")[:2])
 
 
 @cache

@@ -108,9 +108,9 @@ def inspect_launch(launch: Launch, gemm: Gemm, target_name: str) -> Compiled:
 def compile_launch(launch: Launch, target_name: str) -> Any:
     """The binary that `launch.run()` would use: Triton's own binder specialises the arguments."""
     target = triton_target(target_name)
-    backend, kernel, keywords = make_backend(target), launch.kernel, launch.keywords
+    backend, kernel, arguments = make_backend(target), launch.kernel, launch.arguments
     binder = create_function_from_signature(kernel.signature, kernel.params, backend)
-    options, *source = kernel._pack_args(backend, keywords, *binder(**keywords))
+    options, *source = kernel._pack_args(backend, arguments, *binder(**arguments))
     return triton.compile(ASTSource(kernel, *source), target=target, options=vars(options))
 
 

@@ -143,7 +143,8 @@ def gemm_per_channel(
         values *= 4.0  # both sides were read at half their worth
     values *= _load_line(w_scales, left, N, TILE_N)[None, :]
     if x_row_scales is not None:
-        values *= _load_line(x_row_scales, top, M, TILE_M)[:, None]
+        # Rounded here, as `plain.linear` does: a plain `*` would be fused with adding the bias.
+        values = tl.fma(values, _load_line(x_row_scales, top, M, TILE_M)[:, None], 0.0)
     _store(y, values, bias, top, left, M, N)
 
 

@@ -30,13 +30,8 @@ class Launch:
     config: str
     operand: Operand | None = None  # None for a quantizer
 
-    @property
-    def keywords(self) -> dict[str, Any]:
-        # A fused multiply-add rounds once where `plain.linear` rounds twice.
-        return {**self.arguments, "enable_fp_fusion": False}
-
     def run(self) -> None:
-        self.kernel[(self.programs,)](**self.keywords)
+        self.kernel[(self.programs,)](**self.arguments)
 
 
 @dataclass(frozen=True)
@@ -69,10 +64,12 @@ def describe(
 
 
 def _check(gemm: Gemm, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> None:
-    """A kernel would not notice any of these: it would read someone else's memory."""
+    """A kernel would notice none of these: it would misread memory, or read someone else's."""
     n, k = weight.shape
     if weight.storage != GEMM_STORAGE[gemm]:
         raise ValueError(f"a {gemm} product cannot read a weight stored as {weight.storage}")
+    if x.dtype not in (torch.bfloat16, torch.float16, torch.float32):
+        raise ValueError(f"the input must be bf16, fp16 or fp32, not {x.dtype}")
     if x.shape[-1] != k or (bias is not None and bias.shape != (n,)):
         raise ValueError(f"the input or the bias does not fit a weight of {n} x {k}")
     scale_shape = {

@@ -65,6 +65,7 @@ def quantize_int8(
     for start in range(0, PADDED_K, STEP):
         columns = start + tl.arange(0, STEP)
         scaled = _load(x + row * K, columns, K) * multiplier
+        # The clamp also keeps the compiler from fusing the product with the sum below.
         scaled = tl.minimum(tl.maximum(scaled, -128.0), _INT8_LARGEST)
         # Adding 1.5 x 2^23 rounds to even, and leaves the integer in the low bits.
         rounded = (scaled + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
