@@ -97,6 +97,7 @@ def _read_yaml(path: Path) -> Any:
     raw = path.read_bytes()
     try:
         _check_events(path, raw)
+        _check_keys(path, yaml.compose(raw, yaml.SafeLoader))
         return yaml.safe_load(raw)
     except (yaml.YAMLError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
@@ -119,3 +120,17 @@ def _check_events(path: Path, raw: bytes) -> None:
                 f"{path} has more than {MAX_ALIASES} aliases or {MAX_DEPTH} levels of nesting",
                 "write the values out",
             )
+
+
+def _check_keys(path: Path, root: yaml.Node | None) -> None:
+    """YAML lets the last of two equal keys win, which could drop a gate without a word."""
+    top = root.value if isinstance(root, yaml.MappingNode) else []
+    for pairs in (top, *(node.value for _, node in top if isinstance(node, yaml.MappingNode))):
+        seen = set()
+        for key in (key for key, _ in pairs if isinstance(key, yaml.ScalarNode)):
+            if key.value in seen:
+                place = f"{path}, line {key.start_mark.line + 1}"
+                raise QconvertError(
+                    f"{place} repeats the key {key.value}", "give it one value or a list"
+                )
+            seen.add(key.value)

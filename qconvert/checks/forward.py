@@ -117,7 +117,11 @@ def _generate(trial: Trial, subject: Model, reference: Model | None, outcome: Ou
     if reference and any(map(degeneration, replies.tokens)):
         stop = _stop_tokens(reference.checkpoint, trial.tokenizer)
         expected = generate(reference, prompts, REPLY_TOKENS, stop, "Asking the reference").tokens
-    outcome.findings += check_replies(texts, replies.tokens, expected, outcome.first_damaged)
+    perplexity = outcome.metrics.get("reference_perplexity", outcome.metrics["perplexity"])
+    is_untrained = perplexity > subject.network.config.vocab_size / 2
+    outcome.findings += check_replies(
+        texts, replies.tokens, expected, outcome.first_damaged, is_untrained
+    )
 
 
 def _stop_tokens(checkpoint: Checkpoint, tokenizer: Tokenizer) -> set[int]:

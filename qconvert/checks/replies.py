@@ -33,7 +33,9 @@ def check_replies(
     replies: Sequence[Sequence[int]],
     reference_replies: Sequence[Sequence[int]] | None,
     first_damaged: str | None,
+    is_untrained: bool,
 ) -> Iterator[Finding]:
+    """An untrained model, such as a test's, picks token 0 as readily as any other."""
     faults = {
         prompt: code
         for index, (prompt, reply) in enumerate(zip(prompts, replies, strict=True))
@@ -41,14 +43,18 @@ def check_replies(
         and not (reference_replies and degeneration(reference_replies[index]))
     }
     # Greedy decoding of a sound model loops now and then; on most prompts it is a fault.
-    is_widespread = reference_replies is not None and 2 * len(faults) > len(prompts)
+    is_widespread = 2 * len(faults) > len(prompts)
     for prompt, code in faults.items():
         message = f"the reply to {prompt!r} {_FAULTS[code]}"
         message += "; the reference's is sound" if reference_replies else ""
         message += f"; the first layer that goes wrong is {first_damaged}" if first_damaged else ""
+        if code == "reply-token-zero":
+            fails = is_widespread or not is_untrained
+        else:
+            fails = is_widespread and reference_replies is not None
         yield Finding(
             code,
-            "error" if is_widespread or code == "reply-token-zero" else "warning",
+            "error" if fails else "warning",
             first_damaged or "generation",
             message,
             "quantize the original model again, with a finer --scheme if no layer is damaged",

@@ -7,7 +7,9 @@ from collections.abc import Sequence
 import torch
 
 from qconvert.calibration.ranges import Ranges
+from qconvert.checkpoint.tensors import read_finite
 from qconvert.errors import QconvertError
+from qconvert.layout.model import EMBEDDINGS
 from qconvert.planning.plan import Plan
 from qconvert.runtime.dtypes import serving_dtype
 from qconvert.runtime.model import Machine, Model
@@ -32,6 +34,7 @@ def measure_ranges(plan: Plan, samples: Sequence[list[int]], machine: Machine) -
                 f"pass --ignore {module}" if point == "input" else "pass --kv-cache none",
             )
         if not math.isfinite(ranges.largest(module, point)):
+            read_finite(plan.source, f"{EMBEDDINGS}.weight")  # the one tensor not checked so far
             raise QconvertError(
                 f"the original model overflows in {dtype}: the {point} of {module} is not finite",
                 "if its config.json says float16, change that to bfloat16",

@@ -1,0 +1,127 @@
+"""Check that real vLLM serves what qconvert writes: three schemes, padded and not.
+
+.venv/bin/python scripts/check_vllm.py PYTHON_WITH_VLLM
+
+A case passes if vLLM answers a question, scores a text as `verify` does, and holds exactly our
+k, v and q scales: it drops misnamed ones without a word.
+"""
+
+import argparse
+import json
+import math
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+
+import qconvert
+from qconvert.calibration.sources import evaluation_rows
+from qconvert.checkpoint.json_files import write_json
+from qconvert.checkpoint.read import open_checkpoint
+from qconvert.checkpoint.tensors import read_tensor
+from qconvert.checkpoint.write import copy_side_files
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CUT_WIDTH = 1500  # suits no kernel, unlike the model's own 1536
+QUESTION, ANSWER = "What is the capital of France?", "Paris"
+# In nats for each token. Two sound runs differ by this little: one flipped code changes the rest.
+TOLERANCE = {"int8": 0.05, "fp8-dynamic": 0.05, "nvfp4": 0.15}
+ENVIRONMENT = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_NO_USAGE_STATS": "1"}
+
+
+def cut_mlp(model: str, folder: Path) -> Path:
+    source = open_checkpoint(model)
+    tensors = {name: read_tensor(source, name) for name in source.specs}
+    for name, tensor in tensors.items():
+        if ".mlp." in name:
+            tensors[name] = tensor.narrow(int("down_proj" in name), 0, CUT_WIDTH).contiguous()
+    folder.mkdir()
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    copy_side_files(source, folder)
+    write_json(folder / "config.json", source.config | {"intermediate_size": CUT_WIDTH})
+    return folder
+
+
+def ask_vllm(python: str, checkpoint: Path, text: str) -> dict[str, Any]:
+    result, log = (checkpoint.with_suffix(suffix) for suffix in (".json", ".log"))
+    probe = Path(__file__).with_name("vllm_probe.py")
+    line = [
+        python,
+        str(probe),
+        str(checkpoint),
+        str(result),
+        "--text",
+        text,
+        "--question",
+        QUESTION,
+    ]
+    with log.open("w") as file:
+        ended = subprocess.run(line, stdout=file, stderr=file, env=os.environ | ENVIRONMENT)
+    if ended.returncode:
+        sys.exit(f"vLLM failed on {checkpoint.name}:\n{log.read_text()[-3000:]}")
+    return dict(json.loads(result.read_text(encoding="utf-8")))
+
+
+def stored_kv_scales(folder: Path) -> dict[str, float]:
+    checkpoint = open_checkpoint(folder)
+    return {
+        f"{layer}.{kind}": read_tensor(
+            checkpoint, f"model.layers.{layer}.self_attn.{kind}_scale"
+        ).item()
+        for layer in range(checkpoint.config["num_hidden_layers"])
+        for kind in "qkv"
+    }
+
+
+def check(python: str, source: str | Path, scheme: str, target: str, folder: Path) -> bool:
+    tp = 1 if source == MODEL else 3
+    qconvert.quantize(
+        source, output=folder, scheme=scheme, target=target, tp=tp, samples=12, no_verify=True
+    )
+    text = next(row.text for row in evaluation_rows(None, 8) if row.text)[:900]
+    served = ask_vllm(python, folder, text)
+    data = folder.with_suffix(".txt")
+    data.write_text(text, encoding="utf-8")
+    cache = served["kv_cache_dtype"]
+    report = qconvert.verify(folder, tp=1, data=data, kv_cache_dtype=cache, no_reference=True)
+    loss, scales = math.log(report.metrics["perplexity"]), stored_kv_scales(folder)
+    equal = sum(served["kv_scales"].get(name) == value for name, value in scales.items())
+    passed = (
+        ANSWER in served["reply"]
+        and abs(served["loss"] - loss) <= TOLERANCE[scheme]
+        and equal == len(scales)
+    )
+    print(
+        f"{'ok  ' if passed else 'FAIL'} {scheme}, "
+        f"MLP {open_checkpoint(folder).config['intermediate_size']} ({folder.name}), "
+        f"vLLM {served['version']} on {served['platform']}, cache {cache}: "
+        f"loss {served['loss']:.3f} (ours {loss:.3f}), {equal} of {len(scales)} KV scales equal, "
+        f"{served['reply']!r}",
+        flush=True,
+    )
+    return passed
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("python", help="the path of a Python that has vLLM")
+    parser.add_argument("--target", default="sm120")
+    parser.add_argument("--scheme", action="append", choices=list(TOLERANCE))
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        work = Path(name)
+        sources: dict[str, str | Path] = {"whole": MODEL, "padded": cut_mlp(MODEL, work / "cut")}
+        results = [
+            check(args.python, source, scheme, args.target, work / f"{scheme}-{label}")
+            for scheme in args.scheme or TOLERANCE
+            for label, source in sources.items()
+        ]
+    sys.exit(0 if all(results) else 1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,60 @@
+import sys
+from dataclasses import dataclass
+from functools import cache
+
+import pytest
+
+import qconvert
+
+
+@pytest.fixture(scope="session")
+def model_of(tmp_path_factory):
+    """A tiny model by family and config changes. Tests must not alter it."""
+    import tiny
+
+    @cache
+    def make(family="llama", **changes):
+        return tiny.make_model(tmp_path_factory.mktemp(family) / "model", family, **changes)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def checkpoint_of(tmp_path_factory, model_of):
+    """The tiny Llama, quantized but not run. Tests must not alter it."""
+    import tiny
+
+    @cache
+    def make(scheme="fp8-dynamic", target="sm120", **options):
+        output = tmp_path_factory.mktemp(scheme) / "checkpoint"
+        settings = {"scheme": scheme, "target": target, **tiny.QUICK, **options}
+        report = qconvert.quantize(model_of(), output=output, no_verify=True, **settings)
+        assert report.verdict == "pass"
+        return output
+
+    return make
+
+
+@dataclass
+class Result:
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def command(monkeypatch, capsys, tmp_path):
+    """Runs the command line in this process, from an empty folder."""
+    from qconvert.cli import main
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("QCONVERT_DEBUG", raising=False)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["qconvert", *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return Result(stop.value.code, *capsys.readouterr())
+
+    return run
