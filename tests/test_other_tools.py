@@ -52,8 +52,8 @@ def test_our_config_is_their_preset(written):
 def test_we_accept_exactly_the_keys_that_they_accept():
     from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
 
-    assert set(quantization_config._Arguments.model_fields) == set(QuantizationArgs.model_fields)
-    assert set(quantization_config._Group.model_fields) == set(QuantizationScheme.model_fields)
+    assert set(QuantizationArgs.model_fields) == quantization_config.ARGUMENT_KEYS
+    assert set(QuantizationScheme.model_fields) == quantization_config.GROUP_KEYS
 
 
 def test_their_decoder_gives_our_weights(written):

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import regex
-from pydantic import BaseModel, ConfigDict, ValidationError
 
+from qconvert.checkpoint.json_files import Malformed, strings, typed
 from qconvert.formats.schemes import FP8_BLOCK, NVFP4_GROUP, SCHEMES, Scheme
 
 _PATTERN_SECONDS = 1.0
@@ -29,6 +29,15 @@ _DESCRIPTIONS: dict[str, tuple[str, dict[str, Any], dict[str, Any] | None]] = {
     "nvfp4": ("nvfp4-pack-quantized", _FP4, {**_FP4, "dynamic": "local"}),
     "nvfp4a16": ("nvfp4-pack-quantized", _FP4, None),
 }
+
+# compressed-tensors refuses any other key in a group, or in a group's arguments.
+_SIDES = ("weights", "input_activations", "output_activations")
+GROUP_KEYS = {"targets", "format", *_SIDES}
+ARGUMENT_KEYS = {
+    *("num_bits", "type", "symmetric", "dynamic", "strategy", "group_size", "block_structure"),
+    *("actorder", "scale_dtype", "zp_dtype", "observer", "observer_kwargs"),
+}
+_DEFAULTS = {**_INT8, "strategy": "tensor", "symmetric": True, "dynamic": False}
 
 
 def build(scheme: Scheme, ignore: Sequence[str], kv_cache: bool) -> dict[str, Any]:
@@ -58,42 +67,6 @@ class InvalidConfig(ValueError):
 
 class UnknownFormat(ValueError):
     """The config may be sound, but describes something that qconvert cannot decode."""
-
-
-class _Arguments(BaseModel):
-    model_config = ConfigDict(extra="forbid")  # as compressed-tensors does
-
-    num_bits: int = 8
-    type: str = "int"
-    symmetric: bool = True
-    dynamic: bool | str = False
-    strategy: str | None = None
-    group_size: int | None = None
-    block_structure: list[int] | str | None = None
-    actorder: Any = None
-    scale_dtype: Any = None
-    zp_dtype: Any = None
-    observer: Any = None
-    observer_kwargs: Any = None
-
-
-class _Group(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-    targets: list[str]
-    weights: _Arguments | None = None
-    input_activations: _Arguments | None = None
-    output_activations: _Arguments | None = None
-    format: str | None = None
-
-
-class _Config(BaseModel):
-    format: str | None = None
-    config_groups: dict[str, _Group] = {}
-    ignore: list[str] | None = None
-    kv_cache_scheme: dict[str, Any] | None = None
-    sparsity_config: dict[str, Any] | None = None
-    transform_config: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -145,55 +118,64 @@ def parse(config: Mapping[str, Any]) -> Quantization:
     if raw.get("quant_method") != "compressed-tensors":
         raise UnknownFormat(f"its quant_method is {raw.get('quant_method')!r}")
     try:
-        parsed = _Config.model_validate(raw)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise InvalidConfig(f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}") from error
-    if parsed.transform_config or (parsed.sparsity_config or {}).get("targets"):
+        return _parse(raw)
+    except Malformed as error:
+        raise InvalidConfig(str(error)) from error
+
+
+def _parse(raw: Mapping[str, Any]) -> Quantization:
+    if raw.get("transform_config") or typed(raw, "sparsity_config", dict, {}).get("targets"):
         raise UnknownFormat("it uses run-time transforms or sparsity")
+    groups = typed(raw, "config_groups", dict, {})
     targets: dict[str, Scheme] = {}
-    for name, group in parsed.config_groups.items():
-        targets |= dict.fromkeys(group.targets, _recognise(name, group, parsed.format))
-    kv_strategy = _kv_strategy(parsed.kv_cache_scheme)
-    return Quantization(tuple(targets.items()), tuple(parsed.ignore or ()), kv_strategy)
+    for name in groups:
+        group = _only(GROUP_KEYS, name, typed(groups, name, dict))
+        scheme = _recognise(name, group, raw.get("format"))
+        targets |= dict.fromkeys(strings(group, "targets"), scheme)
+    has_cache = raw.get("kv_cache_scheme") is not None
+    kv_strategy = _kv_strategy(typed(raw, "kv_cache_scheme", dict)) if has_cache else None
+    return Quantization(tuple(targets.items()), tuple(strings(raw, "ignore", [])), kv_strategy)
 
 
-def _recognise(name: str, group: _Group, default_format: str | None) -> Scheme:
-    for scheme, (file_format, weights, inputs) in _DESCRIPTIONS.items():
-        same = _agrees(group.weights, weights) and _agrees(group.input_activations, inputs)
-        if not same or group.output_activations:
+def _only(keys: set[str], where: str, content: dict[str, Any]) -> dict[str, Any]:
+    if unknown := sorted(content.keys() - keys):
+        raise InvalidConfig(f"{where} has the unknown key {unknown[0]!r}")
+    return content
+
+
+def _recognise(name: str, group: Mapping[str, Any], default_format: object) -> Scheme:
+    weights, inputs, outputs = (
+        _only(ARGUMENT_KEYS, f"{name}.{side}", typed(group, side, dict, {})) for side in _SIDES
+    )
+    for scheme, (file_format, our_weights, our_inputs) in _DESCRIPTIONS.items():
+        if outputs or not (_agrees(weights, our_weights) and _agrees(inputs, our_inputs)):
             continue
-        declared = group.format or default_format
+        declared = group.get("format") or default_format
         unpacked = declared == "naive-quantized" and SCHEMES[scheme].storage != "nvfp4"
         if declared != file_format and not unpacked:
             raise InvalidConfig(
                 f"{name} is {scheme}, whose format is {file_format}, not {declared}"
             )
         return SCHEMES[scheme]
-    raise UnknownFormat(
-        f"{name} has {_describe(group.weights)} weights and "
-        f"{_describe(group.input_activations)} inputs"
-    )
+    raise UnknownFormat(f"{name} has {_describe(weights)} weights and {_describe(inputs)} inputs")
 
 
-def _agrees(found: _Arguments | None, wanted: dict[str, Any] | None) -> bool:
-    if found is None or wanted is None:
-        return found is None and wanted is None
-    wanted = {"symmetric": True, "dynamic": False} | wanted
-    return all(getattr(found, key) == value for key, value in wanted.items())
+def _agrees(found: dict[str, Any], wanted: dict[str, Any] | None) -> bool:
+    if not found or not wanted:
+        return not found and not wanted
+    return all((_DEFAULTS | found).get(key) == value for key, value in (_DEFAULTS | wanted).items())
 
 
-def _describe(arguments: _Arguments | None) -> str:
-    if arguments is None:
+def _describe(arguments: dict[str, Any]) -> str:
+    if not arguments:
         return "16-bit"
-    timing = "dynamic" if arguments.dynamic else "static"
-    symmetry = "" if arguments.symmetric else " asymmetric"
-    return f"{timing}{symmetry} per-{arguments.strategy} {arguments.type}{arguments.num_bits}"
+    given = _DEFAULTS | arguments
+    timing = "dynamic" if given["dynamic"] else "static"
+    symmetry = "" if given["symmetric"] else " asymmetric"
+    return f"{timing}{symmetry} per-{given['strategy']} {given['type']}{given['num_bits']}"
 
 
-def _kv_strategy(scheme: dict[str, Any] | None) -> str | None:
-    if scheme is None:
-        return None
+def _kv_strategy(scheme: Mapping[str, Any]) -> str:
     # vLLM reads this dictionary raw, so no key has a default.
     is_fp8 = all(scheme.get(key) == value for key, value in _FP8.items())
     if not (

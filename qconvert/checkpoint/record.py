@@ -1,11 +1,11 @@
 """qconvert.json: how a checkpoint was made, and what its verification found."""
 
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from pydantic import BaseModel, Field, ValidationError
-
-from qconvert.checkpoint.json_files import read_json, write_json
+from qconvert.checkpoint.json_files import Malformed, read_json, strings, typed, write_json
 from qconvert.checkpoint.location import Location
 from qconvert.errors import QconvertError
 
@@ -13,34 +13,36 @@ RECORD_FILE = "qconvert.json"
 RECORD_FORMAT = 1
 
 
-class Source(BaseModel):
+@dataclass(frozen=True)
+class Source:
     model: str  # a Hub id, or an absolute path
-    revision: str | None = None
+    revision: str | None
 
     def __str__(self) -> str:
         return f"{self.model}@{self.revision}" if self.revision else self.model
 
 
-class Options(BaseModel):
+@dataclass(frozen=True)
+class Options:
     """The options of `quantize`, with every `auto` resolved."""
 
     target: str
-    tp: int = Field(ge=1)
+    tp: int
     scheme: str
     kv_cache: str
     method: str
-    ignore: list[str] = []
+    ignore: list[str]
     calibration: str | None = None  # None: the bundled set
     samples: int | None = None  # None: nothing needed calibration
     seq_len: int | None = None
 
 
-class Record(BaseModel):
-    format: Literal[1] = 1
+@dataclass(frozen=True)
+class Record:
     source: Source
     options: Options
     versions: dict[str, str]
-    verdict: str | None = None  # None until a verification has run to its end
+    verdict: str | None = None  # None until a verification has come to one
     report: dict[str, Any] | None = None
 
 
@@ -49,21 +51,38 @@ def read_record(location: Location) -> Record | None:
         return None
     path = location.path(RECORD_FILE)
     content = read_json(path)
-    version = content.get("format")
-    if isinstance(version, int) and version > RECORD_FORMAT:
-        raise QconvertError(
-            f"{path} has format {version}; this qconvert reads up to {RECORD_FORMAT}",
-            "upgrade qconvert",
-        )
     try:
-        return Record.model_validate(content)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise QconvertError(
-            f"{path} is damaged: {'.'.join(map(str, problem['loc']))}: {problem['msg']}",
-            "restore it, or remove it and pass --reference and --target",
-        ) from error
+        if (version := typed(content, "format", int)) > RECORD_FORMAT:
+            message = f"{path} has format {version}; this qconvert reads up to {RECORD_FORMAT}"
+            raise QconvertError(message, "upgrade qconvert")
+        return _parse(content)
+    except Malformed as error:
+        hint = "restore it, or remove it and pass --reference and --target"
+        raise QconvertError(f"{path} is damaged: {error}", hint) from error
+
+
+def _parse(content: Mapping[str, Any]) -> Record:
+    source, options = typed(content, "source", dict), typed(content, "options", dict)
+    if (tp := typed(options, "tp", int)) < 1:
+        raise Malformed(f"tp is {tp}")
+    return Record(
+        Source(typed(source, "model", str), source.get("revision")),
+        Options(
+            target=typed(options, "target", str),
+            tp=tp,
+            ignore=strings(options, "ignore", []),
+            scheme=typed(options, "scheme", str),
+            kv_cache=typed(options, "kv_cache", str),
+            method=typed(options, "method", str),
+            calibration=options.get("calibration"),
+            samples=options.get("samples"),
+            seq_len=options.get("seq_len"),
+        ),
+        typed(content, "versions", dict, {}),
+        content.get("verdict"),
+        content.get("report"),
+    )
 
 
 def write_record(folder: Path, record: Record) -> None:
-    write_json(folder / RECORD_FILE, record.model_dump())
+    write_json(folder / RECORD_FILE, {"format": RECORD_FORMAT, **asdict(record)})

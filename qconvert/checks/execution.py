@@ -56,7 +56,9 @@ def choose_kernels(
     findings = tuple(finding for test in tests for finding in test.findings)
     if all(test.trusted for test in tests):
         return Kernels(gpu.linear, True, f"qconvert's Triton kernels ({gemms})", findings)
-    return Kernels(plain.linear, False, f"{emulation}, since our kernels failed", findings)
+    return Kernels(
+        plain.linear, False, f"{emulation}, since our kernels did not pass the self-test", findings
+    )
 
 
 def describe(devices: Sequence[torch.device], kernels: Kernels) -> dict[str, object]:

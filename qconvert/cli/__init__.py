@@ -7,6 +7,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from qconvert.cli.bench import bench
 from qconvert.cli.output import print_json
 from qconvert.cli.quantize import quantize
 from qconvert.cli.run import run
@@ -20,7 +21,7 @@ from qconvert.version import __version__
 COULD_NOT_RUN = 2
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for _command in (quantize, verify, run):
+for _command in (quantize, verify, run, bench):
     app.command()(_command)
 
 

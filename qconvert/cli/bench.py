@@ -7,8 +7,7 @@ from typer import Exit, Option
 from qconvert.cli import options
 from qconvert.cli.output import print_json
 from qconvert.reports.report import EXIT_STATUS, REPORT_FORMAT, Verdict
-from qconvert.reports.terminal import show
-from qconvert.reports.text import finding_lines
+from qconvert.reports.terminal import print_findings, print_table, show
 
 if TYPE_CHECKING:
     from qconvert.kernels.gpu.compiling import Compiled
@@ -64,7 +63,7 @@ def _print_compiled(kernels: Sequence["Compiled"]) -> None:
         ]
         for kernel in kernels
     ]
-    _print_table(["kind", "kernel", "tile", "instruction", "result", "shared memory"], rows, 5)
+    print_table(["kind", "kernel", "tile", "instruction", "result", "shared memory"], rows, 5)
 
 
 def _print_benchmark(result: "Benchmark") -> None:
@@ -82,27 +81,12 @@ def _print_benchmark(result: "Benchmark") -> None:
 
     if timings:
         rows = [[t.gemm, t.shape.name, *sizes(t), *speeds(t)] for t in timings]
-        _print_table(["kind", "matrix", "M", "N", "K", "us", *speed_titles], rows, 2)
+        print_table(["kind", "matrix", "M", "N", "K", "us", *speed_titles], rows, 2)
         rows = [[mean.gemm, mean.phase, *speeds(mean)] for mean in result.means]
-        _print_table(["geometric mean", "phase", *speed_titles], rows, 2)
+        print_table(["geometric mean", "phase", *speed_titles], rows, 2)
         show("A ratio above 1 means that ours is faster. Only ours also rounds the input.")
     for gemm, name in dict.fromkeys((t.gemm, t.platform_kernel) for t in timings):
         if name:
             show(f"The platform's {gemm} kernel is {name}.")
     show(", ".join(f"{name} {v}" for name, v in result.execution["versions"].items()) + "\n")
-    for finding in result.findings:
-        headline, *rest = finding_lines(finding)
-        show(headline, finding.severity)
-        show("\n".join(rest) + "\n")
-
-
-def _print_table(titles: list[str], rows: list[list[str]], text_columns: int) -> None:
-    """Plain text that is never wrapped. Columns after the first `text_columns` align right."""
-    widths = [max(map(len, column)) for column in zip(titles, *rows, strict=True)]
-    for row in [titles, *rows]:
-        cells = (
-            cell.ljust(width) if index < text_columns else cell.rjust(width)
-            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
-        )
-        show("  ".join(cells))
-    show("")
+    print_findings(result.findings)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from qconvert.reports.report import REPORT_FORMAT, Report, Verdict
-from qconvert.reports.terminal import print_findings, show
+from qconvert.reports.terminal import print_findings, print_table, show
 from qconvert.reports.text import size
 
 
@@ -37,16 +37,14 @@ def print_summary(summary: Summary) -> None:
     for job in summary.jobs:
         if job.report.findings or job.report.verdict != "pass":
             show(f"{job.name}:")
-            print_findings(job.report)
+            print_findings(job.report.findings)
             for skipped in job.report.skipped:
                 show(f"skipped {skipped}\n")
-    rows = [("job", "verdict", "KL", "top-1", "size", "ran", "time"), *map(_row, summary.jobs)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        show("  ".join(map(str.ljust, row, widths)).rstrip())
+    titles = ("job", "verdict", "ran", "KL", "top-1", "size", "time")
+    print_table(titles, [_row(job) for job in summary.jobs], 3)
     passed = sum(job.report.verdict == "pass" for job in summary.jobs)
     show(
-        f"\n{summary.verdict.upper()} ({passed} of {len(summary.jobs)} jobs passed)",
+        f"{summary.verdict.upper()} ({passed} of {len(summary.jobs)} jobs passed)",
         summary.verdict,
     )
 
@@ -57,9 +55,9 @@ def _row(job: JobResult) -> tuple[str, ...]:
     return (
         job.name,
         report.verdict,
+        ran if report.execution["device"] else "-",
         f"{report.metrics['kl_mean']:.4f}" if compared else "-",
         f"{report.metrics['top1_agreement']:.1%}" if compared else "-",
         size(report.sizes["checkpoint"]) if report.sizes else "-",
-        ran if report.execution["device"] else "-",
         f"{job.seconds:.0f} s",
     )

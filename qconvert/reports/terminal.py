@@ -1,11 +1,12 @@
 """Reports for people. Every line reads the same without colour."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from rich.console import Console
 from rich.text import Text
 
+from qconvert.findings import Finding
 from qconvert.reports.report import Report
 from qconvert.reports.text import finding_lines, printable, size
 
@@ -21,15 +22,27 @@ def show(line: str, style_of: str | None = None) -> None:
     Console(soft_wrap=True).print(Text(printable(line), style=style))
 
 
-def print_findings(report: Report) -> None:
-    for finding in report.findings:
+def print_findings(findings: Iterable[Finding]) -> None:
+    for finding in findings:
         headline, *rest = finding_lines(finding)
         show(headline, finding.severity)
         show("\n".join(rest) + "\n")
 
 
+def print_table(titles: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int) -> None:
+    """Plain text that is never wrapped. Columns after the first `text_columns` align right."""
+    widths = [max(map(len, column)) for column in zip(titles, *rows, strict=True)]
+    for row in [titles, *rows]:
+        cells = (
+            cell.ljust(width) if index < text_columns else cell.rjust(width)
+            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
+        )
+        show("  ".join(cells))
+    show("")
+
+
 def print_report(report: Report) -> None:
-    print_findings(report)
+    print_findings(report.findings)
     for label, value in _facts(report):
         show(f"{label:<12}{value}")
     show(f"\n{_verdict_line(report)}", report.verdict)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -123,8 +124,7 @@ def verify_written(folder: Path, source_bytes: int, **settings: Any) -> Report:
     if report.sizes:
         report.sizes["source"] = source_bytes
     if not settings.get("static") or report.verdict != "pass":
-        record.verdict, record.report = report.verdict, report.to_dict()
-        write_record(folder, record)
+        write_record(folder, replace(record, verdict=report.verdict, report=report.to_dict()))
     return report
 
 
@@ -146,7 +146,7 @@ def _recorded_options(
         method="nearest",
         ignore=ignore,
     )
-    if plan.needs_calibration:
-        settings.calibration = str(calibration) if calibration else None
-        settings.samples, settings.seq_len = samples, seq_len
-    return settings
+    if not plan.needs_calibration:
+        return settings
+    data = str(calibration) if calibration else None
+    return replace(settings, calibration=data, samples=samples, seq_len=seq_len)

@@ -1,0 +1,64 @@
+"""`quantize` and `verify` on this machine's GPU, with blocks the size of Llama-3-8B's."""
+
+import pytest
+import torch
+
+import qconvert
+from qconvert.formats.schemes import SCHEMES
+from qconvert.kernels.devices import device_target
+from qconvert.targets.serving import serving_kernel
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+QUICK = {"samples": 4, "seq_len": 256}
+
+
+@pytest.fixture(scope="module")
+def target():
+    return device_target(torch.device("cuda", 0)) or pytest.skip("this GPU is not a known target")
+
+
+@pytest.fixture(scope="module")
+def source(model_of):
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "head_dim": 128}
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 8}
+    return model_of("llama", initializer_range=0.01, **sizes, **heads)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_each_scheme_passes_natively(source, target, tmp_path, scheme):
+    if serving_kernel(SCHEMES[scheme], target) is None:
+        pytest.skip(f"vLLM does not serve {scheme} on {target.name}")
+    report = qconvert.quantize(
+        source,
+        output=tmp_path / "out",
+        target="auto",
+        scheme=scheme,
+        tp=2,
+        require_native=True,
+        **QUICK,
+    )
+    assert (report.verdict, report.execution["native"]) == ("pass", True), report.findings
+    assert [finding for finding in report.findings if finding.subject == "machine"] == []
+
+
+def test_another_target_is_emulated_as_on_the_cpu(checkpoint_of, target):
+    other = "sm100" if target.name == "sm120" else "sm120"
+    on_gpu, on_cpu = (
+        qconvert.verify(
+            checkpoint_of("nvfp4"), target=other, device=device, dtype="float32", **QUICK
+        )
+        for device in ("cuda", "cpu")
+    )
+    assert (on_gpu.verdict, on_gpu.execution["native"]) == ("pass", False)
+    assert on_gpu.metrics["kl_mean"] == pytest.approx(on_cpu.metrics["kl_mean"], rel=0.1)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_blocks_spread_over_two_cards_give_the_same_result(checkpoint_of, target):
+    one, two = (
+        qconvert.verify(checkpoint_of("int8"), target="auto", device=device, **QUICK)
+        for device in ("cuda:0", "cuda:0,cuda:1")
+    )
+    assert two.verdict == "pass"
+    assert two.metrics["kl_mean"] == pytest.approx(one.metrics["kl_mean"], rel=0.01)

@@ -1,0 +1,67 @@
+"""Which kernels a machine gets, and what the report calls the run. The GPU is a stand-in."""
+
+import pytest
+import torch
+from tiny import QUICK
+
+import qconvert
+from qconvert.checkpoint.read import open_checkpoint
+from qconvert.checks import execution, machine
+from qconvert.checks.contents import read_contents
+from qconvert.findings import Finding
+from qconvert.kernels import gpu, plain
+from qconvert.runtime.weights import Serving
+from qconvert.targets.gpus import TARGETS
+
+GPUS = [torch.device("cuda", 0), torch.device("cuda", 1)]
+OUR_FAULT = Finding("kernel-self-test-failed", "warning", "", "", "", "qconvert")
+
+
+@pytest.fixture
+def choose(checkpoint_of, monkeypatch):
+    tested = []
+
+    def run(target, cards, failing=None):
+        def self_test(device, cases, dtype):
+            tested.append((device, cases))
+            return machine.SelfTest([OUR_FAULT] * (device == failing), device != failing)
+
+        monkeypatch.setattr(execution, "device_target", lambda device: TARGETS[cards[device.index]])
+        monkeypatch.setattr(machine, "self_test", self_test)
+        contents = read_contents(open_checkpoint(checkpoint_of("nvfp4")))
+        serving = Serving(TARGETS[target], tp=2, cache=None)
+        return execution.choose_kernels(contents, serving, GPUS, torch.bfloat16), tested
+
+    return run
+
+
+@pytest.mark.parametrize(("target", "gemm"), [("sm120", "nvfp4"), ("sm89", "nvfp4-weight-only")])
+def test_the_targets_own_cards_run_natively_after_a_test_of_each_ranks_shapes(choose, target, gemm):
+    kernels, tested = choose(target, [target, target])
+    assert (kernels.linear, kernels.native) == (gpu.linear, True)
+    shapes = [(128, 128), (128, 64), (256, 128)]  # qkv and down, o, gate with up
+    assert tested == [(device, [(gemm, *shape) for shape in shapes]) for device in GPUS]
+
+
+@pytest.mark.parametrize("cards", [["sm90", "sm90"], ["sm120", "sm90"]])
+def test_any_other_card_makes_it_an_emulation(choose, cards):
+    kernels, _ = choose("sm120", cards)
+    assert (kernels.linear, kernels.native) == (plain.linear, False)
+    assert "emulation" in kernels.description
+
+
+def test_a_fault_of_ours_falls_back_to_emulation_and_says_so(choose):
+    kernels, _ = choose("sm120", ["sm120", "sm120"], failing=GPUS[1])
+    assert (kernels.linear, kernels.native, kernels.findings) == (plain.linear, False, (OUR_FAULT,))
+
+
+def test_require_native_refuses_that_fallback(checkpoint_of, monkeypatch):
+    monkeypatch.setattr(execution, "is_target_hardware", lambda devices, target: True)
+    with pytest.raises(qconvert.QconvertError, match="the run would be emulation"):
+        qconvert.verify(checkpoint_of(), device="cpu", require_native=True, **QUICK)
+
+
+def test_a_cpu_is_an_emulation_even_of_the_cpu_target(checkpoint_of):
+    report = qconvert.verify(checkpoint_of("int8", "cpu"), target="auto", device="cpu", **QUICK)
+    assert (report.verdict, report.target, report.execution["native"]) == ("pass", "cpu", False)
+    assert "torch" in report.execution["versions"]
