@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -5,8 +7,9 @@ from hypothesis import strategies as st
 
 from qconvert.errors import QconvertError
 from qconvert.formats import fp8, int8, minifloat, nvfp4
-from qconvert.formats.schemes import SCHEMES, parse_scheme
+from qconvert.formats.schemes import GEMM_STORAGE, SCHEMES, parse_scheme
 from qconvert.formats.weight import decode, encode
+from qconvert.kernels import plain
 
 STORAGES = ["int8", "fp8", "fp8-block", "nvfp4"]
 
@@ -100,3 +103,10 @@ def test_the_ecosystems_spellings(text, name):
 def test_an_unknown_scheme_lists_the_known_ones():
     with pytest.raises(QconvertError, match="nvfp4a16"):
         parse_scheme("int3")
+
+
+@pytest.mark.parametrize("gemm", GEMM_STORAGE)
+def test_an_input_with_no_rows_gives_an_output_with_none(gemm):
+    weight = encode(GEMM_STORAGE[gemm], torch.ones(8, 32))
+    weight = replace(weight, input_global_scale=torch.ones(1))
+    assert plain.linear(gemm, torch.empty(0, 32), weight).shape == (0, 8)

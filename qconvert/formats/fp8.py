@@ -43,8 +43,8 @@ def round_input(x: Tensor, kind: Minifloat = E4M3) -> tuple[Tensor, Tensor]:
 
 def round_input_groups(x: Tensor, kind: Minifloat = E4M3) -> tuple[Tensor, Tensor]:
     """Codes (as fp32) and scales `[M, ceil(K / 128)]`, for block-scaled weights."""
-    rows, columns = x.shape
-    groups = pad(x, (0, -columns % FP8_BLOCK)).view(rows, -1, FP8_BLOCK)
+    columns = x.shape[1]
+    groups = pad(x, (0, -columns % FP8_BLOCK)).unflatten(1, (-1, FP8_BLOCK))
     scale = divide(groups.abs().amax(2, keepdim=True).clamp_(min=1e-10), kind.largest)
     return round_to(groups / scale, kind).flatten(1)[:, :columns], scale.squeeze(2)
 

@@ -21,7 +21,7 @@ def global_scale(amax: float) -> Tensor:
 
 def encode(weight: Tensor, divisor: Tensor) -> tuple[Tensor, Tensor]:
     """Packed codes `[N, K / 2]` and block scales `[N, K / 16]`."""
-    groups = weight.reshape(len(weight), -1, NVFP4_GROUP)
+    groups = weight.unflatten(1, (-1, NVFP4_GROUP))
     scale = round_to(divide(groups.abs().amax(2, keepdim=True), E2M1.largest) * divisor, E4M3)
     # Never zero, nor subnormal: Marlin would drop the block.
     scale = scale.clamp_(min=E4M3.smallest_normal)
@@ -49,12 +49,12 @@ def unpack(packed: Tensor) -> Tensor:
 
 def apply_scales(values: Tensor, scale: Tensor) -> Tensor:
     """Each value times its group's fp32 scale. Exact, and not yet divided by the global scale."""
-    return (values.view(len(values), -1, NVFP4_GROUP) * scale.unsqueeze(2)).flatten(1)
+    return (values.unflatten(1, (-1, NVFP4_GROUP)) * scale.unsqueeze(2)).flatten(1)
 
 
 def round_input(x: Tensor, divisor: Tensor) -> tuple[Tensor, Tensor]:
     """e2m1 values `[M, K]` and e4m3 scales `[M, K / 16]`, both as fp32, as vLLM computes them."""
-    groups = x.reshape(len(x), -1, NVFP4_GROUP)
+    groups = x.unflatten(1, (-1, NVFP4_GROUP))
     scale = round_to(divisor * (groups.abs().amax(2, keepdim=True) * (1 / E2M1.largest)), E4M3)
     multiplier = torch.where(scale == 0, 0.0, (scale * divisor.reciprocal()).reciprocal())
     return round_to(groups * multiplier, E2M1).flatten(1), scale.squeeze(2)
