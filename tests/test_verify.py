@@ -70,6 +70,7 @@ STATIC_FAULTS = [
     ("int8", replace, f"{DOWN}.weight", lambda x: x[:, :240], "tensor-shape"),
     ("int8", drop, f"{DOWN}.weight", None, "tensor-missing"),
     ("int8", drop, f"{DOWN}.bias", None, "tensor-missing"),
+    ("int8", drop, "model.norm.weight", None, "tensor-missing"),
     ("int8", drop, "lm_head.weight", None, "tensor-missing"),
     ("int8", add, f"{DOWN}.input_scale", None, "tensor-unexpected"),
 ]
@@ -102,6 +103,7 @@ def weights(**changes):
         (lambda config: config.pop("quantization_config"), "quantized-but-undeclared"),
         (lambda config: config.update(intermediate_size=240), "tensor-shape"),
         (lambda config: config.update(num_hidden_layers=3), "tensor-missing"),
+        (lambda config: config.update(num_hidden_layers=1), "tensor-unexpected"),
         (quantization(ignore=["re:("]), "config-invalid"),
         (quantization(ignore="lm_head"), "config-invalid"),
         (quantization(format="dense"), "config-invalid"),
@@ -123,7 +125,12 @@ def swap_nibbles(packed):
     ("scheme", "change", "code", "where"),
     [
         ("fp8-dynamic", set_byte(f"{DOWN}.weight", 0x7F), "weight-not-finite", f"{DOWN}.weight"),
-        ("int8", drop("model.norm.weight"), "tensor-missing", "model.norm.weight"),
+        (
+            "int8",
+            replace("model.norm.weight", lambda x: x[:9]),
+            "tensor-shape",
+            "model.norm.weight",
+        ),
         ("int8", times(f"{DOWN}.weight_scale", 1.25), "layer-damaged", L),
         ("nvfp4", times(f"{DOWN}.weight_global_scale", 0.5), "layer-damaged", L),
         ("nvfp4", times(f"{DOWN}.input_global_scale", 64), "layer-damaged", L),

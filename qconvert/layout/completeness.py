@@ -29,11 +29,24 @@ def check_complete(
     for module in needed:
         if module not in layout.other_matrices:
             yield missing_tensor(f"{module}.weight", "the model cannot run without it")
+    norms = [name for name in specs if name.endswith("norm.weight")]
+    if norms and all(map(split_layer_name, norms)):
+        yield missing_tensor("model.norm.weight", "the layers have norms, but no final one follows")
+    yield from _extra_layers(config, layout)
     head_dim = head_size(config, layout)
     for linear in layout.linears.values():
         expected = _expected_shape(linear, layout, head_dim)
         if (linear.rows, linear.columns) != expected:
             yield wrong_shape(f"{linear.name}.weight", (linear.rows, linear.columns), expected)
+
+
+def _extra_layers(config: Mapping[str, Any], layout: Layout) -> Iterator[Finding]:
+    """Some families store their multi-token-prediction layers after the last block."""
+    if config.get("num_nextn_predict_layers"):
+        return
+    for module in filter(split_layer_name, layout.other_matrices):
+        message = f"{module} is stored, but config.json gives only {layout.layers} layers"
+        yield Finding("tensor-unexpected", "error", module, message, "correct num_hidden_layers")
 
 
 def head_size(config: Mapping[str, Any], layout: Layout) -> int:
