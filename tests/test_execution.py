@@ -10,6 +10,7 @@ from qconvert.checks import execution, machine
 from qconvert.checks.contents import read_contents
 from qconvert.findings import Finding
 from qconvert.kernels import gpu, plain
+from qconvert.kernels.gpu import architectures
 from qconvert.runtime.weights import Serving
 from qconvert.targets.gpus import TARGETS
 
@@ -21,16 +22,16 @@ OUR_FAULT = Finding("kernel-self-test-failed", "warning", "", "", "", "qconvert"
 def choose(checkpoint_of, monkeypatch):
     tested = []
 
-    def run(target, cards, failing=None):
+    def run(target, cards, failing=None, scheme="nvfp4", dtype=torch.bfloat16):
         def self_test(device, cases, dtype):
             tested.append((device, cases))
             return machine.SelfTest([OUR_FAULT] * (device == failing), device != failing)
 
         monkeypatch.setattr(execution, "device_target", lambda device: TARGETS[cards[device.index]])
         monkeypatch.setattr(machine, "self_test", self_test)
-        contents = read_contents(open_checkpoint(checkpoint_of("nvfp4")))
+        contents = read_contents(open_checkpoint(checkpoint_of(scheme)))
         serving = Serving(TARGETS[target], tp=2, cache=None)
-        return execution.choose_kernels(contents, serving, GPUS, torch.bfloat16), tested
+        return execution.choose_kernels(contents, serving, GPUS, dtype), tested
 
     return run
 
@@ -41,6 +42,29 @@ def test_the_targets_own_cards_run_natively_after_a_test_of_each_ranks_shapes(ch
     assert (kernels.linear, kernels.native) == (gpu.linear, True)
     shapes = [(128, 128), (128, 64), (256, 128)]  # qkv and down, o, gate with up
     assert tested == [(device, [(gemm, *shape) for shape in shapes]) for device in GPUS]
+
+
+@pytest.mark.parametrize(
+    ("target", "triton", "scheme", "dtype", "named"),
+    [
+        ("sm121", (3, 8), "nvfp4", torch.bfloat16, "nvfp4"),
+        ("sm121", (3, 6), "nvfp4", torch.bfloat16, "nvfp4 as fp16"),
+        ("sm121", (3, 8), "fp8-dynamic", torch.bfloat16, "fp8"),
+        ("sm121", (3, 6), "fp8-dynamic", torch.bfloat16, "fp8 as fp16"),
+        ("gfx942", (3, 8), "fp8-dynamic", torch.bfloat16, "fp8-fnuz"),
+        ("sm89", (3, 8), "nvfp4", torch.bfloat16, "nvfp4-weight-only"),
+        ("sm89", (3, 8), "nvfp4", torch.float32, "nvfp4-weight-only as bf16"),
+        ("sm75", (3, 8), "int8", torch.float16, "int8"),
+        ("sm75", (3, 8), "nvfp4", torch.float16, "nvfp4-weight-only"),
+        ("sm75", (3, 8), "nvfp4", torch.float32, "nvfp4-weight-only as fp32 without tensor cores"),
+    ],
+)
+def test_a_native_run_names_any_other_type_that_it_multiplied_in(
+    choose, monkeypatch, target, triton, scheme, dtype, named
+):
+    monkeypatch.setattr(architectures, "triton_version", lambda: triton)
+    kernels, _ = choose(target, [target, target], scheme=scheme, dtype=dtype)
+    assert kernels.description == f"qconvert's Triton kernels ({named})"
 
 
 @pytest.mark.parametrize("cards", [["sm90", "sm90"], ["sm120", "sm90"]])

@@ -20,6 +20,7 @@ from qconvert.kernels import gpu
 from qconvert.kernels.gpu import compiling
 from qconvert.kernels.gpu.architectures import (
     ARCHITECTURES,
+    SCALAR_TILES,
     Tile,
     Tiles,
     architecture_of,
@@ -30,7 +31,7 @@ from qconvert.kernels.gpu.launches import describe
 # What the mnemonic must hold where the GPU has an instruction for the stored type.
 _NATIVE = {
     "int8": {
-        "sm80 sm86 sm89 sm103 sm120 sm121": ("mma.sync", "s8.s8"),
+        "sm75 sm80 sm86 sm89 sm103 sm120 sm121": ("mma.sync", "s8.s8"),
         "sm90": ("wgmma", "s8.s8"),
         "sm100": ("tcgen05", "kind::i8"),
         "gfx90a gfx942 gfx950": ("v_mfma_i32",),
@@ -76,8 +77,9 @@ def test_served_kernels_fit_and_use_the_native_instruction(target):
         products = [r for r in results if r.gemm == gemm and r.kernel.startswith("gemm")]
         assert len(products) >= 2, "decode and prefill"
         for result in products:
-            assert 0 < result.shared_bytes <= result.shared_limit
-            if target == "sm75":
+            assert result.shared_bytes <= result.shared_limit
+            assert result.shared_bytes > 0 or result.kernel == "gemm_turing"
+            if target == "sm75" and "fp32 input" in result.config:
                 assert result.instruction is None and "no tensor cores" in result.config
             else:
                 assert all(word in result.instruction for word in _expected_words(gemm, target))
@@ -107,13 +109,27 @@ def test_unaligned_shapes_compile(target, gemm, n, k):
     assert _problems(compiling.inspect_launch(launch, gemm, target) for launch in launches) == []
 
 
+@pytest.mark.parametrize("gemm", oracle.served_gemms("sm75"))
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 4096, 4096), (100, 133, 855), (100, 1, 16)])
+def test_sm75_keeps_element_i_in_thread_i(gemm, m, n, k):
+    """The inline instruction relies on this, and the interpreter's model of it assumes it."""
+    launch = _launches("sm75", gemm, m, n, oracle.fitting_width(gemm, k), torch.float16)[-1]
+    warps, source = launch.arguments["num_warps"], compiling.compile_launch(launch, "sm75").asm
+    assert re.findall(r"#ttg\.\w+<.*>", source["ttgir"]) == [
+        "#ttg.blocked<{sizePerThread = [1], threadsPerWarp = [32], "
+        f"warpsPerCTA = [{warps}], order = [0]}}>"
+    ]
+    assert set(re.findall(r"tensor<((?:\d+x)+)", source["ttgir"])) == {f"{32 * warps}x"}
+    assert ".target sm_75" in source["ptx"] and source["cubin"]
+
+
 def test_sm90_adds_fp8_steps_outside_the_tensor_core():
     """The compiler is free to undo this, and then long sums lose all but 14 bits."""
     source = compiling.compile_launch(_launches("sm90", "fp8", 1, 4096, 4096)[1], "sm90").asm
     assert "math.fma" in source["ttgir"]
 
 
-@pytest.mark.parametrize("target", ["sm90", "sm100"])
+@pytest.mark.parametrize("target", ["sm75", "sm90", "sm100"])
 def test_int8_rounds_before_it_adds_the_bias(target):
     """The interpreter never fuses a product with a sum, so only the assembly can show this."""
     x = torch.empty(1, 4096, dtype=torch.bfloat16, device="meta")
@@ -132,7 +148,7 @@ def test_a_tile_that_is_too_large_is_reported(monkeypatch):
 
 
 def test_a_missing_instruction_is_reported(monkeypatch):
-    changed = replace(ARCHITECTURES["sm75"], triton_emits_mma=True)
+    changed = replace(ARCHITECTURES["sm75"], is_turing=False, widened_tiles=SCALAR_TILES)
     monkeypatch.setitem(ARCHITECTURES, "sm75", changed)
     launch = _launches("sm75", "fp8-weight-only", 1, 64, 64, torch.float16)[0]
     result = compiling.inspect_launch(launch, "fp8-weight-only", "sm75")
@@ -145,7 +161,7 @@ def test_a_compiler_error_is_reported(monkeypatch):
     assert problems and all("does not compile" in p and "fp8e4nv" in p for p in problems)
 
 
-@pytest.mark.parametrize("target", ["sm120", "gfx942"])
+@pytest.mark.parametrize("target", ["sm75", "sm120", "gfx942"])
 def test_linear_launches_what_was_compiled_on_the_inputs_device(target, monkeypatch):
     """Triton's own launch path runs down to the driver, which is a mock."""
     current, started = ["another card"], []
@@ -168,7 +184,8 @@ def test_linear_launches_what_was_compiled_on_the_inputs_device(target, monkeypa
     monkeypatch.setattr(gpu, "architecture_of", lambda device: ARCHITECTURES[target])
 
     for gemm in oracle.served_gemms(target):
-        x = torch.empty(1, 1, 4096, dtype=torch.bfloat16, device="meta")
+        dtype = torch.float16 if target == "sm75" else torch.bfloat16
+        x = torch.empty(1, 1, 4096, dtype=dtype, device="meta")
         arguments = (gemm, x, compiling.empty_weight(gemm, 4096, 4096), x.new_empty(4096))
         started.clear()
         assert gpu.linear(*arguments).shape == (1, 1, 4096)

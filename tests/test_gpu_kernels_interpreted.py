@@ -7,6 +7,7 @@ tests run in a worker process, and nothing here may import Triton at the top.
 import functools
 import multiprocessing
 import os
+import re
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from importlib.util import find_spec
@@ -19,6 +20,7 @@ import torch
 
 from qconvert.kernels import plain
 from qconvert.kernels.gpu.architectures import ARCHITECTURES, DECODE_ROWS
+from qconvert.targets.gpus import TARGETS
 
 pytestmark = pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
 
@@ -32,6 +34,7 @@ def _start_interpreter():
     from triton.runtime import interpreter
 
     _mend_arithmetic(interpreter)
+    _model_turing(interpreter)
     _check_addresses(interpreter.InterpreterBuilder)
 
 
@@ -82,6 +85,54 @@ def _mend_arithmetic(interpreter):
     interpreter.InterpreterBuilder.create_dot = dot
     interpreter.TritonSemantic.dot_scaled = dot_scaled
     tl.float8e4b8.to_ir = lambda builder: tl.float8e4b8  # missing in Triton 3.6
+
+
+# For A, B and C, the (row, column) of a lane's i-th element, where the lane is 4 * g + t.
+_FRAGMENTS = {
+    "mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32": (
+        (np.int8, (8, 16), lambda g, t, i: (g, 4 * t + i)),
+        (np.int8, (16, 8), lambda g, t, i: (4 * t + i, g)),
+        (np.int32, (8, 8), lambda g, t, i: (g, 2 * t + i)),
+    ),
+    "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32": (
+        (np.float16, (16, 8), lambda g, t, i: (g + 8 * (i // 2), 2 * t + i % 2)),
+        (np.float16, (8, 8), lambda g, t, i: (2 * t + i, g)),
+        (np.float32, (16, 8), lambda g, t, i: (g + 8 * (i // 2), 2 * t + i % 2)),
+    ),
+}
+
+
+def _model_turing(interpreter):
+    """The interpreter runs no assembly. This reads the statement and multiplies warp by warp."""
+    import triton.language as tl
+
+    def places(place_of, shape):
+        lane, i = np.indices((32, shape[0] * shape[1] // 32))
+        return (slice(None), *place_of(lane // 4, lane % 4, i))
+
+    def matrices(registers, dtype, shape, place_of):
+        elements = np.stack(registers, 1).view(dtype).reshape(len(registers[0]) // 32, 32, -1)
+        whole = np.full((len(elements), *shape), np.nan)
+        whole[places(place_of, shape)] = elements
+        return whole
+
+    def inline_asm(asm, constraints, args, dtype, is_pure, pack):
+        name, text = asm.value.split(" ", 1)
+        outputs, *inputs = (
+            [int(number) for number in re.findall(r"\d+", group)] for group in text.split("},")
+        )
+        a, b, c = (
+            matrices([args[number - len(dtype)].handle.data for number in numbers], *fragment)
+            for numbers, fragment in zip(inputs, _FRAGMENTS[name], strict=True)
+        )
+        sum_type, shape, place_of = _FRAGMENTS[name][2]
+        d = (a @ b + c)[places(place_of, shape)].reshape(-1, len(outputs)).astype(sum_type)
+        return tuple(
+            tl.tensor(interpreter.TensorHandle(d[:, outputs.index(number)], kind), args[-1].type)
+            for number, kind in enumerate(dtype)
+        )
+
+    tl.inline_asm_elementwise = inline_asm
 
 
 def _check_addresses(builder):
@@ -162,7 +213,7 @@ def _check_random(target, gemm, leading, n, k, dtype, with_bias=True):
 
 
 every_gemm = pytest.mark.parametrize("gemm", oracle.GEMMS)
-# Each branch of the kernels once: scalar, widened by hand, short sums, block-scaled, fnuz.
+# Each branch of the kernels once: Turing, scalar, widened by hand, short sums, block-scaled, fnuz.
 _PATHS = {
     "sm75": "int8 fp8-weight-only nvfp4-weight-only",
     "sm86": "int8 fp8 fp8-block nvfp4 fp8-weight-only fp8-block-weight-only nvfp4-weight-only",
@@ -182,7 +233,8 @@ every_path = pytest.mark.parametrize(
 @pytest.mark.parametrize("m", [3, DECODE_ROWS + 1])
 @interpreted
 def test_every_served_tile_on_a_ragged_shape(target, gemm, m):
-    _check_random(target, gemm, (m,), 133, 270, torch.bfloat16)
+    dtype = torch.bfloat16 if TARGETS[target].has_bf16 else torch.float16
+    _check_random(target, gemm, (m,), 133, 270, dtype)
 
 
 @every_path
@@ -228,6 +280,35 @@ def test_faults_stay_visible(target, gemm):
     oracle.check_nan_weights(linear, gemm)
 
 
+every_turing_gemm = pytest.mark.parametrize("gemm", oracle.served_gemms("sm75"))
+
+
+@every_turing_gemm
+@pytest.mark.parametrize(("k", "offset"), [(33, 0), (48, 1)])
+@interpreted
+def test_sm75_reads_rows_that_do_not_start_on_a_word(gemm, k, offset):
+    def shifted(matrix):
+        memory = matrix.new_empty(offset + matrix.numel())
+        return memory[offset:].view(matrix.shape).copy_(matrix)
+
+    k = oracle.fitting_width(gemm, k)
+    x, weight = oracle.random_input((13, k), torch.float16), oracle.random_weight(gemm, 20, k)
+    y = _linear("sm75", gemm, shifted(x), replace(weight, codes=shifted(weight.codes)))
+    oracle.assert_right(y, gemm, x, weight)
+
+
+@every_turing_gemm
+@interpreted
+def test_sm75_keeps_faults_visible_in_fp16(gemm):
+    """bf16 input would go round the tensor cores."""
+    x, weight = oracle.random_input((3, 48), torch.float16), oracle.random_weight(gemm, 20, 48)
+    x[0, 3], x[2, 47] = torch.nan, torch.inf
+    y = _linear("sm75", gemm, x, weight)
+    assert not y[[0, 2]].isfinite().any()
+    oracle.assert_right(y[1], gemm, x[1], weight)
+    oracle.check_nan_weights(lambda _, x, w: _linear("sm75", gemm, x.half(), w), gemm)
+
+
 @every_gemm
 @interpreted
 def test_strided_input_and_bias(gemm):
@@ -243,17 +324,21 @@ def test_no_rows(gemm):
     assert _linear("sm120", gemm, x, weight, run=pytest.fail).shape == (2, 0, 20)
 
 
-@pytest.mark.parametrize("gemm", ["int8", "fp8", "fp8-block", "nvfp4"])
+@pytest.mark.parametrize(
+    ("target", "gemm"),
+    [("sm120", gemm) for gemm in ("int8", "fp8", "fp8-block", "nvfp4")]
+    + [("sm75", "int8"), ("sm75", "nvfp4-weight-only")],
+)
 @pytest.mark.parametrize(("m", "n", "k"), [(2**23 + 1, 257, 256), (1, 2**23 + 1, 512)])
 @interpreted
-def test_offsets_beyond_32_bits(gemm, m, n, k):
+def test_offsets_beyond_32_bits(target, gemm, m, n, k):
     """Only the last output is computed, so the large tensors' pages are never touched."""
-    x, row = torch.empty(m, k, dtype=torch.bfloat16), oracle.random_weight(gemm, 1, k)
+    x, row = torch.empty(m, k, dtype=torch.float16), oracle.random_weight(gemm, 1, k)
     scale_rows = -(-n // 128) if row.storage == "fp8-block" else n
     codes = row.codes.new_empty(n, row.codes.shape[1])
     scale = row.scale.new_empty(scale_rows, row.scale.shape[1])
     x[-1:], codes[-1:], scale[-1:] = oracle.random_input((1, k), x.dtype), row.codes, row.scale
-    y = _linear("sm120", gemm, x, replace(row, codes=codes, scale=scale), run=_run_last_program)
+    y = _linear(target, gemm, x, replace(row, codes=codes, scale=scale), run=_run_last_program)
     oracle.assert_right(y[-1:, -1:], gemm, x[-1:], row)
 
 

@@ -36,7 +36,8 @@ def choose_kernels(
     contents: Contents, serving: Serving, devices: Sequence[torch.device], dtype: torch.dtype
 ) -> Kernels:
     cases = _rank_cases(contents, serving)
-    gemms = ", ".join(dict.fromkeys(gemm for gemm, _, _ in cases))
+    kinds = dict.fromkeys(gemm for gemm, _, _ in cases)
+    gemms = ", ".join(kinds)
     if not cases:
         return Kernels(plain.linear, False, "torch's own matmul, since nothing is quantized")
     if devices[0].type == "cpu":
@@ -50,12 +51,13 @@ def choose_kernels(
     from qconvert.checks.machine import self_test
     from qconvert.kernels import gpu
 
-    if not all(gpu.supports(gemm, serving.target.name) for gemm, _, _ in cases):
+    if not all(gpu.supports(gemm, serving.target.name) for gemm in kinds):
         return Kernels(plain.linear, False, f"{emulation}, since Triton is not installed")
     tests = [self_test(device, cases, dtype) for device in devices]
     findings = tuple(finding for test in tests for finding in test.findings)
     if all(test.trusted for test in tests):
-        return Kernels(gpu.linear, True, f"qconvert's Triton kernels ({gemms})", findings)
+        as_run = ", ".join(_as_run(gemm, dtype, serving.target) for gemm in kinds)
+        return Kernels(gpu.linear, True, f"qconvert's Triton kernels ({as_run})", findings)
     return Kernels(
         plain.linear, False, f"{emulation}, since our kernels did not pass the self-test", findings
     )
@@ -70,6 +72,20 @@ def describe(devices: Sequence[torch.device], kernels: Kernels) -> dict[str, obj
         "device_name": device_name(devices[0]),
         "versions": machine_versions(devices[0]),
     }
+
+
+def _as_run(gemm: Gemm, dtype: torch.dtype, target: Target) -> str:
+    """The kind's name alone would imply its own instruction, which a GPU or Triton may lack."""
+    from qconvert.kernels import gpu
+
+    if gemm.endswith("weight-only"):
+        own = {torch.float16: "fp16", torch.bfloat16: "bf16"}.get(dtype, "fp32")
+    elif gemm.startswith("fp8"):
+        own = "e4m3fnuz" if gemm.endswith("fnuz") else "e4m3"
+    else:
+        own = gemm
+    used = gpu.operand_type(gemm, dtype, target.name)
+    return gemm if used == own else f"{gemm} as {used}"
 
 
 def _rank_cases(contents: Contents, serving: Serving) -> list[tuple[Gemm, int, int]]:

@@ -8,12 +8,23 @@ from torch import Tensor
 
 from qconvert.formats.schemes import GEMM_STORAGE, Gemm
 from qconvert.formats.weight import QuantizedWeight
-from qconvert.kernels.gpu.architectures import ARCHITECTURES, architecture_of
+from qconvert.kernels.gpu.architectures import (
+    ARCHITECTURES,
+    architecture_named,
+    architecture_of,
+    operand_of,
+)
 
 
 def supports(gemm: Gemm, target_name: str) -> bool:
     """Whether `linear` has a kernel for `gemm` on a GPU of this architecture."""
     return gemm in GEMM_STORAGE and target_name in ARCHITECTURES and _has_triton()
+
+
+def operand_type(gemm: Gemm, dtype: torch.dtype, target_name: str) -> str:
+    """The type in which `gemm`, given input of `dtype`, reaches this GPU's multiplier."""
+    operand = operand_of(gemm, dtype, architecture_named(target_name))
+    return "fp32 without tensor cores" if operand == "fp32" else operand
 
 
 def linear(gemm: Gemm, x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None) -> Tensor:

@@ -7,11 +7,12 @@ from typing import Literal
 import torch
 
 from qconvert.errors import QconvertError
+from qconvert.formats.schemes import Gemm
 
 # Up to this many rows, reading the weights takes longer than multiplying them.
 DECODE_ROWS = 64
 
-# The type in which codes reach the matrix instruction.
+# The type in which codes reach the matrix instruction; fp32 stands for scalar multiply-adds.
 Operand = Literal["int8", "e4m3", "e4m3fnuz", "nvfp4", "fp16", "bf16", "fp32"]
 
 
@@ -46,19 +47,21 @@ class Architecture:
     fp8: Operand = "fp16"
     nvfp4_tiles: Tiles | None = None  # where there is a block-scaled instruction
     short_fp8_sums: bool = False  # the fp8 instruction keeps about 14 bits of its sum
-    triton_emits_mma: bool = True
+    is_turing: bool = False  # its matrix instructions are reached by `turing.py`, not `tl.dot`
 
 
 _KIB = 1024
 
-# Triton emits no matrix instruction below sm80, and unrolls scalar multiply-adds: keep tiles small.
-_SCALAR_TILES = Tiles(Tile(16, 32, 32, 4, 1), Tile(64, 64, 32, 8, 1))
+# `turing.py` needs exactly one warp for each 16 x 8 outputs.
+_TURING_TILES = Tiles(Tile(16, 32, 128, 4, 1), Tile(64, 32, 128, 16, 1))
+# Triton unrolls scalar multiply-adds: keep these small.
+SCALAR_TILES = Tiles(Tile(16, 32, 32, 4, 1), Tile(64, 64, 32, 8, 1))
 _TURING = Architecture(
     shared_limit=64 * _KIB,
-    bytes_tiles=_SCALAR_TILES,
-    widened_tiles=_SCALAR_TILES,
-    fp32_input_tile=_SCALAR_TILES.prefill,
-    triton_emits_mma=False,
+    bytes_tiles=_TURING_TILES,
+    widened_tiles=_TURING_TILES,
+    fp32_input_tile=SCALAR_TILES.prefill,
+    is_turing=True,
 )
 _AMPERE = Architecture(
     shared_limit=99 * _KIB,
@@ -115,6 +118,21 @@ def architecture_named(name: str) -> Architecture:
     if name == "sm121" and triton_version() < (3, 8):
         return _AMPERE
     return ARCHITECTURES[name]
+
+
+def operand_of(gemm: Gemm, dtype: torch.dtype, gpu: Architecture) -> Operand:
+    if gemm == "int8":
+        return "int8"
+    weight_only = gemm.endswith("weight-only")
+    if weight_only and dtype == torch.float16:
+        return "fp16"
+    if gpu.is_turing:
+        return "fp32"
+    if weight_only:
+        return "bf16"
+    if gemm == "nvfp4":
+        return "nvfp4" if gpu.nvfp4_tiles else "fp16"
+    return gpu.fp8
 
 
 def triton_version() -> tuple[int, ...]:

@@ -60,11 +60,16 @@ def halve_to_fnuz(codes: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def widen_e2m1(nibbles: tl.tensor) -> tl.tensor:
+    bits = nibbles.to(tl.uint16)
+    fields = ((bits & 0x7) << 9) | ((bits & 0x8) << 12)
+    return fields.to(tl.float16, bitcast=True) * 16384.0
+
+
+@triton.jit
 def widen_nvfp4(packed: tl.tensor, scales: tl.tensor) -> tl.tensor:
     """Each value times its group's e4m3 scale, as fp16. The product has six bits: it is exact."""
     rows: tl.constexpr = packed.shape[0]
     groups: tl.constexpr = scales.shape[1]
-    nibbles = tl.join(packed & 0xF, packed >> 4).reshape(rows, groups, 16).to(tl.uint16)
-    fields = ((nibbles & 0x7) << 9) | ((nibbles & 0x8) << 12)
-    values = fields.to(tl.float16, bitcast=True) * 16384.0
+    values = widen_e2m1(tl.join(packed & 0xF, packed >> 4).reshape(rows, groups, 16))
     return (values * widen_e4m3(scales)[:, :, None]).reshape(rows, groups * 16)

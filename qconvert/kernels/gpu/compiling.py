@@ -42,7 +42,7 @@ _DTYPES = {
 
 @dataclass(frozen=True)
 class Compiled:
-    """`instruction` is None for a quantizer, and on sm75, for which Triton emits no MMA."""
+    """`instruction` is None for a quantizer, and for what sm75 multiplies without tensor cores."""
 
     kernel: str
     gemm: Gemm
@@ -97,7 +97,7 @@ def inspect_launch(launch: Launch, gemm: Gemm, target_name: str) -> Compiled:
             problem = f"needs {shared} bytes of shared memory, and has {gpu.shared_limit}"
         elif (getattr(binary.metadata, "tmem_size", 0) or 0) > _TENSOR_MEMORY_COLUMNS:
             problem = f"needs more than {_TENSOR_MEMORY_COLUMNS} columns of tensor memory"
-        elif launch.operand and gpu.triton_emits_mma and not instruction:
+        elif launch.operand in _OPERAND_MARKS and not instruction:
             problem = f"the assembly holds no {launch.operand} matrix instruction"
     name = launch.kernel.__name__
     return Compiled(

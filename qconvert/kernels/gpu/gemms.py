@@ -15,7 +15,7 @@ _BAND = tl.constexpr(8)
 
 
 @triton.jit
-def _tile_corner(
+def tile_corner(
     M: tl.tensor, N: tl.tensor, TILE_M: tl.constexpr, TILE_N: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     per_band = _BAND * tl.cdiv(N, TILE_N)
@@ -122,17 +122,13 @@ def gemm_per_channel(
     TILE_K: tl.constexpr,
 ) -> None:
     """int8 or fp8 weights with a scale for each output."""
-    top, left = _tile_corner(M, N, TILE_M, TILE_N)
+    top, left = tile_corner(M, N, TILE_M, TILE_N)
     sums = tl.zeros((TILE_M, TILE_N), tl.int32 if w.dtype.element_ty == tl.int8 else tl.float32)
     for step in range((K + TILE_K - 1) // TILE_K):
         x_tile = _load_tile(x, top, M, step, X_K, TILE_M, TILE_K)
         w_tile = _load_tile(w, left, N, step, K, TILE_N, TILE_K)
         if OPERAND == "int8":
             sums = tl.dot(x_tile, w_tile.T, sums, out_dtype=tl.int32)
-        elif w_tile.dtype == tl.int8:
-            # Triton cannot compile an int8 product without MMA. One step's sum is exact in fp32.
-            zeros = tl.zeros((TILE_M, TILE_N), tl.float32)
-            sums += _dot_widened(x_tile, w_tile, zeros, OPERAND).to(tl.int32)
         elif SHORT_SUMS:
             # Add outside the tensor core. Triton would fold a plain `+` back into it.
             sums = tl.fma(_dot_fp8(x_tile, w_tile, tl.zeros_like(sums), OPERAND), 1.0, sums)
@@ -167,7 +163,7 @@ def gemm_blocks(
 ) -> None:
     """fp8 weights with a scale for each 128 x 128 block."""
     tl.static_assert(TILE_N <= 128 and TILE_K <= 128, "a tile must lie within one block")
-    top, left = _tile_corner(M, N, TILE_M, TILE_N)
+    top, left = tile_corner(M, N, TILE_M, TILE_N)
     rows = top.to(tl.int64) + tl.arange(0, TILE_M)
     sums = tl.zeros((TILE_M, TILE_N), tl.float32)
     for step in range((K + TILE_K - 1) // TILE_K):
@@ -204,7 +200,7 @@ def gemm_nvfp4(
     TILE_K: tl.constexpr,
 ) -> None:
     """e2m1 weights, two to a byte, with an e4m3 scale for each 16."""
-    top, left = _tile_corner(M, N, TILE_M, TILE_N)
+    top, left = tile_corner(M, N, TILE_M, TILE_N)
     sums = tl.zeros((TILE_M, TILE_N), tl.float32)
     for step in range((K + TILE_K - 1) // TILE_K):
         w_tile = _load_tile(w, left, N, step, K // 2, TILE_N, TILE_K // 2)

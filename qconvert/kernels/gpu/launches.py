@@ -13,8 +13,15 @@ from torch import Tensor
 
 from qconvert.formats.schemes import FP8_BLOCK, GEMM_STORAGE, NVFP4_GROUP, Gemm
 from qconvert.formats.weight import QuantizedWeight
-from qconvert.kernels.gpu import gemms, quantizers
-from qconvert.kernels.gpu.architectures import DECODE_ROWS, Architecture, Operand, Tile
+from qconvert.kernels.gpu import gemms, quantizers, turing
+from qconvert.kernels.gpu.architectures import (
+    DECODE_ROWS,
+    SCALAR_TILES,
+    Architecture,
+    Operand,
+    Tile,
+    operand_of,
+)
 
 # Rows of activation codes are padded to this, which every tile's `k` divides.
 _PADDED_MULTIPLE = 256
@@ -59,7 +66,7 @@ def describe(
     if not gemm.endswith("weight-only"):
         source, quantizer = _quantize(flat, weight)
         launches.append(quantizer)
-    operand = _operand(gemm, x.dtype, gpu)
+    operand = operand_of(gemm, x.dtype, gpu)
     return y, [*launches, _multiply(source, weight, bias, y, operand, gpu)]
 
 
@@ -84,22 +91,12 @@ def _check(gemm: Gemm, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) 
         raise ValueError(f"the weight and the bias must be on the input's device, {x.device}")
 
 
-def _operand(gemm: Gemm, dtype: torch.dtype, gpu: Architecture) -> Operand:
-    if not gpu.triton_emits_mma:
-        return "fp32"
-    if gemm == "int8":
-        return "int8"
-    if gemm.endswith("weight-only"):
-        return "fp16" if dtype == torch.float16 else "bf16"
-    if gemm == "nvfp4":
-        return "nvfp4" if gpu.nvfp4_tiles else "fp16"
-    return gpu.fp8
-
-
 def _tile(source: _Input, weight: QuantizedWeight, operand: Operand, gpu: Architecture) -> Tile:
     if source.values.dtype == torch.float32:
         return gpu.fp32_input_tile
-    if operand == "nvfp4" and gpu.nvfp4_tiles:
+    if operand == "fp32":
+        tiles = SCALAR_TILES
+    elif operand == "nvfp4" and gpu.nvfp4_tiles:
         tiles = gpu.nvfp4_tiles
     elif operand in ("int8", "e4m3", "e4m3fnuz"):
         tiles = gpu.bytes_tiles
@@ -161,9 +158,20 @@ def _multiply(
     # Below sm89 even a pointer to e4m3 is refused: pass bytes unless the instruction reads e4m3.
     e4m3 = torch.float8_e4m3fn if operand in ("e4m3", "nvfp4") else torch.uint8
     x, w, w_scales = source.values, weight.codes.contiguous(), weight.scale.contiguous()
-    own: dict[str, Any]
     if weight.storage == "nvfp4":
-        kernel, w_scales = gemms.gemm_nvfp4, w_scales.view(e4m3)
+        w_scales = w_scales.view(e4m3)
+    elif weight.storage != "int8":
+        x, w = x.view(e4m3) if operand == "e4m3" else x, w.view(e4m3)
+    own: dict[str, Any]
+    if gpu.is_turing and operand != "fp32":
+        kernel, x, w = turing.gemm_turing, _as_words(x), _as_words(w) if operand == "int8" else w
+        own = {
+            "x_row_scales": source.row_scales,
+            "w_global_scale": weight.global_scale,
+            "STORAGE": weight.storage,
+        }
+    elif weight.storage == "nvfp4":
+        kernel = gemms.gemm_nvfp4
         own = {
             "x_group_scales": None
             if source.group_scales is None
@@ -177,8 +185,6 @@ def _multiply(
         kernel = gemms.gemm_per_channel
         short_sums = operand == "e4m3" and gpu.short_fp8_sums
         own = {"x_row_scales": source.row_scales, "SHORT_SUMS": short_sums}
-    if weight.storage in ("fp8", "fp8-block"):
-        x, w = x.view(e4m3) if operand == "e4m3" else x, w.view(e4m3)
     arguments = {
         "x": x,
         "w": w,
@@ -197,7 +203,15 @@ def _multiply(
         "num_stages": tile.stages,
     }
     programs = -(-m // tile.m) * -(-n // tile.n)
-    config = f"{operand if gpu.triton_emits_mma else 'no tensor cores'}, {tile}"
+    config = f"{'no tensor cores' if operand == 'fp32' else operand}, {tile}"
     if x.dtype == torch.float32:
         config += ", fp32 input"
     return Launch(kernel, programs, arguments | own, config, operand)
+
+
+def _as_words(matrix: Tensor) -> Tensor:
+    """As int32 if every row starts on a word, so that one load fills a register."""
+    per_word = 4 // matrix.itemsize
+    if matrix.shape[1] % per_word or matrix.storage_offset() % per_word:
+        return matrix
+    return matrix.view(-1).view(torch.int32)
