@@ -9,6 +9,7 @@ Subject = Literal["checkpoint", "machine", "server", "qconvert"]
 
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 MAX_PLACES_LISTED = 20
+QUANTIZE_AGAIN = "quantize the original model again"
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ import pytest
 import tiny
 from filelock import FileLock
 
+from qconvert import QconvertError
 from qconvert.checkpoint import staging
 
 QUICK = ("--samples", 4, "--seq-len", 64)
@@ -95,6 +96,8 @@ def test_no_reference_to_be_found_is_status_3(command, checkpoint_of, tmp_path):
     ("options", "cause"),
     [
         (("--target", "sm999"), "unknown target"),
+        (("-o", "."), "holds the working directory"),
+        (("--junit", "/dev/null/junit.xml"), "cannot write"),
         (("--tp", "0"), "--tp cannot be 0"),
         (("--method", "magic"), "--method cannot be"),
         (("--ignore", "nothing"), "matches no module"),
@@ -116,8 +119,12 @@ def truncate(folder):
 
 
 def index(shard):
-    content = json.dumps({"weight_map": {"a": shard}})
-    return lambda folder: (folder / "model.safetensors.index.json").write_text(content)
+    def write(folder):
+        (folder / "model.safetensors").rename(folder / "model-1.safetensors")
+        content = json.dumps({"weight_map": {"a": "model-1.safetensors", "b": shard}})
+        (folder / "model.safetensors.index.json").write_text(content)
+
+    return write
 
 
 @pytest.mark.parametrize("verb", ["quantize", "verify"])
@@ -127,7 +134,7 @@ def index(shard):
         (shutil.rmtree, "does not exist"),
         (truncate, "model.safetensors is truncated"),
         (index("model-2.safetensors"), "lacks model-2.safetensors"),
-        (index("../source/model.safetensors"), "lacks ../source"),
+        (index("../source/model-1.safetensors"), "lacks ../source"),
         (lambda x: (x / "model.safetensors").rename(x / "model.bin"), "never unpickles"),
         (lambda x: (x / "config.json").unlink(), "has no config.json"),
         (lambda x: (x / "config.json").write_text("{"), "not valid JSON"),
@@ -198,9 +205,21 @@ def test_overwrite_keeps_the_old_output_until_the_new_is_whole(
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
 
 
-def test_too_little_disk_is_refused_before_the_work(tmp_path):
-    from qconvert import QconvertError
+def test_files_that_appear_in_the_output_meanwhile_are_kept_and_so_is_the_work(tmp_path):
+    output = tmp_path / "out"
+    with pytest.raises(QconvertError, match="is whole"), staging.staged(output, True, 0) as folder:
+        (folder / "work").touch()
+        output.mkdir()
+        (output / "notes").touch()
+    assert (output / "notes").exists() and (folder / "work").exists()
 
+
+def test_a_usage_error_is_a_json_document_too(command):
+    result = command("quantize", "--json")
+    assert (result.status, "error" in json.loads(result.out)) == (2, True)
+
+
+def test_too_little_disk_is_refused_before_the_work(tmp_path):
     with (
         pytest.raises(QconvertError, match="GB free"),
         staging.staged(tmp_path / "out", False, 10**18),
@@ -239,8 +258,7 @@ def test_heavy_imports_are_lazy(model_of, checkpoint_of, tmp_path, arguments, un
 
 def test_every_finding_code_has_an_entry_in_the_docs_and_no_other():
     source = "\n".join(path.read_text() for path in (ROOT / "qconvert").rglob("*.py"))
-    documented = set(
-        re.findall(r"^\| `([a-z-]+)` \|", (ROOT / "docs/findings.md").read_text(), re.M)
-    )
+    cells = re.findall(r"^\| (`.*?`) \|", (ROOT / "docs/findings.md").read_text(), re.M)
+    documented = {code.strip("`") for cell in cells for code in cell.split(", ")}
     assert set(re.findall(r'[Ff]inding\(\s*"([a-z-]+)"', source)) <= documented
     assert not [code for code in documented if f'"{code}"' not in source]

@@ -38,6 +38,7 @@ def saved(tmp_path, name, content):
         ("a.json", json.dumps({"messages": MESSAGES}) + "\n{}\n"),
         ("a.csv", 'prompt,response\n"Ça va, toi?",Oui\n'),
         ("a.csv", "\ufeffMy export, v2;;\r\n\r\n Prompt ;RESPONSE;\r\n;;\r\nÇa va, toi?;Oui;\r\n"),
+        ("a.csv", 'Prompt\nprompt,response\n"Ça va, toi?",Oui\n'),
         ("a.csv", "sep=\t\nid\tprompt\tresponse\n1\tÇa va, toi?\tOui"),
         ("a.csv", 'messages\n"' + json.dumps(MESSAGES).replace('"', '""') + '"'),
     ],

@@ -26,6 +26,7 @@ def headers(hidden=8192, width=29568, heads=64, kv_heads=8, **extra):
     }
     specs = {f"model.layers.0.{k}.weight": TensorSpec("BF16", v) for k, v in shapes.items()}
     specs["model.embed_tokens.weight"] = TensorSpec("BF16", (1000, hidden))
+    specs["model.norm.weight"] = TensorSpec("BF16", (hidden,))
     config = {
         "num_hidden_layers": 1,
         "hidden_size": hidden,

@@ -206,3 +206,29 @@ def test_the_same_run_gives_the_same_bytes(model_of, checkpoint_of, tmp_path):
     quantize(model_of(), tmp_path / "out", scheme="nvfp4", no_verify=True)
     first, second = (x / "model.safetensors" for x in (checkpoint_of("nvfp4"), tmp_path / "out"))
     assert first.read_bytes() == second.read_bytes()
+
+
+def test_leftovers_of_training_and_of_an_earlier_save_do_no_harm(model_of, tmp_path):
+    flags = {"output_hidden_states": True, "return_dict": False}
+    source = tiny.altered(
+        model_of(), tmp_path / "model", config=lambda config: config.update(flags)
+    )
+    (source / "model.safetensors.index.json").write_text(
+        '{"weight_map": {"a": "gone.safetensors"}}'
+    )
+    (source / ".env").write_text("SECRET=1")
+    assert quantize(source, tmp_path / "out", samples=999, seq_len=8).verdict == "pass"
+    assert not (tmp_path / "out/.env").exists()
+    assert json.loads((tmp_path / "out/qconvert.json").read_text())["options"]["samples"] == 84
+
+
+def test_gemma_3_has_no_type_that_sm75_serves(model_of, tmp_path):
+    report = quantize(model_of("gemma3_text"), tmp_path / "out", "sm75")
+    assert (report.verdict, list(by_code(report))) == ("fail", ["dtype-unsupported"])
+
+
+def test_a_classifier_is_refused(model_of, tmp_path):
+    classes = {"architectures": ["LlamaForSequenceClassification"]}
+    source = tiny.altered(model_of(), tmp_path / "model", config=lambda c: c.update(classes))
+    with pytest.raises(qconvert.QconvertError, match="not a causal language model"):
+        quantize(source, tmp_path / "out")

@@ -76,7 +76,7 @@ def test_each_tensor_is_read_once_and_dropped_before_the_next_block(model_of):
 def test_waves_bound_the_paused_samples_and_change_nothing(model_of, monkeypatch):
     ours = streamed(model_of())
     together = list(final_states(ours, SAMPLES, "test"))
-    monkeypatch.setattr(model, "_WAVE_BYTES", 40_000)
+    monkeypatch.setattr(model, "_CPU_WAVE_BYTES", 40_000)
     assert ours.waves(SAMPLES) == [SAMPLES[:1], SAMPLES[1:]]
     assert all(map(torch.equal, final_states(ours, SAMPLES, "test"), together))
 

@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -13,6 +14,7 @@ from qconvert.runtime.generation import Replies
 L = "model.layers.1"
 DOWN = f"{L}.mlp.down_proj"
 UP = f"{L}.mlp.up_proj"
+EMBED = "model.embed_tokens"
 K_SCALE = f"{L}.self_attn.k_scale"
 
 
@@ -104,6 +106,7 @@ def weights(**changes):
         (lambda config: config.update(intermediate_size=240), "tensor-shape"),
         (lambda config: config.update(num_hidden_layers=3), "tensor-missing"),
         (lambda config: config.update(num_hidden_layers=1), "tensor-unexpected"),
+        (lambda config: config.update(vocab_size=300), "tensor-shape"),
         (quantization(ignore=["re:("]), "config-invalid"),
         (quantization(ignore="lm_head"), "config-invalid"),
         (quantization(format="dense"), "config-invalid"),
@@ -131,6 +134,8 @@ def swap_nibbles(packed):
             "tensor-shape",
             "model.norm.weight",
         ),
+        ("int8", add(f"{DOWN}.output_scale"), "tensor-unexpected", f"{DOWN}.output_scale"),
+        ("int8", lambda t: t[f"{EMBED}.weight"][-1].zero_(), "layer-damaged", EMBED),
         ("int8", times(f"{DOWN}.weight_scale", 1.25), "layer-damaged", L),
         ("nvfp4", times(f"{DOWN}.weight_global_scale", 0.5), "layer-damaged", L),
         ("nvfp4", times(f"{DOWN}.input_global_scale", 64), "layer-damaged", L),
@@ -275,7 +280,8 @@ def test_a_lost_tokenizer_fails(checkpoint_of, tmp_path):
     folder = shutil.copytree(
         checkpoint_of(), tmp_path / "bare", ignore=shutil.ignore_patterns("tok*")
     )
-    assert by_code(verify(folder))["file-missing"].severity == "error"
+    assert ("file-missing", "error") in {(x.code, x.severity) for x in verify(folder).findings}
+    assert by_code(verify(folder, static=True))["file-missing"].severity == "warning"
 
 
 def test_another_model_is_not_taken_for_the_reference(checkpoint_of, model_of):
@@ -308,8 +314,62 @@ def test_replies_count_only_where_the_reference_behaves(
     assert [(x.code, x.severity) for x in verify(checkpoint_of()).findings] == expected
 
 
-@pytest.mark.parametrize(("is_untrained", "severity"), [(False, "error"), (True, "warning")])
-def test_one_run_of_token_zero_fails_a_trained_model(is_untrained, severity):
+@pytest.mark.parametrize(("skill", "severity"), [("good", "error"), ("chance", "warning")])
+def test_one_run_of_token_zero_fails_a_trained_model(skill, severity):
     ours = [[7, 0, 0, 0, 0], SOUND, SOUND]
-    (finding,) = replies.check_replies("abc", ours, [SOUND] * 3, None, is_untrained)
+    (finding,) = replies.check_replies("abc", ours, [SOUND] * 3, None, skill)
     assert (finding.code, finding.severity) == ("reply-token-zero", severity)
+
+
+def test_loops_fail_without_a_reference_only_if_the_model_also_predicts_poorly():
+    def severities(skill):
+        return {x.severity for x in replies.check_replies("abc", [LOOP] * 3, None, None, skill)}
+
+    assert [severities(skill) for skill in ("good", "poor")] == [{"warning"}, {"error"}]
+
+
+@pytest.mark.parametrize("factor", [0, 8])
+def test_flat_or_confidently_wrong_logits_fail_without_a_reference(checkpoint_of, tmp_path, factor):
+    bad = altered(checkpoint_of(), tmp_path / "bad", times("model.norm.weight", factor))
+    assert "output-collapse" in by_code(verify(bad, no_reference=True))
+
+
+def test_a_stored_head_is_used_even_if_the_config_ties_it(model_of, tmp_path):
+    def add_head(tensors):
+        tensors["lm_head.weight"] = torch.zeros_like(tensors["model.embed_tokens.weight"])
+
+    bad = altered(model_of("qwen2"), tmp_path / "bad", add_head)
+    assert by_code(verify(bad, reference=model_of("qwen2")))["layer-damaged"].where == "lm_head"
+
+
+def test_a_wrong_tokenizer_and_a_lost_template_fail(checkpoint_of, tmp_path):
+    bad = shutil.copytree(checkpoint_of(), tmp_path / "bad")
+    (bad / "chat_template.jinja").unlink()
+    content = json.loads((bad / "tokenizer.json").read_text())
+    vocabulary = content["model"]["vocab"]
+    vocabulary["a"], vocabulary["e"] = vocabulary["e"], vocabulary["a"]
+    (bad / "tokenizer.json").write_text(json.dumps(content))
+    errors = {x.code for x in verify(bad).findings if x.severity == "error"}
+    assert errors == {"file-missing", "tokenizer-differs"}
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("gemma2", {"dtype": "float16"}), ("llama", {"dtype": "bfloat16", "target": "t4"})],
+)
+def test_types_that_vllm_refuses_fail(model_of, family, options):
+    assert list(by_code(verify(model_of(family), static=True, **options))) == ["dtype-unsupported"]
+
+
+def test_scales_for_each_head_run_only_where_vllm_takes_them(checkpoint_of, tmp_path):
+    def per_head(tensors):
+        for name in tensors:
+            if name.endswith((".q_scale", ".k_scale", ".v_scale")):
+                tensors[name] = tensors[name].repeat(4 if ".q_" in name else 2, 1, 1)
+
+    def declare(config):
+        config["quantization_config"]["kv_cache_scheme"]["strategy"] = "attn_head"
+
+    folder = altered(checkpoint_of(), tmp_path / "heads", per_head, declare)
+    assert verify(folder, target="sm90").metrics == verify(checkpoint_of(), target="sm90").metrics
+    assert list(by_code(verify(folder))) == ["kv-cache-unsupported"]

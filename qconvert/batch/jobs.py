@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from qconvert.batch.recipe import Recipe, find_recipes, read_recipe
+from qconvert.calibration.sources import read_rows
 from qconvert.checkpoint.location import is_hub_id
 from qconvert.errors import QconvertError
 from qconvert.formats.schemes import parse_scheme
@@ -58,8 +59,14 @@ def _expand(recipe: Recipe, folder: Path) -> Iterator[Job]:
     if recipe.checkpoint:
         verify |= _pick(given, ("samples", "seq_len"), folder)
     verify |= _pick(given.get("verify", {}), list(given.get("verify", {})), folder)
-    if recipe.no_verify:
+    gates = {key: verify.get(key) for key in ("max_kl", "require_native")}
+    if recipe.no_verify or verify.get("static"):
+        options.exclude("no_verify" if recipe.no_verify else "static", gates)
         verify["static"] = True
+    if verify.get("no_reference"):
+        options.exclude("no_reference", {key: verify.get(key) for key in ("max_kl", "reference")})
+    if "data" in verify and not is_hub_id(verify["data"]):
+        read_rows(verify["data"], 1)  # it is first needed when the quantizing is over
     quantize = _pick(given, (*_QUANTIZE_KEYS, *_MACHINE_KEYS), folder)
     options.check_choices(quantize | verify)
 

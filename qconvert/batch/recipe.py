@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
 from qconvert.errors import QconvertError, first_line
 
@@ -26,6 +26,13 @@ class _Gates(BaseModel):
     max_kl: Annotated[float, Field(ge=0)] | None = None
     strict: bool | None = None
     require_native: bool | None = None
+
+    @field_validator("max_kl", "strict", "require_native")
+    @classmethod
+    def _not_left_empty(cls, value: object) -> object:
+        if value is None:
+            raise ValueError("it has no value, which would drop the gate")
+        return value
 
 
 class Verification(_Gates):

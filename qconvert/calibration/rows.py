@@ -8,7 +8,7 @@ from typing import Any
 from qconvert.errors import QconvertError
 
 _CONVERSATION_COLUMNS = ("messages", "conversations", "conversation")
-_PROMPT_COLUMNS = ("prompt", "instruction", "question", "input")
+_PROMPT_COLUMNS = ("prompt", "instruction", "question", "input", "context")
 _RESPONSE_COLUMNS = ("response", "completion", "answer", "output")
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}
 
@@ -29,9 +29,11 @@ def _column(name: object) -> str:
     return str(name).strip().lower()
 
 
-def has_known_column(names: Iterable[object]) -> bool:
-    known = {"text", *_CONVERSATION_COLUMNS, *_PROMPT_COLUMNS}
-    return any(_column(name) in known for name in names)
+def count_known_columns(names: Iterable[object]) -> int:
+    """0 unless one of them can make a row by itself."""
+    columns = set(map(_column, names))
+    leading = columns & {"text", *_CONVERSATION_COLUMNS, *_PROMPT_COLUMNS}
+    return len(leading) + len(columns & set(_RESPONSE_COLUMNS)) if leading else 0
 
 
 def to_row(record: object, where: str) -> Row | None:
@@ -48,7 +50,7 @@ def to_row(record: object, where: str) -> Row | None:
         return Row(text=_text(cells["text"], where))
     if any(column in cells for column in _PROMPT_COLUMNS):
         return Row(messages=_exchange(cells, where))
-    if cells and not has_known_column(record):
+    if cells and not count_known_columns(record):
         raise QconvertError(f"{where} has only the columns {', '.join(cells)}", COLUMNS_HINT)
     return None
 
@@ -62,11 +64,11 @@ def _first(cells: Mapping[str, Any], columns: Iterable[str]) -> Any:
 
 
 def _exchange(cells: Mapping[str, Any], where: str) -> tuple[dict[str, Any], ...]:
-    # Alpaca-style rows split the request into `instruction` and `input`.
+    # Alpaca-style rows split the request into `instruction`, and `input` or `context`.
     prompts = [cells[column] for column in _PROMPT_COLUMNS if column in cells]
     is_conversation = isinstance(prompts[0], list)
     request = prompts[0] if is_conversation else "\n\n".join(_text(p, where) for p in prompts)
-    turns = {"system": cells.get("system"), "user": request}
+    turns = {"system": _first(cells, ("system", "system_prompt")), "user": request}
     turns["assistant"] = _first(cells, _RESPONSE_COLUMNS)
     messages: list[Any] = []
     for role, content in turns.items():

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 
-from qconvert.calibration.rows import COLUMNS_HINT, Row, has_known_column, to_row
+from qconvert.calibration.rows import COLUMNS_HINT, Row, count_known_columns, to_row
 from qconvert.calibration.tables import read_table
 from qconvert.checkpoint.location import is_hub_id, list_files
 from qconvert.errors import QconvertError, first_line
@@ -107,7 +107,7 @@ def _json_records(path: Path) -> _Records:
             raise
         yield from _jsonl_records(path)  # datasets' to_json writes lines under this suffix
         return
-    if isinstance(content, dict) and not has_known_column(content):
+    if isinstance(content, dict) and not count_known_columns(content):
         lists = [value for value in content.values() if isinstance(value, list)]
         content = lists[0] if len(lists) == 1 else content  # as in {"data": [...]}
     for number, record in enumerate(content if isinstance(content, list) else [content], 1):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from qconvert.calibration.rows import COLUMNS_HINT, has_known_column
+from qconvert.calibration.rows import COLUMNS_HINT, count_known_columns
 from qconvert.errors import QconvertError
 
 _SEPARATORS = ",;\t|"
@@ -47,15 +47,14 @@ def _overflows(cells: list[str], header: list[str]) -> bool:
 
 
 def _find_header(path: Path) -> tuple[str, int]:
-    """The separator that gives the widest header, then the one under which rows fit it."""
+    """The separator and the row that name most columns; of equals, one under which rows fit."""
     candidates = []
     for separator in _SEPARATORS:
         rows = [cells for _, cells in islice(_rows(path, separator, False), _ROWS_INSPECTED)]
         for number, header in enumerate(rows[:_ROWS_ABOVE_HEADER]):
-            if has_known_column(header):
+            if known := count_known_columns(header):
                 fits = not any(_overflows(cells, header) for cells in rows[number:])
-                candidates.append(((len(header), fits), separator, number))
-                break
+                candidates.append(((known, -number, len(header), fits), separator, number))
     if not candidates:
         raise QconvertError(
             f"{path} has no header in its first {_ROWS_ABOVE_HEADER} rows", COLUMNS_HINT

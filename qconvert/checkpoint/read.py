@@ -61,8 +61,8 @@ class Checkpoint:
         return np.asarray(np.memmap(path, np.uint8, "r", entry.offset, shape)[rows])
 
     def side_files(self) -> list[str]:
-        """Every file that is not weights in some format, nor in a subfolder of such weights."""
-        files = [Path(file) for file in self.location.files]
+        """All but weights in any format, subfolders of them, and hidden files such as .env."""
+        files = [Path(file) for file in self.location.files if not _is_private(Path(file).name)]
         weights = {
             f for f in files if f.name.removesuffix(".index.json").endswith(_WEIGHT_SUFFIXES)
         }
@@ -84,10 +84,12 @@ class Checkpoint:
         return path, entries[name]
 
 
-def open_checkpoint(model: str | Path) -> Checkpoint:
+def open_checkpoint(model: str | Path, as_served: bool = False) -> Checkpoint:
+    """Given an index and model.safetensors, vLLM follows the first and transformers the second."""
     location = locate(model)
     config = read_json(location.path("config.json"))
-    shards = _find_shards(location)
+    is_single = SINGLE_FILE in location.files and not as_served
+    shards = [SINGLE_FILE] if is_single else _find_shards(location)
     specs: dict[str, TensorSpec] = {}
     shard_of: dict[str, str] = {}
     with ThreadPoolExecutor(8) as pool:  # on the Hub, each header is a request
@@ -96,6 +98,11 @@ def open_checkpoint(model: str | Path) -> Checkpoint:
                 _check_tensor(name, spec, shard, shard_of.get(name))
                 specs[name], shard_of[name] = spec, shard
     return Checkpoint(location, config, specs, shard_of)
+
+
+def _is_private(name: str) -> bool:
+    # Without its weights, an adapter's config would stop transformers from loading the folder.
+    return name.startswith(".") or name == "adapter_config.json"
 
 
 def _check_tensor(name: str, spec: TensorSpec, shard: str, earlier_shard: str | None) -> None:

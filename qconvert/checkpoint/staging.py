@@ -8,7 +8,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from qconvert.checkpoint.record import RECORD_FILE
-from qconvert.errors import QconvertError
+from qconvert.errors import QconvertError, explain
 
 _LOCK = "qconvert.lock"
 _NEW = "new"
@@ -32,6 +32,11 @@ def check_output(output: Path, overwrite: bool, source: Path, inputs: Iterable[P
                 f"the output {output} would replace {path}, which this run reads",
                 "choose another folder with -o",
             )
+    if output.is_mount() or Path.cwd().is_relative_to(output):
+        raise QconvertError(
+            f"{output} cannot be replaced: it is a mount point, or holds the working directory",
+            f"choose a new folder with -o, such as {output / 'checkpoint'}",
+        )
     if _holds_files(_partial(output)) and not (_partial(output) / _LOCK).exists():
         raise QconvertError(
             f"{_partial(output)} exists, and qconvert did not make it",
@@ -56,6 +61,11 @@ def check_replaceable(output: Path, overwrite: bool) -> None:
             f"{output} exists, and is not a checkpoint that qconvert wrote",
             "choose another folder with -o; --overwrite replaces only qconvert's own outputs",
         )
+    if (output / ".git").exists():
+        raise QconvertError(
+            f"{output} is a git repository, which replacing it would lose",
+            "choose another folder with -o",
+        )
     if not overwrite:
         raise QconvertError(
             f"{output} already holds a finished checkpoint",
@@ -75,6 +85,7 @@ def staged(output: Path, overwrite: bool, needed_bytes: int) -> Iterator[Path]:
         raise QconvertError(
             f"another qconvert is writing {output}", "wait for it, or choose another folder with -o"
         ) from error
+    whole_but_unplaced = False
     try:
         _restore_replaced(output)
         check_replaceable(output, overwrite)  # another run may have finished meanwhile
@@ -83,13 +94,28 @@ def staged(output: Path, overwrite: bool, needed_bytes: int) -> Iterator[Path]:
         _check_disk(partial, needed_bytes)
         (partial / _NEW).mkdir()
         yield partial / _NEW
-        if output.exists():
-            output.rename(partial / _OLD)
-        (partial / _NEW).rename(output)
+        whole_but_unplaced = True
+        _put_in_place(output, overwrite)
+        whole_but_unplaced = False
     finally:
         _restore_replaced(output)
-        shutil.rmtree(partial, ignore_errors=True)
+        if not whole_but_unplaced:
+            shutil.rmtree(partial, ignore_errors=True)
         lock.release()
+
+
+def _put_in_place(output: Path, overwrite: bool) -> None:
+    new = _partial(output) / _NEW
+    try:
+        check_replaceable(output, overwrite)  # hours may have passed
+        if output.exists():
+            output.rename(_partial(output) / _OLD)
+        new.rename(output)
+    except (OSError, QconvertError) as error:
+        raise QconvertError(
+            f"the checkpoint is whole, but could not be moved: {explain(error).message}",
+            f"move {new} to where you want it, then run `qconvert verify` on it",
+        ) from error
 
 
 def _restore_replaced(output: Path) -> None:

@@ -20,7 +20,10 @@ class Divergence:
         targets = next_tokens.to(logits.device).unsqueeze(1)
         ours = logits.log_softmax(1)
         found = {"loss": -ours[: len(targets)].gather(1, targets)}
-        if reference_logits is not None:
+        if reference_logits is None:
+            found["entropy"] = -(ours.exp() * ours).sum(1, dtype=torch.float64)
+            found["flat"] = logits.amax(1) == logits.amin(1)
+        else:
             theirs = reference_logits.log_softmax(1)
             best, choice = theirs.max(1)
             found["reference_loss"] = -theirs[: len(targets)].gather(1, targets)
@@ -34,7 +37,8 @@ class Divergence:
         values = {kind: torch.cat(parts) for kind, parts in self._values.items()}
         metrics = {"perplexity": _perplexity(values["loss"])}
         if "kl" not in values:
-            return metrics
+            entropy, flat = (values[kind].mean().item() for kind in ("entropy", "flat"))
+            return metrics | {"entropy": entropy, "flat_share": flat}
         confident = values["agrees"][values["confident"] > 0]
         metrics |= {
             "reference_perplexity": _perplexity(values["reference_loss"]),

@@ -14,14 +14,16 @@ from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks import outputs
 from qconvert.checks.comparison import Comparison, Reference, compare
 from qconvert.checks.contents import Contents
+from qconvert.checks.fidelity import check_embeddings
 from qconvert.checks.replies import REPLY_TOKENS, check_replies, degeneration
+from qconvert.checks.tensors import check_unplaced
 from qconvert.checks.yardstick import yardstick_weights
 from qconvert.errors import QconvertError
 from qconvert.findings import Finding
-from qconvert.runtime.dtypes import serving_dtype
 from qconvert.runtime.generation import generate
 from qconvert.runtime.model import Machine, Model
 from qconvert.runtime.weights import Serving, Weights, stored_weights
+from qconvert.targets.dtypes import serving_dtype
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ def run_checks(trial: Trial) -> Outcome:
         return Outcome(subject.faults, skipped=["the forward pass: the model cannot be loaded"])
     reference = _load_reference(trial, trial.reference) if trial.reference else None
     outcome = _judge(compare(subject, reference, trial.samples), trial, subject)
+    outcome.findings += check_unplaced(subject.unplaced, contents)
     if outcome.metrics:
         if trial.serving.cache and not all(tap.reached for tap in subject.attention_taps):
             outcome.skipped.append("the fp8 KV cache: this model's attention code hides it")
@@ -76,7 +79,7 @@ def _load_reference(trial: Trial, reference: Checkpoint) -> Reference:
     model = Model(Weights(reference), getattr(torch, dtype), trial.machine, ranges)
     for fault in model.faults:
         raise QconvertError(f"the reference is damaged: {fault.message}", "download it again")
-    rounded = yardstick_weights(reference, trial.contents, trial.serving, ranges)
+    rounded = yardstick_weights(reference, trial.contents, trial.serving, ranges, model.device)
     return Reference(model, Model(rounded, getattr(torch, trial.dtype), trial.machine))
 
 
@@ -96,6 +99,8 @@ def _judge(comparison: Comparison, trial: Trial, subject: Model) -> Outcome:
         outcome.skipped.append("each layer's error: the residual stream is not the reference's")
     else:
         outcome.findings += outputs.check_stages(comparison.stages, trial.contents)
+        if outcome.first_damaged is None:
+            outcome.findings += check_embeddings(subject.checkpoint, trial.reference)
     outcome.findings += outputs.check_loss(outcome.metrics, trial.contents, outcome.first_damaged)
     return outcome
 
@@ -117,11 +122,8 @@ def _generate(trial: Trial, subject: Model, reference: Model | None, outcome: Ou
     if reference and any(map(degeneration, replies.tokens)):
         stop = _stop_tokens(reference.checkpoint, trial.tokenizer)
         expected = generate(reference, prompts, REPLY_TOKENS, stop, "Asking the reference").tokens
-    perplexity = outcome.metrics.get("reference_perplexity", outcome.metrics["perplexity"])
-    is_untrained = perplexity > subject.network.config.vocab_size / 2
-    outcome.findings += check_replies(
-        texts, replies.tokens, expected, outcome.first_damaged, is_untrained
-    )
+    skill = outputs.skill(outcome.metrics, subject.network.config.vocab_size)
+    outcome.findings += check_replies(texts, replies.tokens, expected, outcome.first_damaged, skill)
 
 
 def _stop_tokens(checkpoint: Checkpoint, tokenizer: Tokenizer) -> set[int]:

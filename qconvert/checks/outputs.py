@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from qconvert.checks.comparison import StageError
 from qconvert.checks.contents import Contents
-from qconvert.findings import Finding
+from qconvert.checks.replies import Skill
+from qconvert.findings import QUANTIZE_AGAIN, Finding
 from qconvert.layout.model import EMBEDDINGS, HEAD
 
 # docs/verify.md gives the measurements behind these limits.
@@ -18,8 +19,9 @@ _COLLAPSE_KL = 2.0
 _COLLAPSE_AGREEMENT = 0.5
 _ENOUGH_CONFIDENT_TOKENS = 20
 _LARGE_KL = 0.15
+_OVERCONFIDENCE = 10.0
 
-_AGAIN = "quantize the original model again; if this one is sound, check --reference"
+_AGAIN = f"{QUANTIZE_AGAIN}, or check that --reference is the model that it was made from"
 
 
 def non_finite(stage: str, dtype: str) -> Finding:
@@ -92,12 +94,27 @@ def _remedy(contents: Contents) -> str:
     return "use --kv-cache none or another --scheme, or --ignore the layers that lose most"
 
 
+def skill(metrics: Mapping[str, float], vocabulary: int) -> Skill:
+    """Blind guessing has a perplexity of `vocabulary`; its root is halfway there, in nats."""
+    perplexity = metrics.get("reference_perplexity", metrics["perplexity"])
+    if perplexity > vocabulary / 2:
+        return "chance"
+    return "poor" if perplexity > math.sqrt(vocabulary) else "good"
+
+
 def check_alone(metrics: Mapping[str, float], vocabulary: int) -> Iterator[Finding]:
-    """With no reference, the only yardstick is blind guessing, whose perplexity is `vocabulary`."""
-    perplexity = metrics["perplexity"]
-    message = f"perplexity is {perplexity:.4g}; guessing blindly would give {vocabulary}"
+    """With no reference. A sound model, however weak, is about as wrong as it expects to be."""
+    perplexity, expected = metrics["perplexity"], math.exp(metrics["entropy"])
+    message = (
+        f"perplexity is {perplexity:.4g}, where the model's own confidence implies {expected:.4g} "
+        f"and blind guessing gives {vocabulary}"
+    )
     fix = "pass --reference to find the layer at fault"
-    if perplexity > 2 * vocabulary:
+    if metrics["flat_share"]:
+        message = f"all logits are equal at {metrics['flat_share']:.0%} of the positions"
         yield Finding("output-collapse", "error", HEAD, message, fix)
-    elif perplexity > math.sqrt(vocabulary):
-        yield Finding("loss-large", "warning", "perplexity", message, fix)
+    elif skill(metrics, vocabulary) != "good":
+        if perplexity > min(2 * vocabulary, _OVERCONFIDENCE * expected):
+            yield Finding("output-collapse", "error", HEAD, message, fix)
+        else:
+            yield Finding("loss-large", "warning", "perplexity", message, fix)

@@ -2,13 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
+from typing import Literal
 
-from qconvert.findings import Finding
+from qconvert.findings import QUANTIZE_AGAIN, Finding
 
 REPLY_TOKENS = 40
 _ZERO_RUN = 4
 _LOOP_TOKENS = 24
 _LONGEST_LOOP = 6
+
+# How well the model predicts text: the reference if there is one, or else the checkpoint. At
+# chance, it picks token 0 as readily as any other. A poor one that also loops has collapsed.
+Skill = Literal["good", "poor", "chance"]
 
 _FAULTS = {
     "reply-token-zero": 'is a run of token 0 ("!!!!" in many vocabularies)',
@@ -33,9 +38,8 @@ def check_replies(
     replies: Sequence[Sequence[int]],
     reference_replies: Sequence[Sequence[int]] | None,
     first_damaged: str | None,
-    is_untrained: bool,
+    skill: Skill,
 ) -> Iterator[Finding]:
-    """An untrained model, such as a test's, picks token 0 as readily as any other."""
     faults = {
         prompt: code
         for index, (prompt, reply) in enumerate(zip(prompts, replies, strict=True))
@@ -49,13 +53,10 @@ def check_replies(
         message += "; the reference's is sound" if reference_replies else ""
         message += f"; the first layer that goes wrong is {first_damaged}" if first_damaged else ""
         if code == "reply-token-zero":
-            fails = is_widespread or not is_untrained
+            fails = is_widespread or skill != "chance"
         else:
-            fails = is_widespread and reference_replies is not None
+            fails = is_widespread and (reference_replies is not None or skill == "poor")
+        fix = f"{QUANTIZE_AGAIN}, with a finer --scheme if no layer is damaged"
         yield Finding(
-            code,
-            "error" if fails else "warning",
-            first_damaged or "generation",
-            message,
-            "quantize the original model again, with a finer --scheme if no layer is damaged",
+            code, "error" if fails else "warning", first_damaged or "generation", message, fix
         )

@@ -7,9 +7,8 @@ import numpy as np
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks.contents import Contents
 from qconvert.checks.numbers import READABLE_DTYPES, SCALE_SUFFIXES, read_floats
-from qconvert.findings import Finding, Severity
+from qconvert.findings import QUANTIZE_AGAIN, Finding, Severity
 
-_AGAIN = "quantize the original model again"
 _SINGLE_SCALES = ("_global_scale", ".input_scale", ".q_scale", ".k_scale", ".v_scale")
 _NVFP4_RANGE = 448 * 6
 # The largest value that a global scale stands for. No trained layer comes near either limit.
@@ -30,7 +29,7 @@ def _check_scale(checkpoint: Checkpoint, name: str, values: np.ndarray) -> Itera
         first = np.argwhere(bad)[0].tolist()
         count = f" (and {bad.sum() - 1} more)" if bad.sum() > 1 else ""
         message = f"{name}{first} is {values[tuple(first)]:g}{count}: {effect}"
-        return Finding(code, severity, name, message, _AGAIN)
+        return Finding(code, severity, name, message, QUANTIZE_AGAIN)
 
     if not np.isfinite(values).all():
         effect = 'the logits become NaN, and replies empty or "!!!!"'
@@ -92,5 +91,5 @@ def check_fused_scales(contents: Contents) -> Iterator[Finding]:
                 smallest,
                 f"{smallest} is {ratio:.4g} times smaller than the largest in {fused}; vLLM "
                 f"uses that one for all, which {effect}",
-                f"{_AGAIN}, with one global scale for each fused group",
+                f"{QUANTIZE_AGAIN}, with one global scale for each fused group",
             )

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from qconvert.calibration.tokens import has_tokenizer
 from qconvert.checkpoint.quantization_config import InvalidConfig, UnknownFormat
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks.contents import Contents, read_contents
@@ -44,4 +45,8 @@ def check_static(checkpoint: Checkpoint, kv_cache_dtype: str) -> StaticResult:
     if not has_error(findings):  # it needs every global scale to be there, and positive
         findings += check_fused_scales(contents)
     findings += check_kv_scales(contents, kv_cache_dtype)
+    if not has_tokenizer(checkpoint):
+        message = "there are no tokenizer files"
+        fix = "copy them from the original model, or serve with --tokenizer"
+        findings.append(Finding("file-missing", "warning", "tokenizer.json", message, fix))
     return StaticResult(contents, findings)

@@ -1,18 +1,21 @@
 """The quantization config against the stored tensors, both ways. vLLM checks neither."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 
 from qconvert.checks.contents import Contents
-from qconvert.findings import Finding
+from qconvert.findings import QUANTIZE_AGAIN, Finding
 from qconvert.formats.schemes import FLOAT_DTYPES, Scheme, TensorSpec
 from qconvert.layout.completeness import wrong_shape
+from qconvert.layout.model import split_layer_name
 
-_AGAIN = "quantize the original model again"
 _QUANTIZED_SUFFIXES = (
     *("weight_packed", "weight_scale", "weight_scale_inv", "weight_scale_2", "weight_global_scale"),
     *("weight_zero_point", "weight_shape", "weight_g_idx"),
     *("input_scale", "input_global_scale", "input_zero_point"),
 )
+# What vLLM takes as a KV scale, or passes over.
+_SKIPPED = re.compile(r"\.([qkv]|kv|prob)_(scale|zero_point)$|\.bias$|rotary_emb\.")
 
 
 def check_tensors(contents: Contents) -> Iterator[Finding]:
@@ -54,7 +57,7 @@ def _check_quantized(
             f"{module}.weight",
             f"the config says {scheme.name}, but {module}.weight is {stored['weight'].dtype}; "
             "a server fails on it, or casts it and answers with garbage",
-            f'add "{module}" to `ignore` in quantization_config and drop its scales, or {_AGAIN}',
+            f'add "{module}" to `ignore` and drop its scales, or {QUANTIZE_AGAIN}',
         )
         return
     packed = stored.get("weight_packed")
@@ -67,7 +70,11 @@ def _check_quantized(
             name = f"{module}.{suffix}"
             message = f"{scheme.name} has no place for {name}, so a server refuses it"
             yield Finding(
-                "tensor-unexpected", "error", name, message, f"correct the config, or {_AGAIN}"
+                "tensor-unexpected",
+                "error",
+                name,
+                message,
+                f"correct the config, or {QUANTIZE_AGAIN}",
             )
 
 
@@ -76,12 +83,16 @@ def _compare(
 ) -> Iterator[Finding]:
     if found is None and name.endswith("_scale"):
         message = f"{name} is missing; vLLM starts without a word and uses uninitialised memory"
-        yield Finding("scale-missing", "error", name, message, _AGAIN)
+        yield Finding("scale-missing", "error", name, message, QUANTIZE_AGAIN)
     elif found is None:
-        yield Finding("tensor-missing", "error", name, f"{scheme.name} needs {name}", _AGAIN)
+        yield Finding(
+            "tensor-missing", "error", name, f"{scheme.name} needs {name}", QUANTIZE_AGAIN
+        )
     elif found.dtype not in (FLOAT_DTYPES if expected.dtype == "F32" else (expected.dtype,)):
         message = f"{name} is {found.dtype}, where {scheme.name} stores {expected.dtype}"
-        yield Finding("tensor-dtype", "error", name, message, f"correct the config, or {_AGAIN}")
+        yield Finding(
+            "tensor-dtype", "error", name, message, f"correct the config, or {QUANTIZE_AGAIN}"
+        )
     elif (found.shape or (1,)) != expected.shape:
         yield wrong_shape(name, found.shape, expected.shape)
 
@@ -96,5 +107,21 @@ def _check_fused_schemes(contents: Contents) -> Iterator[Finding]:
                 "error",
                 name,
                 f"vLLM joins these into one matrix with one scheme, but {parts}",
-                f"{_AGAIN}, treating all of them alike",
+                f"{QUANTIZE_AGAIN}, treating all of them alike",
             )
+
+
+def check_unplaced(names: Iterable[str], contents: Contents) -> Iterator[Finding]:
+    """Of the tensors that the unquantized model lacks, those that vLLM has no place for either."""
+    for name in names:
+        layer, _ = split_layer_name(name) or (None, "")
+        is_mtp = name.startswith(("mtp.", "model.mtp")) or (layer or 0) >= contents.layout.layers
+        if is_mtp or name.rpartition(".")[2] in _QUANTIZED_SUFFIXES or _SKIPPED.search(name):
+            continue
+        yield Finding(
+            "tensor-unexpected",
+            "warning" if layer is None else "error",  # some families skip whole prefixes
+            name,
+            f"the model has no place for {name}, and vLLM refuses tensors that it cannot place",
+            "remove it, or correct config.json if the model should use it",
+        )

@@ -3,6 +3,7 @@
 It takes only the schemes and shapes from the checkpoint. All its numbers are the reference's.
 """
 
+import torch
 from torch.nn.functional import pad
 
 from qconvert.calibration.ranges import Ranges
@@ -21,7 +22,11 @@ from qconvert.runtime.weights import (
 
 
 def yardstick_weights(
-    reference: Checkpoint, contents: Contents, serving: Serving, ranges: Ranges
+    reference: Checkpoint,
+    contents: Contents,
+    serving: Serving,
+    ranges: Ranges,
+    device: torch.device,
 ) -> Weights:
     """`ranges` observes the reference, which must run each block before the yardstick does."""
 
@@ -29,7 +34,7 @@ def yardstick_weights(
         scheme = contents.schemes.get(module)
         if scheme is None:
             return None
-        weight = read_finite(reference, f"{module}.weight")
+        weight = read_finite(reference, f"{module}.weight").to(device)
         # With the checkpoint's padding, so that groups and ranks cut it in the same places.
         weight = pad(weight, (0, max(0, contents.layout.linears[module].columns - weight.shape[1])))
         input_scale = ranges.input_global_scale(module) if scheme.has_input_scale else None

@@ -12,7 +12,7 @@ from qconvert.cli.output import print_json
 from qconvert.cli.quantize import quantize
 from qconvert.cli.run import run
 from qconvert.cli.verify import verify
-from qconvert.errors import explain
+from qconvert.errors import QconvertError, explain
 from qconvert.progress import say
 from qconvert.reports.report import REPORT_FORMAT
 from qconvert.reports.text import printable
@@ -43,6 +43,10 @@ def _options(
 def main() -> None:
     try:
         app(prog_name="qconvert")
+    except SystemExit as stop:
+        if stop.code == COULD_NOT_RUN:  # typer has said what is wrong
+            _print_json_error(QconvertError("the command line is not valid", "see stderr"))
+        raise
     except Exception as error:  # uncaught, it would exit with 1: "the checkpoint failed"
         _stop(error)
 
@@ -52,7 +56,11 @@ def _stop(error: Exception) -> NoReturn:
         traceback.print_exception(error)
     problem = explain(error)
     say(printable(f"error: {problem.message}\n hint: {problem.hint}"))
+    _print_json_error(problem)
+    sys.exit(COULD_NOT_RUN)
+
+
+def _print_json_error(problem: QconvertError) -> None:
     if "--json" in sys.argv[1:]:
         details = {"message": problem.message, "hint": problem.hint}
         print_json({"format": REPORT_FORMAT, "error": details})
-    sys.exit(COULD_NOT_RUN)

@@ -11,7 +11,8 @@ from qconvert.formats.minifloat import widen_e4m3
 from qconvert.formats.schemes import FP8_BLOCK, NVFP4_GROUP, Storage
 
 # Encoding a piece that stays in the CPU's cache is several times faster than a whole matrix.
-_PIECE_ELEMENTS = 1 << 18
+_CPU_PIECE_ELEMENTS = 1 << 18
+_GPU_PIECE_ELEMENTS = 1 << 25
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,9 @@ def encode(
     """Round a finite weight to nearest. NVFP4's global scale defaults to the weight's own."""
     if storage == "nvfp4" and global_scale is None:
         global_scale = nvfp4.global_scale(largest_magnitude(weight))
-    step = max(1, _PIECE_ELEMENTS // weight.shape[1])
+    step = max(
+        1, (_CPU_PIECE_ELEMENTS if weight.is_cpu else _GPU_PIECE_ELEMENTS) // weight.shape[1]
+    )
     if storage == "fp8-block":
         step += -step % FP8_BLOCK
 

@@ -29,6 +29,9 @@ def check_complete(
     for module in needed:
         if module not in layout.other_matrices:
             yield missing_tensor(f"{module}.weight", "the model cannot run without it")
+    embeddings, vocabulary = specs.get(f"{EMBEDDINGS}.weight"), config.get("vocab_size")
+    if embeddings and vocabulary and embeddings.shape != (vocabulary, layout.hidden):
+        yield wrong_shape(f"{EMBEDDINGS}.weight", embeddings.shape, (vocabulary, layout.hidden))
     norms = [name for name in specs if name.endswith("norm.weight")]
     if norms and all(map(split_layer_name, norms)):
         yield missing_tensor("model.norm.weight", "the layers have norms, but no final one follows")

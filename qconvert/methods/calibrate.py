@@ -11,10 +11,10 @@ from qconvert.checkpoint.tensors import read_finite
 from qconvert.errors import QconvertError
 from qconvert.layout.model import EMBEDDINGS
 from qconvert.planning.plan import Plan
-from qconvert.runtime.dtypes import serving_dtype
 from qconvert.runtime.model import Machine, Model
 from qconvert.runtime.passes import final_states
 from qconvert.runtime.weights import Weights
+from qconvert.targets.dtypes import serving_dtype
 
 
 def measure_ranges(plan: Plan, samples: Sequence[list[int]], machine: Machine) -> Ranges:
@@ -24,7 +24,7 @@ def measure_ranges(plan: Plan, samples: Sequence[list[int]], machine: Machine) -
     model = Model(Weights(plan.source), dtype, machine, ranges)
     for fault in model.faults:
         raise QconvertError(f"{plan.source.name}: {fault.message}", "download the model again")
-    label = f"Calibrating on {sum(map(len, samples)):,} tokens"
+    label = f"Calibrating on {len(samples)} samples, {sum(map(len, samples)):,} tokens"
     deque(final_states(model, samples, label), maxlen=0)
 
     for module, point in _points_needed(plan):

@@ -15,7 +15,7 @@ from qconvert.planning.plan import Plan
 NamedTensors = Iterator[tuple[str, Tensor]]
 
 
-def quantized_tensors(plan: Plan, ranges: Ranges) -> NamedTensors:
+def quantized_tensors(plan: Plan, ranges: Ranges, device: torch.device) -> NamedTensors:
     """Every tensor of `plan.outputs`, once. `ranges` may be empty if the plan needs none."""
     groups = plan.layout.fused_groups()
     group_led_by = {group[0].name: [x.name for x in group] for group in groups.values()}
@@ -25,15 +25,17 @@ def quantized_tensors(plan: Plan, ranges: Ranges) -> NamedTensors:
             if name not in plan.kv_scales:
                 yield name, read_padded(plan, name)
         elif module in group_led_by:
-            yield from _encode_group(plan, group_led_by[module], ranges)
+            yield from _encode_group(plan, group_led_by[module], ranges, device)
     for name, (attention, kind) in plan.kv_scales.items():
         yield name, ranges.kv_scale(attention, kind)
 
 
-def _encode_group(plan: Plan, modules: Sequence[str], ranges: Ranges) -> NamedTensors:
+def _encode_group(
+    plan: Plan, modules: Sequence[str], ranges: Ranges, device: torch.device
+) -> NamedTensors:
     """A server keeps one global scale for a fused matrix, so its parts must share theirs."""
     scheme = plan.schemes[modules[0]]
-    weights = [read_padded(plan, f"{module}.weight") for module in modules]
+    weights = [read_padded(plan, f"{module}.weight").to(device) for module in modules]
     is_nvfp4 = scheme.storage == "nvfp4"
     global_scale = nvfp4.global_scale(max(map(largest_magnitude, weights))) if is_nvfp4 else None
     input_scale = ranges.input_global_scale(*modules) if scheme.has_input_scale else None

@@ -22,6 +22,7 @@ from qconvert.layout.model import (
 from qconvert.planning.padding import Padding, plan_padding
 from qconvert.planning.selection import resolve_ignore
 from qconvert.planning.servability import Deployment, check_servable
+from qconvert.targets.dtypes import check_dtype
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,7 @@ def make_plan(
     )
     cached = layout.attention_modules if deployment.fp8_kv else []
     kv_scales = {scale_name(module, kind): (module, kind) for module in cached for kind in KINDS}
+    dtype_faults = check_dtype(source.config, deployment.target, "auto", is_quantized=True)
     return Plan(
         source=source,
         layout=layout,
@@ -87,7 +89,7 @@ def make_plan(
         kv_scales=kv_scales,
         config=config,
         outputs=_outputs(source.specs, schemes, padding, kv_scales),
-        findings=merge(check_servable(padded, schemes, deployment)),
+        findings=merge([*check_servable(padded, schemes, deployment), *dtype_faults]),
     )
 
 

@@ -19,6 +19,7 @@ class Deployment:
     target: Target
     tp: int
     fp8_kv: bool
+    per_head_kv: bool = False
 
 
 def check_servable(
@@ -30,6 +31,10 @@ def check_servable(
         yield from _check_kernel(scheme, target)
     if deployment.fp8_kv:
         yield from _check_kv_cache(target)
+    if deployment.per_head_kv and not target.per_head_kv:
+        message = f"KV scales for each head need FlashAttention 3, which {target.name} lacks"
+        fix = "quantize again with --kv-cache fp8, which writes one scale for each layer"
+        yield Finding("kv-cache-unsupported", "error", target.name, message, fix)
     split_faults = list(check_split(layout, schemes, tp))
     yield from split_faults or _check_shapes(layout, schemes, target, tp)
 

@@ -25,7 +25,8 @@ from qconvert.runtime.walk import pause
 from qconvert.runtime.weights import Weights
 
 # Paused samples hold their activations. Past either limit they go through in several waves.
-_WAVE_BYTES = 1 << 30
+_CPU_WAVE_BYTES = 1 << 30
+_WAVE_SHARE_OF_GPU = 0.25
 _WAVE_SAMPLES = 256
 _TENSORS_PER_PAUSED_SAMPLE = 3
 
@@ -38,7 +39,10 @@ class Machine:
 
 
 class Model:
-    """Use it only if `faults` is empty: they are the tensors that are missing or misshapen."""
+    """Use it only if `faults` is empty: they are the tensors that are missing or misshapen.
+
+    `unplaced` are the stored tensors that the unquantized model has no place for.
+    """
 
     def __init__(
         self,
@@ -53,6 +57,8 @@ class Model:
         self.network = build_skeleton(self.checkpoint, dtype, machine.trust_remote_code)
         self._weights = weights
         self._on_disk = disk_names(self.network, self.checkpoint.specs)
+        built = self.network.state_dict()
+        self.unplaced = [disk for name, disk in self._on_disk.items() if name not in built]
         self.faults = list(self._compare_with_files())
         if self.faults:
             return
@@ -78,14 +84,19 @@ class Model:
 
     def waves(self, samples: Sequence[list[int]]) -> list[list[list[int]]]:
         """`samples` in order, in groups that can be paused together."""
-        per_token = (
-            self.network.config.hidden_size * self.dtype.itemsize * _TENSORS_PER_PAUSED_SAMPLE
-        )
+        config = self.network.config
+        per_token = config.hidden_size * self.dtype.itemsize * _TENSORS_PER_PAUSED_SAMPLE
+        # A square mask is built for eager attention, and for samples longer than a window.
+        window = getattr(config, "sliding_window", None) if self.network._supports_sdpa else 1
+        room = _CPU_WAVE_BYTES
+        if self.device.type != "cpu":
+            room = int(torch.cuda.mem_get_info(self.device)[0] * _WAVE_SHARE_OF_GPU)
         waves: list[list[list[int]]] = []
         held = 0
         for sample in samples:
-            size = len(sample) * (per_token + len(sample))  # a sliding window's mask is square
-            if not waves or held + size > _WAVE_BYTES or len(waves[-1]) == _WAVE_SAMPLES:
+            mask = len(sample) * self.dtype.itemsize if window and len(sample) >= window else 0
+            size = len(sample) * (per_token + mask)
+            if not waves or held + size > room or len(waves[-1]) == _WAVE_SAMPLES:
                 waves.append([])
                 held = 0
             waves[-1].append(sample)

@@ -14,6 +14,10 @@ def build_skeleton(checkpoint: Checkpoint, dtype: torch.dtype, trust_remote_code
     folder = checkpoint.fetch_side_files()
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        # Left over from training, these would change what the forward pass returns.
+        config.update(
+            {"output_hidden_states": False, "output_attentions": False, "return_dict": True}
+        )
         # On the meta device proper, RoPE's frequencies would have no values.
         with init_empty_weights(include_buffers=False):
             network = AutoModelForCausalLM.from_config(

@@ -17,6 +17,7 @@ class Target:
     cards: tuple[str, ...]
     fp8_kv: KvSupport = "yes"
     fp8_queries: bool = False
+    per_head_kv: bool = False
     has_bf16: bool = True
 
 
@@ -41,9 +42,9 @@ _ALL = (
         ),
     ),
     Target("sm89", ("L4", "L20", "L40", "L40S", "RTX 6000 Ada", *_rtx(4060, 4070, 4080, 4090))),
-    Target("sm90", ("H100", "H200", "H800", "H20", "GH200"), fp8_queries=True),
-    Target("sm100", ("B200", "GB200", "B100"), fp8_queries=True),
-    Target("sm103", ("B300", "GB300"), fp8_queries=True),
+    Target("sm90", ("H100", "H200", "H800", "H20", "GH200"), fp8_queries=True, per_head_kv=True),
+    Target("sm100", ("B200", "GB200", "B100"), fp8_queries=True, per_head_kv=True),
+    Target("sm103", ("B300", "GB300"), fp8_queries=True, per_head_kv=True),
     Target("sm120", ("RTX PRO 6000", "RTX PRO 5000", *_rtx(5090, 5080, 5070, 5060))),
     Target("sm121", ("DGX Spark", "GB10")),
     Target("gfx90a", ("MI210", "MI250", "MI250X"), fp8_kv="unconfirmed"),

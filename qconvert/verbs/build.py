@@ -1,7 +1,10 @@
 """The half of `quantize` that does the arithmetic: carries a plan out."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+
+import torch
 
 from qconvert.calibration.ranges import Ranges
 from qconvert.calibration.rows import Row
@@ -26,14 +29,16 @@ def build(
     overwrite: bool,
     trust_remote_code: bool,
 ) -> None:
+    devices = parse_devices(device)
     try:
         with staged(output, overwrite, plan.output_bytes) as folder:
             ranges = Ranges()
             if plan.needs_calibration:
-                ranges = _calibrate(plan, rows, record.options, device, trust_remote_code)
+                ranges, used = _calibrate(plan, rows, record.options, devices, trust_remote_code)
+                record = replace(record, options=replace(record.options, samples=used))
             writer = ShardWriter(folder, plan.outputs)
             with progress("Quantizing", plan.output_bytes) as advance:
-                for name, tensor in quantized_tensors(plan, ranges):
+                for name, tensor in quantized_tensors(plan, ranges, devices[0]):
                     writer.put(name, tensor)
                     advance(tensor.nbytes)
             writer.finish()
@@ -49,8 +54,13 @@ def build(
 
 
 def _calibrate(
-    plan: Plan, rows: Sequence[Row], options: Options, device: str, trust_remote_code: bool
-) -> Ranges:
+    plan: Plan,
+    rows: Sequence[Row],
+    options: Options,
+    devices: Sequence[torch.device],
+    trust_remote_code: bool,
+) -> tuple[Ranges, int]:
+    """The ranges, and the number of samples that there were."""
     # Only a calibrated plan pays for importing transformers.
     from qconvert.methods.calibrate import measure_ranges
     from qconvert.runtime.model import Machine
@@ -58,5 +68,5 @@ def _calibrate(
     assert options.samples and options.seq_len
     tokenizer = load_tokenizer(plan.source, trust_remote_code)
     samples = tokenize(rows, tokenizer, plan.source, options.samples, options.seq_len)
-    machine = Machine(tuple(parse_devices(device)), trust_remote_code=trust_remote_code)
-    return measure_ranges(plan, samples, machine)
+    machine = Machine(tuple(devices), trust_remote_code=trust_remote_code)
+    return measure_ranges(plan, samples, machine), len(samples)

@@ -10,6 +10,7 @@ from qconvert.calibration.tokens import has_tokenizer, load_tokenizer, tokenize
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks.contents import Contents
 from qconvert.checks.execution import choose_kernels, describe
+from qconvert.checks.fidelity import COPY_TOKENIZER, check_tokenizer
 from qconvert.checks.forward import Trial, run_checks
 from qconvert.errors import QconvertError
 from qconvert.findings import Finding
@@ -40,11 +41,14 @@ def run_trial(
     if not has_tokenizer(checkpoint):
         if reference and has_tokenizer(reference):
             message = "the checkpoint has no tokenizer, so a server cannot start"
-            fix = "copy the reference's tokenizer files into it"
-            report.findings.append(Finding("file-missing", "error", "tokenizer.json", message, fix))
+            lost = Finding("file-missing", "error", "tokenizer.json", message, COPY_TOKENIZER)
+            report.findings.append(lost)
         report.skipped.append("the forward pass: there is no tokenizer")
         return False
     tokenizer = load_tokenizer(checkpoint, request.trust_remote_code)
+    if reference and has_tokenizer(reference):
+        original = load_tokenizer(reference, request.trust_remote_code)
+        report.findings += check_tokenizer(tokenizer, original, request.rows)
     samples = tokenize(request.rows, tokenizer, checkpoint, request.samples, request.seq_len)
 
     serving = Serving(request.target, report.tp, CACHE_TYPES.get(report.kv_cache_dtype))

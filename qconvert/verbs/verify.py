@@ -12,7 +12,7 @@ from qconvert.findings import Finding, has_error
 from qconvert.planning.servability import Deployment, check_servable, check_split, describe_support
 from qconvert.reports.report import Report, conclude
 from qconvert.reports.serve import serve_command
-from qconvert.runtime.dtypes import serving_dtype
+from qconvert.targets.dtypes import check_dtype, serving_dtype
 from qconvert.targets.gpus import TARGETS, Target
 from qconvert.verbs import options
 from qconvert.verbs.reference import NoReference, check_same_model, find_reference
@@ -49,7 +49,7 @@ def verify(
     if no_reference:
         options.exclude("--no-reference", {"--max-kl": max_kl, "--reference": reference})
 
-    opened = open_checkpoint(checkpoint)
+    opened = open_checkpoint(checkpoint, as_served=True)
     record = read_record(opened.location)
     target = target or (record.options.target if record else None)
     gpu = options.resolve_target(target, device) if target else None
@@ -76,7 +76,8 @@ def verify(
     if contents is None:
         report.skipped.append("all but the scan of stored values: the checkpoint is not understood")
         return conclude(report, complete=False, strict=strict)
-    flags = {"--dtype": dtype, "--kv-cache-dtype": kv_cache_dtype}
+    # float32 is for measuring: no quantized GPU kernel takes it.
+    flags = {"--dtype": "auto" if dtype == "float32" else dtype, "--kv-cache-dtype": kv_cache_dtype}
     report.serve_command = serve_command(
         opened.location, contents.schemes.values(), gpu, report.tp, flags, trust_remote_code
     )
@@ -111,12 +112,13 @@ def _check_files(
     report.dtype = serving_dtype(checkpoint.config, target) if dtype == "auto" else dtype
     resolved = {"auto": "fp8_e4m3" if contents.kv_strategy else report.dtype, "fp8": "fp8_e4m3"}
     report.kv_cache_dtype = resolved.get(kv_cache_dtype, kv_cache_dtype)
-    fp8_kv = report.kv_cache_dtype.startswith("fp8")
+    report.findings += check_dtype(checkpoint.config, target, dtype, bool(contents.schemes))
+    cache = report.kv_cache_dtype.startswith("fp8"), contents.kv_strategy == "attn_head"
     if target:
-        deployment = Deployment(target, report.tp, fp8_kv)
+        deployment = Deployment(target, report.tp, *cache)
         report.findings += check_servable(contents.layout, contents.schemes, deployment)
         return contents
-    deployments = {name: Deployment(gpu, report.tp, fp8_kv) for name, gpu in TARGETS.items()}
+    deployments = {name: Deployment(gpu, report.tp, *cache) for name, gpu in TARGETS.items()}
     report.targets = {
         name: describe_support(contents.layout, contents.schemes, deployment)
         for name, deployment in deployments.items()
