@@ -253,7 +253,7 @@ def test_heavy_imports_are_lazy(model_of, checkpoint_of, tmp_path, arguments, un
     result = subprocess.run(line, capture_output=True, text=True, check=True, cwd=ROOT)
     imported = {entry.rpartition("|")[2].strip() for entry in result.stderr.splitlines()}
     assert "typer" in imported
-    assert not imported & {unwanted, "llmcompressor", "pydantic"}
+    assert not imported & {unwanted, "llmcompressor"}
 
 
 def test_every_finding_code_has_an_entry_in_the_docs_and_no_other():

@@ -59,13 +59,18 @@ def test_transformers_predicts_as_we_do(jobs, scheme):
     assert kl(original, theirs) == pytest.approx(kl(original, ours), rel=0.5)
 
 
-def test_one_wrong_scale_in_thirty_layers_is_found(jobs, tmp_path):
-    name = "model.layers.17.mlp.down_proj.weight_scale"
-    bad = tiny.altered(Path(jobs["int8"].output), tmp_path / "bad", lambda t: t[name].mul_(1.2))
+@pytest.mark.parametrize(
+    ("scheme", "scale", "factor"),
+    [("fp8-dynamic", "weight_scale", 1.2), ("nvfp4", "weight_global_scale", 2)],
+)
+def test_one_wrong_scale_in_thirty_layers_is_found(jobs, tmp_path, scheme, scale, factor):
+    name = f"model.layers.14.mlp.down_proj.{scale}"
+    bad = tiny.altered(Path(jobs[scheme].output), tmp_path / "bad", lambda t: t[name].mul_(factor))
     report = qconvert.verify(bad, **SHORT)
     finding = tiny.by_code(report)["layer-damaged"]
-    assert (report.verdict, finding.where, finding.count) == ("fail", "model.layers.17", 1)
-    assert report.metrics["kl_mean"] < 0.1  # which no limit on the mean would have caught
+    assert (report.verdict, finding.where, finding.count) == ("fail", "model.layers.14", 1)
+    # No limit on the mean would have caught it.
+    assert report.metrics["kl_mean"] < 1.5 * jobs[scheme].report.metrics["kl_mean"]
 
 
 def test_collapse_names_the_first_layer_and_fails_without_a_reference_too(jobs, tmp_path):

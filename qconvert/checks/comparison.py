@@ -8,9 +8,10 @@ from itertools import accumulate, repeat
 import torch
 from torch import Tensor
 
+from qconvert.checks.blame import StageError, blame_block, blame_head
 from qconvert.checks.divergence import Divergence
 from qconvert.errors import QconvertError
-from qconvert.layout.model import EMBEDDINGS, HEAD
+from qconvert.layout.model import HEAD
 from qconvert.progress import Advance, progress
 from qconvert.runtime.block import Block, hidden_of
 from qconvert.runtime.model import Model
@@ -19,15 +20,6 @@ from qconvert.runtime.walk import Call, walk
 
 _BLAME_TOKENS = 512  # the first samples, up to this many tokens, also measure each block alone
 _POSITIONS_AT_ONCE = 128  # logits are the largest tensors of a pass
-
-
-@dataclass(frozen=True)
-class StageError:
-    """The relative error of one stage when it is fed the reference's input, and the yardstick's."""
-
-    name: str
-    error: float
-    yardstick: float = 0.0
 
 
 @dataclass
@@ -78,13 +70,16 @@ def _compare_wave(
             if reference:
                 _run_reference(reference.model.blocks[calls[0].block], reference_calls)
             if reference and blamed:
-                result.stages += _blame(block, reference, calls[:blamed], reference_calls[:blamed])
+                yardstick = reference.yardstick.blocks[calls[0].block]
+                result.stages += blame_block(
+                    block, yardstick, calls[:blamed], reference_calls[:blamed]
+                )
             block.unload()
             advance(len(calls))
         expected: Sequence[Tensor | None] = theirs.finish() if reference else [None] * len(wave)
         if reference and blamed:
             last_output = reference_calls[0].output
-            result.stages.append(_blame_head(subject, reference.model, wave[0], last_output))
+            result.stages.append(blame_head(subject, reference.model, wave[0], last_output))
         for sample, final, reference_final in zip(wave, ours.finish(), expected, strict=True):
             if not _score(subject, reference, sample, final, reference_final, result.divergence):
                 result.non_finite = HEAD
@@ -104,50 +99,6 @@ def _run_reference(block: Block, calls: Sequence[Call]) -> None:
             f"the reference itself gives NaN or infinity in {block.name}",
             "use a sound reference; if it overflows in float16, pass --dtype float32",
         )
-
-
-def _relative_error(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
-    """The mean over tokens, so that a few with huge activations cannot hide the rest."""
-    ours, theirs = (
-        torch.cat([x.flatten(0, -2) for x in side]).double() for side in (found, expected)
-    )
-    errors = (ours - theirs).norm(dim=1) / theirs.norm(dim=1).clamp(min=1e-30)
-    return errors.mean().nan_to_num(nan=torch.finfo(errors.dtype).max).item()
-
-
-def _blame(
-    block: Block, reference: Reference, calls: Sequence[Call], reference_calls: Sequence[Call]
-) -> list[StageError]:
-    index = calls[0].block
-    inputs = [call.hidden for call in reference_calls]
-    expected = [hidden_of(call.output) for call in reference_calls]
-
-    def error_of(candidate: Block, contexts: Sequence[Call]) -> float:
-        pairs = zip(contexts, inputs, strict=True)
-        outputs = [candidate.run(call, x.to(calls[0].hidden.dtype)) for call, x in pairs]
-        candidate.unload()
-        return _relative_error([hidden_of(output) for output in outputs], expected)
-
-    # The yardstick gets the reference's positions and masks, in case the checkpoint's are wrong.
-    retyped = [call.cast(calls[0].hidden.dtype) for call in reference_calls]
-    yardstick = reference.yardstick.blocks[index]
-    stage = StageError(block.name, error_of(block, calls), error_of(yardstick, retyped))
-    if index > 0:
-        return [stage]
-    return [StageError(EMBEDDINGS, _relative_error([c.hidden for c in calls], inputs)), stage]
-
-
-def _blame_head(subject: Model, reference: Model, sample: list[int], output: Tensor) -> StageError:
-    """The final norm and the head alone: every block is skipped, and gives the reference's last."""
-
-    def logits(model: Model) -> Tensor:
-        with walk([model.job(sample)]) as passes:
-            for (call,) in passes:
-                is_bare = isinstance(output, Tensor)
-                call.output = output.to(model.dtype) if is_bare else (output[0].to(model.dtype),)
-        return model.logits(passes.finish()[0][-_POSITIONS_AT_ONCE:])
-
-    return StageError(HEAD, _relative_error([logits(subject)], [logits(reference)]))
 
 
 def _score(

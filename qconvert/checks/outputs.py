@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from qconvert.checks.comparison import StageError
+from qconvert.checks.blame import StageError
 from qconvert.checks.contents import Contents
 from qconvert.checks.replies import Skill
 from qconvert.findings import QUANTIZE_AGAIN, Finding
@@ -11,6 +11,7 @@ from qconvert.layout.model import EMBEDDINGS, HEAD
 
 # docs/verify.md gives the measurements behind these limits.
 _DAMAGE_RATIO = 2.0  # times the yardstick's error
+_DAMAGE_GAIN = 0.08
 _BLOCK_NOISE = 2.0**-8  # one step of bf16
 _END_NOISE = 2.0**-6  # the embeddings and the head, which have no yardstick
 _QUANTIZED_HEAD_NOISE = 0.25
@@ -57,17 +58,19 @@ def check_stages(stages: Sequence[StageError], contents: Contents) -> Iterator[F
     head_noise = _QUANTIZED_HEAD_NOISE if HEAD in contents.schemes else _END_NOISE
     for stage in stages:
         noise = {EMBEDDINGS: _END_NOISE, HEAD: head_noise}.get(stage.name, _BLOCK_NOISE)
-        if stage.error <= _DAMAGE_RATIO * stage.yardstick + noise:
-            continue
         part = f"{HEAD} with the final norm" if stage.name == HEAD else stage.name
-        yield Finding(
-            "layer-damaged",
-            "error",
-            stage.name,
-            f"given the reference's input, {part} is {100 * stage.error:.3g}% off, where "
-            f"nearest rounding is {100 * stage.yardstick:.3g}% off",
-            _AGAIN,
-        )
+        if stage.error > _DAMAGE_RATIO * stage.yardstick + noise:
+            fault = (
+                f"is {100 * stage.error:.3g}% off, where nearest rounding is "
+                f"{100 * stage.yardstick:.3g}% off"
+            )
+        elif abs(stage.gain) > _DAMAGE_GAIN and stage.error > stage.yardstick + noise:
+            size = f"{abs(stage.gain):.0%} too {'strong' if stage.gain > 0 else 'weak'}"
+            fault = f"gives an output that is {size}, as a wrong scale would make it"
+        else:
+            continue
+        message = f"given the reference's input, {part} {fault}"
+        yield Finding("layer-damaged", "error", stage.name, message, _AGAIN)
 
 
 def check_loss(

@@ -119,13 +119,13 @@ def read_layout(config: Mapping[str, Any], specs: Mapping[str, TensorSpec]) -> L
 def _refuse_other_kinds(config: Mapping[str, Any], specs: Mapping[str, TensorSpec]) -> None:
     if "vision_config" in config or "audio_config" in config:
         raise UnsupportedLayout("it is a multimodal model")
-    classes = config.get("architectures")
-    if classes and "ForCausalLM" not in str(classes):
-        raise UnsupportedLayout(f"its architectures are {classes}, not a causal language model")
     if any(".experts." in name for name in specs):
         raise UnsupportedLayout("it is a mixture-of-experts model")
     if not any(name.startswith(f"{LAYERS}.") for name in specs):
         raise UnsupportedLayout(f"it has no tensors under {LAYERS}, as Llama-like decoders do")
+    classes = config.get("architectures")
+    if classes and "ForCausalLM" not in str(classes):
+        raise UnsupportedLayout(f"its architectures are {classes}, not a causal language model")
 
 
 def _count(config: Mapping[str, Any], key: str) -> int:

@@ -41,6 +41,7 @@ def build(
                 for name, tensor in quantized_tensors(plan, ranges, devices[0]):
                     writer.put(name, tensor)
                     advance(tensor.nbytes)
+                    del tensor  # or the head would be read while the embeddings are still held
             writer.finish()
             copy_side_files(plan.source, folder)
             write_record(folder, record)
