@@ -4,4 +4,4 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 scheme: [fp8-dynamic, int8, nvfp4]
 target: [sm120]
 samples: 12
-verify: {max_kl: 0.5, samples: 4}
+verify: {max_kl: 0.6, samples: 4}

@@ -35,7 +35,8 @@ def generate(
     mask = torch.tensor(
         [[0] * (width - len(p)) + [1] * len(p) for p in prompts], device=model.device
     )
-    settings = GenerationConfig(
+    # In place of the model's own, which would fill in whatever these leave unset.
+    model.network.generation_config = GenerationConfig(
         max_new_tokens=length,
         do_sample=False,
         use_cache=True,
@@ -51,9 +52,7 @@ def generate(
         return logits
 
     def job() -> Tensor:
-        return model.network.generate(
-            ids, attention_mask=mask, generation_config=settings, logits_processor=[watch_logits]
-        )
+        return model.network.generate(ids, attention_mask=mask, logits_processor=[watch_logits])
 
     resident = _blocks_that_fit(model.blocks)
     with progress(label, length * len(model.blocks)) as advance, walk([job]) as passes:
