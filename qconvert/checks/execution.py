@@ -9,7 +9,7 @@ from qconvert.checks.contents import Contents
 from qconvert.findings import Finding
 from qconvert.formats.schemes import Gemm
 from qconvert.kernels import plain
-from qconvert.kernels.devices import device_name, device_target, machine_versions
+from qconvert.kernels.devices import device_target
 from qconvert.kernels.interface import LinearKernel
 from qconvert.layout.ranks import rank_matrix
 from qconvert.runtime.weights import Serving
@@ -61,17 +61,6 @@ def choose_kernels(
     return Kernels(
         plain.linear, False, f"{emulation}, since our kernels did not pass the self-test", findings
     )
-
-
-def describe(devices: Sequence[torch.device], kernels: Kernels) -> dict[str, object]:
-    """The report's `execution`."""
-    return {
-        "device": ",".join(map(str, devices)),
-        "native": kernels.native,
-        "kernels": kernels.description,
-        "device_name": device_name(devices[0]),
-        "versions": machine_versions(devices[0]),
-    }
 
 
 def _as_run(gemm: Gemm, dtype: torch.dtype, target: Target) -> str:

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from qconvert.checks.contents import Contents
 from qconvert.checks.numbers import read_floats
-from qconvert.findings import Finding
+from qconvert.findings import QUANTIZE_AGAIN, Finding
 from qconvert.formats.schemes import FLOAT_DTYPES
 from qconvert.layout.kv_scales import KINDS, find_scale, scale_name
 
-_CALIBRATE = "quantize the original model again with --kv-cache fp8"
+_CALIBRATE = f"{QUANTIZE_AGAIN} with --kv-cache fp8"
 
 
 def check_kv_scales(contents: Contents, kv_cache_dtype: str) -> Iterator[Finding]:

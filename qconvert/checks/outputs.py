@@ -33,7 +33,7 @@ def non_finite(stage: str, dtype: str) -> Finding:
         f'NaN or infinity first appears in {stage}, in {dtype}; replies will be empty or "!!!!"',
         "serve with --dtype bfloat16, on a GPU that has it"
         if dtype == "float16"
-        else "look at that layer's scales, or quantize the original model again",
+        else f"look at that layer's scales, or {QUANTIZE_AGAIN}",
     )
 
 

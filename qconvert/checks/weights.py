@@ -6,7 +6,7 @@ import numpy as np
 
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks.numbers import SCALE_SUFFIXES
-from qconvert.findings import Finding
+from qconvert.findings import QUANTIZE_AGAIN, Finding
 from qconvert.progress import progress
 
 _PIECE_BYTES = 1 << 22
@@ -38,6 +38,6 @@ def check_weights(checkpoint: Checkpoint) -> Iterator[Finding]:
                     "error",
                     name,
                     f"{name} holds NaN or infinity ({bad} of {spec.size} values)",
-                    "download the checkpoint again, or quantize the original model again",
+                    f"download the checkpoint again, or {QUANTIZE_AGAIN}",
                 )
             advance(spec.nbytes)

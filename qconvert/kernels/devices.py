@@ -2,8 +2,10 @@
 
 import re
 import subprocess
+from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -55,15 +57,20 @@ def _why_absent(count: int) -> str:
     return "torch sees no GPU: check the driver and CUDA_VISIBLE_DEVICES, or use --device cpu"
 
 
-def device_target(device: torch.device) -> Target | None:
-    """None for a GPU whose architecture is not in the table."""
-    if device.type == "cpu":
-        return TARGETS["cpu"]
+def architecture_name(device: torch.device) -> str:
+    """As targets are named: `sm120`, `gfx942`, `cpu`."""
+    if device.type != "cuda":
+        return device.type
     properties = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         # Features follow the name, as in gfx942:sramecc+:xnack-.
-        return TARGETS.get(properties.gcnArchName.split(":")[0])
-    return TARGETS.get(f"sm{properties.major}{properties.minor}")
+        return properties.gcnArchName.partition(":")[0]
+    return f"sm{properties.major}{properties.minor}"
+
+
+def device_target(device: torch.device) -> Target | None:
+    """None for a GPU whose architecture is not in the table."""
+    return TARGETS.get(architecture_name(device))
 
 
 def device_name(device: torch.device) -> str:
@@ -71,6 +78,17 @@ def device_name(device: torch.device) -> str:
         return torch.cuda.get_device_name(device)
     model = re.search(r"^model name\s*:\s*(.+)$", _read(_CPU_INFO), re.MULTILINE)
     return model[1].strip() if model else "CPU"
+
+
+def describe_run(devices: Sequence[torch.device], native: bool, kernels: str) -> dict[str, Any]:
+    """A report's `execution`."""
+    return {
+        "device": ",".join(map(str, devices)),
+        "native": native,
+        "kernels": kernels,
+        "device_name": device_name(devices[0]),
+        "versions": machine_versions(devices[0]),
+    }
 
 
 def machine_versions(device: torch.device) -> dict[str, str]:

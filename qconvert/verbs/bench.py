@@ -16,7 +16,7 @@ from qconvert.errors import QconvertError
 from qconvert.findings import Finding
 from qconvert.formats.schemes import FP8_BLOCK, GEMM_STORAGE, SCHEMES, Gemm
 from qconvert.kernels import gpu, samples
-from qconvert.kernels.devices import device_name, device_target, machine_versions, parse_devices
+from qconvert.kernels.devices import describe_run, device_name, device_target, parse_devices
 from qconvert.kernels.platform import PlatformKernel
 from qconvert.kernels.shapes import SHAPES, Shape
 from qconvert.kernels.timing import Call, best_seconds, cpu_seconds
@@ -188,13 +188,7 @@ def _execution(device: torch.device, native: bool) -> dict[str, Any]:
         kernels = f"emulation by qconvert's CPU kernels, on {threads} thread{'s' * (threads > 1)}"
     else:
         kernels = ("" if native else "emulation by ") + "qconvert's Triton kernels"
-    return {
-        "device": str(device),
-        "native": native,
-        "kernels": kernels,
-        "device_name": device_name(device),
-        "versions": machine_versions(device),
-    }
+    return describe_run([device], native, kernels)
 
 
 def _trials(device: torch.device, gemm: Gemm, shape: Shape, dtype: torch.dtype) -> list[Trial]:

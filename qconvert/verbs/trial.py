@@ -9,12 +9,12 @@ from qconvert.calibration.rows import Row
 from qconvert.calibration.tokens import has_tokenizer, load_tokenizer, tokenize
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks.contents import Contents
-from qconvert.checks.execution import choose_kernels, describe
+from qconvert.checks.execution import choose_kernels
 from qconvert.checks.fidelity import COPY_TOKENIZER, check_tokenizer
 from qconvert.checks.forward import Trial, run_checks
 from qconvert.errors import QconvertError
 from qconvert.findings import Finding
-from qconvert.kernels.devices import parse_devices
+from qconvert.kernels.devices import describe_run, parse_devices
 from qconvert.reports.report import Report
 from qconvert.runtime.model import Machine
 from qconvert.runtime.weights import CACHE_TYPES, Serving
@@ -63,7 +63,7 @@ def run_trial(
     outcome = run_checks(
         Trial(contents, reference, serving, report.dtype, machine, tokenizer, samples)
     )
-    report.execution = describe(devices, kernels)
+    report.execution = describe_run(devices, kernels.native, kernels.description)
     report.findings += [*kernels.findings, *outcome.findings]
     report.skipped += outcome.skipped
     report.metrics, report.layers, report.replies = outcome.metrics, outcome.layers, outcome.replies

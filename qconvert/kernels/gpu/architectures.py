@@ -8,6 +8,7 @@ import torch
 
 from qconvert.errors import QconvertError
 from qconvert.formats.schemes import Gemm
+from qconvert.kernels.devices import architecture_name
 
 # Up to this many rows, reading the weights takes longer than multiplying them.
 DECODE_ROWS = 64
@@ -143,9 +144,4 @@ def triton_version() -> tuple[int, ...]:
 
 @cache
 def architecture_of(device: torch.device) -> Architecture:
-    if device.type != "cuda":
-        return architecture_named(device.type)
-    properties = torch.cuda.get_device_properties(device)
-    if torch.version.hip:
-        return architecture_named(properties.gcnArchName.partition(":")[0])
-    return architecture_named(f"sm{properties.major}{properties.minor}")
+    return architecture_named(architecture_name(device))
