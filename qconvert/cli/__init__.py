@@ -11,6 +11,7 @@ from qconvert.cli.bench import bench
 from qconvert.cli.output import print_json
 from qconvert.cli.quantize import quantize
 from qconvert.cli.run import run
+from qconvert.cli.targets import targets
 from qconvert.cli.verify import verify
 from qconvert.errors import QconvertError, explain
 from qconvert.progress import say
@@ -21,7 +22,7 @@ from qconvert.version import __version__
 COULD_NOT_RUN = 2
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for _command in (quantize, verify, run, bench):
+for _command in (quantize, verify, run, targets, bench):
     app.command()(_command)
 
 

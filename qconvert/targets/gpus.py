@@ -84,3 +84,15 @@ def parse_target(text: str) -> Target:
         f"unknown target {text!r}",
         f"choose auto, {', '.join(TARGETS)}, or name a card, such as h100",
     )
+
+
+def card_memory(text: str) -> int | None:
+    """Bytes on a named card; None for a bare architecture."""
+    return {"h100": 80 << 30, "pro6000": 96 << 30}.get(_key(text))
+
+
+def parse_memory(text: str) -> int:
+    """Bytes for `--gpu-memory`."""
+    if match := re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:g|gb|gib)?", text.strip().lower()):
+        return int(float(match[1]) * 2**30)
+    raise QconvertError(f"cannot read the GPU memory {text!r}", "write it like 96GB")

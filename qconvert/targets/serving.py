@@ -8,6 +8,7 @@ from typing import Literal
 
 from qconvert.formats.schemes import FP8_DYNAMIC, INT8, Gemm, Scheme
 from qconvert.targets.gpus import Target
+from qconvert.targets.servers import NEWEST, Server
 
 VLLM_VERSION = "0.35"
 
@@ -30,6 +31,10 @@ class ServingKernel:
     prefers: int = 16
     server_flags: tuple[str, ...] = ()
     unconfirmed: str = ""
+    source: str = ""
+    needs_width: int = 1
+    needs_hidden: int = 1
+    shapes_unconfirmed: str = ""
 
 
 _INT8_CUTLASS = ServingKernel("CUTLASS", "int8")
@@ -87,7 +92,9 @@ _KERNELS: dict[str, dict[str, ServingKernel]] = {
 }
 
 
-def serving_kernel(scheme: Scheme, target: Target) -> ServingKernel | None:
+def serving_kernel(
+    scheme: Scheme, target: Target, server: Server = NEWEST, experts: bool = False
+) -> ServingKernel | None:
     """None where vLLM refuses the scheme."""
     for names, kernel in _KERNELS[scheme.name].items():
         if target.name in names.split():
@@ -100,7 +107,7 @@ def default_scheme(target: Target) -> Scheme:
     return FP8_DYNAMIC if kernel and kernel.mode == "native" else INT8
 
 
-def served_gemm(scheme: Scheme, target: Target | None) -> Gemm:
+def served_gemm(scheme: Scheme, target: Target | None, experts: bool = False) -> Gemm:
     """The arithmetic that `target` applies; with no target or no kernel, the scheme's own."""
-    kernel = serving_kernel(scheme, target) if target else None
+    kernel = serving_kernel(scheme, target, experts=experts) if target else None
     return kernel.gemm if kernel else scheme.gemm
