@@ -95,7 +95,7 @@ def test_a_hub_data_set_is_streamed_from_its_training_split(tmp_path, monkeypatc
         (
             "a.jsonl",
             '{"messages": [{"role": "user", "content": [{"type": "image"}]}]}',
-            "than text",
+            "places for 1 image",
         ),
         ("a.jsonl", "\n\n", "holds no text"),
         ("a.txt", "text".encode("utf-16"), "not UTF-8"),

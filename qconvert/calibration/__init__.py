@@ -1,1 +1,1 @@
-"""Text for calibration and evaluation: the bundled sets and users' own."""
+"""Text and images for calibration and evaluation: the bundled sets and users' own."""

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 
-from qconvert.calibration.rows import COLUMNS_HINT, Row, count_known_columns, to_row
+from qconvert.calibration.pictures import IMAGE_SUFFIXES, Picture
+from qconvert.calibration.rows import COLUMNS_HINT, Row, count_known_columns, image_row, to_row
 from qconvert.calibration.tables import read_table
 from qconvert.checkpoint.location import is_hub_id, list_files
 from qconvert.errors import QconvertError, first_line
@@ -24,7 +25,7 @@ def calibration_rows(data: str | Path | None, limit: int) -> list[Row]:
         return read_rows(data, limit)
     # One row of each kind in turn, so that any number of samples is varied.
     kinds = [read_rows(path, limit) for path in sorted((_BUNDLED / "calibration").glob("*.jsonl"))]
-    return [row for row in chain.from_iterable(zip_longest(*kinds)) if row][:limit]
+    return _in_turn(*kinds)[:limit]
 
 
 def evaluation_rows(data: str | Path | None, limit: int) -> list[Row]:
@@ -39,37 +40,55 @@ def read_rows(data: str | Path, limit: int | None) -> list[Row]:
     """The first `limit` rows that are not empty. The rest is not read."""
     path = Path(data).expanduser()
     if path.is_dir():
-        files = [path / file for file in list_files(path) if not Path(file).name.startswith(".")]
-        readable = [file for file in files if file.suffix.lower() in (*_READERS, *_PLAIN)]
-        # Beside data files, a README describes the data and is no part of it.
-        readable = [file for file in readable if file.stem.lower() != "readme"] or readable
-        found: Iterable[Row] = chain.from_iterable(_file_rows(file, False) for file in readable)
+        found: Iterable[Row] = _folder_rows(path, limit)
     elif path.exists():
         found = _file_rows(path, True)
-    elif is_hub_id(str(data)) and path.suffix.lower() not in (*_READERS, *_PLAIN):
-        found = _to_rows(_hub_records(str(data)))
+    elif is_hub_id(str(data)) and path.suffix.lower() not in _SUFFIXES:
+        found = _to_rows(_hub_records(str(data)), None)
     else:
         raise QconvertError(f"{data} does not exist", "give a file, a folder or a Hub data set")
     if rows := list(islice(found, limit)):
         return rows
-    raise QconvertError(f"{data} holds no text", COLUMNS_HINT)
+    raise QconvertError(f"{data} holds no text or images", COLUMNS_HINT)
 
 
-def _to_rows(records: _Records) -> Iterator[Row]:
-    return (row for where, record in records if (row := to_row(record, where)))
+def _in_turn(*kinds: list[Row]) -> list[Row]:
+    return [row for row in chain.from_iterable(zip_longest(*kinds)) if row]
+
+
+def _folder_rows(folder: Path, limit: int | None) -> list[Row]:
+    files = [folder / file for file in list_files(folder) if not Path(file).name.startswith(".")]
+    files = [file for file in files if file.suffix.lower() in _SUFFIXES]
+    # Beside data files, a README describes the data and is no part of it.
+    files = [file for file in files if file.stem.lower() != "readme"] or files
+    images = [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES]
+    texts = (_file_rows(file, False) for file in files if file.suffix.lower() not in IMAGE_SUFFIXES)
+    rows = list(islice(chain.from_iterable(texts), limit))
+    sources = [picture.source for row in rows for picture in row.images]
+    named = {source.resolve() for source in sources if isinstance(source, Path)}
+    unnamed = islice((file for file in images if file.resolve() not in named), limit)
+    bare = [row for file in unnamed for row in _file_rows(file, False)]
+    # Where rows name images, the others may belong to rows that were not read.
+    return rows + bare if named else _in_turn(rows, bare)
+
+
+def _to_rows(records: _Records, folder: Path | None) -> Iterator[Row]:
+    return (row for where, record in records if (row := to_row(record, where, folder)))
 
 
 def _file_rows(path: Path, alone: bool) -> Iterator[Row]:
     suffix = path.suffix.lower()
     try:
         if suffix in _READERS:
-            yield from _to_rows(_READERS[suffix](path))
+            yield from _to_rows(_READERS[suffix](path), path.parent)
+        elif suffix in IMAGE_SUFFIXES:
+            yield image_row(Picture(str(path), path))
         elif suffix in _PLAIN:
             with path.open(encoding="utf-8-sig") as file:
                 if text := file.read(_TEXT_CHARACTERS).strip():
                     yield Row(text=text, continuous=alone)
         else:
-            kinds = ", ".join((*_READERS, *_PLAIN))
+            kinds = ", ".join(_SUFFIXES)
             raise QconvertError(f"{path} is not a kind of file that qconvert reads", f"use {kinds}")
     except UnicodeDecodeError as error:
         raise QconvertError(f"{path} is not UTF-8 text", "save it again as UTF-8") from error
@@ -152,3 +171,4 @@ _READERS: dict[str, Callable[[Path], _Records]] = {
     ".tsv": read_table,
     ".parquet": _parquet_records,
 }
+_SUFFIXES = (*_READERS, *_PLAIN, *IMAGE_SUFFIXES)

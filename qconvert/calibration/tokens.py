@@ -2,20 +2,16 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
-from typing import Any
 
-from jinja2 import TemplateError
-
+from qconvert.calibration.chat import Tokenizer, processor_template, render
+from qconvert.calibration.limits import CHARACTERS_PER_TOKEN, check_vocabulary, context_length
+from qconvert.calibration.processing import Processor, image_sample
 from qconvert.calibration.rows import Row
+from qconvert.calibration.sample import Sample
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.errors import QconvertError, first_line
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tokenizer_config.json")
-# No token of real text is longer on average, so the rest of a long row need not be tokenized.
-_CHARACTERS_PER_TOKEN = 32
-
-Tokenizer = Any
-Sample = list[int]
 
 
 def has_tokenizer(checkpoint: Checkpoint) -> bool:
@@ -40,38 +36,48 @@ def load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool) -> Tokenizer
     # With its vocabulary file gone, transformers builds an empty tokenizer without a word.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise QconvertError(f"the tokenizer of {checkpoint.name} has no vocabulary", copy_it)
+    tokenizer.chat_template = tokenizer.chat_template or processor_template(folder)
     return tokenizer
 
 
 def tokenize(
-    rows: Iterable[Row], tokenizer: Tokenizer, checkpoint: Checkpoint, count: int, seq_len: int
+    rows: Iterable[Row],
+    tokenizer: Tokenizer,
+    checkpoint: Checkpoint,
+    count: int,
+    seq_len: int,
+    processor: Processor | None = None,
 ) -> list[Sample]:
-    """At most `count` samples, each of at most `seq_len` tokens and within the model's context."""
-    context = checkpoint.config.get("max_position_embeddings")
-    seq_len = min(seq_len, context) if isinstance(context, int) and context > 1 else seq_len
-    found = chain.from_iterable(_samples(row, tokenizer, count, seq_len) for row in rows)
+    """At most `count` samples within the model's context, cut `seq_len` after their last image."""
+    seq_len = min(seq_len, context_length(checkpoint))
+
+    def samples_of(row: Row) -> Iterable[Sample]:
+        if not row.images:
+            return _samples(row, tokenizer, count, seq_len)
+        if processor is None:
+            raise QconvertError(
+                f"the data holds images ({row.images[0].name}), but {checkpoint.name} takes none",
+                "give data with only text, or a vision model with its processor files",
+            )
+        return [image_sample(row, processor, checkpoint, seq_len)]
+
+    found = chain.from_iterable(map(samples_of, rows))
     samples = list(islice((sample for sample in found if len(sample) > 1), count))
     if not samples:
         raise QconvertError("no row is longer than one token", "use longer texts")
-    vocabulary = checkpoint.config.get("vocab_size")
-    if isinstance(vocabulary, int) and (largest := max(map(max, samples))) >= vocabulary:
-        raise QconvertError(
-            f"the tokenizer of {checkpoint.name} gives token {largest}, but the model has "
-            f"only {vocabulary}",
-            "use the tokenizer that belongs to this model",
-        )
+    check_vocabulary(max(map(max, samples)), checkpoint)
     return samples
 
 
 def prompt_tokens(row: Row, tokenizer: Tokenizer) -> Sample:
     """A conversation that ends where the assistant's reply begins."""
-    return _encode(tokenizer, *_render(row, tokenizer, open_reply=True))
+    return _encode(tokenizer, *render(row, tokenizer, open_reply=True))
 
 
 def _samples(row: Row, tokenizer: Tokenizer, count: int, seq_len: int) -> Iterator[Sample]:
-    text, add_special_tokens = _render(row, tokenizer, open_reply=False)
+    text, add_special_tokens = render(row, tokenizer, open_reply=False)
     wanted = seq_len * (count if row.continuous else 1)
-    ids = _encode(tokenizer, text[: wanted * _CHARACTERS_PER_TOKEN], add_special_tokens)
+    ids = _encode(tokenizer, text[: wanted * CHARACTERS_PER_TOKEN], add_special_tokens)
     # Every window begins as a real request does: with the start token, if the model has one.
     start = ids[:1] if ids[:1] == [tokenizer.bos_token_id] else []
     step = seq_len - len(start)
@@ -81,31 +87,3 @@ def _samples(row: Row, tokenizer: Tokenizer, count: int, seq_len: int) -> Iterat
 
 def _encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> Sample:
     return list(tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"])
-
-
-def _render(row: Row, tokenizer: Tokenizer, open_reply: bool) -> tuple[str, bool]:
-    """The row's text, and whether the tokenizer must still add its special tokens."""
-    if not row.messages:
-        return row.text, True
-    if not tokenizer.chat_template:
-        turns = [f"{turn['role'].capitalize()}: {turn['content']}" for turn in row.messages]
-        return "\n\n".join([*turns, *(["Assistant:"] if open_reply else [])]), True
-    options = {"tools": row.tools, "tokenize": False, "add_generation_prompt": open_reply}
-    for messages in (list(row.messages), _without_system_role(row.messages)):
-        try:
-            return tokenizer.apply_chat_template(messages, **options), False
-        except (TemplateError, TypeError, ValueError) as error:
-            problem = first_line(error)
-    raise QconvertError(
-        f"the model's chat template refuses the conversation that starts "
-        f"{row.messages[0]['content'][:40]!r}: {problem}",
-        "correct that row or the template, or give plain `text` rows",
-    )
-
-
-def _without_system_role(messages: tuple[dict[str, Any], ...]) -> list[dict[str, Any]]:
-    """Some templates, such as Gemma 2's, have no system role: it joins the first request."""
-    if len(messages) < 2 or messages[0]["role"] != "system":
-        return list(messages)
-    system, first, *rest = messages
-    return [{**first, "content": f"{system['content']}\n\n{first['content']}"}, *rest]
