@@ -1,6 +1,5 @@
 """A row as the text of a prompt, through whichever kind of chat template the model has."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ from qconvert.errors import QconvertError, first_line
 
 Tokenizer = Any
 _Message = dict[str, Any]
+_Part = dict[str, str]
 
 _REFUSALS = (TemplateError, TypeError, ValueError)
 _TRIAL = "Is this shown"
@@ -35,23 +35,25 @@ def render(row: Row, owner: Tokenizer, open_reply: bool, placeholder: str = "") 
         return row.text, True
     messages = [{**turn, "content": _parts(row, at)} for at, turn in enumerate(row.messages)]
     if not owner.chat_template:
-        plain = _as_strings(messages, placeholder)
-        turns = [f"{turn['role'].capitalize()}: {turn['content']}" for turn in plain]
+        turns = [
+            f"{m['role'].capitalize()}: {_joined(m['content'], placeholder)}" for m in messages
+        ]
         return "\n\n".join([*turns, *(["Assistant:"] if open_reply else [])]), True
-    knows_images = bool(row.images) and _shows(owner, [_IMAGE, _text(_TRIAL)]) not in (
-        None,
-        _shows(owner, [_text(_TRIAL)]),
-    )
     # Some templates of vision models render a plain string as an empty turn, without a word.
-    needs_parts = not _shows(owner, _TRIAL) and _shows(owner, [_text(_TRIAL)])
+    needs_parts = not _shown(owner, _TRIAL) and _shown(owner, [_text(_TRIAL)])
+    writes_images = bool(row.images) and _writes_images(owner)
+
+    def as_understood(parts: list[_Part]) -> str | list[_Part]:
+        if writes_images and _IMAGE in parts:
+            return parts
+        text = _joined(parts, placeholder)
+        return [_text(text)] if needs_parts else text
+
     options = {"tools": row.tools, "tokenize": False, "add_generation_prompt": open_reply}
-    for turns_given in (messages, _without_system_role(messages)):
-        if not knows_images:
-            turns_given = _as_strings(turns_given, placeholder)
-            if needs_parts:
-                turns_given = [{**t, "content": [_text(t["content"])]} for t in turns_given]
+    for attempt in (messages, _without_system_role(messages)):
+        given = [{**turn, "content": as_understood(turn["content"])} for turn in attempt]
         try:
-            return owner.apply_chat_template(turns_given, **options), False
+            return owner.apply_chat_template(given, **options), False
         except _REFUSALS as error:
             problem = first_line(error)
     raise QconvertError(
@@ -61,7 +63,12 @@ def render(row: Row, owner: Tokenizer, open_reply: bool, placeholder: str = "") 
     )
 
 
-def _shows(owner: Tokenizer, content: object) -> str | None:
+def _writes_images(owner: Tokenizer) -> bool:
+    with_image = _shown(owner, [_IMAGE, _text(_TRIAL)])
+    return with_image is not None and with_image != _shown(owner, [_text(_TRIAL)])
+
+
+def _shown(owner: Tokenizer, content: object) -> str | None:
     """A request with this content as rendered, or None if the template does not understand it."""
     try:
         text = owner.apply_chat_template([{"role": "user", "content": content}], tokenize=False)
@@ -71,25 +78,22 @@ def _shows(owner: Tokenizer, content: object) -> str | None:
     return text if _TRIAL in text and repr(_TRIAL) not in text else None
 
 
-def _text(text: str) -> dict[str, str]:
+def _text(text: str) -> _Part:
     return {"type": "text", "text": text}
 
 
-def _parts(row: Row, turn: int) -> list[dict[str, str]]:
+def _parts(row: Row, turn: int) -> list[_Part]:
     content, start = row.messages[turn]["content"], 0
     parts = []
     for offset in (picture.offset for picture in row.images if picture.turn == turn):
         parts += [_text(content[start:offset]), _IMAGE]
         start = offset
     parts.append(_text(content[start:]))
-    return [part for part in parts if part != _text("")] or parts
+    return [part for part in parts if part != _text("")]
 
 
-def _as_strings(messages: Sequence[_Message], placeholder: str) -> list[_Message]:
-    return [
-        {**turn, "content": "".join(part.get("text", placeholder) for part in turn["content"])}
-        for turn in messages
-    ]
+def _joined(parts: list[_Part], placeholder: str) -> str:
+    return "".join(part.get("text", placeholder) for part in parts)
 
 
 def _without_system_role(messages: list[_Message]) -> list[_Message]:
