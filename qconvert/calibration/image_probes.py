@@ -36,8 +36,8 @@ class _Question:
 
 
 _COLOUR = _Question(
-    "What color is this image?",
-    "The color of the image is",
+    "What color is this image? Answer in one word.",
+    "The color is",
     ("red", "green", "blue", "yellow", "white", "purple", "orange"),
 )
 _SHAPE = _Question(
@@ -46,8 +46,8 @@ _SHAPE = _Question(
     ("circle", "square", "triangle", "heart"),
 )
 _WORD = _Question(
-    "What word is written in this image?",
-    "The word written in the image is",
+    "Read the word in this image. What does it refer to?",
+    "The word refers to",  # after "the word is", models open a quotation
     ("house", "water", "music", "garden"),
 )
 

@@ -100,8 +100,9 @@ def image_sample(
         )
     length = min(needed + seq_len, context)
     for key, value in inputs.items():
+        is_per_token = getattr(value, "shape", ())[:2] == (1, len(ids))
         # Pixels can have as many patches as the row has tokens, by chance.
-        if not key.startswith(("pixel", "image")) and value.shape[:2] == (1, len(ids)):
+        if is_per_token and not key.startswith(("pixel", "image")):
             inputs[key] = value[:, :length]
     return ImageSample(ids[:length], inputs, is_image[:length])
 
