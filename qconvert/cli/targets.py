@@ -1,2 +1,31 @@
-def targets() -> None:
+from typing import Annotated
+
+from typer import Option
+
+from qconvert.cli import options
+from qconvert.cli.output import print_json
+
+
+def targets(
+    target: Annotated[
+        str | None, Option(help="Give the details of one GPU: sm120, h100, mi300x, cpu, or auto.")
+    ] = None,
+    server: Annotated[
+        str | None, Option(help="The server, such as vllm==0.9.1; by default the newest known.")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
     """Print what each GPU runs natively, by fallback, with a flag or not at all."""
+    from qconvert.reports.targets import print_details, print_overview, targets_document
+    from qconvert.targets.gpus import TARGETS
+    from qconvert.targets.servers import parse_server
+    from qconvert.verbs.options import resolve_target
+
+    chosen = list(TARGETS.values()) if target is None else [resolve_target(target, "auto")]
+    document = targets_document(chosen, parse_server(server))
+    if as_json:
+        print_json(document)
+    elif target is None:
+        print_overview(document)
+    else:
+        print_details(document)

@@ -1,1 +1,1 @@
-"""GPUs, and the kernel that vLLM gives each scheme on them."""
+"""GPUs, the kernel that vLLM gives each scheme on them, and the faults of its releases."""

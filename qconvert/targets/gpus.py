@@ -1,10 +1,11 @@
-"""The targets, and the names that people give them."""
+"""The targets, their cards, and the names that people give them."""
 
 import re
 from dataclasses import dataclass
 from typing import Literal
 
 from qconvert.errors import QconvertError
+from qconvert.targets.servers import Rule
 
 KvSupport = Literal["yes", "no", "unconfirmed"]
 
@@ -21,42 +22,69 @@ class Target:
     has_bf16: bool = True
 
 
-def _rtx(*models: int) -> tuple[str, ...]:
-    return tuple(f"RTX {model}" for model in models)
+# Groups for the tables of kernels and faults.
+BLACKWELL = "sm100 sm103 sm120 sm121"
+ROCM = "gfx90a gfx942 gfx950"
+
+# GiB on one device of each card, in its largest size. An MI250 shows as two devices.
+_CARDS: dict[str, dict[str, int]] = {
+    "sm75": {"T4": 16, "RTX 2060": 12, "RTX 2070": 8, "RTX 2080": 8},
+    "sm80": {"A100": 80, "A800": 80, "A30": 24},
+    "sm86": {
+        **{"A10": 24, "A10G": 24, "A40": 48, "RTX A4000": 16, "RTX A5000": 24, "RTX A6000": 48},
+        **{"RTX 3060": 12, "RTX 3070": 8, "RTX 3080": 12, "RTX 3090": 24},
+    },
+    "sm89": {
+        **{"L4": 24, "L20": 48, "L40": 48, "L40S": 48, "RTX 6000 Ada": 48},
+        **{"RTX 4060": 8, "RTX 4070": 12, "RTX 4080": 16, "RTX 4090": 24},
+    },
+    "sm90": {"H100": 80, "H200": 141, "H800": 80, "H20": 141, "GH200": 144},
+    "sm100": {"B200": 180, "GB200": 186, "B100": 192},
+    "sm103": {"B300": 288, "GB300": 288},
+    "sm120": {
+        **{"RTX PRO 6000": 96, "RTX PRO 5000": 72},
+        **{"RTX 5090": 32, "RTX 5080": 16, "RTX 5070": 12, "RTX 5060": 8},
+    },
+    "sm121": {"DGX Spark": 128, "GB10": 128},
+    "gfx90a": {"MI210": 64, "MI250": 64, "MI250X": 64},
+    "gfx942": {"MI300X": 192, "MI300A": 128, "MI325X": 256, "MI300": 192},
+    "gfx950": {"MI350X": 288, "MI355X": 288},
+    "cpu": {},
+}
+# Editions whose memory differs from the plain card's.
+_EDITIONS = {
+    **{"H100 NVL": 94, "H800 NVL": 94, "RTX 2060 Super": 8, "RTX 2080 Ti": 11, "RTX 3060 Ti": 8},
+    **{"RTX 4060 Ti": 16, "RTX 4070 Ti Super": 16, "RTX 5060 Ti": 16, "RTX 5070 Ti": 16},
+}
+
+# Where the facts about the KV cache come from. Those of older releases are faults.
+KV_RULE = Rule("v1/attention/backends/, platforms/")
 
 
-# From vLLM 0.35: v1/attention/backends/ and platforms/.
+def _target(name: str, fp8_kv: KvSupport = "yes", **features: bool) -> Target:
+    return Target(name, tuple(_CARDS[name]), fp8_kv, **features)
+
+
 _ALL = (
-    Target("sm75", ("T4", *_rtx(2060, 2070, 2080)), fp8_kv="no", has_bf16=False),
-    Target("sm80", ("A100", "A800", "A30")),
-    Target(
-        "sm86",
-        (
-            "A10",
-            "A10G",
-            "A40",
-            "RTX A4000",
-            "RTX A5000",
-            "RTX A6000",
-            *_rtx(3060, 3070, 3080, 3090),
-        ),
-    ),
-    Target("sm89", ("L4", "L20", "L40", "L40S", "RTX 6000 Ada", *_rtx(4060, 4070, 4080, 4090))),
-    Target("sm90", ("H100", "H200", "H800", "H20", "GH200"), fp8_queries=True, per_head_kv=True),
-    Target("sm100", ("B200", "GB200", "B100"), fp8_queries=True, per_head_kv=True),
-    Target("sm103", ("B300", "GB300"), fp8_queries=True, per_head_kv=True),
-    Target("sm120", ("RTX PRO 6000", "RTX PRO 5000", *_rtx(5090, 5080, 5070, 5060))),
-    Target("sm121", ("DGX Spark", "GB10")),
-    Target("gfx90a", ("MI210", "MI250", "MI250X"), fp8_kv="unconfirmed"),
-    Target("gfx942", ("MI300X", "MI300A", "MI325X", "MI300"), fp8_queries=True),
-    Target("gfx950", ("MI350X", "MI355X"), fp8_queries=True),
-    Target("cpu", (), fp8_kv="unconfirmed"),  # the cache needs AVX-512 or AMX
+    _target("sm75", "no", has_bf16=False),
+    _target("sm80"),
+    _target("sm86"),
+    _target("sm89"),
+    _target("sm90", fp8_queries=True, per_head_kv=True),
+    _target("sm100", fp8_queries=True, per_head_kv=True),
+    _target("sm103", fp8_queries=True, per_head_kv=True),
+    _target("sm120"),
+    _target("sm121"),
+    _target("gfx90a", "unconfirmed"),
+    _target("gfx942", fp8_queries=True),
+    _target("gfx950", fp8_queries=True),
+    _target("cpu", "unconfirmed"),  # the cache needs AVX-512 or AMX
 )
 TARGETS = {target.name: target for target in _ALL}
 
 # Words around a card's name that do not change its architecture.
 _DECORATION = re.compile(
-    r"\b(nvidia|amd|geforce|tesla|instinct|ti|super|pcie|sxm\d?|nvl|hbm\d\w?|\d+ ?gb"
+    r"\b(nvidia|amd|geforce|tesla|instinct|ti|super|pcie|sxm\d?|nvl|hbm\d\w?|\d+ ?gi?b"
     r"|blackwell|workstation|server|edition|generation|max.q)\b"
 )
 
@@ -86,13 +114,35 @@ def parse_target(text: str) -> Target:
     )
 
 
+def _edition(text: str) -> tuple[str, ...]:
+    return _key(text), *sorted(re.findall(r"(?<![a-z])(ti|super|nvl)(?![a-z])", text.lower()))
+
+
+_GIB = 2**30
+_MEMORY = {
+    _edition(name): gib for cards in (*_CARDS.values(), _EDITIONS) for name, gib in cards.items()
+}
+_UNITS = {"m": 2**20, "g": _GIB, "t": 2**40}
+_MOST_MEMORY = 4 * _UNITS["t"]  # more than this is a number of MiB or bytes with no unit
+
+
 def card_memory(text: str) -> int | None:
-    """Bytes on a named card; None for a bare architecture."""
-    return {"h100": 80 << 30, "pro6000": 96 << 30}.get(_key(text))
+    """Bytes on a card as typed: `h100`, `A100 40GB`. None where no card or size is named."""
+    if find_target(text) is None:
+        return None
+    if typed := re.search(r"(?<![a-z\d])(\d+) ?gi?b(?![a-z\d])", text.lower()):
+        return int(typed[1]) * _GIB or None
+    gib = _MEMORY.get(_edition(text)) or _MEMORY.get((_key(text),))
+    return gib * _GIB if gib else None
 
 
 def parse_memory(text: str) -> int:
-    """Bytes for `--gpu-memory`."""
-    if match := re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:g|gb|gib)?", text.strip().lower()):
-        return int(float(match[1]) * 2**30)
-    raise QconvertError(f"cannot read the GPU memory {text!r}", "write it like 96GB")
+    """Bytes for `--gpu-memory`. Units are binary, since a card sold as 96GB has 96 GiB."""
+    hint = "give the memory of one GPU, such as 96GB or 81920MiB"
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?)\s*(?:([mgt])(?:i?b|i)?)?", text.strip().lower())
+    if not match:
+        raise QconvertError(f"cannot read the GPU memory {text!r}", hint)
+    nbytes = int(float(match[1]) * _UNITS[match[2] or "g"])
+    if not 0 < nbytes <= _MOST_MEMORY:
+        raise QconvertError(f"no GPU has {text.strip()}{'' if match[2] else ' GB'} of memory", hint)
+    return nbytes

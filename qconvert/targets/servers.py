@@ -1,8 +1,7 @@
 """Server versions, and the evidence that ties a rule to some of them."""
 
 import re
-from dataclasses import dataclass
-from importlib import metadata
+from dataclasses import dataclass, field
 
 from qconvert.errors import QconvertError
 
@@ -14,6 +13,7 @@ class Server:
     major: int
     minor: int
     patch: int = 0
+    is_preview: bool = field(default=False, compare=False)
 
     @property
     def version(self) -> str:
@@ -23,21 +23,72 @@ class Server:
         return f"vllm=={self.version}"
 
 
+# The first and last releases whose code was read.
+OLDEST = Server(0, 9, 1)
 NEWEST = Server(0, 35)
 
-_SPELLING = re.compile(r"(?:vllm\s*(?:==?|[-:@])?\s*)?v?(\d+)\.(\d+)(?:\.(\d+))?\S*")
+
+@dataclass(frozen=True)
+class Rule:
+    """Where a fact comes from, and the releases it holds for: `since` <= server < `until`.
+
+    `source` names files of the vllm package, or issues and pull requests (`#123`) of
+    vllm-project/vllm. `doubt` says why the fact is unconfirmed, if it is. The releases from
+    `unread_from` up to `until` were not read, so any of them may be the one that ended it.
+    """
+
+    source: str
+    since: Server | None = None
+    until: Server | None = None
+    doubt: str = ""
+    unread_from: Server | None = None
+
+    def holds(self, server: Server) -> bool:
+        return (not self.since or self.since <= server) and (not self.until or server < self.until)
+
+    def doubt_for(self, server: Server) -> str:
+        """Empty where the rule is confirmed for `server`."""
+        if self.unread_from and self.until and server >= self.unread_from and not self.doubt:
+            return f"it ended in a release from {self.unread_from.version} to {self.until.version}"
+        return self.doubt
+
+    @property
+    def versions(self) -> str:
+        """As a pip specifier, or `all`."""
+        bounds = ((">=", self.since), ("<", self.until))
+        return ",".join(sign + server.version for sign, server in bounds if server) or "all"
+
+
+_SPELLING = re.compile(
+    r"(?:vllm\s*(?:==?|[-:@])?\s*)?v?(\d{1,4})\.(\d{1,4})(?:\.(\d{1,4})(?:\.\d+)?)?"
+    r"(?P<preview>[.-]?(?:a|b|rc)\d*)?(?P<post>\.post\d+)?(?P<dev>[.-]?dev\d*)?(?:\+\S+)?"
+)
+_NEWEST_SPELLING = re.compile(r"vllm|(?:vllm\s*(?:==?|[-:@])?\s*)?(?:latest|newest)")
+_OTHER_SERVER = re.compile(r"(?!v\d|vllm)[a-z][a-z-]*[a-z]")
 
 
 def parse_server(text: str | None) -> Server:
-    if text is None:
+    """A version as people type it: `vllm==0.9.1`, `vLLM 0.11`, `v0.13.0rc1`. None is the newest."""
+    spelling = "vllm" if text is None else text.strip().lower()
+    if _NEWEST_SPELLING.fullmatch(spelling):
         return NEWEST
-    if match := _SPELLING.fullmatch(text.strip().lower()):
-        return Server(*(int(number or 0) for number in match.groups()))
-    raise QconvertError(f"unknown server {text!r}", f"name a version of vLLM, such as {NEWEST}")
+    if match := _SPELLING.fullmatch(spelling):
+        major, minor, patch = (int(number or 0) for number in match.group(1, 2, 3))
+        is_preview = bool(match["preview"] or (match["dev"] and not match["post"]))
+        return Server(major, minor, patch, is_preview)
+    hint = f"name one version of vLLM, such as --server {NEWEST}"
+    if other := _OTHER_SERVER.match(spelling):
+        raise QconvertError(f"qconvert has rules only for vLLM, not for {other[0]!r}", hint)
+    raise QconvertError(f"cannot read the server version {text!r}", hint)
 
 
 def installed_server() -> Server | None:
+    """The vLLM in this environment, which is not imported."""
+    from importlib import metadata  # slow to import, and rarely needed
+
     try:
-        return parse_server(metadata.version("vllm"))
+        server = parse_server(metadata.version("vllm"))
     except (metadata.PackageNotFoundError, QconvertError):
         return None
+    # A build from a clone without tags calls itself 0.1.dev, whatever its age.
+    return None if server.is_preview and server < Server(0, 2) else server

@@ -1,104 +1,44 @@
-"""Which kernel vLLM gives each scheme on each target, and the shapes that it wants.
+"""Which kernel vLLM gives each scheme on each target, and the shapes that it wants."""
 
-Read from vLLM 0.35: model_executor/kernels/linear/ and the compressed-tensors schemes.
-"""
-
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import replace
+from functools import cache
 
 from qconvert.formats.schemes import FP8_DYNAMIC, INT8, Gemm, Scheme
+from qconvert.targets.dense import DENSE_KERNELS
+from qconvert.targets.experts import EXPERT_KERNELS
 from qconvert.targets.gpus import Target
+from qconvert.targets.kernel import Mode, ServingKernel
 from qconvert.targets.servers import NEWEST, Server
 
-VLLM_VERSION = "0.35"
+__all__ = [
+    "VLLM_VERSION",
+    "Mode",
+    "ServingKernel",
+    "default_scheme",
+    "served_gemm",
+    "serving_kernel",
+]
 
-Mode = Literal["native", "weight-only", "dequantized"]
-
-
-@dataclass(frozen=True)
-class ServingKernel:
-    """Multiples apply to one rank's matrix.
-
-    A matrix that misses `needs_*` cannot run. One that misses `prefers` is padded on every
-    forward pass, or gets a slower kernel.
-    """
-
-    name: str
-    gemm: Gemm
-    mode: Mode = "native"
-    needs_rows: int = 1
-    needs_columns: int = 1
-    prefers: int = 16
-    server_flags: tuple[str, ...] = ()
-    unconfirmed: str = ""
-    source: str = ""
-    needs_width: int = 1
-    needs_hidden: int = 1
-    shapes_unconfirmed: str = ""
+VLLM_VERSION = f"{NEWEST.major}.{NEWEST.minor}"
 
 
-_INT8_CUTLASS = ServingKernel("CUTLASS", "int8")
-_INT8_TRITON = ServingKernel("Triton", "int8")
-# CUTLASS claims every CUDA device, then raises "Int8 not supported on SM..." on Blackwell.
-_INT8_BLACKWELL = replace(_INT8_TRITON, server_flags=("--linear-backend", "triton"))
-
-_FP8_MARLIN = ServingKernel("Humming or Marlin", "fp8-weight-only", "weight-only", prefers=128)
-_FP8_ROCM = ServingKernel("torch._scaled_mm", "fp8", needs_rows=16, needs_columns=16)
-
-_BLOCK = ServingKernel("DeepGEMM or CUTLASS", "fp8-block", needs_columns=128, prefers=128)
-_BLOCK_TRITON = replace(_BLOCK, name="Triton")
-_BLOCK_MARLIN = replace(_FP8_MARLIN, gemm="fp8-block-weight-only")
-
-_FP4 = ServingKernel("FlashInfer CUTLASS", "nvfp4", prefers=32)
-_FP4_MARLIN = replace(_FP4, name="Marlin", gemm="nvfp4-weight-only", mode="weight-only", prefers=64)
-_FP4_HUMMING = replace(_FP4_MARLIN, name="Humming", prefers=128)
-
-# By scheme, then by targets. A target that is not listed refuses the scheme.
-_KERNELS: dict[str, dict[str, ServingKernel]] = {
-    "int8": {
-        "sm75 sm80 sm86 sm89 sm90": _INT8_CUTLASS,
-        "sm100 sm103 sm120 sm121": _INT8_BLACKWELL,
-        "gfx90a gfx942 gfx950": _INT8_TRITON,
-        "cpu": ServingKernel("oneDNN", "int8"),
-    },
-    "fp8-dynamic": {
-        "sm75 sm80 sm86": _FP8_MARLIN,
-        "sm89 sm90 sm100 sm103 sm120 sm121": ServingKernel("CUTLASS", "fp8"),
-        "gfx942": replace(_FP8_ROCM, gemm="fp8-fnuz"),
-        "gfx950": _FP8_ROCM,
-        "cpu": ServingKernel("torch._scaled_mm", "fp8", "dequantized", prefers=32),
-    },
-    "fp8-block": {
-        "sm75 sm80 sm86 sm89": _BLOCK_MARLIN,
-        "sm90 sm100 sm103": _BLOCK,
-        "sm120 sm121": replace(_BLOCK, needs_rows=128),
-        "gfx90a": replace(_BLOCK_TRITON, unconfirmed="vLLM picks it, but it is not known to run"),
-        "gfx942": replace(_BLOCK_TRITON, gemm="fp8-block-fnuz"),
-        "gfx950": _BLOCK_TRITON,
-        "cpu": replace(_BLOCK, name="AMX", unconfirmed="it runs only on CPUs with AMX"),
-    },
-    "nvfp4": {
-        "sm75 sm80 sm86 sm89": _FP4_MARLIN,
-        "sm90": _FP4_HUMMING,
-        "sm100 sm103": replace(_FP4, name="FlashInfer CuTe-DSL"),
-        "sm120 sm121": _FP4,
-        "gfx90a gfx942 gfx950": replace(_FP4, name="emulation", mode="dequantized", prefers=16),
-    },
-    "nvfp4a16": {
-        "sm75 sm80 sm86 sm89 sm120 sm121": _FP4_MARLIN,
-        "sm90": _FP4_HUMMING,
-        "sm100 sm103": replace(_FP4_MARLIN, name="FlashInfer CuTe-DSL"),
-    },
-}
-
-
+@cache  # asked for each module of models with 100,000 of them
 def serving_kernel(
     scheme: Scheme, target: Target, server: Server = NEWEST, experts: bool = False
 ) -> ServingKernel | None:
-    """None where vLLM refuses the scheme."""
-    for names, kernel in _KERNELS[scheme.name].items():
-        if target.name in names.split():
-            return kernel
+    """None where even the newest vLLM refuses the scheme.
+
+    A release that predates the kernel still gets an answer: `check_faults` reports that it is
+    too old, with the version to upgrade to, and one fault should give one finding.
+    """
+    for row in (EXPERT_KERNELS if experts else DENSE_KERNELS)[scheme.name]:
+        if target.name in row.targets.split() and row.rule.holds(server):
+            return replace(
+                row.kernel,
+                source=row.rule.source,
+                versions=row.rule.versions,
+                shapes_unconfirmed=row.rule.doubt_for(server),
+            )
     return None
 
 

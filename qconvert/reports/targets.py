@@ -1,0 +1,161 @@
+"""What each target runs: one document, and the tables that show it."""
+
+import textwrap
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
+from typing import Any
+
+from qconvert.findings import Finding
+from qconvert.formats.schemes import SCHEMES, Scheme
+from qconvert.reports.report import REPORT_FORMAT
+from qconvert.reports.terminal import print_findings, print_table, show
+from qconvert.targets.faults import check_server
+from qconvert.targets.gpus import KV_RULE, Target, card_memory
+from qconvert.targets.servers import Server
+from qconvert.targets.serving import default_scheme
+from qconvert.targets.support import known_faults, scheme_faults, support
+
+_CARDS_SHOWN = 3
+_WIDTH = 100
+_LEGEND = """\
+native       runs as the scheme intends
+fallback     saves memory, but computes in 16 bits
+flag         runs with a server flag or variable
+unconfirmed  may not run, or not on every such machine
+no           does not run
+*            a fault has been reported
+
+For kernels, shapes, experts and faults: qconvert targets --target NAME"""
+_NEEDS = ("rows", "columns", "width", "hidden")
+
+
+def targets_document(targets: Iterable[Target], server: Server) -> dict[str, Any]:
+    return {
+        "format": REPORT_FORMAT,
+        "server": str(server),
+        "targets": [_describe(target, server) for target in targets],
+        "findings": [asdict(finding) for finding in check_server(server)],
+    }
+
+
+def _describe(target: Target, server: Server) -> dict[str, Any]:
+    return {
+        "name": target.name,
+        "cards": [{"name": card, "memory": card_memory(card)} for card in target.cards],
+        "default_scheme": default_scheme(target).name,
+        "bf16": target.has_bf16,
+        "kv_cache": {
+            "fp8": target.fp8_kv,
+            "fp8_queries": target.fp8_queries,
+            "per_head_scales": target.per_head_kv,
+            "source": KV_RULE.source,
+        },
+        "schemes": {name: _describe_scheme(s, target, server) for name, s in SCHEMES.items()},
+        "faults": [
+            {
+                **{key: getattr(finding, key) for key in ("code", "severity", "where")},
+                **{"message": finding.message, "fix": finding.fix},
+                **{"source": rule.source, "versions": rule.versions},
+                "confirmed": not rule.doubt_for(server) and rule.holds(server),
+            }
+            for finding, rule in known_faults(target, server)
+        ],
+    }
+
+
+def _describe_scheme(scheme: Scheme, target: Target, server: Server) -> dict[str, Any]:
+    return {
+        "dense": asdict(support(scheme, target, server)),
+        "experts": asdict(support(scheme, target, server, experts=True)),
+        "has_faults": bool(scheme_faults(scheme, target, server)),
+    }
+
+
+def print_overview(document: Mapping[str, Any]) -> None:
+    show(f"Dense layers under {document['server']}\n")
+    rows = [
+        [
+            target["name"],
+            *(_cell(scheme) for scheme in target["schemes"].values()),
+            target["kv_cache"]["fp8"],
+            ", ".join(card["name"] for card in target["cards"][:_CARDS_SHOWN])
+            + ", ..." * (len(target["cards"]) > _CARDS_SHOWN),
+        ]
+        for target in document["targets"]
+    ]
+    titles = ["target", *SCHEMES, "fp8 KV", "cards"]
+    print_table(titles, rows, len(titles))
+    _print_notes(document)
+    show(_LEGEND)
+
+
+def _cell(scheme: Mapping[str, Any]) -> str:
+    status = scheme["dense"]["status"]
+    return f"{status}*" if scheme["has_faults"] and status != "no" else status
+
+
+def print_details(document: Mapping[str, Any]) -> None:
+    for target in document["targets"]:
+        show(f"{target['name']} under {document['server']}\n")
+        cards = (f"{card['name']} ({card['memory'] >> 30} GB)" for card in target["cards"])
+        _fact("cards", ", ".join(cards) or "none")
+        _fact("default", target["default_scheme"])
+        _fact("bfloat16", _yes(target["bf16"]))
+        cache = target["kv_cache"]
+        features = f"queries in fp8: {_yes(cache['fp8_queries'])}; "
+        features += f"scales for each head: {_yes(cache['per_head_scales'])}"
+        _fact("fp8 KV", cache["fp8"] + ("" if cache["fp8"] == "no" else f" ({features})"))
+        show("")
+        _print_kernels(target["schemes"])
+        if target["faults"]:
+            show("Known faults\n")
+        for fault in target["faults"]:
+            show(f"{fault['severity']}[{fault['code']}]: {fault['message']}", fault["severity"])
+            show(f"  fix: {fault['fix']}")
+            show(f"  source: {fault['source']} (versions: {fault['versions']})\n")
+    _print_notes(document)
+
+
+def _print_kernels(schemes: Mapping[str, Any]) -> None:
+    rows = []
+    remarks = []
+    sources: dict[str, int] = {}
+    for name, scheme in schemes.items():
+        for layers in ("dense", "experts"):
+            status, kernel = scheme[layers]["status"], scheme[layers]["kernel"]
+            if kernel is None:
+                rows.append([name, layers, status, "-", "-", "-", "-"])
+                continue
+            needs = (
+                f"{of} % {kernel[f'needs_{of}']}" for of in _NEEDS if kernel[f"needs_{of}"] > 1
+            )
+            number = sources.setdefault(kernel["source"], len(sources) + 1)
+            shapes = [", ".join(needs) or "-", str(kernel["prefers"])]
+            rows.append([name, layers, status, kernel["name"], *shapes, f"[{number}]"])
+            remarks += [f"{name}, {layers}: {remark}" for remark in _remarks(kernel)]
+    titles = ["scheme", "layers", "runs", "kernel", "needs on each rank", "padded to", "source"]
+    print_table(titles, rows, len(titles))
+    for lines in (remarks, [f"[{number}] {source}" for source, number in sources.items()]):
+        if lines:
+            show("\n".join(lines) + "\n")
+
+
+def _remarks(kernel: Mapping[str, Any]) -> Iterable[str]:
+    if settings := [*kernel["server_env"], *kernel["server_flags"]]:
+        yield f"serve with {' '.join(settings)}"
+    if kernel["unconfirmed"]:
+        yield kernel["unconfirmed"]
+    if kernel["shapes_unconfirmed"]:
+        yield f"the needs are unconfirmed: {kernel['shapes_unconfirmed']}"
+
+
+def _print_notes(document: Mapping[str, Any]) -> None:
+    print_findings(Finding(**finding) for finding in document["findings"])
+
+
+def _fact(label: str, value: str) -> None:
+    show(textwrap.fill(f"{label:<10}{value}", _WIDTH, subsequent_indent=" " * 10))
+
+
+def _yes(value: bool) -> str:
+    return "yes" if value else "no"
