@@ -10,13 +10,27 @@ from qconvert.version import __version__
 
 if TYPE_CHECKING:
     from qconvert.batch.run import run
+    from qconvert.verbs.plan import plan
     from qconvert.verbs.quantize import quantize
+    from qconvert.verbs.repair import repair
     from qconvert.verbs.verify import verify
 
-__all__ = ["Finding", "QconvertError", "Report", "__version__", "quantize", "run", "verify"]
+__all__ = [
+    "Finding",
+    "QconvertError",
+    "Report",
+    "__version__",
+    "plan",
+    "quantize",
+    "repair",
+    "run",
+    "verify",
+]
 
 # Imported when first used, so that `--help` is quick and the kernels need only torch.
-_VERBS = {"quantize": "verbs.quantize", "verify": "verbs.verify", "run": "batch.run"}
+_VERBS = {name: f"verbs.{name}" for name in ("plan", "quantize", "repair", "verify")} | {
+    "run": "batch.run"
+}
 
 
 def __getattr__(name: str) -> Any:

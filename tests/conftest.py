@@ -20,6 +20,23 @@ def model_of(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def family_of(tmp_path_factory):
+    """A tiny vision, expert or hybrid model. Tests must not alter it."""
+    import families
+
+    made = {}
+
+    def make(family, **changes):
+        key = family, repr(changes)
+        if key not in made:
+            folder = tmp_path_factory.mktemp(family) / "model"
+            made[key] = families.make_family(folder, family, **changes)
+        return made[key]
+
+    return make
+
+
+@pytest.fixture(scope="session")
 def checkpoint_of(tmp_path_factory, model_of):
     """The tiny Llama, quantized but not run. Tests must not alter it."""
     import tiny

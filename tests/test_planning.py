@@ -5,8 +5,8 @@ import qconvert
 from qconvert.checkpoint.location import Location
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.formats.schemes import SCHEMES, TensorSpec
+from qconvert.planning.deployment import Deployment
 from qconvert.planning.plan import make_plan
-from qconvert.planning.servability import Deployment
 from qconvert.targets.gpus import TARGETS, parse_target
 from qconvert.targets.serving import default_scheme
 
@@ -81,8 +81,22 @@ def test_what_a_target_cannot_serve(scheme, target, options, code, severity):
 
 
 def test_what_padding_cannot_mend_is_refused():
-    assert "shape-unsupported" in by_code(plan(headers(576, 1536, 9, 3), "fp8-block", "sm90"))
+    assert "shape-unsupported" in by_code(plan(headers(72, 64, 9, 3), "fp8-block", "gfx942"))
     assert "shape-unsupported" in by_code(plan(headers(72, 64, 9, 3), "nvfp4", "sm120"))
+
+
+def test_a_layer_that_blocks_do_not_fit_takes_fp8_dynamic_and_the_plan_says_so():
+    made = plan(headers(576, 1536, 9, 3), "fp8-block", "sm90")
+    in_blocks = [name for name, scheme in made.schemes.items() if scheme.name == "fp8-block"]
+    assert (in_blocks, len(made.schemes)) == (["model.layers.0.mlp.down_proj"], 7)
+    (note,) = made.findings
+    assert (note.code, note.count, "fp8-dynamic" in note.message) == ("scheme-substituted", 3, True)
+
+
+def test_a_small_matrix_of_unknown_purpose_stays_in_16_bits_with_a_warning():
+    made = plan(headers(**{"self_attn.indexer.wk": (128, 8192)}), "int8", "sm80")
+    assert "model.layers.0.self_attn.indexer.wk" in made.config["quantization_config"]["ignore"]
+    assert by_code(made)["layer-unknown"].severity == "warning"
 
 
 def test_an_mlp_with_a_norm_across_its_width_is_not_padded():
@@ -94,8 +108,7 @@ def test_an_mlp_with_a_norm_across_its_width_is_not_padded():
 @pytest.mark.parametrize(
     ("extra", "reason"),
     [
-        ({"mlp.experts.0.up_proj": (8, 8)}, "mixture-of-experts"),
-        ({"self_attn.kv_b_proj": (8, 8)}, "kv_b_proj is a matrix whose purpose"),
+        ({"mixer.in_proj": (65536, 8192)}, "in_proj is a matrix whose purpose"),
         ({"mlp.up_proj": (8, 8192)}, r"up_proj.weight has the shape \[8, 8192\]"),
     ],
 )

@@ -12,14 +12,26 @@ from qconvert.calibration.sources import read_rows
 from qconvert.checkpoint.location import is_hub_id
 from qconvert.errors import QconvertError
 from qconvert.formats.schemes import parse_scheme
-from qconvert.targets.gpus import parse_target
+from qconvert.targets.gpus import parse_memory, parse_target
+from qconvert.targets.servers import parse_server
 from qconvert.targets.serving import default_scheme
 from qconvert.verbs import options
 from qconvert.verbs.quantize import model_name
 
 MAX_JOBS = 1000
 
-_QUANTIZE_KEYS = ("kv_cache", "method", "calibration", "samples", "seq_len", "ignore", "overwrite")
+_QUANTIZE_KEYS = (
+    "kv_cache",
+    "method",
+    "calibration",
+    "samples",
+    "seq_len",
+    "ignore",
+    "overwrite",
+    "server",
+    "gpu_memory",
+    "quantize_vision",
+)
 _VERIFY_KEYS = ("reference", "max_kl", "strict", "require_native")
 _MACHINE_KEYS = ("device", "trust_remote_code")
 _PATH_KEYS = ("calibration", "reference", "data")
@@ -57,7 +69,7 @@ def _expand(recipe: Recipe, folder: Path) -> Iterator[Job]:
     _check_kind(given)
     verify = _pick(given, (*_VERIFY_KEYS, *_MACHINE_KEYS), folder)
     if recipe.checkpoint:
-        verify |= _pick(given, ("samples", "seq_len"), folder)
+        verify |= _pick(given, ("samples", "seq_len", "server"), folder)
     verify |= _pick(given.get("verify", {}), list(given.get("verify", {})), folder)
     gates = {key: verify.get(key) for key in ("max_kl", "require_native")}
     if recipe.no_verify or verify.get("static"):
@@ -69,6 +81,9 @@ def _expand(recipe: Recipe, folder: Path) -> Iterator[Job]:
         read_rows(verify["data"], 1)  # it is first needed when the quantizing is over
     quantize = _pick(given, (*_QUANTIZE_KEYS, *_MACHINE_KEYS), folder)
     options.check_choices(quantize | verify)
+    parse_server(recipe.server)
+    if recipe.gpu_memory:
+        parse_memory(recipe.gpu_memory)
 
     axes: list[Sequence[Any]] = [recipe.model or recipe.checkpoint or []]
     axes += [given.get(key, [None]) for key in ("scheme", "target", "tp")]
@@ -93,7 +108,16 @@ def _check_kind(given: dict[str, Any]) -> None:
         )
     if "model" in given and "target" not in given:
         raise QconvertError("it has no `target`", "add one, such as `target: sm120`")
-    for key in ("scheme", "kv_cache", "method", "calibration", "ignore", "no_verify"):
+    for key in (
+        "scheme",
+        "kv_cache",
+        "method",
+        "calibration",
+        "ignore",
+        "no_verify",
+        "gpu_memory",
+        "quantize_vision",
+    ):
         if "checkpoint" in given and key in given:
             raise QconvertError(f"`{key}` has no meaning beside `checkpoint`", "remove it")
 

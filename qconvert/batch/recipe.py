@@ -56,6 +56,9 @@ class Recipe(_Gates):
     scheme: _Names | None = None
     target: _Names | None = None
     tp: Annotated[list[_Count], _AsList, Field(min_length=1)] | None = None
+    server: str | None = None
+    gpu_memory: str | None = None
+    quantize_vision: bool | None = None
     kv_cache: str | None = None
     method: str | None = None
     calibration: str | None = None

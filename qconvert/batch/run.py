@@ -15,8 +15,9 @@ from qconvert.reports.junit import write_junit
 from qconvert.reports.report import Report
 from qconvert.reports.summary import JobResult, Summary
 from qconvert.verbs import options
-from qconvert.verbs.quantize import quantize, verify_written
+from qconvert.verbs.quantize import quantize
 from qconvert.verbs.verify import verify
+from qconvert.verbs.written import verify_written
 
 
 def run(
@@ -79,7 +80,7 @@ def _run_job(job: Job, folder: Path, machine: dict[str, Any], overwrite: bool) -
     )
     if written.verdict != "pass":
         return written
-    return verify_written(folder, written.sizes["source"], **checks)
+    return verify_written(folder, written.sizes["source"], written.findings, written.plan, **checks)
 
 
 def _could_not_run(job: Job, error: Exception) -> Report:

@@ -40,25 +40,45 @@ ARGUMENT_KEYS = {
 _DEFAULTS = {**_INT8, "strategy": "tensor", "symmetric": True, "dynamic": False}
 
 
-def build(scheme: Scheme, ignore: Sequence[str], kv_cache: bool) -> dict[str, Any]:
-    file_format, weights, inputs = _DESCRIPTIONS[scheme.name]
-    common: dict[str, Any] = {"symmetric": True, "dynamic": False}
-    kv_scheme = {**_FP8, "strategy": "tensor", **common}
-    if scheme.storage == "nvfp4":
-        common["scale_dtype"] = "torch.float8_e4m3fn"
-    group = {
-        "targets": ["Linear"],
-        "weights": common | weights,
-        "input_activations": inputs and common | inputs,
-    }
+_STATIC = {"symmetric": True, "dynamic": False}
+_CONFIG_KEYS = ("quantization_config", "compression_config")
+
+
+def build(
+    targets: Mapping[Scheme, Sequence[str]], ignore: Sequence[str], kv_cache: bool
+) -> dict[str, Any]:
+    """The groups keep the order of `targets`, in which vLLM tries them."""
+    formats = {_DESCRIPTIONS[scheme.name][0] for scheme in targets}
+    groups = [_group(scheme, entries, len(formats) > 1) for scheme, entries in targets.items()]
     return {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
-        "format": file_format,
-        "config_groups": {"group_0": group},
+        "format": "mixed-precision" if len(formats) > 1 else formats.pop(),
+        "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
         "ignore": list(ignore),
-        "kv_cache_scheme": kv_scheme if kv_cache else None,
+        "kv_cache_scheme": {**_FP8, "strategy": "tensor", **_STATIC} if kv_cache else None,
     }
+
+
+def _group(scheme: Scheme, targets: Sequence[str], is_mixed: bool) -> dict[str, Any]:
+    file_format, weights, inputs = _DESCRIPTIONS[scheme.name]
+    common: dict[str, Any] = dict(_STATIC)
+    if scheme.storage == "nvfp4":
+        common["scale_dtype"] = "torch.float8_e4m3fn"
+    return {
+        "targets": list(targets),
+        "weights": common | weights,
+        "input_activations": inputs and common | inputs,
+        **({"format": file_format} if is_mixed else {}),
+    }
+
+
+def without(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A model's config with no quantization config, at the top or in its text section."""
+    kept = {key: value for key, value in config.items() if key not in _CONFIG_KEYS}
+    if isinstance(kept.get("text_config"), dict):
+        kept["text_config"] = without(kept["text_config"])
+    return kept
 
 
 class InvalidConfig(ValueError):

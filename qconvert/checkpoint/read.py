@@ -1,12 +1,14 @@
 """A checkpoint opened by its headers. Tensors are read one at a time, as bytes. No torch."""
 
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from qconvert.checkpoint import quantization_config
 from qconvert.checkpoint.header import Entry, read_header
 from qconvert.checkpoint.json_files import read_json
 from qconvert.checkpoint.location import Location, locate
@@ -22,13 +24,38 @@ _WEIGHT_SUFFIXES = (
 )
 
 
+@dataclass(frozen=True, slots=True)
+class Derived:
+    """A tensor that is not stored as such, but worked out from stored ones when it is read."""
+
+    spec: TensorSpec
+    read: Callable[[], np.ndarray]
+    read_item: Callable[[int], np.ndarray] | None = None
+
+
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
+    """A view, made by `with_tensors`, shows other tensors than `stored`, whose files it reads."""
+
     location: Location
     config: dict[str, Any]
     specs: dict[str, TensorSpec]
     shard_of: dict[str, str]
+    derived: dict[str, Derived] = field(default_factory=dict)
+    _stored: "Checkpoint | None" = None
     _opened: dict[str, tuple[Path, dict[str, Entry]]] = field(default_factory=dict)
+
+    @property
+    def stored(self) -> "Checkpoint":
+        return self._stored or self
+
+    def with_tensors(
+        self, added: Mapping[str, Derived], removed: Iterable[str] = ()
+    ) -> "Checkpoint":
+        gone = set(removed)
+        specs = {name: spec for name, spec in self.specs.items() if name not in gone}
+        specs |= {name: tensor.spec for name, tensor in added.items()}
+        return replace(self, specs=specs, derived={**self.derived, **added}, _stored=self.stored)
 
     @property
     def name(self) -> str:
@@ -36,26 +63,36 @@ class Checkpoint:
 
     @property
     def nbytes(self) -> int:
-        return sum(spec.nbytes for spec in self.specs.values())
+        return sum(spec.nbytes for spec in self.stored.specs.values())
 
     @property
     def bytes_to_download(self) -> int:
         absent = {
             shard for shard in set(self.shard_of.values()) if not self.location.is_local(shard)
         }
-        return sum(
-            spec.nbytes for name, spec in self.specs.items() if self.shard_of[name] in absent
-        )
+        specs = self.stored.specs
+        return sum(spec.nbytes for name, spec in specs.items() if self.shard_of[name] in absent)
 
     def read(self, name: str, start: int = 0, count: int | None = None) -> np.ndarray:
         """A tensor's bytes, or `count` of them. Not mapped, so they leave memory when dropped."""
+        if derived := self.derived.get(name):
+            return derived.read()[start:][:count]
         path, entry = self._find(name)
         left = entry.spec.nbytes - start
         size = left if count is None else min(count, left)
         return np.fromfile(path, np.uint8, size, offset=entry.offset + start)
 
+    def read_item(self, name: str, index: int) -> np.ndarray:
+        """The bytes of one matrix of a 3-D tensor."""
+        if (derived := self.derived.get(name)) and derived.read_item:
+            return derived.read_item(index)
+        size = self.specs[name].nbytes // self.specs[name].shape[0]
+        return self.read(name, index * size, size)
+
     def read_rows(self, name: str, rows: np.ndarray) -> np.ndarray:
         """The bytes of some rows of a matrix, one row each."""
+        if derived := self.derived.get(name):
+            return derived.read().reshape(derived.spec.shape[0], -1)[rows]
         path, entry = self._find(name)
         shape = (entry.spec.shape[0], entry.spec.nbytes // entry.spec.shape[0])
         return np.asarray(np.memmap(path, np.uint8, "r", entry.offset, shape)[rows])
@@ -78,7 +115,7 @@ class Checkpoint:
     def _find(self, name: str) -> tuple[Path, Entry]:
         shard = self.shard_of[name]
         if shard not in self._opened:
-            path = self.location.path(shard)
+            path = self.stored.location.path(shard)
             self._opened[shard] = path, read_header(path)
         path, entries = self._opened[shard]
         return path, entries[name]
@@ -89,6 +126,9 @@ def open_checkpoint(model: str | Path, as_served: bool = False) -> Checkpoint:
     location = locate(model)
     config = read_json(location.path("config.json"))
     is_single = SINGLE_FILE in location.files and not as_served
+    has_weights = any(file.endswith(".safetensors") for file in location.files)
+    if as_served and not has_weights and _is_pickled(config):
+        return Checkpoint(location, config, {}, {})  # its config can still be judged
     shards = [SINGLE_FILE] if is_single else _find_shards(location)
     specs: dict[str, TensorSpec] = {}
     shard_of: dict[str, str] = {}
@@ -98,6 +138,11 @@ def open_checkpoint(model: str | Path, as_served: bool = False) -> Checkpoint:
                 _check_tensor(name, spec, shard, shard_of.get(name))
                 specs[name], shard_of[name] = spec, shard
     return Checkpoint(location, config, specs, shard_of)
+
+
+def _is_pickled(config: Mapping[str, Any]) -> bool:
+    declared = quantization_config.find(config)
+    return isinstance(declared, dict) and declared.get("quant_method") == "torchao"
 
 
 def _is_private(name: str) -> bool:

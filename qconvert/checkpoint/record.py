@@ -35,6 +35,8 @@ class Options:
     calibration: str | None = None  # None: the bundled set
     samples: int | None = None  # None: nothing needed calibration
     seq_len: int | None = None
+    server: str | None = None
+    quantize_vision: bool = False
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,12 @@ class Record:
     versions: dict[str, str]
     verdict: str | None = None  # None until a verification has come to one
     report: dict[str, Any] | None = None
+    repair: dict[str, Any] | None = None  # what it was mended `from`, and how
+
+    @property
+    def has_original(self) -> bool:
+        """A repaired checkpoint whose original is not known names the mended one as its source."""
+        return not self.repair or self.repair.get("from") != str(self.source)
 
 
 def read_record(location: Location) -> Record | None:
@@ -77,10 +85,13 @@ def _parse(content: Mapping[str, Any]) -> Record:
             calibration=options.get("calibration"),
             samples=options.get("samples"),
             seq_len=options.get("seq_len"),
+            server=typed(options, "server", str, "") or None,
+            quantize_vision=typed(options, "quantize_vision", bool, False),
         ),
         typed(content, "versions", dict, {}),
         content.get("verdict"),
         content.get("report"),
+        typed(content, "repair", dict, {}) or None,
     )
 
 

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from torch import Tensor
@@ -74,9 +74,14 @@ def _split(specs: Mapping[str, TensorSpec]) -> list[dict[str, TensorSpec]]:
     return shards
 
 
-def copy_side_files(source: Checkpoint, folder: Path) -> None:
-    """The tokenizer, templates, licence and the like, byte for byte."""
-    for file in source.side_files():
-        if file not in ("config.json", RECORD_FILE):
-            (folder / file).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(source.location.path(file), folder / file)
+def carried_files(source: Checkpoint) -> list[str]:
+    """The tokenizer, templates, licence and the like."""
+    # The last describes a ModelOpt source's quantization, and vLLM would believe it.
+    own = ("config.json", RECORD_FILE, "hf_quant_config.json")
+    return [file for file in source.side_files() if file not in own]
+
+
+def copy_side_files(source: Checkpoint, folder: Path, files: Iterable[str] | None = None) -> None:
+    for file in carried_files(source) if files is None else files:
+        (folder / file).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source.location.path(file), folder / file)

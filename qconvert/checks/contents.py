@@ -3,15 +3,21 @@
 from dataclasses import dataclass
 
 from qconvert.checkpoint import quantization_config
-from qconvert.checkpoint.quantization_config import Quantization, UnknownFormat
+from qconvert.checkpoint.quantization_config import UnknownFormat
 from qconvert.checkpoint.read import Checkpoint
-from qconvert.formats.schemes import Scheme
-from qconvert.layout.model import EMBEDDINGS, HEAD, Layout, read_layout
+from qconvert.formats.schemes import FLOAT_DTYPES, Scheme
+from qconvert.layout.experts import split_experts
+from qconvert.layout.model import Layout
+from qconvert.layout.read import read_layout
+from qconvert.layout.server import declared_schemes, is_always_16_bit
 
 
 @dataclass(frozen=True)
 class Contents:
-    """`schemes` holds the modules that vLLM will build quantized."""
+    """`checkpoint` is a view in which each linear has its own tensors.
+
+    `schemes` holds the modules that the config quantizes, and that vLLM does not pass over.
+    """
 
     checkpoint: Checkpoint
     layout: Layout
@@ -19,24 +25,22 @@ class Contents:
     kv_strategy: str | None
 
 
-def read_contents(checkpoint: Checkpoint) -> Contents:
+def read_contents(stored: Checkpoint) -> Contents:
     """Raises InvalidConfig, UnknownFormat or UnsupportedLayout."""
-    declared = quantization_config.parse(checkpoint.config)
+    declared = quantization_config.parse(stored.config)
+    checkpoint = split_experts(stored)
     layout = read_layout(checkpoint.config, checkpoint.specs)
     schemes = {
         module: scheme
-        for module in (*layout.linears, *layout.other_matrices)
-        if (scheme := _scheme_of(module, layout, declared))
+        for module, scheme in declared_schemes(layout, checkpoint.config, declared).items()
+        if not (is_plain(checkpoint, module) and is_always_16_bit(layout, module))
     }
-    if EMBEDDINGS in schemes:
+    if layout.embeddings in schemes:
         raise UnknownFormat("its embeddings are quantized")
     return Contents(checkpoint, layout, schemes, declared.kv_strategy)
 
 
-def _scheme_of(module: str, layout: Layout, declared: Quantization) -> Scheme | None:
-    if linear := layout.linears.get(module):
-        return declared.scheme_of(module, linear.fused_name, "ParallelLinear")
-    if "embed_tokens" in module:
-        return declared.scheme_of(module, module, "VocabParallelEmbedding")
-    is_head = module.endswith(HEAD)
-    return declared.scheme_of(module, module, "ParallelLMHead" if is_head else "ReplicatedLinear")
+def is_plain(checkpoint: Checkpoint, module: str) -> bool:
+    """Whether its weight is stored as 16-bit or 32-bit floats."""
+    spec = checkpoint.specs.get(f"{module}.weight") or checkpoint.specs.get(module)
+    return spec is not None and spec.dtype in FLOAT_DTYPES

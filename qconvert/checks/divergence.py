@@ -14,9 +14,11 @@ class Divergence:
 
     def __init__(self) -> None:
         self._values: dict[str, list[Tensor]] = defaultdict(list)
+        self.positions = 0
 
     def add(self, logits: Tensor, reference_logits: Tensor | None, next_tokens: Tensor) -> None:
         """`next_tokens` is one short at a sample's end, where no token follows."""
+        self.positions += len(logits)
         targets = next_tokens.to(logits.device).unsqueeze(1)
         ours = logits.log_softmax(1)
         found = {"loss": -ours[: len(targets)].gather(1, targets)}

@@ -80,8 +80,9 @@ def _as_run(gemm: Gemm, dtype: torch.dtype, target: Target) -> str:
 def _rank_cases(contents: Contents, serving: Serving) -> list[tuple[Gemm, int, int]]:
     """Each different matrix that a rank of the server multiplies by."""
     cases = []
-    for group in contents.layout.fused_groups().values():
+    for group in contents.layout.served_groups.values():
         if scheme := contents.schemes.get(group[0].name):
-            matrix = rank_matrix(contents.layout, group, serving.tp)
-            cases.append((served_gemm(scheme, serving.target), matrix.rows, matrix.columns))
+            matrix = rank_matrix(group, serving.tp)
+            gemm = served_gemm(scheme, serving.target, experts=group[0].expert is not None)
+            cases.append((gemm, matrix.rows, matrix.columns))
     return list(dict.fromkeys(cases))

@@ -1,20 +1,25 @@
 """The checks that run the checkpoint: a comparison on evaluation text, then generation."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import torch
 
+from qconvert.calibration.image_probes import image_probes, probe_sample
+from qconvert.calibration.processing import Processor, image_sample
 from qconvert.calibration.ranges import Ranges
+from qconvert.calibration.rows import Row
+from qconvert.calibration.sample import Sample
 from qconvert.calibration.sources import generation_prompts
 from qconvert.calibration.tokens import Tokenizer, prompt_tokens
 from qconvert.checkpoint.json_files import read_json
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks import outputs
+from qconvert.checks.answers import check_answers, read_answers
 from qconvert.checks.comparison import Comparison, Reference, compare
 from qconvert.checks.contents import Contents
-from qconvert.checks.fidelity import check_embeddings
+from qconvert.checks.fidelity import check_embeddings, check_projector
 from qconvert.checks.replies import REPLY_TOKENS, check_replies, degeneration
 from qconvert.checks.tensors import check_unplaced
 from qconvert.checks.yardstick import yardstick_weights
@@ -25,10 +30,12 @@ from qconvert.runtime.model import Machine, Model
 from qconvert.runtime.weights import Serving, Weights, stored_weights
 from qconvert.targets.dtypes import serving_dtype
 
+_IMAGE_REPLIES = 2  # of the flat probes, which are alike in length
+
 
 @dataclass(frozen=True)
 class Trial:
-    """Everything that a run needs. `dtype` is the server's."""
+    """Everything that a run needs. `dtype` is the server's. A vision model has a `processor`."""
 
     contents: Contents
     reference: Checkpoint | None
@@ -36,7 +43,8 @@ class Trial:
     dtype: str
     machine: Machine
     tokenizer: Tokenizer
-    samples: Sequence[list[int]]
+    samples: Sequence[Sample]
+    processor: Processor | None = None
 
 
 @dataclass
@@ -47,6 +55,7 @@ class Outcome:
     metrics: dict[str, float] = field(default_factory=dict)
     layers: list[dict[str, Any]] = field(default_factory=list)
     replies: list[dict[str, str]] = field(default_factory=list)
+    answers: list[dict[str, Any]] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
     complete: bool = True
 
@@ -56,19 +65,36 @@ class Outcome:
 
 
 def run_checks(trial: Trial) -> Outcome:
-    contents = trial.contents
+    contents, serving = trial.contents, trial.serving
+    hides_cache = contents.layout.is_mla and serving.cache is not None
+    if hides_cache:  # transformers shows attention the expanded heads, not the latent
+        trial = replace(trial, serving=replace(serving, cache=None))
     weights = stored_weights(contents.checkpoint, contents.layout, contents.schemes, trial.serving)
     subject = Model(weights, getattr(torch, trial.dtype), trial.machine)
     if subject.faults:
         return Outcome(subject.faults, skipped=["the forward pass: the model cannot be loaded"])
     reference = _load_reference(trial, trial.reference) if trial.reference else None
-    outcome = _judge(compare(subject, reference, trial.samples), trial, subject)
+    probes = image_probes() if trial.processor else []
+    shown = [probe_sample(probe, trial.processor, contents.checkpoint) for probe in probes]
+    comparison = compare(subject, reference, contents.layout, trial.samples, shown)
+    outcome = _judge(comparison, trial, subject, weights)
     outcome.findings += check_unplaced(subject.unplaced, contents)
-    if outcome.metrics:
-        if trial.serving.cache and not all(tap.reached for tap in subject.attention_taps):
-            outcome.skipped.append("the fp8 KV cache: this model's attention code hides it")
-            outcome.complete = False
-        _generate(trial, subject, reference.model if reference else None, outcome)
+    if not outcome.metrics:
+        return outcome
+    if hides_cache or (serving.cache and not all(tap.reached for tap in subject.attention_taps)):
+        outcome.skipped.append("the fp8 KV cache: this model's attention code hides it")
+        outcome.complete = False
+    original = reference.model if reference else None
+    rows = generation_prompts()
+    prompts = [prompt_tokens(row, trial.tokenizer) for row in rows]
+    _generate(trial, subject, original, rows, prompts, outcome)
+    if probes:
+        answers = read_answers(probes, comparison.answers, trial.tokenizer)
+        outcome.answers = [asdict(answer) for answer in answers]
+        outcome.findings += check_answers(answers, outputs.remedy(contents, serving))
+        rows = [probe.row for probe in probes[:_IMAGE_REPLIES]]
+        asked = [image_sample(x, trial.processor, contents.checkpoint, 0, True) for x in rows]
+        _generate(trial, subject, original, rows, asked, outcome)
     return outcome
 
 
@@ -83,35 +109,51 @@ def _load_reference(trial: Trial, reference: Checkpoint) -> Reference:
     return Reference(model, Model(rounded, getattr(torch, trial.dtype), trial.machine))
 
 
-def _judge(comparison: Comparison, trial: Trial, subject: Model) -> Outcome:
-    outcome = Outcome(layers=[asdict(stage) for stage in comparison.stages])
+def _judge(comparison: Comparison, trial: Trial, subject: Model, weights: Weights) -> Outcome:
+    contents, stages = trial.contents, comparison.stages
+    outcome = Outcome(layers=[asdict(stage) for stage in outputs.worth_listing(stages)])
     if comparison.non_finite:
-        outcome.findings += outputs.check_stages(comparison.stages, trial.contents)
+        outcome.findings += outputs.check_stages(stages, contents)
         outcome.findings.append(outputs.non_finite(comparison.non_finite, trial.dtype))
         outcome.skipped.append("KL and generation: the outputs are not finite")
         return outcome
-    counts = {"tokens": sum(map(len, trial.samples)), "samples": len(trial.samples)}
+    counts = {"tokens": comparison.divergence.positions, "samples": len(trial.samples)}
     outcome.metrics = comparison.divergence.metrics() | counts
     if trial.reference is None:
-        outcome.findings += outputs.check_alone(outcome.metrics, subject.network.config.vocab_size)
+        outcome.findings += outputs.check_alone(outcome.metrics, subject.text_config.vocab_size)
         return outcome
-    if outputs.is_rotated(comparison.stages, outcome.metrics):
+    if outputs.is_rotated(stages, outcome.metrics):
         outcome.skipped.append("each layer's error: the residual stream is not the reference's")
     else:
-        outcome.findings += outputs.check_stages(comparison.stages, trial.contents)
+        outcome.findings += outputs.check_stages(stages, contents)
+        outcome.findings += check_projector(contents, weights, trial.reference)
         if outcome.first_damaged is None:
-            outcome.findings += check_embeddings(subject.checkpoint, trial.reference)
-    outcome.findings += outputs.check_loss(outcome.metrics, trial.contents, outcome.first_damaged)
+            outcome.findings += check_embeddings(contents, trial.reference)
+    fix, damaged = outputs.remedy(contents, trial.serving), outcome.first_damaged
+    outcome.findings += outputs.check_loss(outcome.metrics, damaged, fix)
+    if comparison.images.positions:
+        seen = comparison.images.metrics()
+        outcome.metrics |= {f"image_{key}": seen[key] for key in ("kl_mean", "top1_agreement")}
+        outcome.findings += outputs.check_collapse(seen, damaged, fix, "given images, ")
     return outcome
 
 
-def _generate(trial: Trial, subject: Model, reference: Model | None, outcome: Outcome) -> None:
-    rows = generation_prompts()
-    texts = [row.messages[-1]["content"] for row in rows]
-    prompts = [prompt_tokens(row, trial.tokenizer) for row in rows]
+def _generate(
+    trial: Trial,
+    subject: Model,
+    reference: Model | None,
+    rows: Sequence[Row],
+    prompts: Sequence[Sample],
+    outcome: Outcome,
+) -> None:
+    texts = [
+        "".join(f"[{picture.name}] " for picture in row.images) + row.messages[-1]["content"]
+        for row in rows
+    ]
     stop = _stop_tokens(subject.checkpoint, trial.tokenizer)
-    replies = generate(subject, prompts, REPLY_TOKENS, stop, "Generating")
-    outcome.replies = [
+    label = "Generating from images" if rows[0].images else "Generating"
+    replies = generate(subject, prompts, REPLY_TOKENS, stop, label)
+    outcome.replies += [
         {"prompt": text, "reply": trial.tokenizer.decode(reply)}
         for text, reply in zip(texts, replies.tokens, strict=True)
     ]
@@ -122,7 +164,7 @@ def _generate(trial: Trial, subject: Model, reference: Model | None, outcome: Ou
     if reference and any(map(degeneration, replies.tokens)):
         stop = _stop_tokens(reference.checkpoint, trial.tokenizer)
         expected = generate(reference, prompts, REPLY_TOKENS, stop, "Asking the reference").tokens
-    skill = outputs.skill(outcome.metrics, subject.network.config.vocab_size)
+    skill = outputs.skill(outcome.metrics, subject.text_config.vocab_size)
     outcome.findings += check_replies(texts, replies.tokens, expected, outcome.first_damaged, skill)
 
 

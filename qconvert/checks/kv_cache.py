@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from qconvert.checks.contents import Contents
 from qconvert.checks.numbers import read_floats
-from qconvert.findings import QUANTIZE_AGAIN, Finding
+from qconvert.findings import Finding
 from qconvert.formats.schemes import FLOAT_DTYPES
 from qconvert.layout.kv_scales import KINDS, find_scale, scale_name
 
-_CALIBRATE = f"{QUANTIZE_AGAIN} with --kv-cache fp8"
+_CALIBRATE = "run `qconvert repair` with --kv-cache fp8, which calibrates them"
 
 
 def check_kv_scales(contents: Contents, kv_cache_dtype: str) -> Iterator[Finding]:
@@ -36,8 +36,8 @@ def check_kv_scales(contents: Contents, kv_cache_dtype: str) -> Iterator[Finding
 
 
 def _check_form(contents: Contents, name: str, kind: str) -> Iterator[Finding]:
-    spec, layout = contents.checkpoint.specs[name], contents.layout
-    heads = layout.heads if kind == "q" else layout.kv_heads
+    spec, decoder = contents.checkpoint.specs[name], contents.layout.decoder
+    heads = decoder.heads if kind == "q" else decoder.kv_heads
     wanted = heads if contents.kv_strategy == "attn_head" else 1
     if spec.dtype not in FLOAT_DTYPES:
         message = f"{name} is {spec.dtype}, not a 16-bit or 32-bit float"

@@ -1,13 +1,16 @@
 """Judges a comparison: is the checkpoint broken, and if not, how much does it lose?"""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from qconvert.checks.blame import StageError
 from qconvert.checks.contents import Contents
 from qconvert.checks.replies import Skill
 from qconvert.findings import QUANTIZE_AGAIN, Finding
-from qconvert.layout.model import EMBEDDINGS, HEAD
+from qconvert.layout.model import HEAD
+from qconvert.layout.names import tower_root
+from qconvert.runtime.weights import Serving
 
 # docs/verify.md gives the measurements behind these limits.
 _DAMAGE_RATIO = 2.0  # times the yardstick's error
@@ -46,7 +49,7 @@ def has_collapsed(metrics: Mapping[str, float]) -> bool:
 def is_rotated(stages: Sequence[StageError], metrics: Mapping[str, float]) -> bool:
     """Good predictions from a wholly different residual stream: blocks cannot be compared."""
     differs = all(
-        stage.error > _OTHER_BASIS for stage in stages if stage.name in (EMBEDDINGS, HEAD)
+        stage.error > _OTHER_BASIS for stage in stages if stage.kind in ("embeddings", "head")
     )
     predicts = metrics["confident_tokens"] >= _ENOUGH_CONFIDENT_TOKENS and not has_collapsed(
         metrics
@@ -54,44 +57,84 @@ def is_rotated(stages: Sequence[StageError], metrics: Mapping[str, float]) -> bo
     return differs and predicts
 
 
+def _damage(stage: StageError, noise: float) -> str | None:
+    if stage.error > _DAMAGE_RATIO * stage.yardstick + noise:
+        return (
+            f"is {100 * stage.error:.3g}% off, where nearest rounding is "
+            f"{100 * stage.yardstick:.3g}% off"
+        )
+    if abs(stage.gain) > _DAMAGE_GAIN and stage.error > stage.yardstick + noise:
+        size = f"{abs(stage.gain):.0%} too {'strong' if stage.gain > 0 else 'weak'}"
+        return f"gives an output that is {size}, as a wrong scale would make it"
+    return None
+
+
 def check_stages(stages: Sequence[StageError], contents: Contents) -> Iterator[Finding]:
-    head_noise = _QUANTIZED_HEAD_NOISE if HEAD in contents.schemes else _END_NOISE
-    for stage in stages:
-        noise = {EMBEDDINGS: _END_NOISE, HEAD: head_noise}.get(stage.name, _BLOCK_NOISE)
-        part = f"{HEAD} with the final norm" if stage.name == HEAD else stage.name
-        if stage.error > _DAMAGE_RATIO * stage.yardstick + noise:
-            fault = (
-                f"is {100 * stage.error:.3g}% off, where nearest rounding is "
-                f"{100 * stage.yardstick:.3g}% off"
-            )
-        elif abs(stage.gain) > _DAMAGE_GAIN and stage.error > stage.yardstick + noise:
-            size = f"{abs(stage.gain):.0%} too {'strong' if stage.gain > 0 else 'weak'}"
-            fault = f"gives an output that is {size}, as a wrong scale would make it"
-        else:
+    """A damaged expert is named in place of its block."""
+    head_noise = _QUANTIZED_HEAD_NOISE if contents.layout.head in contents.schemes else _END_NOISE
+    noises = {"embeddings": _END_NOISE, "head": head_noise, "expert": _END_NOISE}
+    faults = {x: fault for x in stages if (fault := _damage(x, noises.get(x.kind, _BLOCK_NOISE)))}
+    experts = Counter(_block_of(stage) for stage in faults if stage.kind == "expert")
+    # Where most experts of a block are off, the fault lies before them.
+    few = {block for block, count in experts.items() if 2 * count <= contents.layout.experts}
+    blocks = {stage.name for stage in faults if stage.kind == "block"}
+    for stage, fault in faults.items():
+        if stage.name in few or (stage.kind == "expert" and _block_of(stage) in blocks - few):
             continue
+        part = f"{stage.name} with the final norm" if stage.kind == "head" else stage.name
         message = f"given the reference's input, {part} {fault}"
         yield Finding("layer-damaged", "error", stage.name, message, _AGAIN)
 
 
-def check_loss(
-    metrics: Mapping[str, float], contents: Contents, first_damaged: str | None
+def _block_of(expert: StageError) -> str:
+    return expert.name.rsplit(".", 3)[0]
+
+
+def worth_listing(stages: Sequence[StageError]) -> list[StageError]:
+    """Of each block's experts, only the one that is furthest beyond the yardstick."""
+    worst: dict[str, StageError] = {}
+    for stage in sorted(stages, key=lambda stage: stage.error - stage.yardstick):
+        if stage.kind == "expert":
+            worst[_block_of(stage)] = stage
+    return [x for x in stages if x.kind != "expert" or worst[_block_of(x)] is x]
+
+
+def _seen(metrics: Mapping[str, float]) -> str:
+    return f"KL is {metrics['kl_mean']:.3g}, and top-1 agreement {metrics['top1_agreement']:.1%}"
+
+
+def check_collapse(
+    metrics: Mapping[str, float], first_damaged: str | None, fix: str, when: str = ""
 ) -> Iterator[Finding]:
-    seen = f"KL is {metrics['kl_mean']:.3g}, and top-1 agreement {metrics['top1_agreement']:.1%}"
     if has_collapsed(metrics):
         cause = (
             f"the first layer that goes wrong is {first_damaged}"
             if first_damaged
             else "no layer is worse than nearest rounding, so the scheme is too coarse for it"
         )
-        message = f"the checkpoint no longer predicts as the reference does: {seen}; {cause}"
-        fix = _AGAIN if first_damaged else _remedy(contents)
+        lost = f"{when}the checkpoint no longer predicts as the reference does"
+        message, fix = f"{lost}: {_seen(metrics)}; {cause}", _AGAIN if first_damaged else fix
         yield Finding("output-collapse", "error", first_damaged or HEAD, message, fix)
-    elif metrics["kl_mean"] > _LARGE_KL and not first_damaged:
-        message = f"the checkpoint is not broken, but loses much: {seen}"
-        yield Finding("loss-large", "warning", "kl_mean", message, _remedy(contents))
 
 
-def _remedy(contents: Contents) -> str:
+def check_loss(
+    metrics: Mapping[str, float], first_damaged: str | None, fix: str
+) -> Iterator[Finding]:
+    yield from check_collapse(metrics, first_damaged, fix)
+    if metrics["kl_mean"] > _LARGE_KL and not (first_damaged or has_collapsed(metrics)):
+        message = f"the checkpoint is not broken, but loses much: {_seen(metrics)}"
+        yield Finding("loss-large", "warning", "kl_mean", message, fix)
+
+
+def remedy(contents: Contents, serving: Serving) -> str:
+    """For a loss that no damaged layer explains."""
+    if serving.cache and not contents.kv_strategy:
+        return (
+            "serve with --kv-cache-dtype auto; for an fp8 cache, add calibrated e4m3 scales with "
+            "`qconvert quantize` or `qconvert repair`"
+        )
+    if any(tower_root(module) for module in contents.schemes):
+        return "leave the tower in 16 bits: drop --quantize-vision, or repair with --restore-vision"
     if any(scheme.storage == "nvfp4" for scheme in contents.schemes.values()):
         return "use an 8-bit --scheme, or --ignore the layers that lose most"
     return "use --kv-cache none or another --scheme, or --ignore the layers that lose most"

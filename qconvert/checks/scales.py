@@ -1,6 +1,7 @@
 """Every stored scale, never a sample: one bad value is enough, and a server checks none."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from qconvert.checks.numbers import READABLE_DTYPES, SCALE_SUFFIXES, read_floats
 from qconvert.findings import QUANTIZE_AGAIN, Finding, Severity
 
 _SINGLE_SCALES = ("_global_scale", ".input_scale", ".q_scale", ".k_scale", ".v_scale")
+_RECALIBRATE = "run `qconvert repair`, which calibrates it, or with --reference restores a tower"
 _NVFP4_RANGE = 448 * 6
 # The largest value that a global scale stands for. No trained layer comes near either limit.
 _PLAUSIBLE_RANGE = (2.0**-20, 2.0**30)
@@ -39,7 +41,8 @@ def _check_scale(checkpoint: Checkpoint, name: str, values: np.ndarray) -> Itera
     elif name.endswith("_global_scale"):
         low, high = (_NVFP4_RANGE / limit for limit in reversed(_PLAUSIBLE_RANGE))
         if (outside := (values < low) | (values > high)).any():
-            yield finding("scale-implausible", outside, "it cannot have come from real data")
+            found = finding("scale-implausible", outside, "it cannot have come from real data")
+            yield replace(found, fix=_RECALIBRATE) if "input_global" in name else found
     elif values.min() < 0 and checkpoint.specs[name].dtype == "F8_E4M3":
         yield finding("scale-not-positive", values < 0, "tensor cores take block scales unsigned")
     elif values.min() < 0 and name.endswith(".weight_scale"):
@@ -71,25 +74,27 @@ def _erases_codes(checkpoint: Checkpoint, name: str, is_zero: np.ndarray) -> np.
 
 
 def check_fused_scales(contents: Contents) -> Iterator[Finding]:
-    """vLLM keeps the largest NVFP4 global scale of a fused matrix, and rescales nothing."""
-    for fused, group in contents.layout.fused_groups().items():
+    """vLLM keeps one NVFP4 global scale of a fused matrix, and rescales nothing."""
+    for fused, group in contents.layout.fused_groups.items():
         scheme = contents.schemes.get(group[0].name)
         for suffix in scheme.suffixes if scheme else ():
-            if not suffix.endswith("_global_scale"):
+            if len(group) == 1 or not suffix.endswith("_global_scale"):
                 continue
             names = [f"{linear.name}.{suffix}" for linear in group]
             scales = {name: read_floats(contents.checkpoint, name).item() for name in names}
-            smallest = min(names, key=scales.__getitem__)
-            ratio = max(scales.values()) / scales[smallest]
+            ratio = max(scales.values()) / min(scales.values())
             if ratio == 1:
                 continue
             is_weight = suffix.startswith("weight")
-            effect = "shrinks these weights" if is_weight else "narrows the input's range"
+            is_gates = is_weight and group[0].expert is not None
+            kept = names[0] if is_gates else max(names, key=scales.__getitem__)
+            odd = names[-1] if is_gates else min(names, key=scales.__getitem__)
+            effect = "misscales these weights" if is_weight else "narrows the input's range"
             yield Finding(
                 "fused-scale-mismatch",
                 "error" if is_weight and ratio > _NEGLIGIBLE_RATIO else "warning",
-                smallest,
-                f"{smallest} is {ratio:.4g} times smaller than the largest in {fused}; vLLM "
-                f"uses that one for all, which {effect}",
-                f"{QUANTIZE_AGAIN}, with one global scale for each fused group",
+                odd,
+                f"{odd} differs {ratio:.4g} times from {kept}; vLLM uses that one for all of "
+                f"{fused}, which {effect}",
+                "run `qconvert repair`, which gives each fused group one global scale",
             )

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from qconvert.calibration.processing import has_processor
 from qconvert.calibration.tokens import has_tokenizer
 from qconvert.checkpoint.quantization_config import InvalidConfig, UnknownFormat
 from qconvert.checkpoint.read import Checkpoint
@@ -11,6 +12,7 @@ from qconvert.checks.scales import check_fused_scales, check_scales
 from qconvert.checks.tensors import check_tensors
 from qconvert.findings import Finding, has_error
 from qconvert.layout.completeness import check_complete
+from qconvert.layout.families import has_vision
 from qconvert.layout.model import UnsupportedLayout
 
 
@@ -40,7 +42,7 @@ def check_static(checkpoint: Checkpoint, kv_cache_dtype: str) -> StaticResult:
             "qconvert",
         )
         return StaticResult(None, [*findings, unknown])
-    findings += check_complete(checkpoint.config, checkpoint.specs, contents.layout)
+    findings += check_complete(checkpoint.config, contents.checkpoint.specs, contents.layout)
     findings += check_tensors(contents)
     if not has_error(findings):  # it needs every global scale to be there, and positive
         findings += check_fused_scales(contents)
@@ -49,4 +51,8 @@ def check_static(checkpoint: Checkpoint, kv_cache_dtype: str) -> StaticResult:
         message = "there are no tokenizer files"
         fix = "copy them from the original model, or serve with --tokenizer"
         findings.append(Finding("file-missing", "warning", "tokenizer.json", message, fix))
+    if has_vision(checkpoint.config) and not has_processor(checkpoint):
+        message = "there are no processor files, so a server cannot start"
+        fix = "copy them from the original model, as `qconvert repair --reference` does"
+        findings.append(Finding("file-missing", "error", "preprocessor_config.json", message, fix))
     return StaticResult(contents, findings)

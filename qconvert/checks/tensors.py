@@ -1,36 +1,56 @@
 """The quantization config against the stored tensors, both ways. vLLM checks neither."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
-from qconvert.checks.contents import Contents
+from qconvert.checkpoint.read import Checkpoint
+from qconvert.checks.contents import Contents, is_plain
 from qconvert.findings import QUANTIZE_AGAIN, Finding
 from qconvert.formats.schemes import FLOAT_DTYPES, Scheme, TensorSpec
+from qconvert.layout import roles
 from qconvert.layout.completeness import wrong_shape
-from qconvert.layout.model import split_layer_name
+from qconvert.layout.names import split_block_name
+from qconvert.layout.server import is_always_16_bit
 
-_QUANTIZED_SUFFIXES = (
+QUANTIZED_SUFFIXES = (
     *("weight_packed", "weight_scale", "weight_scale_inv", "weight_scale_2", "weight_global_scale"),
     *("weight_zero_point", "weight_shape", "weight_g_idx"),
     *("input_scale", "input_global_scale", "input_zero_point"),
 )
 # What vLLM takes as a KV scale, or passes over.
-_SKIPPED = re.compile(r"\.([qkv]|kv|prob)_(scale|zero_point)$|\.bias$|rotary_emb\.")
+_SKIPPED = re.compile(r"\.([qkv]|kv|prob)_(scale|zero_point)$|\.bias$|rotary_emb\.|position_ids$")
 
 
 def check_tensors(contents: Contents) -> Iterator[Finding]:
-    specs = contents.checkpoint.specs
     for module in (*contents.layout.linears, *contents.layout.other_matrices):
-        stored = {
-            suffix: specs[f"{module}.{suffix}"]
-            for suffix in ("weight", *_QUANTIZED_SUFFIXES)
-            if f"{module}.{suffix}" in specs
-        }
-        if scheme := contents.schemes.get(module):
-            yield from _check_quantized(module, stored, scheme)
-        else:
-            yield from _check_unquantized(module, stored)
+        yield from check_module(contents.checkpoint, module, contents.schemes.get(module))
+        if module in contents.schemes:
+            yield from _check_choice(module, contents)
     yield from _check_fused_schemes(contents)
+
+
+def check_module(checkpoint: Checkpoint, module: str, scheme: Scheme | None) -> Iterator[Finding]:
+    names = ((suffix, f"{module}.{suffix}") for suffix in ("weight", *QUANTIZED_SUFFIXES))
+    stored = {suffix: checkpoint.specs[name] for suffix, name in names if name in checkpoint.specs}
+    return (
+        _check_quantized(module, stored, scheme) if scheme else _check_unquantized(module, stored)
+    )
+
+
+def _check_choice(module: str, contents: Contents) -> Iterator[Finding]:
+    """Layers that the server cannot take quantized, or that are better left alone."""
+    linear = contents.layout.linears.get(module)
+    group = linear.role.group if linear else None
+    fix = "run `qconvert repair`, which decodes it to 16 bits"
+    if is_plain(contents.checkpoint, module) or group not in (None, roles.GATES):
+        return
+    if is_always_16_bit(contents.layout, module):
+        message = f"{module} is quantized, but vLLM builds it in 16 bits whatever the config says"
+        yield Finding("layer-not-quantizable", "error", module, message, fix)
+    elif group == roles.GATES:
+        message = f"{module} is quantized; a router or gate decides much with very few weights"
+        yield Finding("layer-sensitive", "warning", module, message, "leave it in 16 bits")
 
 
 def _check_unquantized(module: str, stored: Mapping[str, TensorSpec]) -> Iterator[Finding]:
@@ -42,7 +62,7 @@ def _check_unquantized(module: str, stored: Mapping[str, TensorSpec]) -> Iterato
                 f"{module}.{suffix}",
                 f"the config leaves {module} unquantized, but the file holds its {suffix} "
                 f"as {spec.dtype}",
-                f"in quantization_config, make `targets` match {module}, and `ignore` not",
+                f"run `qconvert repair`, or make `targets` match {module}, and `ignore` not",
             )
             return
 
@@ -57,7 +77,7 @@ def _check_quantized(
             f"{module}.weight",
             f"the config says {scheme.name}, but {module}.weight is {stored['weight'].dtype}; "
             "a server fails on it, or casts it and answers with garbage",
-            f'add "{module}" to `ignore` and drop its scales, or {QUANTIZE_AGAIN}',
+            f'add "{module}" to `ignore` and drop its scales, as `qconvert repair` does',
         )
         return
     packed = stored.get("weight_packed")
@@ -98,29 +118,30 @@ def _compare(
 
 
 def _check_fused_schemes(contents: Contents) -> Iterator[Finding]:
-    for name, group in contents.layout.fused_groups().items():
-        schemes = {linear.name: contents.schemes.get(linear.name) for linear in group}
+    units: dict[str, dict[str, Scheme | None]] = defaultdict(dict)
+    for group in contents.layout.served_groups.values():
+        units[group[0].unit] |= {x.name: contents.schemes.get(x.name) for x in group}
+    for name, schemes in units.items():
         if len(set(schemes.values())) > 1:
             parts = ", ".join(f"{x} is {s.name if s else '16-bit'}" for x, s in schemes.items())
             yield Finding(
                 "fused-scheme-mismatch",
                 "error",
                 name,
-                f"vLLM joins these into one matrix with one scheme, but {parts}",
-                f"{QUANTIZE_AGAIN}, treating all of them alike",
+                f"vLLM gives these one scheme, but {parts}",
+                f"run `qconvert repair`, or {QUANTIZE_AGAIN}, treating all of them alike",
             )
 
 
 def check_unplaced(names: Iterable[str], contents: Contents) -> Iterator[Finding]:
     """Of the tensors that the unquantized model lacks, those that vLLM has no place for either."""
     for name in names:
-        layer, _ = split_layer_name(name) or (None, "")
-        is_mtp = name.startswith(("mtp.", "model.mtp")) or (layer or 0) >= contents.layout.layers
-        if is_mtp or name.rpartition(".")[2] in _QUANTIZED_SUFFIXES or _SKIPPED.search(name):
+        is_mtp = contents.layout.is_speculative(name)
+        if is_mtp or name.rpartition(".")[2] in QUANTIZED_SUFFIXES or _SKIPPED.search(name):
             continue
         yield Finding(
             "tensor-unexpected",
-            "warning" if layer is None else "error",  # some families skip whole prefixes
+            "error" if split_block_name(name) else "warning",  # some families skip whole prefixes
             name,
             f"the model has no place for {name}, and vLLM refuses tensors that it cannot place",
             "remove it, or correct config.json if the model should use it",

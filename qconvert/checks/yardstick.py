@@ -11,6 +11,7 @@ from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.tensors import read_finite
 from qconvert.checks.contents import Contents
 from qconvert.formats.weight import encode
+from qconvert.layout.names import neutral_name
 from qconvert.runtime.weights import (
     CacheRounding,
     ServedWeight,
@@ -29,17 +30,22 @@ def yardstick_weights(
     device: torch.device,
 ) -> Weights:
     """`ranges` observes the reference, which must run each block before the yardstick does."""
+    layout = contents.layout
+    # The two may spell a name differently.
+    quantized = {neutral_name(module): module for module in contents.schemes}
 
     def linear(module: str) -> ServedWeight | None:
-        scheme = contents.schemes.get(module)
-        if scheme is None:
+        if (twin := quantized.get(neutral_name(module))) is None:
             return None
+        scheme = contents.schemes[twin]
         weight = read_finite(reference, f"{module}.weight").to(device)
-        # With the checkpoint's padding, so that groups and ranks cut it in the same places.
-        weight = pad(weight, (0, max(0, contents.layout.linears[module].columns - weight.shape[1])))
-        input_scale = ranges.input_global_scale(module) if scheme.has_input_scale else None
+        if padded := layout.linears.get(twin):  # so that groups and ranks cut it in the same places
+            weight = pad(weight, (0, max(0, padded.columns - weight.shape[1])))
+        input_scale = None
+        if scheme.has_input_scale and ranges.saw(module, "input"):  # a router's is not seen
+            input_scale = ranges.input_global_scale(module)
         encoded = encode(scheme.storage, weight, input_global_scale=input_scale)
-        return served_weight(encoded, scheme, module, contents.layout, serving)
+        return served_weight(encoded, scheme, twin, layout, serving)
 
     def cache(attention: str) -> CacheRounding | None:
         return cache_rounding(serving, lambda kind: ranges.kv_scale(attention, kind))

@@ -9,7 +9,9 @@ import typer
 
 from qconvert.cli.bench import bench
 from qconvert.cli.output import print_json
+from qconvert.cli.plan import plan
 from qconvert.cli.quantize import quantize
+from qconvert.cli.repair import repair
 from qconvert.cli.run import run
 from qconvert.cli.targets import targets
 from qconvert.cli.verify import verify
@@ -22,7 +24,7 @@ from qconvert.version import __version__
 COULD_NOT_RUN = 2
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for _command in (quantize, verify, run, targets, bench):
+for _command in (quantize, verify, plan, repair, run, targets, bench):
     app.command()(_command)
 
 

@@ -8,6 +8,7 @@ from typer import Option
 
 from qconvert.errors import QconvertError
 
+MODEL_HELP = "A folder, or a Hub id: org/name or org/name@revision."
 TARGET_HELP = "The GPU to serve on: sm120, 12.0, h100, mi300x, cpu, or auto for this machine's."
 
 
@@ -20,6 +21,39 @@ def _writable(path: Path | None) -> Path | None:
     return path
 
 
+Target = Annotated[str, Option(help=TARGET_HELP)]
+Scheme = Annotated[str, Option(help="auto, int8, fp8-dynamic, nvfp4, nvfp4a16 or fp8-block.")]
+Tp = Annotated[int, Option(help="The tensor-parallel size to be served.")]
+RecordedTp = Annotated[
+    int | None, Option(help="The tensor-parallel size to be served; by default the recorded one.")
+]
+Server = Annotated[str | None, Option(help="The release to be served with, such as vllm==0.11.2.")]
+GpuMemory = Annotated[
+    str | None, Option(help="The memory of one GPU, such as 96GB; by default the named card's.")
+]
+KvCache = Annotated[
+    str, Option(help="fp8 (calibrated scales), none, or auto: fp8 where the target serves it.")
+]
+Calibration = Annotated[
+    str | None,
+    Option(help="A file of rows or text, a folder of texts or images, or a Hub data set."),
+]
+CalibrationSamples = Annotated[
+    int | None, Option(help="Calibrate on this many rows; 48 by default.")
+]
+Ignore = Annotated[
+    list[str] | None,
+    Option(metavar="PATTERN", help="Modules to leave in 16 bits: a name, a glob or re:REGEX."),
+]
+QuantizeVision = Annotated[
+    bool, Option("--quantize-vision", help="Quantize the vision tower's blocks too.")
+]
+NoVerify = Annotated[
+    bool, Option("--no-verify", help="Do not run the result; only check its files.")
+]
+NoReference = Annotated[
+    bool, Option("--no-reference", help="Run the checkpoint alone, with no comparison.")
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON document on stdout.")]
 Junit = Annotated[
     Path | None,

@@ -9,38 +9,27 @@ from qconvert.cli.output import finish
 
 
 def quantize(
-    model: Annotated[str, Argument(help="A folder, or a Hub id: org/name or org/name@revision.")],
-    target: Annotated[str, Option(help=options.TARGET_HELP)],
+    model: Annotated[str, Argument(help=options.MODEL_HELP)],
+    target: options.Target,
     output: Annotated[
         Path | None,
         Option("--output", "-o", metavar="DIR", help="By default ./NAME-SCHEME-TARGET."),
     ] = None,
-    scheme: Annotated[
-        str, Option(help="auto, int8, fp8-dynamic, nvfp4, nvfp4a16 or fp8-block.")
-    ] = "auto",
-    tp: Annotated[int, Option(help="The tensor-parallel size to be served.")] = 1,
-    kv_cache: Annotated[
-        str, Option(help="fp8 (calibrated scales), none, or auto: fp8 where the target serves it.")
-    ] = "auto",
+    scheme: options.Scheme = "auto",
+    tp: options.Tp = 1,
+    server: options.Server = None,
+    gpu_memory: options.GpuMemory = None,
+    kv_cache: options.KvCache = "auto",
     method: Annotated[str, Option(help="auto or nearest.")] = "auto",
-    calibration: Annotated[
-        str | None,
-        Option(help="A .jsonl, .json, .txt, .csv or .parquet file, a folder or a Hub data set."),
-    ] = None,
-    samples: Annotated[
-        int | None, Option(help="Calibrate on this many rows; 48 by default.")
-    ] = None,
+    calibration: options.Calibration = None,
+    samples: options.CalibrationSamples = None,
     seq_len: options.SeqLen = None,
-    ignore: Annotated[
-        list[str] | None,
-        Option(metavar="PATTERN", help="Modules to leave in 16 bits: a name, a glob or re:REGEX."),
-    ] = None,
+    ignore: options.Ignore = None,
+    quantize_vision: options.QuantizeVision = False,
     max_kl: options.MaxKl = None,
     strict: options.Strict = False,
     require_native: options.RequireNative = False,
-    no_verify: Annotated[
-        bool, Option("--no-verify", help="Do not run the result; only check its files.")
-    ] = False,
+    no_verify: options.NoVerify = False,
     overwrite: options.Overwrite = False,
     device: options.Device = "auto",
     trust_remote_code: options.TrustRemoteCode = False,
@@ -54,12 +43,15 @@ def quantize(
         output=output,
         scheme=scheme,
         tp=tp,
+        server=server,
+        gpu_memory=gpu_memory,
         kv_cache=kv_cache,
         method=method,
         calibration=calibration,
         samples=samples,
         seq_len=seq_len,
         ignore=ignore or (),
+        quantize_vision=quantize_vision,
         max_kl=max_kl,
         strict=strict,
         require_native=require_native,

@@ -13,15 +13,14 @@ def verify(
         str | None, Option(help="The original model; by default the one in qconvert.json.")
     ] = None,
     target: Annotated[str | None, Option(help=options.TARGET_HELP)] = None,
-    tp: Annotated[int | None, Option(help="The tensor-parallel size to be served.")] = None,
+    tp: options.RecordedTp = None,
+    server: options.Server = None,
     static: Annotated[
         bool, Option("--static", help="Check the config, headers and scales; run nothing.")
     ] = False,
-    no_reference: Annotated[
-        bool, Option("--no-reference", help="Run the checkpoint alone, with no comparison.")
-    ] = False,
+    no_reference: options.NoReference = False,
     data: Annotated[
-        str | None, Option(help="Evaluation text in place of the bundled probes.")
+        str | None, Option(help="Evaluation text or images in place of the bundled probes.")
     ] = None,
     samples: Annotated[int | None, Option(help="Evaluate on this many rows; 8 by default.")] = None,
     seq_len: options.SeqLen = None,
@@ -43,6 +42,7 @@ def verify(
         reference=reference,
         target=target,
         tp=tp,
+        server=server,
         static=static,
         no_reference=no_reference,
         data=data,

@@ -6,10 +6,16 @@ from typing import Any
 
 from qconvert.findings import Finding
 from qconvert.formats.schemes import TensorSpec
-from qconvert.layout.model import EMBEDDINGS, HEAD, LAYERS, Layout, Linear, split_layer_name
-from qconvert.layout.roles import REQUIRED
+from qconvert.layout import roles
+from qconvert.layout.model import Layout, Linear, Stack
+from qconvert.layout.names import is_mtp, split_block_name, tower_root
 
 _GET_AGAIN = "get the checkpoint again, or make it again from the original model"
+
+# A block has one part of each line. Blocks with the same part hold the same tensors in it.
+_ATTENTION_PARTS = ("self_attn", "linear_attn", "attn")
+_MLP_PARTS = ("mlp", "block_sparse_moe")
+_ROUTED = tuple(f"{part}.{leaf}." for part in _MLP_PARTS for leaf in ("gate", "experts"))
 
 
 def missing_tensor(name: str, why: str) -> Finding:
@@ -24,63 +30,141 @@ def wrong_shape(name: str, found: tuple[int, ...], expected: tuple[int, ...]) ->
 def check_complete(
     config: Mapping[str, Any], specs: Mapping[str, TensorSpec], layout: Layout
 ) -> Iterator[Finding]:
-    yield from _missing_in_layers(specs, layout)
-    needed = [EMBEDDINGS, *([HEAD] if config.get("tie_word_embeddings") is False else [])]
-    for module in needed:
-        if module not in layout.other_matrices:
-            yield missing_tensor(f"{module}.weight", "the model cannot run without it")
-    embeddings, vocabulary = specs.get(f"{EMBEDDINGS}.weight"), config.get("vocab_size")
-    if embeddings and vocabulary and embeddings.shape != (vocabulary, layout.hidden):
-        yield wrong_shape(f"{EMBEDDINGS}.weight", embeddings.shape, (vocabulary, layout.hidden))
-    norms = [name for name in specs if name.endswith("norm.weight")]
-    if norms and all(map(split_layer_name, norms)):
-        yield missing_tensor("model.norm.weight", "the layers have norms, but no final one follows")
-    yield from _extra_layers(config, layout)
-    head_dim = head_size(config, layout)
+    for stack in filter(None, (layout.decoder, layout.tower)):
+        yield from _missing_in_blocks(specs, stack, layout.experts)
+    yield from _check_ends(config, specs, layout)
+    yield from _extra_layers(layout)
+    head_dim = head_size(layout)
     for linear in layout.linears.values():
         expected = _expected_shape(linear, layout, head_dim)
         if (linear.rows, linear.columns) != expected:
             yield wrong_shape(f"{linear.name}.weight", (linear.rows, linear.columns), expected)
 
 
-def _extra_layers(config: Mapping[str, Any], layout: Layout) -> Iterator[Finding]:
-    """Some families store their multi-token-prediction layers after the last block."""
-    if config.get("num_nextn_predict_layers"):
-        return
-    for module in filter(split_layer_name, layout.other_matrices):
-        message = f"{module} is stored, but config.json gives only {layout.layers} layers"
-        yield Finding("tensor-unexpected", "error", module, message, "correct num_hidden_layers")
+def _check_ends(
+    config: Mapping[str, Any], specs: Mapping[str, TensorSpec], layout: Layout
+) -> Iterator[Finding]:
+    decoder, name = layout.decoder, f"{layout.embeddings}.weight"
+    is_tied = config.get("tie_word_embeddings", decoder.settings.get("tie_word_embeddings"))
+    for module in (layout.embeddings, *([layout.head] if is_tied is False else [])):
+        if module not in layout.other_matrices:
+            yield missing_tensor(f"{module}.weight", "the model cannot run without it")
+    expected = (decoder.settings.get("vocab_size", 0), decoder.hidden)
+    if name in specs and expected[0] and specs[name].shape != expected:
+        yield wrong_shape(name, specs[name].shape, expected)
+    root = decoder.prefix.removesuffix("layers")
+    norms = [name for name in specs if name.endswith("norm.weight") and name.startswith(root)]
+    if norms and all(map(split_block_name, norms)):
+        yield missing_tensor(
+            f"{root}norm.weight", "the layers have norms, but no final one follows"
+        )
+    if config.get("vision_config") and not any("vis" in name for name in layout.other_matrices):
+        message = "config.json describes a vision tower, but none of its tensors is stored"
+        fix = "run `qconvert repair` with --reference, which restores it"
+        yield Finding("tensor-missing", "error", "vision_config", message, fix)
 
 
-def head_size(config: Mapping[str, Any], layout: Layout) -> int:
+def _extra_layers(layout: Layout) -> Iterator[Finding]:
+    for module in layout.other_matrices:
+        stack = layout.tower if tower_root(module) else layout.decoder
+        place = split_block_name(module)
+        if not (stack and place and place.prefix == stack.prefix) or is_mtp(module):
+            continue
+        # Some families store their multi-token-prediction layers after the last block.
+        if place.layer >= stack.layers and not stack.settings.get("num_nextn_predict_layers"):
+            message = f"{module} is stored, but config.json gives only {stack.layers} layers"
+            yield Finding("tensor-unexpected", "error", module, message, "correct that number")
+
+
+def head_size(layout: Layout) -> int:
     """Where the config is silent, the default differs by family, so the tensors decide."""
-    if isinstance(config.get("head_dim"), int):
-        return int(config["head_dim"])
-    widths = Counter(x.split_size for x in layout.linears.values() if x.role.width == "queries")
-    return (widths.most_common(1)[0][0] if widths else layout.hidden) // layout.heads
+    decoder = layout.decoder
+    if isinstance(decoder.settings.get("head_dim"), int):
+        return int(decoder.settings["head_dim"])
+    widths = Counter(x.columns for x in layout.linears.values() if x.path == "self_attn.o_proj")
+    return (widths.most_common(1)[0][0] if widths else decoder.hidden) // decoder.heads
 
 
 def _expected_shape(linear: Linear, layout: Layout, head_dim: int) -> tuple[int, int]:
-    size = {
-        "queries": layout.heads * head_dim,
-        "keys": layout.kv_heads * head_dim,
-        "queries+keys": (layout.heads + 2 * layout.kv_heads) * head_dim,
-        "mlp": layout.width * linear.role.parts,
-    }[linear.role.width]
-    return (size, layout.hidden) if linear.role.split == "rows" else (layout.hidden, size)
+    stack, role = linear.stack, linear.role
+    if role.width == "other":  # transformers knows these, so a run checks them
+        return linear.rows, linear.columns
+    if role.width == "mlp":
+        size = linear.split_size
+        if linear.width_key:
+            shared = stack.settings.get("n_shared_experts") if "experts." in linear.path else 1
+            count = shared if role.group == roles.SHARED_EXPERTS and type(shared) is int else 1
+            size = layout.widths[linear.width_key] * role.parts * count
+    else:
+        heads = {"queries": stack.heads, "keys": stack.kv_heads}.get(role.width)
+        size = heads or stack.heads + 2 * stack.kv_heads
+        size *= stack.hidden // stack.heads if stack.is_tower else head_dim
+        if linear.path == "self_attn.q_proj" and "linear_num_key_heads" in stack.settings:
+            size *= 2 if linear.rows == 2 * size else 1  # the hybrids' queries carry a gate
+    return (size, stack.hidden) if role.split == "rows" else (stack.hidden, size)
 
 
-def _missing_in_layers(specs: Mapping[str, TensorSpec], layout: Layout) -> Iterator[Finding]:
-    """A dense model's layers are alike: each needs the weights and biases that any other has."""
+def _missing_in_blocks(
+    specs: Mapping[str, TensorSpec], stack: Stack, experts: int
+) -> Iterator[Finding]:
+    """Each block needs the weights and biases that any other with the same parts has."""
     held: dict[int, set[str]] = defaultdict(set)
+    start = len(stack.prefix) + 1
     for name in specs:
-        layer, path = split_layer_name(name.removesuffix("_packed")) or (layout.layers, "")
-        if layer < layout.layers and path.endswith((".weight", ".bias")):
-            held[layer].add(path)
-    wanted = set().union(*held.values())
-    for choices in REQUIRED:
-        options = [{f"{module}.weight" for module in modules} for modules in choices]
-        wanted |= next((option for option in options if option & wanted), options[0])
-    for layer in range(layout.layers):
-        for path in sorted(wanted - held[layer]):
-            yield missing_tensor(f"{LAYERS}.{layer}.{path}", "every layer needs one")
+        if name.startswith(stack.prefix) and name.endswith((".weight", ".weight_packed", ".bias")):
+            number, _, path = name[start:].removesuffix("_packed").partition(".")
+            if number.isdecimal() and len(number) < 7 and int(number) < stack.layers:
+                held[int(number)].add(path)
+    parts = {layer: _by_part(held[layer]) for layer in range(stack.layers)}
+    wanted: dict[str, set[str]] = defaultdict(set)
+    for found in parts.values():
+        for part, paths in found.items():
+            wanted[part] |= paths
+    for part, paths in wanted.items():
+        wanted[part] = _completed(paths, stack, experts)
+    for layer, found in parts.items():
+        needed = {"block", *found}
+        for line in (_ATTENTION_PARTS, (*_MLP_PARTS, "routed")):
+            if needed.isdisjoint(line) and not stack.is_tower:
+                part = next((part for part in line if part in wanted), line[0])
+                wanted.setdefault(part, {f"{part}.{'o' if 'attn' in part else 'down'}_proj.weight"})
+                needed.add(part)
+        if stack.is_tower:
+            needed = set(wanted)
+        for path in sorted(set().union(*(wanted[part] for part in needed)) - held[layer]):
+            yield missing_tensor(f"{stack.prefix}.{layer}.{path}", "every such layer needs one")
+
+
+def _by_part(paths: set[str]) -> dict[str, set[str]]:
+    is_routed = any(path.startswith(_ROUTED) for path in paths)
+    parts = defaultdict(set)
+    for path in paths:
+        part = path.partition(".")[0]
+        if part in _MLP_PARTS and is_routed:
+            part = "routed"
+        parts[part if part in (*_ATTENTION_PARTS, *_MLP_PARTS, "routed") else "block"].add(path)
+    return parts
+
+
+def _completed(paths: set[str], stack: Stack, experts: int) -> set[str]:
+    """With what no block may lack, even if all do: every expert, and each linear's partners."""
+    generic = {roles.split_expert(path)[0] for path in paths}
+    for path in list(generic):
+        owner, _, leaf = path.removesuffix(".weight").rpartition(".")
+        if f"{owner}.{leaf}" in stack.roles:
+            generic |= {f"{owner}.{partner}.weight" for partner in _partners(leaf, stack)}
+    if "mlp.gate.weight" in paths and not any(".experts.E." in path for path in generic):
+        generic.add("mlp.experts.E.down_proj.weight")
+    numbered = {path for path in generic if ".experts.E." in path}
+    each = {path.replace(".E.", f".{number}.") for path in numbered for number in range(experts)}
+    return generic - numbered | each
+
+
+def _partners(leaf: str, stack: Stack) -> tuple[str, ...]:
+    output = "out_proj" if stack.is_tower else "o_proj"
+    if leaf in ("q_proj", "k_proj", "v_proj") and stack.roles is not roles.MLA_DECODER:
+        return "q_proj", "k_proj", "v_proj", output
+    if leaf in roles.MIXTRAL_GATED:
+        return roles.MIXTRAL_GATED
+    mlp = {"gate_proj": roles.GATED, "up_proj": ("down_proj",), "gate_up_proj": ("down_proj",)}
+    return {"qkv_proj": (output,), **mlp}.get(leaf, ())

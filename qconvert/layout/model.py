@@ -1,60 +1,109 @@
-"""A model's layout: its decoder's linear layers, how a server fuses them, and everything else."""
+"""A model's layout: the linear layers of its blocks, how a server fuses them, and all the rest."""
 
 import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
-from qconvert.formats.schemes import TensorSpec
-from qconvert.layout.roles import ROLES, Role
+from qconvert.layout import roles
+from qconvert.layout.names import is_mtp, split_block_name, tower_root
+from qconvert.layout.roles import Role
 
-LAYERS = "model.layers"
-EMBEDDINGS = "model.embed_tokens"
 HEAD = "lm_head"
-WIDTH_KEY = "intermediate_size"
-MAX_LAYERS = 1024
+TOWER_WIDTH = "vision_config.intermediate_size"
 
-_IN_LAYER = re.compile(rf"{re.escape(LAYERS)}\.(\d+)\.(.+)")
+_PROJECTOR = re.compile(r"(model\.)?(multi_modal_projector|connector|mm_projector|image_newline)")
 
 
 class UnsupportedLayout(ValueError):
-    """The model is not one whose every matrix qconvert can account for."""
+    """The model is not one whose matrices qconvert can account for."""
 
 
-@dataclass(frozen=True)
-class Linear:
-    name: str
-    layer: int
-    role: Role
-    rows: int
-    columns: int
+@dataclass(frozen=True, eq=False)
+class Stack:
+    """A run of blocks: the decoder, or a vision tower. `settings` is its part of the config."""
 
-    @property
-    def fused_name(self) -> str:
-        return f"{LAYERS}.{self.layer}.{self.role.fused}"
-
-    @property
-    def split_size(self) -> int:
-        return self.rows if self.role.split == "rows" else self.columns
-
-
-@dataclass(frozen=True)
-class Layout:
-    """`other_matrices` are the modules outside the decoder: embeddings, head, MTP layers."""
-
+    prefix: str
     layers: int
     hidden: int
     heads: int
     kv_heads: int
-    width: int
-    linears: dict[str, Linear]
-    other_matrices: tuple[str, ...]
+    roles: Mapping[str, Role]
+    settings: Mapping[str, Any]
 
     @property
-    def attention_modules(self) -> list[str]:
-        return [f"{LAYERS}.{layer}.self_attn" for layer in range(self.layers)]
+    def is_tower(self) -> bool:
+        return self.roles is roles.TOWER
 
+
+@dataclass(frozen=True, slots=True)
+class Linear:
+    """`path` is its name in a block, with `E` for the expert's number.
+
+    `width_key` is the key of the config that sets its MLP's width, where one does.
+    """
+
+    name: str
+    stack: Stack
+    layer: int
+    path: str
+    role: Role
+    rows: int
+    columns: int
+    expert: int | None = None
+    width_key: str | None = None
+
+    @property
+    def fused_name(self) -> str:
+        return f"{self.name.rpartition('.')[0]}.{self.role.fused}" if self.role.fused else self.name
+
+    @property
+    def unit(self) -> str:
+        """What a server gives one scheme: a fused matrix, or all the experts of a layer."""
+        return self.fused_name if self.expert is None else self.name.rsplit(".", 2)[0]
+
+    @property
+    def split_size(self) -> int:
+        return self.columns if self.role.split == "columns" else self.rows
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`other_matrices` are the remaining modules with a weight of two or more dimensions:
+    embeddings, head, convolutions, projectors, MTP layers, and any whose purpose is not known.
+
+    `widths` gives each `width_key` its value.
+    """
+
+    model_type: str
+    decoder: Stack
+    tower: Stack | None
+    experts: int
+    widths: dict[str, int]
+    linears: dict[str, Linear]
+    other_matrices: dict[str, tuple[int, ...]]
+
+    @property
+    def embeddings(self) -> str:
+        return f"{self.decoder.prefix.removesuffix('layers')}embed_tokens"
+
+    @property
+    def head(self) -> str:
+        return f"language_model.{HEAD}" if self.decoder.prefix.startswith("language_") else HEAD
+
+    @property
+    def is_mla(self) -> bool:
+        return self.decoder.roles is roles.MLA_DECODER
+
+    @cached_property
+    def attention_modules(self) -> list[str]:
+        """Those with a KV cache: neither a tower's, nor linear attention."""
+        layers = {x.layer for x in self.linears.values() if x.role.group == roles.ATTENTION}
+        return [f"{self.decoder.prefix}.{layer}.self_attn" for layer in sorted(layers)]
+
+    @cached_property
     def fused_groups(self) -> dict[str, list[Linear]]:
         """The linears that a server joins into one matrix, in its order, by that matrix's name."""
         groups = defaultdict(list)
@@ -62,88 +111,54 @@ class Layout:
             groups[linear.fused_name].append(linear)
         return dict(groups)
 
-    def with_width(self, width: int) -> "Layout":
+    @cached_property
+    def served_groups(self) -> dict[str, list[Linear]]:
+        """The fused groups, with the first expert of a layer standing for them all."""
+        return {name: group for name, group in self.fused_groups.items() if not group[0].expert}
+
+    def shape_of(self, module: str) -> tuple[int, ...]:
+        linear = self.linears.get(module)
+        return (linear.rows, linear.columns) if linear else self.other_matrices[module]
+
+    def is_speculative(self, name: str) -> bool:
+        """Whether it belongs to a layer that only speculative decoding loads."""
+        place = split_block_name(name)
+        in_decoder = place is not None and place.prefix == self.decoder.prefix
+        return is_mtp(name) or bool(place and in_decoder and place.layer >= self.decoder.layers)
+
+    def is_visual(self, name: str) -> bool:
+        """Whether it lies in the tower, or between the tower and the decoder."""
+        return bool(tower_root(name) or _PROJECTOR.match(name))
+
+    def unknown_matrices(self) -> list[str]:
+        """The matrices in the decoder's blocks that have no role. Convolutions are not meant."""
+        return [
+            name
+            for name, shape in self.other_matrices.items()
+            if name.startswith(f"{self.decoder.prefix}.")
+            and not (self.is_speculative(name) or (len(shape) == 3 and shape[1] == 1))
+        ]
+
+    def group_of(self, module: str) -> str:
+        """The group of layers that a plan lists any module under."""
+        if linear := self.linears.get(module):
+            return linear.role.group
+        if self.is_speculative(module):
+            return "MTP layers"
+        if module in (self.embeddings, self.head):
+            return "embeddings and head"
+        return "projector, rest of tower" if self.is_visual(module) else "other"
+
+    def with_widths(self, widths: Mapping[str, int]) -> "Layout":
         def widened(linear: Linear) -> Linear:
-            if linear.role.width != "mlp":
+            if linear.width_key is None or linear.width_key not in widths:
                 return linear
+            size = linear.split_size // self.widths[linear.width_key] * widths[linear.width_key]
             if linear.role.split == "rows":
-                return replace(linear, rows=width * linear.role.parts)
-            return replace(linear, columns=width)
+                return replace(linear, rows=size)
+            return replace(linear, columns=size)
 
+        if not widths:
+            return self
         linears = {name: widened(linear) for name, linear in self.linears.items()}
-        return replace(self, width=width, linears=linears)
-
-
-def split_layer_name(name: str) -> tuple[int, str] | None:
-    """`model.layers.3.mlp.up_proj` gives `(3, "mlp.up_proj")`."""
-    found = _IN_LAYER.fullmatch(name)
-    return (int(found[1]), found[2]) if found else None
-
-
-def natural_order(name: str) -> list[tuple[int, str]]:
-    """A sort key under which layer 2 comes before layer 10."""
-    return [(len(part) if part.isdigit() else 0, part) for part in name.split(".")]
-
-
-def read_layout(config: Mapping[str, Any], specs: Mapping[str, TensorSpec]) -> Layout:
-    """Works on original and quantized checkpoints alike. Raises UnsupportedLayout."""
-    _refuse_other_kinds(config, specs)
-    layers, heads = _count(config, "num_hidden_layers"), _count(config, "num_attention_heads")
-    if layers > MAX_LAYERS:
-        raise UnsupportedLayout(f"its config gives {layers} layers, and the limit is {MAX_LAYERS}")
-    linears, others = [], []
-    for module, shape in _matrices(specs).items():
-        layer, path = split_layer_name(module) or (layers, "")
-        if layer >= layers:
-            others.append(module)
-        elif path in ROLES and len(shape) == 2:
-            linears.append(Linear(module, layer, ROLES[path], shape[0], shape[1]))
-        else:
-            raise UnsupportedLayout(f"{module} is a matrix whose purpose qconvert does not know")
-    if not linears:
-        raise UnsupportedLayout(f"it has no linear layers under {LAYERS}")
-    order = list(ROLES)
-    linears.sort(key=lambda linear: (linear.layer, order.index(linear.name.split(".", 3)[3])))
-    kv_key = "num_key_value_heads"
-    return Layout(
-        layers=layers,
-        hidden=_count(config, "hidden_size"),
-        heads=heads,
-        kv_heads=_count(config, kv_key) if config.get(kv_key) else heads,
-        width=_count(config, WIDTH_KEY),
-        linears={linear.name: linear for linear in linears},
-        other_matrices=tuple(sorted(others, key=natural_order)),
-    )
-
-
-def _refuse_other_kinds(config: Mapping[str, Any], specs: Mapping[str, TensorSpec]) -> None:
-    if "vision_config" in config or "audio_config" in config:
-        raise UnsupportedLayout("it is a multimodal model")
-    if any(".experts." in name for name in specs):
-        raise UnsupportedLayout("it is a mixture-of-experts model")
-    if not any(name.startswith(f"{LAYERS}.") for name in specs):
-        raise UnsupportedLayout(f"it has no tensors under {LAYERS}, as Llama-like decoders do")
-    classes = config.get("architectures")
-    if classes and "ForCausalLM" not in str(classes):
-        raise UnsupportedLayout(f"its architectures are {classes}, not a causal language model")
-
-
-def _count(config: Mapping[str, Any], key: str) -> int:
-    value = config.get(key)
-    if type(value) is not int or value < 1:
-        raise UnsupportedLayout(f"{key} in its config is {value!r}, not a positive whole number")
-    return value
-
-
-def _matrices(specs: Mapping[str, TensorSpec]) -> dict[str, tuple[int, ...]]:
-    """Each module that holds a matrix, with the shape that the matrix stands for."""
-    shapes = {}
-    for name, spec in specs.items():
-        module, _, suffix = name.rpartition(".")
-        if len(spec.shape) < 2:
-            continue
-        if suffix == "weight_packed":
-            shapes[module] = (*spec.shape[:-1], spec.shape[-1] * 2)
-        elif suffix == "weight" and not module.endswith("norm"):
-            shapes[module] = spec.shape
-    return shapes
+        return replace(self, widths={**self.widths, **widths}, linears=linears)

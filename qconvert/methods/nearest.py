@@ -8,8 +8,9 @@ from torch import Tensor
 from qconvert.calibration.ranges import Ranges
 from qconvert.checkpoint.tensors import read_finite
 from qconvert.formats import nvfp4
+from qconvert.formats.padding import pad_parts
 from qconvert.formats.weight import encode, largest_magnitude
-from qconvert.layout.model import natural_order
+from qconvert.layout.names import natural_order
 from qconvert.planning.plan import Plan
 
 NamedTensors = Iterator[tuple[str, Tensor]]
@@ -17,7 +18,7 @@ NamedTensors = Iterator[tuple[str, Tensor]]
 
 def quantized_tensors(plan: Plan, ranges: Ranges, device: torch.device) -> NamedTensors:
     """Every tensor of `plan.outputs`, once. `ranges` may be empty if the plan needs none."""
-    groups = plan.layout.fused_groups()
+    groups = plan.layout.fused_groups
     group_led_by = {group[0].name: [x.name for x in group] for group in groups.values()}
     for name in sorted(plan.source.specs, key=natural_order):
         module, _, suffix = name.rpartition(".")
@@ -46,12 +47,6 @@ def _encode_group(
 
 
 def read_padded(plan: Plan, name: str) -> Tensor:
-    """A source tensor, with zeros after each projection that is stacked in it."""
     tensor = read_finite(plan.source, name)
-    if plan.padding is None or name not in plan.padding.tensors:
-        return tensor
-    axis, parts = plan.padding.tensors[name]
-    shape = list(tensor.shape)
-    shape[axis] = plan.padding.padded_width - plan.padding.width
-    zeros = tensor.new_zeros(shape)
-    return torch.cat([piece for part in tensor.chunk(parts, axis) for piece in (part, zeros)], axis)
+    padded = plan.padding.tensors.get(name) if plan.padding else None
+    return pad_parts(tensor, padded.axis, padded.parts, padded.padded_size) if padded else tensor

@@ -1,74 +1,158 @@
-"""Zero-padding of the MLP's width. The added channels are zero, so the model's function stays."""
+"""Zero-padding of MLP widths. The added channels are zero, so the model's function stays."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
+from copy import deepcopy
 from dataclasses import dataclass
+from typing import Any
 
+from qconvert.checkpoint.read import Checkpoint
 from qconvert.formats.schemes import Scheme, TensorSpec
-from qconvert.layout.model import Layout, split_layer_name
-from qconvert.layout.roles import ROLES
-from qconvert.planning.servability import aligned_width
-from qconvert.targets.gpus import Target
-from qconvert.targets.serving import serving_kernel
+from qconvert.layout import experts, roles
+from qconvert.layout.model import TOWER_WIDTH, Layout
+from qconvert.layout.names import split_block_name, tower_root
+from qconvert.layout.ranks import ranks_of
+from qconvert.layout.read import width_key
+from qconvert.layout.server import SIGLIP_MULTIPLE, is_siglip
+from qconvert.planning.deployment import Deployment
+from qconvert.planning.shapes import aligned_width, kernel_for, width_multiples
 
 
 @dataclass(frozen=True)
-class Padding:
-    """`tensors` gives for each padded tensor its axis, and the projections stacked along it."""
+class Widening:
+    """`needed` is False where the server would run the old width too, only slower."""
 
     width: int
     padded_width: int
     reason: str
-    tensors: dict[str, tuple[int, int]]
+    needed: bool
+
+
+@dataclass(frozen=True, slots=True)
+class PaddedAxis:
+    """Zeros follow each of the `parts` projections that are stacked along the axis."""
+
+    axis: int
+    parts: int
+    padded_size: int
+
+
+@dataclass(frozen=True)
+class Padding:
+    """`widths` is by key of the config. `tensors` names a quantized linear by its `weight`."""
+
+    widths: dict[str, Widening]
+    tensors: dict[str, PaddedAxis]
+
+    @property
+    def padded_widths(self) -> dict[str, int]:
+        return {key: widening.padded_width for key, widening in self.widths.items()}
 
     def padded_spec(self, name: str, spec: TensorSpec) -> TensorSpec:
-        if name not in self.tensors:
+        if (padded := self.tensors.get(name)) is None:
             return spec
-        axis, parts = self.tensors[name]
         shape = list(spec.shape)
-        shape[axis] = self.padded_width * parts
+        shape[padded.axis] = padded.padded_size
         return TensorSpec(spec.dtype, tuple(shape))
+
+    def padded_config(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        """Some configs hold the decoder's keys twice; a key left at its default is added."""
+        changed = deepcopy(dict(config))
+        for key, width in self.padded_widths.items():
+            section, _, leaf = key.rpartition(".")
+            if isinstance(nested := changed.get(section or "text_config"), dict):
+                nested[leaf] = width
+            if not section and (leaf in changed or not isinstance(nested, dict)):
+                changed[leaf] = width
+        return changed
 
 
 def plan_padding(
-    layout: Layout,
-    specs: Mapping[str, TensorSpec],
-    schemes: Mapping[str, Scheme],
-    target: Target,
-    tp: int,
+    layout: Layout, checkpoint: Checkpoint, schemes: Mapping[str, Scheme], deployment: Deployment
 ) -> Padding | None:
-    """None where the width suits already, or where padding would change the model."""
-    in_mlp = {schemes[name] for name in schemes if layout.linears[name].role.width == "mlp"}
-    kernels = [kernel for scheme in in_mlp if (kernel := serving_kernel(scheme, target))]
-    kernel = max(kernels, key=lambda kernel: kernel.prefers, default=None)
-    padded_width = aligned_width(layout.width, kernel.prefers if kernel else 1, tp)
-    tensors = _tensors_along_width(specs, layout.width)
-    if padded_width == layout.width or tensors is None:
+    """None where every width suits already, or where padding would change the model."""
+    widths = {
+        key: widening
+        for key in layout.widths
+        if (widening := _widening(key, layout, schemes, deployment))
+    }
+    if not widths:
         return None
-    reason = (
-        f"{kernel.name} wants multiples of {kernel.prefers} on each rank at tp {tp}"
-        if kernel
-        else f"it must divide by tp {tp}"
-    )
-    return Padding(layout.width, padded_width, reason, tensors)
+    along = list(_along_widths(layout, checkpoint))
+    for _, key, padded in along:
+        if padded is None:  # a norm across the width would count the zeros
+            widths.pop(key, None)
+    tensors = {
+        name: PaddedAxis(
+            found.axis,
+            found.parts,
+            found.padded_size // widths[key].width * widths[key].padded_width,
+        )
+        for name, key, found in along
+        if found and key in widths
+    }
+    return Padding(widths, tensors) if widths else None
 
 
-def _tensors_along_width(
-    specs: Mapping[str, TensorSpec], width: int
-) -> dict[str, tuple[int, int]] | None:
-    """Quantized or not, and in MTP layers too: all take their width from the one config key."""
-    found = {}
-    for name, spec in specs.items():
-        if ".mlp." not in name:
+def _widening(
+    key: str, layout: Layout, schemes: Mapping[str, Scheme], deployment: Deployment
+) -> Widening | None:
+    users = [g[0] for g in layout.served_groups.values() if g[0].width_key == key]
+    width, tp = layout.widths[key], ranks_of(users[0].stack, deployment.tp)
+    # Each rule: the multiple of the whole width, whether the server needs it, and why.
+    rules = [(tp, True, f"it must divide by tp {tp}")]
+    for linear in users:
+        scheme = schemes.get(linear.name)
+        if scheme and (kernel := kernel_for(linear, scheme, deployment)):
+            needs, prefers = width_multiples(scheme, kernel, tp)
+            where = f"on each rank at tp {tp}"
+            rules.append((needs * tp, True, f"{kernel.name} needs multiples of {needs} {where}"))
+            faster = f"{kernel.name} is faster on multiples of {prefers} {where}"
+            rules.append((prefers * tp, False, faster))
+        if scheme and key == TOWER_WIDTH and is_siglip(layout):
+            why = f"vLLM quantizes SigLIP's MLP only in multiples of {SIGLIP_MULTIPLE}"
+            rules.append((SIGLIP_MULTIPLE, True, why))
+    unmet = [rule for rule in rules if width % rule[0]]
+    if not unmet:
+        return None
+    _, needed, reason = max(unmet, key=lambda rule: (rule[1], rule[0]))
+    padded = aligned_width(width, math.lcm(*(rule[0] for rule in rules)), 1)
+    return Widening(width, padded, reason, needed)
+
+
+def _along_widths(
+    layout: Layout, checkpoint: Checkpoint
+) -> Iterator[tuple[str, str, PaddedAxis | None]]:
+    """Each tensor that has an axis as long as a width, with that axis as it is now.
+
+    Quantized or not, and in MTP layers too: all take their width from the one key.
+    """
+    for name, spec in checkpoint.specs.items():
+        place = split_block_name(name)
+        stack = layout.tower if tower_root(name) else layout.decoder
+        if not (place and stack and place.path.startswith(("mlp.", "block_sparse_moe."))):
             continue
-        module, _, suffix = name[name.rindex(".mlp.") + 1 :].rpartition(".")
-        role = ROLES.get(module)
-        if role is None:
-            if width in spec.shape and split_layer_name(name):
-                return None  # a norm across the width would count the zeros
-            continue
-        axis = 0 if role.split == "rows" else 1
-        if (suffix == "weight" or axis == 0) and spec.shape[axis : axis + 1] == (
-            width * role.parts,
-        ):
-            found[name] = (axis, role.parts)
-    return found
+        path, _, suffix = roles.split_expert(place.path)[0].rpartition(".")
+        if place.path in (experts.GATE_UP, experts.DOWN):
+            key = width_key(stack, "mlp.experts.E.down_proj") or ""
+            yield name, key, _stacked_axis(checkpoint, name, place.path, stack.hidden)
+        elif (role := stack.roles.get(path)) is None:
+            keys = (key for key in layout.widths if (key == TOWER_WIDTH) == stack.is_tower)
+            yield from ((name, key, None) for key in keys if layout.widths[key] in spec.shape)
+        elif role.width == "mlp" and (own_key := width_key(stack, path)):
+            axis = int(role.split == "columns")
+            if suffix == "weight_packed":
+                size = spec.shape[axis] * (1 + axis)
+                yield name.removesuffix("_packed"), own_key, PaddedAxis(axis, role.parts, size)
+            elif suffix == "weight" or (suffix == "bias" and axis == 0):
+                yield name, own_key, PaddedAxis(axis, role.parts, spec.shape[axis])
+
+
+def _stacked_axis(checkpoint: Checkpoint, name: str, path: str, hidden: int) -> PaddedAxis | None:
+    """For the experts of an MTP layer, which stay in their 3-D tensors."""
+    transposed = experts.is_transposed(checkpoint, name.removesuffix(path), hidden)
+    if transposed is None:
+        return None
+    is_gate_up = path == experts.GATE_UP
+    axis = 2 if transposed == is_gate_up else 1
+    return PaddedAxis(axis, 2 if is_gate_up else 1, checkpoint.specs[name].shape[axis])

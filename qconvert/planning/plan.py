@@ -1,39 +1,39 @@
 """The plan: every tensor that `quantize` will write, and why."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache, cached_property
 from typing import Any
 
-from qconvert.checkpoint import quantization_config
+from qconvert.checkpoint.fp8_source import is_decoded
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.errors import QconvertError
 from qconvert.findings import Finding, merge
-from qconvert.formats.schemes import FLOAT_DTYPES, Scheme, TensorSpec
-from qconvert.layout.completeness import check_complete
+from qconvert.formats.schemes import Scheme, TensorSpec
 from qconvert.layout.kv_scales import KINDS, scale_name
-from qconvert.layout.model import (
-    HEAD,
-    WIDTH_KEY,
-    Layout,
-    UnsupportedLayout,
-    natural_order,
-    read_layout,
-)
+from qconvert.layout.model import Layout
+from qconvert.layout.names import natural_order
+from qconvert.planning.deployment import Deployment
+from qconvert.planning.entries import describe_quantization
+from qconvert.planning.fit import Load, check_fit, measure_load
+from qconvert.planning.original import read_original
 from qconvert.planning.padding import Padding, plan_padding
-from qconvert.planning.selection import resolve_ignore
-from qconvert.planning.servability import Deployment, check_servable
-from qconvert.targets.dtypes import check_dtype
+from qconvert.planning.selection import resolve_ignore, select, substitute
+from qconvert.planning.servability import check_servable, check_server_faults
+from qconvert.targets.dtypes import check_dtype, serving_dtype
 
 
 @dataclass(frozen=True)
 class Plan:
-    """`layout` is the source's. `schemes` holds the quantized modules, `outputs` every tensor.
+    """`layout` is the source's, and `padded` the output's.
 
-    `kv_scales` gives for each such tensor the attention module and which of q, k and v it scales.
+    `schemes` holds the quantized modules, `outputs` every tensor. `kv_scales` gives for each such
+    tensor the attention module and which of q, k and v it scales.
     """
 
     source: Checkpoint
     layout: Layout
+    padded: Layout
     deployment: Deployment
     scheme: Scheme
     schemes: dict[str, Scheme]
@@ -42,45 +42,65 @@ class Plan:
     kv_scales: dict[str, tuple[str, str]]
     config: dict[str, Any]
     outputs: dict[str, TensorSpec]
+    load: Load
     findings: list[Finding]
 
-    @property
+    @cached_property
     def output_bytes(self) -> int:
         return sum(spec.nbytes for spec in self.outputs.values())
 
+    @cached_property
+    def calibrated_points(self) -> list[tuple[str, str]]:
+        """Each module, and its `input`, `q`, `k` or `v`, whose range a scale depends on."""
+        inputs = [
+            (name, "input") for name, scheme in self.schemes.items() if scheme.has_input_scale
+        ]
+        return [*inputs, *self.kv_scales.values()]
+
     @property
     def needs_calibration(self) -> bool:
-        return self.deployment.fp8_kv or any(s.has_input_scale for s in self.schemes.values())
+        return bool(self.calibrated_points)
 
 
 def make_plan(
-    source: Checkpoint, scheme: Scheme, deployment: Deployment, ignore: Sequence[str] = ()
+    checkpoint: Checkpoint,
+    scheme: Scheme,
+    deployment: Deployment,
+    ignore: Sequence[str] = (),
+    quantize_vision: bool = False,
 ) -> Plan:
-    layout = original_layout(source)
+    source, layout = read_original(checkpoint)
+    if deployment.fp8_kv:
+        refuse_latent_cache(layout)
     ignored = resolve_ignore(layout, ignore)
-    left_alone = {module for modules in ignored.values() for module in modules}
-    schemes = {name: scheme for name in layout.linears if name not in left_alone}
-    if not schemes:
-        raise QconvertError("--ignore leaves nothing to quantize", "narrow the patterns")
-    padding = plan_padding(layout, source.specs, schemes, deployment.target, deployment.tp)
-    padded = layout.with_width(padding.padded_width) if padding else layout
+    schemes = dict.fromkeys(select(layout, ignored, quantize_vision), scheme)
+    padding, padded = _pad(layout, source, schemes, deployment)
+    if substitutes := substitute(padded, schemes, deployment):
+        taken = {x: substitutes.get(layout.linears[x].unit, (scheme,))[0] for x in schemes}
+        schemes = {module: other for module, other in taken.items() if other}
+        padding, padded = _pad(layout, source, schemes, deployment)
 
-    # Derived from what will be written. A tied head has no tensor, but servers still build it.
-    sixteen_bit = [
-        *(name for name in layout.linears if name not in schemes),
-        *(name for name in layout.other_matrices if "embed_tokens" not in name),
-        HEAD,
-    ]
-    config = source.config | {WIDTH_KEY: padded.width}
-    config["quantization_config"] = quantization_config.build(
-        scheme, list(dict.fromkeys(sixteen_bit)), deployment.fp8_kv
-    )
+    main = scheme if scheme in schemes.values() else next(iter(schemes.values()), scheme)
+    config = padding.padded_config(source.config) if padding else dict(source.config)
+    config["quantization_config"] = describe_quantization(layout, schemes, main, deployment.fp8_kv)
     cached = layout.attention_modules if deployment.fp8_kv else []
     kv_scales = {scale_name(module, kind): (module, kind) for module in cached for kind in KINDS}
-    dtype_faults = check_dtype(source.config, deployment.target, "auto", is_quantized=True)
+    outputs = _outputs(source.specs, schemes, padding, kv_scales)
+    load = measure_load(padded, schemes, outputs)
+    cache_dtype = "fp8_e4m3" if kv_scales else serving_dtype(config, deployment.target)
+    findings = [
+        *check_server_faults(
+            config, schemes, deployment.target, deployment.server, cache_dtype, bool(kv_scales)
+        ),
+        *check_servable(padded, schemes, deployment),
+        *check_dtype(source.config, deployment.target, "auto", is_quantized=True),
+        *check_fit(padded, scheme, load, deployment),
+        *_remarks(source, layout, substitutes),
+    ]
     return Plan(
         source=source,
         layout=layout,
+        padded=padded,
         deployment=deployment,
         scheme=scheme,
         schemes=schemes,
@@ -88,30 +108,47 @@ def make_plan(
         padding=padding,
         kv_scales=kv_scales,
         config=config,
-        outputs=_outputs(source.specs, schemes, padding, kv_scales),
-        findings=merge([*check_servable(padded, schemes, deployment), *dtype_faults]),
+        outputs=outputs,
+        load=load,
+        findings=merge(findings),
     )
 
 
-def original_layout(source: Checkpoint) -> Layout:
-    """The layout of a model that must be whole and unquantized: a source, or a reference."""
-    unquantized = "use the model's bf16, fp16 or fp32 release"
-    if quantization_config.find(source.config):
-        raise QconvertError(f"{source.name} is already quantized", unquantized)
-    try:
-        layout = read_layout(source.config, source.specs)
-    except UnsupportedLayout as error:
+def refuse_latent_cache(layout: Layout) -> None:
+    if layout.is_mla:
         raise QconvertError(
-            f"{source.name} is not supported: {error}",
-            "qconvert takes dense text decoders, such as Llama, Qwen, Mistral, Gemma and Phi-3",
-        ) from error
-    for name in layout.linears:
-        spec = source.specs.get(f"{name}.weight")
-        if spec is None or spec.dtype not in FLOAT_DTYPES:
-            raise QconvertError(f"{name} in {source.name} is already quantized", unquantized)
-    for finding in check_complete(source.config, source.specs, layout):
-        raise QconvertError(f"{source.name}: {finding.message}", "download the model again")
-    return layout
+            "--kv-cache fp8: this model caches a latent (MLA), for which qconvert has no scales",
+            "use --kv-cache none",
+        )
+
+
+def _pad(
+    layout: Layout, source: Checkpoint, schemes: Mapping[str, Scheme], deployment: Deployment
+) -> tuple[Padding | None, Layout]:
+    padding = plan_padding(layout, source, schemes, deployment)
+    return padding, layout.with_widths(padding.padded_widths) if padding else layout
+
+
+def _remarks(
+    source: Checkpoint, layout: Layout, substitutes: Mapping[str, tuple[Scheme | None, str]]
+) -> Iterator[Finding]:
+    """What was decided without being asked for."""
+    for unit, (other, why) in substitutes.items():
+        message = f"{why}; it {f'takes {other.name}' if other else 'stays in 16 bits'}"
+        fix = "nothing, unless one scheme is needed throughout: then choose another --scheme"
+        yield Finding("scheme-substituted", "note", unit, message, fix)
+    for module in layout.unknown_matrices():
+        message = f"qconvert does not know what {module} is for, so it stays in 16 bits"
+        yield Finding(
+            "layer-unknown", "warning", module, message, "test it on a server", "qconvert"
+        )
+    if layout.model_type == "qwen3_vl_moe":
+        message = "transformers reads this family's experts only unquantized, and makes up the rest"
+        yield Finding("vllm-only", "note", "experts", message, "load the checkpoint with vLLM")
+    if is_decoded(source):
+        message = "the source is in fp8, so its weights are rounded twice; KL is measured from it"
+        fix = "if the model has a 16-bit release, quantize that"
+        yield Finding("source-quantized", "warning", source.name, message, fix)
 
 
 def _outputs(
@@ -120,14 +157,15 @@ def _outputs(
     padding: Padding | None,
     kv_scales: Iterable[str],
 ) -> dict[str, TensorSpec]:
+    every = {**specs, **dict.fromkeys(kv_scales, TensorSpec("F32", (1,)))}
+    stored_as = cache(Scheme.tensors)  # a hundred thousand experts have only a few shapes
     outputs: dict[str, TensorSpec] = {}
-    for name, spec in specs.items():
-        spec = padding.padded_spec(name, spec) if padding else spec
+    for name in sorted(every, key=natural_order):
+        spec = padding.padded_spec(name, every[name]) if padding else every[name]
         module, _, suffix = name.rpartition(".")
         if suffix == "weight" and module in schemes:
-            stored = schemes[module].tensors(*spec.shape)
-            outputs |= {f"{module}.{suffix}": part for suffix, part in stored.items()}
+            for stored, part in stored_as(schemes[module], *spec.shape).items():
+                outputs[f"{module}.{stored}"] = part
         else:
             outputs[name] = spec
-    outputs |= dict.fromkeys(kv_scales, TensorSpec("F32", (1,)))
-    return {name: outputs[name] for name in sorted(outputs, key=natural_order)}
+    return outputs

@@ -1,27 +1,88 @@
-"""Which linears the user's `--ignore` patterns leave in 16 bits."""
+"""Which linears are quantized, and in which scheme."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from qconvert.checkpoint.quantization_config import InvalidConfig, matches
 from qconvert.errors import QconvertError
-from qconvert.layout.model import HEAD, Layout
+from qconvert.formats.schemes import FP8_DYNAMIC, Scheme
+from qconvert.layout import roles
+from qconvert.layout.model import Layout
+from qconvert.layout.server import is_always_16_bit
+from qconvert.planning.deployment import Deployment
+from qconvert.planning.shapes import kernel_for, misfit
+
+
+def select(layout: Layout, ignored: Mapping[str, list[str]], quantize_vision: bool) -> list[str]:
+    """Routers and gates decide much with few weights, so they always stay in 16 bits."""
+    in_tower = [x for x in layout.linears.values() if x.stack.is_tower]
+    if quantize_vision and not in_tower:
+        has_tower = any("vis" in module for module in layout.other_matrices)
+        why = (
+            "does not know the layers of its tower" if has_tower else "finds no vision tower in it"
+        )
+        raise QconvertError(f"--quantize-vision: qconvert {why}", "drop --quantize-vision")
+    left_alone = {module for modules in ignored.values() for module in modules}
+    chosen = [
+        name
+        for name, linear in layout.linears.items()
+        if linear.role.group != roles.GATES
+        and (quantize_vision or not linear.stack.is_tower)
+        and name not in left_alone
+    ]
+    if not chosen:
+        raise QconvertError("--ignore leaves nothing to quantize", "narrow the patterns")
+    return chosen
+
+
+def substitute(
+    padded: Layout, schemes: Mapping[str, Scheme], deployment: Deployment
+) -> dict[str, tuple[Scheme | None, str]]:
+    """For each unit that its scheme does not fit even when padded: another scheme, and why.
+
+    fp8-block gives way to fp8-dynamic, which is as large and nearly as exact. A tower's layer may
+    stay in 16 bits. Anything else is left as it is, and so fails the plan.
+    """
+    reasons = {}
+    for name, group in padded.served_groups.items():
+        if scheme := schemes.get(group[0].name):
+            found = misfit(group, scheme, deployment)
+            if is_always_16_bit(padded, group[0].name):
+                reasons[group[0].unit] = f"vLLM builds {name} in 16 bits"
+            elif found and found.is_confirmed:
+                reasons[group[0].unit] = f"{name} {found.why}"
+    members = {
+        unit: [g for g in padded.served_groups.values() if g[0].unit == unit] for unit in reasons
+    }
+    substitutes: dict[str, tuple[Scheme | None, str]] = {}
+    for unit, groups in members.items():
+        first = groups[0][0]
+        if (
+            schemes[first.name].storage == "fp8-block"
+            and kernel_for(first, FP8_DYNAMIC, deployment)
+            and not is_always_16_bit(padded, first.name)
+            and not any(misfit(group, FP8_DYNAMIC, deployment) for group in groups)
+        ):
+            substitutes[unit] = FP8_DYNAMIC, reasons[unit]
+        elif first.stack.is_tower:
+            substitutes[unit] = None, reasons[unit]
+    return substitutes
 
 
 def resolve_ignore(layout: Layout, patterns: Sequence[str]) -> dict[str, list[str]]:
-    """The decoder's linears for each pattern. A server fuses q, k and v, so one takes all three."""
-    modules = [*layout.linears, *layout.other_matrices, HEAD]
+    """The linears for each pattern. A server gives q, k and v one scheme, and so all experts."""
+    modules = [*layout.linears, *layout.other_matrices, layout.head]
     resolved = {}
     for pattern in patterns:
         hits = [module for module in modules if _selects(pattern, module)]
-        if not hits:
+        if not hits and pattern != "lm_head":
             raise QconvertError(
                 f"--ignore {pattern!r} matches no module",
                 f"give a name such as {list(layout.linears)[-1]}, a glob such as '*.down_proj', "
                 "or 're:' and a regular expression",
             )
-        fused = {layout.linears[hit].fused_name for hit in hits if hit in layout.linears}
-        resolved[pattern] = [x.name for x in layout.linears.values() if x.fused_name in fused]
+        units = {layout.linears[hit].unit for hit in hits if hit in layout.linears}
+        resolved[pattern] = [x.name for x in layout.linears.values() if x.unit in units]
     return resolved
 
 

@@ -1,103 +1,103 @@
 """Whether vLLM can serve given schemes and shapes on a target: for plans and checkpoints."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from typing import Any
 
+from qconvert.checkpoint import quantization_config
 from qconvert.findings import Finding, has_error
-from qconvert.formats.schemes import FP8_BLOCK, NVFP4_GROUP, SCHEMES, Scheme
-from qconvert.layout.model import WIDTH_KEY, Layout, Linear
-from qconvert.layout.ranks import RankMatrix, heads_divide, rank_matrix
+from qconvert.formats.schemes import Scheme
+from qconvert.layout.families import vision_section
+from qconvert.layout.model import Layout
+from qconvert.layout.names import tower_root
+from qconvert.planning.deployment import Deployment
+from qconvert.planning.shapes import check_shapes, check_split, tower_flags
+from qconvert.targets.faults import Situation, check_faults
 from qconvert.targets.gpus import Target
-from qconvert.targets.serving import VLLM_VERSION, ServingKernel, serving_kernel
-
-_LARGEST_TP = 64
-_CANNOT_PAD = "padding cannot mend this: choose another --scheme or --tp"
-
-
-@dataclass(frozen=True)
-class Deployment:
-    target: Target
-    tp: int
-    fp8_kv: bool
-    per_head_kv: bool = False
+from qconvert.targets.servers import Server
+from qconvert.targets.serving import serving_kernel
+from qconvert.targets.support import native_schemes
 
 
 def check_servable(
     layout: Layout, schemes: Mapping[str, Scheme], deployment: Deployment
 ) -> Iterator[Finding]:
     """`schemes` holds the quantized modules."""
-    target, tp = deployment.target, deployment.tp
-    for scheme in dict.fromkeys(schemes.values()):
-        yield from _check_kernel(scheme, target)
+    target = deployment.target
+    reported = set()
+    for scheme, experts in _uses(layout, schemes):
+        for finding in _check_kernel(scheme, experts, deployment):
+            if (scheme, finding.code) not in reported:
+                reported.add((scheme, finding.code))
+                yield finding
     if deployment.fp8_kv:
         yield from _check_kv_cache(target)
     if deployment.per_head_kv and not target.per_head_kv:
         message = f"KV scales for each head need FlashAttention 3, which {target.name} lacks"
         fix = "quantize again with --kv-cache fp8, which writes one scale for each layer"
         yield Finding("kv-cache-unsupported", "error", target.name, message, fix)
-    split_faults = list(check_split(layout, schemes, tp))
-    yield from split_faults or _check_shapes(layout, schemes, target, tp)
+    split = list(check_split(layout, schemes, deployment.tp))
+    yield from split
+    if not has_error(split):
+        yield from check_shapes(layout, schemes, deployment)
 
 
-def check_split(layout: Layout, schemes: Mapping[str, Scheme], tp: int) -> Iterator[Finding]:
-    """What forbids this tp on every target."""
-    pad = f"quantize with --tp {tp}, which pads the MLP"
-    if not heads_divide(layout, tp):
-        sizes = [str(size) for size in range(1, _LARGEST_TP + 1) if heads_divide(layout, size)]
-        heads = f"{layout.heads} attention heads and {layout.kv_heads} KV heads"
-        message = f"{heads} cannot be split over {tp} ranks"
-        fix = f"use --tp {' or '.join(sizes)}"
-        yield Finding("tp-indivisible", "error", "num_attention_heads", message, fix)
-        return
-    if layout.width % tp:
-        message = f"the MLP width {layout.width} cannot be split over {tp} ranks"
-        yield Finding("tp-indivisible", "error", WIDTH_KEY, message, pad)
-        return
-    for name, group in layout.fused_groups().items():
-        scheme = schemes.get(group[0].name)
-        matrix = rank_matrix(layout, group, tp)
-        if scheme and (size := _cut_scale_group(matrix, group[0], scheme, tp)):
-            shape = f"{' + '.join(map(str, matrix.parts))} x {matrix.columns}"
-            message = (
-                f"{name} is {shape} on each rank at tp {tp}, which cuts through one of "
-                f"{scheme.name}'s groups of {size}"
-            )
-            fix = pad if group[0].role.width == "mlp" else _CANNOT_PAD
-            yield Finding("shape-unsupported", "error", name, message, fix)
+def _uses(layout: Layout, schemes: Mapping[str, Scheme]) -> list[tuple[Scheme, bool]]:
+    """Each scheme, and whether for experts: they have kernels of their own."""
+    leaders = (group[0] for group in layout.served_groups.values())
+    uses = [(schemes[x.name], x.expert is not None) for x in leaders if x.name in schemes]
+    uses += [(schemes[x], False) for x in layout.other_matrices if x in schemes]
+    return list(dict.fromkeys(uses))
 
 
-def _cut_scale_group(matrix: RankMatrix, first: Linear, scheme: Scheme, tp: int) -> int | None:
-    """Weights that share a scale cannot lie on two ranks, nor in two projections."""
-    if scheme.storage == "nvfp4":
-        return NVFP4_GROUP if matrix.columns % NVFP4_GROUP else None
-    if scheme.storage != "fp8-block":
-        return None
-    if first.role.split == "columns":
-        cuts: tuple[int, ...] = (matrix.columns,) if tp > 1 else ()
-    else:
-        cuts = matrix.parts if tp > 1 else matrix.parts[:-1]
-    return FP8_BLOCK if any(size % FP8_BLOCK for size in cuts) else None
+def server_needs(
+    layout: Layout, schemes: Mapping[str, Scheme], deployment: Deployment
+) -> tuple[list[str], list[str]]:
+    """The environment variables and the flags that the server must be started with."""
+    kernels = [
+        kernel
+        for scheme, experts in _uses(layout, schemes)
+        if (kernel := serving_kernel(scheme, deployment.target, deployment.server, experts))
+    ]
+    flags = (*dict.fromkeys(x.server_flags for x in kernels), tower_flags(layout, deployment.tp))
+    variables = dict.fromkeys(setting for kernel in kernels for setting in kernel.server_env)
+    return list(variables), [word for words in flags for word in words]
 
 
-def aligned_width(width: int, multiple: int, tp: int) -> int:
-    return width + -width % (multiple * tp)
-
-
-def _native_schemes(target: Target) -> str:
-    kernels = {name: serving_kernel(scheme, target) for name, scheme in SCHEMES.items()}
-    return " or ".join(
-        name
-        for name, kernel in kernels.items()
-        if kernel and kernel.mode == "native" and not kernel.server_flags and not kernel.unconfirmed
+def check_server_faults(
+    config: Mapping[str, Any],
+    schemes: Mapping[str, Scheme],
+    target: Target | None,
+    server: Server,
+    kv_cache_dtype: str,
+    has_kv_scales: bool,
+) -> Iterator[Finding]:
+    """Needs no layout, so it also serves formats that qconvert cannot run."""
+    declared = quantization_config.find(config)
+    declared = declared if isinstance(declared, dict) else None
+    situation = Situation(
+        target=target,
+        server=server,
+        model_type=str(config.get("model_type")),
+        quant_method=str(declared.get("quant_method")) if declared else None,
+        schemes=frozenset(scheme.name for scheme in schemes.values()),
+        tower_schemes=frozenset(s.name for module, s in schemes.items() if tower_root(module)),
+        expert_schemes=frozenset(s.name for module, s in schemes.items() if ".experts." in module),
+        kv_cache_dtype=kv_cache_dtype,
+        has_kv_scales=has_kv_scales,
+        tower_type=vision_section(config).get("model_type"),
+        quantization_config=declared,
     )
+    return check_faults(situation)
 
 
-def _check_kernel(scheme: Scheme, target: Target) -> Iterator[Finding]:
-    kernel = serving_kernel(scheme, target)
-    pair = f"{scheme.name} on {target.name}"
-    alternative = f"quantize with --scheme {_native_schemes(target)}"
+def _check_kernel(scheme: Scheme, experts: bool, deployment: Deployment) -> Iterator[Finding]:
+    target = deployment.target
+    kernel = serving_kernel(scheme, target, deployment.server, experts)
+    pair = f"{scheme.name}{' experts' * experts} on {target.name}"
+    native = " or ".join(native_schemes(target, deployment.server))
+    alternative = f"quantize with --scheme {native}" if native else "upgrade vLLM"
     if kernel is None:
-        message = f"vLLM {VLLM_VERSION} has no kernel for {pair}"
+        message = f"vLLM {deployment.server.version} has no kernel for {pair}"
         yield Finding("scheme-unsupported", "error", target.name, message, alternative)
     elif kernel.server_flags:
         flags = " ".join(kernel.server_flags)
@@ -125,43 +125,12 @@ def _check_kv_cache(target: Target) -> Iterator[Finding]:
         yield Finding("kv-cache-unsupported", "warning", target.name, message, fix)
 
 
-def _check_shapes(
-    layout: Layout, schemes: Mapping[str, Scheme], target: Target, tp: int
-) -> Iterator[Finding]:
-    for name, group in layout.fused_groups().items():
-        scheme = schemes.get(group[0].name)
-        kernel = serving_kernel(scheme, target) if scheme else None
-        if not scheme or not kernel:
-            continue
-        matrix = rank_matrix(layout, group, tp)
-        seen = f"{name} is {matrix.rows} x {matrix.columns} on each rank at tp {tp}"
-        padded = aligned_width(layout.width, kernel.prefers, tp)
-        paddable = group[0].role.width == "mlp" and padded != layout.width
-        pad = f"quantize with --target {target.name} --tp {tp}, which pads the MLP to {padded}"
-        if need := _unmet_need(matrix, kernel):
-            message = f"{seen}, and {scheme.name} on {target.name} needs {need}"
-            fix = pad if paddable else _CANNOT_PAD
-            yield Finding("shape-unsupported", "error", name, message, fix)
-        elif paddable and group[0].role.split == "columns":
-            message = f"{seen}; {kernel.name} is faster on multiples of {kernel.prefers}"
-            yield Finding("shape-slow", "note", name, message, pad)
-
-
-def _unmet_need(matrix: RankMatrix, kernel: ServingKernel) -> str | None:
-    if matrix.rows % kernel.needs_rows:
-        return f"rows in multiples of {kernel.needs_rows}"
-    if matrix.columns % kernel.needs_columns:
-        return f"columns in multiples of {kernel.needs_columns}"
-    return None
-
-
-def describe_support(layout: Layout, schemes: Mapping[str, Scheme], deployment: Deployment) -> str:
-    """In a few words, how a checkpoint fares on a target."""
-    findings = list(check_servable(layout, schemes, deployment))
+def describe_support(findings: list[Finding]) -> str:
+    """In a few words, how a checkpoint with these findings fares on a target."""
     if has_error(findings):
         return "will not run"
     codes = {finding.code for finding in findings if finding.severity == "warning"}
-    if "server-flag-needed" in codes:
+    if codes & {"server-flag-needed", "tower-unsplit"}:
         return "needs a server flag"
     if "scheme-fallback" in codes:
         return "runs by fallback"

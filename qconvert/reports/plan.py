@@ -1,28 +1,109 @@
-"""A plan in a few lines."""
+"""A plan as JSON, and in a few lines."""
 
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from qconvert.planning.fit import cache_tokens, fits, working_tp_sizes
+from qconvert.planning.needs import Needs
 from qconvert.planning.plan import Plan
-from qconvert.reports.text import printable, size
-from qconvert.targets.serving import serving_kernel
+from qconvert.planning.shapes import kernel_for
+from qconvert.reports.text import printable, size, table_lines
+
+_SIXTEEN_BIT = "16-bit"
 
 
-def describe_plan(plan: Plan) -> str:
-    target, tp = plan.deployment.target, plan.deployment.tp
-    kernel = serving_kernel(plan.scheme, target)
-    weights = sum(plan.source.specs[f"{module}.weight"].size for module in plan.schemes)
-    share = weights / sum(spec.size for spec in plan.source.specs.values())
-    served_by = f"{kernel.name}, {kernel.mode}" if kernel else "none"
-    lines = [
-        f"Plan for {plan.source.name} on {target.name}, tp {tp}",
-        f"  scheme    {plan.scheme.name}, nearest rounding (vLLM's kernel: {served_by})",
-        f"  layers    {len(plan.schemes)} linears, {share:.0%} of the parameters",
-        *(
-            f"  ignore    {pattern}: {len(modules)} linears, with those fused to them"
-            for pattern, modules in plan.ignored.items()
-        ),
-        f"  KV cache  {'fp8, calibrated' if plan.kv_scales else '16-bit'}",
-    ]
-    if padding := plan.padding:
-        widths = f"{padding.width} to {padding.padded_width}"
-        lines.append(f"  padding   MLP width {widths}: {padding.reason}")
-    lines.append(f"  size      {size(plan.source.nbytes)} to {size(plan.output_bytes)}")
-    return printable("\n".join(lines))
+def plan_facts(plan: Plan, needs: Needs) -> dict[str, Any]:
+    """A report's `plan`."""
+    deployment = plan.deployment
+    known_card = deployment.memory is not None
+    widths = plan.padding.widths if plan.padding else {}
+    return {
+        "model": plan.source.name,
+        "target": deployment.target.name,
+        "tp": deployment.tp,
+        "server": str(deployment.server),
+        "scheme": plan.scheme.name,
+        "method": "nearest",
+        "kv_cache": "fp8" if plan.kv_scales else "none",
+        "groups": _groups(plan),
+        "ignored": {pattern: len(modules) for pattern, modules in plan.ignored.items()},
+        "padding": [{"key": key, **vars(widening)} for key, widening in widths.items()],
+        "source_bytes": plan.source.nbytes,
+        "output_bytes": plan.output_bytes,
+        "bytes_per_gpu": plan.load.on_each_rank(deployment.tp),
+        "gpu_memory": deployment.memory,
+        "fits": fits(plan.padded, plan.load, deployment) if known_card else None,
+        "cache_tokens": cache_tokens(plan.padded, plan.load, deployment),
+        "tp_sizes": working_tp_sizes(plan.padded, plan.schemes, plan.load, deployment),
+        "needs": vars(needs),
+    }
+
+
+def _groups(plan: Plan) -> list[dict[str, Any]]:
+    layout = plan.layout
+    groups: dict[tuple[str, str], dict[str, Any]] = {}
+    for module in (*layout.linears, *layout.other_matrices):
+        scheme, linear = plan.schemes.get(module), layout.linears.get(module)
+        key = layout.group_of(module), scheme.name if scheme else _SIXTEEN_BIT
+        if key not in groups:
+            kernel = kernel_for(linear, scheme, plan.deployment) if linear and scheme else None
+            widths = plan.padding.widths if plan.padding else {}
+            groups[key] = {
+                "name": key[0],
+                "scheme": key[1],
+                "kernel": kernel and kernel.name,
+                "mode": kernel and kernel.mode,
+                "padding": linear.width_key if linear and linear.width_key in widths else None,
+                "modules": 0,
+                "parameters": 0,
+            }
+        groups[key]["modules"] += 1
+        groups[key]["parameters"] += math.prod(layout.shape_of(module))
+    return list(groups.values())
+
+
+def describe_plan(facts: Mapping[str, Any]) -> str:
+    title = f"Plan for {facts['model']} on {facts['target']}, tp {facts['tp']}, {facts['server']}"
+    titles = ("layers", "scheme", "vLLM's kernel", "padding", "count", "share")
+    table = [f"  {line}" for line in table_lines(titles, list(_rows(facts)), 4)]
+    details = [f"  {label:<10}{value}" for label, value in _details(facts)]
+    return printable("\n".join([title, "", *table, "", *details]))
+
+
+def _rows(facts: Mapping[str, Any]) -> Iterator[tuple[str, ...]]:
+    total = sum(group["parameters"] for group in facts["groups"])
+    widened = {x["key"]: f"{x['width']} to {x['padded_width']}" for x in facts["padding"]}
+    for group in facts["groups"]:
+        absent = "-" if group["scheme"] == _SIXTEEN_BIT else "none"
+        kernel = f"{group['kernel']}, {group['mode']}" if group["kernel"] else absent
+        share = f"{group['parameters'] / total:.1%}"
+        padding = widened.get(group["padding"], "-")
+        yield group["name"], group["scheme"], kernel, padding, str(group["modules"]), share
+
+
+def _details(facts: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    yield "method", "nearest rounding"
+    for pattern, count in facts["ignored"].items():
+        yield "ignore", f"{pattern}: {count} linears, with those fused to them"
+    yield "KV cache", "fp8, calibrated" if facts["kv_cache"] == "fp8" else _SIXTEEN_BIT
+    for x in facts["padding"]:
+        why = "required" if x["needed"] else "for speed"
+        yield "padding", f"{x['key']} {x['width']} to {x['padded_width']}, {why}: {x['reason']}"
+    yield "size", f"{size(facts['source_bytes'])} to {size(facts['output_bytes'])}"
+    held = f"{size(facts['bytes_per_gpu'])} of weights on each GPU"
+    if facts["fits"] is None:
+        yield "serving", f"{held}; name a card, or pass --gpu-memory, to see whether that fits"
+    else:
+        room = f"with room for {facts['cache_tokens']:,} tokens of cache" if facts["fits"] else ""
+        verdict = (
+            f"{'fits' if facts['fits'] else 'does not fit'} {facts['gpu_memory'] / 2**30:.3g} GiB"
+        )
+        yield "serving", f"{held}: {verdict} {room}".rstrip()
+    yield "tp sizes", ", ".join(map(str, facts["tp_sizes"])) or "none"
+    needs = facts["needs"]
+    download = f", {size(needs['download'])} of it to download" if needs["download"] else ""
+    yield (
+        "this run",
+        f"about {size(needs['memory'])} of memory; {size(needs['disk'])} of disk{download}",
+    )

@@ -1,4 +1,4 @@
-"""The result of `quantize` or `verify`. docs/report.md describes its JSON."""
+"""The result of a verb. docs/report.md describes its JSON."""
 
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
@@ -34,6 +34,12 @@ class Report:
     replies: list[dict[str, str]] = field(default_factory=list)
     targets: dict[str, str] = field(default_factory=dict)
     serve_command: str | None = None
+    server: str | None = None
+    answers: list[dict[str, Any]] = field(default_factory=list)
+    breakdown: dict[str, Any] = field(default_factory=dict)
+    endpoint: dict[str, Any] | None = None
+    plan: dict[str, Any] | None = None
+    repair: dict[str, Any] | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": REPORT_FORMAT, **asdict(self)}

@@ -8,7 +8,8 @@ from rich.text import Text
 
 from qconvert.findings import Finding
 from qconvert.reports.report import Report
-from qconvert.reports.text import finding_lines, printable, size
+from qconvert.reports.text import finding_lines, printable, size, table_lines
+from qconvert.targets.servers import NEWEST
 
 _COLOURS = {
     **{"error": "red", "warning": "yellow", "note": "cyan"},
@@ -30,15 +31,7 @@ def print_findings(findings: Iterable[Finding]) -> None:
 
 
 def print_table(titles: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int) -> None:
-    """Plain text that is never wrapped. Columns after the first `text_columns` align right."""
-    widths = [max(map(len, column)) for column in zip(titles, *rows, strict=True)]
-    for row in [titles, *rows]:
-        cells = (
-            cell.ljust(width) if index < text_columns else cell.rjust(width)
-            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
-        )
-        show("  ".join(cells))
-    show("")
+    show("\n".join([*table_lines(titles, rows, text_columns), ""]))
 
 
 def print_report(report: Report) -> None:
@@ -48,7 +41,9 @@ def print_report(report: Report) -> None:
     show(f"\n{_verdict_line(report)}", report.verdict)
     if report.serve_command:
         show(f"\n  {report.serve_command}")
-    if report.serve_command and report.kv_cache_dtype == "fp8_e4m3":
+    # Older releases keep the cache 16-bit without a flag, or cannot turn it off.
+    is_current = report.server == str(NEWEST)
+    if report.serve_command and report.kv_cache_dtype == "fp8_e4m3" and is_current:
         show(
             f"\nThis turns vLLM's fp8 KV cache on. To turn it off, serve with --kv-cache-dtype "
             f"{'float16' if report.dtype == 'float16' else 'bfloat16'},\n"
@@ -69,6 +64,8 @@ def _facts(report: Report) -> Iterator[tuple[str, str]]:
         settings = f"{report.dtype}, KV cache {report.kv_cache_dtype}"
         yield "ran as", f"{report.execution['kernels']}; {settings}"
     yield from _metric_lines(report.metrics)
+    if report.answers:
+        yield "images", ", ".join(f"{x['probe']}: {x['answer']}" for x in report.answers)
     for exchange in report.replies[:1]:
         yield "reply", f"{exchange['prompt']!r} -> {exchange['reply'][:_REPLY_CHARACTERS]!r}"
     by_support = defaultdict(list)
@@ -76,13 +73,19 @@ def _facts(report: Report) -> Iterator[tuple[str, str]]:
         by_support[support].append(target)
     for support, targets in by_support.items():
         yield "targets", f"{support}: {' '.join(targets)}"
+    if report.repair:
+        yield from (("changed", change) for change in report.repair["changed"] or ["nothing"])
+        yield from (("not mended", fault) for fault in report.repair["not_mended"])
     for skipped in report.skipped:
         yield "skipped", skipped
 
 
 def _metric_lines(metrics: Mapping[str, float]) -> Iterator[tuple[str, str]]:
     if "kl_mean" in metrics:
-        yield "KL", f"{metrics['kl_mean']:.4f} over {metrics['tokens']:,} tokens"
+        seen = (
+            f"; {metrics['image_kl_mean']:.4f} after images" if "image_kl_mean" in metrics else ""
+        )
+        yield "KL", f"{metrics['kl_mean']:.4f} over {metrics['tokens']:,} tokens{seen}"
         confident = metrics.get("confident_agreement")
         aside = "" if confident is None else f" ({confident:.1%} where the reference is confident)"
         yield "top-1", f"{metrics['top1_agreement']:.1%}{aside}"

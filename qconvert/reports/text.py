@@ -1,6 +1,7 @@
 """Pieces of text that every form of report shares."""
 
 import re
+from collections.abc import Iterator, Sequence
 
 from qconvert.findings import Finding
 
@@ -16,6 +17,18 @@ def printable(text: str) -> str:
 
 def size(nbytes: int) -> str:
     return f"{nbytes / 1e9:.2f} GB" if nbytes >= 1e9 else f"{nbytes / 1e6:.1f} MB"
+
+
+def table_lines(
+    titles: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int
+) -> Iterator[str]:
+    """Plain text that is never wrapped. Columns after the first `text_columns` align right."""
+    widths = [max(map(len, column)) for column in zip(titles, *rows, strict=True)]
+    for row in [titles, *rows]:
+        yield "  ".join(
+            cell.ljust(width) if index < text_columns else cell.rjust(width)
+            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
 
 
 def finding_lines(finding: Finding) -> list[str]:

@@ -4,6 +4,7 @@ transformers calls it after the norms and RoPE, so it sees the very values that 
 """
 
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,6 +16,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask, sdpa_mask
 
 from qconvert.formats.fp8 import through_cache
+from qconvert.runtime.block import Block
 from qconvert.runtime.linear import Observer
 from qconvert.runtime.weights import CacheRounding, Weights
 
@@ -45,11 +47,15 @@ class AttentionTap:
         return through_cache(values.float(), scale, self._rounding.kind)
 
 
-def install(network: Any, weights: Weights, observe: Observer | None) -> list[AttentionTap]:
+def install(
+    network: Any, blocks: Sequence[Block], weights: Weights, observe: Observer | None
+) -> list[AttentionTap]:
+    """A tower has no cache, and so no taps."""
     taps = []
-    for name, module in network.named_modules():
-        if name.endswith(".self_attn"):
-            module.qconvert_tap = AttentionTap(name, weights, observe)
+    for block in blocks:
+        module: Any = getattr(block.module, "self_attn", None)
+        if module is not None and not block.in_tower:
+            module.qconvert_tap = AttentionTap(f"{block.name}.self_attn", weights, observe)
             taps.append(module.qconvert_tap)
     # The fused function has no soft cap (Gemma 2), and such families declare that.
     network.config._attn_implementation = _FUSED if network._supports_sdpa else _EAGER
@@ -66,7 +72,8 @@ def _attend(
 ) -> tuple[Tensor, None]:
     dtype = torch.float32 if query.device.type == "cpu" else query.dtype
     inputs = zip("qkv", (query, key, value), strict=True)
-    q, k, v = (module.qconvert_tap(kind, values).to(dtype) for kind, values in inputs)
+    tap = getattr(module, "qconvert_tap", lambda kind, values: values)
+    q, k, v = (tap(kind, values).to(dtype) for kind, values in inputs)
     if attention_mask is not None and attention_mask.is_floating_point():
         attention_mask = attention_mask.to(dtype)
     output, _ = _function_for(module)(module, q, k, v, attention_mask, **rest)

@@ -1,18 +1,21 @@
-"""One decoder block, whose weights are in memory only while they are needed."""
+"""One block of a decoder or a tower, whose weights are in memory only while they are needed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from qconvert.runtime.linear import StreamedLinear
-from qconvert.runtime.walk import Call
+from qconvert.layout.names import tower_root
+from qconvert.runtime.experts import Experts
+from qconvert.runtime.linear import unload_linears
+from qconvert.runtime.walk import Call, walk
 
 
 class Block:
-    """`read_state` gives its small tensors, such as norms. Its linears load themselves."""
+    """`name` is the one on disk. `read_state` gives its small tensors; its linears load alone."""
 
     def __init__(
         self,
@@ -25,28 +28,51 @@ class Block:
         self.name = name
         self.device = device
         self.nbytes = nbytes
-        self._module = module
+        self.module = module
+        self.in_tower = tower_root(name) is not None
+        self.experts = [x for x in module.modules() if isinstance(x, Experts)]
         self._forward = module.forward
         self._read_state = read_state
         self._is_loaded = False
 
-    def run(self, call: Call, hidden: Tensor | None = None) -> Any:
-        """The block's output for `call`, or for other `hidden` states in the same place."""
+    def run(self, calls: Sequence[Call]) -> list[Any]:
+        """The block's output for each call."""
         if not self._is_loaded:
-            self._module.load_state_dict(self._read_state(), strict=False, assign=True)
-            self._module.to(self.device)  # raises if any parameter was left without data
+            self.module.load_state_dict(self._read_state(), strict=False, assign=True)
+            self.module.to(self.device)  # raises if any parameter was left without data
             self._is_loaded = True
-        inputs = (call.hidden if hidden is None else hidden, call.args, call.kwargs)
-        first, args, kwargs = _moved(inputs, self.device)
+        if not self.experts or len(calls) == 1:
+            return [self._run_one(call) for call in calls]
+        with walk([partial(self._run_one, call) for call in calls]) as passes:
+            for waiting in passes:
+                _mix_together(waiting)
+        return passes.finish()
+
+    def _run_one(self, call: Call) -> Any:
+        first, args, kwargs = _moved((call.hidden, call.args, call.kwargs), self.device)
         return _moved(self._forward(first, *args, **kwargs), call.hidden.device)
 
+    def keep_experts_loaded(self) -> None:
+        """Until the block is unloaded."""
+        for experts in self.experts:
+            experts.stay_loaded = True
+
     def unload(self) -> None:
-        for module in self._module.modules():
-            if isinstance(module, StreamedLinear):
-                module.unload()
-        empty = {name: tensor.to("meta") for name, tensor in self._module.named_parameters()}
-        self._module.load_state_dict(empty, strict=False, assign=True)
+        for experts in self.experts:
+            experts.stay_loaded = False
+        unload_linears(self.module)
+        empty = {name: tensor.to("meta") for name, tensor in self.module.named_parameters()}
+        self.module.load_state_dict(empty, strict=False, assign=True)
         self._is_loaded = False
+
+
+def _mix_together(calls: Sequence[Call]) -> None:
+    experts = calls[0].args[0]
+    tokens = torch.cat([call.hidden for call in calls])
+    chosen, weights = (torch.cat([call.args[at] for call in calls]) for at in (1, 2))
+    outputs = experts.mix(tokens, chosen, weights).split([len(call.hidden) for call in calls])
+    for call, output in zip(calls, outputs, strict=True):
+        call.output = output
 
 
 def hidden_of(output: Any) -> Tensor:

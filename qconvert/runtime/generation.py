@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
+from qconvert.calibration.sample import Sample
 from qconvert.layout.model import HEAD
 from qconvert.progress import progress
 from qconvert.runtime.block import Block, hidden_of
@@ -28,8 +29,9 @@ class Replies:
 
 
 def generate(
-    model: Model, prompts: Sequence[list[int]], length: int, stop: Collection[int], label: str
+    model: Model, prompts: Sequence[Sample], length: int, stop: Collection[int], label: str
 ) -> Replies:
+    """Prompts with images must all have them, and be of one length."""
     width = max(map(len, prompts))
     ids = torch.tensor([[0] * (width - len(p)) + p for p in prompts], device=model.device)
     mask = torch.tensor(
@@ -52,10 +54,16 @@ def generate(
         return logits
 
     def job() -> Tensor:
-        return model.network.generate(ids, attention_mask=mask, logits_processor=[watch_logits])
+        model.forget_positions()
+        return model.network.generate(
+            ids, attention_mask=mask, logits_processor=[watch_logits], **model.inputs(prompts)
+        )
 
-    resident = _blocks_that_fit(model.blocks)
-    with progress(label, length * len(model.blocks)) as advance, walk([job]) as passes:
+    decoder = [block for block in model.blocks if not block.in_tower]
+    resident = _blocks_that_fit(decoder)
+    for block in resident:
+        block.keep_experts_loaded()
+    with progress(label, length * len(decoder)) as advance, walk([job]) as passes:
         for calls in passes:
             block = model.blocks[calls[0].block]
             run_block(block, calls)
@@ -63,7 +71,7 @@ def generate(
                 non_finite.append(block.name)
             if block not in resident:
                 block.unload()
-            advance(1)
+            advance(not block.in_tower)
     for block in resident:
         block.unload()
     replies = [_until_stop(row, stop) for row in passes.finish()[0][:, width:].tolist()]

@@ -27,6 +27,7 @@ class StreamedLinear(nn.Module):
         super().__init__()
         self.name = name
         self.bias = original.bias
+        self.weight = original.weight.data  # has no values: some models ask for its type
         self._weights = weights
         self._kernel = kernel
         self._observe = observe
@@ -61,6 +62,12 @@ class StreamedLinear(nn.Module):
         for part, share in zip(slices[1:], served.shares[1:], strict=True):
             y += self._kernel(served.gemm, part, share)
         return y
+
+
+def unload_linears(module: nn.Module) -> None:
+    for member in module.modules():
+        if isinstance(member, StreamedLinear):
+            member.unload()
 
 
 def dense_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -4,10 +4,16 @@ from typing import Any
 
 import torch
 from accelerate import init_empty_weights
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.errors import QconvertError, first_line
+from qconvert.layout.families import has_vision
+
+_PLAIN_OUTPUT = {
+    **dict.fromkeys(["output_hidden_states", "output_attentions", "output_router_logits"], False),
+    "return_dict": True,
+}
 
 
 def build_skeleton(checkpoint: Checkpoint, dtype: torch.dtype, trust_remote_code: bool) -> Any:
@@ -15,12 +21,13 @@ def build_skeleton(checkpoint: Checkpoint, dtype: torch.dtype, trust_remote_code
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
         # Left over from training, these would change what the forward pass returns.
-        config.update(
-            {"output_hidden_states": False, "output_attentions": False, "return_dict": True}
-        )
+        for section in (config, config.get_text_config()):
+            section.update(_PLAIN_OUTPUT)
+        is_visual = has_vision(checkpoint.config)
+        kind = AutoModelForImageTextToText if is_visual else AutoModelForCausalLM
         # On the meta device proper, RoPE's frequencies would have no values.
         with init_empty_weights(include_buffers=False):
-            network = AutoModelForCausalLM.from_config(
+            network = kind.from_config(
                 config,
                 dtype=dtype,
                 attn_implementation="eager",

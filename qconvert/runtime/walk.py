@@ -20,12 +20,13 @@ T = TypeVar("T")
 
 @dataclass
 class Call:
-    """A job waiting at a block. Whoever walks sets `output`."""
+    """A job waiting at a block. `job` is its place in the walk, whose owner sets `output`."""
 
     block: int
     hidden: Tensor
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    job: int = 0
     output: Any = None
 
     def cast(self, dtype: torch.dtype) -> "Call":
@@ -34,9 +35,8 @@ class Call:
         def convert(tensor: Tensor) -> Tensor:
             return tensor.to(dtype) if tensor.dtype == self.hidden.dtype else tensor
 
-        return Call(
-            self.block, *tree_map_only(Tensor, convert, (self.hidden, self.args, self.kwargs))
-        )
+        hidden, args, kwargs = tree_map_only(Tensor, convert, (self.hidden, self.args, self.kwargs))
+        return Call(self.block, hidden, args, kwargs, self.job)
 
 
 class _Abandoned(BaseException):
@@ -44,8 +44,9 @@ class _Abandoned(BaseException):
 
 
 class _Job(threading.Thread):
-    def __init__(self, work: Callable[[], Any]) -> None:
+    def __init__(self, number: int, work: Callable[[], Any]) -> None:
         super().__init__(daemon=True)
+        self.number = number
         self.call: Call | None = None
         self.result: Any = None
         self._work = work
@@ -88,10 +89,14 @@ class _Job(threading.Thread):
             raise _Abandoned
 
 
+def is_walking() -> bool:
+    return isinstance(threading.current_thread(), _Job)
+
+
 def pause(block: int, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
     job = threading.current_thread()
     assert isinstance(job, _Job), "a streamed model runs only inside a walk"
-    return job.pause(Call(block, hidden_states, args, kwargs))
+    return job.pause(Call(block, hidden_states, args, kwargs, job.number))
 
 
 class Walk(Generic[T]):
@@ -125,8 +130,8 @@ class Walk(Generic[T]):
 def walk(work: Sequence[Callable[[], T]]) -> Iterator[Walk[T]]:
     jobs: list[_Job] = []
     try:
-        for function in work:
-            job = _Job(function)
+        for number, function in enumerate(work):
+            job = _Job(number, function)
             job.start()
             jobs.append(job)
         with torch.no_grad():

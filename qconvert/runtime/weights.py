@@ -13,6 +13,7 @@ from qconvert.formats.schemes import Gemm, Scheme
 from qconvert.formats.weight import QuantizedWeight, from_tensors
 from qconvert.layout import kv_scales
 from qconvert.layout.model import Layout
+from qconvert.layout.ranks import ranks_of
 from qconvert.targets.gpus import Target
 from qconvert.targets.serving import served_gemm
 
@@ -62,11 +63,11 @@ class Weights:
 def served_weight(
     weight: QuantizedWeight, scheme: Scheme, module: str, layout: Layout, serving: Serving
 ) -> ServedWeight:
-    gemm = served_gemm(scheme, serving.target)
     linear = layout.linears.get(module)
-    if serving.tp == 1 or linear is None or linear.role.split == "rows":
+    gemm = served_gemm(scheme, serving.target, experts=bool(linear and linear.expert is not None))
+    if serving.tp == 1 or linear is None or linear.role.split != "columns":
         return ServedWeight(gemm, (weight,))
-    step = linear.columns // serving.tp
+    step = linear.columns // ranks_of(linear.stack, serving.tp)
     starts = range(0, linear.columns, step)
     return ServedWeight(gemm, tuple(weight.columns(start, start + step) for start in starts))
 
@@ -80,11 +81,12 @@ def stored_weights(
     checkpoint: Checkpoint, layout: Layout, schemes: Mapping[str, Scheme], serving: Serving
 ) -> Weights:
     """The checkpoint's own tensors, combined as vLLM combines them."""
-    groups = layout.fused_groups()
 
     def largest_in_group(module: str, suffix: str) -> Tensor:
         linear = layout.linears.get(module)
-        members = [part.name for part in groups[linear.fused_name]] if linear else [module]
+        members = [x.name for x in layout.fused_groups[linear.fused_name]] if linear else [module]
+        if linear and linear.expert is not None and suffix == "weight_global_scale":
+            members = members[:1]  # of an expert's gate and up, it keeps the gate's
         scales = [read_tensor(checkpoint, f"{name}.{suffix}").float().max() for name in members]
         return torch.stack(scales).max().reshape(1)
 
@@ -104,8 +106,10 @@ def stored_weights(
     def cache_scale(attention: str, kind: str) -> Tensor:
         name = kv_scales.find_scale(checkpoint.specs, attention, kind)
         scale = read_tensor(checkpoint, name).float().flatten() if name else torch.ones(1)
-        if len(scale) > layout.kv_heads:  # per-head query scales: the largest in each KV group
-            group = len(scale) // layout.kv_heads
+        if (
+            len(scale) > layout.decoder.kv_heads
+        ):  # per-head query scales: the largest in each KV group
+            group = len(scale) // layout.decoder.kv_heads
             scale = scale.view(-1, group).amax(1).repeat_interleave(group)
         return scale
 

@@ -3,21 +3,25 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
 from qconvert.calibration.ranges import Ranges
 from qconvert.calibration.rows import Row
-from qconvert.calibration.tokens import load_tokenizer, tokenize
 from qconvert.checkpoint.json_files import write_json
 from qconvert.checkpoint.record import Options, Record, write_record
 from qconvert.checkpoint.staging import staged
 from qconvert.checkpoint.write import ShardWriter, copy_side_files
 from qconvert.errors import QconvertError
+from qconvert.findings import Finding
 from qconvert.kernels.devices import parse_devices
 from qconvert.methods.nearest import quantized_tensors
 from qconvert.planning.plan import Plan
 from qconvert.progress import progress
+
+if TYPE_CHECKING:
+    from qconvert.methods.calibrate import Calibration
 
 
 def build(
@@ -28,14 +32,16 @@ def build(
     device: str,
     overwrite: bool,
     trust_remote_code: bool,
-) -> None:
+) -> list[Finding]:
+    """Returns calibration's notes."""
     devices = parse_devices(device)
     try:
         with staged(output, overwrite, plan.output_bytes) as folder:
-            ranges = Ranges()
+            ranges, notes = Ranges(), []
             if plan.needs_calibration:
-                ranges, used = _calibrate(plan, rows, record.options, devices, trust_remote_code)
-                record = replace(record, options=replace(record.options, samples=used))
+                seen = _calibrate(plan, rows, record.options, devices, trust_remote_code)
+                ranges, notes = seen.ranges, seen.findings
+                record = replace(record, options=replace(record.options, samples=seen.samples))
             writer = ShardWriter(folder, plan.outputs)
             with progress("Quantizing", plan.output_bytes) as advance:
                 for name, tensor in quantized_tensors(plan, ranges, devices[0]):
@@ -52,6 +58,7 @@ def build(
             f"could not write {output}: {error}",
             "check the free space and the permissions, or choose another folder with -o",
         ) from error
+    return notes
 
 
 def _calibrate(
@@ -60,14 +67,13 @@ def _calibrate(
     options: Options,
     devices: Sequence[torch.device],
     trust_remote_code: bool,
-) -> tuple[Ranges, int]:
-    """The ranges, and the number of samples that there were."""
+) -> "Calibration":
     # Only a calibrated plan pays for importing transformers.
-    from qconvert.methods.calibrate import measure_ranges
+    from qconvert.methods.calibrate import Data, calibrate
     from qconvert.runtime.model import Machine
+    from qconvert.runtime.weights import Weights
 
     assert options.samples and options.seq_len
-    tokenizer = load_tokenizer(plan.source, trust_remote_code)
-    samples = tokenize(rows, tokenizer, plan.source, options.samples, options.seq_len)
+    data = Data(rows, options.samples, options.seq_len, options.calibration is None)
     machine = Machine(tuple(devices), trust_remote_code=trust_remote_code)
-    return measure_ranges(plan, samples, machine), len(samples)
+    return calibrate(Weights(plan.source), plan.layout, plan.calibrated_points, data, machine)

@@ -7,6 +7,7 @@ from qconvert.errors import QconvertError
 from qconvert.targets.gpus import TARGETS, Target, parse_target
 
 DEFAULT_SEQ_LEN = 512
+CALIBRATION_SAMPLES = 48
 
 _CHOICES = {
     "method": ("auto", "nearest"),

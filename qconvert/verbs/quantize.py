@@ -4,27 +4,18 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from qconvert.calibration.sources import calibration_rows
-from qconvert.checkpoint.location import locate
-from qconvert.checkpoint.read import open_checkpoint
-from qconvert.checkpoint.record import Options, Record, Source, read_record, write_record
+from qconvert.checkpoint.record import Options, Record, Source
 from qconvert.checkpoint.staging import check_output
-from qconvert.errors import QconvertError, explain
-from qconvert.findings import Finding
-from qconvert.formats.schemes import parse_scheme
-from qconvert.planning.plan import Plan, make_plan
-from qconvert.planning.servability import Deployment
+from qconvert.planning.plan import Plan
 from qconvert.progress import say
 from qconvert.reports.plan import describe_plan
-from qconvert.reports.report import Report, conclude
-from qconvert.targets.serving import default_scheme
+from qconvert.reports.report import Report
 from qconvert.verbs import options
-from qconvert.verbs.verify import verify
+from qconvert.verbs.plan import decide, report_on
+from qconvert.verbs.written import verify_written
 from qconvert.version import versions
-
-DEFAULT_SAMPLES = 48
 
 
 def quantize(
@@ -34,12 +25,15 @@ def quantize(
     output: str | Path | None = None,
     scheme: str = "auto",
     tp: int = 1,
+    server: str | None = None,
+    gpu_memory: str | None = None,
     kv_cache: str = "auto",
     method: str = "auto",
     calibration: str | Path | None = None,
     samples: int | None = None,
     seq_len: int | None = None,
     ignore: str | Sequence[str] = (),
+    quantize_vision: bool = False,
     max_kl: float | None = None,
     strict: bool = False,
     require_native: bool = False,
@@ -54,43 +48,42 @@ def quantize(
     QconvertError.
     """
     options.choice("method", method)
-    kv_cache = options.choice("kv_cache", kv_cache)
     options.check_counts(tp, samples, seq_len)
     options.at_least("--max-kl", max_kl, 0)
     if no_verify:
         options.exclude("--no-verify", {"--max-kl": max_kl, "--require-native": require_native})
-    gpu = options.resolve_target(target, device)
-    chosen = parse_scheme(scheme) or default_scheme(gpu)
-    patterns = [ignore] if isinstance(ignore, str) else list(ignore)
-
-    source = open_checkpoint(model)
-    default_output = f"{model_name(model)}-{chosen.name}-{gpu.name}"
+    plan = decide(
+        model, target, scheme, tp, server, gpu_memory, kv_cache, ignore, quantize_vision, device
+    )
+    source, gpu = plan.source, plan.deployment.target
+    default_output = f"{model_name(model)}-{plan.scheme.name}-{gpu.name}"
     folder = Path(output or default_output).expanduser().resolve()
     inputs = [Path(calibration).expanduser().resolve()] if calibration else []
     check_output(folder, overwrite, source.location.root, inputs)
-    fp8_kv = kv_cache == "fp8" or (kv_cache == "auto" and gpu.fp8_kv == "yes")
-    plan = make_plan(source, chosen, Deployment(gpu, tp, fp8_kv), patterns)
-    say(describe_plan(plan))
-    planned = Report(target=gpu.name, tp=tp, schemes=[chosen.name], findings=list(plan.findings))
-    if conclude(planned, complete=True, strict=strict).verdict == "fail":
+    samples, seq_len = samples or options.CALIBRATION_SAMPLES, seq_len or options.DEFAULT_SEQ_LEN
+    planned = report_on(plan, samples * seq_len, not no_verify, strict)
+    assert planned.plan
+    say(f"{describe_plan(planned.plan)}\n")
+    if planned.verdict == "fail":
         planned.skipped.append("quantizing: nothing was written")
         return planned
 
-    samples, seq_len = samples or DEFAULT_SAMPLES, seq_len or options.DEFAULT_SEQ_LEN
     rows = calibration_rows(calibration, samples) if calibration or plan.needs_calibration else []
     if calibration and not plan.needs_calibration:
         say("  --calibration is not used: this plan has no scale that depends on data")
     options.check_machine(device, gpu, require_native)
-    settings = _recorded_options(plan, patterns, calibration, samples, seq_len)
+    settings = _recorded_options(plan, quantize_vision, calibration, samples, seq_len)
     origin = Source(model=source.name, revision=source.location.revision)
     record = Record(source=origin, options=settings, versions=versions())
 
     from qconvert.verbs.build import build  # torch loads slowly
 
-    build(plan, folder, record, rows, device, overwrite, trust_remote_code)
+    notes = build(plan, folder, record, rows, device, overwrite, trust_remote_code)
     return verify_written(
         folder,
         source.nbytes,
+        notes=[*plan.findings, *notes],
+        plan=planned.plan,
         static=no_verify,
         max_kl=max_kl,
         strict=strict,
@@ -98,34 +91,6 @@ def quantize(
         device=device,
         trust_remote_code=trust_remote_code,
     )
-
-
-def verify_written(folder: Path, source_bytes: int, **settings: Any) -> Report:
-    """Verify a checkpoint that we just wrote, and record the verdict in it.
-
-    The checkpoint is whole by now, and stays whatever happens to the verifier.
-    """
-    record = read_record(locate(folder))
-    assert record is not None
-    if not settings.get("no_reference"):
-        settings.setdefault("reference", str(record.source))
-    try:
-        report = verify(folder, **settings)
-    except QconvertError as error:
-        message = f"{folder} was written, but not verified: {error.message}"
-        raise QconvertError(message, error.hint) from error
-    except Exception as error:
-        problem = explain(error)
-        message = f"the checkpoint was written, but verifying it stopped: {problem.message}"
-        fix = f"run `qconvert verify` on it; {problem.hint}"
-        crash = Finding("verifier-crashed", "warning", str(folder), message, fix, "qconvert")
-        report = Report(target=record.options.target, tp=record.options.tp, findings=[crash])
-        report.checkpoint, report.skipped = str(folder), ["verification: it crashed"]
-    if report.sizes:
-        report.sizes["source"] = source_bytes
-    if not settings.get("static") or report.verdict != "pass":
-        write_record(folder, replace(record, verdict=report.verdict, report=report.to_dict()))
-    return report
 
 
 def model_name(model: str | Path) -> str:
@@ -136,7 +101,7 @@ def model_name(model: str | Path) -> str:
 
 
 def _recorded_options(
-    plan: Plan, ignore: list[str], calibration: str | Path | None, samples: int, seq_len: int
+    plan: Plan, quantize_vision: bool, calibration: str | Path | None, samples: int, seq_len: int
 ) -> Options:
     settings = Options(
         target=plan.deployment.target.name,
@@ -144,7 +109,9 @@ def _recorded_options(
         scheme=plan.scheme.name,
         kv_cache="fp8" if plan.kv_scales else "none",
         method="nearest",
-        ignore=ignore,
+        ignore=list(plan.ignored),
+        server=str(plan.deployment.server),
+        quantize_vision=quantize_vision,
     )
     if not plan.needs_calibration:
         return settings

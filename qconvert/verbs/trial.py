@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from qconvert.calibration.processing import load_processor
 from qconvert.calibration.rows import Row
 from qconvert.calibration.tokens import has_tokenizer, load_tokenizer, tokenize
 from qconvert.checkpoint.read import Checkpoint
@@ -15,6 +16,7 @@ from qconvert.checks.forward import Trial, run_checks
 from qconvert.errors import QconvertError
 from qconvert.findings import Finding
 from qconvert.kernels.devices import describe_run, parse_devices
+from qconvert.layout.families import has_vision
 from qconvert.reports.report import Report
 from qconvert.runtime.model import Machine
 from qconvert.runtime.weights import CACHE_TYPES, Serving
@@ -49,7 +51,11 @@ def run_trial(
     if reference and has_tokenizer(reference):
         original = load_tokenizer(reference, request.trust_remote_code)
         report.findings += check_tokenizer(tokenizer, original, request.rows)
-    samples = tokenize(request.rows, tokenizer, checkpoint, request.samples, request.seq_len)
+    is_visual = has_vision(checkpoint.config)
+    processor = load_processor(checkpoint, request.trust_remote_code) if is_visual else None
+    samples = tokenize(
+        request.rows, tokenizer, checkpoint, request.samples, request.seq_len, processor
+    )
 
     serving = Serving(request.target, report.tp, CACHE_TYPES.get(report.kv_cache_dtype))
     devices = parse_devices(request.device)
@@ -61,10 +67,11 @@ def run_trial(
         )
     machine = Machine(tuple(devices), kernels.linear, request.trust_remote_code)
     outcome = run_checks(
-        Trial(contents, reference, serving, report.dtype, machine, tokenizer, samples)
+        Trial(contents, reference, serving, report.dtype, machine, tokenizer, samples, processor)
     )
     report.execution = describe_run(devices, kernels.native, kernels.description)
     report.findings += [*kernels.findings, *outcome.findings]
     report.skipped += outcome.skipped
     report.metrics, report.layers, report.replies = outcome.metrics, outcome.layers, outcome.replies
+    report.answers = outcome.answers
     return outcome.complete

@@ -9,13 +9,21 @@ from qconvert.checks.contents import Contents
 from qconvert.checks.static import check_static
 from qconvert.checks.weights import check_weights
 from qconvert.findings import Finding, has_error
-from qconvert.planning.servability import Deployment, check_servable, check_split, describe_support
+from qconvert.planning.deployment import Deployment
+from qconvert.planning.servability import (
+    check_servable,
+    check_server_faults,
+    describe_support,
+    server_needs,
+)
+from qconvert.planning.shapes import check_split, tower_flags
 from qconvert.reports.report import Report, conclude
 from qconvert.reports.serve import serve_command
 from qconvert.targets.dtypes import check_dtype, serving_dtype
 from qconvert.targets.gpus import TARGETS, Target
+from qconvert.targets.servers import NEWEST, Server, installed_server, parse_server
 from qconvert.verbs import options
-from qconvert.verbs.reference import NoReference, check_same_model, find_reference
+from qconvert.verbs.reference import NoReference, as_reference, find_reference
 
 DEFAULT_SAMPLES = 8
 
@@ -26,6 +34,7 @@ def verify(
     reference: str | Path | None = None,
     target: str | None = None,
     tp: int | None = None,
+    server: str | None = None,
     static: bool = False,
     no_reference: bool = False,
     data: str | Path | None = None,
@@ -53,6 +62,8 @@ def verify(
     record = read_record(opened.location)
     target = target or (record.options.target if record else None)
     gpu = options.resolve_target(target, device) if target else None
+    server = server or (record.options.server if record else None)
+    version = parse_server(server) if server else installed_server() or NEWEST
     if not static:
         gpu = options.check_machine(device, gpu, require_native)
     samples = samples or DEFAULT_SAMPLES
@@ -67,19 +78,18 @@ def verify(
     report = Report(
         target=gpu.name if gpu else None,
         tp=tp or (record.options.tp if record else 1),
+        server=str(version),
         checkpoint=opened.name,
         sizes={"checkpoint": opened.nbytes},
     )
-    contents = _check_files(report, opened, gpu, dtype, kv_cache_dtype)
+    contents = _check_files(report, opened, gpu, version, dtype, kv_cache_dtype)
     if not static and not has_error(report.findings):
         report.findings += check_weights(opened)
     if contents is None:
         report.skipped.append("all but the scan of stored values: the checkpoint is not understood")
         return conclude(report, complete=False, strict=strict)
-    # float32 is for measuring: no quantized GPU kernel takes it.
-    flags = {"--dtype": "auto" if dtype == "float32" else dtype, "--kv-cache-dtype": kv_cache_dtype}
-    report.serve_command = serve_command(
-        opened.location, contents.schemes.values(), gpu, report.tp, flags, trust_remote_code
+    report.serve_command = _serve_command(
+        report, contents, gpu, version, (dtype, kv_cache_dtype), trust_remote_code
     )
     if static or has_error(report.findings):
         why = "as asked" if static else "the errors above come first"
@@ -89,8 +99,9 @@ def verify(
     from qconvert.verbs.trial import Request, run_trial  # torch and transformers load slowly
 
     if original:
-        check_same_model(original, contents)
+        original, remarks = as_reference(original, contents)
         report.reference = original.name
+        report.findings += remarks
     else:
         report.skipped.append(f"the comparison with a reference: {no_comparison}")
     length = seq_len or options.DEFAULT_SEQ_LEN
@@ -101,30 +112,63 @@ def verify(
 
 
 def _check_files(
-    report: Report, checkpoint: Checkpoint, target: Target | None, dtype: str, kv_cache_dtype: str
+    report: Report,
+    checkpoint: Checkpoint,
+    target: Target | None,
+    server: Server,
+    dtype: str,
+    kv_cache_dtype: str,
 ) -> Contents | None:
     """The static checks, for the server's settings, which it notes in the report."""
     result = check_static(checkpoint, kv_cache_dtype)
     report.findings += result.findings
-    if (contents := result.contents) is None:
+    contents, config = result.contents, checkpoint.config
+    schemes, has_scales = (
+        (contents.schemes, bool(contents.kv_strategy)) if contents else ({}, False)
+    )
+    served_dtype = serving_dtype(config, target) if dtype == "auto" else dtype
+    resolved = {"auto": "fp8_e4m3" if has_scales else served_dtype, "fp8": "fp8_e4m3"}
+    cache = resolved.get(kv_cache_dtype, kv_cache_dtype)
+    report.findings += check_server_faults(config, schemes, target, server, cache, has_scales)
+    if contents is None:
         return None
-    report.schemes = list(dict.fromkeys(scheme.name for scheme in contents.schemes.values()))
-    report.dtype = serving_dtype(checkpoint.config, target) if dtype == "auto" else dtype
-    resolved = {"auto": "fp8_e4m3" if contents.kv_strategy else report.dtype, "fp8": "fp8_e4m3"}
-    report.kv_cache_dtype = resolved.get(kv_cache_dtype, kv_cache_dtype)
-    report.findings += check_dtype(checkpoint.config, target, dtype, bool(contents.schemes))
-    cache = report.kv_cache_dtype.startswith("fp8"), contents.kv_strategy == "attn_head"
+    report.schemes = [scheme.name for scheme in dict.fromkeys(schemes.values())]
+    report.dtype, report.kv_cache_dtype = served_dtype, cache
+    report.findings += check_dtype(config, target, dtype, bool(schemes))
+
+    def servable(gpu: Target) -> list[Finding]:
+        per_head = contents.kv_strategy == "attn_head"
+        deployment = Deployment(gpu, report.tp, cache.startswith("fp8"), per_head, server)
+        return list(check_servable(contents.layout, schemes, deployment))
+
     if target:
-        deployment = Deployment(target, report.tp, *cache)
-        report.findings += check_servable(contents.layout, contents.schemes, deployment)
+        report.findings += servable(target)
         return contents
-    deployments = {name: Deployment(gpu, report.tp, *cache) for name, gpu in TARGETS.items()}
-    report.targets = {
-        name: describe_support(contents.layout, contents.schemes, deployment)
-        for name, deployment in deployments.items()
-    }
-    report.findings += check_split(contents.layout, contents.schemes, report.tp)
+    for name, gpu in TARGETS.items():
+        faults = check_server_faults(config, schemes, gpu, server, cache, has_scales)
+        report.targets[name] = describe_support([*servable(gpu), *faults])
+    report.findings += check_split(contents.layout, schemes, report.tp)
     return contents
+
+
+def _serve_command(
+    report: Report,
+    contents: Contents,
+    target: Target | None,
+    server: Server,
+    dtypes: tuple[str, str],
+    trust_remote_code: bool,
+) -> str:
+    dtype, cache = dtypes
+    if cache == "auto" and any(finding.code == "kv-flag-needed" for finding in report.findings):
+        cache = "fp8"
+    # float32 is for measuring: no quantized GPU kernel takes it.
+    flags = {"--dtype": "auto" if dtype == "float32" else dtype, "--kv-cache-dtype": cache}
+    needed: tuple[list[str], list[str]] = [], list(tower_flags(contents.layout, report.tp))
+    if target:
+        deployment = Deployment(target, report.tp, False, server=server)
+        needed = server_needs(contents.layout, contents.schemes, deployment)
+    return serve_command(contents.checkpoint.location, report.tp, needed, flags, trust_remote_code)
 
 
 def _check_kl_limit(report: Report, max_kl: float | None) -> list[Finding]:

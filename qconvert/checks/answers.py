@@ -1,0 +1,65 @@
+"""The image probes: does the checkpoint name what it sees as the reference does?"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from qconvert.calibration.image_probes import ImageProbe, choice_tokens
+from qconvert.calibration.tokens import Tokenizer
+from qconvert.findings import Finding
+
+# Of the probability that falls on the probe's choices.
+_CONFIDENT = 0.8
+_LOST = 0.25
+_LEAST_MASS = 0.2  # a model that would say none of the choices has no answer to flip
+
+
+@dataclass(frozen=True)
+class Answer:
+    """`kept` is the checkpoint's probability of the reference's answer."""
+
+    probe: str
+    answer: str
+    probability: float
+    reference_answer: str | None = None
+    reference_probability: float | None = None
+    kept: float | None = None
+    is_confident: bool = False
+
+
+def read_answers(
+    probes: Sequence[ImageProbe],
+    logits: Mapping[int, tuple[Tensor, Tensor | None]],
+    tokenizer: Tokenizer,
+) -> list[Answer]:
+    answers = []
+    for number, probe in enumerate(probes):
+        tokens = choice_tokens(probe, tokenizer)
+        ours, theirs = logits[number]
+        shares = ours[tokens].softmax(0)
+        own = probe.name, probe.choices[shares.argmax()], shares.max().item()
+        if theirs is None:
+            answers.append(Answer(*own))
+            continue
+        best, choice = theirs[tokens].softmax(0).max(0)
+        is_confident = bool(best >= _CONFIDENT and theirs.softmax(0)[tokens].sum() >= _LEAST_MASS)
+        kept = shares[choice].item()
+        answers.append(Answer(*own, probe.choices[choice], best.item(), kept, is_confident))
+    return answers
+
+
+def check_answers(answers: Sequence[Answer], fix: str) -> Iterator[Finding]:
+    for x in answers:
+        if (
+            x.is_confident
+            and x.kept is not None
+            and x.kept < _LOST
+            and x.answer != x.reference_answer
+        ):
+            message = (
+                f"shown the image {x.probe!r}, the reference says {x.reference_answer!r} "
+                f"({x.reference_probability:.0%}), and the checkpoint {x.answer!r} "
+                f"({x.probability:.0%})"
+            )
+            yield Finding("answer-flipped", "error", x.probe, message, fix)

@@ -1,0 +1,39 @@
+from typing import Annotated
+
+from typer import Argument
+
+import qconvert
+from qconvert.cli import options
+from qconvert.cli.output import finish
+
+
+def plan(
+    model: Annotated[str, Argument(help=options.MODEL_HELP)],
+    target: options.Target,
+    scheme: options.Scheme = "auto",
+    tp: options.Tp = 1,
+    server: options.Server = None,
+    gpu_memory: options.GpuMemory = None,
+    kv_cache: options.KvCache = "auto",
+    ignore: options.Ignore = None,
+    quantize_vision: options.QuantizeVision = False,
+    strict: options.Strict = False,
+    device: options.Device = "auto",
+    as_json: options.Json = False,
+    junit: options.Junit = None,
+) -> None:
+    """Say what quantize would do and need. Reads only the config and the tensors' headers."""
+    report = qconvert.plan(
+        model,
+        target=target,
+        scheme=scheme,
+        tp=tp,
+        server=server,
+        gpu_memory=gpu_memory,
+        kv_cache=kv_cache,
+        ignore=ignore or (),
+        quantize_vision=quantize_vision,
+        strict=strict,
+        device=device,
+    )
+    finish(report, model, as_json, junit, with_plan=True)

@@ -1,0 +1,71 @@
+"""Experts that are stacked in 3-D tensors on disk, seen as the 2-D ones that servers quantize."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from qconvert.checkpoint.read import Checkpoint, Derived
+from qconvert.formats.schemes import DTYPE_BYTES, FLOAT_DTYPES, TensorSpec
+from qconvert.layout.families import text_section
+from qconvert.layout.names import is_mtp
+
+GATE_UP, DOWN = "mlp.experts.gate_up_proj", "mlp.experts.down_proj"
+
+
+def split_experts(checkpoint: Checkpoint) -> Checkpoint:
+    """A view in which each of the decoder's experts has a gate, an up and a down `weight`."""
+    hidden = text_section(checkpoint.config).get("hidden_size")
+    added: dict[str, Derived] = {}
+    removed = []
+    for name in checkpoint.specs:
+        if not name.endswith(GATE_UP) or is_mtp(name):
+            continue
+        block = name.removesuffix(GATE_UP)
+        transposed = is_transposed(checkpoint, block, hidden)
+        if transposed is not None:
+            added.update(_slices(checkpoint, block, transposed))
+            removed += [name, block + DOWN]
+    return checkpoint.with_tensors(added, removed) if added else checkpoint
+
+
+def is_transposed(checkpoint: Checkpoint, block: str, hidden: object) -> bool | None:
+    """Qwen3-VL-MoE stores `[experts, in, out]`, others `[experts, out, in]`. None: neither fits.
+
+    Both tensors are asked, since one may be square.
+    """
+    gate_up, down = (checkpoint.specs.get(block + name) for name in (GATE_UP, DOWN))
+    # gpt-oss has biases, and interleaves gate with up.
+    if not gate_up or not down or f"{block}{GATE_UP}_bias" in checkpoint.specs:
+        return None
+    if len(down.shape) != 3 or not down.size or {gate_up.dtype, down.dtype} - set(FLOAT_DTYPES):
+        return None
+    count, first, second = down.shape
+    if first == hidden and gate_up.shape == (count, 2 * second, hidden):
+        return False
+    if second == hidden and gate_up.shape == (count, hidden, 2 * first):
+        return True
+    return None
+
+
+def _slices(checkpoint: Checkpoint, block: str, transposed: bool) -> Iterator[tuple[str, Derived]]:
+    for stored, projections in ((GATE_UP, ("gate_proj", "up_proj")), (DOWN, ("down_proj",))):
+        spec = checkpoint.specs[block + stored]
+        count, *matrix = spec.shape
+        rows, columns = reversed(matrix) if transposed else matrix
+        part = TensorSpec(spec.dtype, (rows // len(projections), columns))
+        for expert in range(count):
+            for index, projection in enumerate(projections):
+                read = partial(_read, checkpoint, block + stored, expert, index, part, transposed)
+                yield f"{block}mlp.experts.{expert}.{projection}.weight", Derived(part, read)
+
+
+def _read(
+    checkpoint: Checkpoint, name: str, expert: int, index: int, part: TensorSpec, transposed: bool
+) -> np.ndarray:
+    raw = checkpoint.read_item(name, expert)
+    if not transposed:
+        return raw[index * part.nbytes :][: part.nbytes]
+    words = raw.view(f"u{DTYPE_BYTES[part.dtype]}")
+    rows, columns = part.shape
+    return words.reshape(columns, -1)[:, index * rows : (index + 1) * rows].T.ravel().view(np.uint8)

@@ -1,0 +1,53 @@
+"""Tensor names. One module has three spellings: on disk, in transformers and in vLLM."""
+
+import re
+from typing import NamedTuple
+
+DECODER_PREFIXES = (
+    "model.layers",
+    "model.language_model.layers",
+    "language_model.model.layers",
+    "model.text_model.layers",
+)
+TOWER_ROOTS = ("visual", "vision_tower", "vision_model")
+
+_IN_BLOCK = re.compile(r"(.*?\.(?:layers|blocks))\.(\d{1,6})\.(.+)")
+_TOWER = re.compile(rf"(?:model\.)?({'|'.join(TOWER_ROOTS)})\.")
+_WRAPPERS = {"model", "language_model", "text_model", "vision_model"}
+_MIXTRAL = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+
+
+class InBlock(NamedTuple):
+    prefix: str
+    layer: int
+    path: str
+
+
+def split_block_name(name: str) -> InBlock | None:
+    """`model.layers.3.mlp.up_proj` gives `("model.layers", 3, "mlp.up_proj")`."""
+    found = _IN_BLOCK.fullmatch(name)
+    return InBlock(found[1], int(found[2]), found[3]) if found else None
+
+
+def tower_root(name: str) -> str | None:
+    """The vision tower's own name, if `name` lies in it."""
+    found = _TOWER.match(name)
+    return found[1] if found else None
+
+
+def is_mtp(name: str) -> bool:
+    """Some families store their multi-token-prediction layers after the last block instead."""
+    return name.startswith(("mtp.", "model.mtp"))
+
+
+def neutral_name(name: str) -> str:
+    """The same for all spellings, so that a checkpoint can be matched with its reference."""
+    found = _TOWER.match(name)
+    parts = name[found.end() if found else 0 :].split(".")
+    kept = [_MIXTRAL.get(part, part) for part in parts if part not in _WRAPPERS]
+    return ".".join(["tower", *kept] if found else kept)
+
+
+def natural_order(name: str) -> str:
+    """A sort key under which layer 2 comes before layer 10."""
+    return " ".join(part.zfill(6) if part.isdigit() else part for part in name.split("."))

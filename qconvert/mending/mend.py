@@ -1,0 +1,114 @@
+"""The steps in their order, and the writing of the result."""
+
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from qconvert.checkpoint import quantization_config
+from qconvert.checkpoint.read import Checkpoint
+from qconvert.checkpoint.tensors import read_tensor
+from qconvert.checkpoint.write import ShardWriter, copy_side_files
+from qconvert.findings import Finding
+from qconvert.layout.completeness import check_complete
+from qconvert.layout.families import has_vision
+from qconvert.layout.model import Layout
+from qconvert.layout.names import natural_order
+from qconvert.mending import restore, scales, weights
+from qconvert.mending.patient import Patient, counted
+from qconvert.methods.calibrate import Data
+from qconvert.planning.deployment import Deployment
+from qconvert.planning.entries import describe_quantization
+from qconvert.progress import progress
+from qconvert.runtime.model import Machine
+
+
+@dataclass(frozen=True)
+class Treatment:
+    deployment: Deployment
+    kv_cache: str
+    original: tuple[Checkpoint, Layout] | None
+    restore_vision: bool
+    data: Data
+    machine: Machine
+
+
+def mend(patient: Patient, treatment: Treatment, folder: Path) -> list[Finding]:
+    """Writes all but config.json into `folder`, and returns calibration's notes."""
+    copy_side_files(patient.checkpoint, folder)
+    if treatment.original:
+        reference, layout = treatment.original
+        restore.restore_files(patient, reference, folder)
+        restore.restore_mtp(patient, reference, layout)
+        if has_vision(reference.config) and (
+            treatment.restore_vision or restore.is_tower_faulty(patient)
+        ):
+            restore.restore_tower(patient, reference)
+    weights.drop_stale_scales(patient)
+
+    bad, checkpoint = patient.bad_tensors(), patient.checkpoint
+    incomplete = [
+        x.where for x in check_complete(checkpoint.config, checkpoint.specs, patient.layout)
+    ]
+    beyond_data = [
+        x for x in bad if not (x.endswith("input_global_scale") or scales.KV_SCALE.search(x))
+    ]
+    if broken := sorted({*incomplete, *beyond_data}, key=natural_order):
+        patient.left.append(
+            f"missing or damaged, and only quantizing again helps: {counted(broken)}"
+        )
+    weights.decode_unservable(patient, {name.rpartition(".")[0] for name in broken})
+    weights.unify_global_scales(patient, bad)
+    notes = _mend_scales(patient, treatment, bad, can_run=not broken, folder=folder)
+    if broken:
+        patient.left.append("padding was not looked at, because of that damage")
+    else:
+        weights.pad(patient, treatment.deployment)
+    _write_tensors(patient.checkpoint, folder)
+    return notes
+
+
+def _mend_scales(
+    patient: Patient, treatment: Treatment, bad: set[str], can_run: bool, folder: Path
+) -> list[Finding]:
+    wanted = scales.wants_kv_scales(patient, treatment.kv_cache, treatment.deployment)
+    if not wanted and scales.drop_kv_scales(patient):
+        patient.changed.append("removed the KV scales, so that the cache is 16-bit")
+    is_sound = patient.layout.is_mla or scales.are_kv_scales_sound(
+        patient, bad, treatment.deployment
+    )
+    needs_kv = wanted and not is_sound
+    inputs = [x for x in patient.schemes if f"{x}.input_global_scale" in bad]
+    if not (needs_kv or inputs):
+        return []
+    if not can_run:
+        patient.left.append("no scale was calibrated, because the checkpoint cannot run")
+        return []
+    if needs_kv:
+        scales.drop_kv_scales(patient)
+    return scales.calibrate_scales(
+        patient, inputs, needs_kv, treatment.data, treatment.machine, folder
+    )
+
+
+def _write_tensors(checkpoint: Checkpoint, folder: Path) -> None:
+    specs = {name: checkpoint.specs[name] for name in sorted(checkpoint.specs, key=natural_order)}
+    writer = ShardWriter(folder, specs)
+    with progress("Writing", sum(spec.nbytes for spec in specs.values())) as advance:
+        for name, spec in specs.items():
+            writer.put(name, read_tensor(checkpoint, name))
+            advance(spec.nbytes)
+    writer.finish()
+
+
+def mended_config(patient: Patient) -> dict[str, Any]:
+    """The quantization config is written anew, from what the files now hold."""
+    ((main, _),) = Counter(patient.schemes.values()).most_common(1)
+    described = describe_quantization(
+        patient.layout, patient.schemes, main, bool(patient.kv_strategy)
+    )
+    if patient.kv_strategy:
+        described["kv_cache_scheme"]["strategy"] = patient.kv_strategy
+    return quantization_config.without(patient.checkpoint.config) | {
+        "quantization_config": described
+    }

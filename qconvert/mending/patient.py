@@ -1,0 +1,123 @@
+"""A checkpoint that is being mended, described by what it stores rather than by its config."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from qconvert.checkpoint import quantization_config
+from qconvert.checkpoint.quantization_config import InvalidConfig, Quantization, UnknownFormat
+from qconvert.checkpoint.read import Checkpoint, Derived
+from qconvert.checkpoint.tensors import as_bytes
+from qconvert.checks.contents import Contents, is_plain
+from qconvert.checks.scales import check_scales
+from qconvert.checks.tensors import check_module
+from qconvert.errors import QconvertError
+from qconvert.formats import schemes as known
+from qconvert.formats.schemes import Scheme, TensorSpec
+from qconvert.layout.experts import split_experts
+from qconvert.layout.model import Layout, UnsupportedLayout
+from qconvert.layout.read import read_layout
+from qconvert.layout.server import declared_schemes, is_always_16_bit
+
+
+@dataclass
+class Patient:
+    """`changed` and `left` tell the user what was done, and what could not be."""
+
+    checkpoint: Checkpoint
+    layout: Layout
+    schemes: dict[str, Scheme]
+    kv_strategy: str | None
+    changed: list[str] = field(default_factory=list)
+    left: list[str] = field(default_factory=list)
+
+    @property
+    def contents(self) -> Contents:
+        return Contents(self.checkpoint, self.layout, self.schemes, self.kv_strategy)
+
+    def change(self, added: Mapping[str, Derived], removed: Iterable[str] = ()) -> None:
+        self.checkpoint = self.checkpoint.with_tensors(added, removed)
+
+    def bad_tensors(self) -> set[str]:
+        """Those that are missing, misshapen, or hold a scale that cannot be right."""
+        faults = [*check_scales(self.checkpoint)]
+        for module in self.schemes:
+            faults += check_module(self.checkpoint, module, self.schemes[module])
+        return {fault.where for fault in faults if fault.severity == "error"}
+
+
+def derived(spec: TensorSpec, compute: Callable[[], Tensor]) -> Derived:
+    return Derived(spec, lambda: as_bytes(compute()))
+
+
+def counted(names: list[str]) -> str:
+    return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+
+
+def examine(stored: Checkpoint) -> Patient:
+    checkpoint = split_experts(stored)
+    try:
+        layout = read_layout(checkpoint.config, checkpoint.specs)
+        declared, by_config = _declared(checkpoint, layout)
+    except (UnknownFormat, UnsupportedLayout) as error:
+        raise QconvertError(
+            f"qconvert cannot repair {stored.name}: {error}",
+            "quantize the original model; docs/repair.md lists what can be repaired",
+        ) from error
+    schemes = {
+        module: scheme
+        for module in (*layout.linears, *layout.other_matrices)
+        if (scheme := _stored_scheme(checkpoint, module, by_config.get(module)))
+    }
+    if not schemes:
+        raise QconvertError(f"{stored.name} holds no quantized layer", "use `qconvert quantize`")
+    patient = Patient(checkpoint, layout, schemes, declared.kv_strategy)
+    modules = (*layout.linears, *layout.other_matrices)
+    if wrong := [x for x in modules if _disagrees(checkpoint, layout, x, schemes, by_config)]:
+        patient.changed.append(
+            f"made `ignore` and `targets` agree with the files: {counted(wrong)}"
+        )
+    return patient
+
+
+def _declared(checkpoint: Checkpoint, layout: Layout) -> tuple[Quantization, dict[str, Scheme]]:
+    try:
+        declared = quantization_config.parse(checkpoint.config)
+        return declared, declared_schemes(layout, checkpoint.config, declared)
+    except InvalidConfig:  # it is written anew
+        return Quantization(), {}
+
+
+def _disagrees(
+    checkpoint: Checkpoint,
+    layout: Layout,
+    module: str,
+    stored: Mapping[str, Scheme],
+    declared: Mapping[str, Scheme],
+) -> bool:
+    is_passed_over = is_plain(checkpoint, module) and is_always_16_bit(layout, module)
+    return stored.get(module) != declared.get(module) and not is_passed_over
+
+
+def _stored_scheme(checkpoint: Checkpoint, module: str, declared: Scheme | None) -> Scheme | None:
+    specs = checkpoint.specs
+    if is_plain(checkpoint, module):
+        return None
+    if f"{module}.weight_packed" in specs:
+        found = known.NVFP4 if f"{module}.input_global_scale" in specs else known.NVFP4A16
+        return declared if declared and declared.storage == "nvfp4" else found
+    codes, scale = specs.get(f"{module}.weight"), specs.get(f"{module}.weight_scale")
+    if codes is None or codes.dtype not in ("I8", "F8_E4M3") or len(codes.shape) != 2:
+        raise QconvertError(
+            f"{module} in {checkpoint.name} is in a format that qconvert cannot repair",
+            "quantize the original model",
+        )
+    if codes.dtype == "I8":
+        return known.INT8
+    if scale is None and declared and declared.storage.startswith("fp8"):
+        return declared
+    in_blocks = (
+        scale and scale.shape == known.FP8_BLOCKWISE.tensors(*codes.shape)["weight_scale"].shape
+    )
+    return known.FP8_BLOCKWISE if in_blocks else known.FP8_DYNAMIC

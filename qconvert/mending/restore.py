@@ -1,0 +1,58 @@
+"""What is taken from the original model: a tower, MTP layers and lost files."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from qconvert.checkpoint.read import Checkpoint, Derived
+from qconvert.checkpoint.write import carried_files, copy_side_files
+from qconvert.layout.completeness import check_complete
+from qconvert.layout.model import Layout
+from qconvert.layout.read import read_layout
+from qconvert.mending.patient import Patient, counted
+
+
+def is_tower_faulty(patient: Patient) -> bool:
+    checkpoint = patient.checkpoint
+    faults = [x.where for x in check_complete(checkpoint.config, checkpoint.specs, patient.layout)]
+    places = (*faults, *patient.bad_tensors())
+    return any(place == "vision_config" or patient.layout.is_visual(place) for place in places)
+
+
+def restore_tower(patient: Patient, reference: Checkpoint) -> None:
+    """With the projector, and the config's section, since the old tower may have been padded."""
+    is_visual = patient.layout.is_visual
+    patient.change(
+        _copies(reference, filter(is_visual, reference.specs)),
+        filter(is_visual, patient.checkpoint.specs),
+    )
+    config = patient.checkpoint.config | {"vision_config": reference.config["vision_config"]}
+    patient.checkpoint = replace(patient.checkpoint, config=config)
+    patient.layout = read_layout(config, patient.checkpoint.specs)
+    patient.schemes = {x: scheme for x, scheme in patient.schemes.items() if not is_visual(x)}
+    patient.changed.append("restored the vision tower and projector from the reference, in 16 bits")
+
+
+def restore_mtp(patient: Patient, reference: Checkpoint, original: Layout) -> None:
+    lost = [name for name in reference.specs if original.is_speculative(name)]
+    if not lost or any(map(patient.layout.is_speculative, patient.checkpoint.specs)):
+        return
+    if any(patient.layout.widths.get(key) != width for key, width in original.widths.items()):
+        patient.left.append("the MTP layers are lost, and the reference's have another width")
+        return
+    patient.change(_copies(reference, lost))
+    patient.layout = read_layout(patient.checkpoint.config, patient.checkpoint.specs)
+    patient.changed.append(f"restored the MTP layers from the reference: {counted(lost)}")
+
+
+def restore_files(patient: Patient, reference: Checkpoint, folder: Path) -> None:
+    """The reference's model card would describe another model."""
+    lost = [x for x in carried_files(reference) if not (folder / x).exists() and x != "README.md"]
+    copy_side_files(reference, folder, lost)
+    if lost:
+        patient.changed.append(f"copied lost files from the reference: {', '.join(lost)}")
+
+
+def _copies(source: Checkpoint, names: Iterable[str]) -> dict[str, Derived]:
+    return {name: Derived(source.specs[name], partial(source.read, name)) for name in names}

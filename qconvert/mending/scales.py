@@ -1,0 +1,105 @@
+"""Scales that depend on data, measured on the quantized checkpoint itself.
+
+The original would not do: a smoothed checkpoint has other values, and other inputs to its linears.
+"""
+
+import re
+from collections.abc import Collection
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from qconvert.checkpoint.json_files import write_json
+from qconvert.checkpoint.location import Location, list_files
+from qconvert.checks.kv_cache import check_kv_scales
+from qconvert.findings import Finding
+from qconvert.formats.schemes import NVFP4A16, TensorSpec
+from qconvert.kernels import plain
+from qconvert.layout.kv_scales import KINDS, scale_name
+from qconvert.mending.patient import Patient, counted, derived
+from qconvert.methods.calibrate import Data, calibrate
+from qconvert.planning.deployment import Deployment
+from qconvert.runtime.model import Machine
+from qconvert.runtime.weights import Serving, stored_weights
+
+_SCALAR = TensorSpec("F32", (1,))
+KV_SCALE = re.compile(r"self_attn\..*\b([qkv]|kv|prob|key|value)_scale$")
+
+
+def wants_kv_scales(patient: Patient, kv_cache: str, deployment: Deployment) -> bool:
+    """Whether the output has an fp8 cache. Where it may not run, `auto` changes nothing."""
+    if kv_cache != "auto":
+        return kv_cache == "fp8"
+    if deployment.target.fp8_kv == "unconfirmed" or patient.layout.is_mla:
+        return patient.kv_strategy is not None
+    return deployment.target.fp8_kv == "yes"
+
+
+def are_kv_scales_sound(patient: Patient, bad: Collection[str], deployment: Deployment) -> bool:
+    strategies = ("tensor", *(["attn_head"] * deployment.target.per_head_kv))
+    return (
+        patient.kv_strategy in strategies
+        and not any(check_kv_scales(patient.contents, "auto"))
+        and not any(map(KV_SCALE.search, bad))
+    )
+
+
+def drop_kv_scales(patient: Patient) -> bool:
+    """False if there was nothing to drop."""
+    names = list(filter(KV_SCALE.search, patient.checkpoint.specs))
+    had_any = bool(names or patient.kv_strategy)
+    patient.change({}, names)
+    patient.kv_strategy = None
+    return had_any
+
+
+def calibrate_scales(
+    patient: Patient,
+    inputs: list[str],
+    kv_cache: bool,
+    data: Data,
+    machine: Machine,
+    folder: Path,
+) -> list[Finding]:
+    """`inputs` are modules whose NVFP4 input scale is bad. `folder` holds the side files."""
+    layout = patient.layout
+    groups = [
+        [x.name for x in layout.fused_groups[layout.linears[name].fused_name]]
+        if name in layout.linears
+        else [name]
+        for name in inputs
+    ]
+    cached = [(x, kind) for x in layout.attention_modules for kind in KINDS] if kv_cache else []
+    points = [*((module, "input") for group in groups for module in group), *cached]
+    # Inputs stay unrounded, so that a bad scale cannot spoil what the next layer sees.
+    schemes = {x: NVFP4A16 if s.has_input_scale else s for x, s in patient.schemes.items()}
+    write_json(folder / "config.json", patient.checkpoint.config)
+    try:
+        location = Location(patient.checkpoint.name, folder, list_files(folder))
+        checkpoint = replace(patient.checkpoint.with_tensors({}), location=location)
+        weights = stored_weights(checkpoint, layout, schemes, Serving(None, 1, None))
+        result = calibrate(weights, layout, points, data, _with_kernel(machine))
+    finally:
+        (folder / "config.json").unlink()  # it is written last, when the folder is whole
+
+    added = {
+        scale_name(*at): derived(_SCALAR, partial(result.ranges.kv_scale, *at)) for at in cached
+    }
+    for group in groups:
+        shared = derived(_SCALAR, partial(result.ranges.input_global_scale, *group))
+        added |= {f"{module}.input_global_scale": shared for module in group}
+    patient.change(added)
+    if inputs:
+        patient.changed.append(f"calibrated the NVFP4 input scale of {counted(inputs)}")
+    if kv_cache:
+        patient.kv_strategy = "tensor"
+        patient.changed.append(f"calibrated fp8 KV scales for {len(cached) // len(KINDS)} layers")
+    return result.findings
+
+
+def _with_kernel(machine: Machine) -> Machine:
+    if machine.devices[0].type != "cpu":
+        return replace(machine, kernel=plain.linear)
+    from qconvert.kernels import cpu
+
+    return replace(machine, kernel=cpu.linear)

@@ -1,0 +1,141 @@
+"""Changes to stored weights that need no data, and keep what each stands for."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from qconvert.checkpoint.read import Checkpoint
+from qconvert.checkpoint.tensors import read_tensor
+from qconvert.checks.tensors import QUANTIZED_SUFFIXES
+from qconvert.formats.minifloat import E4M3, round_to, widen_e4m3
+from qconvert.formats.padding import pad_parts
+from qconvert.formats.schemes import FP8_BLOCK, Scheme, TensorSpec
+from qconvert.formats.weight import decode, from_tensors
+from qconvert.layout import roles
+from qconvert.layout.server import is_always_16_bit
+from qconvert.mending.patient import Patient, counted, derived
+from qconvert.planning.deployment import Deployment
+from qconvert.planning.padding import PaddedAxis, plan_padding
+
+_SCALAR = TensorSpec("F32", (1,))
+
+
+def drop_stale_scales(patient: Patient) -> None:
+    """Those beside a 16-bit weight, and a W4A4 input scale that the scheme has no place for."""
+    specs, layout = patient.checkpoint.specs, patient.layout
+    stale = [
+        f"{module}.{suffix}"
+        for module in (*layout.linears, *layout.other_matrices)
+        for suffix in (["input_global_scale"] if module in patient.schemes else QUANTIZED_SUFFIXES)
+        if f"{module}.{suffix}" in specs
+        and not (module in patient.schemes and patient.schemes[module].has_input_scale)
+    ]
+    if stale:
+        patient.change({}, stale)
+        patient.changed.append(f"dropped scales that nothing uses: {counted(stale)}")
+
+
+def decode_unservable(patient: Patient, broken: Collection[str]) -> None:
+    """A server gives a fused matrix one scheme, and some layers none: these go to 16 bits."""
+    layout, schemes = patient.layout, patient.schemes
+    units = defaultdict(list)
+    for linear in layout.linears.values():
+        units[linear.unit].append(linear.name)
+    mixed = [
+        x for members in units.values() if len(set(map(schemes.get, members))) > 1 for x in members
+    ]
+    is_paddable = {x.name for x in layout.linears.values() if x.role.group == roles.TOWER_MLP}
+    plain = [x for x in schemes if x not in is_paddable and is_always_16_bit(layout, x)]
+    modules = [x for x in dict.fromkeys([*mixed, *plain]) if x in schemes and x not in broken]
+    source, added, removed = patient.checkpoint, {}, []
+    for module in modules:
+        scheme = schemes.pop(module)
+        compute = partial(_decoded, source, module, scheme)
+        added[f"{module}.weight"] = derived(TensorSpec("BF16", layout.shape_of(module)), compute)
+        removed += [f"{module}.{suffix}" for suffix in scheme.suffixes]
+    if modules:
+        patient.change(added, removed)
+        patient.changed.append(f"decoded what vLLM cannot take quantized: {counted(modules)}")
+
+
+def _decoded(source: Checkpoint, module: str, scheme: Scheme) -> Tensor:
+    suffixes = [suffix for suffix in scheme.suffixes if not suffix.startswith("input")]
+    tensors = {suffix: read_tensor(source, f"{module}.{suffix}") for suffix in suffixes}
+    return decode(from_tensors(scheme.storage, tensors)).bfloat16()
+
+
+def unify_global_scales(patient: Patient, bad: Collection[str]) -> None:
+    """Each group takes its smallest, the widest range, so that no block scale overflows.
+
+    Block scales are rescaled to match. That is exact for a ratio that is a power of two, and
+    otherwise rounds each once more, by at most 6%.
+    """
+    source, added, groups = patient.checkpoint, {}, []
+    for fused, group in patient.layout.fused_groups.items():
+        scheme = patient.schemes.get(group[0].name)
+        for suffix in scheme.suffixes[2:] if scheme and len(group) > 1 else ():
+            names = [f"{linear.name}.{suffix}" for linear in group]
+            if any(name in bad or name not in source.specs for name in names):
+                continue
+            values = {name: read_tensor(source, name).float().reshape(1) for name in names}
+            least = min(values.values(), key=Tensor.item)
+            for name in (name for name, value in values.items() if value != least):
+                groups.append(fused)
+                added[name] = derived(_SCALAR, least.clone)
+                blocks = name.replace("weight_global_scale", "weight_scale")
+                if blocks != name and blocks in source.specs:
+                    compute = partial(_rescaled, source, blocks, least / values[name])
+                    added[blocks] = derived(source.specs[blocks], compute)
+    if added:
+        patient.change(added)
+        patient.changed.append(f"unified global scales: {counted(list(dict.fromkeys(groups)))}")
+
+
+def _rescaled(source: Checkpoint, name: str, factor: Tensor) -> Tensor:
+    old = widen_e4m3(read_tensor(source, name))
+    new = round_to(old * factor, E4M3).clamp(min=2.0**-9)  # the least that is not zero
+    return torch.where(old > 0, new, old).to(torch.float8_e4m3fn)
+
+
+def pad(patient: Patient, deployment: Deployment) -> None:
+    """No stored code or scale changes. The new codes are 0, and their scales 1."""
+    source = patient.checkpoint
+    padding = plan_padding(patient.layout, source, patient.schemes, deployment)
+    if padding is None:
+        return
+    added = {}
+    for name, padded in padding.tensors.items():
+        module, _, suffix = name.rpartition(".")
+        scheme = patient.schemes.get(module) if suffix == "weight" else None
+        sizes = _stored_sizes(module, scheme, padded) if scheme else {name: padded.padded_size}
+        has_stacked_blocks = scheme and scheme.storage == "fp8-block" and padded.parts > 1
+        if has_stacked_blocks and source.specs[name].shape[0] % (padded.parts * FP8_BLOCK):
+            patient.left.append(f"{module} cannot be padded: a block spans its gate and up")
+            return
+        for stored, size in sizes.items():
+            if spec := source.specs.get(stored):
+                shape = (*spec.shape[: padded.axis], size, *spec.shape[padded.axis + 1 :])
+                compute = partial(_padded, source, stored, replace(padded, padded_size=size))
+                added[stored] = derived(TensorSpec(spec.dtype, shape), compute)
+    patient.change(added)
+    patient.checkpoint = replace(patient.checkpoint, config=padding.padded_config(source.config))
+    patient.layout = patient.layout.with_widths(padding.padded_widths)
+    for key, x in padding.widths.items():
+        patient.changed.append(f"padded {key} from {x.width} to {x.padded_width}: {x.reason}")
+
+
+def _stored_sizes(module: str, scheme: Scheme, padded: PaddedAxis) -> dict[str, int]:
+    """The new length of the codes and of the scales, along the padded axis."""
+    codes, scales, *_ = scheme.tensors(padded.padded_size, padded.padded_size).items()
+    return {f"{module}.{suffix}": spec.shape[padded.axis] for suffix, spec in (codes, scales)}
+
+
+def _padded(source: Checkpoint, name: str, padded: PaddedAxis) -> Tensor:
+    value = 1 if name.endswith("_scale") else 0
+    return pad_parts(
+        read_tensor(source, name), padded.axis, padded.parts, padded.padded_size, value
+    )

@@ -1,0 +1,18 @@
+"""Where and how a checkpoint is to be served."""
+
+from dataclasses import dataclass
+
+from qconvert.targets.gpus import Target
+from qconvert.targets.servers import NEWEST, Server
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """`memory` is that of one card in bytes, where it is known."""
+
+    target: Target
+    tp: int
+    fp8_kv: bool
+    per_head_kv: bool = False
+    server: Server = NEWEST
+    memory: int | None = None

@@ -1,0 +1,182 @@
+"""Whether each rank's matrices suit their scheme and kernel."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from qconvert.findings import Finding, Severity
+from qconvert.formats.schemes import FP8_BLOCK, NVFP4_GROUP, Scheme
+from qconvert.layout import roles
+from qconvert.layout.model import TOWER_WIDTH, Layout, Linear
+from qconvert.layout.ranks import RankMatrix, head_counts, heads_divide, rank_matrix, ranks_of
+from qconvert.layout.server import SIGLIP_MULTIPLE, breaks_siglip_rule
+from qconvert.planning.deployment import Deployment
+from qconvert.targets.serving import ServingKernel, serving_kernel
+
+WHOLE_TOWER_FLAGS = ("--mm-encoder-tp-mode", "data")
+
+_LARGEST_TP = 64
+_CANNOT_PAD = "padding cannot mend this: choose another --scheme or --tp"
+
+
+@dataclass(frozen=True)
+class Misfit:
+    why: str
+    is_confirmed: bool = True
+
+
+def aligned_width(width: int, multiple: int, tp: int) -> int:
+    return width + -width % (multiple * tp)
+
+
+def kernel_for(linear: Linear, scheme: Scheme, deployment: Deployment) -> ServingKernel | None:
+    is_expert = linear.expert is not None
+    return serving_kernel(scheme, deployment.target, deployment.server, experts=is_expert)
+
+
+def width_multiples(scheme: Scheme, kernel: ServingKernel, tp: int) -> tuple[int, int]:
+    """What a rank's share of an MLP's width must be a multiple of, and what is best."""
+    group = {"nvfp4": NVFP4_GROUP, "fp8-block": FP8_BLOCK}.get(scheme.storage, 1)
+    needs = math.lcm(group, kernel.needs_width, kernel.needs_rows, kernel.needs_columns)
+    return needs, math.lcm(needs, kernel.prefers)
+
+
+def tower_flags(layout: Layout, tp: int) -> tuple[str, ...]:
+    """Only the Qwen families can serve a whole tower on each rank."""
+    cannot_split = layout.tower is not None and layout.tower.heads % tp != 0
+    return WHOLE_TOWER_FLAGS if cannot_split and layout.model_type.startswith("qwen") else ()
+
+
+def can_split(layout: Layout, tp: int) -> bool:
+    """What no padding changes."""
+    tower_divides = layout.tower is None or layout.tower.heads % tp == 0
+    return heads_divide(layout, tp) and (tower_divides or bool(tower_flags(layout, tp)))
+
+
+def check_split(layout: Layout, schemes: Mapping[str, Scheme], tp: int) -> Iterator[Finding]:
+    """What forbids this tp on every target."""
+    pad = f"quantize or repair with --tp {tp}, which pads the MLP"
+    if not can_split(layout, tp):
+        yield _indivisible_heads(layout, tp)
+        return
+    if layout.tower and (flags := " ".join(tower_flags(layout, tp))):
+        message = f"the tower's {layout.tower.heads} heads cannot be split over {tp} ranks"
+        fix = f"start vLLM with `{flags}`"
+        yield Finding("tower-unsplit", "warning", "vision_config", message, fix, "server")
+    uneven = False
+    for key, width in layout.widths.items():
+        stack = layout.tower if key == TOWER_WIDTH and layout.tower else layout.decoder
+        if width % ranks_of(stack, tp):
+            uneven = True
+            message = f"the MLP width {width} cannot be split over {tp} ranks"
+            yield Finding("tp-indivisible", "error", key, message, pad)
+    for name, group in layout.served_groups.items():
+        if not uneven and (scheme := schemes.get(group[0].name)):
+            if why := _cut_scale_group(group, scheme, tp):
+                fix = pad if _can_pad(layout, group[0], scheme) else _CANNOT_PAD
+                yield Finding("shape-unsupported", "error", name, f"{name} {why}", fix)
+            elif group[0].role.group == roles.TOWER_MLP and breaks_siglip_rule(layout):
+                yield _siglip_finding(layout, name)
+
+
+def _indivisible_heads(layout: Layout, tp: int) -> Finding:
+    sizes = [str(size) for size in range(1, _LARGEST_TP + 1) if can_split(layout, size)]
+    heads = f"{layout.decoder.heads} attention heads and {layout.decoder.kv_heads} KV heads"
+    key = next((key for key, count in head_counts(layout).items() if count % tp), None)
+    if key and key.startswith("linear"):
+        heads = f"linear attention's {head_counts(layout)[key]} heads"
+    elif layout.tower and heads_divide(layout, tp):
+        key, heads = "vision_config", f"the tower's {layout.tower.heads} heads"
+    message, fix = f"{heads} cannot be split over {tp} ranks", f"use --tp {' or '.join(sizes)}"
+    return Finding("tp-indivisible", "error", key or "num_attention_heads", message, fix)
+
+
+def _siglip_finding(layout: Layout, name: str) -> Finding:
+    assert layout.tower
+    message = (
+        f"{name} is quantized, but vLLM builds SigLIP's MLP in 16 bits unless its sizes "
+        f"({layout.tower.hidden}, {layout.widths[TOWER_WIDTH]}) divide by {SIGLIP_MULTIPLE}"
+    )
+    fix = "run `qconvert repair`, which pads it"
+    return Finding("shape-unsupported", "error", name, message, fix)
+
+
+def _can_pad(layout: Layout, linear: Linear, scheme: Scheme) -> bool:
+    group = {"nvfp4": NVFP4_GROUP}.get(scheme.storage, 1)
+    return linear.width_key is not None and linear.stack.hidden % group == 0
+
+
+def _cut_scale_group(group: Sequence[Linear], scheme: Scheme, tp: int) -> str | None:
+    """Weights that share a scale cannot lie on two ranks, nor in two projections."""
+    matrix, first = rank_matrix(group, tp), group[0]
+    is_split = first.role.split != "none" and ranks_of(first.stack, tp) > 1
+    cuts: tuple[int, ...] = ()
+    size = NVFP4_GROUP if scheme.storage == "nvfp4" else FP8_BLOCK
+    if scheme.storage == "nvfp4":
+        cuts = (matrix.columns,)
+    elif scheme.storage == "fp8-block" and first.role.split == "columns":
+        cuts = (matrix.columns,) if is_split else ()
+    elif scheme.storage == "fp8-block":
+        cuts = matrix.parts if is_split else matrix.parts[:-1]
+    if not any(cut % size for cut in cuts):
+        return None
+    shape = f"{' + '.join(map(str, matrix.parts))} x {matrix.columns}"
+    cut = f"cuts through one of {scheme.name}'s groups of {size}"
+    return f"is {shape} on each rank at tp {tp}, which {cut}"
+
+
+def misfit(group: Sequence[Linear], scheme: Scheme, deployment: Deployment) -> Misfit | None:
+    """Why the server cannot run this matrix in this scheme, if its shape is the reason."""
+    if why := _cut_scale_group(group, scheme, deployment.tp):
+        return Misfit(why)
+    kernel = kernel_for(group[0], scheme, deployment)
+    matrix = rank_matrix(group, deployment.tp)
+    if kernel is None or not (need := _unmet_need(matrix, group[0], kernel)):
+        return None
+    return Misfit(
+        f"is {matrix.rows} x {matrix.columns} on each rank at tp {deployment.tp}, and "
+        f"{scheme.name} on {deployment.target.name} needs {need}"
+        + (f" (not confirmed: {kernel.shapes_unconfirmed})" if kernel.shapes_unconfirmed else ""),
+        not kernel.shapes_unconfirmed,
+    )
+
+
+def _unmet_need(matrix: RankMatrix, first: Linear, kernel: ServingKernel) -> str | None:
+    width = matrix.columns if first.role.split == "columns" else matrix.parts[0]
+    needs = (
+        ("rows", matrix.rows, kernel.needs_rows),
+        ("columns", matrix.columns, kernel.needs_columns),
+        ("the width", width if first.role.width == "mlp" else 0, kernel.needs_width),
+        ("the hidden size", first.stack.hidden, kernel.needs_hidden),
+    )
+    return next((f"{what} in multiples of {of}" for what, size, of in needs if size % of), None)
+
+
+def check_shapes(
+    layout: Layout, schemes: Mapping[str, Scheme], deployment: Deployment
+) -> Iterator[Finding]:
+    for name, group in layout.served_groups.items():
+        first, scheme = group[0], schemes.get(group[0].name)
+        if not scheme or not (kernel := kernel_for(first, scheme, deployment)):
+            continue
+        tp, width = (
+            ranks_of(first.stack, deployment.tp),
+            layout.widths.get(first.width_key or "", 0),
+        )
+        _, prefers = width_multiples(scheme, kernel, tp)
+        padded = aligned_width(width, prefers, tp)
+        pad = (
+            f"run `qconvert repair`, or quantize, with --target {deployment.target.name} "
+            f"--tp {deployment.tp}, which pads the MLP to {padded}"
+        )
+        if found := misfit(group, scheme, deployment):
+            fix = pad if padded != width else _CANNOT_PAD
+            severity: Severity = "error" if found.is_confirmed else "warning"
+            yield Finding("shape-unsupported", severity, name, f"{name} {found.why}", fix)
+        elif padded != width and first.role.split == "columns":
+            matrix = rank_matrix(group, deployment.tp)
+            message = (
+                f"{name} is {matrix.rows} x {matrix.columns} on each rank at tp {deployment.tp}; "
+                f"{kernel.name} is faster on multiples of {prefers}"
+            )
+            yield Finding("shape-slow", "note", name, message, pad)

@@ -1,0 +1,114 @@
+"""`repair`: mends a quantized checkpoint into a new folder, without quantizing it again."""
+
+from collections import Counter
+from pathlib import Path
+
+from qconvert.calibration.sources import calibration_rows
+from qconvert.checkpoint.json_files import write_json
+from qconvert.checkpoint.read import open_checkpoint
+from qconvert.checkpoint.record import Options, Record, Source, read_record, write_record
+from qconvert.checkpoint.staging import check_output, check_outside, staged
+from qconvert.errors import QconvertError
+from qconvert.kernels.devices import parse_devices
+from qconvert.mending.mend import Treatment, mend, mended_config
+from qconvert.mending.patient import examine
+from qconvert.methods.calibrate import Data
+from qconvert.planning.deployment import Deployment
+from qconvert.planning.original import read_original
+from qconvert.planning.plan import refuse_latent_cache
+from qconvert.progress import say
+from qconvert.reports.report import Report
+from qconvert.reports.text import printable
+from qconvert.runtime.model import Machine
+from qconvert.targets.servers import parse_server
+from qconvert.verbs import options
+from qconvert.verbs.reference import check_same_model
+from qconvert.verbs.written import verify_written
+from qconvert.version import versions
+
+_ROOM_FOR_PADDING = 1.1
+
+
+def repair(
+    checkpoint: str | Path,
+    *,
+    target: str,
+    output: str | Path,
+    tp: int | None = None,
+    server: str | None = None,
+    kv_cache: str = "auto",
+    calibration: str | Path | None = None,
+    samples: int | None = None,
+    seq_len: int | None = None,
+    reference: str | Path | None = None,
+    restore_vision: bool = False,
+    no_reference: bool = False,
+    strict: bool = False,
+    no_verify: bool = False,
+    overwrite: bool = False,
+    device: str = "auto",
+    trust_remote_code: bool = False,
+) -> Report:
+    """Write a mended copy of `checkpoint`, and verify it. The report's `repair` says how."""
+    kv_cache = options.choice("kv_cache", kv_cache)
+    options.check_counts(tp, samples, seq_len)
+    if no_reference:
+        options.exclude("--no-reference", {"--reference": reference})
+    if restore_vision and reference is None:
+        raise QconvertError("--restore-vision needs the original model", "pass it as --reference")
+    gpu = options.resolve_target(target, device)
+    stored = open_checkpoint(checkpoint, as_served=True)
+    earlier = read_record(stored.location)
+    tp = tp or (earlier.options.tp if earlier else 1)
+    server = server or (earlier.options.server if earlier else None)
+    deployment = Deployment(gpu, tp, False, server=parse_server(server))
+    folder = Path(output).expanduser().resolve()
+    original = read_original(open_checkpoint(reference)) if reference else None
+    inputs = [Path(calibration).expanduser().resolve()] if calibration else []
+    if original:
+        check_outside(folder, original[0].location.root)
+        inputs.append(original[0].location.root)
+    check_output(folder, overwrite, stored.location.root, inputs)
+
+    patient = examine(stored)
+    if original:
+        check_same_model(*original, patient.layout)
+    if kv_cache == "fp8":
+        refuse_latent_cache(patient.layout)
+    samples, seq_len = samples or options.CALIBRATION_SAMPLES, seq_len or options.DEFAULT_SEQ_LEN
+    data = Data(calibration_rows(calibration, samples), samples, seq_len, calibration is None)
+    machine = Machine(tuple(parse_devices(device)), trust_remote_code=trust_remote_code)
+    treatment = Treatment(deployment, kv_cache, original, restore_vision, data, machine)
+    itself = Source(stored.name, stored.location.revision)
+    origin = earlier.source if earlier and earlier.has_original else itself
+    if original:
+        origin = Source(original[0].name, original[0].location.revision)
+
+    with staged(folder, overwrite, int(stored.nbytes * _ROOM_FOR_PADDING)) as new:
+        notes = mend(patient, treatment, new)
+        ((main, _),) = Counter(patient.schemes.values()).most_common(1)
+        settings = Options(
+            target=gpu.name,
+            tp=tp,
+            scheme=main.name,
+            kv_cache="fp8" if patient.kv_strategy else "none",
+            method=earlier.options.method if earlier else "unknown",
+            ignore=earlier.options.ignore if earlier else [],
+            server=str(deployment.server),
+            quantize_vision=any(map(patient.layout.is_visual, patient.schemes)),
+        )
+        account = {"from": str(itself), "changed": patient.changed, "not_mended": patient.left}
+        write_record(new, Record(origin, settings, versions(), repair=account))
+        write_json(new / "config.json", mended_config(patient))
+    for change in patient.changed:
+        say(printable(f"  {change}"))
+    return verify_written(
+        folder,
+        stored.nbytes,
+        notes=notes,
+        static=no_verify,
+        no_reference=no_reference,
+        strict=strict,
+        device=device,
+        trust_remote_code=trust_remote_code,
+    )

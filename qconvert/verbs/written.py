@@ -1,0 +1,52 @@
+"""The end of `quantize` and `repair`: verify what was written, and record the verdict in it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from qconvert.checkpoint.location import locate
+from qconvert.checkpoint.record import read_record, write_record
+from qconvert.errors import QconvertError, explain
+from qconvert.findings import Finding
+from qconvert.reports.report import Report, conclude
+from qconvert.verbs.verify import verify
+
+
+def verify_written(
+    folder: Path,
+    source_bytes: int,
+    notes: Sequence[Finding] = (),
+    plan: dict[str, Any] | None = None,
+    **settings: Any,
+) -> Report:
+    """`notes` come from the making. The checkpoint is whole, and stays whatever happens here."""
+    record = read_record(locate(folder))
+    assert record is not None
+    if record.has_original and not settings.get("no_reference"):
+        settings.setdefault("reference", str(record.source))
+    try:
+        report = verify(folder, **settings)
+    except QconvertError as error:
+        message = f"{folder} was written, but not verified: {error.message}"
+        raise QconvertError(message, error.hint) from error
+    except Exception as error:
+        problem = explain(error)
+        message = f"the checkpoint was written, but verifying it stopped: {problem.message}"
+        fix = f"run `qconvert verify` on it; {problem.hint}"
+        crash = Finding("verifier-crashed", "warning", str(folder), message, fix, "qconvert")
+        report = Report(target=record.options.target, tp=record.options.tp, findings=[crash])
+        report.checkpoint, report.skipped = str(folder), ["verification: it crashed"]
+    if report.sizes:
+        report.sizes["source"] = source_bytes
+    found = {finding.code for finding in report.findings}
+    if new := [note for note in notes if note.code not in found]:
+        report.findings += new
+        conclude(report, report.verdict == "pass", settings.get("strict", False))
+    report.plan = plan
+    if record.repair:
+        errors = [x.message for x in report.findings if x.severity == "error"]
+        report.repair = record.repair | {"not_mended": record.repair["not_mended"] or errors}
+    if not settings.get("static") or report.verdict != "pass":
+        write_record(folder, replace(record, verdict=report.verdict, report=report.to_dict()))
+    return report

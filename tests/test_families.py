@@ -1,0 +1,145 @@
+"""Vision, mixture-of-experts and hybrid families, from the runtime to other loaders."""
+
+import families
+import pytest
+import tiny
+import torch
+import transformers
+from tiny import QUICK, by_code, read_config, read_tensors
+
+import qconvert
+from qconvert.calibration.bundled_images import calibration_image_rows
+from qconvert.calibration.processing import image_sample, load_processor
+from qconvert.checkpoint.read import open_checkpoint
+from qconvert.layout.families import SECTION_DEFAULTS
+from qconvert.planning.original import read_original
+from qconvert.runtime import generation
+from qconvert.runtime.model import Machine, Model
+from qconvert.runtime.passes import final_states
+from qconvert.runtime.weights import Weights
+
+CPU = Machine((torch.device("cpu"),))
+
+
+def streamed(folder, **weights):
+    source, _ = read_original(open_checkpoint(folder))
+    return Model(Weights(source, **weights), torch.float32, CPU)
+
+
+def loaded(folder, family, dtype=torch.float32, **options):
+    kind = getattr(transformers, families.ARCHITECTURES[family])
+    return kind.from_pretrained(folder, dtype=dtype, **options)
+
+
+def samples_for(folder, family):
+    texts = [tiny.sample_ids(length, seed=length) for length in (40, 5)]
+    if family not in families.VISION:
+        return texts
+    checkpoint = open_checkpoint(folder)
+    processor = load_processor(checkpoint, False)
+    first, second = (image_sample(x, processor, checkpoint, 20) for x in calibration_image_rows(2))
+    return [first, texts[0], second, texts[1]]
+
+
+def logits_of(model, sample):
+    given = getattr(sample, "inputs", {}).items()
+    inputs = {k: v.to(model.dtype) if v.is_floating_point() else v for k, v in given}
+    with torch.no_grad():
+        return model(input_ids=torch.tensor([sample]), use_cache=False, **inputs).logits[0].float()
+
+
+def quantize(source, output, target="sm120", **options):
+    return qconvert.quantize(source, output=output, target=target, **(QUICK | options))
+
+
+@pytest.mark.parametrize("family", families.ALL)
+def test_logits_and_replies_equal_transformers_own(family_of, family):
+    ours, theirs = streamed(family_of(family)), loaded(family_of(family), family)
+    samples = samples_for(family_of(family), family)
+    for sample, final in zip(samples, final_states(ours, samples, "test"), strict=True):
+        theirs.model.rope_deltas = None
+        torch.testing.assert_close(ours.logits(final), logits_of(theirs, sample), atol=1e-4, rtol=0)
+    for prompts in ([samples[0]], [x for x in samples if type(x) is list]):
+        replies = generation.generate(ours, prompts, 4, set(), "test").tokens
+        for prompt, reply in zip(prompts, replies, strict=True):
+            theirs.model.rope_deltas = None
+            ids, inputs = torch.tensor([prompt]), getattr(prompt, "inputs", {})
+            mask = torch.ones_like(ids)
+            expected = theirs.generate(
+                ids, attention_mask=mask, max_new_tokens=4, eos_token_id=None, **inputs
+            )
+            assert reply == expected[0, len(prompt) :].tolist()
+
+
+def test_one_expert_is_in_memory_at_a_time_and_read_once_for_all_samples(family_of):
+    reads, models = [], []
+
+    def read(checkpoint, name):
+        if ".experts." in name:
+            reads.append(name)
+            held = [
+                x.name
+                for x in models[0].network.modules()
+                if getattr(x, "_loaded", None) is not None
+            ]
+            assert {x.rpartition(".")[0] for x in held if ".experts." in x} <= {
+                name.rsplit(".", 2)[0]
+            }
+        return Weights(checkpoint).read(checkpoint, name)
+
+    models.append(streamed(family_of("qwen3_moe"), read=read))
+    list(final_states(models[0], [tiny.sample_ids(60, seed) for seed in range(4)], "test"))
+    assert len(reads) == len(set(reads)) > 48
+
+
+@pytest.mark.parametrize("family", families.ALL)
+def test_each_family_is_padded_quantized_and_verified_and_loads_in_transformers(
+    family_of, tmp_path, family
+):
+    is_visual = family in families.VISION
+    key = "moe_intermediate_size" if "moe_intermediate_size" in families.TEXT[family] else None
+    key = key or "intermediate_size"
+    tower = {"intermediate_size": 200} if is_visual and family != "qwen2_vl" else None
+    source = family_of(family, text={key: 200}, vision=tower)
+    report = quantize(source, tmp_path / "out", scheme="nvfp4", tp=2, quantize_vision=is_visual)
+    assert report.verdict == "pass", report.findings
+    assert 0 < report.metrics["kl_mean"] < 0.1
+    assert ("image_kl_mean" in report.metrics, len(report.answers)) == (is_visual, 6 * is_visual)
+    config = read_config(tmp_path / "out")
+    assert config.get("text_config", config)[key] == 256
+    assert not tower or config["vision_config"]["intermediate_size"] == 256
+
+    before, after = read_tensors(source), read_tensors(tmp_path / "out")
+    for name in before:
+        is_mtp = name.startswith(("mtp.", "model.layers.2."))
+        is_gate = name.endswith(("gate.weight", "in_proj_ba.weight", "in_proj_b.weight"))
+        if (is_mtp and "mlp." not in name) or is_gate or "embed" in name or "lm_head" in name:
+            assert torch.equal(before[name], after[name])
+        assert name in after or f"{name}_packed" in after or name.endswith("_proj")
+
+
+@pytest.mark.parametrize("family", families.ALL)
+def test_transformers_loads_each_family_and_computes_what_the_original_does(
+    family_of, tmp_path, family
+):
+    source = family_of(family)
+    options = {"kv_cache": "none", "no_verify": True}
+    options["quantize_vision"] = family in families.VISION
+    report = quantize(source, tmp_path / "out", **options)
+    model, loading = loaded(tmp_path / "out", family, torch.bfloat16, output_loading_info=True)
+    if family == "qwen3_vl_moe":  # it reads only stacked experts, and vLLM's layout wins
+        assert "vllm-only" in by_code(report)
+        assert loading["missing_keys"] and all(".experts." in x for x in loading["missing_keys"])
+        return
+    assert not loading["missing_keys"]
+    sample = samples_for(source, family)[0]
+    ours, expected = logits_of(model, sample), logits_of(loaded(source, family), sample)
+    # The median, since a token that is routed otherwise is far off.
+    assert 0 < ((ours - expected).norm(dim=1) / expected.norm(dim=1)).median() < 0.15
+
+
+@pytest.mark.parametrize("model_type", SECTION_DEFAULTS)
+def test_the_defaults_that_configs_leave_out_are_transformers_own(model_type):
+    config = transformers.AutoConfig.for_model(model_type)
+    defaults = SECTION_DEFAULTS[model_type]
+    assert {key: getattr(config, key) for key in defaults} == defaults
