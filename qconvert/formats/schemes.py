@@ -36,6 +36,14 @@ GEMM_STORAGE: dict[Gemm, Storage] = {
     "nvfp4-weight-only": "nvfp4",
 }
 
+# None stands for a plain product with the decoded weight: no bundled kernel does that for int8.
+WEIGHT_ONLY: dict[Storage, Gemm | None] = {
+    "int8": None,
+    "fp8": "fp8-weight-only",
+    "fp8-block": "fp8-block-weight-only",
+    "nvfp4": "nvfp4-weight-only",
+}
+
 DTYPE_BYTES = {
     **dict.fromkeys(["BOOL", "U8", "I8", "F8_E4M3", "F8_E5M2", "F8_E8M0"], 1),
     **dict.fromkeys(["U16", "I16", "F16", "BF16"], 2),

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
+from qconvert.formats.weight import QuantizedWeight, decode
 from qconvert.kernels.interface import LinearKernel
 from qconvert.runtime.weights import ServedWeight, Weights
 
@@ -58,9 +60,10 @@ class StreamedLinear(nn.Module):
             x = nn.functional.pad(x, (0, sum(widths) - x.shape[-1]))
         slices = x.split(widths, dim=-1)
         # As on a server: the first rank adds the bias, and the ranks' rounded results are summed.
-        y = self._kernel(served.gemm, slices[0], served.shares[0], self.bias)
+        kernel = partial(self._kernel, served.gemm) if served.gemm else decoded_linear
+        y = kernel(slices[0], served.shares[0], self.bias)
         for part, share in zip(slices[1:], served.shares[1:], strict=True):
-            y += self._kernel(served.gemm, part, share)
+            y += kernel(part, share, None)
         return y
 
 
@@ -68,6 +71,14 @@ def unload_linears(module: nn.Module) -> None:
     for member in module.modules():
         if isinstance(member, StreamedLinear):
             member.unload()
+
+
+def decoded_linear(x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
+    """A weight-only product in fp32, for which only a piece of the weight is decoded at a time."""
+    rows, columns = weight.shape
+    wide, step = x.float(), max(256, _PIECE_ELEMENTS // columns)
+    y = torch.cat([wide @ decode(weight.rows(at, at + step)).T for at in range(0, rows, step)], -1)
+    return (y if bias is None else y + bias).to(x.dtype)
 
 
 def dense_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.tensors import read_finite, read_tensor
 from qconvert.formats.minifloat import E4M3, E5M2, Minifloat
-from qconvert.formats.schemes import Gemm, Scheme
+from qconvert.formats.schemes import WEIGHT_ONLY, Gemm, Scheme
 from qconvert.formats.weight import QuantizedWeight, from_tensors
 from qconvert.layout import kv_scales
 from qconvert.layout.model import Layout
@@ -22,11 +22,15 @@ CACHE_TYPES = {"fp8_e4m3": E4M3, "fp8_e5m2": E5M2}
 
 @dataclass(frozen=True)
 class Serving:
-    """How the server is started. `cache` is None for a 16-bit KV cache."""
+    """How the server is started. `cache` is None for a 16-bit KV cache.
+
+    Without `round_inputs`, which no server offers, only the weights lose anything.
+    """
 
     target: Target | None
     tp: int
     cache: Minifloat | None
+    round_inputs: bool = True
 
     @property
     def rounded_in_attention(self) -> tuple[str, ...]:
@@ -38,9 +42,12 @@ class Serving:
 
 @dataclass(frozen=True)
 class ServedWeight:
-    """`shares` has one entry for each rank that rounds its own slice of the input."""
+    """`shares` has one entry for each rank that rounds its own slice of the input.
 
-    gemm: Gemm
+    With no `gemm`, no bundled kernel fits, and the input meets the decoded weight.
+    """
+
+    gemm: Gemm | None
     shares: tuple[QuantizedWeight, ...]
 
 
@@ -64,7 +71,9 @@ def served_weight(
     weight: QuantizedWeight, scheme: Scheme, module: str, layout: Layout, serving: Serving
 ) -> ServedWeight:
     linear = layout.linears.get(module)
-    gemm = served_gemm(scheme, serving.target, experts=bool(linear and linear.expert is not None))
+    gemm = WEIGHT_ONLY[scheme.storage]
+    if serving.round_inputs:
+        gemm = served_gemm(scheme, serving.target, bool(linear and linear.expert is not None))
     if serving.tp == 1 or linear is None or linear.role.split != "columns":
         return ServedWeight(gemm, (weight,))
     step = linear.columns // ranks_of(linear.stack, serving.tp)
