@@ -7,7 +7,7 @@ import torch
 from tiny import QUICK, altered, by_code
 
 import qconvert
-from qconvert.checks import forward, replies
+from qconvert.checks import replies, speaking
 from qconvert.formats import nvfp4
 from qconvert.runtime.generation import Replies
 
@@ -309,8 +309,8 @@ LOOP = [9, 8, *[3, 4] * (replies.REPLY_TOKENS // 2 - 1)]
 def test_replies_count_only_where_the_reference_behaves(
     checkpoint_of, monkeypatch, ours, theirs, expected
 ):
-    scripted = iter([ours, theirs])
-    monkeypatch.setattr(forward, "generate", lambda *_: Replies(next(scripted), None))
+    scripted = iter([ours, theirs or ours])
+    monkeypatch.setattr(speaking, "generate", lambda *_: Replies(next(scripted), None))
     assert [(x.code, x.severity) for x in verify(checkpoint_of()).findings] == expected
 
 

@@ -21,7 +21,7 @@ class Ranges:
         self._largest: dict[tuple[str, str], Tensor] = {}
 
     def __call__(self, module: str, point: str, values: Tensor) -> None:
-        seen = values.abs().amax().float()
+        seen = torch.stack(values.aminmax()).abs().amax().float()
         self._largest[module, point] = seen.maximum(self._largest.get((module, point), seen))
 
     def saw(self, module: str, point: str) -> bool:
@@ -29,6 +29,13 @@ class Ranges:
 
     def largest(self, module: str, point: str) -> float:
         return self._largest[module, point].item()
+
+    def by_module(self) -> dict[str, float]:
+        """The largest value at any of each module's points."""
+        found: dict[str, float] = {}
+        for (module, _), seen in self._largest.items():
+            found[module] = max(seen.item(), found.get(module, 0.0))
+        return found
 
     def kv_scale(self, attention: str, kind: str) -> Tensor:
         covered = torch.tensor([self.largest(attention, kind) * KV_HEADROOM])

@@ -14,6 +14,8 @@ _CONVERSATION_COLUMNS = ("messages", "conversations", "conversation")
 _PROMPT_COLUMNS = ("prompt", "instruction", "question", "input", "context")
 _RESPONSE_COLUMNS = ("response", "completion", "answer", "output")
 _IMAGE_COLUMNS = ("images", "image", "image_path", "image_url")
+_KIND_COLUMNS = ("kind", "category", "domain")
+_KIND_CHARACTERS = 40
 _DESCRIBE = "Describe this image."
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}
 
@@ -32,6 +34,8 @@ class Row:
     tools: list[Any] | None = None
     continuous: bool = False
     images: tuple[Picture, ...] = ()
+    kind: str = ""  # a report gives its figures for each
+    seq_len: int | None = None  # in place of the run's own limit
 
 
 def _column(name: object) -> str:
@@ -53,11 +57,12 @@ def to_row(record: object, where: str, folder: Path | None = None) -> Row | None
         raise QconvertError(f"{where} is neither an object nor a string", COLUMNS_HINT)
     cells = {_column(key): value for key, value in record.items() if not _is_blank(value)}
     column = [to_picture(image, folder, where) for image in _images(cells, where)]
+    kind = str(_first(cells, _KIND_COLUMNS) or "")[:_KIND_CHARACTERS]
     tools = None
     if conversation := _first(cells, _CONVERSATION_COLUMNS):
         tools = _as_list(cells["tools"], where) if "tools" in cells else None
     elif "text" in cells and not column:
-        return Row(text=to_text(cells["text"], where))
+        return Row(text=to_text(cells["text"], where), kind=kind)
     elif any(name in cells for name in _PROMPT_COLUMNS):
         conversation = _exchange(cells, where)
     elif column:
@@ -69,7 +74,7 @@ def to_row(record: object, where: str, folder: Path | None = None) -> Row | None
     if not (turns := _messages(conversation, where)):
         return None
     messages, images = place_images(turns, column, folder, where)
-    return Row(messages=messages, tools=tools, images=images)
+    return Row(messages=messages, tools=tools, images=images, kind=kind)
 
 
 def image_row(picture: Picture, question: str = _DESCRIBE, answer: str = "") -> Row:

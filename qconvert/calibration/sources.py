@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 
@@ -17,6 +18,8 @@ _BUNDLED = Path(__file__).parent / "text"
 MAX_JSON_CHARACTERS = 1 << 28
 _TEXT_CHARACTERS = 1 << 24  # read from a .txt file: millions of tokens
 
+_SHORT_PROBES, _SHORT_TOKENS, _LONG_TOKENS = 6, 224, 1536
+
 _Records = Iterator[tuple[str, object]]
 
 
@@ -28,8 +31,21 @@ def calibration_rows(data: str | Path | None, limit: int) -> list[Row]:
     return _in_turn(*kinds)[:limit]
 
 
-def evaluation_rows(data: str | Path | None, limit: int) -> list[Row]:
+def evaluation_rows(data: str | Path | None, limit: int | None) -> list[Row]:
     return read_rows(_BUNDLED / "probes.jsonl" if data is None else data, limit)
+
+
+def default_evaluation_rows() -> list[Row]:
+    """A short probe of each kind, and a long one of all the other texts, for the KV cache."""
+    rows = evaluation_rows(None, None)
+    long = "\n\n".join(row.text for row in rows[_SHORT_PROBES:] if row.text)
+    short = [replace(row, seq_len=_SHORT_TOKENS) for row in rows[:_SHORT_PROBES]]
+    return [*short, Row(text=long, kind="long", seq_len=_LONG_TOKENS)]
+
+
+def finished_exchanges() -> list[Row]:
+    """Questions with a complete answer, after which a model should stop."""
+    return read_rows(_BUNDLED / "endings.jsonl", None)
 
 
 def generation_prompts() -> list[Row]:

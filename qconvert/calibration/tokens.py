@@ -1,7 +1,8 @@
 """Rows as token ids. Each sample stands alone at its own length, so there is no padding."""
 
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from dataclasses import replace
+from itertools import islice
 
 from qconvert.calibration.chat import Tokenizer, processor_template, render
 from qconvert.calibration.limits import CHARACTERS_PER_TOKEN, check_vocabulary, context_length
@@ -49,24 +50,41 @@ def tokenize(
     processor: Processor | None = None,
 ) -> list[Sample]:
     """At most `count` samples within the model's context, cut `seq_len` after their last image."""
-    seq_len = min(seq_len, context_length(checkpoint))
+    return [x for _, x in samples_by_row(rows, tokenizer, checkpoint, count, seq_len, processor)]
 
+
+def samples_by_row(
+    rows: Iterable[Row],
+    tokenizer: Tokenizer,
+    checkpoint: Checkpoint,
+    count: int,
+    seq_len: int,
+    processor: Processor | None = None,
+) -> list[tuple[Row, Sample]]:
     def samples_of(row: Row) -> Iterable[Sample]:
+        length = min(row.seq_len or seq_len, context_length(checkpoint))
         if not row.images:
-            return _samples(row, tokenizer, count, seq_len)
+            return _samples(row, tokenizer, count, length)
         if processor is None:
             raise QconvertError(
                 f"the data holds images ({row.images[0].name}), but {checkpoint.name} takes none",
                 "give data with only text, or a vision model with its processor files",
             )
-        return [image_sample(row, processor, checkpoint, seq_len)]
+        return [image_sample(row, processor, checkpoint, length)]
 
-    found = chain.from_iterable(map(samples_of, rows))
-    samples = list(islice((sample for sample in found if len(sample) > 1), count))
-    if not samples:
+    found = ((row, sample) for row in rows for sample in samples_of(row) if len(sample) > 1)
+    pairs = list(islice(found, count))
+    if not pairs:
         raise QconvertError("no row is longer than one token", "use longer texts")
-    check_vocabulary(max(map(max, samples)), checkpoint)
-    return samples
+    check_vocabulary(max(max(sample) for _, sample in pairs), checkpoint)
+    return pairs
+
+
+def finished_reply_tokens(row: Row, tokenizer: Tokenizer) -> Sample:
+    """A conversation up to the last word of its last reply, without the token that ends it."""
+    *asked, reply = row.messages
+    prompt = prompt_tokens(replace(row, messages=tuple(asked)), tokenizer)
+    return prompt + _encode(tokenizer, reply["content"], add_special_tokens=False)
 
 
 def prompt_tokens(row: Row, tokenizer: Tokenizer) -> Sample:

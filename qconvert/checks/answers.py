@@ -1,6 +1,6 @@
 """The image probes: does the checkpoint name what it sees as the reference does?"""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -30,13 +30,12 @@ class Answer:
 
 def read_answers(
     probes: Sequence[ImageProbe],
-    logits: Mapping[int, tuple[Tensor, Tensor | None]],
+    logits: Sequence[tuple[Tensor, Tensor | None]],
     tokenizer: Tokenizer,
 ) -> list[Answer]:
     answers = []
-    for number, probe in enumerate(probes):
+    for probe, (ours, theirs) in zip(probes, logits, strict=True):
         tokens = choice_tokens(probe, tokenizer)
-        ours, theirs = logits[number]
         shares = ours[tokens].softmax(0)
         own = probe.name, probe.choices[shares.argmax()], shares.max().item()
         if theirs is None:

@@ -1,8 +1,9 @@
 """Each stage's own error: it is fed the reference's input, so earlier faults do not reach it."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -19,15 +20,15 @@ from qconvert.runtime.walk import Call, walk
 _HEAD_POSITIONS = 128
 _EXPERT_TOKENS = 32
 
-Kind = Literal["embeddings", "block", "expert", "head"]
+Kind = Literal["embeddings", "block", "part", "expert", "head"]
 
 
 @dataclass(frozen=True)
 class StageError:
-    """A stage's relative error, and the yardstick's.
+    """A stage's relative error, and the yardstick's. A part is a block's attention, or its MLP.
 
-    `gain` is how much stronger than the yardstick's a block's addition to the residual stream
-    is, along the reference's. Rounding noise leaves it near 0; a wrong scale does not.
+    `gain` is how much stronger than the yardstick's the stage's output is, along the reference's,
+    and `yardstick_gain` the same of the yardstick against the reference: rounding shrinks a little.
     """
 
     name: str
@@ -35,27 +36,41 @@ class StageError:
     yardstick: float = 0.0
     gain: float = 0.0
     kind: Kind = "block"
+    yardstick_gain: float = 0.0
 
 
-# By an expert's neutral name: its name on disk, and its output.
-ExpertOutputs = dict[str, tuple[str, Tensor]]
+@dataclass
+class Inner:
+    """The outputs of a block's parts and experts. The keys are alike for any spelling on disk."""
+
+    outputs: dict[str, list[Tensor]] = field(default_factory=lambda: defaultdict(list))
+    stages: dict[str, tuple[str, Kind]] = field(default_factory=dict)
 
 
 @contextmanager
-def every_expert_asked(block: Block) -> Iterator[ExpertOutputs]:
-    """Shows each expert the first tokens, routed to it or not: text alone misses rare ones."""
-    outputs: ExpertOutputs = {}
-    for experts in block.experts:
-        experts.visitor = partial(_ask, outputs)
-    try:
-        yield outputs
-    finally:
-        for experts in block.experts:
-            experts.visitor = None
+def looking_inside(block: Block, calls: int) -> Iterator[Inner]:
+    """For the first `calls`. Each expert is shown the first tokens, routed to it or not."""
+    inner = Inner()
 
+    def keep(name: str, kind: Kind, output: Tensor) -> None:
+        key = neutral_name(name)
+        inner.stages[key] = name, kind
+        if len(inner.outputs[key]) < calls:
+            inner.outputs[key].append(output.flatten(0, -2).cpu())
 
-def _ask(outputs: ExpertOutputs, expert: Expert, tokens: Tensor, _: int) -> None:
-    outputs[neutral_name(expert.name)] = expert.name, expert(tokens[:_EXPERT_TOKENS]).cpu()
+    def after_part(name: str, module: object, inputs: object, output: Any) -> None:
+        keep(name, "part", hidden_of(output))
+
+    def ask(expert: Expert, tokens: Tensor, _: int) -> None:
+        keep(expert.name, "expert", expert(tokens[:_EXPERT_TOKENS]))
+
+    with ExitStack() as undo:
+        for name, part in block.parts.items() if calls else ():
+            undo.enter_context(part.register_forward_hook(partial(after_part, name)))
+        for experts in block.experts if calls else ():
+            experts.visitor = ask
+            undo.callback(setattr, experts, "visitor", None)
+        yield inner
 
 
 def blame_block(
@@ -63,57 +78,80 @@ def blame_block(
     yardstick: Block,
     calls: Sequence[Call],
     reference_calls: Sequence[Call],
-    reference_experts: ExpertOutputs,
+    reference_inner: Inner,
+    rotation: Tensor | None,
 ) -> list[StageError]:
-    """The block's error, and each of its experts'."""
+    """The block's error, then its parts' and experts'."""
     dtype = calls[0].hidden.dtype
-    before = _tokens([call.hidden for call in reference_calls])
-    after = _tokens([hidden_of(call.output) for call in reference_calls])
 
-    def output_of(candidate: Block, contexts: Sequence[Call]) -> tuple[Tensor, ExpertOutputs]:
+    def outputs_of(
+        candidate: Block, contexts: Sequence[Call], turn: Tensor | None
+    ) -> tuple[Tensor, Inner]:
         pairs = zip(contexts, reference_calls, strict=True)
-        fed = [replace(call, hidden=theirs.hidden.to(dtype)) for call, theirs in pairs]
-        with every_expert_asked(candidate) as experts:
+        fed = [replace(x, hidden=turned(theirs.hidden, turn).to(dtype)) for x, theirs in pairs]
+        with looking_inside(candidate, len(fed)) as inner:
             outputs = candidate.run(fed)
         candidate.unload()
-        return _tokens([hidden_of(output) for output in outputs]), experts
+        return _tokens([hidden_of(output) for output in outputs]), inner
 
-    ours, our_experts = output_of(block, calls)
+    back = None if rotation is None else rotation.T
+    ours, our_inner = outputs_of(block, calls, rotation)
     # The yardstick gets the reference's positions and masks, in case the checkpoint's are wrong.
-    rounded, rounded_experts = output_of(yardstick, [call.cast(dtype) for call in reference_calls])
-    errors = _relative_error(ours, after), _relative_error(rounded, after)
-    stages = [StageError(block.name, *errors, _gain(ours - rounded, after - before))]
-    for key, (name, output) in our_experts.items():
-        three = output, rounded_experts[key][1], reference_experts[key][1][: len(output)]
-        stages.append(_expert_error(name, *(x.double() for x in three)))
+    rounded, rounded_inner = outputs_of(yardstick, [x.cast(dtype) for x in reference_calls], None)
+    before = _tokens([call.hidden for call in reference_calls])
+    after = _tokens([hidden_of(call.output) for call in reference_calls])
+    stages = [_stage(block.name, "block", turned(ours, back), rounded, after, after - before)]
+    for key, (name, kind) in our_inner.stages.items():
+        sides = our_inner, rounded_inner, reference_inner
+        found, nearest, expected = (_tokens(side.outputs[key]) for side in sides)
+        expected = expected[: len(found)]
+        stages.append(_stage(name, kind, turned(found, back), nearest, expected, expected))
     return stages
 
 
-def _expert_error(name: str, ours: Tensor, rounded: Tensor, expected: Tensor) -> StageError:
-    """Medians, since a sound expert may clip a token that is never routed to it."""
-    error, yardstick = (_token_errors(x, expected).median().item() for x in (ours, rounded))
-    return StageError(name, error, yardstick, _gain(ours - rounded, expected), "expert")
+def _stage(
+    name: str, kind: Kind, ours: Tensor, rounded: Tensor, expected: Tensor, added: Tensor
+) -> StageError:
+    """A block's error is the mean over tokens, so that a few with huge values cannot hide the rest.
+
+    Inside it, the median: a token may be routed otherwise, or be given next to nothing.
+    """
+    average = torch.mean if kind == "block" else torch.median
+    error, yardstick = (average(_token_errors(x, expected)).item() for x in (ours, rounded))
+    gains = _gain(ours - rounded, added), _gain(rounded - expected, added)
+    return StageError(name, error, yardstick, gains[0], kind, gains[1])
 
 
-def blame_embeddings(name: str, call: Call, reference_call: Call) -> StageError:
+def blame_embeddings(
+    name: str, call: Call, reference_call: Call, rotation: Tensor | None
+) -> StageError:
     """From the first block's input for a sample of text."""
-    error = _relative_error(_tokens([call.hidden]), _tokens([reference_call.hidden]))
+    expected = turned(_tokens([reference_call.hidden]), rotation)
+    error = _token_errors(_tokens([call.hidden]), expected).mean().item()
     return StageError(name, error, kind="embeddings")
 
 
 def blame_head(
-    name: str, subject: Model, reference: Model, sample: Sample, output: Any
+    name: str, models: tuple[Model, Model], sample: Sample, output: Any, rotation: Tensor | None
 ) -> StageError:
     """The final norm and the head alone: every block is skipped, and gives the reference's last."""
 
-    def logits(model: Model) -> Tensor:
-        hidden = hidden_of(output).to(model.dtype)
+    def logits(model: Model, turn: Tensor | None) -> Tensor:
+        hidden = turned(hidden_of(output), turn).to(model.dtype)
         with walk([model.job(list(sample))]) as passes:  # as a plain list, it has no images
             for (call,) in passes:
                 call.output = hidden if isinstance(output, Tensor) else (hidden,)
-        return model.logits(passes.finish()[0][-_HEAD_POSITIONS:]).double()
+        return model.logits(passes.finish()[0][-_HEAD_POSITIONS:])
 
-    return StageError(name, _relative_error(logits(subject), logits(reference)), kind="head")
+    subject, reference = models
+    errors = _token_errors(logits(subject, rotation), logits(reference, None))
+    return StageError(name, errors.mean().item(), kind="head")
+
+
+def turned(values: Tensor, rotation: Tensor | None) -> Tensor:
+    if rotation is None:
+        return values
+    return (values.float() @ rotation.to(values.device)).to(values.dtype)
 
 
 def _tokens(samples: Sequence[Tensor]) -> Tensor:
@@ -122,14 +160,9 @@ def _tokens(samples: Sequence[Tensor]) -> Tensor:
 
 def _token_errors(found: Tensor, expected: Tensor) -> Tensor:
     errors = (found - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-30)
-    return errors.nan_to_num(nan=1e30, posinf=1e30)
-
-
-def _relative_error(found: Tensor, expected: Tensor) -> float:
-    """The mean over tokens, so that a few with huge activations cannot hide the rest."""
-    return _token_errors(found, expected).mean().item()
+    return errors.nan_to_num(nan=1e30).clamp(max=1e30)
 
 
 def _gain(difference: Tensor, addition: Tensor) -> float:
     along = (difference * addition).sum(1) / addition.square().sum(1).clamp(min=1e-30)
-    return along.nan_to_num().median().item()
+    return along.nan_to_num(posinf=1e30, neginf=-1e30).median().item()

@@ -1,100 +1,81 @@
 """The checks that run the checkpoint: a comparison on evaluation text, then generation."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from dataclasses import asdict, replace
+from functools import partial
 
 import torch
 
-from qconvert.calibration.image_probes import image_probes, probe_sample
-from qconvert.calibration.processing import Processor, image_sample
+from qconvert.calibration.image_probes import image_probes
+from qconvert.calibration.processing import image_sample
 from qconvert.calibration.ranges import Ranges
-from qconvert.calibration.rows import Row
-from qconvert.calibration.sample import Sample
 from qconvert.calibration.sources import generation_prompts
-from qconvert.calibration.tokens import Tokenizer, prompt_tokens
-from qconvert.checkpoint.json_files import read_json
+from qconvert.calibration.tokens import prompt_tokens
 from qconvert.checkpoint.read import Checkpoint
-from qconvert.checks import outputs
+from qconvert.checks import damage, divergence, likeness, outputs
 from qconvert.checks.answers import check_answers, read_answers
+from qconvert.checks.basis import find_rotation
+from qconvert.checks.cases import Case, make_cases
+from qconvert.checks.causes import find_causes
 from qconvert.checks.comparison import Comparison, Reference, compare
-from qconvert.checks.contents import Contents
+from qconvert.checks.expectation import Expectation, Scored
 from qconvert.checks.fidelity import check_embeddings, check_projector
-from qconvert.checks.replies import REPLY_TOKENS, check_replies, degeneration
+from qconvert.checks.headroom import check_headroom, fp16_headroom
+from qconvert.checks.speaking import check_endings, speak, stop_tokens
 from qconvert.checks.tensors import check_unplaced
+from qconvert.checks.trial import Outcome, Trial
 from qconvert.checks.yardstick import yardstick_weights
 from qconvert.errors import QconvertError
-from qconvert.findings import Finding
-from qconvert.runtime.generation import generate
-from qconvert.runtime.model import Machine, Model
-from qconvert.runtime.weights import Serving, Weights, stored_weights
-from qconvert.targets.dtypes import serving_dtype
+from qconvert.findings import has_error
+from qconvert.layout.names import neutral_name
+from qconvert.runtime.model import Model
+from qconvert.runtime.weights import Weights, stored_weights
+from qconvert.targets.dtypes import check_dtype, serving_dtype
 
 _IMAGE_REPLIES = 2  # of the flat probes, which are alike in length
 
 
-@dataclass(frozen=True)
-class Trial:
-    """Everything that a run needs. `dtype` is the server's. A vision model has a `processor`."""
-
-    contents: Contents
-    reference: Checkpoint | None
-    serving: Serving
-    dtype: str
-    machine: Machine
-    tokenizer: Tokenizer
-    samples: Sequence[Sample]
-    processor: Processor | None = None
-
-
-@dataclass
-class Outcome:
-    """`complete` is False if part of the checkpoint was not run as a server would run it."""
-
-    findings: list[Finding] = field(default_factory=list)
-    metrics: dict[str, float] = field(default_factory=dict)
-    layers: list[dict[str, Any]] = field(default_factory=list)
-    replies: list[dict[str, str]] = field(default_factory=list)
-    answers: list[dict[str, Any]] = field(default_factory=list)
-    skipped: list[str] = field(default_factory=list)
-    complete: bool = True
-
-    @property
-    def first_damaged(self) -> str | None:
-        return next((x.where for x in self.findings if x.code == "layer-damaged"), None)
+class AnotherModel(Exception):
+    """The reference is not the model that the checkpoint was made from. Says how that shows."""
 
 
 def run_checks(trial: Trial) -> Outcome:
-    contents, serving = trial.contents, trial.serving
-    hides_cache = contents.layout.is_mla and serving.cache is not None
-    if hides_cache:  # transformers shows attention the expanded heads, not the latent
-        trial = replace(trial, serving=replace(serving, cache=None))
+    contents, has_cache = trial.contents, trial.serving.cache is not None
+    if contents.layout.is_mla:  # transformers shows attention the expanded heads, not the latent
+        trial = replace(trial, serving=replace(trial.serving, cache=None))
     weights = stored_weights(contents.checkpoint, contents.layout, contents.schemes, trial.serving)
-    subject = Model(weights, getattr(torch, trial.dtype), trial.machine)
+    peaks = Ranges()
+    subject = Model(weights, getattr(torch, trial.dtype), trial.machine, peaks)
     if subject.faults:
         return Outcome(subject.faults, skipped=["the forward pass: the model cannot be loaded"])
     reference = _load_reference(trial, trial.reference) if trial.reference else None
-    probes = image_probes() if trial.processor else []
-    shown = [probe_sample(probe, trial.processor, contents.checkpoint) for probe in probes]
-    comparison = compare(subject, reference, contents.layout, trial.samples, shown)
-    outcome = _judge(comparison, trial, subject, weights)
+    cases = make_cases(
+        trial.samples, trial.kinds, trial.tokenizer, trial.processor, contents.checkpoint
+    )
+    comparison = compare(subject, reference, contents.layout, cases, peaks)
+
+    outcome, headroom = Outcome(), fp16_headroom(peaks)
+    if not comparison.non_finite:
+        evaluated = [comparison.scores[case] for case in cases if case.use == "evaluation"]
+        outcome.metrics = divergence.metrics(evaluated) | {"samples": len(evaluated)}
+        outcome.metrics |= {"fp16_headroom": min(headroom.values())} if headroom else {}
+        outcome.breakdown = divergence.breakdown(evaluated, trial.kinds) if reference else {}
+    if reference:
+        _find_damage(trial, comparison, reference, weights, headroom, outcome)
     outcome.findings += check_unplaced(subject.unplaced, contents)
-    if not outcome.metrics:
+    if comparison.non_finite:
+        outcome.findings.append(outputs.non_finite(comparison.non_finite, trial.dtype))
+        outcome.skipped.append("KL and generation: the outputs are not finite")
         return outcome
-    if hides_cache or (serving.cache and not all(tap.reached for tap in subject.attention_taps)):
+
+    refuses_fp16 = any(check_dtype(contents.checkpoint.config, None, "float16", False))
+    outcome.findings += check_headroom(headroom, not refuses_fp16)
+    if has_cache and (contents.layout.is_mla or not all(x.reached for x in subject.attention_taps)):
         outcome.skipped.append("the fp8 KV cache: this model's attention code hides it")
         outcome.complete = False
     original = reference.model if reference else None
-    rows = generation_prompts()
-    prompts = [prompt_tokens(row, trial.tokenizer) for row in rows]
-    _generate(trial, subject, original, rows, prompts, outcome)
-    if probes:
-        answers = read_answers(probes, comparison.answers, trial.tokenizer)
-        outcome.answers = [asdict(answer) for answer in answers]
-        outcome.findings += check_answers(answers, outputs.remedy(contents, serving))
-        rows = [probe.row for probe in probes[:_IMAGE_REPLIES]]
-        asked = [image_sample(x, trial.processor, contents.checkpoint, 0, True) for x in rows]
-        _generate(trial, subject, original, rows, asked, outcome)
+    fix = _judge_loss(trial, cases, comparison, subject, original, outcome)
+    _listen(trial, cases, comparison, subject, original, fix, outcome)
     return outcome
 
 
@@ -106,74 +87,109 @@ def _load_reference(trial: Trial, reference: Checkpoint) -> Reference:
     for fault in model.faults:
         raise QconvertError(f"the reference is damaged: {fault.message}", "download it again")
     rounded = yardstick_weights(reference, trial.contents, trial.serving, ranges, model.device)
-    return Reference(model, Model(rounded, getattr(torch, trial.dtype), trial.machine))
+    name = f"{trial.contents.layout.embeddings}.weight"
+    twin = next(x for x in reference.specs if neutral_name(x) == neutral_name(name))
+    rotation = find_rotation(trial.contents.checkpoint, name, reference, twin)
+    return Reference(model, Model(rounded, getattr(torch, trial.dtype), trial.machine), rotation)
 
 
-def _judge(comparison: Comparison, trial: Trial, subject: Model, weights: Weights) -> Outcome:
-    contents, stages = trial.contents, comparison.stages
-    outcome = Outcome(layers=[asdict(stage) for stage in outputs.worth_listing(stages)])
-    if comparison.non_finite:
-        outcome.findings += outputs.check_stages(stages, contents)
-        outcome.findings.append(outputs.non_finite(comparison.non_finite, trial.dtype))
-        outcome.skipped.append("KL and generation: the outputs are not finite")
-        return outcome
-    counts = {"tokens": comparison.divergence.positions, "samples": len(trial.samples)}
-    outcome.metrics = comparison.divergence.metrics() | counts
-    if trial.reference is None:
-        outcome.findings += outputs.check_alone(outcome.metrics, subject.text_config.vocab_size)
-        return outcome
-    if outputs.is_rotated(stages, outcome.metrics):
-        outcome.skipped.append("each layer's error: the residual stream is not the reference's")
-    else:
-        outcome.findings += outputs.check_stages(stages, contents)
-        outcome.findings += check_projector(contents, weights, trial.reference)
-        if outcome.first_damaged is None:
-            outcome.findings += check_embeddings(contents, trial.reference)
-    fix, damaged = outputs.remedy(contents, trial.serving), outcome.first_damaged
-    outcome.findings += outputs.check_loss(outcome.metrics, damaged, fix)
-    if comparison.images.positions:
-        seen = comparison.images.metrics()
-        outcome.metrics |= {f"image_{key}": seen[key] for key in ("kl_mean", "top1_agreement")}
-        outcome.findings += outputs.check_collapse(seen, damaged, fix, "given images, ")
-    return outcome
-
-
-def _generate(
+def _find_damage(
     trial: Trial,
-    subject: Model,
-    reference: Model | None,
-    rows: Sequence[Row],
-    prompts: Sequence[Sample],
+    comparison: Comparison,
+    reference: Reference,
+    weights: Weights,
+    headroom: dict[str, float],
     outcome: Outcome,
 ) -> None:
-    texts = [
-        "".join(f"[{picture.name}] " for picture in row.images) + row.messages[-1]["content"]
-        for row in rows
-    ]
-    stop = _stop_tokens(subject.checkpoint, trial.tokenizer)
-    label = "Generating from images" if rows[0].images else "Generating"
-    replies = generate(subject, prompts, REPLY_TOKENS, stop, label)
-    outcome.replies += [
-        {"prompt": text, "reply": trial.tokenizer.decode(reply)}
-        for text, reply in zip(texts, replies.tokens, strict=True)
-    ]
-    if replies.non_finite:
-        outcome.findings.append(outputs.non_finite(replies.non_finite, trial.dtype))
-    expected = None
-    # Each token costs a pass over the weights, so the reference speaks only if there is a doubt.
-    if reference and any(map(degeneration, replies.tokens)):
-        stop = _stop_tokens(reference.checkpoint, trial.tokenizer)
-        expected = generate(reference, prompts, REPLY_TOKENS, stop, "Asking the reference").tokens
-    skill = outputs.skill(outcome.metrics, subject.text_config.vocab_size)
-    outcome.findings += check_replies(texts, replies.tokens, expected, outcome.first_damaged, skill)
+    contents, stages, original = trial.contents, comparison.stages, reference.model.checkpoint
+    faults = damage.find_faults(stages, contents)
+    if outcome.metrics and outputs.is_another_model(stages, list(faults), outcome.metrics):
+        raise AnotherModel(
+            "the embeddings, the head and most blocks differ, yet the checkpoint predicts as well"
+        )
+    outcome.layers = damage.list_layers(stages, faults, headroom)
+    is_turned = reference.rotation is not None
+    alike = {} if is_turned else likeness.measure(contents, weights, original)
+    suspect_in = partial(likeness.suspect_in, alike)
+    outcome.findings += damage.check_stages(faults, contents.layout.experts, suspect_in)
+    if is_turned:
+        outcome.skipped.append("the comparison of single weights: the checkpoint is rotated")
+        return
+    outcome.findings += check_projector(contents, weights, original)
+    if outcome.first_damaged is None:
+        outcome.findings += check_embeddings(contents, original)
+    outcome.findings += likeness.check_rows(alike)
 
 
-def _stop_tokens(checkpoint: Checkpoint, tokenizer: Tokenizer) -> set[int]:
-    """vLLM stops at the tokenizer's end token, and at those of the generation config."""
-    file = "generation_config.json"
-    has_file = file in checkpoint.location.files
-    listed = (read_json(checkpoint.location.path(file)) if has_file else checkpoint.config).get(
-        "eos_token_id"
+def _judge_loss(
+    trial: Trial,
+    cases: Sequence[Case],
+    comparison: Comparison,
+    subject: Model,
+    reference: Model | None,
+    outcome: Outcome,
+) -> str:
+    """Returns the remedy for a loss on images."""
+    if reference is None:
+        outcome.findings += outputs.check_alone(outcome.metrics, subject.text_config.vocab_size)
+        return ""
+    contents, damaged = trial.contents, outcome.first_damaged
+    causes: dict[str, float] = {}
+    if not has_error(outcome.findings):  # a fault would be the only cause
+        models = subject, reference
+        causes, floor = find_causes(comparison, contents, trial.serving, models, trial.machine)
+        if floor is not None:
+            outcome.breakdown["causes"], outcome.metrics["noise_floor_kl"] = causes, floor
+    fix = outputs.remedy(contents, trial.serving, causes, comparison.stages)
+    outcome.findings += outputs.check_loss(outcome.metrics, damaged, fix)
+    fix = outputs.image_remedy(contents, trial.serving, fix)
+    if with_images := [comparison.scores[case] for case in cases if case.has_images]:
+        seen = divergence.metrics(with_images)
+        outcome.metrics |= {f"image_{key}": seen[key] for key in ("kl_mean", "top1_agreement")}
+        outcome.findings += outputs.check_collapse(seen, damaged, fix, "given images, ")
+    return fix
+
+
+def _listen(
+    trial: Trial,
+    cases: Sequence[Case],
+    comparison: Comparison,
+    subject: Model,
+    reference: Model | None,
+    image_fix: str,
+    outcome: Outcome,
+) -> None:
+    """The probes' answers, and generation."""
+    last = {
+        use: [comparison.last_logits[case] for case in cases if case.use == use]
+        for use in ("ending", "image probe")
+    }
+    stop = stop_tokens((reference or subject).checkpoint, trial.tokenizer)
+    where = outcome.first_damaged or trial.contents.layout.head
+    outcome.findings += check_endings(last["ending"], stop, where)
+    rows = generation_prompts()
+    prompts = [prompt_tokens(row, trial.tokenizer) for row in rows]
+    prompted = speak(trial, subject, reference, rows, prompts, outcome)
+    if trial.processor:
+        probes = image_probes()
+        answers = read_answers(probes, last["image probe"], trial.tokenizer)
+        outcome.answers = [asdict(answer) for answer in answers]
+        outcome.findings += check_answers(answers, image_fix)
+        rows = [probe.row for probe in probes[:_IMAGE_REPLIES]]
+        shown = [image_sample(x, trial.processor, subject.checkpoint, 0, True) for x in rows]
+        speak(trial, subject, reference, rows, shown, outcome)
+    texts = [case for case in cases if case.use == "evaluation" and not case.has_images]
+    scored = [_as_scored(case, comparison.scores[case]) for case in texts]
+    kl = outcome.metrics.get("kl_mean")
+    outcome.expectation = Expectation(scored, prompted, outcome.answers, trial.tokenizer.decode, kl)
+
+
+def _as_scored(case: Case, scores: divergence.Scores) -> Scored:
+    theirs = scores.get("reference_loss")
+    return Scored(
+        ids=case.sample,
+        logprobs=(-scores["loss"]).tolist(),
+        reference_logprobs=None if theirs is None else (-theirs).tolist(),
+        top=scores["top"].long().tolist(),
+        confidence=scores["confidence"].tolist(),
     )
-    tokens = [tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])]
-    return {token for token in tokens if isinstance(token, int)}

@@ -1,11 +1,11 @@
-"""Judges a comparison: is the checkpoint broken, and if not, how much does it lose?"""
+"""Judges the predictions as a whole: have they collapsed, and if not, how much do they lose?"""
 
 import math
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from qconvert.checks.blame import StageError
 from qconvert.checks.contents import Contents
+from qconvert.checks.damage import AGAIN, block_of
 from qconvert.checks.replies import Skill
 from qconvert.findings import QUANTIZE_AGAIN, Finding
 from qconvert.layout.model import HEAD
@@ -13,19 +13,14 @@ from qconvert.layout.names import tower_root
 from qconvert.runtime.weights import Serving
 
 # docs/verify.md gives the measurements behind these limits.
-_DAMAGE_RATIO = 2.0  # times the yardstick's error
-_DAMAGE_GAIN = 0.08
-_BLOCK_NOISE = 2.0**-8  # one step of bf16
-_END_NOISE = 2.0**-6  # the embeddings and the head, which have no yardstick
-_QUANTIZED_HEAD_NOISE = 0.25
-_OTHER_BASIS = 0.5  # embeddings this far off belong to a rotated model, or to a wrecked one
 _COLLAPSE_KL = 2.0
 _COLLAPSE_AGREEMENT = 0.5
-_ENOUGH_CONFIDENT_TOKENS = 20
+_ENOUGH_TOKENS = 20
+_FLIPPED_SHARE = 0.05
 _LARGE_KL = 0.15
 _OVERCONFIDENCE = 10.0
-
-_AGAIN = f"{QUANTIZE_AGAIN}, or check that --reference is the model that it was made from"
+_MOST_BLOCKS = 0.75
+_AS_GOOD = 1.5  # a perplexity ratio
 
 
 def non_finite(stage: str, dtype: str) -> Finding:
@@ -41,62 +36,25 @@ def non_finite(stage: str, dtype: str) -> Finding:
 
 
 def has_collapsed(metrics: Mapping[str, float]) -> bool:
-    enough = metrics["confident_tokens"] >= _ENOUGH_CONFIDENT_TOKENS
+    enough = metrics["confident_tokens"] >= _ENOUGH_TOKENS
     flips = enough and metrics["confident_agreement"] < _COLLAPSE_AGREEMENT
     return flips or metrics["kl_mean"] > _COLLAPSE_KL
 
 
-def is_rotated(stages: Sequence[StageError], metrics: Mapping[str, float]) -> bool:
-    """Good predictions from a wholly different residual stream: blocks cannot be compared."""
-    differs = all(
-        stage.error > _OTHER_BASIS for stage in stages if stage.kind in ("embeddings", "head")
+def is_another_model(
+    stages: Sequence[StageError], damaged: Sequence[StageError], metrics: Mapping[str, float]
+) -> bool:
+    """It predicts as well as the reference, from other embeddings, blocks and head.
+
+    No converter's fault does that; a fine-tune or a sibling of the same size does.
+    """
+    decoder = {block_of(x.name) for x in stages if x.kind == "block" and not tower_root(x.name)}
+    differing = decoder & {block_of(stage.name) for stage in damaged}
+    return (
+        {"embeddings", "head"} <= {stage.kind for stage in damaged}
+        and len(differing) >= _MOST_BLOCKS * len(decoder)
+        and metrics["perplexity_ratio"] < _AS_GOOD
     )
-    predicts = metrics["confident_tokens"] >= _ENOUGH_CONFIDENT_TOKENS and not has_collapsed(
-        metrics
-    )
-    return differs and predicts
-
-
-def _damage(stage: StageError, noise: float) -> str | None:
-    if stage.error > _DAMAGE_RATIO * stage.yardstick + noise:
-        return (
-            f"is {100 * stage.error:.3g}% off, where nearest rounding is "
-            f"{100 * stage.yardstick:.3g}% off"
-        )
-    if abs(stage.gain) > _DAMAGE_GAIN and stage.error > stage.yardstick + noise:
-        size = f"{abs(stage.gain):.0%} too {'strong' if stage.gain > 0 else 'weak'}"
-        return f"gives an output that is {size}, as a wrong scale would make it"
-    return None
-
-
-def check_stages(stages: Sequence[StageError], contents: Contents) -> Iterator[Finding]:
-    """A damaged expert is named in place of its block."""
-    head_noise = _QUANTIZED_HEAD_NOISE if contents.layout.head in contents.schemes else _END_NOISE
-    noises = {"embeddings": _END_NOISE, "head": head_noise, "expert": _END_NOISE}
-    faults = {x: fault for x in stages if (fault := _damage(x, noises.get(x.kind, _BLOCK_NOISE)))}
-    experts = Counter(_block_of(stage) for stage in faults if stage.kind == "expert")
-    # Where most experts of a block are off, the fault lies before them.
-    few = {block for block, count in experts.items() if 2 * count <= contents.layout.experts}
-    blocks = {stage.name for stage in faults if stage.kind == "block"}
-    for stage, fault in faults.items():
-        if stage.name in few or (stage.kind == "expert" and _block_of(stage) in blocks - few):
-            continue
-        part = f"{stage.name} with the final norm" if stage.kind == "head" else stage.name
-        message = f"given the reference's input, {part} {fault}"
-        yield Finding("layer-damaged", "error", stage.name, message, _AGAIN)
-
-
-def _block_of(expert: StageError) -> str:
-    return expert.name.rsplit(".", 3)[0]
-
-
-def worth_listing(stages: Sequence[StageError]) -> list[StageError]:
-    """Of each block's experts, only the one that is furthest beyond the yardstick."""
-    worst: dict[str, StageError] = {}
-    for stage in sorted(stages, key=lambda stage: stage.error - stage.yardstick):
-        if stage.kind == "expert":
-            worst[_block_of(stage)] = stage
-    return [x for x in stages if x.kind != "expert" or worst[_block_of(x)] is x]
 
 
 def _seen(metrics: Mapping[str, float]) -> str:
@@ -113,7 +71,7 @@ def check_collapse(
             else "no layer is worse than nearest rounding, so the scheme is too coarse for it"
         )
         lost = f"{when}the checkpoint no longer predicts as the reference does"
-        message, fix = f"{lost}: {_seen(metrics)}; {cause}", _AGAIN if first_damaged else fix
+        message, fix = f"{lost}: {_seen(metrics)}; {cause}", AGAIN if first_damaged else fix
         yield Finding("output-collapse", "error", first_damaged or HEAD, message, fix)
 
 
@@ -121,23 +79,56 @@ def check_loss(
     metrics: Mapping[str, float], first_damaged: str | None, fix: str
 ) -> Iterator[Finding]:
     yield from check_collapse(metrics, first_damaged, fix)
-    if metrics["kl_mean"] > _LARGE_KL and not (first_damaged or has_collapsed(metrics)):
+    if first_damaged or has_collapsed(metrics):
+        return
+    if metrics["kl_mean"] > _LARGE_KL:
         message = f"the checkpoint is not broken, but loses much: {_seen(metrics)}"
         yield Finding("loss-large", "warning", "kl_mean", message, fix)
+    flipped, sure = metrics["flipped_tokens"], metrics["sure_tokens"]
+    if sure >= _ENOUGH_TOKENS and flipped > _FLIPPED_SHARE * sure:
+        message = f"of {sure} tokens that the reference is sure of, the checkpoint drops {flipped}"
+        yield Finding("answer-flipped", "warning", "flipped_tokens", message, fix)
 
 
-def remedy(contents: Contents, serving: Serving) -> str:
-    """For a loss that no damaged layer explains."""
+def remedy(
+    contents: Contents,
+    serving: Serving,
+    causes: Mapping[str, float],
+    stages: Sequence[StageError],
+) -> str:
+    """For a loss that no damaged layer explains: the option that goes to its largest cause."""
+    cause = max(causes, key=causes.__getitem__, default="weights")
+    if cause == "kv_cache" or (serving.cache and not contents.schemes):
+        return _cache_remedy(contents)
+    blocks = [x for x in stages if x.kind == "block" and x.yardstick and not tower_root(x.name)]
+    worst = sorted(blocks, key=lambda stage: -stage.error)[:2]
+    ignore = " ".join(f"--ignore {stage.name}" for stage in worst)
+    ignore = f", or keep the worst blocks in 16 bits with {ignore}" if worst else ""
+    schemes = {scheme.name for scheme in contents.schemes.values()}
+    if "nvfp4" in schemes and cause == "activations":
+        return f"most is due to the 4-bit inputs: use --scheme nvfp4a16 or fp8-dynamic{ignore}"
+    if "int8" in schemes and cause == "activations":
+        return f"most is due to the int8 inputs: use --scheme fp8-dynamic{ignore}"
+    if schemes <= {"int8", "fp8-dynamic", "fp8-block"}:
+        return f"try the other 8-bit --scheme{ignore}"
+    return f"use --scheme fp8-dynamic or int8{ignore}"
+
+
+def image_remedy(contents: Contents, serving: Serving, for_text: str) -> str:
     if serving.cache and not contents.kv_strategy:
-        return (
-            "serve with --kv-cache-dtype auto; for an fp8 cache, add calibrated e4m3 scales with "
-            "`qconvert quantize` or `qconvert repair`"
-        )
+        return _cache_remedy(contents)
     if any(tower_root(module) for module in contents.schemes):
         return "leave the tower in 16 bits: drop --quantize-vision, or repair with --restore-vision"
-    if any(scheme.storage == "nvfp4" for scheme in contents.schemes.values()):
-        return "use an 8-bit --scheme, or --ignore the layers that lose most"
-    return "use --kv-cache none or another --scheme, or --ignore the layers that lose most"
+    return for_text
+
+
+def _cache_remedy(contents: Contents) -> str:
+    if contents.kv_strategy:
+        return "most is due to the fp8 cache: quantize or repair with --kv-cache none"
+    return (
+        "serve with --kv-cache-dtype auto; for an fp8 cache, add calibrated e4m3 scales with "
+        "`qconvert quantize` or `qconvert repair`"
+    )
 
 
 def skill(metrics: Mapping[str, float], vocabulary: int) -> Skill:

@@ -10,12 +10,15 @@ from torch.utils._pytree import tree_map_only
 
 from qconvert.layout.names import tower_root
 from qconvert.runtime.experts import Experts
-from qconvert.runtime.linear import unload_linears
+from qconvert.runtime.linear import StreamedLinear, unload_linears
 from qconvert.runtime.walk import Call, walk
 
 
 class Block:
-    """`name` is the one on disk. `read_state` gives its small tensors; its linears load alone."""
+    """`name` is the one on disk. `read_state` gives its small tensors; its linears load alone.
+
+    `parts` are its attention and its MLP, by their names on disk.
+    """
 
     def __init__(
         self,
@@ -31,6 +34,12 @@ class Block:
         self.module = module
         self.in_tower = tower_root(name) is not None
         self.experts = [x for x in module.modules() if isinstance(x, Experts)]
+        self.parts = {
+            f"{name}.{inner[0].name.removeprefix(f'{name}.').partition('.')[0]}": child
+            for child in module.children()
+            if (inner := [x for x in child.modules() if isinstance(x, StreamedLinear)])
+            and child is not inner[0]
+        }
         self._forward = module.forward
         self._read_state = read_state
         self._is_loaded = False

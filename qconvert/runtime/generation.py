@@ -82,6 +82,12 @@ def _until_stop(tokens: list[int], stop: Collection[int]) -> list[int]:
     return tokens[: next((at for at, token in enumerate(tokens) if token in stop), len(tokens))]
 
 
+def is_resident(model: Model) -> bool:
+    """Whether all the decoder's blocks stay loaded while it generates."""
+    decoder = [block for block in model.blocks if not block.in_tower]
+    return len(_blocks_that_fit(decoder)) == len(decoder)
+
+
 def _blocks_that_fit(blocks: Sequence[Block]) -> set[Block]:
     """These stay loaded from token to token. The others are read again for each."""
     room = {device: _room(device) for device in {block.device for block in blocks}}

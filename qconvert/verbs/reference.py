@@ -71,3 +71,10 @@ def check_same_model(reference: Checkpoint, original: Layout, layout: Layout) ->
                 f"and {ours[what]} in the checkpoint)",
                 "pass the model that the checkpoint was made from as --reference",
             )
+
+
+def another_model(reference_name: str, why: str) -> QconvertError:
+    return QconvertError(
+        f"the reference {reference_name} is another model ({why})",
+        "pass the model that the checkpoint was made from as --reference",
+    )

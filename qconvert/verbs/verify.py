@@ -2,10 +2,11 @@
 
 from pathlib import Path
 
-from qconvert.calibration.sources import evaluation_rows
+from qconvert.calibration.sources import default_evaluation_rows, evaluation_rows
 from qconvert.checkpoint.read import Checkpoint, open_checkpoint
 from qconvert.checkpoint.record import read_record
 from qconvert.checks.contents import Contents
+from qconvert.checks.expectation import Expectation
 from qconvert.checks.static import check_static
 from qconvert.checks.weights import check_weights
 from qconvert.findings import Finding, has_error
@@ -42,6 +43,7 @@ def verify(
     seq_len: int | None = None,
     kv_cache_dtype: str = "auto",
     dtype: str = "auto",
+    endpoint: str | None = None,
     max_kl: float | None = None,
     strict: bool = False,
     require_native: bool = False,
@@ -62,12 +64,19 @@ def verify(
     record = read_record(opened.location)
     target = target or (record.options.target if record else None)
     gpu = options.resolve_target(target, device) if target else None
+    samples = samples or DEFAULT_SAMPLES
+    probing = None
+    if endpoint is not None:  # first, so that a wrong address does not cost a forward pass
+        from qconvert.verbs.endpoint import prepare
+
+        probing = prepare(endpoint, opened, data, samples, seq_len, trust_remote_code)
+        server = server or probing.release
     server = server or (record.options.server if record else None)
     version = parse_server(server) if server else installed_server() or NEWEST
     if not static:
         gpu = options.check_machine(device, gpu, require_native)
-    samples = samples or DEFAULT_SAMPLES
-    rows = [] if static else evaluation_rows(data, samples)
+    is_default = data is None and samples is None and seq_len is None
+    rows = default_evaluation_rows() if is_default else evaluation_rows(data, samples)
     original, no_comparison = None, "--no-reference"
     if not static and not no_reference:
         try:
@@ -82,19 +91,28 @@ def verify(
         checkpoint=opened.name,
         sizes={"checkpoint": opened.nbytes},
     )
+
+    def finish(complete: bool, expectation: Expectation | None = None) -> Report:
+        conclude(report, complete, strict)
+        if probing:
+            from qconvert.verbs.endpoint import add_endpoint
+
+            add_endpoint(report, probing, expectation, strict)
+        return report
+
     contents = _check_files(report, opened, gpu, version, dtype, kv_cache_dtype)
     if not static and not has_error(report.findings):
         report.findings += check_weights(opened)
     if contents is None:
         report.skipped.append("all but the scan of stored values: the checkpoint is not understood")
-        return conclude(report, complete=False, strict=strict)
+        return finish(complete=False)
     report.serve_command = _serve_command(
         report, contents, gpu, version, (dtype, kv_cache_dtype), trust_remote_code
     )
     if static or has_error(report.findings):
         why = "as asked" if static else "the errors above come first"
         report.skipped.append(f"the forward pass: {why}")
-        return conclude(report, complete=True, strict=strict)
+        return finish(complete=True)
 
     from qconvert.verbs.trial import Request, run_trial  # torch and transformers load slowly
 
@@ -106,9 +124,9 @@ def verify(
         report.skipped.append(f"the comparison with a reference: {no_comparison}")
     length = seq_len or options.DEFAULT_SEQ_LEN
     request = Request(gpu, rows, samples, length, device, require_native, trust_remote_code)
-    complete = run_trial(report, contents, original, request)
+    complete, expectation = run_trial(report, contents, original, request)
     report.findings += _check_kl_limit(report, max_kl)
-    return conclude(report, complete and (no_reference or original is not None), strict)
+    return finish(complete and (no_reference or original is not None), expectation)
 
 
 def _check_files(

@@ -1,0 +1,50 @@
+"""What a comparison runs: the evaluation samples, and probes judged at their last token."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Literal
+
+from qconvert.calibration.image_probes import image_probes, probe_sample
+from qconvert.calibration.processing import Processor
+from qconvert.calibration.sample import ImageSample, Sample
+from qconvert.calibration.sources import finished_exchanges
+from qconvert.calibration.tokens import Tokenizer, finished_reply_tokens
+from qconvert.checkpoint.read import Checkpoint
+
+_BLAME_TOKENS = 512  # the first samples, up to this many tokens, also measure each block alone
+
+Use = Literal["evaluation", "image probe", "ending"]
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    sample: Sample
+    use: Use
+    kind: str = ""
+    is_blamed: bool = False
+
+    @property
+    def has_images(self) -> bool:
+        return isinstance(self.sample, ImageSample)
+
+
+def make_cases(
+    samples: Sequence[Sample],
+    kinds: Sequence[str],
+    tokenizer: Tokenizer,
+    processor: Processor | None,
+    checkpoint: Checkpoint,
+) -> list[Case]:
+    starts = accumulate(map(len, samples[:-1]), initial=0)
+    cases = [
+        Case(sample, "evaluation", kind, start < _BLAME_TOKENS)
+        for sample, kind, start in zip(samples, kinds, starts, strict=True)
+    ]
+    cases += [Case(finished_reply_tokens(row, tokenizer), "ending") for row in finished_exchanges()]
+    probes = image_probes() if processor else []
+    # The last probe is not flat, so its patches differ from each other.
+    return cases + [
+        Case(probe_sample(probe, processor, checkpoint), "image probe", "", probe is probes[-1])
+        for probe in probes
+    ]

@@ -1,0 +1,78 @@
+"""Where the loss comes from, on the first samples: rounding alone, weights, inputs or the cache."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from qconvert.checks.cases import Case
+from qconvert.checks.comparison import Comparison, scored_positions
+from qconvert.checks.contents import Contents
+from qconvert.checks.divergence import score
+from qconvert.runtime.model import Machine, Model
+from qconvert.runtime.passes import final_states
+from qconvert.runtime.weights import Serving, Weights, stored_weights
+from qconvert.targets.serving import served_gemm
+
+_TOKENS = 384
+
+
+def find_causes(
+    comparison: Comparison,
+    contents: Contents,
+    serving: Serving,
+    models: tuple[Model, Model],
+    machine: Machine,
+) -> tuple[dict[str, float], float | None]:
+    """The KL that each cause adds to those before it, and the noise floor. Empty without text.
+
+    The floor is the reference's KL from itself, between 16-bit and 32-bit arithmetic.
+    """
+    subject, reference = models
+    texts = [case for case in comparison.reference_states if not case.has_images]
+    if not texts:
+        return {}, None
+    length = _TOKENS // len(texts) + 1
+    states = {case: comparison.reference_states[case][:length] for case in texts}
+
+    def served_as(changed: Serving) -> tuple[Model, Model]:
+        weights = stored_weights(contents.checkpoint, contents.layout, contents.schemes, changed)
+        return Model(weights, subject.dtype, machine), subject
+
+    other_type = torch.bfloat16 if reference.dtype == torch.float32 else torch.float32
+    runs = {"floor": (Model(Weights(reference.checkpoint), other_type, machine), reference)}
+    gemms = {served_gemm(scheme, serving.target) for scheme in set(contents.schemes.values())}
+    if serving.cache and contents.schemes:
+        runs["no cache"] = served_as(replace(serving, cache=None))
+    if not all(str(gemm).endswith("weight-only") for gemm in gemms):
+        runs["weights"] = served_as(replace(serving, cache=None, round_inputs=False))
+    kl = _mean_kls(runs, reference, states)
+
+    whole = torch.cat([comparison.scores[case]["kl"][:length] for case in texts]).mean().item()
+    no_cache = kl.get("no cache", whole if contents.schemes or not serving.cache else 0.0)
+    weights = kl.get("weights", no_cache)
+    causes = {"weights": weights, "activations": no_cache - weights, "kv_cache": whole - no_cache}
+    if not all(map(math.isfinite, (*causes.values(), kl["floor"]))):
+        return {}, None
+    return {cause: max(0.0, value) for cause, value in causes.items()}, kl["floor"]
+
+
+def _mean_kls(
+    runs: Mapping[str, tuple[Model, Model]], reference: Model, states: Mapping[Case, Tensor]
+) -> dict[str, float]:
+    """Each run is a model, and one with the same head that is loaded already."""
+    samples = [case.sample[: len(state)] for case, state in states.items()]
+    finals = {
+        name: list(final_states(model, samples, f"Tracing the loss ({name})"))
+        for name, (model, _) in runs.items()
+    }
+    totals = dict.fromkeys(runs, 0.0)
+    for number, (sample, state) in enumerate(zip(samples, states.values(), strict=True)):
+        for positions, next_tokens in scored_positions(sample):
+            expected = reference.logits(state[positions])
+            for name, (_, head) in runs.items():
+                logits = head.logits(finals[name][number][positions])
+                totals[name] += score(logits, expected, next_tokens)["kl"].sum().item()
+    return {name: total / sum(map(len, samples)) for name, total in totals.items()}

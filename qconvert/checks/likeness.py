@@ -1,0 +1,150 @@
+"""Each weight against the reference's, where that means something: it finds a few wrong rows,
+whose effect is lost in the noise of rounding, and points to the tensor in a damaged block.
+
+Smoothing scales rows and columns, so only directions are compared. A permuted or rotated weight
+is unlike the reference's throughout, and then nothing is said about it.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from qconvert.checkpoint.read import Checkpoint
+from qconvert.checkpoint.tensors import read_rows
+from qconvert.checks.contents import Contents
+from qconvert.findings import QUANTIZE_AGAIN, Finding
+from qconvert.formats.schemes import FP8_BLOCK
+from qconvert.formats.weight import decode
+from qconvert.layout.names import neutral_name
+from qconvert.progress import progress
+from qconvert.runtime.weights import Weights
+
+_PIECE_ELEMENTS = 1 << 19
+_ALIKE = 0.9  # the cosine of most rows; 4-bit rounding leaves about 0.99
+_UNLIKE = 0.5
+_SMALL_ROW = 0.3  # of the median row's length: a shorter one may well round to nothing
+_ROW_SCALE = 1.3
+_MOST = 0.75
+_FAR = 0.25  # a relative error beyond any rounding's
+_WHOLE_SCALE = 0.08
+
+Rows = Callable[[int, int], Tensor]
+
+
+@dataclass(frozen=True)
+class Likeness:
+    """`cosine` and `scale` are the median row's. `wrong_rows` differ though most do not."""
+
+    error: float
+    cosine: float
+    scale: float
+    wrong_rows: list[int]
+
+    @property
+    def is_far(self) -> bool:
+        return self.error > _FAR or abs(self.scale - 1) > _WHOLE_SCALE
+
+
+def measure(contents: Contents, weights: Weights, reference: Checkpoint) -> dict[str, Likeness]:
+    layout, found = contents.layout, {}
+    originals = {neutral_name(name): name for name in reference.specs}
+    modules = [*layout.linears, *([layout.head] * (layout.head in layout.other_matrices))]
+    with progress("Comparing weights", len(modules)) as advance:
+        for module in modules:
+            linear, original = (
+                layout.linears.get(module),
+                originals.get(neutral_name(f"{module}.weight")),
+            )
+            shape = reference.specs[original].shape if original else ()
+            # The second half of a padded, stacked matrix starts elsewhere.
+            is_shifted = linear and linear.role.parts > 1 and shape[:1] != (linear.rows,)
+            fits = all(
+                theirs <= ours for theirs, ours in zip(shape, layout.shape_of(module), strict=False)
+            )
+            if original and fits and not is_shifted:
+                # No method scales what is added to the residual stream, nor the logits.
+                has_fixed_rows = linear is None or linear.role.split == "columns"
+                sides = _our_rows(weights, module), _plain_rows(reference, original)
+                found[module] = _compare(*sides, (shape[0], shape[1]), has_fixed_rows)
+            advance(1)
+    return found
+
+
+def _plain_rows(checkpoint: Checkpoint, name: str) -> Rows:
+    if name in checkpoint.derived:  # it is worked out whole at each reading
+        whole = read_rows(checkpoint, name, torch.arange(checkpoint.specs[name].shape[0]))
+        return lambda start, stop: whole[start:stop].float()
+    return lambda start, stop: read_rows(checkpoint, name, torch.arange(start, stop)).float()
+
+
+def _our_rows(weights: Weights, module: str) -> Rows:
+    served = weights.linear(module)
+    if served is None:
+        return _plain_rows(weights.checkpoint, f"{module}.weight")
+    return lambda start, stop: torch.cat([decode(x.rows(start, stop)) for x in served.shares], 1)
+
+
+def _compare(ours: Rows, theirs: Rows, shape: tuple[int, int], has_fixed_rows: bool) -> Likeness:
+    rows, columns = shape
+    step = FP8_BLOCK * max(2, _PIECE_ELEMENTS // columns // FP8_BLOCK)
+    sums, smoothing = [], None
+    for start in range(0, rows, step):
+        stop = min(start + step, rows)
+        found, expected = ours(start, stop)[:, :columns], theirs(start, stop)
+        product, squares = found * expected, expected.square()
+        if smoothing is None:  # each column's factor, from the first rows
+            smoothing = (product.sum(0) / squares.sum(0)).nan_to_num(0, 0, 0).abs()
+        own = torch.linalg.vector_norm(found, dim=1).square()
+        parts = (
+            product @ smoothing,
+            squares @ smoothing.square(),
+            own,
+            product.sum(1),
+            squares.sum(1),
+        )
+        sums.append(torch.stack(parts).double())
+    along, fitted, own, plain_along, original = torch.cat(sums, dim=1)
+    cosine = (along / (own * fitted).sqrt()).nan_to_num(0, 0, 0)
+    counts = original > _SMALL_ROW**2 * original.median()
+    if not counts.any():
+        return Likeness(0.0, 1.0, 1.0, [])
+    wrong = cosine < _UNLIKE
+    if has_fixed_rows:
+        factor = along / fitted / (along / fitted)[counts].median()
+        wrong |= (factor > _ROW_SCALE) | (factor < 1 / _ROW_SCALE)
+    is_alike = (cosine[counts] > _ALIKE).double().mean() > _MOST
+    return Likeness(
+        error=((own - 2 * plain_along + original).sum().clamp(min=0) / original.sum())
+        .sqrt()
+        .item(),
+        cosine=cosine[counts].median().item(),
+        scale=(plain_along / original)[counts].median().item(),
+        wrong_rows=(wrong & counts).nonzero().flatten().tolist() if is_alike else [],
+    )
+
+
+def check_rows(likenesses: Mapping[str, Likeness]) -> Iterator[Finding]:
+    for module, likeness in likenesses.items():
+        if rows := likeness.wrong_rows:
+            message = (
+                f"{len(rows)} rows of {module} are not the reference's, though the others are; "
+                f"the first is row {rows[0]}"
+            )
+            yield Finding("weight-damaged", "error", module, message, QUANTIZE_AGAIN)
+
+
+def suspect_in(likenesses: Mapping[str, Likeness], stage: str) -> str | None:
+    """The one weight of a damaged stage that stands out from the others, if one does."""
+    inside = {name: x for name, x in likenesses.items() if name.startswith(f"{stage}.")}
+    far = [name for name, x in inside.items() if x.is_far]
+    unlike = [name for name, x in inside.items() if x.cosine < _UNLIKE]
+    if len(unlike) == 1 and len(inside) > 1:
+        return f"{unlike[0]} is nothing like the reference's"
+    if len(far) != 1 or len(inside) == 1:
+        return None
+    x = inside[far[0]]
+    is_scaled = x.cosine > _ALIKE and abs(x.scale - 1) > _WHOLE_SCALE
+    how = f"{x.scale:.3g} times" if is_scaled else f"{x.error:.0%} off"
+    return f"{far[0]} is {how} the reference's"
