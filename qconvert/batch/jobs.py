@@ -10,6 +10,7 @@ from typing import Any
 from qconvert.batch.recipe import Recipe, find_recipes, read_recipe
 from qconvert.calibration.sources import read_rows
 from qconvert.checkpoint.location import is_hub_id
+from qconvert.checks.endpoint.address import parse_address
 from qconvert.errors import QconvertError
 from qconvert.formats.schemes import parse_scheme
 from qconvert.targets.gpus import parse_memory, parse_target
@@ -82,6 +83,8 @@ def _expand(recipe: Recipe, folder: Path) -> Iterator[Job]:
     quantize = _pick(given, (*_QUANTIZE_KEYS, *_MACHINE_KEYS), folder)
     options.check_choices(quantize | verify)
     parse_server(recipe.server)
+    if "endpoint" in verify:
+        parse_address(verify["endpoint"])
     if recipe.gpu_memory:
         parse_memory(recipe.gpu_memory)
 

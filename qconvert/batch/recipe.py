@@ -44,6 +44,7 @@ class Verification(_Gates):
     seq_len: _Length | None = None
     kv_cache_dtype: str | None = None
     dtype: str | None = None
+    endpoint: str | None = None
 
 
 class Recipe(_Gates):

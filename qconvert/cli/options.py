@@ -54,6 +54,10 @@ NoVerify = Annotated[
 NoReference = Annotated[
     bool, Option("--no-reference", help="Run the checkpoint alone, with no comparison.")
 ]
+Endpoint = Annotated[
+    str | None,
+    Option(metavar="URL", help="Also judge this running server. Its key goes in QCONVERT_API_KEY."),
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON document on stdout.")]
 Junit = Annotated[
     Path | None,

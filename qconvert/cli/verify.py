@@ -28,6 +28,7 @@ def verify(
         str, Option(help="As for vLLM: auto, fp8, fp8_e4m3, fp8_e5m2, bfloat16 or float16.")
     ] = "auto",
     dtype: Annotated[str, Option(help="As for vLLM: auto, bfloat16, float16 or float32.")] = "auto",
+    endpoint: options.Endpoint = None,
     max_kl: options.MaxKl = None,
     strict: options.Strict = False,
     require_native: options.RequireNative = False,
@@ -50,6 +51,7 @@ def verify(
         seq_len=seq_len,
         kv_cache_dtype=kv_cache_dtype,
         dtype=dtype,
+        endpoint=endpoint,
         max_kl=max_kl,
         strict=strict,
         require_native=require_native,

@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.text import Text
 
 from qconvert.findings import Finding
+from qconvert.reports.endpoint import endpoint_lines
 from qconvert.reports.report import Report
 from qconvert.reports.text import finding_lines, printable, size, table_lines
 from qconvert.targets.servers import NEWEST
@@ -73,6 +74,8 @@ def _facts(report: Report) -> Iterator[tuple[str, str]]:
         by_support[support].append(target)
     for support, targets in by_support.items():
         yield "targets", f"{support}: {' '.join(targets)}"
+    if report.endpoint:
+        yield from endpoint_lines(report.endpoint)
     if report.repair:
         yield from (("changed", change) for change in report.repair["changed"] or ["nothing"])
         yield from (("not mended", fault) for fault in report.repair["not_mended"])

@@ -1,0 +1,1 @@
+"""Judges a running server: address → client → api → probes → judge. None of it imports torch."""

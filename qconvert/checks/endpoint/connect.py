@@ -1,0 +1,128 @@
+"""The first contact, made before the forward pass so that a wrong address costs seconds."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import PurePosixPath
+from typing import Any
+
+from qconvert.checks.endpoint import api
+from qconvert.checks.endpoint.address import KEY_VARIABLES, Address, parse_address
+from qconvert.checks.endpoint.api import DIALECTS, Endpoint
+from qconvert.checks.endpoint.client import TIMEOUT_VARIABLE, RequestError, request
+from qconvert.errors import QconvertError
+from qconvert.targets.servers import Server, parse_server
+
+_ANY_TOKENS = [11, 12, 13, 14]
+_NAMES_SHOWN = 5
+_LONGEST_NAME = 300
+_SHORTEST_CONTEXT = 8
+
+
+def connect(url: str, checkpoint: str) -> Endpoint:
+    """Raises QconvertError unless an OpenAI-compatible server there lets us in."""
+    address = parse_address(url)
+    try:
+        card = _choose(address, request(address, "/v1/models").get("data"), checkpoint)
+        length = card.get("max_model_len")
+        endpoint = Endpoint(
+            address,
+            card["id"],
+            _version(address),
+            _name(address, card.get("owned_by")),
+            _name(address, card.get("root")),
+            length if isinstance(length, int) and length >= _SHORTEST_CONTEXT else None,
+        )
+        _greet(endpoint)
+    except RequestError as error:
+        message = f"cannot use the endpoint {address.root}: {error}"
+        raise QconvertError(message, _hint(address, error)) from None
+    return replace(endpoint, dialect=_dialect(endpoint))
+
+
+def release(endpoint: Endpoint) -> str | None:
+    """As for --server, if the server names a release of vLLM."""
+    if not endpoint.version or not endpoint.version[0].isdigit() or endpoint.engine == "sglang":
+        return None
+    try:
+        server = parse_server(endpoint.version)
+    except QconvertError:
+        return None
+    # A build from a clone without tags calls itself 0.1.dev, whatever its age.
+    return endpoint.version if server >= Server(0, 2) else None
+
+
+def _name(address: Address, value: Any) -> str | None:
+    return address.hide(value)[:_LONGEST_NAME] if isinstance(value, str) else None
+
+
+def _version(address: Address) -> str | None:
+    try:
+        return _name(address, request(address, "/version").get("version"))
+    except RequestError:
+        return None
+
+
+def _choose(address: Address, listed: Any, checkpoint: str) -> dict[str, Any]:
+    cards = [
+        card
+        for card in (listed if isinstance(listed, list) else [])
+        if isinstance(card, dict) and isinstance(card.get("id"), str) and card["id"].isprintable()
+    ]
+    if not cards:
+        raise RequestError("refused", "/v1/models lists no model")
+    if address.model:
+        fitting = [card for card in cards if card["id"] == address.model]
+    else:
+        bases = [card for card in cards if not card.get("parent")] or cards  # not LoRA adapters
+        fitting = [card for card in bases if _is_named(card, checkpoint)]
+        if not fitting and len({str(card.get("root") or card["id"]) for card in bases}) == 1:
+            fitting = bases
+    if fitting:
+        return fitting[0]
+    raise QconvertError(
+        f"the endpoint {address.root} serves {_listing(address, cards)}",
+        "name the one to test after a #, as in --endpoint http://localhost:8000#NAME",
+    )
+
+
+def _is_named(card: dict[str, Any], checkpoint: str) -> bool:
+    names = (PurePosixPath(str(card.get(key))).name for key in ("id", "root"))
+    return PurePosixPath(checkpoint.partition("@")[0]).name in names
+
+
+def _listing(address: Address, cards: Sequence[dict[str, Any]]) -> str:
+    names = ", ".join(repr(_name(address, card["id"])) for card in cards[:_NAMES_SHOWN])
+    return names + ", ..." * (len(cards) > _NAMES_SHOWN)
+
+
+def _greet(endpoint: Endpoint) -> None:
+    """A server that fails at its work is for the probes to report, not a reason to stop."""
+    try:
+        api.generate(endpoint, [_ANY_TOKENS], 1, logprobs=False)
+    except RequestError as error:
+        if error.kind not in ("not-finite", "broken"):
+            raise
+
+
+def _dialect(endpoint: Endpoint) -> str | None:
+    for dialect in DIALECTS:
+        try:
+            api.score(replace(endpoint, dialect=dialect), [_ANY_TOKENS])
+        except RequestError as error:
+            if error.kind == "refused":
+                continue
+        return dialect
+    return None
+
+
+def _hint(address: Address, error: RequestError) -> str:
+    if error.kind == "denied" and "redirects" in str(error):
+        return "give the address that it redirects to"
+    if error.kind == "denied":
+        given = "the credentials were refused: " if address.authorization else ""
+        return f"{given}put the server's API key in {KEY_VARIABLES[0]}"
+    if error.kind in ("slow", "busy"):
+        return f"wait until the server is ready, or raise {TIMEOUT_VARIABLE} (seconds)"
+    if error.kind == "gone":
+        return "check the address, and that the server has finished starting"
+    return "give the address of an OpenAI-compatible server that takes token ids: vLLM or SGLang"

@@ -1,0 +1,146 @@
+"""Puts the probes to a server alone, in a batch and concurrently, and keeps what came back."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TypeVar
+
+from qconvert.checks.endpoint import api
+from qconvert.checks.endpoint.api import Endpoint, Reply, Scores
+from qconvert.checks.endpoint.client import RequestError
+from qconvert.checks.expectation import Expectation, Prompted, Scored
+from qconvert.checks.replies import REPLY_TOKENS
+from qconvert.progress import progress
+
+ALONE, BATCH, CONCURRENT = MODES = ("alone", "in a batch", "concurrently")
+LONG_PROMPT = "(the longest evaluation text)"
+
+# The logits of a whole prompt take much of a server's memory.
+_MOST_TEXTS = 9
+_MOST_TOKENS = 4096
+_THREADS = 8
+_SPARE = 2  # SGLang wants the prompt and reply strictly shorter than its context
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Failure:
+    mode: str
+    tokens: int  # of the longest prompt
+    error: RequestError
+
+
+@dataclass
+class Observed:
+    """By mode, then by the number of the text or prompt. What failed is absent."""
+
+    texts: list[Scored]
+    prompts: list[Prompted]
+    scores: dict[str, dict[int, Scores]] = field(default_factory=dict)
+    replies: dict[str, dict[int, Reply]] = field(default_factory=dict)
+    rescored: dict[str, dict[int, list[float]]] = field(default_factory=dict)
+    failures: list[Failure] = field(default_factory=list)
+
+    @property
+    def has_given_up(self) -> bool:
+        """After these, every further request would cost a time-out or tell nothing."""
+        return any(x.error.kind in ("slow", "gone", "denied") for x in self.failures)
+
+    def attempt(self, mode: str, tokens: int, ask: Callable[[], T]) -> T | None:
+        if self.has_given_up:
+            return None
+        try:
+            return ask()
+        except RequestError as error:
+            self.failures.append(Failure(mode, tokens, error))
+            return None
+
+
+def observe(endpoint: Endpoint, expectation: Expectation) -> Observed:
+    room = min(endpoint.max_length or _MOST_TOKENS, _MOST_TOKENS) - _SPARE
+    texts = [_cut(text, room - 1) for text in _chosen(expectation.scored)]
+    prompts = [x for x in expectation.prompts if len(x.ids) + REPLY_TOKENS < room]
+    if texts and room > 2 * REPLY_TOKENS:
+        longest = max((text.ids for text in texts), key=len)
+        prompts.append(Prompted(LONG_PROMPT, longest[: room - REPLY_TOKENS - 1]))
+    seen = Observed(texts, prompts)
+    with progress("Asking the server", 2 * len(MODES)) as advance:
+        for mode in MODES:
+            if endpoint.dialect:
+                ids = [text.ids for text in texts]
+                seen.scores[mode] = _ask(seen, mode, ids, partial(api.score, endpoint))
+            advance(1)
+            seen.replies[mode] = _generate(endpoint, seen, mode)
+            advance(1)
+        if endpoint.dialect:
+            _rescore(endpoint, seen)
+    return seen
+
+
+def _chosen(texts: Sequence[Scored]) -> list[Scored]:
+    usable = [text for text in texts if len(text.ids) > 1]
+    first, rest = usable[: _MOST_TEXTS - 1], usable[_MOST_TEXTS - 1 :]
+    return first + sorted(rest, key=lambda text: len(text.ids))[-1:]
+
+
+def _cut(text: Scored, length: int) -> Scored:
+    ids = list(text.ids[:length])
+
+    def cut(values: list[T] | None) -> list[T] | None:
+        return values[: len(ids) - 1] if values else None
+
+    logprobs = cut(text.logprobs), cut(text.reference_logprobs)
+    return Scored(ids, *logprobs, cut(text.top), cut(text.confidence))
+
+
+def _ask(
+    seen: Observed,
+    mode: str,
+    prompts: Sequence[list[int]],
+    ask: Callable[[Sequence[list[int]]], list[T]],
+) -> dict[int, T]:
+    def send(numbers: Sequence[int]) -> dict[int, T]:
+        group = [prompts[number] for number in numbers]
+        answers = seen.attempt(mode, max(map(len, group)), lambda: ask(group))
+        return dict(zip(numbers, answers, strict=True)) if answers else {}
+
+    numbers = list(range(len(prompts)))
+    groups = [numbers] if mode == BATCH and numbers else [[number] for number in numbers]
+    if mode == CONCURRENT:
+        with ThreadPoolExecutor(_THREADS) as pool:
+            parts = list(pool.map(send, groups))
+    else:
+        parts = [send(group) for group in groups]
+    return {number: answer for part in parts for number, answer in part.items()}
+
+
+def _generate(endpoint: Endpoint, seen: Observed, mode: str) -> dict[int, Reply]:
+    def ask(prompts: Sequence[list[int]]) -> list[Reply]:
+        try:
+            return api.generate(endpoint, prompts, REPLY_TOKENS, logprobs=True)
+        except RequestError as error:
+            if error.kind == "not-finite":
+                seen.failures.append(Failure(mode, max(map(len, prompts)), error))
+            elif error.kind != "refused":
+                raise
+        # Without logprobs, the server gives what its users would see.
+        return api.generate(endpoint, prompts, REPLY_TOKENS, logprobs=False)
+
+    return _ask(seen, mode, [prompt.ids for prompt in seen.prompts], ask)
+
+
+def _rescore(endpoint: Endpoint, seen: Observed) -> None:
+    """Writing a token and reading a prompt take different kernels: one can check the other."""
+    known: dict[tuple[int, ...], list[Scores] | None] = {}
+    for mode, replies in seen.replies.items():
+        for number, reply in replies.items():
+            if not reply.ids or len(reply.ids) != len(reply.logprobs):
+                continue
+            whole = [*seen.prompts[number].ids, *reply.ids]
+            if tuple(whole) not in known:
+                ask = partial(api.score, endpoint, [whole])
+                known[tuple(whole)] = seen.attempt(ALONE, len(whole), ask)
+            if scores := known[tuple(whole)]:
+                seen.rescored.setdefault(mode, {})[number] = scores[0].logprobs[-len(reply.ids) :]
