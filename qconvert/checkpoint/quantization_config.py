@@ -1,15 +1,27 @@
-"""The `quantization_config` of compressed-tensors: written briefly, and read as vLLM reads it."""
+"""A model's `quantization_config`: ours written briefly, and anyone's read as vLLM reads it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-import regex
-
+from qconvert.checkpoint import dialects
+from qconvert.checkpoint.config_groups import ARGUMENT_KEYS, GROUP_KEYS, recognise
+from qconvert.checkpoint.declared import InvalidConfig, Quantization, UnknownFormat, matches
 from qconvert.checkpoint.json_files import Malformed, strings, typed
-from qconvert.formats.schemes import FP8_BLOCK, NVFP4_GROUP, SCHEMES, Scheme
+from qconvert.formats.schemes import FP8_BLOCK, NVFP4_GROUP, Scheme
 
-_PATTERN_SECONDS = 1.0
+__all__ = [
+    "ARGUMENT_KEYS",
+    "GROUP_KEYS",
+    "InvalidConfig",
+    "Quantization",
+    "UnknownFormat",
+    "build",
+    "find",
+    "matches",
+    "parse",
+    "parse_raw",
+    "without",
+]
 
 _FP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": NVFP4_GROUP}
 _INT8 = {"num_bits": 8, "type": "int"}
@@ -29,16 +41,6 @@ _DESCRIPTIONS: dict[str, tuple[str, dict[str, Any], dict[str, Any] | None]] = {
     "nvfp4": ("nvfp4-pack-quantized", _FP4, {**_FP4, "dynamic": "local"}),
     "nvfp4a16": ("nvfp4-pack-quantized", _FP4, None),
 }
-
-# compressed-tensors refuses any other key in a group, or in a group's arguments.
-_SIDES = ("weights", "input_activations", "output_activations")
-GROUP_KEYS = {"targets", "format", *_SIDES}
-ARGUMENT_KEYS = {
-    *("num_bits", "type", "symmetric", "dynamic", "strategy", "group_size", "block_structure"),
-    *("actorder", "scale_dtype", "zp_dtype", "observer", "observer_kwargs"),
-}
-_DEFAULTS = {**_INT8, "strategy": "tensor", "symmetric": True, "dynamic": False}
-
 
 _STATIC = {"symmetric": True, "dynamic": False}
 _CONFIG_KEYS = ("quantization_config", "compression_config")
@@ -81,46 +83,6 @@ def without(config: Mapping[str, Any]) -> dict[str, Any]:
     return kept
 
 
-class InvalidConfig(ValueError):
-    """A server would refuse this config."""
-
-
-class UnknownFormat(ValueError):
-    """The config may be sound, but describes something that qconvert cannot decode."""
-
-
-@dataclass(frozen=True)
-class Quantization:
-    """What a config declares. The default is an unquantized model."""
-
-    targets: tuple[tuple[str, Scheme], ...] = ()
-    ignore: tuple[str, ...] = ()
-    kv_strategy: str | None = None
-
-    def scheme_of(self, name: str, fused_name: str, server_class: str) -> Scheme | None:
-        """The scheme that vLLM builds for a module, which it knows as (part of) `fused_name`."""
-        if any(matches(entry, known) for entry in self.ignore for known in (fused_name, name)):
-            return None
-        for known in (fused_name, name):
-            for target, scheme in self.targets:
-                if matches(target, known):
-                    return scheme
-        by_class = (s for target, s in self.targets if target.lower() in server_class.lower())
-        return next(by_class, None)
-
-
-def matches(entry: str, name: str) -> bool:
-    """A plain entry is a whole name; one that starts with `re:` is anchored at the start only."""
-    if not entry.startswith("re:"):
-        return entry == name
-    try:
-        return regex.match(entry[3:], name, timeout=_PATTERN_SECONDS) is not None
-    except regex.error as error:
-        raise InvalidConfig(f"{entry!r} is not a regular expression: {error}") from error
-    except TimeoutError as error:
-        raise InvalidConfig(f"the pattern {entry!r} never finishes on {name}") from error
-
-
 def find(config: Mapping[str, Any]) -> Any:
     """The raw quantization config of a model's config, or None."""
     text_config = config.get("text_config")
@@ -130,17 +92,26 @@ def find(config: Mapping[str, Any]) -> Any:
 
 def parse(config: Mapping[str, Any]) -> Quantization:
     """Raises InvalidConfig or UnknownFormat."""
-    raw = find(config)
+    return parse_raw(find(config))
+
+
+def parse_raw(raw: object) -> Quantization:
+    """Takes what `find` gives, or the content of ModelOpt's own file."""
     if not raw:
         return Quantization()
     if not isinstance(raw, dict):
         raise InvalidConfig("it is not a JSON object")
-    if raw.get("quant_method") != "compressed-tensors":
-        raise UnknownFormat(f"its quant_method is {raw.get('quant_method')!r}")
+    method = str(raw.get("quant_method")).lower().replace("_", "-")
     try:
-        return _parse(raw)
+        if dialects.is_modelopt(raw):
+            return dialects.parse_modelopt(raw)
+        if method == "fp8":
+            return dialects.parse_fp8(raw)
+        if method == "compressed-tensors":
+            return _parse(raw)
     except Malformed as error:
         raise InvalidConfig(str(error)) from error
+    raise UnknownFormat(f"its quant_method is {raw.get('quant_method')!r:.60}")
 
 
 def _parse(raw: Mapping[str, Any]) -> Quantization:
@@ -149,50 +120,14 @@ def _parse(raw: Mapping[str, Any]) -> Quantization:
     groups = typed(raw, "config_groups", dict, {})
     targets: dict[str, Scheme] = {}
     for name in groups:
-        group = _only(GROUP_KEYS, name, typed(groups, name, dict))
-        scheme = _recognise(name, group, raw.get("format"))
-        targets |= dict.fromkeys(strings(group, "targets"), scheme)
+        group = typed(groups, name, dict)
+        entries = strings(group, "targets")
+        # vLLM skips a group for attention: kv_cache_scheme speaks for it.
+        if not (len(entries) == 1 and entries[0].endswith("Attention")):
+            targets |= dict.fromkeys(entries, recognise(name, group, raw.get("format")))
     has_cache = raw.get("kv_cache_scheme") is not None
     kv_strategy = _kv_strategy(typed(raw, "kv_cache_scheme", dict)) if has_cache else None
     return Quantization(tuple(targets.items()), tuple(strings(raw, "ignore", [])), kv_strategy)
-
-
-def _only(keys: set[str], where: str, content: dict[str, Any]) -> dict[str, Any]:
-    if unknown := sorted(content.keys() - keys):
-        raise InvalidConfig(f"{where} has the unknown key {unknown[0]!r}")
-    return content
-
-
-def _recognise(name: str, group: Mapping[str, Any], default_format: object) -> Scheme:
-    weights, inputs, outputs = (
-        _only(ARGUMENT_KEYS, f"{name}.{side}", typed(group, side, dict, {})) for side in _SIDES
-    )
-    for scheme, (file_format, our_weights, our_inputs) in _DESCRIPTIONS.items():
-        if outputs or not (_agrees(weights, our_weights) and _agrees(inputs, our_inputs)):
-            continue
-        declared = group.get("format") or default_format
-        unpacked = declared == "naive-quantized" and SCHEMES[scheme].storage != "nvfp4"
-        if declared != file_format and not unpacked:
-            raise InvalidConfig(
-                f"{name} is {scheme}, whose format is {file_format}, not {declared}"
-            )
-        return SCHEMES[scheme]
-    raise UnknownFormat(f"{name} has {_describe(weights)} weights and {_describe(inputs)} inputs")
-
-
-def _agrees(found: dict[str, Any], wanted: dict[str, Any] | None) -> bool:
-    if not found or not wanted:
-        return not found and not wanted
-    return all((_DEFAULTS | found).get(key) == value for key, value in (_DEFAULTS | wanted).items())
-
-
-def _describe(arguments: dict[str, Any]) -> str:
-    if not arguments:
-        return "16-bit"
-    given = _DEFAULTS | arguments
-    timing = "dynamic" if given["dynamic"] else "static"
-    symmetry = "" if given["symmetric"] else " asymmetric"
-    return f"{timing}{symmetry} per-{given['strategy']} {given['type']}{given['num_bits']}"
 
 
 def _kv_strategy(scheme: Mapping[str, Any]) -> str:

@@ -1,12 +1,16 @@
 """What a checkpoint says that it holds, as far as qconvert can read it."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 
 from qconvert.checkpoint import quantization_config
-from qconvert.checkpoint.quantization_config import UnknownFormat
+from qconvert.checkpoint.common_view import common_view
+from qconvert.checkpoint.declared import Quantization, UnknownFormat
+from qconvert.checkpoint.dialects import read_modelopt_file
 from qconvert.checkpoint.read import Checkpoint
-from qconvert.formats.schemes import FLOAT_DTYPES, Scheme
-from qconvert.layout.experts import split_experts
+from qconvert.findings import QUANTIZE_AGAIN, Finding
+from qconvert.formats.schemes import FLOAT_DTYPES, Dialect, Scheme
+from qconvert.layout.experts import split_experts, split_fp8_experts, stacked_name
 from qconvert.layout.model import Layout
 from qconvert.layout.read import read_layout
 from qconvert.layout.server import declared_schemes, is_always_16_bit
@@ -14,7 +18,8 @@ from qconvert.layout.server import declared_schemes, is_always_16_bit
 
 @dataclass(frozen=True)
 class Contents:
-    """`checkpoint` is a view in which each linear has its own tensors.
+    """`checkpoint` is a view in which each linear has its own tensors, and packed codes have the
+    names and shapes of `common_view`. `unviewed` still has those codes as they are stored.
 
     `schemes` holds the modules that the config quantizes, and that vLLM does not pass over.
     """
@@ -23,24 +28,66 @@ class Contents:
     layout: Layout
     schemes: dict[str, Scheme]
     kv_strategy: str | None
+    dialect: Dialect = "compressed-tensors"
+    unviewed: Checkpoint | None = None
+
+    @property
+    def is_read_only(self) -> bool:
+        """Whether qconvert could not have written it, and so cannot repair it."""
+        return any(scheme.is_read_only for scheme in self.schemes.values())
+
+
+def read_declared(stored: Checkpoint) -> Quantization:
+    """As in vLLM, ModelOpt's own file counts only if config.json says nothing."""
+    raw = quantization_config.find(stored.config) or read_modelopt_file(stored.location)
+    return quantization_config.parse_raw(raw)
 
 
 def read_contents(stored: Checkpoint) -> Contents:
     """Raises InvalidConfig, UnknownFormat or UnsupportedLayout."""
-    declared = quantization_config.parse(stored.config)
-    checkpoint = split_experts(stored)
+    declared = read_declared(stored)
+    split = split_experts(stored)
+    if declared.dialect == "fp8":
+        if any(name.endswith(".activation_scale") for name in stored.specs):
+            raise UnknownFormat("its scales have Mistral's names, such as activation_scale")
+        split = split_fp8_experts(split)
+    widths = {scheme.bits for _, scheme in declared.targets if scheme.bits}
+    checkpoint = common_view(split, declared.dialect, lambda _: min(widths, default=4))
     layout = read_layout(checkpoint.config, checkpoint.specs)
-    schemes = {
-        module: scheme
-        for module, scheme in declared_schemes(layout, checkpoint.config, declared).items()
-        if not (is_plain(checkpoint, module) and is_always_16_bit(layout, module))
-    }
+    by_config = declared_schemes(layout, checkpoint.config, declared)
+    if len(widths) > 1:  # it took a layout to tell which module has which
+        bits = {module: scheme.bits for module, scheme in by_config.items()}
+        checkpoint = common_view(split, declared.dialect, lambda x: bits.get(x) or min(widths))
+        layout = read_layout(checkpoint.config, checkpoint.specs)
+    schemes = without_passed_over(checkpoint, layout, by_config)
     if layout.embeddings in schemes:
         raise UnknownFormat("its embeddings are quantized")
-    return Contents(checkpoint, layout, schemes, declared.kv_strategy)
+    return Contents(checkpoint, layout, schemes, declared.kv_strategy, declared.dialect, split)
+
+
+def without_passed_over(
+    checkpoint: Checkpoint, layout: Layout, schemes: dict[str, Scheme]
+) -> dict[str, Scheme]:
+    return {
+        module: scheme
+        for module, scheme in schemes.items()
+        if not (is_plain(checkpoint, module) and is_always_16_bit(layout, module))
+    }
 
 
 def is_plain(checkpoint: Checkpoint, module: str) -> bool:
     """Whether its weight is stored as 16-bit or 32-bit floats."""
     spec = checkpoint.specs.get(f"{module}.weight") or checkpoint.specs.get(module)
     return spec is not None and spec.dtype in FLOAT_DTYPES
+
+
+def in_its_terms(findings: Iterable[Finding], contents: Contents) -> Iterator[Finding]:
+    """For a read-only format: with the names of stacked tensors, and no advice to repair it."""
+    is_read_only = contents.is_read_only
+    for finding in findings:
+        if is_read_only and "`qconvert repair`" in finding.fix:
+            finding = replace(finding, fix=f"correct the config, or {QUANTIZE_AGAIN}")
+        if is_read_only and (name := stacked_name(contents.checkpoint.stored, finding.where)):
+            message = finding.message.replace(finding.where, name)
+            finding = replace(finding, where=name, message=message)
+        yield finding

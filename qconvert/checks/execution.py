@@ -7,12 +7,12 @@ import torch
 
 from qconvert.checks.contents import Contents
 from qconvert.findings import Finding
-from qconvert.formats.schemes import Gemm
+from qconvert.formats.schemes import GEMM_STORAGE, Gemm
 from qconvert.kernels import plain
 from qconvert.kernels.devices import device_target
 from qconvert.kernels.interface import LinearKernel
 from qconvert.layout.ranks import rank_matrix
-from qconvert.runtime.weights import Serving
+from qconvert.runtime.weights import Serving, input_rounding, is_expert
 from qconvert.targets.gpus import Target
 from qconvert.targets.serving import served_gemm
 
@@ -40,10 +40,15 @@ def choose_kernels(
     gemms = ", ".join(kinds)
     if not cases:
         return Kernels(plain.linear, False, "torch's own matmul, since nothing is quantized")
+    if unbundled := _without_kernel(contents, serving):
+        emulation = f"emulation in fp32 ({gemms}), since no bundled kernel runs {unbundled}"
+        if devices[0].type != "cpu":
+            return Kernels(plain.linear, False, emulation)
     if devices[0].type == "cpu":
         from qconvert.kernels import cpu
 
-        return Kernels(cpu.linear, False, f"emulation by qconvert's CPU kernels ({gemms})")
+        bundled = f"emulation by qconvert's CPU kernels ({gemms})"
+        return Kernels(cpu.linear, False, emulation if unbundled else bundled)
     emulation = f"emulation in fp32 on the GPU ({gemms})"
     if not serving.target or not is_target_hardware(devices, serving.target):
         return Kernels(plain.linear, False, emulation)
@@ -61,6 +66,18 @@ def choose_kernels(
     return Kernels(
         plain.linear, False, f"{emulation}, since our kernels did not pass the self-test", findings
     )
+
+
+def _without_kernel(contents: Contents, serving: Serving) -> str:
+    """The schemes of which plain torch computes the product, or the rounding of the inputs."""
+    layout, target = contents.layout, serving.target
+    uses = dict.fromkeys((x, is_expert(layout, name)) for name, x in contents.schemes.items())
+    names = (
+        scheme.name
+        for scheme, experts in uses
+        if scheme.gemm not in GEMM_STORAGE or input_rounding(scheme, target, experts)
+    )
+    return " or ".join(dict.fromkeys(names))
 
 
 def _as_run(gemm: Gemm, dtype: torch.dtype, target: Target) -> str:

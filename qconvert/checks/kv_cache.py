@@ -2,37 +2,63 @@
 
 from collections.abc import Iterator
 
-from qconvert.checks.contents import Contents
+from qconvert.checks.contents import Contents, in_its_terms
 from qconvert.checks.numbers import read_floats
 from qconvert.findings import Finding
 from qconvert.formats.schemes import FLOAT_DTYPES
-from qconvert.layout.kv_scales import KINDS, find_scale, scale_name
+from qconvert.layout.kv_scales import KINDS, find_scale, scale_in_use, scale_name
 
 _CALIBRATE = "run `qconvert repair` with --kv-cache fp8, which calibrates them"
 
 
 def check_kv_scales(contents: Contents, kv_cache_dtype: str) -> Iterator[Finding]:
-    specs = contents.checkpoint.specs
+    return in_its_terms(_check_kv_scales(contents, kv_cache_dtype), contents)
+
+
+def _check_kv_scales(contents: Contents, kv_cache_dtype: str) -> Iterator[Finding]:
+    specs, dialect = contents.checkpoint.specs, contents.dialect
     places = [(module, kind) for module in contents.layout.attention_modules for kind in KINDS]
-    found = {place: name for place in places if (name := find_scale(specs, *place))}
+    found = {place: name for place in places if (name := find_scale(specs, *place, dialect))}
     for (_, kind), name in found.items():
         yield from _check_form(contents, name, kind)
-    if contents.kv_strategy is None:
-        yield from _check_without_scheme(list(found.values()), kv_cache_dtype)
-        return
-    for module, kind in places:
-        if kind != "q" and (module, kind) not in found:
-            name = scale_name(module, kind)
-            message = f"kv_cache_scheme is set, but {name} is missing; vLLM silently uses 1.0"
-            yield Finding("kv-scale-missing", "error", name, message, _CALIBRATE)
-    if kv_cache_dtype == "fp8_e5m2":
-        message = "vLLM refuses --kv-cache-dtype fp8_e5m2 for a checkpoint with a kv_cache_scheme"
+    if kv_cache_dtype == "fp8_e5m2" and (contents.kv_strategy or dialect != "compressed-tensors"):
+        having = "a kv_cache_scheme" if dialect == "compressed-tensors" else f"{dialect}'s format"
+        message = f"vLLM refuses --kv-cache-dtype fp8_e5m2 for a checkpoint with {having}"
         fix = "serve with --kv-cache-dtype auto"
         yield Finding("kv-cache-unsupported", "error", "kv_cache_scheme", message, fix, "server")
+    if contents.kv_strategy is None:
+        yield from _check_without_scheme(list(found.values()), kv_cache_dtype)
+        # `quant_method: fp8` has no scheme: storing scales is how it declares them.
+        if not (dialect == "fp8" and found):
+            return
+    elif dialect == "modelopt" and not found:  # it can export a plain cast on purpose
+        yield from _check_without_scheme([], "fp8")
+        return
+    for module, kind in places:
+        is_shared = found.get((module, "k"), "").endswith(".kv_scale")
+        in_use = scale_in_use(specs, module, kind, dialect)
+        if kind != "q" and (module, kind) not in found and not (is_shared and in_use):
+            yield _missing(contents, module, kind, in_use, list(found.values()))
     readable = [name for name in found.values() if specs[name].dtype in FLOAT_DTYPES]
     if readable and all((read_floats(contents.checkpoint, name) == 1).all() for name in readable):
         message = "every KV scale is 1.0, so they were probably never calibrated"
         yield Finding("kv-scale-uncalibrated", "warning", readable[0], message, _CALIBRATE)
+
+
+def _missing(
+    contents: Contents, module: str, kind: str, stand_in: str | None, others: list[str]
+) -> Finding:
+    # Spell it as the checkpoint spells the others.
+    ends = (x.partition(".self_attn.")[2] for x in others)
+    end = next((end for end in ends if end.startswith(f"{kind}_")), None)
+    name = f"{module}.{end}" if end else scale_name(module, kind)
+    why = "kv_cache_scheme is set" if contents.kv_strategy else "other KV scales are stored"
+    effect = f"silently uses {stand_in or '1.0'}"
+    has_values = find_scale(contents.checkpoint.specs, module, "v", contents.dialect)
+    if kind == "k" and has_values and contents.dialect != "compressed-tensors":
+        effect = "stops at an assertion if the cache is fp8"
+    message = f"{why}, but {name} is missing; vLLM {effect}"
+    return Finding("kv-scale-missing", "error", name, message, _CALIBRATE)
 
 
 def _check_form(contents: Contents, name: str, kind: str) -> Iterator[Finding]:

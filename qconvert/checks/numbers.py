@@ -7,8 +7,9 @@ from qconvert.checkpoint.read import Checkpoint
 SCALE_SUFFIXES = (
     *(".weight_scale", ".weight_scale_inv", ".weight_scale_2", ".weight_global_scale", ".scales"),
     *(".input_scale", ".input_global_scale", ".q_scale", ".k_scale", ".v_scale"),
+    *("_proj_scale_inv", ".kv_scale", "_proj.output_scale", ".q.scale", "_cache.scale"),
 )
-READABLE_DTYPES = ("F32", "F16", "BF16", "F8_E4M3")
+READABLE_DTYPES = ("F32", "F16", "BF16", "F8_E4M3", "F8_E8M0")
 
 
 def _e4m3_values() -> np.ndarray:
@@ -26,6 +27,8 @@ def read_floats(checkpoint: Checkpoint, name: str) -> np.ndarray:
     spec, raw = checkpoint.specs[name], checkpoint.read(name)
     if spec.dtype == "F8_E4M3":
         values = _E4M3[raw]
+    elif spec.dtype == "F8_E8M0":
+        values = np.where(raw == 0xFF, np.nan, 2.0 ** (raw - 127.0)).astype(np.float32)
     elif spec.dtype == "BF16":
         values = (raw.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
     else:

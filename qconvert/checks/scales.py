@@ -6,11 +6,16 @@ from dataclasses import replace
 import numpy as np
 
 from qconvert.checkpoint.read import Checkpoint
-from qconvert.checks.contents import Contents
+from qconvert.checks.contents import Contents, in_its_terms
 from qconvert.checks.numbers import READABLE_DTYPES, SCALE_SUFFIXES, read_floats
 from qconvert.findings import QUANTIZE_AGAIN, Finding, Severity
+from qconvert.formats.schemes import Scheme
+from qconvert.layout.model import Linear
 
-_SINGLE_SCALES = ("_global_scale", ".input_scale", ".q_scale", ".k_scale", ".v_scale")
+_SINGLE_SCALES = (
+    *("_global_scale", ".weight_scale_2", ".input_scale"),
+    *(".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".output_scale", ".scale"),
+)
 _RECALIBRATE = "run `qconvert repair`, which calibrates it, or with --reference restores a tower"
 _NVFP4_RANGE = 448 * 6
 # The largest value that a global scale stands for. No trained layer comes near either limit.
@@ -43,9 +48,14 @@ def _check_scale(checkpoint: Checkpoint, name: str, values: np.ndarray) -> Itera
         if (outside := (values < low) | (values > high)).any():
             found = finding("scale-implausible", outside, "it cannot have come from real data")
             yield replace(found, fix=_RECALIBRATE) if "input_global" in name else found
+    elif name.endswith((".weight_scale_2", ".input_scale")):
+        # Multipliers. NVFP4's range is at most 21 times that of int8, so one pair of limits serves.
+        low, high = (limit / _NVFP4_RANGE for limit in _PLAUSIBLE_RANGE)
+        if (outside := (values < low) | (values > high)).any():
+            yield finding("scale-implausible", outside, "it cannot have come from real data")
     elif values.min() < 0 and checkpoint.specs[name].dtype == "F8_E4M3":
         yield finding("scale-not-positive", values < 0, "tensor cores take block scales unsigned")
-    elif values.min() < 0 and name.endswith(".weight_scale"):
+    elif values.min() < 0 and name.endswith((".weight_scale", "_scale_inv")):
         effect = "that is sound only if the codes were rounded with it"
         yield finding("scale-not-positive", values < 0, effect, "warning")
     elif values.min() == 0 and (erased := _erases_codes(checkpoint, name, values == 0)).any():
@@ -63,9 +73,13 @@ def _erases_codes(checkpoint: Checkpoint, name: str, is_zero: np.ndarray) -> np.
         ),
         None,
     )
-    if codes is None or is_zero.ndim != 2:
+    if codes is None:
         return is_zero
     spec = checkpoint.specs[codes]
+    if is_zero.size == 1 and spec.dtype in ("I8", "F8_E4M3"):
+        return is_zero & checkpoint.read(codes).any()
+    if is_zero.ndim != 2:
+        return is_zero
     magnitude_bits = {"U8": 0x77, "F8_E4M3": 0x7F, "I8": 0xFF}.get(spec.dtype)
     if magnitude_bits is None or spec.shape[0] != len(is_zero) or spec.size % is_zero.size:
         return is_zero
@@ -74,27 +88,46 @@ def _erases_codes(checkpoint: Checkpoint, name: str, is_zero: np.ndarray) -> np.
 
 
 def check_fused_scales(contents: Contents) -> Iterator[Finding]:
-    """vLLM keeps one NVFP4 global scale of a fused matrix, and rescales nothing."""
+    """vLLM keeps one global or input scale of a fused matrix, and rescales nothing."""
+    return in_its_terms(_check_fused_scales(contents), contents)
+
+
+def _check_fused_scales(contents: Contents) -> Iterator[Finding]:
     for fused, group in contents.layout.fused_groups.items():
-        scheme = contents.schemes.get(group[0].name)
-        for suffix in scheme.suffixes if scheme else ():
-            if len(group) == 1 or not suffix.endswith("_global_scale"):
+        if len(group) == 1 or not (scheme := contents.schemes.get(group[0].name)):
+            continue
+        for suffix in scheme.suffixes:
+            if not suffix.endswith(("_global_scale", "_scale_2", "input_scale")):
                 continue
             names = [f"{linear.name}.{suffix}" for linear in group]
             scales = {name: read_floats(contents.checkpoint, name).item() for name in names}
-            ratio = max(scales.values()) / min(scales.values())
-            if ratio == 1:
-                continue
-            is_weight = suffix.startswith("weight")
-            is_gates = is_weight and group[0].expert is not None
-            kept = names[0] if is_gates else max(names, key=scales.__getitem__)
-            odd = names[-1] if is_gates else min(names, key=scales.__getitem__)
-            effect = "misscales these weights" if is_weight else "narrows the input's range"
-            yield Finding(
-                "fused-scale-mismatch",
-                "error" if is_weight and ratio > _NEGLIGIBLE_RATIO else "warning",
-                odd,
-                f"{odd} differs {ratio:.4g} times from {kept}; vLLM uses that one for all of "
-                f"{fused}, which {effect}",
-                "run `qconvert repair`, which gives each fused group one global scale",
-            )
+            if max(scales.values()) != min(scales.values()):
+                yield _mismatch(fused, group[0], scheme, scales)
+
+
+def _mismatch(fused: str, first: Linear, scheme: Scheme, scales: dict[str, float]) -> Finding:
+    names = list(scales)
+    is_weight = ".weight_" in names[0]
+    kept = max(names, key=scales.__getitem__)
+    if is_weight and first.expert is not None:
+        kept = names[0]
+    elif scheme.storage == "int8":
+        kept = max(names)  # the last to be loaded
+    ratios = {name: max(x / scales[kept], scales[kept] / x) for name, x in scales.items()}
+    odd = max(names, key=ratios.__getitem__)
+    # Name the one that stands alone, even where vLLM follows it.
+    alone = (
+        kept
+        if len(names) > 2 and sum(ratio == ratios[odd] for ratio in ratios.values()) > 1
+        else odd
+    )
+    is_wider = scales[kept] > scales[odd] and "global" not in kept
+    effect = f"{'widens' if is_wider else 'narrows'} the input's range"
+    return Finding(
+        "fused-scale-mismatch",
+        "error" if is_weight and ratios[odd] > _NEGLIGIBLE_RATIO else "warning",
+        alone,
+        f"{odd} differs {ratios[odd]:.4g} times from {kept}; vLLM uses that one for all of "
+        f"{fused}, which {'misscales these weights' if is_weight else effect}",
+        "run `qconvert repair`, which gives each fused group one global scale",
+    )

@@ -4,8 +4,11 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
+from qconvert.checkpoint.common_view import packed_columns
 from qconvert.checkpoint.read import Checkpoint
-from qconvert.checks.contents import Contents, is_plain
+from qconvert.checks.contents import Contents, in_its_terms, is_plain
+from qconvert.checks.packed import check_packed
+from qconvert.checks.second_config import check_second_config
 from qconvert.findings import QUANTIZE_AGAIN, Finding
 from qconvert.formats.schemes import FLOAT_DTYPES, Scheme, TensorSpec
 from qconvert.layout import roles
@@ -19,23 +22,46 @@ QUANTIZED_SUFFIXES = (
     *("input_scale", "input_global_scale", "input_zero_point"),
 )
 # What vLLM takes as a KV scale, or passes over.
-_SKIPPED = re.compile(r"\.([qkv]|kv|prob)_(scale|zero_point)$|\.bias$|rotary_emb\.|position_ids$")
+_SKIPPED = re.compile(
+    r"\.([qkv]|kv|prob)_(scale|zero_point)$|\.(q|[kv]_cache)\.scale$"
+    r"|\.bias$|rotary_emb\.|position_ids$"
+)
+_NONE = TensorSpec("", ())
+_SKIPPED_IN_FP8 = re.compile(r"\.([qkv]_proj\.|prob_)output_scale$")
+# A loader casts these as it copies them, so the type that their writer chose is not the only one.
+_OTHER_TYPES = {
+    "weight_shape": ("I32",),
+    "weight_g_idx": ("I64",),
+    "input_zero_point": ("I32",),
+    "weight_scale_inv": ("F8_E8M0",),
+}
 
 
 def check_tensors(contents: Contents) -> Iterator[Finding]:
+    return in_its_terms(_check_tensors(contents), contents)
+
+
+def _check_tensors(contents: Contents) -> Iterator[Finding]:
+    stored = contents.unviewed or contents.checkpoint
     for module in (*contents.layout.linears, *contents.layout.other_matrices):
-        yield from check_module(contents.checkpoint, module, contents.schemes.get(module))
+        yield from check_module(stored, module, contents.schemes.get(module))
         if module in contents.schemes:
             yield from _check_choice(module, contents)
     yield from _check_fused_schemes(contents)
+    yield from check_second_config(contents)
 
 
 def check_module(checkpoint: Checkpoint, module: str, scheme: Scheme | None) -> Iterator[Finding]:
+    """`checkpoint` holds the module's tensors under the names that they have on disk."""
     names = ((suffix, f"{module}.{suffix}") for suffix in ("weight", *QUANTIZED_SUFFIXES))
     stored = {suffix: checkpoint.specs[name] for suffix, name in names if name in checkpoint.specs}
-    return (
-        _check_quantized(module, stored, scheme) if scheme else _check_unquantized(module, stored)
-    )
+    if scheme is None:
+        yield from _check_unquantized(module, stored)
+        return
+    faults = list(_check_quantized(checkpoint, module, stored, scheme))
+    yield from faults
+    if scheme.storage == "packed-int" and not faults:
+        yield from check_packed(checkpoint, module, scheme)
 
 
 def _check_choice(module: str, contents: Contents) -> Iterator[Finding]:
@@ -68,7 +94,7 @@ def _check_unquantized(module: str, stored: Mapping[str, TensorSpec]) -> Iterato
 
 
 def _check_quantized(
-    module: str, stored: Mapping[str, TensorSpec], scheme: Scheme
+    checkpoint: Checkpoint, module: str, stored: Mapping[str, TensorSpec], scheme: Scheme
 ) -> Iterator[Finding]:
     if "weight" in stored and stored["weight"].dtype in FLOAT_DTYPES:
         yield Finding(
@@ -80,13 +106,15 @@ def _check_quantized(
             f'add "{module}" to `ignore` and drop its scales, as `qconvert repair` does',
         )
         return
-    packed = stored.get("weight_packed")
-    rows, columns = (packed or stored["weight"]).shape[-2:]
-    expected = scheme.tensors(rows, columns * 2 if packed else columns)
+    if not {"weight", "weight_packed"} & stored.keys():  # stacked experts, which were not split
+        return
+    expected = scheme.tensors(*_matrix_shape(checkpoint, module, stored, scheme))
+    # ModelOpt's weight-only NVFP4 may keep the input's scale, which vLLM loads and drops.
+    spare = ("input_scale",) if (scheme.dialect, scheme.storage) == ("modelopt", "nvfp4") else ()
     for suffix, spec in expected.items():
         yield from _compare(f"{module}.{suffix}", stored.get(suffix), spec, scheme)
     for suffix in stored:
-        if suffix not in expected:
+        if suffix not in expected and suffix not in spare:
             name = f"{module}.{suffix}"
             message = f"{scheme.name} has no place for {name}, so a server refuses it"
             yield Finding(
@@ -98,17 +126,34 @@ def _check_quantized(
             )
 
 
+def _matrix_shape(
+    checkpoint: Checkpoint, module: str, stored: Mapping[str, TensorSpec], scheme: Scheme
+) -> tuple[int, int]:
+    """What the codes stand for, even if they are not those that the scheme wants."""
+    suffix = "weight_packed" if len(stored.get("weight_packed", _NONE).shape) > 1 else "weight"
+    rows, width = stored[suffix].shape[-2:]
+    if suffix == "weight_packed" and stored[suffix].dtype == "I32":
+        return rows, packed_columns(checkpoint, module, scheme.bits or 4)
+    is_halved = suffix == "weight_packed" or (scheme.dialect, scheme.storage) == (
+        "modelopt",
+        "nvfp4",
+    )
+    return rows, width * 2 if is_halved else width
+
+
 def _compare(
     name: str, found: TensorSpec | None, expected: TensorSpec, scheme: Scheme
 ) -> Iterator[Finding]:
-    if found is None and name.endswith("_scale"):
+    suffix = name.rpartition(".")[2]
+    types = FLOAT_DTYPES if expected.dtype == "F32" else (expected.dtype,)
+    if found is None and "_scale" in suffix:
         message = f"{name} is missing; vLLM starts without a word and uses uninitialised memory"
         yield Finding("scale-missing", "error", name, message, QUANTIZE_AGAIN)
     elif found is None:
         yield Finding(
             "tensor-missing", "error", name, f"{scheme.name} needs {name}", QUANTIZE_AGAIN
         )
-    elif found.dtype not in (FLOAT_DTYPES if expected.dtype == "F32" else (expected.dtype,)):
+    elif found.dtype not in (*types, *_OTHER_TYPES.get(suffix, ())):
         message = f"{name} is {found.dtype}, where {scheme.name} stores {expected.dtype}"
         yield Finding(
             "tensor-dtype", "error", name, message, f"correct the config, or {QUANTIZE_AGAIN}"
@@ -138,6 +183,8 @@ def check_unplaced(names: Iterable[str], contents: Contents) -> Iterator[Finding
     for name in names:
         is_mtp = contents.layout.is_speculative(name)
         if is_mtp or name.rpartition(".")[2] in QUANTIZED_SUFFIXES or _SKIPPED.search(name):
+            continue
+        if contents.dialect == "fp8" and _SKIPPED_IN_FP8.search(name):
             continue
         yield Finding(
             "tensor-unexpected",

@@ -3,14 +3,27 @@
 It takes only the schemes and shapes from the checkpoint. All its numbers are the reference's.
 """
 
+from functools import cache, partial
+
 import torch
 from torch.nn.functional import pad
 
-from qconvert.calibration.ranges import Ranges
+from qconvert.calibration.ranges import INPUT_HEADROOM, Ranges
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.tensors import read_finite
 from qconvert.checks.contents import Contents
-from qconvert.formats.weight import encode
+from qconvert.formats import int8
+from qconvert.formats.inputs import InputRounding
+from qconvert.formats.minifloat import E4M3
+from qconvert.formats.schemes import Scheme
+from qconvert.formats.weight import (
+    QuantizedWeight,
+    encode,
+    encode_groups,
+    encode_tensor,
+    largest_magnitude,
+    with_scale,
+)
 from qconvert.layout.names import neutral_name
 from qconvert.runtime.weights import (
     CacheRounding,
@@ -18,8 +31,13 @@ from qconvert.runtime.weights import (
     Serving,
     Weights,
     cache_rounding,
+    fused_with,
+    is_expert,
     served_weight,
+    shares_largest_scale,
 )
+
+_LARGEST_CODE = {"int8": int8.LARGEST, "fp8": E4M3.largest}
 
 
 def yardstick_weights(
@@ -34,6 +52,28 @@ def yardstick_weights(
     # The two may spell a name differently.
     quantized = {neutral_name(module): module for module in contents.schemes}
 
+    @cache
+    def originals() -> dict[str, str]:
+        return {neutral_name(name): name for name in reference.specs}
+
+    @cache
+    def tensor_scale(twin: str) -> float:
+        weight = read_finite(reference, originals()[neutral_name(f"{twin}.weight")])
+        return _scale_for(largest_magnitude(weight), contents.schemes[twin])
+
+    def per_tensor(weight: torch.Tensor, twin: str, scheme: Scheme) -> QuantizedWeight:
+        encoded = encode_tensor(scheme.storage, weight, tensor_scale(twin))
+        if not shares_largest_scale(scheme, serving.target, is_expert(layout, twin)):
+            return encoded
+        return with_scale(encoded, max(map(tensor_scale, fused_with(layout, twin))))
+
+    def static_inputs(module: str, scheme: Scheme) -> InputRounding | None:
+        """Symmetric for any scheme: a zero point can only make it finer."""
+        if not ranges.saw(module, "input"):
+            return None
+        covered = ranges.largest(module, "input") * INPUT_HEADROOM
+        return InputRounding(scheme.storage, _scale_for(covered, scheme))
+
     def linear(module: str) -> ServedWeight | None:
         if (twin := quantized.get(neutral_name(module))) is None:
             return None
@@ -44,10 +84,20 @@ def yardstick_weights(
         input_scale = None
         if scheme.has_input_scale and ranges.saw(module, "input"):  # a router's is not seen
             input_scale = ranges.input_global_scale(module)
-        encoded = encode(scheme.storage, weight, input_global_scale=input_scale)
-        return served_weight(encoded, scheme, twin, layout, serving)
+        if scheme.storage == "packed-int":
+            encoded = encode_groups(weight, scheme.bits, scheme.group, scheme.zero_points)
+        elif scheme.per_tensor:
+            encoded = per_tensor(weight, twin, scheme)
+        else:
+            encoded = encode(scheme.storage, weight, input_global_scale=input_scale)
+        inputs = partial(static_inputs, module, scheme)
+        return served_weight(encoded, scheme, twin, layout, serving, inputs)
 
-    def cache(attention: str) -> CacheRounding | None:
+    def kv_cache(attention: str) -> CacheRounding | None:
         return cache_rounding(serving, lambda kind: ranges.kv_scale(attention, kind))
 
-    return Weights(reference, read_finite, linear, cache)
+    return Weights(reference, read_finite, linear, kv_cache)
+
+
+def _scale_for(largest: float, scheme: Scheme) -> float:
+    return largest / _LARGEST_CODE[scheme.storage] or 1.0

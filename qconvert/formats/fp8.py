@@ -9,7 +9,7 @@ from qconvert.formats.scales import divide, weight_scale
 from qconvert.formats.schemes import FP8_BLOCK
 
 
-def _codes(scaled: Tensor) -> Tensor:
+def to_codes(scaled: Tensor) -> Tensor:
     # e4m3 has no infinity: some versions of torch turn an overflow into NaN.
     return scaled.clamp_(-E4M3.largest, E4M3.largest).to(torch.float8_e4m3fn)
 
@@ -17,7 +17,7 @@ def _codes(scaled: Tensor) -> Tensor:
 def encode(weight: Tensor) -> tuple[Tensor, Tensor]:
     """Codes `[N, K]` and scales `[N, 1]`."""
     scale = weight_scale(weight.abs().amax(1, keepdim=True), E4M3.largest)
-    return _codes(weight / scale), scale
+    return to_codes(weight / scale), scale
 
 
 def encode_blocks(weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -26,7 +26,7 @@ def encode_blocks(weight: Tensor) -> tuple[Tensor, Tensor]:
     whole = pad(weight.abs(), (0, -columns % FP8_BLOCK, 0, -rows % FP8_BLOCK))
     amax = whole.view(len(whole) // FP8_BLOCK, FP8_BLOCK, -1, FP8_BLOCK).amax((1, 3))
     scale = weight_scale(amax, E4M3.largest)
-    return _codes(weight / spread_blocks(scale, rows, columns)), scale
+    return to_codes(weight / spread_blocks(scale, rows, columns)), scale
 
 
 def spread_blocks(scale: Tensor, rows: int, columns: int) -> Tensor:

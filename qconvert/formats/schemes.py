@@ -8,8 +8,11 @@ from qconvert.errors import QconvertError
 
 NVFP4_GROUP = 16
 FP8_BLOCK = 128
+WORD_BITS = 32  # integers are packed in int32
 
-Storage = Literal["int8", "fp8", "fp8-block", "nvfp4"]
+Storage = Literal["int8", "fp8", "fp8-block", "nvfp4", "packed-int"]
+# The `quant_method` that names the tensors and loads them. qconvert writes only the first.
+Dialect = Literal["compressed-tensors", "fp8", "modelopt"]
 
 # The arithmetic of a matrix product. One stored weight can meet several: the GPU decides.
 Gemm = Literal[
@@ -22,8 +25,10 @@ Gemm = Literal[
     "fp8-block-weight-only",
     "nvfp4",
     "nvfp4-weight-only",
+    "int-weight-only",
 ]
 
+# Those that have bundled kernels. Plain torch computes int-weight-only.
 GEMM_STORAGE: dict[Gemm, Storage] = {
     "int8": "int8",
     "fp8": "fp8",
@@ -36,9 +41,9 @@ GEMM_STORAGE: dict[Gemm, Storage] = {
     "nvfp4-weight-only": "nvfp4",
 }
 
-# None stands for a plain product with the decoded weight: no bundled kernel does that for int8.
-WEIGHT_ONLY: dict[Storage, Gemm | None] = {
-    "int8": None,
+WEIGHT_ONLY: dict[Storage, Gemm] = {
+    "int8": "int-weight-only",
+    "packed-int": "int-weight-only",
     "fp8": "fp8-weight-only",
     "fp8-block": "fp8-block-weight-only",
     "nvfp4": "nvfp4-weight-only",
@@ -72,12 +77,48 @@ class TensorSpec:
         return self.size * DTYPE_BYTES[self.dtype]
 
 
+def words_for(count: int, bits: int) -> int:
+    return -(-count * bits // WORD_BITS)
+
+
 @dataclass(frozen=True)
 class Scheme:
+    """The fields after `has_input_scale` describe what other tools write: see foreign.py."""
+
     name: str
     storage: Storage
     gemm: Gemm  # what it computes on a GPU that runs it as intended
-    has_input_scale: bool = False
+    has_input_scale: bool = False  # NVFP4's global one
+    dialect: Dialect = "compressed-tensors"
+    per_tensor: bool = False  # of an int8 or fp8 weight's scale
+    static_inputs: bool = False
+    asymmetric_inputs: bool = False
+    bits: int = 0  # this and the rest: of packed integers
+    group: int = 0
+    zero_points: bool = False
+    reordered: bool = False
+
+    @property
+    def is_read_only(self) -> bool:
+        return self.name not in SCHEMES
+
+    @property
+    def family(self) -> str:
+        """The scheme of ours whose kernels and faults it shares in vLLM, or else its own name."""
+        return next((x.name for x in SCHEMES.values() if x.gemm == self.gemm), self.name)
+
+    @property
+    def scale_suffix(self) -> str:
+        """`weight_scale_inv` multiplies the codes too, whatever its name says."""
+        is_inv = self.dialect == "fp8" and self.storage == "fp8-block"
+        return "weight_scale_inv" if is_inv else "weight_scale"
+
+    @property
+    def global_suffixes(self) -> tuple[str, str]:
+        """NVFP4's scales of the weight and the input. ModelOpt's multiply; the others divide."""
+        if self.dialect == "modelopt":
+            return "weight_scale_2", "input_scale"
+        return "weight_global_scale", "input_global_scale"
 
     @property
     def suffixes(self) -> list[str]:
@@ -86,19 +127,46 @@ class Scheme:
     def tensors(self, rows: int, columns: int) -> dict[str, TensorSpec]:
         """What stands on disk for a `[rows, columns]` weight, by suffix. The codes come first."""
         if self.storage == "nvfp4":
-            scalar = TensorSpec("F32", (1,))
+            codes = "weight" if self.dialect == "modelopt" else "weight_packed"
             return {
-                "weight_packed": TensorSpec("U8", (rows, columns // 2)),
+                codes: TensorSpec("U8", (rows, columns // 2)),
                 "weight_scale": TensorSpec("F8_E4M3", (rows, -(-columns // NVFP4_GROUP))),
-                "weight_global_scale": scalar,
-                **({"input_global_scale": scalar} if self.has_input_scale else {}),
+                **dict.fromkeys(self.global_suffixes[: 1 + self.has_input_scale], _SCALAR),
             }
-        blocks = (-(-rows // FP8_BLOCK), -(-columns // FP8_BLOCK))
-        return {
+        if self.storage == "packed-int":
+            return self._packed_tensors(rows, columns)
+        found = {
             "weight": TensorSpec("I8" if self.storage == "int8" else "F8_E4M3", (rows, columns)),
-            "weight_scale": TensorSpec("F32", blocks if self.storage == "fp8-block" else (rows, 1)),
+            self.scale_suffix: TensorSpec("F32", self._scale_shape(rows, columns)),
         }
+        if self.static_inputs:
+            found["input_scale"] = _SCALAR
+        if self.static_inputs and self.asymmetric_inputs:
+            found["input_zero_point"] = TensorSpec("I8", (1,))
+        return found
 
+    def _scale_shape(self, rows: int, columns: int) -> tuple[int, ...]:
+        if self.storage == "fp8-block":
+            return -(-rows // FP8_BLOCK), -(-columns // FP8_BLOCK)
+        if self.per_tensor:
+            return (1,)
+        return (rows,) if self.dialect == "modelopt" else (rows, 1)
+
+    def _packed_tensors(self, rows: int, columns: int) -> dict[str, TensorSpec]:
+        groups = -(-columns // self.group) if self.group else 1
+        found = {
+            "weight_packed": TensorSpec("I32", (rows, words_for(columns, self.bits))),
+            "weight_scale": TensorSpec("F32", (rows, groups)),
+            "weight_shape": TensorSpec("I64", (2,)),
+        }
+        if self.zero_points:
+            found["weight_zero_point"] = TensorSpec("I32", (words_for(rows, self.bits), groups))
+        if self.reordered:
+            found["weight_g_idx"] = TensorSpec("I32", (columns,))
+        return found
+
+
+_SCALAR = TensorSpec("F32", (1,))
 
 INT8 = Scheme("int8", "int8", "int8")
 FP8_DYNAMIC = Scheme("fp8-dynamic", "fp8", "fp8")

@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from qconvert.formats import fp8, int8, nvfp4
+from qconvert.formats import fp8, groups, int8, nvfp4
 from qconvert.formats.minifloat import widen_e4m3
+from qconvert.formats.scales import divide
 from qconvert.formats.schemes import FP8_BLOCK, NVFP4_GROUP, Storage
 
 # Encoding a piece that stays in the CPU's cache is several times faster than a whole matrix.
@@ -24,8 +26,11 @@ class QuantizedWeight:
     | fp8       | e4m3 `[N, K]`    | fp32 `[N, 1]`                     |
     | fp8-block | e4m3 `[N, K]`    | fp32 `[ceil(N/128), ceil(K/128)]` |
     | nvfp4     | uint8 `[N, K/2]` | e4m3 `[N, K/16]`                  |
+    | packed-int| int8 `[N, K]`    | fp32 `[N, groups]`                |
 
     The global scales are NVFP4's divisors, fp32 `[1]`; the input's exists only for W4A4.
+    Packed integers are held unpacked. They may have fp32 zero points, shaped like the scales, and
+    an index `[K]` that gives each column its group.
     """
 
     storage: Storage
@@ -33,6 +38,8 @@ class QuantizedWeight:
     scale: Tensor
     global_scale: Tensor | None = None
     input_global_scale: Tensor | None = None
+    zero_point: Tensor | None = None
+    group_index: Tensor | None = None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -50,16 +57,25 @@ class QuantizedWeight:
         return {suffix: tensor for suffix, tensor in named.items() if tensor is not None}
 
     def to(self, device: torch.device | str) -> "QuantizedWeight":
-        return from_tensors(self.storage, {k: v.to(device) for k, v in self.tensors().items()})
+        held: dict[str, Any] = vars(self)
+        return replace(self, **{k: v.to(device) for k, v in held.items() if torch.is_tensor(v)})
 
     def rows(self, start: int, stop: int) -> "QuantizedWeight":
         """A view of some rows. For fp8-block, `start` is a multiple of 128."""
         step = FP8_BLOCK if self.storage == "fp8-block" else 1
         scale = self.scale[start // step : -(-stop // step)]
-        return replace(self, codes=self.codes[start:stop], scale=scale)
+        zero_point = None if self.zero_point is None else self.zero_point[start:stop]
+        return replace(self, codes=self.codes[start:stop], scale=scale, zero_point=zero_point)
 
     def columns(self, start: int, stop: int) -> "QuantizedWeight":
         """A copy of some columns: one rank's share. `start` lies on the edge of a scale's group."""
+        if self.storage == "packed-int":
+            index = self.group_index
+            if index is None:
+                index = torch.arange(self.shape[1], device=self.codes.device)
+                index //= self.shape[1] // self.scale.shape[1]
+            codes = self.codes[:, start:stop].contiguous()
+            return replace(self, codes=codes, group_index=index[start:stop])
         per_byte = 2 if self.storage == "nvfp4" else 1
         group = {"nvfp4": NVFP4_GROUP, "fp8-block": FP8_BLOCK}.get(self.storage)
         scale = self.scale[:, start // group : -(-stop // group)] if group else self.scale
@@ -110,12 +126,40 @@ def encode(
     return encoded.to(weight.device)
 
 
+def encode_groups(weight: Tensor, bits: int, group: int, zero_points: bool) -> QuantizedWeight:
+    """Round to packed integers. A `group` of 0 is a whole row."""
+    group = group or weight.shape[1]
+    codes, scale, zero_point = groups.encode(weight.float(), bits, group, zero_points)
+    index = groups.ragged_index(weight.shape[1], group)
+    encoded = QuantizedWeight("packed-int", codes, scale, zero_point=zero_point, group_index=index)
+    return encoded.to(weight.device)
+
+
+def encode_tensor(storage: Storage, weight: Tensor, scale: float) -> QuantizedWeight:
+    """Round to int8 or fp8 with one given scale, which every channel then carries."""
+    scaled = divide(weight.float(), scale)
+    if storage == "int8":
+        codes = scaled.round_().clamp_(-int8.LARGEST, int8.LARGEST).to(torch.int8)
+    else:
+        codes = fp8.to_codes(scaled)
+    return QuantizedWeight(storage, codes, scaled.new_full((len(weight), 1), scale))
+
+
+def with_scale(weight: QuantizedWeight, scale: float) -> QuantizedWeight:
+    """A per-tensor fp8 weight rounded again under another scale, through fp16 as vLLM does it."""
+    if weight.scale[0] == scale:
+        return weight
+    return encode_tensor("fp8", decode(weight).half(), scale)
+
+
 def decode(weight: QuantizedWeight) -> Tensor:
     """The fp32 matrix that the codes and scales stand for."""
     if weight.storage == "nvfp4":
         assert weight.global_scale is not None
         values = nvfp4.apply_scales(nvfp4.unpack(weight.codes), widen_e4m3(weight.scale))
         return values / weight.global_scale
+    if weight.storage == "packed-int":
+        return groups.decode(weight.codes, weight.scale, weight.zero_point, weight.group_index)
     values = weight.codes.float() if weight.storage == "int8" else widen_e4m3(weight.codes)
     if weight.storage == "fp8-block":
         return values * fp8.spread_blocks(weight.scale, *weight.shape)

@@ -1,5 +1,6 @@
 """Experts that are stacked in 3-D tensors on disk, seen as the 2-D ones that servers quantize."""
 
+import re
 from collections.abc import Iterator
 from functools import partial
 
@@ -11,6 +12,10 @@ from qconvert.layout.families import text_section
 from qconvert.layout.names import is_mtp
 
 GATE_UP, DOWN = "mlp.experts.gate_up_proj", "mlp.experts.down_proj"
+
+_FP8 = "F8_E4M3"
+_BLOCK_SCALES = "_scale_inv"
+_SLICE = re.compile(r"(.*\.)mlp\.experts\.\d+\.(gate|up|down)_proj\.weight(\w*)")
 
 
 def split_experts(checkpoint: Checkpoint) -> Checkpoint:
@@ -29,7 +34,33 @@ def split_experts(checkpoint: Checkpoint) -> Checkpoint:
     return checkpoint.with_tensors(added, removed) if added else checkpoint
 
 
-def is_transposed(checkpoint: Checkpoint, block: str, hidden: object) -> bool | None:
+def split_fp8_experts(checkpoint: Checkpoint) -> Checkpoint:
+    """The same for fp8 codes, and their block scales. Scales that cannot be cut are left out."""
+    hidden = text_section(checkpoint.config).get("hidden_size")
+    added: dict[str, Derived] = {}
+    removed = []
+    for name in checkpoint.specs:
+        if not name.endswith(GATE_UP) or is_mtp(name):
+            continue
+        block = name.removesuffix(GATE_UP)
+        if (transposed := is_transposed(checkpoint, block, hidden, (_FP8,))) is None:
+            continue
+        for end in ("", _BLOCK_SCALES):
+            added.update(_slices(checkpoint, block, transposed, end))
+            removed += [name + end, block + DOWN + end]
+    return checkpoint.with_tensors(added, removed) if added else checkpoint
+
+
+def stacked_name(stored: Checkpoint, name: str) -> str | None:
+    """The tensor on disk of which `name` is one expert's slice, if it is one."""
+    found = _SLICE.fullmatch(name)
+    codes = found and found[1] + (DOWN if found[2] == "down" else GATE_UP)
+    return f"{codes}{found[3]}" if found and codes in stored.specs else None
+
+
+def is_transposed(
+    checkpoint: Checkpoint, block: str, hidden: object, dtypes: tuple[str, ...] = FLOAT_DTYPES
+) -> bool | None:
     """Qwen3-VL-MoE stores `[experts, in, out]`, others `[experts, out, in]`. None: neither fits.
 
     Both tensors are asked, since one may be square.
@@ -38,7 +69,7 @@ def is_transposed(checkpoint: Checkpoint, block: str, hidden: object) -> bool | 
     # gpt-oss has biases, and interleaves gate with up.
     if not gate_up or not down or f"{block}{GATE_UP}_bias" in checkpoint.specs:
         return None
-    if len(down.shape) != 3 or not down.size or {gate_up.dtype, down.dtype} - set(FLOAT_DTYPES):
+    if len(down.shape) != 3 or not down.size or {gate_up.dtype, down.dtype} - set(dtypes):
         return None
     count, first, second = down.shape
     if first == hidden and gate_up.shape == (count, 2 * second, hidden):
@@ -48,16 +79,23 @@ def is_transposed(checkpoint: Checkpoint, block: str, hidden: object) -> bool | 
     return None
 
 
-def _slices(checkpoint: Checkpoint, block: str, transposed: bool) -> Iterator[tuple[str, Derived]]:
+def _slices(
+    checkpoint: Checkpoint, block: str, transposed: bool, end: str = ""
+) -> Iterator[tuple[str, Derived]]:
     for stored, projections in ((GATE_UP, ("gate_proj", "up_proj")), (DOWN, ("down_proj",))):
-        spec = checkpoint.specs[block + stored]
+        name = block + stored + end
+        spec = checkpoint.specs.get(name)
+        if not spec or len(spec.shape) != 3 or not spec.size:
+            continue
         count, *matrix = spec.shape
         rows, columns = reversed(matrix) if transposed else matrix
+        if rows % len(projections):
+            continue
         part = TensorSpec(spec.dtype, (rows // len(projections), columns))
         for expert in range(count):
             for index, projection in enumerate(projections):
-                read = partial(_read, checkpoint, block + stored, expert, index, part, transposed)
-                yield f"{block}mlp.experts.{expert}.{projection}.weight", Derived(part, read)
+                read = partial(_read, checkpoint, name, expert, index, part, transposed)
+                yield f"{block}mlp.experts.{expert}.{projection}.weight{end}", Derived(part, read)
 
 
 def _read(

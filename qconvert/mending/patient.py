@@ -9,7 +9,7 @@ from qconvert.checkpoint import quantization_config
 from qconvert.checkpoint.quantization_config import InvalidConfig, Quantization, UnknownFormat
 from qconvert.checkpoint.read import Checkpoint, Derived
 from qconvert.checkpoint.tensors import as_bytes
-from qconvert.checks.contents import Contents, is_plain
+from qconvert.checks.contents import Contents, is_plain, read_declared
 from qconvert.checks.scales import check_scales
 from qconvert.checks.tensors import check_module
 from qconvert.errors import QconvertError
@@ -19,6 +19,8 @@ from qconvert.layout.experts import split_experts
 from qconvert.layout.model import Layout, UnsupportedLayout
 from qconvert.layout.read import read_layout
 from qconvert.layout.server import declared_schemes, is_always_16_bit
+
+_FOREIGN_SUFFIXES = (".input_scale", "_scale_inv", ".weight_scale_2", ".weight_shape")
 
 
 @dataclass
@@ -58,6 +60,7 @@ def counted(names: list[str]) -> str:
 def examine(stored: Checkpoint) -> Patient:
     checkpoint = split_experts(stored)
     try:
+        _refuse_read_only(stored)
         layout = read_layout(checkpoint.config, checkpoint.specs)
         declared, by_config = _declared(checkpoint, layout)
     except (UnknownFormat, UnsupportedLayout) as error:
@@ -79,6 +82,17 @@ def examine(stored: Checkpoint) -> Patient:
             f"made `ignore` and `targets` agree with the files: {counted(wrong)}"
         )
     return patient
+
+
+def _refuse_read_only(stored: Checkpoint) -> None:
+    try:
+        schemes = [scheme for _, scheme in read_declared(stored).targets]
+    except InvalidConfig:  # then only the tensors can tell
+        schemes = []
+        if foreign := next((x for x in stored.specs if x.endswith(_FOREIGN_SUFFIXES)), None):
+            raise UnknownFormat(f"its config is invalid, and it holds {foreign}") from None
+    if scheme := next((x for x in schemes if x.is_read_only), None):
+        raise UnknownFormat(f"it is {scheme.name}, which qconvert verifies but does not write")
 
 
 def _declared(checkpoint: Checkpoint, layout: Layout) -> tuple[Quantization, dict[str, Scheme]]:

@@ -11,6 +11,7 @@ from qconvert.layout.model import TOWER_WIDTH, Layout, Linear
 from qconvert.layout.ranks import RankMatrix, head_counts, heads_divide, rank_matrix, ranks_of
 from qconvert.layout.server import SIGLIP_MULTIPLE, breaks_siglip_rule
 from qconvert.planning.deployment import Deployment
+from qconvert.targets.foreign import REFINED_BLOCK, has_refined_blocks
 from qconvert.targets.serving import ServingKernel, serving_kernel
 
 WHOLE_TOWER_FLAGS = ("--mm-encoder-tp-mode", "data")
@@ -73,7 +74,7 @@ def check_split(layout: Layout, schemes: Mapping[str, Scheme], tp: int) -> Itera
     for name, group in layout.served_groups.items():
         if not uneven and (scheme := schemes.get(group[0].name)):
             if why := _cut_scale_group(group, scheme, tp):
-                fix = pad if _can_pad(layout, group[0], scheme) else _CANNOT_PAD
+                fix = pad if _can_pad(layout, group[0], scheme) else _without_padding(scheme)
                 yield Finding("shape-unsupported", "error", name, f"{name} {why}", fix)
             elif group[0].role.group == roles.TOWER_MLP and breaks_siglip_rule(layout):
                 yield _siglip_finding(layout, name)
@@ -101,9 +102,16 @@ def _siglip_finding(layout: Layout, name: str) -> Finding:
     return Finding("shape-unsupported", "error", name, message, fix)
 
 
+def _without_padding(scheme: Scheme) -> str:
+    if scheme.is_read_only:
+        return "serve it with another --tp or on another GPU, or quantize the original model again"
+    return _CANNOT_PAD
+
+
 def _can_pad(layout: Layout, linear: Linear, scheme: Scheme) -> bool:
     group = {"nvfp4": NVFP4_GROUP}.get(scheme.storage, 1)
-    return linear.width_key is not None and linear.stack.hidden % group == 0
+    has_key = linear.width_key is not None
+    return has_key and linear.stack.hidden % group == 0 and not scheme.is_read_only
 
 
 def _cut_scale_group(group: Sequence[Linear], scheme: Scheme, tp: int) -> str | None:
@@ -112,8 +120,12 @@ def _cut_scale_group(group: Sequence[Linear], scheme: Scheme, tp: int) -> str | 
     is_split = first.role.split != "none" and ranks_of(first.stack, tp) > 1
     cuts: tuple[int, ...] = ()
     size = NVFP4_GROUP if scheme.storage == "nvfp4" else FP8_BLOCK
+    if first.expert is not None and has_refined_blocks(scheme):
+        size = REFINED_BLOCK
     if scheme.storage == "nvfp4":
         cuts = (matrix.columns,)
+    elif scheme.group:  # with a group index, every rank holds all the scales
+        size, cuts = scheme.group, (first.columns if scheme.reordered else matrix.columns,)
     elif scheme.storage == "fp8-block" and first.role.split == "columns":
         cuts = (matrix.columns,) if is_split else ()
     elif scheme.storage == "fp8-block":
@@ -170,10 +182,10 @@ def check_shapes(
             f"--tp {deployment.tp}, which pads the MLP to {padded}"
         )
         if found := misfit(group, scheme, deployment):
-            fix = pad if padded != width else _CANNOT_PAD
+            fix = pad if padded != width and not scheme.is_read_only else _without_padding(scheme)
             severity: Severity = "error" if found.is_confirmed else "warning"
             yield Finding("shape-unsupported", severity, name, f"{name} {found.why}", fix)
-        elif padded != width and first.role.split == "columns":
+        elif padded != width and first.role.split == "columns" and not scheme.is_read_only:
             matrix = rank_matrix(group, deployment.tp)
             message = (
                 f"{name} is {matrix.rows} x {matrix.columns} on each rank at tp {deployment.tp}; "

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from qconvert.formats.weight import QuantizedWeight, decode
+from qconvert.formats.inputs import rounded
+from qconvert.formats.schemes import GEMM_STORAGE
+from qconvert.formats.weight import QuantizedWeight
+from qconvert.kernels import plain
 from qconvert.kernels.interface import LinearKernel
 from qconvert.runtime.weights import ServedWeight, Weights
 
@@ -58,12 +60,18 @@ class StreamedLinear(nn.Module):
         widths = [share.shape[1] for share in served.shares]
         if sum(widths) > x.shape[-1]:  # a padded weight in an unpadded model
             x = nn.functional.pad(x, (0, sum(widths) - x.shape[-1]))
+        kernel = self._kernel if served.gemm in GEMM_STORAGE else plain.linear
+
+        def product(part: Tensor, share: QuantizedWeight, bias: Tensor | None = None) -> Tensor:
+            if served.inputs is None:
+                return kernel(served.gemm, part, share, bias)
+            return kernel(served.gemm, rounded(part, served.inputs), share, bias).to(part.dtype)
+
         slices = x.split(widths, dim=-1)
         # As on a server: the first rank adds the bias, and the ranks' rounded results are summed.
-        kernel = partial(self._kernel, served.gemm) if served.gemm else decoded_linear
-        y = kernel(slices[0], served.shares[0], self.bias)
+        y = product(slices[0], served.shares[0], self.bias)
         for part, share in zip(slices[1:], served.shares[1:], strict=True):
-            y += kernel(part, share, None)
+            y += product(part, share)
         return y
 
 
@@ -71,14 +79,6 @@ def unload_linears(module: nn.Module) -> None:
     for member in module.modules():
         if isinstance(member, StreamedLinear):
             member.unload()
-
-
-def decoded_linear(x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
-    """A weight-only product in fp32, for which only a piece of the weight is decoded at a time."""
-    rows, columns = weight.shape
-    wide, step = x.float(), max(256, _PIECE_ELEMENTS // columns)
-    y = torch.cat([wide @ decode(weight.rows(at, at + step)).T for at in range(0, rows, step)], -1)
-    return (y if bias is None else y + bias).to(x.dtype)
 
 
 def dense_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

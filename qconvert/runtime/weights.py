@@ -1,19 +1,23 @@
 """Where a running model gets its tensors: an original model, or a checkpoint as vLLM loads it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.tensors import read_finite, read_tensor
+from qconvert.formats.inputs import InputRounding
 from qconvert.formats.minifloat import E4M3, E5M2, Minifloat
-from qconvert.formats.schemes import WEIGHT_ONLY, Gemm, Scheme
-from qconvert.formats.weight import QuantizedWeight, from_tensors
+from qconvert.formats.schemes import FP8_BLOCK, WEIGHT_ONLY, Gemm, Scheme
+from qconvert.formats.weight import QuantizedWeight, with_scale
 from qconvert.layout import kv_scales
 from qconvert.layout.model import Layout
 from qconvert.layout.ranks import ranks_of
+from qconvert.runtime.loading import largest_scale, load_static_inputs, load_weight
 from qconvert.targets.gpus import Target
 from qconvert.targets.serving import served_gemm
 
@@ -44,11 +48,12 @@ class Serving:
 class ServedWeight:
     """`shares` has one entry for each rank that rounds its own slice of the input.
 
-    With no `gemm`, no bundled kernel fits, and the input meets the decoded weight.
+    With `inputs`, that rounding comes before `gemm`, which is then weight-only.
     """
 
-    gemm: Gemm | None
+    gemm: Gemm
     shares: tuple[QuantizedWeight, ...]
+    inputs: InputRounding | None = None
 
 
 @dataclass(frozen=True)
@@ -67,18 +72,58 @@ class Weights:
     cache: Callable[[str], CacheRounding | None] = lambda attention: None
 
 
+def input_rounding(
+    scheme: Scheme, target: Target | None, experts: bool
+) -> Literal["static", "asymmetric"] | None:
+    """The rounding that the server does and no bundled kernel can, if there is one."""
+    if served_gemm(scheme, target, experts).endswith("weight-only"):
+        return None
+    if scheme.static_inputs:
+        return "static"
+    # vLLM rounds the inputs of experts symmetrically, whatever the config says.
+    return "asymmetric" if scheme.asymmetric_inputs and not experts else None
+
+
 def served_weight(
-    weight: QuantizedWeight, scheme: Scheme, module: str, layout: Layout, serving: Serving
+    weight: QuantizedWeight,
+    scheme: Scheme,
+    module: str,
+    layout: Layout,
+    serving: Serving,
+    static_inputs: Callable[[], InputRounding | None] = lambda: None,
 ) -> ServedWeight:
-    linear = layout.linears.get(module)
-    gemm = WEIGHT_ONLY[scheme.storage]
-    if serving.round_inputs:
-        gemm = served_gemm(scheme, serving.target, bool(linear and linear.expert is not None))
+    linear, experts = layout.linears.get(module), is_expert(layout, module)
+    inputs = None
+    if serving.round_inputs and (how := input_rounding(scheme, serving.target, experts)):
+        inputs = static_inputs() if how == "static" else InputRounding("int8")
+    gemm = served_gemm(scheme, serving.target, experts)
+    if inputs or not serving.round_inputs:
+        gemm = WEIGHT_ONLY[scheme.storage]
     if serving.tp == 1 or linear is None or linear.role.split != "columns":
-        return ServedWeight(gemm, (weight,))
+        return ServedWeight(gemm, (weight,), inputs)
     step = linear.columns // ranks_of(linear.stack, serving.tp)
-    starts = range(0, linear.columns, step)
-    return ServedWeight(gemm, tuple(weight.columns(start, start + step) for start in starts))
+    if scheme.storage == "fp8-block" and step % FP8_BLOCK:  # vLLM refines such blocks, and we don't
+        step = linear.columns
+    shares = (weight.columns(start, start + step) for start in range(0, linear.columns, step))
+    return ServedWeight(gemm, tuple(shares), inputs)
+
+
+def is_expert(layout: Layout, module: str) -> bool:
+    return module in layout.linears and layout.linears[module].expert is not None
+
+
+def fused_with(layout: Layout, module: str) -> list[str]:
+    """The modules of the matrix that this one is served in, itself included."""
+    linear = layout.linears.get(module)
+    return [x.name for x in layout.fused_groups[linear.fused_name]] if linear else [module]
+
+
+def shares_largest_scale(scheme: Scheme, target: Target | None, experts: bool) -> bool:
+    """Whether vLLM rounds the parts of a fused matrix again, under the largest of their scales."""
+    if not (scheme.storage == "fp8" and scheme.per_tensor):
+        return False
+    is_weight_only = served_gemm(scheme, target, experts).endswith("weight-only")
+    return experts or scheme.dialect == "modelopt" or not is_weight_only
 
 
 def cache_rounding(serving: Serving, scale_of: Callable[[str], Tensor]) -> CacheRounding | None:
@@ -90,30 +135,32 @@ def stored_weights(
     checkpoint: Checkpoint, layout: Layout, schemes: Mapping[str, Scheme], serving: Serving
 ) -> Weights:
     """The checkpoint's own tensors, combined as vLLM combines them."""
+    dialect = next((scheme.dialect for scheme in schemes.values()), "compressed-tensors")
+    shared_inputs: dict[str, InputRounding] = {}
 
-    def largest_in_group(module: str, suffix: str) -> Tensor:
-        linear = layout.linears.get(module)
-        members = [x.name for x in layout.fused_groups[linear.fused_name]] if linear else [module]
-        if linear and linear.expert is not None and suffix == "weight_global_scale":
-            members = members[:1]  # of an expert's gate and up, it keeps the gate's
-        scales = [read_tensor(checkpoint, f"{name}.{suffix}").float().max() for name in members]
-        return torch.stack(scales).max().reshape(1)
+    def static_inputs(module: str, scheme: Scheme) -> InputRounding:
+        if not is_expert(layout, module):
+            return load_static_inputs(checkpoint, scheme, fused_with(layout, module))
+        # One scale serves all the experts of a layer.
+        unit, leaves = layout.linears[module].unit, fused_with(layout, module)
+        names = [f"{unit}.{{}}.{name.rpartition('.')[2]}" for name in leaves]
+        if names[0] not in shared_inputs:
+            sharing = [name.format(number) for name in names for number in range(layout.experts)]
+            shared_inputs[names[0]] = load_static_inputs(checkpoint, scheme, sharing)
+        return shared_inputs[names[0]]
 
     def linear(module: str) -> ServedWeight | None:
         if (scheme := schemes.get(module)) is None:
             return None
-        tensors = {name: read_tensor(checkpoint, f"{module}.{name}") for name in scheme.suffixes}
-        weight = from_tensors(scheme.storage, tensors)
-        # vLLM keeps the largest global scale of a fused matrix, and does not rescale the rest.
-        if weight.global_scale is not None:
-            weight = replace(weight, global_scale=largest_in_group(module, "weight_global_scale"))
-        if weight.input_global_scale is not None:
-            shared = largest_in_group(module, "input_global_scale")
-            weight = replace(weight, input_global_scale=shared)
-        return served_weight(weight, scheme, module, layout, serving)
+        fused, experts = fused_with(layout, module), is_expert(layout, module)
+        weight = load_weight(checkpoint, module, scheme, fused, experts)
+        if shares_largest_scale(scheme, serving.target, experts):
+            weight = with_scale(weight, largest_scale(checkpoint, fused, "weight_scale"))
+        inputs = partial(static_inputs, module, scheme)
+        return served_weight(weight, scheme, module, layout, serving, inputs)
 
     def cache_scale(attention: str, kind: str) -> Tensor:
-        name = kv_scales.find_scale(checkpoint.specs, attention, kind)
+        name = kv_scales.scale_in_use(checkpoint.specs, attention, kind, dialect)
         scale = read_tensor(checkpoint, name).float().flatten() if name else torch.ones(1)
         if (
             len(scale) > layout.decoder.kv_heads

@@ -185,6 +185,22 @@ _DENSE = (
     ),
 )
 
+_REORDERED = tuple(
+    Fault(
+        "server-fault",
+        "actorder",
+        "",
+        lambda s: any(name.endswith("-actorder") for name in s.schemes),
+        Rule(f"{_CT}/schemes/compressed_tensors_wNa16.py", since, until, doubt),
+        "{server} no longer loads weights with a group index: `actorder='group' has been removed`",
+        "serve and verify it with --server vllm==0.24, or quantize with actorder `weight`",
+    )
+    for since, until, doubt in (
+        (Server(0, 25), Server(0, 35), "it ended in a release from 0.25.0 to 0.35.0"),
+        (Server(0, 35), None, ""),
+    )
+)
+
 _TOWERS_AND_EXPERTS = (
     Fault(
         "server-fault-tower",
@@ -314,4 +330,4 @@ _TORCHAO = Fault(
     "compressed-tensors checkpoints do not use that library",
 )
 
-FAULTS = (*_DENSE, *_TOWERS_AND_EXPERTS, *_KV_CACHE, _TORCHAO)
+FAULTS = (*_DENSE, *_REORDERED, *_TOWERS_AND_EXPERTS, *_KV_CACHE, _TORCHAO)

@@ -4,8 +4,7 @@ from dataclasses import replace
 from functools import cache
 
 from qconvert.formats.schemes import FP8_DYNAMIC, INT8, Gemm, Scheme
-from qconvert.targets.dense import DENSE_KERNELS
-from qconvert.targets.experts import EXPERT_KERNELS
+from qconvert.targets.foreign import kernel_rows
 from qconvert.targets.gpus import Target
 from qconvert.targets.kernel import Mode, ServingKernel
 from qconvert.targets.servers import NEWEST, Server
@@ -31,7 +30,7 @@ def serving_kernel(
     A release that predates the kernel still gets an answer: `check_faults` reports that it is
     too old, with the version to upgrade to, and one fault should give one finding.
     """
-    for row in (EXPERT_KERNELS if experts else DENSE_KERNELS)[scheme.name]:
+    for row in kernel_rows(scheme, experts):
         if target.name in row.targets.split() and row.rule.holds(server):
             return replace(
                 row.kernel,
