@@ -9,6 +9,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from tiny import altered
 
 COMMIT = "c0ffee" * 6 + "c0ff"
 
@@ -62,6 +63,11 @@ def hub(model_of):
 
 
 def quantize(hub, tmp_path, model, *options, offline="0"):
+    line = ["-m", "qconvert", "quantize", model, "--target", "sm120", *options]
+    return python(hub, tmp_path, [*line, "--kv-cache", "none", "--no-verify"], offline)
+
+
+def python(hub, tmp_path, arguments, offline="0"):
     """In a new process, since the Hub's client reads its settings when it is imported."""
     settings = {
         "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
@@ -69,8 +75,7 @@ def quantize(hub, tmp_path, model, *options, offline="0"):
         "HF_HUB_OFFLINE": offline,
         "HF_HUB_DISABLE_TELEMETRY": "1",
     }
-    line = [sys.executable, "-m", "qconvert", "quantize", model, "--target", "sm120", *options]
-    line += ["--kv-cache", "none", "--no-verify"]
+    line = [sys.executable, *arguments]
     return subprocess.run(
         line, capture_output=True, text=True, env=os.environ | settings, cwd=tmp_path
     )
@@ -102,3 +107,42 @@ def test_the_commit_is_recorded_and_the_cache_serves_offline(hub, tmp_path):
     assert sorted(hub.downloaded) == sorted(path.name for path in hub.folder.iterdir())
     assert quantize(hub, tmp_path, "org/tiny", "-o", "again", offline="1").returncode == 0
     assert (tmp_path / "again/tokenizer.json").is_file()
+
+
+FIND = """
+import sys
+from qconvert.checkpoint.read import open_checkpoint
+from qconvert.verbs import reference
+
+for folder, limit in zip(sys.argv[1::2], sys.argv[2::2]):
+    reference._UNASKED_DOWNLOAD_BYTES = int(limit)
+    try:
+        print("found", reference.find_reference(None, None, open_checkpoint(folder)).name)
+    except reference.NoReference as error:
+        print(error)
+"""
+
+
+def test_the_cards_base_model_is_taken_only_if_small_on_the_hub_and_the_same(hub, tmp_path):
+    def tuned(tensors):
+        tensors["model.embed_tokens.weight"] *= 1.1
+
+    altered(hub.folder, tmp_path / "org/local")
+    cases = [
+        ("base_model: org/tiny", None, 1000, "a download of 0.7 MB; pass --reference org/tiny"),
+        ("base_model: [org/tiny]", None, 10**9, "found org/tiny"),
+        ("base_model: org/tiny", tuned, 10**9, "seems to be another model"),
+        ("base_model: org/local", None, 10**9, "nor a Hub model"),
+        (f"base_model: {hub.folder}", None, 10**9, "pass --reference with the original"),
+        ("base_model: org/tiny\nbase_model_relation: finetune", None, 10**9, "pass --reference"),
+        ("base_model: [", None, 10**9, "pass --reference"),
+    ]
+    arguments = []
+    for number, (card, change, limit, _) in enumerate(cases):
+        folder = altered(hub.folder, tmp_path / str(number), change)
+        (folder / "README.md").write_text(f"---\n{card}\n---\nA model.\n")
+        arguments += [folder, str(limit)]
+    said = python(hub, tmp_path, ["-c", FIND, *arguments]).stdout.splitlines()
+    for line, (*_, expected) in zip(said, cases, strict=True):
+        assert expected in line
+    assert hub.downloaded == ["config.json", "model.safetensors"]

@@ -1,14 +1,20 @@
 """What a quantization config declares, and how each dialect's entries match a module."""
 
+import math
 import re
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import lru_cache
 
 import regex
 
 from qconvert.formats.schemes import Dialect, Scheme
 
 _PATTERN_SECONDS = 1.0
+_ALL_PATTERNS_SECONDS = 3.0
+_USUAL_MATCH_SECONDS = 5e-6
+_LARGEST_PATTERN = 100_000  # compiling writes out each counted repeat
 _EXPERT = re.compile(r"(?<=\.experts)\.\d+\.\w+$")
 _MODELOPT_SKIPS = ("vision_tower", "vision_model", "vit_large_projector")
 
@@ -29,6 +35,7 @@ class Quantization:
     ignore: tuple[str, ...] = ()
     kv_strategy: str | None = None
     dialect: Dialect = "compressed-tensors"
+    matcher: "Matcher" = field(default_factory=lambda: Matcher(), compare=False, repr=False)
 
     def scheme_of(self, name: str, fused_name: str, server_class: str) -> Scheme | None:
         """The scheme that vLLM builds for a module, which it knows as (part of) `fused_name`."""
@@ -36,14 +43,15 @@ class Quantization:
             return None
         for known in (fused_name, name):
             for target, scheme in self.targets:
-                if matches(target, known):
+                if self.matcher.matches(target, known):
                     return scheme
         by_class = (s for target, s in self.targets if target.lower() in server_class.lower())
         return next(by_class, None)
 
     def _ignores(self, name: str, fused_name: str) -> bool:
         if self.dialect == "compressed-tensors":
-            return any(matches(x, known) for x in self.ignore for known in (fused_name, name))
+            known_as = dict.fromkeys((fused_name, name))
+            return any(self.matcher.matches(x, known) for x in self.ignore for known in known_as)
         built = _EXPERT.sub("", fused_name)  # a layer's experts are one module
         if "experts" in built and name == fused_name:
             is_named = any(built in entry for entry in self.ignore)
@@ -60,8 +68,33 @@ def matches(entry: str, name: str) -> bool:
     if not entry.startswith("re:"):
         return entry == name
     try:
-        return regex.match(entry[3:], name, timeout=_PATTERN_SECONDS) is not None
-    except regex.error as error:
-        raise InvalidConfig(f"{entry!r} is not a regular expression: {error}") from error
+        return _compiled(entry[3:]).match(name, timeout=_PATTERN_SECONDS) is not None
+    except (regex.error, RecursionError, KeyError, ValueError) as error:
+        raise InvalidConfig(f"{entry!r:.200} is not a regular expression: {error}") from error
     except TimeoutError as error:
         raise InvalidConfig(f"the pattern {entry!r} never finishes on {name}") from error
+
+
+@lru_cache(maxsize=4096)
+def _compiled(pattern: str) -> "regex.Pattern[str]":
+    repeats = math.prod(max(1, int(count)) for count in re.findall(r"\{(\d+)", pattern))
+    if max(repeats, len(pattern)) > _LARGEST_PATTERN:
+        raise ValueError("it is too large to compile")
+    return regex.compile(pattern)
+
+
+@dataclass
+class Matcher:
+    """Bounds the time of a config's patterns together: each may finish, yet all take hours."""
+
+    spent: float = 0.0
+
+    def matches(self, entry: str, name: str) -> bool:
+        if not entry.startswith("re:"):
+            return entry == name
+        start = time.thread_time()
+        found = matches(entry, name)
+        self.spent += max(0, time.thread_time() - start - _USUAL_MATCH_SECONDS)
+        if self.spent > _ALL_PATTERNS_SECONDS:
+            raise InvalidConfig(f"its patterns, such as {entry!r:.200}, together never finish")
+        return found

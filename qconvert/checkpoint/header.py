@@ -3,17 +3,20 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
+from qconvert.checkpoint.json_files import refuse_pointer
 from qconvert.errors import QconvertError, first_line
 from qconvert.formats.schemes import DTYPE_BYTES, TensorSpec
 
 _LENGTH_BYTES = 8
+_shared_spec = lru_cache(1024)(TensorSpec)  # a hundred thousand experts have only a few shapes
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Entry:
     spec: TensorSpec
     offset: int  # from the start of the file
@@ -21,23 +24,26 @@ class Entry:
 
 def read_header(path: Path) -> dict[str, Entry]:
     try:
-        # The library checks the header against the file's size, but does not give offsets.
-        with safe_open(path, framework="numpy"), path.open("rb") as file:
-            length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
-            header = json.loads(file.read(length))
-    except (SafetensorError, OSError) as error:
+        with path.open("rb") as file:
+            start = file.read(64)
+            refuse_pointer(path, start)
+            # The library checks the header against the file's size, but does not give offsets.
+            with safe_open(path, framework="numpy"):
+                length = int.from_bytes(start[:_LENGTH_BYTES], "little")
+                file.seek(_LENGTH_BYTES)
+                header = json.loads(file.read(length))
+        header.pop("__metadata__", None)
+        data = _LENGTH_BYTES + length
+        return {
+            name: Entry(_shared_spec(x["dtype"], tuple(x["shape"])), data + x["data_offsets"][0])
+            for name, x in header.items()
+        }
+    # The library takes a list where an entry should be an object, hence TypeError.
+    except (SafetensorError, OSError, ValueError, TypeError, RecursionError) as error:
         raise QconvertError(
             f"{path} is truncated or damaged: {first_line(error)}",
-            "download or copy it again; in a git clone, run `git lfs pull`",
+            "download or copy it again",
         ) from error
-    header.pop("__metadata__", None)
-    return {
-        name: Entry(
-            TensorSpec(info["dtype"], tuple(info["shape"])),
-            _LENGTH_BYTES + length + info["data_offsets"][0],
-        )
-        for name, info in header.items()
-    }
 
 
 def build_header(specs: Mapping[str, TensorSpec]) -> tuple[bytes, dict[str, Entry]]:

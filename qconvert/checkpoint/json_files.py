@@ -9,15 +9,54 @@ from qconvert.errors import QconvertError, first_line
 
 T = TypeVar("T")
 
+# Far above any real file. The largest are tokenizers, and the indexes of models with many experts.
+SETTINGS_BYTES = 16 << 20
+TABLE_BYTES = 128 << 20
+_DEEPEST = 32
+_LFS_POINTER = b"version https://git-lfs"
+_GET_AGAIN = "correct it, or download it again"
+
+
+def read_text(path: Path, most: int = SETTINGS_BYTES) -> str:
+    """As transformers reads it: UTF-8, in which a byte-order mark is a character."""
+    try:
+        if path.stat().st_size > most:
+            raise QconvertError(f"{path} is over {most >> 20} MiB, as no real one is", _GET_AGAIN)
+        content = path.read_bytes()
+        refuse_pointer(path, content)
+        return content.decode("utf-8")
+    except (OSError, UnicodeDecodeError) as error:
+        raise QconvertError(f"{path} cannot be read: {first_line(error)}", _GET_AGAIN) from error
+
+
+def refuse_pointer(path: Path, start: bytes) -> None:
+    if start.startswith(_LFS_POINTER):
+        raise QconvertError(f"{path} is a git-lfs pointer, not the file", "run `git lfs pull`")
+
+
+def read_table(path: Path) -> dict[str, Any]:
+    """A JSON object that may be large, and that its reader does not recurse into."""
+    return _parse(path, read_text(path, TABLE_BYTES))
+
 
 def read_json(path: Path) -> dict[str, Any]:
+    content = _parse(path, read_text(path))
+    level: list[Any] = [content]
+    for _ in range(_DEEPEST):  # so that nothing which copies or prints it runs out of stack
+        members = (x.values() if isinstance(x, dict) else x for x in level)
+        level = [x for values in members for x in values if isinstance(x, dict | list)]
+    if level:
+        raise QconvertError(f"{path} is nested over {_DEEPEST} levels deep", _GET_AGAIN)
+    return content
+
+
+def _parse(path: Path, text: str) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(text)
     except (ValueError, RecursionError) as error:
-        message = f"{path} is not valid JSON: {first_line(error)}"
-        raise QconvertError(message, "correct it, or download it again") from error
+        raise QconvertError(f"{path} is not valid JSON: {first_line(error)}", _GET_AGAIN) from error
     if not isinstance(content, dict):
-        raise QconvertError(f"{path} is not a JSON object", "correct it, or download it again")
+        raise QconvertError(f"{path} is not a JSON object", _GET_AGAIN)
     return content
 
 
@@ -45,3 +84,9 @@ def strings(content: Mapping[str, Any], key: str, default: list[str] | None = No
     if not all(isinstance(value, str) for value in values):
         raise Malformed(f"{key} holds something other than strings")
     return values
+
+
+def loosely(content: Mapping[str, Any], key: str, kind: type[T]) -> T:
+    """`content[key]`, or an empty `kind` if it is absent or of another type."""
+    value = content.get(key)
+    return value if isinstance(value, kind) else kind()

@@ -32,7 +32,11 @@ class Location:
 
 
 def is_hub_id(text: str) -> bool:
-    return bool(_HUB_ID.fullmatch(text)) and not Path(text).exists()
+    return is_spelled_as_hub_id(text) and not Path(text).exists()
+
+
+def is_spelled_as_hub_id(text: str) -> bool:
+    return bool(_HUB_ID.fullmatch(text))
 
 
 def locate(model: str | Path) -> Location:
@@ -63,5 +67,7 @@ def list_files(root: Path) -> tuple[str, ...]:
     found = []
     for folder, subfolders, names in os.walk(root):
         subfolders[:] = [name for name in subfolders if not name.startswith(".")]
-        found += [Path(folder, name).relative_to(root).as_posix() for name in names]
+        paths = (Path(folder, name) for name in names)
+        # Reading a pipe would never end. A dangling link stays, so that reading it says why.
+        found += [x.relative_to(root).as_posix() for x in paths if x.is_file() or not x.exists()]
     return tuple(sorted(found))

@@ -1,5 +1,7 @@
 """A checkpoint opened by its headers. Tensors are read one at a time, as bytes. No torch."""
 
+import posixpath
+import re
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -10,7 +12,7 @@ import numpy as np
 
 from qconvert.checkpoint import quantization_config
 from qconvert.checkpoint.header import Entry, read_header
-from qconvert.checkpoint.json_files import read_json
+from qconvert.checkpoint.json_files import read_json, read_table
 from qconvert.checkpoint.location import Location, locate
 from qconvert.errors import QconvertError
 from qconvert.formats.schemes import DTYPE_BYTES, TensorSpec
@@ -18,6 +20,7 @@ from qconvert.formats.schemes import DTYPE_BYTES, TensorSpec
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 
+_NUMBERED = re.compile(r"(.+-)(\d{5})(-of-(\d{5})\.safetensors)")
 _WEIGHT_SUFFIXES = (
     *(".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf"),
     *(".onnx", ".onnx_data", ".h5", ".msgpack", ".ot", ".tflite"),
@@ -80,7 +83,12 @@ class Checkpoint:
         path, entry = self._find(name)
         left = entry.spec.nbytes - start
         size = left if count is None else min(count, left)
-        return np.fromfile(path, np.uint8, size, offset=entry.offset + start)
+        values = np.empty(size, np.uint8)
+        with open(path, "rb") as file:  # noqa: PTH123 (a fifth of np.fromfile's cost per call)
+            file.seek(entry.offset + start)
+            if file.readinto(values.data) != size:
+                raise QconvertError(f"{path} shrank while it was read", "finish writing it first")
+        return values
 
     def read_item(self, name: str, index: int) -> np.ndarray:
         """The bytes of one matrix of a 3-D tensor."""
@@ -121,9 +129,9 @@ class Checkpoint:
         return path, entries[name]
 
 
-def open_checkpoint(model: str | Path, as_served: bool = False) -> Checkpoint:
+def open_checkpoint(model: str | Path | Location, as_served: bool = False) -> Checkpoint:
     """Given an index and model.safetensors, vLLM follows the first and transformers the second."""
-    location = locate(model)
+    location = model if isinstance(model, Location) else locate(model)
     config = read_json(location.path("config.json"))
     is_single = SINGLE_FILE in location.files and not as_served
     has_weights = any(file.endswith(".safetensors") for file in location.files)
@@ -163,25 +171,45 @@ def _check_tensor(name: str, spec: TensorSpec, shard: str, earlier_shard: str | 
         )
 
 
+def read_index(location: Location) -> dict[str, str]:
+    """The shard that the index gives for each tensor."""
+    weight_map = read_table(location.path(INDEX_FILE)).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise QconvertError(
+            f"{INDEX_FILE} of {location.name} has no weight_map", "download it again"
+        )
+    shards = {shard: posixpath.normpath(shard) for shard in set(map(str, weight_map.values()))}
+    return {name: shards[str(shard)] for name, shard in weight_map.items()}
+
+
+def _require(location: Location, shards: list[str], why: str) -> list[str]:
+    for shard in shards:
+        if shard.startswith(("/", "../")):
+            raise QconvertError(
+                f"{location.name} lacks {shard}: its index points outside its folder",
+                "servers refuse such an index: get the checkpoint again, from a source you trust",
+            )
+    present = {file for file in location.files if file.endswith(".safetensors")}
+    if absent := [shard for shard in shards if shard not in present]:
+        raise QconvertError(
+            f"{location.name} lacks {absent[0]}, which {why} "
+            f"({len(absent)} of {len(shards)} shards are absent)",
+            "finish the download or the copy",
+        )
+    return shards
+
+
 def _find_shards(location: Location) -> list[str]:
-    present = [file for file in location.files if file.endswith(".safetensors")]
     if INDEX_FILE in location.files:
-        weight_map = read_json(location.path(INDEX_FILE)).get("weight_map")
-        if not isinstance(weight_map, dict) or not weight_map:
-            raise QconvertError(
-                f"{INDEX_FILE} of {location.name} has no weight_map", "download it again"
-            )
-        shards = sorted(set(map(str, weight_map.values())))
-        if absent := [shard for shard in shards if shard not in present]:
-            raise QconvertError(
-                f"{location.name} lacks {absent[0]}, which its index lists "
-                f"({len(absent)} of {len(shards)} shards are absent)",
-                "finish the download or the copy",
-            )
-        return shards
-    if SINGLE_FILE in present:
-        return [SINGLE_FILE]
-    if shards := [file for file in present if "/" not in file]:
+        return _require(location, sorted(set(read_index(location).values())), "its index lists")
+    shards = [file for file in location.files if file.endswith(".safetensors") and "/" not in file]
+    if SINGLE_FILE in shards:  # any other is a stray, unless it holds the layers for speculation
+        return [file for file in shards if file == SINGLE_FILE or "mtp" in file]
+    if numbered := next(filter(None, map(_NUMBERED.fullmatch, shards)), None):
+        first = min(int(numbered[2]), 1)
+        series = [f"{numbered[1]}{at:05}{numbered[3]}" for at in range(first, int(numbered[4]) + 1)]
+        _require(location, series, "the other shards' names imply")
+    if shards:
         return shards
     raise QconvertError(
         f"{location.name} has no safetensors weights",

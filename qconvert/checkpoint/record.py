@@ -12,6 +12,8 @@ from qconvert.errors import QconvertError
 RECORD_FILE = "qconvert.json"
 RECORD_FORMAT = 1
 
+_LARGEST_TP = 1 << 16
+
 
 @dataclass(frozen=True)
 class Source:
@@ -71,10 +73,10 @@ def read_record(location: Location) -> Record | None:
 
 def _parse(content: Mapping[str, Any]) -> Record:
     source, options = typed(content, "source", dict), typed(content, "options", dict)
-    if (tp := typed(options, "tp", int)) < 1:
-        raise Malformed(f"tp is {tp}")
+    if not 1 <= (tp := typed(options, "tp", int)) <= _LARGEST_TP:
+        raise Malformed(f"tp is {tp!r:.60}")
     return Record(
-        Source(typed(source, "model", str), source.get("revision")),
+        Source(typed(source, "model", str), typed(source, "revision", str, "") or None),
         Options(
             target=typed(options, "target", str),
             tp=tp,

@@ -2,17 +2,21 @@
 
 from dataclasses import dataclass
 
-from qconvert.calibration.processing import has_processor
-from qconvert.calibration.tokens import has_tokenizer
 from qconvert.checkpoint.quantization_config import InvalidConfig, UnknownFormat
 from qconvert.checkpoint.read import Checkpoint
+from qconvert.checks.config import check_new_keys
 from qconvert.checks.contents import Contents, read_contents
+from qconvert.checks.files import check_files
+from qconvert.checks.generation_settings import check_generation_file
+from qconvert.checks.inventory import check_inventory, check_share
 from qconvert.checks.kv_cache import check_kv_scales
 from qconvert.checks.scales import check_fused_scales, check_scales
+from qconvert.checks.shards import check_shards
+from qconvert.checks.side_files import read_side_files
 from qconvert.checks.tensors import check_tensors
 from qconvert.findings import Finding, has_error
 from qconvert.layout.completeness import check_complete
-from qconvert.layout.families import has_vision
+from qconvert.layout.limits import check_limits
 from qconvert.layout.model import UnsupportedLayout
 
 
@@ -25,7 +29,12 @@ class StaticResult:
 
 
 def check_static(checkpoint: Checkpoint, kv_cache_dtype: str) -> StaticResult:
-    findings = list(check_scales(checkpoint))
+    files = read_side_files(checkpoint)
+    findings = [*check_shards(checkpoint), *check_files(files), *check_generation_file(files)]
+    if absurd := list(check_limits(checkpoint.config)):
+        return StaticResult(None, [*absurd, *findings])
+    findings += [*check_inventory(checkpoint), *check_new_keys(checkpoint.config)]
+    findings += check_scales(checkpoint)
     try:
         contents = read_contents(checkpoint)
     except InvalidConfig as error:
@@ -47,12 +56,5 @@ def check_static(checkpoint: Checkpoint, kv_cache_dtype: str) -> StaticResult:
     if not has_error(findings):  # it needs every global scale to be there, and positive
         findings += check_fused_scales(contents)
     findings += check_kv_scales(contents, kv_cache_dtype)
-    if not has_tokenizer(checkpoint):
-        message = "there are no tokenizer files"
-        fix = "copy them from the original model, or serve with --tokenizer"
-        findings.append(Finding("file-missing", "warning", "tokenizer.json", message, fix))
-    if has_vision(checkpoint.config) and not has_processor(checkpoint):
-        message = "there are no processor files, so a server cannot start"
-        fix = "copy them from the original model, as `qconvert repair --reference` does"
-        findings.append(Finding("file-missing", "error", "preprocessor_config.json", message, fix))
+    findings += check_share(contents)
     return StaticResult(contents, findings)

@@ -7,6 +7,8 @@ from typing import Any
 from qconvert.findings import Finding
 from qconvert.formats.schemes import TensorSpec
 from qconvert.layout import roles
+from qconvert.layout.families import server_renames
+from qconvert.layout.limits import check_limits
 from qconvert.layout.model import Layout, Linear, Stack
 from qconvert.layout.names import is_mtp, split_block_name, tower_root
 
@@ -30,6 +32,9 @@ def wrong_shape(name: str, found: tuple[int, ...], expected: tuple[int, ...]) ->
 def check_complete(
     config: Mapping[str, Any], specs: Mapping[str, TensorSpec], layout: Layout
 ) -> Iterator[Finding]:
+    if absurd := list(check_limits(config)):
+        yield from absurd
+        return
     for stack in filter(None, (layout.decoder, layout.tower)):
         yield from _missing_in_blocks(specs, stack, layout.experts)
     yield from _check_ends(config, specs, layout)
@@ -62,6 +67,14 @@ def _check_ends(
         message = "config.json describes a vision tower, but none of its tensors is stored"
         fix = "run `qconvert repair` with --reference, which restores it"
         yield Finding("tensor-missing", "error", "vision_config", message, fix)
+    elif server_renames(config) and not any(map(tower_root, layout.other_matrices)):
+        found = next(name for name in layout.other_matrices if "vis" in name)
+        message = (
+            f"the vision tower's tensors have names such as {found}, which no server looks for"
+        )
+        yield Finding(
+            "tensor-unexpected", "error", found, message, "give them the original's names"
+        )
 
 
 def _extra_layers(layout: Layout) -> Iterator[Finding]:

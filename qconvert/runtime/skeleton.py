@@ -1,10 +1,17 @@
 """transformers' model for a checkpoint, with real buffers and no parameters."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from accelerate import init_empty_weights
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import (
+    CONFIG_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+)
 
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.errors import QconvertError, first_line
@@ -16,10 +23,23 @@ _PLAIN_OUTPUT = {
 }
 
 
-def build_skeleton(checkpoint: Checkpoint, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+class Unbuildable(QconvertError):
+    """transformers knows the family, and refuses this config of it."""
+
+    def __init__(self, message: str, checkpoint: Checkpoint) -> None:
+        super().__init__(message, "correct its config.json")
+        self.root = checkpoint.location.root
+
+
+def load_config(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
     folder = checkpoint.fetch_side_files()
-    try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    with _explained(checkpoint):
+        return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+
+
+def build_skeleton(checkpoint: Checkpoint, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+    config = load_config(checkpoint, trust_remote_code)
+    with _explained(checkpoint):
         # Left over from training, these would change what the forward pass returns.
         for section in (config, config.get_text_config()):
             section.update(_PLAIN_OUTPUT)
@@ -33,12 +53,37 @@ def build_skeleton(checkpoint: Checkpoint, dtype: torch.dtype, trust_remote_code
                 attn_implementation="eager",
                 trust_remote_code=trust_remote_code,
             )
+    return network.eval().requires_grad_(False)
+
+
+@contextmanager
+def _explained(checkpoint: Checkpoint) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # each family validates its config in its own way
         is_custom = "trust_remote_code" in str(error)
+        message = f"transformers cannot build {checkpoint.name}: {_cause(error)}"
+        if not is_custom and _is_the_configs_fault(checkpoint, error):
+            raise Unbuildable(message, checkpoint) from error
         raise QconvertError(
-            f"transformers cannot build {checkpoint.name}: {first_line(error)}",
+            message,
             "if you trust its code, pass --trust-remote-code"
             if is_custom
             else "check its config.json, and that the installed transformers knows its model_type",
         ) from error
-    return network.eval().requires_grad_(False)
+
+
+def _cause(error: Exception) -> str:
+    """A failed validation has its reason on the second line, and a KeyError has only the key."""
+    text = first_line(error.__cause__ or error)
+    return f"it does not know {text}" if isinstance(error, KeyError) else text
+
+
+def _is_the_configs_fault(checkpoint: Checkpoint, error: Exception) -> bool:
+    config = checkpoint.config
+    if isinstance(error, ImportError | MemoryError | OSError) or "auto_map" in config:
+        return False
+    sections = (config, config.get("text_config"), config.get("vision_config"))
+    kinds = [x["model_type"] for x in sections if isinstance(x, dict) and "model_type" in x]
+    is_known = all(str(kind) in CONFIG_MAPPING for kind in kinds)
+    return is_known and "Unrecognized configuration class" not in str(error)

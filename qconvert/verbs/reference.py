@@ -1,15 +1,22 @@
 """Finds the original model that a checkpoint is compared with."""
 
+from collections.abc import Callable
 from pathlib import Path
 
+from qconvert.checkpoint.card import base_model
 from qconvert.checkpoint.fp8_source import is_decoded
+from qconvert.checkpoint.location import Location, locate
 from qconvert.checkpoint.read import Checkpoint, open_checkpoint
 from qconvert.checkpoint.record import Record
 from qconvert.checks.contents import Contents
-from qconvert.errors import QconvertError
-from qconvert.findings import Finding
+from qconvert.checks.kinship import shares_embeddings, why_another
+from qconvert.checks.original import check_original
+from qconvert.errors import QconvertError, first_line
+from qconvert.findings import Finding, has_error
+from qconvert.layout.limits import check_limits
 from qconvert.layout.model import Layout
 from qconvert.planning.original import read_original
+from qconvert.reports.report import Report
 from qconvert.reports.text import size
 
 _UNASKED_DOWNLOAD_BYTES = 10**9
@@ -19,19 +26,69 @@ class NoReference(Exception):
     """There is none to be had without asking. Says what to pass."""
 
 
-def find_reference(given: str | Path | None, record: Record | None) -> Checkpoint:
+def find_reference(
+    given: str | Path | None, record: Record | None, checkpoint: Checkpoint
+) -> Checkpoint:
     if given is not None:
         return open_checkpoint(given)
-    if record is None or not record.has_original:
-        raise NoReference("pass --reference with the original model, or --no-reference")
+    if record and record.has_original:
+        return _unasked(str(record.source), locate)
+    if name := base_model(checkpoint.location):
+        return _from_card(name, checkpoint)
+    raise NoReference("pass --reference with the original model, or --no-reference")
+
+
+def _unasked(name: str, find: Callable[[str], Location]) -> Checkpoint:
     try:
-        reference = open_checkpoint(str(record.source))
-    except QconvertError as error:
-        raise NoReference(f"{error.message}; pass --reference") from error
+        reference = open_checkpoint(find(name))
+    except (QconvertError, OSError, ValueError) as error:  # the name comes from a file
+        why = error.message if isinstance(error, QconvertError) else first_line(error)
+        raise NoReference(f"{why}; pass --reference") from error
     if reference.bytes_to_download > _UNASKED_DOWNLOAD_BYTES:
         download = size(reference.bytes_to_download)
-        raise NoReference(f"it is a download of {download}; pass --reference {record.source}")
+        raise NoReference(f"it is a download of {download}; pass --reference {name}")
     return reference
+
+
+def _from_card(name: str, checkpoint: Checkpoint) -> Checkpoint:
+    """A card that was copied from the original names the model that *it* was tuned from."""
+    from qconvert.checkpoint.hub import locate_on_hub
+
+    reference = _unasked(name, locate_on_hub)  # never a folder, even if one has that name
+    try:
+        read_original(reference)
+        why = why_another(checkpoint, reference, is_consistent=False)
+        if not why and shares_embeddings(checkpoint, reference, fetch=True) is False:
+            why = "its embeddings differ"
+    except QconvertError as error:
+        raise NoReference(f"{error.message}; pass --reference") from error
+    if why:
+        raise NoReference(
+            f"the model card's base_model, {name}, seems to be another model ({why}); "
+            "pass --reference with the original"
+        )
+    return reference
+
+
+def compare_files(
+    report: Report, checkpoint: Checkpoint, reference: Checkpoint, contents: Contents | None
+) -> None:
+    """Adds what the reference's config, small files and headers show."""
+    for fault in check_limits(reference.config):
+        raise QconvertError(f"the reference is damaged: {fault.message}", "download it again")
+    is_broken = has_error(report.findings)
+    if why := why_another(checkpoint, reference, contents is not None and not is_broken):
+        error = another_model(reference.name, why)
+        if not is_broken:
+            raise error
+        # Its faults hold whatever the reference, so they are the answer.
+        report.skipped.append(f"the comparison with a reference: {error.message}")
+        return
+    reported = {
+        x.where for x in report.findings if x.severity == "error" or x.code == "mtp-missing"
+    }
+    report.reference = reference.name
+    report.findings += check_original(checkpoint, reference, contents, reported)
 
 
 def as_reference(opened: Checkpoint, contents: Contents) -> tuple[Checkpoint, list[Finding]]:
@@ -66,11 +123,8 @@ def check_same_model(reference: Checkpoint, original: Layout, layout: Layout) ->
     theirs["kind"], ours["kind"] = original.model_type, layout.model_type
     for what in theirs:
         if theirs[what] != ours[what]:
-            raise QconvertError(
-                f"the reference {reference.name} is another model ({what}: {theirs[what]}, "
-                f"and {ours[what]} in the checkpoint)",
-                "pass the model that the checkpoint was made from as --reference",
-            )
+            why = f"{what}: {theirs[what]}, and {ours[what]} in the checkpoint"
+            raise another_model(reference.name, why)
 
 
 def another_model(reference_name: str, why: str) -> QconvertError:

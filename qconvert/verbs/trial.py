@@ -5,22 +5,25 @@ from dataclasses import dataclass
 
 import torch
 
-from qconvert.calibration.processing import load_processor
+from qconvert.calibration.chat import Tokenizer
+from qconvert.calibration.processing import Processor, load_processor
 from qconvert.calibration.rows import Row
 from qconvert.calibration.tokens import has_tokenizer, load_tokenizer, samples_by_row
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks.contents import Contents
 from qconvert.checks.execution import choose_kernels
 from qconvert.checks.expectation import Expectation
-from qconvert.checks.fidelity import COPY_TOKENIZER, check_tokenizer
+from qconvert.checks.fidelity import check_tokenizer
+from qconvert.checks.files import damaged_file
 from qconvert.checks.forward import AnotherModel, run_checks
 from qconvert.checks.trial import Trial
 from qconvert.errors import QconvertError
-from qconvert.findings import Finding
+from qconvert.findings import Finding, has_error
 from qconvert.kernels.devices import describe_run, parse_devices
 from qconvert.layout.families import has_vision
 from qconvert.reports.report import Report
 from qconvert.runtime.model import Machine
+from qconvert.runtime.skeleton import Unbuildable, build_skeleton, load_config
 from qconvert.runtime.weights import CACHE_TYPES, Serving
 from qconvert.targets.gpus import Target
 from qconvert.verbs.reference import another_model
@@ -46,18 +49,13 @@ def run_trial(
     assert report.dtype and report.kv_cache_dtype
     checkpoint = contents.checkpoint
     if not has_tokenizer(checkpoint):
-        if reference and has_tokenizer(reference):
-            message = "the checkpoint has no tokenizer, so a server cannot start"
-            lost = Finding("file-missing", "error", "tokenizer.json", message, COPY_TOKENIZER)
-            report.findings.append(lost)
         report.skipped.append("the forward pass: there is no tokenizer")
         return False, None
-    tokenizer = load_tokenizer(checkpoint, request.trust_remote_code)
-    if reference and has_tokenizer(reference):
-        original = load_tokenizer(reference, request.trust_remote_code)
-        report.findings += check_tokenizer(tokenizer, original, request.rows)
-    is_visual = has_vision(checkpoint.config)
-    processor = load_processor(checkpoint, request.trust_remote_code) if is_visual else None
+    loaded = _load(report, checkpoint, reference, request)
+    if loaded is None:
+        report.skipped.append("the forward pass: the errors above come first")
+        return True, None
+    tokenizer, processor = loaded
     pairs = samples_by_row(
         request.rows, tokenizer, checkpoint, request.samples, request.seq_len, processor
     )
@@ -79,12 +77,57 @@ def run_trial(
         outcome = run_checks(trial)
     except AnotherModel as error:
         raise another_model(str(report.reference), str(error)) from error
+    except Unbuildable as error:
+        if error.root != checkpoint.location.root:
+            raise
+        report.findings.append(_refused_config(error, reference, request.trust_remote_code))
+        report.skipped.append("the forward pass: the model cannot be built")
+        return True, None
     report.execution = describe_run(devices, kernels.native, kernels.description)
     report.findings += [*kernels.findings, *outcome.findings]
     report.skipped += outcome.skipped
     report.metrics, report.layers, report.replies = outcome.metrics, outcome.layers, outcome.replies
     report.answers, report.breakdown = outcome.answers, outcome.breakdown
-    return outcome.complete, getattr(outcome, "expectation", None)
+    return outcome.complete, outcome.expectation
+
+
+def _load(
+    report: Report, checkpoint: Checkpoint, reference: Checkpoint | None, request: Request
+) -> tuple[Tokenizer, Processor | None] | None:
+    """None, with an error in the report, if a server could not load them or gets other tokens."""
+    trusted = request.trust_remote_code
+    # The reference goes first: what fails for both is no fault of the checkpoint's.
+    original = (
+        load_tokenizer(reference, trusted) if reference and has_tokenizer(reference) else None
+    )
+    checkpoint.fetch_side_files()
+    file = "config.json"
+    try:
+        load_config(checkpoint, trusted)
+        file = "tokenizer_config.json"
+        tokenizer = load_tokenizer(checkpoint, trusted)
+        file = "preprocessor_config.json"
+        processor = load_processor(checkpoint, trusted) if has_vision(checkpoint.config) else None
+    except Unbuildable as error:
+        report.findings.append(_refused_config(error, reference, trusted))
+        return None
+    except QconvertError as error:
+        is_ours = isinstance(error.__cause__, ImportError) or "--trust-remote-code" in error.hint
+        if is_ours or file == "config.json":
+            raise
+        if reference and file == "preprocessor_config.json":
+            load_processor(reference, trusted)
+        report.findings.append(damaged_file(file, error.message))
+        return None
+    report.findings += check_tokenizer(tokenizer, original, request.rows) if original else []
+    return None if has_error(report.findings) else (tokenizer, processor)
+
+
+def _refused_config(error: Unbuildable, reference: Checkpoint | None, trusted: bool) -> Finding:
+    if reference:  # if it is refused too, this raises: the installed transformers is at fault
+        build_skeleton(reference, torch.float32, trusted)
+    fix = "restore the original model's values"
+    return Finding("config-invalid", "error", "config.json", error.message, fix)
 
 
 def _kind(row: Row) -> str:

@@ -24,7 +24,7 @@ from qconvert.targets.dtypes import check_dtype, serving_dtype
 from qconvert.targets.gpus import TARGETS, Target
 from qconvert.targets.servers import NEWEST, Server, installed_server, parse_server
 from qconvert.verbs import options
-from qconvert.verbs.reference import NoReference, as_reference, find_reference
+from qconvert.verbs.reference import NoReference, as_reference, compare_files, find_reference
 
 DEFAULT_SAMPLES = 8
 
@@ -78,9 +78,9 @@ def verify(
     is_default = data is None and samples is None and seq_len is None
     rows = default_evaluation_rows() if is_default else evaluation_rows(data, samples)
     original, no_comparison = None, "--no-reference"
-    if not static and not no_reference:
+    if not no_reference and (reference is not None or not static):
         try:
-            original = find_reference(reference, record)
+            original = find_reference(reference, record, opened)
         except NoReference as error:
             no_comparison = str(error)
 
@@ -101,6 +101,8 @@ def verify(
         return report
 
     contents = _check_files(report, opened, gpu, version, dtype, kv_cache_dtype)
+    if original:
+        compare_files(report, opened, original, contents)
     if not static and not has_error(report.findings):
         report.findings += check_weights(opened)
     if contents is None:

@@ -23,7 +23,7 @@ def verify_written(
     """`notes` come from the making. The checkpoint is whole, and stays whatever happens here."""
     record = read_record(locate(folder))
     assert record is not None
-    if record.has_original and not settings.get("no_reference"):
+    if record.has_original and not (settings.get("no_reference") or settings.get("static")):
         settings.setdefault("reference", str(record.source))
     try:
         report = verify(folder, **settings)

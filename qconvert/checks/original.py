@@ -1,0 +1,32 @@
+"""All that the reference's small files and headers tell about a checkpoint. Imports no torch."""
+
+from collections.abc import Collection, Iterator
+
+from qconvert.checkpoint.read import Checkpoint
+from qconvert.checks.config import check_config
+from qconvert.checks.contents import Contents
+from qconvert.checks.files import lost_code, missing_code
+from qconvert.checks.generation_settings import check_generation
+from qconvert.checks.inventory import check_against
+from qconvert.checks.processor_settings import check_processor
+from qconvert.checks.side_files import read_side_files
+from qconvert.checks.tokenizer_settings import check_tokenizer_files
+from qconvert.findings import Finding
+from qconvert.layout.families import has_vision
+
+
+def check_original(
+    checkpoint: Checkpoint,
+    reference: Checkpoint,
+    contents: Contents | None,
+    reported: Collection[str],
+) -> Iterator[Finding]:
+    """`reported` are the places of the errors so far, which need not be said twice."""
+    ours, theirs = read_side_files(checkpoint), read_side_files(reference)
+    yield from (x for x in check_config(checkpoint, reference) if x.where not in reported)
+    yield from check_against(checkpoint, reference, contents, reported)
+    yield from check_tokenizer_files(ours, theirs)
+    yield from check_generation(ours, theirs)
+    if has_vision(reference.config):
+        yield from (x for x in check_processor(ours, theirs) if x.where not in reported)
+    yield from (lost_code(file, "error") for file in missing_code(ours) if theirs.has(file))
