@@ -89,6 +89,12 @@ def altered(folder, copy, tensors=None, config=None):
     return copy
 
 
+def foreign(folder):
+    """As if another tool had made it."""
+    (folder / "qconvert.json").unlink()
+    return folder
+
+
 def snapshot(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 

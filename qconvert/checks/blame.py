@@ -12,6 +12,7 @@ from torch import Tensor
 
 from qconvert.calibration.sample import Sample
 from qconvert.layout.names import neutral_name
+from qconvert.runtime.attention import tap_of
 from qconvert.runtime.block import Block, hidden_of
 from qconvert.runtime.experts import Expert
 from qconvert.runtime.model import Model
@@ -19,8 +20,9 @@ from qconvert.runtime.walk import Call, walk
 
 _HEAD_POSITIONS = 128
 _EXPERT_TOKENS = 32
+_SCORED_TOKENS = 64
 
-Kind = Literal["embeddings", "block", "part", "expert", "head"]
+Kind = Literal["embeddings", "block", "part", "scores", "expert", "head"]
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ def looking_inside(block: Block, calls: int) -> Iterator[Inner]:
     inner = Inner()
 
     def keep(name: str, kind: Kind, output: Tensor) -> None:
-        key = neutral_name(name)
+        key = f"{neutral_name(name)} {kind}"
         inner.stages[key] = name, kind
         if len(inner.outputs[key]) < calls:
             inner.outputs[key].append(output.flatten(0, -2).cpu())
@@ -61,16 +63,32 @@ def looking_inside(block: Block, calls: int) -> Iterator[Inner]:
     def after_part(name: str, module: object, inputs: object, output: Any) -> None:
         keep(name, "part", hidden_of(output))
 
+    def peek(name: str, queries: Tensor, keys: Tensor) -> None:
+        keep(name, "scores", _scores(queries, keys))
+
     def ask(expert: Expert, tokens: Tensor, _: int) -> None:
         keep(expert.name, "expert", expert(tokens[:_EXPERT_TOKENS]))
 
     with ExitStack() as undo:
         for name, part in block.parts.items() if calls else ():
             undo.enter_context(part.register_forward_hook(partial(after_part, name)))
+            if tap := tap_of(part):
+                tap.peek = partial(peek, name)
+                undo.callback(setattr, tap, "peek", None)
         for experts in block.experts if calls else ():
             experts.visitor = ask
             undo.callback(setattr, experts, "visitor", None)
         yield inner
+
+
+def _scores(queries: Tensor, keys: Tensor) -> Tensor:
+    """For each of the first tokens, its scores in all heads, less what the softmax ignores.
+
+    Where attention is even, or all on one token, its output hardly shows a fault in q or k.
+    """
+    queries, keys = (x[0, :, :_SCORED_TOKENS].float() for x in (queries, keys))
+    scores = queries @ keys.repeat_interleave(len(queries) // len(keys), dim=0).mT
+    return (scores - scores.mean(2, keepdim=True)).transpose(0, 1).flatten(1)
 
 
 def blame_block(
@@ -103,9 +121,11 @@ def blame_block(
     stages = [_stage(block.name, "block", turned(ours, back), rounded, after, after - before)]
     for key, (name, kind) in our_inner.stages.items():
         sides = our_inner, rounded_inner, reference_inner
-        found, nearest, expected = (_tokens(side.outputs[key]) for side in sides)
+        count = 1 if kind == "scores" else None  # their width depends on the sample's length
+        found, nearest, expected = (_tokens(side.outputs[key][:count]) for side in sides)
+        found = found if kind == "scores" else turned(found, back)
         expected = expected[: len(found)]
-        stages.append(_stage(name, kind, turned(found, back), nearest, expected, expected))
+        stages.append(_stage(name, kind, found, nearest, expected, expected))
     return stages
 
 

@@ -14,10 +14,11 @@ AGAIN = f"{QUANTIZE_AGAIN}, or check that --reference is the model that it was m
 
 # docs/verify.md gives the measurements behind these limits.
 _RATIO = 2.0  # times the yardstick's error
-_GAIN = {"block": 0.08, "part": 0.1, "expert": 0.12}
+_GAIN = {"block": 0.08, "part": 0.1, "scores": 0.1, "expert": 0.12}
 _BLOCK_NOISE = 2.0**-8  # one step of bf16
 _NOISE = 2.0**-6  # of what lies inside a block, and of the embeddings and the head
 _QUANTIZED_HEAD_NOISE = 0.25
+_WORDING = {"head": "{} with the final norm", "scores": "the product of q and k in {}"}
 
 
 def find_faults(stages: Sequence[StageError], contents: Contents) -> dict[StageError, str]:
@@ -55,11 +56,12 @@ def check_stages(
     for stage in faults:
         by_block[block_of(stage.name)].append(stage)
     for block, stages in by_block.items():
-        of_kind = {kind: [x for x in stages if x.kind == kind] for kind in ("expert", "part")}
-        # Where most experts of a block are off, the fault lies before them.
-        few = of_kind["expert"] if 2 * len(of_kind["expert"]) <= experts else []
-        for stage in few or of_kind["part"][:1] or stages[:1]:
-            what = f"{stage.name} with the final norm" if stage.kind == "head" else stage.name
+        few = [stage for stage in stages if stage.kind == "expert"]
+        if 2 * len(few) > experts:  # the fault lies before them
+            few = []
+        parts = [stage for stage in stages if stage.kind in ("scores", "part")]
+        for stage in few or parts[:1] or stages[:1]:
+            what = _WORDING.get(stage.kind, "{}").format(stage.name)
             message = f"given the reference's input, {what} {faults[stage]}"
             if suspect := suspect_in(stage.name):
                 message += f"; {suspect}"
@@ -78,7 +80,10 @@ def list_layers(
     damaged = {block_of(stage.name) for stage in faults}
     return [
         asdict(x)
-        | {"damaged": x in faults or x.name in damaged, "fp16_headroom": headroom.get(x.name)}
+        | {
+            "damaged": x in faults or (x.kind == "block" and x.name in damaged),
+            "fp16_headroom": headroom.get(x.name),
+        }
         for x in stages
         if x.kind != "expert" or x in faults or worst[block_of(x.name)] is x
     ]

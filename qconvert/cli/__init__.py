@@ -1,5 +1,6 @@
 """The command line: a module for each verb parses, calls the library and prints."""
 
+import gc
 import os
 import sys
 import traceback
@@ -44,6 +45,7 @@ def _options(
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # by default, a model's 100,000 tensors are walked over and over
     try:
         app(prog_name="qconvert")
     except SystemExit as stop:

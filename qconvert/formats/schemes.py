@@ -1,7 +1,9 @@
 """The quantization schemes as plain data. Imports no torch."""
 
+import math
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 from qconvert.errors import QconvertError
@@ -67,14 +69,11 @@ class TensorSpec:
 
     @property
     def size(self) -> int:
-        count = 1
-        for length in self.shape:
-            count *= length
-        return count
+        return math.prod(self.shape)
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
-        return self.size * DTYPE_BYTES[self.dtype]
+        return math.prod(self.shape) * DTYPE_BYTES[self.dtype]
 
 
 def words_for(count: int, bits: int) -> int:

@@ -2,10 +2,10 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from qconvert.layout import roles
 from qconvert.layout.names import is_mtp, split_block_name, tower_root
@@ -38,8 +38,7 @@ class Stack:
         return self.roles is roles.TOWER
 
 
-@dataclass(frozen=True, slots=True)
-class Linear:
+class Linear(NamedTuple):
     """`path` is its name in a block, with `E` for the expert's number.
 
     `width_key` is the key of the config that sets its MLP's width, where one does.
@@ -106,15 +105,12 @@ class Layout:
     @cached_property
     def fused_groups(self) -> dict[str, list[Linear]]:
         """The linears that a server joins into one matrix, in its order, by that matrix's name."""
-        groups = defaultdict(list)
-        for linear in self.linears.values():
-            groups[linear.fused_name].append(linear)
-        return dict(groups)
+        return _fuse(self.linears.values())
 
     @cached_property
     def served_groups(self) -> dict[str, list[Linear]]:
         """The fused groups, with the first expert of a layer standing for them all."""
-        return {name: group for name, group in self.fused_groups.items() if not group[0].expert}
+        return _fuse(linear for linear in self.linears.values() if not linear.expert)
 
     def shape_of(self, module: str) -> tuple[int, ...]:
         linear = self.linears.get(module)
@@ -155,10 +151,17 @@ class Layout:
                 return linear
             size = linear.split_size // self.widths[linear.width_key] * widths[linear.width_key]
             if linear.role.split == "rows":
-                return replace(linear, rows=size)
-            return replace(linear, columns=size)
+                return linear._replace(rows=size)
+            return linear._replace(columns=size)
 
         if not widths:
             return self
         linears = {name: widened(linear) for name, linear in self.linears.items()}
         return replace(self, widths={**self.widths, **widths}, linears=linears)
+
+
+def _fuse(linears: Iterable[Linear]) -> dict[str, list[Linear]]:
+    groups = defaultdict(list)
+    for linear in linears:
+        groups[linear.fused_name].append(linear)
+    return dict(groups)

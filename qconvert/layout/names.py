@@ -1,7 +1,10 @@
 """Tensor names. One module has three spellings: on disk, in transformers and in vLLM."""
 
 import re
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple, TypeVar
+
+T = TypeVar("T")
 
 DECODER_PREFIXES = (
     "model.layers",
@@ -51,3 +54,7 @@ def neutral_name(name: str) -> str:
 def natural_order(name: str) -> str:
     """A sort key under which layer 2 comes before layer 10."""
     return " ".join(part.zfill(6) if part.isdigit() else part for part in name.split("."))
+
+
+def in_order(by_name: Mapping[str, T]) -> dict[str, T]:
+    return {name: by_name[name] for name in sorted(by_name, key=natural_order)}

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 from qconvert.formats.schemes import TensorSpec
@@ -59,6 +60,7 @@ def read_layout(config: Mapping[str, Any], specs: Mapping[str, TensorSpec]) -> L
     return layout
 
 
+@lru_cache(256)
 def width_key(stack: Stack, path: str) -> str | None:
     if stack.is_tower:  # Qwen2-VL's tower has no such key, only a ratio
         has_key = path.startswith("mlp.") and "intermediate_size" in stack.settings

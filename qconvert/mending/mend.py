@@ -13,7 +13,7 @@ from qconvert.findings import Finding
 from qconvert.layout.completeness import check_complete
 from qconvert.layout.families import has_vision
 from qconvert.layout.model import Layout
-from qconvert.layout.names import natural_order
+from qconvert.layout.names import in_order, natural_order
 from qconvert.mending import restore, scales, weights
 from qconvert.mending.patient import Patient, counted
 from qconvert.methods.calibrate import Data
@@ -39,11 +39,11 @@ def mend(patient: Patient, treatment: Treatment, folder: Path) -> list[Finding]:
     if treatment.original:
         reference, layout = treatment.original
         restore.restore_files(patient, reference, folder)
-        restore.restore_mtp(patient, reference, layout)
         if has_vision(reference.config) and (
             treatment.restore_vision or restore.is_tower_faulty(patient)
         ):
             restore.restore_tower(patient, reference)
+        restore.restore_mtp(patient, reference, layout)
     weights.drop_stale_scales(patient)
 
     bad, checkpoint = patient.bad_tensors(), patient.checkpoint
@@ -92,7 +92,7 @@ def _mend_scales(
 
 
 def _write_tensors(checkpoint: Checkpoint, folder: Path) -> None:
-    specs = {name: checkpoint.specs[name] for name in sorted(checkpoint.specs, key=natural_order)}
+    specs = in_order(checkpoint.specs)
     writer = ShardWriter(folder, specs)
     with progress("Writing", sum(spec.nbytes for spec in specs.values())) as advance:
         for name, spec in specs.items():

@@ -19,7 +19,7 @@ from qconvert.layout import roles
 from qconvert.layout.server import is_always_16_bit
 from qconvert.mending.patient import Patient, counted, derived
 from qconvert.planning.deployment import Deployment
-from qconvert.planning.padding import PaddedAxis, plan_padding
+from qconvert.planning.padding import PaddedAxis, padded_spec, plan_padding
 
 _SCALAR = TensorSpec("F32", (1,))
 
@@ -118,9 +118,9 @@ def pad(patient: Patient, deployment: Deployment) -> None:
             return
         for stored, size in sizes.items():
             if spec := source.specs.get(stored):
-                shape = (*spec.shape[: padded.axis], size, *spec.shape[padded.axis + 1 :])
-                compute = partial(_padded, source, stored, replace(padded, padded_size=size))
-                added[stored] = derived(TensorSpec(spec.dtype, shape), compute)
+                along = padded._replace(padded_size=size)
+                compute = partial(_padded, source, stored, along)
+                added[stored] = derived(padded_spec(spec.dtype, spec.shape, along), compute)
     patient.change(added)
     patient.checkpoint = replace(patient.checkpoint, config=padding.padded_config(source.config))
     patient.layout = patient.layout.with_widths(padding.padded_widths)

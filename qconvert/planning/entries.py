@@ -65,7 +65,7 @@ def _for_linears(layout: Layout, linears: Iterable[Linear]) -> list[str]:
     """One pattern for each fused group or set of experts, over the layers in which it is meant."""
     layers: dict[tuple[Stack, str], set[int]] = defaultdict(set)
     everywhere: dict[tuple[Stack, str], set[int]] = defaultdict(set)
-    for linear in linears:
+    for linear in (x for x in linears if not x.expert):
         layers[linear.stack, _path(layout, linear)].add(linear.layer)
     for group in layout.served_groups.values():
         everywhere[group[0].stack, _path(layout, group[0])].add(group[0].layer)
@@ -84,7 +84,7 @@ def _path(layout: Layout, linear: Linear) -> str:
         return r"(block_sparse_moe|mlp)\." + (leaf if linear.expert is None else "experts.*")
     if linear.expert is not None:
         return r"mlp\.experts.*"
-    leaves = [x.path.rpartition(".")[2] for x in layout.fused_groups[linear.fused_name]]
+    leaves = [x.path.rpartition(".")[2] for x in layout.served_groups[linear.fused_name]]
     # Before 0.11, vLLM called a Qwen tower's `qkv` `qkv_proj`.
     leaves += ["qkv_proj"] if leaf == "qkv" else filter(None, [linear.role.fused])
     return (

@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
-from typing import Any
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
 
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.formats.schemes import Scheme, TensorSpec
@@ -28,13 +29,17 @@ class Widening:
     needed: bool
 
 
-@dataclass(frozen=True, slots=True)
-class PaddedAxis:
+class PaddedAxis(NamedTuple):
     """Zeros follow each of the `parts` projections that are stacked along the axis."""
 
     axis: int
     parts: int
     padded_size: int
+
+
+@lru_cache(256)  # a hundred thousand experts have only a few shapes
+def padded_spec(dtype: str, shape: tuple[int, ...], padded: PaddedAxis) -> TensorSpec:
+    return TensorSpec(dtype, (*shape[: padded.axis], padded.padded_size, *shape[padded.axis + 1 :]))
 
 
 @dataclass(frozen=True)
@@ -49,11 +54,8 @@ class Padding:
         return {key: widening.padded_width for key, widening in self.widths.items()}
 
     def padded_spec(self, name: str, spec: TensorSpec) -> TensorSpec:
-        if (padded := self.tensors.get(name)) is None:
-            return spec
-        shape = list(spec.shape)
-        shape[padded.axis] = padded.padded_size
-        return TensorSpec(spec.dtype, tuple(shape))
+        padded = self.tensors.get(name)
+        return padded_spec(spec.dtype, spec.shape, padded) if padded else spec
 
     def padded_config(self, config: Mapping[str, Any]) -> dict[str, Any]:
         """Some configs hold the decoder's keys twice; a key left at its default is added."""
@@ -79,18 +81,17 @@ def plan_padding(
     if not widths:
         return None
     along = list(_along_widths(layout, checkpoint))
-    for _, key, padded in along:
-        if padded is None:  # a norm across the width would count the zeros
+    for _, key, found in along:
+        if found is None:  # a norm across the width would count the zeros
             widths.pop(key, None)
-    tensors = {
-        name: PaddedAxis(
-            found.axis,
-            found.parts,
-            found.padded_size // widths[key].width * widths[key].padded_width,
+
+    @cache
+    def widened(key: str, found: PaddedAxis) -> PaddedAxis:
+        return found._replace(
+            padded_size=found.padded_size // widths[key].width * widths[key].padded_width
         )
-        for name, key, found in along
-        if found and key in widths
-    }
+
+    tensors = {name: widened(key, found) for name, key, found in along if found and key in widths}
     return Padding(widths, tensors) if widths else None
 
 
@@ -105,7 +106,7 @@ def _widening(
         scheme = schemes.get(linear.name)
         if scheme and (kernel := kernel_for(linear, scheme, deployment)):
             needs, prefers = width_multiples(scheme, kernel, tp)
-            where = f"on each rank at tp {tp}"
+            where = "on each rank"
             rules.append((needs * tp, True, f"{kernel.name} needs multiples of {needs} {where}"))
             faster = f"{kernel.name} is faster on multiples of {prefers} {where}"
             rules.append((prefers * tp, False, faster))
@@ -128,6 +129,14 @@ def _along_widths(
     Quantized or not, and in MTP layers too: all take their width from the one key.
     """
     for name, spec in checkpoint.specs.items():
+        module, _, suffix = name.rpartition(".")
+        if linear := layout.linears.get(module):
+            axis = int(linear.role.split == "columns")
+            is_along = suffix in ("weight", "weight_packed") or (suffix == "bias" and axis == 0)
+            if linear.width_key and is_along:
+                found = PaddedAxis(axis, linear.role.parts, linear.split_size)
+                yield name.removesuffix("_packed"), linear.width_key, found
+            continue
         place = split_block_name(name)
         stack = layout.tower if tower_root(name) else layout.decoder
         if not (place and stack and place.path.startswith(("mlp.", "block_sparse_moe."))):

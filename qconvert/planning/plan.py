@@ -12,7 +12,6 @@ from qconvert.findings import Finding, merge
 from qconvert.formats.schemes import Scheme, TensorSpec
 from qconvert.layout.kv_scales import KINDS, scale_name
 from qconvert.layout.model import Layout
-from qconvert.layout.names import natural_order
 from qconvert.planning.deployment import Deployment
 from qconvert.planning.entries import describe_quantization
 from qconvert.planning.fit import Load, check_fit, measure_load
@@ -160,8 +159,8 @@ def _outputs(
     every = {**specs, **dict.fromkeys(kv_scales, TensorSpec("F32", (1,)))}
     stored_as = cache(Scheme.tensors)  # a hundred thousand experts have only a few shapes
     outputs: dict[str, TensorSpec] = {}
-    for name in sorted(every, key=natural_order):
-        spec = padding.padded_spec(name, every[name]) if padding else every[name]
+    for name, spec in every.items():
+        spec = padding.padded_spec(name, spec) if padding else spec
         module, _, suffix = name.rpartition(".")
         if suffix == "weight" and module in schemes:
             for stored, part in stored_as(schemes[module], *spec.shape).items():

@@ -1,13 +1,14 @@
 """Reports for people. Every line reads the same without colour."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from rich.console import Console
 from rich.text import Text
 
 from qconvert.findings import Finding
 from qconvert.reports.endpoint import endpoint_lines
+from qconvert.reports.figures import blame_lines, figure_lines
 from qconvert.reports.report import Report
 from qconvert.reports.text import finding_lines, printable, size, table_lines
 from qconvert.targets.servers import NEWEST
@@ -37,9 +38,11 @@ def print_table(titles: Sequence[str], rows: Sequence[Sequence[str]], text_colum
 
 def print_report(report: Report) -> None:
     print_findings(report.findings)
-    for label, value in _facts(report):
-        show(f"{label:<12}{value}")
-    show(f"\n{_verdict_line(report)}", report.verdict)
+    if facts := [f"{label:<12}{value}" for label, value in _facts(report)]:
+        show("\n".join([*facts, ""]))
+    if ranking := blame_lines(report):
+        show("\n".join([*ranking, ""]))
+    show(_verdict_line(report), report.verdict)
     if report.serve_command:
         show(f"\n  {report.serve_command}")
     # Older releases keep the cache 16-bit without a flag, or cannot turn it off.
@@ -64,7 +67,7 @@ def _facts(report: Report) -> Iterator[tuple[str, str]]:
     if report.execution["device"]:
         settings = f"{report.dtype}, KV cache {report.kv_cache_dtype}"
         yield "ran as", f"{report.execution['kernels']}; {settings}"
-    yield from _metric_lines(report.metrics)
+    yield from figure_lines(report)
     if report.answers:
         yield "images", ", ".join(f"{x['probe']}: {x['answer']}" for x in report.answers)
     for exchange in report.replies[:1]:
@@ -81,21 +84,6 @@ def _facts(report: Report) -> Iterator[tuple[str, str]]:
         yield from (("not mended", fault) for fault in report.repair["not_mended"])
     for skipped in report.skipped:
         yield "skipped", skipped
-
-
-def _metric_lines(metrics: Mapping[str, float]) -> Iterator[tuple[str, str]]:
-    if "kl_mean" in metrics:
-        seen = (
-            f"; {metrics['image_kl_mean']:.4f} after images" if "image_kl_mean" in metrics else ""
-        )
-        yield "KL", f"{metrics['kl_mean']:.4f} over {metrics['tokens']:,} tokens{seen}"
-        confident = metrics.get("confident_agreement")
-        aside = "" if confident is None else f" ({confident:.1%} where the reference is confident)"
-        yield "top-1", f"{metrics['top1_agreement']:.1%}{aside}"
-        both = f"{metrics['perplexity']:.2f} (reference {metrics['reference_perplexity']:.2f})"
-        yield "perplexity", both
-    elif "perplexity" in metrics:
-        yield "perplexity", f"{metrics['perplexity']:.2f} over {metrics['tokens']:,} tokens"
 
 
 def _verdict_line(report: Report) -> str:

@@ -4,7 +4,7 @@ transformers calls it after the norms and RoPE, so it sees the very values that 
 """
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -27,9 +27,12 @@ _EAGER = "qconvert_eager"
 
 @dataclass
 class AttentionTap:
+    """`observe` sees values before they are rounded, and `peek` sees q and k after."""
+
     name: str
     weights: Weights
     observe: Observer | None
+    peek: Callable[[Tensor, Tensor], None] | None = None
     reached: bool = False
 
     @cached_property
@@ -62,6 +65,10 @@ def install(
     return taps
 
 
+def tap_of(module: nn.Module) -> AttentionTap | None:
+    return getattr(module, "qconvert_tap", None)
+
+
 def _attend(
     module: Any,
     query: Tensor,
@@ -72,8 +79,10 @@ def _attend(
 ) -> tuple[Tensor, None]:
     dtype = torch.float32 if query.device.type == "cpu" else query.dtype
     inputs = zip("qkv", (query, key, value), strict=True)
-    tap = getattr(module, "qconvert_tap", lambda kind, values: values)
-    q, k, v = (tap(kind, values).to(dtype) for kind, values in inputs)
+    tap = tap_of(module)
+    q, k, v = ((tap(kind, values) if tap else values).to(dtype) for kind, values in inputs)
+    if tap and tap.peek:
+        tap.peek(q, k)
     if attention_mask is not None and attention_mask.is_floating_point():
         attention_mask = attention_mask.to(dtype)
     output, _ = _function_for(module)(module, q, k, v, attention_mask, **rest)

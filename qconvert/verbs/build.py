@@ -16,6 +16,7 @@ from qconvert.checkpoint.write import ShardWriter, copy_side_files
 from qconvert.errors import QconvertError
 from qconvert.findings import Finding
 from qconvert.kernels.devices import parse_devices
+from qconvert.layout.names import in_order
 from qconvert.methods.nearest import quantized_tensors
 from qconvert.planning.plan import Plan
 from qconvert.progress import progress
@@ -42,7 +43,7 @@ def build(
                 seen = _calibrate(plan, rows, record.options, devices, trust_remote_code)
                 ranges, notes = seen.ranges, seen.findings
                 record = replace(record, options=replace(record.options, samples=seen.samples))
-            writer = ShardWriter(folder, plan.outputs)
+            writer = ShardWriter(folder, in_order(plan.outputs))
             with progress("Quantizing", plan.output_bytes) as advance:
                 for name, tensor in quantized_tensors(plan, ranges, devices[0]):
                     writer.put(name, tensor)

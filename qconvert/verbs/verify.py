@@ -64,6 +64,7 @@ def verify(
     record = read_record(opened.location)
     target = target or (record.options.target if record else None)
     gpu = options.resolve_target(target, device) if target else None
+    is_default = data is None and samples is None and seq_len is None
     samples = samples or DEFAULT_SAMPLES
     probing = None
     if endpoint is not None:  # first, so that a wrong address does not cost a forward pass
@@ -75,7 +76,6 @@ def verify(
     version = parse_server(server) if server else installed_server() or NEWEST
     if not static:
         gpu = options.check_machine(device, gpu, require_native)
-    is_default = data is None and samples is None and seq_len is None
     rows = default_evaluation_rows() if is_default else evaluation_rows(data, samples)
     original, no_comparison = None, "--no-reference"
     if not no_reference and (reference is not None or not static):

@@ -1,0 +1,200 @@
+"""Broken or only lossy: what must pass, what must be named, and the statistics."""
+
+import json
+
+import pytest
+import torch
+from tiny import QUICK, altered, by_code, foreign
+
+import qconvert
+from qconvert.checks import divergence
+from qconvert.checks.speaking import check_endings
+
+L = "model.layers.1"
+PLAIN = {"attention_bias": False, "mlp_bias": False}
+
+
+def verify(folder, **options):
+    return qconvert.verify(folder, **(QUICK | options))
+
+
+def quantized(source, output, scheme="nvfp4"):
+    options = {"scheme": scheme, "target": "sm120", "no_verify": True, **QUICK}
+    qconvert.quantize(source, output=output, **options)
+    return foreign(output)
+
+
+def smooth_and_permute(tensors):
+    generator = torch.Generator().manual_seed(0)
+    for layer in ("model.layers.0", L):
+        factors = 2 ** torch.randn(128, generator=generator).mul(0.5)
+        tensors[f"{layer}.input_layernorm.weight"] /= factors
+        for part in "qkv":
+            tensors[f"{layer}.self_attn.{part}_proj.weight"] *= factors
+        order = torch.randperm(256, generator=generator)
+        for part, axis in (("gate", 0), ("up", 0), ("down", 1)):
+            name = f"{layer}.mlp.{part}_proj.weight"
+            tensors[name] = tensors[name].index_select(axis, order)
+
+
+def rotate(tensors):
+    """As QuaRot does: each norm is folded into its readers, and the residual stream is turned."""
+    turn, _ = torch.linalg.qr(torch.randn(128, 128, generator=torch.Generator().manual_seed(0)))
+    readers = {"model.norm": ["lm_head"]}
+    for layer in ("model.layers.0", L):
+        readers[f"{layer}.input_layernorm"] = [f"{layer}.self_attn.{x}_proj" for x in "qkv"]
+        readers[f"{layer}.post_attention_layernorm"] = [
+            f"{layer}.mlp.{x}_proj" for x in ("gate", "up")
+        ]
+        for name in (f"{layer}.self_attn.o_proj.weight", f"{layer}.mlp.down_proj.weight"):
+            tensors[name] = (turn.T @ tensors[name].float()).bfloat16()
+    for norm, modules in readers.items():
+        for name in (f"{module}.weight" for module in modules):
+            tensors[name] = (tensors[name].float() * tensors[f"{norm}.weight"] @ turn).bfloat16()
+        tensors[f"{norm}.weight"].fill_(1)
+    tensors["model.embed_tokens.weight"] = (
+        tensors["model.embed_tokens.weight"].float() @ turn
+    ).bfloat16()
+
+
+@pytest.mark.parametrize("change", [smooth_and_permute, rotate])
+def test_an_equivalent_model_passes_and_a_fault_in_it_is_still_named(model_of, tmp_path, change):
+    original = model_of(**PLAIN)
+    sound = quantized(altered(original, tmp_path / "changed", change), tmp_path / "sound")
+    assert verify(sound, reference=original).findings == []
+    name = f"{L}.self_attn.o_proj.weight_global_scale"
+    bad = altered(sound, tmp_path / "bad", lambda tensors: tensors[name].mul_(1.5))
+    finding = by_code(verify(bad, reference=original))["layer-damaged"]
+    assert (finding.where, finding.count, f"{L}.self_attn " in finding.message) == (L, 1, True)
+
+
+def test_the_tensor_that_stands_out_in_a_damaged_block_is_named(checkpoint_of, tmp_path):
+    name = f"{L}.self_attn.k_proj"
+    bad = altered(checkpoint_of(), tmp_path / "bad", lambda t: t[f"{name}.weight_scale"].mul_(2))
+    report = verify(bad)
+    assert f"{name} is 2 times the reference's" in by_code(report)["layer-damaged"].message
+    assert [x["name"] for x in report.layers if x["damaged"] and x["kind"] == "block"] == [L]
+
+
+def test_a_few_wrong_rows_are_found_below_the_noise(checkpoint_of, tmp_path):
+    name = f"{L}.mlp.up_proj"
+    bad = altered(
+        checkpoint_of("nvfp4"), tmp_path / "bad", lambda t: t[f"{name}.weight_packed"][-2:].zero_()
+    )
+    (finding,) = verify(bad).findings
+    assert (finding.code, finding.where, "row 254" in finding.message) == (
+        "weight-damaged",
+        name,
+        True,
+    )
+
+
+def test_a_lost_end_token_fails(model_of, tmp_path):
+    def always_stop(tensors):  # one channel that nothing changes, and only the end token reads
+        tensors["model.embed_tokens.weight"][:, 0] = 8
+        tensors["lm_head.weight"][2, 0] = 2
+
+    source = altered(model_of(), tmp_path / "model", always_stop)
+    bad = altered(source, tmp_path / "bad", lambda tensors: tensors["lm_head.weight"][2].zero_())
+    assert "reply-endless" in by_code(verify(bad, reference=source))
+    stops, goes_on = torch.tensor([0.0, 9]), torch.tensor([9.0, 0])
+    assert not list(check_endings([(goes_on, goes_on)] * 4, {1}, ""))
+    assert not list(check_endings([(goes_on, stops), *[(stops, stops)] * 3], {1}, ""))
+
+
+def test_values_beyond_float16_warn_and_name_the_layer(checkpoint_of, tmp_path):
+    def rebalance(tensors):
+        tensors[f"{L}.mlp.up_proj.weight_scale"] *= 2.0**20
+        tensors[f"{L}.mlp.up_proj.bias"] *= 2.0**20
+        tensors[f"{L}.mlp.down_proj.weight_scale"] /= 2.0**20
+
+    report = verify(altered(checkpoint_of(), tmp_path / "wide", rebalance))
+    assert [(x.code, x.severity, x.where) for x in report.findings] == [
+        ("fp16-overflow", "warning", L)
+    ]
+    first, second = (x["fp16_headroom"] for x in report.layers if x["kind"] == "block")
+    assert first > 1000 and second == report.metrics["fp16_headroom"] < 1
+
+
+def test_a_sibling_of_the_same_shape_is_another_model_not_a_fault(
+    checkpoint_of, model_of, tmp_path
+):
+    def fine_tune(tensors):
+        generator = torch.Generator().manual_seed(0)
+        for tensor in tensors.values():
+            tensor += 0.3 * tensor.float().std() * torch.randn(tensor.shape, generator=generator)
+
+    with pytest.raises(qconvert.QconvertError, match="another model"):
+        verify(checkpoint_of(), reference=altered(model_of(), tmp_path / "sibling", fine_tune))
+
+
+def test_the_causes_are_what_separate_runs_measure(checkpoint_of):
+    def run(**options):
+        return verify(checkpoint_of(), dtype="float32", **options)
+
+    report, no_cache = run(), run(kv_cache_dtype="bfloat16").metrics["kl_mean"]
+    weights = run(kv_cache_dtype="bfloat16", target="sm80").metrics["kl_mean"]
+    expected = [weights, no_cache - weights, report.metrics["kl_mean"] - no_cache]
+    assert list(report.breakdown["causes"].values()) == pytest.approx(expected, rel=0.02)
+    assert 0 < report.metrics["noise_floor_kl"] < weights / 4
+
+
+def test_the_default_probes_are_of_each_kind_and_one_is_long(model_of, command):
+    source = model_of(max_position_embeddings=4096)
+    result = command("verify", source, "--reference", source, "--kv-cache-dtype", "fp8", "--json")
+    report = json.loads(result.out)
+    kinds, positions = report["breakdown"]["kinds"], report["breakdown"]["positions"]
+    assert [x["name"] for x in kinds] == [
+        "chat",
+        "prose",
+        "code",
+        "maths",
+        "tools",
+        "languages",
+        "long",
+    ]
+    assert (kinds[-1]["tokens"], positions[-1]["start"]) == (1536, 1024)
+    for rows in (kinds, positions, report["breakdown"]["histogram"]):
+        assert sum(row["tokens"] for row in rows) == report["metrics"]["tokens"]
+    causes = report["breakdown"]["causes"]
+    assert causes["weights"] == causes["activations"] == 0 < causes["kv_cache"]
+    assert all(set(reply) == {"prompt", "reply", "reference_reply"} for reply in report["replies"])
+
+
+def test_statistics_equal_their_definitions():
+    generator = torch.Generator().manual_seed(0)
+    pairs = [
+        ((theirs := torch.randn(50, 9, generator=generator)) + noise * theirs.roll(1, 1), theirs)
+        for noise in (0.1, 0.3, 0.5, 0.2)
+    ]
+    scores = [divergence.score(*pair, torch.zeros(49, dtype=torch.long)) for pair in pairs]
+    each = torch.stack([sample["kl"] for sample in scores])
+    metrics = divergence.metrics(scores)
+    assert metrics["kl_stderr"] == pytest.approx(each.mean(1).std().item() / 2)
+    assert metrics["kl_stderr"] > 3 * each.std().item() / 200**0.5  # tokens alone would flatter
+    assert metrics["kl_median"] == pytest.approx(each.flatten().sort().values[99:101].mean().item())
+    assert each.flatten().sort().values[-3] <= metrics["kl_p99"] < metrics["kl_max"] == each.max()
+    ratio = metrics["perplexity"] / metrics["reference_perplexity"]
+    assert metrics["perplexity_ratio"] == pytest.approx(ratio)
+
+
+def test_the_summary_fits_a_screen(checkpoint_of, command):
+    result = command("verify", checkpoint_of(), "--samples", "4", "--seq-len", "200")
+    assert len(result.out.splitlines()) <= 24
+    assert all(word in result.out for word in ("+-", "p99", "due to", "by kind", "worst blocks"))
+
+
+def test_a_damaged_tower_or_projector_is_named(family_of, tmp_path):
+    sound = quantized(family_of("llava"), tmp_path / "sound", "fp8-dynamic")
+    block, projector = (
+        "vision_tower.vision_model.encoder.layers.0",
+        "multi_modal_projector.linear_2",
+    )
+
+    def damage(tensors):
+        tensors[f"{block}.mlp.fc2.weight"] *= 1.3
+        tensors[f"{projector}.weight"] = tensors[f"{projector}.weight"].T.contiguous()
+
+    report = verify(altered(sound, tmp_path / "bad", damage), reference=family_of("llava"))
+    finding = by_code(report)["layer-damaged"]
+    assert (finding.where, finding.also) == (block, (projector,))
