@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import CallbackParam, Option
 
 from qconvert.errors import QconvertError
 
@@ -12,12 +12,12 @@ MODEL_HELP = "A folder, or a Hub id: org/name or org/name@revision."
 TARGET_HELP = "The GPU to serve on: sm120, 12.0, h100, mi300x, cpu, or auto for this machine's."
 
 
-def _writable(path: Path | None) -> Path | None:
+def _writable(option: CallbackParam, path: Path | None) -> Path | None:
     """Checked before the work, whose report would be lost at its end."""
     if path is not None:
         folder = next(parent for parent in path.absolute().parents if parent.exists())
         if not folder.is_dir() or not os.access(path if path.exists() else folder, os.W_OK):
-            raise QconvertError(f"--junit cannot write {path}", "choose another path")
+            raise QconvertError(f"--{option.name} cannot write {path}", "choose another path")
     return path
 
 
@@ -62,6 +62,10 @@ Json = Annotated[bool, Option("--json", help="Print one JSON document on stdout.
 Junit = Annotated[
     Path | None,
     Option(metavar="FILE", help="Also write JUnit XML.", dir_okay=False, callback=_writable),
+]
+Html = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="Also write one HTML page.", dir_okay=False, callback=_writable),
 ]
 Device = Annotated[str, Option(help="Where to compute: auto, cpu, cuda, or cuda:0,cuda:1.")]
 SeqLen = Annotated[int | None, Option(help="Cut each row to this many tokens; 512 by default.")]

@@ -16,11 +16,24 @@ def print_json(document: Mapping[str, Any]) -> None:
     print(json.dumps(document, indent=2, allow_nan=False))
 
 
-def finish(
-    report: Report, name: str, as_json: bool, junit: Path | None, with_plan: bool = False
-) -> NoReturn:
+def write_files(reports: Mapping[str, Report], junit: Path | None, html: Path | None) -> None:
     if junit:
-        write_junit(junit, {name: report})
+        write_junit(junit, reports)
+    if html:
+        from qconvert.reports.html import write_html
+
+        write_html(html, reports)
+
+
+def finish(
+    report: Report,
+    name: str,
+    as_json: bool,
+    junit: Path | None,
+    html: Path | None = None,
+    with_plan: bool = False,
+) -> NoReturn:
+    write_files({name: report}, junit, html)
     if as_json:
         print_json(report.to_dict())
     else:

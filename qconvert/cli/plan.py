@@ -21,6 +21,7 @@ def plan(
     device: options.Device = "auto",
     as_json: options.Json = False,
     junit: options.Junit = None,
+    html: options.Html = None,
 ) -> None:
     """Say what quantize would do and need. Reads only the config and the tensors' headers."""
     report = qconvert.plan(
@@ -36,4 +37,4 @@ def plan(
         strict=strict,
         device=device,
     )
-    finish(report, model, as_json, junit, with_plan=True)
+    finish(report, model, as_json, junit, html, with_plan=True)

@@ -35,6 +35,7 @@ def quantize(
     trust_remote_code: options.TrustRemoteCode = False,
     as_json: options.Json = False,
     junit: options.Junit = None,
+    html: options.Html = None,
 ) -> None:
     """Quantize a model for a target GPU, then verify what was written."""
     report = qconvert.quantize(
@@ -60,4 +61,4 @@ def quantize(
         device=device,
         trust_remote_code=trust_remote_code,
     )
-    finish(report, model, as_json, junit)
+    finish(report, model, as_json, junit, html)

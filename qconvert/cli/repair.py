@@ -33,6 +33,7 @@ def repair(
     trust_remote_code: options.TrustRemoteCode = False,
     as_json: options.Json = False,
     junit: options.Junit = None,
+    html: options.Html = None,
 ) -> None:
     """Mend a quantized checkpoint into a new folder, then verify it."""
     report = qconvert.repair(
@@ -54,4 +55,4 @@ def repair(
         device=device,
         trust_remote_code=trust_remote_code,
     )
-    finish(report, checkpoint, as_json, junit)
+    finish(report, checkpoint, as_json, junit, html)

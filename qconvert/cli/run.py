@@ -5,8 +5,7 @@ from typer import Argument, Exit, Option
 
 import qconvert
 from qconvert.cli import options
-from qconvert.cli.output import print_json
-from qconvert.reports.junit import write_junit
+from qconvert.cli.output import print_json, write_files
 from qconvert.reports.summary import print_summary
 
 
@@ -20,6 +19,7 @@ def run(
     trust_remote_code: options.TrustRemoteCode = False,
     as_json: options.Json = False,
     junit: options.Junit = None,
+    html: options.Html = None,
 ) -> None:
     """Quantize and verify each job of some recipes, going on past any that fails."""
     summary = qconvert.run(
@@ -29,8 +29,7 @@ def run(
         device=device,
         trust_remote_code=trust_remote_code,
     )
-    if junit:
-        write_junit(junit, summary.reports)
+    write_files(summary.reports, junit, html)
     if as_json:
         print_json(summary.to_dict())
     else:

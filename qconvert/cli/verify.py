@@ -36,6 +36,7 @@ def verify(
     trust_remote_code: options.TrustRemoteCode = False,
     as_json: options.Json = False,
     junit: options.Junit = None,
+    html: options.Html = None,
 ) -> None:
     """Run a checkpoint beside its original, and say what is wrong, where, and what to do."""
     report = qconvert.verify(
@@ -58,4 +59,4 @@ def verify(
         device=device,
         trust_remote_code=trust_remote_code,
     )
-    finish(report, checkpoint, as_json, junit)
+    finish(report, checkpoint, as_json, junit, html)

@@ -1,1 +1,1 @@
-"""A result, and its forms: terminal, JSON, JUnit."""
+"""A result, and its forms: terminal, JSON, JUnit, HTML."""

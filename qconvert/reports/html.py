@@ -1,0 +1,166 @@
+"""One self-contained page, with no scripts and nothing to fetch."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from qconvert.reports.html_plots import figure, is_number, kl_plots, layer_plots, percent
+from qconvert.reports.plan import describe_plan
+from qconvert.reports.report import Report
+from qconvert.reports.text import printable, size
+from qconvert.version import __version__
+
+_NOISE = 2.0**-8  # one step of bf16: without it, two specks of noise would rank by their ratio
+_CAUSES = {"weights": "weights", "activations": "activations", "kv_cache": "KV cache"}
+# Marks that reorder the text around them, and so could make one name read as another.
+_BIDI = {x: f"\\u{x:04x}" for x in (*range(0x202A, 0x202F), *range(0x2066, 0x206A))}
+
+_Tile = tuple[str, str, str]
+
+
+def write_html(path: Path, reports: Mapping[str, Report]) -> None:
+    page = render(reports)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(page, encoding="utf-8")
+
+
+def render(reports: Mapping[str, Report]) -> str:
+    environment = Environment(
+        loader=PackageLoader("qconvert.reports"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        finalize=_as_text,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"figure": figure, "percent": percent}
+    jobs = [_view(name, report) for name, report in reports.items()]
+    return environment.get_template("report.html").render(jobs=jobs, version=__version__)
+
+
+def _as_text(value: Any) -> Any:
+    """Sees every value that the template prints, before it is escaped."""
+    is_plain = isinstance(value, str) and not isinstance(value, Markup)
+    return printable(value).translate(_BIDI) if is_plain else value
+
+
+def _view(name: str, report: Report) -> dict[str, Any]:
+    causes = report.breakdown.get("causes") or {}
+    kinds = report.breakdown.get("kinds") or []
+    by_support: dict[str, list[str]] = {}
+    for target, support in report.targets.items():
+        by_support.setdefault(support, []).append(target)
+    return {
+        "name": name,
+        "report": report,
+        "facts": list(_facts(report)),
+        "tiles": list(_tiles(report.metrics)),
+        "layer_plots": layer_plots(report.layers),
+        "ranked": _ranked(report.layers),
+        "has_headroom": any(x.get("fp16_headroom") is not None for x in report.layers),
+        "kl_plots": kl_plots(report.breakdown),
+        "kinds": _with_shares([(x, x.get("kl_mean")) for x in kinds]),
+        "causes": _with_shares([(_CAUSES.get(key, key), kl) for key, kl in causes.items()]),
+        "server_tiles": list(_server_tiles((report.endpoint or {}).get("metrics") or {})),
+        "plan": describe_plan(report.plan) if report.plan else None,
+        "targets": by_support,
+    }
+
+
+def _with_shares(rows: Sequence[tuple[Any, Any]]) -> list[tuple[Any, Any, float]]:
+    """Adds each value's size in per cent of the largest."""
+    sizes = [max(value, 0) if is_number(value) else 0 for _, value in rows]
+    largest = max(sizes, default=0) or 1
+    return [(*row, 100 * x / largest) for row, x in zip(rows, sizes, strict=True)]
+
+
+def _ranked(layers: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Damaged layers first, by how far beyond the yardstick; then the others by their error."""
+
+    def blame(layer: Mapping[str, Any]) -> tuple[bool, float]:
+        error, is_damaged = layer.get("error"), bool(layer.get("damaged"))
+        if error is None or not is_number(error):
+            return True, float("inf")
+        return is_damaged, error / ((layer.get("yardstick") or 0) + _NOISE) if is_damaged else error
+
+    def ratio(layer: Mapping[str, Any]) -> float | None:
+        error, yardstick = layer.get("error"), layer.get("yardstick")
+        return error / yardstick if error is not None and yardstick else None
+
+    return [{**layer, "ratio": ratio(layer)} for layer in sorted(layers, key=blame, reverse=True)]
+
+
+def _facts(report: Report) -> Iterator[tuple[str, str]]:
+    if report.checkpoint:
+        yield "checkpoint", report.checkpoint
+    if report.reference:
+        yield "reference", report.reference
+    if report.schemes:
+        yield "schemes", ", ".join(report.schemes)
+    where = [report.target, report.target and f"tp {report.tp}", report.server]
+    if any(where):
+        yield "for", ", ".join(filter(None, where))
+    if after := report.sizes.get("checkpoint"):
+        before = report.sizes.get("source")
+        change = f", from {size(before)} ({after / before:.0%})" if before else ""
+        yield "size", size(after) + change
+    run = report.execution
+    if run.get("device"):
+        how = "native" if run.get("native") else "emulated"
+        machine = run.get("device_name") or run["device"]
+        settings = f"{report.dtype}, KV cache {report.kv_cache_dtype}"
+        yield "ran", f"{how} on {machine}: {run.get('kernels')}; {settings}"
+    else:
+        yield "ran", "the model was not run"
+
+
+def _aside(metrics: Mapping[str, float], **wordings: str) -> str:
+    """Those of the wordings whose metric is there, with its value in place of {}."""
+    return ", ".join(
+        wording.format((percent if "agreement" in key else figure)(metrics[key]))
+        for key, wording in wordings.items()
+        if key in metrics
+    )
+
+
+def _tiles_of(metrics: Mapping[str, float], *rows: tuple[str, str, str]) -> Iterator[_Tile]:
+    for key, label, aside in rows:
+        if key in metrics:
+            yield label, _aside(metrics, **{key: "{}"}), aside
+
+
+def _tiles(metrics: Mapping[str, float]) -> Iterator[_Tile]:
+    def aside(**wordings: str) -> str:
+        return _aside(metrics, **wordings)
+
+    return _tiles_of(
+        metrics,
+        ("kl_mean", "mean KL, nats", aside(kl_stderr="± {}", tokens="over {} tokens")),
+        ("kl_median", "median KL", aside(kl_p99="p99 {}", kl_max="max {}")),
+        ("top1_agreement", "top-1 agreement", aside(confident_agreement="{} where confident")),
+        (
+            "perplexity",
+            "perplexity",
+            aside(reference_perplexity="reference {}", perplexity_ratio="ratio {}"),
+        ),
+        ("noise_floor_kl", "noise floor", "the KL of 16-bit rounding"),
+        ("image_kl_mean", "KL after images", aside(image_top1_agreement="top-1 {}")),
+        ("fp16_headroom", "fp16 headroom", "times the peak activation"),
+    )
+
+
+def _server_tiles(metrics: Mapping[str, float]) -> Iterator[_Tile]:
+    def aside(**wordings: str) -> str:
+        return _aside(metrics, **wordings)
+
+    return _tiles_of(
+        metrics,
+        ("gap", "gap from the files, nats", aside(gap_limit="limit {}", tokens="{} tokens")),
+        ("top1_agreement", "top-1 agreement", aside(confident_agreement="{} where confident")),
+        ("perplexity", "perplexity", aside(checkpoint_perplexity="files {}")),
+        ("batch_gap", "gap in a batch", "against the same text alone"),
+        ("decoding_gap", "gap in decoding", "writing against reading"),
+    )
