@@ -42,7 +42,8 @@ def speak(
         outcome.findings.append(outputs.non_finite(replies.non_finite, trial.dtype))
     sides = {"reply": replies.tokens}
     # Each token costs a pass over the weights, from the disk unless they stay loaded.
-    if reference and (is_resident(reference) or any(map(degeneration, replies.tokens))):
+    is_cheap = reference and is_resident(reference) and not outcome.first_damaged
+    if reference and (is_cheap or any(map(degeneration, replies.tokens))):
         stop = stop_tokens(reference.checkpoint, trial.tokenizer)
         asked = generate(reference, prompts, REPLY_TOKENS, stop, "Asking the reference")
         sides["reference_reply"] = asked.tokens

@@ -24,6 +24,7 @@ from qconvert.formats.weight import (
     largest_magnitude,
     with_scale,
 )
+from qconvert.layout.kv_scales import find_scale
 from qconvert.layout.names import neutral_name
 from qconvert.runtime.weights import (
     CacheRounding,
@@ -93,7 +94,14 @@ def yardstick_weights(
         inputs = partial(static_inputs, module, scheme)
         return served_weight(encoded, scheme, twin, layout, serving, inputs)
 
+    has_kv_scales = any(
+        find_scale(contents.checkpoint.specs, attention, "k", contents.dialect)
+        for attention in layout.attention_modules
+    )
+
     def kv_cache(attention: str) -> CacheRounding | None:
+        if not has_kv_scales:  # the server's 1.0 may cost much, but is no fault of the files
+            return cache_rounding(serving, lambda kind: torch.ones(1))
         return cache_rounding(serving, lambda kind: ranges.kv_scale(attention, kind))
 
     return Weights(reference, read_finite, linear, kv_cache)

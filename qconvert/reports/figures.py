@@ -57,5 +57,5 @@ def blame_lines(report: Report) -> list[str]:
 
 def _blame_row(block: dict[str, Any]) -> tuple[str, ...]:
     errors = (f"{100 * block[key]:.3g}%" for key in ("error", "yardstick"))
-    headroom = f"{block['fp16_headroom']:.3g}x" if block["fp16_headroom"] else "-"
+    headroom = f"{block['fp16_headroom']:,.1f}x" if block["fp16_headroom"] else "-"
     return block["name"], "damaged" if block["damaged"] else "", *errors, headroom
