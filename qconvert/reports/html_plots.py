@@ -111,13 +111,18 @@ def kl_plots(breakdown: Mapping[str, Any]) -> list[Plot]:
     plots = []
     if bins := breakdown.get("histogram"):
         height, ticks = _linear([x["tokens"] for x in bins])
+        edges = [_edge(x["low"]) for x in bins]
+        decades = [
+            edge if edge.lstrip("0.").partition("e")[0] in ("1", "10") else "" for edge in edges
+        ]
+        labels = decades if 1 < sum(map(bool, decades)) <= 8 else _thinned(edges, 7)
         columns = [
             Column(
                 f"KL {figure(x['low'])} to {figure(x['high'])}: {figure(x['tokens'])} tokens",
                 height(x["tokens"]),
                 label,
             )
-            for x, label in zip(bins, _thinned([_edge(x["low"]) for x in bins], 7), strict=True)
+            for x, label in zip(bins, labels, strict=True)
         ]
         plots.append(Plot("Tokens by KL", "KL of one token, in nats", columns, ticks, True))
     if spans := breakdown.get("positions"):

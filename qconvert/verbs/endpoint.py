@@ -14,7 +14,14 @@ from qconvert.checks.endpoint.api import Endpoint
 from qconvert.checks.endpoint.connect import connect, release
 from qconvert.checks.endpoint.images import WITH_IMAGE, show_images
 from qconvert.checks.endpoint.judge import Case, judge
-from qconvert.checks.endpoint.probes import ALONE, BATCH, LONG_PROMPT, Observed, observe
+from qconvert.checks.endpoint.probes import (
+    ALONE,
+    BATCH,
+    LONG_PROMPT,
+    LONG_TOKENS,
+    Observed,
+    observe,
+)
 from qconvert.checks.expectation import Expectation, Prompted, Scored
 from qconvert.errors import QconvertError
 from qconvert.findings import Finding
@@ -22,7 +29,6 @@ from qconvert.layout.families import has_vision
 from qconvert.reports.report import Report, conclude
 from qconvert.verbs.options import DEFAULT_SEQ_LEN
 
-_LONG_TOKENS = 1500
 _LARGEST_VOCABULARY = 1 << 18
 
 
@@ -119,7 +125,7 @@ def _blind(probing: Probing) -> Expectation:
     texts = tokenize(rows, tokenizer, checkpoint, probing.samples, probing.seq_len)
     # Some kernels go wrong only on long prompts.
     joined = Row(text="\n\n".join(row.text or _turns(row) for row in rows))
-    texts += tokenize([joined], tokenizer, checkpoint, 1, max(_LONG_TOKENS, probing.seq_len))
+    texts += tokenize([joined], tokenizer, checkpoint, 1, max(LONG_TOKENS, probing.seq_len))
     prompts = [
         Prompted(row.messages[-1]["content"], prompt_tokens(row, tokenizer))
         for row in generation_prompts()

@@ -3,7 +3,9 @@
 import json
 import os
 import re
+import ssl
 import time
+from functools import cache
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
@@ -66,6 +68,11 @@ def request(address: Address, route: str, body: dict[str, Any] | None = None) ->
     return document
 
 
+@cache
+def _certificates() -> ssl.SSLContext:
+    return httpx2.create_ssl_context()  # slower than most requests
+
+
 def _exchange(
     address: Address, route: str, body: dict[str, Any] | None, seconds: float
 ) -> tuple[int, bytes]:
@@ -84,6 +91,7 @@ def _exchange(
         headers=headers,
         timeout=httpx2.Timeout(seconds, connect=min(seconds, GREETING_SECONDS)),
         follow_redirects=False,
+        verify=_certificates(),
         trust_env=not (is_plain and place.hostname in _LOOPBACK),  # a proxy has its own localhost
     ) as response:
         if response.is_redirect:

@@ -69,7 +69,7 @@ def _when(case: Case, faults: Sequence[tuple[str, int]]) -> str:
         return f", but only when asked {' or '.join(modes)}"
     shortest = min(tokens for mode, tokens in faults if mode == ALONE)
     answered = [len(case.seen.prompts[x].ids) for x in case.seen.replies.get(ALONE, {})]
-    if answered and max(x for x in [0, *answered] if x < shortest) and shortest > 2 * min(answered):
+    if answered and shortest > 2 * min(answered):
         return f", but only with long prompts (seen from {shortest:,} tokens)"
     return ""
 

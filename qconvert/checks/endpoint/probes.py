@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import cycle, islice
 from typing import TypeVar
 
 from qconvert.checks.endpoint import api
@@ -14,7 +15,8 @@ from qconvert.checks.replies import REPLY_TOKENS
 from qconvert.progress import progress
 
 ALONE, BATCH, CONCURRENT = MODES = ("alone", "in a batch", "concurrently")
-LONG_PROMPT = "(the longest evaluation text)"
+LONG_PROMPT = "(the evaluation texts, joined)"
+LONG_TOKENS = 1500
 
 # The logits of a whole prompt take much of a server's memory.
 _MOST_TEXTS = 9
@@ -63,8 +65,10 @@ def observe(endpoint: Endpoint, expectation: Expectation) -> Observed:
     texts = [_cut(text, room - 1) for text in _chosen(expectation.scored)]
     prompts = [x for x in expectation.prompts if len(x.ids) + REPLY_TOKENS < room]
     if texts and room > 2 * REPLY_TOKENS:
-        longest = max((text.ids for text in texts), key=len)
-        prompts.append(Prompted(LONG_PROMPT, longest[: room - REPLY_TOKENS - 1]))
+        # Some kernels go wrong only on long prompts, so there is one however short the texts.
+        tokens = cycle(token for text in texts for token in text.ids)
+        length = min(LONG_TOKENS, room - REPLY_TOKENS - 1)
+        prompts.append(Prompted(LONG_PROMPT, list(islice(tokens, length))))
     seen = Observed(texts, prompts)
     with progress("Asking the server", 2 * len(MODES)) as advance:
         for mode in MODES:

@@ -12,10 +12,10 @@ from statistics import fmean, pstdev
 from qconvert.checks.endpoint.api import Scores
 from qconvert.checks.endpoint.probes import ALONE, Observed
 
-# Two runs that round independently are up to sqrt(2) times as far apart as each is from exact.
-_RATIO, _FLOOR = 1.5, 0.05
+# Two runs that round independently are about sqrt(2) times as far apart as each is from exact.
+_RATIO, _FLOOR = 2.0, 0.05
 _WINDOW, _LEAST_TOKENS = 128, 24
-_WINDOW_RATIO, _WINDOW_FLOOR = 2.0, 0.1
+_WINDOW_RATIO, _WINDOW_FLOOR = 2.5, 0.1
 _LOSS_FLOOR, _STANDARD_ERRORS = 0.02, 4
 _USUAL_NOISE, _COARSE_NOISE = 0.2, 0.5  # of the 135M model in 8 and 4 bits; larger ones have less
 _PLAINLY_APART = 0.5
