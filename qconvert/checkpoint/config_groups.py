@@ -32,6 +32,7 @@ FORMATS: dict[Storage, str] = {
     "packed-int": "pack-quantized",
 }
 
+_LARGEST_GROUP = 1 << 20  # no matrix is as wide
 _GROUPED = ("group", "tensor_group")
 _STRATEGIES = ("tensor", "channel", "block", "token", "attn_head", *_GROUPED)
 _REORDERED = (True, "group", "dynamic")  # the other orders leave no trace in the files
@@ -97,7 +98,7 @@ def _arguments(where: str, given: Mapping[str, Any]) -> _Arguments | None:
     refusals = {
         "type": kind not in ("int", "float"),
         "strategy": strategy not in _STRATEGIES,
-        "group_size": size < -1 or (size > 0) != (strategy in _GROUPED),
+        "group_size": not -1 <= size <= _LARGEST_GROUP or (size > 0) != (strategy in _GROUPED),
         "block_structure": (block is not None) != (strategy == "block"),
         "dynamic": dynamic not in (True, False, "local")
         or strategy not in timings

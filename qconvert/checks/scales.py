@@ -8,6 +8,7 @@ import numpy as np
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks.contents import Contents, in_its_terms
 from qconvert.checks.numbers import READABLE_DTYPES, SCALE_SUFFIXES, read_floats
+from qconvert.checks.sieve import unusual
 from qconvert.findings import QUANTIZE_AGAIN, Finding, Severity
 from qconvert.formats.schemes import Scheme
 from qconvert.layout.model import Linear
@@ -26,9 +27,13 @@ _NEGLIGIBLE_RATIO = 1.01
 
 def check_scales(checkpoint: Checkpoint) -> Iterator[Finding]:
     """Goes by names alone, so it also serves formats that qconvert cannot run."""
-    for name, spec in checkpoint.specs.items():
-        if name.endswith(SCALE_SUFFIXES) and spec.dtype in READABLE_DTYPES and spec.size:
-            yield from _check_scale(checkpoint, name, read_floats(checkpoint, name))
+    names = [
+        name
+        for name, spec in checkpoint.specs.items()
+        if name.endswith(SCALE_SUFFIXES) and spec.dtype in READABLE_DTYPES and spec.size
+    ]
+    for name in unusual(checkpoint, names):
+        yield from _check_scale(checkpoint, name, read_floats(checkpoint, name))
 
 
 def _check_scale(checkpoint: Checkpoint, name: str, values: np.ndarray) -> Iterator[Finding]:

@@ -101,7 +101,7 @@ class Scheme:
     def is_read_only(self) -> bool:
         return self.name not in SCHEMES
 
-    @property
+    @cached_property
     def family(self) -> str:
         """The scheme of ours whose kernels and faults it shares in vLLM, or else its own name."""
         return next((x.name for x in SCHEMES.values() if x.gemm == self.gemm), self.name)

@@ -57,8 +57,10 @@ class QuantizedWeight:
         return {suffix: tensor for suffix, tensor in named.items() if tensor is not None}
 
     def to(self, device: torch.device | str) -> "QuantizedWeight":
-        held: dict[str, Any] = vars(self)
-        return replace(self, **{k: v.to(device) for k, v in held.items() if torch.is_tensor(v)})
+        moved: dict[str, Any] = {
+            k: v.to(device) for k, v in vars(self).items() if torch.is_tensor(v)
+        }
+        return replace(self, **moved)
 
     def rows(self, start: int, stop: int) -> "QuantizedWeight":
         """A view of some rows. For fp8-block, `start` is a multiple of 128."""

@@ -80,7 +80,9 @@ def check_server_faults(
         model_type=str(config.get("model_type")),
         quant_method=str(declared.get("quant_method")) if declared else None,
         schemes=frozenset(scheme.family for scheme in schemes.values()),
-        tower_schemes=frozenset(s.family for module, s in schemes.items() if "vis" in module and tower_root(module)),
+        tower_schemes=frozenset(
+            s.family for module, s in schemes.items() if "vis" in module and tower_root(module)
+        ),
         expert_schemes=frozenset(s.family for name, s in schemes.items() if ".experts." in name),
         kv_cache_dtype=kv_cache_dtype,
         has_kv_scales=has_kv_scales,

@@ -12,7 +12,7 @@ from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.tensors import read_finite, read_tensor
 from qconvert.formats.inputs import InputRounding
 from qconvert.formats.minifloat import E4M3, E5M2, Minifloat
-from qconvert.formats.schemes import FP8_BLOCK, WEIGHT_ONLY, Gemm, Scheme
+from qconvert.formats.schemes import FP8_BLOCK, INT8, WEIGHT_ONLY, Gemm, Scheme
 from qconvert.formats.weight import QuantizedWeight, with_scale
 from qconvert.layout import kv_scales
 from qconvert.layout.model import Layout
@@ -135,7 +135,7 @@ def stored_weights(
     checkpoint: Checkpoint, layout: Layout, schemes: Mapping[str, Scheme], serving: Serving
 ) -> Weights:
     """The checkpoint's own tensors, combined as vLLM combines them."""
-    dialect = next((scheme.dialect for scheme in schemes.values()), "compressed-tensors")
+    dialect = next(iter(schemes.values()), INT8).dialect  # a checkpoint has only one
     shared_inputs: dict[str, InputRounding] = {}
 
     def static_inputs(module: str, scheme: Scheme) -> InputRounding:

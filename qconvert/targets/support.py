@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from qconvert.findings import Finding, has_error
+from qconvert.formats.foreign import packed
 from qconvert.formats.schemes import SCHEMES, Scheme
 from qconvert.targets.faults import matching_faults
 from qconvert.targets.gpus import Target
@@ -54,7 +55,7 @@ def native_schemes(target: Target, server: Server = NEWEST) -> list[str]:
 def scheme_faults(
     scheme: Scheme, target: Target, server: Server, experts: bool = False, tower: bool = False
 ) -> list[KnownFault]:
-    names = frozenset([scheme.name])
+    names = frozenset([scheme.family])
     towers, in_experts = (names if tower else _NONE), (names if experts else _NONE)
     return _faults(Situation(target, server, "", None, names, towers, in_experts, "float16", False))
 
@@ -63,7 +64,7 @@ def known_faults(target: Target, server: Server) -> list[KnownFault]:
     """Every fault that some checkpoint would meet here."""
     found = [
         fault
-        for scheme in SCHEMES.values()
+        for scheme in (*SCHEMES.values(), packed(4, 128, zero_points=False, reordered=True))
         for fault in scheme_faults(scheme, target, server, experts=True, tower=True)
     ]
     per_head = {"kv_cache_scheme": {"strategy": "attn_head"}}
