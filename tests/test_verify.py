@@ -163,7 +163,7 @@ def test_a_changed_rope_base_is_caught(checkpoint_of, tmp_path):
         config["rope_parameters"]["rope_theta"] = 50
 
     report = verify(altered(checkpoint_of(), tmp_path / "bad", config=change))
-    assert by_code(report)["layer-damaged"].where == "model.layers.0"
+    assert by_code(report)["config-changed"].where == "rope_theta"
 
 
 def test_fp16_overflow_fails_only_where_fp16_is_served(checkpoint_of, tmp_path):

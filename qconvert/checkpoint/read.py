@@ -1,5 +1,6 @@
 """A checkpoint opened by its headers. Tensors are read one at a time, as bytes. No torch."""
 
+import os
 import posixpath
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -84,10 +85,7 @@ class Checkpoint:
         left = entry.spec.nbytes - start
         size = left if count is None else min(count, left)
         values = np.empty(size, np.uint8)
-        with open(path, "rb") as file:  # noqa: PTH123 (a fifth of np.fromfile's cost per call)
-            file.seek(entry.offset + start)
-            if file.readinto(values.data) != size:
-                raise QconvertError(f"{path} shrank while it was read", "finish writing it first")
+        _fill(values.data, path, entry.offset + start)
         return values
 
     def read_item(self, name: str, index: int) -> np.ndarray:
@@ -129,6 +127,18 @@ class Checkpoint:
         return path, entries[name]
 
 
+def _fill(buffer: memoryview, path: Path, offset: int) -> None:
+    """With 100,000 small tensors, a file object's extra system calls would take most time."""
+    file = os.open(path, os.O_RDONLY)
+    try:
+        while buffer:  # one call reads at most 2 GiB
+            if not (count := os.preadv(file, [buffer], offset)):
+                raise QconvertError(f"{path} shrank while it was read", "finish writing it first")
+            buffer, offset = buffer[count:], offset + count
+    finally:
+        os.close(file)
+
+
 def open_checkpoint(model: str | Path | Location, as_served: bool = False) -> Checkpoint:
     """Given an index and model.safetensors, vLLM follows the first and transformers the second."""
     location = model if isinstance(model, Location) else locate(model)
@@ -140,12 +150,21 @@ def open_checkpoint(model: str | Path | Location, as_served: bool = False) -> Ch
     shards = [SINGLE_FILE] if is_single else _find_shards(location)
     specs: dict[str, TensorSpec] = {}
     shard_of: dict[str, str] = {}
+    opened: dict[str, tuple[Path, dict[str, Entry]]] = {}
+
+    def specs_in(shard: str) -> dict[str, TensorSpec]:
+        if not location.is_local(shard):
+            return location.tensor_specs(shard)
+        path = location.root / shard
+        opened[shard] = path, read_header(path)
+        return {name: entry.spec for name, entry in opened[shard][1].items()}
+
     with ThreadPoolExecutor(8) as pool:  # on the Hub, each header is a request
-        for shard, found in zip(shards, pool.map(location.tensor_specs, shards), strict=True):
+        for shard, found in zip(shards, pool.map(specs_in, shards), strict=True):
             for name, spec in found.items():
                 _check_tensor(name, spec, shard, shard_of.get(name))
                 specs[name], shard_of[name] = spec, shard
-    return Checkpoint(location, config, specs, shard_of)
+    return Checkpoint(location, config, specs, shard_of, _opened=opened)
 
 
 def _is_pickled(config: Mapping[str, Any]) -> bool:

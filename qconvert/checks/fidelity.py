@@ -55,7 +55,7 @@ def check_tokenizer(ours: Tokenizer, theirs: Tokenizer, rows: Sequence[Row]) -> 
 
 def _check_chat(ours: Tokenizer, theirs: Tokenizer) -> Iterator[Finding]:
     """Templates are reworded on purpose, so only the turns and the tokens that mark them count."""
-    marks = {text for text in map(str, theirs.added_tokens_decoder.values()) if text.strip()}
+    marks = {str(x) for x in theirs.added_tokens_decoder.values() if x.special and str(x).strip()}
 
     def outline(tokenizer: Tokenizer) -> list[str] | str:
         try:

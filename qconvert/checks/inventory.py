@@ -24,8 +24,8 @@ from qconvert.reports.text import size
 _MTP_COUNTS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules")
 _CODES = re.compile(r"\.(weight_packed|qweight)$")
 _STACKED_CODES = ("experts.gate_up_proj_packed", "experts.down_proj_packed")
-# Scales of a quantized reference, buffers, a head that may be tied, and the parts of a tower that only
-# its own training used.
+# Scales of a quantized reference, buffers, a head that may be tied, and the parts of a tower
+# that only its own training used.
 _DISPENSABLE = re.compile(
     r"(scale(s|_inv|_ub|_2)?|_zero_point|_shape|g_idx|qzeros)$"
     r"|inv_freq$|position_ids$|attn\.(masked_)?bias$|lm_head\.|^tower\.head\."

@@ -22,7 +22,8 @@ def why_another(ours: Checkpoint, theirs: Checkpoint, is_consistent: bool) -> st
 
     `is_consistent` says that the checkpoint's tensors were found to fit its own config.
     """
-    mine, original = _facts(ours.config), _facts(theirs.config)
+    # A key that the checkpoint has lost is no sign of another model.
+    mine, original = _facts(ours.config, stated=True), _facts(theirs.config, stated=False)
     changed = [x for x in original if x in mine and mine[x] != original[x]]
     changed = [x for x in changed if not (x.endswith("width") and _is_less(original[x], mine[x]))]
     if not changed:
@@ -44,16 +45,16 @@ def why_another(ours: Checkpoint, theirs: Checkpoint, is_consistent: bool) -> st
     return f"{what}: {original[what]!s:.60}, and {mine[what]!s:.60} in the checkpoint"
 
 
-def _facts(config: Mapping[str, Any]) -> dict[str, Any]:
+def _facts(config: Mapping[str, Any], stated: bool) -> dict[str, Any]:
     sections = read_sections(config)
-    text = sections["text_config"].values
+    text = sections["text_config"].given if stated else sections["text_config"].values
     tower = sections["vision_config"].given if "vision_config" in sections else {}
     facts = {
         "layers": text.get("num_hidden_layers"),
         "hidden size": text.get("hidden_size"),
         "attention heads": text.get("num_attention_heads"),
         "vocabulary": text.get("vocab_size"),
-        "experts": text.get("num_experts", 0),
+        "experts": text.get("num_experts"),
         "tower layers": tower.get("depth") or tower.get("num_hidden_layers"),
         "kind": config.get("model_type"),
         "MLP width": text.get("intermediate_size"),

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from qconvert.checkpoint.quantization_config import InvalidConfig, UnknownFormat
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks.config import check_new_keys
+from qconvert.checks.config_values import is_known_family
 from qconvert.checks.contents import Contents, read_contents
 from qconvert.checks.files import check_files
 from qconvert.checks.generation_settings import check_generation_file
@@ -31,7 +32,8 @@ class StaticResult:
 def check_static(checkpoint: Checkpoint, kv_cache_dtype: str) -> StaticResult:
     files = read_side_files(checkpoint)
     findings = [*check_shards(checkpoint), *check_files(files), *check_generation_file(files)]
-    if absurd := list(check_limits(checkpoint.config)):
+    absurd = list(check_limits(checkpoint.config))
+    if absurd and is_known_family(checkpoint.config):  # another kind of model may mean -1 as "none"
         return StaticResult(None, [*absurd, *findings])
     findings += [*check_inventory(checkpoint), *check_new_keys(checkpoint.config)]
     findings += check_scales(checkpoint)
@@ -51,6 +53,8 @@ def check_static(checkpoint: Checkpoint, kv_cache_dtype: str) -> StaticResult:
             "qconvert",
         )
         return StaticResult(None, [*findings, unknown])
+    if absurd:
+        return StaticResult(None, [*absurd, *findings])
     findings += check_complete(checkpoint.config, contents.checkpoint.specs, contents.layout)
     findings += check_tensors(contents)
     if not has_error(findings):  # it needs every global scale to be there, and positive

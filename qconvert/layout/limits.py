@@ -31,6 +31,7 @@ _NUMBERS = {
     "partial_rotary_factor": (0, 1),
     "factor": (1e-3, 1e6),
 }
+_NEVER_NULL = ("num_hidden_layers", "hidden_size", "vocab_size", "rms_norm_eps")
 _OBJECTS = ("text_config", "vision_config", "rope_parameters", "rope_scaling")
 
 
@@ -69,7 +70,7 @@ def _out_of_range(section: Mapping[str, Any], prefix: str) -> Iterator[_Fault]:
         if isinstance(value, dict) and ("rope" in key or "rope" in prefix):
             yield from _out_of_range(value, f"{prefix}{key}.")
         limits = _COUNTS.get(key) or _NUMBERS.get(key)
-        if limits is None or value is None:
+        if limits is None or (value is None and key not in _NEVER_NULL):
             continue
         kinds, noun = ((int,), "whole number") if key in _COUNTS else ((int, float), "number")
         values = value if isinstance(value, list) and value else [value]  # one for each layer
@@ -82,6 +83,8 @@ def _contradictions(text: Mapping[str, Any], prefix: str) -> Iterator[_Fault]:
     heads, kv_heads = counts.get("num_attention_heads"), counts.get("num_key_value_heads")
     if heads and kv_heads and heads % kv_heads and not text.get("kv_lora_rank"):
         yield f"{prefix}num_key_value_heads", kv_heads, f"a divisor of the {heads} attention heads"
+    if text.get("kv_lora_rank") and "qk_rope_head_dim" in text.keys() - counts.keys():
+        yield f"{prefix}qk_rope_head_dim", text["qk_rope_head_dim"], "a whole number"
     experts = next(filter(None, map(counts.get, EXPERT_COUNTS)), 0)
     if experts and not 1 <= (chosen := counts.get("num_experts_per_tok", 1)) <= experts:
         yield f"{prefix}num_experts_per_tok", chosen, f"from 1 to the {experts} experts"

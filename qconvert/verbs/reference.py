@@ -8,6 +8,7 @@ from qconvert.checkpoint.fp8_source import is_decoded
 from qconvert.checkpoint.location import Location, locate
 from qconvert.checkpoint.read import Checkpoint, open_checkpoint
 from qconvert.checkpoint.record import Record
+from qconvert.checks.config_values import is_known_family
 from qconvert.checks.contents import Contents
 from qconvert.checks.kinship import shares_embeddings, why_another
 from qconvert.checks.original import check_original
@@ -74,7 +75,7 @@ def compare_files(
     report: Report, checkpoint: Checkpoint, reference: Checkpoint, contents: Contents | None
 ) -> None:
     """Adds what the reference's config, small files and headers show."""
-    for fault in check_limits(reference.config):
+    for fault in check_limits(reference.config) if is_known_family(reference.config) else ():
         raise QconvertError(f"the reference is damaged: {fault.message}", "download it again")
     is_broken = has_error(report.findings)
     if why := why_another(checkpoint, reference, contents is not None and not is_broken):
