@@ -91,8 +91,9 @@ def _is_harmless(key: str, value: object, before: object, ours: Section) -> bool
         return not (type(value) is int and type(before) is int and value < before)
     if key == "sliding_window":  # one that spans the whole context is none
         longest = ours.values.get("max_position_embeddings")
-        spans = (x is None or (type(x) is int and x >= longest) for x in (value, before))
-        return type(longest) is int and all(spans)
+        return type(longest) is int and all(
+            x is None or (type(x) is int and x >= longest) for x in (value, before)
+        )
     if key == "rope.original_max_position_embeddings":  # the change of type says it all
         return value is None or before is None
     return not value and not before and isinstance(value, list | None)
