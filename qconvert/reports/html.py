@@ -78,13 +78,18 @@ def _with_shares(rows: Sequence[tuple[Any, Any]]) -> list[tuple[Any, Any, float]
 
 
 def _ranked(layers: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """Damaged layers first, by how far beyond the yardstick; then the others by their error."""
+    """Damaged layers first, by how far beyond the yardstick; then blocks, then the rest, by error.
 
-    def blame(layer: Mapping[str, Any]) -> tuple[bool, float]:
-        error, is_damaged = layer.get("error"), bool(layer.get("damaged"))
+    A part's error is relative to its own output, so it cannot be ranked among the blocks'.
+    """
+
+    def blame(layer: Mapping[str, Any]) -> tuple[int, float]:
+        error = layer.get("error")
         if error is None or not is_number(error):
-            return True, float("inf")
-        return is_damaged, error / ((layer.get("yardstick") or 0) + _NOISE) if is_damaged else error
+            return 2, float("inf")
+        if layer.get("damaged"):
+            return 2, error / ((layer.get("yardstick") or 0) + _NOISE)
+        return int(layer.get("kind") == "block"), error
 
     def ratio(layer: Mapping[str, Any]) -> float | None:
         error, yardstick = layer.get("error"), layer.get("yardstick")
