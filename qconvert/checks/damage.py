@@ -1,5 +1,6 @@
 """Broken, or only lossy? Each stage's error is judged against what nearest rounding costs there."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
@@ -15,6 +16,7 @@ AGAIN = f"{QUANTIZE_AGAIN}, or check that --reference is the model that it was m
 # docs/verify.md gives the measurements behind these limits.
 _RATIO = 2.0  # times the yardstick's error
 _GAIN = {"block": 0.08, "part": 0.1, "scores": 0.1, "expert": 0.12}
+_GAIN_PER_ERROR = 0.25  # coarse rounding moves the gain too, so its limit grows with the yardstick
 _BLOCK_NOISE = 2.0**-8  # one step of bf16
 _NOISE = 2.0**-6  # of what lies inside a block, and of the embeddings and the head
 _QUANTIZED_HEAD_NOISE = 0.25
@@ -37,7 +39,8 @@ def _fault(stage: StageError, noise: float) -> str | None:
             f"is {100 * stage.error:.3g}% off, where nearest rounding is "
             f"{100 * stage.yardstick:.3g}% off"
         )
-    if stage.kind in _GAIN and excess > _GAIN[stage.kind] and stage.error > noise:
+    allowed = _GAIN.get(stage.kind, math.inf) + _GAIN_PER_ERROR * stage.yardstick
+    if excess > allowed and stage.error > noise:
         size = f"{abs(stage.gain):.0%} too {'strong' if stage.gain > 0 else 'weak'}"
         return f"gives an output that is {size}, as a wrong scale would make it"
     return None
