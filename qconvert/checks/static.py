@@ -32,6 +32,9 @@ class StaticResult:
 def check_static(checkpoint: Checkpoint, kv_cache_dtype: str) -> StaticResult:
     files = read_side_files(checkpoint)
     findings = [*check_shards(checkpoint), *check_files(files), *check_generation_file(files)]
+    if "model_type" not in checkpoint.config:
+        message = "config.json has no model_type, so a server cannot tell what to build"
+        findings.append(Finding("config-invalid", "error", "model_type", message, "restore it"))
     absurd = list(check_limits(checkpoint.config))
     if absurd and is_known_family(checkpoint.config):  # another kind of model may mean -1 as "none"
         return StaticResult(None, [*absurd, *findings])

@@ -52,7 +52,7 @@ _Fault = tuple[str, object, str]
 
 
 def _wrong_kinds(config: Mapping[str, Any]) -> Iterator[_Fault]:
-    if not isinstance(config.get("model_type"), str):
+    if not isinstance(config.get("model_type", ""), str):
         yield "model_type", config.get("model_type"), "the name of a family"
     classes = config.get("architectures") or []
     if not isinstance(classes, list) or not all(isinstance(name, str) for name in classes):
