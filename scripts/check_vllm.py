@@ -7,16 +7,14 @@ k, v and q scales: it drops misnamed ones without a word.
 """
 
 import argparse
-import json
 import math
-import os
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from safetensors.torch import save_file
+from vllm_client import Job, ask_vllm, count_equal_kv_scales
 
 import qconvert
 from qconvert.calibration.sources import evaluation_rows
@@ -30,7 +28,6 @@ CUT_WIDTH = 1500  # suits no kernel, unlike the model's own 1536
 QUESTION, ANSWER = "What is the capital of France?", "Paris"
 # In nats for each token. Two sound runs differ by this little: one flipped code changes the rest.
 TOLERANCE = {"int8": 0.05, "fp8-dynamic": 0.05, "nvfp4": 0.15}
-ENVIRONMENT = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_NO_USAGE_STATS": "1"}
 
 
 def cut_mlp(model: str, folder: Path) -> Path:
@@ -46,61 +43,36 @@ def cut_mlp(model: str, folder: Path) -> Path:
     return folder
 
 
-def ask_vllm(python: str, checkpoint: Path, text: str) -> dict[str, Any]:
-    result, log = (checkpoint.with_suffix(suffix) for suffix in (".json", ".log"))
-    probe = Path(__file__).with_name("vllm_probe.py")
-    line = [
-        python,
-        str(probe),
-        str(checkpoint),
-        str(result),
-        "--text",
-        text,
-        "--question",
-        QUESTION,
-    ]
-    with log.open("w") as file:
-        ended = subprocess.run(line, stdout=file, stderr=file, env=os.environ | ENVIRONMENT)
-    if ended.returncode:
-        sys.exit(f"vLLM failed on {checkpoint.name}:\n{log.read_text()[-3000:]}")
-    return dict(json.loads(result.read_text(encoding="utf-8")))
-
-
-def stored_kv_scales(folder: Path) -> dict[str, float]:
-    checkpoint = open_checkpoint(folder)
-    return {
-        f"{layer}.{kind}": read_tensor(
-            checkpoint, f"model.layers.{layer}.self_attn.{kind}_scale"
-        ).item()
-        for layer in range(checkpoint.config["num_hidden_layers"])
-        for kind in "qkv"
-    }
-
-
 def check(python: str, source: str | Path, scheme: str, target: str, folder: Path) -> bool:
     tp = 1 if source == MODEL else 3
     qconvert.quantize(
         source, output=folder, scheme=scheme, target=target, tp=tp, samples=12, no_verify=True
     )
     text = next(row.text for row in evaluation_rows(None, 8) if row.text)[:900]
-    served = ask_vllm(python, folder, text)
+    requests: list[dict[str, Any]] = [
+        {"question": QUESTION, "max_tokens": 10},
+        {"prompt": text, "prompt_logprobs": 0},
+    ]
+    (served,) = ask_vllm(python, [Job(folder, requests)], folder.parent)
+    if "error" in served:
+        sys.exit(f"vLLM failed on {folder.name}: {served['error']}")
+    reply, rows = served["answers"][0]["reply"], served["answers"][1]["logprobs"]
+    served_loss = -sum(row[0] for row in rows) / len(rows)
     data = folder.with_suffix(".txt")
     data.write_text(text, encoding="utf-8")
     cache = served["kv_cache_dtype"]
     report = qconvert.verify(folder, tp=1, data=data, kv_cache_dtype=cache, no_reference=True)
-    loss, scales = math.log(report.metrics["perplexity"]), stored_kv_scales(folder)
-    equal = sum(served["kv_scales"].get(name) == value for name, value in scales.items())
+    loss = math.log(report.metrics["perplexity"])
+    equal, scales = count_equal_kv_scales(folder, served)
     passed = (
-        ANSWER in served["reply"]
-        and abs(served["loss"] - loss) <= TOLERANCE[scheme]
-        and equal == len(scales)
+        ANSWER in reply and abs(served_loss - loss) <= TOLERANCE[scheme] and equal == scales > 0
     )
     print(
         f"{'ok  ' if passed else 'FAIL'} {scheme}, "
         f"MLP {open_checkpoint(folder).config['intermediate_size']} ({folder.name}), "
         f"vLLM {served['version']} on {served['platform']}, cache {cache}: "
-        f"loss {served['loss']:.3f} (ours {loss:.3f}), {equal} of {len(scales)} KV scales equal, "
-        f"{served['reply']!r}",
+        f"loss {served_loss:.3f} (ours {loss:.3f}), {equal} of {scales} KV scales equal, "
+        f"{reply!r}",
         flush=True,
     )
     return passed

@@ -1,12 +1,30 @@
-"""Load a checkpoint in vLLM, and write what it did as JSON. check_vllm.py runs this.
+"""Load checkpoints in vLLM, and write what it did as JSON. vllm_client.py runs this.
 
 It needs only vLLM, so that it runs under any Python that has it.
 """
 
 import argparse
 import json
+import multiprocessing
+import os
+import traceback
 from pathlib import Path
 from typing import Any
+
+import vllm
+from PIL import Image
+from vllm.platforms import current_platform
+
+SETTINGS = {
+    "enforce_eager": True,
+    "max_model_len": 512,
+    "max_num_seqs": 2,
+    "max_logprobs": -1,
+    "kv_cache_memory_bytes": 256 << 20,
+    "enable_prefix_caching": False,
+    "skip_mm_profiling": True,
+}
+STORAGE = {"Int8": "int8", "Fp8": "fp8", "Fp4": "nvfp4", "Nvfp4": "nvfp4"}
 
 
 def loaded_kv_scales(model: Any) -> dict[str, float]:
@@ -20,50 +38,79 @@ def loaded_kv_scales(model: Any) -> dict[str, float]:
     return scales
 
 
-def cpu_settings() -> dict[str, Any]:
-    import torch
-    from vllm.model_executor.kernels import linear
-    from vllm.platforms import PlatformEnum
+def quantized_modules(model: Any) -> dict[str, str]:
+    """How each module that was built quantized stores its weight."""
+    found = {}
+    for name, module in model.named_modules():
+        methods = (getattr(module, x, None) for x in ("scheme", "loaded_method", "quant_method"))
+        kind = type(next(filter(None, methods), None)).__name__
+        if storage := next((STORAGE[part] for part in STORAGE if part in kind), None):
+            has_blocks = getattr(module, "weight_block_size", None)
+            found[name.removesuffix(".routed_experts")] = storage + "-block" * bool(has_blocks)
+    return found
 
-    # vLLM has an emulation of NVFP4, but does not offer it on a CPU.
-    linear.register_linear_kernel(linear.EmulationNvFp4LinearKernel, PlatformEnum.CPU, "nvfp4")
-    has_fp8_cache = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return {} if has_fp8_cache else {"kv_cache_dtype": "bfloat16"}
+
+def answer(llm: Any, request: dict[str, Any]) -> dict[str, Any]:
+    sampling = vllm.SamplingParams(
+        temperature=0,
+        max_tokens=request.get("max_tokens", 1),
+        prompt_logprobs=request.get("prompt_logprobs"),
+    )
+    if "prompt" in request:
+        (output,) = llm.generate([request["prompt"]], sampling)
+    else:
+        content = request["question"]
+        if "image" in request:
+            image = {"type": "image_pil", "image_pil": Image.open(request["image"])}
+            content = [image, {"type": "text", "text": content}]
+        (output,) = llm.chat([{"role": "user", "content": content}], sampling)
+    rows = list(output.prompt_logprobs or [])[1:]
+    return {
+        "tokens": output.prompt_token_ids,
+        "reply": output.outputs[0].text,
+        "logprobs": [[row[token].logprob for token in sorted(row)] for row in rows],
+    }
+
+
+def run(job: dict[str, Any], settings: dict[str, Any]) -> None:
+    """What was learned before a failure is kept."""
+    with Path(job["log"]).open("w") as log:
+        for stream in (1, 2):
+            os.dup2(log.fileno(), stream)
+    result: dict[str, Any] = {
+        "version": vllm.__version__,
+        "platform": current_platform.device_name,
+        "kv_cache_dtype": settings.get("kv_cache_dtype", "auto"),
+    }
+    try:
+        config = json.loads(Path(job["checkpoint"], "config.json").read_text(encoding="utf-8"))
+        # vLLM would start one more Python to look at a class that is not yet imported.
+        name, registry = config["architectures"][0], vllm.ModelRegistry
+        registry.register_model(name, registry.models[name].load_model_cls())
+        llm = vllm.LLM(job["checkpoint"], **(SETTINGS | settings | job["settings"]))
+        result["kv_scales"] = llm.apply_model(loaded_kv_scales)[0]
+        result["quantized"] = llm.apply_model(quantized_modules)[0]
+        result["answers"] = [answer(llm, request) for request in job["requests"]]
+    except Exception as error:
+        traceback.print_exc()
+        result["error"] = f"{type(error).__name__}: {str(error)[:300]}"
+    Path(job["result"]).write_text(json.dumps(result), encoding="utf-8")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("checkpoint")
-    parser.add_argument("result", type=Path)
-    parser.add_argument("--text", required=True, help="the text to score")
-    parser.add_argument("--question", required=True)
-    args = parser.parse_args()
+    parser.add_argument("jobs", type=Path)
+    jobs = json.loads(parser.parse_args().jobs.read_text(encoding="utf-8"))
+    settings = {}
+    if current_platform.is_cpu():
+        import vllm_stand_ins
 
-    import vllm
-    from vllm.platforms import current_platform
-
-    settings = cpu_settings() if current_platform.is_cpu() else {}
-    llm = vllm.LLM(
-        args.checkpoint,
-        enforce_eager=True,
-        max_model_len=512,
-        max_num_seqs=2,
-        kv_cache_memory_bytes=256 << 20,
-        **settings,
-    )
-    greedy = vllm.SamplingParams(temperature=0, max_tokens=10)
-    (answer,) = llm.chat([{"role": "user", "content": args.question}], greedy)
-    (scored,) = llm.generate([args.text], vllm.SamplingParams(max_tokens=1, prompt_logprobs=0))
-    pairs = list(zip(scored.prompt_token_ids, scored.prompt_logprobs, strict=True))[1:]
-    result = {
-        "version": vllm.__version__,
-        "platform": current_platform.device_name,
-        "kv_cache_dtype": settings.get("kv_cache_dtype", "auto"),
-        "reply": answer.outputs[0].text,
-        "loss": -sum(logprobs[token].logprob for token, logprobs in pairs) / len(pairs),
-        "kv_scales": llm.apply_model(loaded_kv_scales)[0],
-    }
-    args.result.write_text(json.dumps(result), encoding="utf-8")
+        settings = vllm_stand_ins.install()
+    vllm.LLM  # noqa: B018  Its import is slow, and lazy: do it once, before forking.
+    for job in jobs:
+        process = multiprocessing.get_context("fork").Process(target=run, args=(job, settings))
+        process.start()
+        process.join()
 
 
 if __name__ == "__main__":
