@@ -65,8 +65,8 @@ def reference_of(sound: Sound, corpus: Path) -> Path:
         return corpus / sound.reference
     from huggingface_hub import hf_hub_download
 
-    names = ("config.json", "generation_config.json", "model.safetensors", "merges.txt")
-    names += ("special_tokens_map.json", "tokenizer.json", "tokenizer_config.json", "vocab.json")
+    names = ["config.json", "generation_config.json", "model.safetensors", "merges.txt"]
+    names += ["special_tokens_map.json", "tokenizer.json", "tokenizer_config.json", "vocab.json"]
     for name in names:
         try:
             path = hf_hub_download(SMOL, name, local_files_only=True)

@@ -59,6 +59,7 @@ def run(
             continue
         size = {"samples": samples, "seq_len": seq_len}
         options = {"reference": reference_of(base, corpus), "target": base.target, **size}
+        row: Row
         if fault:
             with damaged(fault, corpus) as copy:
                 row = verify(copy.folder, tp=fault.tp, **options) | {"places": copy.places}

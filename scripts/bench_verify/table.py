@@ -9,15 +9,16 @@ from .corpus import PEER, SOUND
 from .scoring import caught, named, pinpointed
 
 
-def print_table(header: list[str], lines: Iterable[list[object]]) -> None:
-    for line in (header, ["---"] * len(header), *lines):
+def print_table(header: list[object], lines: Iterable[list[object]]) -> None:
+    rule: list[object] = ["---"] * len(header)
+    for line in (header, rule, *lines):
         print(f"| {' | '.join(map(str, line))} |")
     print()
 
 
 def fault_line(title: str, rows: list[Row], plain: dict[str, Row]) -> list[object]:
-    tried = [plain.get(row["name"], {}).get("revealed") for row in rows]
-    tried = [revealed for revealed in tried if revealed is not None]
+    outcomes = [plain.get(row["name"], {}).get("revealed") for row in rows]
+    tried = [revealed for revealed in outcomes if revealed is not None]
     counts = (sum(map(test, rows)) for test in (caught, named, pinpointed))
     return [title, len(rows), *counts, f"{sum(tried)} of {len(tried)}" if tried else ""]
 
