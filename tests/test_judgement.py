@@ -68,6 +68,19 @@ def test_an_equivalent_model_passes_and_a_fault_in_it_is_still_named(model_of, t
     assert (finding.where, finding.count, f"{L}.self_attn " in finding.message) == (L, 1, True)
 
 
+def test_int8_that_is_badly_balanced_is_lossy_but_not_damaged(model_of, tmp_path):
+    def unbalance(tensors):
+        tensors[f"{L}.post_attention_layernorm.weight"][:1] *= 16
+        for part in ("gate", "up"):
+            tensors[f"{L}.mlp.{part}_proj.weight"][:, :1] /= 16
+
+    source = altered(model_of(), tmp_path / "changed", unbalance)
+    report = verify(quantized(source, tmp_path / "out", "int8"), reference=model_of())
+    (mlp,) = (x for x in report.layers if x["name"] == f"{L}.mlp")
+    assert mlp["error_of_weights"] < 2 * mlp["yardstick"] < mlp["error"]
+    assert report.verdict == "pass"
+
+
 def test_the_tensor_that_stands_out_in_a_damaged_block_is_named(checkpoint_of, tmp_path):
     name = f"{L}.self_attn.k_proj"
     bad = altered(checkpoint_of(), tmp_path / "bad", lambda t: t[f"{name}.weight_scale"].mul_(2))

@@ -18,6 +18,8 @@ from qconvert.runtime.experts import Expert
 from qconvert.runtime.model import Model
 from qconvert.runtime.walk import Call, walk
 
+RATIO = 2.0  # an error of this many times the yardstick's is more than rounding
+
 _HEAD_POSITIONS = 128
 _EXPERT_TOKENS = 32
 _SCORED_TOKENS = 64
@@ -31,6 +33,7 @@ class StageError:
 
     `gain` is how much stronger than the yardstick's the stage's output is, along the reference's,
     and `yardstick_gain` the same of the yardstick against the reference: rounding shrinks a little.
+    `error_of_weights` is the error with unrounded inputs, where that was measured.
     """
 
     name: str
@@ -39,6 +42,7 @@ class StageError:
     gain: float = 0.0
     kind: Kind = "block"
     yardstick_gain: float = 0.0
+    error_of_weights: float | None = None
 
 
 @dataclass

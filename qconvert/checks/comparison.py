@@ -1,8 +1,8 @@
 """Runs the checkpoint beside its reference, block by block, loading each block once."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import repeat
 
 import torch
@@ -42,11 +42,16 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Reference:
-    """`rotation` turns its residual stream into the checkpoint's, where they differ so."""
+    """`rotation` turns its residual stream into the checkpoint's, where they differ so.
+
+    `unrounded` gives the checkpoint with unrounded inputs, if their rounding depends on no stored
+    number but much on how channels are balanced, as int8's does. That loss is then no damage.
+    """
 
     model: Model
     yardstick: Model
     rotation: Tensor | None = None
+    unrounded: Callable[[], Model] | None = None
 
 
 @dataclass(frozen=True)
@@ -144,7 +149,14 @@ def _step_reference(
         stages.append(blame.blame_embeddings(run.layout.embeddings, *pair, rotation))
     yardstick = reference.yardstick.blocks[number]
     blamed = calls[:count], reference_calls[:count]
-    stages += blame.blame_block(ours, yardstick, *blamed, inner, rotation)
+    found = blame.blame_block(ours, yardstick, *blamed, inner, rotation)
+    if reference.unrounded and any(x.error > blame.RATIO * x.yardstick for x in found):
+        second = reference.unrounded().blocks[number]
+        pairs = zip(
+            found, blame.blame_block(second, yardstick, *blamed, inner, rotation), strict=True
+        )
+        found = [replace(stage, error_of_weights=again.error) for stage, again in pairs]
+    stages += found
 
 
 def scored_positions(sample: Sample) -> Iterator[tuple[Tensor, Tensor]]:

@@ -6,15 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from qconvert.checks.blame import StageError
+from qconvert.checks.blame import RATIO, StageError
 from qconvert.checks.contents import Contents
 from qconvert.findings import QUANTIZE_AGAIN, Finding
 from qconvert.layout.names import split_block_name
 
 AGAIN = f"{QUANTIZE_AGAIN}, or check that --reference is the model that it was made from"
 
-# docs/verify.md gives the measurements behind these limits.
-_RATIO = 2.0  # times the yardstick's error
+# docs/benchmarks.md gives the measurements behind these limits.
 _GAIN = {"block": 0.08, "part": 0.1, "scores": 0.1, "expert": 0.12}
 _GAIN_PER_ERROR = 0.25  # coarse rounding moves the gain too, so its limit grows with the yardstick
 _BLOCK_NOISE = 2.0**-8  # one step of bf16
@@ -34,7 +33,7 @@ def _fault(stage: StageError, noise: float) -> str | None:
     # Rounding shrinks an output, and better methods shrink it less: anything between is sound.
     own_gain, shrinkage = stage.gain + stage.yardstick_gain, stage.yardstick_gain
     excess = max(own_gain - max(shrinkage, 0), min(shrinkage, 0) - own_gain)
-    if stage.error > _RATIO * stage.yardstick + noise:
+    if min(stage.error, stage.error_of_weights or math.inf) > RATIO * stage.yardstick + noise:
         return (
             f"is {100 * stage.error:.3g}% off, where nearest rounding is "
             f"{100 * stage.yardstick:.3g}% off"

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from functools import partial
+from functools import cache, partial
 
 import torch
 
@@ -90,7 +90,18 @@ def _load_reference(trial: Trial, reference: Checkpoint) -> Reference:
     name = f"{trial.contents.layout.embeddings}.weight"
     twin = next(x for x in reference.specs if neutral_name(x) == neutral_name(name))
     rotation = find_rotation(trial.contents.checkpoint, name, reference, twin)
-    return Reference(model, Model(rounded, getattr(torch, trial.dtype), trial.machine), rotation)
+    yardstick = Model(rounded, getattr(torch, trial.dtype), trial.machine)
+    schemes = set(trial.contents.schemes.values())
+    is_dynamic = not any(scheme.has_input_scale or scheme.static_inputs for scheme in schemes)
+    if not (is_dynamic and any(scheme.storage == "int8" for scheme in schemes)):
+        return Reference(model, yardstick, rotation)
+    return Reference(model, yardstick, rotation, cache(partial(_with_unrounded_inputs, trial)))
+
+
+def _with_unrounded_inputs(trial: Trial) -> Model:
+    contents, serving = trial.contents, replace(trial.serving, round_inputs=False)
+    weights = stored_weights(contents.checkpoint, contents.layout, contents.schemes, serving)
+    return Model(weights, getattr(torch, trial.dtype), trial.machine)
 
 
 def _find_damage(

@@ -12,7 +12,6 @@ from qconvert.layout.model import HEAD
 from qconvert.layout.names import tower_root
 from qconvert.runtime.weights import Serving
 
-# docs/verify.md gives the measurements behind these limits.
 _COLLAPSE_KL = 2.0
 _COLLAPSE_AGREEMENT = 0.5
 _ENOUGH_TOKENS = 20

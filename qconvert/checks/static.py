@@ -52,7 +52,7 @@ def check_static(checkpoint: Checkpoint, kv_cache_dtype: str) -> StaticResult:
             "warning",
             "config.json",
             f"qconvert cannot run this checkpoint: {error}",
-            "test it on a server before you rely on it; docs/verify.md lists what qconvert runs",
+            "test it on a server before you rely on it; docs/formats.md lists what qconvert runs",
             "qconvert",
         )
         return StaticResult(None, [*findings, unknown])

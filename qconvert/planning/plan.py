@@ -9,7 +9,7 @@ from qconvert.checkpoint.fp8_source import is_decoded
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.errors import QconvertError
 from qconvert.findings import Finding, merge
-from qconvert.formats.schemes import Scheme, TensorSpec
+from qconvert.formats.schemes import FP8_DYNAMIC, Scheme, TensorSpec
 from qconvert.layout.kv_scales import KINDS, scale_name
 from qconvert.layout.model import Layout
 from qconvert.planning.deployment import Deployment
@@ -94,7 +94,7 @@ def make_plan(
         *check_servable(padded, schemes, deployment),
         *check_dtype(source.config, deployment.target, "auto", is_quantized=True),
         *check_fit(padded, scheme, load, deployment),
-        *_remarks(source, layout, substitutes),
+        *_remarks(source, layout, schemes, substitutes),
     ]
     return Plan(
         source=source,
@@ -129,7 +129,10 @@ def _pad(
 
 
 def _remarks(
-    source: Checkpoint, layout: Layout, substitutes: Mapping[str, tuple[Scheme | None, str]]
+    source: Checkpoint,
+    layout: Layout,
+    schemes: Mapping[str, Scheme],
+    substitutes: Mapping[str, tuple[Scheme | None, str]],
 ) -> Iterator[Finding]:
     """What was decided without being asked for."""
     for unit, (other, why) in substitutes.items():
@@ -141,8 +144,10 @@ def _remarks(
         yield Finding(
             "layer-unknown", "warning", module, message, "test it on a server", "qconvert"
         )
-    if layout.model_type == "qwen3_vl_moe":
-        message = "transformers reads this family's experts only unquantized, and makes up the rest"
+    of_experts = {schemes.get(g[0].name) for g in layout.served_groups.values() if g[0].expert == 0}
+    readable = {None} if layout.model_type == "qwen3_vl_moe" else {None, FP8_DYNAMIC}
+    if of_experts - readable:
+        message = "transformers 5.21 fails on these experts, or loads them wrongly without an error"
         yield Finding("vllm-only", "note", "experts", message, "load the checkpoint with vLLM")
     if is_decoded(source):
         message = "the source is in fp8, so its weights are rounded twice; KL is measured from it"

@@ -21,12 +21,15 @@ def lies_in(where: str, place: str) -> bool:
 
 def blamed(row: Row) -> list[str]:
     """A long list of errors gets no credit for having the right place somewhere in it."""
+    if row["verdict"] == "refused":
+        return [row["message"]]
     places = [error["where"] for error in row["errors"]]
     return places if len(places) <= 2 else places[:1]
 
 
 def caught(row: Row) -> bool:
-    return row["verdict"] == "fail"
+    """A file that cannot be read at all gives status 2, which counts only if it names that file."""
+    return row["verdict"] == "fail" or (row["verdict"] == "refused" and pinpointed(row))
 
 
 def pinpointed(row: Row) -> bool:

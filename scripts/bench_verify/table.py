@@ -43,7 +43,9 @@ def table(results: Path, plain: Path | None) -> None:
         (fault_line(k, v, plain_rows) for k, v in (groups | {"**All**": faults}).items() if v),
     )
     reworked = sum(is_reworked(row["base"]) for row in faults)
-    print(f"{reworked} of the {len(faults)} are in others' GPTQ or smoothed checkpoints.\n")
+    print(f"{reworked} of the {len(faults)} are in others' GPTQ or smoothed checkpoints.")
+    refused = sum(row["verdict"] == "refused" and caught(row) for row in faults)
+    print(f"{refused} were caught as unreadable, with status 2.\n")
 
     sound = [rows[name] for name in SOUND if name in rows]
     makers: dict[str, list[Row]] = {}
