@@ -1,11 +1,13 @@
 """Vision, mixture-of-experts and hybrid families, from the runtime to other loaders."""
 
+from functools import cache
+
 import families
 import pytest
 import tiny
 import torch
 import transformers
-from tiny import QUICK, by_code, read_config, read_tensors
+from tiny import QUICK, altered, by_code, read_config, read_tensors
 
 import qconvert
 from qconvert.calibration.bundled_images import calibration_image_rows
@@ -143,3 +145,98 @@ def test_the_defaults_that_configs_leave_out_are_transformers_own(model_type):
     config = transformers.AutoConfig.for_model(model_type)
     defaults = SECTION_DEFAULTS[model_type]
     assert {key: getattr(config, key) for key in defaults} == defaults
+
+
+def dropping(pattern):
+    def drop(tensors):
+        for name in [name for name in tensors if pattern in name]:
+            del tensors[name]
+
+    return drop
+
+
+@pytest.fixture(scope="module")
+def written(family_of, tmp_path_factory):
+    @cache
+    def write(family, scheme="fp8-dynamic"):
+        folder = tmp_path_factory.mktemp(family) / "out"
+        quantize(family_of(family), folder, scheme=scheme, kv_cache="none", no_verify=True)
+        return folder
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("family", "lost"),
+    [
+        ("deepseek_v3", "e_score_correction_bias"),
+        ("deepseek_v3", "kv_b_proj"),
+        ("deepseek_v3", "shared_experts"),
+        ("mixtral", ".gate."),
+        ("qwen3_next", "dt_bias"),
+        ("llava", "multi_modal_projector"),
+    ],
+)
+def test_a_part_that_every_layer_has_lost_is_missed_statically(written, tmp_path, family, lost):
+    report = qconvert.verify(
+        altered(written(family), tmp_path / "bad", dropping(lost)), static=True
+    )
+    assert lost in by_code(report)["tensor-missing"].where
+
+
+@pytest.mark.parametrize(
+    ("name", "factor", "code"),
+    [
+        ("model.layers.0.linear_attn.dt_bias", 0, "weight-damaged"),
+        ("model.layers.1.mlp.gate.weight", 2, "layer-damaged"),
+        ("model.layers.1.mlp.shared_expert_gate.weight", 0, "layer-damaged"),
+        ("mtp.fc.weight", 0, "mtp-damaged"),
+    ],
+)
+def test_small_tensors_that_steer_are_checked_below_the_noise(
+    written, tmp_path, name, factor, code
+):
+    bad = altered(written("qwen3_next", "nvfp4"), tmp_path / "bad", lambda t: t[name].mul_(factor))
+    assert name.removesuffix(".weight") in by_code(qconvert.verify(bad, **QUICK))[code].message
+
+
+def test_repair_restores_a_lost_patch_embedding(written, family_of, tmp_path):
+    bad = altered(written("llava"), tmp_path / "bad", dropping("patch_embedding"))
+    options = {"target": "sm120", "kv_cache": "none", "no_verify": True}
+    qconvert.repair(bad, output=tmp_path / "out", reference=family_of("llava"), **options)
+    assert read_tensors(tmp_path / "out").keys() == read_tensors(written("llava")).keys()
+
+
+def test_a_tower_is_found_when_its_config_leaves_the_defaults_out(family_of, tmp_path):
+    vision = {"depth": 32, "num_heads": 16, "intermediate_size": 3420, "hidden_size": 64}
+    short = altered(
+        family_of("qwen2_5_vl", vision=vision),
+        tmp_path / "short",
+        config=lambda c: [c["vision_config"].pop(key) for key in list(vision)[:3]],
+    )
+    plan = qconvert.plan(short, target="gfx942", tp=2, quantize_vision=True).plan
+    assert [(x["width"], x["padded_width"]) for x in plan["padding"]] == [(3420, 3424)]
+
+
+def test_siglips_pooling_head_is_padded_with_the_tower(family_of, tmp_path):
+    source = family_of("gemma3", vision={"vision_use_head": True, "intermediate_size": 272})
+    assert quantize(source, tmp_path / "out", quantize_vision=True).verdict == "pass"
+
+
+def test_mixtral_under_llm_compressors_names_is_understood(written, tmp_path):
+    def rename(tensors):
+        for old, new in (("w1", "gate_proj"), ("w3", "up_proj"), ("w2", "down_proj")):
+            for name in [name for name in tensors if f".{old}." in name]:
+                tensors[name.replace(old, new)] = tensors.pop(name)
+
+    theirs = altered(written("mixtral"), tmp_path / "theirs", rename)
+    assert qconvert.verify(theirs, **QUICK).verdict == "pass"
+
+
+@pytest.mark.parametrize("family", ["phimoe", "glm4_moe"])
+def test_a_family_that_is_not_listed_works_by_the_defaults(model_of, tmp_path, family):
+    sizes = {"n_routed_experts": 4, "moe_intermediate_size": 128} if family == "glm4_moe" else {}
+    assert (
+        quantize(model_of(family, num_experts_per_tok=2, **sizes), tmp_path / "out").verdict
+        == "pass"
+    )

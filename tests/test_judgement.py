@@ -69,13 +69,13 @@ def test_an_equivalent_model_passes_and_a_fault_in_it_is_still_named(model_of, t
 
 
 def test_int8_that_is_badly_balanced_is_lossy_but_not_damaged(model_of, tmp_path):
-    def unbalance(tensors):
-        tensors[f"{L}.post_attention_layernorm.weight"][:1] *= 16
+    def unread(tensors):
         for part in ("gate", "up"):
-            tensors[f"{L}.mlp.{part}_proj.weight"][:, :1] /= 16
+            tensors[f"{L}.mlp.{part}_proj.weight"][:, 0] = 0
 
-    source = altered(model_of(), tmp_path / "changed", unbalance)
-    report = verify(quantized(source, tmp_path / "out", "int8"), reference=model_of())
+    original, norm = altered(model_of(), tmp_path / "model", unread), "post_attention_layernorm"
+    source = altered(original, tmp_path / "changed", lambda t: t[f"{L}.{norm}.weight"][0].mul_(64))
+    report = verify(quantized(source, tmp_path / "out", "int8"), reference=original)
     (mlp,) = (x for x in report.layers if x["name"] == f"{L}.mlp")
     assert mlp["error_of_weights"] < 2 * mlp["yardstick"] < mlp["error"]
     assert report.verdict == "pass"

@@ -93,13 +93,18 @@ def test_ignore_is_written_anew_from_the_files(checkpoint_of, tmp_path, ignore):
     assert read_config(tmp_path / "out") == read_config(checkpoint_of(kv_cache="none"))
 
 
-def test_a_half_quantized_fused_group_goes_to_16_bits(checkpoint_of, model_of, tmp_path):
+@pytest.mark.parametrize("scheme", ["fp8-dynamic", "nvfp4"])
+def test_a_half_quantized_fused_group_gets_one_scheme(checkpoint_of, model_of, tmp_path, scheme):
     name = f"{L}.self_attn.k_proj.weight"
     original = read_tensors(model_of())[name]
-    bad = altered(checkpoint_of(), tmp_path / "bad", lambda t: t.update({name: original}))
+
+    def restore(tensors):
+        tensors.pop(f"{name}_packed", None)
+        tensors[name] = original
+
+    bad = altered(checkpoint_of(scheme), tmp_path / "bad", restore)
     assert repair(bad, tmp_path / "out", no_verify=False).verdict == "pass"
-    group = [f"{L}.self_attn.{part}_proj" for part in "qkv"]
-    assert read_config(tmp_path / "out")["quantization_config"]["ignore"] == [*group, "lm_head"]
+    assert read_tensors(tmp_path / "out").keys() == read_tensors(checkpoint_of(scheme)).keys()
 
 
 @pytest.mark.parametrize("factor", [0.5, 0.3])

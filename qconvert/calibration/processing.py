@@ -40,6 +40,9 @@ def load_processor(checkpoint: Checkpoint, trust_remote_code: bool) -> Processor
     folder = checkpoint.fetch_side_files()
     try:
         processor = AutoProcessor.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except ImportError as error:
+        message = f"the processor of {checkpoint.name} needs a package: {first_line(error)}"
+        raise QconvertError(message, "install it beside qconvert") from error
     except Exception as error:  # as with tokenizers, any type can come
         is_custom = "trust_remote_code" in str(error)
         raise QconvertError(

@@ -78,7 +78,10 @@ def carried_files(source: Checkpoint) -> list[str]:
     """The tokenizer, templates, licence and the like."""
     # The last describes a ModelOpt source's quantization, and vLLM would believe it.
     own = ("config.json", RECORD_FILE, "hf_quant_config.json")
-    return [file for file in source.side_files() if file not in own]
+    # Mistral's own format: its weights are not carried, and a server could prefer its config.
+    is_mistral = any(file.startswith("consolidated") for file in source.location.files)
+    left_out = (*own, *(["params.json"] * is_mistral))
+    return [file for file in source.side_files() if file not in left_out]
 
 
 def copy_side_files(source: Checkpoint, folder: Path, files: Iterable[str] | None = None) -> None:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from qconvert.calibration.sample import Sample
 from qconvert.layout.names import neutral_name
@@ -23,8 +24,9 @@ RATIO = 2.0  # an error of this many times the yardstick's is more than rounding
 _HEAD_POSITIONS = 128
 _EXPERT_TOKENS = 32
 _SCORED_TOKENS = 64
+_GATES = ("gate", "router", "shared_expert_gate", "in_proj_ba", "in_proj_b", "in_proj_a")
 
-Kind = Literal["embeddings", "block", "part", "scores", "expert", "head"]
+Kind = Literal["embeddings", "block", "part", "scores", "gate", "expert", "head"]
 
 
 @dataclass(frozen=True)
@@ -64,8 +66,10 @@ def looking_inside(block: Block, calls: int) -> Iterator[Inner]:
         if len(inner.outputs[key]) < calls:
             inner.outputs[key].append(output.flatten(0, -2).cpu())
 
-    def after_part(name: str, module: object, inputs: object, output: Any) -> None:
-        keep(name, "part", hidden_of(output))
+    def after(name: str, kind: Kind, module: object, inputs: object, output: Any) -> None:
+        # A router also gives its choices.
+        values = (x for x in tree_leaves(output) if isinstance(x, Tensor) and x.is_floating_point())
+        keep(name, kind, next(values))
 
     def peek(name: str, queries: Tensor, keys: Tensor) -> None:
         keep(name, "scores", _scores(queries, keys))
@@ -75,7 +79,11 @@ def looking_inside(block: Block, calls: int) -> Iterator[Inner]:
 
     with ExitStack() as undo:
         for name, part in block.parts.items() if calls else ():
-            undo.enter_context(part.register_forward_hook(partial(after_part, name)))
+            undo.enter_context(part.register_forward_hook(partial(after, name, "part")))
+            for leaf, gate in part.named_children():
+                if leaf in _GATES:
+                    hook = partial(after, f"{name}.{leaf}", "gate")
+                    undo.enter_context(gate.register_forward_hook(hook))
             if tap := tap_of(part):
                 tap.peek = partial(peek, name)
                 undo.callback(setattr, tap, "peek", None)
@@ -127,7 +135,7 @@ def blame_block(
         sides = our_inner, rounded_inner, reference_inner
         count = 1 if kind == "scores" else None  # their width depends on the sample's length
         found, nearest, expected = (_tokens(side.outputs[key][:count]) for side in sides)
-        found = found if kind == "scores" else turned(found, back)
+        found = found if kind in ("scores", "gate") else turned(found, back)
         expected = expected[: len(found)]
         stages.append(_stage(name, kind, found, nearest, expected, expected))
     return stages

@@ -13,7 +13,7 @@ from qconvert.formats.schemes import FLOAT_DTYPES, Dialect, Scheme
 from qconvert.layout.experts import split_experts, split_fp8_experts, stacked_name
 from qconvert.layout.model import Layout
 from qconvert.layout.read import read_layout
-from qconvert.layout.server import declared_schemes, is_always_16_bit
+from qconvert.layout.server import declared_schemes, needs_no_entry
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ def without_passed_over(
     return {
         module: scheme
         for module, scheme in schemes.items()
-        if not (is_plain(checkpoint, module) and is_always_16_bit(layout, module))
+        if not (is_plain(checkpoint, module) and needs_no_entry(layout, module))
     }
 
 

@@ -14,7 +14,7 @@ from qconvert.layout.names import split_block_name
 AGAIN = f"{QUANTIZE_AGAIN}, or check that --reference is the model that it was made from"
 
 # docs/benchmarks.md gives the measurements behind these limits.
-_GAIN = {"block": 0.08, "part": 0.1, "scores": 0.1, "expert": 0.12}
+_GAIN = {"block": 0.08, "part": 0.1, "scores": 0.1, "gate": 0.1, "expert": 0.12}
 _GAIN_PER_ERROR = 0.25  # coarse rounding moves the gain too, so its limit grows with the yardstick
 _BLOCK_NOISE = 2.0**-8  # one step of bf16
 _NOISE = 2.0**-6  # of what lies inside a block, and of the embeddings and the head
@@ -61,7 +61,7 @@ def check_stages(
         few = [stage for stage in stages if stage.kind == "expert"]
         if 2 * len(few) > experts:  # the fault lies before them
             few = []
-        parts = [stage for stage in stages if stage.kind in ("scores", "part")]
+        parts = [stage for stage in stages if stage.kind in ("scores", "gate", "part")]
         for stage in few or parts[:1] or stages[:1]:
             what = _WORDING.get(stage.kind, "{}").format(stage.name)
             message = f"given the reference's input, {what} {faults[stage]}"

@@ -8,15 +8,13 @@ import torch
 from qconvert.calibration.rows import Row
 from qconvert.calibration.tokens import Tokenizer
 from qconvert.checkpoint.read import Checkpoint
-from qconvert.checkpoint.tensors import read_rows, read_tensor
+from qconvert.checkpoint.tensors import read_rows
 from qconvert.checks.contents import Contents
 from qconvert.checks.side_files import TEMPLATE
 from qconvert.checks.tokenizer_settings import differs, lost_template
 from qconvert.errors import first_line
 from qconvert.findings import QUANTIZE_AGAIN, Finding
-from qconvert.formats.weight import decode
-from qconvert.layout.names import neutral_name, split_block_name
-from qconvert.runtime.weights import Weights
+from qconvert.layout.names import neutral_name
 
 _CHAT = [
     {"role": "user", "content": "Is this shown"},
@@ -26,7 +24,6 @@ _CHAT = [
 _CHARACTERS_COMPARED = 4000
 _ROWS_AT_ONCE = 2048
 _ROW_NOISE = 2.0**-6  # well above a cast from one 16-bit type to the other
-_QUANTIZED_NOISE = 0.25  # well above NVFP4's
 _SMALLEST_ROW = 1e-4  # untrained rows can be too small for float16
 
 
@@ -94,29 +91,6 @@ def check_embeddings(contents: Contents, reference: Checkpoint) -> Iterator[Find
     if wrong:
         message = f"{len(wrong)} rows of {name} are not the reference's, first row {wrong[0]}"
         yield Finding("layer-damaged", "error", module, message, QUANTIZE_AGAIN)
-
-
-def check_projector(
-    contents: Contents, weights: Weights, reference: Checkpoint
-) -> Iterator[Finding]:
-    """What lies around a tower's blocks belongs to no stage, so it is compared tensor by tensor."""
-    layout, originals = contents.layout, _by_neutral_name(reference)
-    for stored in contents.checkpoint.specs:
-        name = stored.removesuffix("_packed")
-        module, _, suffix = name.rpartition(".")
-        original = originals.get(neutral_name(name))
-        if not original or split_block_name(name) or not layout.is_visual(name):
-            continue
-        served = weights.linear(module) if suffix == "weight" else None
-        ours = (
-            decode(served.shares[0]) if served else read_tensor(contents.checkpoint, name).float()
-        )
-        theirs = read_tensor(reference, original).float()
-        error = (ours - theirs).norm() / (theirs.norm() + _SMALLEST_ROW)
-        if error > (_QUANTIZED_NOISE if served else _ROW_NOISE):
-            message = f"{name} is {error:.0%} off the reference's"
-            fix = "run `qconvert repair` with --reference and --restore-vision"
-            yield Finding("layer-damaged", "error", module, message, fix)
 
 
 def _by_neutral_name(checkpoint: Checkpoint) -> dict[str, str]:

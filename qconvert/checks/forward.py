@@ -12,14 +12,14 @@ from qconvert.calibration.ranges import Ranges
 from qconvert.calibration.sources import generation_prompts
 from qconvert.calibration.tokens import prompt_tokens
 from qconvert.checkpoint.read import Checkpoint
-from qconvert.checks import damage, divergence, likeness, outputs
+from qconvert.checks import copies, damage, divergence, likeness, outputs
 from qconvert.checks.answers import check_answers, read_answers
 from qconvert.checks.basis import find_rotation
 from qconvert.checks.cases import Case, make_cases
 from qconvert.checks.causes import find_causes
 from qconvert.checks.comparison import Comparison, Reference, compare
 from qconvert.checks.expectation import Expectation, Scored
-from qconvert.checks.fidelity import check_embeddings, check_projector
+from qconvert.checks.fidelity import check_embeddings
 from qconvert.checks.headroom import check_headroom, fp16_headroom
 from qconvert.checks.speaking import check_endings, speak, stop_tokens
 from qconvert.checks.tensors import check_unplaced
@@ -73,6 +73,8 @@ def run_checks(trial: Trial) -> Outcome:
     if has_cache and (contents.layout.is_mla or not all(x.reached for x in subject.attention_taps)):
         outcome.skipped.append("the fp8 KV cache: this model's attention code hides it")
         outcome.complete = False
+    if any(map(contents.layout.is_speculative, contents.layout.other_matrices)):
+        outcome.skipped.append("running the MTP layers: only speculative decoding uses them")
     original = reference.model if reference else None
     fix = _judge_loss(trial, cases, comparison, subject, original, outcome)
     _listen(trial, cases, comparison, subject, original, fix, outcome)
@@ -120,13 +122,17 @@ def _find_damage(
         )
     outcome.layers = damage.list_layers(stages, faults, headroom)
     is_turned = reference.rotation is not None
-    alike = {} if is_turned else likeness.measure(contents, weights, original)
+    alike = (
+        {} if is_turned else likeness.measure(contents, weights, original, reference.model.device)
+    )
     suspect_in = partial(likeness.suspect_in, alike)
     outcome.findings += damage.check_stages(faults, contents.layout.experts, suspect_in)
+    outcome.findings += copies.check_steering(contents, original)
     if is_turned:
         outcome.skipped.append("the comparison of single weights: the checkpoint is rotated")
         return
-    outcome.findings += check_projector(contents, weights, original)
+    outcome.findings += copies.check_projector(contents, weights, original)
+    outcome.findings += copies.check_mtp(contents, original)
     if outcome.first_damaged is None:
         outcome.findings += check_embeddings(contents, original)
     outcome.findings += likeness.check_rows(alike)

@@ -47,7 +47,9 @@ class Likeness:
         return self.error > _FAR or abs(self.scale - 1) > _WHOLE_SCALE
 
 
-def measure(contents: Contents, weights: Weights, reference: Checkpoint) -> dict[str, Likeness]:
+def measure(
+    contents: Contents, weights: Weights, reference: Checkpoint, device: torch.device
+) -> dict[str, Likeness]:
     layout, found = contents.layout, {}
     originals = {neutral_name(name): name for name in reference.specs}
     modules = [*layout.linears, *([layout.head] * (layout.head in layout.other_matrices))]
@@ -66,24 +68,27 @@ def measure(contents: Contents, weights: Weights, reference: Checkpoint) -> dict
             if original and fits and not is_shifted:
                 # No method scales what is added to the residual stream, nor the logits.
                 has_fixed_rows = linear is None or linear.role.split == "columns"
-                sides = _our_rows(weights, module), _plain_rows(reference, original)
+                sides = _our_rows(weights, module, device), _plain_rows(reference, original, device)
                 found[module] = _compare(*sides, (shape[0], shape[1]), has_fixed_rows)
             advance(1)
     return found
 
 
-def _plain_rows(checkpoint: Checkpoint, name: str) -> Rows:
+def _plain_rows(checkpoint: Checkpoint, name: str, device: torch.device) -> Rows:
     if name in checkpoint.derived:  # it is worked out whole at each reading
         whole = read_rows(checkpoint, name, torch.arange(checkpoint.specs[name].shape[0]))
-        return lambda start, stop: whole[start:stop].float()
-    return lambda start, stop: read_rows(checkpoint, name, torch.arange(start, stop)).float()
+        return lambda start, stop: whole[start:stop].to(device).float()
+    return lambda start, stop: (
+        read_rows(checkpoint, name, torch.arange(start, stop)).to(device).float()
+    )
 
 
-def _our_rows(weights: Weights, module: str) -> Rows:
+def _our_rows(weights: Weights, module: str, device: torch.device) -> Rows:
     served = weights.linear(module)
     if served is None:
-        return _plain_rows(weights.checkpoint, f"{module}.weight")
-    return lambda start, stop: torch.cat([decode(x.rows(start, stop)) for x in served.shares], 1)
+        return _plain_rows(weights.checkpoint, f"{module}.weight", device)
+    shares = [share.to(device) for share in served.shares]
+    return lambda start, stop: torch.cat([decode(x.rows(start, stop)) for x in shares], 1)
 
 
 def _compare(ours: Rows, theirs: Rows, shape: tuple[int, int], has_fixed_rows: bool) -> Likeness:

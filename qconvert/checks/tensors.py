@@ -13,7 +13,7 @@ from qconvert.findings import QUANTIZE_AGAIN, Finding
 from qconvert.formats.schemes import FLOAT_DTYPES, Scheme, TensorSpec
 from qconvert.layout import roles
 from qconvert.layout.completeness import wrong_shape
-from qconvert.layout.names import split_block_name
+from qconvert.layout.names import split_block_name, tower_root
 from qconvert.layout.server import is_always_16_bit
 
 QUANTIZED_SUFFIXES = (
@@ -48,6 +48,7 @@ def _check_tensors(contents: Contents) -> Iterator[Finding]:
         if module in contents.schemes:
             yield from _check_choice(module, contents)
     yield from _check_fused_schemes(contents)
+    yield from _check_tower(contents)
     yield from check_second_config(contents)
 
 
@@ -62,6 +63,20 @@ def check_module(checkpoint: Checkpoint, module: str, scheme: Scheme | None) -> 
     yield from faults
     if scheme.storage == "packed-int" and not faults:
         yield from check_packed(checkpoint, module, scheme)
+
+
+def _check_tower(contents: Contents) -> Iterator[Finding]:
+    layout = contents.layout
+    unknown = (x for x in layout.other_matrices if tower_root(x) and split_block_name(x))
+    if module := next((x for x in unknown if x in contents.schemes), None):
+        message = (
+            f"{module} is quantized, but its purpose is not known, so its shape is not checked"
+        )
+        yield Finding("tower-unchecked", "warning", module, message, "test it on a server")
+    elif layout.tower and "vision_tower.encoder" in layout.tower.prefix:
+        message = "vLLM 0.35 looks for the tower under vision_tower.vision_model, as published"
+        fix = "give its tensors the published names"
+        yield Finding("tower-unchecked", "warning", layout.tower.prefix, message, fix)
 
 
 def _check_choice(module: str, contents: Contents) -> Iterator[Finding]:

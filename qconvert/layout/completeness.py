@@ -18,6 +18,11 @@ _GET_AGAIN = "get the checkpoint again, or make it again from the original model
 _ATTENTION_PARTS = ("self_attn", "linear_attn", "attn")
 _MLP_PARTS = ("mlp", "block_sparse_moe")
 _ROUTED = tuple(f"{part}.{leaf}." for part in _MLP_PARTS for leaf in ("gate", "experts"))
+_PARAMETERS = (".weight", ".weight_packed", ".bias", "_bias", ".A_log")
+_SHARED_EXPERTS = {
+    "n_shared_experts": "shared_experts",
+    "shared_expert_intermediate_size": "shared_expert",
+}
 
 
 def missing_tensor(name: str, why: str) -> Finding:
@@ -50,8 +55,9 @@ def _check_ends(
     config: Mapping[str, Any], specs: Mapping[str, TensorSpec], layout: Layout
 ) -> Iterator[Finding]:
     decoder, name = layout.decoder, f"{layout.embeddings}.weight"
-    is_tied = config.get("tie_word_embeddings", decoder.settings.get("tie_word_embeddings"))
-    for module in (layout.embeddings, *([layout.head] if is_tied is False else [])):
+    stated = [x.get("tie_word_embeddings") for x in (config, decoder.settings)]
+    is_untied = False in stated and True not in stated
+    for module in (layout.embeddings, *([layout.head] if is_untied else [])):
         if module not in layout.other_matrices:
             yield missing_tensor(f"{module}.weight", "the model cannot run without it")
     expected = (decoder.settings.get("vocab_size", 0), decoder.hidden)
@@ -63,6 +69,7 @@ def _check_ends(
         yield missing_tensor(
             f"{root}norm.weight", "the layers have norms, but no final one follows"
         )
+    is_known = layout.tower is not None and server_renames(config) is not None
     if config.get("vision_config") and not any("vis" in name for name in layout.other_matrices):
         message = "config.json describes a vision tower, but none of its tensors is stored"
         fix = "run `qconvert repair` with --reference, which restores it"
@@ -75,6 +82,12 @@ def _check_ends(
         yield Finding(
             "tensor-unexpected", "error", found, message, "give them the original's names"
         )
+    elif is_known and not any("merger" in x or _is_projector(layout, x) for x in specs):
+        yield missing_tensor("multi_modal_projector", "no image can reach the decoder")
+
+
+def _is_projector(layout: Layout, name: str) -> bool:
+    return layout.is_visual(name) and not tower_root(name)
 
 
 def _extra_layers(layout: Layout) -> Iterator[Finding]:
@@ -105,9 +118,11 @@ def _expected_shape(linear: Linear, layout: Layout, head_dim: int) -> tuple[int,
     if role.width == "mlp":
         size = linear.split_size
         if linear.width_key:
-            shared = stack.settings.get("n_shared_experts") if "experts." in linear.path else 1
-            count = shared if role.group == roles.SHARED_EXPERTS and type(shared) is int else 1
-            size = layout.widths[linear.width_key] * role.parts * count
+            width, count = layout.widths[linear.width_key], role.parts
+            if linear.path.startswith("mlp.shared_experts."):  # several of them, side by side
+                stated = stack.settings.get("n_shared_experts")
+                count = stated if type(stated) is int else max(1, size // width)
+            size = width * count
     else:
         heads = {"queries": stack.heads, "keys": stack.kv_heads}.get(role.width)
         size = heads or stack.heads + 2 * stack.kv_heads
@@ -124,7 +139,7 @@ def _missing_in_blocks(
     held: dict[int, set[str]] = defaultdict(set)
     start = len(stack.prefix) + 1
     for name in specs:
-        if name.startswith(stack.prefix) and name.endswith((".weight", ".weight_packed", ".bias")):
+        if name.startswith(stack.prefix) and name.endswith(_PARAMETERS):
             number, _, path = name[start:].removesuffix("_packed").partition(".")
             if number.isdecimal() and len(number) < 7 and int(number) < stack.layers:
                 held[int(number)].add(path)
@@ -168,9 +183,28 @@ def _completed(paths: set[str], stack: Stack, experts: int) -> set[str]:
             generic |= {f"{owner}.{partner}.weight" for partner in _partners(leaf, stack)}
     if "mlp.gate.weight" in paths and not any(".experts.E." in path for path in generic):
         generic.add("mlp.experts.E.down_proj.weight")
+    generic |= set(_promised(generic, stack.settings))
     numbered = {path for path in generic if ".experts.E." in path}
     each = {path.replace(".E.", f".{number}.") for path in numbered for number in range(experts)}
     return generic - numbered | each
+
+
+def _promised(paths: set[str], settings: Mapping[str, Any]) -> Iterator[str]:
+    """What the config, or another tensor of the same part, implies."""
+    owners = {path.partition(".experts.E.")[0] for path in paths if ".experts.E." in path}
+    for owner in owners:
+        if not any(path.startswith(f"{owner}.router.") for path in paths):
+            yield f"{owner}.gate.weight"
+    if "mlp" in owners:
+        if settings.get("model_type") in ("deepseek_v3", "glm4_moe"):
+            yield "mlp.gate.e_score_correction_bias"
+        for key, shared in _SHARED_EXPERTS.items():
+            if settings.get(key) and not any(path.startswith("mlp.shared_") for path in paths):
+                yield f"mlp.{shared}.down_proj.weight"
+    if "linear_attn.out_proj.weight" in paths and "linear_num_key_heads" in settings:
+        yield from (f"linear_attn.{name}" for name in ("A_log", "dt_bias"))
+    if "self_attn.kv_a_proj_with_mqa.weight" in paths:
+        yield from ("self_attn.kv_b_proj.weight", "self_attn.o_proj.weight")
 
 
 def _partners(leaf: str, stack: Stack) -> tuple[str, ...]:

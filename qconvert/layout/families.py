@@ -26,6 +26,8 @@ _VIT = {
     "num_attention_heads": 12,
 }
 _IDEFICS_VIT = _VIT | {"hidden_size": 1152, "num_attention_heads": 16}
+_QWEN_3_TOWER = {"depth": 27, "num_heads": 16, "hidden_size": 1152, "intermediate_size": 4304}
+_QWEN_3_FAMILIES = ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
 
 # Published configs of vision models leave out what equals the default of transformers' class.
 SECTION_DEFAULTS: dict[str, dict[str, int]] = {
@@ -36,12 +38,17 @@ SECTION_DEFAULTS: dict[str, dict[str, int]] = {
     "clip_vision_model": _VIT,
     "idefics3_vision": _IDEFICS_VIT,
     "smolvlm_vision": _IDEFICS_VIT,
+    "qwen2_vl_vision": {"depth": 32, "num_heads": 16, "embed_dim": 1280},
+    "qwen2_5_vl_vision": {"depth": 32, "num_heads": 16, "intermediate_size": 3420},
+    **{f"{family}_vision": _QWEN_3_TOWER for family in _QWEN_3_FAMILIES},
 }
 # By family, the types of its text and vision sections where the family decides them.
-_SECTION_TYPES = {
+_SECTION_TYPES: dict[str, tuple[str | None, str]] = {
     "gemma3": ("gemma3_text", "siglip_vision_model"),
-    "idefics3": (None, "idefics3_vision"),
-    "smolvlm": (None, "smolvlm_vision"),
+    **{
+        family: (None, f"{family}_vision")
+        for family in ("idefics3", "smolvlm", "qwen2_vl", "qwen2_5_vl", *_QWEN_3_FAMILIES)
+    },
 }
 
 
@@ -82,7 +89,7 @@ _LLAVA: Renames = (
 # From each model's hf_to_vllm_mapper in vLLM 0.35. The first prefix that fits is replaced.
 _SERVER_RENAMES: dict[str, Renames] = {
     **dict.fromkeys(["qwen2_vl", "qwen2_5_vl"], (*_QWEN_3_VL, ("model.", "language_model.model."))),
-    **dict.fromkeys(["qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"], _QWEN_3_VL),
+    **dict.fromkeys(_QWEN_3_FAMILIES, _QWEN_3_VL),
     **dict.fromkeys(["gemma3", "llava", "llava_next"], _LLAVA),
     **dict.fromkeys(["idefics3", "smolvlm"], ()),
 }

@@ -17,7 +17,9 @@ MAX_EXPERT_LAYERS = 1 << 18  # experts times layers
 # Matrices of unknown purpose stay in 16 bits. Past this share of a decoder, that is no default.
 _UNKNOWN_SHARE = 0.2
 
-_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+# With any of these, attention has other sizes or projections from layer to layer.
+_UNEVEN_ATTENTION = ("attention_k_eq_v", "global_head_dim", "num_kv_shared_layers", "swa_head_dim")
 # By the owner of an MLP's linears: the keys that may set its width. The first one present does.
 _WIDTH_KEYS = {
     "mlp": ("intermediate_size",),
@@ -90,6 +92,8 @@ def _in_order(linears: list[Linear]) -> list[Linear]:
 def _refuse_other_kinds(config: Mapping[str, Any]) -> None:
     if config.get("audio_config") or config.get("thinker_config"):
         raise UnsupportedLayout("it takes audio, on which qconvert can neither calibrate nor test")
+    if key := next(filter(text_section(config).get, _UNEVEN_ATTENTION), None):
+        raise UnsupportedLayout(f"its attention differs from layer to layer ({key})")
     endings = ["ForCausalLM", *(["ForConditionalGeneration"] * ("vision_config" in config))]
     classes = config.get("architectures")
     if classes and not any(ending in str(classes) for ending in endings):

@@ -74,6 +74,7 @@ DECODER = {
     **_gated("mlp.shared_experts", SHARED_EXPERTS, *GATED),
     **_gated("mlp.experts.E", EXPERTS, *GATED),
     **_gated("block_sparse_moe.experts.E", EXPERTS, *MIXTRAL_GATED),
+    **_gated("block_sparse_moe.experts.E", EXPERTS, *GATED),  # as llm-compressor saves Mixtral
 }
 
 # Multi-head latent attention takes the place of q, k and v.

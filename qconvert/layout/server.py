@@ -15,7 +15,20 @@ from qconvert.layout.names import tower_root
 SIGLIP_MULTIPLE = 64  # vLLM builds SigLIP's MLP in 16 bits unless both its sizes divide by this
 
 # The families whose router vLLM builds in 16 bits, whatever the config says.
-_PLAIN_ROUTERS = ("mixtral", "deepseek_v2", "deepseek_v3", "qwen2_moe", "qwen3_next", "qwen3_5_moe")
+_PLAIN_ROUTERS = (
+    "mixtral",
+    "deepseek_v2",
+    "deepseek_v3",
+    "qwen2_moe",
+    "qwen3_next",
+    "qwen3_5_moe",
+    "glm4_moe",
+    "minimax_m2",
+    "phimoe",
+    "ernie4_5_moe",
+)
+_DECLARED_ROUTERS = ("qwen3_moe", "qwen3_vl_moe")  # and those for which it asks the config
+_ROUTERS = (".mlp.gate", ".block_sparse_moe.gate")
 _PLAIN = re.compile(r"shared_expert_gate$|\.eh_proj$|\.connector\.|pos_embed|embedding|patch_embed")
 
 
@@ -31,7 +44,7 @@ def breaks_siglip_rule(layout: Layout) -> bool:
 
 
 def is_always_16_bit(layout: Layout, module: str) -> bool:
-    """vLLM does not ask the config about these, so they need no entry in `ignore`."""
+    """vLLM does not ask the config about these."""
     if linear := layout.linears.get(module):
         if linear.role.group == roles.TOWER_MLP:
             return breaks_siglip_rule(layout)
@@ -39,8 +52,14 @@ def is_always_16_bit(layout: Layout, module: str) -> bool:
             return False
     elif len(layout.other_matrices[module]) != 2:
         return True
-    is_router = module.endswith((".mlp.gate", ".block_sparse_moe.gate"))
+    is_router = module.endswith(_ROUTERS)
     return layout.model_type in _PLAIN_ROUTERS if is_router else bool(_PLAIN.search(module))
+
+
+def needs_no_entry(layout: Layout, module: str) -> bool:
+    """Whether a 16-bit module may be absent from `ignore`, as most families' routers may."""
+    is_usual_router = module.endswith(_ROUTERS) and layout.model_type not in _DECLARED_ROUTERS
+    return is_usual_router or is_always_16_bit(layout, module)
 
 
 def declared_schemes(

@@ -40,7 +40,7 @@ def mend(patient: Patient, treatment: Treatment, folder: Path) -> list[Finding]:
         reference, layout = treatment.original
         restore.restore_files(patient, reference, folder)
         if has_vision(reference.config) and (
-            treatment.restore_vision or restore.is_tower_faulty(patient)
+            treatment.restore_vision or restore.is_tower_faulty(patient, reference)
         ):
             restore.restore_tower(patient, reference)
         restore.restore_mtp(patient, reference, layout)
@@ -57,7 +57,10 @@ def mend(patient: Patient, treatment: Treatment, folder: Path) -> list[Finding]:
         patient.left.append(
             f"missing or damaged, and only quantizing again helps: {counted(broken)}"
         )
-    weights.decode_unservable(patient, {name.rpartition(".")[0] for name in broken})
+    damaged = {name.rpartition(".")[0] for name in broken}
+    weights.decode_unservable(patient, damaged)
+    if weights.even_out(patient, damaged):
+        bad = patient.bad_tensors()
     weights.unify_global_scales(patient, bad)
     notes = _mend_scales(patient, treatment, bad, can_run=not broken, folder=folder)
     if broken:

@@ -18,7 +18,7 @@ from qconvert.formats.schemes import Scheme, TensorSpec
 from qconvert.layout.experts import split_experts
 from qconvert.layout.model import Layout, UnsupportedLayout
 from qconvert.layout.read import read_layout
-from qconvert.layout.server import declared_schemes, is_always_16_bit
+from qconvert.layout.server import declared_schemes, needs_no_entry
 
 _FOREIGN_SUFFIXES = (".input_scale", "_scale_inv", ".weight_scale_2", ".weight_shape")
 
@@ -110,7 +110,7 @@ def _disagrees(
     stored: Mapping[str, Scheme],
     declared: Mapping[str, Scheme],
 ) -> bool:
-    is_passed_over = is_plain(checkpoint, module) and is_always_16_bit(layout, module)
+    is_passed_over = is_plain(checkpoint, module) and needs_no_entry(layout, module)
     return stored.get(module) != declared.get(module) and not is_passed_over
 
 

@@ -9,12 +9,22 @@ from qconvert.checkpoint.read import Checkpoint, Derived
 from qconvert.checkpoint.write import carried_files, copy_side_files
 from qconvert.layout.completeness import check_complete
 from qconvert.layout.model import Layout
+from qconvert.layout.names import neutral_name
 from qconvert.layout.read import read_layout
+from qconvert.layout.server import is_always_16_bit
 from qconvert.mending.patient import Patient, counted
 
 
-def is_tower_faulty(patient: Patient) -> bool:
-    checkpoint = patient.checkpoint
+def is_tower_faulty(patient: Patient, reference: Checkpoint) -> bool:
+    checkpoint, layout = patient.checkpoint, patient.layout
+    held, wanted = (
+        {neutral_name(name.removesuffix("_packed")) for name in filter(layout.is_visual, x.specs)}
+        for x in (checkpoint, reference)
+    )
+    outer = [x for x in patient.schemes if layout.is_visual(x) and x not in layout.linears]
+    is_lost = any(not name.endswith("position_ids") for name in wanted - held)
+    if is_lost or any(is_always_16_bit(layout, module) for module in outer):
+        return True
     faults = [x.where for x in check_complete(checkpoint.config, checkpoint.specs, patient.layout)]
     places = (*faults, *patient.bad_tensors())
     return any(place == "vision_config" or patient.layout.is_visual(place) for place in places)

@@ -1,6 +1,6 @@
-"""Changes to stored weights that need no data, and keep what each stands for."""
+"""Changes to stored weights that need no data."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
@@ -14,7 +14,7 @@ from qconvert.checks.tensors import QUANTIZED_SUFFIXES
 from qconvert.formats.minifloat import E4M3, round_to, widen_e4m3
 from qconvert.formats.padding import pad_parts
 from qconvert.formats.schemes import FP8_BLOCK, Scheme, TensorSpec
-from qconvert.formats.weight import decode, from_tensors
+from qconvert.formats.weight import decode, encode, from_tensors
 from qconvert.layout import roles
 from qconvert.layout.server import is_always_16_bit
 from qconvert.mending.patient import Patient, counted, derived
@@ -40,17 +40,11 @@ def drop_stale_scales(patient: Patient) -> None:
 
 
 def decode_unservable(patient: Patient, broken: Collection[str]) -> None:
-    """A server gives a fused matrix one scheme, and some layers none: these go to 16 bits."""
+    """vLLM builds some layers in 16 bits whatever the config says. SigLIP's MLP is padded."""
     layout, schemes = patient.layout, patient.schemes
-    units = defaultdict(list)
-    for linear in layout.linears.values():
-        units[linear.unit].append(linear.name)
-    mixed = [
-        x for members in units.values() if len(set(map(schemes.get, members))) > 1 for x in members
-    ]
     is_paddable = {x.name for x in layout.linears.values() if x.role.group == roles.TOWER_MLP}
-    plain = [x for x in schemes if x not in is_paddable and is_always_16_bit(layout, x)]
-    modules = [x for x in dict.fromkeys([*mixed, *plain]) if x in schemes and x not in broken]
+    candidates = (x for x in schemes if x not in is_paddable and x not in broken)
+    modules = [module for module in candidates if is_always_16_bit(layout, module)]
     source, added, removed = patient.checkpoint, {}, []
     for module in modules:
         scheme = schemes.pop(module)
@@ -60,6 +54,42 @@ def decode_unservable(patient: Patient, broken: Collection[str]) -> None:
     if modules:
         patient.change(added, removed)
         patient.changed.append(f"decoded what vLLM cannot take quantized: {counted(modules)}")
+
+
+def even_out(patient: Patient, broken: Collection[str]) -> bool:
+    """A server gives a fused matrix, or a layer's experts, one scheme. False if all have one.
+
+    The odd members are rounded to the coarsest, since the others' loss cannot be undone.
+    """
+    source, schemes, units = patient.checkpoint, patient.schemes, defaultdict(list)
+    for linear in patient.layout.linears.values():
+        units[linear.unit].append(linear)
+    added, removed, odd = {}, [], []
+    for members in units.values():
+        used = Counter(schemes[x.name] for x in members if x.name in schemes)
+        scheme = max(used, key=lambda x: (x.storage == "nvfp4", used[x]), default=None)
+        if scheme is None or any(x.name in broken for x in members):
+            continue
+        for linear in (x for x in members if schemes.get(x.name) != scheme):
+            old, module = schemes.get(linear.name), linear.name
+            removed += [f"{module}.{suffix}" for suffix in (old.suffixes if old else ["weight"])]
+            for suffix, spec in scheme.tensors(linear.rows, linear.columns).items():
+                if not suffix.startswith("input"):  # calibration adds that
+                    compute = partial(_encoded, source, module, old, scheme, suffix)
+                    added[f"{module}.{suffix}"] = derived(spec, compute)
+            schemes[module] = scheme
+            odd.append(module)
+    if odd:
+        patient.change(added, removed)
+        patient.changed.append(f"rounded to the scheme of its fused group: {counted(odd)}")
+    return bool(odd)
+
+
+def _encoded(
+    source: Checkpoint, module: str, old: Scheme | None, new: Scheme, suffix: str
+) -> Tensor:
+    weight = _decoded(source, module, old) if old else read_tensor(source, f"{module}.weight")
+    return encode(new.storage, weight).tensors()[suffix]
 
 
 def _decoded(source: Checkpoint, module: str, scheme: Scheme) -> Tensor:

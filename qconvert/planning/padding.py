@@ -137,7 +137,8 @@ def _along_widths(
                 found = PaddedAxis(axis, linear.role.parts, linear.split_size)
                 yield name.removesuffix("_packed"), linear.width_key, found
             continue
-        place = split_block_name(name)
+        # SigLIP's pooling head has an MLP like a block's.
+        place = split_block_name(name.replace(".head.mlp.", ".layers.0.mlp."))
         stack = layout.tower if tower_root(name) else layout.decoder
         if not (place and stack and place.path.startswith(("mlp.", "block_sparse_moe."))):
             continue

@@ -170,7 +170,8 @@ class Model:
     def _replace_linears(self, kernel: LinearKernel, observe: Observer | None) -> None:
         for name, module in list(self.network.named_modules()):
             # torch's own attention, in SigLIP's pooling head, reads its projection's weight.
-            if isinstance(module, nn.Linear) and not name.endswith("head.attention.out_proj"):
+            is_plain = type(module).forward is nn.Linear.forward  # Phi-MoE's router is not
+            if is_plain and not name.endswith("head.attention.out_proj"):
                 disk_name = str(self._stored_as(f"{name}.weight")).rpartition(".")[0]
                 linear = StreamedLinear(disk_name, module, self._weights, kernel, observe)
                 self.network.set_submodule(name, linear)
