@@ -85,3 +85,12 @@ def test_a_faulty_recipe_is_refused_before_any_work(tmp_path, text, cause):
 def test_the_projects_recipes_load():
     names = [job.name for job in load_jobs([Path(__file__).parent.parent / "recipes"])]
     assert "SmolLM2-135M-Instruct-nvfp4-sm120" in names
+
+
+def test_a_recipe_takes_the_server_the_card_and_the_tower(command, family_of, tmp_path):
+    options = "quantize_vision: true\nserver: vllm==0.24\ngpu_memory: 24\nkv_cache: none\n"
+    text = f"model: {family_of('llava')}\ntarget: sm89\nno_verify: true\n{options}"
+    (job,) = json.loads(command("run", recipe(tmp_path, text), "--json").out)["jobs"]
+    report = job["report"]
+    assert (report["server"], report["plan"]["gpu_memory"]) == ("vllm==0.24.0", 24 << 30)
+    assert {x["name"]: x["scheme"] for x in report["plan"]["groups"]}["tower MLP"] == "fp8-dynamic"

@@ -102,6 +102,19 @@ def test_a_few_wrong_rows_are_found_below_the_noise(checkpoint_of, tmp_path):
     )
 
 
+def test_misplaced_block_scales_are_found_below_the_noise(checkpoint_of, tmp_path):
+    name = f"{L}.mlp.gate_proj"
+
+    def shift(tensors):
+        scales = tensors[f"{name}.weight_scale"].view(torch.uint8)
+        scales.copy_(scales.roll(1, dims=1))
+
+    finding = by_code(verify(altered(checkpoint_of("nvfp4"), tmp_path / "bad", shift)))[
+        "weight-damaged"
+    ]
+    assert (finding.where, finding.count, "block scales" in finding.message) == (name, 1, True)
+
+
 def test_a_lost_end_token_fails(model_of, tmp_path):
     def always_stop(tensors):  # one channel that nothing changes, and only the end token reads
         tensors["model.embed_tokens.weight"][:, 0] = 8

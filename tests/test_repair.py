@@ -183,3 +183,13 @@ def test_bad_requests_are_refused_and_write_nothing(checkpoint_of, model_of, tmp
         with pytest.raises(qconvert.QconvertError, match=reason):
             repair(checkpoint, output, **options)
     assert list(tmp_path.iterdir()) == [source]
+
+
+def test_an_original_that_is_gone_leaves_the_verdict_incomplete(model_of, tmp_path):
+    source = shutil.copytree(model_of(), tmp_path / "source")
+    qconvert.quantize(
+        source, output=tmp_path / "one", target="sm90", kv_cache="none", no_verify=True
+    )
+    shutil.rmtree(source)
+    report = repair(tmp_path / "one", tmp_path / "two", kv_cache="none", no_verify=False)
+    assert (report.verdict, "--reference" in report.skipped[0]) == ("incomplete", True)

@@ -135,7 +135,7 @@ def _find_damage(
     outcome.findings += copies.check_mtp(contents, original)
     if outcome.first_damaged is None:
         outcome.findings += check_embeddings(contents, original)
-    outcome.findings += likeness.check_rows(alike)
+    outcome.findings += likeness.check_weights(alike)
 
 
 def _judge_loss(

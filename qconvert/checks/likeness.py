@@ -1,5 +1,5 @@
-"""Each weight against the reference's, where that means something: it finds a few wrong rows,
-whose effect is lost in the noise of rounding, and points to the tensor in a damaged block.
+"""Each weight against the reference's, where that means something: it finds a few wrong rows or
+misplaced block scales, which are lost in the noise of rounding, and points to a block's bad tensor.
 
 Smoothing scales rows and columns, so only directions are compared. A permuted or rotated weight
 is unlike the reference's throughout, and then nothing is said about it.
@@ -15,7 +15,7 @@ from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.tensors import read_rows
 from qconvert.checks.contents import Contents
 from qconvert.findings import QUANTIZE_AGAIN, Finding
-from qconvert.formats.schemes import FP8_BLOCK
+from qconvert.formats.schemes import FP8_BLOCK, NVFP4_GROUP
 from qconvert.formats.weight import decode
 from qconvert.layout.names import neutral_name
 from qconvert.progress import progress
@@ -27,6 +27,8 @@ _UNLIKE = 0.5
 _SMALL_ROW = 0.3  # of the median row's length: a shorter one may well round to nothing
 _ROW_SCALE = 1.3
 _MOST = 0.75
+_IN_SCALES = 0.5  # of rounding's error, only about a sixteenth lies along each group
+_GROUP_ERROR = 0.1
 _FAR = 0.25  # a relative error beyond any rounding's
 _WHOLE_SCALE = 0.08
 
@@ -35,12 +37,16 @@ Rows = Callable[[int, int], Tensor]
 
 @dataclass(frozen=True)
 class Likeness:
-    """`cosine` and `scale` are the median row's. `wrong_rows` differ though most do not."""
+    """`cosine` and `scale` are the median row's. `wrong_rows` differ though most do not.
+
+    `group_error` is the relative error that lies in the size of groups of 16, if most does.
+    """
 
     error: float
     cosine: float
     scale: float
     wrong_rows: list[int]
+    group_error: float
 
     @property
     def is_far(self) -> bool:
@@ -69,7 +75,10 @@ def measure(
                 # No method scales what is added to the residual stream, nor the logits.
                 has_fixed_rows = linear is None or linear.role.split == "columns"
                 sides = _our_rows(weights, module, device), _plain_rows(reference, original, device)
-                found[module] = _compare(*sides, (shape[0], shape[1]), has_fixed_rows)
+                scheme = contents.schemes.get(module)
+                has_groups = scheme is not None and scheme.storage not in ("int8", "fp8")
+                sums = _row_sums(*sides, (shape[0], shape[1]), has_groups)
+                found[module] = _likeness(sums, has_fixed_rows)
             advance(1)
     return found
 
@@ -91,7 +100,8 @@ def _our_rows(weights: Weights, module: str, device: torch.device) -> Rows:
     return lambda start, stop: torch.cat([decode(x.rows(start, stop)) for x in shares], 1)
 
 
-def _compare(ours: Rows, theirs: Rows, shape: tuple[int, int], has_fixed_rows: bool) -> Likeness:
+def _row_sums(ours: Rows, theirs: Rows, shape: tuple[int, int], has_groups: bool) -> Tensor:
+    """For each row, sums of products of ours, the original, and the original smoothed like ours."""
     rows, columns = shape
     step = FP8_BLOCK * max(2, _PIECE_ELEMENTS // columns // FP8_BLOCK)
     sums, smoothing = [], None
@@ -102,42 +112,56 @@ def _compare(ours: Rows, theirs: Rows, shape: tuple[int, int], has_fixed_rows: b
         if smoothing is None:  # each column's factor, from the first rows
             smoothing = (product.sum(0) / squares.sum(0)).nan_to_num(0, 0, 0).abs()
         own = torch.linalg.vector_norm(found, dim=1).square()
-        parts = (
-            product @ smoothing,
-            squares @ smoothing.square(),
-            own,
-            product.sum(1),
-            squares.sum(1),
-        )
-        sums.append(torch.stack(parts).double())
-    along, fitted, own, plain_along, original = torch.cat(sums, dim=1)
+        plain = product.sum(1), squares.sum(1)
+        along, fitted = product.mul_(smoothing), squares.mul_(smoothing.square())
+        if has_groups and columns % NVFP4_GROUP == 0:
+            along, fitted = (x.unflatten(1, (-1, NVFP4_GROUP)).sum(2) for x in (along, fitted))
+        else:
+            along, fitted = along.sum(1, keepdim=True), fitted.sum(1, keepdim=True)
+        by_groups = (along.square() / fitted).nan_to_num(0, 0, 0).sum(1)
+        sums.append(torch.stack([along.sum(1), fitted.sum(1), by_groups, own, *plain]).double())
+    return torch.cat(sums, dim=1)
+
+
+def _likeness(sums: Tensor, has_fixed_rows: bool) -> Likeness:
+    along, fitted, by_groups, own, plain_along, original = sums
     cosine = (along / (own * fitted).sqrt()).nan_to_num(0, 0, 0)
     counts = original > _SMALL_ROW**2 * original.median()
     if not counts.any():
-        return Likeness(0.0, 1.0, 1.0, [])
+        return Likeness(0.0, 1.0, 1.0, [], 0.0)
     wrong = cosine < _UNLIKE
     if has_fixed_rows:
         factor = along / fitted / (along / fitted)[counts].median()
         wrong |= (factor > _ROW_SCALE) | (factor < 1 / _ROW_SCALE)
     is_alike = (cosine[counts] > _ALIKE).double().mean() > _MOST
+    # Of what a factor for the whole row leaves unexplained, a factor for each group would explain:
+    explained = ((by_groups / own).nan_to_num(0, 0, 0) - cosine.square())[counts].median()
+    is_in_scales = explained > _IN_SCALES * (1 - cosine.square())[counts].median()
+    error = (own - 2 * plain_along + original).sum().clamp(min=0) / original.sum()
     return Likeness(
-        error=((own - 2 * plain_along + original).sum().clamp(min=0) / original.sum())
-        .sqrt()
-        .item(),
+        error=error.sqrt().item(),
         cosine=cosine[counts].median().item(),
         scale=(plain_along / original)[counts].median().item(),
         wrong_rows=(wrong & counts).nonzero().flatten().tolist() if is_alike else [],
+        group_error=explained.clamp(min=0).sqrt().item() if is_in_scales else 0.0,
     )
 
 
-def check_rows(likenesses: Mapping[str, Likeness]) -> Iterator[Finding]:
+def check_weights(likenesses: Mapping[str, Likeness]) -> Iterator[Finding]:
     for module, likeness in likenesses.items():
-        if rows := likeness.wrong_rows:
+        if likeness.group_error > _GROUP_ERROR:
+            message = (
+                f"the codes of {module} match the reference, but its block scales are "
+                f"{likeness.group_error:.0%} off, as if they were in another order"
+            )
+        elif rows := likeness.wrong_rows:
             message = (
                 f"{len(rows)} rows of {module} are not the reference's, though the others are; "
                 f"the first is row {rows[0]}"
             )
-            yield Finding("weight-damaged", "error", module, message, QUANTIZE_AGAIN)
+        else:
+            continue
+        yield Finding("weight-damaged", "error", module, message, QUANTIZE_AGAIN)
 
 
 def suspect_in(likenesses: Mapping[str, Likeness], stage: str) -> str | None:

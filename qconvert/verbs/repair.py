@@ -106,6 +106,7 @@ def repair(
         folder,
         stored.nbytes,
         notes=notes,
+        reference=reference,
         static=no_verify,
         no_reference=no_reference,
         strict=strict,

@@ -23,7 +23,8 @@ def verify_written(
     """`notes` come from the making. The checkpoint is whole, and stays whatever happens here."""
     record = read_record(locate(folder))
     assert record is not None
-    if record.has_original and not (settings.get("no_reference") or settings.get("static")):
+    # `quantize` has just read its source. The original of a repair may be gone, or a long download.
+    if not (record.repair or settings.get("no_reference") or settings.get("static")):
         settings.setdefault("reference", str(record.source))
     try:
         report = verify(folder, **settings)

@@ -62,3 +62,13 @@ def test_blocks_spread_over_two_cards_give_the_same_result(checkpoint_of, target
     )
     assert two.verdict == "pass"
     assert two.metrics["kl_mean"] == pytest.approx(one.metrics["kl_mean"], rel=0.01)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "gemma3", "deepseek_v3"])
+def test_towers_experts_and_hybrids_fare_as_on_the_cpu(family_of, target, tmp_path, family):
+    source, output = family_of(family), tmp_path / "out"
+    options = {"quantize_vision": family != "deepseek_v3", "kv_cache": "none", **QUICK}
+    on_gpu = qconvert.quantize(source, output=output, target="auto", device="cuda", **options)
+    on_cpu = qconvert.verify(output, device="cpu")
+    assert (on_gpu.verdict, on_cpu.verdict) == ("pass", "pass"), on_gpu.findings
+    assert on_gpu.metrics["kl_mean"] == pytest.approx(on_cpu.metrics["kl_mean"], rel=0.3)
