@@ -306,3 +306,19 @@ def test_stacked_codes_that_no_server_reads_fail(family_of, tmp_path):
     assert "error tensor-unexpected" in found(
         altered(family_of("qwen3_5_moe"), tmp_path / "a", pack)
     )
+
+
+@pytest.mark.parametrize(
+    ("file", "setting"),
+    [
+        ("preprocessor_config.json", {"do_rescale": False}),
+        ("generation_config.json", {"max_new_tokens": 1}),
+    ],
+)
+def test_a_harmful_setting_fails_though_the_reference_leaves_it_out(
+    family_of, tmp_path, file, setting
+):
+    path = shutil.copytree(family_of("llava"), tmp_path / "copy") / file
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | setting))
+    report = qconvert.verify(path.parent, reference=family_of("llava"), static=True)
+    assert (report.verdict, report.findings[0].where) == ("fail", f"{file}: {next(iter(setting))}")

@@ -115,6 +115,17 @@ def test_misplaced_block_scales_are_found_below_the_noise(checkpoint_of, tmp_pat
     assert (finding.where, finding.count, "block scales" in finding.message) == (name, 1, True)
 
 
+def test_smoothing_that_left_the_norm_out_is_found_below_the_noise(model_of, tmp_path):
+    def smooth_weights(tensors):
+        factors = 1 + 0.12 * torch.randn(128, generator=torch.Generator().manual_seed(0))
+        for part in ("gate", "up"):
+            tensors[f"{L}.mlp.{part}_proj.weight"] *= factors
+
+    bad = quantized(altered(model_of(), tmp_path / "changed", smooth_weights), tmp_path / "bad")
+    (finding,) = verify(bad, reference=model_of()).findings
+    assert (finding.where, "smoothed" in finding.message) == (f"{L}.mlp.gate_proj", True)
+
+
 def test_a_lost_end_token_fails(model_of, tmp_path):
     def always_stop(tensors):  # one channel that nothing changes, and only the end token reads
         tensors["model.embed_tokens.weight"][:, 0] = 8

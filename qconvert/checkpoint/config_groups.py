@@ -98,7 +98,9 @@ def _arguments(where: str, given: Mapping[str, Any]) -> _Arguments | None:
     refusals = {
         "type": kind not in ("int", "float"),
         "strategy": strategy not in _STRATEGIES,
-        "group_size": not -1 <= size <= _LARGEST_GROUP or (size > 0) != (strategy in _GROUPED),
+        "group_size": not -1 <= size <= _LARGEST_GROUP
+        or (size > 0) != (strategy in _GROUPED)
+        or (strategy == "tensor_group" and size != NVFP4_GROUP),  # vLLM has only NVFP4 for it
         "block_structure": (block is not None) != (strategy == "block"),
         "dynamic": dynamic not in (True, False, "local")
         or strategy not in timings

@@ -68,7 +68,8 @@ def _check_section(ours: Section, theirs: Section, skipped: set[str]) -> Iterato
             before = None
         if value == before or before is _UNSTATED or _is_harmless(key, value, before, ours):
             continue
-        where = ours.prefix + key.removeprefix("rope.")
+        is_scaling = is_rope and not key.endswith(("rope_theta", "partial_rotary_factor"))
+        where = ours.prefix + key.replace("rope.", "rope_scaling." if is_scaling else "", 1)
         if value is not _UNSTATED or (is_rope and ours.kind):
             severity, effect = _weigh(key, value, before, is_rope or key in effective)
             is_default = key in ours.values and not (key in ours.given or is_rope)

@@ -133,8 +133,9 @@ def _find_damage(
         return
     outcome.findings += copies.check_projector(contents, weights, original)
     outcome.findings += copies.check_mtp(contents, original)
-    if outcome.first_damaged is None:
-        outcome.findings += check_embeddings(contents, original)
+    if not any(stage.kind == "embeddings" for stage in faults):
+        # First, since a head that is tied to them is only their echo.
+        outcome.findings[:0] = check_embeddings(contents, original)
     outcome.findings += likeness.check_weights(alike)
 
 

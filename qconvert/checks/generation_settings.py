@@ -22,6 +22,7 @@ _RANGES = {
     "max_new_tokens": (1, 1e18),
 }
 _TRANSFORMERS_4_TOP_K = 50  # its default, which it leaves out when it saves
+_SHORT_REPLY = 64
 _EOS = "eos_token_id"
 
 
@@ -101,4 +102,7 @@ def _check_sampling(ours: SideFiles, theirs: SideFiles) -> Iterator[Finding]:
         if given[0] != given[1] and not all(value in unset for value in given):
             now, before = ("not set" if value is None else f"{value!r:.40}" for value in given)
             message = f"{key} is {now}, and {before} in the reference: requests that omit it differ"
-            yield _changed(key, "warning", message)
+            if key == "max_new_tokens" and isinstance(given[0], int) and given[0] < _SHORT_REPLY:
+                yield _changed(key, "error", f"{key} is {now}: vLLM cuts every reply off there")
+            else:
+                yield _changed(key, "warning", message)

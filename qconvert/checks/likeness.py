@@ -6,13 +6,14 @@ is unlike the reference's throughout, and then nothing is said about it.
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.tensors import read_rows
+from qconvert.checks.balance import imbalance_between
 from qconvert.checks.contents import Contents
 from qconvert.findings import QUANTIZE_AGAIN, Finding
 from qconvert.formats.schemes import FP8_BLOCK, NVFP4_GROUP
@@ -29,6 +30,7 @@ _ROW_SCALE = 1.3
 _MOST = 0.75
 _IN_SCALES = 0.5  # of rounding's error, only about a sixteenth lies along each group
 _GROUP_ERROR = 0.1
+_IMBALANCE = 0.04
 _FAR = 0.25  # a relative error beyond any rounding's
 _WHOLE_SCALE = 0.08
 
@@ -40,6 +42,7 @@ class Likeness:
     """`cosine` and `scale` are the median row's. `wrong_rows` differ though most do not.
 
     `group_error` is the relative error that lies in the size of groups of 16, if most does.
+    `imbalance` is the part of its columns' smoothing that the norm before it does not undo.
     """
 
     error: float
@@ -47,6 +50,7 @@ class Likeness:
     scale: float
     wrong_rows: list[int]
     group_error: float
+    imbalance: float = 0.0
 
     @property
     def is_far(self) -> bool:
@@ -59,6 +63,7 @@ def measure(
     layout, found = contents.layout, {}
     originals = {neutral_name(name): name for name in reference.specs}
     modules = [*layout.linears, *([layout.head] * (layout.head in layout.other_matrices))]
+    imbalance = imbalance_between(contents.checkpoint, reference)
     with progress("Comparing weights", len(modules)) as advance:
         for module in modules:
             linear, original = (
@@ -77,8 +82,10 @@ def measure(
                 sides = _our_rows(weights, module, device), _plain_rows(reference, original, device)
                 scheme = contents.schemes.get(module)
                 has_groups = scheme is not None and scheme.storage not in ("int8", "fp8")
-                sums = _row_sums(*sides, (shape[0], shape[1]), has_groups)
+                sums, smoothing = _row_sums(*sides, (shape[0], shape[1]), has_groups)
                 found[module] = _likeness(sums, has_fixed_rows)
+                if linear and found[module].cosine > _ALIKE:
+                    found[module] = replace(found[module], imbalance=imbalance(linear, smoothing))
             advance(1)
     return found
 
@@ -100,8 +107,13 @@ def _our_rows(weights: Weights, module: str, device: torch.device) -> Rows:
     return lambda start, stop: torch.cat([decode(x.rows(start, stop)) for x in shares], 1)
 
 
-def _row_sums(ours: Rows, theirs: Rows, shape: tuple[int, int], has_groups: bool) -> Tensor:
-    """For each row, sums of products of ours, the original, and the original smoothed like ours."""
+def _row_sums(
+    ours: Rows, theirs: Rows, shape: tuple[int, int], has_groups: bool
+) -> tuple[Tensor, Tensor]:
+    """For each row, sums of products of ours, the original, and the original smoothed like ours.
+
+    Also the factor by which each column is smoothed.
+    """
     rows, columns = shape
     step = FP8_BLOCK * max(2, _PIECE_ELEMENTS // columns // FP8_BLOCK)
     sums, smoothing = [], None
@@ -120,7 +132,8 @@ def _row_sums(ours: Rows, theirs: Rows, shape: tuple[int, int], has_groups: bool
             along, fitted = along.sum(1, keepdim=True), fitted.sum(1, keepdim=True)
         by_groups = (along.square() / fitted).nan_to_num(0, 0, 0).sum(1)
         sums.append(torch.stack([along.sum(1), fitted.sum(1), by_groups, own, *plain]).double())
-    return torch.cat(sums, dim=1)
+    assert smoothing is not None
+    return torch.cat(sums, dim=1), smoothing.cpu()
 
 
 def _likeness(sums: Tensor, has_fixed_rows: bool) -> Likeness:
@@ -153,6 +166,11 @@ def check_weights(likenesses: Mapping[str, Likeness]) -> Iterator[Finding]:
             message = (
                 f"the codes of {module} match the reference, but its block scales are "
                 f"{likeness.group_error:.0%} off, as if they were in another order"
+            )
+        elif likeness.imbalance > _IMBALANCE:
+            message = (
+                f"the columns of {module} and the norm before it are not smoothed alike: the "
+                f"median channel is {likeness.imbalance:.0%} off"
             )
         elif rows := likeness.wrong_rows:
             message = (

@@ -26,6 +26,7 @@ _DETAIL = (
     *("size.shortest_edge", "size.longest_edge", "resample"),
     *("do_image_splitting", "do_pan_and_scan"),
 )
+_USUAL = {"do_rescale": True, "do_normalize": True, "do_resize": True, "rescale_factor": 1 / 255}
 # A processor's own settings, with the defaults of its class.
 _OF_PROCESSOR = {
     "image_seq_length": 256,
@@ -43,7 +44,8 @@ def check_processor(ours: SideFiles, theirs: SideFiles) -> Iterator[Finding]:
         nested = [loosely(x.json(PROCESSOR), f"{part}_processor", dict) for x in (ours, theirs)]
         mine, original = nested[0] or ours.json(file), nested[1] or theirs.json(file)
         if mine:
-            yield from _compare(PROCESSOR if nested[0] else file, _flat(mine), _flat(original))
+            expected = _USUAL | _flat(original) if original else {}
+            yield from _compare(PROCESSOR if nested[0] else file, _flat(mine), expected)
         elif original and (part == "image" or theirs.has(file)):
             message = f"the reference's settings for {part}s ({file}) are absent"
             severity: Severity = "error" if part == "image" else "warning"

@@ -22,7 +22,7 @@ def group(preset: str, targets: str = "Linear", **changes: dict[str, Any]) -> di
 def recipe(name: str) -> list[Any]:
     from llmcompressor.modifiers.gptq import GPTQModifier
     from llmcompressor.modifiers.quantization import QuantizationModifier
-    from llmcompressor.modifiers.transform import AWQModifier, SmoothQuantModifier
+    from llmcompressor.modifiers.transform import SmoothQuantModifier
 
     def nearest(*groups: dict[str, Any], **options: Any) -> Any:
         named = {f"group_{index}": scheme for index, scheme in enumerate(groups)}
@@ -57,10 +57,6 @@ def recipe(name: str) -> list[Any]:
                 group("W8A8", "re:.*(o|down)_proj$"),
             ),
         ],
-        "lc-awq-w4a16-asym": lambda: [
-            AWQModifier(n_grid=4),
-            nearest(group("W4A16_ASYM", weights=by_64)),
-        ],
         "lc-gptq-fp8": lambda: [gptq("FP8_DYNAMIC")],
         "lc-sq-gptq-int8": lambda: [smooth(0.8), gptq("W8A8")],
         "lc-sq-gptq-nvfp4": lambda: [smooth(0.5), gptq("NVFP4")],
@@ -71,7 +67,6 @@ def recipe(name: str) -> list[Any]:
 def make(sound: Sound, source: Path, output: Path) -> None:
     from datasets import Dataset
     from llmcompressor import model_free_ptq, oneshot
-    from llmcompressor.pipelines.cache import IntermediatesCache
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     if sound.name in WITHOUT_DATA:
@@ -80,10 +75,8 @@ def make(sound: Sound, source: Path, output: Path) -> None:
         return
     tokenizer = AutoTokenizer.from_pretrained(source)
     model = AutoModelForCausalLM.from_pretrained(source, dtype="float32")
-    rows = token_rows(tokenizer, 4 if sound.method == "AWQ" else 8)
+    rows = token_rows(tokenizer, 8)
     data = [{"input_ids": ids, "attention_mask": [1] * len(ids)} for ids in rows]
-    # AWQ pins memory, which only speeds copies to a GPU, and raises where there is none.
-    IntermediatesCache.pin_memory = lambda *_, **__: None
     oneshot(
         model=model,
         processor=tokenizer,

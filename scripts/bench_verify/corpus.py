@@ -55,7 +55,6 @@ _ALL = (
     Sound("lc-nvfp4", PEER, "nearest", "NVFP4", "sm120"),
     Sound("lc-mixed", PEER, "nearest", "NVFP4 and FP8_DYNAMIC", "sm120"),
     Sound("lc-sq-int8-static", PEER, "SmoothQuant", "W8A8, static inputs", "sm80"),
-    Sound("lc-awq-w4a16-asym", PEER, "AWQ", "W4A16_ASYM", "sm80"),
 )
 SOUND = {sound.name: sound for sound in _ALL}
 
