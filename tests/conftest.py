@@ -7,6 +7,11 @@ import pytest
 import qconvert
 
 
+def pytest_collection_modifyitems(items):
+    """The long tests go first, or one worker would be left alone with them at the end."""
+    items.sort(key=lambda item: item.get_closest_marker("real_model") is None)
+
+
 @pytest.fixture(scope="session")
 def model_of(tmp_path_factory):
     """A tiny model by family and config changes. Tests must not alter it."""

@@ -196,7 +196,7 @@ def _promised(paths: set[str], settings: Mapping[str, Any]) -> Iterator[str]:
         if not any(path.startswith(f"{owner}.router.") for path in paths):
             yield f"{owner}.gate.weight"
     if "mlp" in owners:
-        if settings.get("model_type") in ("deepseek_v3", "glm4_moe"):
+        if settings.get("topk_method") == "noaux_tc" or settings.get("model_type") == "glm4_moe":
             yield "mlp.gate.e_score_correction_bias"
         for key, shared in _SHARED_EXPERTS.items():
             if settings.get(key) and not any(path.startswith("mlp.shared_") for path in paths):
