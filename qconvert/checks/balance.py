@@ -8,7 +8,7 @@ from torch import Tensor
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.tensors import read_tensor
 from qconvert.layout.model import Linear
-from qconvert.layout.names import neutral_name
+from qconvert.layout.names import by_neutral_name, neutral_name
 
 # The first that a block has is the one that feeds it.
 _BEFORE_ATTENTION = ("input_layernorm",)
@@ -20,7 +20,7 @@ def imbalance_between(
     checkpoint: Checkpoint, reference: Checkpoint
 ) -> Callable[[Linear, Tensor], float]:
     """The function takes a linear's column factors, and gives the median channel's mismatch."""
-    originals = {neutral_name(x): x for x in reference.specs if x.endswith("layernorm.weight")}
+    originals = by_neutral_name(x for x in reference.specs if x.endswith("layernorm.weight"))
 
     @lru_cache(4)
     def factors(block: str, norms: tuple[str, ...]) -> list[Tensor]:

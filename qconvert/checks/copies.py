@@ -11,7 +11,7 @@ from qconvert.checks.contents import Contents
 from qconvert.findings import QUANTIZE_AGAIN, Finding
 from qconvert.formats.schemes import FLOAT_DTYPES
 from qconvert.formats.weight import decode
-from qconvert.layout.names import neutral_name, split_block_name
+from qconvert.layout.names import by_neutral_name, neutral_name, split_block_name
 from qconvert.runtime.weights import Weights
 
 # They steer routing, or what linear attention forgets.
@@ -24,7 +24,7 @@ _SMALLEST = 1e-4
 
 def check_steering(contents: Contents, reference: Checkpoint) -> Iterator[Finding]:
     ours = contents.checkpoint
-    originals = {neutral_name(x): x for x in reference.specs if x.endswith(_STEERING)}
+    originals = by_neutral_name(x for x in reference.specs if x.endswith(_STEERING))
     for name in ours.specs:
         original = originals.get(neutral_name(name)) if name.endswith(_STEERING) else None
         if not original or contents.layout.is_speculative(name):
@@ -43,7 +43,7 @@ def check_projector(
 ) -> Iterator[Finding]:
     """What lies around a tower's blocks."""
     layout = contents.layout
-    originals = {neutral_name(x): x for x in reference.specs if layout.is_visual(x)}
+    originals = by_neutral_name(filter(layout.is_visual, reference.specs))
     for stored in filter(layout.is_visual, contents.checkpoint.specs):
         name = stored.removesuffix("_packed")
         module, _, suffix = name.rpartition(".")

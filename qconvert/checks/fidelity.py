@@ -14,7 +14,7 @@ from qconvert.checks.side_files import TEMPLATE
 from qconvert.checks.tokenizer_settings import differs, lost_template
 from qconvert.errors import first_line
 from qconvert.findings import QUANTIZE_AGAIN, Finding
-from qconvert.layout.names import neutral_name
+from qconvert.layout.names import by_neutral_name, neutral_name
 
 _CHAT = [
     {"role": "user", "content": "Is this shown"},
@@ -81,7 +81,7 @@ def check_embeddings(contents: Contents, reference: Checkpoint) -> Iterator[Find
     name = f"{module}.weight"
     sides = (
         (contents.checkpoint, name),
-        (reference, _by_neutral_name(reference)[neutral_name(name)]),
+        (reference, _outside_experts(reference)[neutral_name(name)]),
     )
     wrong = []
     for ids in torch.arange(contents.checkpoint.specs[name].shape[0]).split(_ROWS_AT_ONCE):
@@ -93,5 +93,5 @@ def check_embeddings(contents: Contents, reference: Checkpoint) -> Iterator[Find
         yield Finding("layer-damaged", "error", module, message, QUANTIZE_AGAIN)
 
 
-def _by_neutral_name(checkpoint: Checkpoint) -> dict[str, str]:
-    return {neutral_name(name): name for name in checkpoint.specs if ".experts." not in name}
+def _outside_experts(checkpoint: Checkpoint) -> dict[str, str]:
+    return by_neutral_name(name for name in checkpoint.specs if ".experts." not in name)

@@ -18,7 +18,7 @@ from qconvert.checks.contents import Contents
 from qconvert.findings import QUANTIZE_AGAIN, Finding
 from qconvert.formats.schemes import FP8_BLOCK, NVFP4_GROUP
 from qconvert.formats.weight import decode
-from qconvert.layout.names import neutral_name
+from qconvert.layout.names import by_neutral_name, neutral_name
 from qconvert.progress import progress
 from qconvert.runtime.weights import Weights
 
@@ -61,7 +61,7 @@ def measure(
     contents: Contents, weights: Weights, reference: Checkpoint, device: torch.device
 ) -> dict[str, Likeness]:
     layout, found = contents.layout, {}
-    originals = {neutral_name(name): name for name in reference.specs}
+    originals = by_neutral_name(reference.specs)
     modules = [*layout.linears, *([layout.head] * (layout.head in layout.other_matrices))]
     imbalance = imbalance_between(contents.checkpoint, reference)
     with progress("Comparing weights", len(modules)) as advance:

@@ -25,7 +25,7 @@ from qconvert.formats.weight import (
     with_scale,
 )
 from qconvert.layout.kv_scales import find_scale
-from qconvert.layout.names import neutral_name
+from qconvert.layout.names import by_neutral_name, neutral_name
 from qconvert.runtime.weights import (
     CacheRounding,
     ServedWeight,
@@ -55,7 +55,7 @@ def yardstick_weights(
 
     @cache
     def originals() -> dict[str, str]:
-        return {neutral_name(name): name for name in reference.specs}
+        return by_neutral_name(reference.specs)
 
     @cache
     def tensor_scale(twin: str) -> float:

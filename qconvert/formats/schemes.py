@@ -130,7 +130,7 @@ class Scheme:
             return {
                 codes: TensorSpec("U8", (rows, columns // 2)),
                 "weight_scale": TensorSpec("F8_E4M3", (rows, -(-columns // NVFP4_GROUP))),
-                **dict.fromkeys(self.global_suffixes[: 1 + self.has_input_scale], _SCALAR),
+                **dict.fromkeys(self.global_suffixes[: 1 + self.has_input_scale], SCALAR),
             }
         if self.storage == "packed-int":
             return self._packed_tensors(rows, columns)
@@ -139,7 +139,7 @@ class Scheme:
             self.scale_suffix: TensorSpec("F32", self._scale_shape(rows, columns)),
         }
         if self.static_inputs:
-            found["input_scale"] = _SCALAR
+            found["input_scale"] = SCALAR
         if self.static_inputs and self.asymmetric_inputs:
             found["input_zero_point"] = TensorSpec("I8", (1,))
         return found
@@ -165,7 +165,7 @@ class Scheme:
         return found
 
 
-_SCALAR = TensorSpec("F32", (1,))
+SCALAR = TensorSpec("F32", (1,))
 
 INT8 = Scheme("int8", "int8", "int8")
 FP8_DYNAMIC = Scheme("fp8-dynamic", "fp8", "fp8")

@@ -20,22 +20,15 @@ _SLICE = re.compile(r"(.*\.)mlp\.experts\.\d+\.(gate|up|down)_proj\.weight(\w*)"
 
 def split_experts(checkpoint: Checkpoint) -> Checkpoint:
     """A view in which each of the decoder's experts has a gate, an up and a down `weight`."""
-    hidden = text_section(checkpoint.config).get("hidden_size")
-    added: dict[str, Derived] = {}
-    removed = []
-    for name in checkpoint.specs:
-        if not name.endswith(GATE_UP) or is_mtp(name):
-            continue
-        block = name.removesuffix(GATE_UP)
-        transposed = is_transposed(checkpoint, block, hidden)
-        if transposed is not None:
-            added.update(_slices(checkpoint, block, transposed))
-            removed += [name, block + DOWN]
-    return checkpoint.with_tensors(added, removed) if added else checkpoint
+    return _split(checkpoint, FLOAT_DTYPES, ("",))
 
 
 def split_fp8_experts(checkpoint: Checkpoint) -> Checkpoint:
     """The same for fp8 codes, and their block scales. Scales that cannot be cut are left out."""
+    return _split(checkpoint, (_FP8,), ("", _BLOCK_SCALES))
+
+
+def _split(checkpoint: Checkpoint, dtypes: tuple[str, ...], ends: tuple[str, ...]) -> Checkpoint:
     hidden = text_section(checkpoint.config).get("hidden_size")
     added: dict[str, Derived] = {}
     removed = []
@@ -43,9 +36,9 @@ def split_fp8_experts(checkpoint: Checkpoint) -> Checkpoint:
         if not name.endswith(GATE_UP) or is_mtp(name):
             continue
         block = name.removesuffix(GATE_UP)
-        if (transposed := is_transposed(checkpoint, block, hidden, (_FP8,))) is None:
+        if (transposed := is_transposed(checkpoint, block, hidden, dtypes)) is None:
             continue
-        for end in ("", _BLOCK_SCALES):
+        for end in ends:
             added.update(_slices(checkpoint, block, transposed, end))
             removed += [name + end, block + DOWN + end]
     return checkpoint.with_tensors(added, removed) if added else checkpoint
@@ -80,7 +73,7 @@ def is_transposed(
 
 
 def _slices(
-    checkpoint: Checkpoint, block: str, transposed: bool, end: str = ""
+    checkpoint: Checkpoint, block: str, transposed: bool, end: str
 ) -> Iterator[tuple[str, Derived]]:
     for stored, projections in ((GATE_UP, ("gate_proj", "up_proj")), (DOWN, ("down_proj",))):
         name = block + stored + end

@@ -1,7 +1,7 @@
 """Tensor names. One module has three spellings: on disk, in transformers and in vLLM."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple, TypeVar
 
 T = TypeVar("T")
@@ -49,6 +49,10 @@ def neutral_name(name: str) -> str:
     parts = name[found.end() if found else 0 :].split(".")
     kept = [_MIXTRAL.get(part, part) for part in parts if part not in _WRAPPERS]
     return ".".join(["tower", *kept] if found else kept)
+
+
+def by_neutral_name(names: Iterable[str]) -> dict[str, str]:
+    return {neutral_name(name): name for name in names}
 
 
 def natural_order(name: str) -> str:

@@ -1,6 +1,5 @@
 """The steps in their order, and the writing of the result."""
 
-from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -106,9 +105,8 @@ def _write_tensors(checkpoint: Checkpoint, folder: Path) -> None:
 
 def mended_config(patient: Patient) -> dict[str, Any]:
     """The quantization config is written anew, from what the files now hold."""
-    ((main, _),) = Counter(patient.schemes.values()).most_common(1)
     described = describe_quantization(
-        patient.layout, patient.schemes, main, bool(patient.kv_strategy)
+        patient.layout, patient.schemes, patient.main_scheme, bool(patient.kv_strategy)
     )
     if patient.kv_strategy:
         described["kv_cache_scheme"]["strategy"] = patient.kv_strategy

@@ -1,5 +1,6 @@
 """A checkpoint that is being mended, described by what it stores rather than by its config."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
@@ -37,6 +38,10 @@ class Patient:
     @property
     def contents(self) -> Contents:
         return Contents(self.checkpoint, self.layout, self.schemes, self.kv_strategy)
+
+    @property
+    def main_scheme(self) -> Scheme:
+        return Counter(self.schemes.values()).most_common(1)[0][0]
 
     def change(self, added: Mapping[str, Derived], removed: Iterable[str] = ()) -> None:
         self.checkpoint = self.checkpoint.with_tensors(added, removed)

@@ -13,8 +13,7 @@ from qconvert.checkpoint.json_files import write_json
 from qconvert.checkpoint.location import Location, list_files
 from qconvert.checks.kv_cache import check_kv_scales
 from qconvert.findings import Finding
-from qconvert.formats.schemes import NVFP4A16, TensorSpec
-from qconvert.kernels import plain
+from qconvert.formats.schemes import NVFP4A16, SCALAR
 from qconvert.layout.kv_scales import KINDS, scale_name
 from qconvert.mending.patient import Patient, counted, derived
 from qconvert.methods.calibrate import Data, calibrate
@@ -22,7 +21,6 @@ from qconvert.planning.deployment import Deployment
 from qconvert.runtime.model import Machine
 from qconvert.runtime.weights import Serving, stored_weights
 
-_SCALAR = TensorSpec("F32", (1,))
 KV_SCALE = re.compile(r"self_attn\..*\b([qkv]|kv|prob|key|value)_scale$")
 
 
@@ -83,10 +81,10 @@ def calibrate_scales(
         (folder / "config.json").unlink()  # it is written last, when the folder is whole
 
     added = {
-        scale_name(*at): derived(_SCALAR, partial(result.ranges.kv_scale, *at)) for at in cached
+        scale_name(*at): derived(SCALAR, partial(result.ranges.kv_scale, *at)) for at in cached
     }
     for group in groups:
-        shared = derived(_SCALAR, partial(result.ranges.input_global_scale, *group))
+        shared = derived(SCALAR, partial(result.ranges.input_global_scale, *group))
         added |= {f"{module}.input_global_scale": shared for module in group}
     patient.change(added)
     if inputs:
@@ -99,7 +97,7 @@ def calibrate_scales(
 
 def _with_kernel(machine: Machine) -> Machine:
     if machine.devices[0].type != "cpu":
-        return replace(machine, kernel=plain.linear)
+        return machine
     from qconvert.kernels import cpu
 
     return replace(machine, kernel=cpu.linear)

@@ -13,15 +13,13 @@ from qconvert.checkpoint.tensors import read_tensor
 from qconvert.checks.tensors import QUANTIZED_SUFFIXES
 from qconvert.formats.minifloat import E4M3, round_to, widen_e4m3
 from qconvert.formats.padding import pad_parts
-from qconvert.formats.schemes import FP8_BLOCK, Scheme, TensorSpec
+from qconvert.formats.schemes import FP8_BLOCK, SCALAR, Scheme, TensorSpec
 from qconvert.formats.weight import decode, encode, from_tensors
 from qconvert.layout import roles
 from qconvert.layout.server import is_always_16_bit
 from qconvert.mending.patient import Patient, counted, derived
 from qconvert.planning.deployment import Deployment
 from qconvert.planning.padding import PaddedAxis, padded_spec, plan_padding
-
-_SCALAR = TensorSpec("F32", (1,))
 
 
 def drop_stale_scales(patient: Patient) -> None:
@@ -115,7 +113,7 @@ def unify_global_scales(patient: Patient, bad: Collection[str]) -> None:
             least = min(values.values(), key=Tensor.item)
             for name in (name for name, value in values.items() if value != least):
                 groups.append(fused)
-                added[name] = derived(_SCALAR, least.clone)
+                added[name] = derived(SCALAR, least.clone)
                 blocks = name.replace("weight_global_scale", "weight_scale")
                 if blocks != name and blocks in source.specs:
                     compute = partial(_rescaled, source, blocks, least / values[name])

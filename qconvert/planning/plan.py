@@ -9,7 +9,7 @@ from qconvert.checkpoint.fp8_source import is_decoded
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.errors import QconvertError
 from qconvert.findings import Finding, merge
-from qconvert.formats.schemes import FP8_DYNAMIC, Scheme, TensorSpec
+from qconvert.formats.schemes import FP8_DYNAMIC, SCALAR, Scheme, TensorSpec
 from qconvert.layout.kv_scales import KINDS, scale_name
 from qconvert.layout.model import Layout
 from qconvert.planning.deployment import Deployment
@@ -161,7 +161,7 @@ def _outputs(
     padding: Padding | None,
     kv_scales: Iterable[str],
 ) -> dict[str, TensorSpec]:
-    every = {**specs, **dict.fromkeys(kv_scales, TensorSpec("F32", (1,)))}
+    every = {**specs, **dict.fromkeys(kv_scales, SCALAR)}
     stored_as = cache(Scheme.tensors)  # a hundred thousand experts have only a few shapes
     outputs: dict[str, TensorSpec] = {}
     for name, spec in every.items():

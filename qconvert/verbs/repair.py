@@ -1,6 +1,5 @@
 """`repair`: mends a quantized checkpoint into a new folder, without quantizing it again."""
 
-from collections import Counter
 from pathlib import Path
 
 from qconvert.calibration.sources import calibration_rows
@@ -86,11 +85,10 @@ def repair(
 
     with staged(folder, overwrite, int(stored.nbytes * _ROOM_FOR_PADDING)) as new:
         notes = mend(patient, treatment, new)
-        ((main, _),) = Counter(patient.schemes.values()).most_common(1)
         settings = Options(
             target=gpu.name,
             tp=tp,
-            scheme=main.name,
+            scheme=patient.main_scheme.name,
             kv_cache="fp8" if patient.kv_strategy else "none",
             method=earlier.options.method if earlier else "unknown",
             ignore=earlier.options.ignore if earlier else [],
