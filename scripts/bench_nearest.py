@@ -69,6 +69,7 @@ def main() -> None:
                 "--target",
                 "sm120",
                 "--no-verify",
+                "--method=nearest",
                 "--kv-cache",
                 "fp8" if fp8_cache else "none",
             ]

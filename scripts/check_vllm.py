@@ -46,7 +46,14 @@ def cut_mlp(model: str, folder: Path) -> Path:
 def check(python: str, source: str | Path, scheme: str, target: str, folder: Path) -> bool:
     tp = 1 if source == MODEL else 3
     qconvert.quantize(
-        source, output=folder, scheme=scheme, target=target, tp=tp, samples=12, no_verify=True
+        source,
+        output=folder,
+        scheme=scheme,
+        target=target,
+        tp=tp,
+        method="nearest",
+        samples=12,
+        no_verify=True,
     )
     text = next(row.text for row in evaluation_rows(None, 8) if row.text)[:900]
     requests: list[dict[str, Any]] = [

@@ -32,6 +32,7 @@ def quantized(folder: Path, scheme: str, tower: bool) -> dict[str, Any]:
             MODEL,
             output=folder,
             scheme=scheme,
+            method="nearest",
             target=TARGETS[scheme],
             quantize_vision=tower,
             samples=12,

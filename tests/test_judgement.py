@@ -19,7 +19,7 @@ def verify(folder, **options):
 
 
 def quantized(source, output, scheme="nvfp4"):
-    options = {"scheme": scheme, "target": "sm120", "no_verify": True, **QUICK}
+    options = {"scheme": scheme, "target": "sm120", "method": "nearest", "no_verify": True, **QUICK}
     qconvert.quantize(source, output=output, **options)
     return foreign(output)
 
@@ -100,6 +100,18 @@ def test_a_few_wrong_rows_are_found_below_the_noise(checkpoint_of, tmp_path):
         name,
         True,
     )
+
+
+@pytest.mark.parametrize(("kept", "added", "is_fault"), [(0.75, 0.9, False), (0.6, 0.0, True)])
+def test_a_row_that_gptq_turned_is_no_wrong_scale(model_of, tmp_path, kept, added, is_fault):
+    """The first is a row of llm-compressor's best NVFP4 checkpoint of SmolLM2-135M."""
+
+    def turn(tensors):
+        weight = tensors[f"{L}.mlp.down_proj.weight"]
+        weight[7] = kept * weight[7] + added * weight[7].roll(1)
+
+    out = quantized(altered(model_of(), tmp_path / "changed", turn), tmp_path / "out")
+    assert ("weight-damaged" in by_code(verify(out, reference=model_of()))) == is_fault
 
 
 def test_misplaced_block_scales_are_found_below_the_noise(checkpoint_of, tmp_path):

@@ -89,3 +89,14 @@ def test_the_bundled_calibration_set_has_32k_tokens():
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     samples = tokenize(calibration_rows(None, 999), tokenizer, open_checkpoint(MODEL), 999, 512)
     assert sum(map(len, samples)) >= 32 * 1024
+
+
+def test_refine_loses_a_fraction_of_what_nearest_rounding_does(jobs, tmp_path):
+    settings = {"scheme": "int8", "kv_cache": "none", "samples": 6, "seq_len": 256}
+    qconvert.quantize(MODEL, target="sm120", output=tmp_path / "out", no_verify=True, **settings)
+    refined, nearest = (
+        qconvert.verify(folder, kv_cache_dtype="bfloat16", **SHORT)
+        for folder in (tmp_path / "out", jobs["int8"].output)
+    )
+    assert refined.verdict == "pass"
+    assert refined.metrics["kl_mean"] < 0.5 * nearest.metrics["kl_mean"]

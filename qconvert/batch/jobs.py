@@ -13,6 +13,9 @@ from qconvert.checkpoint.location import is_hub_id
 from qconvert.checks.endpoint.address import parse_address
 from qconvert.errors import QconvertError
 from qconvert.formats.schemes import parse_scheme
+from qconvert.planning.budget import parse_size
+from qconvert.planning.method import parse_method
+from qconvert.planning.peer_recipe import is_recipe_path
 from qconvert.targets.gpus import parse_memory, parse_target
 from qconvert.targets.servers import parse_server
 from qconvert.targets.serving import default_scheme
@@ -31,6 +34,7 @@ _QUANTIZE_KEYS = (
     "overwrite",
     "server",
     "gpu_memory",
+    "max_size",
     "quantize_vision",
 )
 _VERIFY_KEYS = ("reference", "max_kl", "strict", "require_native")
@@ -87,6 +91,11 @@ def _expand(recipe: Recipe, folder: Path) -> Iterator[Job]:
         parse_address(verify["endpoint"])
     if recipe.gpu_memory:
         parse_memory(recipe.gpu_memory)
+    if recipe.max_size:
+        parse_size(recipe.max_size)
+    if recipe.method and is_recipe_path(recipe.method):
+        quantize["method"] = str((folder / Path(recipe.method).expanduser()).resolve())
+    parse_method(quantize.get("method", "auto"))
 
     axes: list[Sequence[Any]] = [recipe.model or recipe.checkpoint or []]
     axes += [given.get(key, [None]) for key in ("scheme", "target", "tp")]
@@ -119,6 +128,7 @@ def _check_kind(given: dict[str, Any]) -> None:
         "ignore",
         "no_verify",
         "gpu_memory",
+        "max_size",
         "quantize_vision",
     ):
         if "checkpoint" in given and key in given:

@@ -2,16 +2,12 @@
 
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
-from qconvert.errors import QconvertError, first_line
-
-MAX_BYTES = 1 << 18
-MAX_DEPTH = 8
-MAX_ALIASES = 32  # merged aliases multiply, so a few lines can stand for billions of keys
+from qconvert.errors import QconvertError
+from qconvert.yaml_files import read_yaml
 
 _AsList = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
 _Names = Annotated[list[str], _AsList, Field(min_length=1)]
@@ -59,6 +55,7 @@ class Recipe(_Gates):
     tp: Annotated[list[_Count], _AsList, Field(min_length=1)] | None = None
     server: str | None = None
     gpu_memory: str | None = None
+    max_size: str | None = None
     quantize_vision: bool | None = None
     kv_cache: str | None = None
     method: str | None = None
@@ -84,7 +81,7 @@ def find_recipes(path: Path) -> list[Path]:
 
 
 def read_recipe(path: Path) -> Recipe:
-    content = _read_yaml(path)
+    content = read_yaml(path)
     if not isinstance(content, dict):
         raise QconvertError(f"{path} is not a recipe", "give at least `model:` and `target:`")
     try:
@@ -100,48 +97,3 @@ def read_recipe(path: Path) -> Recipe:
     nearest = get_close_matches(str(problem["loc"][-1]).lower(), known, 1)
     hint = f"did you mean {nearest[0]}?" if nearest else f"the keys are {', '.join(known)}"
     raise QconvertError(f"{path}: unknown key {key}", hint)
-
-
-def _read_yaml(path: Path) -> Any:
-    if path.stat().st_size > MAX_BYTES:
-        raise QconvertError(f"{path} is larger than {MAX_BYTES} bytes", "is it really a recipe?")
-    raw = path.read_bytes()
-    try:
-        _check_events(path, raw)
-        _check_keys(path, yaml.compose(raw, yaml.SafeLoader))
-        return yaml.safe_load(raw)
-    except (yaml.YAMLError, ValueError) as error:
-        mark = getattr(error, "problem_mark", None)
-        place = f"{path}, line {mark.line + 1}" if mark else str(path)
-        cause = getattr(error, "problem", None) or first_line(error)
-        raise QconvertError(
-            f"{place} is not valid YAML: {cause}",
-            "indent with spaces, and put single quotes around patterns such as '*.down_proj'",
-        ) from error
-
-
-def _check_events(path: Path, raw: bytes) -> None:
-    aliases = depth = 0
-    for event in yaml.parse(raw, yaml.SafeLoader):
-        aliases += isinstance(event, yaml.AliasEvent)
-        depth += isinstance(event, yaml.CollectionStartEvent)
-        depth -= isinstance(event, yaml.CollectionEndEvent)
-        if aliases > MAX_ALIASES or depth > MAX_DEPTH:
-            raise QconvertError(
-                f"{path} has more than {MAX_ALIASES} aliases or {MAX_DEPTH} levels of nesting",
-                "write the values out",
-            )
-
-
-def _check_keys(path: Path, root: yaml.Node | None) -> None:
-    """YAML lets the last of two equal keys win, which could drop a gate without a word."""
-    top = root.value if isinstance(root, yaml.MappingNode) else []
-    for pairs in (top, *(node.value for _, node in top if isinstance(node, yaml.MappingNode))):
-        seen = set()
-        for key in (key for key, _ in pairs if isinstance(key, yaml.ScalarNode)):
-            if key.value in seen:
-                place = f"{path}, line {key.start_mark.line + 1}"
-                raise QconvertError(
-                    f"{place} repeats the key {key.value}", "give it one value or a list"
-                )
-            seen.add(key.value)

@@ -39,6 +39,7 @@ class Options:
     seq_len: int | None = None
     server: str | None = None
     quantize_vision: bool = False
+    max_size: int | None = None  # in bytes; `scheme` is then the smallest of the mix
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,7 @@ def _parse(content: Mapping[str, Any]) -> Record:
             seq_len=options.get("seq_len"),
             server=typed(options, "server", str, "") or None,
             quantize_vision=typed(options, "quantize_vision", bool, False),
+            max_size=typed(options, "max_size", int, 0) or None,
         ),
         typed(content, "versions", dict, {}),
         content.get("verdict"),

@@ -2,7 +2,8 @@
 
 import os
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 from torch import Tensor
@@ -13,8 +14,11 @@ from qconvert.checkpoint.read import INDEX_FILE, SINGLE_FILE, Checkpoint
 from qconvert.checkpoint.record import RECORD_FILE
 from qconvert.checkpoint.tensors import TORCH_DTYPES, as_bytes
 from qconvert.formats.schemes import TensorSpec
+from qconvert.layout.names import in_order
 
 SHARD_BYTES = 4 * 10**9
+
+Put = Callable[[str, Tensor], None]
 
 
 class ShardWriter:
@@ -58,6 +62,13 @@ class ShardWriter:
 
     def _unfinished(self, shard: str) -> Path:
         return self._folder / f"{shard}.unfinished"
+
+
+@contextmanager
+def writing(folder: Path, specs: Mapping[str, TensorSpec]) -> Iterator[Put]:
+    writer = ShardWriter(folder, in_order(specs))
+    yield writer.put
+    writer.finish()
 
 
 def _split(specs: Mapping[str, TensorSpec]) -> list[dict[str, TensorSpec]]:

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from qconvert.checks.cases import Case
-from qconvert.checks.comparison import Comparison, scored_positions
+from qconvert.checks.comparison import Comparison
 from qconvert.checks.contents import Contents
 from qconvert.checks.divergence import score
 from qconvert.runtime.model import Machine, Model
-from qconvert.runtime.passes import final_states
+from qconvert.runtime.passes import final_states, scored_positions
 from qconvert.runtime.weights import Serving, Weights, stored_weights
 from qconvert.targets.serving import served_gemm
 

@@ -1,15 +1,13 @@
 """Runs the checkpoint beside its reference, block by block, loading each block once."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from itertools import repeat
 
-import torch
 from torch import Tensor
 
 from qconvert.calibration.ranges import Ranges
-from qconvert.calibration.sample import ImageSample, Sample
 from qconvert.checks import blame
 from qconvert.checks.blame import StageError
 from qconvert.checks.cases import Case
@@ -19,10 +17,8 @@ from qconvert.layout.model import Layout
 from qconvert.progress import Advance, progress
 from qconvert.runtime.block import hidden_of
 from qconvert.runtime.model import Model
-from qconvert.runtime.passes import count_steps, run_block
+from qconvert.runtime.passes import count_steps, run_block, scored_positions
 from qconvert.runtime.walk import Call, walk
-
-_POSITIONS_AT_ONCE = 128  # logits are the largest tensors of a pass
 
 
 @dataclass
@@ -157,17 +153,6 @@ def _step_reference(
         )
         found = [replace(stage, error_of_weights=again.error) for stage, again in pairs]
     stages += found
-
-
-def scored_positions(sample: Sample) -> Iterator[tuple[Tensor, Tensor]]:
-    """A few positions at a time, with the tokens that follow them."""
-    tokens, positions = torch.tensor(sample), torch.arange(len(sample))
-    if isinstance(sample, ImageSample):
-        # No model learns to predict what follows within an image, or what leads into one.
-        in_image = torch.tensor([*sample.is_image, False])
-        positions = positions[~(in_image[:-1] | in_image[1:])]
-    for some in positions.split(_POSITIONS_AT_ONCE):
-        yield some, tokens[some[some < len(sample) - 1] + 1]
 
 
 def _score(run: _Run, case: Case, final: Tensor, reference_final: Tensor | None) -> bool:

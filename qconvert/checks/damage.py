@@ -9,7 +9,7 @@ from typing import Any
 from qconvert.checks.blame import RATIO, StageError
 from qconvert.checks.contents import Contents
 from qconvert.findings import QUANTIZE_AGAIN, Finding
-from qconvert.layout.names import split_block_name
+from qconvert.layout.names import block_of
 
 AGAIN = f"{QUANTIZE_AGAIN}, or check that --reference is the model that it was made from"
 
@@ -43,11 +43,6 @@ def _fault(stage: StageError, noise: float) -> str | None:
         size = f"{abs(stage.gain):.0%} too {'strong' if stage.gain > 0 else 'weak'}"
         return f"gives an output that is {size}, as a wrong scale would make it"
     return None
-
-
-def block_of(name: str) -> str:
-    place = split_block_name(f"{name}.weight")
-    return f"{place.prefix}.{place.layer}" if place else name
 
 
 def check_stages(

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from qconvert.calibration.ranges import Ranges
-from qconvert.checks.damage import block_of
 from qconvert.findings import Finding, Severity
+from qconvert.layout.names import block_of
 
 _FLOAT16_LARGEST = 65504.0
 

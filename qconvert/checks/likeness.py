@@ -27,6 +27,7 @@ _ALIKE = 0.9  # the cosine of most rows; 4-bit rounding leaves about 0.99
 _UNLIKE = 0.5
 _SMALL_ROW = 0.3  # of the median row's length: a shorter one may well round to nothing
 _ROW_SCALE = 1.3
+_LEAST_ROW_FACTOR = 0.25
 _MOST = 0.75
 _IN_SCALES = 0.5  # of rounding's error, only about a sixteenth lies along each group
 _GROUP_ERROR = 0.1
@@ -122,7 +123,7 @@ def _row_sums(
         found, expected = ours(start, stop)[:, :columns], theirs(start, stop)
         product, squares = found * expected, expected.square()
         if smoothing is None:  # each column's factor, from the first rows
-            smoothing = (product.sum(0) / squares.sum(0)).nan_to_num(0, 0, 0).abs()
+            smoothing = _column_factors(product, squares)
         own = torch.linalg.vector_norm(found, dim=1).square()
         plain = product.sum(1), squares.sum(1)
         along, fitted = product.mul_(smoothing), squares.mul_(smoothing.square())
@@ -136,6 +137,17 @@ def _row_sums(
     return torch.cat(sums, dim=1), smoothing.cpu()
 
 
+def _column_factors(product: Tensor, squares: Tensor) -> Tensor:
+    """Rows may be scaled too, as v's and up's are, so the two are fitted in turn."""
+    columns = (product.sum(0) / squares.sum(0)).nan_to_num(0, 0, 0).abs()
+    for _ in range(2):
+        rows = (product @ columns / (squares @ columns.square())).nan_to_num(0, 0, 0).abs()
+        # Each row counts alike, whatever its factor; the median row's stays with the columns.
+        shares = torch.where(rows > _LEAST_ROW_FACTOR * rows.median(), rows.median() / rows, 0)
+        columns = (shares @ product / ((shares > 0).float() @ squares)).nan_to_num(0, 0, 0).abs()
+    return columns
+
+
 def _likeness(sums: Tensor, has_fixed_rows: bool) -> Likeness:
     along, fitted, by_groups, own, plain_along, original = sums
     cosine = (along / (own * fitted).sqrt()).nan_to_num(0, 0, 0)
@@ -144,7 +156,9 @@ def _likeness(sums: Tensor, has_fixed_rows: bool) -> Likeness:
         return Likeness(0.0, 1.0, 1.0, [], 0.0)
     wrong = cosine < _UNLIKE
     if has_fixed_rows:
-        factor = along / fitted / (along / fitted)[counts].median()
+        # By length: GPTQ may turn a row far, to serve one huge token, and that is no fault.
+        length = (own / fitted).sqrt()
+        factor = length / length[counts].median()
         wrong |= (factor > _ROW_SCALE) | (factor < 1 / _ROW_SCALE)
     is_alike = (cosine[counts] > _ALIKE).double().mean() > _MOST
     # Of what a factor for the whole row leaves unexplained, a factor for each group would explain:

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from qconvert.checks.blame import StageError
 from qconvert.checks.contents import Contents
-from qconvert.checks.damage import AGAIN, block_of
+from qconvert.checks.damage import AGAIN
 from qconvert.checks.replies import Skill
 from qconvert.findings import QUANTIZE_AGAIN, Finding
 from qconvert.layout.model import HEAD
-from qconvert.layout.names import tower_root
+from qconvert.layout.names import block_of, tower_root
 from qconvert.runtime.weights import Serving
 
 _COLLAPSE_KL = 2.0

@@ -34,6 +34,16 @@ GpuMemory = Annotated[
 KvCache = Annotated[
     str, Option(help="fp8 (calibrated scales), none, or auto: fp8 where the target serves it.")
 ]
+Method = Annotated[
+    str,
+    Option(
+        help="auto, nearest or refine; or llmcompressor's gptq, awq, smoothquant, autoround, "
+        "or one of its recipe files."
+    ),
+]
+MaxSize = Annotated[
+    str | None, Option(help="Mix precisions to lose least within this size, such as 18GB.")
+]
 Calibration = Annotated[
     str | None,
     Option(help="A file of rows or text, a folder of texts or images, or a Hub data set."),

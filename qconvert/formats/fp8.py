@@ -22,11 +22,15 @@ def encode(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 def encode_blocks(weight: Tensor) -> tuple[Tensor, Tensor]:
     """Codes `[N, K]` and one scale for each 128 x 128 block, partial ones included."""
+    scale = block_scales(weight)
+    return to_codes(weight / spread_blocks(scale, *weight.shape)), scale
+
+
+def block_scales(weight: Tensor) -> Tensor:
     rows, columns = weight.shape
     whole = pad(weight.abs(), (0, -columns % FP8_BLOCK, 0, -rows % FP8_BLOCK))
     amax = whole.view(len(whole) // FP8_BLOCK, FP8_BLOCK, -1, FP8_BLOCK).amax((1, 3))
-    scale = weight_scale(amax, E4M3.largest)
-    return to_codes(weight / spread_blocks(scale, rows, columns)), scale
+    return weight_scale(amax, E4M3.largest)
 
 
 def spread_blocks(scale: Tensor, rows: int, columns: int) -> Tensor:

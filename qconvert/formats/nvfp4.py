@@ -58,3 +58,8 @@ def round_input(x: Tensor, divisor: Tensor) -> tuple[Tensor, Tensor]:
     scale = round_to(divisor * (groups.abs().amax(2, keepdim=True) * (1 / E2M1.largest)), E4M3)
     multiplier = torch.where(scale == 0, 0.0, (scale * divisor.reciprocal()).reciprocal())
     return round_to(groups * multiplier, E2M1).flatten(1), scale.squeeze(2)
+
+
+def through_input(x: Tensor, divisor: Tensor) -> Tensor:
+    """The values that a kernel takes `x` for."""
+    return apply_scales(*round_input(x, divisor)).div_(divisor)

@@ -112,6 +112,13 @@ class Layout:
         """The fused groups, with the first expert of a layer standing for them all."""
         return _fuse(linear for linear in self.linears.values() if not linear.expert)
 
+    @cached_property
+    def by_block(self) -> dict[str, list[Linear]]:
+        blocks = defaultdict(list)
+        for linear in self.linears.values():
+            blocks[f"{linear.stack.prefix}.{linear.layer}"].append(linear)
+        return dict(blocks)
+
     def shape_of(self, module: str) -> tuple[int, ...]:
         linear = self.linears.get(module)
         return (linear.rows, linear.columns) if linear else self.other_matrices[module]

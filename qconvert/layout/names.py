@@ -32,6 +32,12 @@ def split_block_name(name: str) -> InBlock | None:
     return InBlock(found[1], int(found[2]), found[3]) if found else None
 
 
+def block_of(name: str) -> str:
+    """The block that a module lies in, or else its own name."""
+    place = split_block_name(f"{name}.weight")
+    return f"{place.prefix}.{place.layer}" if place else name
+
+
 def tower_root(name: str) -> str | None:
     """The vision tower's own name, if `name` lies in it."""
     found = _TOWER.match(name)
@@ -49,6 +55,16 @@ def neutral_name(name: str) -> str:
     parts = name[found.end() if found else 0 :].split(".")
     kept = [_MIXTRAL.get(part, part) for part in parts if part not in _WRAPPERS]
     return ".".join(["tower", *kept] if found else kept)
+
+
+def spellings(name: str) -> set[str]:
+    """The names that a module on disk may have in transformers, of this version or an older."""
+    plain = neutral_name(name)
+    if root := tower_root(name):
+        rest = plain.removeprefix("tower.")
+        inner = (f"{root}.{rest}", f"{root}.vision_model.{rest}")
+        return {name, *inner, *(f"model.{x}" for x in inner)}
+    return {name, *(f"{prefix.removesuffix('layers')}{plain}" for prefix in DECODER_PREFIXES)}
 
 
 def by_neutral_name(names: Iterable[str]) -> dict[str, str]:

@@ -1,9 +1,10 @@
 """Measures a model's activations, block by block."""
 
 import math
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from operator import itemgetter
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from qconvert.calibration.bundled_images import calibration_image_rows
 from qconvert.calibration.processing import load_processor
 from qconvert.calibration.ranges import Ranges
 from qconvert.calibration.rows import Row
-from qconvert.calibration.sample import Sample
+from qconvert.calibration.sample import ImageSample, Sample
 from qconvert.calibration.tokens import load_tokenizer, tokenize
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.tensors import read_finite
@@ -20,7 +21,11 @@ from qconvert.errors import QconvertError
 from qconvert.findings import Finding
 from qconvert.layout.families import has_vision
 from qconvert.layout.model import Layout
+from qconvert.layout.names import block_of
+from qconvert.planning.method import ONE_WAVE_BYTES
+from qconvert.runtime.block import Block
 from qconvert.runtime.experts import Expert
+from qconvert.runtime.linear import Observer
 from qconvert.runtime.model import Machine, Model
 from qconvert.runtime.passes import final_states
 from qconvert.runtime.weights import Weights
@@ -28,6 +33,7 @@ from qconvert.targets.dtypes import serving_dtype
 
 ENOUGH_ROUTED_TOKENS = 256
 _BORROWED_TOKENS = 4096  # evenly spaced; every token would cost a pass of each idle expert
+_BORROWED_AND_KEPT = 1024  # a visit holds them for all the experts of a layer
 _ROWS_PER_IMAGE = 4
 _IMAGES = range(5, 31)  # at least one of each kind
 
@@ -53,16 +59,53 @@ class Calibration:
     findings: list[Finding] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Visit:
+    """A method that works on each block, once `observe` has seen all the samples pass it."""
+
+    label: str
+    observe: Observer
+    after_block: Callable[[Block], None]
+
+
 def calibrate(
     weights: Weights, layout: Layout, points: Sequence[Point], data: Data, machine: Machine
 ) -> Calibration:
-    """Refuses, rather than let a scale be written that saw no data."""
-    source, result = weights.checkpoint, Calibration()
-    samples = _samples(source, data, machine.trust_remote_code, result)
-    dtype = getattr(torch, serving_dtype(source.config))
-    model = Model(weights, dtype, machine, result.ranges)
+    result = Calibration()
+    samples = calibration_samples(weights.checkpoint, data, machine.trust_remote_code, result)
+    measure(weights, layout, points, samples, machine, result)
+    return result
+
+
+def whole_model(
+    weights: Weights, dtype: torch.dtype, machine: Machine, observe: Observer | None = None
+) -> Model:
+    model = Model(weights, dtype, machine, observe)
     for fault in model.faults:
-        raise QconvertError(f"{source.name}: {fault.message}", "download the model again")
+        name = weights.checkpoint.name
+        raise QconvertError(f"{name}: {fault.message}", "download the model again")
+    return model
+
+
+def measure(
+    weights: Weights,
+    layout: Layout,
+    points: Sequence[Point],
+    samples: Sequence[Sample],
+    machine: Machine,
+    result: Calibration,
+    visit: Visit | None = None,
+) -> None:
+    """Adds to `result`. Refuses, rather than let a scale be written that saw no data."""
+    source, ranges = weights.checkpoint, result.ranges
+    dtype = getattr(torch, serving_dtype(source.config))
+
+    def observe(module: str, point: str, values: Tensor) -> None:
+        ranges(module, point, values)
+        if visit:
+            visit.observe(module, point, values)
+
+    model = whole_model(weights, dtype, machine, observe)
     routed: dict[str, int] = {}
     with_scales = {module.rpartition(".")[0] for module, point in points if point == "input"}
 
@@ -70,17 +113,39 @@ def calibrate(
         if expert.name in with_scales:
             routed[expert.name] = routed.get(expert.name, 0) + count
             if routed[expert.name] < ENOUGH_ROUTED_TOKENS:
-                expert(_widest_choice(tokens))
+                expert(_widest_choice(tokens, _BORROWED_AND_KEPT if visit else _BORROWED_TOKENS))
+
+    unvisited = defaultdict(list)
+    for point in points:
+        unvisited[block_of(point[0])].append(point)
+
+    def after_block(block: Block) -> None:
+        if visit and (own := unvisited.pop(block.name, None)):
+            _check_ranges(source, layout, own, ranges, dtype)
+            visit.after_block(block)
 
     model.visit_experts(top_up)
-    label = f"Calibrating on {len(samples)} samples, {sum(map(len, samples)):,} tokens"
-    deque(final_states(model, samples, label), maxlen=0)
-    _check_ranges(source, layout, points, result.ranges, dtype)
+    samples = _one_wave(model, samples, result) if visit else samples
+    size = f"{len(samples)} samples, {sum(map(len, samples)):,} tokens"
+    label = f"{visit.label if visit else 'Calibrating'} on {size}"
+    deque(final_states(model, samples, label, after_block if visit else None), maxlen=0)
+    _check_ranges(source, layout, points, ranges, dtype)
     result.findings += _starved(routed)
-    return result
 
 
-def _samples(
+def _one_wave(model: Model, samples: Sequence[Sample], result: Calibration) -> Sequence[Sample]:
+    """As many as memory holds at once, with their share of the images."""
+    kinds = [[x for x in samples if isinstance(x, ImageSample) == has] for has in (True, False)]
+    places = [(at / len(kind), x) for kind in kinds for at, x in enumerate(kind)]
+    wave = model.waves([x for _, x in sorted(places, key=itemgetter(0))], ONE_WAVE_BYTES)[0]
+    if len(wave) < len(samples):
+        message = f"memory holds {len(wave)} of the {len(samples)} samples at once; it used those"
+        fix = "nothing; for more variety in as many tokens, lower --seq-len"
+        result.findings.append(Finding("calibration-cut", "note", "--samples", message, fix))
+    return wave
+
+
+def calibration_samples(
     source: Checkpoint, data: Data, trust_remote_code: bool, result: Calibration
 ) -> list[Sample]:
     """Image tokens pass through the decoder, so a vision model's scales always see some."""
@@ -103,10 +168,10 @@ def _samples(
     return samples + tokenize(images, tokenizer, source, count, data.seq_len, processor)
 
 
-def _widest_choice(tokens: Tensor) -> Tensor:
+def _widest_choice(tokens: Tensor, count: int) -> Tensor:
     """Some of the tokens, among them the one with the largest value."""
     largest = tokens.abs().amax(1).argmax()
-    return torch.cat([tokens[:: -(-len(tokens) // _BORROWED_TOKENS)], tokens[largest, None]])
+    return torch.cat([tokens[:: -(-len(tokens) // count)], tokens[largest, None]])
 
 
 def _check_ranges(
@@ -131,7 +196,7 @@ def _starved(routed: dict[str, int]) -> Iterator[Finding]:
         if count < ENOUGH_ROUTED_TOKENS:
             message = (
                 f"{expert} was routed {count} calibration tokens, fewer than "
-                f"{ENOUGH_ROUTED_TOKENS}, so its scales come from all the layer's tokens"
+                f"{ENOUGH_ROUTED_TOKENS}, so it is calibrated on all the layer's tokens"
             )
             fix = "nothing; more --samples would reach more experts"
             yield Finding("expert-rarely-routed", "note", expert, message, fix)

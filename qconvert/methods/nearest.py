@@ -1,32 +1,60 @@
 """Nearest rounding: the planned tensors, one fused group in memory at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from qconvert.calibration.ranges import Ranges
 from qconvert.checkpoint.tensors import read_finite
+from qconvert.checkpoint.write import Put, writing
 from qconvert.formats import nvfp4
 from qconvert.formats.padding import pad_parts
 from qconvert.formats.weight import encode, largest_magnitude
 from qconvert.layout.names import natural_order
 from qconvert.planning.plan import Plan
+from qconvert.progress import progress
 
 NamedTensors = Iterator[tuple[str, Tensor]]
+
+
+def write_nearest(plan: Plan, ranges: Ranges, device: torch.device, folder: Path) -> None:
+    with writing(folder, plan.outputs) as put, progress("Quantizing", plan.output_bytes) as advance:
+
+        def counted(name: str, tensor: Tensor) -> None:
+            put(name, tensor)
+            advance(tensor.nbytes)
+
+        put_all(quantized_tensors(plan, ranges, device), counted)
 
 
 def quantized_tensors(plan: Plan, ranges: Ranges, device: torch.device) -> NamedTensors:
     """Every tensor of `plan.outputs`, once. `ranges` may be empty if the plan needs none."""
     groups = plan.layout.fused_groups
     group_led_by = {group[0].name: [x.name for x in group] for group in groups.values()}
+    for module in sorted(plan.schemes.keys() & group_led_by.keys(), key=natural_order):
+        yield from _encode_group(plan, group_led_by[module], ranges, device)
+    yield from copied_tensors(plan, partial(read_finite, plan.source))
+    yield from kv_scales(plan, ranges)
+
+
+def put_all(tensors: NamedTensors, put: Put) -> None:
+    for name, tensor in tensors:
+        put(name, tensor)
+        del tensor  # or the head would be read while the embeddings are still held
+
+
+def copied_tensors(plan: Plan, read: Callable[[str], Tensor]) -> NamedTensors:
+    """Those that are not quantized."""
     for name in sorted(plan.source.specs, key=natural_order):
         module, _, suffix = name.rpartition(".")
-        if suffix != "weight" or module not in plan.schemes:
-            if name not in plan.kv_scales:
-                yield name, read_padded(plan, name)
-        elif module in group_led_by:
-            yield from _encode_group(plan, group_led_by[module], ranges, device)
+        if (suffix != "weight" or module not in plan.schemes) and name not in plan.kv_scales:
+            yield name, padded(plan, name, read(name))
+
+
+def kv_scales(plan: Plan, ranges: Ranges) -> NamedTensors:
     for name, (attention, kind) in plan.kv_scales.items():
         yield name, ranges.kv_scale(attention, kind)
 
@@ -47,6 +75,9 @@ def _encode_group(
 
 
 def read_padded(plan: Plan, name: str) -> Tensor:
-    tensor = read_finite(plan.source, name)
-    padded = plan.padding.tensors.get(name) if plan.padding else None
-    return pad_parts(tensor, padded.axis, padded.parts, padded.padded_size) if padded else tensor
+    return padded(plan, name, read_finite(plan.source, name))
+
+
+def padded(plan: Plan, name: str, tensor: Tensor, value: float = 0) -> Tensor:
+    along = plan.padding.tensors.get(name) if plan.padding else None
+    return pad_parts(tensor, along.axis, along.parts, along.padded_size, value) if along else tensor

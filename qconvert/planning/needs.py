@@ -3,6 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from qconvert.layout.model import Linear
+from qconvert.planning.method import ONE_WAVE_BYTES, lesson_rank, studied_tokens
 from qconvert.planning.plan import Plan
 
 _GIB = 1 << 30
@@ -31,10 +33,53 @@ def estimate_needs(plan: Plan, tokens: int, verifies: bool) -> Needs:
     if plan.needs_calibration:
         paused = min(_WAVE_BYTES, 3 * 2 * tokens * layout.decoder.hidden)
         phases.append(_RUNTIME_BYTES + block + 2 * paused)
+    if plan.method.name == "refine" or plan.budget:
+        phases.append(_RUNTIME_BYTES + _refining_bytes(plan, tokens))
+    if plan.method.is_peer:  # it holds the whole model, on a CPU in fp32
+        phases.append(_RUNTIME_BYTES + 4 * _weights(plan) + _refining_bytes(plan, tokens))
     if verifies:  # both heads stay loaded
         heads = 2 * specs[f"{layout.embeddings}.weight"].nbytes
         phases.append(
             _RUNTIME_BYTES + heads + max(2 * block, min(_RESIDENT_BYTES, plan.output_bytes))
         )
     download = plan.source.bytes_to_download
-    return Needs(max(phases), plan.output_bytes + download, download)
+    return Needs(max(phases), work_bytes(plan, tokens) + download, download)
+
+
+def work_bytes(plan: Plan, tokens: int) -> int:
+    """The disk that the output and the method's own files take together."""
+    output = max(plan.output_bytes, plan.budget.nbytes if plan.budget else 0)
+    if plan.method.name != "refine" and not plan.budget:
+        return output
+    decoder, studied = plan.layout.decoder, min(tokens, studied_tokens(tokens))
+    lessons = sum(
+        2 * x.rows * lesson_rank(x.stack.hidden, _routed(plan, x, studied), x.rows)
+        for x in plan.layout.linears.values()
+    )
+    return max(output, 2 * decoder.layers * studied * decoder.hidden) + lessons
+
+
+def _weights(plan: Plan) -> int:
+    return sum(spec.size for spec in plan.source.specs.values())
+
+
+def _routed(plan: Plan, linear: Linear, tokens: int) -> int:
+    if linear.expert is None:
+        return tokens
+    active = plan.layout.decoder.settings.get("num_experts_per_tok")
+    return tokens * (active if isinstance(active, int) else 1) // max(1, plan.layout.experts)
+
+
+def _refining_bytes(plan: Plan, tokens: int) -> int:
+    """The paused samples, one block's inputs, and the copies that solving the largest takes."""
+    layout = plan.layout
+    tokens = min(tokens, ONE_WAVE_BYTES // (6 * layout.decoder.hidden))
+    held: Counter[int] = Counter()
+    solving = 0
+    for first, *rest in layout.fused_groups.values():
+        held[first.layer] += (
+            2 * first.columns * min(_routed(plan, first, tokens), 4 * first.columns)
+        )
+        weights = first.columns * sum(x.rows for x in (first, *rest))
+        solving = max(solving, 12 * first.columns**2, 4 * first.columns**2 + 16 * weights)
+    return 6 * tokens * layout.decoder.hidden + max(held.values()) + solving

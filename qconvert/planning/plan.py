@@ -1,7 +1,7 @@
 """The plan: every tensor that `quantize` will write, and why."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any
 
@@ -12,9 +12,11 @@ from qconvert.findings import Finding, merge
 from qconvert.formats.schemes import FP8_DYNAMIC, SCALAR, Scheme, TensorSpec
 from qconvert.layout.kv_scales import KINDS, scale_name
 from qconvert.layout.model import Layout
+from qconvert.planning.budget import Budget, Choice
 from qconvert.planning.deployment import Deployment
 from qconvert.planning.entries import describe_quantization
 from qconvert.planning.fit import Load, check_fit, measure_load
+from qconvert.planning.method import NEAREST, Method
 from qconvert.planning.original import read_original
 from qconvert.planning.padding import Padding, plan_padding
 from qconvert.planning.selection import resolve_ignore, select, substitute
@@ -27,7 +29,8 @@ class Plan:
     """`layout` is the source's, and `padded` the output's.
 
     `schemes` holds the quantized modules, `outputs` every tensor. `kv_scales` gives for each such
-    tensor the attention module and which of q, k and v it scales.
+    tensor the attention module and which of q, k and v it scales. Under a `budget`, all is in the
+    smallest scheme until the mix has been measured.
     """
 
     source: Checkpoint
@@ -43,6 +46,9 @@ class Plan:
     outputs: dict[str, TensorSpec]
     load: Load
     findings: list[Finding]
+    method: Method
+    quantize_vision: bool
+    budget: Budget | None = None
 
     @cached_property
     def output_bytes(self) -> int:
@@ -50,15 +56,17 @@ class Plan:
 
     @cached_property
     def calibrated_points(self) -> list[tuple[str, str]]:
-        """Each module, and its `input`, `q`, `k` or `v`, whose range a scale depends on."""
+        """Each module, and its `input`, `q`, `k` or `v`, that our own calibration must reach."""
         inputs = [
-            (name, "input") for name, scheme in self.schemes.items() if scheme.has_input_scale
+            (name, "input")
+            for name, scheme in self.schemes.items()
+            if scheme.has_input_scale or self.method.name == "refine"
         ]
         return [*inputs, *self.kv_scales.values()]
 
     @property
     def needs_calibration(self) -> bool:
-        return bool(self.calibrated_points)
+        return bool(self.calibrated_points or self.budget or self.method.is_peer)
 
 
 def make_plan(
@@ -67,16 +75,19 @@ def make_plan(
     deployment: Deployment,
     ignore: Sequence[str] = (),
     quantize_vision: bool = False,
+    method: Method = NEAREST,
+    assign: Callable[[Layout], Mapping[str, Choice]] = lambda layout: {},
 ) -> Plan:
+    """`assign` gives the units that take another choice than `scheme`."""
     source, layout = read_original(checkpoint)
     if deployment.fp8_kv:
         refuse_latent_cache(layout)
     ignored = resolve_ignore(layout, ignore)
     schemes = dict.fromkeys(select(layout, ignored, quantize_vision), scheme)
+    schemes = _changed(layout, schemes, assign(layout))
     padding, padded = _pad(layout, source, schemes, deployment)
     if substitutes := substitute(padded, schemes, deployment):
-        taken = {x: substitutes.get(layout.linears[x].unit, (scheme,))[0] for x in schemes}
-        schemes = {module: other for module, other in taken.items() if other}
+        schemes = _changed(layout, schemes, {unit: x[0] for unit, x in substitutes.items()})
         padding, padded = _pad(layout, source, schemes, deployment)
 
     main = scheme if scheme in schemes.values() else next(iter(schemes.values()), scheme)
@@ -110,7 +121,26 @@ def make_plan(
         outputs=outputs,
         load=load,
         findings=merge(findings),
+        method=method,
+        quantize_vision=quantize_vision,
     )
+
+
+def reassigned(plan: Plan, units: Mapping[str, Choice]) -> Plan:
+    request = plan.scheme, plan.deployment, list(plan.ignored), plan.quantize_vision, plan.method
+    made = make_plan(plan.source.stored, *request, lambda layout: units)
+    return replace(made, budget=plan.budget)
+
+
+def _changed(
+    layout: Layout, schemes: dict[str, Scheme], units: Mapping[str, Choice]
+) -> dict[str, Scheme]:
+    if not units:
+        return schemes
+    taken = {x: units.get(layout.linears[x].unit, scheme) for x, scheme in schemes.items()}
+    if not any(taken.values()):
+        raise QconvertError("nothing is left to quantize", "narrow what is ignored")
+    return {module: scheme for module, scheme in taken.items() if scheme}
 
 
 def refuse_latent_cache(layout: Layout) -> None:

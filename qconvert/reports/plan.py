@@ -11,6 +11,7 @@ from qconvert.planning.shapes import kernel_for
 from qconvert.reports.text import printable, size, table_lines
 
 _SIXTEEN_BIT = "16-bit"
+_METHODS = {"nearest": "nearest rounding", "refine": "refine"}
 
 
 def plan_facts(plan: Plan, needs: Needs) -> dict[str, Any]:
@@ -24,7 +25,9 @@ def plan_facts(plan: Plan, needs: Needs) -> dict[str, Any]:
         "tp": deployment.tp,
         "server": str(deployment.server),
         "scheme": plan.scheme.name,
-        "method": "nearest",
+        "method": plan.method.name,
+        "method_reason": plan.method.why or None,
+        "max_size": _budget(plan),
         "kv_cache": "fp8" if plan.kv_scales else "none",
         "groups": _groups(plan),
         "ignored": {pattern: len(modules) for pattern, modules in plan.ignored.items()},
@@ -38,6 +41,13 @@ def plan_facts(plan: Plan, needs: Needs) -> dict[str, Any]:
         "tp_sizes": working_tp_sizes(plan.padded, plan.schemes, plan.load, deployment),
         "needs": vars(needs),
     }
+
+
+def _budget(plan: Plan) -> dict[str, Any] | None:
+    if (budget := plan.budget) is None:
+        return None
+    schemes = [scheme.name for scheme in budget.schemes]
+    return {"bytes": budget.nbytes, "least_bytes": budget.least, "schemes": schemes}
 
 
 def _groups(plan: Plan) -> list[dict[str, Any]]:
@@ -83,7 +93,13 @@ def _rows(facts: Mapping[str, Any]) -> Iterator[tuple[str, ...]]:
 
 
 def _details(facts: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    yield "method", "nearest rounding"
+    method, why = _METHODS.get(facts["method"]), facts.get("method_reason")
+    method = method or f"llmcompressor's {facts['method']}, which holds the whole model in memory"
+    yield "method", f"{method} (auto: {why})" if why else method
+    if budget := facts.get("max_size"):
+        choices = ", ".join([*budget["schemes"], _SIXTEEN_BIT])
+        verdict = "can" if budget["least_bytes"] <= budget["bytes"] else "cannot"
+        yield "max size", f"{size(budget['bytes'])} {verdict} be met by a measured mix of {choices}"
     for pattern, count in facts["ignored"].items():
         yield "ignore", f"{pattern}: {count} linears, with those fused to them"
     yield "KV cache", "fp8, calibrated" if facts["kv_cache"] == "fp8" else _SIXTEEN_BIT

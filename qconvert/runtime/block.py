@@ -45,7 +45,7 @@ class Block:
         self._is_loaded = False
 
     def run(self, calls: Sequence[Call]) -> list[Any]:
-        """The block's output for each call."""
+        """The block's output for each call. It has a gradient if the call's input asks for one."""
         if not self._is_loaded:
             self.module.load_state_dict(self._read_state(), strict=False, assign=True)
             self.module.to(self.device)  # raises if any parameter was left without data
@@ -54,12 +54,14 @@ class Block:
             return [self._run_one(call) for call in calls]
         with walk([partial(self._run_one, call) for call in calls]) as passes:
             for waiting in passes:
-                _mix_together(waiting)
+                with torch.set_grad_enabled(waiting[0].hidden.requires_grad):
+                    _mix_together(waiting)
         return passes.finish()
 
     def _run_one(self, call: Call) -> Any:
-        first, args, kwargs = _moved((call.hidden, call.args, call.kwargs), self.device)
-        return _moved(self._forward(first, *args, **kwargs), call.hidden.device)
+        with torch.set_grad_enabled(call.hidden.requires_grad):
+            first, args, kwargs = _moved((call.hidden, call.args, call.kwargs), self.device)
+            return _moved(self._forward(first, *args, **kwargs), call.hidden.device)
 
     def keep_experts_loaded(self) -> None:
         """Until the block is unloaded."""

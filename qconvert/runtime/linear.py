@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,10 +17,15 @@ from qconvert.runtime.weights import ServedWeight, Weights
 # Called with a module's name on disk, a point in it, and the values there.
 Observer = Callable[[str, str, Tensor], None]
 
+# Called with a module's name on disk, its input, and the gradients at its output and its input.
+GradientObserver = Callable[[str, Tensor, Tensor, Tensor], None]
+
 _PIECE_ELEMENTS = 1 << 20
 
 
 class StreamedLinear(nn.Module):
+    on_gradient: GradientObserver | None = None
+
     def __init__(
         self,
         name: str,
@@ -41,6 +47,8 @@ class StreamedLinear(nn.Module):
         self._loaded = None
 
     def forward(self, x: Tensor) -> Tensor:
+        if x.requires_grad and torch.is_grad_enabled():
+            return _Differentiable.apply(x, self)
         if self._observe:
             self._observe(self.name, "input", x)
         if self._loaded is None:
@@ -48,6 +56,18 @@ class StreamedLinear(nn.Module):
         if isinstance(self._loaded, Tensor):
             return dense_linear(x, self._loaded, self.bias)
         return self._quantized(x, self._loaded)
+
+    def backward(self, x: Tensor, at_output: Tensor) -> Tensor:
+        """Of an unquantized layer. One that was unloaded, as an expert is, stays so."""
+        weight = self._load(x) if self._loaded is None else self._loaded
+        assert isinstance(weight, Tensor)
+        flat, step = at_output.flatten(0, -2), _rows_at_once(weight)
+        total = x.new_zeros((len(flat), x.shape[-1]))
+        for gradient, piece in zip(flat.split(step, 1), weight.split(step), strict=True):
+            total.addmm_(gradient, piece.to(x.dtype))
+        if self.on_gradient:
+            self.on_gradient(self.name, x, at_output, total)
+        return total.view(x.shape)
 
     def _load(self, x: Tensor) -> Tensor | ServedWeight:
         if served := self._weights.linear(self.name):
@@ -75,10 +95,34 @@ class StreamedLinear(nn.Module):
         return y
 
 
+class _Differentiable(torch.autograd.Function):
+    """Keeps the weight out of the graph, which would otherwise hold every expert of a layer."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, linear: StreamedLinear) -> Tensor:
+        context.linear = linear
+        context.save_for_backward(x)
+        return linear.forward(x)
+
+    @staticmethod
+    def backward(context: Any, *at_output: Tensor) -> tuple[Tensor, None]:
+        return context.linear.backward(*context.saved_tensors, *at_output), None
+
+
+def watch_gradients(module: nn.Module, observer: GradientObserver) -> None:
+    for member in module.modules():
+        if isinstance(member, StreamedLinear):
+            member.on_gradient = observer
+
+
 def unload_linears(module: nn.Module) -> None:
     for member in module.modules():
         if isinstance(member, StreamedLinear):
             member.unload()
+
+
+def _rows_at_once(weight: Tensor) -> int:
+    return max(256, _PIECE_ELEMENTS // weight.shape[1])
 
 
 def dense_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -90,7 +134,7 @@ def dense_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return nn.functional.linear(x, weight, bias)
     wide = x.float()
     y = x.new_empty((*x.shape[:-1], len(weight)))
-    step = max(256, _PIECE_ELEMENTS // weight.shape[1])
+    step = _rows_at_once(weight)
     for start in range(0, len(weight), step):
         rows = slice(start, start + step)
         piece_bias = None if bias is None else bias[rows].float()

@@ -24,7 +24,7 @@ from qconvert.runtime.block import Block
 from qconvert.runtime.experts import Visitor, replace_experts
 from qconvert.runtime.linear import Observer, StreamedLinear
 from qconvert.runtime.names import disk_names
-from qconvert.runtime.skeleton import build_skeleton
+from qconvert.runtime.skeleton import build_skeleton, held_type
 from qconvert.runtime.walk import pause
 from qconvert.runtime.weights import Weights
 
@@ -116,7 +116,6 @@ class Model:
             for experts in block.experts:
                 experts.visitor = visitor
 
-    @torch.no_grad()
     def logits(self, final: Tensor) -> Tensor:
         """fp32 logits for a few rows of final hidden states, soft-capped or scaled as usual."""
         output = _FinalStates(last_hidden_state=final.unsqueeze(0))
@@ -126,9 +125,8 @@ class Model:
         finally:
             del self.network.base_model.forward
 
-    def waves(self, samples: Sequence[Sample]) -> list[list[Sample]]:
-        """`samples` in order, in groups that can be paused together."""
-        room = _CPU_WAVE_BYTES
+    def waves(self, samples: Sequence[Sample], room: int = _CPU_WAVE_BYTES) -> list[list[Sample]]:
+        """`samples` in order, in groups that can be paused together. `room` is for a CPU."""
         if self.device.type != "cpu":
             room = int(torch.cuda.mem_get_info(self.device)[0] * _WAVE_SHARE_OF_GPU)
         waves: list[list[Sample]] = []
@@ -207,14 +205,10 @@ class Model:
         self, prefix: str, empty: dict[str, Tensor], device: torch.device
     ) -> dict[str, Tensor]:
         return {
-            key: self._read(stored).to(device, self._type_for(stored, like))
+            key: self._read(stored).to(device, held_type(stored, like.dtype))
             for key, like in empty.items()
             if (stored := self._stored_as(prefix + key))
         }
-
-    def _type_for(self, stored: str, like: Tensor) -> torch.dtype:
-        """A router's correction and linear attention's decay are served in fp32."""
-        return torch.float32 if stored.endswith(("correction_bias", "A_log")) else like.dtype
 
     def _read(self, stored: str) -> Tensor:
         """A router is no `nn.Linear` in transformers, though a checkpoint may quantize it."""

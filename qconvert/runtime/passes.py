@@ -1,7 +1,8 @@
 """Whole forward passes over many samples."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
+import torch
 from torch import Tensor
 
 from qconvert.calibration.sample import ImageSample, Sample
@@ -9,6 +10,8 @@ from qconvert.progress import progress
 from qconvert.runtime.block import Block
 from qconvert.runtime.model import Model
 from qconvert.runtime.walk import Call, walk
+
+_POSITIONS_AT_ONCE = 128  # logits are the largest tensors of a pass
 
 
 def run_block(block: Block, calls: Sequence[Call]) -> None:
@@ -23,14 +26,35 @@ def count_steps(model: Model, samples: Sequence[Sample]) -> int:
     return len(samples) * (len(model.blocks) - in_tower) + with_images * in_tower
 
 
-def final_states(model: Model, samples: Sequence[Sample], label: str) -> Iterator[Tensor]:
-    """Each sample's final hidden states, with one block's weights in memory at a time."""
+def scored_positions(sample: Sample) -> Iterator[tuple[Tensor, Tensor]]:
+    """A few positions at a time, with the tokens that follow them."""
+    tokens, positions = torch.tensor(sample), torch.arange(len(sample))
+    if isinstance(sample, ImageSample):
+        # No model learns to predict what follows within an image, or what leads into one.
+        in_image = torch.tensor([*sample.is_image, False])
+        positions = positions[~(in_image[:-1] | in_image[1:])]
+    for some in positions.split(_POSITIONS_AT_ONCE):
+        yield some, tokens[some[some < len(sample) - 1] + 1]
+
+
+def final_states(
+    model: Model,
+    samples: Sequence[Sample],
+    label: str,
+    after_block: Callable[[Block], None] | None = None,
+) -> Iterator[Tensor]:
+    """Each sample's final hidden states, with one block's weights in memory at a time.
+
+    With `after_block` they all go in one wave, so that it is called when a block has seen all.
+    """
     with progress(label, count_steps(model, samples)) as advance:
-        for wave in model.waves(samples):
+        for wave in [list(samples)] if after_block else model.waves(samples):
             with walk([model.job(sample) for sample in wave]) as passes:
                 for calls in passes:
                     block = model.blocks[calls[0].block]
                     run_block(block, calls)
                     block.unload()
+                    if after_block:
+                        after_block(block)
                     advance(len(calls))
             yield from passes.finish()

@@ -56,6 +56,11 @@ def build_skeleton(checkpoint: Checkpoint, dtype: torch.dtype, trust_remote_code
     return network.eval().requires_grad_(False)
 
 
+def held_type(stored: str, usual: torch.dtype) -> torch.dtype:
+    """A router's correction and linear attention's decay are served in fp32."""
+    return torch.float32 if stored.endswith(("correction_bias", "A_log")) else usual
+
+
 @contextmanager
 def _explained(checkpoint: Checkpoint) -> Iterator[None]:
     try:

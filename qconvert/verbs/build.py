@@ -3,26 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
-
-import torch
 
 from qconvert.calibration.ranges import Ranges
 from qconvert.calibration.rows import Row
 from qconvert.checkpoint.json_files import write_json
-from qconvert.checkpoint.record import Options, Record, write_record
+from qconvert.checkpoint.record import Record, write_record
 from qconvert.checkpoint.staging import staged
-from qconvert.checkpoint.write import ShardWriter, copy_side_files
+from qconvert.checkpoint.write import copy_side_files
 from qconvert.errors import QconvertError
-from qconvert.findings import Finding
+from qconvert.findings import Finding, merge
 from qconvert.kernels.devices import parse_devices
-from qconvert.layout.names import in_order
-from qconvert.methods.nearest import quantized_tensors
+from qconvert.methods.nearest import write_nearest
+from qconvert.planning.needs import work_bytes
 from qconvert.planning.plan import Plan
-from qconvert.progress import progress
-
-if TYPE_CHECKING:
-    from qconvert.methods.calibrate import Calibration
 
 
 def build(
@@ -33,23 +26,26 @@ def build(
     device: str,
     overwrite: bool,
     trust_remote_code: bool,
-) -> list[Finding]:
-    """Returns calibration's notes."""
-    devices = parse_devices(device)
+) -> tuple[Plan, list[Finding]]:
+    """Returns the plan as it was carried out, and the method's notes."""
+    devices, notes, options = parse_devices(device), [], record.options
+    tokens = (options.samples or 0) * (options.seq_len or 0)
     try:
-        with staged(output, overwrite, plan.output_bytes) as folder:
-            ranges, notes = Ranges(), []
+        with staged(output, overwrite, work_bytes(plan, tokens)) as folder:
             if plan.needs_calibration:
-                seen = _calibrate(plan, rows, record.options, devices, trust_remote_code)
-                ranges, notes = seen.ranges, seen.findings
-                record = replace(record, options=replace(record.options, samples=seen.samples))
-            writer = ShardWriter(folder, in_order(plan.outputs))
-            with progress("Quantizing", plan.output_bytes) as advance:
-                for name, tensor in quantized_tensors(plan, ranges, devices[0]):
-                    writer.put(name, tensor)
-                    advance(tensor.nbytes)
-                    del tensor  # or the head would be read while the embeddings are still held
-            writer.finish()
+                # Only a calibrated plan pays for importing transformers.
+                from qconvert.methods.calibrate import Data
+                from qconvert.methods.calibrated import write_calibrated
+                from qconvert.runtime.model import Machine
+
+                assert options.samples and options.seq_len
+                data = Data(rows, options.samples, options.seq_len, options.calibration is None)
+                machine = Machine(tuple(devices), trust_remote_code=trust_remote_code)
+                plan, seen = write_calibrated(plan, data, machine, folder)
+                record = replace(record, options=replace(options, samples=seen.samples))
+                notes = seen.findings
+            else:
+                write_nearest(plan, Ranges(), devices[0], folder)
             copy_side_files(plan.source, folder)
             write_record(folder, record)
             # Last, since without it no loader takes the folder for a model.
@@ -59,22 +55,4 @@ def build(
             f"could not write {output}: {error}",
             "check the free space and the permissions, or choose another folder with -o",
         ) from error
-    return notes
-
-
-def _calibrate(
-    plan: Plan,
-    rows: Sequence[Row],
-    options: Options,
-    devices: Sequence[torch.device],
-    trust_remote_code: bool,
-) -> "Calibration":
-    # Only a calibrated plan pays for importing transformers.
-    from qconvert.methods.calibrate import Data, calibrate
-    from qconvert.runtime.model import Machine
-    from qconvert.runtime.weights import Weights
-
-    assert options.samples and options.seq_len
-    data = Data(rows, options.samples, options.seq_len, options.calibration is None)
-    machine = Machine(tuple(devices), trust_remote_code=trust_remote_code)
-    return calibrate(Weights(plan.source), plan.layout, plan.calibrated_points, data, machine)
+    return plan, merge(notes)

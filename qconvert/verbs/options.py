@@ -10,7 +10,6 @@ DEFAULT_SEQ_LEN = 512
 CALIBRATION_SAMPLES = 48
 
 _CHOICES = {
-    "method": ("auto", "nearest"),
     "kv_cache": ("auto", "fp8", "none"),
     "dtype": ("auto", "bfloat16", "float16", "float32"),
     "kv_cache_dtype": ("auto", "fp8", "fp8_e4m3", "fp8_e5m2", "bfloat16", "float16"),

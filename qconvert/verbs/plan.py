@@ -4,9 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from qconvert.checkpoint.read import open_checkpoint
-from qconvert.formats.schemes import parse_scheme
+from qconvert.formats.schemes import Scheme, parse_scheme
 from qconvert.layout.families import text_section
+from qconvert.layout.model import Layout
+from qconvert.planning.budget import Choice, parse_size
 from qconvert.planning.deployment import Deployment
+from qconvert.planning.method import default_method, parse_method
+from qconvert.planning.mixing import plan_within
 from qconvert.planning.needs import estimate_needs
 from qconvert.planning.plan import Plan, make_plan
 from qconvert.reports.plan import plan_facts
@@ -26,14 +30,27 @@ def plan(
     server: str | None = None,
     gpu_memory: str | None = None,
     kv_cache: str = "auto",
+    method: str | Path = "auto",
     ignore: str | Sequence[str] = (),
     quantize_vision: bool = False,
+    max_size: str | None = None,
     strict: bool = False,
     device: str = "auto",
 ) -> Report:
     """The report's `plan` holds the result. It fails if that could not be served."""
     made = decide(
-        model, target, scheme, tp, server, gpu_memory, kv_cache, ignore, quantize_vision, device
+        model,
+        target=target,
+        scheme=scheme,
+        tp=tp,
+        server=server,
+        gpu_memory=gpu_memory,
+        kv_cache=kv_cache,
+        method=method,
+        ignore=ignore,
+        quantize_vision=quantize_vision,
+        max_size=max_size,
+        device=device,
     )
     tokens = options.CALIBRATION_SAMPLES * options.DEFAULT_SEQ_LEN
     return report_on(made, tokens, verifies=True, strict=strict)
@@ -41,27 +58,45 @@ def plan(
 
 def decide(
     model: str | Path,
+    *,
     target: str,
     scheme: str,
     tp: int,
     server: str | None,
     gpu_memory: str | None,
     kv_cache: str,
+    method: str | Path,
     ignore: str | Sequence[str],
     quantize_vision: bool,
+    max_size: str | None,
     device: str,
 ) -> Plan:
     kv_cache = options.choice("kv_cache", kv_cache)
     options.check_counts(tp, None, None)
     gpu, version = options.resolve_target(target, device), parse_server(server)
-    chosen = parse_scheme(scheme) or default_scheme(gpu)
+    chosen, how = parse_scheme(scheme), parse_method(method)
+    budget = None if max_size is None else parse_size(str(max_size))
     memory = parse_memory(str(gpu_memory)) if gpu_memory else card_memory(target)
+    recipe = how.recipe if how else None
+    if recipe:
+        options.exclude("a recipe as --method", {"--max-size": budget})
+        kv_cache = "none" if kv_cache == "auto" and not recipe.has_kv_cache else kv_cache
     source = open_checkpoint(model)
     is_latent = bool(text_section(source.config).get("kv_lora_rank"))
     fp8_kv = kv_cache == "fp8" or (kv_cache == "auto" and gpu.fp8_kv == "yes" and not is_latent)
     deployment = Deployment(gpu, tp, fp8_kv, server=version, memory=memory)
     patterns = [ignore] if isinstance(ignore, str) else list(ignore)
-    return make_plan(source, chosen, deployment, patterns, quantize_vision)
+
+    def assign(layout: Layout) -> dict[str, Choice]:
+        return recipe.choices(layout, chosen) if recipe else {}
+
+    def plan_in(main: Scheme) -> Plan:
+        taken = how or default_method(main)
+        return make_plan(source, main, deployment, patterns, quantize_vision, taken, assign)
+
+    if budget:
+        return plan_within(budget, chosen, gpu, plan_in)
+    return plan_in(chosen or (recipe.scheme if recipe else default_scheme(gpu)))
 
 
 def report_on(made: Plan, tokens: int, verifies: bool, strict: bool) -> Report:

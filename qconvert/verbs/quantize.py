@@ -28,12 +28,13 @@ def quantize(
     server: str | None = None,
     gpu_memory: str | None = None,
     kv_cache: str = "auto",
-    method: str = "auto",
+    method: str | Path = "auto",
     calibration: str | Path | None = None,
     samples: int | None = None,
     seq_len: int | None = None,
     ignore: str | Sequence[str] = (),
     quantize_vision: bool = False,
+    max_size: str | None = None,
     max_kl: float | None = None,
     strict: bool = False,
     require_native: bool = False,
@@ -47,18 +48,31 @@ def quantize(
     A plan that cannot be served gives a failing report, and writes nothing. Bad input raises
     QconvertError.
     """
-    options.choice("method", method)
     options.check_counts(tp, samples, seq_len)
     options.at_least("--max-kl", max_kl, 0)
     if no_verify:
         options.exclude("--no-verify", {"--max-kl": max_kl, "--require-native": require_native})
     plan = decide(
-        model, target, scheme, tp, server, gpu_memory, kv_cache, ignore, quantize_vision, device
+        model,
+        target=target,
+        scheme=scheme,
+        tp=tp,
+        server=server,
+        gpu_memory=gpu_memory,
+        kv_cache=kv_cache,
+        method=method,
+        ignore=ignore,
+        quantize_vision=quantize_vision,
+        max_size=max_size,
+        device=device,
     )
     source, gpu = plan.source, plan.deployment.target
-    default_output = f"{model_name(model)}-{plan.scheme.name}-{gpu.name}"
+    default_output = (
+        f"{model_name(model)}-{'mixed' if plan.budget else plan.scheme.name}-{gpu.name}"
+    )
     folder = Path(output or default_output).expanduser().resolve()
     inputs = [Path(calibration).expanduser().resolve()] if calibration else []
+    inputs += [plan.method.recipe.path] if plan.method.recipe else []
     check_output(folder, overwrite, source.location.root, inputs)
     samples, seq_len = samples or options.CALIBRATION_SAMPLES, seq_len or options.DEFAULT_SEQ_LEN
     planned = report_on(plan, samples * seq_len, not no_verify, strict)
@@ -72,13 +86,17 @@ def quantize(
     if calibration and not plan.needs_calibration:
         say("  --calibration is not used: this plan has no scale that depends on data")
     options.check_machine(device, gpu, require_native)
-    settings = _recorded_options(plan, quantize_vision, calibration, samples, seq_len)
+    settings = _recorded_options(plan, calibration, samples, seq_len)
     origin = Source(model=source.name, revision=source.location.revision)
     record = Record(source=origin, options=settings, versions=versions())
 
     from qconvert.verbs.build import build  # torch loads slowly
 
-    notes = build(plan, folder, record, rows, device, overwrite, trust_remote_code)
+    plan, notes = build(plan, folder, record, rows, device, overwrite, trust_remote_code)
+    if plan.budget:
+        planned = report_on(plan, samples * seq_len, not no_verify, strict)
+        assert planned.plan
+        say(f"\n{describe_plan(planned.plan)}\n")
     return verify_written(
         folder,
         source.nbytes,
@@ -101,17 +119,18 @@ def model_name(model: str | Path) -> str:
 
 
 def _recorded_options(
-    plan: Plan, quantize_vision: bool, calibration: str | Path | None, samples: int, seq_len: int
+    plan: Plan, calibration: str | Path | None, samples: int, seq_len: int
 ) -> Options:
     settings = Options(
         target=plan.deployment.target.name,
         tp=plan.deployment.tp,
         scheme=plan.scheme.name,
         kv_cache="fp8" if plan.kv_scales else "none",
-        method="nearest",
+        method=str(plan.method.recipe.path) if plan.method.recipe else plan.method.name,
         ignore=list(plan.ignored),
         server=str(plan.deployment.server),
-        quantize_vision=quantize_vision,
+        quantize_vision=plan.quantize_vision,
+        max_size=plan.budget.nbytes if plan.budget else None,
     )
     if not plan.needs_calibration:
         return settings

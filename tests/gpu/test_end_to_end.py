@@ -72,3 +72,15 @@ def test_towers_experts_and_hybrids_fare_as_on_the_cpu(family_of, target, tmp_pa
     on_cpu = qconvert.verify(output, device="cpu")
     assert (on_gpu.verdict, on_cpu.verdict) == ("pass", "pass"), on_gpu.findings
     assert on_gpu.metrics["kl_mean"] == pytest.approx(on_cpu.metrics["kl_mean"], rel=0.3)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "gemma3"])
+def test_refine_and_a_mix_fare_as_on_the_cpu(family_of, target, tmp_path, family):
+    source, losses = family_of(family), []
+    least = qconvert.plan(source, target="sm100", max_size="1kB").plan["max_size"]["least_bytes"]
+    options = {"target": "sm100", "max_size": f"{least // 1000 + 100}kB", **QUICK}
+    for device in ("cuda", "cpu"):
+        report = qconvert.quantize(source, output=tmp_path / device, device=device, **options)
+        assert report.verdict == "pass", report.findings
+        losses.append(report.metrics["kl_mean"])
+    assert losses[0] == pytest.approx(losses[1], rel=0.3)

@@ -1,0 +1,1 @@
+"""llmcompressor as the engine, between our plan and our writer."""

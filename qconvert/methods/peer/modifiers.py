@@ -1,0 +1,118 @@
+"""llmcompressor's modifiers for a plan. The method gives the steps, and the plan their targets."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from compressed_tensors.quantization import QuantizationScheme, preset_name_to_scheme
+from llmcompressor.modifiers.gptq import GPTQModifier
+from llmcompressor.modifiers.quantization import QuantizationModifier
+from llmcompressor.modifiers.transform import AWQModifier, SmoothQuantModifier
+from torch import nn
+
+from qconvert.formats.schemes import Scheme
+from qconvert.layout import roles
+from qconvert.methods.peer.network import Loaded
+from qconvert.methods.refine.sites import norm_guesses
+from qconvert.planning.peer_recipe import QUANTIZERS, Group, Step
+from qconvert.planning.plan import Plan
+
+_PRESETS = {
+    "int8": "W8A8",
+    "fp8-dynamic": "FP8_DYNAMIC",
+    "fp8-block": "FP8_BLOCK",
+    "nvfp4": "NVFP4",
+    "nvfp4a16": "NVFP4A16",
+}
+
+
+def modifiers(plan: Plan, loaded: Loaded, on_cpu: bool) -> list[Any]:
+    recipe = plan.method.recipe
+    steps = recipe.steps if recipe else _named_steps(plan, on_cpu)
+    groups = recipe.groups_of(plan.layout) if recipe else {}
+    made = []
+    for step in steps:
+        arguments = dict(step.arguments)
+        if step.modifier in QUANTIZERS:
+            own = {
+                module: groups[unit][1] if recipe else None
+                for module in plan.schemes
+                if (unit := plan.layout.linears[module].unit)
+                and (not recipe or groups[unit][0] is step)
+            }
+            if not own:
+                continue
+            arguments |= _targets(plan, loaded, own)
+        elif step.modifier != "AWQModifier" and not arguments.get("mappings"):
+            arguments["mappings"] = list(_smoothed(plan, loaded))
+        made.append(_create(step.modifier, arguments))
+    return made
+
+
+def _named_steps(plan: Plan, on_cpu: bool) -> tuple[Step, ...]:
+    """With llmcompressor's defaults, and the strength of its own example for int8."""
+    strength = 0.8 if plan.scheme.storage == "int8" else 0.5
+    gptq = Step("GPTQModifier", {})
+    return {
+        "gptq": (gptq,),
+        "smoothquant": (Step("SmoothQuantModifier", {"smoothing_strength": strength}), gptq),
+        "awq": (Step("AWQModifier", {}), Step("QuantizationModifier", {})),
+        # On a CPU, torch.compile needs a C++ compiler.
+        "autoround": (Step("AutoRoundModifier", {"enable_torch_compile": not on_cpu}),),
+    }[plan.method.name]
+
+
+def _create(name: str, arguments: dict[str, Any]) -> Any:
+    if name == "AutoRoundModifier":
+        from llmcompressor.modifiers.autoround import AutoRoundModifier  # it loads slowly
+
+        return AutoRoundModifier(**arguments)
+    if name == "LogarithmicEqualizationModifier":
+        return SmoothQuantModifier(**arguments | {"algorithm": "log_equalization"})
+    kinds = (AWQModifier, GPTQModifier, QuantizationModifier, SmoothQuantModifier)
+    return next(kind for kind in kinds if kind.__name__ == name)(**arguments)
+
+
+def _targets(plan: Plan, loaded: Loaded, own: Mapping[str, Group | None]) -> dict[str, Any]:
+    """The largest set is named by its class, which is the only name that AutoRound matches."""
+    sets: dict[str, list[str]] = defaultdict(list)
+    for module, group in own.items():
+        sets[f"{plan.schemes[module].name} {group and group.tuning}"].append(module)
+    ranked = sorted(sets.values(), key=len)
+    groups = {}
+    for number, modules in enumerate(ranked):
+        names = ["Linear"] if modules is ranked[-1] else list(map(loaded.module_name, modules))
+        groups[f"group_{number}"] = _group(plan.schemes[modules[0]], own[modules[0]], names)
+    chosen = set(map(loaded.module_name, own))
+    linears = (name for name, x in loaded.network.named_modules() if isinstance(x, nn.Linear))
+    ignore = [name for name in linears if name not in chosen]
+    first = ranked[0][0]
+    if len(ranked) == 1 and not ((group := own[first]) and any(group.tuning.values())):
+        return {"scheme": _PRESETS[plan.schemes[first].name], "ignore": ignore}
+    return {"config_groups": groups, "ignore": ignore}
+
+
+def _group(scheme: Scheme, asked: Group | None, targets: list[str]) -> Any:
+    content = preset_name_to_scheme(_PRESETS[scheme.name], targets).model_dump()
+    for side, tuning in asked.tuning.items() if asked and asked.scheme == scheme else ():
+        content[side] |= tuning
+    return QuantizationScheme.model_validate(content)
+
+
+def _smoothed(plan: Plan, loaded: Loaded) -> Iterator[list[Any]]:
+    """Each norm and its readers. llmcompressor's own table takes the wrong norm in Gemma."""
+    unknown = plan.layout.unknown_matrices()
+    for block, linears in plan.layout.by_block.items():
+        # Without the first, norms follow their layers, as in OLMo 2.
+        is_plain = f"{block}.input_layernorm.weight" in plan.source.specs
+        if not is_plain or any(name.startswith(f"{block}.") for name in unknown):
+            continue
+        sites = [x[0] for x in norm_guesses(block, linears, plan.source.specs) if x]
+        if len(sites) < 2:  # one norm feeds both attention and the MLP
+            continue
+        for site in sites:
+            # A router is no linear layer in transformers.
+            is_routed = any(x.role.group == roles.EXPERTS for x in site.readers)
+            if not is_routed and any(x.name in plan.schemes for x in site.readers):
+                readers = [loaded.module_name(x.name) for x in site.readers]
+                yield [readers, loaded.module_name(str(site.writer))]

@@ -1,0 +1,95 @@
+"""Scales and orders of channels, folded into the tensors on both sides of a site."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from qconvert.checkpoint.read import Checkpoint
+from qconvert.checkpoint.tensors import read_finite
+from qconvert.methods.refine.sites import Site
+
+# Channels that grow may overflow fp16, so they have less room than those that shrink.
+LEAST_FACTOR, LARGEST_FACTOR = 2.0**-4, 2.0**8
+
+
+@dataclass(frozen=True)
+class Fold:
+    """Channel i is divided by `factors[i]`. Then channel `order[j]` takes place j."""
+
+    site: Site
+    factors: Tensor
+    order: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Axis:
+    """What happens along one axis of a weight: it is multiplied, then reordered."""
+
+    scale: Tensor
+    order: Tensor | None
+
+    def apply(self, x: Tensor, dim: int, power: int = 1) -> Tensor:
+        shape = [-1 if at == dim else 1 for at in range(x.ndim)]
+        scaled = x * self.scale.to(x.device).pow(power).view(shape)
+        return scaled if self.order is None else scaled.index_select(dim, self.order.to(x.device))
+
+
+def by_column(site: Site, values: Tensor) -> Tensor:
+    """A value for each channel, repeated to one for each column of a reader."""
+    return values.view(-1, 1, site.head_size).expand(-1, site.repeats, -1).flatten()
+
+
+def storable(site: Site, factors: Tensor, source: Checkpoint) -> Tensor:
+    """The nearest factors that a norm's 16 bits hold exactly."""
+    if site.kind != "norm":
+        return factors
+    stored = read_finite(source, f"{site.writer}.weight")
+    old = stored.float() + site.offset
+    new = (old / factors - site.offset).to(stored.dtype).float() + site.offset
+    exact = old / new
+    return torch.where(exact.isfinite() & (exact > 0), exact, 1.0)
+
+
+class Folds:
+    """`read` stands in for the reading of a source. What it changes, it gives in fp32."""
+
+    def __init__(self) -> None:
+        self._of_rows: dict[str, Fold] = {}
+        self._of_columns: dict[str, Fold] = {}
+
+    def add(self, *folds: Fold) -> None:
+        for fold in folds:
+            site = fold.site
+            writers = filter(None, (site.writer, *(x.name for x in site.moved)))
+            self._of_rows |= dict.fromkeys(writers, fold)
+            self._of_columns |= {reader.name: fold for reader in site.readers}
+
+    def clear(self) -> None:
+        self._of_rows.clear()
+        self._of_columns.clear()
+
+    def rows(self, module: str, count: int) -> Axis | None:
+        if (fold := self._of_rows.get(module)) is None:
+            return None
+        scale, order, channels = torch.ones(count), fold.order, fold.site.channels
+        if module == fold.site.writer:
+            scale[-channels:] = fold.factors.reciprocal()
+        if order is not None:  # gate and up may be stacked
+            order = torch.cat([order + start for start in range(0, count, channels)])
+        return Axis(scale, order)
+
+    def columns(self, module: str) -> Axis | None:
+        fold = self._of_columns.get(module)
+        return Axis(by_column(fold.site, fold.factors), fold.order) if fold else None
+
+    def read(self, source: Checkpoint, name: str) -> Tensor:
+        tensor = read_finite(source, name)
+        module, _, suffix = name.rpartition(".")
+        if suffix in ("weight", "bias") and (rows := self.rows(module, len(tensor))):
+            offset = self._of_rows[module].site.offset if suffix == "weight" else 0
+            tensor = rows.apply(tensor.float() + offset if offset else tensor, 0)
+            tensor = tensor - offset if offset else tensor
+        if suffix == "weight" and (columns := self.columns(module)):
+            tensor = columns.apply(tensor, 1)
+        return tensor

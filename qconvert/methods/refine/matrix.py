@@ -1,0 +1,84 @@
+"""One fused matrix, from what was learnt about it to the tensors that are stored."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from qconvert.formats import nvfp4
+from qconvert.formats.schemes import Storage
+from qconvert.formats.weight import QuantizedWeight, decode
+from qconvert.methods.refine.grids import round_matrix
+from qconvert.methods.refine.solve import GROUP, ColumnMetric, RowMetric, factorize
+
+# Of the median diagonal. A tenth of this gains little on text like the calibration's, and on other
+# text loses more than it would to round each weight alone.
+_DAMPING = 0.8
+_LEAST_TYPICAL = 1e-3  # of the mean diagonal: most channels may be dead
+_LARGEST_GAIN = 1.03
+
+
+def column_metric(
+    hessian: Tensor, anchors: Tensor | None, width: int, storage: Storage
+) -> ColumnMetric | None:
+    """Overwrites `hessian`. `width` is the padded one."""
+    diagonal = hessian.diagonal()
+    typical = diagonal.median().maximum(_LEAST_TYPICAL * diagonal.mean())
+    if not 0 < typical < torch.inf:
+        return None
+    if anchors is not None:
+        hessian.addmm_(anchors.T, anchors)
+    hessian /= typical
+    if missing := width + -width % GROUP - len(hessian):
+        hessian = pad(hessian, (0, missing, 0, missing))
+    hessian.diagonal().add_(_DAMPING)
+    return factorize(hessian, storage == "nvfp4")
+
+
+def plain_metric(width: int, device: torch.device) -> ColumnMetric:
+    """Under which each weight is rounded alone, though scales are still searched."""
+    metric = factorize(torch.eye(width + -width % GROUP, device=device), has_groups=True)
+    assert metric is not None
+    return metric
+
+
+def round_parts(
+    storage: Storage,
+    weight: Tensor,
+    heights: Sequence[int],
+    columns: ColumnMetric,
+    rows: RowMetric | None,
+) -> Iterator[QuantizedWeight]:
+    """`weight` stacks the parts. They share NVFP4's global scale, but never an fp8 block."""
+    whole = None if storage == "fp8-block" else round_matrix(storage, weight, columns, rows)
+    start = 0
+    for height in heights:
+        own = slice(start, start + height)
+        if whole:
+            yield whole.rows(own.start, own.stop)
+        else:
+            metric = rows and RowMetric(rows.diagonal[own], rows.factor[own])
+            yield round_matrix(storage, weight[own], columns, metric)
+        start += height
+
+
+def unshrunk(
+    parts: Sequence[QuantizedWeight], weight: Tensor, tokens: Tensor, importance: Tensor | None
+) -> list[QuantizedWeight]:
+    """NVFP4's rounding shrinks every output by about 0.7%, which adds up over the blocks.
+
+    The global scale puts that right.
+    """
+    first = parts[0]
+    assert first.global_scale is not None
+    tokens = rounded = pad(tokens, (0, weight.shape[1] - tokens.shape[1]))
+    if (divisor := first.input_global_scale) is not None:
+        rounded = nvfp4.through_input(tokens, divisor)
+    expected = tokens @ weight.T
+    found = torch.cat([rounded @ decode(part).T for part in parts], 1)
+    weighted = expected if importance is None else expected * importance
+    gain = ((weighted * expected).sum() / (weighted * found).sum()).nan_to_num(1.0)
+    scale = first.global_scale / gain.clamp(1, _LARGEST_GAIN)
+    return [replace(part, global_scale=scale) for part in parts]

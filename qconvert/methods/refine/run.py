@@ -1,0 +1,123 @@
+"""The second pass of `refine`: runs the balanced model, and rounds each block as it is passed."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from qconvert.calibration.sample import Sample
+from qconvert.checkpoint.tensors import TORCH_DTYPES
+from qconvert.checkpoint.write import Put
+from qconvert.findings import Finding
+from qconvert.formats.weight import QuantizedWeight
+from qconvert.layout.model import Linear
+from qconvert.methods.calibrate import Calibration, Visit, measure
+from qconvert.methods.nearest import copied_tensors, kv_scales, padded, put_all
+from qconvert.methods.refine.folds import Folds
+from qconvert.methods.refine.lessons import Lesson, load_lessons, save_lessons
+from qconvert.methods.refine.matrix import column_metric, plain_metric, round_parts, unshrunk
+from qconvert.methods.refine.moments import Moments
+from qconvert.methods.refine.solve import RowMetric
+from qconvert.methods.refine.study import study
+from qconvert.planning.plan import Plan
+from qconvert.runtime.block import Block
+from qconvert.runtime.model import Machine
+from qconvert.runtime.weights import Weights
+
+
+def refine(
+    plan: Plan,
+    samples: Sequence[Sample],
+    machine: Machine,
+    scratch: Path,
+    result: Calibration,
+    put: Put,
+) -> None:
+    """Gives `put` every tensor of `plan.outputs`, once."""
+    learnt = study(plan, samples, machine, scratch, partial(save_lessons, scratch))
+    result.findings += learnt.findings
+    folds, run = learnt.folds, _Run(plan, learnt.folds, scratch, result, put)
+    visit = Visit("Refining", run.observe, run.round_block)
+    weights = Weights(plan.source, folds.read)
+    measure(weights, plan.layout, plan.calibrated_points, samples, machine, result, visit)
+
+    def read(name: str) -> Tensor:
+        return folds.read(plan.source, name).to(TORCH_DTYPES[plan.source.specs[name].dtype])
+
+    put_all(copied_tensors(plan, read), put)
+    put_all(kv_scales(plan, result.ranges), put)
+
+
+@dataclass
+class _Run:
+    plan: Plan
+    folds: Folds
+    scratch: Path
+    result: Calibration
+    put: Put
+    moments: dict[str, Moments] = field(default_factory=lambda: defaultdict(Moments))
+
+    def observe(self, module: str, point: str, values: Tensor) -> None:
+        layout = self.plan.layout
+        if point == "input" and module in self.plan.schemes:
+            fused = layout.linears[module].fused_name
+            if module == layout.fused_groups[fused][0].name:
+                self.moments[fused].add(values)
+
+    def round_block(self, block: Block) -> None:
+        layout = self.plan.layout
+        linears = [x for x in layout.by_block.get(block.name, []) if x.name in self.plan.schemes]
+        lessons = load_lessons(self.scratch, block.name, linears)
+        for fused in dict.fromkeys(x.fused_name for x in linears):
+            group = layout.fused_groups[fused]
+            known = [lessons[x.name] for x in group if x.name in lessons]
+            parts = self._round(group, self.moments.pop(fused), known, block.device)
+            for linear, part in zip(group, parts, strict=True):
+                for suffix, tensor in part.tensors().items():
+                    self.put(f"{linear.name}.{suffix}", tensor)
+        self.moments.clear()
+
+    def _round(
+        self, group: list[Linear], moments: Moments, lessons: list[Lesson], device: torch.device
+    ) -> list[QuantizedWeight]:
+        plan, names = self.plan, [f"{x.name}.weight" for x in group]
+        scheme, shapes = plan.schemes[group[0].name], [plan.padded.shape_of(x.name) for x in group]
+        anchors = lessons[0].anchors.to(device) if lessons else None
+        columns = column_metric(moments.mean(), anchors, shapes[0][1], scheme.storage)
+        if columns is None:
+            self.result.findings.append(_fell_back(group[0].fused_name))
+            columns = plain_metric(shapes[0][1], device)
+        rows = self._row_metric(group, lessons, device) if lessons else None
+        read = (padded(plan, name, self.folds.read(plan.source, name)) for name in names)
+        weight = torch.cat([x.to(device, torch.float32) for x in read])
+        parts = list(round_parts(scheme.storage, weight, [x[0] for x in shapes], columns, rows))
+        if scheme.storage != "nvfp4":
+            return parts
+        if scheme.has_input_scale:
+            divisor = self.result.ranges.input_global_scale(*(x.name for x in group)).to(device)
+            parts = [replace(part, input_global_scale=divisor) for part in parts]
+        return unshrunk(parts, weight, moments.some_tokens(), rows.diagonal if rows else None)
+
+    def _row_metric(
+        self, group: list[Linear], lessons: list[Lesson], device: torch.device
+    ) -> RowMetric:
+        """Padded rows share no direction with the others, so they stay zero."""
+
+        def stacked(key: str) -> Iterator[Tensor]:
+            for linear, lesson in zip(group, lessons, strict=True):
+                values = getattr(lesson, key).to(device, torch.float32)
+                has_rows = linear.role.split != "columns"
+                yield padded(self.plan, f"{linear.name}.weight", values) if has_rows else values
+
+        diagonal = torch.cat(list(stacked("diagonal"))).clamp(min=1e-12)
+        return RowMetric(diagonal, torch.cat(list(stacked("factor"))))
+
+
+def _fell_back(where: str) -> Finding:
+    message = f"the Hessian of {where} is singular, so each of its weights was rounded alone"
+    fix = "nothing, if the layer is unused; otherwise calibrate on more varied data"
+    return Finding("hessian-singular", "note", where, message, fix)

@@ -1,0 +1,136 @@
+"""The first pass of `refine`: goes back through the model, and learns what matters where."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from qconvert.calibration.sample import ImageSample, Sample
+from qconvert.checkpoint.tensors import read_finite
+from qconvert.findings import Finding
+from qconvert.layout import roles
+from qconvert.layout.model import Linear
+from qconvert.methods.calibrate import whole_model
+from qconvert.methods.refine.balance import BALANCED, balance
+from qconvert.methods.refine.exactness import Trials, output_of
+from qconvert.methods.refine.folds import Fold, Folds, storable
+from qconvert.methods.refine.sites import Site
+from qconvert.methods.refine.traces import Trace, Tracer
+from qconvert.planning.method import STUDY_LENGTH, studied_tokens
+from qconvert.planning.plan import Plan
+from qconvert.runtime.block import Block
+from qconvert.runtime.gradients import backward
+from qconvert.runtime.linear import watch_gradients
+from qconvert.runtime.model import Machine
+from qconvert.runtime.walk import Call
+from qconvert.runtime.weights import Weights
+
+_IMAGES = 2
+
+# Given a block's name, its traces by fused name, and all the folds so far, its own among them.
+Learner = Callable[[str, dict[str, Trace], Folds], None]
+
+
+@dataclass
+class Study:
+    folds: Folds = field(default_factory=Folds)
+    findings: list[Finding] = field(default_factory=list)
+
+
+def study(
+    plan: Plan, samples: Sequence[Sample], machine: Machine, scratch: Path, learn: Learner
+) -> Study:
+    """Folds are found only for a plan whose method is `refine`."""
+    result, tracer, trials = Study(), Tracer(plan.layout), Trials(plan.source, plan.layout)
+    model = whole_model(Weights(plan.source, trials.folds.read), torch.float32, machine)
+    watch_gradients(model.network, tracer)
+
+    def after_block(block: Block, call: Call) -> None:
+        traces = tracer.take()
+        linears = plan.layout.by_block.get(block.name, [])
+        if plan.method.name == "refine" and any(_gains(plan, x) for x in linears):
+            result.folds.add(*_folds(plan, trials, block, call, traces, result.findings))
+        learn(block.name, traces, result.folds)
+
+    chosen = _studied(samples, any(plan.layout.is_visual(x) for x in plan.schemes))
+    label = f"Measuring what matters on {sum(map(len, chosen)):,} tokens"
+    backward(model, chosen, scratch, label, after_block)
+    return result
+
+
+def _studied(samples: Sequence[Sample], has_tower: bool) -> list[Sample]:
+    images: list[Sample] = [x for x in samples if isinstance(x, ImageSample)]
+    texts = [x[:STUDY_LENGTH] for x in samples if not isinstance(x, ImageSample)]
+    chosen = images[: _IMAGES if has_tower else 1]
+    wanted, count = studied_tokens(sum(map(len, samples))), 0
+    for sample in [*texts, *images[len(chosen) :]]:
+        if count >= wanted:
+            break
+        chosen.append(sample)
+        count += len(sample)
+    return chosen
+
+
+def _gains(plan: Plan, linear: Linear) -> bool:
+    return linear.name in plan.schemes and plan.schemes[linear.name].storage in BALANCED
+
+
+def _folds(
+    plan: Plan,
+    trials: Trials,
+    block: Block,
+    call: Call,
+    traces: dict[str, Trace],
+    findings: list[Finding],
+) -> list[Fold]:
+    expected = output_of(block, call)
+    folds: list[Fold] = []
+    for reader, sites in trials.sites(block, plan.layout.by_block[block.name], call, expected):
+        if not sites and _gains(plan, reader):
+            findings.append(_skipped(reader.name))
+        folds += filter(None, (_fold(plan, site, traces, block.device) for site in sites))
+    if folds and not trials.holds(block, call, expected, folds):
+        findings.append(_skipped(block.name))
+        return []
+    return folds
+
+
+def _skipped(where: str) -> Finding:
+    message = f"balancing the channels of {where} would change the model, so they are as they were"
+    return Finding("balance-skipped", "note", where, message, "nothing; it loses a little more")
+
+
+def _fold(plan: Plan, site: Site, traces: dict[str, Trace], device: torch.device) -> Fold | None:
+    """A router must follow its norm. Any other linear that stays in 16 bits stays as it is."""
+    linears = filter(None, map(plan.layout.linears.get, site.modules))
+    if any(x.name not in plan.schemes and x.role.group != roles.GATES for x in linears):
+        return None
+    gaining = [x for x in site.readers if _gains(plan, x) and x.fused_name in traces]
+    if not gaining:
+        return None
+    own = [traces[name] for name in dict.fromkeys(x.fused_name for x in gaining)]
+    read = partial(_weight, plan, device)
+    fold = balance(site, plan.schemes[gaining[0].name], own, read, _loudness(plan, site))
+    return fold and Fold(site, storable(site, fold.factors, plan.source), fold.order)
+
+
+def _weight(plan: Plan, device: torch.device, trace: Trace) -> Tensor:
+    parts = [read_finite(plan.source, f"{linear.name}.weight") for linear in trace.linears]
+    return torch.cat(parts).to(device)
+
+
+def _loudness(plan: Plan, site: Site) -> Tensor:
+    """The squared size of what makes each channel: a norm's weight, v's row, or gate's by up's."""
+    if site.kind == "norm":
+        return (read_finite(plan.source, f"{site.writer}.weight").float() + site.offset).square()
+
+    def sizes() -> Iterator[Tensor]:
+        for module in [x.name for x in site.moved] or [str(site.writer)]:
+            weight = read_finite(plan.source, f"{module}.weight")
+            rows = torch.linalg.vector_norm(weight, dim=1, dtype=torch.float32).square()
+            yield from rows.split(site.channels) if site.moved else [rows[-site.channels :]]
+
+    return torch.stack(list(sizes())).prod(0)

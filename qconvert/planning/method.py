@@ -1,0 +1,66 @@
+"""The methods that choose codes and scales, and which of them `auto` stands for."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from qconvert.errors import QconvertError
+from qconvert.formats.schemes import Scheme
+from qconvert.planning.peer_recipe import PeerRecipe, is_recipe_path, read_peer_recipe
+
+OWN_METHODS = ("nearest", "refine")
+PEER_METHODS = ("gptq", "awq", "smoothquant", "autoround")
+
+ONE_WAVE_BYTES = 3 << 30  # `refine` takes all its samples through a block together
+STUDY_LENGTH = 512  # the backward pass cuts longer samples, so as to see several
+_STUDIED_TOKENS = range(4096, 8193)
+_LARGEST_RANK = 512
+_TOKENS_PER_DIRECTION = 16
+
+
+@dataclass(frozen=True)
+class Method:
+    """`name` is `recipe` for a user's file of llmcompressor's. `why` is for a choice of `auto`."""
+
+    name: str
+    why: str = ""
+    recipe: PeerRecipe | None = None
+
+    @property
+    def is_peer(self) -> bool:
+        return self.name not in OWN_METHODS
+
+
+NEAREST = Method("nearest")
+
+
+def parse_method(text: str | Path) -> Method | None:
+    """None for `auto`."""
+    name = str(text).strip().lower().replace("-", "").replace("_", "")
+    if name in (*OWN_METHODS, *PEER_METHODS):
+        return Method(name)
+    if name == "auto":
+        return None
+    if is_recipe_path(text):
+        return Method("recipe", recipe=read_peer_recipe(Path(text).expanduser()))
+    raise QconvertError(
+        f"--method cannot be {str(text)!r}",
+        f"choose auto, {', '.join(OWN_METHODS + PEER_METHODS)}, or an llmcompressor recipe's file",
+    )
+
+
+def default_method(scheme: Scheme) -> Method:
+    """docs/methods.md has the gains and times behind this."""
+    if scheme.storage in ("int8", "nvfp4"):
+        return Method(
+            "refine", f"nearest rounding loses about twice as much or more in {scheme.name}"
+        )
+    return Method("nearest", "fp8 loses little; --method refine loses less, and takes longer")
+
+
+def studied_tokens(calibration_tokens: int) -> int:
+    return min(max(calibration_tokens // 4, _STUDIED_TOKENS[0]), _STUDIED_TOKENS[-1])
+
+
+def lesson_rank(hidden: int, tokens: int, rows: int) -> int:
+    """How many directions of a matrix's output gradient `refine` keeps."""
+    return max(1, min(hidden // 3, _LARGEST_RANK, tokens // _TOKENS_PER_DIRECTION, rows // 2))

@@ -1,0 +1,93 @@
+"""A plan under `--max-size`: before the measuring, and after."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from qconvert.errors import QconvertError
+from qconvert.findings import Finding, has_error, merge
+from qconvert.formats.schemes import NVFP4, NVFP4A16, Scheme, TensorSpec
+from qconvert.planning.budget import Budget, Choice, choose, file_bytes
+from qconvert.planning.fit import check_fit
+from qconvert.planning.plan import Plan, reassigned
+from qconvert.targets.gpus import Target
+from qconvert.targets.serving import default_scheme, serving_kernel
+
+_OF_FIT = ("memory-insufficient", "memory-tight")
+
+
+def plan_within(
+    nbytes: int, smallest: Scheme | None, target: Target, plan_in: Callable[[Scheme], Plan]
+) -> Plan:
+    """The plan in the smallest scheme, with its `budget`. It fails if even that is too large."""
+    kernel = serving_kernel(NVFP4, target)
+    first = smallest or (NVFP4 if kernel and kernel.mode == "native" else NVFP4A16)
+    schemes = [first, default_scheme(target)] if first.storage == "nvfp4" else [first]
+    plans = [plan_in(scheme) for scheme in schemes]
+    usable = [x for x in plans if _is_servable(x) or x.scheme == smallest] or plans[-1:]
+    plan, sizes = usable[0], _unit_sizes(usable)
+    if (whole := file_bytes(plan.source.specs)) <= nbytes:
+        raise QconvertError(
+            f"--max-size: {plan.source.name} takes {_megabytes(whole)} unquantized, so it fits",
+            "give a smaller size, or drop --max-size",
+        )
+    least = file_bytes(plan.outputs)
+    budget = Budget(nbytes, least - sum(min(x.values()) for x in sizes.values()), sizes)
+    # The card must hold what the budget allows, not only the smallest mix.
+    load = replace(plan.load, shared=plan.load.shared + max(0, nbytes - least))
+    findings = [x for x in plan.findings if x.code not in _OF_FIT]
+    findings += check_fit(plan.padded, plan.scheme, load, plan.deployment)
+    if least > nbytes:
+        findings.append(_unreachable(plan, budget))
+    return replace(plan, budget=budget, load=load, findings=merge(findings))
+
+
+def best_mix(plan: Plan, losses: Mapping[str, Mapping[Choice, float]]) -> Plan:
+    budget = plan.budget
+    assert budget
+    room = budget.nbytes - budget.fixed
+    while room > budget.least - budget.fixed:
+        mixed = reassigned(plan, choose(budget.sizes, losses, room))
+        # Two schemes may together need more padding than either.
+        if (excess := file_bytes(mixed.outputs) - budget.nbytes) <= 0:
+            return mixed
+        room -= excess
+    return reassigned(plan, {})
+
+
+def _is_servable(plan: Plan) -> bool:
+    return not has_error(x for x in plan.findings if x.code not in _OF_FIT)
+
+
+def _unit_sizes(plans: list[Plan]) -> dict[str, dict[Choice, int]]:
+    """Of the weights, scales and all, for the units that the first plan quantizes."""
+    first = plans[0]
+    tensors: dict[str, dict[Choice, dict[str, TensorSpec]]] = defaultdict(lambda: defaultdict(dict))
+    for module in first.schemes:
+        choices, name = tensors[first.layout.linears[module].unit], f"{module}.weight"
+        shape = first.padded.shape_of(module)
+        for scheme in filter(None, (plan.schemes.get(module) for plan in plans)):
+            choices[scheme] |= {f"{module}.{k}": v for k, v in scheme.tensors(*shape).items()}
+        choices[None][name] = TensorSpec(first.source.specs[name].dtype, shape)
+    return {unit: {k: file_bytes(v) for k, v in x.items()} for unit, x in tensors.items()}
+
+
+def _megabytes(nbytes: int) -> str:
+    """Rounded up, so that it can be given back as an option."""
+    step, unit = (10**7, "GB") if nbytes >= 10**9 else (10**4, "MB")
+    return f"{-(-nbytes // step) / 100:.2f}{unit}"
+
+
+def _unreachable(plan: Plan, budget: Budget) -> Finding:
+    message = (
+        f"the weights cannot be smaller than {_megabytes(budget.least)}, which is all in "
+        f"{plan.scheme.name} but for {_megabytes(budget.fixed)} that stay in 16 bits"
+    )
+    has_plain_tower = plan.layout.tower and not any(map(plan.layout.is_visual, plan.schemes))
+    others = {
+        "choose --scheme nvfp4 or nvfp4a16": plan.scheme.storage != "nvfp4",
+        "narrow --ignore": any(plan.ignored.values()),
+        "pass --quantize-vision": has_plain_tower,
+    }
+    fixes = [f"give --max-size {_megabytes(budget.least)} or more", *filter(others.get, others)]
+    return Finding("size-unreachable", "error", "--max-size", message, ", or ".join(fixes))

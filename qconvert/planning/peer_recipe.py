@@ -1,0 +1,210 @@
+"""An llmcompressor recipe file: what it asks for, read without importing llmcompressor."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from qconvert.checkpoint.config_groups import FORMATS, recognise
+from qconvert.checkpoint.declared import InvalidConfig, Matcher, UnknownFormat
+from qconvert.checkpoint.json_files import Malformed, strings, typed
+from qconvert.errors import QconvertError
+from qconvert.formats.schemes import SCHEMES, Scheme, parse_scheme
+from qconvert.layout.model import Layout
+from qconvert.layout.names import spellings
+from qconvert.planning.budget import Choice
+from qconvert.yaml_files import read_yaml
+
+QUANTIZERS = ("QuantizationModifier", "GPTQModifier", "AutoRoundModifier")
+# They change weights in place, under their own names.
+_SMOOTHERS = ("SmoothQuantModifier", "LogarithmicEqualizationModifier", "AWQModifier")
+# What the plan decides, and so takes the place of.
+_PLANNED = ("config_groups", "scheme", "targets", "ignore", "kv_cache_scheme")
+_SUFFIXES = (".yaml", ".yml", ".json")
+_STAGE = re.compile(r".*_stage(_\d+)?")
+_ONE_OF_OURS = f"to run its steps in another format, pass --scheme {', '.join(SCHEMES)}"
+
+
+@dataclass(frozen=True)
+class Group:
+    """`scheme` is None for a format that qconvert does not write. `tuning` is by side."""
+
+    scheme: Scheme | None
+    described: str
+    targets: tuple[str, ...]
+    tuning: Mapping[str, Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Step:
+    """A modifier. One with `groups` quantizes, and `arguments` then lack what the plan decides."""
+
+    modifier: str
+    arguments: Mapping[str, Any]
+    groups: tuple[Group, ...] = ()
+    ignore: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class PeerRecipe:
+    path: Path
+    steps: tuple[Step, ...]
+    has_kv_cache: bool
+
+    @property
+    def scheme(self) -> Scheme:
+        """That of its first group."""
+        groups = [group for step in self.steps for group in step.groups]
+        for group in groups:
+            if group.scheme is None:
+                message = f"{self.path} asks for {group.described}, which qconvert does not write"
+                raise QconvertError(message, _ONE_OF_OURS)
+        assert groups[0].scheme
+        return groups[0].scheme
+
+    def choices(self, layout: Layout, override: Scheme | None) -> dict[str, Choice]:
+        """By unit. `override` takes the place of its formats."""
+        wanted = {unit: override or x.scheme for unit, (_, x) in self.groups_of(layout).items()}
+        return {x.unit: wanted.get(x.unit) for x in layout.linears.values() if not x.expert}
+
+    def groups_of(self, layout: Layout) -> dict[str, tuple[Step, Group]]:
+        """For each unit that it quantizes whole. A name wins over a class, and so a later step."""
+        found: dict[str, tuple[Step, Group]] = {}
+        matcher = Matcher()
+
+        def named(entries: tuple[str, ...], module: str) -> bool:
+            return any(matcher.matches(x, name) for x in entries for name in spellings(module))
+
+        def group_in(step: Step, module: str) -> Group | None:
+            if "Linear" in step.ignore or named(step.ignore, module):
+                return None
+            by_class = (x for x in step.groups if "Linear" in x.targets)
+            return next((x for x in step.groups if named(x.targets, module)), next(by_class, None))
+
+        units: dict[str, list[str]] = {}
+        for linear in (x for x in layout.linears.values() if not x.expert):
+            units.setdefault(linear.unit, []).append(linear.name)
+        try:
+            for unit, modules in units.items():
+                each = [
+                    [(step, x) for step in self.steps if (x := group_in(step, module))][-1:]
+                    for module in modules
+                ]
+                if all(each):
+                    self._refuse_split(unit, {chosen[0][1].described for chosen in each})
+                    found[unit] = each[0][0]
+        except InvalidConfig as error:
+            raise QconvertError(f"{self.path}: {error}", "correct the pattern") from error
+        if not found:
+            raise QconvertError(
+                f"{self.path} quantizes none of this model's layers", "check its targets and ignore"
+            )
+        return found
+
+    def _refuse_split(self, unit: str, formats: set[str]) -> None:
+        if len(formats) > 1:
+            raise QconvertError(
+                f"{self.path} gives the parts of {unit} different formats, and vLLM fuses them",
+                "put them in one group",
+            )
+
+
+def is_recipe_path(text: str | Path) -> bool:
+    return Path(text).suffix.lower() in _SUFFIXES
+
+
+def read_peer_recipe(path: Path) -> PeerRecipe:
+    if not path.is_file():
+        raise QconvertError(f"--method: {path} does not exist", "give an llmcompressor recipe")
+    content = read_yaml(path)
+    try:
+        modifiers = list(_modifiers(content)) if isinstance(content, dict) else []
+        steps = tuple(step for name, given in modifiers for step in _steps(path, name, given))
+    except (Malformed, InvalidConfig) as error:
+        raise QconvertError(f"{path} is not a valid recipe: {error}", "correct it") from error
+    if not any(step.groups for step in steps):
+        raise QconvertError(
+            f"{path} has no llmcompressor modifier that quantizes weights",
+            "give a recipe.yaml as llmcompressor saves it, with *_stage and *_modifiers keys",
+        )
+    has_kv_cache = any(given.get("kv_cache_scheme") for _, given in modifiers)
+    return PeerRecipe(path.resolve(), steps, has_kv_cache)
+
+
+def _modifiers(content: Mapping[str, Any]) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    for stage in (key for key in content if _STAGE.fullmatch(str(key))):
+        groups = typed(content, stage, dict, {})
+        for key in (key for key in groups if str(key).endswith("_modifiers")):
+            for name in typed(groups, key, dict, {}):
+                yield str(name), typed(groups[key], name, dict, {})
+
+
+def _steps(path: Path, name: str, given: Mapping[str, Any]) -> Iterator[Step]:
+    if name not in (*QUANTIZERS, *_SMOOTHERS):
+        raise QconvertError(
+            f"{path} uses {name:.60}; qconvert runs only {', '.join(QUANTIZERS + _SMOOTHERS)}",
+            "remove it, or run llmcompressor itself and then `qconvert verify`",
+        )
+    groups = tuple(_groups(given))
+    if name in _SMOOTHERS and not groups:
+        yield Step(name, given)
+        return
+    arguments = {key: value for key, value in given.items() if key not in _PLANNED}
+    if name in _SMOOTHERS:  # AWQ used to quantize as well
+        yield Step(name, {k: v for k, v in arguments.items() if "observer" not in k})
+        name, arguments = QUANTIZERS[0], {k: v for k, v in arguments.items() if "observer" in k}
+    if groups:
+        yield Step(name, arguments, groups, _names(given, "ignore", []))
+
+
+def _names(given: Mapping[str, Any], key: str, default: list[str]) -> tuple[str, ...]:
+    value = given.get(key)
+    return (value,) if isinstance(value, str) else tuple(strings(given, key, default))
+
+
+def _groups(given: Mapping[str, Any]) -> Iterator[Group]:
+    presets = given.get("scheme")
+    if isinstance(presets, str):
+        presets = {presets: list(_names(given, "targets", ["Linear"]))}
+    for preset in typed({"scheme": presets}, "scheme", dict, {}):
+        yield Group(_preset(str(preset)), f"{preset!s:.60}", _names(presets or {}, preset, []), {})
+    groups = typed(given, "config_groups", dict, {}) if not presets else {}
+    for name in groups:
+        group = typed(groups, name, dict)
+        if group.get("weights"):
+            sides = (side for side in ("weights", "input_activations") if group.get(side))
+            tuning = {side: _tuning(typed(group, side, dict)) for side in sides}
+            yield Group(*_recognised(name, group), _names(group, "targets", ["Linear"]), tuning)
+
+
+def _preset(name: str) -> Scheme | None:
+    """llmcompressor's FP8 has static scales, unlike what the option of that name stands for."""
+    if name.upper() == "FP8":
+        return None
+    try:
+        return parse_scheme(name)
+    except QconvertError:
+        return None
+
+
+def _recognised(name: str, group: Mapping[str, Any]) -> tuple[Scheme | None, str]:
+    """A recipe names no file format, so each is tried."""
+    failure = InvalidConfig()
+    for file_format in dict.fromkeys(FORMATS.values()):
+        try:
+            scheme = recognise(name, {**group, "format": file_format}, None)
+        except UnknownFormat as error:
+            return None, f"a format in which {error}"
+        except InvalidConfig as error:
+            failure = error
+        else:
+            return None if scheme.is_read_only else scheme, scheme.name
+    raise failure
+
+
+def _tuning(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """What steers the search, and leaves no trace in the format."""
+    keys = ("observer", "observer_kwargs")
+    order = {"actorder": "static"} if arguments.get("actorder") else {}
+    return {key: arguments[key] for key in keys if arguments.get(key)} | order

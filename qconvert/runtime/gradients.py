@@ -1,0 +1,129 @@
+"""A backward pass with one block in memory at a time: how the output depends on each layer.
+
+The gradient is that of a random function of the logits, drawn so that for any small change of an
+activation, the mean square of the function's change is twice the KL divergence that it causes.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from qconvert.calibration.sample import Sample
+from qconvert.progress import Advance, progress
+from qconvert.runtime.block import Block, hidden_of
+from qconvert.runtime.model import Model
+from qconvert.runtime.passes import count_steps, run_block, scored_positions
+from qconvert.runtime.walk import Call, walk
+
+_BACKWARD_COST = 4  # in forward steps, with the work that follows it
+
+# Called when all the samples have gone back through a block, with one of their calls to it.
+AfterBlock = Callable[[Block, Call], None]
+
+
+def backward(
+    model: Model, samples: Sequence[Sample], scratch: Path, label: str, after_block: AfterBlock
+) -> None:
+    """The linears tell their `on_gradient`. The blocks' inputs wait in `scratch`."""
+    generator = torch.Generator(model.device).manual_seed(0)
+    with progress(label, count_steps(model, samples) * (1 + _BACKWARD_COST)) as advance:
+        steps, gradients = _forward(model, samples, scratch, generator, advance)
+        done = set()
+        while steps:
+            path = scratch / f"inputs-{len(steps)}.safetensors"
+            stored, calls = load_file(path), steps.pop()
+            calls = [
+                replace(x, hidden=stored[str(x.job)].to(model.device, model.dtype)) for x in calls
+            ]
+            path.unlink()
+            block = model.blocks[calls[0].block]
+            if block.name in done:  # a tower may be run once for each image
+                continue
+            done.add(block.name)
+            # Experts are loaded once for all the samples; a dense block needs less memory so.
+            for some in [calls] if block.experts else ([call] for call in calls):
+                _step_back(block, some, gradients, generator)
+            after_block(block, min(calls, key=lambda call: call.hidden.numel()))
+            block.unload()
+            if steps and model.blocks[steps[-1][0].block].in_tower != block.in_tower:
+                gradients.clear()
+            advance(len(calls) * _BACKWARD_COST)
+
+
+def _forward(
+    model: Model,
+    samples: Sequence[Sample],
+    scratch: Path,
+    generator: torch.Generator,
+    advance: Advance,
+) -> tuple[list[list[Call]], dict[int, Tensor]]:
+    """Each block's calls without their tensors, and each job's gradient at the last output."""
+    steps: list[list[Call]] = []
+    last: dict[int, Tensor] = {}
+    with walk([partial(_with_gradients, model.job(sample)) for sample in samples]) as passes:
+        for calls in passes:
+            block = model.blocks[calls[0].block]
+            steps.append([replace(call, hidden=call.hidden.to("meta")) for call in calls])
+            narrow = {str(x.job): x.hidden.to("cpu", torch.bfloat16).contiguous() for x in calls}
+            save_file(narrow, scratch / f"inputs-{len(steps)}.safetensors")
+            run_block(block, calls)
+            block.unload()
+            if block is model.blocks[-1]:
+                last = {call.job: hidden_of(call.output).requires_grad_() for call in calls}
+            advance(len(calls))
+        finals = passes.finish()
+    with torch.enable_grad():
+        for sample, final in zip(samples, finals, strict=True):
+            final.backward(_from_logits(model, sample, final.detach(), generator))
+    return steps, {job: x.grad for job, x in last.items() if x.grad is not None}
+
+
+def _with_gradients(work: Callable[[], Any]) -> Any:
+    with torch.enable_grad():
+        return work()
+
+
+def _from_logits(model: Model, sample: Sample, final: Tensor, generator: torch.Generator) -> Tensor:
+    gradient = torch.zeros_like(final)
+    for positions, _ in scored_positions(sample):
+        some = final[positions].requires_grad_()
+        logits = model.logits(some)
+        # Its covariance is diag(p) - p p', the Fisher information of the softmax.
+        chances = logits.detach().softmax(1)
+        noise = _random_signs(chances, generator).mul_(chances.sqrt())
+        noise.addcmul_(chances, noise.sum(1, keepdim=True), value=-1)
+        (gradient[positions],) = torch.autograd.grad(logits, some, noise)
+    return gradient
+
+
+def _random_signs(like: Tensor, generator: torch.Generator) -> Tensor:
+    """Each row is a window of one sequence: drawing them all would cost as much as the head."""
+    rows, width = like.shape
+    signs = like.new_empty(2 * width).bernoulli_(generator=generator).mul_(2).sub_(1)
+    starts = torch.randint(width, (rows,), generator=generator, device=like.device)
+    return signs.unfold(0, width, 1).index_select(0, starts)
+
+
+def _step_back(
+    block: Block, calls: Sequence[Call], gradients: dict[int, Tensor], generator: torch.Generator
+) -> None:
+    """Replaces the jobs' gradients at the block's output by those at its input."""
+    inputs = [call.hidden.detach().requires_grad_() for call in calls]
+    traced = [replace(call, hidden=x) for call, x in zip(calls, inputs, strict=True)]
+    outputs = [hidden_of(output) for output in block.run(traced)]
+    given = []
+    for call, output in zip(calls, outputs, strict=True):
+        gradient = gradients.get(call.job)
+        if gradient is None or gradient.shape != output.shape:
+            # At the end of a tower: every direction counts alike.
+            gradient = torch.empty_like(output).normal_(generator=generator)
+            gradient /= output.detach().norm(dim=-1, keepdim=True).clamp(min=1e-12)
+        given.append(gradient)
+    found = torch.autograd.grad(outputs, inputs, given)
+    gradients.update({call.job: x for call, x in zip(calls, found, strict=True)})

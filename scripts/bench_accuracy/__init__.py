@@ -1,0 +1,1 @@
+"""`refine` and `--max-size` beside llm-compressor's best recipes."""

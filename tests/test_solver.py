@@ -1,0 +1,114 @@
+"""The solver of `refine`, and the gradients that steer it, against plain definitions."""
+
+import pytest
+import tiny
+import torch
+
+from qconvert.checkpoint.read import open_checkpoint
+from qconvert.formats.weight import decode, encode
+from qconvert.methods.refine.grids import round_matrix
+from qconvert.methods.refine.moments import Moments
+from qconvert.methods.refine.solve import BANDS, Grid, RowMetric, factorize, solve
+from qconvert.runtime.gradients import backward
+from qconvert.runtime.linear import watch_gradients
+from qconvert.runtime.model import Machine, Model
+from qconvert.runtime.weights import Weights
+
+WHOLE_NUMBERS = Grid(torch.round, lambda tiles, *_: torch.ones_like(tiles[:, :1, None]))
+
+
+def problem(rows, columns):
+    torch.manual_seed(0)
+    inputs = torch.randn(400, 12) @ torch.randn(12, columns) + torch.randn(400, columns)
+    metric = RowMetric(torch.rand(rows) + 0.5, torch.randn(rows, 6))
+    return 5 * torch.randn(rows, columns), inputs.T @ inputs / 400, metric
+
+
+def dense(metric):
+    return metric.diagonal.diag() + metric.factor @ metric.factor.T
+
+
+def plain_gptq(weight, hessian):
+    """Each column in turn; the rest move to the least-squares optimum."""
+    weight, left = weight.double().clone(), hessian.diagonal().argsort(descending=True).tolist()
+    while left:
+        inverse = hessian.double()[left][:, left].inverse()[0]
+        error = weight[:, left[0]] - weight[:, left[0]].round()
+        weight[:, left] -= error[:, None] * inverse / inverse[0]
+        left.pop(0)
+    return weight.round().float()
+
+
+def test_without_a_row_metric_it_is_gptq():
+    weight, hessian, _ = problem(40, 48)
+    codes, _ = solve(weight, WHOLE_NUMBERS, factorize(hessian, False), None)
+    assert torch.equal(codes, plain_gptq(weight, hessian))
+
+
+def test_each_band_aims_at_the_optimum_given_those_before():
+    weight, hessian, metric = problem(8 * BANDS, 48)
+    codes, _ = solve(weight, WHOLE_NUMBERS, factorize(hessian, False), metric)
+    whole = dense(metric).double()
+    order, expected = whole.diagonal().argsort(descending=True), weight.clone()
+    for start in range(0, len(order), 8):
+        done, free = order[:start], order[start:]
+        errors = (weight - expected)[done].double()
+        moves = torch.linalg.solve(whole[free][:, free], whole[free][:, done] @ errors)
+        expected[free[:8]] = plain_gptq(weight[free[:8]] + moves[:8], hessian)
+    assert torch.equal(codes, expected)
+
+
+@pytest.mark.parametrize("storage", ["int8", "fp8", "fp8-block", "nvfp4"])
+def test_each_side_lowers_the_loss_in_each_format(storage):
+    columns = 160 if storage == "nvfp4" else 150
+    weight, hessian, metric = problem(203, 160)
+    weight[:, columns:] = hessian[columns:, :columns] = hessian[:columns, columns:] = 0
+    weight, factors = weight[:, :columns], factorize(hessian, storage == "nvfp4")
+
+    def loss(rounded):
+        error = decode(rounded) - weight
+        return (dense(metric) @ error * (error @ hessian[:columns, :columns])).sum()
+
+    one, both = (loss(round_matrix(storage, weight, factors, rows)) for rows in (None, metric))
+    assert both < 0.5 * one < 0.25 * loss(encode(storage, weight))
+
+
+def test_a_hessian_that_is_not_positive_definite_is_refused():
+    assert factorize(torch.ones(16, 16), False) is None
+
+
+def test_moments_do_not_depend_on_when_they_are_added_up():
+    torch.manual_seed(0)
+    tokens = torch.randn(9000, 16).sign() * torch.linspace(1, 4, 16).bfloat16()
+    moments = Moments()
+    for sample in tokens.split(500):
+        moments.add(sample[None])
+    torch.testing.assert_close(moments.mean(), tokens.T @ tokens / 9000, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["gemma2", "mixtral"])
+def test_gradients_predict_the_kl_of_a_small_change(family, model_of, family_of, tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    every_expert = {"num_experts_per_tok": 12}  # no gradient foresees a change of route
+    folder = family_of(family, text=every_expert) if family == "mixtral" else model_of(family)
+    name, samples = "model.layers.0.self_attn.o_proj", [tiny.sample_ids(64, x) for x in range(12)]
+    machine, gradients = Machine((torch.device("cpu"),)), []
+    model = Model(Weights(open_checkpoint(folder)), torch.float32, machine)
+    watch_gradients(model.network, lambda x, _, found, __: x == name and gradients.append(found))
+    backward(model, samples, tmp_path, "test", lambda *_: None)
+    noise = 1e-4
+    predicted = torch.cat(gradients, 1).square().sum(2).mean() * noise**2 / 2
+
+    torch.manual_seed(0)
+    plain = AutoModelForCausalLM.from_pretrained(
+        folder, dtype="float32", attn_implementation="eager"
+    )
+    with torch.no_grad():
+        before = plain(torch.tensor(samples)).logits.double().log_softmax(2)
+        layer = plain.get_submodule(name)
+        layer.register_forward_hook(lambda _, __, y: y + noise * torch.randn_like(y))
+        after = plain(torch.tensor(samples)).logits.double().log_softmax(2)
+    measured = (before.exp() * (before - after)).sum(2).mean()
+    assert predicted.item() == pytest.approx(measured.item(), rel=0.15)
+    assert not list(tmp_path.iterdir())
