@@ -12,14 +12,14 @@ MAX_DEPTH = 8
 MAX_ALIASES = 32  # merged aliases multiply, so a few lines can stand for billions of keys
 
 
-def read_yaml(path: Path) -> Any:
+def read_yaml(path: Path, loader: type[yaml.SafeLoader] = yaml.SafeLoader) -> Any:
     if path.stat().st_size > MAX_BYTES:
         raise QconvertError(f"{path} is larger than {MAX_BYTES} bytes", "is it really a recipe?")
     raw = path.read_bytes()
     try:
         _check_events(path, raw)
         _check_keys(path, yaml.compose(raw, yaml.SafeLoader))
-        return yaml.safe_load(raw)
+        return yaml.load(raw, loader)
     except (yaml.YAMLError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
         place = f"{path}, line {mark.line + 1}" if mark else str(path)

@@ -103,7 +103,9 @@ def test_each_family_is_padded_quantized_and_verified_and_loads_in_transformers(
     key = key or "intermediate_size"
     tower = {"intermediate_size": 200} if is_visual and family != "qwen2_vl" else None
     source = family_of(family, text={key: 200}, vision=tower)
-    report = quantize(source, tmp_path / "out", scheme="nvfp4", tp=2, quantize_vision=is_visual)
+    report = quantize(
+        source, tmp_path / "out", scheme="nvfp4", method="nearest", tp=2, quantize_vision=is_visual
+    )
     assert report.verdict == "pass", report.findings
     assert 0 < report.metrics["kl_mean"] < 0.1
     assert ("image_kl_mean" in report.metrics, len(report.answers)) == (is_visual, 6 * is_visual)

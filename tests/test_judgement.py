@@ -90,7 +90,7 @@ def test_the_tensor_that_stands_out_in_a_damaged_block_is_named(checkpoint_of, t
 
 
 def test_a_few_wrong_rows_are_found_below_the_noise(checkpoint_of, tmp_path):
-    name = f"{L}.mlp.up_proj"
+    name = f"{L}.mlp.up_proj"  # whose rows `refine` has reordered
     bad = altered(
         checkpoint_of("nvfp4"), tmp_path / "bad", lambda t: t[f"{name}.weight_packed"][-2:].zero_()
     )
@@ -102,9 +102,11 @@ def test_a_few_wrong_rows_are_found_below_the_noise(checkpoint_of, tmp_path):
     )
 
 
-@pytest.mark.parametrize(("kept", "added", "is_fault"), [(0.75, 0.9, False), (0.6, 0.0, True)])
+@pytest.mark.parametrize(
+    ("kept", "added", "is_fault"), [(0.72, 0.85, False), (0.95, 1.2, False), (0.6, 0.0, True)]
+)
 def test_a_row_that_gptq_turned_is_no_wrong_scale(model_of, tmp_path, kept, added, is_fault):
-    """The first is a row of llm-compressor's best NVFP4 checkpoint of SmolLM2-135M."""
+    """The first two are like rows of llm-compressor's best NVFP4 checkpoints of SmolLM2."""
 
     def turn(tensors):
         weight = tensors[f"{L}.mlp.down_proj.weight"]

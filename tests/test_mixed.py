@@ -106,3 +106,18 @@ def test_an_impossible_budget_says_what_is_possible(model_of, command, tmp_path)
 def test_a_budget_that_the_original_meets_is_an_error(model_of):
     with pytest.raises(qconvert.QconvertError, match="unquantized, so it fits"):
         qconvert.plan(model_of(), target="sm120", max_size="1GB")
+
+
+def test_older_servers_find_the_fused_names_or_get_one_format(model_of, tmp_path):
+    settings = {"target": "sm100", "max_size": "520kB"}
+    old = qconvert.plan(model_of(), server="vllm==0.10.0", **settings)
+    assert old.plan["max_size"]["schemes"] == ["nvfp4"]
+    settings |= {"method": "nearest", "no_verify": True, **tiny.QUICK}
+    qconvert.quantize(model_of(), output=tmp_path / "out", **settings)
+    groups = tiny.read_config(tmp_path / "out")["quantization_config"]["config_groups"]
+    named = groups["group_0"]["targets"]
+    fused = {re.sub("[qkv]_proj", "qkv_proj", x) for x in named if re.search(r"\.[qkv]_proj", x)}
+    fused |= {x.replace(".up_", ".gate_up_") for x in named if ".up_" in x}
+    assert fused and fused <= set(named)
+    refused = qconvert.verify(tmp_path / "out", static=True, server="vllm==0.10.0")
+    assert any(x.where == "mixed-precision" for x in refused.findings)

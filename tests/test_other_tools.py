@@ -30,7 +30,8 @@ SIZES = {"num_key_value_heads": 4, "intermediate_size": 200}
 def written(request, model_of, tmp_path_factory):
     output = tmp_path_factory.mktemp(request.param) / "out"
     options = {"scheme": request.param, "target": "sm120", "kv_cache": "none", **tiny.QUICK}
-    assert qconvert.quantize(model_of(**SIZES), output=output, **options).verdict == "pass"
+    report = qconvert.quantize(model_of(**SIZES), output=output, method="nearest", **options)
+    assert report.verdict == "pass"
     return request.param, output
 
 

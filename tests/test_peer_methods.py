@@ -14,7 +14,12 @@ import qconvert
 AS_SAVED = """\
 default_stage:
   default_modifiers:
-    SmoothQuantModifier: {smoothing_strength: 0.7, ignore: [], algorithm: smoothquant}
+    SmoothQuantModifier:
+      smoothing_strength: 0.7
+      mappings:
+      - !!python/tuple
+        - ['re:.*q_proj', 're:.*k_proj', 're:.*v_proj']
+        - re:.*input_layernorm
     GPTQModifier:
       config_groups:
         group_0:
@@ -133,3 +138,12 @@ def test_a_bad_recipe_is_refused_with_its_cause(modifiers, cause, model_of, tmp_
     result = command("quantize", model_of(), "--target", "sm90", "--method", recipe, "--samples", 2)
     assert result.status == 2 and cause in result.err and "Traceback" not in result.err
     assert list(tmp_path.iterdir()) == [recipe]
+
+
+def test_the_plan_says_where_it_differs_from_a_recipe(family_of, tmp_path):
+    ignore = ["lm_head", r"re:.*layers\.0\..*experts\.7\..*"]
+    recipe = recipe_with(tmp_path, {"GPTQModifier": {"scheme": "W8A8", "ignore": ignore}})
+    report = qconvert.plan(family_of("mixtral"), target="sm90", method=recipe)
+    experts = {x["scheme"]: x["modules"] for x in report.plan["groups"] if x["name"] == "experts"}
+    assert experts == {"16-bit": 36, "int8": 36}
+    assert tiny.by_code(report)["recipe-narrowed"].count == 33

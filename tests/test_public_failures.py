@@ -23,7 +23,7 @@ SIGLIP = {**ONE_LAYER, "hidden_size": 1152, "num_attention_heads": 16, "intermed
 
 def quantize(source, output, target, **options):
     settings = {"no_verify": True, "kv_cache": "none", **FEW} | options
-    return qconvert.quantize(source, output=output, target=target, **settings)
+    return qconvert.quantize(source, output=output, target=target, method="nearest", **settings)
 
 
 def errors(report):

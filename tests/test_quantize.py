@@ -1,4 +1,5 @@
 import json
+from itertools import product
 
 import pytest
 import tiny
@@ -60,12 +61,14 @@ def test_tensors_on_disk(checkpoint_of, scheme, expected):
 
 
 def test_a_fused_group_shares_its_global_scales(model_of, checkpoint_of):
-    source, tensors = read_tensors(model_of()), read_tensors(checkpoint_of("nvfp4"))
+    source, refined = read_tensors(model_of()), read_tensors(checkpoint_of("nvfp4"))
+    tensors = read_tensors(checkpoint_of("nvfp4", method="nearest"))
     for group in (["self_attn.q", "self_attn.k", "self_attn.v"], ["mlp.gate", "mlp.up"]):
         amax = max(source[f"{L}.{part}_proj.weight"].abs().max().item() for part in group)
         for part in group:
             assert tensors[f"{L}.{part}_proj.weight_global_scale"] == pytest.approx(2688 / amax)
-        assert len({tensors[f"{L}.{part}_proj.input_global_scale"].item() for part in group}) == 1
+        for made, kind in product((tensors, refined), ("input", "weight")):
+            assert len({made[f"{L}.{x}_proj.{kind}_global_scale"].item() for x in group}) == 1
 
 
 def test_kv_scales_cover_the_cache_with_headroom_and_never_see_padding(tmp_path):

@@ -199,3 +199,28 @@ def test_auto_shows_and_records_its_choice(scheme, method, model_of, checkpoint_
     assert any(x.split()[:2] == ["method", method] and "auto" in x for x in shown.splitlines())
     record = json.loads((checkpoint_of(scheme) / "qconvert.json").read_text())
     assert record["options"]["method"] == method
+
+
+def test_auto_needs_no_more_of_a_source_than_the_scheme_does(model_of, tmp_path):
+    model = tiny.altered(model_of(), tmp_path / "model")
+    for file in model.glob("tokenizer*"):
+        file.unlink()
+    settings = {"target": "a100", "kv_cache": "none", "no_verify": True}
+    report = qconvert.quantize(model, output=tmp_path / "out", **settings)
+    assert report.plan["method"] == "nearest" and "method-substituted" in tiny.by_code(report)
+    with pytest.raises(qconvert.QconvertError, match="tokenizer"):
+        qconvert.quantize(model, output=tmp_path / "asked", method="refine", **settings)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "method", "fits"),
+    [
+        ("int8", "auto", False),
+        ("fp8", "refine", True),
+        ("int8", "gptq", True),
+        ("fp8", "awq", False),
+    ],
+)
+def test_the_plan_says_whether_adapters_still_fit(scheme, method, fits, model_of, command):
+    shown = command("plan", model_of(), "--target", "sm90", "--scheme", scheme, "--method", method)
+    assert ("LoRA" not in shown.out) == fits

@@ -102,7 +102,7 @@ def test_a_half_quantized_fused_group_gets_one_scheme(checkpoint_of, model_of, t
         tensors.pop(f"{name}_packed", None)
         tensors[name] = original
 
-    bad = altered(checkpoint_of(scheme), tmp_path / "bad", restore)
+    bad = altered(checkpoint_of(scheme, method="nearest"), tmp_path / "bad", restore)
     assert repair(bad, tmp_path / "out", no_verify=False).verdict == "pass"
     assert read_tensors(tmp_path / "out").keys() == read_tensors(checkpoint_of(scheme)).keys()
 

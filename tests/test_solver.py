@@ -5,10 +5,16 @@ import tiny
 import torch
 
 from qconvert.checkpoint.read import open_checkpoint
+from qconvert.formats.schemes import INT8
 from qconvert.formats.weight import decode, encode
+from qconvert.layout.model import Linear
+from qconvert.layout.roles import DECODER
+from qconvert.methods.refine.balance import balance
 from qconvert.methods.refine.grids import round_matrix
 from qconvert.methods.refine.moments import Moments
+from qconvert.methods.refine.sites import Site
 from qconvert.methods.refine.solve import BANDS, Grid, RowMetric, factorize, solve
+from qconvert.methods.refine.traces import Trace
 from qconvert.runtime.gradients import backward
 from qconvert.runtime.linear import watch_gradients
 from qconvert.runtime.model import Machine, Model
@@ -96,7 +102,7 @@ def test_gradients_predict_the_kl_of_a_small_change(family, model_of, family_of,
     machine, gradients = Machine((torch.device("cpu"),)), []
     model = Model(Weights(open_checkpoint(folder)), torch.float32, machine)
     watch_gradients(model.network, lambda x, _, found, __: x == name and gradients.append(found))
-    backward(model, samples, tmp_path, "test", lambda *_: None)
+    backward(model, samples, tmp_path, "test", lambda *_: None, 256)
     noise = 1e-4
     predicted = torch.cat(gradients, 1).square().sum(2).mean() * noise**2 / 2
 
@@ -112,3 +118,20 @@ def test_gradients_predict_the_kl_of_a_small_change(family, model_of, family_of,
     measured = (before.exp() * (before - after)).sum(2).mean()
     assert predicted.item() == pytest.approx(measured.item(), rel=0.15)
     assert not list(tmp_path.iterdir())
+
+
+def test_int8_keeps_the_body_of_a_sink_that_an_mlp_reads():
+    torch.manual_seed(0)
+    inputs, gradients = torch.randn(1024, 64), torch.randn(1024, 96)
+    inputs[::512] *= 0.01
+    inputs[::512, 5] = 30
+    weight = torch.randn(96, 64)
+    trace = Trace([], inputs.bfloat16(), gradients.bfloat16(), (gradients @ weight).square().sum(0))
+
+    def lead(path):
+        reader = Linear(path, None, 0, path, DECODER[path], 96, 64)
+        site = Site("norm", 64, "norm", (reader,))
+        factors = balance(site, INT8, [trace], lambda _: weight, torch.ones(64)).factors
+        return factors[5] / factors.median()
+
+    assert lead("mlp.up_proj") > 1.3 * lead("self_attn.v_proj")

@@ -79,7 +79,7 @@ def recognise(name: str, group: Mapping[str, Any], default_format: object) -> Sc
 
 
 def _refuse_other_keys(keys: set[str], where: str, content: Mapping[str, Any]) -> None:
-    if unknown := sorted(content.keys() - keys):
+    if unknown := sorted(content.keys() - keys, key=str):
         raise InvalidConfig(f"{where} has the unknown key {unknown[0]!r}")
 
 

@@ -1,12 +1,14 @@
 """Each weight against the reference's, where that means something: it finds a few wrong rows or
 misplaced block scales, which are lost in the noise of rounding, and points to a block's bad tensor.
 
-Smoothing scales rows and columns, so only directions are compared. A permuted or rotated weight
-is unlike the reference's throughout, and then nothing is said about it.
+Smoothing scales rows and columns, so only directions are compared. An MLP's channels are matched
+up if they were reordered. A weight that is unlike the reference's throughout may be rotated, and
+then nothing is said about it.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -14,10 +16,12 @@ from torch import Tensor
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.tensors import read_rows
 from qconvert.checks.balance import imbalance_between
+from qconvert.checks.channel_order import Rows, find_order
 from qconvert.checks.contents import Contents
 from qconvert.findings import QUANTIZE_AGAIN, Finding
 from qconvert.formats.schemes import FP8_BLOCK, NVFP4_GROUP
 from qconvert.formats.weight import decode
+from qconvert.layout.model import Linear
 from qconvert.layout.names import by_neutral_name, neutral_name
 from qconvert.progress import progress
 from qconvert.runtime.weights import Weights
@@ -34,8 +38,6 @@ _GROUP_ERROR = 0.1
 _IMBALANCE = 0.04
 _FAR = 0.25  # a relative error beyond any rounding's
 _WHOLE_SCALE = 0.08
-
-Rows = Callable[[int, int], Tensor]
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,24 @@ def measure(
     originals = by_neutral_name(reference.specs)
     modules = [*layout.linears, *([layout.head] * (layout.head in layout.other_matrices))]
     imbalance = imbalance_between(contents.checkpoint, reference)
+    widening: dict[str, list[Linear]] = {}
+    for x in layout.linears.values():
+        if x.role.width == "mlp" and x.role.split == "rows":
+            widening.setdefault(x.name.rpartition(".")[0], []).append(x)
+
+    @lru_cache(1)
+    def order_of(mlp: str) -> Tensor | None:
+        sides, widths = [], set()
+        for x in widening.get(mlp, []):
+            name = originals.get(neutral_name(f"{x.name}.weight"))
+            shape = reference.specs[name].shape if name else ()
+            if not name or shape[1:] != (x.columns,) or shape[0] > x.rows:
+                return None
+            # Of a stacked gate and up, the gate is enough.
+            widths.add(shape[0] // x.role.parts)
+            sides.append((_our_rows(weights, x.name, device), _plain_rows(reference, name, device)))
+        return find_order(sides, widths.pop()) if len(widths) == 1 else None
+
     with progress("Comparing weights", len(modules)) as advance:
         for module in modules:
             linear, original = (
@@ -80,7 +100,10 @@ def measure(
             if original and fits and not is_shifted:
                 # No method scales what is added to the residual stream, nor the logits.
                 has_fixed_rows = linear is None or linear.role.split == "columns"
-                sides = _our_rows(weights, module, device), _plain_rows(reference, original, device)
+                in_mlp = linear and linear.role.width == "mlp"
+                order = order_of(module.rpartition(".")[0]) if in_mlp else None
+                theirs = _reordered(reference, original, device, order, int(has_fixed_rows))
+                sides = _our_rows(weights, module, device), theirs
                 scheme = contents.schemes.get(module)
                 has_groups = scheme is not None and scheme.storage not in ("int8", "fp8")
                 sums, smoothing = _row_sums(*sides, (shape[0], shape[1]), has_groups)
@@ -91,13 +114,27 @@ def measure(
     return found
 
 
-def _plain_rows(checkpoint: Checkpoint, name: str, device: torch.device) -> Rows:
+def _plain_rows(
+    checkpoint: Checkpoint, name: str, device: torch.device, order: Tensor | None = None
+) -> Rows:
+    rows = torch.arange(checkpoint.specs[name].shape[0]) if order is None else order
     if name in checkpoint.derived:  # it is worked out whole at each reading
-        whole = read_rows(checkpoint, name, torch.arange(checkpoint.specs[name].shape[0]))
+        whole = read_rows(checkpoint, name, rows)
         return lambda start, stop: whole[start:stop].to(device).float()
-    return lambda start, stop: (
-        read_rows(checkpoint, name, torch.arange(start, stop)).to(device).float()
-    )
+    return lambda start, stop: read_rows(checkpoint, name, rows[start:stop]).to(device).float()
+
+
+def _reordered(
+    reference: Checkpoint, name: str, device: torch.device, order: Tensor | None, axis: int
+) -> Rows:
+    size = reference.specs[name].shape[axis]
+    if order is None or size % len(order):
+        return _plain_rows(reference, name, device)
+    index = torch.cat([order + start for start in range(0, size, len(order))])
+    if axis == 0:
+        return _plain_rows(reference, name, device, index)
+    rows = _plain_rows(reference, name, device)
+    return lambda start, stop: rows(start, stop)[:, index.to(device)]
 
 
 def _our_rows(weights: Weights, module: str, device: torch.device) -> Rows:
@@ -156,10 +193,11 @@ def _likeness(sums: Tensor, has_fixed_rows: bool) -> Likeness:
         return Likeness(0.0, 1.0, 1.0, [], 0.0)
     wrong = cosine < _UNLIKE
     if has_fixed_rows:
-        # By length: GPTQ may turn a row far, to serve one huge token, and that is no fault.
-        length = (own / fitted).sqrt()
-        factor = length / length[counts].median()
-        wrong |= (factor > _ROW_SCALE) | (factor < 1 / _ROW_SCALE)
+        # A wrong scale shows in both the length and the part along the original. GPTQ may turn
+        # a row far, to serve one huge token, and so change only one of them.
+        sizes = torch.stack([(own / fitted).sqrt(), along / fitted])
+        factors = sizes / sizes[:, counts].median(1, keepdim=True).values
+        wrong |= (factors > _ROW_SCALE).all(0) | (factors < 1 / _ROW_SCALE).all(0)
     is_alike = (cosine[counts] > _ALIKE).double().mean() > _MOST
     # Of what a factor for the whole row leaves unexplained, a factor for each group would explain:
     explained = ((by_groups / own).nan_to_num(0, 0, 0) - cosine.square())[counts].median()

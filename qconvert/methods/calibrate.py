@@ -22,7 +22,7 @@ from qconvert.findings import Finding
 from qconvert.layout.families import has_vision
 from qconvert.layout.model import Layout
 from qconvert.layout.names import block_of
-from qconvert.planning.method import ONE_WAVE_BYTES
+from qconvert.planning.method import BORROWED_TOKENS, ONE_WAVE_BYTES, ONE_WAVE_SAMPLES
 from qconvert.runtime.block import Block
 from qconvert.runtime.experts import Expert
 from qconvert.runtime.linear import Observer
@@ -32,8 +32,7 @@ from qconvert.runtime.weights import Weights
 from qconvert.targets.dtypes import serving_dtype
 
 ENOUGH_ROUTED_TOKENS = 256
-_BORROWED_TOKENS = 4096  # evenly spaced; every token would cost a pass of each idle expert
-_BORROWED_AND_KEPT = 1024  # a visit holds them for all the experts of a layer
+_TOKENS_FOR_A_RANGE = 4096  # evenly spaced; every token would cost a pass of each idle expert
 _ROWS_PER_IMAGE = 4
 _IMAGES = range(5, 31)  # at least one of each kind
 
@@ -77,6 +76,14 @@ def calibrate(
     return result
 
 
+def check_runnable(source: Checkpoint, trust_remote_code: bool) -> None:
+    load_tokenizer(source, trust_remote_code)
+    if has_vision(source.config):
+        load_processor(source, trust_remote_code)
+    machine = Machine((torch.device("cpu"),), trust_remote_code=trust_remote_code)
+    whole_model(Weights(source), torch.float32, machine)
+
+
 def whole_model(
     weights: Weights, dtype: torch.dtype, machine: Machine, observe: Observer | None = None
 ) -> Model:
@@ -113,7 +120,8 @@ def measure(
         if expert.name in with_scales:
             routed[expert.name] = routed.get(expert.name, 0) + count
             if routed[expert.name] < ENOUGH_ROUTED_TOKENS:
-                expert(_widest_choice(tokens, _BORROWED_AND_KEPT if visit else _BORROWED_TOKENS))
+                # A visit holds them for all the experts of a layer, so it takes fewer.
+                expert(_widest_choice(tokens, BORROWED_TOKENS if visit else _TOKENS_FOR_A_RANGE))
 
     unvisited = defaultdict(list)
     for point in points:
@@ -137,10 +145,14 @@ def _one_wave(model: Model, samples: Sequence[Sample], result: Calibration) -> S
     """As many as memory holds at once, with their share of the images."""
     kinds = [[x for x in samples if isinstance(x, ImageSample) == has] for has in (True, False)]
     places = [(at / len(kind), x) for kind in kinds for at, x in enumerate(kind)]
-    wave = model.waves([x for _, x in sorted(places, key=itemgetter(0))], ONE_WAVE_BYTES)[0]
+    ordered = [sample for _, sample in sorted(places, key=itemgetter(0))]
+    wave = model.waves(ordered, ONE_WAVE_BYTES, ONE_WAVE_SAMPLES)[0]
     if len(wave) < len(samples):
-        message = f"memory holds {len(wave)} of the {len(samples)} samples at once; it used those"
-        fix = "nothing; for more variety in as many tokens, lower --seq-len"
+        is_count = len(wave) == ONE_WAVE_SAMPLES
+        why = "which is its limit" if is_count else "as many as memory holds at once"
+        message = f"refine used {len(wave)} of the {len(samples)} samples, {why}"
+        fix = "nothing" if is_count else "nothing; for more samples, lower --seq-len"
+        result.samples = min(result.samples, len(wave))
         result.findings.append(Finding("calibration-cut", "note", "--samples", message, fix))
     return wave
 

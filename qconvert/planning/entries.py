@@ -30,9 +30,16 @@ def describe_quantization(
     for module, scheme in schemes.items():
         if scheme != main or module == layout.head:  # the class `Linear` does not cover a head
             named[scheme].append(module)
-    targets = {scheme: entries(layout, members) for scheme, members in named.items()}
+    targets = {scheme: _targets(layout, members) for scheme, members in named.items()}
     targets[main] = [*targets.pop(main, []), "Linear"]
     return quantization_config.build(targets, entries(layout, plain), kv_cache)
+
+
+def _targets(layout: Layout, modules: list[str]) -> list[str]:
+    """With the fused names: older releases of vLLM try the class before a matrix's parts."""
+    found = entries(layout, modules)
+    fused = (layout.linears[x].fused_name for x in found if x in layout.linears)
+    return list(dict.fromkeys([*found, *fused]))
 
 
 def entries(layout: Layout, modules: Collection[str]) -> list[str]:

@@ -10,7 +10,11 @@ from qconvert.planning.peer_recipe import PeerRecipe, is_recipe_path, read_peer_
 OWN_METHODS = ("nearest", "refine")
 PEER_METHODS = ("gptq", "awq", "smoothquant", "autoround")
 
-ONE_WAVE_BYTES = 3 << 30  # `refine` takes all its samples through a block together
+BALANCED = ("int8", "nvfp4")  # fp8 has the same relative noise at any size
+# `refine` takes all its samples through a block together, each in a thread.
+ONE_WAVE_BYTES, ONE_WAVE_SAMPLES = 3 << 30, 1024
+EXPERT_TOKENS_AT_ONCE = 2048  # going back through a layer of experts
+BORROWED_TOKENS = 1024  # that a rarely routed expert is shown
 STUDY_LENGTH = 512  # the backward pass cuts longer samples, so as to see several
 _STUDIED_TOKENS = range(4096, 8193)
 _LARGEST_RANK = 512
@@ -50,10 +54,8 @@ def parse_method(text: str | Path) -> Method | None:
 
 def default_method(scheme: Scheme) -> Method:
     """docs/methods.md has the gains and times behind this."""
-    if scheme.storage in ("int8", "nvfp4"):
-        return Method(
-            "refine", f"nearest rounding loses about twice as much or more in {scheme.name}"
-        )
+    if scheme.storage in BALANCED:
+        return Method("refine", f"nearest rounding loses far more in {scheme.name}")
     return Method("nearest", "fp8 loses little; --method refine loses less, and takes longer")
 
 

@@ -25,7 +25,8 @@ def plan_within(
     schemes = [first, default_scheme(target)] if first.storage == "nvfp4" else [first]
     plans = [plan_in(scheme) for scheme in schemes]
     usable = [x for x in plans if _is_servable(x) or x.scheme == smallest] or plans[-1:]
-    plan, sizes = usable[0], _unit_sizes(usable)
+    plan = usable[0]
+    sizes = _unit_sizes([x for x in usable if x is plan or _can_mix(plan, x.scheme)])
     if (whole := file_bytes(plan.source.specs)) <= nbytes:
         raise QconvertError(
             f"--max-size: {plan.source.name} takes {_megabytes(whole)} unquantized, so it fits",
@@ -57,6 +58,11 @@ def best_mix(plan: Plan, losses: Mapping[str, Mapping[Choice, float]]) -> Plan:
 
 def _is_servable(plan: Plan) -> bool:
     return not has_error(x for x in plan.findings if x.code not in _OF_FIT)
+
+
+def _can_mix(plan: Plan, other: Scheme) -> bool:
+    unit = plan.layout.linears[next(iter(plan.schemes))].unit
+    return _is_servable(reassigned(plan, {unit: other}))
 
 
 def _unit_sizes(plans: list[Plan]) -> dict[str, dict[Choice, int]]:

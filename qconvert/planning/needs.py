@@ -4,7 +4,14 @@ from collections import Counter
 from dataclasses import dataclass
 
 from qconvert.layout.model import Linear
-from qconvert.planning.method import ONE_WAVE_BYTES, lesson_rank, studied_tokens
+from qconvert.planning.method import (
+    BORROWED_TOKENS,
+    EXPERT_TOKENS_AT_ONCE,
+    ONE_WAVE_BYTES,
+    STUDY_LENGTH,
+    lesson_rank,
+    studied_tokens,
+)
 from qconvert.planning.plan import Plan
 
 _GIB = 1 << 30
@@ -71,15 +78,25 @@ def _routed(plan: Plan, linear: Linear, tokens: int) -> int:
 
 
 def _refining_bytes(plan: Plan, tokens: int) -> int:
-    """The paused samples, one block's inputs, and the copies that solving the largest takes."""
+    """The larger pass: back through a block, or rounding one while the samples wait."""
     layout = plan.layout
     tokens = min(tokens, ONE_WAVE_BYTES // (6 * layout.decoder.hidden))
     held: Counter[int] = Counter()
+    graph: Counter[int] = Counter()
     solving = 0
     for first, *rest in layout.fused_groups.values():
         held[first.layer] += (
             2 * first.columns * min(_routed(plan, first, tokens), 4 * first.columns)
         )
+        if first.expert is not None:
+            held[first.layer] += first.columns * BORROWED_TOKENS  # for half of the experts
+        sides = first.columns + sum(x.rows for x in (first, *rest))
+        at_once = STUDY_LENGTH if first.expert is None else EXPERT_TOKENS_AT_ONCE
+        graph[first.layer] += sides * (
+            2 * _routed(plan, first, studied_tokens(tokens)) + 8 * _routed(plan, first, at_once)
+        )
         weights = first.columns * sum(x.rows for x in (first, *rest))
         solving = max(solving, 12 * first.columns**2, 4 * first.columns**2 + 16 * weights)
-    return 6 * tokens * layout.decoder.hidden + max(held.values()) + solving
+    head = plan.source.specs[f"{layout.embeddings}.weight"].nbytes
+    rounding = 6 * tokens * layout.decoder.hidden + max(held.values()) + solving
+    return max(rounding, head + max(graph.values()))

@@ -1,16 +1,21 @@
 """An llmcompressor recipe file: what it asks for, read without importing llmcompressor."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from qconvert.checkpoint.config_groups import FORMATS, recognise
-from qconvert.checkpoint.declared import InvalidConfig, Matcher, UnknownFormat
+from qconvert.checkpoint.declared import InvalidConfig, UnknownFormat, matches
 from qconvert.checkpoint.json_files import Malformed, strings, typed
 from qconvert.errors import QconvertError
+from qconvert.findings import Finding
 from qconvert.formats.schemes import SCHEMES, Scheme, parse_scheme
+from qconvert.layout import roles
 from qconvert.layout.model import Layout
 from qconvert.layout.names import spellings
 from qconvert.planning.budget import Choice
@@ -22,6 +27,7 @@ _SMOOTHERS = ("SmoothQuantModifier", "LogarithmicEqualizationModifier", "AWQModi
 # What the plan decides, and so takes the place of.
 _PLANNED = ("config_groups", "scheme", "targets", "ignore", "kv_cache_scheme")
 _SUFFIXES = (".yaml", ".yml", ".json")
+_PYTHON_TAG = "tag:yaml.org,2002:python/"
 _STAGE = re.compile(r".*_stage(_\d+)?")
 _ONE_OF_OURS = f"to run its steps in another format, pass --scheme {', '.join(SCHEMES)}"
 
@@ -69,38 +75,50 @@ class PeerRecipe:
         return {x.unit: wanted.get(x.unit) for x in layout.linears.values() if not x.expert}
 
     def groups_of(self, layout: Layout) -> dict[str, tuple[Step, Group]]:
-        """For each unit that it quantizes whole. A name wins over a class, and so a later step."""
-        found: dict[str, tuple[Step, Group]] = {}
-        matcher = Matcher()
-
-        def named(entries: tuple[str, ...], module: str) -> bool:
-            return any(matcher.matches(x, name) for x in entries for name in spellings(module))
-
-        def group_in(step: Step, module: str) -> Group | None:
-            if "Linear" in step.ignore or named(step.ignore, module):
-                return None
-            by_class = (x for x in step.groups if "Linear" in x.targets)
-            return next((x for x in step.groups if named(x.targets, module)), next(by_class, None))
-
-        units: dict[str, list[str]] = {}
-        for linear in (x for x in layout.linears.values() if not x.expert):
-            units.setdefault(linear.unit, []).append(linear.name)
-        try:
-            for unit, modules in units.items():
-                each = [
-                    [(step, x) for step in self.steps if (x := group_in(step, module))][-1:]
-                    for module in modules
-                ]
-                if all(each):
-                    self._refuse_split(unit, {chosen[0][1].described for chosen in each})
-                    found[unit] = each[0][0]
-        except InvalidConfig as error:
-            raise QconvertError(f"{self.path}: {error}", "correct the pattern") from error
+        """For each unit of which it quantizes every module."""
+        asked, units = self.asked_of(layout), defaultdict(list)
+        for linear in layout.linears.values():
+            units[linear.unit].append(asked.get(linear.name))
+        found = {}
+        for unit, members in units.items():
+            if len(each := list(filter(None, members))) == len(members):
+                self._refuse_split(unit, {group.described for _, group in each})
+                found[unit] = each[0]
         if not found:
             raise QconvertError(
                 f"{self.path} quantizes none of this model's layers", "check its targets and ignore"
             )
         return found
+
+    def asked_of(self, layout: Layout) -> dict[str, tuple[Step, Group]]:
+        """By module. A name wins over a class, and a later step over an earlier one."""
+        found = {}
+        try:
+            for module in (*layout.linears, layout.head):
+                names = spellings(module)
+                for step in self.steps:
+                    if group := _group_for(step, names):
+                        found[module] = step, group
+        except InvalidConfig as error:
+            raise QconvertError(f"{self.path}: {error}", "correct the pattern") from error
+        return found
+
+    def remarks(self, layout: Layout, kept: Container[str]) -> Iterator[Finding]:
+        """`kept` are the modules that the plan quantizes, or that --ignore names."""
+        for module in self.asked_of(layout):
+            linear = layout.linears.get(module)
+            # transformers builds a router as no linear layer, so no recipe reaches one.
+            if module in kept or (linear and linear.path.endswith(".gate")):
+                continue
+            if linear is None or linear.role.group == roles.GATES:
+                why, fix = "qconvert never quantizes the head or a gate", "nothing"
+            elif linear.stack.is_tower:
+                why, fix = "it is in the vision tower", "to take that in, pass --quantize-vision"
+            else:
+                why = f"vLLM gives all of {linear.unit} one scheme, and the recipe ignores a part"
+                fix = "nothing, or ignore none of it"
+            message = f"{module} stays in 16 bits, though the recipe covers it: {why}"
+            yield Finding("recipe-narrowed", "note", module, message, fix)
 
     def _refuse_split(self, unit: str, formats: set[str]) -> None:
         if len(formats) > 1:
@@ -110,6 +128,27 @@ class PeerRecipe:
             )
 
 
+def _group_for(step: Step, names: set[str]) -> Group | None:
+    def has(entries: tuple[str, ...]) -> bool:
+        return any(matches(entry, name) for entry in entries for name in names)
+
+    if not step.groups or "Linear" in step.ignore or has(step.ignore):
+        return None
+    by_class = (group for group in step.groups if "Linear" in group.targets)
+    return next((group for group in step.groups if has(group.targets)), next(by_class, None))
+
+
+class _Loader(yaml.SafeLoader):
+    """llmcompressor saves tuples and devices with Python's tags. They are read as plain data."""
+
+
+_Loader.add_constructor(f"{_PYTHON_TAG}tuple", lambda own, node: own.construct_sequence(node))
+_Loader.add_constructor(
+    f"{_PYTHON_TAG}object/apply:torch.device",
+    lambda own, node: ":".join(map(str, own.construct_sequence(node))),
+)
+
+
 def is_recipe_path(text: str | Path) -> bool:
     return Path(text).suffix.lower() in _SUFFIXES
 
@@ -117,7 +156,7 @@ def is_recipe_path(text: str | Path) -> bool:
 def read_peer_recipe(path: Path) -> PeerRecipe:
     if not path.is_file():
         raise QconvertError(f"--method: {path} does not exist", "give an llmcompressor recipe")
-    content = read_yaml(path)
+    content = read_yaml(path, _Loader)
     try:
         modifiers = list(_modifiers(content)) if isinstance(content, dict) else []
         steps = tuple(step for name, given in modifiers for step in _steps(path, name, given))

@@ -16,7 +16,7 @@ from qconvert.planning.budget import Budget, Choice
 from qconvert.planning.deployment import Deployment
 from qconvert.planning.entries import describe_quantization
 from qconvert.planning.fit import Load, check_fit, measure_load
-from qconvert.planning.method import NEAREST, Method
+from qconvert.planning.method import BALANCED, NEAREST, Method
 from qconvert.planning.original import read_original
 from qconvert.planning.padding import Padding, plan_padding
 from qconvert.planning.selection import resolve_ignore, select, substitute
@@ -65,6 +65,15 @@ class Plan:
         return [*inputs, *self.kv_scales.values()]
 
     @property
+    def keeps_channels(self) -> bool:
+        """Whether each channel keeps its place and size, which a LoRA adapter relies on."""
+        if self.method.name == "refine":
+            return not any(scheme.storage in BALANCED for scheme in self.schemes.values())
+        if recipe := self.method.recipe:
+            return all(step.groups for step in recipe.steps)
+        return self.method.name not in ("awq", "smoothquant")
+
+    @property
     def needs_calibration(self) -> bool:
         return bool(self.calibrated_points or self.budget or self.method.is_peer)
 
@@ -107,6 +116,8 @@ def make_plan(
         *check_fit(padded, scheme, load, deployment),
         *_remarks(source, layout, schemes, substitutes),
     ]
+    if method.recipe:
+        findings += method.recipe.remarks(layout, set(schemes).union(*ignored.values()))
     return Plan(
         source=source,
         layout=layout,

@@ -27,6 +27,7 @@ def plan_facts(plan: Plan, needs: Needs) -> dict[str, Any]:
         "scheme": plan.scheme.name,
         "method": plan.method.name,
         "method_reason": plan.method.why or None,
+        "fits_adapters": plan.keeps_channels,
         "max_size": _budget(plan),
         "kv_cache": "fp8" if plan.kv_scales else "none",
         "groups": _groups(plan),
@@ -96,6 +97,8 @@ def _details(facts: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     method, why = _METHODS.get(facts["method"]), facts.get("method_reason")
     method = method or f"llmcompressor's {facts['method']}, which holds the whole model in memory"
     yield "method", f"{method} (auto: {why})" if why else method
+    if facts.get("fits_adapters") is False:
+        yield "adapters", "the original's LoRA adapters will not fit; for them use --method gptq"
     if budget := facts.get("max_size"):
         choices = ", ".join([*budget["schemes"], _SIXTEEN_BIT])
         verdict = "can" if budget["least_bytes"] <= budget["bytes"] else "cannot"

@@ -28,7 +28,12 @@ AfterBlock = Callable[[Block, Call], None]
 
 
 def backward(
-    model: Model, samples: Sequence[Sample], scratch: Path, label: str, after_block: AfterBlock
+    model: Model,
+    samples: Sequence[Sample],
+    scratch: Path,
+    label: str,
+    after_block: AfterBlock,
+    tokens_at_once: int,
 ) -> None:
     """The linears tell their `on_gradient`. The blocks' inputs wait in `scratch`."""
     generator = torch.Generator(model.device).manual_seed(0)
@@ -46,14 +51,27 @@ def backward(
             if block.name in done:  # a tower may be run once for each image
                 continue
             done.add(block.name)
-            # Experts are loaded once for all the samples; a dense block needs less memory so.
-            for some in [calls] if block.experts else ([call] for call in calls):
+            # Experts are read again for each batch, and a batch's graph is held whole.
+            for some in _batches(calls, tokens_at_once if block.experts else 0):
                 _step_back(block, some, gradients, generator)
             after_block(block, min(calls, key=lambda call: call.hidden.numel()))
             block.unload()
             if steps and model.blocks[steps[-1][0].block].in_tower != block.in_tower:
                 gradients.clear()
             advance(len(calls) * _BACKWARD_COST)
+
+
+def _batches(calls: Sequence[Call], tokens: int) -> list[list[Call]]:
+    batches: list[list[Call]] = []
+    room = 0
+    for call in calls:
+        size = call.hidden[..., 0].numel()
+        if size > room:
+            batches.append([])
+            room = tokens
+        batches[-1].append(call)
+        room -= size
+    return batches
 
 
 def _forward(

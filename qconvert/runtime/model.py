@@ -125,15 +125,18 @@ class Model:
         finally:
             del self.network.base_model.forward
 
-    def waves(self, samples: Sequence[Sample], room: int = _CPU_WAVE_BYTES) -> list[list[Sample]]:
+    def waves(
+        self, samples: Sequence[Sample], room: int = _CPU_WAVE_BYTES, most: int = _WAVE_SAMPLES
+    ) -> list[list[Sample]]:
         """`samples` in order, in groups that can be paused together. `room` is for a CPU."""
         if self.device.type != "cpu":
+            torch.cuda.empty_cache()  # or what an earlier pass freed would count as taken
             room = int(torch.cuda.mem_get_info(self.device)[0] * _WAVE_SHARE_OF_GPU)
         waves: list[list[Sample]] = []
         held = 0
         for sample in samples:
             size = self._paused_bytes(sample)
-            if not waves or held + size > room or len(waves[-1]) == _WAVE_SAMPLES:
+            if not waves or held + size > room or len(waves[-1]) == most:
                 waves.append([])
                 held = 0
             waves[-1].append(sample)

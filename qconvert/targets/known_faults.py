@@ -50,6 +50,14 @@ _INT8_FIX = (
 _DENSE = (
     Fault(
         "server-fault",
+        "mixed-precision",
+        "",
+        lambda s: (s.quantization_config or {}).get("format") == "mixed-precision",
+        Rule("#22468", until=Server(0, 10, 1)),
+        "{server} reads one format for a whole checkpoint, and this one mixes several",
+    ),
+    Fault(
+        "server-fault",
         "fp8-dynamic",
         _SM12X,
         _uses("fp8-dynamic"),

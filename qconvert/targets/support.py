@@ -72,6 +72,7 @@ def known_faults(target: Target, server: Server) -> list[KnownFault]:
         ("compressed-tensors", "fp8_e4m3", per_head),
         ("compressed-tensors", "float16", per_head),
         ("compressed-tensors", "fp8_e5m2", {}),
+        ("compressed-tensors", "float16", {"format": "mixed-precision"}),
         ("torchao", "float16", {}),
     ):
         found += _faults(

@@ -8,6 +8,9 @@ from pathlib import Path
 from qconvert.calibration.sources import calibration_rows
 from qconvert.checkpoint.record import Options, Record, Source
 from qconvert.checkpoint.staging import check_output
+from qconvert.errors import QconvertError
+from qconvert.findings import Finding
+from qconvert.planning.method import NEAREST
 from qconvert.planning.plan import Plan
 from qconvert.progress import say
 from qconvert.reports.plan import describe_plan
@@ -82,6 +85,8 @@ def quantize(
         planned.skipped.append("quantizing: nothing was written")
         return planned
 
+    if plan.method.why and plan.method.name == "refine" and not calibration:
+        plan = _unless_unrunnable(plan, trust_remote_code)
     rows = calibration_rows(calibration, samples) if calibration or plan.needs_calibration else []
     if calibration and not plan.needs_calibration:
         say("  --calibration is not used: this plan has no scale that depends on data")
@@ -93,9 +98,9 @@ def quantize(
     from qconvert.verbs.build import build  # torch loads slowly
 
     plan, notes = build(plan, folder, record, rows, device, overwrite, trust_remote_code)
+    planned = report_on(plan, samples * seq_len, not no_verify, strict)
+    assert planned.plan
     if plan.budget:
-        planned = report_on(plan, samples * seq_len, not no_verify, strict)
-        assert planned.plan
         say(f"\n{describe_plan(planned.plan)}\n")
     return verify_written(
         folder,
@@ -109,6 +114,22 @@ def quantize(
         device=device,
         trust_remote_code=trust_remote_code,
     )
+
+
+def _unless_unrunnable(plan: Plan, trust_remote_code: bool) -> Plan:
+    """`auto` never demands more of a source than the scheme does: int8 needs only the weights."""
+    plain = replace(plan, method=NEAREST)
+    if plain.needs_calibration:
+        return plan
+    from qconvert.methods.calibrate import check_runnable
+
+    try:
+        check_runnable(plan.source, trust_remote_code)
+    except QconvertError as error:
+        message = f"the weights were rounded to nearest, since refine cannot run: {error.message}"
+        note = Finding("method-substituted", "note", "--method", message, error.hint)
+        return replace(plain, findings=[*plan.findings, note])
+    return plan
 
 
 def model_name(model: str | Path) -> str:

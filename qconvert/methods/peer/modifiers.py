@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from compressed_tensors.quantization import QuantizationScheme, preset_name_to_scheme
 from llmcompressor.modifiers.gptq import GPTQModifier
 from llmcompressor.modifiers.quantization import QuantizationModifier
@@ -28,10 +29,9 @@ _PRESETS = {
 
 def modifiers(plan: Plan, loaded: Loaded, on_cpu: bool) -> list[Any]:
     recipe = plan.method.recipe
-    steps = recipe.steps if recipe else _named_steps(plan, on_cpu)
     groups = recipe.groups_of(plan.layout) if recipe else {}
     made = []
-    for step in steps:
+    for step in _steps(plan, on_cpu):
         arguments = dict(step.arguments)
         if step.modifier in QUANTIZERS:
             own = {
@@ -49,8 +49,17 @@ def modifiers(plan: Plan, loaded: Loaded, on_cpu: bool) -> list[Any]:
     return made
 
 
-def _named_steps(plan: Plan, on_cpu: bool) -> tuple[Step, ...]:
-    """With llmcompressor's defaults, and the strength of its own example for int8."""
+def check_arguments(plan: Plan) -> None:
+    """Raises what llmcompressor would, before the model is loaded."""
+    for step in _steps(plan, on_cpu=True):
+        scheme = {"scheme": _PRESETS[plan.scheme.name]} if step.modifier in QUANTIZERS else {}
+        _create(step.modifier, {**step.arguments, **scheme})
+
+
+def _steps(plan: Plan, on_cpu: bool) -> tuple[Step, ...]:
+    """A named method has llmcompressor's defaults, and the strength of its example for int8."""
+    if plan.method.recipe:
+        return plan.method.recipe.steps
     strength = 0.8 if plan.scheme.storage == "int8" else 0.5
     gptq = Step("GPTQModifier", {})
     return {
@@ -67,6 +76,8 @@ def _create(name: str, arguments: dict[str, Any]) -> Any:
         from llmcompressor.modifiers.autoround import AutoRoundModifier  # it loads slowly
 
         return AutoRoundModifier(**arguments)
+    if device := arguments.get("offload_device"):
+        arguments["offload_device"] = torch.device(device)
     if name == "LogarithmicEqualizationModifier":
         return SmoothQuantModifier(**arguments | {"algorithm": "log_equalization"})
     kinds = (AWQModifier, GPTQModifier, QuantizationModifier, SmoothQuantModifier)

@@ -23,7 +23,7 @@ from qconvert.findings import Finding
 from qconvert.formats.schemes import NVFP4A16
 from qconvert.methods.calibrate import Calibration, measure
 from qconvert.methods.nearest import kv_scales, put_all, read_padded
-from qconvert.methods.peer.modifiers import modifiers
+from qconvert.methods.peer.modifiers import check_arguments, modifiers
 from qconvert.methods.peer.network import Loaded, load, with_padded_config
 from qconvert.planning.plan import Plan
 from qconvert.runtime.model import Machine
@@ -74,6 +74,13 @@ def _quantized(
     on_cpu = not torch.accelerator.is_available()
     # Most CPUs multiply 16-bit numbers ten times slower.
     dtype = torch.float32 if on_cpu else getattr(torch, serving_dtype(padded.config))
+    if not on_cpu and (machine.devices[0].type == "cpu" or machine.devices[0].index):
+        raise QconvertError(
+            f"llmcompressor always takes the first GPU, and cannot run on {machine.devices[0]}",
+            "drop --device, and choose with CUDA_VISIBLE_DEVICES (empty for the CPU)",
+        )
+    with _hosting(plan, on_cpu, findings):
+        check_arguments(plan)
     loaded = load(plan, padded, dtype, machine.trust_remote_code)
     batches: Any = [_batch(sample, dtype) for sample in samples]
     with _hosting(plan, on_cpu, findings):

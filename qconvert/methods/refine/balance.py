@@ -17,7 +17,6 @@ from qconvert.methods.refine.folds import LARGEST_FACTOR, LEAST_FACTOR, Fold, by
 from qconvert.methods.refine.sites import Site
 from qconvert.methods.refine.traces import Trace, squares
 
-BALANCED = ("int8", "nvfp4")  # fp8 has the same relative noise at any size
 LEFT_BY_SOLVER = 0.7  # of the weights' noise
 
 _LEAST_TOKENS = 64
@@ -27,6 +26,9 @@ _TOKENS_PER_STEP, _ROWS_PER_STEP = 256, 128
 # Other text wakes channels that were quiet in calibration, above all an MLP's. This much weight
 # goes to a token in which each channel is as loud as the weights that make it suggest.
 _DOUBT = {"norm": 0.3, "values": 0.3, "width": 2.0}
+# int8 rounds most channels of a sink to zero. That is no noise but a loss all in one direction,
+# and where an MLP undoes the sink it costs far more than the gradient foresees.
+_SINK_CREST, _SINK_WEIGHT = 4, 16
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,8 @@ def balance(
     sides = []
     if not scheme.gemm.endswith("weight-only"):
         tokens = torch.cat([x.tokens * share for x, share in zip(traces, shares, strict=True)])
+        if not has_groups and site.kind == "norm" and site.readers[0].role.width == "mlp":
+            tokens = torch.where(_is_sink(inputs), tokens * _SINK_WEIGHT, tokens)
         sizes = squares(inputs) @ by_column(site, start) ** -2
         sides.append(_draw(inputs, tokens, sizes, _TOKENS_PER_STEP, importance, generator))
     weight = torch.cat([weight_of(trace) for trace in traces])
@@ -78,6 +82,13 @@ def balance(
     sides.append(_draw(weight, rows, sizes, _ROWS_PER_STEP, energy, generator))
     prior = by_column(site, _floored(loudness.to(start.device))), importance
     return Fold(site, _descend(site, start, sides, prior, has_groups).cpu())
+
+
+def _is_sink(inputs: Tensor) -> Tensor:
+    """The tokens, such as the first, in which a few channels dwarf the rest."""
+    sizes = inputs.abs()
+    crests = sizes.amax(1).float() / sizes.median(1).values.float().clamp(min=1e-20)
+    return crests > _SINK_CREST * crests.median()
 
 
 def _floored(x: Tensor) -> Tensor:

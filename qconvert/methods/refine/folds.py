@@ -86,7 +86,8 @@ class Folds:
     def read(self, source: Checkpoint, name: str) -> Tensor:
         tensor = read_finite(source, name)
         module, _, suffix = name.rpartition(".")
-        if suffix in ("weight", "bias") and (rows := self.rows(module, len(tensor))):
+        is_written = suffix in ("weight", "bias") and module in self._of_rows
+        if is_written and (rows := self.rows(module, len(tensor))):
             offset = self._of_rows[module].site.offset if suffix == "weight" else 0
             tensor = rows.apply(tensor.float() + offset if offset else tensor, 0)
             tensor = tensor - offset if offset else tensor

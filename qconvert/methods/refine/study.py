@@ -14,12 +14,12 @@ from qconvert.findings import Finding
 from qconvert.layout import roles
 from qconvert.layout.model import Linear
 from qconvert.methods.calibrate import whole_model
-from qconvert.methods.refine.balance import BALANCED, balance
+from qconvert.methods.refine.balance import balance
 from qconvert.methods.refine.exactness import Trials, output_of
 from qconvert.methods.refine.folds import Fold, Folds, storable
 from qconvert.methods.refine.sites import Site
 from qconvert.methods.refine.traces import Trace, Tracer
-from qconvert.planning.method import STUDY_LENGTH, studied_tokens
+from qconvert.planning.method import BALANCED, EXPERT_TOKENS_AT_ONCE, STUDY_LENGTH, studied_tokens
 from qconvert.planning.plan import Plan
 from qconvert.runtime.block import Block
 from qconvert.runtime.gradients import backward
@@ -57,7 +57,7 @@ def study(
 
     chosen = _studied(samples, any(plan.layout.is_visual(x) for x in plan.schemes))
     label = f"Measuring what matters on {sum(map(len, chosen)):,} tokens"
-    backward(model, chosen, scratch, label, after_block)
+    backward(model, chosen, scratch, label, after_block, EXPERT_TOKENS_AT_ONCE)
     return result
 
 

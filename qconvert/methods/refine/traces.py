@@ -54,10 +54,15 @@ def tamed(sizes: Tensor) -> Tensor:
 
 
 class Tracer:
-    """An `on_gradient` for the linears of a model."""
+    """An `on_gradient` for the linears of a model.
+
+    The parts of a fused matrix come in any order, among those of other samples. Their input's
+    address tells which belong together.
+    """
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
+        self._parts: dict[tuple[str, int], dict[str, tuple[Tensor, Tensor]]] = defaultdict(dict)
         self._inputs: dict[str, list[Tensor]] = defaultdict(list)
         self._gradients: dict[str, list[Tensor]] = defaultdict(list)
         self._columns: dict[str, Tensor] = {}
@@ -65,23 +70,23 @@ class Tracer:
     def __call__(self, module: str, x: Tensor, at_output: Tensor, at_input: Tensor) -> None:
         if (linear := self._layout.linears.get(module)) is None:
             return
-        fused = linear.fused_name
-        if linear is self._layout.fused_groups[fused][0]:
-            self._inputs[fused].append(x.flatten(0, -2).bfloat16())
-        self._gradients[module].append(at_output.flatten(0, -2).bfloat16())
+        fused, group = linear.fused_name, self._layout.fused_groups[linear.fused_name]
         self._columns[fused] = at_input.flatten(0, -2).square().sum(0) + self._columns.get(fused, 0)
+        parts = self._parts[fused, x.data_ptr()]
+        parts[module] = x, at_output.flatten(0, -2).bfloat16()  # holding x keeps its address
+        if len(parts) == len(group):
+            del self._parts[fused, x.data_ptr()]
+            self._inputs[fused].append(x.flatten(0, -2).bfloat16())
+            self._gradients[fused].append(torch.cat([parts[part.name][1] for part in group], 1))
 
     def take(self) -> dict[str, Trace]:
         """By fused name, those whose traces are of use. It forgets them."""
         traces = {}
-        for fused in list(self._inputs):
-            linears = self._layout.fused_groups[fused]
-            inputs = torch.cat(self._inputs.pop(fused))
-            parts = [torch.cat(self._gradients.pop(x.name, [inputs[:0]])) for x in linears]
-            if all(len(part) == len(inputs) for part in parts):
-                trace = Trace(linears, inputs, torch.cat(parts, 1), self._columns[fused])
-                if all(0 < x.sum() < torch.inf for x in (trace.columns, trace.energy)):
-                    traces[fused] = trace
-        self._gradients.clear()
+        for fused in sorted(self._inputs):
+            inputs, gradients = (torch.cat(x.pop(fused)) for x in (self._inputs, self._gradients))
+            trace = Trace(self._layout.fused_groups[fused], inputs, gradients, self._columns[fused])
+            if all(0 < x.sum() < torch.inf for x in (trace.columns, trace.energy)):
+                traces[fused] = trace
+        self._parts.clear()
         self._columns.clear()
         return traces
