@@ -13,12 +13,13 @@ from kernel_oracle import GEMMS, assert_right, fitting_width, random_input, rand
 from torch.profiler import ProfilerActivity, profile
 
 from qconvert.formats import fp8, int8, nvfp4
-from qconvert.formats.minifloat import E4M3, E4M3_FNUZ
+from qconvert.formats.number_types import E4M3, E4M3_FNUZ
 from qconvert.formats.weight import QuantizedWeight, decode
 from qconvert.kernels import plain
-from qconvert.kernels.cpu import direct, jit, linear, panels
+from qconvert.kernels.cpu import direct, linear, panels
 from qconvert.kernels.cpu import gemm as dispatch
 from qconvert.kernels.shapes import SHAPES
+from qconvert.kernels.simd import jit
 
 ONE_FOR_EACH_STORAGE = ["int8", "fp8", "fp8-block", "nvfp4"]
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from qconvert.formats import nvfp4
-from qconvert.formats.minifloat import E4M3
+from qconvert.formats.number_types import E4M3
 from qconvert.formats.scales import weight_scale
 
 # Unseen text goes beyond what calibration saw, and clipping costs far more than spare range does

@@ -12,9 +12,8 @@ from qconvert.calibration.ranges import INPUT_HEADROOM, Ranges
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.tensors import read_finite
 from qconvert.checks.contents import Contents
-from qconvert.formats import int8
 from qconvert.formats.inputs import InputRounding
-from qconvert.formats.minifloat import E4M3
+from qconvert.formats.number_types import E4M3, INT8_LARGEST
 from qconvert.formats.schemes import Scheme
 from qconvert.formats.weight import (
     QuantizedWeight,
@@ -38,7 +37,7 @@ from qconvert.runtime.weights import (
     shares_largest_scale,
 )
 
-_LARGEST_CODE = {"int8": int8.LARGEST, "fp8": E4M3.largest}
+_LARGEST_CODE = {"int8": INT8_LARGEST, "fp8": E4M3.largest}
 
 
 def yardstick_weights(

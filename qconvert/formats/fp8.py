@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from qconvert.formats.minifloat import E4M3, Minifloat, round_to
+from qconvert.formats.minifloat import round_to
+from qconvert.formats.number_types import E4M3, Minifloat
 from qconvert.formats.scales import divide, weight_scale
 from qconvert.formats.schemes import FP8_BLOCK
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qconvert.formats.minifloat import E4M3, round_to
+from qconvert.formats.minifloat import round_to
+from qconvert.formats.number_types import E4M3
 from qconvert.formats.scales import divide
 from qconvert.formats.schemes import Storage
 

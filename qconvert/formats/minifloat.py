@@ -1,25 +1,12 @@
 """Rounding to the small float types, in fp32 arithmetic that any device has."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
+from qconvert.formats.number_types import Minifloat
+
 _EXPONENT_BITS = 0x7F800000
 _FP32_MANTISSA_BITS = 23
-
-
-@dataclass(frozen=True)
-class Minifloat:
-    mantissa_bits: int
-    smallest_normal: float
-    largest: float
-
-
-E2M1 = Minifloat(1, 1.0, 6.0)
-E4M3 = Minifloat(3, 2.0**-6, 448.0)
-E4M3_FNUZ = Minifloat(3, 2.0**-7, 224.0)  # the type reaches 240, but vLLM stops at 224
-E5M2 = Minifloat(2, 2.0**-14, 57344.0)
 
 
 def round_to(x: Tensor, kind: Minifloat) -> Tensor:

@@ -3,20 +3,17 @@
 import torch
 from torch import Tensor
 
-from qconvert.formats.minifloat import E2M1, E4M3, round_to
+from qconvert.formats.minifloat import round_to
+from qconvert.formats.number_types import E2M1, E4M3, nvfp4_divisor
 from qconvert.formats.scales import divide
 from qconvert.formats.schemes import NVFP4_GROUP
 
 MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _SIGN_BIT = 8
-# Keeps the product of two global scales, which kernels invert, far inside fp32's range.
-_SMALLEST_RANGE = 2.0**-16
 
 
 def global_scale(amax: float) -> Tensor:
-    """The divisor `[1]` under which `amax` is the largest value that can be stored."""
-    value = E4M3.largest * E2M1.largest / max(amax, _SMALLEST_RANGE) if amax > 0 else 1.0
-    return torch.tensor([value], dtype=torch.float32)
+    return torch.tensor([nvfp4_divisor(amax)], dtype=torch.float32)
 
 
 def encode(weight: Tensor, divisor: Tensor) -> tuple[Tensor, Tensor]:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-_SMALLEST = torch.finfo(torch.float32).tiny
+from qconvert.formats.number_types import SMALLEST_SCALE
 
 
 def divide(x: Tensor, divisor: float) -> Tensor:
@@ -13,4 +13,4 @@ def divide(x: Tensor, divisor: float) -> Tensor:
 
 def weight_scale(amax: Tensor, largest_code: float) -> Tensor:
     """The multiplier that maps `amax` to `largest_code`; 1 where everything is zero."""
-    return torch.where(amax > 0, divide(amax, largest_code).clamp(min=_SMALLEST), 1.0)
+    return torch.where(amax > 0, divide(amax, largest_code).clamp(min=SMALLEST_SCALE), 1.0)

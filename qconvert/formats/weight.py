@@ -9,6 +9,7 @@ from torch import Tensor
 
 from qconvert.formats import fp8, groups, int8, nvfp4
 from qconvert.formats.minifloat import widen_e4m3
+from qconvert.formats.number_types import INT8_LARGEST
 from qconvert.formats.scales import divide
 from qconvert.formats.schemes import FP8_BLOCK, NVFP4_GROUP, Storage
 
@@ -141,7 +142,7 @@ def encode_tensor(storage: Storage, weight: Tensor, scale: float) -> QuantizedWe
     """Round to int8 or fp8 with one given scale, which every channel then carries."""
     scaled = divide(weight.float(), scale)
     if storage == "int8":
-        codes = scaled.round_().clamp_(-int8.LARGEST, int8.LARGEST).to(torch.int8)
+        codes = scaled.round_().clamp_(-INT8_LARGEST, INT8_LARGEST).to(torch.int8)
     else:
         codes = fp8.to_codes(scaled)
     return QuantizedWeight(storage, codes, scaled.new_full((len(weight), 1), scale))

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from qconvert.formats import fp8, int8, nvfp4
-from qconvert.formats.minifloat import E4M3, E4M3_FNUZ, widen_e4m3
+from qconvert.formats.minifloat import widen_e4m3
+from qconvert.formats.number_types import E4M3, E4M3_FNUZ
 from qconvert.formats.schemes import FP8_BLOCK, Gemm
 from qconvert.formats.weight import QuantizedWeight, decode
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from qconvert.formats import fp8, int8, nvfp4
-from qconvert.formats.minifloat import E4M3, E4M3_FNUZ
+from qconvert.formats.number_types import E4M3, E4M3_FNUZ
 from qconvert.formats.schemes import FP8_BLOCK, Gemm
 from qconvert.formats.weight import QuantizedWeight
 from qconvert.targets.gpus import Target

@@ -11,7 +11,8 @@ from torch import Tensor
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.tensors import read_tensor
 from qconvert.checks.tensors import QUANTIZED_SUFFIXES
-from qconvert.formats.minifloat import E4M3, round_to, widen_e4m3
+from qconvert.formats.minifloat import round_to, widen_e4m3
+from qconvert.formats.number_types import E4M3
 from qconvert.formats.padding import pad_parts
 from qconvert.formats.schemes import FP8_BLOCK, SCALAR, Scheme, TensorSpec
 from qconvert.formats.weight import decode, encode, from_tensors

@@ -11,7 +11,7 @@ from torch import Tensor
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.tensors import read_finite, read_tensor
 from qconvert.formats.inputs import InputRounding
-from qconvert.formats.minifloat import E4M3, E5M2, Minifloat
+from qconvert.formats.number_types import E4M3, E5M2, Minifloat
 from qconvert.formats.schemes import FP8_BLOCK, INT8, WEIGHT_ONLY, Gemm, Scheme
 from qconvert.formats.weight import QuantizedWeight, with_scale
 from qconvert.layout import kv_scales

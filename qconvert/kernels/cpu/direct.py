@@ -11,10 +11,10 @@ from torch import Tensor
 from qconvert.formats.schemes import GEMM_STORAGE, Gemm
 from qconvert.formats.weight import QuantizedWeight
 from qconvert.kernels.cpu.inputs import Input, RoundedInput, divisors, padded_width
-from qconvert.kernels.cpu.jit import Kernel, register_lanes, threads_for
 from qconvert.kernels.cpu.outputs import Output
-from qconvert.kernels.cpu.vectors import F32, F64, I64, LANES, Code, Pointer, Value, Variable
 from qconvert.kernels.cpu.weights import EXACT_TERMS, StoredWeight, Vectors
+from qconvert.kernels.simd.jit import Kernel, register_lanes, threads_for
+from qconvert.kernels.simd.vectors import F32, F64, I64, LANES, Code, Pointer, Value, Variable
 
 # 3 x 4 sums, three inputs and a weight fill AVX2's 16 registers.
 _INPUT_ROWS, _WEIGHT_ROWS = 3, 4

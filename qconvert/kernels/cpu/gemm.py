@@ -7,7 +7,7 @@ from qconvert.formats.schemes import FP8_BLOCK, GEMM_STORAGE, NVFP4_GROUP, Gemm
 from qconvert.formats.weight import QuantizedWeight
 from qconvert.kernels import plain
 from qconvert.kernels.cpu import direct, panels
-from qconvert.kernels.cpu.jit import can_compile
+from qconvert.kernels.simd.jit import can_compile
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _CODE_TYPES = {

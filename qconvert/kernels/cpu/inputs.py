@@ -4,16 +4,19 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from qconvert.formats import int8
-from qconvert.formats.minifloat import E2M1, E4M3, E4M3_FNUZ, Minifloat
+from qconvert.formats.number_types import E2M1, E4M3, E4M3_FNUZ, INT8_LARGEST, Minifloat
 from qconvert.formats.schemes import FP8_BLOCK, NVFP4_GROUP, Gemm
 from qconvert.formats.weight import QuantizedWeight
-from qconvert.kernels.cpu.floats import load_floats
-from qconvert.kernels.cpu.jit import Kernel
-from qconvert.kernels.cpu.vectors import F32, I32, LANES, Code, Pointer, Value, Variable
+from qconvert.kernels.simd.floats import (
+    EXPONENT_BITS,
+    MAGNITUDE_BITS,
+    largest_lane,
+    load_floats,
+    round_to,
+)
+from qconvert.kernels.simd.jit import Kernel
+from qconvert.kernels.simd.vectors import F32, I32, LANES, Code, Pointer, Value, Variable
 
-_MAGNITUDE_BITS = 0x7FFFFFFF
-_EXPONENT_BITS = 0x7F800000
 _NVFP4_SPAN = LANES * NVFP4_GROUP
 
 
@@ -101,31 +104,18 @@ def _widen_and_measure(code: Code, source: Pointer, target: Pointer, columns: Va
     for at, available in code.vectors(columns):
         values = load_floats(source + at, available)
         (target + at).store(values)
-        largest.set(largest.get().at_least(values.view(I32) & _MAGNITUDE_BITS))
-    return _largest_lane(largest.get()).view(F32)
-
-
-def _largest_lane(values: Value) -> Value:
-    while values.lanes > 1:
-        values = Value.at_least(*values.halves())
-    return values
-
-
-def _round_to(x: Value, kind: Minifloat) -> Value:
-    x = x.at_least(-kind.largest).at_most(kind.largest)
-    binade = (x.view(I32) & _EXPONENT_BITS).view(F32).at_least(kind.smallest_normal)
-    shifter = binade * (1.5 * 2.0 ** (23 - kind.mantissa_bits))
-    return x + shifter - shifter
+        largest.set(largest.get().at_least(values.view(I32) & MAGNITUDE_BITS))
+    return largest_lane(largest.get()).view(F32)
 
 
 def _round_int8(code: Code, source: Pointer, target: Pointer, columns: Value) -> Value:
     amax = _widen_and_measure(code, source, target, columns)
-    multiplier = (int8.LARGEST / amax).where(amax.compare(">", 0.0), 0.0)
+    multiplier = (INT8_LARGEST / amax).where(amax.compare(">", 0.0), 0.0)
     for at, available in code.vectors(columns):
         codes = ((target + at).load(LANES) * multiplier).rounded()
         # The multiplier of a tiny row is infinite, and must not turn the padding into NaN.
         (target + at).store(codes.at_least(-128.0).at_most(127.0), available)
-    return amax / int8.LARGEST
+    return amax / INT8_LARGEST
 
 
 def _round_fp8(
@@ -135,7 +125,7 @@ def _round_fp8(
     scale = (amax / kind.largest).at_least(1 / (kind.largest * 512))
     multiplier = 1.0 / scale
     for at in code.range(0, columns, LANES):
-        (target + at).store(_round_to((target + at).load(LANES) * multiplier, kind))
+        (target + at).store(round_to((target + at).load(LANES) * multiplier, kind))
     return scale
 
 
@@ -147,7 +137,7 @@ def _round_fp8_groups(
         amax = _widen_and_measure(code, source + start, group, length)
         scale = amax.at_least(1e-10) / kind.largest
         for at in code.range(0, length, LANES):
-            (group + at).store(_round_to((group + at).load(LANES) / scale, kind) * scale)
+            (group + at).store(round_to((group + at).load(LANES) / scale, kind) * scale)
     return code.constant(F32, 1.0)
 
 
@@ -162,15 +152,15 @@ def _round_nvfp4(
         groups = (columns - start).at_most(_NVFP4_SPAN) // LANES
         for group in code.range(0, groups):
             values = load_floats(source + start + group * LANES, None)
-            (maxima + group).store(_largest_lane(values.view(I32) & _MAGNITUDE_BITS))
+            (maxima + group).store(largest_lane(values.view(I32) & MAGNITUDE_BITS))
         largest.set(largest.get().at_least(maxima.load(LANES)))
-        scale = _round_to(divisor * (maxima.load(LANES).view(F32) * (1 / E2M1.largest)), E4M3)
+        scale = round_to(divisor * (maxima.load(LANES).view(F32) * (1 / E2M1.largest)), E4M3)
         scales.store(scale)
         multipliers.store((1.0 / (scale * (1.0 / divisor))).unless(scale.compare("==", 0.0), 0.0))
         for group in code.range(0, groups):
             at = start + group * LANES
             scaled = load_floats(source + at, None) * (multipliers + group).load()
-            (target + at).store(_round_to(scaled, E2M1) * (scales + group).load())
+            (target + at).store(round_to(scaled, E2M1) * (scales + group).load())
     # Rounding saturates, which would hide an infinity.
-    is_finite = _largest_lane(largest.get()).compare("<", _EXPONENT_BITS)
+    is_finite = largest_lane(largest.get()).compare("<", EXPONENT_BITS)
     return (1.0 / divisor).where(is_finite, float("nan"))

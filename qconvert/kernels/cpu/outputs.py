@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from qconvert.formats.schemes import Storage
-from qconvert.kernels.cpu.floats import load_floats, store_floats
 from qconvert.kernels.cpu.inputs import RoundedInput
-from qconvert.kernels.cpu.jit import Kernel
-from qconvert.kernels.cpu.vectors import F32, F64, LANES, Code, Pointer, Value
 from qconvert.kernels.cpu.weights import missing_factor
+from qconvert.kernels.simd.floats import load_floats, store_floats
+from qconvert.kernels.simd.jit import Kernel
+from qconvert.kernels.simd.vectors import F32, F64, LANES, Code, Pointer, Value
 
 
 @dataclass(frozen=True)

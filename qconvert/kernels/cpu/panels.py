@@ -6,9 +6,9 @@ from torch import Tensor
 from qconvert.formats.schemes import FP8_BLOCK, Gemm
 from qconvert.formats.weight import QuantizedWeight
 from qconvert.kernels.cpu.inputs import divisors, padded_width, round_input
-from qconvert.kernels.cpu.jit import threads_for
 from qconvert.kernels.cpu.outputs import accumulate, write_panel
 from qconvert.kernels.cpu.weights import EXACT_TERMS, decode_panel
+from qconvert.kernels.simd.jit import threads_for
 
 # These bound the scratch memory: 32 MB of rounded input, 4 MB of weights and 24 MB of sums.
 _MOST_INPUT_ELEMENTS = 1 << 23

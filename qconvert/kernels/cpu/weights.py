@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from qconvert.formats.schemes import FP8_BLOCK, NVFP4_GROUP, Storage
-from qconvert.kernels.cpu.jit import Kernel
-from qconvert.kernels.cpu.vectors import F16, F32, I16, LANES, Code, Pointer, Value
+from qconvert.kernels.simd.jit import Kernel
+from qconvert.kernels.simd.vectors import F16, F32, I16, LANES, Code, Pointer, Value
 
 # 128 x 128 x 1024 = 2^24: sums of this many int8 products are exact in fp32.
 EXACT_TERMS = 1024

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from qconvert.formats.minifloat import E2M1, E4M3
+from qconvert.formats.number_types import E2M1, E4M3
 
 E4M3_LARGEST = tl.constexpr(E4M3.largest)
 E2M1_LARGEST = tl.constexpr(E2M1.largest)

@@ -7,7 +7,7 @@ A NaN or an infinity reaches the output through the row's scale.
 import triton
 import triton.language as tl
 
-from qconvert.formats import int8
+from qconvert.formats.number_types import INT8_LARGEST
 from qconvert.kernels.gpu.codes import (
     E2M1_LARGEST,
     E4M3_LARGEST,
@@ -16,7 +16,7 @@ from qconvert.kernels.gpu.codes import (
     widen_e4m3,
 )
 
-_INT8_LARGEST = tl.constexpr(int8.LARGEST)
+_INT8_LARGEST = tl.constexpr(INT8_LARGEST)
 
 
 @triton.jit

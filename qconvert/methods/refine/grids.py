@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from qconvert.formats import fp8, int8, nvfp4
-from qconvert.formats.minifloat import E2M1, E4M3, round_to
+from qconvert.formats import fp8, nvfp4
+from qconvert.formats.minifloat import round_to
+from qconvert.formats.number_types import E2M1, E4M3, INT8_LARGEST
 from qconvert.formats.scales import weight_scale
 from qconvert.formats.schemes import FP8_BLOCK, Storage
 from qconvert.formats.weight import QuantizedWeight, largest_magnitude
@@ -33,7 +34,7 @@ def round_matrix(
     elif storage == "fp8":
         scale = _fp8_scales(whole, columns)
     else:
-        scale = weight_scale(weight.abs().amax(1, keepdim=True), int8.LARGEST)
+        scale = weight_scale(weight.abs().amax(1, keepdim=True), INT8_LARGEST)
 
     def scales(_: Tensor, at_rows: Tensor, at_columns: Tensor) -> Tensor:
         if storage != "fp8-block":
@@ -47,7 +48,7 @@ def round_matrix(
 
 
 def _snap_int8(x: Tensor) -> Tensor:
-    return x.round_().clamp_(-int8.LARGEST, int8.LARGEST)
+    return x.round_().clamp_(-INT8_LARGEST, INT8_LARGEST)
 
 
 def _snap_fp8(x: Tensor) -> Tensor:

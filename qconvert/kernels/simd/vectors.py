@@ -78,6 +78,9 @@ class Value:
     def __and__(self, other: Operand) -> Value:
         return self._apply("and_", other)
 
+    def __or__(self, other: Operand) -> Value:
+        return self._apply("or_", other)
+
     def __xor__(self, other: Operand) -> Value:
         return self._apply("xor", other)
 

@@ -2,16 +2,17 @@
 
 import ctypes
 import platform
+import threading
 from array import array
 from collections.abc import Callable, Iterator
 from functools import cache
 from itertools import count
+from typing import TYPE_CHECKING, TypeAlias
 
-import torch
+import numpy as np
 from llvmlite import binding, ir
-from torch import Tensor
 
-from qconvert.kernels.cpu.vectors import (
+from qconvert.kernels.simd.vectors import (
     F16,
     F32,
     F64,
@@ -24,18 +25,23 @@ from qconvert.kernels.cpu.vectors import (
     Value,
 )
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# By the names of torch's and numpy's types.
 _ELEMENTS = {
-    **dict.fromkeys([torch.int8, torch.uint8, torch.float8_e4m3fn], I8),
-    torch.bfloat16: I16,
-    torch.float16: F16,
-    torch.float32: F32,
-    torch.float64: F64,
+    **dict.fromkeys(["int8", "uint8", "float8_e4m3fn"], I8),
+    **dict.fromkeys(["bfloat16", "uint16"], I16),
+    "float16": F16,
+    "float32": F32,
+    "float64": F64,
 }
 # For fewer values than this, waking the threads costs more than it saves.
 _LEAST_SHARED_WORK = 1 << 16
 
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-Argument = Tensor | int | str | None
+Argument: TypeAlias = "Tensor | np.ndarray | int | str | None"
+_COMPILING = threading.Lock()
 
 
 @cache
@@ -64,6 +70,8 @@ def _host_features() -> binding.FeatureMap:
 @cache
 def _openmp_parallel() -> Callable[..., None] | None:
     """The entry to the OpenMP that torch links. A second pool would spin on the same cores."""
+    import torch
+
     try:
         parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
     except (OSError, AttributeError):
@@ -75,14 +83,16 @@ def _openmp_parallel() -> Callable[..., None] | None:
 
 def threads_for(values: int) -> int:
     """All of torch's threads or one: OpenMP ends the threads that a smaller team leaves out."""
+    import torch
+
     return torch.get_num_threads() if values >= _LEAST_SHARED_WORK else 1
 
 
 class Kernel:
     """Decorates a function that emits a loop. There is one compilation for each set of types.
 
-    A tensor arrives as a `Pointer` and an integer as a `Value`; strings and None arrive as they
-    are. Nothing checks bounds.
+    A tensor or an array arrives as a `Pointer` and an integer as a `Value`; strings and None arrive
+    as they are. Nothing checks bounds.
     """
 
     def __init__(self, emit: Callable[..., None]) -> None:
@@ -90,7 +100,7 @@ class Kernel:
         self._entries: dict[tuple[object, ...], Callable[[int], None]] = {}
         self._engines: list[binding.ExecutionEngine] = []  # they own the machine code
 
-    def __call__(self, *arguments: Argument, threads: int) -> None:
+    def __call__(self, *arguments: Argument, threads: int = 1) -> None:
         words = [0] * FIRST_ARGUMENT
         types: list[object] = []
         for argument in arguments:
@@ -99,11 +109,16 @@ class Kernel:
                 types.append(int)
             elif argument is None or isinstance(argument, str):
                 types.append(argument)
+            elif isinstance(argument, np.ndarray):
+                words.append(argument.ctypes.data)
+                types.append(argument.dtype)
             else:
                 words.append(argument.data_ptr())
                 types.append(argument.dtype)
         key = tuple(types)
-        entry = self._entries.get(key) or self._entries.setdefault(key, self._compile(key))
+        if (entry := self._entries.get(key)) is None:
+            with _COMPILING:
+                entry = self._entries.get(key) or self._entries.setdefault(key, self._compile(key))
         packed = array("q", words)
         address = packed.buffer_info()[0]
         if threads > 1 and (parallel := _openmp_parallel()):
@@ -141,7 +156,7 @@ class Kernel:
 def _parameter(kind: object, words: Iterator[Value]) -> object:
     if kind is int:
         return next(words)
-    if not isinstance(kind, torch.dtype):
+    if kind is None or isinstance(kind, str):
         return kind
-    word, element = next(words), _ELEMENTS[kind]
+    word, element = next(words), _ELEMENTS[str(kind).removeprefix("torch.")]
     return Pointer(word.code, word.code.builder.inttoptr(word.llvm, element.as_pointer()), element)

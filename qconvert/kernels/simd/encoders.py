@@ -1,0 +1,156 @@
+"""Nearest rounding of weights: the `encode` functions of `formats/`, byte for byte, as loops.
+
+A weight is an array of fp32, fp16, or bf16 held as uint16.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from qconvert.formats.number_types import E2M1, E4M3, INT8_LARGEST, SMALLEST_SCALE
+from qconvert.formats.schemes import FP8_BLOCK, NVFP4_GROUP, Storage
+from qconvert.kernels.simd.floats import MAGNITUDE_BITS, largest_lane, load_floats, round_to
+from qconvert.kernels.simd.jit import Kernel, can_compile
+from qconvert.kernels.simd.vectors import F32, I8, I16, I32, LANES, Code, Pointer, Value, Variable
+
+ARRAY_TYPES = {"BF16": np.uint16, "F16": np.float16, "F32": np.float32}
+
+_NVFP4_SPAN = LANES * NVFP4_GROUP
+
+
+def largest_magnitude(values: np.ndarray) -> float:
+    """NaN if there is one."""
+    values, found = _readable(values), np.empty(1, np.float32)
+    _measure(values, values.size, found)
+    return float(found[0])
+
+
+def encode(storage: Storage, weight: np.ndarray, divisor: float = 1.0) -> tuple[np.ndarray, ...]:
+    """The codes as bytes, and the scales. fp32 scales are finite only if the weight is.
+
+    `divisor` is NVFP4's global scale.
+    """
+    weight, (rows, columns) = _readable(weight), weight.shape
+    if storage == "nvfp4":
+        if columns % NVFP4_GROUP:
+            raise ValueError(f"{columns} columns are not whole groups of {NVFP4_GROUP}")
+        codes, groups = (np.empty((rows, columns // x), np.uint8) for x in (2, NVFP4_GROUP))
+        _encode_nvfp4(weight, weight.size, np.array([divisor], np.float32), codes, groups)
+        return codes, groups
+    height, width = (FP8_BLOCK, FP8_BLOCK) if storage == "fp8-block" else (1, columns)
+    codes = np.empty((rows, columns), np.uint8)
+    scales = np.empty((-(-rows // height), -(-columns // width)), np.float32)
+    kind = "int8" if storage == "int8" else "fp8"
+    _encode_tiles(kind, weight, rows, columns, height, width, codes, scales)
+    return codes, scales
+
+
+def _readable(values: np.ndarray) -> np.ndarray:
+    must_widen = values.dtype == np.float16 and not can_compile()
+    return np.ascontiguousarray(values, np.float32 if must_widen else None)
+
+
+def _raise_to_largest(largest: Variable, source: Pointer, count: Value) -> None:
+    """Compared as integers, a NaN is the largest of all."""
+    for at, available in count.code.vectors(count):
+        bits = load_floats(source + at, available).view(I32) & MAGNITUDE_BITS
+        largest.set(largest.get().at_least(bits))
+
+
+@Kernel
+def _measure(code: Code, values: Pointer, count: Value, found: Pointer) -> None:
+    largest = Variable(code.constant(I32, 0).repeat(LANES))
+    _raise_to_largest(largest, values, count)
+    found.store(largest_lane(largest.get()).view(F32))
+
+
+@Kernel
+def _encode_tiles(
+    code: Code,
+    kind: str,
+    weight: Pointer,
+    rows: Value,
+    columns: Value,
+    height: Value,
+    width: Value,
+    codes: Pointer,
+    scales: Pointer,
+) -> None:
+    """Each tile has one scale. It is read twice, the second time from the cache."""
+    to_codes, largest_code = _CODES[kind]
+    across = (columns + width - 1) // width
+    for tile in code.range(0, (rows + height - 1) // height * across):
+        band = tile // across
+        top, left = band * height, (tile - band * across) * width
+        bottom, length = (top + height).at_most(rows), (columns - left).at_most(width)
+        largest = Variable(code.constant(I32, 0).repeat(LANES))
+        for row in code.range(top, bottom):
+            _raise_to_largest(largest, weight + (row * columns + left), length)
+        amax = largest_lane(largest.get()).view(F32)
+        scale = (amax / largest_code).at_least(SMALLEST_SCALE).unless(amax.compare("==", 0.0), 1.0)
+        (scales + tile).store(scale)
+        for row in code.range(top, bottom):
+            start = row * columns + left
+            for at, available in code.vectors(length):
+                scaled = load_floats(weight + (start + at), available) / scale
+                (codes + (start + at)).store(to_codes(scaled), available)
+
+
+def _magnitude(x: Value) -> Value:
+    return (x.view(I32) & MAGNITUDE_BITS).view(F32)
+
+
+def _steps(x: Value, step: float) -> Value:
+    """The low bits hold `x / step`, rounded: the last bit of the sum is worth one step."""
+    return (x + 1.5 * 2**23 * step).view(I32)
+
+
+def _int8_codes(x: Value) -> Value:
+    return _steps(x.at_least(-INT8_LARGEST).at_most(INT8_LARGEST), 1.0).to(I8)
+
+
+def _e4m3_codes(x: Value) -> Value:
+    size = _magnitude(x).at_most(E4M3.largest)
+    bits, dropped = size.view(I32), 23 - E4M3.mantissa_bits
+    nearest_even = (bits + ((1 << dropped - 1) - 1) + ((bits >> dropped) & 1)) >> dropped
+    normal = nearest_even - ((127 - 7) << E4M3.mantissa_bits)  # the exponents' biases
+    subnormal = _steps(size, E4M3.smallest_normal / 2**E4M3.mantissa_bits)
+    unsigned = subnormal.where(size.compare("<", E4M3.smallest_normal), normal)
+    return (unsigned | (x.view(I32) >> 24) & 0x80).to(I8)
+
+
+_CODES: dict[str, tuple[Callable[[Value], Value], float]] = {
+    "int8": (_int8_codes, INT8_LARGEST),
+    "fp8": (_e4m3_codes, E4M3.largest),
+}
+
+
+def _e2m1_pairs(x: Value) -> Value:
+    """Two to a byte. A value that rounds to zero has no sign."""
+    size = round_to(_magnitude(x), E2M1)
+    index = _steps((size * 2.0).at_most(size + 2.0).at_most(size * 0.5 + 4.0), 1.0) & 7
+    nibbles = (index | (x.view(I32) >> 28) & 8).unless(index.compare("==", 0), 0)
+    pairs = nibbles.to(I8).view(I16)
+    return (pairs | pairs >> 4).to(I8)
+
+
+@Kernel
+def _encode_nvfp4(
+    code: Code, weight: Pointer, count: Value, divisor: Pointer, codes: Pointer, scales: Pointer
+) -> None:
+    """Works in spans of 16 groups, so that their scales too are computed as one vector."""
+    maxima, steps = code.stack(I32, LANES), code.stack(F32, LANES)
+    maxima.store(code.constant(I32, 0).repeat(LANES))
+    for start in code.range(0, count, _NVFP4_SPAN):
+        groups = (count - start).at_most(_NVFP4_SPAN) // NVFP4_GROUP
+        for group in code.range(0, groups):
+            values = load_floats(weight + (start + group * NVFP4_GROUP), None)
+            (maxima + group).store(largest_lane(values.view(I32) & MAGNITUDE_BITS))
+        scale = round_to(maxima.load(LANES).view(F32) / E2M1.largest * divisor.load(), E4M3)
+        scale = scale.at_least(E4M3.smallest_normal)
+        (scales + start // NVFP4_GROUP).store(_e4m3_codes(scale), groups)
+        steps.store(scale / divisor.load())
+        for group in code.range(0, groups):
+            at = start + group * NVFP4_GROUP
+            scaled = load_floats(weight + at, None) / (steps + group).load()
+            (codes + at // 2).store(_e2m1_pairs(scaled))
