@@ -1,4 +1,4 @@
-"""The one exception that qconvert raises on purpose."""
+"""The exception that qconvert raises on purpose."""
 
 
 class QconvertError(Exception):
@@ -13,6 +13,17 @@ class QconvertError(Exception):
         return f"{self.message} ({self.hint})"
 
 
+class BadSource(QconvertError):
+    """The model or its options must change, so the work that was done on it is of no more use."""
+
+
+def not_finite(tensor: str, model: str) -> BadSource:
+    return BadSource(
+        f"{tensor} in {model} holds NaN or infinity",
+        "the original model is damaged: download it again, or use an earlier save",
+    )
+
+
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote in ours."""
     lines = str(error).strip().splitlines()
@@ -23,7 +34,9 @@ def explain(error: Exception) -> QconvertError:
     """Any exception as a cause and a remedy."""
     if isinstance(error, QconvertError):
         return error
-    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+    # On a CPU, torch raises a plain RuntimeError.
+    is_torchs = type(error).__name__ == "OutOfMemoryError" or "DefaultCPUAllocator" in str(error)
+    if isinstance(error, MemoryError) or is_torchs:
         hint = "lower --samples or --seq-len, or use another --device"
         return QconvertError(f"out of memory: {first_line(error)}", hint)
     if isinstance(error, OSError):

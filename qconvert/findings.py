@@ -1,8 +1,8 @@
 """A finding: one thing that is wrong or worth knowing, where it is, and what to do."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 Severity = Literal["error", "warning", "note"]
 Subject = Literal["checkpoint", "machine", "server", "qconvert"]
@@ -28,6 +28,11 @@ class Finding:
     subject: Subject = "checkpoint"
     count: int = 1
     also: tuple[str, ...] = ()
+
+
+def finding_from(fields: Mapping[str, Any]) -> Finding:
+    """The inverse of `asdict`, after a passage through JSON."""
+    return Finding(**{**fields, "also": tuple(fields["also"])})
 
 
 def merge(findings: Iterable[Finding]) -> list[Finding]:

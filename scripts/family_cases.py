@@ -75,7 +75,8 @@ def write_original(case: Case, folder: Path) -> Path:
 
 def write_quantized(case: Case, original: Path, folder: Path) -> Path:
     """For two ranks, so that every width is padded."""
-    options: dict[str, Any] = tiny.QUICK | {"quantize_vision": case.has_tower} | case.options
+    options: dict[str, Any] = tiny.QUICK | {"quantize_vision": case.has_tower}
+    options |= {"method": "nearest", **case.options}
     target = "sm80" if case.scheme == "int8" else "sm120"
     report = qconvert.quantize(
         original,

@@ -12,6 +12,15 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.get_closest_marker("real_model") is None)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _no_cache_of_the_users(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("QCONVERT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        for name in ("QCONVERT_CACHE_GB", "GITHUB_ACTIONS", "GITHUB_STEP_SUMMARY"):
+            patch.delenv(name, raising=False)
+        yield
+
+
 @pytest.fixture(scope="session")
 def model_of(tmp_path_factory):
     """A tiny model by family and config changes. Tests must not alter it."""

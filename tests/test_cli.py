@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
@@ -207,11 +208,13 @@ def test_overwrite_keeps_the_old_output_until_the_new_is_whole(
 
 def test_files_that_appear_in_the_output_meanwhile_are_kept_and_so_is_the_work(tmp_path):
     output = tmp_path / "out"
-    with pytest.raises(QconvertError, match="is whole"), staging.staged(output, True, 0) as folder:
-        (folder / "work").touch()
+    with pytest.raises(QconvertError, match="is whole"), staging.staged(output, True, {}) as stage:
+        (stage.work.checkpoint / "work").touch()
+        stage.work.note("result", {})
         output.mkdir()
         (output / "notes").touch()
-    assert (output / "notes").exists() and (folder / "work").exists()
+        stage.place()
+    assert (output / "notes").exists() and (stage.work.checkpoint / "work").exists()
 
 
 def test_a_usage_error_is_a_json_document_too(command):
@@ -219,12 +222,9 @@ def test_a_usage_error_is_a_json_document_too(command):
     assert (result.status, "error" in json.loads(result.out)) == (2, True)
 
 
-def test_too_little_disk_is_refused_before_the_work(tmp_path):
-    with (
-        pytest.raises(QconvertError, match="GB free"),
-        staging.staged(tmp_path / "out", False, 10**18),
-    ):
-        pass
+def test_too_little_disk_is_refused_before_the_work(command, model_of, tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=100_000))
+    assert_refused(command("quantize", model_of(), *FAST, "-o", "out"), "GB free")
     assert list(tmp_path.iterdir()) == []
 
 
@@ -243,7 +243,7 @@ def test_a_running_writer_excludes_another_and_a_killed_one_does_not(command, mo
     [
         (["--help"], "torch"),
         (["verify", "{checkpoint}", "--static"], "torch"),
-        (["quantize", "{model}", *FAST, "-o", "{output}"], "transformers"),
+        (["quantize", "{model}", *FAST, "-o", "{output}"], "torch"),
     ],
 )
 def test_heavy_imports_are_lazy(model_of, checkpoint_of, tmp_path, arguments, unwanted):

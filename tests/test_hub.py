@@ -6,10 +6,11 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from tiny import altered
+from tiny import altered, make_model
 
 COMMIT = "c0ffee" * 6 + "c0ff"
 
@@ -37,6 +38,7 @@ class Hub(BaseHTTPRequestHandler):
             return self.reply(206, content[:100_001], headers)
         if self.command == "GET":
             self.server.downloaded.append(name)
+            self.server.before_download(name)
         return self.reply(200, content, headers)
 
     do_HEAD = do_GET
@@ -55,7 +57,7 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(model_of):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.folder, server.downloaded = model_of(), []
+    server.folder, server.downloaded, server.before_download = model_of(), [], lambda name: None
     threading.Thread(target=server.serve_forever, daemon=True).start()
     yield server
     server.shutdown()
@@ -107,6 +109,28 @@ def test_the_commit_is_recorded_and_the_cache_serves_offline(hub, tmp_path):
     assert sorted(hub.downloaded) == sorted(path.name for path in hub.folder.iterdir())
     assert quantize(hub, tmp_path, "org/tiny", "-o", "again", offline="1").returncode == 0
     assert (tmp_path / "again/tokenizer.json").is_file()
+
+
+def test_work_goes_on_while_shards_come_and_no_other_weights_do(hub, tmp_path):
+    hub.folder = make_model(tmp_path / "model", shard_size="100KB", tie_word_embeddings=True)
+    needed = sorted(x.name for x in hub.folder.iterdir())
+    last = max(x for x in needed if x.endswith(".safetensors"))
+    for unwanted in ("pytorch_model.bin", "consolidated.safetensors", "model.gguf"):
+        (hub.folder / unwanted).write_bytes(b"other weights")
+    begun = []
+
+    def hold_the_last(name):
+        for _ in range(600 * (name == last)):
+            begun[:] = [
+                x for x in tmp_path.glob("*.partial/*/*/*.unfinished") if x.stat().st_size > 50_000
+            ]
+            if begun:
+                return
+            time.sleep(0.05)
+
+    hub.before_download = hold_the_last
+    assert quantize(hub, tmp_path, "org/tiny").returncode == 0
+    assert begun and sorted(hub.downloaded) == needed
 
 
 FIND = """

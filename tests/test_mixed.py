@@ -109,7 +109,7 @@ def test_a_budget_that_the_original_meets_is_an_error(model_of):
 
 
 def test_older_servers_find_the_fused_names_or_get_one_format(model_of, tmp_path):
-    settings = {"target": "sm100", "max_size": "520kB"}
+    settings = {"target": "sm100", "max_size": "400kB"}
     old = qconvert.plan(model_of(), server="vllm==0.10.0", **settings)
     assert old.plan["max_size"]["schemes"] == ["nvfp4"]
     settings |= {"method": "nearest", "no_verify": True, **tiny.QUICK}

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from qconvert.batch.jobs import Job, load_jobs
+from qconvert.checkpoint.destination import check_outside, check_replaceable
 from qconvert.checkpoint.json_files import write_json
-from qconvert.checkpoint.staging import check_outside, check_replaceable
 from qconvert.errors import QconvertError, explain
 from qconvert.findings import Finding
 from qconvert.progress import say

@@ -1,5 +1,7 @@
 """The largest activations seen, and the scales that follow from them."""
 
+import json
+
 import torch
 from torch import Tensor
 
@@ -22,7 +24,16 @@ class Ranges:
 
     def __call__(self, module: str, point: str, values: Tensor) -> None:
         seen = torch.stack(values.aminmax()).abs().amax().float()
-        self._largest[module, point] = seen.maximum(self._largest.get((module, point), seen))
+        self._largest[module, point] = seen.maximum(
+            self._largest.get((module, point), seen).to(seen)
+        )
+
+    def to_bytes(self) -> bytes:
+        return json.dumps([(*point, x.item()) for point, x in self._largest.items()]).encode()
+
+    def add_bytes(self, stored: bytes) -> None:
+        for module, point, largest in json.loads(stored):
+            self(module, point, torch.tensor([largest]))
 
     def saw(self, module: str, point: str) -> bool:
         return (module, point) in self._largest

@@ -1,5 +1,6 @@
 """One row of a data set, whatever its columns are called, as text or as a conversation."""
 
+import hashlib
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any
 
 from qconvert.calibration.parts import MARKER, place_images, to_text
 from qconvert.calibration.pictures import IMAGE_SUFFIXES, Picture, to_picture
+from qconvert.checkpoint.digests import digest
 from qconvert.errors import QconvertError
 
 _CONVERSATION_COLUMNS = ("messages", "conversations", "conversation")
@@ -36,6 +38,16 @@ class Row:
     images: tuple[Picture, ...] = ()
     kind: str = ""  # a report gives its figures for each
     seq_len: int | None = None  # in place of the run's own limit
+
+
+def rows_digest(rows: Iterable[Row]) -> str:
+    """Of what they hold, wherever it came from."""
+    return digest([vars(row) | {"images": list(map(_pixels, row.images))} for row in rows])
+
+
+def _pixels(picture: Picture) -> tuple[object, ...]:
+    image = picture.open()
+    return picture.turn, picture.offset, image.size, hashlib.sha256(image.tobytes()).hexdigest()
 
 
 def _column(name: object) -> str:

@@ -1,6 +1,8 @@
 """The JSON files of a checkpoint."""
 
+import errno
 import json
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -61,10 +63,30 @@ def _parse(path: Path, text: str) -> dict[str, Any]:
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    write_at_once(path, f"{json.dumps(content, indent=2)}\n".encode())
+
+
+def write_at_once(path: Path, content: bytes) -> None:
     """Replaces the file in one step, so that no reader ever sees half of it."""
     unfinished = path.with_name(f"{path.name}.unfinished")
-    unfinished.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
-    unfinished.replace(path)
+    try:
+        unfinished.write_bytes(content)
+        sync(unfinished)
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
+def sync(path: Path) -> None:
+    """Returns when a file, or a folder's list of names, would outlast a loss of power."""
+    file = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(file)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network mounts cannot
+            raise
+    finally:
+        os.close(file)
 
 
 class Malformed(ValueError):

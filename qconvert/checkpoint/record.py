@@ -50,6 +50,7 @@ class Record:
     verdict: str | None = None  # None until a verification has come to one
     report: dict[str, Any] | None = None
     repair: dict[str, Any] | None = None  # what it was mended `from`, and how
+    checksums: dict[str, str] | None = None  # the SHA-256 of each shard
 
     @property
     def has_original(self) -> bool:
@@ -96,6 +97,7 @@ def _parse(content: Mapping[str, Any]) -> Record:
         content.get("verdict"),
         content.get("report"),
         typed(content, "repair", dict, {}) or None,
+        typed(content, "checksums", dict, {}) or None,
     )
 
 

@@ -1,135 +1,202 @@
-"""The output folder: work happens in DIR.partial, which becomes DIR only when it is whole."""
+"""Work happens in DIR.partial, outlives an interruption, and becomes DIR only when it is whole.
+
+A run may be killed between any two steps here, so each is one rename, or does no harm half done.
+"""
 
 import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
-from qconvert.checkpoint.record import RECORD_FILE
-from qconvert.errors import QconvertError, explain
+from qconvert.checkpoint.destination import LOCK_FILE, check_replaceable, check_room, partial_of
+from qconvert.checkpoint.digests import digest
+from qconvert.checkpoint.json_files import loosely, read_json, sync, write_json
+from qconvert.checkpoint.location import Location
+from qconvert.checkpoint.read import Checkpoint
+from qconvert.checkpoint.record import RECORD_FILE, read_record
+from qconvert.checkpoint.work import WORK_FORMAT, Work
+from qconvert.checkpoint.write import written_checksums
+from qconvert.errors import BadSource, QconvertError, explain
+from qconvert.progress import say
 
-_LOCK = "qconvert.lock"
-_NEW = "new"
-_OLD = "replaced"
+_WORK_FILE = "work.json"
+_REPLACED = "replaced"
+_TRASH = "trash"
 
 
-def _partial(output: Path) -> Path:
-    return output.with_name(f"{output.name}.partial")
+@dataclass
+class Stage:
+    output: Path
+    overwrite: bool
+    work: Work
+    is_placed: bool = False
+    is_whole: bool = False
 
+    def check_room(self, needed: int, source: Checkpoint) -> None:
+        """`needed` is for the whole run, of which some may be on the disk already."""
+        held = sum(x.stat().st_size for x in self.work.folder.rglob("*") if x.is_file())
+        try:
+            place = source.location.root
+            check_room(self.output.parent, needed - held, place, source.bytes_to_download)
+        except QconvertError as error:
+            if not (others := _other_work(self.work)):
+                raise
+            hint = f"{error.hint}; {others[0]} holds unfinished work for other options"
+            raise QconvertError(error.message, hint) from error
 
-def _holds_files(path: Path) -> bool:
-    return path.exists() and (not path.is_dir() or any(path.iterdir()))
-
-
-def check_output(output: Path, overwrite: bool, source: Path, inputs: Iterable[Path] = ()) -> None:
-    """Refuse an output whose writing could destroy anything. All paths are resolved."""
-    check_outside(output, source)
-    for path in (source, *inputs):
-        if path.is_relative_to(output) or path.is_relative_to(_partial(output)):
+    def place(self) -> None:
+        """The work becomes the output. An old output stays until now."""
+        if self.is_placed:
+            return
+        replaced, self.is_whole = partial_of(self.output) / _REPLACED, True
+        try:
+            check_replaceable(self.output, self.overwrite)  # hours may have passed
+            sync(self.work.checkpoint)
+            if self.output.exists():
+                self.output.rename(replaced)
+            self.work.checkpoint.rename(self.output)
+        except (OSError, QconvertError) as error:
             raise QconvertError(
-                f"the output {output} would replace {path}, which this run reads",
-                "choose another folder with -o",
-            )
-    if output.is_mount() or Path.cwd().is_relative_to(output):
-        raise QconvertError(
-            f"{output} cannot be replaced: it is a mount point, or holds the working directory",
-            f"choose a new folder with -o, such as {output / 'checkpoint'}",
-        )
-    if _holds_files(_partial(output)) and not (_partial(output) / _LOCK).exists():
-        raise QconvertError(
-            f"{_partial(output)} exists, and qconvert did not make it",
-            "move it away, or choose another folder with -o",
-        )
-    check_replaceable(output, overwrite)
-
-
-def check_outside(output: Path, source: Path) -> None:
-    if output.is_relative_to(source):
-        raise QconvertError(
-            f"the output {output} is inside the source {source}",
-            "choose a folder outside the source with -o",
-        )
-
-
-def check_replaceable(output: Path, overwrite: bool) -> None:
-    if not _holds_files(output):
-        return
-    if not (output / RECORD_FILE).is_file():
-        raise QconvertError(
-            f"{output} exists, and is not a checkpoint that qconvert wrote",
-            "choose another folder with -o; --overwrite replaces only qconvert's own outputs",
-        )
-    if (output / ".git").exists():
-        raise QconvertError(
-            f"{output} is a git repository, which replacing it would lose",
-            "choose another folder with -o",
-        )
-    if not overwrite:
-        raise QconvertError(
-            f"{output} already holds a finished checkpoint",
-            "pass --overwrite to replace it, or choose another folder with -o",
-        )
+                f"the checkpoint is whole, but could not be moved: {explain(error).message}",
+                f"clear the way and run the same command again, or take {self.work.checkpoint}",
+            ) from error
+        self.is_placed = True
+        sync(self.output.parent)
+        _discard(replaced)
 
 
 @contextmanager
-def staged(output: Path, overwrite: bool, needed_bytes: int) -> Iterator[Path]:
-    """Yields the folder to write to. An old output stays until the new one is whole."""
-    partial = _partial(output)
+def staged(output: Path, overwrite: bool, identity: Mapping[str, Any] | None) -> Iterator[Stage]:
+    """Takes up the work of an earlier run with the same `identity`. With None, there is none."""
+    try:
+        with _locked(output):
+            _tidy(output)
+            work = Work(partial_of(output) / digest(identity)[:16])
+            stage = Stage(output, overwrite, work)
+            _open(stage, identity)
+            try:
+                yield stage
+            except BaseException as error:
+                _after_error(stage, error, can_resume=identity is not None)
+                raise
+            for folder in (*_other_work(work), work.folder):
+                _discard(folder)
+    except OSError as error:
+        raise QconvertError(
+            f"could not write {output}: {error}",
+            "check the free space and the permissions, then run the same command again",
+        ) from error
+
+
+@contextmanager
+def _locked(output: Path) -> Iterator[None]:
+    partial = partial_of(output)
     partial.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(partial / _LOCK, blocking=False)
+    lock = FileLock(partial / LOCK_FILE, blocking=False)
     try:
         lock.acquire()
     except Timeout as error:
         raise QconvertError(
             f"another qconvert is writing {output}", "wait for it, or choose another folder with -o"
         ) from error
-    whole_but_unplaced = False
     try:
-        _restore_replaced(output)
-        check_replaceable(output, overwrite)  # another run may have finished meanwhile
-        for leftover in (_NEW, _OLD):
-            shutil.rmtree(partial / leftover, ignore_errors=True)
-        _check_disk(partial, needed_bytes)
-        (partial / _NEW).mkdir()
-        yield partial / _NEW
-        whole_but_unplaced = True
-        _put_in_place(output, overwrite)
-        whole_but_unplaced = False
+        yield
     finally:
-        _restore_replaced(output)
-        if not whole_but_unplaced:
-            shutil.rmtree(partial, ignore_errors=True)
+        with suppress(OSError):
+            _tidy(output)
+            if [x.name for x in partial.iterdir()] == [LOCK_FILE]:  # it marks the folder as ours
+                (partial / LOCK_FILE).unlink()
+                partial.rmdir()
         lock.release()
 
 
-def _put_in_place(output: Path, overwrite: bool) -> None:
-    new = _partial(output) / _NEW
-    try:
-        check_replaceable(output, overwrite)  # hours may have passed
-        if output.exists():
-            output.rename(_partial(output) / _OLD)
-        new.rename(output)
-    except (OSError, QconvertError) as error:
-        raise QconvertError(
-            f"the checkpoint is whole, but could not be moved: {explain(error).message}",
-            f"move {new} to where you want it, then run `qconvert verify` on it",
-        ) from error
+def _open(stage: Stage, identity: Mapping[str, Any] | None) -> None:
+    work = stage.work
+    has_work = identity is not None and _identity_of(work.folder) is not None
+    if has_work and _is_in_place(work, stage.output):
+        say(f"{stage.output} is written already, by a run that was stopped")
+        stage.is_placed = True
+        return
+    check_replaceable(stage.output, stage.overwrite)
+    if has_work and work.checkpoint.exists() and work.has_results:
+        say(f"Resuming from {work.folder.parent}")
+        _drop_unfinished(work)
+        work.scratch.mkdir()
+        return
+    for other in _other_work(work) if identity else ():
+        earlier = _identity_of(other) or {}
+        changed = [key for key, value in (identity or {}).items() if earlier.get(key) != value]
+        say(f"Starting anew: the unfinished run in {other.parent} had another {', '.join(changed)}")
+    _discard(work.folder)
+    for folder in (work.checkpoint, work.notes, work.scratch):
+        folder.mkdir(parents=True)
+    if identity is not None:
+        write_json(work.folder / _WORK_FILE, {"format": WORK_FORMAT, "identity": identity})
 
 
-def _restore_replaced(output: Path) -> None:
-    """Put the old output back if a run stopped between its two renames."""
-    old = _partial(output) / _OLD
-    if old.exists() and not output.exists():
-        old.rename(output)
+def _identity_of(folder: Path) -> dict[str, Any] | None:
+    if not (folder / _WORK_FILE).is_file():
+        return None
+    content = read_json(folder / _WORK_FILE)
+    if loosely(content, "format", int) > WORK_FORMAT:
+        message = f"a later qconvert began {folder.parent}"
+        raise QconvertError(message, "upgrade qconvert, or remove that folder")
+    return loosely(content, "identity", dict)
 
 
-def _check_disk(folder: Path, needed_bytes: int) -> None:
-    free = shutil.disk_usage(folder).free
-    if free < needed_bytes:
-        raise QconvertError(
-            f"the checkpoint needs {needed_bytes / 1e9:.2f} GB, and {folder.parent} has "
-            f"{free / 1e9:.2f} GB free",
-            "free some space, or choose a folder on another disk with -o",
-        )
+def _is_in_place(work: Work, output: Path) -> bool:
+    if work.checkpoint.exists() or not (output / RECORD_FILE).is_file():
+        return False
+    record = read_record(Location(str(output), output, (RECORD_FILE,)))
+    return record is not None and record.checksums == written_checksums(work)
+
+
+def _other_work(work: Work) -> list[Path]:
+    """It stays until a run succeeds: a slip in one option must not cost ten hours."""
+    folders = (x.parent for x in work.folder.parent.glob(f"*/{_WORK_FILE}"))
+    return sorted(folder for folder in folders if folder != work.folder)
+
+
+def _after_error(stage: Stage, error: BaseException, can_resume: bool) -> None:
+    work = stage.work
+    if stage.is_placed:  # only an interrupted verification is worth taking up again
+        is_kept = can_resume and not isinstance(error, Exception)
+    else:
+        is_kept = stage.is_whole or (can_resume and not isinstance(error, BadSource))
+    with suppress(OSError):
+        if not (is_kept and work.has_results):
+            _discard(work.folder)
+            return
+        _drop_unfinished(work)
+        if can_resume:
+            say(f"The work so far is in {work.folder.parent}: the same command goes on from there")
+
+
+def _drop_unfinished(work: Work) -> None:
+    for path in list(work.folder.rglob("*.unfinished")):
+        path.unlink()
+    shutil.rmtree(work.scratch, ignore_errors=True)
+
+
+def _tidy(output: Path) -> None:
+    """Puts an old output back if a run stopped between two renames. Clears what is of no use."""
+    partial = partial_of(output)
+    if (partial / _REPLACED).exists() and not output.exists():
+        (partial / _REPLACED).rename(output)
+    shutil.rmtree(partial / _TRASH, ignore_errors=True)
+    for folder in [x for x in partial.iterdir() if x.is_dir()]:
+        is_whole = (folder / "checkpoint" / "config.json").exists()
+        is_only_copy = folder.name == _REPLACED and not (output / RECORD_FILE).exists()
+        if not ((folder / _WORK_FILE).exists() or is_whole or is_only_copy):
+            _discard(folder)
+
+
+def _discard(folder: Path) -> None:
+    """Renamed first, so that no run finds it half deleted."""
+    if folder.exists():
+        shutil.rmtree(folder.with_name(_TRASH), ignore_errors=True)
+        shutil.rmtree(folder.rename(folder.with_name(_TRASH)))

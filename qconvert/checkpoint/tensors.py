@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from qconvert.checkpoint.read import Checkpoint
-from qconvert.errors import QconvertError
+from qconvert.checkpoint.write import ShardWriter
+from qconvert.errors import not_finite
 from qconvert.formats.schemes import FLOAT_DTYPES
 from qconvert.formats.weight import largest_magnitude
 
@@ -48,13 +49,17 @@ def read_finite(source: Checkpoint, name: str) -> Tensor:
     tensor = read_tensor(source, name)
     is_float = source.specs[name].dtype in FLOAT_DTYPES
     if is_float and tensor.numel() and not math.isfinite(largest_magnitude(tensor)):
-        bad = int((~tensor.isfinite()).sum())
-        raise QconvertError(
-            f"{name} in {source.name} holds NaN or infinity ({bad} of {tensor.numel()} values)",
-            "the original model is damaged: download it again, or use an earlier save",
-        )
+        raise not_finite(name, source.name)
     return tensor
 
 
 def as_bytes(tensor: Tensor) -> np.ndarray:
     return tensor.cpu().contiguous().flatten().view(torch.uint8).numpy()
+
+
+def put_tensor(writer: ShardWriter, name: str, tensor: Tensor) -> None:
+    spec = writer.specs[name]
+    if (tensor.dtype, tensor.shape) != (TORCH_DTYPES[spec.dtype], spec.shape):
+        raise ValueError(f"{name} is {tensor.dtype} {tensor.shape}, but planned as {spec}")
+    if tensor.numel():
+        writer.put(name, as_bytes(tensor))

@@ -1,87 +1,179 @@
-"""Writes a checkpoint whose tensors are known in advance, holding none of them in memory."""
+"""Writes a checkpoint whose tensors are known in advance, holding none of them. No torch."""
 
 import os
+import re
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
-from torch import Tensor
+import numpy as np
 
+from qconvert.checkpoint.digests import checksum
 from qconvert.checkpoint.header import Entry, build_header
-from qconvert.checkpoint.json_files import write_json
+from qconvert.checkpoint.json_files import sync, write_json
 from qconvert.checkpoint.read import INDEX_FILE, SINGLE_FILE, Checkpoint
 from qconvert.checkpoint.record import RECORD_FILE
-from qconvert.checkpoint.tensors import TORCH_DTYPES, as_bytes
+from qconvert.checkpoint.work import Work
 from qconvert.formats.schemes import TensorSpec
 from qconvert.layout.names import in_order
+from qconvert.progress import say
 
-SHARD_BYTES = 4 * 10**9
+# An interruption loses the shard that is being written, so they are small while they are few.
+SHARD_BYTES = 10**9
+_MANY_SHARDS = 64
+_LARGEST_SHARD = 5  # times SHARD_BYTES
+_SEALING_THREADS = 4
+_CHECKSUMS = "checksums"
+_BLOCK_OR_EXPERT = re.compile(r".*\.\d+\.")
 
-Put = Callable[[str, Tensor], None]
+
+@dataclass
+class _Shard:
+    name: str
+    entries: dict[str, Entry]
+    missing: dict[str, int]  # bytes, of each tensor that is not whole
+    is_taken_over: bool = False
 
 
 class ShardWriter:
-    """Takes the planned tensors in any order. A shard gets its name only when it is whole."""
+    """Takes tensors, or pieces of them, in any order and from any thread. Use `writing`.
 
-    def __init__(self, folder: Path, specs: Mapping[str, TensorSpec]) -> None:
-        self._folder = folder
-        self._total_bytes = sum(spec.nbytes for spec in specs.values())
-        self._shard_of: dict[str, str] = {}
-        self._unwritten: dict[str, dict[str, Entry]] = {}
-        shards = _split(specs)
-        for number, members in enumerate(shards, start=1):
-            numbered = f"model-{number:05}-of-{len(shards):05}.safetensors"
-            shard = numbered if len(shards) > 1 else SINGLE_FILE
-            header, self._unwritten[shard] = build_header(members)
-            self._unfinished(shard).write_bytes(header)
-            self._shard_of.update(dict.fromkeys(members, shard))
+    A whole shard is summed and flushed in the background, and only then gets its name.
+    """
 
-    def put(self, name: str, tensor: Tensor) -> None:
+    def __init__(
+        self, work: Work, specs: Mapping[str, TensorSpec], pool: ThreadPoolExecutor, resume: bool
+    ) -> None:
+        self.specs = specs
+        self._work, self._pool = work, pool
+        self._counting, self._noting = threading.Lock(), threading.Lock()
+        self._sealing: list[Future[None]] = []
+        self._checksums: dict[str, str] = {}
+        self._shard_of: dict[str, _Shard] = {}
+        earlier = (work.recall(_CHECKSUMS) if resume else None) or {}
+        groups = _split(specs)
+        names = [f"model-{x + 1:05}-of-{len(groups):05}.safetensors" for x in range(len(groups))]
+        names = names if len(groups) > 1 else [SINGLE_FILE]
+        for stale in {x.name for x in work.checkpoint.glob("model*.safetensors")} - set(names):
+            (work.checkpoint / stale).unlink()
+        self._shards = list(pool.map(self._begin, names, groups, map(earlier.get, names)))
+        for shard in self._shards:
+            self._shard_of.update(dict.fromkeys(shard.entries, shard))
+        if self._checksums:
+            say(f"  {len(self._checksums)} of {len(groups)} shards are finished already")
+
+    def lacks(self, name: str) -> bool:
+        return name in self._shard_of[name].missing
+
+    def put(self, name: str, values: np.ndarray, start: int = 0) -> None:
+        """`start` counts bytes. What an earlier run has finished is left as it is."""
         shard = self._shard_of[name]
-        entry = self._unwritten[shard].pop(name)
-        if (tensor.dtype, tensor.shape) != (TORCH_DTYPES[entry.spec.dtype], entry.spec.shape):
-            raise ValueError(
-                f"{name} is {tensor.dtype} {tensor.shape}, but planned as {entry.spec}"
-            )
-        with self._unfinished(shard).open("r+b") as file:
-            file.seek(entry.offset)
-            file.write(as_bytes(tensor).data)
-            if not self._unwritten[shard]:
-                file.flush()
-                os.fsync(file.fileno())
-        if not self._unwritten[shard]:
-            self._unfinished(shard).rename(self._folder / shard)
+        if shard.is_taken_over or not values.size:
+            return
+        entry = shard.entries[name]
+        if values.nbytes > min(shard.missing.get(name, 0), entry.spec.nbytes - start):
+            raise ValueError(f"{name} is given twice, or is larger than planned: {entry.spec}")
+        _write_at(self._unfinished(shard.name), values, entry.offset + start)
+        with self._counting:
+            shard.missing[name] -= values.nbytes
+            if not shard.missing[name]:
+                del shard.missing[name]
+            if not shard.missing:
+                for sealing in filter(Future.done, self._sealing):
+                    sealing.result()  # a full disk should not wait for the last shard
+                self._sealing.append(self._pool.submit(self._seal, shard.name))
 
     def finish(self) -> None:
-        if unwritten := [name for entries in self._unwritten.values() for name in entries]:
+        if unwritten := [name for shard in self._shards for name in shard.missing]:
             raise ValueError(f"{len(unwritten)} planned tensors were not written: {unwritten[0]}")
-        if len(self._unwritten) > 1:
-            index = {"metadata": {"total_size": self._total_bytes}, "weight_map": self._shard_of}
-            write_json(self._folder / INDEX_FILE, index)
+        for sealing in self._sealing:
+            sealing.result()
+        self._work.note(_CHECKSUMS, dict(sorted(self._checksums.items())))
+        if len(self._shards) > 1:
+            metadata = {"total_size": sum(spec.nbytes for spec in self.specs.values())}
+            weight_map = {name: self._shard_of[name].name for name in self.specs}
+            index = {"metadata": metadata, "weight_map": weight_map}
+            write_json(self._work.checkpoint / INDEX_FILE, index)
 
-    def _unfinished(self, shard: str) -> Path:
-        return self._folder / f"{shard}.unfinished"
+    def _begin(self, name: str, specs: dict[str, TensorSpec], noted: str | None) -> _Shard:
+        header, entries = build_header(specs)
+        path = self._work.checkpoint / name
+        if noted and _starts_with(path, header) and checksum(path) == noted:
+            self._checksums[name] = noted
+            return _Shard(name, entries, {}, is_taken_over=True)
+        path.unlink(missing_ok=True)
+        self._unfinished(name).write_bytes(header)
+        return _Shard(name, entries, {k: spec.nbytes for k, spec in specs.items() if spec.nbytes})
+
+    def _seal(self, name: str) -> None:
+        path = self._unfinished(name)
+        with ThreadPoolExecutor(1) as disk:
+            flushing = disk.submit(sync, path)
+            found = checksum(path)
+            flushing.result()
+        with self._noting:
+            self._checksums[name] = found
+            self._work.note(_CHECKSUMS, self._checksums)
+        path.rename(self._work.checkpoint / name)
+
+    def _unfinished(self, name: str) -> Path:
+        return self._work.checkpoint / f"{name}.unfinished"
 
 
 @contextmanager
-def writing(folder: Path, specs: Mapping[str, TensorSpec]) -> Iterator[Put]:
-    writer = ShardWriter(folder, in_order(specs))
-    yield writer.put
-    writer.finish()
+def writing(
+    work: Work, specs: Mapping[str, TensorSpec], resume: bool = True
+) -> Iterator[ShardWriter]:
+    """`resume` is for a method whose new tensors are sure to fit those that it wrote before."""
+    with ThreadPoolExecutor(_SEALING_THREADS) as pool:
+        writer = ShardWriter(work, in_order(specs), pool, resume)
+        yield writer
+        writer.finish()
+
+
+def written_checksums(work: Work) -> dict[str, str]:
+    return work.recall(_CHECKSUMS) or {}
+
+
+def _write_at(path: Path, values: np.ndarray, offset: int) -> None:
+    data = np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
+    file = os.open(path, os.O_WRONLY)
+    try:
+        while data:  # one call writes at most 2 GiB
+            count = os.pwrite(file, data, offset)
+            data, offset = data[count:], offset + count
+    finally:
+        os.close(file)
+
+
+def _starts_with(path: Path, header: bytes) -> bool:
+    if not path.exists():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(header)) == header
 
 
 def _split(specs: Mapping[str, TensorSpec]) -> list[dict[str, TensorSpec]]:
-    """Shards in the given order. A module's tensors stay together, as some loaders assume."""
-    shards: list[dict[str, TensorSpec]] = [{}]
-    size, previous_module = 0, None
+    """Shards in the given order. A block, or an expert, stays in one: its parts share scales."""
+    total = sum(spec.nbytes for spec in specs.values())
+    limit = min(max(total // _MANY_SHARDS, SHARD_BYTES), _LARGEST_SHARD * SHARD_BYTES)
+    units: dict[str, dict[str, TensorSpec]] = {}
     for name, spec in specs.items():
-        module = name.rpartition(".")[0]
-        if size and size + spec.nbytes > SHARD_BYTES and module != previous_module:
+        numbered = _BLOCK_OR_EXPERT.match(name)
+        units.setdefault(numbered[0] if numbered else name.rpartition(".")[0], {})[name] = spec
+    shards: list[dict[str, TensorSpec]] = [{}]
+    held = 0
+    for unit in units.values():
+        size = sum(spec.nbytes for spec in unit.values())
+        if held and size and held + size > limit:
             shards.append({})
-            size = 0
-        shards[-1][name] = spec
-        size, previous_module = size + spec.nbytes, module
+            held = 0
+        shards[-1] |= unit
+        held += size
     return shards
 
 
@@ -99,3 +191,4 @@ def copy_side_files(source: Checkpoint, folder: Path, files: Iterable[str] | Non
     for file in carried_files(source) if files is None else files:
         (folder / file).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source.location.path(file), folder / file)
+        sync(folder / file)

@@ -1,14 +1,14 @@
 """Where the loss comes from, on the first samples: rounding alone, weights, inputs or the cache."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from qconvert.checks.cases import Case
-from qconvert.checks.comparison import Comparison
+from qconvert.calibration.sample import Sample
+from qconvert.checks.comparison import Comparison, Reference
 from qconvert.checks.contents import Contents
 from qconvert.checks.divergence import score
 from qconvert.runtime.model import Machine, Model
@@ -23,32 +23,41 @@ def find_causes(
     comparison: Comparison,
     contents: Contents,
     serving: Serving,
-    models: tuple[Model, Model],
+    models: tuple[Model, Reference],
     machine: Machine,
 ) -> tuple[dict[str, float], float | None]:
     """The KL that each cause adds to those before it, and the noise floor. Empty without text.
 
     The floor is the reference's KL from itself, between 16-bit and 32-bit arithmetic.
     """
-    subject, reference = models
+    subject, reference, recall = models[0], models[1].model, models[1].recall
     texts = [case for case in comparison.reference_states if not case.has_images]
     if not texts:
         return {}, None
     length = _TOKENS // len(texts) + 1
     states = {case: comparison.reference_states[case][:length] for case in texts}
 
-    def served_as(changed: Serving) -> tuple[Model, Model]:
-        weights = stored_weights(contents.checkpoint, contents.layout, contents.schemes, changed)
-        return Model(weights, subject.dtype, machine), subject
+    samples = [case.sample[: len(state)] for case, state in states.items()]
 
-    other_type = torch.bfloat16 if reference.dtype == torch.float32 else torch.float32
-    runs = {"floor": (Model(Weights(reference.checkpoint), other_type, machine), reference)}
+    def traced(name: str, model: Model) -> list[Tensor]:
+        return list(final_states(model, samples, f"Tracing the loss ({name})"))
+
+    def served_as(name: str, changed: Serving) -> tuple[list[Tensor], Model]:
+        weights = stored_weights(contents.checkpoint, contents.layout, contents.schemes, changed)
+        return traced(name, Model(weights, subject.dtype, machine)), subject
+
+    def floor() -> list[Tensor]:
+        other_type = torch.bfloat16 if reference.dtype == torch.float32 else torch.float32
+        return traced("floor", Model(Weights(reference.checkpoint), other_type, machine))
+
+    key = recall.key(reference, samples, "floor")
+    runs = {"floor": (recall.remember(key, reference.device, floor), reference)}
     gemms = {served_gemm(scheme, serving.target) for scheme in set(contents.schemes.values())}
     if serving.cache and contents.schemes:
-        runs["no cache"] = served_as(replace(serving, cache=None))
+        runs["no cache"] = served_as("no cache", replace(serving, cache=None))
     if not all(str(gemm).endswith("weight-only") for gemm in gemms):
-        runs["weights"] = served_as(replace(serving, cache=None, round_inputs=False))
-    kl = _mean_kls(runs, reference, states)
+        runs["weights"] = served_as("weights", replace(serving, cache=None, round_inputs=False))
+    kl = _mean_kls(runs, reference, samples, list(states.values()))
 
     whole = torch.cat([comparison.scores[case]["kl"][:length] for case in texts]).mean().item()
     no_cache = kl.get("no cache", whole if contents.schemes or not serving.cache else 0.0)
@@ -60,19 +69,17 @@ def find_causes(
 
 
 def _mean_kls(
-    runs: Mapping[str, tuple[Model, Model]], reference: Model, states: Mapping[Case, Tensor]
+    runs: Mapping[str, tuple[list[Tensor], Model]],
+    reference: Model,
+    samples: Sequence[Sample],
+    states: Sequence[Tensor],
 ) -> dict[str, float]:
-    """Each run is a model, and one with the same head that is loaded already."""
-    samples = [case.sample[: len(state)] for case, state in states.items()]
-    finals = {
-        name: list(final_states(model, samples, f"Tracing the loss ({name})"))
-        for name, (model, _) in runs.items()
-    }
+    """Each run is its final states, and a model with their head that is loaded already."""
     totals = dict.fromkeys(runs, 0.0)
-    for number, (sample, state) in enumerate(zip(samples, states.values(), strict=True)):
+    for number, (sample, state) in enumerate(zip(samples, states, strict=True)):
         for positions, next_tokens in scored_positions(sample):
             expected = reference.logits(state[positions])
-            for name, (_, head) in runs.items():
-                logits = head.logits(finals[name][number][positions])
+            for name, (finals, head) in runs.items():
+                logits = head.logits(finals[number][positions])
                 totals[name] += score(logits, expected, next_tokens)["kl"].sum().item()
     return {name: total / sum(map(len, samples)) for name, total in totals.items()}

@@ -3,18 +3,19 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from itertools import repeat
 
 from torch import Tensor
 
+from qconvert import cache
 from qconvert.calibration.ranges import Ranges
 from qconvert.checks import blame
 from qconvert.checks.blame import StageError
 from qconvert.checks.cases import Case
 from qconvert.checks.divergence import Scores, joined, score
+from qconvert.checks.recall import Recall
 from qconvert.errors import QconvertError
 from qconvert.layout.model import Layout
-from qconvert.progress import Advance, progress
+from qconvert.progress import Advance, progress, say
 from qconvert.runtime.block import hidden_of
 from qconvert.runtime.model import Model
 from qconvert.runtime.passes import count_steps, run_block, scored_positions
@@ -40,11 +41,15 @@ class Comparison:
 class Reference:
     """`rotation` turns its residual stream into the checkpoint's, where they differ so.
 
+    `ranges` observes `model`, for the yardstick's scales.
+
     `unrounded` gives the checkpoint with unrounded inputs, if their rounding depends on no stored
     number but much on how channels are balanced, as int8's does. That loss is then no damage.
     """
 
     model: Model
+    ranges: Ranges
+    recall: Recall
     yardstick: Model
     rotation: Tensor | None = None
     unrounded: Callable[[], Model] | None = None
@@ -83,11 +88,14 @@ def compare(
 def _compare_wave(run: _Run, wave: Sequence[Case]) -> None:
     subject, reference, result = run.subject, run.reference, run.result
     is_first = not result.stages
+    known = _recalled(reference, wave) if reference else None
+    live = wave if known is None else _looked_into(wave)
     with ExitStack() as stack:
         ours = stack.enter_context(walk([subject.job(case.sample) for case in wave]))
-        jobs = [reference.model.job(case.sample) for case in wave if reference]
+        jobs = [reference.model.job(case.sample) for case in live if reference]
         theirs = stack.enter_context(walk(jobs))
-        for calls, reference_calls in zip(ours, theirs if reference else repeat([]), strict=False):
+        their_steps = iter(theirs)
+        for calls in ours:
             block = subject.blocks[calls[0].block]
             run_block(block, calls)
             if not _all_finite(hidden_of(call.output) for call in calls):
@@ -95,11 +103,16 @@ def _compare_wave(run: _Run, wave: Sequence[Case]) -> None:
                 return
             for call in calls:
                 run.peaks(block.name, "output", hidden_of(call.output))
-            if reference:
+            if reference and calls[0].job < len(live):
+                reference_calls = next(their_steps)
                 _step_reference(run, reference, wave, calls, reference_calls)
             block.unload()
             run.advance(len(calls))
         expected: Sequence[Tensor | None] = theirs.finish() if reference else [None] * len(wave)
+        if known is not None:
+            expected = known
+        elif reference:
+            _keep(reference, wave, theirs.finish())
         if reference and is_first:
             models, last = (subject, reference.model), reference_calls[0].output
             head = blame.blame_head(
@@ -111,6 +124,34 @@ def _compare_wave(run: _Run, wave: Sequence[Case]) -> None:
                 result.non_finite = run.layout.head
                 return
             run.advance(1)
+
+
+def _looked_into(wave: Sequence[Case]) -> Sequence[Case]:
+    """Blame needs the reference's insides, which are too large to keep, and one sample of text."""
+    blamed = sum(case.is_blamed for case in wave)  # they come first
+    first_text = next((at for at, case in enumerate(wave) if not case.has_images), 0)
+    return wave[: max(blamed, first_text + 1) if blamed else 0]
+
+
+def _key(reference: Reference, wave: Sequence[Case], what: str) -> str:
+    samples, blamed = [x.sample for x in wave], [x.is_blamed for x in wave]
+    return reference.recall.key(reference.model, samples, blamed, what)
+
+
+def _recalled(reference: Reference, wave: Sequence[Case]) -> list[Tensor] | None:
+    """The reference's final states, if an earlier verification has left them."""
+    ranges = cache.read(_key(reference, wave, "ranges"))
+    finals = reference.recall.get(_key(reference, wave, "finals"), reference.model.device)
+    if ranges is None or finals is None:
+        return None
+    say(f"  the reference's results for {len(wave)} samples are in the cache")
+    reference.ranges.add_bytes(ranges)
+    return finals
+
+
+def _keep(reference: Reference, wave: Sequence[Case], finals: Sequence[Tensor]) -> None:
+    reference.recall.put(_key(reference, wave, "finals"), finals)
+    cache.write(_key(reference, wave, "ranges"), reference.ranges.to_bytes())
 
 
 def _all_finite(tensors: Iterable[Tensor]) -> bool:

@@ -21,6 +21,7 @@ from qconvert.checks.comparison import Comparison, Reference, compare
 from qconvert.checks.expectation import Expectation, Scored
 from qconvert.checks.fidelity import check_embeddings
 from qconvert.checks.headroom import check_headroom, fp16_headroom
+from qconvert.checks.recall import Recall
 from qconvert.checks.speaking import check_endings, speak, stop_tokens
 from qconvert.checks.tensors import check_unplaced
 from qconvert.checks.trial import Outcome, Trial
@@ -75,9 +76,8 @@ def run_checks(trial: Trial) -> Outcome:
         outcome.complete = False
     if any(map(contents.layout.is_speculative, contents.layout.other_matrices)):
         outcome.skipped.append("running the MTP layers: only speculative decoding uses them")
-    original = reference.model if reference else None
-    fix = _judge_loss(trial, cases, comparison, subject, original, outcome)
-    _listen(trial, cases, comparison, subject, original, fix, outcome)
+    fix = _judge_loss(trial, cases, comparison, subject, reference, outcome)
+    _listen(trial, cases, comparison, subject, reference, fix, outcome)
     return outcome
 
 
@@ -93,11 +93,12 @@ def _load_reference(trial: Trial, reference: Checkpoint) -> Reference:
     twin = next(x for x in reference.specs if neutral_name(x) == neutral_name(name))
     rotation = find_rotation(trial.contents.checkpoint, name, reference, twin)
     yardstick = Model(rounded, getattr(torch, trial.dtype), trial.machine)
+    made = Reference(model, ranges, Recall(reference, trial.machine), yardstick, rotation)
     schemes = set(trial.contents.schemes.values())
     is_dynamic = not any(scheme.has_input_scale or scheme.static_inputs for scheme in schemes)
     if not (is_dynamic and any(scheme.storage == "int8" for scheme in schemes)):
-        return Reference(model, yardstick, rotation)
-    return Reference(model, yardstick, rotation, cache(partial(_with_unrounded_inputs, trial)))
+        return made
+    return replace(made, unrounded=cache(partial(_with_unrounded_inputs, trial)))
 
 
 def _with_unrounded_inputs(trial: Trial) -> Model:
@@ -144,7 +145,7 @@ def _judge_loss(
     cases: Sequence[Case],
     comparison: Comparison,
     subject: Model,
-    reference: Model | None,
+    reference: Reference | None,
     outcome: Outcome,
 ) -> str:
     """Returns the remedy for a loss on images."""
@@ -173,7 +174,7 @@ def _listen(
     cases: Sequence[Case],
     comparison: Comparison,
     subject: Model,
-    reference: Model | None,
+    reference: Reference | None,
     image_fix: str,
     outcome: Outcome,
 ) -> None:
@@ -182,7 +183,7 @@ def _listen(
         use: [comparison.last_logits[case] for case in cases if case.use == use]
         for use in ("ending", "image probe")
     }
-    stop = stop_tokens((reference or subject).checkpoint, trial.tokenizer)
+    stop = stop_tokens((reference.model if reference else subject).checkpoint, trial.tokenizer)
     where = outcome.first_damaged or trial.contents.layout.head
     outcome.findings += check_endings(last["ending"], stop, where)
     rows = generation_prompts()

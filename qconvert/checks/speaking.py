@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
+import torch
 from torch import Tensor
 
 from qconvert.calibration.rows import Row
@@ -10,6 +11,7 @@ from qconvert.calibration.tokens import Tokenizer
 from qconvert.checkpoint.json_files import read_json
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks import outputs
+from qconvert.checks.comparison import Reference
 from qconvert.checks.expectation import Prompted
 from qconvert.checks.replies import REPLY_TOKENS, check_replies, degeneration
 from qconvert.checks.trial import Outcome, Trial
@@ -25,7 +27,7 @@ _LOST_STOP = 0.02  # of the reference's
 def speak(
     trial: Trial,
     subject: Model,
-    reference: Model | None,
+    reference: Reference | None,
     rows: Sequence[Row],
     prompts: Sequence[Sample],
     outcome: Outcome,
@@ -37,16 +39,16 @@ def speak(
     ]
     stop = stop_tokens(subject.checkpoint, trial.tokenizer)
     label = "Generating from images" if rows[0].images else "Generating"
+    if reference:
+        reference.model.unload_head()
     replies = generate(subject, prompts, REPLY_TOKENS, stop, label)
     if replies.non_finite:
         outcome.findings.append(outputs.non_finite(replies.non_finite, trial.dtype))
     sides = {"reply": replies.tokens}
     # Each token costs a pass over the weights, from the disk unless they stay loaded.
-    is_cheap = reference and is_resident(reference) and not outcome.first_damaged
+    is_cheap = reference and is_resident(reference.model) and not outcome.first_damaged
     if reference and (is_cheap or any(map(degeneration, replies.tokens))):
-        stop = stop_tokens(reference.checkpoint, trial.tokenizer)
-        asked = generate(reference, prompts, REPLY_TOKENS, stop, "Asking the reference")
-        sides["reference_reply"] = asked.tokens
+        sides["reference_reply"] = _ask(reference, prompts, trial.tokenizer)
     for number, text in enumerate(texts):
         said = {side: trial.tokenizer.decode(tokens[number]) for side, tokens in sides.items()}
         outcome.replies.append({"prompt": text, **said})
@@ -54,6 +56,17 @@ def speak(
     expected = sides.get("reference_reply")
     outcome.findings += check_replies(texts, replies.tokens, expected, outcome.first_damaged, skill)
     return [Prompted(*each) for each in zip(texts, prompts, replies.tokens, strict=True)]
+
+
+def _ask(reference: Reference, prompts: Sequence[Sample], tokenizer: Tokenizer) -> list[list[int]]:
+    model, stop = reference.model, stop_tokens(reference.model.checkpoint, tokenizer)
+
+    def replies() -> list[Tensor]:
+        asked = generate(model, prompts, REPLY_TOKENS, stop, "Asking the reference")
+        return [torch.tensor(reply, dtype=torch.long) for reply in asked.tokens]
+
+    key = reference.recall.key(model, prompts, "replies", sorted(stop), REPLY_TOKENS)
+    return [reply.tolist() for reply in reference.recall.remember(key, model.device, replies)]
 
 
 def check_endings(

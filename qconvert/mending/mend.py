@@ -6,13 +6,13 @@ from typing import Any
 
 from qconvert.checkpoint import quantization_config
 from qconvert.checkpoint.read import Checkpoint
-from qconvert.checkpoint.tensors import read_tensor
-from qconvert.checkpoint.write import ShardWriter, copy_side_files
+from qconvert.checkpoint.work import Work
+from qconvert.checkpoint.write import copy_side_files, writing
 from qconvert.findings import Finding
 from qconvert.layout.completeness import check_complete
 from qconvert.layout.families import has_vision
 from qconvert.layout.model import Layout
-from qconvert.layout.names import in_order, natural_order
+from qconvert.layout.names import natural_order
 from qconvert.mending import restore, scales, weights
 from qconvert.mending.patient import Patient, counted
 from qconvert.methods.calibrate import Data
@@ -32,8 +32,9 @@ class Treatment:
     machine: Machine
 
 
-def mend(patient: Patient, treatment: Treatment, folder: Path) -> list[Finding]:
-    """Writes all but config.json into `folder`, and returns calibration's notes."""
+def mend(patient: Patient, treatment: Treatment, work: Work) -> list[Finding]:
+    """Writes all but config.json, and returns calibration's notes."""
+    folder = work.checkpoint
     copy_side_files(patient.checkpoint, folder)
     if treatment.original:
         reference, layout = treatment.original
@@ -66,7 +67,7 @@ def mend(patient: Patient, treatment: Treatment, folder: Path) -> list[Finding]:
         patient.left.append("padding was not looked at, because of that damage")
     else:
         weights.pad(patient, treatment.deployment)
-    _write_tensors(patient.checkpoint, folder)
+    _write_tensors(patient.checkpoint, work)
     return notes
 
 
@@ -93,14 +94,12 @@ def _mend_scales(
     )
 
 
-def _write_tensors(checkpoint: Checkpoint, folder: Path) -> None:
-    specs = in_order(checkpoint.specs)
-    writer = ShardWriter(folder, specs)
-    with progress("Writing", sum(spec.nbytes for spec in specs.values())) as advance:
-        for name, spec in specs.items():
-            writer.put(name, read_tensor(checkpoint, name))
+def _write_tensors(checkpoint: Checkpoint, work: Work) -> None:
+    total = sum(spec.nbytes for spec in checkpoint.specs.values())
+    with writing(work, checkpoint.specs) as writer, progress("Writing", total) as advance:
+        for name, spec in writer.specs.items():
+            writer.put(name, checkpoint.read(name))
             advance(spec.nbytes)
-    writer.finish()
 
 
 def mended_config(patient: Patient) -> dict[str, Any]:

@@ -17,12 +17,13 @@ from qconvert.calibration.sample import ImageSample, Sample
 from qconvert.calibration.tokens import load_tokenizer, tokenize
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.tensors import read_finite
-from qconvert.errors import QconvertError
+from qconvert.errors import BadSource, QconvertError
 from qconvert.findings import Finding
 from qconvert.layout.families import has_vision
 from qconvert.layout.model import Layout
 from qconvert.layout.names import block_of
 from qconvert.planning.method import BORROWED_TOKENS, ONE_WAVE_BYTES, ONE_WAVE_SAMPLES
+from qconvert.planning.plan import Plan
 from qconvert.runtime.block import Block
 from qconvert.runtime.experts import Expert
 from qconvert.runtime.linear import Observer
@@ -74,6 +75,16 @@ def calibrate(
     samples = calibration_samples(weights.checkpoint, data, machine.trust_remote_code, result)
     measure(weights, layout, points, samples, machine, result)
     return result
+
+
+def calibrated_scales(plan: Plan, ranges: Ranges) -> dict[str, Tensor]:
+    """The planned tensors that come from `ranges`. The parts of a fused matrix share theirs."""
+    scales = {name: ranges.kv_scale(*point) for name, point in plan.kv_scales.items()}
+    for group in plan.layout.fused_groups.values():
+        names = [f"{x.name}.input_global_scale" for x in group]
+        if names[0] in plan.outputs:
+            scales |= dict.fromkeys(names, ranges.input_global_scale(*(x.name for x in group)))
+    return scales
 
 
 def check_runnable(source: Checkpoint, trust_remote_code: bool) -> None:
@@ -191,13 +202,13 @@ def _check_ranges(
 ) -> None:
     for module, point in points:
         if not ranges.saw(module, point):
-            raise QconvertError(
+            raise BadSource(
                 f"calibration never reached the {point} of {module}",
                 f"pass --ignore {module}" if point == "input" else "pass --kv-cache none",
             )
         if not math.isfinite(ranges.largest(module, point)):
             read_finite(source, f"{layout.embeddings}.weight")  # the one tensor not checked so far
-            raise QconvertError(
+            raise BadSource(
                 f"the model overflows in {dtype}: the {point} of {module} is not finite",
                 "if its config.json says float16, change that to bfloat16",
             )

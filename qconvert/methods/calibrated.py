@@ -1,41 +1,64 @@
 """Carries out a plan that needs data, by its method."""
 
 import sys
+from collections.abc import Sequence
 from contextlib import redirect_stdout
-from pathlib import Path
-from tempfile import TemporaryDirectory
+from dataclasses import asdict
+from functools import partial
+from typing import Any
 
+from qconvert.calibration.sample import Sample
+from qconvert.checkpoint.work import Work
 from qconvert.checkpoint.write import writing
-from qconvert.methods.calibrate import Calibration, Data, calibration_samples, measure
+from qconvert.findings import finding_from
+from qconvert.methods.calibrate import (
+    Calibration,
+    Data,
+    calibrated_scales,
+    calibration_samples,
+    measure,
+)
 from qconvert.methods.mixed import mix
 from qconvert.methods.nearest import write_nearest
 from qconvert.methods.refine.run import refine
 from qconvert.planning.plan import Plan
+from qconvert.runtime.memory import within_memory
 from qconvert.runtime.model import Machine
 from qconvert.runtime.weights import Weights
 
 
 def write_calibrated(
-    plan: Plan, data: Data, machine: Machine, folder: Path
+    plan: Plan, data: Data, machine: Machine, work: Work
 ) -> tuple[Plan, Calibration]:
     """Writes the shards. Under a budget, the plan that it returns has the mix that was chosen."""
+    if plan.method.is_peer:  # it holds the whole model, whatever the batch
+        return _write(plan, data, work, machine)
+    return within_memory(machine, partial(_write, plan, data, work))
+
+
+def _write(plan: Plan, data: Data, work: Work, machine: Machine) -> tuple[Plan, Calibration]:
     result = Calibration()
     samples = calibration_samples(plan.source, data, machine.trust_remote_code, result)
-    # Beside the output, since the system's temporary folder may be small, or in memory.
-    with TemporaryDirectory(dir=folder, prefix=".scratch-") as name:
-        scratch = Path(name)
-        if plan.budget:
-            plan = mix(plan, samples, machine, scratch)
-        if plan.method.name == "refine":
-            with writing(folder, plan.outputs) as put:
-                refine(plan, samples, machine, scratch, result, put)
-        elif plan.method.is_peer:
-            with redirect_stdout(sys.stderr):  # llmcompressor prints, even as it is imported
-                from qconvert.methods.peer.run import write_by_peer
+    if plan.budget:
+        plan = mix(plan, samples, machine, work)
+    if plan.method.name == "refine":
+        refine(plan, samples, machine, work, result)
+    elif plan.method.is_peer:
+        with redirect_stdout(sys.stderr):  # llmcompressor prints, even as it is imported
+            from qconvert.methods.peer.run import write_by_peer
 
-                write_by_peer(plan, samples, machine, scratch, result, folder)
-        else:
-            if points := plan.calibrated_points:
-                measure(Weights(plan.source), plan.layout, points, samples, machine, result)
-            write_nearest(plan, result.ranges, machine.devices[0], folder)
+            write_by_peer(plan, samples, machine, work, result)
+    else:
+        measured = work.remember("scales", partial(_measured, plan, samples, machine))
+        result.findings += map(finding_from, measured["findings"])
+        with writing(work, plan.outputs) as writer:
+            write_nearest(plan, measured["scales"], writer)
     return plan, result
+
+
+def _measured(plan: Plan, samples: Sequence[Sample], machine: Machine) -> dict[str, Any]:
+    seen = Calibration()
+    if points := plan.calibrated_points:
+        measure(Weights(plan.source), plan.layout, points, samples, machine, seen)
+    scales = {name: scale.item() for name, scale in calibrated_scales(plan, seen.ranges).items()}
+    return {"scales": scales, "findings": list(map(asdict, seen.findings))}

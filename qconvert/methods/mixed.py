@@ -2,12 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from qconvert.calibration.sample import Sample
+from qconvert.checkpoint.work import Work
 from qconvert.formats import fp8, int8, nvfp4
 from qconvert.formats.schemes import NVFP4_GROUP, Gemm, Scheme
 from qconvert.formats.weight import decode, encode, largest_magnitude
@@ -26,24 +26,28 @@ _IN_TOWER = 1e9
 _OF_SEARCHED_SCALES = 0.7  # NVFP4's noise, against that under a scale from the group's maximum
 
 
-def mix(plan: Plan, samples: Sequence[Sample], machine: Machine, scratch: Path) -> Plan:
+def mix(plan: Plan, samples: Sequence[Sample], machine: Machine, work: Work) -> Plan:
     """The plan that loses least within `plan.budget`."""
     assert plan.budget
     sizes = plan.budget.sizes
-    losses: dict[str, dict[Choice, float]] = defaultdict(lambda: defaultdict(float))
 
-    def learn(_: str, traces: dict[str, Trace], folds: Folds) -> None:
+    def learn(traces: dict[str, Trace], folds: Folds) -> dict[str, Tensor]:
+        """For each unit, a loss for each of its schemes."""
+        found: dict[str, Tensor] = {}
         for trace in traces.values():
-            first = trace.linears[0]
-            schemes = [x for x in sizes.get(first.unit, ()) if x]
-            if first.stack.is_tower:
-                losses[first.unit] |= {x: _IN_TOWER for x in schemes if x.storage == "nvfp4"}
-            elif schemes:
-                for scheme, loss in zip(schemes, _losses(plan, trace, folds, schemes), strict=True):
-                    losses[first.unit][scheme] += loss
+            unit, in_tower = trace.linears[0].unit, trace.linears[0].stack.is_tower
+            if schemes := [x for x in sizes.get(unit, ()) if x]:
+                guessed = [_IN_TOWER * (x.storage == "nvfp4") for x in schemes]
+                own = guessed if in_tower else _losses(plan, trace, folds, schemes)
+                found[unit] = torch.tensor(own, dtype=torch.float64) + found.get(unit, 0)
+        return found
 
     # A method of llmcompressor's is measured as if it rounded to nearest.
-    study(plan, samples, machine, scratch, learn)
+    studied = study(plan, samples, machine, work, "mix", learn)
+    losses: dict[str, dict[Choice, float]] = defaultdict(lambda: defaultdict(float))
+    for block in studied.blocks:
+        for unit, own in studied.notes.learnt(block).items():
+            losses[unit].update(zip(filter(None, sizes[unit]), own.tolist(), strict=True))
     return best_mix(plan, losses)
 
 

@@ -1,83 +1,124 @@
-"""Nearest rounding: the planned tensors, one fused group in memory at a time."""
+"""Nearest rounding, at the speed of the disk: small pieces, on several threads, without torch."""
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+import os
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from qconvert.calibration.ranges import Ranges
-from qconvert.checkpoint.tensors import read_finite
-from qconvert.checkpoint.write import Put, writing
-from qconvert.formats import nvfp4
-from qconvert.formats.padding import pad_parts
-from qconvert.formats.weight import encode, largest_magnitude
+from qconvert.checkpoint.pieces import pieces
+from qconvert.checkpoint.prefetch import prefetching
+from qconvert.checkpoint.write import ShardWriter
+from qconvert.errors import not_finite
+from qconvert.formats.number_types import nvfp4_divisor
+from qconvert.formats.schemes import FP8_BLOCK
+from qconvert.kernels.simd.encoders import ARRAY_TYPES, encode, largest_magnitude
+from qconvert.layout.experts import stacked_name
 from qconvert.layout.names import natural_order
 from qconvert.planning.plan import Plan
 from qconvert.progress import progress
 
-NamedTensors = Iterator[tuple[str, Tensor]]
+_MOST_THREADS = 8
 
 
-def write_nearest(plan: Plan, ranges: Ranges, device: torch.device, folder: Path) -> None:
-    with writing(folder, plan.outputs) as put, progress("Quantizing", plan.output_bytes) as advance:
+@dataclass(frozen=True)
+class _Task:
+    """`reads` are tensors of the source."""
 
-        def counted(name: str, tensor: Tensor) -> None:
-            put(name, tensor)
-            advance(tensor.nbytes)
-
-        put_all(quantized_tensors(plan, ranges, device), counted)
+    reads: Sequence[str]
+    run: Callable[[], None]
 
 
-def quantized_tensors(plan: Plan, ranges: Ranges, device: torch.device) -> NamedTensors:
-    """Every tensor of `plan.outputs`, once. `ranges` may be empty if the plan needs none."""
-    groups = plan.layout.fused_groups
-    group_led_by = {group[0].name: [x.name for x in group] for group in groups.values()}
-    for module in sorted(plan.schemes.keys() & group_led_by.keys(), key=natural_order):
-        yield from _encode_group(plan, group_led_by[module], ranges, device)
-    yield from copied_tensors(plan, partial(read_finite, plan.source))
-    yield from kv_scales(plan, ranges)
+def write_nearest(plan: Plan, scales: Mapping[str, float], writer: ShardWriter) -> None:
+    """Writes what `writer` lacks. `scales` are the tensors that come from calibration."""
+    for name, scale in scales.items():
+        writer.put(name, np.array([scale], np.float32))
+    source = plan.source
+    tasks = sorted(_tasks(plan, writer), key=lambda task: natural_order(task.reads[0]))
+    threads = min(os.cpu_count() or 1, _MOST_THREADS)
+
+    def size(task: _Task) -> int:
+        return sum(source.specs[name].nbytes for name in task.reads)
+
+    def shards(task: _Task) -> Iterator[str]:
+        return (source.shard_of[stacked_name(source.stored, x) or x] for x in task.reads)
+
+    with (
+        prefetching(source, (shard for task in tasks for shard in shards(task))),
+        progress("Quantizing", sum(map(size, tasks))) as advance,
+        ThreadPoolExecutor(threads) as pool,
+    ):
+        running: deque[tuple[Future[None], int]] = deque()
+
+        def wait_until(left: int) -> None:
+            while len(running) > left:
+                future, nbytes = running.popleft()
+                future.result()
+                advance(nbytes)
+
+        try:
+            for task in tasks:
+                for shard in shards(task):  # on this thread, Ctrl-C can end the wait
+                    if not source.location.is_local(shard):
+                        source.location.path(shard)
+                running.append((pool.submit(task.run), size(task)))
+                wait_until(8 * threads)
+            wait_until(0)
+        finally:
+            pool.shutdown(cancel_futures=True)
 
 
-def put_all(tensors: NamedTensors, put: Put) -> None:
-    for name, tensor in tensors:
-        put(name, tensor)
-        del tensor  # or the head would be read while the embeddings are still held
+def _tasks(plan: Plan, writer: ShardWriter) -> Iterator[_Task]:
+    for group in plan.layout.fused_groups.values():
+        modules = [x.name for x in group]
+        if modules[0] in plan.schemes and any(writer.lacks(f"{x}.weight_scale") for x in modules):
+            reads = [f"{module}.weight" for module in modules]
+            yield _Task(reads, partial(_round_group, plan, modules, writer))
+    for name in filter(writer.lacks, plan.copied):
+        yield _Task([name], partial(_copy, plan, name, writer))
 
 
-def copied_tensors(plan: Plan, read: Callable[[str], Tensor]) -> NamedTensors:
-    """Those that are not quantized."""
-    for name in sorted(plan.source.specs, key=natural_order):
-        module, _, suffix = name.rpartition(".")
-        if (suffix != "weight" or module not in plan.schemes) and name not in plan.kv_scales:
-            yield name, padded(plan, name, read(name))
-
-
-def kv_scales(plan: Plan, ranges: Ranges) -> NamedTensors:
-    for name, (attention, kind) in plan.kv_scales.items():
-        yield name, ranges.kv_scale(attention, kind)
-
-
-def _encode_group(
-    plan: Plan, modules: Sequence[str], ranges: Ranges, device: torch.device
-) -> NamedTensors:
-    """A server keeps one global scale for a fused matrix, so its parts must share theirs."""
-    scheme = plan.schemes[modules[0]]
-    weights = [read_padded(plan, f"{module}.weight").to(device) for module in modules]
-    is_nvfp4 = scheme.storage == "nvfp4"
-    global_scale = nvfp4.global_scale(max(map(largest_magnitude, weights))) if is_nvfp4 else None
-    input_scale = ranges.input_global_scale(*modules) if scheme.has_input_scale else None
-    for module, weight in zip(modules, weights, strict=True):
-        encoded = encode(scheme.storage, weight, global_scale, input_scale)
-        for suffix, tensor in encoded.tensors().items():
-            yield f"{module}.{suffix}", tensor
-
-
-def read_padded(plan: Plan, name: str) -> Tensor:
-    return padded(plan, name, read_finite(plan.source, name))
-
-
-def padded(plan: Plan, name: str, tensor: Tensor, value: float = 0) -> Tensor:
+def _pieces(plan: Plan, name: str, multiple: int = 1) -> Iterator[np.ndarray]:
     along = plan.padding.tensors.get(name) if plan.padding else None
-    return pad_parts(tensor, along.axis, along.parts, along.padded_size, value) if along else tensor
+    kind = ARRAY_TYPES.get(plan.source.specs[name].dtype, np.uint8)
+    return (piece.view(kind) for piece in pieces(plan.source, name, along, multiple))
+
+
+def _finite_magnitude(plan: Plan, name: str, values: np.ndarray) -> float:
+    if not math.isfinite(largest := largest_magnitude(values)):
+        raise not_finite(name, plan.source.name)
+    return largest
+
+
+def _copy(plan: Plan, name: str, writer: ShardWriter) -> None:
+    start = 0
+    for piece in _pieces(plan, name):
+        if piece.dtype != np.uint8:
+            _finite_magnitude(plan, name, piece)
+        writer.put(name, piece, start)
+        start += piece.nbytes
+
+
+def _round_group(plan: Plan, modules: Sequence[str], writer: ShardWriter) -> None:
+    storage, divisor = plan.schemes[modules[0]].storage, 1.0
+    names = [f"{module}.weight" for module in modules]
+    if storage == "nvfp4":  # a server keeps one global scale for a fused matrix
+        sizes = (_finite_magnitude(plan, x, piece) for x in names for piece in _pieces(plan, x))
+        divisor = nvfp4_divisor(max(sizes))
+        for name in names:
+            writer.put(f"{name}_global_scale", np.array([divisor], np.float32))
+    for name in names:
+        written, scales = 0, []
+        for piece in _pieces(plan, name, FP8_BLOCK if storage == "fp8-block" else 1):
+            codes, scale = encode(storage, piece, divisor)
+            writer.put(f"{name}_packed" if storage == "nvfp4" else name, codes, written)
+            written += codes.nbytes
+            scales.append(scale)
+        joined = np.concatenate(scales)
+        if storage != "nvfp4":
+            _finite_magnitude(plan, name, joined)
+        writer.put(f"{name}_scale", joined)

@@ -142,10 +142,14 @@ class _Loader(yaml.SafeLoader):
     """llmcompressor saves tuples and devices with Python's tags. They are read as plain data."""
 
 
-_Loader.add_constructor(f"{_PYTHON_TAG}tuple", lambda own, node: own.construct_sequence(node))
+def _items(loader: Any, node: Any) -> list[Any]:
+    return loader.construct_sequence(node)
+
+
+_Loader.add_constructor(f"{_PYTHON_TAG}tuple", _items)
 _Loader.add_constructor(
     f"{_PYTHON_TAG}object/apply:torch.device",
-    lambda own, node: ":".join(map(str, own.construct_sequence(node))),
+    lambda loader, node: ":".join(map(str, _items(loader, node))),
 )
 
 

@@ -12,6 +12,7 @@ from qconvert.findings import Finding, merge
 from qconvert.formats.schemes import FP8_DYNAMIC, SCALAR, Scheme, TensorSpec
 from qconvert.layout.kv_scales import KINDS, scale_name
 from qconvert.layout.model import Layout
+from qconvert.layout.names import natural_order
 from qconvert.planning.budget import Budget, Choice
 from qconvert.planning.deployment import Deployment
 from qconvert.planning.entries import describe_quantization
@@ -63,6 +64,12 @@ class Plan:
             if scheme.has_input_scale or self.method.name == "refine"
         ]
         return [*inputs, *self.kv_scales.values()]
+
+    @cached_property
+    def copied(self) -> list[str]:
+        """The source's tensors that are not quantized."""
+        replaced = {f"{module}.weight" for module in self.schemes} | self.kv_scales.keys()
+        return sorted(self.source.specs.keys() - replaced, key=natural_order)
 
     @property
     def keeps_channels(self) -> bool:

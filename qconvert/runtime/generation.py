@@ -60,7 +60,7 @@ def generate(
         )
 
     decoder = [block for block in model.blocks if not block.in_tower]
-    resident = _blocks_that_fit(decoder)
+    resident = _blocks_that_fit(decoder, model.room)
     for block in resident:
         block.keep_experts_loaded()
     with progress(label, length * len(decoder)) as advance, walk([job]) as passes:
@@ -74,6 +74,7 @@ def generate(
             advance(not block.in_tower)
     for block in resident:
         block.unload()
+    model.unload_head()
     replies = [_until_stop(row, stop) for row in passes.finish()[0][:, width:].tolist()]
     return Replies(replies, non_finite[0] if non_finite else None)
 
@@ -85,12 +86,12 @@ def _until_stop(tokens: list[int], stop: Collection[int]) -> list[int]:
 def is_resident(model: Model) -> bool:
     """Whether all the decoder's blocks stay loaded while it generates."""
     decoder = [block for block in model.blocks if not block.in_tower]
-    return len(_blocks_that_fit(decoder)) == len(decoder)
+    return len(_blocks_that_fit(decoder, model.room)) == len(decoder)
 
 
-def _blocks_that_fit(blocks: Sequence[Block]) -> set[Block]:
+def _blocks_that_fit(blocks: Sequence[Block], share: float) -> set[Block]:
     """These stay loaded from token to token. The others are read again for each."""
-    room = {device: _room(device) for device in {block.device for block in blocks}}
+    room = {device: share * _room(device) for device in {block.device for block in blocks}}
     used: Counter[torch.device] = Counter()
     resident = set()
     for block in blocks:

@@ -5,13 +5,13 @@ activation, the mean square of the function's change is twice the KL divergence 
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 from torch import Tensor
 
 from qconvert.calibration.sample import Sample
@@ -27,6 +27,14 @@ _BACKWARD_COST = 4  # in forward steps, with the work that follows it
 AfterBlock = Callable[[Block, Call], None]
 
 
+@dataclass
+class Reached:
+    """The blocks that are done, last first, and each job's gradient at the input of the latest."""
+
+    blocks: list[str] = field(default_factory=list)
+    gradients: dict[int, Tensor] = field(default_factory=dict)
+
+
 def backward(
     model: Model,
     samples: Sequence[Sample],
@@ -34,12 +42,17 @@ def backward(
     label: str,
     after_block: AfterBlock,
     tokens_at_once: int,
+    reached: Reached | None = None,
 ) -> None:
-    """The linears tell their `on_gradient`. The blocks' inputs wait in `scratch`."""
-    generator = torch.Generator(model.device).manual_seed(0)
+    """The linears tell their `on_gradient`. The blocks' inputs wait in `scratch`.
+
+    It goes on from `reached`, which is up to date whenever `after_block` is called.
+    """
+    reached, generator = reached or Reached(), torch.Generator(model.device).manual_seed(0)
     with progress(label, count_steps(model, samples) * (1 + _BACKWARD_COST)) as advance:
-        steps, gradients = _forward(model, samples, scratch, generator, advance)
-        done = set()
+        steps, at_end = _forward(model, samples, scratch, generator, advance)
+        given = reached.gradients if reached.blocks else at_end
+        reached.gradients = {job: given.pop(job).to(model.device) for job in list(given)}
         while steps:
             path = scratch / f"inputs-{len(steps)}.safetensors"
             stored, calls = load_file(path), steps.pop()
@@ -48,16 +61,16 @@ def backward(
             ]
             path.unlink()
             block = model.blocks[calls[0].block]
-            if block.name in done:  # a tower may be run once for each image
-                continue
-            done.add(block.name)
-            # Experts are read again for each batch, and a batch's graph is held whole.
-            for some in _batches(calls, tokens_at_once if block.experts else 0):
-                _step_back(block, some, gradients, generator)
-            after_block(block, min(calls, key=lambda call: call.hidden.numel()))
-            block.unload()
-            if steps and model.blocks[steps[-1][0].block].in_tower != block.in_tower:
-                gradients.clear()
+            if block.name not in reached.blocks:  # a tower may be run once for each image
+                generator.manual_seed(1 + len(reached.blocks))
+                # Experts are read again for each batch, and a batch's graph is held whole.
+                for some in _batches(calls, tokens_at_once if block.experts else 0):
+                    _step_back(block, some, reached.gradients, generator)
+                if steps and model.blocks[steps[-1][0].block].in_tower != block.in_tower:
+                    reached.gradients.clear()
+                reached.blocks.append(block.name)
+                after_block(block, min(calls, key=lambda call: call.hidden.numel()))
+                block.unload()
             advance(len(calls) * _BACKWARD_COST)
 
 
@@ -89,7 +102,7 @@ def _forward(
             block = model.blocks[calls[0].block]
             steps.append([replace(call, hidden=call.hidden.to("meta")) for call in calls])
             narrow = {str(x.job): x.hidden.to("cpu", torch.bfloat16).contiguous() for x in calls}
-            save_file(narrow, scratch / f"inputs-{len(steps)}.safetensors")
+            (scratch / f"inputs-{len(steps)}.safetensors").write_bytes(save(narrow))
             run_block(block, calls)
             block.unload()
             if block is model.blocks[-1]:
@@ -99,6 +112,7 @@ def _forward(
     with torch.enable_grad():
         for sample, final in zip(samples, finals, strict=True):
             final.backward(_from_logits(model, sample, final.detach(), generator))
+    model.unload_head()
     return steps, {job: x.grad for job, x in last.items() if x.grad is not None}
 
 

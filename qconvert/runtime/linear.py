@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -125,12 +126,19 @@ def _rows_at_once(weight: Tensor) -> int:
     return max(256, _PIECE_ELEMENTS // weight.shape[1])
 
 
+@cache
+def _types_of_cpu() -> tuple[torch.dtype, ...]:
+    """Those for which it has matrix instructions."""
+    has_bf16 = torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+    return (torch.float32, torch.bfloat16) if has_bf16 else (torch.float32,)
+
+
 def dense_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """An unquantized layer, accumulated in fp32 and rounded once, as on a GPU.
 
     Most CPUs have no 16-bit matrix instructions, and torch is ten times slower without them.
     """
-    if x.dtype == weight.dtype and (x.device.type != "cpu" or x.dtype == torch.float32):
+    if x.dtype == weight.dtype and (x.device.type != "cpu" or x.dtype in _types_of_cpu()):
         return nn.functional.linear(x, weight, bias)
     wide = x.float()
     y = x.new_empty((*x.shape[:-1], len(weight)))

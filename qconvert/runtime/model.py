@@ -22,7 +22,7 @@ from qconvert.layout.names import DECODER_PREFIXES, split_block_name, tower_root
 from qconvert.runtime import attention
 from qconvert.runtime.block import Block
 from qconvert.runtime.experts import Visitor, replace_experts
-from qconvert.runtime.linear import Observer, StreamedLinear
+from qconvert.runtime.linear import Observer, StreamedLinear, unload_linears
 from qconvert.runtime.names import disk_names
 from qconvert.runtime.skeleton import build_skeleton, held_type
 from qconvert.runtime.walk import pause
@@ -38,9 +38,12 @@ _IMAGE_BYTES_PER_PIXEL_BYTE = 8  # a tower's activations, some of them kept for 
 
 @dataclass(frozen=True)
 class Machine:
+    """`room` scales what a GPU is asked to hold at once."""
+
     devices: tuple[torch.device, ...]
     kernel: LinearKernel = plain.linear
     trust_remote_code: bool = False
+    room: float = 1.0
 
 
 class _FinalStates(BaseModelOutputWithPast):
@@ -66,7 +69,7 @@ class Model:
     ) -> None:
         self.checkpoint = weights.checkpoint
         self.dtype = dtype
-        self.device = machine.devices[0]
+        self.device, self.room = machine.devices[0], machine.room
         self.network = build_skeleton(self.checkpoint, dtype, machine.trust_remote_code)
         self.text_config = self.network.config.get_text_config()
         self._weights = weights
@@ -125,13 +128,17 @@ class Model:
         finally:
             del self.network.base_model.forward
 
+    def unload_head(self) -> None:
+        """It is as large as several blocks, and loads again when it is needed."""
+        unload_linears(self.network.get_output_embeddings())
+
     def waves(
         self, samples: Sequence[Sample], room: int = _CPU_WAVE_BYTES, most: int = _WAVE_SAMPLES
     ) -> list[list[Sample]]:
         """`samples` in order, in groups that can be paused together. `room` is for a CPU."""
-        if self.device.type != "cpu":
-            torch.cuda.empty_cache()  # or what an earlier pass freed would count as taken
-            room = int(torch.cuda.mem_get_info(self.device)[0] * _WAVE_SHARE_OF_GPU)
+        if self.device.type != "cpu":  # of all its memory, so that runs are alike
+            room = int(torch.cuda.mem_get_info(self.device)[1] * _WAVE_SHARE_OF_GPU)
+        room = int(room * self.room)
         waves: list[list[Sample]] = []
         held = 0
         for sample in samples:

@@ -1,58 +1,72 @@
 """The half of `quantize` that does the arithmetic: carries a plan out."""
 
+import json
 from collections.abc import Sequence
-from dataclasses import replace
-from pathlib import Path
+from dataclasses import asdict, dataclass, replace
+from typing import Any
 
-from qconvert.calibration.ranges import Ranges
-from qconvert.calibration.rows import Row
+from qconvert.calibration.rows import Row, rows_digest
+from qconvert.checkpoint.digests import checksum, stamp
 from qconvert.checkpoint.json_files import write_json
+from qconvert.checkpoint.prefetch import prefetching
 from qconvert.checkpoint.record import Record, write_record
-from qconvert.checkpoint.staging import staged
-from qconvert.checkpoint.write import copy_side_files
-from qconvert.errors import QconvertError
+from qconvert.checkpoint.staging import Stage
+from qconvert.checkpoint.write import copy_side_files, writing, written_checksums
+from qconvert.errors import BadSource
 from qconvert.findings import Finding, merge
-from qconvert.kernels.devices import parse_devices
 from qconvert.methods.nearest import write_nearest
 from qconvert.planning.needs import work_bytes
 from qconvert.planning.plan import Plan
 
 
-def build(
-    plan: Plan,
-    output: Path,
-    record: Record,
-    rows: Sequence[Row],
-    device: str,
-    overwrite: bool,
-    trust_remote_code: bool,
-) -> tuple[Plan, list[Finding]]:
-    """Returns the plan as it was carried out, and the method's notes."""
-    devices, notes, options = parse_devices(device), [], record.options
-    tokens = (options.samples or 0) * (options.seq_len or 0)
-    try:
-        with staged(output, overwrite, work_bytes(plan, tokens)) as folder:
-            if plan.needs_calibration:
-                # Only a calibrated plan pays for importing transformers.
-                from qconvert.methods.calibrate import Data
-                from qconvert.methods.calibrated import write_calibrated
-                from qconvert.runtime.model import Machine
+@dataclass(frozen=True)
+class Order:
+    plan: Plan
+    record: Record
+    rows: Sequence[Row]
+    device: str
+    trust_remote_code: bool
 
-                assert options.samples and options.seq_len
-                data = Data(rows, options.samples, options.seq_len, options.calibration is None)
-                machine = Machine(tuple(devices), trust_remote_code=trust_remote_code)
-                plan, seen = write_calibrated(plan, data, machine, folder)
-                record = replace(record, options=replace(options, samples=seen.samples))
-                notes = seen.findings
-            else:
-                write_nearest(plan, Ranges(), devices[0], folder)
-            copy_side_files(plan.source, folder)
-            write_record(folder, record)
-            # Last, since without it no loader takes the folder for a model.
-            write_json(folder / "config.json", plan.config)
-    except OSError as error:
-        raise QconvertError(
-            f"could not write {output}: {error}",
-            "check the free space and the permissions, or choose another folder with -o",
-        ) from error
+
+def identity(order: Order) -> dict[str, Any]:
+    """All that the shards depend on, under the names that a user knows."""
+    plan, options = order.plan, asdict(order.record.options)
+    if plan.needs_calibration:
+        options["calibration"] = rows_digest(order.rows)
+    if plan.method.recipe:
+        options["method"] = checksum(plan.method.recipe.path)
+    flags = {f"--{key.replace('_', '-')}": value for key, value in options.items()}
+    return json.loads(json.dumps({"source": stamp(plan.source), **flags}))
+
+
+def build(order: Order, stage: Stage, source_stamp: str) -> tuple[Plan, list[Finding]]:
+    """Returns the plan as it was carried out, and the method's notes."""
+    plan, record, work = order.plan, order.record, stage.work
+    options, notes = record.options, []
+    stage.check_room(work_bytes(plan, (options.samples or 0) * (options.seq_len or 0)), plan.source)
+    copy_side_files(plan.source, work.checkpoint)
+    if plan.needs_calibration:
+        # Only a calibrated plan pays for importing torch and transformers.
+        from qconvert.kernels.devices import parse_devices
+        from qconvert.methods.calibrate import Data
+        from qconvert.methods.calibrated import write_calibrated
+        from qconvert.runtime.model import Machine
+
+        assert options.samples and options.seq_len
+        data = Data(order.rows, options.samples, options.seq_len, options.calibration is None)
+        devices = tuple(parse_devices(order.device))
+        machine = Machine(devices, trust_remote_code=order.trust_remote_code)
+        with prefetching(plan.source):
+            plan, seen = write_calibrated(plan, data, machine, work)
+        options, notes = replace(options, samples=seen.samples), seen.findings
+    else:
+        with writing(work, plan.outputs) as writer:
+            write_nearest(plan, {}, writer)
+    if stamp(plan.source) != source_stamp:
+        message = f"{plan.source.name} changed while it was being quantized"
+        raise BadSource(message, "let its download or training finish, then run this again")
+    checksums = written_checksums(work)
+    write_record(work.checkpoint, replace(record, options=options, checksums=checksums))
+    # Last, since without it no loader takes the folder for a model.
+    write_json(work.checkpoint / "config.json", plan.config)
     return plan, merge(notes)

@@ -2,20 +2,23 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 from qconvert.calibration.sources import calibration_rows
+from qconvert.checkpoint.destination import check_output
 from qconvert.checkpoint.record import Options, Record, Source
-from qconvert.checkpoint.staging import check_output
+from qconvert.checkpoint.staging import Stage, staged
 from qconvert.errors import QconvertError
-from qconvert.findings import Finding
+from qconvert.findings import Finding, finding_from
 from qconvert.planning.method import NEAREST
 from qconvert.planning.plan import Plan
 from qconvert.progress import say
 from qconvert.reports.plan import describe_plan
 from qconvert.reports.report import Report
 from qconvert.verbs import options
+from qconvert.verbs.build import Order, build, identity
 from qconvert.verbs.plan import decide, report_on
 from qconvert.verbs.written import verify_written
 from qconvert.version import versions
@@ -90,30 +93,36 @@ def quantize(
     rows = calibration_rows(calibration, samples) if calibration or plan.needs_calibration else []
     if calibration and not plan.needs_calibration:
         say("  --calibration is not used: this plan has no scale that depends on data")
-    options.check_machine(device, gpu, require_native)
+    if device != "auto" or require_native:  # it imports torch, which rounding to nearest does not
+        options.check_machine(device, gpu, require_native)
     settings = _recorded_options(plan, calibration, samples, seq_len)
     origin = Source(model=source.name, revision=source.location.revision)
     record = Record(source=origin, options=settings, versions=versions())
+    order = Order(plan, record, rows, device, trust_remote_code)
+    depends_on = identity(order)
 
-    from qconvert.verbs.build import build  # torch loads slowly
+    def carry_out(stage: Stage) -> dict[str, Any]:
+        made, notes = build(order, stage, depends_on["source"])
+        facts = report_on(made, samples * seq_len, not no_verify, strict).plan
+        return {"plan": facts, "notes": list(map(asdict, [*made.findings, *notes]))}
 
-    plan, notes = build(plan, folder, record, rows, device, overwrite, trust_remote_code)
-    planned = report_on(plan, samples * seq_len, not no_verify, strict)
-    assert planned.plan
-    if plan.budget:
-        say(f"\n{describe_plan(planned.plan)}\n")
-    return verify_written(
-        folder,
-        source.nbytes,
-        notes=[*plan.findings, *notes],
-        plan=planned.plan,
-        static=no_verify,
-        max_kl=max_kl,
-        strict=strict,
-        require_native=require_native,
-        device=device,
-        trust_remote_code=trust_remote_code,
-    )
+    with staged(folder, overwrite, depends_on) as stage:
+        result = stage.work.remember("result", lambda: carry_out(stage))
+        stage.place()
+        if plan.budget:
+            say(f"\n{describe_plan(result['plan'])}\n")
+        return verify_written(
+            folder,
+            source.nbytes,
+            notes=list(map(finding_from, result["notes"])),
+            plan=result["plan"],
+            static=no_verify,
+            max_kl=max_kl,
+            strict=strict,
+            require_native=require_native,
+            device=device,
+            trust_remote_code=trust_remote_code,
+        )
 
 
 def _unless_unrunnable(plan: Plan, trust_remote_code: bool) -> Plan:

@@ -1,12 +1,16 @@
 """`repair`: mends a quantized checkpoint into a new folder, without quantizing it again."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from qconvert.calibration.sources import calibration_rows
+from qconvert.checkpoint.destination import check_output, check_outside
 from qconvert.checkpoint.json_files import write_json
 from qconvert.checkpoint.read import open_checkpoint
 from qconvert.checkpoint.record import Options, Record, Source, read_record, write_record
-from qconvert.checkpoint.staging import check_output, check_outside, staged
+from qconvert.checkpoint.staging import staged
+from qconvert.checkpoint.write import written_checksums
+from qconvert.checks.checksums import check_checksums
 from qconvert.errors import QconvertError
 from qconvert.kernels.devices import parse_devices
 from qconvert.mending.mend import Treatment, mend, mended_config
@@ -83,8 +87,11 @@ def repair(
     if original:
         origin = Source(original[0].name, original[0].location.revision)
 
-    with staged(folder, overwrite, int(stored.nbytes * _ROOM_FOR_PADDING)) as new:
-        notes = mend(patient, treatment, new)
+    with staged(folder, overwrite, None) as stage:
+        stage.check_room(int(stored.nbytes * _ROOM_FOR_PADDING), stored)
+        # The new checksums would vouch for whatever has happened to the old shards.
+        notes = [replace(x, severity="warning") for x in check_checksums(stored, earlier)]
+        notes += mend(patient, treatment, stage.work)
         settings = Options(
             target=gpu.name,
             tp=tp,
@@ -96,8 +103,10 @@ def repair(
             quantize_vision=any(map(patient.layout.is_visual, patient.schemes)),
         )
         account = {"from": str(itself), "changed": patient.changed, "not_mended": patient.left}
-        write_record(new, Record(origin, settings, versions(), repair=account))
+        checksums, new = written_checksums(stage.work), stage.work.checkpoint
+        write_record(new, Record(origin, settings, versions(), repair=account, checksums=checksums))
         write_json(new / "config.json", mended_config(patient))
+        stage.place()
     for change in patient.changed:
         say(printable(f"  {change}"))
     return verify_written(

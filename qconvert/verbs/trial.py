@@ -1,7 +1,7 @@
 """The half of `verify` that runs the model: sets the trial up, and reports its outcome."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -22,6 +22,7 @@ from qconvert.findings import Finding, has_error
 from qconvert.kernels.devices import describe_run, parse_devices
 from qconvert.layout.families import has_vision
 from qconvert.reports.report import Report
+from qconvert.runtime.memory import within_memory
 from qconvert.runtime.model import Machine
 from qconvert.runtime.skeleton import Unbuildable, build_skeleton, load_config
 from qconvert.runtime.weights import CACHE_TYPES, Serving
@@ -74,7 +75,7 @@ def run_trial(
         contents, reference, serving, report.dtype, machine, tokenizer, samples, kinds, processor
     )
     try:
-        outcome = run_checks(trial)
+        outcome = within_memory(machine, lambda sized: run_checks(replace(trial, machine=sized)))
     except AnotherModel as error:
         raise another_model(str(report.reference), str(error)) from error
     except Unbuildable as error:

@@ -3,8 +3,10 @@
 from pathlib import Path
 
 from qconvert.calibration.sources import default_evaluation_rows, evaluation_rows
+from qconvert.checkpoint.prefetch import prefetching
 from qconvert.checkpoint.read import Checkpoint, open_checkpoint
 from qconvert.checkpoint.record import read_record
+from qconvert.checks.checksums import check_checksums
 from qconvert.checks.contents import Contents
 from qconvert.checks.expectation import Expectation
 from qconvert.checks.static import check_static
@@ -92,7 +94,10 @@ def verify(
         sizes={"checkpoint": opened.nbytes},
     )
 
+    changed: list[Finding] = []
+
     def finish(complete: bool, expectation: Expectation | None = None) -> Report:
+        report.findings += changed  # last: the forward pass says more of what a change does
         conclude(report, complete, strict)
         if probing:
             from qconvert.verbs.endpoint import add_endpoint
@@ -103,8 +108,11 @@ def verify(
     contents = _check_files(report, opened, gpu, version, dtype, kv_cache_dtype)
     if original:
         compare_files(report, opened, original, contents)
-    if not static and not has_error(report.findings):
-        report.findings += check_weights(opened)
+    is_sound = not has_error(report.findings)
+    if not static and (is_sound or not opened.bytes_to_download):
+        with prefetching(opened):
+            report.findings += check_weights(opened) if is_sound else []
+            changed += check_checksums(opened, record)
     if contents is None:
         report.skipped.append("all but the scan of stored values: the checkpoint is not understood")
         return finish(complete=False)
@@ -126,7 +134,8 @@ def verify(
         report.skipped.append(f"the comparison with a reference: {no_comparison}")
     length = seq_len or options.DEFAULT_SEQ_LEN
     request = Request(gpu, rows, samples, length, device, require_native, trust_remote_code)
-    complete, expectation = run_trial(report, contents, original, request)
+    with prefetching(original or opened):
+        complete, expectation = run_trial(report, contents, original, request)
     report.findings += _check_kl_limit(report, max_kl)
     return finish(complete and (no_reference or original is not None), expectation)
 

@@ -16,7 +16,7 @@ from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.write import copy_side_files
 from qconvert.errors import QconvertError
 from qconvert.layout.names import by_neutral_name, neutral_name
-from qconvert.methods.nearest import read_padded
+from qconvert.methods.source import read_padded
 from qconvert.planning.plan import Plan
 from qconvert.progress import progress
 from qconvert.runtime.names import disk_names

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,15 +15,16 @@ from torch.utils.data import DataLoader
 
 from qconvert.calibration.sample import ImageSample, Sample
 from qconvert.checkpoint.read import Checkpoint, Derived
-from qconvert.checkpoint.tensors import TORCH_DTYPES, as_bytes
+from qconvert.checkpoint.tensors import TORCH_DTYPES, as_bytes, put_tensor
+from qconvert.checkpoint.work import Work
 from qconvert.checkpoint.write import writing
 from qconvert.errors import QconvertError, first_line
 from qconvert.findings import Finding
 from qconvert.formats.schemes import NVFP4A16
-from qconvert.methods.calibrate import Calibration, measure
-from qconvert.methods.nearest import kv_scales, put_all, read_padded
+from qconvert.methods.calibrate import Calibration, calibrated_scales, measure
 from qconvert.methods.peer.modifiers import check_arguments, modifiers
 from qconvert.methods.peer.network import Loaded, load, with_padded_config
+from qconvert.methods.source import read_padded
 from qconvert.planning.plan import Plan
 from qconvert.runtime.model import Machine
 from qconvert.runtime.weights import Serving, stored_weights
@@ -37,12 +37,11 @@ def write_by_peer(
     plan: Plan,
     samples: Sequence[Sample],
     machine: Machine,
-    scratch: Path,
+    work: Work,
     result: Calibration,
-    folder: Path,
 ) -> None:
     """The scales of activations are ours, measured on its result: they leave headroom."""
-    padded = with_padded_config(plan, scratch / "padded")
+    padded = with_padded_config(plan, work.scratch / "padded")
     tensors = _quantized(plan, padded, samples, machine, result.findings)
     if points := plan.calibrated_points:
         held = {k: Derived(plan.outputs[k], _reader(v)) for k, v in tensors.items()}
@@ -50,14 +49,9 @@ def write_by_peer(
         schemes = {x: NVFP4A16 if s.has_input_scale else s for x, s in plan.schemes.items()}
         weights = stored_weights(checkpoint, plan.padded, schemes, Serving(None, 1, None))
         measure(weights, plan.padded, points, samples, machine, result)
-    for group in plan.layout.fused_groups.values():
-        names = [x.name for x in group]
-        if f"{names[0]}.{_INPUT_SCALE}" in plan.outputs:
-            shared = result.ranges.input_global_scale(*names)
-            tensors |= {f"{name}.{_INPUT_SCALE}": shared for name in names}
-    with writing(folder, plan.outputs) as put:
-        put_all(iter(tensors.items()), put)
-        put_all(kv_scales(plan, result.ranges), put)
+    with writing(work, plan.outputs, resume=False) as writer:
+        for name, tensor in (tensors | calibrated_scales(plan, result.ranges)).items():
+            put_tensor(writer, name, tensor)
 
 
 def _reader(tensor: Tensor) -> Any:

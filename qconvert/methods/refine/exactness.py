@@ -23,8 +23,8 @@ class Trials:
 
     source: Checkpoint
     layout: Layout
+    verdicts: dict[str, bool] = field(default_factory=dict)
     folds: Folds = field(default_factory=Folds)
-    _verdicts: dict[object, bool] = field(default_factory=dict)
 
     def sites(
         self, block: Block, linears: Sequence[Linear], call: Call, expected: Tensor
@@ -35,10 +35,10 @@ class Trials:
         def is_exact(sites: list[Site]) -> bool:
             first = sites[0]
             writer = (first.writer or "").rpartition(".")[2]
-            key = kind_of_block, first.family, writer, first.offset
-            if key not in self._verdicts:
-                self._verdicts[key] = self.holds(block, call, expected, _hardest(sites))
-            return self._verdicts[key]
+            key = repr((kind_of_block, first.family, writer, first.offset))
+            if key not in self.verdicts:
+                self.verdicts[key] = self.holds(block, call, expected, _hardest(sites))
+            return self.verdicts[key]
 
         # An unknown matrix may read a norm with no effect on a short sample, as an indexer does.
         has_unknown = any(x.startswith(f"{block.name}.") for x in self.layout.unknown_matrices())

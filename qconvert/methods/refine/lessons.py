@@ -1,10 +1,8 @@
-"""What the solver takes from the backward pass. It waits on disk, a file for each block."""
+"""What the solver takes from the backward pass."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from qconvert.layout.model import Linear
@@ -33,7 +31,7 @@ class Lesson:
     anchors: Tensor
 
 
-def save_lessons(folder: Path, block: str, traces: dict[str, Trace], folds: Folds) -> None:
+def learn_lessons(traces: dict[str, Trace], folds: Folds) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     for trace in traces.values():
         anchors = _anchors(trace)
@@ -44,13 +42,11 @@ def save_lessons(folder: Path, block: str, traces: dict[str, Trace], folds: Fold
             if rows := folds.rows(linear.name, linear.rows):
                 diagonal, factor = rows.apply(diagonal, 0, -2), rows.apply(factor, 0, -1)
             lesson = Lesson(diagonal, factor.bfloat16(), anchors)
-            tensors |= {f"{linear.name}.{k}": v.cpu().clone() for k, v in vars(lesson).items()}
-    save_file({k: v.contiguous() for k, v in tensors.items()}, folder / f"{block}.safetensors")
+            tensors |= {f"{linear.name}.{key}": x for key, x in vars(lesson).items()}
+    return tensors
 
 
-def load_lessons(folder: Path, block: str, linears: list[Linear]) -> dict[str, Lesson]:
-    path = folder / f"{block}.safetensors"
-    tensors = load_file(path) if path.exists() else {}
+def lessons_in(tensors: dict[str, Tensor], linears: list[Linear]) -> dict[str, Lesson]:
     return {
         x.name: Lesson(*(tensors[f"{x.name}.{key}"] for key in Lesson.__annotations__))
         for x in linears

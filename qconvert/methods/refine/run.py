@@ -3,83 +3,93 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from qconvert.calibration.ranges import Ranges
 from qconvert.calibration.sample import Sample
-from qconvert.checkpoint.tensors import TORCH_DTYPES
-from qconvert.checkpoint.write import Put
+from qconvert.checkpoint.tensors import TORCH_DTYPES, put_tensor
+from qconvert.checkpoint.work import Work
+from qconvert.checkpoint.write import ShardWriter, writing
 from qconvert.findings import Finding
 from qconvert.formats.weight import QuantizedWeight
 from qconvert.layout.model import Linear
+from qconvert.layout.names import block_of
 from qconvert.methods.calibrate import Calibration, Visit, measure
-from qconvert.methods.nearest import copied_tensors, kv_scales, padded, put_all
-from qconvert.methods.refine.folds import Folds
-from qconvert.methods.refine.lessons import Lesson, load_lessons, save_lessons
+from qconvert.methods.refine.lessons import (
+    Lesson,
+    learn_lessons,
+    lessons_in,
+)
 from qconvert.methods.refine.matrix import column_metric, plain_metric, round_parts, unshrunk
 from qconvert.methods.refine.moments import Moments
 from qconvert.methods.refine.solve import RowMetric
-from qconvert.methods.refine.study import study
+from qconvert.methods.refine.study import Study, study
+from qconvert.methods.source import padded
 from qconvert.planning.plan import Plan
 from qconvert.runtime.block import Block
 from qconvert.runtime.model import Machine
 from qconvert.runtime.weights import Weights
 
+_SINGULAR = "singular"
+
 
 def refine(
-    plan: Plan,
-    samples: Sequence[Sample],
-    machine: Machine,
-    scratch: Path,
-    result: Calibration,
-    put: Put,
+    plan: Plan, samples: Sequence[Sample], machine: Machine, work: Work, result: Calibration
 ) -> None:
-    """Gives `put` every tensor of `plan.outputs`, once."""
-    learnt = study(plan, samples, machine, scratch, partial(save_lessons, scratch))
+    """Writes the shards. Resumed, it runs through the finished blocks without rounding them."""
+    learnt = study(plan, samples, machine, work, "study", learn_lessons)
     result.findings += learnt.findings
-    folds, run = learnt.folds, _Run(plan, learnt.folds, scratch, result, put)
-    visit = Visit("Refining", run.observe, run.round_block)
-    weights = Weights(plan.source, folds.read)
-    measure(weights, plan.layout, plan.calibrated_points, samples, machine, result, visit)
-
-    def read(name: str) -> Tensor:
-        return folds.read(plan.source, name).to(TORCH_DTYPES[plan.source.specs[name].dtype])
-
-    put_all(copied_tensors(plan, read), put)
-    put_all(kv_scales(plan, result.ranges), put)
+    with writing(work, plan.outputs) as writer:
+        for name in filter(writer.lacks, plan.copied):  # first, or no shard would be finished
+            dtype = TORCH_DTYPES[plan.source.specs[name].dtype]
+            put_tensor(
+                writer, name, padded(plan, name, learnt.folds.read(plan.source, name).to(dtype))
+            )
+        run = _Run(plan, learnt, work, result.ranges, writer)
+        visit = Visit("Refining", run.observe, run.round_block)
+        weights = Weights(plan.source, learnt.folds.read)
+        measure(weights, plan.layout, plan.calibrated_points, samples, machine, result, visit)
+    result.findings += map(_fell_back, work.recall(_SINGULAR) or {})
 
 
 @dataclass
 class _Run:
     plan: Plan
-    folds: Folds
-    scratch: Path
-    result: Calibration
-    put: Put
+    learnt: Study
+    work: Work
+    ranges: Ranges
+    writer: ShardWriter
     moments: dict[str, Moments] = field(default_factory=lambda: defaultdict(Moments))
 
     def observe(self, module: str, point: str, values: Tensor) -> None:
         layout = self.plan.layout
-        if point == "input" and module in self.plan.schemes:
+        if point == "input" and module in self.plan.schemes and self._lacks(module):
             fused = layout.linears[module].fused_name
             if module == layout.fused_groups[fused][0].name:
                 self.moments[fused].add(values)
 
     def round_block(self, block: Block) -> None:
-        layout = self.plan.layout
-        linears = [x for x in layout.by_block.get(block.name, []) if x.name in self.plan.schemes]
-        lessons = load_lessons(self.scratch, block.name, linears)
+        plan, layout = self.plan, self.plan.layout
+        for name, point in plan.kv_scales.items():
+            if block_of(point[0]) == block.name:
+                put_tensor(self.writer, name, self.ranges.kv_scale(*point))
+        linears = [x for x in layout.by_block.get(block.name, []) if x.name in plan.schemes]
+        linears = [x for x in linears if self._lacks(x.name)]
+        lessons = lessons_in(self.learnt.notes.learnt(block.name), linears) if linears else {}
         for fused in dict.fromkeys(x.fused_name for x in linears):
             group = layout.fused_groups[fused]
             known = [lessons[x.name] for x in group if x.name in lessons]
             parts = self._round(group, self.moments.pop(fused), known, block.device)
             for linear, part in zip(group, parts, strict=True):
                 for suffix, tensor in part.tensors().items():
-                    self.put(f"{linear.name}.{suffix}", tensor)
+                    put_tensor(self.writer, f"{linear.name}.{suffix}", tensor)
         self.moments.clear()
+
+    def _lacks(self, module: str) -> bool:
+        """Alike for the parts of a fused matrix, which are in one shard."""
+        return self.writer.lacks(f"{module}.weight_scale")
 
     def _round(
         self, group: list[Linear], moments: Moments, lessons: list[Lesson], device: torch.device
@@ -89,16 +99,17 @@ class _Run:
         anchors = lessons[0].anchors.to(device) if lessons else None
         columns = column_metric(moments.mean(), anchors, shapes[0][1], scheme.storage)
         if columns is None:
-            self.result.findings.append(_fell_back(group[0].fused_name))
+            earlier = self.work.recall(_SINGULAR) or {}
+            self.work.note(_SINGULAR, earlier | {group[0].fused_name: True})
             columns = plain_metric(shapes[0][1], device)
         rows = self._row_metric(group, lessons, device) if lessons else None
-        read = (padded(plan, name, self.folds.read(plan.source, name)) for name in names)
+        read = (padded(plan, name, self.learnt.folds.read(plan.source, name)) for name in names)
         weight = torch.cat([x.to(device, torch.float32) for x in read])
         parts = list(round_parts(scheme.storage, weight, [x[0] for x in shapes], columns, rows))
         if scheme.storage != "nvfp4":
             return parts
         if scheme.has_input_scale:
-            divisor = self.result.ranges.input_global_scale(*(x.name for x in group)).to(device)
+            divisor = self.ranges.input_global_scale(*(x.name for x in group)).to(device)
             parts = [replace(part, input_global_scale=divisor) for part in parts]
         return unshrunk(parts, weight, moments.some_tokens(), rows.diagonal if rows else None)
 

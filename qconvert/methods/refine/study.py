@@ -1,7 +1,7 @@
 """The first pass of `refine`: goes back through the model, and learns what matters where."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from qconvert.calibration.sample import ImageSample, Sample
 from qconvert.checkpoint.tensors import read_finite
+from qconvert.checkpoint.work import Work
 from qconvert.findings import Finding
 from qconvert.layout import roles
 from qconvert.layout.model import Linear
@@ -17,6 +18,7 @@ from qconvert.methods.calibrate import whole_model
 from qconvert.methods.refine.balance import balance
 from qconvert.methods.refine.exactness import Trials, output_of
 from qconvert.methods.refine.folds import Fold, Folds, storable
+from qconvert.methods.refine.notes import Bookmark, Notes
 from qconvert.methods.refine.sites import Site
 from qconvert.methods.refine.traces import Trace, Tracer
 from qconvert.planning.method import BALANCED, EXPERT_TOKENS_AT_ONCE, STUDY_LENGTH, studied_tokens
@@ -30,35 +32,65 @@ from qconvert.runtime.weights import Weights
 
 _IMAGES = 2
 
-# Given a block's name, its traces by fused name, and all the folds so far, its own among them.
-Learner = Callable[[str, dict[str, Trace], Folds], None]
+# Given a block's traces by fused name, and folds with its own among them. Its result is noted.
+Learner = Callable[[dict[str, Trace], Folds], dict[str, Tensor]]
 
 
 @dataclass
 class Study:
+    """`blocks` are in the order in which they were studied."""
+
+    notes: Notes
+    blocks: list[str]
     folds: Folds = field(default_factory=Folds)
     findings: list[Finding] = field(default_factory=list)
 
 
 def study(
-    plan: Plan, samples: Sequence[Sample], machine: Machine, scratch: Path, learn: Learner
+    plan: Plan, samples: Sequence[Sample], machine: Machine, work: Work, name: str, learn: Learner
 ) -> Study:
-    """Folds are found only for a plan whose method is `refine`."""
-    result, tracer, trials = Study(), Tracer(plan.layout), Trials(plan.source, plan.layout)
+    """Goes on from the notes called `name`. Only a plan whose method is `refine` gets folds."""
+    notes = Notes(work.notes / name)
+    mark = notes.bookmark()
+    if not mark.is_finished:
+        _go_back(plan, samples, machine, work.scratch, notes, mark, learn)
+        notes.save_bookmark(replace(mark, is_finished=True))
+    result = Study(notes, mark.reached.blocks)
+    for block in result.blocks:
+        folds, findings = notes.folds(block, plan.layout)
+        result.folds.add(*folds)
+        result.findings += findings
+    return result
+
+
+def _go_back(
+    plan: Plan,
+    samples: Sequence[Sample],
+    machine: Machine,
+    scratch: Path,
+    notes: Notes,
+    mark: Bookmark,
+    learn: Learner,
+) -> None:
+    tracer, trials = Tracer(plan.layout), Trials(plan.source, plan.layout, mark.verdicts)
     model = whole_model(Weights(plan.source, trials.folds.read), torch.float32, machine)
     watch_gradients(model.network, tracer)
 
     def after_block(block: Block, call: Call) -> None:
-        traces = tracer.take()
+        traces, own = tracer.take(), Folds()
         linears = plan.layout.by_block.get(block.name, [])
         if plan.method.name == "refine" and any(_gains(plan, x) for x in linears):
-            result.folds.add(*_folds(plan, trials, block, call, traces, result.findings))
-        learn(block.name, traces, result.folds)
+            findings: list[Finding] = []
+            folds = _folds(plan, trials, block, call, traces, findings)
+            notes.save_folds(block.name, folds, findings)
+            own.add(*folds)
+        notes.save_learnt(block.name, learn(traces, own))
+        notes.save_bookmark(mark)
 
     chosen = _studied(samples, any(plan.layout.is_visual(x) for x in plan.schemes))
     label = f"Measuring what matters on {sum(map(len, chosen)):,} tokens"
-    backward(model, chosen, scratch, label, after_block, EXPERT_TOKENS_AT_ONCE)
-    return result
+    at_once = int(EXPERT_TOKENS_AT_ONCE * machine.room)
+    backward(model, chosen, scratch, label, after_block, at_once, mark.reached)
 
 
 def _studied(samples: Sequence[Sample], has_tower: bool) -> list[Sample]:

@@ -1,0 +1,49 @@
+"""What a run has finished so far. docs/architecture.md describes the folder."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from qconvert.checkpoint.json_files import read_table, write_json
+
+WORK_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Work:
+    folder: Path
+
+    @property
+    def checkpoint(self) -> Path:
+        """Becomes the output."""
+        return self.folder / "checkpoint"
+
+    @property
+    def notes(self) -> Path:
+        """Results that a resumed run takes over. Each file is written in one step."""
+        return self.folder / "notes"
+
+    @property
+    def scratch(self) -> Path:
+        """Emptied at each start. The system's temporary folder may be small, or in memory."""
+        return self.folder / "scratch"
+
+    @property
+    def has_results(self) -> bool:
+        return any(x.is_file() and x.suffix != ".unfinished" for x in self.notes.rglob("*"))
+
+    def recall(self, name: str) -> dict[str, Any] | None:
+        path = self.notes / f"{name}.json"
+        return read_table(path) if path.exists() else None
+
+    def note(self, name: str, content: dict[str, Any]) -> None:
+        write_json(self.notes / f"{name}.json", content)
+
+    def remember(self, name: str, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        """What an earlier run computed, or else this one; either way as JSON gives it back."""
+        if (known := self.recall(name)) is None:
+            known = json.loads(json.dumps(compute()))
+            self.note(name, known)
+        return known

@@ -1,0 +1,33 @@
+"""What happens when a GPU runs out of memory."""
+
+import gc
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
+
+import torch
+
+from qconvert.errors import QconvertError, first_line
+from qconvert.progress import say
+from qconvert.runtime.model import Machine
+
+T = TypeVar("T")
+
+_ROOMS = (1, 1 / 4, 1 / 16)
+
+
+def within_memory(machine: Machine, run: Callable[[Machine], T]) -> T:
+    """Runs again with smaller batches, as long as that may help."""
+    for room in _ROOMS:
+        if room < 1:
+            say(f"The GPU ran out of memory; going on with batches of {room:.0%} of the size")
+        try:
+            return run(replace(machine, room=room))
+        except torch.OutOfMemoryError as error:
+            cause = first_line(error)
+        gc.collect()  # here the traceback has let go of the tensors
+        torch.cuda.empty_cache()
+    raise QconvertError(
+        f"one block does not fit the GPU's memory, even with the smallest batch: {cause}",
+        "stop other programs on the GPU, lower --seq-len, use --method nearest, or --device cpu",
+    )

@@ -1,0 +1,62 @@
+"""What calibration and `verify` are measured against: transformers alone, with the model loaded.
+
+Prints the seconds of each part as JSON. It computes in the type that is faster on this CPU.
+"""
+
+import json
+import sys
+import time
+from collections.abc import Callable
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from qconvert.calibration.sources import (
+    calibration_rows,
+    default_evaluation_rows,
+    generation_prompts,
+)
+from qconvert.calibration.tokens import prompt_tokens, tokenize
+from qconvert.checkpoint.read import open_checkpoint
+from qconvert.checks.replies import REPLY_TOKENS
+from qconvert.verbs.options import DEFAULT_SEQ_LEN
+from qconvert.verbs.verify import DEFAULT_SAMPLES
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    started = time.monotonic()
+    with torch.no_grad():
+        work()
+    return time.monotonic() - started
+
+
+def main(folder: str, samples: int) -> None:
+    dtype = torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    tokenizer, source = AutoTokenizer.from_pretrained(folder), open_checkpoint(folder)
+    rows = calibration_rows(None, samples)
+    calibration = tokenize(rows, tokenizer, source, samples, DEFAULT_SEQ_LEN)
+    rows = default_evaluation_rows()
+    evaluation = tokenize(rows, tokenizer, source, DEFAULT_SAMPLES, DEFAULT_SEQ_LEN)
+    prompts = [prompt_tokens(row, tokenizer) for row in generation_prompts()]
+    width = max(map(len, prompts))
+    ids = torch.tensor([[0] * (width - len(x)) + x for x in prompts])
+    lengths = {"min_new_tokens": REPLY_TOKENS, "max_new_tokens": REPLY_TOKENS}
+
+    def passes(network: torch.nn.Module, texts: list[list[int]]) -> None:
+        for text in texts:
+            network(torch.tensor([text]), use_cache=False)
+
+    passes(model, [[1, 2, 3]])
+    parts: dict[str, Callable[[], object]] = {
+        "calibration": lambda: passes(model.model, calibration),
+        "evaluation": lambda: passes(model, evaluation),
+        "generation": lambda: model.generate(
+            ids, attention_mask=ids > 0, pad_token_id=0, **lengths
+        ),
+    }
+    print(json.dumps({name: _seconds(work) for name, work in parts.items()}))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]))
