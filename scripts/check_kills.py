@@ -81,8 +81,9 @@ def _quantize(command: Command, before: Callable[[], None] | None) -> None:
 
 
 def contents(folder: Path) -> dict[str, str]:
-    """The record names its own folder and the free memory, so only its checksums are compared."""
-    return {x.name: checksum(x) for x in folder.iterdir() if x.name != "qconvert.json"}
+    """Without the record and the card, which hold the folder's name and gain the verdict."""
+    files = (x for x in folder.iterdir() if x.name not in ("qconvert.json", "README.md"))
+    return {file.name: checksum(file) for file in files}
 
 
 def survive(command: Command, expected: dict[str, str], seconds: float, dice: random.Random) -> int:

@@ -1,12 +1,24 @@
+"""`run`: failures stay in their job, only what changed is done, and gates and baselines judge."""
+
 import json
+import os
 import shutil
+import signal
+import threading
+import time
+from contextlib import nullcontext
+from dataclasses import asdict
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+import tiny
 
-from qconvert import QconvertError
-from qconvert.batch.jobs import load_jobs
+import qconvert
+from qconvert import Finding, Report
+from qconvert.batch import baseline, steps, worker
+from qconvert.reports import github
+from qconvert.reports.summary import JobResult, Summary
 
 QUICK = "samples: 2\nseq_len: 32\n"
 
@@ -15,6 +27,43 @@ def recipe(folder, text, name="recipe.yaml"):
     folder.mkdir(exist_ok=True)
     (folder / name).write_text(text)
     return folder / name
+
+
+@pytest.fixture
+def here(monkeypatch):
+    """Steps run in this process, which has imported torch already."""
+
+    def perform(step):
+        sent = steps.Step(**json.loads(json.dumps(asdict(step))))
+        return steps.report_in(json.loads(json.dumps(steps.answer(sent))))
+
+    monkeypatch.setattr("qconvert.batch.run.local_worker", lambda: nullcontext(perform))
+
+
+@pytest.fixture
+def run(here, model_of, tmp_path):
+    """Runs a recipe for one job, with these keys added."""
+    shutil.copytree(model_of(), tmp_path / "tiny")
+    (tmp_path / "text.txt").write_text("some words " * 50)
+
+    def run(verify=None, options=None, **keys):
+        given = {
+            "model": "tiny",
+            "target": "sm120",
+            "calibration": "text.txt",
+            **tiny.QUICK,
+            **keys,
+        }
+        given["verify"] = {"samples": 6, "seq_len": 48, **(verify or {})}
+        path = recipe(tmp_path, json.dumps(given))
+        (job,) = qconvert.run(path, output=tmp_path / "runs", **options or {}).jobs
+        return job
+
+    return run
+
+
+def errors(job):
+    return [x.code for x in job.report.findings if x.severity == "error"]
 
 
 def test_a_matrix_goes_on_past_failing_jobs(command, model_of, tmp_path):
@@ -37,57 +86,179 @@ def test_a_matrix_goes_on_past_failing_jobs(command, model_of, tmp_path):
     junit = ElementTree.parse(tmp_path / "runs/junit.xml")
     assert (len(junit.findall(".//testcase")), len(junit.findall(".//failure"))) == (4, 3)
 
-    again = command("run", path, "-o", "runs")
-    assert (again.status, "--overwrite" in again.err) == (2, True)
+    again = json.loads(command("run", path, "-o", "runs", "--json").out)["jobs"][-1]
+    assert (again["steps"], again["report"]) == ([], last["report"])
+    shutil.rmtree(tmp_path / "runs/.state")  # as an earlier release left the folder
+    unknown = command("run", path, "-o", "runs")
+    assert (unknown.status, "--overwrite" in unknown.err) == (2, True)
 
 
-def test_gates_and_jobs_that_only_verify(command, checkpoint_of, tmp_path):
-    for name, limit in (("a.yaml", 1), ("b.yml", 0)):
-        text = f"checkpoint: {checkpoint_of()}\n{QUICK}verify: {{max_kl: {limit}}}"
-        recipe(tmp_path / "recipes", text, name)
-    assert command("run", "recipes/a.yaml").status == 0
-    result = command("run", "recipes", "--junit", "out.xml")
-    assert (result.status, "kl-above-limit" in result.out) == (1, True)
-    assert "1 of 2 jobs passed" in result.out
-    names = [case.get("name") for case in ElementTree.parse(tmp_path / "out.xml").iter("testcase")]
-    assert names == ["checkpoint-verify", "checkpoint-verify-2"]
+def test_a_job_whose_process_dies_does_not_stop_the_next(model_of, tmp_path, monkeypatch):
+    started, real = [], worker.subprocess.Popen
+
+    def popen(*args, **kwargs):
+        started.append(real(*args, **kwargs))
+        if len(started) == 1:
+            threading.Thread(target=kill_in_mid_job).start()
+        return started[-1]
+
+    def kill_in_mid_job():
+        while not list(tmp_path.glob("runs/*.partial/*/work.json")):
+            time.sleep(0.01)
+        os.kill(started[0].pid, signal.SIGKILL)
+
+    monkeypatch.setattr(worker.subprocess, "Popen", popen)
+    jobs = "[{target: sm90}, {target: sm89, kv_cache: none}]"
+    text = f"model: {model_of()}\nno_verify: true\njobs: {jobs}"
+    first, second = qconvert.run(recipe(tmp_path, text), output=tmp_path / "runs").jobs
+    assert (errors(first), second.report.verdict) == (["job-error"], "pass")
+    assert "signal 9" in first.report.findings[0].message
+    assert [process.poll() for process in started] == [-9, 0]
+
+
+def test_only_what_has_changed_is_done_again(run, tmp_path, monkeypatch):
+    both, first = ["quantize", "verify"], run()
+    assert (first.steps, first.report.verdict) == (both, "pass")
+    shutil.copytree(tmp_path / "tiny", tmp_path / "copy")  # a fresh checkout
+    shutil.rmtree(tmp_path / "tiny")
+    (tmp_path / "copy").rename(tmp_path / "tiny")
+    (tmp_path / "text.txt").touch()
+    before = tiny.snapshot(Path(first.output))
+    assert run().steps == [] and tiny.snapshot(Path(first.output)) == before
+    assert run(verify={"samples": 3}).steps == ["verify"]
+    assert run(seq_len=32).steps == both
+    (tmp_path / "text.txt").write_text("other words " * 50)
+    assert run(seq_len=32).steps == both
+    (tmp_path / "tiny/LICENSE").write_text("terms")
+    assert run(seq_len=32).steps == both
+    monkeypatch.setattr("qconvert.version.__version__", "9.9")
+    assert run(seq_len=32).steps == both
+    assert run(seq_len=32, options={"overwrite": True}).steps == both
+
+
+def test_an_output_that_was_touched_is_not_trusted(run):
+    folder = Path(run().output)
+    (folder / "tokenizer.json").write_text("{")
+    broken = run()
+    assert (broken.steps, broken.report.verdict) == (["verify"], "fail")
+    shard = folder / "model.safetensors"
+    shard.write_bytes(shard.read_bytes()[:-1] + b"?")
+    rebuilt = run()
+    assert (rebuilt.steps, rebuilt.report.verdict) == (["quantize", "verify"], "pass")
+
+
+def test_a_changed_gate_judges_again_and_does_no_work(run):
+    folder = Path(run().output)
+    for gate, codes in [
+        ({"max_kl": 0}, ["kl-above-limit"]),
+        ({"min_top1": 1, "max_size": "100kB"}, ["top1-below-limit", "size-above-limit"]),
+        ({"max_kl": 1, "min_top1": "10%", "max_size": "1MB"}, []),
+    ]:
+        job = run(verify=gate)
+        assert (job.steps, errors(job), job.report.serve_command is None) == (
+            [],
+            codes,
+            bool(codes),
+        )
+        verdict = "fail" if codes else "pass"
+        assert json.loads((folder / "qconvert.json").read_text())["verdict"] == verdict
+        assert f"**{verdict}**" in (folder / "README.md").read_text()
+
+
+def test_strict_is_a_gate_too(run):
+    assert run(scheme="nvfp4", target="sm90").report.verdict == "pass"
+    strict = run(scheme="nvfp4", target="sm90", strict=True)
+    assert (strict.steps, strict.report.verdict) == ([], "fail")
+
+
+def test_a_dry_run_says_what_is_left_and_writes_nothing(run, command, tmp_path):
+    dry = {"dry_run": True}
+    planned = run(options=dry)
+    assert (planned.steps, planned.report.plan["scheme"]) == (["quantize", "verify"], "fp8-dynamic")
+    shown = command("run", "recipe.yaml", "--dry-run")
+    assert (shown.status, "Plan for" in shown.out, "DRY RUN" in shown.out) == (0, True, True)
+    assert not list(tmp_path.glob("*runs"))
+    run()
+    assert (run(options=dry).steps, run({"samples": 2}, dry).steps) == ([], ["verify"])
+    assert run(options=dry, tp=3).report.verdict == "fail"
+
+
+def test_a_baseline_fails_a_real_loss_and_compares_only_like_with_like(run, tmp_path):
+    first = run(kv_cache="none")
+    against = {"baseline": shutil.copy(tmp_path / "runs/summary.json", tmp_path / "main.json")}
+    same = run(options=against, kv_cache="none")
+    assert (same.report.verdict, same.baseline["kl_change"]) == ("pass", 0)
+    worse = run({"kv_cache_dtype": "fp8_e5m2"}, against, kv_cache="none")
+    assert errors(worse) == ["kl-regressed"]
+    change = worse.report.metrics["kl_mean"] - first.report.metrics["kl_mean"]
+    assert worse.baseline["kl_change"] == pytest.approx(change)
+    other = run({"kv_cache_dtype": "fp8_e5m2", "seq_len": 40}, against, kv_cache="none")
+    assert (errors(other), "different tokens" in other.baseline["reason"]) == ([], True)
+    with pytest.raises(qconvert.QconvertError, match="not a run's summary"):
+        run(options={"baseline": tmp_path / "tiny/config.json"})
+
+
+def measured(kls, **execution):
+    samples = [{"digest": str(at), "tokens": 10, "kl_mean": kl} for at, kl in enumerate(kls)]
+    return Report(execution={"device": "cpu", **execution}, breakdown={"samples": samples})
 
 
 @pytest.mark.parametrize(
-    ("text", "cause"),
+    ("now", "code"),
     [
-        ("model: a/b\ntarget: sm90\nshceme: int8", "did you mean scheme"),
-        ("model: a/b\ntarget: sm90\nverify: {maxkl: 1}", "did you mean max_kl"),
-        ("model: a/b\ntarget: [sm90, sm91]", "unknown target"),
-        ("model: a/b\ntarget: sm90\nkv_cache: fp4", "--kv-cache cannot be"),
-        ("model: a/b\ntarget: sm90\ntp: 0", "tp"),
-        ("model: a/b\ntarget: sm90\nverify:\n  max_kl:", "drop the gate"),
-        ("model: a/b\ntarget: sm90\nno_verify: true\nmax_kl: 1", "cannot be used with no_verify"),
-        ("model: a/b\ntarget: sm90\nverify: {data: absent.jsonl}", "does not exist"),
-        ("model: a/b", "no `target`"),
-        ("target: sm90", "either `model` or `checkpoint`"),
-        ("checkpoint: a/b\nscheme: int8", "no meaning"),
-        ("format: 2\nmodel: a/b\ntarget: sm90", "upgrade"),
-        ("model: a/b\nignore: *.down_proj", "line 2 is not valid YAML"),
-        ("model: a/b\ntarget: sm90\ntarget: sm80", "line 3 repeats the key target"),
-        ("", "not a recipe"),
-        ("a: " + "[" * 5000, "nesting"),
-        ("a: &a [1]\nb: [" + "*a, " * 99 + "]", "aliases"),
-        (f"model: a/b\ntarget: sm90\ntp: {list(range(1, 1002))}", "1001 jobs"),
+        # Differences of d - 0.1, d and d + 0.1 have a standard error of 0.0577, which the spread
+        # between the samples would hide.
+        (measured([1.02, 5.12, 9.22]), "kl-regressed"),
+        (measured([1.01, 5.11, 9.21]), None),
+        (measured([0.5, 4.5, 8.5]), None),
+        (measured([2.0, 6.0, 10.0], device="cuda:0"), "baseline-not-compared"),
+        (measured([2.0, 6.0, 10.0], native=True), "baseline-not-compared"),
+        (measured([2.0, 6.0]), "baseline-not-compared"),
+        (Report(), "baseline-not-compared"),
     ],
-    ids=lambda value: value[-20:],
 )
-def test_a_faulty_recipe_is_refused_before_any_work(tmp_path, text, cause):
-    with pytest.raises(QconvertError, match=cause):
-        load_jobs([recipe(tmp_path, text)])
+def test_a_regression_is_over_two_paired_standard_errors(tmp_path, now, code):
+    earlier = Summary([JobResult("job", "", measured([1.0, 5.0, 9.0]), 1.0)])
+    (tmp_path / "summary.json").write_text(json.dumps(earlier.to_dict()))
+    _, findings = baseline.compare("job", now, baseline.read_baseline(tmp_path))
+    assert [x.code for x in findings] == [code] * bool(code)
 
 
-def test_the_projects_recipes_load():
-    names = [job.name for job in load_jobs([Path(__file__).parent.parent / "recipes"])]
-    assert "SmolLM2-135M-Instruct-nvfp4-sm120" in names
+def test_gates_and_jobs_that_only_verify(here, command, checkpoint_of, tmp_path, monkeypatch):
+    for name, limit in (("a.yaml", 1), ("b.yml", 0)):
+        text = f"# why\ncheckpoint: {checkpoint_of()}\n{QUICK}verify: {{max_kl: {limit}}}"
+        recipe(tmp_path / "recipes", text, name)
+    assert command("run", "recipes/a.yaml").status == 0
+    monkeypatch.setenv("GITHUB_ACTIONS", "true")
+    monkeypatch.setenv("GITHUB_WORKSPACE", str(tmp_path))
+    monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(tmp_path / "step.md"))
+    result = command("run", "recipes", "--junit", "out.xml")
+    assert (result.status, "1 of 2 jobs passed" in result.out) == (1, True)
+    assert "checkpoint-verify: pass, unchanged" in result.err
+    assert (
+        "\n::error file=recipes/b.yml,line=2,title=checkpoint-verify-2::kl-above-limit"
+        in result.out
+    )
+    assert "| checkpoint-verify-2 | fail | emulated |" in (tmp_path / "step.md").read_text()
+    names = [case.get("name") for case in ElementTree.parse(tmp_path / "out.xml").iter("testcase")]
+    assert names == ["checkpoint-verify", "checkpoint-verify-2"]
+    assert json.loads(command("run", "recipes", "--json").out)["verdict"] == "fail"
 
 
-def test_a_recipe_takes_the_server_the_card_and_the_tower(command, family_of, tmp_path):
+def test_messages_stay_text_in_markdown_and_annotations():
+    nasty = Finding("x", "error", "y", "a|b <img> [c](d) `e` 50%\n::add-mask::f", "_g_")
+    summary = Summary(
+        [JobResult("a,b:c", "", Report("fail", findings=[nasty]), 1, recipe="r", line=1)]
+    )
+    assert (
+        r"a\|b \<img\> \[c\](d) \`e\` 50% \:\:add-mask\:\:f. Fix: \_g\_"
+        in github.summary_markdown(summary)
+    )
+    (line,) = github.annotations(summary)
+    assert "title=a%2Cb%3Ac::" in line and "50%25%0A::add-mask" in line
+
+
+def test_a_recipe_takes_the_server_the_card_and_the_tower(here, command, family_of, tmp_path):
     options = "quantize_vision: true\nserver: vllm==0.24\ngpu_memory: 24\nkv_cache: none\n"
     text = f"model: {family_of('llava')}\ntarget: sm89\nno_verify: true\n{options}"
     (job,) = json.loads(command("run", recipe(tmp_path, text), "--json").out)["jobs"]

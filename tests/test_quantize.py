@@ -168,9 +168,12 @@ def test_everything_else_is_carried_over_unchanged(model_of, tmp_path):
 
     written = {path.name: content for path, content in tiny.snapshot(tmp_path / "out").items()}
     original = {path.name: content for path, content in before.items()}
-    assert written.keys() == original.keys() - {"pytorch_model.bin"} | {"qconvert.json"}
+    assert written.keys() == original.keys() - {"pytorch_model.bin"} | {
+        "qconvert.json",
+        "README.md",
+    }
     changed = {name for name in written if written[name] != original.get(name)}
-    assert changed == {"config.json", "model.safetensors", "qconvert.json"}
+    assert changed == {"config.json", "model.safetensors", "qconvert.json", "README.md"}
     config = read_config(tmp_path / "out")
     assert config.pop("quantization_config")["ignore"] == ["lm_head", "mtp.fc"]
     assert config == read_config(source)

@@ -24,7 +24,16 @@ SHORT = {"samples": 2, "seq_len": 192}
 def jobs(tmp_path_factory):
     summary = qconvert.run(SMOKE, output=tmp_path_factory.mktemp("smoke"))
     assert summary.verdict == "pass", [job.report.findings for job in summary.jobs]
-    return {job.report.schemes[0]: job for job in summary.jobs}
+    return {"vision" if "VLM" in job.name else job.report.schemes[0]: job for job in summary.jobs}
+
+
+def test_the_vision_model_still_names_the_colours(jobs):
+    assert [x["answer"] for x in jobs["vision"].report.answers[:4]] == [
+        "red",
+        "green",
+        "blue",
+        "yellow",
+    ]
 
 
 @pytest.mark.parametrize(

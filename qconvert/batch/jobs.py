@@ -1,118 +1,114 @@
-"""A recipe's matrix, as one job for each combination."""
+"""A recipe's matrices, as one job for each combination."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count, product
 from pathlib import Path
 from typing import Any
 
-from qconvert.batch.recipe import Recipe, find_recipes, read_recipe
+from qconvert.batch.files import Matrix, read_matrices
+from qconvert.batch.recipe import MATRIX_KEYS, target_name
 from qconvert.calibration.sources import read_rows
 from qconvert.checkpoint.location import is_hub_id
-from qconvert.checks.endpoint.address import parse_address
+from qconvert.checks.gates import Limits
 from qconvert.errors import QconvertError
 from qconvert.formats.schemes import parse_scheme
 from qconvert.planning.budget import parse_size
 from qconvert.planning.method import parse_method
-from qconvert.planning.peer_recipe import is_recipe_path
-from qconvert.targets.gpus import parse_memory, parse_target
-from qconvert.targets.servers import parse_server
+from qconvert.targets.gpus import TARGETS
 from qconvert.targets.serving import default_scheme
 from qconvert.verbs import options
 from qconvert.verbs.quantize import model_name
 
 MAX_JOBS = 1000
 
-_QUANTIZE_KEYS = (
-    "kv_cache",
-    "method",
-    "calibration",
-    "samples",
-    "seq_len",
-    "ignore",
-    "overwrite",
-    "server",
-    "gpu_memory",
-    "max_size",
-    "quantize_vision",
+_ONLY_QUANTIZE_KEYS = (
+    *("kv_cache", "method", "calibration", "ignore"),
+    *("gpu_memory", "max_size", "quantize_vision"),
 )
-_VERIFY_KEYS = ("reference", "max_kl", "strict", "require_native")
+_EITHER_VERB_KEYS = ("samples", "seq_len", "server")
 _MACHINE_KEYS = ("device", "trust_remote_code")
-_PATH_KEYS = ("calibration", "reference", "data")
 
 
 @dataclass(frozen=True)
 class Job:
-    """The arguments of each verb. `quantize` is None for a job that only verifies `source`."""
+    """The arguments of each verb. `quantize` is None for a job that only verifies `source`.
+
+    `limits` are applied afterwards, so that a change to them costs no work.
+    """
 
     name: str
     source: str
     quantize: dict[str, Any] | None
     verify: dict[str, Any]
+    limits: Limits
+    overwrite: bool
+    file: Path
+    line: int
 
 
 def load_jobs(paths: Sequence[Path]) -> list[Job]:
     """Reads and checks every recipe, so that a slip in the last does not surface hours later."""
     jobs: dict[str, Job] = {}
-    for file in dict.fromkeys(file for path in paths for file in find_recipes(path)):
-        recipe = read_recipe(file)
-        try:
-            expanded = list(_expand(recipe, file.parent))
-        except QconvertError as error:
-            raise QconvertError(f"{file}: {error.message}", error.hint) from error
-        for job in expanded:
-            # Compared without case, as some file systems compare folders.
-            names = (job.name if n == 1 else f"{job.name}-{n}" for n in count(1))
-            name = next(name for name in names if name.lower() not in jobs)
-            jobs[name.lower()] = replace(job, name=name)
+    for matrices in read_matrices(paths):
+        size = sum(math.prod(map(len, _axes(matrix).values())) for matrix in matrices)
+        if size > MAX_JOBS:
+            message = f"{matrices[0].file}: its matrix has {size} jobs; the limit is {MAX_JOBS}"
+            raise QconvertError(message, "split it")
+        for matrix in matrices:
+            try:
+                expanded = list(_expand(matrix))
+            except QconvertError as error:
+                message = f"{matrix.file}, line {matrix.line}: {error.message}"
+                raise QconvertError(message, error.hint) from error
+            for job in expanded:
+                # Compared without case, as some file systems compare folders.
+                names = (job.name if n == 1 else f"{job.name}-{n}" for n in count(1))
+                name = next(name for name in names if name.lower() not in jobs)
+                jobs[name.lower()] = replace(job, name=name)
     return list(jobs.values())
 
 
-def _expand(recipe: Recipe, folder: Path) -> Iterator[Job]:
-    given = recipe.model_dump(exclude_none=True)
+def _axes(matrix: Matrix) -> dict[str, list[Any]]:
+    return {key: matrix.keys[key] for key in MATRIX_KEYS if key in matrix.keys}
+
+
+def _expand(matrix: Matrix) -> Iterator[Job]:
+    given, axes = matrix.keys, _axes(matrix)
     _check_kind(given)
-    verify = _pick(given, (*_VERIFY_KEYS, *_MACHINE_KEYS), folder)
-    if recipe.checkpoint:
-        verify |= _pick(given, ("samples", "seq_len", "server"), folder)
-    verify |= _pick(given.get("verify", {}), list(given.get("verify", {})), folder)
-    gates = {key: verify.get(key) for key in ("max_kl", "require_native")}
-    if recipe.no_verify or verify.get("static"):
-        options.exclude("no_verify" if recipe.no_verify else "static", gates)
-        verify["static"] = True
-    if verify.get("no_reference"):
-        options.exclude("no_reference", {key: verify.get(key) for key in ("max_kl", "reference")})
-    if "data" in verify and not is_hub_id(verify["data"]):
-        read_rows(verify["data"], 1)  # it is first needed when the quantizing is over
-    quantize = _pick(given, (*_QUANTIZE_KEYS, *_MACHINE_KEYS), folder)
-    options.check_choices(quantize | verify)
-    parse_server(recipe.server)
-    if "endpoint" in verify:
-        parse_address(verify["endpoint"])
-    if recipe.gpu_memory:
-        parse_memory(recipe.gpu_memory)
-    if recipe.max_size:
-        parse_size(recipe.max_size)
-    if recipe.method and is_recipe_path(recipe.method):
-        quantize["method"] = str((folder / Path(recipe.method).expanduser()).resolve())
+    verify, limits = _verification(given)
+    quantize = _pick(given, (*_ONLY_QUANTIZE_KEYS, *_EITHER_VERB_KEYS, *_MACHINE_KEYS))
     parse_method(quantize.get("method", "auto"))
+    for data in (verify.get("data"), quantize.get("calibration")):
+        if data and not is_hub_id(data):
+            read_rows(data, 1)
+    excluded = [
+        {k: {_meaning(k, x) for x in v} for k, v in each.items()} for each in given["exclude"]
+    ]
+    if not all(excluded):
+        raise QconvertError(
+            "an entry of `exclude` is empty", "give it a scheme, target, model or tp"
+        )
+    combinations = (dict(zip(axes, values, strict=True)) for values in product(*axes.values()))
+    kept = [x for x in combinations if not _is_excluded(x, excluded)]
+    if not kept:
+        raise QconvertError("`exclude` leaves no job", "narrow it, or remove the recipe")
+    for values in kept:
+        source = values.pop("model", None) or values.pop("checkpoint")
+        name = "-".join([given.get("name") or model_name(source), *_labels(given, values)])
+        making, checks = (
+            (None, verify | values) if "checkpoint" in given else (quantize | values, verify)
+        )
+        overwrite = given.get("overwrite", False)
+        yield Job(name, source, making, checks, limits, overwrite, matrix.file, matrix.line)
 
-    axes: list[Sequence[Any]] = [recipe.model or recipe.checkpoint or []]
-    axes += [given.get(key, [None]) for key in ("scheme", "target", "tp")]
-    if (size := math.prod(map(len, axes))) > MAX_JOBS:
-        raise QconvertError(f"its matrix has {size} jobs; the limit is {MAX_JOBS}", "split it")
-    for source, scheme, target, tp in product(*axes):
-        source = _beside(source, folder)
-        name = "-".join([model_name(source), *_labels(recipe, scheme, target, tp)])
-        values = {"scheme": scheme, "target": target, "tp": tp}
-        values = {key: value for key, value in values.items() if value is not None}
-        if recipe.checkpoint:
-            yield Job(name, source, None, verify | values)
-        else:
-            yield Job(name, source, quantize | values, verify)
+
+def _pick(given: Mapping[str, Any], keys: Sequence[str]) -> dict[str, Any]:
+    return {key: given[key] for key in keys if key in given}
 
 
-def _check_kind(given: dict[str, Any]) -> None:
+def _check_kind(given: Mapping[str, Any]) -> None:
     if ("model" in given) == ("checkpoint" in given):
         raise QconvertError(
             "it needs either `model` or `checkpoint`",
@@ -120,39 +116,49 @@ def _check_kind(given: dict[str, Any]) -> None:
         )
     if "model" in given and "target" not in given:
         raise QconvertError("it has no `target`", "add one, such as `target: sm120`")
-    for key in (
-        "scheme",
-        "kv_cache",
-        "method",
-        "calibration",
-        "ignore",
-        "no_verify",
-        "gpu_memory",
-        "max_size",
-        "quantize_vision",
-    ):
-        if "checkpoint" in given and key in given:
-            raise QconvertError(f"`{key}` has no meaning beside `checkpoint`", "remove it")
+    for key in _pick(given, ("scheme", "no_verify", *_ONLY_QUANTIZE_KEYS)):
+        if "checkpoint" in given:
+            hint = "put it under `verify` to limit the size" if key == "max_size" else "remove it"
+            raise QconvertError(f"`{key}` has no meaning beside `checkpoint`", hint)
 
 
-def _labels(
-    recipe: Recipe, scheme: str | None, target: str | None, tp: int | None
-) -> Iterator[str]:
-    gpu = parse_target(target) if target and target.strip().lower() != "auto" else None
-    chosen = parse_scheme(scheme or "auto") or (default_scheme(gpu) if gpu else None)
-    yield "verify" if recipe.checkpoint else chosen.name if chosen else "auto"
-    if target:
-        yield gpu.name if gpu else "auto"
-    if tp and recipe.tp != [1]:
-        yield f"tp{tp}"
+def _verification(given: Mapping[str, Any]) -> tuple[dict[str, Any], Limits]:
+    keys = (*_MACHINE_KEYS, *(_EITHER_VERB_KEYS if "checkpoint" in given else ()))
+    verify = _pick(given, keys) | given["verify"]
+    compared = _pick(verify, ("max_kl", "min_top1"))
+    if given.get("no_verify") or verify.get("static"):
+        flag = "no_verify" if given.get("no_verify") else "static"
+        options.exclude(flag, compared | _pick(verify, ("require_native",)))
+        verify["static"] = True
+    if verify.get("no_reference"):
+        options.exclude("no_reference", compared | _pick(verify, ("reference",)))
+    size = verify.pop("max_size", None)
+    figures = verify.pop("max_kl", None), verify.pop("min_top1", None)
+    return verify, Limits(*figures, size and parse_size(size), verify.pop("strict", False))
 
 
-def _pick(given: dict[str, Any], keys: Sequence[str], folder: Path) -> dict[str, Any]:
-    picked = {key: given[key] for key in keys if key in given}
-    return picked | {key: _beside(picked[key], folder) for key in _PATH_KEYS if key in picked}
+def _meaning(key: str, value: Any) -> Any:
+    """Alike for all the spellings of a scheme or a GPU."""
+    if key == "scheme":
+        return scheme.name if (scheme := parse_scheme(value)) else "auto"
+    return target_name(value) if key == "target" else value
 
 
-def _beside(location: str, folder: Path) -> str:
-    """A path is relative to the recipe. What is not there and looks like a Hub id is one."""
-    path = folder / Path(location).expanduser()
-    return location if is_hub_id(location) and not path.exists() else str(path.resolve())
+def _is_excluded(values: Mapping[str, Any], excluded: Sequence[Mapping[str, set[Any]]]) -> bool:
+    own = {key: {_meaning(key, value)} for key, value in ({"tp": 1} | dict(values)).items()}
+    own.setdefault("scheme", set()).add(_scheme_of(values))
+    return any(all(own.get(key, set()) & x for key, x in each.items()) for each in excluded)
+
+
+def _scheme_of(values: Mapping[str, Any]) -> str:
+    named = _meaning("scheme", values.get("scheme", "auto"))
+    gpu = TARGETS.get(target_name(values.get("target", "auto")))
+    return default_scheme(gpu).name if named == "auto" and gpu else named
+
+
+def _labels(given: Mapping[str, Any], values: Mapping[str, Any]) -> Iterator[str]:
+    yield "verify" if "checkpoint" in given else _scheme_of(values)
+    if "target" in values:
+        yield target_name(values["target"])
+    if given.get("tp", [1]) != [1]:
+        yield f"tp{values['tp']}"

@@ -1,89 +1,143 @@
-"""`run`: the jobs of some recipes, one after another."""
+"""`run`: the jobs of some recipes, on this machine or a Ray cluster."""
 
-import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
+from qconvert.batch.baseline import read_baseline
 from qconvert.batch.jobs import Job, load_jobs
+from qconvert.batch.perform import Batch, perform_job
+from qconvert.batch.preview import preview_job
+from qconvert.batch.state import STATE_FOLDER, Sources, state_file
+from qconvert.batch.worker import local_worker
 from qconvert.checkpoint.destination import check_outside, check_replaceable
-from qconvert.checkpoint.json_files import write_json
-from qconvert.errors import QconvertError, explain
-from qconvert.findings import Finding
+from qconvert.checkpoint.json_files import write_at_once, write_json
+from qconvert.errors import QconvertError
 from qconvert.progress import say
+from qconvert.reports.github import summary_markdown
 from qconvert.reports.junit import write_junit
-from qconvert.reports.report import Report
-from qconvert.reports.summary import JobResult, Summary
+from qconvert.reports.summary import SUMMARY_FILE, JobResult, Summary
 from qconvert.verbs import options
-from qconvert.verbs.quantize import quantize
-from qconvert.verbs.verify import verify
-from qconvert.verbs.written import verify_written
+from qconvert.verbs.publish import check_push
+
+_JUNIT_FILE, _MARKDOWN_FILE = "junit.xml", "summary.md"
+_JOBS_IN_FLIGHT = 128
 
 
 def run(
     recipes: str | Path | Sequence[str | Path],
     *,
     output: str | Path = "qconvert-runs",
+    dry_run: bool = False,
+    baseline: str | Path | None = None,
+    ray: str | None = None,
+    push_to: str | None = None,
     overwrite: bool = False,
     device: str = "auto",
     trust_remote_code: bool = False,
 ) -> Summary:
-    """Run every job, and write summary.json and junit.xml in `output`.
+    """Do what has changed of every job, and write the summary's files in `output`.
 
-    A job that fails, or cannot run, is reported and does not stop the others. A faulty recipe
-    raises QconvertError before any work.
+    A job that fails, crashes or cannot run is reported, and does not stop the others. A faulty
+    recipe raises QconvertError before any work.
     """
     paths = [recipes] if isinstance(recipes, str | Path) else recipes
-    jobs = load_jobs([Path(path).expanduser() for path in paths])
+    # A flag that was given on the command line wins over the recipes.
+    machine: dict[str, Any] = {} if device == "auto" else {"device": device}
+    machine |= {"trust_remote_code": True} if trust_remote_code else {}
+    jobs = [
+        _with(job, machine, overwrite) for job in load_jobs([Path(x).expanduser() for x in paths])
+    ]
     if not jobs:
         raise QconvertError("no recipe was given", "give a YAML recipe, or a folder of them")
     root = Path(output).expanduser().resolve()
     for job in jobs:
         check_outside(root, Path(job.source))
         if job.quantize is not None:
-            check_replaceable(root / job.name, overwrite or job.quantize.get("overwrite", False))
-    root.mkdir(parents=True, exist_ok=True)
-    for stale in ("summary.json", "junit.xml"):  # an interrupted run must not look like the last
-        (root / stale).unlink(missing_ok=True)
+            check_replaceable(root / job.name, job.overwrite or state_file(root, job).exists())
+    earlier = None if baseline is None else read_baseline(Path(baseline).expanduser())
+    batch = Batch(root, Sources(), earlier, _repos(jobs, push_to), is_local=ray is None)
+    if dry_run:
+        return Summary([preview_job(job, batch) for job in jobs], dry_run=True)
+    if ray is not None and not find_spec("ray"):
+        raise QconvertError("--ray needs Ray", "install qconvert with its `ray` extra")
 
-    # A flag that was given on the command line wins over the recipes.
-    machine: dict[str, Any] = {} if device == "auto" else {"device": device}
-    machine |= {"trust_remote_code": True} if trust_remote_code else {}
-    results = []
-    for number, job in enumerate(jobs, start=1):
-        say(f"[{number}/{len(jobs)}] {job.name}")
-        started, folder = time.monotonic(), root / job.name
-        try:
-            report = _run_job(job, folder, machine, overwrite)
-        except Exception as error:
-            report = _could_not_run(job, error)
-        results.append(JobResult(job.name, str(folder), report, time.monotonic() - started))
-    summary = Summary(results)
-    write_json(root / "summary.json", summary.to_dict())
-    write_junit(root / "junit.xml", summary.reports)
+    with _alone_in(root):
+        for stale in (SUMMARY_FILE, _JUNIT_FILE, _MARKDOWN_FILE):  # or a stopped run looks whole
+            (root / stale).unlink(missing_ok=True)
+        summary = Summary(_here(jobs, batch) if ray is None else _on_cluster(jobs, batch, ray))
+        write_json(root / SUMMARY_FILE, summary.to_dict())
+        write_junit(root / _JUNIT_FILE, summary.reports)
+        write_at_once(root / _MARKDOWN_FILE, summary_markdown(summary).encode())
     return summary
 
 
-def _run_job(job: Job, folder: Path, machine: dict[str, Any], overwrite: bool) -> Report:
-    checks = job.verify | machine
-    if job.quantize is None:
-        report = verify(job.source, **checks)
-        folder.mkdir(exist_ok=True)
-        write_json(folder / "report.json", report.to_dict())
-        return report
-    settings: dict[str, Any] = job.quantize | machine | ({"overwrite": True} if overwrite else {})
-    if checks.get("require_native"):  # before the hours of work, not after
-        device = checks.get("device", "auto")
-        options.check_machine(device, options.resolve_target(settings["target"], device), True)
-    written = quantize(
-        job.source, output=folder, no_verify=True, strict=checks.get("strict", False), **settings
+def _with(job: Job, machine: dict[str, Any], overwrite: bool) -> Job:
+    quantize = None if job.quantize is None else job.quantize | machine
+    return replace(
+        job, quantize=quantize, verify=job.verify | machine, overwrite=overwrite or job.overwrite
     )
-    if written.verdict != "pass":
-        return written
-    return verify_written(folder, written.sizes["source"], written.findings, written.plan, **checks)
 
 
-def _could_not_run(job: Job, error: Exception) -> Report:
-    problem = explain(error)
-    finding = Finding("job-error", "error", job.name, problem.message, problem.hint, "qconvert")
-    return Report(verdict="fail", findings=[finding])
+def _repos(jobs: Sequence[Job], push_to: str | None) -> dict[str, str]:
+    if push_to is None:
+        return {}
+    pushed = [job for job in jobs if job.quantize is not None]
+    pattern = push_to if "/" in push_to else f"{push_to}/{{name}}"
+    if not pushed:
+        raise QconvertError("--push-to: no job quantizes", "use `qconvert verify --push-to`")
+    if len(pushed) > 1 and "{name}" not in pattern:
+        message = f"--push-to names one repository, for {len(pushed)} checkpoints"
+        raise QconvertError(message, "give only the owner, or put {name} in it")
+    repos = {job.name: pattern.replace("{name}", job.name) for job in pushed}
+    for job in pushed:
+        unchecked = {
+            f"`{x}`, in {job.name},": job.verify.get(x) for x in ("static", "no_reference")
+        }
+        options.exclude("--push-to", unchecked)
+        check_push(repos[job.name], job.source)
+    return repos
+
+
+@contextmanager
+def _alone_in(root: Path) -> Iterator[None]:
+    (root / STATE_FOLDER).mkdir(parents=True, exist_ok=True)
+    lock = FileLock(root / STATE_FOLDER / "run.lock", blocking=False)
+    try:
+        lock.acquire()
+    except Timeout as error:
+        message = f"another `qconvert run` is writing {root}"
+        raise QconvertError(message, "wait for it, or choose another folder with -o") from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _here(jobs: Sequence[Job], batch: Batch) -> list[JobResult]:
+    results = []
+    with local_worker() as perform:
+        for number, job in enumerate(jobs, start=1):
+            say(f"[{number}/{len(jobs)}] {job.name}")
+            results.append(_told(perform_job(job, batch, perform)))
+    return results
+
+
+def _on_cluster(jobs: Sequence[Job], batch: Batch, address: str) -> list[JobResult]:
+    from qconvert.batch.cluster import ray_cluster
+
+    pool = ThreadPoolExecutor(_JOBS_IN_FLIGHT)  # they mostly wait for Ray
+    with ray_cluster(address, batch.root / STATE_FOLDER, pool) as perform:
+        return list(pool.map(lambda job: _told(perform_job(job, batch, perform)), jobs))
+
+
+def _told(result: JobResult) -> JobResult:
+    is_unchanged = not result.steps and result.report.checkpoint
+    say(f"{result.name}: {result.report.verdict}{', unchanged' if is_unchanged else ''}")
+    return result

@@ -59,7 +59,7 @@ def read_rows(data: str | Path, limit: int | None) -> list[Row]:
         found: Iterable[Row] = _folder_rows(path, limit)
     elif path.exists():
         found = _file_rows(path, True)
-    elif is_hub_id(str(data)) and path.suffix.lower() not in _SUFFIXES:
+    elif is_hub_id(str(data)) and path.suffix.lower() not in SUFFIXES:
         found = _to_rows(_hub_records(str(data)), None)
     else:
         raise QconvertError(f"{data} does not exist", "give a file, a folder or a Hub data set")
@@ -74,7 +74,7 @@ def _in_turn(*kinds: list[Row]) -> list[Row]:
 
 def _folder_rows(folder: Path, limit: int | None) -> list[Row]:
     files = [folder / file for file in list_files(folder) if not Path(file).name.startswith(".")]
-    files = [file for file in files if file.suffix.lower() in _SUFFIXES]
+    files = [file for file in files if file.suffix.lower() in SUFFIXES]
     # Beside data files, a README describes the data and is no part of it.
     files = [file for file in files if file.stem.lower() != "readme"] or files
     images = [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES]
@@ -104,7 +104,7 @@ def _file_rows(path: Path, alone: bool) -> Iterator[Row]:
                 if text := file.read(_TEXT_CHARACTERS).strip():
                     yield Row(text=text, continuous=alone)
         else:
-            kinds = ", ".join(_SUFFIXES)
+            kinds = ", ".join(SUFFIXES)
             raise QconvertError(f"{path} is not a kind of file that qconvert reads", f"use {kinds}")
     except UnicodeDecodeError as error:
         raise QconvertError(f"{path} is not UTF-8 text", "save it again as UTF-8") from error
@@ -187,4 +187,4 @@ _READERS: dict[str, Callable[[Path], _Records]] = {
     ".tsv": read_table,
     ".parquet": _parquet_records,
 }
-_SUFFIXES = (*_READERS, *_PLAIN, *IMAGE_SUFFIXES)
+SUFFIXES = (*_READERS, *_PLAIN, *IMAGE_SUFFIXES)

@@ -63,7 +63,11 @@ def _parse(path: Path, text: str) -> dict[str, Any]:
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    write_at_once(path, f"{json.dumps(content, indent=2)}\n".encode())
+    write_at_once(path, json_bytes(content))
+
+
+def json_bytes(content: Mapping[str, Any]) -> bytes:
+    return f"{json.dumps(content, indent=2)}\n".encode()
 
 
 def write_at_once(path: Path, content: bytes) -> None:

@@ -106,9 +106,7 @@ class Checkpoint:
     def side_files(self) -> list[str]:
         """All but weights in any format, subfolders of them, and hidden files such as .env."""
         files = [Path(file) for file in self.location.files if not _is_private(Path(file).name)]
-        weights = {
-            f for f in files if f.name.removesuffix(".index.json").endswith(_WEIGHT_SUFFIXES)
-        }
+        weights = {file for file in files if is_weight_file(file.name)}
         exports = {file.parts[0] for file in weights if len(file.parts) > 1}
         return [f.as_posix() for f in files if f not in weights and f.parts[0] not in exports]
 
@@ -170,6 +168,10 @@ def open_checkpoint(model: str | Path | Location, as_served: bool = False) -> Ch
 def _is_pickled(config: Mapping[str, Any]) -> bool:
     declared = quantization_config.find(config)
     return isinstance(declared, dict) and declared.get("quant_method") == "torchao"
+
+
+def is_weight_file(name: str) -> bool:
+    return name.removesuffix(".index.json").endswith(_WEIGHT_SUFFIXES)
 
 
 def _is_private(name: str) -> bool:

@@ -5,7 +5,14 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from qconvert.checkpoint.json_files import Malformed, read_json, strings, typed, write_json
+from qconvert.checkpoint.json_files import (
+    Malformed,
+    json_bytes,
+    read_json,
+    strings,
+    typed,
+    write_at_once,
+)
 from qconvert.checkpoint.location import Location
 from qconvert.errors import QconvertError
 
@@ -101,5 +108,9 @@ def _parse(content: Mapping[str, Any]) -> Record:
     )
 
 
+def record_bytes(record: Record) -> bytes:
+    return json_bytes({"format": RECORD_FORMAT, **asdict(record)})
+
+
 def write_record(folder: Path, record: Record) -> None:
-    write_json(folder / RECORD_FILE, {"format": RECORD_FORMAT, **asdict(record)})
+    write_at_once(folder / RECORD_FILE, record_bytes(record))

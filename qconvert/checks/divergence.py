@@ -1,12 +1,15 @@
 """How far the checkpoint's predictions are from the reference's, over the whole vocabulary."""
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from qconvert.calibration.sample import Sample
+from qconvert.checks.recall import sample_digest
+from qconvert.checks.statistics import standard_error
 
 CONFIDENT = 0.5  # the reference's top probability, from which its answer counts as confident
 _SURE, _LOST = 0.9, 0.1  # an answer flips if the checkpoint gives it this little
@@ -64,7 +67,9 @@ def metrics(samples: Sequence[Scores]) -> dict[str, float]:
     if len(confident):
         found["confident_agreement"] = confident.mean().item()
     if len(samples) > 1:
-        found["kl_stderr"] = _standard_error([sample["kl"] for sample in samples])
+        found["kl_stderr"] = standard_error(
+            [(x["kl"].mean().item(), len(x["kl"])) for x in samples]
+        )
     return found
 
 
@@ -72,11 +77,16 @@ def _perplexity(losses: Tensor) -> float:
     return losses.mean().clamp(max=700).exp().item()  # JSON has no infinity
 
 
-def _standard_error(samples: Sequence[Tensor]) -> float:
-    """Of the mean over all positions. Those of one sample are not independent; samples are."""
-    every, count = torch.cat(list(samples)), len(samples)
-    excess = torch.stack([(sample - every.mean()).sum() for sample in samples])
-    return math.sqrt(count / (count - 1) * excess.square().sum().item()) / len(every)
+def by_sample(samples: Sequence[Scores], inputs: Sequence[Sample]) -> list[dict[str, Any]]:
+    """For a later run to pair its own with. Equal digests mean equal tokens and images."""
+    return [
+        {
+            "digest": sample_digest(given)[:16],
+            "tokens": len(x["kl"]),
+            "kl_mean": x["kl"].mean().item(),
+        }
+        for x, given in zip(samples, inputs, strict=True)
+    ]
 
 
 def breakdown(samples: Sequence[Scores], kinds: Sequence[str]) -> dict[str, Any]:

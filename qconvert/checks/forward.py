@@ -60,7 +60,9 @@ def run_checks(trial: Trial) -> Outcome:
         evaluated = [comparison.scores[case] for case in cases if case.use == "evaluation"]
         outcome.metrics = divergence.metrics(evaluated) | {"samples": len(evaluated)}
         outcome.metrics |= {"fp16_headroom": min(headroom.values())} if headroom else {}
-        outcome.breakdown = divergence.breakdown(evaluated, trial.kinds) if reference else {}
+        if reference:
+            outcome.breakdown = divergence.breakdown(evaluated, trial.kinds)
+            outcome.breakdown["samples"] = divergence.by_sample(evaluated, trial.samples)
     if reference:
         _find_damage(trial, comparison, reference, weights, headroom, outcome)
     outcome.findings += check_unplaced(subject.unplaced, contents)

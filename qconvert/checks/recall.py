@@ -31,7 +31,7 @@ class Recall:
         return digest(content(self._reference), hardware, code) if cache.most_bytes() else ""
 
     def key(self, model: Model, samples: Sequence[Sample], *what: object) -> str:
-        return digest(self._source, model.dtype, [(x, _pixels(x)) for x in samples], what)
+        return digest(self._source, model.dtype, list(map(sample_digest, samples)), what)
 
     def get(self, key: str, device: torch.device) -> list[Tensor] | None:
         if (stored := cache.read(key)) is None:
@@ -52,6 +52,7 @@ class Recall:
         return found
 
 
-def _pixels(sample: Sample) -> dict[str, object]:
+def sample_digest(sample: Sample) -> str:
     inputs = sample.inputs if isinstance(sample, ImageSample) else {}
-    return {k: (x.shape, xxhash.xxh3_128_hexdigest(as_bytes(x).data)) for k, x in inputs.items()}
+    pixels = {k: (x.shape, xxhash.xxh3_128_hexdigest(as_bytes(x).data)) for k, x in inputs.items()}
+    return digest(sample, pixels)

@@ -84,6 +84,9 @@ Strict = Annotated[bool, Option("--strict", help="Fail on warnings too.")]
 RequireNative = Annotated[
     bool, Option("--require-native", help="Exit with 2 unless run on the target's own hardware.")
 ]
+PushTo = Annotated[
+    str | None, Option(metavar="REPO", help="If it passes, upload it to this Hub repository.")
+]
 Overwrite = Annotated[
     bool, Option("--overwrite", help="Replace an earlier output, once the new one is whole.")
 ]

@@ -32,6 +32,7 @@ def quantize(
     require_native: options.RequireNative = False,
     no_verify: options.NoVerify = False,
     overwrite: options.Overwrite = False,
+    push_to: options.PushTo = None,
     device: options.Device = "auto",
     trust_remote_code: options.TrustRemoteCode = False,
     as_json: options.Json = False,
@@ -60,6 +61,7 @@ def quantize(
         require_native=require_native,
         no_verify=no_verify,
         overwrite=overwrite,
+        push_to=push_to,
         device=device,
         trust_remote_code=trust_remote_code,
     )

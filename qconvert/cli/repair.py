@@ -29,6 +29,7 @@ def repair(
     strict: options.Strict = False,
     no_verify: options.NoVerify = False,
     overwrite: options.Overwrite = False,
+    push_to: options.PushTo = None,
     device: options.Device = "auto",
     trust_remote_code: options.TrustRemoteCode = False,
     as_json: options.Json = False,
@@ -52,6 +53,7 @@ def repair(
         strict=strict,
         no_verify=no_verify,
         overwrite=overwrite,
+        push_to=push_to,
         device=device,
         trust_remote_code=trust_remote_code,
     )

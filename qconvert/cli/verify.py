@@ -32,6 +32,7 @@ def verify(
     max_kl: options.MaxKl = None,
     strict: options.Strict = False,
     require_native: options.RequireNative = False,
+    push_to: options.PushTo = None,
     device: options.Device = "auto",
     trust_remote_code: options.TrustRemoteCode = False,
     as_json: options.Json = False,
@@ -56,6 +57,7 @@ def verify(
         max_kl=max_kl,
         strict=strict,
         require_native=require_native,
+        push_to=push_to,
         device=device,
         trust_remote_code=trust_remote_code,
     )

@@ -1,9 +1,10 @@
 """The result of a verb. docs/report.md describes its JSON."""
 
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
-from qconvert.findings import Finding, has_error, merge
+from qconvert.findings import Finding, finding_from, has_error, merge
 
 REPORT_FORMAT = 1
 
@@ -40,9 +41,16 @@ class Report:
     endpoint: dict[str, Any] | None = None
     plan: dict[str, Any] | None = None
     repair: dict[str, Any] | None = None
+    published: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": REPORT_FORMAT, **asdict(self)}
+
+
+def report_from(content: Mapping[str, Any]) -> Report:
+    """The inverse of `to_dict`, for a report of this release."""
+    fields = {key: value for key, value in content.items() if key != "format"}
+    return replace(Report(**fields), findings=list(map(finding_from, content["findings"])))
 
 
 def conclude(report: Report, complete: bool, strict: bool) -> Report:

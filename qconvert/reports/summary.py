@@ -1,24 +1,34 @@
 """The result of `run`: a report for each job."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from qconvert.reports.report import REPORT_FORMAT, Report, Verdict
 from qconvert.reports.terminal import print_findings, print_table, show
 from qconvert.reports.text import size
 
+SUMMARY_FILE = "summary.json"
+TEXT_COLUMNS = 4
+
 
 @dataclass(frozen=True)
 class JobResult:
+    """`steps` were done in this run, or in a dry run would be. `recipe` and `line` define it."""
+
     name: str
     output: str
     report: Report
     seconds: float
+    steps: list[str] = field(default_factory=list)
+    baseline: dict[str, Any] | None = None
+    recipe: str | None = None
+    line: int | None = None
 
 
 @dataclass(frozen=True)
 class Summary:
     jobs: list[JobResult]
+    dry_run: bool = False
 
     @property
     def verdict(self) -> Verdict:
@@ -30,34 +40,73 @@ class Summary:
 
     def to_dict(self) -> dict[str, Any]:
         jobs = [vars(job) | {"report": job.report.to_dict()} for job in self.jobs]
-        return {"format": REPORT_FORMAT, "verdict": self.verdict, "jobs": jobs}
+        return {
+            "format": REPORT_FORMAT,
+            "verdict": self.verdict,
+            "dry_run": self.dry_run,
+            "jobs": jobs,
+        }
 
 
 def print_summary(summary: Summary) -> None:
+    from qconvert.reports.plan import describe_plan
+
     for job in summary.jobs:
-        if job.report.findings or job.report.verdict != "pass":
+        report = job.report
+        if report.findings or report.verdict != "pass" or (summary.dry_run and report.plan):
             show(f"{job.name}:")
-            print_findings(job.report.findings)
-            for skipped in job.report.skipped:
+            if summary.dry_run and report.plan:
+                show(f"{describe_plan(report.plan)}\n")
+            print_findings(report.findings)
+            for skipped in () if summary.dry_run else report.skipped:
                 show(f"skipped {skipped}\n")
-    titles = ("job", "verdict", "ran", "KL", "top-1", "size", "time")
-    print_table(titles, [_row(job) for job in summary.jobs], 3)
-    passed = sum(job.report.verdict == "pass" for job in summary.jobs)
-    show(
-        f"{summary.verdict.upper()} ({passed} of {len(summary.jobs)} jobs passed)",
-        summary.verdict,
-    )
+    print_table(*summary_table(summary), TEXT_COLUMNS)
+    for job in (x for x in summary.jobs if x.report.published):
+        show(f"{job.name} is at {job.report.published}")
+    show(headline(summary), summary.verdict)
 
 
-def _row(job: JobResult) -> tuple[str, ...]:
+def headline(summary: Summary) -> str:
+    passed = f"{sum(job.report.verdict == 'pass' for job in summary.jobs)} of {len(summary.jobs)}"
+    if summary.dry_run:
+        return f"DRY RUN ({passed} jobs can start; nothing was written)"
+    return f"{summary.verdict.upper()} ({passed} jobs passed)"
+
+
+def summary_table(summary: Summary) -> tuple[list[str], list[list[str]]]:
+    rows = [_planned(job) if summary.dry_run else _measured(job) for job in summary.jobs]
+    return list(rows[0]), [list(row.values()) for row in rows]
+
+
+def _planned(job: JobResult) -> dict[str, str]:
+    plan = job.report.plan
+    return {
+        "job": job.name,
+        "plan": job.report.verdict,
+        "to do": ", ".join(job.steps) or "nothing",
+        "method": plan["method"] if plan else "-",
+        "size": size(plan["output_bytes"]) if plan else "-",
+        **{x: size(plan["needs"][x]) if plan else "-" for x in ("memory", "download")},
+    }
+
+
+def _measured(job: JobResult) -> dict[str, str]:
     report, compared = job.report, "kl_mean" in job.report.metrics
     ran = "native" if report.execution["native"] else "emulated"
-    return (
-        job.name,
-        report.verdict,
-        ran if report.execution["device"] else "-",
-        f"{report.metrics['kl_mean']:.4f}" if compared else "-",
-        f"{report.metrics['top1_agreement']:.1%}" if compared else "-",
-        size(report.sizes["checkpoint"]) if report.sizes else "-",
-        f"{job.seconds:.0f} s",
-    )
+    return {
+        "job": job.name,
+        "verdict": report.verdict,
+        "ran": ran if report.execution["device"] else "-",
+        "did": ", ".join(job.steps) or "nothing",
+        "KL": f"{report.metrics['kl_mean']:.4f}" if compared else "-",
+        "to baseline": _change(job.baseline),
+        "top-1": f"{report.metrics['top1_agreement']:.1%}" if compared else "-",
+        "size": size(report.sizes["checkpoint"]) if "checkpoint" in report.sizes else "-",
+        "time": f"{job.seconds:.0f} s",
+    }
+
+
+def _change(baseline: dict[str, Any] | None) -> str:
+    if not baseline or not baseline["compared"]:
+        return "not compared" if baseline else "-"
+    return f"{baseline['kl_change']:+.4f} +- {baseline['kl_change_stderr']:.4f}"

@@ -1,5 +1,6 @@
 """Reports for people. Every line reads the same without colour."""
 
+import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -21,7 +22,7 @@ _REPLY_CHARACTERS = 60
 
 
 def show(line: str, style_of: str | None = None) -> None:
-    style = f"bold {_COLOURS[style_of]}" if style_of else ""
+    style = f"bold {_COLOURS[style_of]}" if style_of and not os.environ.get("NO_COLOR") else ""
     Console(soft_wrap=True).print(Text(printable(line), style=style))
 
 
@@ -82,6 +83,8 @@ def _facts(report: Report) -> Iterator[tuple[str, str]]:
     if report.repair:
         yield from (("changed", change) for change in report.repair["changed"] or ["nothing"])
         yield from (("not mended", fault) for fault in report.repair["not_mended"])
+    if report.published:
+        yield "published", report.published
     for skipped in report.skipped:
         yield "skipped", skipped
 

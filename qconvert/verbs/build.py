@@ -17,6 +17,7 @@ from qconvert.findings import Finding, merge
 from qconvert.methods.nearest import write_nearest
 from qconvert.planning.needs import work_bytes
 from qconvert.planning.plan import Plan
+from qconvert.verbs.publish import begin_card
 
 
 @dataclass(frozen=True)
@@ -65,8 +66,9 @@ def build(order: Order, stage: Stage, source_stamp: str) -> tuple[Plan, list[Fin
     if stamp(plan.source) != source_stamp:
         message = f"{plan.source.name} changed while it was being quantized"
         raise BadSource(message, "let its download or training finish, then run this again")
-    checksums = written_checksums(work)
-    write_record(work.checkpoint, replace(record, options=options, checksums=checksums))
+    record = replace(record, options=options, checksums=written_checksums(work))
+    write_record(work.checkpoint, record)
+    begin_card(work.checkpoint, record, stage.output.name)
     # Last, since without it no loader takes the folder for a model.
     write_json(work.checkpoint / "config.json", plan.config)
     return plan, merge(notes)

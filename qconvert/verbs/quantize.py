@@ -20,6 +20,7 @@ from qconvert.reports.report import Report
 from qconvert.verbs import options
 from qconvert.verbs.build import Order, build, identity
 from qconvert.verbs.plan import decide, report_on
+from qconvert.verbs.publish import check_push, push_if_passed
 from qconvert.verbs.written import verify_written
 from qconvert.version import versions
 
@@ -45,6 +46,7 @@ def quantize(
     strict: bool = False,
     require_native: bool = False,
     no_verify: bool = False,
+    push_to: str | None = None,
     overwrite: bool = False,
     device: str = "auto",
     trust_remote_code: bool = False,
@@ -58,6 +60,9 @@ def quantize(
     options.at_least("--max-kl", max_kl, 0)
     if no_verify:
         options.exclude("--no-verify", {"--max-kl": max_kl, "--require-native": require_native})
+    if push_to is not None:
+        options.exclude("--push-to", {"--no-verify": no_verify})
+        check_push(push_to, model)
     plan = decide(
         model,
         target=target,
@@ -111,7 +116,7 @@ def quantize(
         stage.place()
         if plan.budget:
             say(f"\n{describe_plan(result['plan'])}\n")
-        return verify_written(
+        report = verify_written(
             folder,
             source.nbytes,
             notes=list(map(finding_from, result["notes"])),
@@ -123,6 +128,7 @@ def quantize(
             device=device,
             trust_remote_code=trust_remote_code,
         )
+    return push_if_passed(folder, push_to, report)
 
 
 def _unless_unrunnable(plan: Plan, trust_remote_code: bool) -> Plan:

@@ -25,6 +25,7 @@ from qconvert.reports.text import printable
 from qconvert.runtime.model import Machine
 from qconvert.targets.servers import parse_server
 from qconvert.verbs import options
+from qconvert.verbs.publish import begin_card, check_push, push_if_passed
 from qconvert.verbs.reference import check_same_model
 from qconvert.verbs.written import verify_written
 from qconvert.version import versions
@@ -48,6 +49,7 @@ def repair(
     no_reference: bool = False,
     strict: bool = False,
     no_verify: bool = False,
+    push_to: str | None = None,
     overwrite: bool = False,
     device: str = "auto",
     trust_remote_code: bool = False,
@@ -57,6 +59,9 @@ def repair(
     options.check_counts(tp, samples, seq_len)
     if no_reference:
         options.exclude("--no-reference", {"--reference": reference})
+    if push_to is not None:
+        options.exclude("--push-to", {"--no-verify": no_verify, "--no-reference": no_reference})
+        check_push(push_to, checkpoint, reference)
     if restore_vision and reference is None:
         raise QconvertError("--restore-vision needs the original model", "pass it as --reference")
     gpu = options.resolve_target(target, device)
@@ -104,12 +109,14 @@ def repair(
         )
         account = {"from": str(itself), "changed": patient.changed, "not_mended": patient.left}
         checksums, new = written_checksums(stage.work), stage.work.checkpoint
-        write_record(new, Record(origin, settings, versions(), repair=account, checksums=checksums))
+        record = Record(origin, settings, versions(), repair=account, checksums=checksums)
+        write_record(new, record)
+        begin_card(new, record, folder.name)
         write_json(new / "config.json", mended_config(patient))
         stage.place()
     for change in patient.changed:
         say(printable(f"  {change}"))
-    return verify_written(
+    report = verify_written(
         folder,
         stored.nbytes,
         notes=notes,
@@ -120,3 +127,4 @@ def repair(
         device=device,
         trust_remote_code=trust_remote_code,
     )
+    return push_if_passed(folder, push_to, report)

@@ -9,6 +9,7 @@ from qconvert.checkpoint.record import read_record
 from qconvert.checks.checksums import check_checksums
 from qconvert.checks.contents import Contents
 from qconvert.checks.expectation import Expectation
+from qconvert.checks.gates import Limits, check_gates
 from qconvert.checks.static import check_static
 from qconvert.checks.weights import check_weights
 from qconvert.findings import Finding, has_error
@@ -26,6 +27,7 @@ from qconvert.targets.dtypes import check_dtype, serving_dtype
 from qconvert.targets.gpus import TARGETS, Target
 from qconvert.targets.servers import NEWEST, Server, installed_server, parse_server
 from qconvert.verbs import options
+from qconvert.verbs.publish import check_push, push_if_passed
 from qconvert.verbs.reference import NoReference, as_reference, compare_files, find_reference
 
 DEFAULT_SAMPLES = 8
@@ -49,6 +51,7 @@ def verify(
     max_kl: float | None = None,
     strict: bool = False,
     require_native: bool = False,
+    push_to: str | None = None,
     device: str = "auto",
     trust_remote_code: bool = False,
 ) -> Report:
@@ -61,6 +64,9 @@ def verify(
         options.exclude("--static", {"--max-kl": max_kl, "--require-native": require_native})
     if no_reference:
         options.exclude("--no-reference", {"--max-kl": max_kl, "--reference": reference})
+    if push_to is not None:
+        options.exclude("--push-to", {"--static": static, "--no-reference": no_reference})
+        check_push(push_to, checkpoint, reference)
 
     opened = open_checkpoint(checkpoint, as_served=True)
     record = read_record(opened.location)
@@ -103,7 +109,7 @@ def verify(
             from qconvert.verbs.endpoint import add_endpoint
 
             add_endpoint(report, probing, expectation, strict)
-        return report
+        return push_if_passed(opened.location.root, push_to, report)
 
     contents = _check_files(report, opened, gpu, version, dtype, kv_cache_dtype)
     if original:
@@ -136,7 +142,7 @@ def verify(
     request = Request(gpu, rows, samples, length, device, require_native, trust_remote_code)
     with prefetching(original or opened):
         complete, expectation = run_trial(report, contents, original, request)
-    report.findings += _check_kl_limit(report, max_kl)
+    report.findings += check_gates(report, Limits(max_kl))
     return finish(complete and (no_reference or original is not None), expectation)
 
 
@@ -198,12 +204,3 @@ def _serve_command(
         deployment = Deployment(target, report.tp, False, server=server)
         needed = server_needs(contents.layout, contents.schemes, deployment)
     return serve_command(contents.checkpoint.location, report.tp, needed, flags, trust_remote_code)
-
-
-def _check_kl_limit(report: Report, max_kl: float | None) -> list[Finding]:
-    kl = report.metrics.get("kl_mean")
-    if max_kl is None or kl is None or kl <= max_kl:
-        return []
-    message = f"KL is {kl:.4g}, above --max-kl {max_kl:g}"
-    fix = "use a finer --scheme, --kv-cache none, or --ignore the layers that lose most"
-    return [Finding("kl-above-limit", "error", "kl_mean", message, fix)]

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from qconvert.checkpoint.location import locate
-from qconvert.checkpoint.record import read_record, write_record
+from qconvert.checkpoint.record import read_record, record_bytes, write_record
 from qconvert.errors import QconvertError, explain
 from qconvert.findings import Finding
 from qconvert.reports.report import Report, conclude
+from qconvert.verbs.publish import update_card
 from qconvert.verbs.verify import verify
 
 
@@ -48,6 +49,18 @@ def verify_written(
     if record.repair:
         errors = [x.message for x in report.findings if x.severity == "error"]
         report.repair = record.repair | {"not_mended": record.repair["not_mended"] or errors}
-    if not settings.get("static") or report.verdict != "pass":
-        write_record(folder, replace(record, verdict=report.verdict, report=report.to_dict()))
+    record_verdict(folder, report, settings.get("static", False))
     return report
+
+
+def record_verdict(folder: Path, report: Report, is_static: bool) -> None:
+    """In the record and the model card. To pass the static checks alone is no verdict."""
+    record = read_record(locate(folder))
+    assert record is not None
+    if is_static and report.verdict == "pass":
+        judged = replace(record, verdict=None, report=None)
+    else:
+        judged = replace(record, verdict=report.verdict, report=report.to_dict())
+    if record_bytes(judged) != record_bytes(record):
+        update_card(folder, judged)
+        write_record(folder, judged)

@@ -63,8 +63,8 @@ def measure(*line: str | Path, cap: float | None = None, cache: Path | None = No
 def quantize(model: Path, output: Path, *options: str, cap: float | None = None) -> Run:
     shutil.rmtree(output, ignore_errors=True)
     target = "sm90" if "int8" in options else "sm120"
-    line = "quantize", model, "-o", output, "--target", target, "--no-verify", "--json", *options
-    return measure(*QCONVERT, *line, cap=cap)
+    flags = "--target", target, "--no-verify", "--json", *options
+    return measure(*QCONVERT, "quantize", model, "-o", output, *flags, cap=cap)
 
 
 def disk(model: Path, output: Path, args: argparse.Namespace) -> None:

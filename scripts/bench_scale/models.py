@@ -71,7 +71,8 @@ def write_model(folder: Path, name: str) -> None:
             shards.append({})
         shards[-1][tensor] = spec
     torch.manual_seed(0)
-    pool, at, weight_map = _as_bits(0.02 * torch.randn(_POOL)), 0, {}
+    pool, at = _as_bits(0.02 * torch.randn(_POOL)), 0
+    weight_map: dict[str, str] = {}
     tiny.make_tokenizer().save_pretrained(folder)
     for number, specs in enumerate(shards, start=1):
         shard = f"model-{number:05}-of-{len(shards):05}.safetensors"

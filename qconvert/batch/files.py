@@ -1,0 +1,175 @@
+"""Recipe files: finding them, reading them with their defaults, and errors by line."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from qconvert.batch.recipe import Combination, Entry, Gates, Recipe, Verification
+from qconvert.calibration.sources import SUFFIXES
+from qconvert.checkpoint.location import is_spelled_as_hub_id
+from qconvert.errors import QconvertError
+from qconvert.planning.peer_recipe import is_recipe_path
+from qconvert.yaml_files import Place, plain_key, read_yaml_with_lines
+
+MAX_SHARED_FILES = 16
+
+_GIVE_A_RECIPE = "give a YAML recipe, or a folder of them"
+_OUTER_KEYS = {"format", "defaults", "jobs"}
+_SECTIONS: dict[object, type[BaseModel]] = {
+    **{"verify": Verification, "exclude": Combination},
+    **{"jobs": Entry, "defaults": Entry},
+}
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Its keys, with the defaults filled in, the paths resolved, and the gates under `verify`."""
+
+    file: Path
+    line: int
+    keys: dict[str, Any]
+
+
+def read_matrices(paths: Sequence[Path]) -> list[list[Matrix]]:
+    """Those of each recipe. In a folder, a file that others refer to is no recipe."""
+    files = list({x.resolve(): x for path in paths for x in _find(path)}.values())
+    named, used = {path.resolve() for path in paths}, set[Path]()
+    found: dict[Path, list[Matrix] | QconvertError] = {}
+    for file in files:
+        try:
+            found[file.resolve()] = list(_matrices(file, used))
+        except QconvertError as error:  # it may yet turn out to be llmcompressor's
+            found[file.resolve()] = error
+    recipes = []
+    for file, matrices in found.items():
+        if file in named or file not in used:
+            if isinstance(matrices, QconvertError):
+                raise matrices
+            recipes.append(matrices)
+    for circle in (x for x in found.values() if isinstance(x, QconvertError) and not recipes):
+        raise circle  # files that name each other
+    return recipes
+
+
+def _find(path: Path) -> list[Path]:
+    if path.is_file():
+        return [path]
+    if not path.exists():
+        raise QconvertError(f"{path} does not exist", _GIVE_A_RECIPE)
+    files = (x for x in path.iterdir() if x.is_file() and not x.name.startswith("."))
+    if found := sorted(x for x in files if x.suffix.lower() in (".yaml", ".yml")):
+        return found
+    raise QconvertError(f"{path} holds no .yaml file", _GIVE_A_RECIPE)
+
+
+def _matrices(file: Path, used: set[Path]) -> Iterator[Matrix]:
+    recipe, lines = _read(file)
+    shared = _with_defaults(file, recipe, used, [file.resolve()])
+    for index, entry in enumerate(recipe.jobs or [Entry()]):
+        keys = _merged(shared, _keys(entry, file.parent))
+        if is_recipe_path(keys.get("method", "")):
+            used.add(Path(keys["method"]))
+        yield Matrix(file, lines.get(("jobs", index)) or min(lines.values(), default=1), keys)
+
+
+def _with_defaults(file: Path, recipe: Recipe, used: set[Path], read: list[Path]) -> dict[str, Any]:
+    layers = []
+    for item in recipe.defaults or ():
+        if isinstance(item, Entry):
+            layers.append(_keys(item, file.parent))
+            continue
+        path = _path(item, file.parent)
+        if not path.is_file():
+            raise QconvertError(f"{file}: its defaults, {path}, do not exist", "correct the path")
+        read.append(path)
+        if len(read) > MAX_SHARED_FILES:
+            message = f"{file}: `defaults` go round in a circle, or past {MAX_SHARED_FILES} files"
+            raise QconvertError(message, "put the shared keys in one file that has no `defaults`")
+        inner = _read(path)[0]
+        if inner.jobs:
+            raise QconvertError(f"{file}: its defaults, {path}, have `jobs`", "share only keys")
+        used.add(path)
+        layers.append(_with_defaults(path, inner, used, read))
+    return reduce(_merged, [*layers, _keys(recipe, file.parent)])
+
+
+def _merged(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
+    both = {
+        "verify": below["verify"] | above["verify"],
+        "exclude": below["exclude"] + above["exclude"],
+    }
+    return {**below, **above, **both}
+
+
+def _keys(entry: Entry, folder: Path) -> dict[str, Any]:
+    keys = _beside(entry.model_dump(exclude_none=True, exclude=_OUTER_KEYS), folder)
+    gates = {key: keys.pop(key) for key in (*Gates.model_fields, "reference") if key in keys}
+    keys["verify"] = gates | _beside(keys.get("verify", {}), folder)
+    keys["exclude"] = [_beside(combination, folder) for combination in keys.get("exclude", [])]
+    return keys
+
+
+def _beside(keys: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """A path is relative to the recipe. What is not there and looks like a Hub id is one."""
+
+    def located(text: str) -> str:
+        path = _path(text, folder)
+        is_file = path.exists() or path.suffix.lower() in SUFFIXES
+        is_hub = is_spelled_as_hub_id(text) and not is_file
+        return text if is_hub else str(path)
+
+    keys = keys | {k: located(keys[k]) for k in ("calibration", "reference", "data") if k in keys}
+    keys |= {k: list(map(located, keys[k])) for k in ("model", "checkpoint") if k in keys}
+    if is_recipe_path(keys.get("method", "")):
+        keys["method"] = str(_path(keys["method"], folder))
+    return keys
+
+
+def _path(text: str, folder: Path) -> Path:
+    """A recipe that was written on Windows has backslashes."""
+    return (folder / Path(text.replace("\\", "/")).expanduser()).resolve()
+
+
+def _read(path: Path) -> tuple[Recipe, dict[Place, int]]:
+    content, lines = read_yaml_with_lines(path)
+    if not isinstance(content, dict):
+        raise QconvertError(f"{path} is not a recipe", "give at least `model:` and `target:`")
+    try:
+        return Recipe.model_validate(content), lines
+    except ValidationError as error:
+        problems = error.errors(include_input=False)
+    if any(x["loc"] == ("format",) for x in problems):
+        raise QconvertError(f"{path} has a format that is not 1", "upgrade qconvert, or correct it")
+    # Of a union, each branch complains. The one that got furthest knows best.
+    raise _explained(
+        path, lines, max(problems, key=lambda x: len(x["loc"]) * ("defaults" in x["loc"]))
+    )
+
+
+def _explained(path: Path, lines: Mapping[Place, int], problem: Mapping[str, Any]) -> QconvertError:
+    place: Place = ()
+    for step in problem["loc"]:  # it also names branches of unions, and lists that were one value
+        place += (step,) if (*place, step) in lines else ()
+    where = f"{path}, line {lines[place]}" if place else str(path)
+    if problem["type"] == "extra_forbidden":
+        *outer, key = problem["loc"]
+        section = next((_SECTIONS[x] for x in reversed(outer) if x in _SECTIONS), Recipe)
+        return QconvertError(f"{where}: unknown key {key}", _nearest(plain_key(key), section))
+    cause = getattr(problem.get("ctx", {}).get("error"), "__cause__", None)
+    if isinstance(cause, QconvertError):
+        return QconvertError(f"{where}: {cause.message}", cause.hint)
+    name = ".".join(x for x in place if isinstance(x, str))
+    return QconvertError(f"{where}: {name}: {problem['msg']}", "correct that value")
+
+
+def _nearest(key: str, section: type[BaseModel]) -> str:
+    known = list(section.model_fields)
+    if section in (Recipe, Entry) and key in Verification.model_fields:
+        return "it belongs under `verify`"
+    nearest = get_close_matches(key, known, 1)
+    return f"did you mean {nearest[0]}?" if nearest else f"the keys are {', '.join(sorted(known))}"

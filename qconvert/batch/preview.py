@@ -1,0 +1,46 @@
+"""`run --dry-run`: a job's plan, and what of it is left to do. Nothing is written."""
+
+import time
+from inspect import signature
+
+from qconvert.batch.jobs import Job
+from qconvert.batch.perform import Batch, could_not_run, is_built, verification
+from qconvert.batch.state import State, read_state
+from qconvert.checkpoint.location import locate
+from qconvert.reports.report import Report
+from qconvert.reports.summary import JobResult
+from qconvert.verbs import options
+from qconvert.verbs.plan import decide, plan, report_on
+
+
+def preview_job(job: Job, batch: Batch) -> JobResult:
+    started, steps = time.monotonic(), []
+    try:
+        report = _planned(job)
+        steps = _left_to_do(job, batch) if report.verdict == "pass" else []
+    except Exception as error:
+        report = Report(verdict="fail", findings=[could_not_run(job, error)])
+    report.skipped.append("all the work: this is a dry run")
+    folder, seconds = str(batch.root / job.name), time.monotonic() - started
+    return JobResult(job.name, folder, report, seconds, steps, None, str(job.file), job.line)
+
+
+def _planned(job: Job) -> Report:
+    if job.quantize is None:
+        return Report(verdict="pass", checkpoint=locate(job.source).name)
+    given = {key: x.default for key, x in signature(plan).parameters.items()} | job.quantize
+    made = decide(job.source, **{key: given[key] for key in list(signature(decide).parameters)[1:]})
+    samples = given.get("samples", options.CALIBRATION_SAMPLES)
+    tokens = samples * given.get("seq_len", options.DEFAULT_SEQ_LEN)
+    return report_on(made, tokens, not job.verify.get("static"), job.limits.strict)
+
+
+def _left_to_do(job: Job, batch: Batch) -> list[str]:
+    state = State() if job.overwrite else read_state(batch.root, job)
+    if job.quantize is not None and not is_built(job, batch, state):
+        return ["quantize", "verify"]
+    return (
+        []
+        if state.verified and state.verified == verification(job, batch, state)[1]
+        else ["verify"]
+    )

@@ -1,0 +1,109 @@
+"""The model card, from a record that is fit to be published."""
+
+import shlex
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import yaml
+
+from qconvert.checkpoint.card import ORIGINAL_CARD_FILE
+from qconvert.checkpoint.location import is_spelled_as_hub_id
+from qconvert.checkpoint.record import Record
+from qconvert.reports import markdown
+from qconvert.reports.text import size
+
+MARK = "<!-- Written by qconvert. Remove this line, and it will leave the card as it is. -->"
+
+_CARRIED_KEYS = ("license", "license_name", "license_link", "language", "pipeline_tag")
+_FIGURES = {
+    "kl_mean": ("Mean KL from the original, in nats", ".4f"),
+    "kl_stderr": ("Its standard error", ".4f"),
+    "image_kl_mean": ("Mean KL after images", ".4f"),
+    "top1_agreement": ("Top-1 agreement", ".1%"),
+    "perplexity": ("Perplexity", ".2f"),
+    "reference_perplexity": ("The original's perplexity", ".2f"),
+    "tokens": ("Tokens of evaluation text", ",.0f"),
+}
+
+
+def model_card(record: Record, name: str, original: Mapping[str, Any] | None) -> str:
+    """`original` is the metadata of the source's own card, if it has one."""
+    options, model = record.options, record.source.model
+    is_on_hub = record.has_original and is_spelled_as_hub_id(model)
+    scheme = "mixed precision" if options.max_size else options.scheme
+    metadata: dict[str, Any] = {"base_model": model} if is_on_hub else {}
+    metadata["base_model_relation"] = "quantized"
+    metadata |= {k: x for k in _CARRIED_KEYS if _is_plain(x := (original or {}).get(k))}
+    metadata["tags"] = ["compressed-tensors", "vllm", "qconvert", scheme.replace(" ", "-")]
+    source = (
+        f"[{markdown.text(model)}](https://huggingface.co/{model})"
+        if is_on_hub
+        else markdown.text(model)
+    )
+    cache = "a calibrated fp8" if options.kv_cache == "fp8" else "a 16-bit"
+    made = "mended" if record.repair else "quantized"
+    opening = (
+        f"{source}, {made} by qconvert {markdown.text(record.versions.get('qconvert', ''))}: "
+        f"{markdown.text(scheme)} with {cache} KV cache, for vLLM on "
+        f"{markdown.text(options.target)} at tensor-parallel size {options.tp}. "
+        "The original's licence applies"
+    )
+    opening += "." if original is None else f", and [its card]({ORIGINAL_CARD_FILE}) is included."
+    parts = [f"# {markdown.text(name)}", opening, *_measured(record.report), *_how_made(record)]
+    header = yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True, width=10_000)
+    return f"---\n{header}---\n{MARK}\n\n" + "\n\n".join(parts) + "\n"
+
+
+def _is_plain(value: object) -> bool:
+    values = value if isinstance(value, list) else [value]
+    return bool(values) and all(isinstance(x, str) and x.isprintable() for x in values)
+
+
+def _measured(report: Mapping[str, Any] | None) -> Iterator[str]:
+    yield "## Verification"
+    if not report:
+        yield "This checkpoint has **not been run**. `qconvert verify` runs it."
+        return
+    execution = report["execution"]
+    if execution["native"]:
+        how = f"The run was **native**, on {markdown.text(execution['device_name'])}."
+    elif execution["device"]:
+        where = "a CPU" if execution["device"] == "cpu" else "a GPU"
+        how = f"The run was **emulated** on {where}: the target's own kernels were not used."
+    else:
+        how = "The model was not run."
+    yield f"The verdict is **{report['verdict']}**. {how}"
+    figures = report["metrics"]
+    rows = [
+        (label, format(figures[key], form))
+        for key, (label, form) in _FIGURES.items()
+        if key in figures
+    ]
+    sizes = {"checkpoint": "Size", "source": "The original's size"}
+    rows += [
+        (label, size(report["sizes"][key]))
+        for key, label in sizes.items()
+        if key in report["sizes"]
+    ]
+    yield markdown.table(("Measure", "Value"), rows, 1)
+    if problems := [x for x in report["findings"] if x["severity"] != "note"]:
+        yield "\n".join(f"- **{x['severity']}** {markdown.text(x['message'])}" for x in problems)
+    if report["serve_command"]:
+        yield "## Serve"
+        yield markdown.code("sh", report["serve_command"])
+    if (report["plan"] or {}).get("fits_adapters") is False:
+        yield "Its channels are balanced, so LoRA adapters of the original do not fit it."
+
+
+def _how_made(record: Record) -> Iterator[str]:
+    options = record.options
+    yield "## Reproduce"
+    if record.repair:
+        words = ["qconvert", "repair", str(record.repair.get("from")), "--target", options.target]
+        yield markdown.code("sh", shlex.join([*words, "--tp", str(options.tp), "-o", "mended"]))
+        return
+    keys = {key: value for key, value in vars(options).items() if value}
+    keys |= {"max_size": f"{options.max_size / 1000}kB"} if options.max_size else {}
+    yield "Save this as `recipe.yaml`, and run `qconvert run recipe.yaml`."
+    recipe = {"format": 1, "model": str(record.source), **keys}
+    yield markdown.code("yaml", yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True))
