@@ -1,6 +1,6 @@
 """Stops `quantize` at random moments, runs it again, and compares with an unbroken run.
 
-PYTHONPATH=tests .venv/bin/python -m scripts.check_kills WORK --kills 120
+.venv/bin/python -m scripts.check_kills WORK --kills 120
 
 The models are tiny and random, with a shard for each block. Each run is forked from a process that
 has imported everything, so that the moments fall in the work.
@@ -128,6 +128,7 @@ def unbroken(command: Command) -> tuple[dict[str, str], float]:
 
 
 def make_source(folder: Path, family: str) -> Path:
+    sys.path.append(str(Path(__file__).parents[1] / "tests"))
     import families
     import tiny
 

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from qconvert.errors import QconvertError
-from qconvert.formats import fp8, int8, minifloat, nvfp4
+from qconvert.formats import fp8, int8, minifloat, number_types, nvfp4
 from qconvert.formats.schemes import GEMM_STORAGE, SCHEMES, parse_scheme
 from qconvert.formats.weight import decode, encode
 from qconvert.kernels import plain
@@ -22,9 +22,9 @@ def every_finite_bf16():
 @pytest.mark.parametrize(
     ("kind", "dtype"),
     [
-        (minifloat.E4M3, torch.float8_e4m3fn),
-        (minifloat.E4M3_FNUZ, torch.float8_e4m3fnuz),
-        (minifloat.E5M2, torch.float8_e5m2),
+        (number_types.E4M3, torch.float8_e4m3fn),
+        (number_types.E4M3_FNUZ, torch.float8_e4m3fnuz),
+        (number_types.E5M2, torch.float8_e5m2),
     ],
 )
 def test_rounding_equals_torchs_cast(kind, dtype):
@@ -36,8 +36,8 @@ def test_rounding_equals_torchs_cast(kind, dtype):
 def test_e2m1_ties_go_to_even_and_large_values_saturate():
     values = torch.tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0, 5.01, 100.0])
     expected = torch.tensor([0.0, 1.0, 1.0, 2.0, 2.0, 4.0, 4.0, 6.0, 6.0])
-    assert torch.equal(minifloat.round_to(values, minifloat.E2M1), expected)
-    assert torch.equal(minifloat.round_to(-values, minifloat.E2M1), -expected)
+    assert torch.equal(minifloat.round_to(values, number_types.E2M1), expected)
+    assert torch.equal(minifloat.round_to(-values, number_types.E2M1), -expected)
 
 
 def test_the_even_column_is_the_low_nibble():

@@ -1,90 +1,24 @@
 """The model card, and `--push-to` against a stand-in for the Hub on this machine."""
 
-import base64
-import json
 import re
 import shutil
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 import tiny
-from huggingface_hub import HfApi, ModelCard
+from fake_hub import COMMIT, TOKEN, taking_uploads
+from huggingface_hub import ModelCard
 
 import qconvert
 from qconvert.batch.jobs import load_jobs
-from qconvert.checkpoint import upload
 
-TOKEN = "hf_" + "s3cret" * 6
-COMMIT = "c0ffee" * 6 + "c0ff"
 OPTIONS = {"target": "sm120", **tiny.QUICK}
 
 
-class Hub(BaseHTTPRequestHandler):
-    """Keeps the files of each commit in `server.repos`."""
-
-    def do_GET(self):
-        repo = self.path.removeprefix("/api/models/").partition("/tree/")[0]
-        if repo not in self.server.repos:
-            return self.reply({"error": "Invalid credentials"}, 401)
-        self.reply(
-            [{"type": "file", "path": x, "size": 1, "oid": "0"} for x in self.server.repos[repo]]
-        )
-
-    def do_POST(self):
-        body, path = (
-            self.rfile.read(int(self.headers["Content-Length"])),
-            self.path.partition("?")[0],
-        )
-        if path == "/api/validate-yaml":
-            return self.reply({})
-        if self.headers["Authorization"] != f"Bearer {TOKEN}":
-            return self.reply({"error": "Invalid credentials"}, 401)
-        if path == "/api/repos/create":
-            asked = json.loads(body)
-            repo = f"{asked['organization']}/{asked['name']}"
-            self.server.repos.setdefault(repo, {})
-            return self.reply({"url": f"{self.server.url}/{repo}"})
-        repo, action, _ = path.removeprefix("/api/models/").rsplit("/", 2)
-        if action == "preupload":
-            modes = {"uploadMode": "regular", "shouldIgnore": False}
-            return self.reply(
-                {"files": [{"path": x["path"], **modes} for x in json.loads(body)["files"]]}
-            )
-        for line in map(json.loads, body.splitlines()):
-            if line["key"] == "file":
-                self.server.repos[repo][line["value"]["path"]] = base64.b64decode(
-                    line["value"]["content"]
-                )
-            elif line["key"] == "deletedFile":
-                del self.server.repos[repo][line["value"]["path"]]
-        self.server.commits += 1
-        return self.reply(
-            {"commitUrl": f"{self.server.url}/{repo}/commit/{COMMIT}", "commitOid": COMMIT}
-        )
-
-    def reply(self, content, status=200):
-        body = json.dumps(content).encode()
-        self.send_response(status)
-        self.send_header("Content-Length", len(body))
-        self.end_headers()
-        self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
-
-
 @pytest.fixture(autouse=True)
-def hub(monkeypatch):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.repos, server.commits, server.token = {}, 0, TOKEN
-    server.url = f"http://127.0.0.1:{server.server_port}"
-    monkeypatch.setattr(upload, "HfApi", lambda: HfApi(server.url, server.token))
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    yield server
-    server.shutdown()
-    server.server_close()
+def hub():
+    with taking_uploads() as server:
+        yield server
 
 
 @pytest.fixture

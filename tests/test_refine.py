@@ -11,6 +11,7 @@ import qconvert
 from qconvert.calibration.bundled_images import calibration_image_rows
 from qconvert.calibration.processing import load_processor
 from qconvert.calibration.tokens import load_tokenizer, tokenize
+from qconvert.checkpoint.work import Work
 from qconvert.methods import calibrate
 from qconvert.methods.refine import study as studying
 from qconvert.runtime.model import Machine, Model
@@ -37,8 +38,10 @@ def samples_for(plan, seed):
     return samples
 
 
-def studied(plan, scratch):
-    return studying.study(plan, samples_for(plan, 0), CPU, scratch, lambda *_: None)
+def studied(plan, folder):
+    work = Work(folder)
+    work.notes.mkdir(), work.scratch.mkdir()
+    return studying.study(plan, samples_for(plan, 0), CPU, work, "test", lambda *_: {})
 
 
 def assert_same_function(plan, folds):

@@ -310,6 +310,7 @@ LOOP = [9, 8, *[3, 4] * (replies.REPLY_TOKENS // 2 - 1)]
 def test_replies_count_only_where_the_reference_behaves(
     checkpoint_of, monkeypatch, ours, theirs, expected
 ):
+    monkeypatch.setenv("QCONVERT_CACHE_GB", "0")
     scripted = iter([ours, theirs or ours])
     monkeypatch.setattr(speaking, "generate", lambda *_: Replies(next(scripted), None))
     assert [(x.code, x.severity) for x in verify(checkpoint_of()).findings] == expected

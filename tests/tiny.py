@@ -82,11 +82,20 @@ def altered(folder, copy, tensors=None, config=None):
         content = {name: tensor.clone() for name, tensor in content.items()}
         tensors(content)
         save_file(content, copy / "model.safetensors", metadata={"format": "pt"})
+        forget_checksums(copy)
     if config:
         content = read_config(folder)
         config(content)
         (copy / "config.json").write_text(json.dumps(content))
     return copy
+
+
+def forget_checksums(folder):
+    """Or any change would fail, whether or not the check that is being tested finds it."""
+    if (path := folder / "qconvert.json").exists():
+        record = json.loads(path.read_text())
+        record.pop("checksums", None)
+        path.write_text(json.dumps(record))
 
 
 def foreign(folder):

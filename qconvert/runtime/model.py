@@ -133,12 +133,12 @@ class Model:
         unload_linears(self.network.get_output_embeddings())
 
     def waves(
-        self, samples: Sequence[Sample], room: int = _CPU_WAVE_BYTES, most: int = _WAVE_SAMPLES
+        self, samples: Sequence[Sample], room: int | None = None, most: int = _WAVE_SAMPLES
     ) -> list[list[Sample]]:
         """`samples` in order, in groups that can be paused together. `room` is for a CPU."""
         if self.device.type != "cpu":  # of all its memory, so that runs are alike
             room = int(torch.cuda.mem_get_info(self.device)[1] * _WAVE_SHARE_OF_GPU)
-        room = int(room * self.room)
+        room = int((room or _CPU_WAVE_BYTES) * self.room)
         waves: list[list[Sample]] = []
         held = 0
         for sample in samples:

@@ -1,6 +1,6 @@
 """Speed and memory on large random models, beside `cp`, llm-compressor and plain transformers.
 
-PYTHONPATH=tests .venv/bin/python -m scripts.bench_scale WORK disk|passes|memory MODEL...
+.venv/bin/python -m scripts.bench_scale WORK disk|passes|memory MODEL...
 
 A MODEL is `dense-LAYERS` or `moe-LAYERS`. It is written to WORK, and stays there. Every figure is
 of a whole process. Linux only.

@@ -1,6 +1,6 @@
 """Writes a random checkpoint with a large model's shapes, holding none of it in memory.
 
-PYTHONPATH=tests .venv/bin/python -m scripts.bench_scale.models FOLDER dense-16
+.venv/bin/python -m scripts.bench_scale.models FOLDER dense-16
 """
 
 import sys
@@ -60,6 +60,7 @@ def _as_bits(values: torch.Tensor) -> np.ndarray:
 
 
 def write_model(folder: Path, name: str) -> None:
+    sys.path.append(str(Path(__file__).parents[2] / "tests"))
     import tiny
 
     kind, _, layers = name.partition("-")

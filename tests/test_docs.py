@@ -1,0 +1,138 @@
+"""The README and the docs: their commands, recipes and code run on tiny models, and links hold."""
+
+import argparse
+import os
+import re
+import runpy
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+import tiny
+from fake_hub import taking_uploads
+from fake_server import Engine, Fake, serving
+
+import qconvert
+from qconvert.kernels.shapes import Shape
+from qconvert.verbs import bench, options
+
+ROOT = Path(__file__).parent.parent
+PAGES = {x: x.read_text(encoding="utf-8") for x in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SERVER = "http://localhost:8000"
+RECIPE = """
+model: ../MODEL
+target: sm120
+samples: 4
+seq_len: 64
+verify: {samples: 2, seq_len: 32}
+"""
+PEER_RECIPE = """
+stage:
+  quant_modifiers:
+    GPTQModifier: {targets: [Linear], scheme: W8A8, ignore: [lm_head]}
+"""
+# What these show is the reason for a failure.
+FAILING = {"--server vllm==0.9.1": "server-fault"}
+
+
+def blocks(language):
+    fence = re.compile(rf"^```{language}\n(.*?)^```", re.M | re.S)
+    return [block for page in sorted(PAGES) for block in fence.findall(PAGES[page])]
+
+
+def commands(*starts):
+    lines = (shlex.split(x, comments=True) for block in blocks("sh") for x in block.splitlines())
+    return list(dict.fromkeys(shlex.join(x) for x in lines if x and x[0] in starts))
+
+
+@pytest.fixture
+def readers_folder(model_of, checkpoint_of, tmp_path, monkeypatch):
+    """Holds all that the pages name."""
+    monkeypatch.chdir(tmp_path)
+    model = model_of(num_key_value_heads=4, num_hidden_layers=1)
+    for name in ("MODEL", SMALL_MODEL):
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).symlink_to(model)
+    Path("ORIGINAL").symlink_to(model_of())
+    Path("CHECKPOINT").symlink_to(checkpoint_of())
+    Path("recipes").mkdir()
+    Path("recipes/smoke.yaml").write_text(RECIPE)
+    Path("recipe.yaml").write_text(PEER_RECIPE)
+    Path("main.json").write_text('{"format": 1, "verdict": "pass", "jobs": []}')
+    monkeypatch.setattr(options, "CALIBRATION_SAMPLES", tiny.QUICK["samples"])
+    monkeypatch.setattr(options, "DEFAULT_SEQ_LEN", tiny.QUICK["seq_len"])
+    monkeypatch.setattr(bench, "SHAPES", [Shape("decode", 2, 128, 128)])
+
+
+def test_no_command_is_overlooked():
+    known = {"qconvert", "scripts/run", ".venv/bin/python", "python", "scripts/test", "export"}
+    assert {x.split()[0] for block in blocks("sh") for x in block.splitlines()} <= known
+    assert not [x for x in blocks("") if re.search(r"^(qconvert|scripts/run) \w", x, re.M)]
+
+
+@pytest.mark.parametrize("line", commands("qconvert", "scripts/run"))
+def test_a_command_runs(line, readers_folder, command, model_of):
+    if "--compile-only" in line:
+        pytest.importorskip("triton")
+    with taking_uploads() as hub, serving(Fake(Engine(model_of()), max_length=512)) as url:
+        # test_ray.py has a cluster.
+        typed = line.replace(SERVER, url).replace("--ray ADDRESS", "--ray ADDRESS --dry-run")
+        result = command(*shlex.split(typed)[1:])
+    code = next((code for part, code in FAILING.items() if part in line), None)
+    assert result.status == (1 if code else 0), result.out + result.err
+    assert (code or "") in result.out and result.out
+    assert hub.commits == ("--push-to" in line)
+
+
+@pytest.mark.parametrize("line", [x for x in commands(".venv/bin/python") if "scripts" in x])
+def test_a_benchmark_takes_its_arguments(line, monkeypatch):
+    """They run for hours, or need vLLM."""
+
+    class Parsed(Exception):
+        pass
+
+    def parse_and_stop(parser):
+        assert not parser.parse_known_args()[1]
+        raise Parsed
+
+    words = shlex.split(line)[1:]
+    is_module = words[0] == "-m"
+    monkeypatch.setattr(argparse.ArgumentParser, "parse_args", parse_and_stop)
+    monkeypatch.setattr(sys, "argv", words[is_module:])
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    monkeypatch.syspath_prepend(ROOT if is_module else ROOT / "scripts")
+    with pytest.raises(Parsed):
+        if is_module:
+            runpy.run_module(words[1], run_name="__main__")
+        else:
+            runpy.run_path(str(ROOT / words[0]), run_name="__main__")
+
+
+@pytest.mark.parametrize("text", blocks("yaml"), ids=lambda text: text.partition(":")[0])
+def test_a_recipe_can_start(text, readers_folder):
+    Path("example.yaml").write_text(text)
+    summary = qconvert.run("example.yaml", dry_run=True)
+    assert summary.verdict == "pass" and len(summary.jobs) > 1
+
+
+def test_the_python_example_runs(readers_folder, capsys):
+    (code,) = blocks("python")
+    exec(code, {})
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[0].startswith("pass ") and lines[-1].startswith("pass ")
+    assert any(x.startswith("warning scheme-fallback") for x in lines)
+
+
+def test_every_link_leads_somewhere_and_the_readme_has_every_page():
+    linked = set()
+    for page, text in PAGES.items():
+        for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+            target = (page.parent / file).resolve() if file else page
+            assert target.exists(), (page.name, file)
+            headings = re.findall(r"^#+ (.*)", PAGES.get(target, ""), re.M)
+            anchors = [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings]
+            assert not anchor or anchor in anchors, (page.name, file, anchor)
+            linked |= {target} if page.name == "README.md" else set()
+    assert linked >= {page for page in PAGES if page.name != "README.md"}
