@@ -30,12 +30,18 @@ def first_line(error: BaseException) -> str:
     return lines[0][:300] if lines else type(error).__name__
 
 
+def is_out_of_gpu_memory(error: Exception) -> bool:
+    """Only torch's own allocator raises its own error. cuBLAS and the driver raise plain ones."""
+    signs = "error: out of memory", "_STATUS_ALLOC_FAILED"
+    return type(error).__name__ == "OutOfMemoryError" or any(x in str(error) for x in signs)
+
+
 def explain(error: Exception) -> QconvertError:
     """Any exception as a cause and a remedy."""
     if isinstance(error, QconvertError):
         return error
     # On a CPU, torch raises a plain RuntimeError.
-    is_torchs = type(error).__name__ == "OutOfMemoryError" or "DefaultCPUAllocator" in str(error)
+    is_torchs = is_out_of_gpu_memory(error) or "DefaultCPUAllocator" in str(error)
     if isinstance(error, MemoryError) or is_torchs:
         hint = "lower --samples or --seq-len, or use another --device"
         return QconvertError(f"out of memory: {first_line(error)}", hint)

@@ -16,7 +16,7 @@ from qconvert.formats import fp8, int8, nvfp4
 from qconvert.formats.number_types import E4M3, E4M3_FNUZ
 from qconvert.formats.weight import QuantizedWeight, decode
 from qconvert.kernels import plain
-from qconvert.kernels.cpu import direct, linear, panels
+from qconvert.kernels.cpu import direct, linear, pairs, panels
 from qconvert.kernels.cpu import gemm as dispatch
 from qconvert.kernels.shapes import SHAPES
 from qconvert.kernels.simd import jit
@@ -34,8 +34,13 @@ def one_thread():
     torch.set_num_threads(before)
 
 
-@pytest.fixture(params=["direct", "panels"])
-def either_loop(request, monkeypatch):
+@pytest.fixture(params=["direct", "panels", "pairs"])
+def each_loop(request, monkeypatch):
+    if request.param == "pairs" and not jit.has_fast_bf16_pairs():
+        pytest.skip("this CPU multiplies no bf16 pairs")
+    # What would not be exact in pairs still goes to panels.
+    monkeypatch.setattr(pairs, "_LEAST_ROWS", 0 if request.param == "pairs" else math.inf)
+    monkeypatch.setattr(pairs, "_LEAST_PRODUCTS", 0)
     monkeypatch.setattr(direct, "suits", lambda m, n, k: request.param == "direct")
     monkeypatch.setattr(dispatch, "plain", None)  # a silent fallback must not pass for the loop
 
@@ -46,8 +51,15 @@ def case(gemm, m, n, k, dtype=torch.bfloat16):
 
 
 @pytest.mark.parametrize("gemm", GEMMS)
-def test_ragged_shapes(gemm, either_loop):
-    for shape in [(2, 1, 1), (5, 37, 100), (16, 130, 1025), (83, 1030, 275), (170, 35, 2100)]:
+def test_ragged_shapes(gemm, each_loop):
+    for shape in [
+        (2, 1, 1),
+        (5, 37, 100),
+        (16, 130, 1025),
+        (83, 1030, 275),
+        (170, 35, 2100),
+        (530, 9, 33),
+    ]:
         operands = case(gemm, *shape)
         assert_right(linear(gemm, *operands), gemm, *operands)
 
@@ -100,7 +112,7 @@ def test_rounded_inputs_equal_those_of_formats(gemm, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-def test_int8_is_bit_identical_to_plain_where_fp32_sums_are_not_exact(dtype, either_loop):
+def test_int8_is_bit_identical_to_plain_where_fp32_sums_are_not_exact(dtype, each_loop):
     generator = torch.Generator().manual_seed(0)
     x = (torch.rand(7, 29568, generator=generator) / 4 + 0.75).to(dtype)
     codes = torch.randint(-128, -100, (21, 29568), generator=generator, dtype=torch.int8)
@@ -110,7 +122,7 @@ def test_int8_is_bit_identical_to_plain_where_fp32_sums_are_not_exact(dtype, eit
 
 
 @pytest.mark.parametrize("gemm", ["fp8-weight-only", "fp8-block-weight-only", "nvfp4-weight-only"])
-def test_every_weight_code_is_decoded(gemm, either_loop):
+def test_every_weight_code_is_decoded(gemm, each_loop):
     weight = random_weight(gemm, 130, 272)
     assert len(weight.codes.view(torch.uint8).unique()) >= 254
     torch.testing.assert_close(
@@ -129,7 +141,7 @@ def test_the_output_is_rounded_as_torch_rounds(dtype):
 
 
 @pytest.mark.parametrize("gemm", GEMMS)
-def test_faults_stay_visible(gemm, either_loop):
+def test_faults_stay_visible(gemm, each_loop):
     def with_bias(gemm, x, weight):  # the types that other tests have already compiled
         return linear(gemm, x, weight, x.new_zeros(weight.shape[0]))
 
@@ -138,13 +150,13 @@ def test_faults_stay_visible(gemm, either_loop):
 
 
 @pytest.mark.parametrize("field", ["global_scale", "input_global_scale"])
-def test_a_nan_global_scale_gives_nan(field, either_loop):
+def test_a_nan_global_scale_gives_nan(field, each_loop):
     x, weight, bias = case("nvfp4", 3, 5, 32)
     spoilt = replace(weight, **{field: torch.tensor([math.nan])})
     assert linear("nvfp4", x, spoilt, bias).isnan().all()
 
 
-def test_any_rank_and_strides(either_loop):
+def test_any_rank_and_strides(each_loop):
     _, weight, bias = case("fp8", 1, 20, 48)
     strided = random_input((2, 96, 5), torch.bfloat16).transpose(1, 2)[..., ::2]
     for x in strided, strided[0, 0], strided[:1, :1].expand(3, 2, 48):
@@ -152,7 +164,7 @@ def test_any_rank_and_strides(either_loop):
     assert linear("fp8", strided[:, :0], weight, bias).shape == (2, 0, 20)
 
 
-def test_ambient_torch_modes_change_nothing(either_loop):
+def test_ambient_torch_modes_change_nothing(each_loop):
     operands = case("int8", 40, 50, 1100)
     expected = linear("int8", *operands)
     with torch.inference_mode(), torch.autocast("cpu"), torch.device("meta"):
@@ -160,7 +172,7 @@ def test_ambient_torch_modes_change_nothing(either_loop):
 
 
 @pytest.mark.parametrize("gemm", ["int8", "nvfp4"])
-def test_threads_change_nothing(gemm, either_loop):
+def test_threads_change_nothing(gemm, each_loop):
     def on_three_threads(operands):
         torch.set_num_threads(3)
         return linear(gemm, *operands)
@@ -221,7 +233,7 @@ def at_the_end_of_memory(tensor):
 
 @pytest.mark.parametrize("gemm", ONE_FOR_EACH_STORAGE)
 @pytest.mark.parametrize("m", [1, 4])
-def test_nothing_is_read_past_the_end_of_an_operand(gemm, m, either_loop):
+def test_nothing_is_read_past_the_end_of_an_operand(gemm, m, each_loop):
     x, weight, bias = case(gemm, m, 129, 129)
     codes, scale = at_the_end_of_memory(weight.codes), at_the_end_of_memory(weight.scale)
     guarded = replace(weight, codes=codes, scale=scale)
@@ -229,7 +241,7 @@ def test_nothing_is_read_past_the_end_of_an_operand(gemm, m, either_loop):
     assert_right(y, gemm, x, weight, bias)
 
 
-def test_more_rows_than_are_rounded_at_once(either_loop):
+def test_more_rows_than_are_rounded_at_once(each_loop):
     operands = case("int8", 4100, 9, 40)
     assert_right(linear("int8", *operands), "int8", *operands)
 

@@ -29,7 +29,7 @@ seq_len: 64
 verify: {samples: 2, seq_len: 32}
 """
 PEER_RECIPE = """
-stage:
+quant_stage:
   quant_modifiers:
     GPTQModifier: {targets: [Linear], scheme: W8A8, ignore: [lm_head]}
 """
@@ -78,7 +78,8 @@ def test_a_command_runs(line, readers_folder, command, model_of):
         pytest.importorskip("triton")
     with taking_uploads() as hub, serving(Fake(Engine(model_of()), max_length=512)) as url:
         # test_ray.py has a cluster.
-        typed = line.replace(SERVER, url).replace("--ray ADDRESS", "--ray ADDRESS --dry-run")
+        typed = line.replace("--ray ADDRESS", "--ray ADDRESS --dry-run")
+        typed = typed.replace(SERVER, url).replace("18GB", "300kB")
         result = command(*shlex.split(typed)[1:])
     code = next((code for part, code in FAILING.items() if part in line), None)
     assert result.status == (1 if code else 0), result.out + result.err

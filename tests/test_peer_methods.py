@@ -147,3 +147,23 @@ def test_the_plan_says_where_it_differs_from_a_recipe(family_of, tmp_path):
     experts = {x["scheme"]: x["modules"] for x in report.plan["groups"] if x["name"] == "experts"}
     assert experts == {"16-bit": 36, "int8": 36}
     assert tiny.by_code(report)["recipe-narrowed"].count == 33
+
+
+def test_a_matrix_that_only_vllm_fuses_gets_one_global_scale(family_of, tmp_path):
+    options = {"method": "gptq", "scheme": "nvfp4", "no_verify": True, **tiny.QUICK}
+    report = qconvert.quantize(
+        family_of("qwen3_5"), target="sm120", output=tmp_path / "o", **options
+    )
+    assert report.verdict == "pass", report.findings
+
+
+@pytest.mark.parametrize("options", [{"scheme": "nvfp4a16"}, {"max_size": "450kB"}])
+def test_what_autoround_cannot_make_is_refused_by_the_plan(model_of, options):
+    with pytest.raises(qconvert.QconvertError, match="AutoRound makes neither"):
+        qconvert.plan(model_of(), target="sm120", method="autoround", **options)
+
+
+def test_smoothquant_says_what_it_leaves_unsmoothed(model_of, tmp_path):
+    options = {"method": "smoothquant", "scheme": "int8", "no_verify": True, **tiny.QUICK}
+    report = qconvert.quantize(model_of("olmo2"), target="sm90", output=tmp_path / "o", **options)
+    assert tiny.by_code(report)["balance-skipped"].count == 2

@@ -13,6 +13,7 @@ from qconvert.calibration.processing import load_processor
 from qconvert.calibration.tokens import load_tokenizer, tokenize
 from qconvert.checkpoint.work import Work
 from qconvert.methods import calibrate
+from qconvert.methods.refine import moments
 from qconvert.methods.refine import study as studying
 from qconvert.runtime.model import Machine, Model
 from qconvert.runtime.passes import final_states
@@ -227,3 +228,23 @@ def test_auto_needs_no_more_of_a_source_than_the_scheme_does(model_of, tmp_path)
 def test_the_plan_says_whether_adapters_still_fit(scheme, method, fits, model_of, command):
     shown = command("plan", model_of(), "--target", "sm90", "--scheme", scheme, "--method", method)
     assert ("LoRA" not in shown.out) == fits
+
+
+def test_the_backward_pass_sees_all_parts_of_the_data():
+    in_turn = [[kind] * 512 for _ in range(8) for kind in range(6)]
+    for rows in (in_turn, sorted(in_turn)):
+        assert {x[0] for x in studying._studied(rows, False)} == set(range(6))
+    after_one_prompt = [[0] * 512 + [number] * 3584 for number in range(1, 5)]
+    chosen = studying._studied(after_one_prompt, False)
+    assert sum(map(len, chosen)) == 4096 and {x[0] for x in chosen} >= {1, 2, 3, 4}
+
+
+def test_the_hessian_of_a_wide_layer_is_put_together_from_panels(monkeypatch):
+    def hessian():
+        seen = moments.Moments()
+        seen.add(torch.randn(100, 40, generator=torch.Generator().manual_seed(0)))
+        return seen.mean()
+
+    whole = hessian()
+    monkeypatch.setattr(moments, "_PANEL", 16)
+    torch.testing.assert_close(hessian(), whole)

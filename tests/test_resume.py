@@ -144,13 +144,13 @@ def test_a_finished_shard_that_was_damaged_is_written_again(deep, tmp_path):
     assert contents(tmp_path / "out") == contents(tmp_path / "whole")
 
 
-@pytest.mark.parametrize("changed", ["source", "--calibration", "--seq-len"])
+@pytest.mark.parametrize("changed", ["model.safetensors", "--calibration", "--seq-len"])
 def test_a_change_is_noticed(deep, tmp_path, capsys, changed):
     source, data = shutil.copytree(deep, tmp_path / "model"), tmp_path / "text.txt"
     data.write_text("one text " * 40)
     options = {"calibration": data}
     interrupt(source, tmp_path / "out", **options)
-    if changed == "source":  # with the size and date that it had
+    if changed == "model.safetensors":  # with the size and date that it had
         file = source / "model.safetensors"
         before, content = file.stat(), bytearray(file.read_bytes())
         content[len(content) // 8 * 2] ^= 0x20
@@ -175,23 +175,64 @@ def test_a_slip_in_an_option_does_not_cost_the_earlier_work(deep, tmp_path, monk
     assert len(rounded) == 4
 
 
-def test_a_source_that_changes_during_the_run_is_refused(deep, tmp_path, monkeypatch):
-    source, real = shutil.copytree(deep, tmp_path / "model"), nearest._copy
+def test_a_copy_of_the_source_goes_on_whatever_lies_beside_it(deep, tmp_path, monkeypatch):
+    source = shutil.copytree(deep, tmp_path / "model")
+    interrupt(source, tmp_path / "out")
+    shutil.rmtree(source)
+    shutil.copytree(deep, source, copy_function=shutil.copyfile)
+    (source / "README.md").write_text("New words.")
+    rounded = counting(monkeypatch, nearest, "_round_group")
+    report = qconvert.quantize(source, output=tmp_path / "out", **FAST)
+    assert len(rounded) == 4 and not report.findings
 
-    def touching(*args):
-        os.utime(source / "model.safetensors", (1, 1))
+
+def test_going_on_after_an_upgrade_is_said(deep, tmp_path, monkeypatch):
+    interrupt(deep, tmp_path / "out")
+    monkeypatch.setattr(calibrated, "versions", lambda: {"qconvert": "9.0"})
+    (note,) = qconvert.quantize(deep, output=tmp_path / "out", **FAST).findings
+    assert note.code == "resumed-otherwise" and "the rest with qconvert 9.0" in note.message
+
+
+def test_samples_that_an_earlier_run_left_out_are_still_reported(deep, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("qconvert.methods.calibrate.ONE_WAVE_SAMPLES", 2)
+        interrupt(deep, tmp_path / "out", refining, "round_parts", 10, scheme="nvfp4")
+    report = qconvert.quantize(deep, output=tmp_path / "out", scheme="nvfp4", **FAST)
+    assert "used 2 of the 4" in tiny.by_code(report)["calibration-cut"].message
+
+
+def test_a_repair_leaves_unfinished_work_alone(deep, checkpoint_of, tmp_path):
+    interrupt(deep, tmp_path / "out")
+    qconvert.repair(checkpoint_of(), target="sm120", output=tmp_path / "out", no_verify=True)
+    assert list(tmp_path.glob("out.partial/*/checkpoint/*.safetensors"))
+
+
+@pytest.mark.parametrize("kv_cache", ["fp8", "none"])
+@pytest.mark.parametrize("file", ["tokenizer_config.json", "run.log"])
+def test_only_a_change_of_the_model_stops_the_run(deep, tmp_path, monkeypatch, file, kv_cache):
+    source, real = shutil.copytree(deep, tmp_path / "model"), nearest._copy
+    (source / "run.log").touch()
+
+    def appending(*args):
+        with (source / file).open("a") as opened:
+            opened.write(" ")
         real(*args)
 
-    monkeypatch.setattr(nearest, "_copy", touching)
-    with pytest.raises(qconvert.QconvertError, match="changed while"):
-        qconvert.quantize(source, output=tmp_path / "out", **FAST)
+    monkeypatch.setattr(nearest, "_copy", appending)
+    run = partial(qconvert.quantize, source, output=tmp_path / "out", kv_cache=kv_cache, **FAST)
+    if file == "run.log":
+        assert run().verdict == "pass"
+        return
+    with pytest.raises(qconvert.QconvertError, match=f"{file} of .* changed while"):
+        run()
     assert list(tmp_path.iterdir()) == [source]
 
 
-def test_an_interrupted_verification_is_taken_up_without_overwrite(deep, tmp_path, monkeypatch):
+@pytest.mark.parametrize("error", [KeyboardInterrupt, qconvert.QconvertError("full", "wait")])
+def test_a_stopped_verification_is_taken_up_without_overwrite(deep, tmp_path, monkeypatch, error):
     options = FAST | {"no_verify": False, "output": tmp_path / "out"}
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        counting(patch, sys.modules["qconvert.verbs.written"], "verify", 1)
+    with monkeypatch.context() as patch, pytest.raises((KeyboardInterrupt, qconvert.QconvertError)):
+        counting(patch, sys.modules["qconvert.verbs.written"], "verify", 1, error)
         qconvert.quantize(deep, **options)
     with pytest.raises(qconvert.QconvertError, match="already holds"):
         qconvert.quantize(deep, **options | {"seq_len": 32})
@@ -251,6 +292,8 @@ def test_a_full_gpu_gets_smaller_batches_and_then_advice(
     def run(fits, output):
         def waves(model, *args):
             rooms.append(model.room)
+            if model.room == 1:
+                raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED")
             if model.room > fits:
                 raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB")
             return real(model, *args)

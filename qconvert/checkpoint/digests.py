@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,7 +11,14 @@ import xxhash
 
 from qconvert import cache
 from qconvert.checkpoint.read import Checkpoint
+from qconvert.progress import say
 
+# What a loader reads. Not the card, nor the logs and data that people keep beside a model.
+_MODELS_OWN = re.compile(
+    r"[^/]*(config|token|vocab|merges|template|processor|qconvert)[^/]*\.(json|txt|jinja)"
+    r"|[^/]*\.(py|model|tiktoken)|[^/]*templates/[^/]*"
+)
+_WORTH_MENTIONING_BYTES = 10**9
 _WORTH_REMEMBERING_BYTES = 1 << 24
 _SETTLED_SECONDS = 3  # a file system's clock is coarse: a second write may leave the same date
 
@@ -25,17 +33,18 @@ def digest(*values: object) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()
 
 
-def stamp(checkpoint: Checkpoint) -> str:
-    """Changes whenever a file is written to, and reads none."""
-    root = checkpoint.location.root
-    return checkpoint.location.revision or digest({x: _dates(root / x) for x in _files(checkpoint)})
+def stamps(checkpoint: Checkpoint, by_content: bool) -> dict[str, str]:
+    """Of each part that can change. Dates cost no reading, but change with a copy or a chmod."""
+    location = checkpoint.location
+    if location.revision:  # people do edit the config in the Hub's cache
+        return {"revision": location.revision, "config.json": digest(checkpoint.config)}
+    look = _file_content if by_content else _dates
+    return {file: digest(look(location.root / file)) for file in _files(checkpoint)}
 
 
 def content(checkpoint: Checkpoint) -> str:
     """The same for a copy, or a fresh checkout."""
-    return checkpoint.location.revision or files_content(
-        checkpoint.location.root, _files(checkpoint)
-    )
+    return digest(stamps(checkpoint, by_content=True))
 
 
 def files_content(root: Path, files: Iterable[str]) -> str:
@@ -43,7 +52,9 @@ def files_content(root: Path, files: Iterable[str]) -> str:
 
 
 def _files(checkpoint: Checkpoint) -> list[str]:
-    return [*set(checkpoint.shard_of.values()), *checkpoint.side_files()]
+    settings = filter(_MODELS_OWN.fullmatch, checkpoint.side_files())
+    files = sorted({*checkpoint.shard_of.values(), *settings})
+    return [file for file in files if (checkpoint.location.root / file).is_file()]
 
 
 def _dates(path: Path) -> tuple[int, ...]:
@@ -58,6 +69,8 @@ def _file_content(path: Path) -> str:
     key = digest("file", path.resolve(), size, dates)
     if is_kept and (known := cache.read(key)):
         return known.decode()
+    if size >= _WORTH_MENTIONING_BYTES:
+        say(f"  hashing {path.name}")
     with path.open("rb") as file:  # several times as fast as SHA-256
         found = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
     if is_kept:

@@ -26,6 +26,7 @@ from qconvert.progress import say
 _WORK_FILE = "work.json"
 _REPLACED = "replaced"
 _TRASH = "trash"
+_MOST_NAMED = 4
 
 
 @dataclass
@@ -83,7 +84,7 @@ def staged(output: Path, overwrite: bool, identity: Mapping[str, Any] | None) ->
             except BaseException as error:
                 _after_error(stage, error, can_resume=identity is not None)
                 raise
-            for folder in (*_other_work(work), work.folder):
+            for folder in (*(_other_work(work) if identity else ()), work.folder):
                 _discard(folder)
     except OSError as error:
         raise QconvertError(
@@ -128,14 +129,21 @@ def _open(stage: Stage, identity: Mapping[str, Any] | None) -> None:
         work.scratch.mkdir()
         return
     for other in _other_work(work) if identity else ():
-        earlier = _identity_of(other) or {}
-        changed = [key for key, value in (identity or {}).items() if earlier.get(key) != value]
-        say(f"Starting anew: the unfinished run in {other.parent} had another {', '.join(changed)}")
+        say(_why_anew(other.parent, _identity_of(other) or {}, identity or {}))
     _discard(work.folder)
     for folder in (work.checkpoint, work.notes, work.scratch):
         folder.mkdir(parents=True)
     if identity is not None:
         write_json(work.folder / _WORK_FILE, {"format": WORK_FORMAT, "identity": identity})
+
+
+def _why_anew(folder: Path, earlier: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+    changed = [key for key in {**now, **earlier} if earlier.get(key) != now.get(key)]
+    named = ", ".join(changed[:_MOST_NAMED]) + ", ..." * (len(changed) > _MOST_NAMED)
+    why = f"Starting anew: the unfinished run in {folder} had another {named}"
+    if "revision" in changed and "revision" in earlier:
+        why += f". To go on with it, stop, and put @{earlier['revision']} after the model's name"
+    return why
 
 
 def _identity_of(folder: Path) -> dict[str, Any] | None:
@@ -163,8 +171,8 @@ def _other_work(work: Work) -> list[Path]:
 
 def _after_error(stage: Stage, error: BaseException, can_resume: bool) -> None:
     work = stage.work
-    if stage.is_placed:  # only an interrupted verification is worth taking up again
-        is_kept = can_resume and not isinstance(error, Exception)
+    if stage.is_placed:  # the same command then only verifies
+        is_kept = can_resume
     else:
         is_kept = stage.is_whole or (can_resume and not isinstance(error, BadSource))
     with suppress(OSError):

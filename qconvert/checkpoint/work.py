@@ -34,6 +34,13 @@ class Work:
     def has_results(self) -> bool:
         return any(x.is_file() and x.suffix != ".unfinished" for x in self.notes.rglob("*"))
 
+    def conditions(self, now: str) -> list[str]:
+        """Adds those of this run, and returns the others. They are no result, so no note."""
+        path = self.folder / "conditions.json"
+        seen = read_table(path) if path.exists() else {}
+        write_json(path, seen | {now: True})
+        return [x for x in seen if x != now]
+
     def recall(self, name: str) -> dict[str, Any] | None:
         path = self.notes / f"{name}.json"
         return read_table(path) if path.exists() else None

@@ -12,7 +12,7 @@ from qconvert.calibration.sources import finished_exchanges
 from qconvert.calibration.tokens import Tokenizer, finished_reply_tokens
 from qconvert.checkpoint.read import Checkpoint
 
-_BLAME_TOKENS = 512  # the first samples, up to this many tokens, also measure each block alone
+BLAME_TOKENS = 512  # the first samples, up to this many tokens, also measure each block alone
 
 Use = Literal["evaluation", "image probe", "ending"]
 
@@ -38,7 +38,7 @@ def make_cases(
 ) -> list[Case]:
     starts = accumulate(map(len, samples[:-1]), initial=0)
     cases = [
-        Case(sample, "evaluation", kind, start < _BLAME_TOKENS)
+        Case(sample, "evaluation", kind, start < BLAME_TOKENS)
         for sample, kind, start in zip(samples, kinds, starts, strict=True)
     ]
     cases += [Case(finished_reply_tokens(row, tokenizer), "ending") for row in finished_exchanges()]

@@ -16,7 +16,7 @@ from qconvert.runtime.passes import final_states, scored_positions
 from qconvert.runtime.weights import Serving, Weights, stored_weights
 from qconvert.targets.serving import served_gemm
 
-_TOKENS = 384
+TRACED_TOKENS = 384
 
 
 def find_causes(
@@ -34,7 +34,7 @@ def find_causes(
     texts = [case for case in comparison.reference_states if not case.has_images]
     if not texts:
         return {}, None
-    length = _TOKENS // len(texts) + 1
+    length = TRACED_TOKENS // len(texts) + 1
     states = {case: comparison.reference_states[case][:length] for case in texts}
 
     samples = [case.sample[: len(state)] for case, state in states.items()]

@@ -11,6 +11,7 @@ from qconvert.checks.contents import Contents, is_plain
 from qconvert.checks.tensors import check_unplaced
 from qconvert.findings import QUANTIZE_AGAIN, Finding, Severity
 from qconvert.layout.families import text_section
+from qconvert.layout.limits import MTP_COUNTS
 from qconvert.layout.names import (
     DECODER_PREFIXES,
     is_mtp,
@@ -21,7 +22,6 @@ from qconvert.layout.names import (
 )
 from qconvert.reports.text import size
 
-_MTP_COUNTS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules")
 _CODES = re.compile(r"\.(weight_packed|qweight)$")
 _STACKED_CODES = ("experts.gate_up_proj_packed", "experts.down_proj_packed")
 # Scales of a quantized reference, buffers, a head that may be tied, and the parts of a tower
@@ -40,7 +40,7 @@ _LARGEST_SHOWN = 3
 def check_inventory(checkpoint: Checkpoint) -> Iterator[Finding]:
     """Goes by names alone, so it also serves formats that qconvert cannot run."""
     text = text_section(checkpoint.config)
-    key = next((key for key in _MTP_COUNTS if text.get(key) or checkpoint.config.get(key)), None)
+    key = next((key for key in MTP_COUNTS if text.get(key) or checkpoint.config.get(key)), None)
     if key and checkpoint.specs and not _speculative(checkpoint):
         yield _lost_mtp(key, f"config.json sets {key}, but no such layer is stored")
     for name in checkpoint.specs:
@@ -99,7 +99,7 @@ def check_against(
     new = [mine[x] for x in mine if x not in original and not _DISPENSABLE.search(x)]
     speculative = _speculative(theirs)
     gone = [original[x] for x in lost if original[x] in speculative]
-    if gone and said.isdisjoint(_MTP_COUNTS):
+    if gone and said.isdisjoint(MTP_COUNTS):
         what = f"{len(gone)} of the reference's tensors under {_prefix(gone)} are absent"
         yield _lost_mtp(_prefix(gone), what)
     groups = defaultdict(list)

@@ -17,7 +17,7 @@ from qconvert.formats import fp8, int8, nvfp4
 from qconvert.formats.number_types import E4M3, E4M3_FNUZ
 from qconvert.formats.schemes import FP8_BLOCK, Gemm
 from qconvert.formats.weight import QuantizedWeight
-from qconvert.targets.gpus import Target
+from qconvert.targets.gpus import BLACKWELL, ROCM, Target
 
 _VLLM_OPS = "vllm._custom_ops"
 _VLLM_QUANTIZATION = "vllm.model_executor.layers.quantization"
@@ -213,23 +213,21 @@ def _vllm_cutlass_nvfp4(gemm: Gemm, x: Tensor, weight: QuantizedWeight) -> Produ
     return Product(lambda: multiply(*operands, x.dtype))
 
 
-_BLACKWELL = "sm100 sm103 sm120 sm121"
-_ROCM = "gfx90a gfx942 gfx950"
 _CUTLASS, _TRITON, _SCALED_MM = "vLLM CUTLASS", "vLLM Triton", "torch._scaled_mm"
 
 # The weight-only kinds have no row: Marlin and Humming take weights only in layouts of their own.
 _KERNELS = (
     PlatformKernel(_CUTLASS, _vllm_cutlass, "int8", "sm75 sm80 sm86 sm89 sm90"),
-    PlatformKernel(_TRITON, _vllm_triton_int8, "int8", f"{_BLACKWELL} {_ROCM}"),
-    PlatformKernel(_CUTLASS, _vllm_cutlass, "fp8", f"sm89 sm90 {_BLACKWELL}"),
-    PlatformKernel(_CUTLASS, _vllm_cutlass_block, "fp8-block", f"sm90 {_BLACKWELL}", (128, 128)),
+    PlatformKernel(_TRITON, _vllm_triton_int8, "int8", f"{BLACKWELL} {ROCM}"),
+    PlatformKernel(_CUTLASS, _vllm_cutlass, "fp8", f"sm89 sm90 {BLACKWELL}"),
+    PlatformKernel(_CUTLASS, _vllm_cutlass_block, "fp8-block", f"sm90 {BLACKWELL}", (128, 128)),
     PlatformKernel(_TRITON, _vllm_triton_block, "fp8-block", "gfx90a gfx950", (1, 128)),
     PlatformKernel(_TRITON, _vllm_triton_block, "fp8-block-fnuz", "gfx942", (1, 128)),
-    PlatformKernel(_CUTLASS, _vllm_cutlass_nvfp4, "nvfp4", _BLACKWELL, (1, 16)),
+    PlatformKernel(_CUTLASS, _vllm_cutlass_nvfp4, "nvfp4", BLACKWELL, (1, 16)),
     PlatformKernel(
-        "torch._int_mm", _torch_int8, "int8", f"sm80 sm86 sm89 sm90 {_BLACKWELL} gfx942 gfx950 cpu"
+        "torch._int_mm", _torch_int8, "int8", f"sm80 sm86 sm89 sm90 {BLACKWELL} gfx942 gfx950 cpu"
     ),
-    PlatformKernel(_SCALED_MM, _torch_fp8, "fp8", f"sm89 sm90 {_BLACKWELL} cpu"),
+    PlatformKernel(_SCALED_MM, _torch_fp8, "fp8", f"sm89 sm90 {BLACKWELL} cpu"),
     PlatformKernel(_SCALED_MM, _torch_fp8_rocm, "fp8", "gfx950", (16, 16)),
     PlatformKernel(_SCALED_MM, _torch_fp8_rocm, "fp8-fnuz", "gfx942", (16, 16)),
     # cuBLASLt wants each row of the weight's scales to hold a multiple of four.

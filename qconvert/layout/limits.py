@@ -6,7 +6,13 @@ from typing import Any
 from qconvert.findings import Finding
 from qconvert.layout.families import text_section, vision_section
 
-EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
+EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+MTP_COUNTS = (
+    "num_nextn_predict_layers",
+    "mtp_num_hidden_layers",
+    "num_mtp_modules",
+    "num_mtp_layers",
+)
 
 # The least and the most. Each limit is far beyond the largest published model.
 _COUNTS = {

@@ -9,6 +9,7 @@ from typing import Any
 from qconvert.formats.schemes import TensorSpec
 from qconvert.layout import roles
 from qconvert.layout.families import text_section, vision_section
+from qconvert.layout.limits import EXPERT_COUNTS
 from qconvert.layout.model import TOWER_WIDTH, Layout, Linear, Stack, UnsupportedLayout
 from qconvert.layout.names import DECODER_PREFIXES, natural_order, split_block_name, tower_root
 
@@ -17,7 +18,6 @@ MAX_EXPERT_LAYERS = 1 << 18  # experts times layers
 # Matrices of unknown purpose stay in 16 bits. Past this share of a decoder, that is no default.
 _UNKNOWN_SHARE = 0.2
 
-_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 # With any of these, attention has other sizes or projections from layer to layer.
 _UNEVEN_ATTENTION = ("attention_k_eq_v", "global_head_dim", "num_kv_shared_layers", "swa_head_dim")
 # By the owner of an MLP's linears: the keys that may set its width. The first one present does.
@@ -149,7 +149,7 @@ def _tower(config: Mapping[str, Any], prefixes: Counter[str]) -> Stack | None:
 
 
 def _count_experts(decoder: Stack) -> int:
-    key = next(filter(decoder.settings.get, _EXPERT_COUNTS), None)
+    key = next(filter(decoder.settings.get, EXPERT_COUNTS), None)
     return _count(decoder.settings, key, MAX_EXPERT_LAYERS // decoder.layers) if key else 0
 
 

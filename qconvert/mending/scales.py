@@ -18,6 +18,7 @@ from qconvert.layout.kv_scales import KINDS, scale_name
 from qconvert.mending.patient import Patient, counted, derived
 from qconvert.methods.calibrate import Data, calibrate
 from qconvert.planning.deployment import Deployment
+from qconvert.runtime.memory import within_memory
 from qconvert.runtime.model import Machine
 from qconvert.runtime.weights import Serving, stored_weights
 
@@ -76,7 +77,9 @@ def calibrate_scales(
         location = Location(patient.checkpoint.name, folder, list_files(folder))
         checkpoint = replace(patient.checkpoint.with_tensors({}), location=location)
         weights = stored_weights(checkpoint, layout, schemes, Serving(None, 1, None))
-        result = calibrate(weights, layout, points, data, _with_kernel(machine))
+        result = within_memory(
+            _with_kernel(machine), partial(calibrate, weights, layout, points, data)
+        )
     finally:
         (folder / "config.json").unlink()  # it is written last, when the folder is whole
 

@@ -162,6 +162,7 @@ def _one_wave(model: Model, samples: Sequence[Sample], result: Calibration) -> S
         is_count = len(wave) == ONE_WAVE_SAMPLES
         why = "which is its limit" if is_count else "as many as memory holds at once"
         message = f"refine used {len(wave)} of the {len(samples)} samples, {why}"
+        message += ", once the GPU had run out of memory" * (model.room < 1)
         fix = "nothing" if is_count else "nothing; for more samples, lower --seq-len"
         result.samples = min(result.samples, len(wave))
         result.findings.append(Finding("calibration-cut", "note", "--samples", message, fix))
@@ -219,7 +220,7 @@ def _starved(routed: dict[str, int]) -> Iterator[Finding]:
         if count < ENOUGH_ROUTED_TOKENS:
             message = (
                 f"{expert} was routed {count} calibration tokens, fewer than "
-                f"{ENOUGH_ROUTED_TOKENS}, so it is calibrated on all the layer's tokens"
+                f"{ENOUGH_ROUTED_TOKENS}, so it is also shown others of the layer's tokens"
             )
             fix = "nothing; more --samples would reach more experts"
             yield Finding("expert-rarely-routed", "note", expert, message, fix)

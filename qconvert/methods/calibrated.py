@@ -1,16 +1,19 @@
 """Carries out a plan that needs data, by its method."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout
 from dataclasses import asdict
 from functools import partial
 from typing import Any
 
+import torch
+
 from qconvert.calibration.sample import Sample
 from qconvert.checkpoint.work import Work
 from qconvert.checkpoint.write import writing
-from qconvert.findings import finding_from
+from qconvert.findings import Finding, finding_from
+from qconvert.kernels.devices import device_name
 from qconvert.methods.calibrate import (
     Calibration,
     Data,
@@ -25,6 +28,7 @@ from qconvert.planning.plan import Plan
 from qconvert.runtime.memory import within_memory
 from qconvert.runtime.model import Machine
 from qconvert.runtime.weights import Weights
+from qconvert.version import versions
 
 
 def write_calibrated(
@@ -34,6 +38,17 @@ def write_calibrated(
     if plan.method.is_peer:  # it holds the whole model, whatever the batch
         return _write(plan, data, work, machine)
     return within_memory(machine, partial(_write, plan, data, work))
+
+
+def check_conditions(work: Work, machine: Machine) -> Iterator[Finding]:
+    """Work may go on elsewhere, or after an upgrade. Sums then round otherwise, so that is said."""
+    parts = [f"{name} {version}" for name, version in versions().items()]
+    parts += map(device_name, machine.devices)
+    now = ", ".join([*parts, f"{torch.get_num_threads()} threads"])
+    for earlier in work.conditions(now):
+        message = f"a part of the work was done with {earlier}, and the rest with {now}"
+        fix = "nothing; only an unbroken run gives bytes that can be reproduced"
+        yield Finding("resumed-otherwise", "note", "resume", message, fix)
 
 
 def _write(plan: Plan, data: Data, work: Work, machine: Machine) -> tuple[Plan, Calibration]:

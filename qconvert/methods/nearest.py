@@ -23,6 +23,7 @@ from qconvert.planning.plan import Plan
 from qconvert.progress import progress
 
 _MOST_THREADS = 8
+_DECODED_BYTES = 1 << 28  # at once, of a source in fp8 or with stacked experts
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,8 @@ def write_nearest(plan: Plan, scales: Mapping[str, float], writer: ShardWriter) 
         writer.put(name, np.array([scale], np.float32))
     source = plan.source
     tasks = sorted(_tasks(plan, writer), key=lambda task: natural_order(task.reads[0]))
-    threads = min(os.cpu_count() or 1, _MOST_THREADS)
+    decoded_whole = max((source.specs[name].nbytes for name in source.derived), default=1)
+    threads = min(os.cpu_count() or 1, _MOST_THREADS, max(2, _DECODED_BYTES // decoded_whole))
 
     def size(task: _Task) -> int:
         return sum(source.specs[name].nbytes for name in task.reads)

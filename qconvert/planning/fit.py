@@ -9,13 +9,12 @@ from qconvert.layout.completeness import head_size
 from qconvert.layout.model import Layout
 from qconvert.planning.deployment import Deployment
 from qconvert.planning.servability import check_servable
-from qconvert.planning.shapes import can_split
+from qconvert.planning.shapes import LARGEST_TP, can_split
 from qconvert.targets.support import native_schemes
 
 _USABLE_SHARE = 0.9  # vLLM's --gpu-memory-utilization is this or a little more by default
 _RESERVE_BYTES = 1 << 30  # activations and CUDA graphs
 _LEAST_CACHE_TOKENS = 2048
-_LARGEST_TP = 64
 _BYTES_PER_WEIGHT = {"nvfp4": 0.5 + 1 / 16}  # the others take 1
 
 
@@ -87,7 +86,7 @@ def working_tp_sizes(
     layout: Layout, schemes: Mapping[str, Scheme], load: Load, deployment: Deployment
 ) -> list[int]:
     """Those at which this very checkpoint is served, padded as it is."""
-    choices = (replace(deployment, tp=tp) for tp in range(1, _LARGEST_TP + 1))
+    choices = (replace(deployment, tp=tp) for tp in range(1, LARGEST_TP + 1))
     return [
         choice.tp
         for choice in choices
@@ -124,7 +123,7 @@ def _choices_that_fit(
     layout: Layout, scheme: Scheme, load: Load, deployment: Deployment
 ) -> Iterator[str]:
     """The smallest tp for the scheme that was asked for, and for any smaller one that gains."""
-    best = _LARGEST_TP + 1
+    best = LARGEST_TP + 1
     native = map(SCHEMES.__getitem__, native_schemes(deployment.target, deployment.server))
     for choice in dict.fromkeys([scheme, *native]):
         for tp in range(deployment.tp, best):

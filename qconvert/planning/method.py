@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from qconvert.errors import QconvertError
-from qconvert.formats.schemes import Scheme
+from qconvert.formats.schemes import NVFP4, Scheme
 from qconvert.planning.peer_recipe import PeerRecipe, is_recipe_path, read_peer_recipe
 
 OWN_METHODS = ("nearest", "refine")
@@ -15,7 +15,7 @@ BALANCED = ("int8", "nvfp4")  # fp8 has the same relative noise at any size
 ONE_WAVE_BYTES, ONE_WAVE_SAMPLES = 3 << 30, 1024
 EXPERT_TOKENS_AT_ONCE = 2048  # going back through a layer of experts
 BORROWED_TOKENS = 1024  # that a rarely routed expert is shown
-STUDY_LENGTH = 512  # the backward pass cuts longer samples, so as to see several
+STUDY_LENGTH = 512  # the backward pass cuts longer samples into pieces, so as to see several
 _STUDIED_TOKENS = range(4096, 8193)
 _LARGEST_RANK = 512
 _TOKENS_PER_DIRECTION = 16
@@ -57,6 +57,18 @@ def default_method(scheme: Scheme) -> Method:
     if scheme.storage in BALANCED:
         return Method("refine", f"nearest rounding loses far more in {scheme.name}")
     return Method("nearest", "fp8 loses little; --method refine loses less, and takes longer")
+
+
+def check_autoround(method: Method, schemes: set[Scheme], is_mixed: bool) -> None:
+    """AutoRound knows 4-bit floats only by the preset NVFP4, and fails once the model is loaded."""
+    steps = [step.modifier for step in method.recipe.steps] if method.recipe else []
+    if method.name != "autoround" and "AutoRoundModifier" not in steps:
+        return
+    if any(x.storage == "nvfp4" for x in schemes) and (is_mixed or schemes != {NVFP4}):
+        raise QconvertError(
+            "llmcompressor's AutoRound makes neither nvfp4a16 nor a mix with nvfp4",
+            "use --method refine or gptq, or --scheme nvfp4 alone",
+        )
 
 
 def studied_tokens(calibration_tokens: int) -> int:

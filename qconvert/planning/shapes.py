@@ -16,7 +16,7 @@ from qconvert.targets.serving import ServingKernel, serving_kernel
 
 WHOLE_TOWER_FLAGS = ("--mm-encoder-tp-mode", "data")
 
-_LARGEST_TP = 64
+LARGEST_TP = 64
 _CANNOT_PAD = "padding cannot mend this: choose another --scheme or --tp"
 
 
@@ -81,7 +81,7 @@ def check_split(layout: Layout, schemes: Mapping[str, Scheme], tp: int) -> Itera
 
 
 def _indivisible_heads(layout: Layout, tp: int) -> Finding:
-    sizes = [str(size) for size in range(1, _LARGEST_TP + 1) if can_split(layout, size)]
+    sizes = [str(size) for size in range(1, LARGEST_TP + 1) if can_split(layout, size)]
     heads = f"{layout.decoder.heads} attention heads and {layout.decoder.kv_heads} KV heads"
     key = next((key for key, count in head_counts(layout).items() if count % tp), None)
     if key and key.startswith("linear"):

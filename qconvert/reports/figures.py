@@ -6,7 +6,7 @@ from typing import Any
 from qconvert.reports.report import Report
 from qconvert.reports.text import table_lines
 
-_CAUSES = {"weights": "weights", "activations": "activations", "kv_cache": "KV cache"}
+CAUSES = {"weights": "weights", "activations": "activations", "kv_cache": "KV cache"}
 _KINDS_SHOWN = 8
 _LAYERS_SHOWN = 3
 
@@ -30,7 +30,7 @@ def figure_lines(report: Report) -> Iterator[tuple[str, str]]:
     yield "", ", ".join(f"{x} {metrics[key]:.2g}" for x, key in names.items() if key in metrics)
     causes = report.breakdown.get("causes", {})
     if total := sum(causes.values()):
-        yield "  due to", ", ".join(f"{_CAUSES[x]} {kl / total:.0%}" for x, kl in causes.items())
+        yield "  due to", ", ".join(f"{CAUSES[x]} {kl / total:.0%}" for x, kl in causes.items())
     if len(kinds := report.breakdown.get("kinds", [])) > 1:
         worst = sorted(kinds, key=lambda kind: -kind["kl_mean"])[:_KINDS_SHOWN]
         yield "  by kind", ", ".join(f"{x['name']} {x['kl_mean']:.2g}" for x in worst)

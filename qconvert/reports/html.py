@@ -7,6 +7,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from qconvert.reports.figures import CAUSES
 from qconvert.reports.html_plots import figure, is_number, kl_plots, layer_plots, percent
 from qconvert.reports.plan import describe_plan
 from qconvert.reports.report import Report
@@ -14,7 +15,6 @@ from qconvert.reports.text import printable, size
 from qconvert.version import __version__
 
 _NOISE = 2.0**-8  # one step of bf16: without it, two specks of noise would rank by their ratio
-_CAUSES = {"weights": "weights", "activations": "activations", "kv_cache": "KV cache"}
 # Marks that reorder the text around them, and so could make one name read as another.
 _BIDI = {x: f"\\u{x:04x}" for x in (*range(0x202A, 0x202F), *range(0x2066, 0x206A))}
 
@@ -63,7 +63,7 @@ def _view(name: str, report: Report) -> dict[str, Any]:
         "has_headroom": any(x.get("fp16_headroom") is not None for x in report.layers),
         "kl_plots": kl_plots(report.breakdown),
         "kinds": _with_shares([(x, x.get("kl_mean")) for x in kinds]),
-        "causes": _with_shares([(_CAUSES.get(key, key), kl) for key, kl in causes.items()]),
+        "causes": _with_shares([(CAUSES.get(key, key), kl) for key, kl in causes.items()]),
         "server_tiles": list(_server_tiles((report.endpoint or {}).get("metrics") or {})),
         "plan": describe_plan(report.plan) if report.plan else None,
         "targets": by_support,

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import torch
 
-from qconvert.errors import QconvertError, first_line
+from qconvert.errors import QconvertError, first_line, is_out_of_gpu_memory
 from qconvert.progress import say
 from qconvert.runtime.model import Machine
 
@@ -23,11 +23,13 @@ def within_memory(machine: Machine, run: Callable[[Machine], T]) -> T:
             say(f"The GPU ran out of memory; going on with batches of {room:.0%} of the size")
         try:
             return run(replace(machine, room=room))
-        except torch.OutOfMemoryError as error:
+        except RuntimeError as error:
+            if not is_out_of_gpu_memory(error):
+                raise
             cause = first_line(error)
         gc.collect()  # here the traceback has let go of the tensors
         torch.cuda.empty_cache()
     raise QconvertError(
         f"one block does not fit the GPU's memory, even with the smallest batch: {cause}",
-        "stop other programs on the GPU, lower --seq-len, use --method nearest, or --device cpu",
+        "stop other programs on the GPU, lower --seq-len, or use --device cpu",
     )

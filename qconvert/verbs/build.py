@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from qconvert.calibration.rows import Row, rows_digest
-from qconvert.checkpoint.digests import checksum, stamp
+from qconvert.checkpoint.digests import checksum, stamps
 from qconvert.checkpoint.json_files import write_json
 from qconvert.checkpoint.prefetch import prefetching
 from qconvert.checkpoint.record import Record, write_record
@@ -34,37 +34,43 @@ def identity(order: Order) -> dict[str, Any]:
     plan, options = order.plan, asdict(order.record.options)
     if plan.needs_calibration:
         options["calibration"] = rows_digest(order.rows)
+        options["trust_remote_code"] = order.trust_remote_code
     if plan.method.recipe:
         options["method"] = checksum(plan.method.recipe.path)
     flags = {f"--{key.replace('_', '-')}": value for key, value in options.items()}
-    return json.loads(json.dumps({"source": stamp(plan.source), **flags}))
+    # Without calibration, to start anew costs no more than to read the source.
+    return json.loads(json.dumps(stamps(plan.source, plan.needs_calibration) | flags))
 
 
-def build(order: Order, stage: Stage, source_stamp: str) -> tuple[Plan, list[Finding]]:
-    """Returns the plan as it was carried out, and the method's notes."""
+def build(order: Order, stage: Stage, begun_with: dict[str, Any]) -> tuple[Plan, list[Finding]]:
+    """Returns the plan as carried out, and the method's notes. `begun_with` is its `identity`."""
     plan, record, work = order.plan, order.record, stage.work
-    options, notes = record.options, []
+    options, dates = record.options, stamps(plan.source, by_content=False)
+    notes: list[Finding] = []
     stage.check_room(work_bytes(plan, (options.samples or 0) * (options.seq_len or 0)), plan.source)
     copy_side_files(plan.source, work.checkpoint)
     if plan.needs_calibration:
         # Only a calibrated plan pays for importing torch and transformers.
         from qconvert.kernels.devices import parse_devices
         from qconvert.methods.calibrate import Data
-        from qconvert.methods.calibrated import write_calibrated
+        from qconvert.methods.calibrated import check_conditions, write_calibrated
         from qconvert.runtime.model import Machine
 
         assert options.samples and options.seq_len
         data = Data(order.rows, options.samples, options.seq_len, options.calibration is None)
         devices = tuple(parse_devices(order.device))
         machine = Machine(devices, trust_remote_code=order.trust_remote_code)
+        notes += check_conditions(work, machine)
         with prefetching(plan.source):
             plan, seen = write_calibrated(plan, data, machine, work)
-        options, notes = replace(options, samples=seen.samples), seen.findings
+        options, notes = replace(options, samples=seen.samples), notes + seen.findings
     else:
         with writing(work, plan.outputs) as writer:
             write_nearest(plan, {}, writer)
-    if stamp(plan.source) != source_stamp:
-        message = f"{plan.source.name} changed while it was being quantized"
+    is_touched = stamps(plan.source, by_content=False) != dates
+    now = stamps(plan.source, plan.needs_calibration) if is_touched else {}
+    for file in (x for x in now if now[x] != begun_with.get(x)):
+        message = f"{file} of {plan.source.name} changed while it was being quantized"
         raise BadSource(message, "let its download or training finish, then run this again")
     record = replace(record, options=options, checksums=written_checksums(work))
     write_record(work.checkpoint, record)

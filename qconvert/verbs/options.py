@@ -1,8 +1,5 @@
 """Options that the verbs share, checked before any work starts."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from qconvert.errors import QconvertError
 from qconvert.targets.gpus import TARGETS, Target, parse_target
 
@@ -22,11 +19,6 @@ def choice(option: str, value: str) -> str:
         flag = f"--{option.replace('_', '-')}"
         raise QconvertError(f"{flag} cannot be {value!r}", f"choose {', '.join(_CHOICES[option])}")
     return chosen
-
-
-def check_choices(given: Mapping[str, Any]) -> None:
-    for option in _CHOICES.keys() & given.keys():
-        choice(option, given[option])
 
 
 def at_least(flag: str, value: float | None, least: int) -> None:

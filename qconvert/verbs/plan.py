@@ -9,7 +9,7 @@ from qconvert.layout.families import text_section
 from qconvert.layout.model import Layout
 from qconvert.planning.budget import Choice, parse_size
 from qconvert.planning.deployment import Deployment
-from qconvert.planning.method import default_method, parse_method
+from qconvert.planning.method import check_autoround, default_method, parse_method
 from qconvert.planning.mixing import plan_within
 from qconvert.planning.needs import estimate_needs
 from qconvert.planning.plan import Plan, make_plan
@@ -95,8 +95,11 @@ def decide(
         return make_plan(source, main, deployment, patterns, quantize_vision, taken, assign)
 
     if budget:
-        return plan_within(budget, chosen, gpu, plan_in)
-    return plan_in(chosen or (recipe.scheme if recipe else default_scheme(gpu)))
+        made = plan_within(budget, chosen, gpu, plan_in)
+    else:
+        made = plan_in(chosen or (recipe.scheme if recipe else default_scheme(gpu)))
+    check_autoround(made.method, set(made.schemes.values()), bool(budget))
+    return made
 
 
 def report_on(made: Plan, tokens: int, verifies: bool, strict: bool) -> Report:

@@ -6,6 +6,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from qconvert import cache
 from qconvert.calibration.sources import calibration_rows
 from qconvert.checkpoint.destination import check_output
 from qconvert.checkpoint.record import Options, Record, Source
@@ -60,6 +61,7 @@ def quantize(
     options.at_least("--max-kl", max_kl, 0)
     if no_verify:
         options.exclude("--no-verify", {"--max-kl": max_kl, "--require-native": require_native})
+    cache.most_bytes()  # a slip in its variable must not surface hours later
     if push_to is not None:
         options.exclude("--push-to", {"--no-verify": no_verify})
         check_push(push_to, model)
@@ -107,7 +109,7 @@ def quantize(
     depends_on = identity(order)
 
     def carry_out(stage: Stage) -> dict[str, Any]:
-        made, notes = build(order, stage, depends_on["source"])
+        made, notes = build(order, stage, depends_on)
         facts = report_on(made, samples * seq_len, not no_verify, strict).plan
         return {"plan": facts, "notes": list(map(asdict, [*made.findings, *notes]))}
 

@@ -73,8 +73,9 @@ def disk(model: Path, output: Path, args: argparse.Namespace) -> None:
         return measure("sh", "-c", command, model, output)
 
     copying = 'cp -r --reflink=never "$0" "$1"'
-    copied = min((copy(copying) for _ in range(3)), key=lambda run: run.seconds)
-    print(f"  cp -r: {copied}; with sync: {copy(f'{copying} && sync')}", flush=True)
+    copies = [copy(copying) for _ in range(3)] + [copy(f"{copying} && sync")]
+    copied = min(copies, key=lambda run: run.seconds)
+    print(f"  cp -r, the last with sync: {'; '.join(map(str, copies))}", flush=True)
     for scheme, preset in PEER_SCHEMES.items():
         runs = [quantize(model, output, "--scheme", scheme, *NO_DATA) for _ in range(3)]
         ours = min(runs, key=lambda run: run.seconds)
@@ -94,13 +95,13 @@ def passes(model: Path, output: Path, args: argparse.Namespace) -> None:
         options = "--scheme", scheme, "--method", "nearest", "--samples", args.samples
         ours = quantize(model, output, *options)
         print(f"  {scheme}: {ours}; {ours.seconds / plain['calibration']:.2f} passes", flush=True)
-    needed = 2 * (plain["evaluation"] + plain["generation"])
+    # Each model reads and replies. Blame runs the checkpoint and the yardstick, and the loss is
+    # traced in three ways.
+    needed = 2 * (plain["evaluation"] + plain["generation"] + plain["blame"]) + 3 * plain["tracing"]
     with tempfile.TemporaryDirectory() as cache:
         for label in ("verify", "verify again"):
             ours = measure(*QCONVERT, "verify", output, cache=Path(cache))
-            print(
-                f"  {label}: {ours}; {ours.seconds / needed:.2f} of both models' passes", flush=True
-            )
+            print(f"  {label}: {ours}; {ours.seconds / needed:.2f} times its passes", flush=True)
 
 
 def memory(model: Path, output: Path, args: argparse.Namespace) -> None:

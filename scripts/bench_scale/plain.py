@@ -7,6 +7,7 @@ import json
 import sys
 import time
 from collections.abc import Callable
+from itertools import accumulate
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -18,6 +19,8 @@ from qconvert.calibration.sources import (
 )
 from qconvert.calibration.tokens import prompt_tokens, tokenize
 from qconvert.checkpoint.read import open_checkpoint
+from qconvert.checks.cases import BLAME_TOKENS
+from qconvert.checks.causes import TRACED_TOKENS
 from qconvert.checks.replies import REPLY_TOKENS
 from qconvert.verbs.options import DEFAULT_SEQ_LEN
 from qconvert.verbs.verify import DEFAULT_SAMPLES
@@ -38,6 +41,8 @@ def main(folder: str, samples: int) -> None:
     calibration = tokenize(rows, tokenizer, source, samples, DEFAULT_SEQ_LEN)
     rows = default_evaluation_rows()
     evaluation = tokenize(rows, tokenizer, source, DEFAULT_SAMPLES, DEFAULT_SEQ_LEN)
+    starts = accumulate(map(len, evaluation), initial=0)
+    blamed = [x for x, start in zip(evaluation, starts, strict=False) if start < BLAME_TOKENS]
     prompts = [prompt_tokens(row, tokenizer) for row in generation_prompts()]
     width = max(map(len, prompts))
     ids = torch.tensor([[0] * (width - len(x)) + x for x in prompts])
@@ -51,6 +56,8 @@ def main(folder: str, samples: int) -> None:
     parts: dict[str, Callable[[], object]] = {
         "calibration": lambda: passes(model.model, calibration),
         "evaluation": lambda: passes(model, evaluation),
+        "blame": lambda: passes(model.model, blamed),
+        "tracing": lambda: passes(model, [x[: TRACED_TOKENS // len(blamed)] for x in blamed]),
         "generation": lambda: model.generate(
             ids, attention_mask=ids > 0, pad_token_id=0, **lengths
         ),

@@ -6,7 +6,7 @@ from torch import Tensor
 from qconvert.formats.schemes import FP8_BLOCK, GEMM_STORAGE, NVFP4_GROUP, Gemm
 from qconvert.formats.weight import QuantizedWeight
 from qconvert.kernels import plain
-from qconvert.kernels.cpu import direct, panels
+from qconvert.kernels.cpu import direct, pairs, panels
 from qconvert.kernels.simd.jit import can_compile
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
@@ -26,6 +26,7 @@ def linear(gemm: Gemm, x: Tensor, weight: QuantizedWeight, bias: Tensor | None =
     if y.numel():
         m = x.numel() // k
         method = direct if direct.suits(m, n, k) else panels
+        method = pairs if pairs.suits(gemm, x, m, n, k) else method
         method.linear_into(y, gemm, x, weight, bias, m, n, k)
     return y
 

@@ -58,6 +58,12 @@ def register_lanes() -> int:
 
 
 @cache
+def has_fast_bf16_pairs() -> bool:
+    """AVX-512's instruction. Its speed is measured only on AMD's CPUs, which alone have SSE4a."""
+    return all(_host_features().get(feature) for feature in ("avx512bf16", "sse4a"))
+
+
+@cache
 def _host_features() -> binding.FeatureMap:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()

@@ -119,6 +119,12 @@ class Value:
         """Fused, where the CPU can."""
         return self._intrinsic("fmuladd", factor, addend)
 
+    def plus_bf16_pairs(self, left: Value, right: Value) -> Value:
+        """Each lane gains two products. Not portable: see `jit.has_fast_bf16_pairs`."""
+        arguments = [self.llvm, left.view(I32).llvm, right.view(I32).llvm]
+        name = "llvm.x86.avx512bf16.dpbf16ps.512"
+        return Value(self.code, self.code.call(name, self.llvm.type, arguments))
+
     def _intrinsic(self, name: str, *others: Value) -> Value:
         arguments = [value.llvm for value in (self, *others)]
         name = f"llvm.{name}.v{self.lanes}f32"

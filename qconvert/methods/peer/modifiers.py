@@ -11,6 +11,7 @@ from llmcompressor.modifiers.quantization import QuantizationModifier
 from llmcompressor.modifiers.transform import AWQModifier, SmoothQuantModifier
 from torch import nn
 
+from qconvert.findings import Finding
 from qconvert.formats.schemes import Scheme
 from qconvert.layout import roles
 from qconvert.methods.peer.network import Loaded
@@ -27,24 +28,24 @@ _PRESETS = {
 }
 
 
-def modifiers(plan: Plan, loaded: Loaded, on_cpu: bool) -> list[Any]:
+def modifiers(plan: Plan, loaded: Loaded, on_cpu: bool, findings: list[Finding]) -> list[Any]:
     recipe = plan.method.recipe
     groups = recipe.groups_of(plan.layout) if recipe else {}
     made = []
     for step in _steps(plan, on_cpu):
         arguments = dict(step.arguments)
         if step.modifier in QUANTIZERS:
+            units = {module: plan.layout.linears[module].unit for module in plan.schemes}
             own = {
                 module: groups[unit][1] if recipe else None
-                for module in plan.schemes
-                if (unit := plan.layout.linears[module].unit)
-                and (not recipe or groups[unit][0] is step)
+                for module, unit in units.items()
+                if not recipe or groups[unit][0] is step
             }
             if not own:
                 continue
             arguments |= _targets(plan, loaded, own)
         elif step.modifier != "AWQModifier" and not arguments.get("mappings"):
-            arguments["mappings"] = list(_smoothed(plan, loaded))
+            arguments["mappings"] = list(_smoothed(plan, loaded, findings))
         made.append(_create(step.modifier, arguments))
     return made
 
@@ -110,20 +111,21 @@ def _group(scheme: Scheme, asked: Group | None, targets: list[str]) -> Any:
     return QuantizationScheme.model_validate(content)
 
 
-def _smoothed(plan: Plan, loaded: Loaded) -> Iterator[list[Any]]:
+def _smoothed(plan: Plan, loaded: Loaded, findings: list[Finding]) -> Iterator[list[Any]]:
     """Each norm and its readers. llmcompressor's own table takes the wrong norm in Gemma."""
     unknown = plan.layout.unknown_matrices()
     for block, linears in plan.layout.by_block.items():
-        # Without the first, norms follow their layers, as in OLMo 2.
-        is_plain = f"{block}.input_layernorm.weight" in plan.source.specs
-        if not is_plain or any(name.startswith(f"{block}.") for name in unknown):
-            continue
         sites = [x[0] for x in norm_guesses(block, linears, plan.source.specs) if x]
-        if len(sites) < 2:  # one norm feeds both attention and the MLP
-            continue
-        for site in sites:
-            # A router is no linear layer in transformers.
-            is_routed = any(x.role.group == roles.EXPERTS for x in site.readers)
-            if not is_routed and any(x.name in plan.schemes for x in site.readers):
+        # Without the first, norms follow their layers, as in OLMo 2. Or one norm feeds both halves.
+        is_plain = f"{block}.input_layernorm.weight" in plan.source.specs and len(sites) > 1
+        is_plain &= not any(name.startswith(f"{block}.") for name in unknown)
+        # A router is no linear layer in transformers.
+        usable = [x for x in sites if all(y.role.group != roles.EXPERTS for y in x.readers)]
+        for site in usable if is_plain else ():
+            if any(x.name in plan.schemes for x in site.readers):
                 readers = [loaded.module_name(x.name) for x in site.readers]
                 yield [readers, loaded.module_name(str(site.writer))]
+        if (not is_plain or usable != sites) and any(x.name in plan.schemes for x in linears):
+            message = f"SmoothQuant does not suit {'the experts of ' * is_plain}{block}"
+            fix = "nothing; --method refine balances more kinds of layer"
+            findings.append(Finding("balance-skipped", "note", block, message, fix))

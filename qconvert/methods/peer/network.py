@@ -15,14 +15,13 @@ from qconvert.checkpoint.location import Location, list_files
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.write import copy_side_files
 from qconvert.errors import QconvertError
+from qconvert.layout.limits import MTP_COUNTS
 from qconvert.layout.names import by_neutral_name, neutral_name
 from qconvert.methods.source import read_padded
 from qconvert.planning.plan import Plan
 from qconvert.progress import progress
 from qconvert.runtime.names import disk_names
 from qconvert.runtime.skeleton import build_skeleton, held_type
-
-_MTP_COUNTS = ("num_mtp_layers", "mtp_num_hidden_layers", "num_nextn_predict_layers")
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,7 @@ def load(plan: Plan, padded: Checkpoint, dtype: torch.dtype, trust_remote_code: 
         network.set_attn_implementation("sdpa")
     text = network.config.get_text_config()
     # We copy these layers; llmcompressor would look for their files.
-    text.update({key: 0 for key in _MTP_COUNTS if hasattr(text, key)})
+    text.update({key: 0 for key in MTP_COUNTS if hasattr(text, key)})
     for name, module in get_non_linearized_moes(network):
         with init_empty_weights():
             kind = LinearExperts2D.get_linear_experts_cls(type(module))

@@ -9,6 +9,7 @@ from compressed_tensors.compressors import compress_module
 from compressed_tensors.utils import patch_attr
 from llmcompressor import oneshot
 from llmcompressor.logger import LoggerConfig, configure_logger, logger
+from llmcompressor.observers import fused_mappings
 from llmcompressor.pipelines.cache import IntermediatesCache
 from torch import Tensor
 from torch.utils.data import DataLoader
@@ -82,7 +83,7 @@ def _quantized(
             model=loaded.network,
             processor=object(),  # the samples are tokenized, and it must not load one
             dataset=DataLoader(batches, batch_size=None),
-            recipe=modifiers(plan, loaded, on_cpu),
+            recipe=modifiers(plan, loaded, on_cpu, findings),
         )
         for module in plan.schemes:
             compress_module(loaded.network.get_submodule(loaded.module_name(module)))
@@ -109,6 +110,14 @@ def _hosting(plan: Plan, on_cpu: bool, findings: list[Finding]) -> Iterator[None
     configure_logger(LoggerConfig(console_log_level=None))
     with ExitStack() as stack:
         stack.callback(logger.remove, logger.add(watch, level="WARNING"))
+        # It lacks some of the matrices that vLLM fuses, whose parts must share a global scale.
+        groups = [x for x in plan.layout.fused_groups.values() if len(x) > 1]
+        fused = {tuple(x.name.rpartition(".")[2] for x in group) for group in groups}
+        known = fused_mappings.FUSED_MODULE_MAPPINGS
+        known += tuple(fused_mappings.FusedMapping(x[0], x) for x in sorted(fused))
+        names = fused_mappings.FUSED_MODULE_NAMES.union(*fused)
+        stack.enter_context(patch_attr(fused_mappings, "FUSED_MODULE_MAPPINGS", known))
+        stack.enter_context(patch_attr(fused_mappings, "FUSED_MODULE_NAMES", names))
         if on_cpu:  # its AWQ pins memory, which needs a GPU's driver
             stack.enter_context(patch_attr(IntermediatesCache, "pin_memory", lambda *_: None))
         try:

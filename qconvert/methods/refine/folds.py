@@ -8,6 +8,7 @@ from torch import Tensor
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.tensors import read_finite
 from qconvert.methods.refine.sites import Site
+from qconvert.targets.dtypes import serving_dtype
 
 # Channels that grow may overflow fp16, so they have less room than those that shrink.
 LEAST_FACTOR, LARGEST_FACTOR = 2.0**-4, 2.0**8
@@ -46,7 +47,8 @@ def storable(site: Site, factors: Tensor, source: Checkpoint) -> Tensor:
         return factors
     stored = read_finite(source, f"{site.writer}.weight")
     old = stored.float() + site.offset
-    new = (old / factors - site.offset).to(stored.dtype).float() + site.offset
+    served = getattr(torch, serving_dtype(source.config))  # a server casts an fp32 source
+    new = (old / factors - site.offset).to(served).to(stored.dtype).float() + site.offset
     exact = old / new
     return torch.where(exact.isfinite() & (exact > 0), exact, 1.0)
 

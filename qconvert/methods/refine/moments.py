@@ -1,11 +1,14 @@
 """The second moments of a linear's inputs, which GPTQ calls its Hessian."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
 from qconvert.methods.refine.traces import tamed
 
 _ROWS_AT_ONCE = 4096
+_PANEL = 4096
 _KEPT_ROWS = 512
 _KEPT_OF_EACH = 32
 
@@ -39,17 +42,28 @@ class Moments:
         self._add_up()
         assert self._sum is not None
         total, self._sum = self._sum, None
+        for rows, columns in _lower_panels(len(total)):
+            if rows != columns:
+                total[columns, rows] = total[rows, columns].T
         return total.div_(self._count)
 
     def _add_up(self) -> None:
         waiting, self._waiting = self._waiting, []
         for piece in torch.cat(waiting).split(_ROWS_AT_ONCE) if waiting else ():
-            product = _gram(piece.float())
-            self._sum = product if self._sum is None else self._sum.add_(product)
+            x, width = piece.float(), piece.shape[1]
+            if self._sum is None:
+                self._sum = x.new_zeros(width, width)
+            for rows, columns in _lower_panels(width):
+                self._sum[rows, columns] += _product(x[:, rows], x[:, columns])
 
 
-def _gram(x: Tensor) -> Tensor:
-    if not x.is_cpu:
-        return x.T @ x
-    values = x.numpy()  # numpy sees the symmetry, and does half the work
-    return torch.from_numpy(values.T @ values)
+def _lower_panels(width: int) -> Iterator[tuple[slice, slice]]:
+    """Half the work, and no second matrix of the whole size, which is 3.3 GB in a 70B model."""
+    spans = [slice(start, start + _PANEL) for start in range(0, width, _PANEL)]
+    return ((rows, columns) for at, rows in enumerate(spans) for columns in spans[: at + 1])
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    if not left.is_cpu:
+        return left.T @ right
+    return torch.from_numpy(left.numpy().T @ right.numpy())  # numpy sees if they are the same

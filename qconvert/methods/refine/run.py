@@ -2,17 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 
 import torch
 from torch import Tensor
 
-from qconvert.calibration.ranges import Ranges
 from qconvert.calibration.sample import Sample
 from qconvert.checkpoint.tensors import TORCH_DTYPES, put_tensor
 from qconvert.checkpoint.work import Work
 from qconvert.checkpoint.write import ShardWriter, writing
-from qconvert.findings import Finding
+from qconvert.findings import Finding, finding_from
 from qconvert.formats.weight import QuantizedWeight
 from qconvert.layout.model import Linear
 from qconvert.layout.names import block_of
@@ -32,7 +31,7 @@ from qconvert.runtime.block import Block
 from qconvert.runtime.model import Machine
 from qconvert.runtime.weights import Weights
 
-_SINGULAR = "singular"
+_SINGULAR, _CUT = "singular", "cut"
 
 
 def refine(
@@ -47,11 +46,14 @@ def refine(
             put_tensor(
                 writer, name, padded(plan, name, learnt.folds.read(plan.source, name).to(dtype))
             )
-        run = _Run(plan, learnt, work, result.ranges, writer)
+        run = _Run(plan, learnt, work, result, writer)
         visit = Visit("Refining", run.observe, run.round_block)
         weights = Weights(plan.source, learnt.folds.read)
         measure(weights, plan.layout, plan.calibrated_points, samples, machine, result, visit)
     result.findings += map(_fell_back, work.recall(_SINGULAR) or {})
+    if cut := work.recall(_CUT):  # perhaps by an earlier run, on a fuller GPU
+        result.findings = [x for x in result.findings if x.code != cut["code"]]
+        result.findings.append(finding_from(cut))
 
 
 @dataclass
@@ -59,7 +61,7 @@ class _Run:
     plan: Plan
     learnt: Study
     work: Work
-    ranges: Ranges
+    seen: Calibration
     writer: ShardWriter
     moments: dict[str, Moments] = field(default_factory=lambda: defaultdict(Moments))
 
@@ -74,9 +76,11 @@ class _Run:
         plan, layout = self.plan, self.plan.layout
         for name, point in plan.kv_scales.items():
             if block_of(point[0]) == block.name:
-                put_tensor(self.writer, name, self.ranges.kv_scale(*point))
+                put_tensor(self.writer, name, self.seen.ranges.kv_scale(*point))
         linears = [x for x in layout.by_block.get(block.name, []) if x.name in plan.schemes]
         linears = [x for x in linears if self._lacks(x.name)]
+        for cut in (x for x in self.seen.findings if linears and x.code == "calibration-cut"):
+            self.work.note(_CUT, asdict(cut))
         lessons = lessons_in(self.learnt.notes.learnt(block.name), linears) if linears else {}
         for fused in dict.fromkeys(x.fused_name for x in linears):
             group = layout.fused_groups[fused]
@@ -109,7 +113,7 @@ class _Run:
         if scheme.storage != "nvfp4":
             return parts
         if scheme.has_input_scale:
-            divisor = self.ranges.input_global_scale(*(x.name for x in group)).to(device)
+            divisor = self.seen.ranges.input_global_scale(*(x.name for x in group)).to(device)
             parts = [replace(part, input_global_scale=divisor) for part in parts]
         return unshrunk(parts, weight, moments.some_tokens(), rows.diagonal if rows else None)
 

@@ -31,6 +31,7 @@ from qconvert.runtime.walk import Call
 from qconvert.runtime.weights import Weights
 
 _IMAGES = 2
+_GOLDEN_RATIO = (1 + 5**0.5) / 2  # its multiples fall in step with no period
 
 # Given a block's traces by fused name, and folds with its own among them. Its result is noted.
 Learner = Callable[[dict[str, Trace], Folds], dict[str, Tensor]]
@@ -95,7 +96,8 @@ def _go_back(
 
 def _studied(samples: Sequence[Sample], has_tower: bool) -> list[Sample]:
     images: list[Sample] = [x for x in samples if isinstance(x, ImageSample)]
-    texts = [x[:STUDY_LENGTH] for x in samples if not isinstance(x, ImageSample)]
+    texts = [x for x in samples if not isinstance(x, ImageSample)]
+    texts = _spread([x[at : at + STUDY_LENGTH] for x in texts for at in _starts(len(x))])
     chosen = images[: _IMAGES if has_tower else 1]
     wanted, count = studied_tokens(sum(map(len, samples))), 0
     for sample in [*texts, *images[len(chosen) :]]:
@@ -104,6 +106,17 @@ def _studied(samples: Sequence[Sample], has_tower: bool) -> list[Sample]:
         chosen.append(sample)
         count += len(sample)
     return chosen
+
+
+def _starts(length: int) -> range:
+    """A short last piece would be mostly tokens without context."""
+    return range(0, max(1, length - STUDY_LENGTH // 2), STUDY_LENGTH)
+
+
+def _spread(samples: Sequence[Sample]) -> list[Sample]:
+    """So ordered that the first few cover all: users sort their rows, or take kinds in turn."""
+    by_place = sorted(range(len(samples)), key=lambda at: at * _GOLDEN_RATIO % 1)
+    return [samples[at] for at in by_place]
 
 
 def _gains(plan: Plan, linear: Linear) -> bool:
