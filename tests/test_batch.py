@@ -265,3 +265,23 @@ def test_a_recipe_takes_the_server_the_card_and_the_tower(here, command, family_
     report = job["report"]
     assert (report["server"], report["plan"]["gpu_memory"]) == ("vllm==0.24.0", 24 << 30)
     assert {x["name"]: x["scheme"] for x in report["plan"]["groups"]}["tower MLP"] == "fp8-dynamic"
+
+
+def test_another_spelling_is_no_change(run):
+    run(target="h100")
+    spelled = {"tp": 1, "method": "Auto", "server": "vllm", "kv_cache": "AUTO", "ignore": []}
+    assert run(target="NVIDIA H100", **spelled).steps == []
+
+
+def test_no_job_takes_anothers_checkpoint_repository_or_baseline(run, tmp_path):
+    first, runs = run(), tmp_path / "runs"
+    with pytest.raises(qconvert.QconvertError, match="own summary"):
+        run(options={"baseline": runs / "summary.json"})
+    other = recipe(tmp_path, "model: tiny\ntarget: sm120\nkv_cache: none", "other.yaml")
+    before = tiny.snapshot(Path(first.output))
+    (job,) = qconvert.run(other, output=runs).jobs
+    assert "another recipe" in job.report.findings[0].message
+    assert tiny.snapshot(Path(first.output)) == before
+    for option in ({"push_to": "me"}, {"baseline": tmp_path / "main.json"}):
+        with pytest.raises(qconvert.QconvertError, match="give one a `name`"):
+            qconvert.run([other, tmp_path / "recipe.yaml"], output=runs, **option)

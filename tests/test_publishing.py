@@ -28,6 +28,7 @@ def source(model_of, tmp_path):
     tiny.altered(model_of(), folder, config=lambda x: x.update(_name_or_path=f"{tmp_path}/base"))
     card = "---\nlicense: other\nlicense_name: own-terms\nbase_model: org/older\n---\n"
     (folder / "README.md").write_text(f"{card}Tuned from {tmp_path}/base with {TOKEN}.\n")
+    (folder / "USAGE.md").write_text("POST /v1/chat/completions, as in /home/me/work/ask.py")
     return folder
 
 
@@ -36,6 +37,7 @@ def test_what_is_pushed_is_whole_and_tells_nothing_of_this_machine(hub, source, 
     data.parent.mkdir()
     data.write_text("words " * 99)
     hub.repos["me/tiny-fp8"] = {"model-00001-of-00002.safetensors": b"old", ".gitattributes": b""}
+    hub.repos["me/tiny-fp8"]["additional_chat_templates/old.jinja"] = b"never verified"
     options = {"calibration": data, "push_to": "me/tiny-fp8", "ignore": "*.down_proj", **OPTIONS}
     report = qconvert.quantize(source, output=output, **options)
     assert (report.published, hub.commits) == (f"{hub.url}/me/tiny-fp8", 1)
@@ -43,6 +45,7 @@ def test_what_is_pushed_is_whole_and_tells_nothing_of_this_machine(hub, source, 
     assert files.keys() == {x.name for x in output.iterdir()} | {".gitattributes"}
     for private in (str(tmp_path), "my files", "secret plans", TOKEN):
         assert [name for name, content in files.items() if private.encode() in content] == []
+    assert files["USAGE.md"] == b"POST /v1/chat/completions, as in ask.py"
     assert (output / "ORIGINAL_README.md").read_bytes() == (source / "README.md").read_bytes()
 
     card = ModelCard(files["README.md"].decode())
@@ -89,6 +92,9 @@ def test_a_failed_push_loses_nothing_and_verify_can_push(hub, source, tmp_path):
     (output / "train.log").write_text(f"export HF_TOKEN={TOKEN}")
     with pytest.raises(qconvert.QconvertError, match=r"train\.log holds an access token"):
         qconvert.verify(output, push_to="me/tiny", **tiny.QUICK)
+    (output / "train.log").write_text("saved to /home/alice/plans/step-500")
+    with pytest.raises(qconvert.QconvertError, match=r"train\.log holds /home/alice"):
+        qconvert.verify(output, push_to="me/tiny", **tiny.QUICK)
     (output / "train.log").unlink()
     (output / "README.md").write_text("My own card.")
     before = tiny.snapshot(output)
@@ -107,3 +113,6 @@ def test_a_run_pushes_each_job_that_passes_its_gates_once(hub, model_of, tmp_pat
         jobs = qconvert.run(path, output=tmp_path / "runs", push_to="me").jobs
         assert (list(hub.repos), hub.commits) == (["me/tiny-fp8-dynamic-sm120"], 1)
         assert [bool(job.report.published) for job in jobs] == [True, False]
+    Path(jobs[0].output, "README.md").write_text("My own card.")
+    qconvert.run(path, output=tmp_path / "runs", push_to="me")
+    assert hub.repos["me/tiny-fp8-dynamic-sm120"]["README.md"] == b"My own card."

@@ -157,3 +157,33 @@ def test_each_ready_recipe_works_on_a_tiny_model_of_its_family(family_of, tmp_pa
     report = qconvert.quantize(family_of(READY[name]), output=tmp_path / "out", **options)
     assert report.verdict == "pass"
     assert [x.code for x in report.findings if x.severity == "warning"] == []
+
+
+def test_shared_keys_can_be_reset_and_do_not_hinder_a_checkpoint(tmp_path):
+    shared = "defaults: {method: nearest, max_size: 1GB, server: 0.20, verify: {samples: 2}}\n"
+    jobs = "jobs:\n- {}\n- {max_size: null, verify: {samples: null}}\n- checkpoint: c/d\n"
+    mixed, plain, theirs = load_jobs([recipe(tmp_path, BASE + shared + jobs)])
+    assert (mixed.name, mixed.quantize["server"]) == ("b-mixed-sm90", "0.20")
+    assert ("max_size" in plain.quantize, plain.verify) == (False, {})
+    assert (theirs.source, theirs.quantize) == ("c/d", None)
+
+
+def test_excluding_a_card_leaves_the_others_of_its_architecture(tmp_path):
+    text = "model: a/b\ntarget: [H100, h200, a100, a30]\nexclude: {target: [h100, sm80]}"
+    assert [x.quantize["target"] for x in load_jobs([recipe(tmp_path, text)])] == ["h200"]
+
+
+def test_a_path_is_never_looked_for_in_the_working_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a/b").mkdir(parents=True)
+    (job,) = load_jobs([recipe(tmp_path, BASE, "recipes/one.yaml")])
+    assert job.source == str(tmp_path / "recipes/a/b")
+
+
+def test_a_recipe_in_a_subfolder_is_not_passed_over_in_silence(tmp_path, capsys):
+    recipe(tmp_path, BASE + "defaults: shared/team.yaml")
+    recipe(tmp_path, "tp: 2", "shared/team.yaml")
+    recipe(tmp_path, BASE, "more/other.yml")
+    assert len(names(tmp_path)) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "other.yml is not run" in line

@@ -5,10 +5,11 @@ import os
 import socket
 import sys
 import threading
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -28,6 +29,7 @@ from qconvert.version import __version__
 _ATTEMPTS = 3
 _POLL_SECONDS = 1
 _CONNECT_SECONDS = 10
+_NODE_SECONDS = 120
 _LOCK_SECONDS = 300  # a lost node's worker, or its lease on a network file system, lingers
 _CARD = "accelerator_type:"
 
@@ -70,6 +72,9 @@ def _answer(step: Step, is_retry: bool) -> dict[str, Any]:
         with suppress(Timeout), FileLock(lock, timeout=_LOCK_SECONDS):
             pass
     say(f"{step.job}: {step.kind} on node {ray.get_runtime_context().get_node_id()[:8]}")
+    if (device := step.arguments.get("device", "").strip().lower()).startswith("cuda"):
+        booked = ",".join(f"cuda:{x}" for x in range(device.count(",") + 1))  # Ray renumbers them
+        step = replace(step, arguments=step.arguments | {"device": booked})
     return answer(step)
 
 
@@ -92,18 +97,16 @@ class _Lost(Exception):
 class _Cluster:
     def __init__(self, marker: Path) -> None:
         self._marker = marker
-        self._known: dict[str, Node | str] = {}  # or why it is of no use
+        self._known: dict[str, Node] = {}
         self._asking = threading.Lock()
         self.is_closing = False
 
     def nodes(self) -> list[Node]:
         with self._asking:
-            alive = {node: x for node, x in _alive().items() if x.get("CPU")}
-            for node in alive.keys() - self._known.keys():
-                self._known[node] = found = self._ask(node, alive[node])
-                if isinstance(found, str):
-                    say(f"Ray node {node[:8]} is left out: {found}")
-            known = [self._known[node] for node in sorted(alive)]
+            known = [self._known.get(x) or self._ask(x, has) for x, has in self._workers().items()]
+            self._known |= {x.id: x for x in known if isinstance(x, Node)}  # others are asked again
+        for why in (x for x in known if isinstance(x, str)):
+            say(f"A Ray node is left out: {why}")
         if usable := [x for x in known if isinstance(x, Node)]:
             return usable
         raise QconvertError(
@@ -111,7 +114,17 @@ class _Cluster:
             f"each needs qconvert {__version__}, and the output folder on a shared file system",
         )
 
+    def _workers(self) -> dict[str, dict[str, float]]:
+        """The only one may be restarting."""
+        deadline = time.monotonic() + _NODE_SECONDS
+        while not (found := {x: has for x, has in sorted(_alive().items()) if has.get("CPU")}):
+            if self.is_closing or time.monotonic() > deadline:
+                break
+            time.sleep(_POLL_SECONDS)
+        return found
+
     def _ask(self, node: str, resources: Mapping[str, float]) -> Node | str:
+        """Or why it is of no use."""
         gpus, target = int(resources.get("GPU", 0)), _named_target(resources)
         try:
             facts = self._call(

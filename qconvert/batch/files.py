@@ -7,18 +7,28 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
+import yaml
 from pydantic import BaseModel, ValidationError
 
-from qconvert.batch.recipe import Combination, Entry, Gates, Recipe, Verification
+from qconvert.batch.recipe import (
+    NOT_FOR_CHECKPOINTS,
+    Combination,
+    Entry,
+    Gates,
+    Recipe,
+    Verification,
+)
 from qconvert.calibration.sources import SUFFIXES
-from qconvert.checkpoint.location import is_spelled_as_hub_id
+from qconvert.checkpoint.location import is_hub_id
 from qconvert.errors import QconvertError
 from qconvert.planning.peer_recipe import is_recipe_path
+from qconvert.progress import say
 from qconvert.yaml_files import Place, plain_key, read_yaml_with_lines
 
 MAX_SHARED_FILES = 16
 
 _GIVE_A_RECIPE = "give a YAML recipe, or a folder of them"
+_SUFFIXES = (".yaml", ".yml")
 _OUTER_KEYS = {"format", "defaults", "jobs"}
 _SECTIONS: dict[object, type[BaseModel]] = {
     **{"verify": Verification, "exclude": Combination},
@@ -53,6 +63,10 @@ def read_matrices(paths: Sequence[Path]) -> list[list[Matrix]]:
             recipes.append(matrices)
     for circle in (x for x in found.values() if isinstance(x, QconvertError) and not recipes):
         raise circle  # files that name each other
+    for folder in filter(Path.is_dir, paths):
+        below = (x for x in sorted(folder.glob("[!.]*/**/*")) if x.suffix.lower() in _SUFFIXES)
+        for file in (x for x in below if x.resolve() not in used | found.keys()):
+            say(f"{file} is not run, since it is in a subfolder: name that too")
     return recipes
 
 
@@ -62,7 +76,7 @@ def _find(path: Path) -> list[Path]:
     if not path.exists():
         raise QconvertError(f"{path} does not exist", _GIVE_A_RECIPE)
     files = (x for x in path.iterdir() if x.is_file() and not x.name.startswith("."))
-    if found := sorted(x for x in files if x.suffix.lower() in (".yaml", ".yml")):
+    if found := sorted(x for x in files if x.suffix.lower() in _SUFFIXES):
         return found
     raise QconvertError(f"{path} holds no .yaml file", _GIVE_A_RECIPE)
 
@@ -71,7 +85,7 @@ def _matrices(file: Path, used: set[Path]) -> Iterator[Matrix]:
     recipe, lines = _read(file)
     shared = _with_defaults(file, recipe, used, [file.resolve()])
     for index, entry in enumerate(recipe.jobs or [Entry()]):
-        keys = _merged(shared, _keys(entry, file.parent))
+        keys = _without_nulls(_merged(shared, _keys(entry, file.parent)))
         if is_recipe_path(keys.get("method", "")):
             used.add(Path(keys["method"]))
         yield Matrix(file, lines.get(("jobs", index)) or min(lines.values(), default=1), keys)
@@ -103,14 +117,22 @@ def _merged(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any
         "verify": below["verify"] | above["verify"],
         "exclude": below["exclude"] + above["exclude"],
     }
+    if above.get("checkpoint"):  # the shared keys may be meant for jobs that quantize
+        below = {k: x for k, x in below.items() if k not in ("model", *NOT_FOR_CHECKPOINTS)}
     return {**below, **above, **both}
 
 
+def _without_nulls(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """Until the merging is done, a key without a value stands for the command's default."""
+    kept = {key: x for key, x in keys.items() if x is not None}
+    return {key: _without_nulls(x) if isinstance(x, dict) else x for key, x in kept.items()}
+
+
 def _keys(entry: Entry, folder: Path) -> dict[str, Any]:
-    keys = _beside(entry.model_dump(exclude_none=True, exclude=_OUTER_KEYS), folder)
+    keys = _beside(entry.model_dump(exclude_unset=True, exclude=_OUTER_KEYS), folder)
     gates = {key: keys.pop(key) for key in (*Gates.model_fields, "reference") if key in keys}
-    keys["verify"] = gates | _beside(keys.get("verify", {}), folder)
-    keys["exclude"] = [_beside(combination, folder) for combination in keys.get("exclude", [])]
+    keys["verify"] = gates | _beside(keys.get("verify") or {}, folder)
+    keys["exclude"] = [_beside(_without_nulls(x), folder) for x in keys.get("exclude") or []]
     return keys
 
 
@@ -120,12 +142,12 @@ def _beside(keys: dict[str, Any], folder: Path) -> dict[str, Any]:
     def located(text: str) -> str:
         path = _path(text, folder)
         is_file = path.exists() or path.suffix.lower() in SUFFIXES
-        is_hub = is_spelled_as_hub_id(text) and not is_file
+        is_hub = is_hub_id(text) and not is_file
         return text if is_hub else str(path)
 
-    keys = keys | {k: located(keys[k]) for k in ("calibration", "reference", "data") if k in keys}
-    keys |= {k: list(map(located, keys[k])) for k in ("model", "checkpoint") if k in keys}
-    if is_recipe_path(keys.get("method", "")):
+    keys = keys | {k: located(keys[k]) for k in ("calibration", "reference", "data") if keys.get(k)}
+    keys |= {k: list(map(located, keys[k])) for k in ("model", "checkpoint") if keys.get(k)}
+    if is_recipe_path(keys.get("method") or ""):
         keys["method"] = str(_path(keys["method"], folder))
     return keys
 
@@ -135,8 +157,17 @@ def _path(text: str, folder: Path) -> Path:
     return (folder / Path(text.replace("\\", "/")).expanduser()).resolve()
 
 
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        """As a number, `server: 0.20` would be release 0.2."""
+        for key, value in node.value:
+            if plain_key(key.value) in ("server", "name") and value.tag.endswith(":float"):
+                value.tag = "tag:yaml.org,2002:str"
+        return super().construct_mapping(node, deep)
+
+
 def _read(path: Path) -> tuple[Recipe, dict[Place, int]]:
-    content, lines = read_yaml_with_lines(path)
+    content, lines = read_yaml_with_lines(path, _Loader)
     if not isinstance(content, dict):
         raise QconvertError(f"{path} is not a recipe", "give at least `model:` and `target:`")
     try:

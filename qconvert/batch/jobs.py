@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from qconvert.batch.files import Matrix, read_matrices
-from qconvert.batch.recipe import MATRIX_KEYS, target_name
+from qconvert.batch.recipe import MATRIX_KEYS, NOT_FOR_CHECKPOINTS, ONLY_QUANTIZE_KEYS, target_name
 from qconvert.calibration.sources import read_rows
 from qconvert.checkpoint.location import is_hub_id
 from qconvert.checks.gates import Limits
@@ -16,17 +16,13 @@ from qconvert.errors import QconvertError
 from qconvert.formats.schemes import parse_scheme
 from qconvert.planning.budget import parse_size
 from qconvert.planning.method import parse_method
-from qconvert.targets.gpus import TARGETS
+from qconvert.targets.gpus import TARGETS, is_same_gpu
 from qconvert.targets.serving import default_scheme
 from qconvert.verbs import options
 from qconvert.verbs.quantize import model_name
 
 MAX_JOBS = 1000
 
-_ONLY_QUANTIZE_KEYS = (
-    *("kv_cache", "method", "calibration", "ignore"),
-    *("gpu_memory", "max_size", "quantize_vision"),
-)
 _EITHER_VERB_KEYS = ("samples", "seq_len", "server")
 _MACHINE_KEYS = ("device", "trust_remote_code")
 
@@ -46,6 +42,7 @@ class Job:
     overwrite: bool
     file: Path
     line: int
+    shares_name_with: str | None = None
 
 
 def load_jobs(paths: Sequence[Path]) -> list[Job]:
@@ -66,7 +63,8 @@ def load_jobs(paths: Sequence[Path]) -> list[Job]:
                 # Compared without case, as some file systems compare folders.
                 names = (job.name if n == 1 else f"{job.name}-{n}" for n in count(1))
                 name = next(name for name in names if name.lower() not in jobs)
-                jobs[name.lower()] = replace(job, name=name)
+                first = None if name == job.name else job.name
+                jobs[name.lower()] = replace(job, name=name, shares_name_with=first)
     return list(jobs.values())
 
 
@@ -78,14 +76,12 @@ def _expand(matrix: Matrix) -> Iterator[Job]:
     given, axes = matrix.keys, _axes(matrix)
     _check_kind(given)
     verify, limits = _verification(given)
-    quantize = _pick(given, (*_ONLY_QUANTIZE_KEYS, *_EITHER_VERB_KEYS, *_MACHINE_KEYS))
+    quantize = _pick(given, (*ONLY_QUANTIZE_KEYS, *_EITHER_VERB_KEYS, *_MACHINE_KEYS))
     parse_method(quantize.get("method", "auto"))
     for data in (verify.get("data"), quantize.get("calibration")):
         if data and not is_hub_id(data):
             read_rows(data, 1)
-    excluded = [
-        {k: {_meaning(k, x) for x in v} for k, v in each.items()} for each in given["exclude"]
-    ]
+    excluded = given["exclude"]
     if not all(excluded):
         raise QconvertError(
             "an entry of `exclude` is empty", "give it a scheme, target, model or tp"
@@ -116,7 +112,7 @@ def _check_kind(given: Mapping[str, Any]) -> None:
         )
     if "model" in given and "target" not in given:
         raise QconvertError("it has no `target`", "add one, such as `target: sm120`")
-    for key in _pick(given, ("scheme", "no_verify", *_ONLY_QUANTIZE_KEYS)):
+    for key in _pick(given, NOT_FOR_CHECKPOINTS):
         if "checkpoint" in given:
             hint = "put it under `verify` to limit the size" if key == "max_size" else "remove it"
             raise QconvertError(f"`{key}` has no meaning beside `checkpoint`", hint)
@@ -137,27 +133,32 @@ def _verification(given: Mapping[str, Any]) -> tuple[dict[str, Any], Limits]:
     return verify, Limits(*figures, size and parse_size(size), verify.pop("strict", False))
 
 
-def _meaning(key: str, value: Any) -> Any:
-    """Alike for all the spellings of a scheme or a GPU."""
-    if key == "scheme":
-        return scheme.name if (scheme := parse_scheme(value)) else "auto"
-    return target_name(value) if key == "target" else value
+def _is_excluded(values: Mapping[str, Any], excluded: Sequence[Mapping[str, list[Any]]]) -> bool:
+    own = {"tp": 1, "scheme": "auto", **values}
+
+    def matches(key: str, named: Any) -> bool:
+        if key == "scheme":
+            return _scheme_name(named) in (_scheme_name(own[key]), _scheme_of(values))
+        return key in own and (
+            is_same_gpu(named, own[key]) if key == "target" else named == own[key]
+        )
+
+    return any(all(any(matches(k, x) for x in v) for k, v in each.items()) for each in excluded)
 
 
-def _is_excluded(values: Mapping[str, Any], excluded: Sequence[Mapping[str, set[Any]]]) -> bool:
-    own = {key: {_meaning(key, value)} for key, value in ({"tp": 1} | dict(values)).items()}
-    own.setdefault("scheme", set()).add(_scheme_of(values))
-    return any(all(own.get(key, set()) & x for key, x in each.items()) for each in excluded)
+def _scheme_name(text: str) -> str:
+    return scheme.name if (scheme := parse_scheme(text)) else "auto"
 
 
 def _scheme_of(values: Mapping[str, Any]) -> str:
-    named = _meaning("scheme", values.get("scheme", "auto"))
+    named = _scheme_name(values.get("scheme", "auto"))
     gpu = TARGETS.get(target_name(values.get("target", "auto")))
     return default_scheme(gpu).name if named == "auto" and gpu else named
 
 
 def _labels(given: Mapping[str, Any], values: Mapping[str, Any]) -> Iterator[str]:
-    yield "verify" if "checkpoint" in given else _scheme_of(values)
+    made = "mixed" if "max_size" in given else _scheme_of(values)
+    yield "verify" if "checkpoint" in given else made
     if "target" in values:
         yield target_name(values["target"])
     if given.get("tp", [1]) != [1]:

@@ -19,8 +19,8 @@ from qconvert.batch.state import (
     write_state,
 )
 from qconvert.batch.steps import Perform, Step
-from qconvert.checkpoint.card import base_model
-from qconvert.checkpoint.digests import digest
+from qconvert.checkpoint.card import CARD_FILE, base_model
+from qconvert.checkpoint.digests import checksum, digest
 from qconvert.checkpoint.json_files import write_json
 from qconvert.checkpoint.location import locate
 from qconvert.checkpoint.record import read_record
@@ -84,6 +84,11 @@ def _build(
     if is_built(job, batch, state):
         return None
     folder, key = batch.root / job.name, build_key(job, batch.sources)
+    owner = Path(state.recipe)
+    if state.built and owner.is_file() and owner != job.file.resolve():
+        message = f"{folder} holds the checkpoint of another recipe, {owner}"
+        raise QconvertError(message, "give one of them a `name`, or replace it with --overwrite")
+    state.recipe = str(job.file.resolve())
     write_state(batch.root, job, state)  # from here on, the folder is this job's to replace
     arguments = job.quantize | {"model": batch.sources.pinned(job.source), "overwrite": True}
     arguments["strict"] = job.limits.strict
@@ -166,7 +171,10 @@ def _record(job: Job, folder: Path, report: Report) -> None:
 
 
 def _push(job: Job, batch: Batch, state: State, report: Report, done: list[str]) -> None:
-    key = digest(state.built, state.verified, batch.repos[job.name])
+    card = batch.root / job.name / CARD_FILE
+    key = digest(
+        state.built, state.verified, batch.repos[job.name], card.exists() and checksum(card)
+    )
     if state.pushed != key or not state.verified:
         try:
             state.url = publish(batch.root / job.name, batch.repos[job.name], report)

@@ -26,6 +26,11 @@ from qconvert.verbs import options
 from qconvert.yaml_files import plain_key
 
 MATRIX_KEYS = ("model", "checkpoint", "scheme", "target", "tp")
+ONLY_QUANTIZE_KEYS = (
+    *("kv_cache", "method", "calibration", "ignore"),
+    *("gpu_memory", "max_size", "quantize_vision"),
+)
+NOT_FOR_CHECKPOINTS = ("scheme", "no_verify", *ONLY_QUANTIZE_KEYS)
 
 
 def target_name(text: str) -> str:

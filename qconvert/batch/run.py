@@ -61,6 +61,13 @@ def run(
         check_outside(root, Path(job.source))
         if job.quantize is not None:
             check_replaceable(root / job.name, job.overwrite or state_file(root, job).exists())
+    _check_names(jobs, baseline is not None or push_to is not None)
+    if baseline is not None and Path(baseline).expanduser().resolve() in (
+        root,
+        root / SUMMARY_FILE,
+    ):
+        message = "--baseline is this run's own summary, so a second try would pass"
+        raise QconvertError(message, f"copy {root / SUMMARY_FILE} elsewhere, and give the copy")
     earlier = None if baseline is None else read_baseline(Path(baseline).expanduser())
     batch = Batch(root, Sources(), earlier, _repos(jobs, push_to), is_local=ray is None)
     if dry_run:
@@ -83,6 +90,15 @@ def _with(job: Job, machine: dict[str, Any], overwrite: bool) -> Job:
     return replace(
         job, quantize=quantize, verify=job.verify | machine, overwrite=overwrite or job.overwrite
     )
+
+
+def _check_names(jobs: Sequence[Job], must_last: bool) -> None:
+    """A number goes by the order of the jobs, so a new one may take another's name."""
+    for job in (x for x in jobs if x.shares_name_with):
+        message = f"{job.file}, line {job.line}: another job is called {job.shares_name_with} too"
+        if must_last:
+            raise QconvertError(message, "give one a `name`: --baseline and --push-to go by it")
+        say(f"{message}, so this is {job.name}")
 
 
 def _repos(jobs: Sequence[Job], push_to: str | None) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +11,20 @@ from qconvert.batch.jobs import Job
 from qconvert.calibration.rows import rows_digest
 from qconvert.calibration.sources import read_rows
 from qconvert.checkpoint.card import CARD_FILE
-from qconvert.checkpoint.digests import checksum, content, digest, files_content
+from qconvert.checkpoint.digests import checksum, digest, files_content
 from qconvert.checkpoint.json_files import loosely, read_table, write_json
 from qconvert.checkpoint.location import is_hub_id, list_files, locate
 from qconvert.checkpoint.read import open_checkpoint
 from qconvert.checkpoint.record import RECORD_FILE
 from qconvert.errors import QconvertError
 from qconvert.formats.schemes import parse_scheme
+from qconvert.planning.budget import parse_size
+from qconvert.planning.method import parse_method
 from qconvert.planning.peer_recipe import is_recipe_path
-from qconvert.targets.servers import installed_server
+from qconvert.targets.gpus import card_memory, parse_memory
+from qconvert.targets.servers import installed_server, parse_server
 from qconvert.verbs import options
+from qconvert.verbs.plan import plan
 from qconvert.verbs.verify import DEFAULT_SAMPLES
 
 STATE_FOLDER = ".state"
@@ -31,9 +36,10 @@ class State:
     """`built`, `verified` and `pushed` are digests of all that each depended on.
 
     `shards` is that of the output's weights. `making` and `report` are what the two steps gave,
-    before any gate.
+    before any gate. `recipe` is the file whose job made the output.
     """
 
+    recipe: str = ""
     built: str = ""
     shards: str = ""
     making: dict[str, Any] = field(default_factory=dict)
@@ -80,17 +86,30 @@ class Sources:
             if place.revision:
                 self._found[model] = f"{place.name}@{place.revision}", place.revision
             else:
-                self._found[model] = model, content(open_checkpoint(place, as_served=True))
+                opened = open_checkpoint(place, as_served=True)
+                files = {*opened.shard_of.values(), *opened.side_files()}  # all go to the output
+                present = [file for file in files if (place.root / file).is_file()]
+                self._found[model] = model, files_content(place.root, present)
         return self._found[model]
 
 
 def build_key(job: Job, sources: Sources) -> str:
-    given = {k: v for k, v in (job.quantize or {}).items() if k != "device"}
-    given["scheme"] = getattr(parse_scheme(given.get("scheme", "auto")), "name", "auto")
-    if given["target"].strip().lower() == "auto":
-        given["target"] = options.resolve_target("auto", job.verify.get("device", "auto")).name
-    if is_recipe_path(given.get("method", "")):
-        given["method"] = checksum(Path(given["method"]))
+    """The same for any spelling of an option, and for a default that is written out."""
+    given = {key: x.default for key, x in signature(plan).parameters.items()} | (job.quantize or {})
+    for key in ("model", "device", "trust_remote_code"):
+        given.pop(key, None)
+    memory, size, method = given["gpu_memory"], given["max_size"], given["method"]
+    given |= {
+        "scheme": getattr(parse_scheme(given["scheme"]), "name", "auto"),
+        "target": options.resolve_target(given["target"], job.verify.get("device", "auto")).name,
+        "gpu_memory": parse_memory(memory) if memory else card_memory(given["target"]),
+        "server": str(parse_server(given["server"])),
+        "kv_cache": options.choice("kv_cache", given["kv_cache"]),
+        "max_size": size and parse_size(size),
+        "method": checksum(Path(method)) if is_recipe_path(method) else parse_method(method),
+        "samples": given.get("samples", options.CALIBRATION_SAMPLES),
+        "seq_len": given.get("seq_len", options.DEFAULT_SEQ_LEN),
+    }
     given |= _data(given, "calibration", options.CALIBRATION_SAMPLES)
     return digest(version.__version__, sources.content(job.source), given)
 

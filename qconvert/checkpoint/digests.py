@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,14 +9,9 @@ from pathlib import Path
 import xxhash
 
 from qconvert import cache
-from qconvert.checkpoint.read import Checkpoint
+from qconvert.checkpoint.read import Checkpoint, is_loaders_file
 from qconvert.progress import say
 
-# What a loader reads. Not the card, nor the logs and data that people keep beside a model.
-_MODELS_OWN = re.compile(
-    r"[^/]*(config|token|vocab|merges|template|processor|qconvert)[^/]*\.(json|txt|jinja)"
-    r"|[^/]*\.(py|model|tiktoken)|[^/]*templates/[^/]*"
-)
 _WORTH_MENTIONING_BYTES = 10**9
 _WORTH_REMEMBERING_BYTES = 1 << 24
 _SETTLED_SECONDS = 3  # a file system's clock is coarse: a second write may leave the same date
@@ -52,7 +46,7 @@ def files_content(root: Path, files: Iterable[str]) -> str:
 
 
 def _files(checkpoint: Checkpoint) -> list[str]:
-    settings = filter(_MODELS_OWN.fullmatch, checkpoint.side_files())
+    settings = filter(is_loaders_file, checkpoint.side_files())
     files = sorted({*checkpoint.shard_of.values(), *settings})
     return [file for file in files if (checkpoint.location.root / file).is_file()]
 

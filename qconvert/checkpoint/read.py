@@ -174,6 +174,12 @@ def is_weight_file(name: str) -> bool:
     return name.removesuffix(".index.json").endswith(_WEIGHT_SUFFIXES)
 
 
+def is_loaders_file(file: str) -> bool:
+    """Of the side files. Not the card, nor the logs and data that people keep beside a model."""
+    settings = r"[^/]*(config|token|vocab|merges|template|processor)[^/]*\.(json|txt|jinja)"
+    return bool(re.fullmatch(rf"{settings}|[^/]*\.(py|model|tiktoken)|[^/]*templates/[^/]*", file))
+
+
 def _is_private(name: str) -> bool:
     # Without its weights, an adapter's config would stop transformers from loading the folder.
     return name.startswith(".") or name == "adapter_config.json"

@@ -12,7 +12,7 @@ from huggingface_hub import (
 )
 from huggingface_hub.utils import validate_repo_id
 
-from qconvert.checkpoint.read import is_weight_file
+from qconvert.checkpoint.read import is_loaders_file, is_weight_file
 from qconvert.errors import QconvertError, first_line
 
 
@@ -27,17 +27,18 @@ def check_repo(repo: str) -> None:
         raise QconvertError(f"--push-to {repo} names no owner", "give OWNER/NAME")
 
 
+def _would_be_served(file: str) -> bool:
+    """An earlier checkpoint's shard or template. Code runs only if the config names it."""
+    is_shard = "/" not in file and is_weight_file(file)
+    return is_shard or (is_loaders_file(file) and not file.endswith(".py"))
+
+
 def upload(repo: str, files: Mapping[str, Path | bytes]) -> str:
     """In one commit, so that nobody downloads half of it. A new repository is private."""
     api = HfApi()
     try:
         url = api.create_repo(repo, private=True, exist_ok=True)
-        # A server would load the shards of an earlier checkpoint along with these.
-        stale = [
-            x
-            for x in api.list_repo_files(repo)
-            if "/" not in x and is_weight_file(x) and x not in files
-        ]
+        stale = [x for x in api.list_repo_files(repo) if x not in files and _would_be_served(x)]
         added = [CommitOperationAdd(file, content) for file, content in files.items()]
         changes: list[CommitOperation] = [*map(CommitOperationDelete, stale), *added]
         api.create_commit(

@@ -9,6 +9,7 @@ import yaml
 from qconvert.checkpoint.card import ORIGINAL_CARD_FILE
 from qconvert.checkpoint.location import is_spelled_as_hub_id
 from qconvert.checkpoint.record import Record
+from qconvert.planning.peer_recipe import is_recipe_path
 from qconvert.reports import markdown
 from qconvert.reports.text import size
 
@@ -72,7 +73,8 @@ def _measured(report: Mapping[str, Any] | None) -> Iterator[str]:
         how = f"The run was **emulated** on {where}: the target's own kernels were not used."
     else:
         how = "The model was not run."
-    yield f"The verdict is **{report['verdict']}**. {how}"
+    target = markdown.text(str(report["target"]))
+    yield f"The verdict for {target} at tp {report['tp']} is **{report['verdict']}**. {how}"
     figures = report["metrics"]
     rows = [
         (label, format(figures[key], form))
@@ -104,6 +106,10 @@ def _how_made(record: Record) -> Iterator[str]:
         return
     keys = {key: value for key, value in vars(options).items() if value}
     keys |= {"max_size": f"{options.max_size / 1000}kB"} if options.max_size else {}
-    yield "Save this as `recipe.yaml`, and run `qconvert run recipe.yaml`."
+    own_files = [options.calibration] if options.calibration else []
+    own_files += [options.method] * is_recipe_path(options.method)
+    needs = " and ".join(map(markdown.text, own_files))
+    needs = needs and f" It needs {needs}, which this repository does not hold."
+    yield f"Save this as `reproduce.yaml`, and run `qconvert run reproduce.yaml`.{needs}"
     recipe = {"format": 1, "model": str(record.source), **keys}
     yield markdown.code("yaml", yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True))

@@ -13,6 +13,10 @@ from qconvert.checkpoint.record import Record, Source
 TOKEN = re.compile(r"hf_[A-Za-z0-9]{30,}")
 
 _ABSOLUTE = re.compile(r"(?<![\w:/.*)\\<~-])(?:/[\w.+@~-]+){2,}/?")
+# In text that others wrote, `/v1/chat/completions` and `/bin/bash` are no secret.
+_BELOW = r"(?<![\w:/.])/(?:{})(?:/[\w.+@~-]+){{2,}}/?"
+IN_HOME = re.compile(_BELOW.format("home|Users|root"))
+IN_WORK_FOLDER = re.compile(_BELOW.format("home|Users|root|tmp|mnt|data|scratch|workspace|srv"))
 _IN_HUB_CACHE = re.compile(r".*/models--([^/]+?)--([^/]+)/snapshots/([0-9a-f]{40})")
 
 
@@ -35,11 +39,12 @@ def local_paths(record: Record | None, *others: str | None) -> list[str]:
     return sorted(found, key=len, reverse=True)
 
 
-def without_paths(text: str, known: Iterable[str]) -> str:
-    """Each keeps its last part. The pattern alone would miss a path with a space in it."""
-    for path in known:
-        text = text.replace(path, PurePath(path).name)
-    return TOKEN.sub("hf_...", _ABSOLUTE.sub(lambda found: PurePath(found[0]).name, text))
+def without_paths(text: str, known: Iterable[str], others: re.Pattern[str] = _ABSOLUTE) -> str:
+    """Each keeps its last part. A pattern alone would miss a path with a space in it."""
+    below_known = (re.compile(rf"{re.escape(x)}(?![\w-])(?:/[\w.+@~-]+)*") for x in known)
+    for pattern in (*below_known, others):
+        text = pattern.sub(lambda found: PurePath(found[0]).name, text)
+    return TOKEN.sub("hf_...", text)
 
 
 def public_record(record: Record, folder: Path, repo: str) -> Record:

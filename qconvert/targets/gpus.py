@@ -114,6 +114,14 @@ def parse_target(text: str) -> Target:
     )
 
 
+def is_same_gpu(one: str, other: str) -> bool:
+    """As typed. An architecture stands for all its cards, but an H100 is no H200."""
+    keys = {_key(one), _key(other)}
+    return len(keys) == 1 or (
+        find_target(one) == find_target(other) and bool(keys & TARGETS.keys())
+    )
+
+
 def _edition(text: str) -> tuple[str, ...]:
     return _key(text), *sorted(re.findall(r"(?<![a-z])(ti|super|nvl)(?![a-z])", text.lower()))
 

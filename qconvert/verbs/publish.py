@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -13,11 +14,20 @@ from qconvert.checkpoint.record import RECORD_FILE, Record, read_record, record_
 from qconvert.errors import QconvertError
 from qconvert.progress import say
 from qconvert.reports.card import MARK, model_card
-from qconvert.reports.public import TOKEN, local_paths, public_record, without_paths
+from qconvert.reports.public import (
+    IN_HOME,
+    IN_WORK_FOLDER,
+    TOKEN,
+    local_paths,
+    public_record,
+    without_paths,
+)
 from qconvert.reports.report import Report
 
 # Where transformers and tokenizers note the folder that they were loaded from.
 _PATH_KEYS = ("name_or_path", "_file")
+_TRAINING_LOG = "trainer_state.json"
+_TAKE_IT_OUT = "take that out, or remove the file"
 
 
 def begin_card(folder: Path, record: Record, name: str) -> None:
@@ -97,7 +107,7 @@ def _public_files(
         if _is_ours(folder / CARD_FILE):
             rewritten[CARD_FILE] = _card(folder, record, repo)
     yield from rewritten.items()
-    for file in (x for x in checkpoint.side_files() if x not in rewritten):
+    for file in (x for x in checkpoint.side_files() if x not in (*rewritten, _TRAINING_LOG)):
         yield file, _cleaned(folder / file, known)
 
 
@@ -107,18 +117,16 @@ def _cleaned(path: Path, known: Sequence[str]) -> Path | bytes:
         return path
     content = path.read_bytes()
     if path.suffix == ".md":
-        content = without_paths(content.decode(errors="replace"), known).encode()
+        content = without_paths(content.decode(errors="replace"), known, IN_WORK_FOLDER).encode()
     elif path.name.endswith("config.json") and (found := read_json(path)) != (
         public := _named(found)
     ):
         content = json_bytes(public)
     text = content.decode(errors="replace")
-    if (
-        secret := "an access token"
-        if TOKEN.search(text)
-        else next((x for x in known if x in text), None)
-    ):
-        raise QconvertError(f"{path.name} holds {secret}", "take that out, or remove the file")
+    if TOKEN.search(text):
+        raise QconvertError(f"{path.name} holds an access token", _TAKE_IT_OUT)
+    for local in chain((x for x in known if x in text), IN_HOME.findall(text)):
+        raise QconvertError(f"{path.name} holds {local}", _TAKE_IT_OUT)
     return content
 
 
