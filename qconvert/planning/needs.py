@@ -15,7 +15,8 @@ from qconvert.planning.method import (
 from qconvert.planning.plan import Plan
 
 _GIB = 1 << 30
-_TORCH_BYTES = int(0.6 * _GIB)
+_ROUNDING_BYTES = int(0.16 * _GIB)  # numpy, the compiler, and each thread's pieces
+_DECODING_BYTES = int(0.4 * _GIB)  # torch, for a source in fp8
 _RUNTIME_BYTES = int(1.1 * _GIB)  # with transformers, a tokenizer and a chunk of logits
 _WAVE_BYTES = _GIB
 _RESIDENT_BYTES = 2 * _GIB
@@ -35,20 +36,20 @@ def estimate_needs(plan: Plan, tokens: int, verifies: bool) -> Needs:
     for linear in layout.linears.values():
         if not linear.expert:  # one expert is in memory at a time
             blocks[linear.stack.is_tower, linear.layer] += specs[f"{linear.name}.weight"].nbytes
-    block, largest = max(blocks.values()), max(spec.nbytes for spec in specs.values())
-    phases = [_TORCH_BYTES + max(largest, 2 * block)]
+    block = max(blocks.values())
+    phases = [_ROUNDING_BYTES + _decoding_bytes(plan)]
     if plan.needs_calibration:
-        paused = min(_WAVE_BYTES, 3 * 2 * tokens * layout.decoder.hidden)
-        phases.append(_RUNTIME_BYTES + block + 2 * paused)
+        copies = 6 if layout.experts else 3  # as `Model.waves` counts them
+        paused = min(_WAVE_BYTES, copies * 2 * tokens * layout.decoder.hidden)
+        phases.append(_RUNTIME_BYTES + block + 3 * paused // 2)
     if plan.method.name == "refine" or plan.budget:
         phases.append(_RUNTIME_BYTES + _refining_bytes(plan, tokens))
     if plan.method.is_peer:  # it holds the whole model, on a CPU in fp32
         phases.append(_RUNTIME_BYTES + 4 * _weights(plan) + _refining_bytes(plan, tokens))
-    if verifies:  # both heads stay loaded
-        heads = 2 * specs[f"{layout.embeddings}.weight"].nbytes
-        phases.append(
-            _RUNTIME_BYTES + heads + max(2 * block, min(_RESIDENT_BYTES, plan.output_bytes))
-        )
+    if verifies:  # comparing holds both heads and three forms of a block; generating, some blocks
+        head = specs[f"{layout.embeddings}.weight"].nbytes
+        resident = min(_RESIDENT_BYTES, plan.source.nbytes)
+        phases.append(_RUNTIME_BYTES + head + max(head + 3 * block, resident))
     download = plan.source.bytes_to_download
     return Needs(max(phases), work_bytes(plan, tokens) + download, download)
 
@@ -64,6 +65,14 @@ def work_bytes(plan: Plan, tokens: int) -> int:
         for x in plan.layout.linears.values()
     )
     return max(output, 2 * decoder.layers * studied * decoder.hidden) + lessons
+
+
+def _decoding_bytes(plan: Plan) -> int:
+    """Tensors that are worked out whole, a few at a time."""
+    source = plan.source
+    largest = max((source.specs[name].nbytes for name in source.derived), default=0)
+    is_fp8 = any(spec.dtype.startswith("F8") for spec in source.stored.specs.values())
+    return _DECODING_BYTES * is_fp8 + 4 * largest
 
 
 def _weights(plan: Plan) -> int:
