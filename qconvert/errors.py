@@ -36,13 +36,16 @@ def is_out_of_gpu_memory(error: Exception) -> bool:
     return type(error).__name__ == "OutOfMemoryError" or any(x in str(error) for x in signs)
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    on_cpu = isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error)
+    return on_cpu or is_out_of_gpu_memory(error)
+
+
 def explain(error: Exception) -> QconvertError:
     """Any exception as a cause and a remedy."""
     if isinstance(error, QconvertError):
         return error
-    # On a CPU, torch raises a plain RuntimeError.
-    is_torchs = is_out_of_gpu_memory(error) or "DefaultCPUAllocator" in str(error)
-    if isinstance(error, MemoryError) or is_torchs:
+    if is_out_of_memory(error):
         hint = "lower --samples or --seq-len, or use another --device"
         return QconvertError(f"out of memory: {first_line(error)}", hint)
     if isinstance(error, OSError):

@@ -6,9 +6,12 @@ from itertools import product
 
 import pytest
 import tiny
+import torch
 
 import qconvert
 from qconvert.formats.schemes import FP8_DYNAMIC, NVFP4
+from qconvert.methods.mixed import _capped
+from qconvert.methods.refine.traces import Trace
 from qconvert.planning.budget import choose, parse_size
 
 
@@ -121,3 +124,11 @@ def test_older_servers_find_the_fused_names_or_get_one_format(model_of, tmp_path
     assert fused and fused <= set(named)
     refused = qconvert.verify(tmp_path / "out", static=True, server="vllm==0.10.0")
     assert any(x.where == "mixed-precision" for x in refused.findings)
+
+
+def test_one_tokens_huge_gradient_does_not_set_a_price():
+    gradients = torch.ones(400, 8).index_fill(0, torch.tensor([0]), 1000).bfloat16()
+    columns = gradients.float().square().sum(0)
+    capped = _capped(Trace([], torch.ones(400, 8), gradients, columns))
+    for sums in (capped.rows, capped.columns):
+        torch.testing.assert_close(sums, torch.full((8,), 400.0))

@@ -9,6 +9,7 @@ from qconvert.checkpoint.read import open_checkpoint
 from qconvert.runtime import generation, model
 from qconvert.runtime.model import Machine, Model
 from qconvert.runtime.passes import final_states
+from qconvert.runtime.skeleton import build_skeleton
 from qconvert.runtime.walk import walk
 from qconvert.runtime.weights import Weights
 
@@ -99,3 +100,12 @@ def test_legacy_names_are_mapped_as_from_pretrained_maps_them():
     bert = BertModel(BertConfig(hidden_size=12, num_hidden_layers=1, vocab_size=8))
     names = disk_names(bert, ["embeddings.LayerNorm.gamma"])
     assert names == {"embeddings.LayerNorm.weight": "embeddings.LayerNorm.gamma"}
+
+
+def test_a_model_far_larger_than_memory_is_built(model_of, tmp_path):
+    def enlarge(config):
+        config["intermediate_size"] = 1 << 36
+
+    huge = open_checkpoint(tiny.altered(model_of("qwen2"), tmp_path / "huge", config=enlarge))
+    network = build_skeleton(huge, torch.float32, False)
+    assert network.model.layers[0].mlp.up_proj.weight.shape == (1 << 36, 128)

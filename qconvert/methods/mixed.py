@@ -38,7 +38,7 @@ def mix(plan: Plan, samples: Sequence[Sample], machine: Machine, work: Work) -> 
             unit, in_tower = trace.linears[0].unit, trace.linears[0].stack.is_tower
             if schemes := [x for x in sizes.get(unit, ()) if x]:
                 guessed = [_IN_TOWER * (x.storage == "nvfp4") for x in schemes]
-                own = guessed if in_tower else _losses(plan, trace, folds, schemes)
+                own = guessed if in_tower else _losses(plan, _capped(trace), folds, schemes)
                 found[unit] = torch.tensor(own, dtype=torch.float64) + found.get(unit, 0)
         return found
 
@@ -49,6 +49,17 @@ def mix(plan: Plan, samples: Sequence[Sample], machine: Machine, work: Work) -> 
         for unit, own in studied.notes.learnt(block).items():
             losses[unit].update(zip(filter(None, sizes[unit]), own.tolist(), strict=True))
     return best_mix(plan, losses)
+
+
+def _capped(trace: Trace) -> Trace:
+    """No token's gradient counts for more than the 99th percentile's.
+
+    In the first blocks a few tokens have nearly all of it, and their effect is far from linear:
+    taken as it is, it predicts seven times the real KL, and the budget goes to 16 bits there.
+    """
+    kept = (trace.tokens.quantile(0.99) / trace.tokens).nan_to_num(1.0).clamp(max=1)
+    gradients = (trace.gradients * kept.sqrt()[:, None]).bfloat16()
+    return Trace(trace.linears, trace.inputs, gradients, trace.columns * (kept @ trace.tokens))
 
 
 def _losses(plan: Plan, trace: Trace, folds: Folds, schemes: Sequence[Scheme]) -> list[float]:

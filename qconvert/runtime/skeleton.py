@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from accelerate import init_empty_weights
+from torch.overrides import TorchFunctionMode
 from transformers import (
     CONFIG_MAPPING,
     AutoConfig,
@@ -14,9 +15,10 @@ from transformers import (
 )
 
 from qconvert.checkpoint.read import Checkpoint
-from qconvert.errors import QconvertError, first_line
+from qconvert.errors import QconvertError, first_line, is_out_of_memory
 from qconvert.layout.families import has_vision
 
+_LARGE = 1 << 24  # values: more than any buffer has
 _PLAIN_OUTPUT = {
     **dict.fromkeys(["output_hidden_states", "output_attentions", "output_router_logits"], False),
     "return_dict": True,
@@ -29,6 +31,17 @@ class Unbuildable(QconvertError):
     def __init__(self, message: str, checkpoint: Checkpoint) -> None:
         super().__init__(message, "correct its config.json")
         self.root = checkpoint.location.root
+
+
+class _NoLargeTensors(TorchFunctionMode):
+    """accelerate allocates a parameter before it drops it, and a layer's experts may take 30 GB."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.empty:
+            unallocated = func(*args, **(kwargs or {}) | {"device": "meta"})
+            if unallocated.numel() >= _LARGE:
+                return unallocated
+        return func(*args, **kwargs or {})
 
 
 def load_config(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
@@ -46,7 +59,7 @@ def build_skeleton(checkpoint: Checkpoint, dtype: torch.dtype, trust_remote_code
         is_visual = has_vision(checkpoint.config)
         kind = AutoModelForImageTextToText if is_visual else AutoModelForCausalLM
         # On the meta device proper, RoPE's frequencies would have no values.
-        with init_empty_weights(include_buffers=False):
+        with init_empty_weights(include_buffers=False), _NoLargeTensors():
             network = kind.from_config(
                 config,
                 dtype=dtype,
@@ -66,6 +79,8 @@ def _explained(checkpoint: Checkpoint) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # each family validates its config in its own way
+        if is_out_of_memory(error):
+            raise
         is_custom = "trust_remote_code" in str(error)
         message = f"transformers cannot build {checkpoint.name}: {_cause(error)}"
         if not is_custom and _is_the_configs_fault(checkpoint, error):
@@ -86,7 +101,7 @@ def _cause(error: Exception) -> str:
 
 def _is_the_configs_fault(checkpoint: Checkpoint, error: Exception) -> bool:
     config = checkpoint.config
-    if isinstance(error, ImportError | MemoryError | OSError) or "auto_map" in config:
+    if isinstance(error, ImportError | OSError) or "auto_map" in config:
         return False
     sections = (config, config.get("text_config"), config.get("vision_config"))
     kinds = [x["model_type"] for x in sections if isinstance(x, dict) and "model_type" in x]
