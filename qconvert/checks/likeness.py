@@ -154,7 +154,8 @@ def _row_sums(
     """
     rows, columns = shape
     step = FP8_BLOCK * max(2, _PIECE_ELEMENTS // columns // FP8_BLOCK)
-    sums, smoothing = [], None
+    # Made at once: small results among freed pieces would keep the heap from reusing them.
+    sums, smoothing = torch.empty(6, rows, dtype=torch.float64), None
     for start in range(0, rows, step):
         stop = min(start + step, rows)
         found, expected = ours(start, stop)[:, :columns], theirs(start, stop)
@@ -169,9 +170,9 @@ def _row_sums(
         else:
             along, fitted = along.sum(1, keepdim=True), fitted.sum(1, keepdim=True)
         by_groups = (along.square() / fitted).nan_to_num(0, 0, 0).sum(1)
-        sums.append(torch.stack([along.sum(1), fitted.sum(1), by_groups, own, *plain]).double())
+        sums[:, start:stop] = torch.stack([along.sum(1), fitted.sum(1), by_groups, own, *plain])
     assert smoothing is not None
-    return torch.cat(sums, dim=1), smoothing.cpu()
+    return sums, smoothing.cpu()
 
 
 def _column_factors(product: Tensor, squares: Tensor) -> Tensor:
