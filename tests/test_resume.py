@@ -7,6 +7,7 @@ import random
 import shutil
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import count
 
@@ -133,6 +134,19 @@ def test_refine_goes_on_in_either_pass(deep, tmp_path, monkeypatch, options):
     assert not studied and 0 < len(rounded) <= 8
     assert contents(tmp_path / "out") == contents(tmp_path / "whole")
     assert (resumed.findings, resumed.plan) == (whole.findings, whole.plan)
+
+
+def test_experts_are_studied_alike_whatever_ran_before(family_of, tmp_path):
+    """Autograd orders its work by a counter that each thread keeps, and a new run starts anew."""
+
+    def anew(work, *args, **options):
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(work, family_of("qwen3_moe"), *args, scheme="nvfp4", **options).result()
+
+    anew(qconvert.quantize, output=tmp_path / "whole", **FAST)
+    anew(interrupt, tmp_path / "out", study, "_folds", 2)
+    anew(qconvert.quantize, output=tmp_path / "out", **FAST)
+    assert contents(tmp_path / "out") == contents(tmp_path / "whole")
 
 
 def test_a_finished_shard_that_was_damaged_is_written_again(deep, tmp_path):

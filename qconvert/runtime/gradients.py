@@ -5,6 +5,7 @@ activation, the mean square of the function's change is twice the KL divergence 
 """
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -65,13 +66,26 @@ def backward(
                 generator.manual_seed(1 + len(reached.blocks))
                 # Experts are read again for each batch, and a batch's graph is held whole.
                 for some in _batches(calls, tokens_at_once if block.experts else 0):
-                    _step_back(block, some, reached.gradients, generator)
+                    step = partial(_step_back, block, some, reached.gradients, generator)
+                    if block.experts:
+                        _on_a_new_thread(step)
+                    else:
+                        step()
                 if steps and model.blocks[steps[-1][0].block].in_tower != block.in_tower:
                     reached.gradients.clear()
                 reached.blocks.append(block.name)
                 after_block(block, min(calls, key=lambda call: call.hidden.numel()))
                 block.unload()
             advance(len(calls) * _BACKWARD_COST)
+
+
+def _on_a_new_thread(step: Callable[[], None]) -> None:
+    """Autograd orders its sums by a counter of each thread's, and experts run on several threads.
+
+    This way what ran before makes no difference, and a resumed run gives the same bytes.
+    """
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(step).result()
 
 
 def _batches(calls: Sequence[Call], tokens: int) -> list[list[Call]]:

@@ -18,7 +18,7 @@ from qconvert.checkpoint.read import Checkpoint
 from qconvert.errors import QconvertError, first_line, is_out_of_memory
 from qconvert.layout.families import has_vision
 
-_LARGE = 1 << 24  # values: more than any buffer has
+_LARGE = 1 << 18  # values. Buffers are smaller, or not made empty
 _PLAIN_OUTPUT = {
     **dict.fromkeys(["output_hidden_states", "output_attentions", "output_router_logits"], False),
     "return_dict": True,
@@ -34,7 +34,10 @@ class Unbuildable(QconvertError):
 
 
 class _NoLargeTensors(TorchFunctionMode):
-    """accelerate allocates a parameter before it drops it, and a layer's experts may take 30 GB."""
+    """accelerate allocates a parameter before it drops it.
+
+    A layer's experts may take 30 GB, and smaller ones leave holes in the heap for each block.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.empty:
