@@ -7,7 +7,7 @@ import torch
 from tiny import QUICK, altered, by_code, foreign
 
 import qconvert
-from qconvert.checks import divergence
+from qconvert.checks import divergence, likeness
 from qconvert.checks.speaking import check_endings
 
 L = "model.layers.1"
@@ -249,3 +249,15 @@ def test_a_damaged_tower_or_projector_is_named(family_of, tmp_path):
     report = verify(altered(sound, tmp_path / "bad", damage), reference=family_of("llava"))
     finding = by_code(report)["layer-damaged"]
     assert (finding.where, finding.also) == (block, (projector,))
+
+
+def test_a_quiet_column_that_gptq_moved_does_not_accuse_another_row():
+    """As in llm-compressor's fp8 GPTQ of SmolLM2-360M."""
+    theirs = torch.randn(512, 4096, generator=torch.Generator().manual_seed(0))
+    theirs[:256, 5], theirs[362, 5] = 0.01, 64
+    ours = theirs.clone()
+    ours[87, 5] = 6
+    sums, _ = likeness._row_sums(
+        lambda *span: ours[slice(*span)], lambda *span: theirs[slice(*span)], (512, 4096), False
+    )
+    assert likeness._likeness(sums, has_fixed_rows=True).wrong_rows == []

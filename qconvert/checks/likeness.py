@@ -37,6 +37,7 @@ _IN_SCALES = 0.5  # of rounding's error, only about a sixteenth lies along each 
 _GROUP_ERROR = 0.1
 _IMBALANCE = 0.04
 _FAR = 0.25  # a relative error beyond any rounding's
+_CLOSE = 0.2  # less than the error of a row that is `_ROW_SCALE` off
 _WHOLE_SCALE = 0.08
 
 
@@ -199,6 +200,10 @@ def _likeness(sums: Tensor, has_fixed_rows: bool) -> Likeness:
         sizes = torch.stack([(own / fitted).sqrt(), along / fitted])
         factors = sizes / sizes[:, counts].median(1, keepdim=True).values
         wrong |= (factors > _ROW_SCALE).all(0) | (factors < 1 / _ROW_SCALE).all(0)
+    # The columns' factors come from the first rows, where GPTQ may have moved a quiet column far.
+    is_close = own - 2 * plain_along + original < _CLOSE**2 * original
+    if is_close[counts].double().mean() > _MOST:  # so nothing is smoothed
+        wrong &= ~is_close
     is_alike = (cosine[counts] > _ALIKE).double().mean() > _MOST
     # Of what a factor for the whole row leaves unexplained, a factor for each group would explain:
     explained = ((by_groups / own).nan_to_num(0, 0, 0) - cosine.square())[counts].median()
