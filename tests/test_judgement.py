@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from tiny import QUICK, altered, by_code, foreign
+from tiny import QUICK, altered, but_for_loops, by_code, foreign
 
 import qconvert
 from qconvert.checks import divergence, likeness
@@ -61,7 +61,7 @@ def rotate(tensors):
 def test_an_equivalent_model_passes_and_a_fault_in_it_is_still_named(model_of, tmp_path, change):
     original = model_of(**PLAIN)
     sound = quantized(altered(original, tmp_path / "changed", change), tmp_path / "sound")
-    assert verify(sound, reference=original).findings == []
+    assert but_for_loops(verify(sound, reference=original)) == []
     name = f"{L}.self_attn.o_proj.weight_global_scale"
     bad = altered(sound, tmp_path / "bad", lambda tensors: tensors[name].mul_(1.5))
     finding = by_code(verify(bad, reference=original))["layer-damaged"]
@@ -94,7 +94,7 @@ def test_a_few_wrong_rows_are_found_below_the_noise(checkpoint_of, tmp_path):
     bad = altered(
         checkpoint_of("nvfp4"), tmp_path / "bad", lambda t: t[f"{name}.weight_packed"][-2:].zero_()
     )
-    (finding,) = verify(bad).findings
+    (finding,) = but_for_loops(verify(bad))
     assert (finding.code, finding.where, "row 254" in finding.message) == (
         "weight-damaged",
         name,

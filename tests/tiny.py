@@ -108,6 +108,11 @@ def snapshot(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+def but_for_loops(report):
+    """Its findings. Whether a random model's reply loops in 4 bits depends on the CPU's sums."""
+    return [x for x in report.findings if (x.code, x.severity) != ("reply-loop", "warning")]
+
+
 def by_code(report):
     return {finding.code: finding for finding in report.findings}
 
