@@ -1,5 +1,7 @@
-"""What qconvert takes from a model card: the original model's name, and its licence."""
+"""What a model card tells: the original model's name, its licence, and who wrote the card."""
 
+import hashlib
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,24 @@ CARD_FILE = "README.md"
 ORIGINAL_CARD_FILE = "ORIGINAL_README.md"
 
 _LARGEST_CARD = 1 << 20
+_MARK = b"<!-- Written by qconvert."
+_SEAL = re.compile(rb"<!-- sha256 of this card: ([0-9a-f]{64}) -->\n?")
+
+
+def sealed(card: bytes) -> bytes:
+    """With its own checksum, so that an edit shows wherever the card is copied to."""
+    return card + f"<!-- sha256 of this card: {hashlib.sha256(card).hexdigest()} -->\n".encode()
+
+
+def is_marked(card: bytes) -> bool:
+    """It began as ours, and nobody has claimed it by removing the line that says so."""
+    return _MARK in card
+
+
+def is_unedited(card: bytes) -> bool:
+    """As far as its text shows: the first release's cards have no checksum."""
+    seal = _SEAL.search(card)
+    return is_marked(card) and (not seal or sealed(card[: seal.start()]) == card)
 
 
 def read_metadata(path: Path) -> dict[str, Any]:

@@ -59,11 +59,6 @@ def check_replaceable(output: Path, overwrite: bool) -> None:
             f"{output} exists, and is not a checkpoint that qconvert wrote",
             "choose another folder with -o; --overwrite replaces only qconvert's own outputs",
         )
-    if (output / ".git").exists():
-        raise QconvertError(
-            f"{output} is a git repository, which replacing it would lose",
-            "choose another folder with -o",
-        )
     if not overwrite:
         raise QconvertError(
             f"{output} already holds a finished checkpoint",

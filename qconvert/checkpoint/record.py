@@ -47,6 +47,8 @@ class Options:
     server: str | None = None
     quantize_vision: bool = False
     max_size: int | None = None  # in bytes; `scheme` is then the smallest of the mix
+    columns: list[str] | None = None
+    balanced: bool | None = None  # False: `refine` ran without its folds
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ class Record:
     report: dict[str, Any] | None = None
     repair: dict[str, Any] | None = None  # what it was mended `from`, and how
     checksums: dict[str, str] | None = None  # the SHA-256 of each shard
+    files: dict[str, str] | None = None  # that of every file written, but this and the card
 
     @property
     def has_original(self) -> bool:
@@ -80,6 +83,12 @@ def read_record(location: Location) -> Record | None:
         raise QconvertError(f"{path} is damaged: {error}", hint) from error
 
 
+def record_in(folder: Path) -> Record | None:
+    """Of a folder that need not be a whole model."""
+    files = (RECORD_FILE,) if (folder / RECORD_FILE).is_file() else ()
+    return read_record(Location(str(folder), folder, files))
+
+
 def _parse(content: Mapping[str, Any]) -> Record:
     source, options = typed(content, "source", dict), typed(content, "options", dict)
     if not 1 <= (tp := typed(options, "tp", int)) <= _LARGEST_TP:
@@ -99,12 +108,15 @@ def _parse(content: Mapping[str, Any]) -> Record:
             server=typed(options, "server", str, "") or None,
             quantize_vision=typed(options, "quantize_vision", bool, False),
             max_size=typed(options, "max_size", int, 0) or None,
+            columns=strings(options, "columns", []) or None,
+            balanced=None if options.get("balanced") is None else typed(options, "balanced", bool),
         ),
         typed(content, "versions", dict, {}),
         content.get("verdict"),
         content.get("report"),
         typed(content, "repair", dict, {}) or None,
         typed(content, "checksums", dict, {}) or None,
+        typed(content, "files", dict, {}) or None,
     )
 
 

@@ -3,6 +3,7 @@
 A run may be killed between any two steps here, so each is one rename, or does no harm half done.
 """
 
+import re
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -15,17 +16,17 @@ from filelock import FileLock, Timeout
 from qconvert.checkpoint.destination import LOCK_FILE, check_replaceable, check_room, partial_of
 from qconvert.checkpoint.digests import digest
 from qconvert.checkpoint.json_files import loosely, read_json, sync, write_json
-from qconvert.checkpoint.location import Location
+from qconvert.checkpoint.ownership import record_files
 from qconvert.checkpoint.read import Checkpoint
-from qconvert.checkpoint.record import RECORD_FILE, read_record
+from qconvert.checkpoint.record import record_in
+from qconvert.checkpoint.replacing import discard, finish_replacing, swap_in
 from qconvert.checkpoint.work import WORK_FORMAT, Work
 from qconvert.checkpoint.write import written_checksums
 from qconvert.errors import BadSource, QconvertError, explain
 from qconvert.progress import say
 
 _WORK_FILE = "work.json"
-_REPLACED = "replaced"
-_TRASH = "trash"
+_WORK_NAME = re.compile(r"[0-9a-f]{16}")
 _MOST_NAMED = 4
 
 
@@ -53,39 +54,59 @@ class Stage:
         """The work becomes the output. An old output stays until now."""
         if self.is_placed:
             return
-        replaced, self.is_whole = partial_of(self.output) / _REPLACED, True
+        self.is_whole = True
         try:
             check_replaceable(self.output, self.overwrite)  # hours may have passed
+            record_files(self.work.checkpoint)
             sync(self.work.checkpoint)
-            if self.output.exists():
-                self.output.rename(replaced)
-            self.work.checkpoint.rename(self.output)
+            swap_in(self.work.checkpoint, self.output)
         except (OSError, QconvertError) as error:
+            if not self.work.checkpoint.exists():
+                raise
             raise QconvertError(
                 f"the checkpoint is whole, but could not be moved: {explain(error).message}",
                 f"clear the way and run the same command again, or take {self.work.checkpoint}",
             ) from error
-        self.is_placed = True
-        sync(self.output.parent)
-        _discard(replaced)
+        finally:
+            self.is_placed = not self.work.checkpoint.exists()
 
 
 @contextmanager
 def staged(output: Path, overwrite: bool, identity: Mapping[str, Any] | None) -> Iterator[Stage]:
     """Takes up the work of an earlier run with the same `identity`. With None, there is none."""
+    with _alone_with(output):
+        work = Work(_folder_for(partial_of(output), identity))
+        stage = Stage(output, overwrite, work)
+        _open(stage, identity)
+        try:
+            yield stage
+        except BaseException as error:
+            _after_error(stage, error, can_resume=identity is not None)
+            raise
+        for folder in (*(_other_work(work) if identity else ()), work.folder):
+            discard(folder)
+
+
+def promote(finished: Path, output: Path) -> None:
+    """A finished checkpoint on the same disk becomes `output`, where the user's files stay."""
+    with _alone_with(output):
+        check_replaceable(output, overwrite=True)
+        swap_in(finished, output)
+
+
+def recover(output: Path) -> None:
+    """After a kill in the middle of `promote`, `output` is again one checkpoint or the other."""
+    if (partial_of(output) / LOCK_FILE).exists():
+        with _alone_with(output):
+            pass
+
+
+@contextmanager
+def _alone_with(output: Path) -> Iterator[None]:
     try:
         with _locked(output):
             _tidy(output)
-            work = Work(partial_of(output) / digest(identity)[:16])
-            stage = Stage(output, overwrite, work)
-            _open(stage, identity)
-            try:
-                yield stage
-            except BaseException as error:
-                _after_error(stage, error, can_resume=identity is not None)
-                raise
-            for folder in (*(_other_work(work) if identity else ()), work.folder):
-                _discard(folder)
+            yield
     except OSError as error:
         raise QconvertError(
             f"could not write {output}: {error}",
@@ -130,18 +151,34 @@ def _open(stage: Stage, identity: Mapping[str, Any] | None) -> None:
         return
     for other in _other_work(work) if identity else ():
         say(_why_anew(other.parent, _identity_of(other) or {}, identity or {}))
-    _discard(work.folder)
+    discard(work.folder)
     for folder in (work.checkpoint, work.notes, work.scratch):
         folder.mkdir(parents=True)
     if identity is not None:
         write_json(work.folder / _WORK_FILE, {"format": WORK_FORMAT, "identity": identity})
 
 
+def _folder_for(partial: Path, identity: Mapping[str, Any] | None) -> Path:
+    """An option that an earlier release did not have is the same as one that is not set."""
+    for folder in _work_folders(partial) if identity else ():
+        with suppress(QconvertError):
+            if not _changed(_identity_of(folder) or {}, identity or {}):
+                return folder
+    return partial / digest(identity)[:16]
+
+
+def _changed(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    return [key for key in {**now, **earlier} if earlier.get(key) != now.get(key)]
+
+
 def _why_anew(folder: Path, earlier: Mapping[str, Any], now: Mapping[str, Any]) -> str:
-    changed = [key for key in {**now, **earlier} if earlier.get(key) != now.get(key)]
+    changed = _changed(earlier, now)
     named = ", ".join(changed[:_MOST_NAMED]) + ", ..." * (len(changed) > _MOST_NAMED)
     why = f"Starting anew: the unfinished run in {folder} had another {named}"
-    if "revision" in changed and "revision" in earlier:
+    if changed == ["--balanced"]:
+        method = "auto" if earlier.get("--balanced") is False else "refine"
+        why = f"Starting anew: to go on with the run in {folder}, stop, and pass --method {method}"
+    elif "revision" in changed and "revision" in earlier:
         why += f". To go on with it, stop, and put @{earlier['revision']} after the model's name"
     return why
 
@@ -157,16 +194,14 @@ def _identity_of(folder: Path) -> dict[str, Any] | None:
 
 
 def _is_in_place(work: Work, output: Path) -> bool:
-    if work.checkpoint.exists() or not (output / RECORD_FILE).is_file():
-        return False
-    record = read_record(Location(str(output), output, (RECORD_FILE,)))
+    record = None if work.checkpoint.exists() else record_in(output)
     return record is not None and record.checksums == written_checksums(work)
 
 
 def _other_work(work: Work) -> list[Path]:
     """It stays until a run succeeds: a slip in one option must not cost ten hours."""
-    folders = (x.parent for x in work.folder.parent.glob(f"*/{_WORK_FILE}"))
-    return sorted(folder for folder in folders if folder != work.folder)
+    folders = _work_folders(work.folder.parent)
+    return [x for x in folders if x != work.folder and (x / _WORK_FILE).exists()]
 
 
 def _after_error(stage: Stage, error: BaseException, can_resume: bool) -> None:
@@ -177,7 +212,7 @@ def _after_error(stage: Stage, error: BaseException, can_resume: bool) -> None:
         is_kept = stage.is_whole or (can_resume and not isinstance(error, BadSource))
     with suppress(OSError):
         if not (is_kept and work.has_results):
-            _discard(work.folder)
+            discard(work.folder)
             return
         _drop_unfinished(work)
         if can_resume:
@@ -191,20 +226,14 @@ def _drop_unfinished(work: Work) -> None:
 
 
 def _tidy(output: Path) -> None:
-    """Puts an old output back if a run stopped between two renames. Clears what is of no use."""
-    partial = partial_of(output)
-    if (partial / _REPLACED).exists() and not output.exists():
-        (partial / _REPLACED).rename(output)
-    shutil.rmtree(partial / _TRASH, ignore_errors=True)
-    for folder in [x for x in partial.iterdir() if x.is_dir()]:
+    """Completes what a kill interrupted, and clears work that is of no use."""
+    finish_replacing(output)
+    for folder in _work_folders(partial_of(output)):
         is_whole = (folder / "checkpoint" / "config.json").exists()
-        is_only_copy = folder.name == _REPLACED and not (output / RECORD_FILE).exists()
-        if not ((folder / _WORK_FILE).exists() or is_whole or is_only_copy):
-            _discard(folder)
+        if not ((folder / _WORK_FILE).exists() or is_whole):
+            discard(folder)
 
 
-def _discard(folder: Path) -> None:
-    """Renamed first, so that no run finds it half deleted."""
-    if folder.exists():
-        shutil.rmtree(folder.with_name(_TRASH), ignore_errors=True)
-        shutil.rmtree(folder.rename(folder.with_name(_TRASH)))
+def _work_folders(partial: Path) -> list[Path]:
+    """Anything else there is the user's."""
+    return sorted(x for x in partial.iterdir() if _WORK_NAME.fullmatch(x.name) and x.is_dir())

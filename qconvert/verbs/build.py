@@ -32,6 +32,7 @@ class Order:
 def identity(order: Order) -> dict[str, Any]:
     """All that the shards depend on, under the names that a user knows."""
     plan, options = order.plan, asdict(order.record.options)
+    del options["columns"]  # the rows' digest shows what it did
     if plan.needs_calibration:
         options["calibration"] = rows_digest(order.rows)
         options["trust_remote_code"] = order.trust_remote_code

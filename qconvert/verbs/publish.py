@@ -6,14 +6,14 @@ from itertools import chain
 from pathlib import Path, PurePath
 from typing import Any
 
-from qconvert.checkpoint.card import CARD_FILE, ORIGINAL_CARD_FILE, read_metadata
+from qconvert.checkpoint.card import CARD_FILE, ORIGINAL_CARD_FILE, is_marked, read_metadata, sealed
 from qconvert.checkpoint.json_files import SETTINGS_BYTES, json_bytes, read_json, write_at_once
 from qconvert.checkpoint.location import locate
 from qconvert.checkpoint.read import INDEX_FILE, open_checkpoint
 from qconvert.checkpoint.record import RECORD_FILE, Record, read_record, record_bytes
 from qconvert.errors import QconvertError
 from qconvert.progress import say
-from qconvert.reports.card import MARK, model_card
+from qconvert.reports.card import model_card
 from qconvert.reports.public import (
     IN_HOME,
     IN_WORK_FOLDER,
@@ -44,15 +44,14 @@ def update_card(folder: Path, record: Record) -> None:
 
 
 def _is_ours(card: Path) -> bool:
-    return card.is_file() and MARK.encode() in card.read_bytes()
+    return card.is_file() and is_marked(card.read_bytes())
 
 
 def _card(folder: Path, record: Record, name: str) -> bytes:
     original = folder / ORIGINAL_CARD_FILE
     metadata = read_metadata(original) if original.exists() else None
-    return model_card(
-        public_record(record, folder, name), name.rpartition("/")[2], metadata
-    ).encode()
+    public = public_record(record, folder, name)
+    return sealed(model_card(public, name.rpartition("/")[2], metadata).encode())
 
 
 def check_push(repo: str, *models: str | Path | None) -> None:

@@ -1,0 +1,31 @@
+"""Other people's files that a loader would take in place of a checkpoint's weights, or as well."""
+
+from collections.abc import Collection, Iterable
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from qconvert.checkpoint.header import read_header
+from qconvert.checkpoint.json_files import json_bytes
+from qconvert.checkpoint.read import INDEX_FILE, SINGLE_FILE
+
+# transformers prefers the first to any shards, and vLLM obeys the second. It takes the third for
+# Mistral's format, and the last for a description of the quantization.
+_PREFERRED = (SINGLE_FILE, INDEX_FILE, "consolidated*.safetensors", "hf_quant_config.json")
+
+
+def is_rival(file: str, ours: Collection[str]) -> bool:
+    is_beside = "/" not in file and file not in ours
+    return is_beside and any(fnmatchcase(file, x) for x in _PREFERRED)
+
+
+def needs_index(ours: Collection[str], others: Iterable[str]) -> bool:
+    """Without one, vLLM loads every safetensors file at the top of the folder."""
+    beside = (x for x in others if "/" not in x and x not in ours and not is_rival(x, ours))
+    is_single = SINGLE_FILE in ours and INDEX_FILE not in ours
+    return is_single and any(x.endswith(".safetensors") for x in beside)
+
+
+def index_of_single(folder: Path) -> bytes:
+    entries = read_header(folder / SINGLE_FILE)
+    metadata = {"total_size": sum(entry.spec.nbytes for entry in entries.values())}
+    return json_bytes({"metadata": metadata, "weight_map": dict.fromkeys(entries, SINGLE_FILE)})
