@@ -48,7 +48,7 @@ class Options:
     quantize_vision: bool = False
     max_size: int | None = None  # in bytes; `scheme` is then the smallest of the mix
     columns: list[str] | None = None
-    balanced: bool | None = None  # False: `refine` ran without its folds
+    from_auto: bool = False  # `--method auto` gave what naming `method` does not
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ def _parse(content: Mapping[str, Any]) -> Record:
             quantize_vision=typed(options, "quantize_vision", bool, False),
             max_size=typed(options, "max_size", int, 0) or None,
             columns=strings(options, "columns", []) or None,
-            balanced=None if options.get("balanced") is None else typed(options, "balanced", bool),
+            from_auto=typed(options, "from_auto", bool, False),
         ),
         typed(content, "versions", dict, {}),
         content.get("verdict"),

@@ -168,15 +168,15 @@ def _folder_for(partial: Path, identity: Mapping[str, Any] | None) -> Path:
 
 
 def _changed(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    return [key for key in {**now, **earlier} if earlier.get(key) != now.get(key)]
+    return [x for x in {**now, **earlier} if (earlier.get(x) or None) != (now.get(x) or None)]
 
 
 def _why_anew(folder: Path, earlier: Mapping[str, Any], now: Mapping[str, Any]) -> str:
     changed = _changed(earlier, now)
     named = ", ".join(changed[:_MOST_NAMED]) + ", ..." * (len(changed) > _MOST_NAMED)
     why = f"Starting anew: the unfinished run in {folder} had another {named}"
-    if changed == ["--balanced"]:
-        method = "auto" if earlier.get("--balanced") is False else "refine"
+    if "--from-auto" in changed and set(changed) <= {"--from-auto", "--method"}:
+        method = "auto" if earlier.get("--from-auto") else earlier.get("--method")
         why = f"Starting anew: to go on with the run in {folder}, stop, and pass --method {method}"
     elif "revision" in changed and "revision" in earlier:
         why += f". To go on with it, stop, and put @{earlier['revision']} after the model's name"

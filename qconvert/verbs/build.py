@@ -64,7 +64,9 @@ def build(order: Order, stage: Stage, begun_with: dict[str, Any]) -> tuple[Plan,
         notes += check_conditions(work, machine)
         with prefetching(plan.source):
             plan, seen = write_calibrated(plan, data, machine, work)
-        options, notes = replace(options, samples=seen.samples), notes + seen.findings
+        kv_cache = "fp8" if plan.kv_scales else "none"  # calibration may have ruled fp8 out
+        options = replace(options, samples=seen.samples, kv_cache=kv_cache)
+        notes += seen.findings
     else:
         with writing(work, plan.outputs) as writer:
             write_nearest(plan, {}, writer)
