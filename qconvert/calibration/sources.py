@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 
+from qconvert.calibration.columns import Columns, parse_columns
 from qconvert.calibration.pictures import IMAGE_SUFFIXES, Picture
 from qconvert.calibration.rows import COLUMNS_HINT, Row, count_known_columns, image_row, to_row
 from qconvert.calibration.tables import read_table
@@ -23,16 +24,18 @@ _SHORT_PROBES, _SHORT_TOKENS, _LONG_TOKENS = 6, 224, 1536
 _Records = Iterator[tuple[str, object]]
 
 
-def calibration_rows(data: str | Path | None, limit: int) -> list[Row]:
+def calibration_rows(data: str | Path | None, limit: int, columns: Columns = None) -> list[Row]:
     if data is not None:
-        return read_rows(data, limit)
+        return read_rows(data, limit, columns)
     # One row of each kind in turn, so that any number of samples is varied.
     kinds = [read_rows(path, limit) for path in sorted((_BUNDLED / "calibration").glob("*.jsonl"))]
     return _in_turn(*kinds)[:limit]
 
 
-def evaluation_rows(data: str | Path | None, limit: int | None) -> list[Row]:
-    return read_rows(_BUNDLED / "probes.jsonl" if data is None else data, limit)
+def evaluation_rows(
+    data: str | Path | None, limit: int | None, columns: Columns = None
+) -> list[Row]:
+    return read_rows(_BUNDLED / "probes.jsonl" if data is None else data, limit, columns)
 
 
 def default_evaluation_rows() -> list[Row]:
@@ -52,15 +55,15 @@ def generation_prompts() -> list[Row]:
     return read_rows(_BUNDLED / "prompts.jsonl", None)
 
 
-def read_rows(data: str | Path, limit: int | None) -> list[Row]:
+def read_rows(data: str | Path, limit: int | None, columns: Columns = None) -> list[Row]:
     """The first `limit` rows that are not empty. The rest is not read."""
-    path = Path(data).expanduser()
+    path, names = Path(data).expanduser(), parse_columns(columns)
     if path.is_dir():
-        found: Iterable[Row] = _folder_rows(path, limit)
+        found: Iterable[Row] = _folder_rows(path, limit, names)
     elif path.exists():
-        found = _file_rows(path, True)
+        found = _file_rows(path, True, names)
     elif is_hub_id(str(data)) and path.suffix.lower() not in SUFFIXES:
-        found = _to_rows(_hub_records(str(data)), None)
+        found = _to_rows(_hub_records(str(data)), None, names)
     else:
         raise QconvertError(f"{data} does not exist", "give a file, a folder or a Hub data set")
     if rows := list(islice(found, limit)):
@@ -72,31 +75,44 @@ def _in_turn(*kinds: list[Row]) -> list[Row]:
     return [row for row in chain.from_iterable(zip_longest(*kinds)) if row]
 
 
-def _folder_rows(folder: Path, limit: int | None) -> list[Row]:
+def _folder_rows(folder: Path, limit: int | None, names: list[str] | None) -> list[Row]:
     files = [folder / file for file in list_files(folder) if not Path(file).name.startswith(".")]
     files = [file for file in files if file.suffix.lower() in SUFFIXES]
     # Beside data files, a README describes the data and is no part of it.
     files = [file for file in files if file.stem.lower() != "readme"] or files
     images = [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES]
-    texts = (_file_rows(file, False) for file in files if file.suffix.lower() not in IMAGE_SUFFIXES)
+    texts = (
+        _file_rows(file, False, names)
+        for file in files
+        if file.suffix.lower() not in IMAGE_SUFFIXES
+    )
     rows = list(islice(chain.from_iterable(texts), limit))
     sources = [picture.source for row in rows for picture in row.images]
     named = {source.resolve() for source in sources if isinstance(source, Path)}
     unnamed = islice((file for file in images if file.resolve() not in named), limit)
-    bare = [row for file in unnamed for row in _file_rows(file, False)]
+    bare = [row for file in unnamed for row in _file_rows(file, False, names)]
     # Where rows name images, the others may belong to rows that were not read.
     return rows + bare if named else _in_turn(rows, bare)
 
 
-def _to_rows(records: _Records, folder: Path | None) -> Iterator[Row]:
+def _to_rows(records: _Records, folder: Path | None, names: list[str] | None) -> Iterator[Row]:
+    if names:
+        records = ((where, _chosen(record, names, where)) for where, record in records)
     return (row for where, record in records if (row := to_row(record, where, folder)))
 
 
-def _file_rows(path: Path, alone: bool) -> Iterator[Row]:
+def _chosen(record: object, names: list[str], where: str) -> str:
+    cells = record if isinstance(record, dict) else {}
+    if not cells.keys() >= set(names):
+        raise QconvertError(f"{where} has only the columns {', '.join(cells)}", "correct --columns")
+    return "\n\n".join(str(cells[name]) for name in names if cells[name] is not None)
+
+
+def _file_rows(path: Path, alone: bool, names: list[str] | None) -> Iterator[Row]:
     suffix = path.suffix.lower()
     try:
         if suffix in _READERS:
-            yield from _to_rows(_READERS[suffix](path), path.parent)
+            yield from _to_rows(_READERS[suffix](path), path.parent, names)
         elif suffix in IMAGE_SUFFIXES:
             yield image_row(Picture(str(path), path))
         elif suffix in _PLAIN:

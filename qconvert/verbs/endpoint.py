@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from qconvert.calibration.columns import Columns
 from qconvert.calibration.rows import Row
 from qconvert.calibration.sources import evaluation_rows, generation_prompts
 from qconvert.calibration.tokens import load_tokenizer, prompt_tokens, tokenize
@@ -55,9 +56,10 @@ def prepare(
     samples: int,
     seq_len: int | None,
     trust_remote_code: bool,
+    columns: Columns = None,
 ) -> Probing:
     """Raises QconvertError if the server cannot be used."""
-    endpoint, rows = connect(url, checkpoint.name), evaluation_rows(data, samples)
+    endpoint, rows = connect(url, checkpoint.name), evaluation_rows(data, samples, columns)
     length = seq_len or DEFAULT_SEQ_LEN
     return Probing(endpoint, checkpoint, rows, samples, length, trust_remote_code)
 

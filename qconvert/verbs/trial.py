@@ -32,6 +32,8 @@ from qconvert.verbs.reference import another_model
 
 @dataclass(frozen=True)
 class Request:
+    """`asked` holds those of `samples` and `seq_len` that are the user's own, not defaults."""
+
     target: Target | None
     rows: Sequence[Row]
     samples: int
@@ -39,6 +41,7 @@ class Request:
     device: str
     require_native: bool
     trust_remote_code: bool
+    asked: frozenset[str] = frozenset()
 
 
 def run_trial(
