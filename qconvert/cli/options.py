@@ -48,6 +48,10 @@ Calibration = Annotated[
     str | None,
     Option(help="A file of rows or text, a folder of texts or images, or a Hub data set."),
 ]
+Columns = Annotated[
+    str | None,
+    Option(metavar="A,B", help="The columns of your data that hold the text, in order."),
+]
 CalibrationSamples = Annotated[
     int | None, Option(help="Calibrate on this many rows; 48 by default.")
 ]

@@ -22,6 +22,7 @@ def verify(
     data: Annotated[
         str | None, Option(help="Evaluation text or images in place of the bundled probes.")
     ] = None,
+    columns: options.Columns = None,
     samples: Annotated[int | None, Option(help="Evaluate on this many rows; 8 by default.")] = None,
     seq_len: options.SeqLen = None,
     kv_cache_dtype: Annotated[
@@ -49,6 +50,7 @@ def verify(
         static=static,
         no_reference=no_reference,
         data=data,
+        columns=columns,
         samples=samples,
         seq_len=seq_len,
         kv_cache_dtype=kv_cache_dtype,

@@ -18,7 +18,9 @@ def figure_lines(report: Report) -> Iterator[tuple[str, str]]:
         if "perplexity" in metrics:
             yield "perplexity", f"{metrics['perplexity']:.2f} over {metrics['tokens']:,} tokens"
         return
-    error = f" +- {metrics['kl_stderr']:.4f}" if "kl_stderr" in metrics else ""
+    error = ""
+    if (stderr := metrics.get("kl_stderr")) is not None:  # a small one must not read as none
+        error = f" +- {stderr:.4f}" if stderr >= 1e-4 else f" +- {stderr:.1e}"
     yield "KL", f"{metrics['kl_mean']:.4f}{error} over {metrics['tokens']:,} tokens"
     names = {
         "median": "kl_median",

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from qconvert import cache
+from qconvert.calibration.columns import check_columns
 from qconvert.calibration.sources import calibration_rows
 from qconvert.checkpoint.destination import check_output
 from qconvert.checkpoint.record import Options, Record, Source
@@ -38,6 +39,7 @@ def quantize(
     kv_cache: str = "auto",
     method: str | Path = "auto",
     calibration: str | Path | None = None,
+    columns: str | Sequence[str] | None = None,
     samples: int | None = None,
     seq_len: int | None = None,
     ignore: str | Sequence[str] = (),
@@ -58,6 +60,7 @@ def quantize(
     QconvertError.
     """
     options.check_counts(tp, samples, seq_len)
+    columns = check_columns(columns, calibration, "--calibration")
     options.at_least("--max-kl", max_kl, 0)
     if no_verify:
         options.exclude("--no-verify", {"--max-kl": max_kl, "--require-native": require_native})
@@ -97,12 +100,13 @@ def quantize(
 
     if plan.method.why and plan.method.name == "refine" and not calibration:
         plan = _unless_unrunnable(plan, trust_remote_code)
-    rows = calibration_rows(calibration, samples) if calibration or plan.needs_calibration else []
+    is_read = calibration or plan.needs_calibration
+    rows = calibration_rows(calibration, samples, columns) if is_read else []
     if calibration and not plan.needs_calibration:
         say("  --calibration is not used: this plan has no scale that depends on data")
     if device != "auto" or require_native:  # it imports torch, which rounding to nearest does not
         options.check_machine(device, gpu, require_native)
-    settings = _recorded_options(plan, calibration, samples, seq_len)
+    settings = _recorded_options(plan, calibration, columns, samples, seq_len)
     origin = Source(model=source.name, revision=source.location.revision)
     record = Record(source=origin, options=settings, versions=versions())
     order = Order(plan, record, rows, device, trust_remote_code)
@@ -157,7 +161,11 @@ def model_name(model: str | Path) -> str:
 
 
 def _recorded_options(
-    plan: Plan, calibration: str | Path | None, samples: int, seq_len: int
+    plan: Plan,
+    calibration: str | Path | None,
+    columns: list[str] | None,
+    samples: int,
+    seq_len: int,
 ) -> Options:
     settings = Options(
         target=plan.deployment.target.name,
@@ -173,4 +181,4 @@ def _recorded_options(
     if not plan.needs_calibration:
         return settings
     data = str(calibration) if calibration else None
-    return replace(settings, calibration=data, samples=samples, seq_len=seq_len)
+    return replace(settings, calibration=data, columns=columns, samples=samples, seq_len=seq_len)

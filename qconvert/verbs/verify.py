@@ -1,7 +1,9 @@
 """`verify`: judges any checkpoint from its files alone."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
+from qconvert.calibration.columns import check_columns
 from qconvert.calibration.sources import default_evaluation_rows, evaluation_rows
 from qconvert.checkpoint.prefetch import prefetching
 from qconvert.checkpoint.read import Checkpoint, open_checkpoint
@@ -43,6 +45,7 @@ def verify(
     static: bool = False,
     no_reference: bool = False,
     data: str | Path | None = None,
+    columns: str | Sequence[str] | None = None,
     samples: int | None = None,
     seq_len: int | None = None,
     kv_cache_dtype: str = "auto",
@@ -59,6 +62,7 @@ def verify(
     dtype = options.choice("dtype", dtype)
     kv_cache_dtype = options.choice("kv_cache_dtype", kv_cache_dtype)
     options.check_counts(tp, samples, seq_len)
+    columns = check_columns(columns, data, "--data")
     options.at_least("--max-kl", max_kl, 0)
     if static:
         options.exclude("--static", {"--max-kl": max_kl, "--require-native": require_native})
@@ -72,19 +76,20 @@ def verify(
     record = read_record(opened.location)
     target = target or (record.options.target if record else None)
     gpu = options.resolve_target(target, device) if target else None
-    is_default = data is None and samples is None and seq_len is None
+    asked = frozenset(k for k, given in (("samples", samples), ("seq_len", seq_len)) if given)
+    is_default = data is None and not asked
     samples = samples or DEFAULT_SAMPLES
     probing = None
     if endpoint is not None:  # first, so that a wrong address does not cost a forward pass
         from qconvert.verbs.endpoint import prepare
 
-        probing = prepare(endpoint, opened, data, samples, seq_len, trust_remote_code)
+        probing = prepare(endpoint, opened, data, samples, seq_len, trust_remote_code, columns)
         server = server or probing.release
     server = server or (record.options.server if record else None)
     version = parse_server(server) if server else installed_server() or NEWEST
     if not static:
         gpu = options.check_machine(device, gpu, require_native)
-    rows = default_evaluation_rows() if is_default else evaluation_rows(data, samples)
+    rows = default_evaluation_rows() if is_default else evaluation_rows(data, samples, columns)
     original, no_comparison = None, "--no-reference"
     if not no_reference and (reference is not None or not static):
         try:
@@ -139,7 +144,7 @@ def verify(
     else:
         report.skipped.append(f"the comparison with a reference: {no_comparison}")
     length = seq_len or options.DEFAULT_SEQ_LEN
-    request = Request(gpu, rows, samples, length, device, require_native, trust_remote_code)
+    request = Request(gpu, rows, samples, length, device, require_native, trust_remote_code, asked)
     with prefetching(original or opened):
         complete, expectation = run_trial(report, contents, original, request)
     report.findings += check_gates(report, Limits(max_kl))
