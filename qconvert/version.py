@@ -2,7 +2,7 @@
 
 from importlib import metadata
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 
 def versions() -> dict[str, str]:

@@ -233,9 +233,9 @@ def test_the_plan_says_whether_adapters_still_fit(scheme, method, fits, model_of
 def test_the_backward_pass_sees_all_parts_of_the_data():
     in_turn = [[kind] * 512 for _ in range(8) for kind in range(6)]
     for rows in (in_turn, sorted(in_turn)):
-        assert {x[0] for x in studying._studied(rows, False)} == set(range(6))
+        assert {x[0] for x in studying._studied(rows, False, 6144)} == set(range(6))
     after_one_prompt = [[0] * 512 + [number] * 3584 for number in range(1, 5)]
-    chosen = studying._studied(after_one_prompt, False)
+    chosen = studying._studied(after_one_prompt, False, 4096)
     assert sum(map(len, chosen)) == 4096 and {x[0] for x in chosen} >= {1, 2, 3, 4}
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from qconvert.calibration.bundled_images import calibration_image_rows
+from qconvert.calibration.key_noise import KeyNoise
 from qconvert.calibration.processing import load_processor
 from qconvert.calibration.ranges import Ranges
 from qconvert.calibration.rows import Row
@@ -55,6 +56,7 @@ class Calibration:
     """`samples` counts those that came from the rows."""
 
     ranges: Ranges = field(default_factory=Ranges)
+    key_noise: KeyNoise = field(default_factory=KeyNoise)
     samples: int = 0
     findings: list[Finding] = field(default_factory=list)
 
@@ -120,6 +122,7 @@ def measure(
 
     def observe(module: str, point: str, values: Tensor) -> None:
         ranges(module, point, values)
+        result.key_noise(module, point, values)
         if visit:
             visit.observe(module, point, values)
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from qconvert.calibration.key_noise import KEY_NOISE_SAMPLES, MOST_KEY_NOISE
 from qconvert.calibration.sample import Sample
 from qconvert.checkpoint.work import Work
 from qconvert.checkpoint.write import writing
@@ -24,17 +25,19 @@ from qconvert.methods.calibrate import (
 from qconvert.methods.mixed import mix
 from qconvert.methods.nearest import write_nearest
 from qconvert.methods.refine.run import refine
-from qconvert.planning.plan import Plan
+from qconvert.planning.plan import Plan, with_16_bit_cache
 from qconvert.runtime.memory import within_memory
 from qconvert.runtime.model import Machine
 from qconvert.runtime.weights import Weights
 from qconvert.version import versions
 
+_KEY_NOISE = "key-noise"
+
 
 def write_calibrated(
     plan: Plan, data: Data, machine: Machine, work: Work
 ) -> tuple[Plan, Calibration]:
-    """Writes the shards. Under a budget, the plan that it returns has the mix that was chosen."""
+    """Writes the shards. The plan that it returns has the mix and the cache that were chosen."""
     if plan.method.is_peer:  # it holds the whole model, whatever the batch
         return _write(plan, data, work, machine)
     return within_memory(machine, partial(_write, plan, data, work))
@@ -54,7 +57,10 @@ def check_conditions(work: Work, machine: Machine) -> Iterator[Finding]:
 def _write(plan: Plan, data: Data, work: Work, machine: Machine) -> tuple[Plan, Calibration]:
     result = Calibration()
     samples = calibration_samples(plan.source, data, machine.trust_remote_code, result)
-    if plan.budget:
+    if plan.method.name == "nearest" and not plan.is_mixed:  # its one pass also shows the keys
+        _scales(plan, samples, machine, work)
+    plan = _with_sound_cache(plan, samples, machine, work, result)
+    if plan.is_mixed:
         plan = mix(plan, samples, machine, work)
     if plan.method.name == "refine":
         refine(plan, samples, machine, work, result)
@@ -64,16 +70,46 @@ def _write(plan: Plan, data: Data, work: Work, machine: Machine) -> tuple[Plan, 
 
             write_by_peer(plan, samples, machine, work, result)
     else:
-        measured = work.remember("scales", partial(_measured, plan, samples, machine))
+        measured = _scales(plan, samples, machine, work)
         result.findings += map(finding_from, measured["findings"])
+        scales = {name: x for name, x in measured["scales"].items() if name in plan.outputs}
         with writing(work, plan.outputs) as writer:
-            write_nearest(plan, measured["scales"], writer)
+            write_nearest(plan, scales, writer)
     return plan, result
 
 
-def _measured(plan: Plan, samples: Sequence[Sample], machine: Machine) -> dict[str, Any]:
-    seen = Calibration()
-    if points := plan.calibrated_points:
-        measure(Weights(plan.source), plan.layout, points, samples, machine, seen)
-    scales = {name: scale.item() for name, scale in calibrated_scales(plan, seen.ranges).items()}
-    return {"scales": scales, "findings": list(map(asdict, seen.findings))}
+def _scales(plan: Plan, samples: Sequence[Sample], machine: Machine, work: Work) -> dict[str, Any]:
+    def measured() -> dict[str, Any]:
+        seen = Calibration()
+        if points := plan.calibrated_points:
+            measure(Weights(plan.source), plan.layout, points, samples, machine, seen)
+            work.remember(_KEY_NOISE, seen.key_noise.by_module)
+        scales = {name: x.item() for name, x in calibrated_scales(plan, seen.ranges).items()}
+        return {"scales": scales, "findings": list(map(asdict, seen.findings))}
+
+    return work.remember("scales", measured)
+
+
+def _with_sound_cache(
+    plan: Plan, samples: Sequence[Sample], machine: Machine, work: Work, result: Calibration
+) -> Plan:
+    """Under `--kv-cache auto`, the cache stays in 16 bits if fp8 would drown a layer's keys."""
+    if not (plan.kv_scales and plan.deployment.may_keep_16_bit_kv):
+        return plan
+
+    def measured() -> dict[str, Any]:
+        seen, points, few = Calibration(), [*plan.kv_scales.values()], samples[:KEY_NOISE_SAMPLES]
+        measure(Weights(plan.source), plan.layout, points, few, machine, seen)
+        return seen.key_noise.by_module()
+
+    noise = work.remember(_KEY_NOISE, measured)
+    worst = max(noise, key=noise.__getitem__)
+    if noise[worst] <= MOST_KEY_NOISE:
+        return plan
+    message = (
+        f"the KV cache stays in 16 bits: fp8 would change the attention scores of {worst} by "
+        f"{noise[worst]:.0%}, since its keys are large and differ little, as under a large bias"
+    )
+    fix = "nothing; do not serve it with an fp8 --kv-cache-dtype"
+    result.findings.append(Finding("kv-cache-kept", "note", worst, message, fix))
+    return with_16_bit_cache(plan)

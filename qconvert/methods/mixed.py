@@ -7,17 +7,20 @@ import torch
 from torch import Tensor
 
 from qconvert.calibration.sample import Sample
+from qconvert.checkpoint.tensors import read_finite
 from qconvert.checkpoint.work import Work
 from qconvert.formats import fp8, int8, nvfp4
-from qconvert.formats.schemes import NVFP4_GROUP, Gemm, Scheme
+from qconvert.formats.schemes import FP8_DYNAMIC, INT8, NVFP4_GROUP, Gemm, Scheme
 from qconvert.formats.weight import decode, encode, largest_magnitude
 from qconvert.methods.refine.balance import LEFT_BY_SOLVER
 from qconvert.methods.refine.folds import Folds
 from qconvert.methods.refine.study import study
 from qconvert.methods.refine.traces import Trace
 from qconvert.planning.budget import Choice
+from qconvert.planning.costly import costly_units, with_finer
 from qconvert.planning.mixing import best_mix
 from qconvert.planning.plan import Plan
+from qconvert.runtime.linear import dense_linear
 from qconvert.runtime.model import Machine
 from qconvert.targets.serving import served_gemm
 
@@ -27,18 +30,17 @@ _OF_SEARCHED_SCALES = 0.7  # NVFP4's noise, against that under a scale from the 
 
 
 def mix(plan: Plan, samples: Sequence[Sample], machine: Machine, work: Work) -> Plan:
-    """The plan that loses least within `plan.budget`."""
-    assert plan.budget
-    sizes = plan.budget.sizes
+    """The plan that loses least within `plan.budget`, and that keeps int8 from doing damage."""
+    priced = _priced_schemes(plan)
 
     def learn(traces: dict[str, Trace], folds: Folds) -> dict[str, Tensor]:
         """For each unit, a loss for each of its schemes."""
         found: dict[str, Tensor] = {}
         for trace in traces.values():
             unit, in_tower = trace.linears[0].unit, trace.linears[0].stack.is_tower
-            if schemes := [x for x in sizes.get(unit, ()) if x]:
+            if schemes := priced.get(unit):
                 guessed = [_IN_TOWER * (x.storage == "nvfp4") for x in schemes]
-                own = guessed if in_tower else _losses(plan, _capped(trace), folds, schemes)
+                own = guessed if in_tower and plan.budget else _losses(plan, trace, folds, schemes)
                 found[unit] = torch.tensor(own, dtype=torch.float64) + found.get(unit, 0)
         return found
 
@@ -47,8 +49,21 @@ def mix(plan: Plan, samples: Sequence[Sample], machine: Machine, work: Work) -> 
     losses: dict[str, dict[Choice, float]] = defaultdict(lambda: defaultdict(float))
     for block in studied.blocks:
         for unit, own in studied.notes.learnt(block).items():
-            losses[unit].update(zip(filter(None, sizes[unit]), own.tolist(), strict=True))
-    return best_mix(plan, losses)
+            as_kl = own / (2 * studied.tokens)
+            losses[unit].update(zip(priced[unit], as_kl.tolist(), strict=True))
+    in_int8 = {unit: own for unit, own in losses.items() if INT8 in own}
+    finer = costly_units(plan, in_int8) if plan.prices_int8 else {}
+    return best_mix(plan, losses, finer) if plan.budget else with_finer(plan, finer)
+
+
+def _priced_schemes(plan: Plan) -> dict[str, list[Scheme]]:
+    if plan.budget:
+        own = {unit: [x for x in sizes if x] for unit, sizes in plan.budget.sizes.items()}
+    else:
+        own = {
+            plan.layout.linears[name].unit: [INT8] for name, x in plan.schemes.items() if x == INT8
+        }
+    return {unit: x + [FP8_DYNAMIC] * (plan.prices_int8 and INT8 in x) for unit, x in own.items()}
 
 
 def _capped(trace: Trace) -> Trace:
@@ -62,8 +77,9 @@ def _capped(trace: Trace) -> Trace:
     return Trace(trace.linears, trace.inputs, gradients, trace.columns * (kept @ trace.tokens))
 
 
-def _losses(plan: Plan, trace: Trace, folds: Folds, schemes: Sequence[Scheme]) -> list[float]:
+def _losses(plan: Plan, uncapped: Trace, folds: Folds, schemes: Sequence[Scheme]) -> list[float]:
     """Each rounding error, squared, times the squared gradient where it falls."""
+    trace = _capped(uncapped)
     first, device = trace.linears[0], trace.inputs.device
     inputs, columns, energy = trace.inputs.float(), trace.columns, trace.energy
     if axis := folds.columns(first.name):
@@ -72,7 +88,10 @@ def _losses(plan: Plan, trace: Trace, folds: Folds, schemes: Sequence[Scheme]) -
     found = []
     for scheme in schemes:
         gemm = served_gemm(scheme, plan.deployment.target, first.expert is not None)
-        found.append(trace.tokens @ (_rounded(gemm, inputs) - inputs).square_() @ columns)
+        errors = _rounded(gemm, inputs) - inputs
+        is_unbalanced = gemm == "int8" and not plan.method.balances
+        at_least = _along_gradients(plan, uncapped, errors) if is_unbalanced else 0
+        found.append((trace.tokens @ errors.square_() @ columns).clamp(min=at_least))
     for linear, rows in zip(trace.linears, trace.rows.split(trace.heights), strict=True):
         weight = folds.read(plan.source, f"{linear.name}.weight").to(device, torch.float32)
         rows = axis.apply(rows, 0, -2) if (axis := folds.rows(linear.name, len(rows))) else rows
@@ -80,6 +99,21 @@ def _losses(plan: Plan, trace: Trace, folds: Folds, schemes: Sequence[Scheme]) -
             back = decode(encode(scheme.storage, _in_groups(weight)))[:, : weight.shape[1]]
             found[at] += _left(plan, scheme) * (rows @ (back - weight).square_() @ energy)
     return [loss.item() for loss in found]
+
+
+def _along_gradients(plan: Plan, trace: Trace, errors: Tensor) -> float:
+    """The loss from these very errors of the inputs, which need not be independent noise.
+
+    Beside a huge channel int8 rounds most others to zero, so their errors add up. In one MLP of
+    SmolLM2-1.7B that is nearly all of the model's loss, and as noise it would be a twentieth.
+    """
+    along = errors.new_zeros(len(errors))
+    for linear, gradients in zip(
+        trace.linears, trace.gradients.split(trace.heights, 1), strict=True
+    ):
+        weight = read_finite(plan.source, f"{linear.name}.weight").to(errors.device)
+        along += dense_linear(errors, weight, None).mul_(gradients).sum(1)
+    return along.square().sum().item()
 
 
 def _left(plan: Plan, scheme: Scheme) -> float:

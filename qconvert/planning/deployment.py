@@ -8,7 +8,10 @@ from qconvert.targets.servers import NEWEST, Server
 
 @dataclass(frozen=True)
 class Deployment:
-    """`memory` is that of one card in bytes, where it is known."""
+    """`memory` is that of one card in bytes, where it is known.
+
+    `may_keep_16_bit_kv` lets calibration take `fp8_kv` back.
+    """
 
     target: Target
     tp: int
@@ -16,3 +19,4 @@ class Deployment:
     per_head_kv: bool = False
     server: Server = NEWEST
     memory: int | None = None
+    may_keep_16_bit_kv: bool = False

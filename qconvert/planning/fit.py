@@ -1,5 +1,6 @@
 """Whether the weights fit a card, and how much KV cache is left. All figures are estimates."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
@@ -80,6 +81,14 @@ def cache_tokens(layout: Layout, load: Load, deployment: Deployment) -> int | No
 def fits(layout: Layout, load: Load, deployment: Deployment) -> bool:
     tokens = cache_tokens(layout, load, deployment)
     return tokens is None or tokens >= _LEAST_CACHE_TOKENS
+
+
+def spare_bytes(layout: Layout, load: Load, deployment: Deployment) -> float:
+    """How much larger the weights could be, and still fit."""
+    if (tokens := cache_tokens(layout, load, deployment)) is None:
+        return math.inf
+    spare = max(0, tokens - _LEAST_CACHE_TOKENS)
+    return spare * cache_bytes_per_token(layout, deployment) * deployment.tp
 
 
 def working_tp_sizes(

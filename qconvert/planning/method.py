@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from qconvert.errors import QconvertError
-from qconvert.formats.schemes import NVFP4, Scheme
+from qconvert.formats.schemes import INT8, NVFP4, Scheme
 from qconvert.planning.peer_recipe import PeerRecipe, is_recipe_path, read_peer_recipe
 
 OWN_METHODS = ("nearest", "refine")
@@ -16,6 +16,7 @@ ONE_WAVE_BYTES, ONE_WAVE_SAMPLES = 3 << 30, 1024
 EXPERT_TOKENS_AT_ONCE = 2048  # going back through a layer of experts
 BORROWED_TOKENS = 1024  # that a rarely routed expert is shown
 STUDY_LENGTH = 512  # the backward pass cuts longer samples into pieces, so as to see several
+PRICED_TOKENS = 2048  # enough for one number a matrix, where nothing else is learnt
 _STUDIED_TOKENS = range(4096, 8193)
 _LARGEST_RANK = 512
 _TOKENS_PER_DIRECTION = 16
@@ -32,6 +33,15 @@ class Method:
     @property
     def is_peer(self) -> bool:
         return self.name not in OWN_METHODS
+
+    @property
+    def is_auto(self) -> bool:
+        return bool(self.why)
+
+    @property
+    def balances(self) -> bool:
+        """`auto` never does: a server would apply the original's adapters to other channels."""
+        return self.name == "refine" and not self.is_auto
 
 
 NEAREST = Method("nearest")
@@ -54,8 +64,10 @@ def parse_method(text: str | Path) -> Method | None:
 
 def default_method(scheme: Scheme) -> Method:
     """docs/methods.md has the gains and times behind this."""
-    if scheme.storage in BALANCED:
-        return Method("refine", f"nearest rounding loses far more in {scheme.name}")
+    if scheme.storage == "nvfp4":
+        return Method("refine", "its solver alone, so that the original's LoRA adapters fit")
+    if scheme == INT8:
+        return Method("nearest", "the matrices that int8 would damage take fp8, or else 16 bits")
     return Method("nearest", "fp8 loses little; --method refine loses less, and takes longer")
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from qconvert.errors import QconvertError
 from qconvert.findings import Finding, has_error, merge
-from qconvert.formats.schemes import NVFP4, NVFP4A16, Scheme, TensorSpec
+from qconvert.formats.schemes import INT8, NVFP4, NVFP4A16, Scheme, TensorSpec
 from qconvert.planning.budget import Budget, Choice, choose, file_bytes
 from qconvert.planning.fit import check_fit
 from qconvert.planning.plan import Plan, reassigned
@@ -43,12 +43,19 @@ def plan_within(
     return replace(plan, budget=budget, load=load, findings=merge(findings))
 
 
-def best_mix(plan: Plan, losses: Mapping[str, Mapping[Choice, float]]) -> Plan:
+def best_mix(
+    plan: Plan, losses: Mapping[str, Mapping[Choice, float]], finer: Mapping[str, Choice]
+) -> Plan:
+    """A unit that `finer` gives fp8 takes that in place of int8, which is as large."""
     budget = plan.budget
     assert budget
+    sizes = {
+        unit: {(finer.get(unit) or x) if x == INT8 else x: size for x, size in own.items()}
+        for unit, own in budget.sizes.items()
+    }
     room = budget.nbytes - budget.fixed
-    while room > budget.least - budget.fixed:
-        mixed = reassigned(plan, choose(budget.sizes, losses, room))
+    while room >= budget.least - budget.fixed:
+        mixed = reassigned(plan, choose(sizes, losses, room))
         # Two schemes may together need more padding than either.
         if (excess := file_bytes(mixed.outputs) - budget.nbytes) <= 0:
             return mixed

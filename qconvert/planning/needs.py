@@ -8,6 +8,7 @@ from qconvert.planning.method import (
     BORROWED_TOKENS,
     EXPERT_TOKENS_AT_ONCE,
     ONE_WAVE_BYTES,
+    PRICED_TOKENS,
     STUDY_LENGTH,
     lesson_rank,
     studied_tokens,
@@ -44,6 +45,8 @@ def estimate_needs(plan: Plan, tokens: int, verifies: bool) -> Needs:
         phases.append(_RUNTIME_BYTES + block + 3 * paused // 2)
     if plan.method.name == "refine" or plan.budget:
         phases.append(_RUNTIME_BYTES + _refining_bytes(plan, tokens))
+    elif plan.prices_int8:
+        phases.append(_RUNTIME_BYTES + _backward_bytes(plan, min(tokens, PRICED_TOKENS)))
     if plan.method.is_peer:  # it holds the whole model, on a CPU in fp32
         phases.append(_RUNTIME_BYTES + 4 * _weights(plan) + _refining_bytes(plan, tokens))
     if verifies:  # comparing holds both heads and three forms of a block; generating, some blocks
@@ -91,7 +94,6 @@ def _refining_bytes(plan: Plan, tokens: int) -> int:
     layout = plan.layout
     tokens = min(tokens, ONE_WAVE_BYTES // (6 * layout.decoder.hidden))
     held: Counter[int] = Counter()
-    graph: Counter[int] = Counter()
     solving = 0
     for first, *rest in layout.fused_groups.values():
         held[first.layer] += (
@@ -99,13 +101,18 @@ def _refining_bytes(plan: Plan, tokens: int) -> int:
         )
         if first.expert is not None:
             held[first.layer] += first.columns * BORROWED_TOKENS  # for half of the experts
+        weights = first.columns * sum(x.rows for x in (first, *rest))
+        solving = max(solving, 12 * first.columns**2, 4 * first.columns**2 + 16 * weights)
+    rounding = 6 * tokens * layout.decoder.hidden + max(held.values()) + solving
+    return max(rounding, _backward_bytes(plan, studied_tokens(tokens)))
+
+
+def _backward_bytes(plan: Plan, tokens: int) -> int:
+    graph: Counter[int] = Counter()
+    for first, *rest in plan.layout.fused_groups.values():
         sides = first.columns + sum(x.rows for x in (first, *rest))
         at_once = STUDY_LENGTH if first.expert is None else EXPERT_TOKENS_AT_ONCE
         graph[first.layer] += sides * (
-            2 * _routed(plan, first, studied_tokens(tokens)) + 8 * _routed(plan, first, at_once)
+            2 * _routed(plan, first, tokens) + 8 * _routed(plan, first, at_once)
         )
-        weights = first.columns * sum(x.rows for x in (first, *rest))
-        solving = max(solving, 12 * first.columns**2, 4 * first.columns**2 + 16 * weights)
-    head = plan.source.specs[f"{layout.embeddings}.weight"].nbytes
-    rounding = 6 * tokens * layout.decoder.hidden + max(held.values()) + solving
-    return max(rounding, head + max(graph.values()))
+    return plan.source.specs[f"{plan.layout.embeddings}.weight"].nbytes + max(graph.values())

@@ -1,7 +1,7 @@
 """Zero-padding of MLP widths. The added channels are zero, so the model's function stays."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import cache, lru_cache
@@ -15,6 +15,7 @@ from qconvert.layout.names import split_block_name, tower_root
 from qconvert.layout.ranks import ranks_of
 from qconvert.layout.read import width_key
 from qconvert.layout.server import SIGLIP_MULTIPLE, is_siglip
+from qconvert.planning.adapters import fused_widths
 from qconvert.planning.deployment import Deployment
 from qconvert.planning.shapes import aligned_width, kernel_for, width_multiples
 
@@ -48,6 +49,7 @@ class Padding:
 
     widths: dict[str, Widening]
     tensors: dict[str, PaddedAxis]
+    fits_adapters: bool
 
     @property
     def padded_widths(self) -> dict[str, int]:
@@ -70,13 +72,25 @@ class Padding:
 
 
 def plan_padding(
-    layout: Layout, checkpoint: Checkpoint, schemes: Mapping[str, Scheme], deployment: Deployment
+    layout: Layout,
+    checkpoint: Checkpoint,
+    schemes: Mapping[str, Scheme],
+    deployment: Deployment,
+    withheld: Collection[str] = (),
+    spares_adapters: bool = True,
 ) -> Padding | None:
-    """None where every width suits already, or where padding would change the model."""
+    """None where every width suits already, or where padding would change the model.
+
+    The `withheld` widths stay as they are. To spare adapters, so do those that only speed is
+    gained from and that they would not survive.
+    """
+    fused = fused_widths(layout, deployment)
     widths = {
         key: widening
         for key in layout.widths
-        if (widening := _widening(key, layout, schemes, deployment))
+        if key not in withheld
+        and (widening := _widening(key, layout, schemes, deployment))
+        and (widening.needed or not (spares_adapters and key in fused))
     }
     if not widths:
         return None
@@ -92,7 +106,7 @@ def plan_padding(
         )
 
     tensors = {name: widened(key, found) for name, key, found in along if found and key in widths}
-    return Padding(widths, tensors) if widths else None
+    return Padding(widths, tensors, fused.isdisjoint(widths)) if widths else None
 
 
 def _widening(

@@ -9,10 +9,11 @@ from qconvert.checkpoint.fp8_source import is_decoded
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.errors import QconvertError
 from qconvert.findings import Finding, merge
-from qconvert.formats.schemes import FP8_DYNAMIC, SCALAR, Scheme, TensorSpec
+from qconvert.formats.schemes import FP8_DYNAMIC, INT8, SCALAR, Scheme, TensorSpec
 from qconvert.layout.kv_scales import KINDS, scale_name
 from qconvert.layout.model import Layout
 from qconvert.layout.names import natural_order
+from qconvert.planning.adapters import fused_widths
 from qconvert.planning.budget import Budget, Choice
 from qconvert.planning.deployment import Deployment
 from qconvert.planning.entries import describe_quantization
@@ -24,6 +25,12 @@ from qconvert.planning.selection import resolve_ignore, select, substitute
 from qconvert.planning.servability import check_servable, check_server_faults
 from qconvert.targets.dtypes import check_dtype, serving_dtype
 
+Assignment = Callable[[Layout], Mapping[str, Choice]]
+
+_PADDED_BY_NAME = (
+    "serve it at another --tp; with no LoRA adapters to serve, --method nearest or refine pads it"
+)
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -31,7 +38,8 @@ class Plan:
 
     `schemes` holds the quantized modules, `outputs` every tensor. `kv_scales` gives for each such
     tensor the attention module and which of q, k and v it scales. Under a `budget`, all is in the
-    smallest scheme until the mix has been measured.
+    smallest scheme until the mix has been measured. `unpadded` are the widths that the server needs
+    padded for `scheme`, and that are not, for the sake of adapters.
     """
 
     source: Checkpoint
@@ -49,6 +57,8 @@ class Plan:
     findings: list[Finding]
     method: Method
     quantize_vision: bool
+    assign: Assignment
+    unpadded: set[str]
     budget: Budget | None = None
 
     @cached_property
@@ -72,17 +82,36 @@ class Plan:
         return sorted(self.source.specs.keys() - replaced, key=natural_order)
 
     @property
-    def keeps_channels(self) -> bool:
+    def prices_int8(self) -> bool:
+        """Whether the matrices that int8 would damage are looked for."""
+        schemes = self.budget.schemes if self.budget else self.schemes.values()
+        return self.method.is_auto and INT8 in schemes
+
+    @property
+    def is_only_auto(self) -> bool:
+        """Whether no named method gives this output."""
+        is_unbalanced = self.method.name == "refine" and not self.method.balances
+        return bool(self.unpadded or self.prices_int8 or is_unbalanced)
+
+    @property
+    def fits_adapters(self) -> bool:
         """Whether each channel keeps its place and size, which a LoRA adapter relies on."""
-        if self.method.name == "refine":
+        if self.padding and not self.padding.fits_adapters:
+            return False
+        if self.method.balances:
             return not any(scheme.storage in BALANCED for scheme in self.schemes.values())
         if recipe := self.method.recipe:
             return all(step.groups for step in recipe.steps)
         return self.method.name not in ("awq", "smoothquant")
 
     @property
+    def is_mixed(self) -> bool:
+        """Whether the units' schemes are chosen by measuring."""
+        return bool(self.budget or self.prices_int8)
+
+    @property
     def needs_calibration(self) -> bool:
-        return bool(self.calibrated_points or self.budget or self.method.is_peer)
+        return bool(self.calibrated_points or self.is_mixed or self.method.is_peer)
 
 
 def make_plan(
@@ -92,7 +121,7 @@ def make_plan(
     ignore: Sequence[str] = (),
     quantize_vision: bool = False,
     method: Method = NEAREST,
-    assign: Callable[[Layout], Mapping[str, Choice]] = lambda layout: {},
+    assign: Assignment = lambda layout: {},
 ) -> Plan:
     """`assign` gives the units that take another choice than `scheme`."""
     source, layout = read_original(checkpoint)
@@ -101,10 +130,18 @@ def make_plan(
     ignored = resolve_ignore(layout, ignore)
     schemes = dict.fromkeys(select(layout, ignored, quantize_vision), scheme)
     schemes = _changed(layout, schemes, assign(layout))
-    padding, padded = _pad(layout, source, schemes, deployment)
-    if substitutes := substitute(padded, schemes, deployment):
+    withheld = fused_widths(layout, deployment) if method.is_auto else set()
+    wanted = plan_padding(layout, source, schemes, deployment) if withheld else None
+    unpadded = withheld.intersection(wanted.widths if wanted else ())
+
+    def pad() -> tuple[Padding | None, Layout]:
+        made = plan_padding(layout, source, schemes, deployment, withheld, not method.balances)
+        return made, layout.with_widths(made.padded_widths) if made else layout
+
+    padding, padded = pad()
+    if substitutes := substitute(padded, schemes, deployment, unpadded):
         schemes = _changed(layout, schemes, {unit: x[0] for unit, x in substitutes.items()})
-        padding, padded = _pad(layout, source, schemes, deployment)
+        padding, padded = pad()
 
     main = scheme if scheme in schemes.values() else next(iter(schemes.values()), scheme)
     config = padding.padded_config(source.config) if padding else dict(source.config)
@@ -118,7 +155,10 @@ def make_plan(
         *check_server_faults(
             config, schemes, deployment.target, deployment.server, cache_dtype, bool(kv_scales)
         ),
-        *check_servable(padded, schemes, deployment),
+        *(
+            replace(x, fix=_PADDED_BY_NAME) if x.where in unpadded else x
+            for x in check_servable(padded, schemes, deployment)
+        ),
         *check_dtype(source.config, deployment.target, "auto", is_quantized=True),
         *check_fit(padded, scheme, load, deployment),
         *_remarks(source, layout, schemes, substitutes),
@@ -141,13 +181,22 @@ def make_plan(
         findings=merge(findings),
         method=method,
         quantize_vision=quantize_vision,
+        assign=assign,
+        unpadded=unpadded,
     )
 
 
 def reassigned(plan: Plan, units: Mapping[str, Choice]) -> Plan:
+    return _again(replace(plan, assign=lambda layout: units))
+
+
+def with_16_bit_cache(plan: Plan) -> Plan:
+    return _again(replace(plan, deployment=replace(plan.deployment, fp8_kv=False)))
+
+
+def _again(plan: Plan) -> Plan:
     request = plan.scheme, plan.deployment, list(plan.ignored), plan.quantize_vision, plan.method
-    made = make_plan(plan.source.stored, *request, lambda layout: units)
-    return replace(made, budget=plan.budget)
+    return replace(make_plan(plan.source.stored, *request, plan.assign), budget=plan.budget)
 
 
 def _changed(
@@ -167,13 +216,6 @@ def refuse_latent_cache(layout: Layout) -> None:
             "--kv-cache fp8: this model caches a latent (MLA), for which qconvert has no scales",
             "use --kv-cache none",
         )
-
-
-def _pad(
-    layout: Layout, source: Checkpoint, schemes: Mapping[str, Scheme], deployment: Deployment
-) -> tuple[Padding | None, Layout]:
-    padding = plan_padding(layout, source, schemes, deployment)
-    return padding, layout.with_widths(padding.padded_widths) if padding else layout
 
 
 def _remarks(

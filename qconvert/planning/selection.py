@@ -1,11 +1,11 @@
 """Which linears are quantized, and in which scheme."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from qconvert.checkpoint.quantization_config import InvalidConfig, matches
 from qconvert.errors import QconvertError
-from qconvert.formats.schemes import FP8_DYNAMIC, Scheme
+from qconvert.formats.schemes import FP8_DYNAMIC, INT8, NVFP4A16, Scheme
 from qconvert.layout import roles
 from qconvert.layout.model import Layout
 from qconvert.layout.server import is_always_16_bit
@@ -36,12 +36,13 @@ def select(layout: Layout, ignored: Mapping[str, list[str]], quantize_vision: bo
 
 
 def substitute(
-    padded: Layout, schemes: Mapping[str, Scheme], deployment: Deployment
+    padded: Layout, schemes: Mapping[str, Scheme], deployment: Deployment, withheld: Collection[str]
 ) -> dict[str, tuple[Scheme | None, str]]:
     """For each unit that its scheme does not fit even when padded: another scheme, and why.
 
     fp8-block gives way to fp8-dynamic, which is as large and nearly as exact. A tower's layer may
-    stay in 16 bits. Anything else is left as it is, and so fails the plan.
+    stay in 16 bits. One whose padding is `withheld` takes the smallest scheme that fits. Anything
+    else is left as it is, and so fails the plan.
     """
     reasons = {}
     for name, group in padded.served_groups.items():
@@ -56,16 +57,21 @@ def substitute(
     }
     substitutes: dict[str, tuple[Scheme | None, str]] = {}
     for unit, groups in members.items():
-        first = groups[0][0]
-        if (
-            schemes[first.name].storage == "fp8-block"
-            and kernel_for(first, FP8_DYNAMIC, deployment)
+        first, why = groups[0][0], reasons[unit]
+        storage = schemes[first.name].storage
+        others = [FP8_DYNAMIC] * (storage == "fp8-block")
+        if is_unpadded := first.width_key in withheld:
+            others = [*[NVFP4A16] * (storage == "nvfp4"), FP8_DYNAMIC, INT8]
+            why += ", and the original's LoRA adapters would not fit it padded"
+        fitting = (
+            other
+            for other in others
+            if kernel_for(first, other, deployment)
             and not is_always_16_bit(padded, first.name)
-            and not any(misfit(group, FP8_DYNAMIC, deployment) for group in groups)
-        ):
-            substitutes[unit] = FP8_DYNAMIC, reasons[unit]
-        elif first.stack.is_tower:
-            substitutes[unit] = None, reasons[unit]
+            and not any(misfit(group, other, deployment) for group in groups)
+        )
+        if (other := next(fitting, None)) or is_unpadded or first.stack.is_tower:
+            substitutes[unit] = other, why
     return substitutes
 
 

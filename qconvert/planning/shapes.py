@@ -10,6 +10,7 @@ from qconvert.layout import roles
 from qconvert.layout.model import TOWER_WIDTH, Layout, Linear
 from qconvert.layout.ranks import RankMatrix, head_counts, heads_divide, rank_matrix, ranks_of
 from qconvert.layout.server import SIGLIP_MULTIPLE, breaks_siglip_rule
+from qconvert.planning.adapters import fused_widths
 from qconvert.planning.deployment import Deployment
 from qconvert.targets.foreign import REFINED_BLOCK, has_refined_blocks
 from qconvert.targets.serving import ServingKernel, serving_kernel
@@ -167,6 +168,7 @@ def _unmet_need(matrix: RankMatrix, first: Linear, kernel: ServingKernel) -> str
 def check_shapes(
     layout: Layout, schemes: Mapping[str, Scheme], deployment: Deployment
 ) -> Iterator[Finding]:
+    fused = fused_widths(layout, deployment)
     for name, group in layout.served_groups.items():
         first, scheme = group[0], schemes.get(group[0].name)
         if not scheme or not (kernel := kernel_for(first, scheme, deployment)):
@@ -191,4 +193,6 @@ def check_shapes(
                 f"{name} is {matrix.rows} x {matrix.columns} on each rank at tp {deployment.tp}; "
                 f"{kernel.name} is faster on multiples of {prefers}"
             )
+            if first.width_key in fused:
+                pad = f"with no LoRA adapters to serve, --method refine pads the MLP to {padded}"
             yield Finding("shape-slow", "note", name, message, pad)

@@ -11,6 +11,7 @@ from qconvert.checkpoint.location import is_spelled_as_hub_id
 from qconvert.checkpoint.record import Record
 from qconvert.planning.peer_recipe import is_recipe_path
 from qconvert.reports import markdown
+from qconvert.reports.plan import describe_shares
 from qconvert.reports.text import size
 
 MARK = "<!-- Written by qconvert. Remove this line, and it will leave the card as it is. -->"
@@ -93,8 +94,10 @@ def _measured(report: Mapping[str, Any] | None) -> Iterator[str]:
     if report["serve_command"]:
         yield "## Serve"
         yield markdown.code("sh", report["serve_command"])
+    if shares := describe_shares(report["plan"]):
+        yield f"Its linear layers' weights are {markdown.text(shares)}."
     if (report["plan"] or {}).get("fits_adapters") is False:
-        yield "Its channels are balanced, so LoRA adapters of the original do not fit it."
+        yield "Its channels have been moved, so LoRA adapters of the original do not fit it."
 
 
 def _how_made(record: Record) -> Iterator[str]:
@@ -105,6 +108,7 @@ def _how_made(record: Record) -> Iterator[str]:
         yield markdown.code("sh", shlex.join([*words, "--tp", str(options.tp), "-o", "mended"]))
         return
     keys = {key: value for key, value in vars(options).items() if value}
+    keys |= {"method": "auto"} if keys.pop("from_auto", False) else {}
     keys |= {"max_size": f"{options.max_size / 1000}kB"} if options.max_size else {}
     own_files = [options.calibration] if options.calibration else []
     own_files += [options.method] * is_recipe_path(options.method)

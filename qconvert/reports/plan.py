@@ -1,12 +1,14 @@
 """A plan as JSON, and in a few lines."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from qconvert.planning.fit import cache_tokens, fits, working_tp_sizes
 from qconvert.planning.needs import Needs
 from qconvert.planning.plan import Plan
+from qconvert.planning.selection import select
 from qconvert.planning.shapes import kernel_for
 from qconvert.reports.text import printable, size, table_lines
 
@@ -27,10 +29,11 @@ def plan_facts(plan: Plan, needs: Needs) -> dict[str, Any]:
         "scheme": plan.scheme.name,
         "method": plan.method.name,
         "method_reason": plan.method.why or None,
-        "fits_adapters": plan.keeps_channels,
+        "fits_adapters": plan.fits_adapters,
         "max_size": _budget(plan),
         "kv_cache": "fp8" if plan.kv_scales else "none",
         "groups": _groups(plan),
+        "shares": _shares(plan),
         "ignored": {pattern: len(modules) for pattern, modules in plan.ignored.items()},
         "padding": [{"key": key, **vars(widening)} for key, widening in widths.items()],
         "source_bytes": plan.source.nbytes,
@@ -49,6 +52,22 @@ def _budget(plan: Plan) -> dict[str, Any] | None:
         return None
     schemes = [scheme.name for scheme in budget.schemes]
     return {"bytes": budget.nbytes, "least_bytes": budget.least, "schemes": schemes}
+
+
+def _shares(plan: Plan) -> dict[str, float]:
+    """Of the weights that were to be quantized, by the scheme that they took."""
+    layout = plan.layout
+    weights: Counter[str] = Counter()
+    for module in select(layout, plan.ignored, plan.quantize_vision):
+        scheme = plan.schemes.get(module)
+        weights[scheme.name if scheme else _SIXTEEN_BIT] += math.prod(layout.shape_of(module))
+    return {name: count / weights.total() for name, count in weights.most_common()}
+
+
+def describe_shares(facts: Mapping[str, Any] | None) -> str:
+    """Empty unless the weights are in several schemes."""
+    shares = (facts or {}).get("shares") or {}
+    return ", ".join(f"{x:.1%} {name}" for name, x in shares.items()) if len(shares) > 1 else ""
 
 
 def _groups(plan: Plan) -> list[dict[str, Any]]:
@@ -98,7 +117,7 @@ def _details(facts: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     method = method or f"llmcompressor's {facts['method']}, which holds the whole model in memory"
     yield "method", f"{method} (auto: {why})" if why else method
     if facts.get("fits_adapters") is False:
-        yield "adapters", "the original's LoRA adapters will not fit; for them use --method gptq"
+        yield "adapters", "the original's LoRA adapters will not fit; for them use --method auto"
     if budget := facts.get("max_size"):
         choices = ", ".join([*budget["schemes"], _SIXTEEN_BIT])
         verdict = "can" if budget["least_bytes"] <= budget["bytes"] else "cannot"

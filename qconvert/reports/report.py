@@ -42,6 +42,7 @@ class Report:
     plan: dict[str, Any] | None = None
     repair: dict[str, Any] | None = None
     published: str | None = None
+    refine: dict[str, str] | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": REPORT_FORMAT, **asdict(self)}

@@ -10,6 +10,7 @@ from rich.text import Text
 from qconvert.findings import Finding
 from qconvert.reports.endpoint import endpoint_lines
 from qconvert.reports.figures import blame_lines, figure_lines
+from qconvert.reports.plan import describe_shares
 from qconvert.reports.report import Report
 from qconvert.reports.text import finding_lines, printable, size, table_lines
 from qconvert.targets.servers import NEWEST
@@ -54,6 +55,8 @@ def print_report(report: Report) -> None:
             f"{'float16' if report.dtype == 'float16' else 'bfloat16'},\n"
             "or quantize with --kv-cache none."
         )
+    if report.refine:
+        show(f"\n{report.refine['gain']}\n\n  {report.refine['command']}")
 
 
 def _facts(report: Report) -> Iterator[tuple[str, str]]:
@@ -65,6 +68,8 @@ def _facts(report: Report) -> Iterator[tuple[str, str]]:
     if "source" in report.sizes:
         before, after = report.sizes["source"], report.sizes["checkpoint"]
         yield "size", f"{size(before)} -> {size(after)} ({after / before:.0%})"
+    if shares := describe_shares(report.plan):
+        yield "weights", shares
     if report.execution["device"]:
         settings = f"{report.dtype}, KV cache {report.kv_cache_dtype}"
         yield "ran as", f"{report.execution['kernels']}; {settings}"

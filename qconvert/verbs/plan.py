@@ -84,7 +84,9 @@ def decide(
     source = open_checkpoint(model)
     is_latent = bool(text_section(source.config).get("kv_lora_rank"))
     fp8_kv = kv_cache == "fp8" or (kv_cache == "auto" and gpu.fp8_kv == "yes" and not is_latent)
-    deployment = Deployment(gpu, tp, fp8_kv, server=version, memory=memory)
+    deployment = Deployment(
+        gpu, tp, fp8_kv, server=version, memory=memory, may_keep_16_bit_kv=kv_cache == "auto"
+    )
     patterns = [ignore] if isinstance(ignore, str) else list(ignore)
 
     def assign(layout: Layout) -> dict[str, Choice]:

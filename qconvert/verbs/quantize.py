@@ -20,6 +20,7 @@ from qconvert.progress import say
 from qconvert.reports.plan import describe_plan
 from qconvert.reports.report import Report
 from qconvert.verbs import options
+from qconvert.verbs.advice import refine_advice
 from qconvert.verbs.build import Order, build, identity
 from qconvert.verbs.plan import decide, report_on
 from qconvert.verbs.publish import check_push, push_if_passed
@@ -98,7 +99,7 @@ def quantize(
         planned.skipped.append("quantizing: nothing was written")
         return planned
 
-    if plan.method.why and plan.method.name == "refine" and not calibration:
+    if plan.method.is_auto and not calibration:
         plan = _unless_unrunnable(plan, trust_remote_code)
     is_read = calibration or plan.needs_calibration
     rows = calibration_rows(calibration, samples, columns) if is_read else []
@@ -120,7 +121,7 @@ def quantize(
     with staged(folder, overwrite, depends_on) as stage:
         result = stage.work.remember("result", lambda: carry_out(stage))
         stage.place()
-        if plan.budget:
+        if any(result["plan"][key] != planned.plan[key] for key in ("groups", "kv_cache")):
             say(f"\n{describe_plan(result['plan'])}\n")
         report = verify_written(
             folder,
@@ -134,20 +135,40 @@ def quantize(
             device=device,
             trust_remote_code=trust_remote_code,
         )
-    return push_if_passed(folder, push_to, report)
+    push_if_passed(folder, push_to, report)
+    if plan.method.is_auto and report.verdict == "pass":
+        given = {
+            "target": target,
+            "scheme": plan.scheme.name,
+            "tp": tp,
+            "server": server,
+            "gpu_memory": gpu_memory,
+            "kv_cache": kv_cache,
+            "calibration": calibration,
+            "columns": columns and ",".join(columns),
+            "samples": samples,
+            "seq_len": seq_len,
+            "ignore": list(plan.ignored),
+            "quantize_vision": quantize_vision,
+            "max_size": max_size,
+            "device": device,
+            "trust_remote_code": trust_remote_code,
+        }
+        report.refine = refine_advice(plan, result["plan"], model, output or default_output, given)
+    return report
 
 
 def _unless_unrunnable(plan: Plan, trust_remote_code: bool) -> Plan:
     """`auto` never demands more of a source than the scheme does: int8 needs only the weights."""
     plain = replace(plan, method=NEAREST)
-    if plain.needs_calibration:
+    if plain.needs_calibration or not plan.needs_calibration:
         return plan
     from qconvert.methods.calibrate import check_runnable
 
     try:
         check_runnable(plan.source, trust_remote_code)
     except QconvertError as error:
-        message = f"the weights were rounded to nearest, since refine cannot run: {error.message}"
+        message = f"all was rounded to nearest, since the model cannot be run: {error.message}"
         note = Finding("method-substituted", "note", "--method", message, error.hint)
         return replace(plain, findings=[*plan.findings, note])
     return plan
@@ -177,6 +198,7 @@ def _recorded_options(
         server=str(plan.deployment.server),
         quantize_vision=plan.quantize_vision,
         max_size=plan.budget.nbytes if plan.budget else None,
+        from_auto=plan.is_only_auto,
     )
     if not plan.needs_calibration:
         return settings

@@ -21,7 +21,13 @@ from qconvert.methods.refine.folds import Fold, Folds, storable
 from qconvert.methods.refine.notes import Bookmark, Notes
 from qconvert.methods.refine.sites import Site
 from qconvert.methods.refine.traces import Trace, Tracer
-from qconvert.planning.method import BALANCED, EXPERT_TOKENS_AT_ONCE, STUDY_LENGTH, studied_tokens
+from qconvert.planning.method import (
+    BALANCED,
+    EXPERT_TOKENS_AT_ONCE,
+    PRICED_TOKENS,
+    STUDY_LENGTH,
+    studied_tokens,
+)
 from qconvert.planning.plan import Plan
 from qconvert.runtime.block import Block
 from qconvert.runtime.gradients import backward
@@ -39,10 +45,11 @@ Learner = Callable[[dict[str, Trace], Folds], dict[str, Tensor]]
 
 @dataclass
 class Study:
-    """`blocks` are in the order in which they were studied."""
+    """`blocks` are in the order in which they were studied, each on `tokens` tokens."""
 
     notes: Notes
     blocks: list[str]
+    tokens: int
     folds: Folds = field(default_factory=Folds)
     findings: list[Finding] = field(default_factory=list)
 
@@ -50,13 +57,16 @@ class Study:
 def study(
     plan: Plan, samples: Sequence[Sample], machine: Machine, work: Work, name: str, learn: Learner
 ) -> Study:
-    """Goes on from the notes called `name`. Only a plan whose method is `refine` gets folds."""
+    """Goes on from the notes called `name`. Only a method that balances gets folds."""
     notes = Notes(work.notes / name)
     mark = notes.bookmark()
+    wanted = studied_tokens(sum(map(len, samples)))
+    wanted = wanted if plan.method.name == "refine" or plan.budget else PRICED_TOKENS
+    samples = _studied(samples, any(map(plan.layout.is_visual, plan.schemes)), wanted)
     if not mark.is_finished:
         _go_back(plan, samples, machine, work.scratch, notes, mark, learn)
         notes.save_bookmark(replace(mark, is_finished=True))
-    result = Study(notes, mark.reached.blocks)
+    result = Study(notes, mark.reached.blocks, sum(map(len, samples)))
     for block in result.blocks:
         folds, findings = notes.folds(block, plan.layout)
         result.folds.add(*folds)
@@ -80,7 +90,7 @@ def _go_back(
     def after_block(block: Block, call: Call) -> None:
         traces, own = tracer.take(), Folds()
         linears = plan.layout.by_block.get(block.name, [])
-        if plan.method.name == "refine" and any(_gains(plan, x) for x in linears):
+        if plan.method.balances and any(_gains(plan, x) for x in linears):
             findings: list[Finding] = []
             folds = _folds(plan, trials, block, call, traces, findings)
             notes.save_folds(block.name, folds, findings)
@@ -88,18 +98,17 @@ def _go_back(
         notes.save_learnt(block.name, learn(traces, own))
         notes.save_bookmark(mark)
 
-    chosen = _studied(samples, any(plan.layout.is_visual(x) for x in plan.schemes))
-    label = f"Measuring what matters on {sum(map(len, chosen)):,} tokens"
+    label = f"Measuring what matters on {sum(map(len, samples)):,} tokens"
     at_once = int(EXPERT_TOKENS_AT_ONCE * machine.room)
-    backward(model, chosen, scratch, label, after_block, at_once, mark.reached)
+    backward(model, samples, scratch, label, after_block, at_once, mark.reached)
 
 
-def _studied(samples: Sequence[Sample], has_tower: bool) -> list[Sample]:
+def _studied(samples: Sequence[Sample], has_tower: bool, wanted: int) -> list[Sample]:
     images: list[Sample] = [x for x in samples if isinstance(x, ImageSample)]
     texts = [x for x in samples if not isinstance(x, ImageSample)]
     texts = _spread([x[at : at + STUDY_LENGTH] for x in texts for at in _starts(len(x))])
     chosen = images[: _IMAGES if has_tower else 1]
-    wanted, count = studied_tokens(sum(map(len, samples))), 0
+    count = 0
     for sample in [*texts, *images[len(chosen) :]]:
         if count >= wanted:
             break

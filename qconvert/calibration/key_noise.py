@@ -1,0 +1,51 @@
+"""How much an fp8 KV cache would disturb each layer's attention scores."""
+
+import threading
+from collections import defaultdict
+from statistics import median
+
+import torch
+from torch import Tensor
+
+# Of the scores' own spread. docs/quantize.md has the measurements.
+MOST_KEY_NOISE = 0.15
+KEY_NOISE_SAMPLES = 4
+
+_E4M3_ERROR = 0.0265  # the root mean square of rounding's relative error
+_TOKENS = 64
+
+
+class KeyNoise:
+    """An observer for the runtime. It looks at the first few samples.
+
+    fp8 errs in proportion to a value, and the softmax ignores what all keys have in common. So a
+    large bias in the keys adds noise and no signal.
+    """
+
+    def __init__(self) -> None:
+        self._pending = threading.local()  # a sample's queries come just before its keys
+        self._shares: dict[str, list[Tensor]] = defaultdict(list)
+
+    def __call__(self, module: str, point: str, values: Tensor) -> None:
+        if point not in ("q", "k") or len(self._shares[module]) >= KEY_NOISE_SAMPLES:
+            return
+        some = values[0, :, :: -(-values.shape[2] // _TOKENS)].float()
+        if point == "q":
+            self._pending.queries = some
+        else:
+            self._shares[module].append(noise_share(self._pending.queries, some))
+
+    def by_module(self) -> dict[str, float]:
+        return {name: median(x.item() for x in shares) for name, shares in self._shares.items()}
+
+
+def noise_share(queries: Tensor, keys: Tensor) -> Tensor:
+    """Both are `[heads, tokens, head size]`.
+
+    This is the expected error. That of one scale can be far smaller by luck, until RoPE turns the
+    bias past the next code in a longer text.
+    """
+    keys = keys.repeat_interleave(len(queries) // len(keys), dim=0)
+    signal = (queries @ (keys - keys.mean(1, keepdim=True)).mT).square().sum((0, 2))
+    noise = torch.einsum("hqc,hc->q", queries.square(), keys.square().sum(1))
+    return _E4M3_ERROR * (noise / signal.clamp(min=1e-30)).sqrt().median()

@@ -1,0 +1,26 @@
+"""Which padding the original's LoRA adapters survive.
+
+vLLM copies an adapter into zeroed buffers of the padded size (lora/layers/), so channels that are
+appended do no harm. But where an adapter holds gate and up in one matrix, up's rows are looked for
+after the padded gate, and land on other channels with no error.
+"""
+
+from qconvert.layout.model import Layout, Linear
+from qconvert.planning.deployment import Deployment
+from qconvert.targets.servers import Server
+
+# vLLM's `is_3d_moe_weight`. It splits their adapters rightly only when it cuts them for ranks.
+_STACKED_EXPERTS = ("qwen3_vl_moe", "qwen3_5_moe")
+_CUT_RIGHTLY_SINCE = Server(0, 35)
+
+
+def fused_widths(layout: Layout, deployment: Deployment) -> set[str]:
+    """The keys of the widths whose padding misplaces an adapter's rows."""
+    is_cut = deployment.tp > 1 and deployment.server >= _CUT_RIGHTLY_SINCE
+    is_stacked = layout.model_type in _STACKED_EXPERTS and not is_cut
+
+    def is_fused(linear: Linear) -> bool:
+        return linear.role.parts > 1 or (is_stacked and linear.expert is not None)
+
+    leaders = (group[0] for group in layout.served_groups.values())
+    return {x.width_key for x in leaders if x.width_key and is_fused(x)}
