@@ -1,26 +1,31 @@
 """A model's `quantization_config`: ours written briefly, and anyone's read as vLLM reads it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from copy import deepcopy
+from itertools import product
 from typing import Any
 
 from qconvert.checkpoint import dialects
 from qconvert.checkpoint.config_groups import ARGUMENT_KEYS, GROUP_KEYS, recognise
 from qconvert.checkpoint.declared import InvalidConfig, Quantization, UnknownFormat, matches
-from qconvert.checkpoint.json_files import Malformed, strings, typed
+from qconvert.checkpoint.json_files import Malformed, loosely, strings, typed
 from qconvert.formats.schemes import FP8_BLOCK, NVFP4_GROUP, Scheme
 
 __all__ = [
     "ARGUMENT_KEYS",
     "GROUP_KEYS",
+    "STOPS_TRANSFORMERS",
     "InvalidConfig",
     "Quantization",
     "UnknownFormat",
     "build",
     "find",
     "matches",
+    "new_arguments",
     "parse",
     "parse_raw",
     "without",
+    "without_new_arguments",
 ]
 
 _FP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": NVFP4_GROUP}
@@ -42,8 +47,15 @@ _DESCRIPTIONS: dict[str, tuple[str, dict[str, Any], dict[str, Any] | None]] = {
     "nvfp4a16": ("nvfp4-pack-quantized", _FP4, None),
 }
 
+# transformers takes a config nested under this key for the real one, and raises an error that
+# quotes the sentence. vLLM and compressed-tensors pass over the key.
+STOPS_TRANSFORMERS = {
+    "quantization_config": {"config_groups": "only vLLM loads these experts rightly"}
+}
+
 _STATIC = {"symmetric": True, "dynamic": False}
 _CONFIG_KEYS = ("quantization_config", "compression_config")
+_NEW_ARGUMENTS = ("scale_dtype", "zp_dtype")
 
 
 def build(
@@ -83,6 +95,32 @@ def without(config: Mapping[str, Any]) -> dict[str, Any]:
     return kept
 
 
+def new_arguments(config: Mapping[str, Any]) -> Iterator[tuple[str, object]]:
+    """The place and value of each key that compressed-tensors has only from 0.13."""
+    for where, arguments in _arguments(config):
+        yield from ((f"{where}.{x}", arguments[x]) for x in _NEW_ARGUMENTS if x in arguments)
+
+
+def without_new_arguments(config: Mapping[str, Any]) -> dict[str, Any]:
+    """vLLM needs them for none of the schemes that qconvert writes."""
+    copy = deepcopy(dict(config))
+    for (_, arguments), key in product(_arguments(copy), _NEW_ARGUMENTS):
+        arguments.pop(key, None)
+    return copy
+
+
+def _arguments(config: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    raw = find(config)
+    is_ours = isinstance(raw, dict) and _method(raw) == "compressed-tensors"
+    groups = loosely(raw, "config_groups", dict) if is_ours else {}
+    for name, side in product(groups, ("weights", "input_activations")):
+        yield f"config_groups.{name}.{side}", loosely(loosely(groups, name, dict), side, dict)
+
+
+def _method(raw: Mapping[str, Any]) -> str:
+    return str(raw.get("quant_method")).lower().replace("_", "-")
+
+
 def find(config: Mapping[str, Any]) -> Any:
     """The raw quantization config of a model's config, or None."""
     text_config = config.get("text_config")
@@ -101,7 +139,7 @@ def parse_raw(raw: object) -> Quantization:
         return Quantization()
     if not isinstance(raw, dict):
         raise InvalidConfig("it is not a JSON object")
-    method = str(raw.get("quant_method")).lower().replace("_", "-")
+    method = _method(raw)
     try:
         if dialects.is_modelopt(raw):
             return dialects.parse_modelopt(raw)

@@ -20,7 +20,8 @@ def check_shards(checkpoint: Checkpoint) -> Iterator[Finding]:
         message = f"there is no {INDEX_FILE}: vLLM loads the shards, but transformers cannot"
         yield Finding("file-missing", "warning", INDEX_FILE, message, _REWRITE)
     for file in checkpoint.location.files:
-        if file.endswith(".safetensors") and "/" not in file and file not in shards:
+        is_stray = file.endswith(".safetensors") and "/" not in file and file not in shards
+        if is_stray and not (has_index and file.startswith("consolidated")):  # see `spellings`
             yield _stray(file, has_index)
 
 
@@ -48,11 +49,6 @@ def _check_index(checkpoint: Checkpoint) -> Iterator[Finding]:
 
 def _stray(file: str, has_index: bool) -> Finding:
     fix = "move it out of the folder"
-    if file.startswith("consolidated"):
-        message = (
-            f"vLLM takes {file} for Mistral's format, and loads it in place of what was checked"
-        )
-        return Finding("file-stray", "warning", file, message, f"{fix}, or use --load-format hf")
     if file.startswith("."):  # such as macOS leaves on other file systems
         return Finding("file-stray", "note", file, f"{file} is hidden, so no loader reads it", fix)
     if not has_index:

@@ -13,7 +13,7 @@ from qconvert.checks.inventory import check_inventory, check_share
 from qconvert.checks.kv_cache import check_kv_scales
 from qconvert.checks.scales import check_fused_scales, check_scales
 from qconvert.checks.shards import check_shards
-from qconvert.checks.side_files import read_side_files
+from qconvert.checks.side_files import SideFiles, read_side_files
 from qconvert.checks.tensors import check_tensors
 from qconvert.findings import Finding, has_error
 from qconvert.layout.completeness import check_complete
@@ -27,6 +27,7 @@ class StaticResult:
 
     contents: Contents | None
     findings: list[Finding]
+    files: SideFiles
 
 
 def check_static(checkpoint: Checkpoint, kv_cache_dtype: str) -> StaticResult:
@@ -37,7 +38,7 @@ def check_static(checkpoint: Checkpoint, kv_cache_dtype: str) -> StaticResult:
         findings.append(Finding("config-invalid", "error", "model_type", message, "restore it"))
     absurd = list(check_limits(checkpoint.config))
     if absurd and is_known_family(checkpoint.config):  # another kind of model may mean -1 as "none"
-        return StaticResult(None, [*absurd, *findings])
+        return StaticResult(None, [*absurd, *findings], files)
     findings += [*check_inventory(checkpoint), *check_new_keys(checkpoint.config)]
     findings += check_scales(checkpoint)
     try:
@@ -45,7 +46,7 @@ def check_static(checkpoint: Checkpoint, kv_cache_dtype: str) -> StaticResult:
     except InvalidConfig as error:
         message = f"a server refuses the quantization config: {error}"
         invalid = Finding("config-invalid", "error", "config.json", message, "correct that entry")
-        return StaticResult(None, [*findings, invalid])
+        return StaticResult(None, [*findings, invalid], files)
     except (UnknownFormat, UnsupportedLayout) as error:
         unknown = Finding(
             "format-unknown",
@@ -55,13 +56,13 @@ def check_static(checkpoint: Checkpoint, kv_cache_dtype: str) -> StaticResult:
             "test it on a server before you rely on it; docs/formats.md lists what qconvert runs",
             "qconvert",
         )
-        return StaticResult(None, [*findings, unknown])
+        return StaticResult(None, [*findings, unknown], files)
     if absurd:
-        return StaticResult(None, [*absurd, *findings])
+        return StaticResult(None, [*absurd, *findings], files)
     findings += check_complete(checkpoint.config, contents.checkpoint.specs, contents.layout)
     findings += check_tensors(contents)
     if not has_error(findings):  # it needs every global scale to be there, and positive
         findings += check_fused_scales(contents)
     findings += check_kv_scales(contents, kv_cache_dtype)
     findings += check_share(contents)
-    return StaticResult(contents, findings)
+    return StaticResult(contents, findings, files)

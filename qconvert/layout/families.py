@@ -50,6 +50,18 @@ _SECTION_TYPES: dict[str, tuple[str | None, str]] = {
         for family in ("idefics3", "smolvlm", "qwen2_vl", "qwen2_5_vl", *_QWEN_3_FAMILIES)
     },
 }
+_USUAL_HEAD_SIZES = {
+    **dict.fromkeys(["gemma", "gemma2", "gemma3_text", "qwen3_next"], 256),
+    **dict.fromkeys(["qwen3", "qwen3_vl_text", "glm4"], 128),
+}
+# The families that were looked up in the registry of each release of vLLM.
+_IN_REGISTRY = (
+    *("llama", "mistral", "mixtral", "phi", "phi3", "gemma", "gemma2", "gemma3", "gemma3_text"),
+    *("qwen2", "qwen2_moe", "qwen2_vl", "qwen2_5_vl", "qwen3", "qwen3_moe", "qwen3_next"),
+    *(*_QWEN_3_FAMILIES, "qwen3_5_text", "qwen3_5_moe_text", "deepseek_v2", "deepseek_v3"),
+    *("cohere", "glm4", "glm4_moe", "granite", "granitemoe", "nemotron", "olmo2", "olmoe"),
+    *("starcoder2", "idefics3", "smolvlm", "llava", "llava_next"),
+)
 
 
 def has_vision(config: Mapping[str, Any]) -> bool:
@@ -59,6 +71,22 @@ def has_vision(config: Mapping[str, Any]) -> bool:
 def text_section(config: Mapping[str, Any]) -> dict[str, Any]:
     """The decoder's settings. Text models and the first Qwen-VL ones keep them at the top."""
     return _section(config, "text_config", 0) or dict(config)
+
+
+def attention_head_size(text: Mapping[str, Any]) -> int | None:
+    """From the decoder's settings. None for latent attention, or if they do not say."""
+    size, hidden, heads = map(text.get, ("head_dim", "hidden_size", "num_attention_heads"))
+    if text.get("kv_lora_rank"):
+        return None
+    if size is None:
+        size = _USUAL_HEAD_SIZES.get(str(text.get("model_type")))
+    if size is None and type(hidden) is int and type(heads) is int and heads > 0:
+        size = hidden // heads
+    return size if type(size) is int else None
+
+
+def is_in_registry(model_type: str) -> bool:
+    return model_type in _IN_REGISTRY
 
 
 def vision_section(config: Mapping[str, Any]) -> dict[str, Any]:

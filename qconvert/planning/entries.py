@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from qconvert.checkpoint import quantization_config
-from qconvert.formats.schemes import Scheme
+from qconvert.formats.schemes import FP8_DYNAMIC, Scheme
 from qconvert.layout import roles
 from qconvert.layout.model import HEAD, Layout, Linear, Stack
 from qconvert.layout.names import TOWER_ROOTS, is_mtp, split_block_name, tower_root
@@ -32,7 +32,32 @@ def describe_quantization(
             named[scheme].append(module)
     targets = {scheme: _targets(layout, members) for scheme, members in named.items()}
     targets[main] = [*targets.pop(main, []), "Linear"]
-    return quantization_config.build(targets, entries(layout, plain), kv_cache)
+    described = quantization_config.build(targets, entries(layout, plain), kv_cache)
+    if transformers_misreads_experts(layout, schemes, described):
+        described |= quantization_config.STOPS_TRANSFORMERS
+    return described
+
+
+def transformers_misreads_experts(
+    layout: Layout, schemes: Mapping[str, Scheme], described: Mapping[str, Any]
+) -> bool:
+    """transformers 5 stacks the experts as it loads them, and decodes all by one group's scheme.
+
+    That is right only for fp8 with a scale for each row. It drops NVFP4's global scales, and under
+    any other scheme leaves experts that are not packed, even 16-bit ones, at random values.
+    """
+    leaders = (group[0] for group in layout.served_groups.values())
+    stored = {schemes.get(x.name) for x in leaders if x.expert == 0}
+    if not stored:
+        return False
+    if layout.model_type == "qwen3_vl_moe":  # it looks only for stacked tensors
+        return True
+    groups = list(described["config_groups"].values())
+    naming = (x for x in groups if any(y[:3] == "re:" and "experts" in y for y in x["targets"]))
+    by_class = (x for x in groups if any(y[:3] != "re:" for y in x["targets"]))
+    weights = (next(naming, None) or next(by_class))["weights"]
+    is_fp8 = (weights["type"], weights["num_bits"]) == ("float", 8)
+    return not is_fp8 or not stored <= {None, FP8_DYNAMIC}
 
 
 def _targets(layout: Layout, modules: list[str]) -> list[str]:

@@ -1,20 +1,19 @@
 """Whether vLLM can serve given schemes and shapes on a target: for plans and checkpoints."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
-from qconvert.checkpoint import quantization_config
 from qconvert.findings import Finding, has_error
 from qconvert.formats.schemes import Scheme
-from qconvert.layout.families import vision_section
 from qconvert.layout.model import Layout
-from qconvert.layout.names import tower_root
 from qconvert.planning.deployment import Deployment
+from qconvert.planning.release import situation_of
 from qconvert.planning.shapes import check_shapes, check_split, tower_flags
-from qconvert.targets.faults import Situation, check_faults
+from qconvert.targets.faults import check_faults
 from qconvert.targets.gpus import Target
 from qconvert.targets.servers import Server
-from qconvert.targets.serving import serving_kernel
+from qconvert.targets.serving import ServingKernel, serving_kernel
 from qconvert.targets.support import native_schemes
 
 
@@ -49,6 +48,14 @@ def _uses(layout: Layout, schemes: Mapping[str, Scheme]) -> list[tuple[Scheme, b
     return list(dict.fromkeys(uses))
 
 
+def kernels_used(
+    layout: Layout, schemes: Mapping[str, Scheme], target: Target
+) -> Callable[[Server], tuple[ServingKernel | None, ...]]:
+    """By release. Two releases that use the same kernels take the same shapes."""
+    uses = _uses(layout, schemes)
+    return lambda server: tuple(serving_kernel(x, target, server, experts) for x, experts in uses)
+
+
 def server_needs(
     layout: Layout, schemes: Mapping[str, Scheme], deployment: Deployment
 ) -> tuple[list[str], list[str]]:
@@ -71,25 +78,8 @@ def check_server_faults(
     kv_cache_dtype: str,
     has_kv_scales: bool,
 ) -> Iterator[Finding]:
-    """Needs no layout, so it also serves formats that qconvert cannot run."""
-    declared = quantization_config.find(config)
-    declared = declared if isinstance(declared, dict) else None
-    situation = Situation(
-        target=target,
-        server=server,
-        model_type=str(config.get("model_type")),
-        quant_method=str(declared.get("quant_method")) if declared else None,
-        schemes=frozenset(scheme.family for scheme in schemes.values()),
-        tower_schemes=frozenset(
-            s.family for module, s in schemes.items() if "vis" in module and tower_root(module)
-        ),
-        expert_schemes=frozenset(s.family for name, s in schemes.items() if ".experts." in name),
-        kv_cache_dtype=kv_cache_dtype,
-        has_kv_scales=has_kv_scales,
-        tower_type=vision_section(config).get("model_type"),
-        quantization_config=declared,
-    )
-    return check_faults(situation)
+    situation = situation_of(config, schemes, target, server, kv_cache_dtype)
+    return check_faults(replace(situation, has_kv_scales=has_kv_scales))
 
 
 def _check_kernel(scheme: Scheme, experts: bool, deployment: Deployment) -> Iterator[Finding]:

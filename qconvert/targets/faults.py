@@ -48,6 +48,7 @@ def _finding(fault: Fault, situation: Situation, doubt: str) -> Finding:
         "server": f"vLLM {situation.server.version}",
         "target": situation.target.name if situation.target else "",
         "model_type": situation.model_type,
+        "head_size": situation.head_size,
         "until": fault.rule.until.version if fault.rule.until else "",
     }
     message = fault.message.format_map(words) + (f" (unconfirmed: {doubt})" if doubt else "")

@@ -1,39 +1,39 @@
 """The table of faults: what a release lacks or gets wrong, in the words that users see."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 from qconvert.targets.gpus import BLACKWELL, ROCM
+from qconvert.targets.kv_faults import KV_FAULTS
 from qconvert.targets.servers import Rule, Server
-from qconvert.targets.situation import Fault, Situation
+from qconvert.targets.situation import REPORTED, UPGRADE, Fault, Situation
 
 _Test = Callable[[Situation], bool]
 
 _CT = "model_executor/layers/quantization/compressed_tensors"
-_ATTENTION = "model_executor/layers/attention/attention.py"
 _SM12X = "sm120 sm121"
-_REPORTED = "it is known from public reports alone"
-_UPGRADE = "upgrade to vLLM {until} or later"
-
-
-def _is_compressed_tensors(s: Situation) -> bool:
-    """Other formats have loaders of their own. A plan has schemes, and may name no method."""
-    return s.quant_method == "compressed-tensors" or (not s.quant_method and bool(s.schemes))
+_ONLY_0_24 = Server(0, 24), Server(0, 25)
+# In that release, Qwen's classes share the module instead, and Gemma 1 and 2 build no head.
+_TIED_BY_METHOD = ("llama", "mistral", "phi3", "gemma3", "gemma4", "lfm2", "lfm2_moe", "minicpm")
 
 
 def _uses(*schemes: str) -> _Test:
-    return lambda s: _is_compressed_tensors(s) and not s.schemes.isdisjoint(schemes)
+    return lambda s: s.is_compressed_tensors and not s.schemes.isdisjoint(schemes)
 
 
 def _experts_use(scheme: str) -> _Test:
-    return lambda s: _is_compressed_tensors(s) and scheme in s.expert_schemes
+    return lambda s: s.is_compressed_tensors and scheme in s.expert_schemes
 
 
-def _kv_scheme(s: Situation) -> Mapping[str, Any] | None:
-    if s.quantization_config is None:
-        return {} if s.has_kv_scales else None
-    scheme = s.quantization_config.get("kv_cache_scheme")
-    return scheme if isinstance(scheme, Mapping) else None
+def _is_one_of(families: str) -> _Test:
+    return lambda s: s.model_type in families.split()
+
+
+def _is_tied_modelopt(by_method: bool) -> _Test:
+    return lambda s: (
+        s.is_tied
+        and (s.quant_method or "").startswith("modelopt")
+        and (s.family in _TIED_BY_METHOD) == by_method
+    )
 
 
 def _is_torchao_fp8(s: Situation) -> bool:
@@ -64,7 +64,7 @@ _DENSE = (
         Rule("_C.abi3.so, #17280, #20221", until=Server(0, 9, 2)),
         "{server} has no CUTLASS fp8 kernel for {target} (cutlass_scaled_mm_sm120), and fails "
         "with `Expected a.dtype() == torch::kInt8`",
-        _UPGRADE + "; the checkpoint need not change",
+        UPGRADE + "; the checkpoint need not change",
     ),
     Fault(
         "server-fault",
@@ -97,7 +97,7 @@ _DENSE = (
         Rule("_C.abi3.so, #29711, #29715", until=Server(0, 12)),
         "the CUTLASS NVFP4 kernel of {server} runs sm100 code on {target}, and fails with "
         "`Error Internal` unless FlashInfer takes its place",
-        _UPGRADE + ", or quantize with --scheme nvfp4a16",
+        UPGRADE + ", or quantize with --scheme nvfp4a16",
     ),
     Fault(
         "server-fault",
@@ -110,7 +110,7 @@ _DENSE = (
             unread_from=Server(0, 10, 1),
         ),
         "{server} cannot load fp8-block from a compressed-tensors checkpoint",
-        _UPGRADE + ", or quantize with --scheme fp8-dynamic",
+        UPGRADE + ", or quantize with --scheme fp8-dynamic",
     ),
     Fault(
         "server-fault",
@@ -119,7 +119,7 @@ _DENSE = (
         _uses("fp8-block"),
         Rule(f"{_CT}/schemes/compressed_tensors_w8a16_fp8.py", until=Server(0, 16)),
         "{server} has no fp8-block kernel for {target}: `Unsupported weight strategy`",
-        _UPGRADE + ", or quantize with --scheme int8",
+        UPGRADE + ", or quantize with --scheme int8",
     ),
     Fault(
         "server-fault",
@@ -128,7 +128,7 @@ _DENSE = (
         _uses("fp8-dynamic", "fp8-block", "nvfp4", "nvfp4a16"),
         Rule(f"{_CT}/schemes/", until=Server(0, 16)),
         "{server} runs fp8 and NVFP4 weights only on sm80 and later",
-        _UPGRADE + ", or quantize with --scheme int8",
+        UPGRADE + ", or quantize with --scheme int8",
     ),
     Fault(
         "server-fault",
@@ -137,7 +137,7 @@ _DENSE = (
         _uses("nvfp4"),
         Rule("model_executor/layers/quantization/utils/nvfp4_utils.py", until=Server(0, 20)),
         "{server} picks no NVFP4 kernel on {target}",
-        _UPGRADE + ", which emulates it, or quantize with --scheme auto",
+        UPGRADE + ", which emulates it, or quantize with --scheme auto",
     ),
     Fault(
         "server-fault",
@@ -146,7 +146,7 @@ _DENSE = (
         _uses("fp8-block"),
         Rule("model_executor/kernels/linear/__init__.py", until=Server(0, 21)),
         "{server} has no fp8-block kernel for CPUs",
-        _UPGRADE + ", or quantize with --scheme int8",
+        UPGRADE + ", or quantize with --scheme int8",
     ),
     Fault(
         "server-fault",
@@ -159,14 +159,14 @@ _DENSE = (
             doubt="it lists none, but may fall back to torch",
         ),
         "{server} may have no fp8 kernel for CPUs",
-        _UPGRADE + ", or quantize with --scheme int8",
+        UPGRADE + ", or quantize with --scheme int8",
     ),
     Fault(
         "server-fault",
         "fp8-dynamic",
         "sm121",
         _uses("fp8-dynamic"),
-        Rule("#35568, #40934", Server(0, 9, 2), Server(0, 22), _REPORTED),
+        Rule("#35568, #40934", Server(0, 9, 2), Server(0, 22), REPORTED),
         "the fp8 kernels in some builds of {server} fail on {target} with "
         "`This kernel only supports sm120` or `Error Internal`",
         "use a recent vLLM that was built for sm121",
@@ -176,7 +176,7 @@ _DENSE = (
         "fp8-block",
         _SM12X,
         _uses("fp8-block"),
-        Rule("platforms/cuda.py, #47130, #47436, #51884", Server(0, 24), doubt=_REPORTED),
+        Rule("platforms/cuda.py, #47130, #47436, #51884", Server(0, 24), doubt=REPORTED),
         "{server} gives fp8-block to DeepGEMM on {target}, which has crashed at start-up in 0.24 "
         "and 0.27 (`Unknown recipe`, `Unknown SF transformation`)",
         "if it does, serve with VLLM_USE_DEEP_GEMM=0 (every matrix then needs rows in multiples "
@@ -187,7 +187,7 @@ _DENSE = (
         "fp8-block",
         "sm121",
         _uses("fp8-block"),
-        Rule("#40758, #43367", Server(0, 11), Server(0, 24), _REPORTED),
+        Rule("#40758, #43367", Server(0, 11), Server(0, 24), REPORTED),
         "the fp8-block kernel in some builds of {server} fails on {target} with `Error Internal`",
         "use a recent vLLM that was built for sm121",
     ),
@@ -214,11 +214,11 @@ _TOWERS_AND_EXPERTS = (
         "server-fault-tower",
         "vision tower",
         BLACKWELL,  # elsewhere Marlin runs it, which keeps the shape
-        lambda s: _is_compressed_tensors(s) and "nvfp4" in s.tower_schemes,
+        lambda s: s.is_compressed_tensors and "nvfp4" in s.tower_schemes,
         Rule(f"{_CT}/schemes/compressed_tensors_w4a4_nvfp4.py, #29715", until=Server(0, 12)),
         "the NVFP4 layers of {server} drop a dimension of the 3-D input that a vision tower gives "
         "them, and it fails with `expected 3, got 2`",
-        _UPGRADE + ", or keep the tower in 16 bits: quantize without --quantize-vision",
+        UPGRADE + ", or keep the tower in 16 bits: quantize without --quantize-vision",
     ),
     Fault(
         "server-fault-experts",
@@ -258,70 +258,38 @@ _TOWERS_AND_EXPERTS = (
     ),
 )
 
-_KV_CACHE = (
-    Fault(
-        "kv-e5m2-risk",
-        "kv_cache_dtype",
-        "",
-        lambda s: (
-            s.kv_cache_dtype == "fp8_e5m2"
-            and s.model_type.removesuffix("_text") in ("qwen2_vl", "qwen2_5_vl")
-        ),
-        Rule("#41408", doubt=_REPORTED),
-        "with an fp8_e5m2 cache, {model_type} models have answered images of one colour with "
-        '"II..." or, fluently, with the wrong colour',
-        "serve with --kv-cache-dtype fp8_e4m3 and calibrated scales, or with a 16-bit cache",
+_FAMILIES = (
+    *(
+        Fault(
+            "server-fault",
+            "architectures",
+            "",
+            _is_one_of(families),
+            Rule("model_executor/models/registry.py", until=until, unread_from=unread_from),
+            "{server} has no class for {model_type} models",
+        )
+        for families, until, unread_from in (
+            ("glm4_moe", Server(0, 10, 1), Server(0, 9, 2)),
+            ("qwen3_next", Server(0, 10, 2), None),
+            ("qwen3_vl qwen3_vl_moe", Server(0, 11), None),
+            ("qwen3_5 qwen3_5_moe", Server(0, 17), None),
+            ("qwen3_5_text qwen3_5_moe_text", Server(0, 34), Server(0, 26)),
+        )
     ),
-    Fault(
-        "server-fault-kv",
-        "kv_cache_dtype",
-        "",
-        # With a kv_cache_scheme every release refuses, which the checks of the checkpoint report.
-        lambda s: (
-            s.kv_cache_dtype == "fp8_e5m2" and _is_compressed_tensors(s) and _kv_scheme(s) is None
-        ),
-        Rule(_ATTENTION, until=Server(0, 24)),
-        "{server} refuses this cache for every compressed-tensors checkpoint: "
-        "`fp8_e5m2 kv-cache is not supported with fp8 checkpoints`",
-        "serve with --kv-cache-dtype fp8_e4m3, or " + _UPGRADE,
-    ),
-    Fault(
-        "server-fault-kv",
-        "kv_cache_scheme",
-        "",
-        lambda s: (_kv_scheme(s) or {}).get("strategy") == "attn_head",
-        Rule(f"{_CT}/compressed_tensors.py", until=Server(0, 15)),
-        "{server} cannot load KV scales for each head",
-        _UPGRADE + ", or quantize with --kv-cache fp8, which writes one scale for each layer",
-    ),
-    Fault(
-        "server-fault-kv",
-        "kv_cache_dtype",
-        "",
-        lambda s: _kv_scheme(s) is not None and not s.kv_cache_dtype.startswith("fp8"),
-        Rule(_ATTENTION, Server(0, 17), Server(0, 22)),
-        "{server} ignores --kv-cache-dtype when there is a kv_cache_scheme, and caches in fp8",
-        "for a 16-bit cache, quantize with --kv-cache none, or " + _UPGRADE,
-        severity="warning",
-    ),
-    Fault(
-        "server-fault-kv",
-        "kv_cache_dtype",
-        f"sm80 sm86 sm89 {_SM12X}",
-        lambda s: s.kv_cache_dtype.startswith("fp8"),
-        Rule("platforms/cuda.py", until=Server(0, 11, 1), doubt="it may fall back by itself"),
-        "the default attention backend of {server} has no fp8 cache on {target}",
-        "serve with VLLM_ATTENTION_BACKEND=FLASHINFER, or upgrade to vLLM 0.11.2 or later",
-    ),
-    Fault(
-        "kv-flag-needed",
-        "kv_cache_scheme",
-        "",
-        lambda s: _kv_scheme(s) is not None and s.kv_cache_dtype == "fp8_e4m3",
-        Rule(_ATTENTION, until=Server(0, 17)),
-        "{server} does not turn the fp8 cache on for a checkpoint with KV scales",
-        "serve with --kv-cache-dtype fp8",
-        severity="warning",
+    *(
+        Fault(
+            "server-fault",
+            "tie_word_embeddings",
+            "",
+            _is_tied_modelopt(by_method),
+            Rule("model_executor/layers/quantization/base_config.py, #48238", *_ONLY_0_24, doubt),
+            "{server} cannot tie the head of a ModelOpt checkpoint to its embeddings: "
+            "`NotImplementedError` in tie_weights",
+        )
+        for by_method, doubt in (
+            (True, ""),
+            (False, "its class for this family does not seem to call that method"),
+        )
     ),
 )
 
@@ -330,7 +298,7 @@ _TORCHAO = Fault(
     "quantization_config",
     "",
     lambda s: _is_torchao_fp8(s) and (not s.target or s.target.name in BLACKWELL.split()),
-    Rule("model_executor/layers/quantization/torchao.py, unslothai/unsloth#3902", doubt=_REPORTED),
+    Rule("model_executor/layers/quantization/torchao.py, unslothai/unsloth#3902", doubt=REPORTED),
     "fp8 in torchao's format runs on kernels that are not vLLM's, and on Blackwell those of "
     "fbgemm-gpu-genai 1.4.2 have failed with `cutlass cannot initialize`, as in Gemma 3's SigLIP "
     "tower on sm100",
@@ -338,4 +306,4 @@ _TORCHAO = Fault(
     "compressed-tensors checkpoints do not use that library",
 )
 
-FAULTS = (*_DENSE, *_REORDERED, *_TOWERS_AND_EXPERTS, *_KV_CACHE, _TORCHAO)
+FAULTS = (*_DENSE, *_REORDERED, *_TOWERS_AND_EXPERTS, *_FAMILIES, *KV_FAULTS, _TORCHAO)

@@ -27,6 +27,14 @@ class Server:
 OLDEST = Server(0, 9, 1)
 NEWEST = Server(0, 35)
 
+_LAST_PATCH = {9: 2, 10: 2, 11: 2, 14: 1, 15: 1, 17: 1, 18: 1, 19: 1, 20: 2, 22: 1, 25: 1, 27: 1}
+RELEASES = tuple(
+    release
+    for minor in range(OLDEST.minor, NEWEST.minor + 1)
+    for patch in range(_LAST_PATCH.get(minor, 0) + 1)
+    if (release := Server(0, minor, patch)) >= OLDEST
+)
+
 
 @dataclass(frozen=True)
 class Rule:

@@ -1,7 +1,7 @@
 """How a scheme fares on a target and server, with kernels and faults taken together."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 from qconvert.findings import Finding, has_error
 from qconvert.formats.foreign import packed
@@ -16,6 +16,27 @@ Status = Literal["native", "fallback", "flag", "unconfirmed", "no"]
 KnownFault = tuple[Finding, Rule]
 
 _NONE: frozenset[str] = frozenset()
+
+_PER_HEAD = {"quantization_config": {"kv_cache_scheme": {"strategy": "attn_head"}}}
+_SCALED = {
+    **dict.fromkeys(["kv_stored", "kv_scaled"], frozenset("qkv")),
+    **{"kv_cache_dtype": "fp8_e4m3", "has_kv_scales": True, "head_size": 128},
+}
+_FAMILIES = (
+    *("llama", "gemma", "gemma3", "glm4_moe", "olmo2", "qwen2", "qwen2_moe", "qwen3_moe"),
+    *("qwen3_next", "qwen3_vl", "qwen3_5", "qwen3_5_text"),
+)
+# Between them, these checkpoints meet each fault that no scheme meets by itself.
+_EXAMPLES: tuple[dict[str, Any], ...] = (
+    _PER_HEAD,
+    {**_PER_HEAD, "kv_cache_dtype": "fp8_e4m3"},
+    {"model_type": "qwen2_5_vl", "kv_cache_dtype": "fp8_e5m2"},
+    {"quantization_config": {"format": "mixed-precision"}},
+    {"quant_method": "torchao"},
+    *({"quant_method": "modelopt", "is_tied": True, "model_type": x} for x in ("llama", "qwen3")),
+    {**_SCALED, "model_type": "phi3", "head_size": 96},
+    *({**_SCALED, "model_type": family} for family in _FAMILIES),
+)
 
 
 @dataclass(frozen=True)
@@ -67,30 +88,12 @@ def known_faults(target: Target, server: Server) -> list[KnownFault]:
         for scheme in (*SCHEMES.values(), packed(4, 128, zero_points=False, reordered=True))
         for fault in scheme_faults(scheme, target, server, experts=True, tower=True)
     ]
-    per_head = {"kv_cache_scheme": {"strategy": "attn_head"}}
-    for method, cache, config in (
-        ("compressed-tensors", "fp8_e4m3", per_head),
-        ("compressed-tensors", "float16", per_head),
-        ("compressed-tensors", "fp8_e5m2", {}),
-        ("compressed-tensors", "float16", {"format": "mixed-precision"}),
-        ("torchao", "float16", {}),
-    ):
-        found += _faults(
-            Situation(
-                target,
-                server,
-                "qwen2_5_vl",
-                method,
-                _NONE,
-                _NONE,
-                _NONE,
-                cache,
-                False,
-                None,
-                config,
-            )
-        )
-    return list(dict.fromkeys(found))
+    plain = Situation(
+        target, server, "llama", "compressed-tensors", _NONE, _NONE, _NONE, "float16", False
+    )
+    for changes in _EXAMPLES:
+        found += _faults(replace(plain, **changes))
+    return list({(rule, finding.where): (finding, rule) for finding, rule in found}.values())
 
 
 def _faults(situation: Situation) -> list[KnownFault]:
