@@ -13,7 +13,7 @@ from qconvert.formats.schemes import FLOAT_DTYPES
 from qconvert.layout.families import is_in_registry
 from qconvert.layout.kv_scales import KINDS, find_scale
 from qconvert.planning.deployment import Deployment
-from qconvert.planning.release import situation_of
+from qconvert.planning.release import has_experts_apart, situation_of
 from qconvert.planning.servability import check_servable, kernels_used
 from qconvert.targets.faults import Situation, check_faults
 from qconvert.targets.gpus import Target
@@ -42,6 +42,7 @@ def read_candidate(files: SideFiles, contents: Contents | None, kv_cache_dtype: 
         situation_of(config, schemes, None, NEWEST, kv_cache_dtype),
         has_kv_scales=bool(contents and contents.kv_strategy),
         is_tied=bool(is_tied(config)),
+        has_experts_apart=bool(contents and has_experts_apart(config, contents.layout, schemes)),
         kv_stored=frozenset(kind for kind in KINDS if f"self_attn.{kind}_scale" in ends),
         kv_scaled=frozenset(kind for kind in KINDS if contents and _is_scaled(contents, kind)),
     )

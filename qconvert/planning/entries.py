@@ -33,12 +33,18 @@ def describe_quantization(
     targets = {scheme: _targets(layout, members) for scheme, members in named.items()}
     targets[main] = [*targets.pop(main, []), "Linear"]
     described = quantization_config.build(targets, entries(layout, plain), kv_cache)
-    if transformers_misreads_experts(layout, schemes, described):
+    if _transformers_misreads_experts(layout, schemes, described):
         described |= quantization_config.STOPS_TRANSFORMERS
     return described
 
 
-def transformers_misreads_experts(
+def expert_schemes(layout: Layout, schemes: Mapping[str, Scheme]) -> set[Scheme | None]:
+    """With None if some routed experts are in 16 bits."""
+    leaders = (group[0] for group in layout.served_groups.values())
+    return {schemes.get(x.name) for x in leaders if x.expert == 0}
+
+
+def _transformers_misreads_experts(
     layout: Layout, schemes: Mapping[str, Scheme], described: Mapping[str, Any]
 ) -> bool:
     """transformers 5 stacks the experts as it loads them, and decodes all by one group's scheme.
@@ -46,9 +52,7 @@ def transformers_misreads_experts(
     That is right only for fp8 with a scale for each row. It drops NVFP4's global scales, and under
     any other scheme leaves experts that are not packed, even 16-bit ones, at random values.
     """
-    leaders = (group[0] for group in layout.served_groups.values())
-    stored = {schemes.get(x.name) for x in leaders if x.expert == 0}
-    if not stored:
+    if not (stored := expert_schemes(layout, schemes)):
         return False
     if layout.model_type == "qwen3_vl_moe":  # it looks only for stacked tensors
         return True

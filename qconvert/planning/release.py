@@ -11,8 +11,10 @@ from qconvert.findings import Finding
 from qconvert.formats.schemes import Scheme
 from qconvert.layout.families import attention_head_size, text_section, vision_section
 from qconvert.layout.kv_scales import KINDS
+from qconvert.layout.model import Layout
 from qconvert.layout.names import tower_root
 from qconvert.planning.deployment import Deployment
+from qconvert.planning.entries import expert_schemes
 from qconvert.targets.dtypes import serving_dtype
 from qconvert.targets.faults import Situation, check_faults, matching_faults
 from qconvert.targets.gpus import Target
@@ -51,8 +53,18 @@ def situation_of(
     )
 
 
+def has_experts_apart(
+    config: Mapping[str, Any], layout: Layout, schemes: Mapping[str, Scheme]
+) -> bool:
+    if not (stored := expert_schemes(layout, schemes)):
+        return False
+    by_class = dict(quantization_config.parse(config).targets).get("Linear")
+    return by_class is not None and stored != {by_class}
+
+
 def check_planned(
     config: Mapping[str, Any],
+    layout: Layout,
     schemes: Mapping[str, Scheme],
     deployment: Deployment,
     kv_kinds: Collection[str],
@@ -60,6 +72,7 @@ def check_planned(
     """The release's faults for a checkpoint with this config, and KV scales of these kinds."""
     cache = "fp8_e4m3" if kv_kinds else serving_dtype(config, deployment.target)
     situation = situation_of(config, schemes, deployment.target, deployment.server, cache)
+    situation = replace(situation, has_experts_apart=has_experts_apart(config, layout, schemes))
     return check_faults(_with_scales(situation, kv_kinds))
 
 

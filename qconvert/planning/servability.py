@@ -23,8 +23,14 @@ def check_servable(
     """`schemes` holds the quantized modules."""
     target = deployment.target
     reported = set()
-    for scheme, experts in _uses(layout, schemes):
+    uses = _uses(layout, schemes)
+    kernels = {x: serving_kernel(x[0], target, deployment.server, x[1]) for x in uses}
+    native = {scheme for (scheme, _), x in kernels.items() if x and x.mode == "native"}
+    for scheme, experts in uses:
         for finding in _check_kernel(scheme, experts, deployment):
+            # Beside a native scheme, one that falls back is there for its accuracy.
+            if finding.code == "scheme-fallback" and native - {scheme}:
+                finding = replace(finding, severity="note")
             if (scheme, finding.code) not in reported:
                 reported.add((scheme, finding.code))
                 yield finding

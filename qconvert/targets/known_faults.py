@@ -222,6 +222,16 @@ _TOWERS_AND_EXPERTS = (
     ),
     Fault(
         "server-fault-experts",
+        "experts",
+        "",
+        lambda s: s.is_compressed_tensors and s.has_experts_apart,
+        Rule(f"{_CT}/compressed_tensors_moe.py", until=Server(0, 12)),
+        "{server} builds all experts in the scheme of the target `Linear`, and some of these are "
+        "in another, or in 16 bits",
+        UPGRADE + ", or quantize all experts in the main scheme",
+    ),
+    Fault(
+        "server-fault-experts",
         "nvfp4 experts",
         "",
         _experts_use("nvfp4"),

@@ -34,6 +34,7 @@ class Situation:
     text_type: str = ""
     head_size: int | None = None
     is_tied: bool = False
+    has_experts_apart: bool = False  # some are not in the scheme of the target `Linear`
     kv_stored: frozenset[str] = frozenset()
     kv_scaled: frozenset[str] = frozenset()
 

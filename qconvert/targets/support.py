@@ -33,6 +33,7 @@ _EXAMPLES: tuple[dict[str, Any], ...] = (
     {"model_type": "qwen2_5_vl", "kv_cache_dtype": "fp8_e5m2"},
     {"quantization_config": {"format": "mixed-precision"}},
     {"quant_method": "torchao"},
+    {"has_experts_apart": True},
     *({"quant_method": "modelopt", "is_tied": True, "model_type": x} for x in ("llama", "qwen3")),
     {**_SCALED, "model_type": "phi3", "head_size": 96},
     *({**_SCALED, "model_type": family} for family in _FAMILIES),
