@@ -6,64 +6,22 @@ import shutil
 import signal
 import threading
 import time
-from contextlib import nullcontext
-from dataclasses import asdict
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 import tiny
+from runs import errors, recipe
 
 import qconvert
 from qconvert import Finding, Report
-from qconvert.batch import baseline, steps, worker
+from qconvert.batch import worker
 from qconvert.reports import github
 from qconvert.reports.summary import JobResult, Summary
 
+pytest_plugins = ["runs"]
+
 QUICK = "samples: 2\nseq_len: 32\n"
-
-
-def recipe(folder, text, name="recipe.yaml"):
-    folder.mkdir(exist_ok=True)
-    (folder / name).write_text(text)
-    return folder / name
-
-
-@pytest.fixture
-def here(monkeypatch):
-    """Steps run in this process, which has imported torch already."""
-
-    def perform(step):
-        sent = steps.Step(**json.loads(json.dumps(asdict(step))))
-        return steps.report_in(json.loads(json.dumps(steps.answer(sent))))
-
-    monkeypatch.setattr("qconvert.batch.run.local_worker", lambda: nullcontext(perform))
-
-
-@pytest.fixture
-def run(here, model_of, tmp_path):
-    """Runs a recipe for one job, with these keys added."""
-    shutil.copytree(model_of(), tmp_path / "tiny")
-    (tmp_path / "text.txt").write_text("some words " * 50)
-
-    def run(verify=None, options=None, **keys):
-        given = {
-            "model": "tiny",
-            "target": "sm120",
-            "calibration": "text.txt",
-            **tiny.QUICK,
-            **keys,
-        }
-        given["verify"] = {"samples": 6, "seq_len": 48, **(verify or {})}
-        path = recipe(tmp_path, json.dumps(given))
-        (job,) = qconvert.run(path, output=tmp_path / "runs", **options or {}).jobs
-        return job
-
-    return run
-
-
-def errors(job):
-    return [x.code for x in job.report.findings if x.severity == "error"]
 
 
 def test_a_matrix_goes_on_past_failing_jobs(command, model_of, tmp_path):
@@ -165,6 +123,18 @@ def test_a_changed_gate_judges_again_and_does_no_work(run):
         assert f"**{verdict}**" in (folder / "README.md").read_text()
 
 
+def test_columns_choose_the_text_of_both_kinds_of_data(run, tmp_path):
+    rows = [{"x": f"{n} a", "y": f"b {n}", "z": f"{n} c" * 9} for n in range(3)]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    keys = {"calibration": "rows.jsonl", "columns": "x, y"}
+    first = run({"data": "rows.jsonl", "columns": ["x"]}, **keys)
+    record = json.loads(Path(first.output, "qconvert.json").read_text())
+    assert record["options"]["columns"] == ["x", "y"]
+    longer = run({"data": "rows.jsonl", "columns": "z"}, **keys | {"columns": ["x", "y"]})
+    assert longer.steps == ["verify"]
+    assert longer.report.metrics["tokens"] > first.report.metrics["tokens"]
+
+
 def test_strict_is_a_gate_too(run):
     assert run(scheme="nvfp4", target="sm90").report.verdict == "pass"
     strict = run(scheme="nvfp4", target="sm90", strict=True)
@@ -193,35 +163,9 @@ def test_a_baseline_fails_a_real_loss_and_compares_only_like_with_like(run, tmp_
     change = worse.report.metrics["kl_mean"] - first.report.metrics["kl_mean"]
     assert worse.baseline["kl_change"] == pytest.approx(change)
     other = run({"kv_cache_dtype": "fp8_e5m2", "seq_len": 40}, against, kv_cache="none")
-    assert (errors(other), "different tokens" in other.baseline["reason"]) == ([], True)
+    assert other.report.verdict == "incomplete" and "different tokens" in other.baseline["reason"]
     with pytest.raises(qconvert.QconvertError, match="not a run's summary"):
         run(options={"baseline": tmp_path / "tiny/config.json"})
-
-
-def measured(kls, **execution):
-    samples = [{"digest": str(at), "tokens": 10, "kl_mean": kl} for at, kl in enumerate(kls)]
-    return Report(execution={"device": "cpu", **execution}, breakdown={"samples": samples})
-
-
-@pytest.mark.parametrize(
-    ("now", "code"),
-    [
-        # Differences of d - 0.1, d and d + 0.1 have a standard error of 0.0577, which the spread
-        # between the samples would hide.
-        (measured([1.02, 5.12, 9.22]), "kl-regressed"),
-        (measured([1.01, 5.11, 9.21]), None),
-        (measured([0.5, 4.5, 8.5]), None),
-        (measured([2.0, 6.0, 10.0], device="cuda:0"), "baseline-not-compared"),
-        (measured([2.0, 6.0, 10.0], native=True), "baseline-not-compared"),
-        (measured([2.0, 6.0]), "baseline-not-compared"),
-        (Report(), "baseline-not-compared"),
-    ],
-)
-def test_a_regression_is_over_two_paired_standard_errors(tmp_path, now, code):
-    earlier = Summary([JobResult("job", "", measured([1.0, 5.0, 9.0]), 1.0)])
-    (tmp_path / "summary.json").write_text(json.dumps(earlier.to_dict()))
-    _, findings = baseline.compare("job", now, baseline.read_baseline(tmp_path))
-    assert [x.code for x in findings] == [code] * bool(code)
 
 
 def test_gates_and_jobs_that_only_verify(here, command, checkpoint_of, tmp_path, monkeypatch):

@@ -5,7 +5,8 @@ import pytest
 import tiny
 
 from qconvert.findings import Finding
-from qconvert.reports.html import render, write_html
+from qconvert.reports.files import write_pages
+from qconvert.reports.html import render
 from qconvert.reports.report import Report
 
 HOSTILE = "\"'><script>alert(1)</script><img src=x onerror=y>&{{7*7}}\x1b[2J\x00\ud800\u202e"
@@ -69,7 +70,7 @@ def full_report(word="plain", blocks=90):
 
 def test_names_and_replies_stay_text_everywhere(tmp_path):
     path = tmp_path / "page.html"
-    write_html(path, {HOSTILE: full_report(HOSTILE), "other": Report()})
+    write_pages({HOSTILE: full_report(HOSTILE), "other": Report()}, None, path)
     page = Page(path.read_text(encoding="utf-8"))
     plain = Page(render({"plain": full_report(), "other": Report()}))
     assert page.tags == plain.tags

@@ -17,6 +17,7 @@ ray = pytest.importorskip("ray")
 
 RECIPE = """
 model: {model}
+method: refine
 samples: 4
 seq_len: 64
 verify: {{samples: 2, seq_len: 32}}
@@ -73,7 +74,9 @@ def test_a_node_dies_in_mid_job_and_the_results_are_the_local_ones(model_of, tmp
         try:
             on_second = rf"(\S+): quantize on node {second}"
             job = wait_for(lambda: re.search(on_second, log.read_text()), "job on the node")[1]
-            wait_for(lambda: list(tmp_path.glob(f"ray/{job}.partial/*/notes/*/bookmark*s")), "work")
+            wait_for(
+                lambda: list(tmp_path.glob(f"ray/{job}*.partial/*/notes/*/bookmark*s")), "work"
+            )
             print("kill", file=cluster.stdin, flush=True)
             spread = json.loads(run.communicate(timeout=600)[0])
         finally:

@@ -6,7 +6,6 @@ scripts/pin_release.py made tests/released/. Its figures are another CPU's, so n
 import json
 import re
 import shutil
-from contextlib import nullcontext
 from inspect import signature
 from pathlib import Path
 
@@ -17,10 +16,11 @@ from typer.main import get_command
 
 import qconvert
 from qconvert import cache
-from qconvert.batch import steps
 from qconvert.batch.recipe import json_schema
 from qconvert.cli import app
 from qconvert.methods.refine import study
+
+pytest_plugins = ["runs"]
 
 ROOT = Path(__file__).parent.parent
 RELEASED = ROOT / "tests/released"
@@ -37,14 +37,12 @@ INTERFACE = load(RELEASED / "interface.json")
 
 
 @pytest.fixture(autouse=True)
-def _in_the_releases_folder(tmp_path, monkeypatch):
-    """A copy, whose files name it where they named /models. Steps run in this process."""
+def _in_the_releases_folder(here, tmp_path, monkeypatch):
+    """A copy, whose files name it where they named /models."""
     shutil.copytree(RELEASED, tmp_path, dirs_exist_ok=True)
     for file in tmp_path.rglob("*.json"):
         file.write_bytes(file.read_bytes().replace(b"/models/", bytes(tmp_path) + b"/"))
     monkeypatch.chdir(tmp_path)
-    in_process = nullcontext(lambda step: steps.report_in(steps.answer(step)))
-    monkeypatch.setattr("qconvert.batch.run.local_worker", lambda: in_process)
 
 
 def documented_keys(value, above=()):

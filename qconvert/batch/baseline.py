@@ -1,6 +1,6 @@
-"""A job against the same job of an earlier run, sample by sample."""
+"""A job against the same job of an earlier run, on the samples that both have."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,24 +9,30 @@ from qconvert.checkpoint.json_files import Malformed, loosely, read_table, typed
 from qconvert.checks.statistics import standard_error
 from qconvert.errors import QconvertError
 from qconvert.findings import Finding
-from qconvert.reports.report import REPORT_FORMAT, Report
+from qconvert.reports.report import REPORT_FORMAT
 from qconvert.reports.summary import SUMMARY_FILE
 
 _STANDARD_ERRORS = 2
 _LAST_BITS = 1e-9  # of the KL: a mean that was summed in another order is no change
+_TAKE_THIS_RUN = "take this run as the next baseline"
 _GIVE_A_SUMMARY = f"give the {SUMMARY_FILE} of an earlier run, or what its --json printed"
 
 
 @dataclass(frozen=True)
 class Measured:
-    """`samples` are each one's digest, count of tokens, and mean KL."""
+    """`samples` gives the mean KL by each one's digest and count of tokens."""
 
+    name: str
     mode: str
-    samples: list[tuple[str, int, float]]
-
-    @property
-    def kl(self) -> float:
-        return sum(n * kl for _, n, kl in self.samples) / sum(n for _, n, _ in self.samples)
+    samples: dict[tuple[str, int], float]
+    has_passed: bool
+    # These tell whether a job of another name is the same one.
+    recipe: str
+    line: int
+    reference: str | None
+    schemes: list[str]
+    sizes: dict[str, int]
+    blocks: int
 
 
 def read_baseline(path: Path) -> dict[str, Measured]:
@@ -41,59 +47,92 @@ def read_baseline(path: Path) -> dict[str, Measured]:
         if content.get("dry_run"):
             raise Malformed("it is of a dry run")
         jobs = typed(content, "jobs", list)
-        return {typed(job, "name", str): _measured(typed(job, "report", dict)) for job in jobs}
+        return {x.name: x for x in map(measured, jobs)}
     except (QconvertError, Malformed, AttributeError) as error:
         cause = error.message if isinstance(error, QconvertError) else error
         message = f"--baseline: {path} is not a run's summary: {cause}"
         raise QconvertError(message, _GIVE_A_SUMMARY) from error
 
 
-def _measured(report: Mapping[str, Any]) -> Measured:
+def measured(job: Mapping[str, Any]) -> Measured:
+    """`job` is as a summary holds it."""
+    report = typed(job, "report", dict)
     execution = loosely(report, "execution", dict)
     where = "a CPU" if execution.get("device") == "cpu" else "a GPU"
-    samples = [
-        (typed(x, "digest", str), typed(x, "tokens", int), typed(x, "kl_mean", float))
+    samples = {
+        (typed(x, "digest", str), typed(x, "tokens", int)): typed(x, "kl_mean", float)
         for x in loosely(loosely(report, "breakdown", dict), "samples", list)
-    ]
-    if any(tokens < 1 for _, tokens, _ in samples):
+    }
+    if any(tokens < 1 for _, tokens in samples):
         raise Malformed("a sample has no tokens")
-    return Measured("native" if execution.get("native") else f"emulated on {where}", samples)
-
-
-def compare(
-    name: str, report: Report, baseline: Mapping[str, Measured]
-) -> tuple[dict[str, Any], list[Finding]]:
-    """A job's `baseline` in the summary, and its findings."""
-    now, before = _measured(vars(report)), baseline.get(name)
-    if why := _why_not(now, before):
-        message, fix = (
-            f"not compared with the baseline: {why}",
-            "take this run as the next baseline",
-        )
-        note = Finding("baseline-not-compared", "note", name, message, fix)
-        return {"compared": False, "reason": why}, [note]
-    assert before
-    pairs = zip(now.samples, before.samples, strict=True)
-    error = standard_error([(ours - theirs, n) for (_, n, ours), (_, _, theirs) in pairs])
-    change = now.kl - before.kl
-    facts = {"compared": True, "kl_mean": before.kl, "kl_change": change, "kl_change_stderr": error}
-    if change <= _STANDARD_ERRORS * error + _LAST_BITS * before.kl:
-        return facts, []
-    message = (
-        f"KL rose from the baseline's {before.kl:.4g} to {now.kl:.4g}, by more than "
-        f"{_STANDARD_ERRORS} paired standard errors of {error:.2g}"
+    sizes = loosely(report, "sizes", dict)
+    return Measured(
+        name=typed(job, "name", str),
+        mode="native" if execution.get("native") else f"emulated on {where}",
+        samples=samples,
+        has_passed=report.get("verdict") == "pass",
+        recipe=loosely(job, "recipe", str),
+        line=loosely(job, "line", int),
+        reference=loosely(report, "reference", str) or None,
+        schemes=loosely(report, "schemes", list),
+        sizes={key: typed(sizes, key, int) for key in sizes},
+        # Fewer are listed if the forward pass stopped.
+        blocks=sum(x.get("kind") == "block" for x in loosely(report, "layers", list) if samples),
     )
-    fix = "undo the change; or, if the loss is meant, take this run as the next baseline"
-    return facts, [Finding("kl-regressed", "error", "kl_mean", message, fix)]
 
 
-def _why_not(now: Measured, before: Measured | None) -> str | None:
-    if before is None:
-        return "it has no job of this name"
+@dataclass(frozen=True)
+class Comparison:
+    """`facts` are a job's `baseline` in the summary. `skipped` is why a gate was not applied."""
+
+    facts: dict[str, Any]
+    findings: list[Finding]
+    skipped: str | None = None
+
+
+def compare(now: Measured, earlier: Sequence[Measured]) -> Comparison:
+    """`earlier` are the jobs of the baseline that this one may continue."""
+    if not earlier:
+        return _not_compared(now, "the job is new", is_due=False)
+    if len(earlier) > 1:
+        why = f"the job may be any of its {', '.join(x.name for x in earlier)}"
+        return _not_compared(now, why, fix="give the job its earlier `name`")
+    (before,) = earlier
+    if not now.samples and not before.samples and now.has_passed and before.has_passed:
+        return _not_compared(now, "the recipe asks for no KL, then as now", is_due=False)
+    shared = [x for x in now.samples if x in before.samples]
+    if why := _why_not(now, before, len(shared)):
+        return _not_compared(now, why)
+    tokens = sum(n for _, n in shared)
+    kl, then = (sum(job.samples[x] * x[1] for x in shared) / tokens for job in (now, before))
+    error = standard_error([(now.samples[x] - before.samples[x], x[1]) for x in shared])
+    facts = {"compared": True, "job": before.name, "samples": len(shared), "kl_mean": then}
+    facts |= {"kl_change": kl - then, "kl_change_stderr": error}
+    if kl - then <= _STANDARD_ERRORS * error + _LAST_BITS * then:
+        return Comparison(facts, [])
+    whose = "the baseline's" if before.name == now.name else f"{before.name}'s"
+    message = (
+        f"on the {len(shared)} samples that both have, KL rose from {whose} {then:.4g} to "
+        f"{kl:.4g}, by more than {_STANDARD_ERRORS} paired standard errors of {error:.2g}"
+    )
+    fix = f"undo the change; or, if the loss is meant, {_TAKE_THIS_RUN}"
+    return Comparison(facts, [Finding("kl-regressed", "error", "kl_mean", message, fix)])
+
+
+def _not_compared(
+    now: Measured, why: str, fix: str = _TAKE_THIS_RUN, is_due: bool = True
+) -> Comparison:
+    message = f"not compared with the baseline: {why}"
+    note = Finding("baseline-not-compared", "note", now.name, message, fix)
+    skipped = f"the comparison with the baseline: {why}" if is_due else None
+    return Comparison({"compared": False, "reason": why}, [note], skipped)
+
+
+def _why_not(now: Measured, before: Measured, shared: int) -> str | None:
     if not now.samples or not before.samples:
         return f"{'it' if now.samples else 'this run'} has no KL for each sample"
-    if [x[:2] for x in now.samples] != [x[:2] for x in before.samples]:
+    if not shared:
         return "it was measured on different tokens"
     if now.mode != before.mode:
         return f"its hardware mode differs: it was {before.mode}, and this run is {now.mode}"
-    return "one sample has no standard error" if len(now.samples) < 2 else None
+    return "only one sample is in both, and one has no standard error" if shared < 2 else None

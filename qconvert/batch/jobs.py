@@ -9,6 +9,7 @@ from typing import Any
 
 from qconvert.batch.files import Matrix, read_matrices
 from qconvert.batch.recipe import MATRIX_KEYS, NOT_FOR_CHECKPOINTS, ONLY_QUANTIZE_KEYS, target_name
+from qconvert.calibration.columns import check_columns
 from qconvert.calibration.sources import read_rows
 from qconvert.checkpoint.location import is_hub_id
 from qconvert.checks.gates import Limits
@@ -22,19 +23,25 @@ from qconvert.verbs import options
 from qconvert.verbs.quantize import model_name
 
 MAX_JOBS = 1000
+MACHINE_KEYS = ("device", "trust_remote_code")
 
+_UNDER_VERIFY = {
+    "max_size": "put it under `verify` to limit the size",
+    "columns": "put it under `verify`, beside `data`",
+}
 _EITHER_VERB_KEYS = ("samples", "seq_len", "server")
-_MACHINE_KEYS = ("device", "trust_remote_code")
 
 
 @dataclass(frozen=True)
 class Job:
     """The arguments of each verb. `quantize` is None for a job that only verifies `source`.
 
-    `limits` are applied afterwards, so that a change to them costs no work.
+    `limits` are applied afterwards, so that a change to them costs no work. `suffix` is the
+    part of the name that follows the model's.
     """
 
     name: str
+    suffix: str
     source: str
     quantize: dict[str, Any] | None
     verify: dict[str, Any]
@@ -76,11 +83,12 @@ def _expand(matrix: Matrix) -> Iterator[Job]:
     given, axes = matrix.keys, _axes(matrix)
     _check_kind(given)
     verify, limits = _verification(given)
-    quantize = _pick(given, (*ONLY_QUANTIZE_KEYS, *_EITHER_VERB_KEYS, *_MACHINE_KEYS))
+    quantize = _pick(given, (*ONLY_QUANTIZE_KEYS, *_EITHER_VERB_KEYS, *MACHINE_KEYS))
     parse_method(quantize.get("method", "auto"))
-    for data in (verify.get("data"), quantize.get("calibration")):
-        if data and not is_hub_id(data):
-            read_rows(data, 1)
+    for keys, key in ((verify, "data"), (quantize, "calibration")):
+        columns = check_columns(keys.get("columns"), keys.get(key), f"`{key}` beside it")
+        if key in keys and not is_hub_id(keys[key]):
+            read_rows(keys[key], 1, columns)
     excluded = given["exclude"]
     if not all(excluded):
         raise QconvertError(
@@ -92,12 +100,13 @@ def _expand(matrix: Matrix) -> Iterator[Job]:
         raise QconvertError("`exclude` leaves no job", "narrow it, or remove the recipe")
     for values in kept:
         source = values.pop("model", None) or values.pop("checkpoint")
-        name = "-".join([given.get("name") or model_name(source), *_labels(given, values)])
+        suffix = "".join(f"-{x}" for x in _labels(given, values))
+        name = (given.get("name") or model_name(source)) + suffix
         making, checks = (
             (None, verify | values) if "checkpoint" in given else (quantize | values, verify)
         )
         overwrite = given.get("overwrite", False)
-        yield Job(name, source, making, checks, limits, overwrite, matrix.file, matrix.line)
+        yield Job(name, suffix, source, making, checks, limits, overwrite, matrix.file, matrix.line)
 
 
 def _pick(given: Mapping[str, Any], keys: Sequence[str]) -> dict[str, Any]:
@@ -114,12 +123,12 @@ def _check_kind(given: Mapping[str, Any]) -> None:
         raise QconvertError("it has no `target`", "add one, such as `target: sm120`")
     for key in _pick(given, NOT_FOR_CHECKPOINTS):
         if "checkpoint" in given:
-            hint = "put it under `verify` to limit the size" if key == "max_size" else "remove it"
+            hint = _UNDER_VERIFY.get(key, "remove it")
             raise QconvertError(f"`{key}` has no meaning beside `checkpoint`", hint)
 
 
 def _verification(given: Mapping[str, Any]) -> tuple[dict[str, Any], Limits]:
-    keys = (*_MACHINE_KEYS, *(_EITHER_VERB_KEYS if "checkpoint" in given else ()))
+    keys = (*MACHINE_KEYS, *(_EITHER_VERB_KEYS if "checkpoint" in given else ()))
     verify = _pick(given, keys) | given["verify"]
     compared = _pick(verify, ("max_kl", "min_top1"))
     if given.get("no_verify") or verify.get("static"):

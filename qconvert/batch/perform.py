@@ -1,37 +1,44 @@
 """One job: builds and verifies what has changed, then judges, records and publishes."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from copy import deepcopy
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from qconvert.batch.baseline import Measured, compare
+from qconvert.batch.baseline import Measured, compare, measured
+from qconvert.batch.folders import Folder, folders_of, serve, take_up
 from qconvert.batch.jobs import Job
+from qconvert.batch.lineage import predecessors
 from qconvert.batch.state import (
     Sources,
     State,
     build_key,
-    read_state,
+    job_key,
+    loaded_files,
     shards_key,
     verify_key,
-    write_state,
 )
 from qconvert.batch.steps import Perform, Step
 from qconvert.checkpoint.card import CARD_FILE, base_model
+from qconvert.checkpoint.destination import check_output
 from qconvert.checkpoint.digests import checksum, digest
-from qconvert.checkpoint.json_files import write_json
+from qconvert.checkpoint.json_files import json_bytes
 from qconvert.checkpoint.location import locate
 from qconvert.checkpoint.record import read_record
-from qconvert.checks.gates import check_gates
+from qconvert.checks.gates import Limits, check_gates
 from qconvert.errors import QconvertError, explain
 from qconvert.findings import Finding, merge
+from qconvert.reports.files import write_report
 from qconvert.reports.report import Report, conclude, report_from
 from qconvert.reports.summary import JobResult
 from qconvert.targets.gpus import parse_target
 from qconvert.verbs.publish import publish
 from qconvert.verbs.written import record_verdict
+
+REPORT_FILE = "report.json"
 
 
 @dataclass(frozen=True)
@@ -39,30 +46,43 @@ class Batch:
     """`repos` gives the Hub repository of each job that is to be pushed."""
 
     root: Path
+    jobs: Sequence[Job]
     sources: Sources
     baseline: Mapping[str, Measured] | None
     repos: Mapping[str, str]
     is_local: bool
 
 
+@dataclass
+class _Attempt:
+    """What a job has got to, which is reported even if it goes no further."""
+
+    job: Job
+    batch: Batch
+    perform: Perform
+    done: list[str] = field(default_factory=list)
+    against: dict[str, Any] | None = None
+    candidate: str | None = None
+
+
 def perform_job(job: Job, batch: Batch, perform: Perform) -> JobResult:
     """Whatever goes wrong is in the result."""
-    started, folder = time.monotonic(), batch.root / job.name
-    done: list[str] = []
-    against = None
+    started, attempt = time.monotonic(), _Attempt(job, batch, perform)
     try:
-        state = State() if job.overwrite else read_state(batch.root, job)
-        report = _build(job, batch, state, perform, done) if job.quantize is not None else None
-        if report is None:
-            report = _verify(job, batch, state, perform, done)
-            against = _judge(job, report, batch.baseline)
-            _record(job, folder, report)
-            if job.name in batch.repos and report.verdict == "pass":
-                _push(job, batch, state, report, done)
+        report = _only_verify(attempt) if job.quantize is None else _make(attempt)
     except Exception as error:
         report = Report(verdict="fail", findings=[could_not_run(job, error)])
-    seconds = time.monotonic() - started
-    return JobResult(job.name, str(folder), report, seconds, done, against, str(job.file), job.line)
+    return JobResult(
+        job.name,
+        str(batch.root / job.name),
+        report,
+        time.monotonic() - started,
+        attempt.done,
+        attempt.against,
+        str(job.file),
+        job.line,
+        attempt.candidate,
+    )
 
 
 def could_not_run(job: Job, error: Exception) -> Finding:
@@ -70,33 +90,73 @@ def could_not_run(job: Job, error: Exception) -> Finding:
     return Finding("job-error", "error", job.name, problem.message, problem.hint, "qconvert")
 
 
-def is_built(job: Job, batch: Batch, state: State) -> bool:
-    if not state.built or state.built != build_key(job, batch.sources):
-        return False
-    return state.shards == shards_key(batch.root / job.name)
+def find_built(job: Job, batch: Batch) -> Folder | None:
+    """The folder whose checkpoint is what the job would make now."""
+    key = build_key(job, batch.sources)
+    for folder in () if job.overwrite else folders_of(batch.root, job.name):
+        state = folder.read()
+        if state.built == key and state.shards == shards_key(folder.path):
+            return folder
+    return None
 
 
-def _build(
-    job: Job, batch: Batch, state: State, perform: Perform, done: list[str]
-) -> Report | None:
-    """The report of a plan that failed, or else None."""
-    assert job.quantize is not None
-    if is_built(job, batch, state):
-        return None
-    folder, key = batch.root / job.name, build_key(job, batch.sources)
+def _only_verify(attempt: _Attempt) -> Report:
+    folder, _ = folders_of(attempt.batch.root, attempt.job.name)
+    report = _judged(attempt, folder, State() if attempt.job.overwrite else folder.read())
+    write_report(folder.path / REPORT_FILE, "report", json_bytes(report.to_dict()))
+    return report
+
+
+def _make(attempt: _Attempt) -> Report:
+    job, batch = attempt.job, attempt.batch
+    served, candidate = folders_of(batch.root, job.name)
+    take_up(served, candidate)
+    folder = find_built(job, batch)
+    if folder != served:
+        _check_own(job, served)
+    if folder is None and (failed_plan := _build(attempt, candidate)):
+        return failed_plan
+    if folder != served:
+        attempt.candidate, state = str(candidate.path), candidate.read()
+        report = _judged(attempt, candidate, state)
+        if report.verdict != "pass" and served.has_checkpoint:
+            return report
+        judged = loaded_files(candidate.path)
+        state, attempt.candidate = serve(state, served, candidate), None
+        # Files of the user's that a loader reads have not been verified with it.
+        is_verified = loaded_files(served.path) == judged
+    else:
+        state, is_verified = served.read(), False
+    report = _judged(attempt, served, state, is_verified)
+    if job.name in batch.repos and report.verdict == "pass":
+        _push(attempt, served, state, report)
+    return report
+
+
+def _check_own(job: Job, served: Folder) -> None:
+    """Whether the job may replace it, before the hours of work."""
+    references = [Path(job.verify["reference"])] if "reference" in job.verify else []
+    check_output(served.path, True, Path(job.source), references)
+    state = served.read()
     owner = Path(state.recipe)
-    if state.built and owner.is_file() and owner != job.file.resolve():
-        message = f"{folder} holds the checkpoint of another recipe, {owner}"
+    if state.built and not job.overwrite and owner.is_file() and owner != job.file.resolve():
+        message = f"{served.path} holds the checkpoint of another recipe, {owner}"
         raise QconvertError(message, "give one of them a `name`, or replace it with --overwrite")
-    state.recipe = str(job.file.resolve())
-    write_state(batch.root, job, state)  # from here on, the folder is this job's to replace
+
+
+def _build(attempt: _Attempt, folder: Folder) -> Report | None:
+    """The report of a plan that failed, or else None."""
+    job, batch = attempt.job, attempt.batch
+    assert job.quantize is not None
+    key, state = build_key(job, batch.sources), State(str(job.file.resolve()), job_key(job))
+    folder.write(state)  # from here on, the folder is this job's to replace
     arguments = job.quantize | {"model": batch.sources.pinned(job.source), "overwrite": True}
     arguments["strict"] = job.limits.strict
     arguments["require_native"] = batch.is_local and job.verify.get("require_native", False)
-    written = perform(Step(job.name, "quantize", str(folder), None, arguments))
+    written = attempt.perform(Step(job.name, "quantize", str(folder.path), None, arguments))
     if written.checkpoint is None:
         return written
-    done.append("quantize")
+    attempt.done.append("quantize")
     # The verification finds any error again, if it is still there.
     notes = [asdict(x) for x in written.findings if x.severity != "error"]
     state.making = {
@@ -104,14 +164,14 @@ def _build(
         "notes": notes,
         "plan": written.plan,
     }
-    state.built, state.shards, state.verified = key, shards_key(folder), ""
-    write_state(batch.root, job, state)
+    state.built, state.shards = key, shards_key(folder.path)
+    folder.write(state)
     return None
 
 
-def verification(job: Job, batch: Batch, state: State) -> tuple[Step, str]:
+def verification(job: Job, batch: Batch, folder: Path, state: State) -> tuple[Step, str]:
     """The step, and the digest of what its result depends on."""
-    folder, sources, arguments = batch.root / job.name, batch.sources, dict(job.verify)
+    sources, arguments = batch.sources, dict(job.verify)
     if "endpoint" in arguments:  # the server's own verdict depends on it
         arguments["strict"] = job.limits.strict
     is_compared = not (arguments.get("static") or arguments.get("no_reference"))
@@ -139,50 +199,65 @@ def verification(job: Job, batch: Batch, state: State) -> tuple[Step, str]:
     return step, verify_key(job, folder, reference, sources)
 
 
-def _verify(job: Job, batch: Batch, state: State, perform: Perform, done: list[str]) -> Report:
-    step, key = verification(job, batch, state)
-    if key and key == state.verified:
-        return report_from(state.report)
-    report = perform(step)
-    done.append("verify")
-    # What was missing for an incomplete one may be there next time.
-    state.verified, state.report = key if report.verdict != "incomplete" else "", report.to_dict()
-    write_state(batch.root, job, state)
+def _judged(attempt: _Attempt, folder: Folder, state: State, is_verified: bool = False) -> Report:
+    """`is_verified` says that the stored report is this run's, of the same checkpoint."""
+    job = attempt.job
+    step, key = verification(job, attempt.batch, folder.path, state)
+    if not (key and key == state.verified):
+        if not is_verified:
+            state.report = attempt.perform(step).to_dict()
+            attempt.done += [] if "verify" in attempt.done else ["verify"]
+        # What was missing for an incomplete one may be there next time.
+        state.verified = key if state.report["verdict"] != "incomplete" else ""
+        folder.write(state)
+    report = report_from(deepcopy(state.report))
+    _apply_gates(attempt, report)
+    if job.quantize is not None:
+        record_verdict(folder.path, report, job.verify.get("static", False))
     return report
 
 
-def _judge(
-    job: Job, report: Report, baseline: Mapping[str, Measured] | None
-) -> dict[str, Any] | None:
-    """Changes `report`. Returns how it compares with the baseline."""
-    against, findings = (None, []) if baseline is None else compare(job.name, report, baseline)
-    report.findings = merge([*report.findings, *check_gates(report, job.limits), *findings])
+def _apply_gates(attempt: _Attempt, report: Report) -> None:
+    """Changes `report`. A gate that cannot be applied makes it incomplete."""
+    job, batch = attempt.job, attempt.batch
+    findings, skipped = list(check_gates(report, job.limits)), _unapplied(report, job.limits)
+    if batch.baseline is not None:
+        now = measured({"name": job.name, "report": vars(report)})
+        result = compare(now, predecessors(job, now, batch.jobs, batch.baseline))
+        attempt.against = result.facts
+        findings += result.findings
+        skipped += [result.skipped] if result.skipped else []
+    report.findings = merge([*report.findings, *findings])
     if report.verdict != "fail":
-        conclude(report, report.verdict == "pass", job.limits.strict)
-    return against
+        report.skipped += skipped
+        conclude(report, report.verdict == "pass" and not skipped, job.limits.strict)
 
 
-def _record(job: Job, folder: Path, report: Report) -> None:
-    if job.quantize is None:
-        folder.mkdir(exist_ok=True)
-        write_json(folder / "report.json", report.to_dict())
-    else:
-        record_verdict(folder, report, job.verify.get("static", False))
+def _unapplied(report: Report, limits: Limits) -> list[str]:
+    gates = {
+        "max_kl": (limits.max_kl, report.metrics.get("kl_mean")),
+        "min_top1": (limits.min_top1, report.metrics.get("top1_agreement")),
+        "max_size": (limits.max_bytes, report.sizes.get("checkpoint") or None),
+    }
+    return [
+        f"the gate {name}: its figure was not measured"
+        for name, (limit, figure) in gates.items()
+        if limit is not None and figure is None
+    ]
 
 
-def _push(job: Job, batch: Batch, state: State, report: Report, done: list[str]) -> None:
-    card = batch.root / job.name / CARD_FILE
-    key = digest(
-        state.built, state.verified, batch.repos[job.name], card.exists() and checksum(card)
-    )
+def _push(attempt: _Attempt, folder: Folder, state: State, report: Report) -> None:
+    repo, card = attempt.batch.repos[attempt.job.name], folder.path / CARD_FILE
+    key = digest(state.built, state.verified, repo, card.exists() and checksum(card))
     if state.pushed != key or not state.verified:
         try:
-            state.url = publish(batch.root / job.name, batch.repos[job.name], report)
+            state.url = publish(folder.path, repo, report)
         except QconvertError as error:
-            report.findings.insert(0, replace(could_not_run(job, error), code="push-failed"))
+            problem = could_not_run(attempt.job, error)
+            report.findings.insert(0, replace(problem, code="push-failed"))
             report.verdict = "fail"
             return
         state.pushed = key
-        done.append("push")
-        write_state(batch.root, job, state)
+        attempt.done.append("push")
+        folder.write(state)
     report.published = state.url

@@ -3,9 +3,9 @@
 import time
 from inspect import signature
 
+from qconvert.batch.folders import folders_of
 from qconvert.batch.jobs import Job
-from qconvert.batch.perform import Batch, could_not_run, is_built, verification
-from qconvert.batch.state import State, read_state
+from qconvert.batch.perform import Batch, could_not_run, find_built, verification
 from qconvert.checkpoint.location import locate
 from qconvert.reports.report import Report
 from qconvert.reports.summary import JobResult
@@ -36,11 +36,13 @@ def _planned(job: Job) -> Report:
 
 
 def _left_to_do(job: Job, batch: Batch) -> list[str]:
-    state = State() if job.overwrite else read_state(batch.root, job)
-    if job.quantize is not None and not is_built(job, batch, state):
+    if job.quantize is None:
+        folder, _ = folders_of(batch.root, job.name)
+    elif built := find_built(job, batch):
+        folder = built
+    else:
         return ["quantize", "verify"]
-    return (
-        []
-        if state.verified and state.verified == verification(job, batch, state)[1]
-        else ["verify"]
-    )
+    state = folder.read()
+    if job.overwrite or not state.verified:
+        return ["verify"]
+    return [] if state.verified == verification(job, batch, folder.path, state)[1] else ["verify"]

@@ -14,6 +14,7 @@ from pydantic import (
     model_validator,
 )
 
+from qconvert.calibration.columns import parse_columns
 from qconvert.checks.endpoint.address import parse_address
 from qconvert.errors import QconvertError
 from qconvert.formats.schemes import parse_scheme
@@ -27,7 +28,7 @@ from qconvert.yaml_files import plain_key
 
 MATRIX_KEYS = ("model", "checkpoint", "scheme", "target", "tp")
 ONLY_QUANTIZE_KEYS = (
-    *("kv_cache", "method", "calibration", "ignore"),
+    *("kv_cache", "method", "calibration", "columns", "ignore"),
     *("gpu_memory", "max_size", "quantize_vision"),
 )
 NOT_FOR_CHECKPOINTS = ("scheme", "no_verify", *ONLY_QUANTIZE_KEYS)
@@ -60,6 +61,13 @@ def _as_share(value: object) -> object:
     return float(str(value).strip()[:-1]) / 100 if is_percent else value
 
 
+def _as_names(value: object) -> object:
+    try:
+        return parse_columns(value) if isinstance(value, str) else value
+    except QconvertError as error:
+        raise ValueError(error.message) from error
+
+
 def _key(description: str) -> Any:
     return Field(None, description=description)
 
@@ -76,6 +84,7 @@ _Schemes = Annotated[list[_Scheme], Field(min_length=1), _one_or_more(str)]
 _Target = Annotated[str, _read_by(target_name)]
 _Targets = Annotated[list[_Target], Field(min_length=1), _one_or_more(str | float)]
 _Counts = Annotated[list[_Count], Field(min_length=1), _one_or_more(_Count)]
+_Columns = Annotated[list[_Text], Field(min_length=1), BeforeValidator(_as_names, str | list[str])]
 _Method = Annotated[str, _read_by(lambda text: is_recipe_path(text) or parse_method(text))]
 
 
@@ -108,6 +117,7 @@ class Verification(Gates):
     static: bool | None = _key("Check the config, headers and scales; run nothing.")
     no_reference: bool | None = _key("Run the checkpoint alone, with no comparison.")
     data: _Text | None = _key("Evaluation text or images in place of the bundled probes.")
+    columns: _Columns | None = _key("The columns of `data` that hold the text: a list, or A,B.")
     samples: _Count | None = _key("Evaluate on this many rows.")
     seq_len: _Length | None = _key("Cut each row to this many tokens.")
     kv_cache_dtype: Annotated[str, _read_by(partial(options.choice, "kv_cache_dtype"))] | None = (
@@ -159,6 +169,7 @@ class Entry(Gates, Combination):
         "auto, nearest, refine, or llmcompressor's method or recipe file."
     )
     calibration: _Text | None = _key("A file, a folder or a Hub data set.")
+    columns: _Columns | None = _key("The columns of `calibration` that hold the text, in order.")
     samples: _Count | None = _key("Calibrate on this many rows; for a `checkpoint`, evaluate.")
     seq_len: _Length | None = _key("Cut each row to this many tokens.")
     ignore: Annotated[list[str], _one_or_more(str, 0)] | None = _key(

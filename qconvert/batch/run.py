@@ -12,21 +12,18 @@ from filelock import FileLock, Timeout
 
 from qconvert.batch.baseline import read_baseline
 from qconvert.batch.jobs import Job, load_jobs
+from qconvert.batch.outputs import check_outputs, remove_summary, write_summary
 from qconvert.batch.perform import Batch, perform_job
 from qconvert.batch.preview import preview_job
-from qconvert.batch.state import STATE_FOLDER, Sources, state_file
+from qconvert.batch.state import STATE_FOLDER, Sources
 from qconvert.batch.worker import local_worker
-from qconvert.checkpoint.destination import check_outside, check_replaceable
-from qconvert.checkpoint.json_files import write_at_once, write_json
 from qconvert.errors import QconvertError
 from qconvert.progress import say
-from qconvert.reports.github import summary_markdown
-from qconvert.reports.junit import write_junit
+from qconvert.reports.files import write_pages
 from qconvert.reports.summary import SUMMARY_FILE, JobResult, Summary
 from qconvert.verbs import options
 from qconvert.verbs.publish import check_push
 
-_JUNIT_FILE, _MARKDOWN_FILE = "junit.xml", "summary.md"
 _JOBS_IN_FLIGHT = 128
 
 
@@ -41,12 +38,17 @@ def run(
     overwrite: bool = False,
     device: str = "auto",
     trust_remote_code: bool = False,
+    junit: str | Path | None = None,
+    html: str | Path | None = None,
 ) -> Summary:
     """Do what has changed of every job, and write the summary's files in `output`.
 
     A job that fails, crashes or cannot run is reported, and does not stop the others. A faulty
     recipe raises QconvertError before any work.
     """
+    if dry_run:  # they would show checks as passed that never ran
+        options.exclude("--dry-run", {"--junit": junit, "--html": html})
+    junit, html = (None if x is None else Path(x).expanduser() for x in (junit, html))
     paths = [recipes] if isinstance(recipes, str | Path) else recipes
     # A flag that was given on the command line wins over the recipes.
     machine: dict[str, Any] = {} if device == "auto" else {"device": device}
@@ -57,31 +59,26 @@ def run(
     if not jobs:
         raise QconvertError("no recipe was given", "give a YAML recipe, or a folder of them")
     root = Path(output).expanduser().resolve()
-    for job in jobs:
-        check_outside(root, Path(job.source))
-        if job.quantize is not None:
-            check_replaceable(root / job.name, job.overwrite or state_file(root, job).exists())
+    check_outputs(root, jobs, junit, html)
     _check_names(jobs, baseline is not None or push_to is not None)
     if baseline is not None and Path(baseline).expanduser().resolve() in (
         root,
-        root / SUMMARY_FILE,
+        (root / SUMMARY_FILE).resolve(),
     ):
         message = "--baseline is this run's own summary, so a second try would pass"
         raise QconvertError(message, f"copy {root / SUMMARY_FILE} elsewhere, and give the copy")
     earlier = None if baseline is None else read_baseline(Path(baseline).expanduser())
-    batch = Batch(root, Sources(), earlier, _repos(jobs, push_to), is_local=ray is None)
+    batch = Batch(root, jobs, Sources(), earlier, _repos(jobs, push_to), is_local=ray is None)
     if dry_run:
         return Summary([preview_job(job, batch) for job in jobs], dry_run=True)
     if ray is not None and not find_spec("ray"):
         raise QconvertError("--ray needs Ray", "install qconvert with its `ray` extra")
 
     with _alone_in(root):
-        for stale in (SUMMARY_FILE, _JUNIT_FILE, _MARKDOWN_FILE):  # or a stopped run looks whole
-            (root / stale).unlink(missing_ok=True)
+        remove_summary(root)  # or a stopped run looks whole
         summary = Summary(_here(jobs, batch) if ray is None else _on_cluster(jobs, batch, ray))
-        write_json(root / SUMMARY_FILE, summary.to_dict())
-        write_junit(root / _JUNIT_FILE, summary.reports)
-        write_at_once(root / _MARKDOWN_FILE, summary_markdown(summary).encode())
+        write_summary(root, summary)
+    write_pages(summary.reports, junit, html)
     return summary
 
 

@@ -1,26 +1,35 @@
 """What each job of an earlier run was made from, so that it is not done again."""
 
+import os
+import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from inspect import signature
 from pathlib import Path
 from typing import Any
 
 from qconvert import version
-from qconvert.batch.jobs import Job
+from qconvert.batch.jobs import MACHINE_KEYS, Job
 from qconvert.calibration.rows import rows_digest
 from qconvert.calibration.sources import read_rows
 from qconvert.checkpoint.card import CARD_FILE
 from qconvert.checkpoint.digests import checksum, digest, files_content
 from qconvert.checkpoint.json_files import loosely, read_table, write_json
 from qconvert.checkpoint.location import is_hub_id, list_files, locate
-from qconvert.checkpoint.read import open_checkpoint
-from qconvert.checkpoint.record import RECORD_FILE
+from qconvert.checkpoint.read import (
+    INDEX_FILE,
+    is_loaders_file,
+    is_weight_file,
+    open_checkpoint,
+    read_index,
+)
+from qconvert.checkpoint.record import RECORD_FILE, record_in
 from qconvert.errors import QconvertError
 from qconvert.formats.schemes import parse_scheme
 from qconvert.planning.budget import parse_size
 from qconvert.planning.method import parse_method
 from qconvert.planning.peer_recipe import is_recipe_path
+from qconvert.reports.files import PAGE_SUFFIXES
 from qconvert.targets.gpus import card_memory, parse_memory
 from qconvert.targets.servers import installed_server, parse_server
 from qconvert.verbs import options
@@ -30,16 +39,21 @@ from qconvert.verbs.verify import DEFAULT_SAMPLES
 STATE_FOLDER = ".state"
 STATE_FORMAT = 1
 
+_OWN_SHARD = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
+_AT_COMMIT = re.compile(r".*@[0-9a-f]{40}")  # a branch or a tag may move
+
 
 @dataclass
 class State:
     """`built`, `verified` and `pushed` are digests of all that each depended on.
 
     `shards` is that of the output's weights. `making` and `report` are what the two steps gave,
-    before any gate. `recipe` is the file whose job made the output.
+    before any gate. `recipe` is the file whose job made the output, and `job` tells that job from
+    others of its name. `is_moving` is set while a candidate takes the served checkpoint's place.
     """
 
     recipe: str = ""
+    job: str = ""
     built: str = ""
     shards: str = ""
     making: dict[str, Any] = field(default_factory=dict)
@@ -47,16 +61,13 @@ class State:
     report: dict[str, Any] = field(default_factory=dict)
     pushed: str = ""
     url: str = ""
+    is_moving: bool = False
 
 
-def state_file(root: Path, job: Job) -> Path:
-    return root / STATE_FOLDER / f"{job.name}.json"
-
-
-def read_state(root: Path, job: Job) -> State:
+def read_state(path: Path) -> State:
     """One that is damaged, or of a later release, only means that the job is done again."""
     try:
-        stored = read_table(state_file(root, job))
+        stored = read_table(path)
     except QconvertError:
         return State()
     if stored.get("format") != STATE_FORMAT:
@@ -64,8 +75,8 @@ def read_state(root: Path, job: Job) -> State:
     return State(**{key: loosely(stored, key, type(x)) for key, x in vars(State()).items()})
 
 
-def write_state(root: Path, job: Job, state: State) -> None:
-    write_json(state_file(root, job), {"format": STATE_FORMAT, **asdict(state)})
+def write_state(path: Path, state: State) -> None:
+    write_json(path, {"format": STATE_FORMAT, **asdict(state)})
 
 
 class Sources:
@@ -88,15 +99,22 @@ class Sources:
             else:
                 opened = open_checkpoint(place, as_served=True)
                 files = {*opened.shard_of.values(), *opened.side_files()}  # all go to the output
+                files |= set(filter(_holds_weights, place.files))  # a loader may prefer these
                 present = [file for file in files if (place.root / file).is_file()]
                 self._found[model] = model, files_content(place.root, present)
         return self._found[model]
 
 
+def job_key(job: Job) -> str:
+    """What the recipe asks for, whatever the files hold and whichever machine does it."""
+    asked = {key: x for key, x in (job.quantize or {}).items() if key not in MACHINE_KEYS}
+    return digest(job.source, asked)
+
+
 def build_key(job: Job, sources: Sources) -> str:
     """The same for any spelling of an option, and for a default that is written out."""
     given = {key: x.default for key, x in signature(plan).parameters.items()} | (job.quantize or {})
-    for key in ("model", "device", "trust_remote_code"):
+    for key in ("model", *MACHINE_KEYS):
         given.pop(key, None)
     memory, size, method = given["gpu_memory"], given["max_size"], given["method"]
     given |= {
@@ -121,21 +139,51 @@ def verify_key(job: Job, folder: Path, reference: str | None, sources: Sources) 
     given = job.verify | _data(job.verify, "data", DEFAULT_SAMPLES)
     given["reference"] = reference and sources.content(reference)
     given["names"] = str(folder), job.source  # the report holds them
-    if job.quantize is None:
-        return digest(version.__version__, sources.content(job.source), given, installed_server())
-    judged = [x for x in list_files(folder) if x not in (RECORD_FILE, CARD_FILE)]
-    return digest(version.__version__, files_content(folder, judged), given)
+    if job.quantize is not None:
+        return digest(version.versions(), _all_of(folder), given)
+    place = locate(sources.pinned(job.source))
+    return digest(
+        version.versions(), place.revision or _all_of(place.root), given, installed_server()
+    )
+
+
+def _all_of(folder: Path) -> str:
+    """Every file, since one that is only added can fail a checkpoint. Not our own verdict."""
+    record = record_in(folder)
+    claims = record and asdict(replace(record, verdict=None, report=None))
+    names = [x for x in list_files(folder) if x not in ((RECORD_FILE, CARD_FILE) if record else ())]
+    names = [x for x in names if not x.lower().endswith(PAGE_SUFFIXES)]
+    # Of an optimizer's state or another export, which may take terabytes, only the name counts.
+    shards = set(read_index(locate(folder)).values()) if INDEX_FILE in names else set()
+    read = (x for x in names if x in shards or _holds_weights(x) or not is_weight_file(x))
+    readable = [x for x in read if os.access(folder / x, os.R_OK)]
+    return digest(claims, names, files_content(folder, readable))
+
+
+def _holds_weights(file: str) -> bool:
+    return "/" not in file and (file.endswith(".safetensors") or file == INDEX_FILE)
+
+
+def loaded_files(folder: Path) -> set[str]:
+    """Those that a loader may look at. The user's notes and results are not among them."""
+
+    def is_loaded(file: str) -> bool:
+        is_on_top = "/" not in file and (file.endswith(".json") or is_weight_file(file))
+        return is_on_top or is_loaders_file(file) or Path(file).name.startswith("consolidated")
+
+    return set(filter(is_loaded, list_files(folder)))
 
 
 def shards_key(folder: Path) -> str:
     """Empty if there is no checkpoint."""
     if not all((folder / file).is_file() for file in ("config.json", RECORD_FILE)):
         return ""
-    return files_content(folder, [x.name for x in folder.glob("*.safetensors")])
+    return files_content(folder, filter(_OWN_SHARD.fullmatch, list_files(folder)))
 
 
 def _data(given: Mapping[str, Any], key: str, default_samples: int) -> dict[str, str]:
     """The rows that are read, in place of their file's name."""
-    if key not in given or (is_hub_id(given[key]) and "@" in given[key]):
+    if key not in given or (is_hub_id(given[key]) and _AT_COMMIT.fullmatch(given[key])):
         return {}
-    return {key: rows_digest(read_rows(given[key], given.get("samples", default_samples)))}
+    rows = read_rows(given[key], given.get("samples", default_samples), given.get("columns"))
+    return {key: rows_digest(rows)}

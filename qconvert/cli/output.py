@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import typer
 
-from qconvert.reports.junit import write_junit
+from qconvert.reports.files import check_pages, recorded_original, write_pages
 from qconvert.reports.report import EXIT_STATUS, Report
 from qconvert.reports.terminal import print_report, show
 
@@ -16,13 +16,17 @@ def print_json(document: Mapping[str, Any]) -> None:
     print(json.dumps(document, indent=2, allow_nan=False))
 
 
-def write_files(reports: Mapping[str, Report], junit: Path | None, html: Path | None) -> None:
-    if junit:
-        write_junit(junit, reports)
-    if html:
-        from qconvert.reports.html import write_html
-
-        write_html(html, reports)
+def check_files(
+    junit: Path | None,
+    html: Path | None,
+    source: str | None = None,
+    reference: str | None = None,
+    checkpoint: str | Path | None = None,
+) -> None:
+    """Before the work. `checkpoint` is the one that is written, or verified."""
+    if junit or html:
+        originals = [recorded_original(x) for x in (source, checkpoint) if x is not None]
+        check_pages(junit, html, [source, reference, *originals], [checkpoint])
 
 
 def finish(
@@ -33,7 +37,7 @@ def finish(
     html: Path | None = None,
     with_plan: bool = False,
 ) -> NoReturn:
-    write_files({name: report}, junit, html)
+    write_pages({name: report}, junit, html)
     if as_json:
         print_json(report.to_dict())
     else:

@@ -7,10 +7,9 @@ from typer import Argument, Exit, Option
 
 import qconvert
 from qconvert.cli import options
-from qconvert.cli.output import print_json, write_files
+from qconvert.cli.output import print_json
 from qconvert.reports import github
 from qconvert.reports.summary import Summary, print_summary
-from qconvert.verbs.options import exclude
 
 
 def _print_schema(asked: bool) -> None:
@@ -58,8 +57,6 @@ def run(
     ] = False,
 ) -> None:
     """Quantize and verify what has changed in some recipes, going on past any job that fails."""
-    if dry_run:  # they would show checks as passed that never ran
-        exclude("--dry-run", {"--junit": junit, "--html": html})
     summary = qconvert.run(
         recipes,
         output=output,
@@ -70,8 +67,9 @@ def run(
         overwrite=overwrite,
         device=device,
         trust_remote_code=trust_remote_code,
+        junit=junit,
+        html=html,
     )
-    write_files(summary.reports, junit, html)
     if as_json:
         print_json(summary.to_dict())
     elif github.is_in_actions():

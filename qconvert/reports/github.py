@@ -6,7 +6,14 @@ from pathlib import Path
 
 from qconvert.findings import Finding
 from qconvert.reports import markdown
-from qconvert.reports.summary import TEXT_COLUMNS, JobResult, Summary, headline, summary_table
+from qconvert.reports.summary import (
+    TEXT_COLUMNS,
+    JobResult,
+    Summary,
+    headline,
+    held_back,
+    summary_table,
+)
 from qconvert.reports.text import printable
 
 _LARGEST_STEP_SUMMARY = 1 << 20  # GitHub drops a larger one
@@ -21,6 +28,7 @@ def summary_markdown(summary: Summary) -> str:
         lines = [f"- **{x.severity}** {markdown.text(_told(x))}" for x in _shown(job)]
         if job.report.verdict == "incomplete":
             lines += [f"- **skipped** {markdown.text(x)}" for x in job.report.skipped]
+        lines += [f"- **kept** {markdown.text(held_back(job))}"] if job.candidate else []
         parts += [f"### {markdown.text(job.name)}", "\n".join(lines)] if lines else []
     return "\n\n".join(parts) + "\n"
 

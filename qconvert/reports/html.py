@@ -1,7 +1,6 @@
 """One self-contained page, with no scripts and nothing to fetch."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -19,12 +18,6 @@ _NOISE = 2.0**-8  # one step of bf16: without it, two specks of noise would rank
 _BIDI = {x: f"\\u{x:04x}" for x in (*range(0x202A, 0x202F), *range(0x2066, 0x206A))}
 
 _Tile = tuple[str, str, str]
-
-
-def write_html(path: Path, reports: Mapping[str, Report]) -> None:
-    page = render(reports)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(page, encoding="utf-8")
 
 
 def render(reports: Mapping[str, Report]) -> str:

@@ -1,7 +1,6 @@
 """JUnit XML, with one test case for each checkpoint."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from xml.etree import ElementTree
 
 from qconvert.reports.report import Report
@@ -11,7 +10,7 @@ from qconvert.reports.text import finding_lines, printable
 _ELEMENT = {"fail": "failure", "incomplete": "error"}
 
 
-def write_junit(path: Path, reports: Mapping[str, Report]) -> None:
+def junit_xml(reports: Mapping[str, Report]) -> bytes:
     verdicts = [report.verdict for report in reports.values()]
     counts = {
         "tests": str(len(reports)),
@@ -32,5 +31,4 @@ def write_junit(path: Path, reports: Mapping[str, Report]) -> None:
         output = [f"kernels: {report.execution['kernels']}", *figures, *details]
         ElementTree.SubElement(case, "system-out").text = printable("\n".join(output))
     ElementTree.indent(root)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    ElementTree.ElementTree(root).write(path, encoding="utf-8", xml_declaration=True)
+    return ElementTree.tostring(root, encoding="utf-8", xml_declaration=True)

@@ -13,7 +13,10 @@ TEXT_COLUMNS = 4
 
 @dataclass(frozen=True)
 class JobResult:
-    """`steps` were done in this run, or in a dry run would be. `recipe` and `line` define it."""
+    """`steps` were done in this run, or in a dry run would be. `recipe` and `line` define it.
+
+    `candidate` holds the checkpoint of `report`, if that has not taken its place in `output`.
+    """
 
     name: str
     output: str
@@ -23,6 +26,7 @@ class JobResult:
     baseline: dict[str, Any] | None = None
     recipe: str | None = None
     line: int | None = None
+    candidate: str | None = None
 
 
 @dataclass(frozen=True)
@@ -63,7 +67,13 @@ def print_summary(summary: Summary) -> None:
     print_table(*summary_table(summary), TEXT_COLUMNS)
     for job in (x for x in summary.jobs if x.report.published):
         show(f"{job.name} is at {job.report.published}")
+    for job in (x for x in summary.jobs if x.candidate):
+        show(held_back(job))
     show(headline(summary), summary.verdict)
+
+
+def held_back(job: JobResult) -> str:
+    return f"{job.output} is left as it was; the new checkpoint is in {job.candidate}"
 
 
 def headline(summary: Summary) -> str:
@@ -99,14 +109,16 @@ def _measured(job: JobResult) -> dict[str, str]:
         "ran": ran if report.execution["device"] else "-",
         "did": ", ".join(job.steps) or "nothing",
         "KL": f"{report.metrics['kl_mean']:.4f}" if compared else "-",
-        "to baseline": _change(job.baseline),
+        "to baseline": _change(job),
         "top-1": f"{report.metrics['top1_agreement']:.1%}" if compared else "-",
         "size": size(report.sizes["checkpoint"]) if "checkpoint" in report.sizes else "-",
         "time": f"{job.seconds:.0f} s",
     }
 
 
-def _change(baseline: dict[str, Any] | None) -> str:
+def _change(job: JobResult) -> str:
+    baseline = job.baseline
     if not baseline or not baseline["compared"]:
         return "not compared" if baseline else "-"
-    return f"{baseline['kl_change']:+.4f} +- {baseline['kl_change_stderr']:.4f}"
+    change = f"{baseline['kl_change']:+.4f} +- {baseline['kl_change_stderr']:.4f}"
+    return change if baseline["job"] == job.name else f"{change} from {baseline['job']}"

@@ -1,0 +1,71 @@
+"""A job's two folders. A checkpoint is made and judged beside the one that may be being served."""
+
+import json
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from qconvert.batch.state import STATE_FOLDER, State, read_state, shards_key, write_state
+from qconvert.checkpoint.destination import LOCK_FILE, partial_of
+from qconvert.checkpoint.record import RECORD_FILE
+from qconvert.checkpoint.staging import promote, recover
+
+_CANDIDATE = ".candidate"
+
+
+@dataclass(frozen=True)
+class Folder:
+    """`state_file` says what the checkpoint at `path` was made from."""
+
+    path: Path
+    state_file: Path
+
+    @property
+    def has_checkpoint(self) -> bool:
+        return (self.path / RECORD_FILE).is_file()
+
+    def read(self) -> State:
+        return read_state(self.state_file)
+
+    def write(self, state: State) -> None:
+        write_state(self.state_file, state)
+
+
+def folders_of(root: Path, job: str) -> tuple[Folder, Folder]:
+    """The served one and the candidate, which share a disk even if the first is a link."""
+    served, states = (root / job).resolve(), root / STATE_FOLDER
+    return (
+        Folder(served, states / f"{job}.json"),
+        Folder(served.with_name(served.name + _CANDIDATE), states / f"{job}{_CANDIDATE}.json"),
+    )
+
+
+def take_up(served: Folder, candidate: Folder) -> None:
+    """Goes on from wherever an earlier run stopped."""
+    recover(served.path)
+    recover(candidate.path)
+    if (state := candidate.read()).is_moving:
+        if not candidate.path.exists() and state.shards == shards_key(served.path):
+            _hand_over(state, served, candidate)
+        else:
+            candidate.write(replace(state, is_moving=False))
+    # Release 0.2.0 worked beside the served folder.
+    earlier, work = partial_of(served.path), partial_of(candidate.path)
+    if (earlier / LOCK_FILE).exists() and any(earlier.glob("*/work.json")) and not work.exists():
+        earlier.rename(work)
+
+
+def serve(state: State, served: Folder, candidate: Folder) -> State:
+    """The candidate takes the served one's place. Returns its state there."""
+    candidate.write(replace(state, is_moving=True))
+    promote(candidate.path, served.path)
+    return _hand_over(state, served, candidate)
+
+
+def _hand_over(state: State, served: Folder, candidate: Folder) -> State:
+    """The stored report and its serve command name the folder."""
+    old, new = (json.dumps(f"/{x.path.name}")[1:-1] for x in (candidate, served))
+    renamed = State(**json.loads(json.dumps(asdict(state)).replace(old, new)))
+    moved = replace(renamed, verified="", is_moving=False)
+    served.write(moved)
+    candidate.state_file.unlink()
+    return moved

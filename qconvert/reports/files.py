@@ -1,0 +1,125 @@
+"""Where a report may be written: to a new file, or over an earlier report of the same kind."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Literal
+
+from qconvert.checkpoint.json_files import TABLE_BYTES, write_at_once
+from qconvert.checkpoint.record import record_in
+from qconvert.errors import QconvertError
+from qconvert.reports.junit import junit_xml
+from qconvert.reports.report import Report
+
+Kind = Literal["html", "junit", "markdown", "report", "summary"]
+
+_JSON = rb'\{\s*"format": ?\d+,\s*"verdict": ?"\w+",\s*"%b":.*\}'
+# Each kind's frame, as every release has written it. Changing one means adding an alternative.
+_FRAMES: dict[Kind, bytes] = {
+    "html": rb'<!DOCTYPE html>.*<footer class="soft">qconvert [^<]*</footer>[\s</a-z>]*</html>',
+    "junit": rb'<\?xml [^>]*>\s*<testsuites [^>]*>\s*<testsuite name="qconvert" tests="\d+" '
+    rb'failures="\d+" errors="\d+">(?:(?!</testsuite>).)*+</testsuite>\s*</testsuites>',
+    "markdown": rb"## qconvert: [A-Z]+ \(\d+ of \d+ [a-z ]+\)(?:\n+(?:\| |### |- \*\*)[^\n]*+)++",
+    "report": _JSON % b"target",
+    "summary": _JSON % b"dry_run",
+}
+PAGE_SUFFIXES = (".html", ".htm", ".xml")  # no loader reads these, and no checkpoint has any
+_ELSEWHERE = "choose another path"
+
+
+def check_report_path(path: Path, kind: Kind, sources: Iterable[str | Path | None] = ()) -> None:
+    """`sources` are the models that the command reads, by folder or by Hub id."""
+    if _is_stream(path):
+        return
+    place = _resolved(path)
+    for source in _folders(sources):
+        if place.is_relative_to(source) or _resolved(path.parent).is_relative_to(source):
+            raise QconvertError(f"{path} is inside {source}, which is only read", _ELSEWHERE)
+    if os.path.lexists(place) and not _is_replaceable(place, kind):
+        what = f"{path} leads to {place}, which" if path.is_symlink() else f"{path} exists, and"
+        raise QconvertError(
+            f"{what} is not such a report as qconvert would write there",
+            f"move it away, or {_ELSEWHERE}: qconvert replaces only its own files",
+        )
+
+
+def check_pages(
+    junit: Path | None,
+    html: Path | None,
+    sources: Iterable[str | Path | None],
+    checkpoints: Iterable[str | Path | None] = (),
+) -> None:
+    """`--junit` and `--html`, before the work. They may lie in `checkpoints`, as pages."""
+    if junit and html and _resolved(junit) == _resolved(html) and not _is_stream(html):
+        raise QconvertError(f"--junit and --html both name {html}", "give each its own file")
+    sources, folders = list(sources), _folders(checkpoints)
+    pages: dict[Kind, Path | None] = {"junit": junit, "html": html}
+    for kind, path in pages.items():
+        if path is None:
+            continue
+        check_report_path(path, kind, sources)
+        place = _resolved(path)
+        for folder in folders:
+            is_page = place != folder and place.suffix.lower() in PAGE_SUFFIXES
+            if folder.is_relative_to(place) or (place.is_relative_to(folder) and not is_page):
+                message = f"--{kind} {path} could take the place of {folder}, or of a file in it"
+                raise QconvertError(message, f"end its name in .html or .xml, or {_ELSEWHERE}")
+
+
+def recorded_original(checkpoint: str | Path) -> str | None:
+    """What a verification of a local checkpoint reads, though no option names it."""
+    try:
+        record = record_in(Path(checkpoint).expanduser())
+    except (QconvertError, OSError):  # the command itself says what is wrong
+        return None
+    return record.source.model if record else None
+
+
+def write_pages(reports: Mapping[str, Report], junit: Path | None, html: Path | None) -> None:
+    if junit:
+        write_report(junit, "junit", junit_xml(reports))
+    if html:
+        from qconvert.reports.html import render
+
+        write_report(html, "html", render(reports).encode())
+
+
+def write_report(path: Path, kind: Kind, content: bytes) -> None:
+    if _is_stream(path):
+        with path.open("ab") as stream:
+            stream.write(content)
+        return
+    check_report_path(path, kind)  # hours may have passed
+    place = _resolved(path)
+    place.parent.mkdir(parents=True, exist_ok=True)
+    mode = place.stat().st_mode if place.exists() else None
+    write_at_once(place, content)
+    if mode is not None:
+        place.chmod(mode)
+
+
+def remove_report(path: Path, kind: Kind) -> None:
+    if not _is_stream(path):
+        check_report_path(path, kind)
+        _resolved(path).unlink(missing_ok=True)
+
+
+def _resolved(path: Path) -> Path:
+    return Path(os.path.realpath(path))  # unlike `resolve`, it bears a loop of links
+
+
+def _folders(models: Iterable[str | Path | None]) -> list[Path]:
+    return [_resolved(Path(x).expanduser()) for x in models if x is not None]
+
+
+def _is_stream(path: Path) -> bool:
+    return path.is_char_device() or path.is_fifo() or str(path) in ("/dev/stdout", "/dev/stderr")
+
+
+def _is_replaceable(path: Path, kind: Kind) -> bool:
+    """An empty file, as mktemp leaves it, has nothing to lose."""
+    if not path.is_file() or path.stat().st_size > TABLE_BYTES:
+        return False
+    content = path.read_bytes()
+    return not content or bool(re.fullmatch(_FRAMES[kind], content.rstrip(), re.S))

@@ -1,0 +1,124 @@
+"""`--baseline`: which jobs and samples are paired, and what happens where none can be."""
+
+import json
+import shutil
+
+import pytest
+from runs import errors, recipe
+
+import qconvert
+from qconvert import Report
+from qconvert.reports.summary import JobResult, Summary
+
+pytest_plugins = ["runs"]
+
+pytestmark = pytest.mark.usefixtures("here")
+
+
+def test_a_loss_is_seen_though_the_model_is_renamed_and_the_data_grows(run, tmp_path):
+    def write_rows(numbers):
+        rows = (json.dumps({"text": f"{x} words of row {x * x}. " * 3}) for x in numbers)
+        (tmp_path / "rows.jsonl").write_text("\n".join(rows))
+
+    write_rows(range(1, 6))
+    data = {"data": "rows.jsonl"}
+    (tmp_path / "tiny").rename(tmp_path / "checkpoint-500")
+    first = run(data, model="checkpoint-500", kv_cache="none")
+    against = {"baseline": shutil.copy(tmp_path / "runs/summary.json", tmp_path / "main.json")}
+    (tmp_path / "checkpoint-500").rename(tmp_path / "checkpoint-600")
+    write_rows(range(6))
+    same = run(data, against, model="checkpoint-600", kv_cache="none")
+    assert (same.report.verdict, same.baseline["compared"]) == ("pass", True)
+    assert (same.baseline["job"], same.baseline["samples"]) == (first.name, 5)
+    worse = run(
+        data | {"kv_cache_dtype": "fp8_e5m2"}, against, model="checkpoint-600", kv_cache="none"
+    )
+    assert errors(worse) == ["kl-regressed"]
+
+
+def measured(kls, digests="abcdef", source=100, **execution):
+    samples = [
+        {"digest": x, "tokens": 10, "kl_mean": kl} for x, kl in zip(digests, kls, strict=False)
+    ]
+    where = {"device": "cpu", "native": False, "kernels": "", **execution}
+    return Report("pass", execution=where, breakdown={"samples": samples}, sizes={"source": source})
+
+
+BEFORE, WORSE = measured([1.0, 5.0, 9.0]), measured([2.0, 6.0, 10.0])
+
+
+@pytest.fixture
+def judge(checkpoint_of, tmp_path, monkeypatch):
+    """Runs jobs of these names, whose verification gives `now`, against the `earlier` ones."""
+
+    def judge(names, now, earlier, recipe_then="recipe.yaml", **verify):
+        monkeypatch.setattr("qconvert.batch.steps.verify", lambda **arguments: now)
+        jobs = [JobResult(x, "", then, 1, recipe=recipe_then) for x, then in earlier.items()]
+        (tmp_path / "main.json").write_text(json.dumps(Summary(jobs).to_dict()))
+        keys = {"checkpoint": str(checkpoint_of()), "jobs": [{"name": x} for x in names]}
+        path = recipe(tmp_path, json.dumps(keys | {"verify": verify}))
+        return qconvert.run(path, output=tmp_path / "runs", baseline=tmp_path / "main.json").jobs
+
+    return judge
+
+
+@pytest.mark.parametrize(
+    ("now", "before", "verdict"),
+    [
+        # Differences of d - 0.1, d and d + 0.1 have a standard error of 0.0577, which the spread
+        # between the samples would hide.
+        (measured([1.02, 5.12, 9.22]), BEFORE, "fail"),
+        (measured([1.01, 5.11, 9.21]), BEFORE, "pass"),
+        (measured([0.5, 4.5, 8.5]), BEFORE, "pass"),
+        (measured([2.0, 6.0]), BEFORE, "fail"),
+        (measured([9.0, 99.0, 1.0, 5.0], "cxab"), BEFORE, "pass"),
+        (measured([10.0, 0.0, 2.0, 6.0], "cxab"), BEFORE, "fail"),
+        (measured([1.0, 5.0, 9.0], device="cuda:0"), BEFORE, "incomplete"),
+        (measured([1.0, 5.0, 9.0], native=True), BEFORE, "incomplete"),
+        (measured([1.0, 5.0, 9.0], "xyz"), BEFORE, "incomplete"),
+        (measured([1.0, 5.0, 9.0], "ayz"), BEFORE, "incomplete"),
+        (measured([1.0, 1.0], "aa"), measured([1.0, 1.0], "aa"), "incomplete"),
+        (Report("pass"), BEFORE, "incomplete"),
+        (BEFORE, Report("fail"), "incomplete"),
+        (Report("pass"), Report("pass"), "pass"),
+    ],
+)
+def test_a_regression_is_over_two_standard_errors_of_the_shared_samples(
+    judge, now, before, verdict
+):
+    (job,) = judge(["job"], now, {"job-verify": before})
+    assert (job.report.verdict, errors(job)) == (verdict, ["kl-regressed"] * (verdict == "fail"))
+    assert bool(job.report.skipped) == (verdict == "incomplete")
+
+
+@pytest.mark.parametrize(
+    ("names", "earlier", "paired"),
+    [
+        (["final"], ["step-500-verify"], ["step-500-verify"]),
+        (["a", "b"], ["a-verify"], ["a-verify", None]),
+        (["b-600", "a-600"], ["a-500-verify", "b-500-verify"], ["b-500-verify", "a-500-verify"]),
+        (["a-600", "c"], ["a-500-verify"], ["a-500-verify", None]),
+        (["a-600"], ["a-500-verify-sm90", "a-500-nvfp4-sm120"], [None]),
+        (["a"], [], [None]),
+    ],
+)
+def test_a_renamed_job_is_compared_and_a_new_one_passes(judge, names, earlier, paired):
+    jobs = judge(names, WORSE, dict.fromkeys(earlier, BEFORE))
+    assert [x.baseline.get("job") for x in jobs] == paired
+    assert [x.report.verdict for x in jobs] == ["fail" if x else "pass" for x in paired]
+
+
+def test_a_job_is_not_taken_for_another_model_or_for_one_that_was_left_out(judge, tmp_path):
+    (larger,) = judge(["m-70"], measured([2.0, 6.0, 10.0], source=900), {"m-8-verify": BEFORE})
+    (moved,) = judge(["b"], WORSE, {"a-verify": BEFORE}, "other.yaml")
+    recipe(tmp_path, "", "other.yaml")
+    (beside,) = judge(["b"], WORSE, {"a-verify": BEFORE}, "other.yaml")
+    (doubtful,) = judge(["c"], WORSE, {"a-verify": BEFORE, "b-verify": BEFORE})
+    verdicts = [x.report.verdict for x in (larger, moved, beside, doubtful)]
+    assert verdicts == ["pass", "fail", "pass", "incomplete"]
+
+
+@pytest.mark.parametrize("gate", [{"max_kl": 1}, {"min_top1": 0.5}, {"max_size": "1GB"}])
+def test_a_limit_without_its_figure_is_incomplete(judge, gate):
+    (job,) = judge(["job"], Report("pass"), {}, **gate)
+    assert job.report.verdict == "incomplete" and next(iter(gate)) in job.report.skipped[0]
