@@ -1,0 +1,29 @@
+"""What is changed only because the release of vLLM would fail on it."""
+
+from pathlib import Path
+
+from qconvert.checkpoint.tokenizer_config import SETTINGS_FILE, respell_tokenizer
+from qconvert.mending.patient import Patient
+from qconvert.planning.deployment import Deployment
+from qconvert.planning.release import fp8_cache_fault, kv_scale_kinds, spelled_for
+
+
+def cache_choice(patient: Patient, kv_cache: str, deployment: Deployment) -> str:
+    """`auto` becomes `none` where the release does not serve an fp8 cache rightly."""
+    is_faulty = kv_cache == "auto" and fp8_cache_fault(patient.checkpoint.config, deployment)
+    return "none" if is_faulty else kv_cache
+
+
+def suit_release(patient: Patient, deployment: Deployment, folder: Path) -> None:
+    """`folder` holds the side files. config.json is respelled as it is written."""
+    config, server = patient.checkpoint.config, deployment.server
+    queries = [name for name in patient.checkpoint.specs if name.endswith(".q_scale")]
+    if queries and "q" not in kv_scale_kinds(config, deployment):
+        patient.change({}, queries)
+        patient.changed.append(
+            f"removed the scales of queries, which vLLM {server.version} fails on"
+        )
+    if spelled_for(config, server) != config:
+        patient.changed.append("respelled config.json, so that older libraries read it")
+    if keys := respell_tokenizer(folder):
+        patient.changed.append(f"respelled {', '.join(keys)} in {SETTINGS_FILE} for transformers 4")
