@@ -1,5 +1,6 @@
 """A tokenizer's settings as transformers 4 spells them, which 5 reads too."""
 
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from qconvert.errors import QconvertError
 SETTINGS_FILE, CORE_FILE = "tokenizer_config.json", "tokenizer.json"
 
 _EXTRA, _ADDITIONAL = "extra_special_tokens", "additional_special_tokens"
+_NAMED = re.compile(r"(?!(bos|eos|unk|sep|pad|cls|mask)_)\w+_token")  # such as image_token
 _NEW_CLASSES = ("TokenizersBackend", "PythonBackend", "Qwen3_5Tokenizer")
 # In transformers 4 these rewrite the file's post-processor from flags, which 5 does not save.
 _STARTS_WITH_BOS = {
@@ -30,11 +32,11 @@ def old_spellings(settings: Mapping[str, Any], core: Core) -> dict[str, tuple[st
     if kind in _NEW_CLASSES:
         effect = f"has no class {kind}, and stops"
         found["tokenizer_class"] = effect, {"tokenizer_class": "PreTrainedTokenizerFast"}
-    named = loosely(settings, "model_specific_special_tokens", dict)
+    named = {k: x for k, x in settings.items() if _NAMED.fullmatch(k) and isinstance(x, str)}
     if not isinstance(extra, dict):
         listed = {_ADDITIONAL: extra} if extra and isinstance(extra, list) else {}
         found[_EXTRA] = f"takes only a dictionary as {_EXTRA}, and stops", {_EXTRA: named} | listed
-    elif named.keys() - extra.keys() and "processor_class" in settings:
+    elif named.keys() - extra.keys() and settings.get("processor_class") == "Gemma3Processor":
         effect = f"finds the tokens that its processor needs only under {_EXTRA}"
         found[_EXTRA] = effect, {_EXTRA: named | extra}
     usual = _STARTS_WITH_BOS.get(str(kind).removesuffix("Fast").removesuffix("Tokenizer"))

@@ -6,8 +6,7 @@ from typing import Any
 from qconvert.checkpoint import quantization_config
 from qconvert.checkpoint.json_files import loosely
 from qconvert.checkpoint.read import Checkpoint
-from qconvert.checkpoint.rope import overlooked_rope
-from qconvert.checks.config_values import Section, family_defaults, read_sections
+from qconvert.checks.config_values import Section, family_defaults, read_sections, respelled
 from qconvert.findings import Finding, Severity
 
 _UNSTATED = object()
@@ -31,7 +30,7 @@ def check_config(ours: Checkpoint, theirs: Checkpoint) -> Iterator[Finding]:
         yield from _check_section(mine[name], original[name], skipped.get(name, set()))
     yield from _check_tying(ours, theirs)
     yield from _check_dtype(ours.config, theirs.config)
-    yield from _check_moved_rope(ours.config, theirs.config)
+    yield from _check_moved_rope(ours.config, theirs.config, mine["text_config"])
 
 
 def _changed(
@@ -139,19 +138,27 @@ def _check_dtype(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> Iterator
         yield _changed("dtype", now, before, "warning", effect)
 
 
-def _check_moved_rope(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> Iterator[Finding]:
-    """The reference served old releases rightly, and saving it anew has put an end to that."""
-    if (loosely(theirs, "text_config", dict) or theirs).get("rope_parameters"):
+def _check_moved_rope(
+    ours: Mapping[str, Any], theirs: Mapping[str, Any], decoder: Section
+) -> Iterator[Finding]:
+    """transformers 4 overlooks `rope_parameters`, and takes the defaults without a word."""
+    text, before = (loosely(x, "text_config", dict) or x for x in (ours, theirs))
+    if not text.get("rope_parameters") or before.get("rope_parameters"):
         return
-    for where, lacking, _ in overlooked_rope(ours):
-        kind = loosely(lacking, "rope_scaling", dict).get("type", "default")
-        if "rope_theta" in lacking or kind != "default":
+    defaults = family_defaults().get(decoder.kind or "", {}).get("values", {})
+    seen = {"rope.rope_theta": 10000} | defaults | respelled({**text, "rope_parameters": None})
+    for key in ("rope.rope_theta", "rope.rope_type"):
+        if (value := decoder.values.get(key, seen[key])) != seen[key]:
             message = (
-                f"RoPE's settings have moved into {where}: a server on transformers 5 reads them, "
-                "but one on transformers 4 takes its defaults, and answers worse as prompts grow"
+                f"{key[5:]} ({value!r:.60}) has moved into rope_parameters: a server on "
+                f"transformers 5 reads it, but one on transformers 4 uses {seen[key]!r:.60} "
+                "without a word, and answers worse as prompts grow"
             )
-            fix = "for such servers, put back the reference's rope_theta and rope_scaling"
-            yield Finding("config-too-new", "warning", where, message, fix)
+            fix = "for such servers, add the reference's rope_theta and rope_scaling beside it"
+            yield Finding(
+                "config-too-new", "warning", f"{decoder.prefix}rope_parameters", message, fix
+            )
+            return
 
 
 def check_new_keys(config: Mapping[str, Any]) -> Iterator[Finding]:
