@@ -6,7 +6,7 @@ import pytest
 import tiny
 
 from qconvert import QconvertError
-from qconvert.calibration import sources
+from qconvert.calibration import json_records
 from qconvert.calibration.rows import Row
 from qconvert.calibration.sources import calibration_rows, evaluation_rows, read_rows
 from qconvert.calibration.tokens import tokenize
@@ -90,7 +90,7 @@ def test_a_hub_data_set_is_streamed_from_its_training_split(tmp_path, monkeypatc
     [
         ("a.jsonl", '{"text": "a"}\n{"text": ', "line 2 is not valid JSON"),
         ("a.jsonl", "[" * 100_000, "line 1 is not valid JSON"),
-        ("a.jsonl", '{"body": "a"}', "only the columns body"),
+        ("a.jsonl", '{"body": "a"}', "line 1 has only the columns body"),
         ("a.jsonl", '{"messages": [{"content": "a"}]}', "no role"),
         (
             "a.jsonl",
@@ -113,7 +113,7 @@ def test_bad_data_names_the_cause(tmp_path, name, content, cause):
 
 
 def test_a_line_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(sources, "MAX_JSON_CHARACTERS", 100)
+    monkeypatch.setattr(json_records, "MAX_JSON_CHARACTERS", 100)
     with pytest.raises(QconvertError, match="longer than 100"):
         read_rows(saved(tmp_path, "a.jsonl", json.dumps("a" * 200)), 1)
 

@@ -1,19 +1,33 @@
 """A row as the text of a prompt, through whichever kind of chat template the model has."""
 
+from collections import deque
+from collections.abc import Iterator
+from functools import partial, reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 
+from qconvert.calibration.rewrites import (
+    REWRITES,
+    Chat,
+    Part,
+    Rewrite,
+    calls_as_text,
+    reasoning_as_text,
+    text_part,
+    tools_as_text,
+    with_functions,
+)
 from qconvert.calibration.rows import Row
+from qconvert.calibration.turns import REASONING_KEYS
+from qconvert.calibration.values import as_json
 from qconvert.checkpoint.json_files import read_json
 from qconvert.errors import QconvertError, first_line
 
 Tokenizer = Any
-_Message = dict[str, Any]
-_Part = dict[str, str]
 
-_REFUSALS = (TemplateError, TypeError, ValueError)
+_REFUSALS = (TemplateError, TypeError, ValueError, LookupError)
 _TRIAL = "Is this shown"
 _IMAGE = {"type": "image"}
 
@@ -25,47 +39,118 @@ def processor_template(folder: Path) -> str | None:
     return next((template for template in found if isinstance(template, str)), None)
 
 
-def render(row: Row, owner: Tokenizer, open_reply: bool, placeholder: str = "") -> tuple[str, bool]:
-    """The row's text, and whether the tokenizer must still add its special tokens.
+class Rendered(NamedTuple):
+    """`as_text` names the parts that the template has no place for, and that were spelled out."""
+
+    text: str
+    needs_special_tokens: bool
+    as_text: tuple[str, ...] = ()
+
+
+def render(row: Row, owner: Tokenizer, open_reply: bool, placeholder: str = "") -> Rendered:
+    """The row's text, with the fewest rewrites under which the template shows all of it.
 
     `owner` holds the template: a tokenizer or a processor. `placeholder` stands for each image
     where the template does not write its own.
     """
     if not row.messages:
-        return row.text, True
-    messages = [{**turn, "content": _parts(row, at)} for at, turn in enumerate(row.messages)]
+        return Rendered(row.text, True)
+    chat = Chat([{**x, "content": _parts(row, at)} for at, x in enumerate(row.messages)], row.tools)
     if not owner.chat_template:
-        turns = [
-            f"{m['role'].capitalize()}: {_joined(m['content'], placeholder)}" for m in messages
-        ]
-        return "\n\n".join([*turns, *(["Assistant:"] if open_reply else [])]), True
+        spelled = calls_as_text(tools_as_text(reasoning_as_text(chat))).turns
+        turns = [f"{x['role'].capitalize()}: {_joined(x['content'], placeholder)}" for x in spelled]
+        return Rendered("\n\n".join([*turns, *(["Assistant:"] if open_reply else [])]), True)
     # Some templates of vision models render a plain string as an empty turn, without a word.
-    needs_parts = not _shown(owner, _TRIAL) and _shown(owner, [_text(_TRIAL)])
+    needs_parts = not _shown(owner, _TRIAL) and _shown(owner, [text_part(_TRIAL)])
     writes_images = bool(row.images) and _writes_images(owner)
 
-    def as_understood(parts: list[_Part]) -> str | list[_Part]:
+    def as_understood(parts: list[Part]) -> str | list[Part]:
         if writes_images and _IMAGE in parts:
             return parts
         text = _joined(parts, placeholder)
-        return [_text(text)] if needs_parts else text
+        return [text_part(text)] if needs_parts else text
 
-    options = {"tools": row.tools, "tokenize": False, "add_generation_prompt": open_reply}
-    for attempt in (messages, _without_system_role(messages)):
-        given = [{**turn, "content": as_understood(turn["content"])} for turn in attempt]
+    def apply(some: Chat) -> str:
+        given = [{**turn, "content": as_understood(turn["content"])} for turn in some.turns]
+        options = {"tools": some.tools, "tokenize": False, "add_generation_prompt": open_reply}
+        return owner.apply_chat_template(given, **options)
+
+    marked, marks = _marked(chat)
+    problem = ""
+    for steps, attempt in _attempts(marked):
         try:
-            return owner.apply_chat_template(given, **options), False
+            shown = apply(attempt)
+            # The bundled rows are the same for every template, so that checkpoints compare.
+            lost = [] if row.is_bundled else _lost(marks, shown)
+            if not lost:
+                text = apply(reduce(lambda some, step: step(some), steps, chat))
+                return Rendered(text, False, tuple(filter(None, map(REWRITES.get, steps))))
+            problem = f"leaves out {lost[0]} of {row.origin}"
         except _REFUSALS as error:
-            problem = first_line(error)
+            problem = problem or f"refuses the conversation in {row.origin}: {first_line(error)}"
     raise QconvertError(
-        f"the model's chat template refuses the conversation that starts "
-        f"{row.messages[0]['content'][:40]!r}: {problem}",
+        f"the model's chat template {problem}",
         "correct that row or the template, or give plain `text` rows",
     )
 
 
+def _attempts(chat: Chat) -> Iterator[tuple[tuple[Rewrite, ...], Chat]]:
+    """Each choice of rewrites that all change something, the shortest first."""
+    rewrites = list(REWRITES)
+    waiting: deque[tuple[tuple[Rewrite, ...], Chat, int]] = deque([((), chat, 0)])
+    while waiting:
+        steps, attempt, first = waiting.popleft()
+        yield steps, attempt
+        for after, step in enumerate(rewrites[first:], first + 1):
+            if (changed := step(attempt)) != attempt:
+                waiting.append(((*steps, step), changed, after))
+
+
+def _marked(chat: Chat) -> tuple[Chat, dict[str, str]]:
+    """A chat of the same shape with a mark for each part, and what each mark stands for.
+
+    Templates trim and escape text, so it could not be searched for itself.
+    """
+    marks: dict[str, str] = {}
+
+    def mark(what: str) -> str:
+        marks[made := f"qconvert{len(marks)}mark"] = what
+        return made
+
+    def marked_function(number: int, function: dict[str, Any]) -> dict[str, Any]:
+        what = f"the tool call in message {number}"
+        arguments = {"key": mark(what)}
+        is_string = isinstance(function.get("arguments"), str)
+        return function | {
+            "name": mark(what),
+            "arguments": as_json(arguments) if is_string else arguments,
+        }
+
+    turns = []
+    for number, turn in enumerate(chat.turns, 1):
+        what = f"message {number} ({turn['role']})"
+        content = [x if x == _IMAGE else text_part(mark(what)) for x in turn["content"]]
+        turns.append(with_functions(turn | {"content": content}, partial(marked_function, number)))
+    if thoughts := [key for key in REASONING_KEYS if turns[-1].get(key)]:
+        turns[-1] |= dict.fromkeys(thoughts, mark("the reasoning"))
+    tools = chat.tools and [*chat.tools, _tool(mark("the tools"))]
+    return Chat(turns, tools), marks
+
+
+def _lost(marks: dict[str, str], shown: str) -> list[str]:
+    """A backslash after a mark shows that arguments were encoded twice."""
+    return [what for mark, what in marks.items() if mark not in shown or f'{mark}\\"' in shown]
+
+
+def _tool(name: str) -> dict[str, Any]:
+    parameters = {"type": "object", "properties": {}, "required": []}
+    function = {"name": name, "description": "", "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
 def _writes_images(owner: Tokenizer) -> bool:
-    with_image = _shown(owner, [_IMAGE, _text(_TRIAL)])
-    return with_image is not None and with_image != _shown(owner, [_text(_TRIAL)])
+    with_image = _shown(owner, [_IMAGE, text_part(_TRIAL)])
+    return with_image is not None and with_image != _shown(owner, [text_part(_TRIAL)])
 
 
 def _shown(owner: Tokenizer, content: object) -> str | None:
@@ -78,27 +163,15 @@ def _shown(owner: Tokenizer, content: object) -> str | None:
     return text if _TRIAL in text and repr(_TRIAL) not in text else None
 
 
-def _text(text: str) -> _Part:
-    return {"type": "text", "text": text}
-
-
-def _parts(row: Row, turn: int) -> list[_Part]:
+def _parts(row: Row, turn: int) -> list[Part]:
     content, start = row.messages[turn]["content"], 0
     parts = []
     for offset in (picture.offset for picture in row.images if picture.turn == turn):
-        parts += [_text(content[start:offset]), _IMAGE]
+        parts += [text_part(content[start:offset]), _IMAGE]
         start = offset
-    parts.append(_text(content[start:]))
-    return [part for part in parts if part != _text("")]
+    parts.append(text_part(content[start:]))
+    return [part for part in parts if part != text_part("")]
 
 
-def _joined(parts: list[_Part], placeholder: str) -> str:
+def _joined(parts: list[Part], placeholder: str) -> str:
     return "".join(part.get("text", placeholder) for part in parts)
-
-
-def _without_system_role(messages: list[_Message]) -> list[_Message]:
-    """Some templates, such as Gemma 2's, have no system role: it joins the first request."""
-    if len(messages) < 2 or messages[0]["role"] != "system":
-        return messages
-    system, first, *rest = messages
-    return [{**first, "content": [*system["content"], _text("\n\n"), *first["content"]]}, *rest]

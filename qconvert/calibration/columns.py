@@ -1,10 +1,67 @@
 """The names that data sets give their columns, and the user's own choice among them."""
 
+import re
 from collections.abc import Sequence
 
 from qconvert.errors import QconvertError
 
 Columns = str | Sequence[str] | None
+
+CONVERSATION = (
+    *("messages", "conversations", "conversation", "chat", "dialog", "dialogue", "turns"),
+    *("contents", "texts"),
+)
+HISTORY = ("history", "chat_history")
+SYSTEM = ("system", "system_prompt", "system_message", "system_instruction", "instructions")
+# The parts of a request, and then of a reply, in the order in which they are joined.
+PROMPT = ("prompt", "instruction", "question", "input", "context")
+REQUEST = (
+    *("query", "problem", "inputs", "user_prompt", "user_message", "user_input", "request"),
+    *("contexts", "choices", "options"),
+)
+REPLY = (
+    *("reasoning", "rationale", "thinking", "solution", "response", "completion", "answer"),
+    *("output", "answers", "outputs", "reply", "assistant", "assistant_response", "bot", "chosen"),
+    *("preferred_output", "final_answer", "explanation"),
+)
+SPEAKER = ("user", "human")  # a request where the row has no other; elsewhere an account's name
+# A reply where the row has no other; elsewhere what its reply is graded against.
+EXPECTED = (
+    *("target", "targets", "ground_truth", "reference", "expected", "expected_output", "ideal"),
+    *("summary", "highlights", "caption"),
+)
+TEXT = ("text", "content", "code", "document", "article", "passage", "sentence", "page_content")
+TOOLS = ("tools", "functions")
+IMAGES = ("images", "image", "image_path", "image_url")
+KIND = ("kind", "category", "domain")
+
+KNOWN = frozenset(
+    (*CONVERSATION, *HISTORY, *SYSTEM, *PROMPT, *REQUEST, *REPLY, *SPEAKER, *TEXT, *IMAGES)
+)
+# A name with one of these words tells of the row, and holds nothing that a model is shown.
+_ABOUT_THE_ROW = re.compile(
+    r"(^|_)(id|url|link|source|title|name|path|file|author|licen[cs]e|date|time|timestamp|meta"
+    r"|metadata|info|note|comment|remark|tag|keyword|kind|category|domain|topic|subject|model"
+    r"|original|error|usage|header|agent|config|format|stop|score|rating|feedback|critique"
+    r"|type|status|annotation|moderation|rejected|non_preferred)s?($|_)"
+)
+
+HINT = (
+    "pass --columns with those that hold the text, or give each row `text`, `messages`, `image`, "
+    "or `prompt` and `response`"
+)
+
+
+def plain_name(name: object) -> str:
+    """`System Prompt` and `systemPrompt` are `system_prompt`."""
+    name = str(name).strip()
+    if name.lower() in KNOWN:
+        return name.lower()
+    return re.sub(r"[\s-]+|(?<=[a-z])(?=[A-Z])", "_", name).lower()
+
+
+def is_metadata(name: str) -> bool:
+    return name in EXPECTED or bool(_ABOUT_THE_ROW.search(name))
 
 
 def parse_columns(columns: Columns) -> list[str] | None:

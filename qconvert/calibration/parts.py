@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from datetime import date, time
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +19,8 @@ _Part = str | Picture | None
 
 
 def to_text(value: object, where: str) -> str:
-    if isinstance(value, list) and all(isinstance(p, Mapping) and p.get("text") for p in value):
-        value = "".join(str(part["text"]) for part in value)
-    if not isinstance(value, str | int | float):
-        raise QconvertError(
-            f"{where} holds something other than text and images", "keep only those in it"
-        )
+    if not isinstance(value, str | int | float | Decimal | date | time):
+        raise _not_text(value, where)
     # JSON can spell half of a surrogate pair, which no tokenizer takes.
     return str(value).encode(errors="replace").decode()
 
@@ -64,8 +62,20 @@ def _parts(content: object, folder: Path | None, where: str) -> Iterator[_Part]:
             yield to_picture(image, folder, where)
         elif part.get("type") in _IMAGE_TYPES:
             yield None
+        elif part.get("text") is not None:
+            yield to_text(part["text"], where)
         else:
-            yield to_text(part.get("text"), where)
+            raise _not_text(part, where)
+
+
+def _not_text(value: object, where: str) -> QconvertError:
+    found = type(value).__name__
+    if isinstance(value, Mapping):
+        found = f"a part with the keys {', '.join(map(str, value))}"
+    return QconvertError(
+        f"{where} holds something other than text and images: {found[:200]}",
+        "keep only those in it",
+    )
 
 
 def _is_image(part: Mapping[str, Any], key: str) -> bool:

@@ -81,7 +81,7 @@ def to_picture(value: Any, folder: Path | None, where: str) -> Picture:
     elif "://" in value:
         raise QconvertError(
             f"{name} is at {value[:100]}, and qconvert does not fetch images",
-            f"download it, then {_FORMS_HINT}",
+            f"download it, then {_FORMS_HINT}; or name only the text in --columns",
         )
     return _from_file(value, folder, where)
 

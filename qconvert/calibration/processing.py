@@ -76,7 +76,7 @@ def image_sample(
     placeholder = _placeholder(processor, checkpoint)
     owner = processor if processor.chat_template else processor.tokenizer
     row = _without_media_tokens(row, processor, checkpoint)
-    text, add_special_tokens = render(row, owner, open_reply, placeholder)
+    text, add_special_tokens, _ = render(row, owner, open_reply, placeholder)
     if lead:
         text += f" {lead}" if text.endswith(":") else lead
     elif not open_reply and placeholder and placeholder in text:

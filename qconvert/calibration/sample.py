@@ -9,6 +9,18 @@ if TYPE_CHECKING:
 Sample = list[int]
 
 
+class ContinuedSample(list[int]):
+    """Token ids whose first `context` are only there for the others to follow, and do not count."""
+
+    def __init__(self, ids: Iterable[int], context: int):
+        super().__init__(ids)
+        self.context = context
+
+
+def context_of(sample: Sample) -> int:
+    return sample.context if isinstance(sample, ContinuedSample) else 0
+
+
 class ImageSample(list[int]):
     """Token ids that hold images. A slice or a sum of it is a plain list, without them."""
 

@@ -1,63 +1,168 @@
-"""CSV as spreadsheets save it: any common separator, and perhaps a title above the header."""
+"""Records as `datasets` reads them: CSV, Parquet, Arrow, saved data sets and those of the Hub."""
 
-import csv
-from collections.abc import Iterator
-from itertools import islice
+import json
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import chain, islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
-from qconvert.calibration.rows import COLUMNS_HINT, count_known_columns
-from qconvert.errors import QconvertError
+from qconvert.calibration.header import Header, find_header
+from qconvert.calibration.json_records import Records
+from qconvert.calibration.kinds import unreadable
+from qconvert.errors import QconvertError, first_line
 
-_SEPARATORS = ",;\t|"
-_ROWS_ABOVE_HEADER = 20
-_ROWS_INSPECTED = 200
-_CELL_CHARACTERS = 1 << 24
+_ROWS_AT_ONCE = 64
+_CSV_ROWS_AT_ONCE = 1024
+_SPARE_CELLS = 16  # so that a row with too many is seen whole, and can be refused
 
 
-def read_table(path: Path) -> Iterator[tuple[str, dict[str, str]]]:
-    """Each row by column name, with its place."""
-    csv.field_size_limit(_CELL_CHARACTERS)
-    separator, header_row = _find_header(path)
-    rows = islice(_rows(path, separator), header_row, None)
-    _, header = next(rows)
-    for line, cells in rows:
-        if _overflows(cells, header):
+def _tables(kind: str, path: Path, **options: Any) -> Iterator[Any]:
+    """Streams one local file through the builder of its kind.
+
+    `load_dataset` would report the use to a server, take the path for a pattern, and import torch.
+    """
+    from datasets.data_files import DataFilesDict, DataFilesList
+    from datasets.download import StreamingDownloadManager
+    from datasets.packaged_modules.arrow.arrow import Arrow
+    from datasets.packaged_modules.csv.csv import Csv
+    from datasets.packaged_modules.parquet.parquet import Parquet
+
+    build = {"arrow": Arrow, "csv": Csv, "parquet": Parquet}[kind]
+    files = DataFilesDict(train=DataFilesList([str(path.absolute())], [()]))
+    with TemporaryDirectory() as scratch:  # for its lock file; streaming stores no rows
+        builder = build(data_files=files, cache_dir=scratch, **options)
+    with _unlogged():
+        (split,) = builder._split_generators(StreamingDownloadManager())
+        for _, table in builder._generate_tables(**split.gen_kwargs):
+            yield table
+
+
+@contextmanager
+def _unlogged() -> Iterator[None]:
+    """The builders log each error that they raise."""
+    logger = logging.getLogger("datasets.packaged_modules")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+def arrow_records(path: Path) -> Records:
+    kind = path.suffix.lower().removeprefix(".")
+    options = {"batch_size": _ROWS_AT_ONCE} if kind == "parquet" else {}
+    try:
+        yield from _numbered(chain.from_iterable(map(_rows, _tables(kind, path, **options))))
+    except Exception as error:  # datasets raises a different type for each way of failing
+        message = f"{path} is not a valid {kind.capitalize()} file: {first_line(error)}"
+        raise QconvertError(message, "download or export it again") from error
+
+
+def _rows(table: Any) -> Iterator[Any]:
+    """Images stay encoded."""
+    from datasets import Features
+
+    features = Features.from_arrow_schema(table.schema)
+    for batch in table.to_batches(_ROWS_AT_ONCE):
+        yield from (_record(row, features) for row in batch.to_pylist())
+
+
+def _record(row: Mapping[str, Any], features: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: _as_written(value, features.get(key)) for key, value in row.items()}
+
+
+def _as_written(value: Any, feature: Any) -> Any:
+    """Arrow gives each object in a column the keys of all the others, as nulls."""
+    if type(feature).__name__ == "Json":
+        return json.loads(value) if isinstance(value, str) else value
+    if isinstance(value, list):
+        return [_as_written(x, getattr(feature, "feature", None)) for x in value]
+    if not isinstance(value, Mapping):
+        return value
+    inner = feature if isinstance(feature, Mapping) else {}
+    return {key: _as_written(x, inner.get(key)) for key, x in value.items() if x is not None}
+
+
+def _numbered(rows: Iterable[Any], prefix: str = "") -> Records:
+    return ((f"{prefix}row {number}", row) for number, row in enumerate(rows, 1))
+
+
+def csv_records(path: Path, chosen: Sequence[str] | None) -> Records:
+    header = find_header(path, chosen)
+    names: list[str] = []
+    for at, name in enumerate(header.names, 1):
+        names.append(
+            name if name.strip() and name not in names else f"{name} (column {at})".strip()
+        )
+    for line, cells in islice(_csv_rows(path, header), header.row + 1, None):
+        if any(cell.strip() for cell in cells[len(names) :]):
             raise QconvertError(
                 f"{path}, line {line} has more cells than the header",
-                f"put quotes around text that holds {separator!r}",
+                f"put quotes around text that holds {header.separator!r}",
             )
-        yield f"{path}, line {line}", dict(zip(header, cells, strict=False))
+        # Files that were joined repeat their header.
+        if [cell.removeprefix("\ufeff") for cell in cells[: len(names)]] != header.names or len(
+            names
+        ) == 1:
+            yield f"line {line}", dict(zip(names, cells, strict=False))
 
 
-def _rows(path: Path, separator: str, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
-    with path.open(encoding="utf-8-sig") as file:
-        reader = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=strict)
+def _csv_rows(path: Path, header: Header) -> Iterator[tuple[int, list[str]]]:
+    """Every cell is a string, as it was written. Each row comes with its first line."""
+    from datasets import Features, Value
+
+    names = [str(at) for at in range(header.width + _SPARE_CELLS)]
+    options = {
+        **{"sep": header.separator, "header": None, "names": names, "encoding": "utf-8-sig"},
+        **{"na_filter": False, "skip_blank_lines": False, "skipinitialspace": True},
+        "features": Features(dict.fromkeys(names, Value("string"))),
+        "engine": "python",  # the other one drops stray quotes without a word
+    }
+    count, line = 0, 1
+    # A fault loses its whole chunk. One row at a time, those before it are read, and it has a line.
+    for size in (_CSV_ROWS_AT_ONCE, 1):
+        tables = _tables("csv", path, chunksize=size, **options)
         try:
-            for cells in reader:
-                yield reader.line_num, cells
-        except csv.Error as error:
-            raise QconvertError(
-                f"{path}, line {reader.line_num} is not valid CSV: {error}",
-                "close each quoted cell, and double the quotes inside it",
-            ) from error
+            for row in islice(chain.from_iterable(x.to_pylist() for x in tables), count, None):
+                cells = [(row[x] or "").replace("\r\n", "\n").replace("\r", "\n") for x in names]
+                yield line, cells
+                count, line = count + 1, line + 1 + sum(cell.count("\n") for cell in cells)
+            return
+        except UnicodeError as error:
+            raise unreadable(path, error) from error
+        except Exception as error:
+            if size == 1:
+                raise QconvertError(
+                    f"{path}, line {line} is not valid CSV: {first_line(error)}",
+                    "close each quoted cell, and double the quotes inside it",
+                ) from error
 
 
-def _overflows(cells: list[str], header: list[str]) -> bool:
-    return any(cell.strip() for cell in cells[len(header) :])
+def hub_records(name: str) -> Records:
+    import datasets
 
-
-def _find_header(path: Path) -> tuple[str, int]:
-    """The separator and the row that name most columns; of equals, one under which rows fit."""
-    candidates = []
-    for separator in _SEPARATORS:
-        rows = [cells for _, cells in islice(_rows(path, separator, False), _ROWS_INSPECTED)]
-        for number, header in enumerate(rows[:_ROWS_ABOVE_HEADER]):
-            if known := count_known_columns(header):
-                fits = not any(_overflows(cells, header) for cells in rows[number:])
-                candidates.append(((known, -number, len(header), fits), separator, number))
-    if not candidates:
+    repo, _, revision = name.partition("@")
+    options = {"revision": revision or None, "streaming": True}
+    try:
+        try:
+            subset, splits = "", datasets.load_dataset(repo, **options)
+        except ValueError:  # it has several subsets and no default, as GSM8K does
+            subset = datasets.get_dataset_config_names(repo, revision=revision or None)[0]
+            splits = datasets.load_dataset(repo, subset, **options)
+        split = training_split(splits)
+        rows = (_record(row, {}) for row in splits[split])
+        yield from _numbered(rows, f"{subset} {split} ".lstrip())
+    except Exception as error:
         raise QconvertError(
-            f"{path} has no header in its first {_ROWS_ABOVE_HEADER} rows", COLUMNS_HINT
-        )
-    _, separator, number = max(candidates, key=lambda candidate: candidate[0])
-    return separator, number
+            f"{name} is not a file here, and failed as a Hub data set: {first_line(error)}",
+            "check the spelling and your access, or export the rows to a .jsonl file",
+        ) from error
+
+
+def training_split(splits: Iterable[str]) -> str:
+    names = list(splits)
+    return next((name for name in names if name.startswith("train")), names[0])

@@ -1,11 +1,12 @@
 """Rows as token ids. Each sample stands alone at its own length, so there is no padding."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import islice
 
-from qconvert.calibration.chat import Tokenizer, processor_template, render
+from qconvert.calibration.chat import Rendered, Tokenizer, processor_template, render
 from qconvert.calibration.limits import CHARACTERS_PER_TOKEN, check_vocabulary, context_length
+from qconvert.calibration.openings import after_opening, common_length, common_starts, openings
 from qconvert.calibration.processing import Processor, image_sample
 from qconvert.calibration.rows import Row
 from qconvert.calibration.sample import Sample
@@ -13,6 +14,17 @@ from qconvert.checkpoint.read import Checkpoint
 from qconvert.errors import QconvertError, first_line
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tokenizer_config.json")
+_LONGEST_OPENING = 1 << 20  # characters
+
+
+@dataclass(frozen=True)
+class Taken:
+    """A sample and its row. `as_text` is as in `Rendered`."""
+
+    row: Row
+    sample: Sample
+    is_cut: bool = False
+    as_text: tuple[str, ...] = ()
 
 
 def has_tokenizer(checkpoint: Checkpoint) -> bool:
@@ -49,35 +61,75 @@ def tokenize(
     seq_len: int,
     processor: Processor | None = None,
 ) -> list[Sample]:
-    """At most `count` samples within the model's context, cut `seq_len` after their last image."""
-    return [x for _, x in samples_by_row(rows, tokenizer, checkpoint, count, seq_len, processor)]
+    return [x.sample for x in take_samples(rows, tokenizer, checkpoint, count, seq_len, processor)]
 
 
-def samples_by_row(
+def take_samples(
     rows: Iterable[Row],
     tokenizer: Tokenizer,
     checkpoint: Checkpoint,
     count: int,
     seq_len: int,
     processor: Processor | None = None,
-) -> list[tuple[Row, Sample]]:
-    def samples_of(row: Row) -> Iterable[Sample]:
-        length = min(row.seq_len or seq_len, context_length(checkpoint))
-        if not row.images:
-            return _samples(row, tokenizer, count, length)
-        if processor is None:
+) -> list[Taken]:
+    """At most `count` samples within the model's context.
+
+    Each is cut `seq_len` after its last image, or after a long opening that it shares with others.
+    """
+    room = context_length(checkpoint)
+    rows = list(rows)
+    rendered = {at: render(x, tokenizer, False) for at, x in enumerate(rows) if not x.images}
+    # The bundled rows are varied, and stay the same tokens whatever else is read.
+    own = {at: x for at, x in rendered.items() if not (rows[at].is_bundled or rows[at].continuous)}
+    continued = _continued(rows, own, tokenizer, min(seq_len, room), room)
+
+    def taken_from(at: int, row: Row) -> Iterator[Taken]:
+        length = min(row.seq_len or seq_len, room)
+        if at in continued:
+            yield Taken(row, *continued[at], rendered[at].as_text)
+        elif not row.images:
+            for sample, is_cut in _windows(rendered[at], row.continuous, tokenizer, count, length):
+                yield Taken(row, sample, is_cut, rendered[at].as_text)
+        elif processor is None:
             raise QconvertError(
                 f"the data holds images ({row.images[0].name}), but {checkpoint.name} takes none",
                 "give data with only text, or a vision model with its processor files",
             )
-        return [image_sample(row, processor, checkpoint, length)]
+        else:
+            yield Taken(row, image_sample(row, processor, checkpoint, length))
 
-    found = ((row, sample) for row in rows for sample in samples_of(row) if len(sample) > 1)
-    pairs = list(islice(found, count))
-    if not pairs:
+    found = (x for at, row in enumerate(rows) for x in taken_from(at, row) if len(x.sample) > 1)
+    if not (taken := list(islice(found, count))):
         raise QconvertError("no row is longer than one token", "use longer texts")
-    check_vocabulary(max(max(sample) for _, sample in pairs), checkpoint)
-    return pairs
+    check_vocabulary(max(max(x.sample) for x in taken), checkpoint)
+    return taken
+
+
+def _continued(
+    rows: Sequence[Row], texts: dict[int, Rendered], tokenizer: Tokenizer, seq_len: int, room: int
+) -> dict[int, tuple[Sample, bool]]:
+    """The samples of the rows that have a long opening, and whether each was cut."""
+    asked = {at: _before_request(rows[at], tokenizer) for at in texts}
+    shared = common_starts([x.text for x in texts.values()])
+    ids, requests = [], []
+    for (at, (text, add_special_tokens, _)), common in zip(texts.items(), shared, strict=True):
+        request = common_length(text, asked[at])
+        end = min(max(common, request), _LONGEST_OPENING) + seq_len * CHARACTERS_PER_TOKEN
+        ids.append(_encode(tokenizer, text[:end], add_special_tokens))
+        system = _encode(tokenizer, text[: min(request, end)], add_special_tokens)
+        requests.append(common_length(ids[-1], system))
+    starts = openings(ids, requests, seq_len)
+    found = zip(texts, ids, starts, strict=True)
+    return {at: after_opening(x, start, seq_len, room) for at, x, start in found if start}
+
+
+def _before_request(row: Row, tokenizer: Tokenizer) -> str:
+    """A text that is the row's own up to where its first request begins."""
+    first = next((at for at, turn in enumerate(row.messages) if turn["role"] == "user"), None)
+    if first is None or not (first or row.tools):
+        return ""
+    turns = [x | {"content": "\0"} if at == first else x for at, x in enumerate(row.messages)]
+    return render(replace(row, messages=tuple(turns)), tokenizer, False).text
 
 
 def finished_reply_tokens(row: Row, tokenizer: Tokenizer) -> Sample:
@@ -89,18 +141,20 @@ def finished_reply_tokens(row: Row, tokenizer: Tokenizer) -> Sample:
 
 def prompt_tokens(row: Row, tokenizer: Tokenizer) -> Sample:
     """A conversation that ends where the assistant's reply begins."""
-    return _encode(tokenizer, *render(row, tokenizer, open_reply=True))
+    return _encode(tokenizer, *render(row, tokenizer, open_reply=True)[:2])
 
 
-def _samples(row: Row, tokenizer: Tokenizer, count: int, seq_len: int) -> Iterator[Sample]:
-    text, add_special_tokens = render(row, tokenizer, open_reply=False)
-    wanted = seq_len * (count if row.continuous else 1)
-    ids = _encode(tokenizer, text[: wanted * CHARACTERS_PER_TOKEN], add_special_tokens)
+def _windows(
+    rendered: Rendered, is_continuous: bool, tokenizer: Tokenizer, count: int, seq_len: int
+) -> Iterator[tuple[Sample, bool]]:
+    """Each sample, and whether it left a part of its row unread."""
+    end = seq_len * (count if is_continuous else 1) * CHARACTERS_PER_TOKEN
+    ids = _encode(tokenizer, rendered.text[:end], rendered.needs_special_tokens)
     # Every window begins as a real request does: with the start token, if the model has one.
     start = ids[:1] if ids[:1] == [tokenizer.bos_token_id] else []
     step = seq_len - len(start)
-    for at in range(len(start), len(ids) if row.continuous else len(start) + 1, step):
-        yield start + ids[at : at + step]
+    for at in range(len(start), len(ids) if is_continuous else len(start) + 1, step):
+        yield start + ids[at : at + step], not is_continuous and at + step < len(ids)
 
 
 def _encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> Sample:

@@ -13,6 +13,7 @@ from qconvert.calibration.tokens import Tokenizer, finished_reply_tokens
 from qconvert.checkpoint.read import Checkpoint
 
 BLAME_TOKENS = 512  # the first samples, up to this many tokens, also measure each block alone
+_LONGEST_BLAMED = 4096  # a longer one is not worth its memory, unless it is the first
 
 Use = Literal["evaluation", "image probe", "ending"]
 
@@ -29,6 +30,10 @@ class Case:
         return isinstance(self.sample, ImageSample)
 
 
+def _is_blamed(sample: Sample, start: int) -> bool:
+    return start < BLAME_TOKENS and (start == 0 or len(sample) <= _LONGEST_BLAMED)
+
+
 def make_cases(
     samples: Sequence[Sample],
     kinds: Sequence[str],
@@ -38,7 +43,7 @@ def make_cases(
 ) -> list[Case]:
     starts = accumulate(map(len, samples[:-1]), initial=0)
     cases = [
-        Case(sample, "evaluation", kind, start < BLAME_TOKENS)
+        Case(sample, "evaluation", kind, _is_blamed(sample, start))
         for sample, kind, start in zip(samples, kinds, starts, strict=True)
     ]
     cases += [Case(finished_reply_tokens(row, tokenizer), "ending") for row in finished_exchanges()]

@@ -8,11 +8,12 @@ from torch import Tensor
 
 from qconvert import cache
 from qconvert.calibration.ranges import Ranges
+from qconvert.calibration.sample import context_of
 from qconvert.checks import blame
 from qconvert.checks.blame import StageError
 from qconvert.checks.cases import Case
 from qconvert.checks.divergence import Scores, joined, score
-from qconvert.checks.recall import Recall
+from qconvert.checks.recall import Recall, sample_digest
 from qconvert.errors import QconvertError
 from qconvert.layout.model import Layout
 from qconvert.progress import Advance, progress, say
@@ -63,6 +64,7 @@ class _Run:
     peaks: Ranges
     result: Comparison
     advance: Advance
+    twins: dict[Case, int]  # equal for cases of the same tokens and images
 
 
 def compare(
@@ -76,8 +78,10 @@ def compare(
     left = sorted(cases, key=lambda case: not case.is_blamed)
     samples = [case.sample for case in left]
     label = f"{'Comparing' if reference else 'Running'} {sum(map(len, samples)):,} tokens"
+    numbers: dict[str, int] = {}
+    twins = {x: numbers.setdefault(sample_digest(x.sample), len(numbers)) for x in cases}
     with progress(label, count_steps(subject, samples) + len(samples)) as advance:
-        run = _Run(subject, reference, layout, peaks, Comparison(), advance)
+        run = _Run(subject, reference, layout, peaks, Comparison(), advance, twins)
         for wave in subject.waves(samples):
             if run.result.non_finite is None:
                 _compare_wave(run, left[: len(wave)])
@@ -201,7 +205,7 @@ def _score(run: _Run, case: Case, final: Tensor, reference_final: Tensor | None)
     pieces = list(scored_positions(case.sample))
     if case.use == "ending":
         pieces = [(pieces[-1][0][-1:], pieces[-1][1][:0])]
-    parts = []
+    parts, twin = [], run.twins[case]
     for positions, next_tokens in pieces:
         logits, expected = run.subject.logits(final[positions]), None
         if not logits.isfinite().all():
@@ -209,6 +213,8 @@ def _score(run: _Run, case: Case, final: Tensor, reference_final: Tensor | None)
         if run.reference and reference_final is not None:
             expected = run.reference.model.logits(reference_final[positions])
         parts.append(score(logits, expected, next_tokens) | {"position": positions})
+        parts[-1]["is_context"] = positions < context_of(case.sample)
+        parts[-1]["sample"] = positions.new_full(positions.shape, twin)
     run.result.scores[case] = joined(parts)
     if case.use != "evaluation":
         last = None if expected is None else expected[-1].clone()

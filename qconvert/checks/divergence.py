@@ -16,7 +16,8 @@ _SURE, _LOST = 0.9, 0.1  # an answer flips if the checkpoint gives it this littl
 _FIRST_POSITIONS = 64  # each later range of positions is twice as long
 _KL_EDGES = (0.0, *(10 ** (exponent / 2) for exponent in range(-10, 3)))
 
-# One number of each kind for each scored position of a sample.
+# One number of each kind for each scored position of a sample. A comparison adds `position`,
+# `is_context`, and `sample`, which is the same for identical samples.
 Scores = dict[str, Tensor]
 
 
@@ -44,7 +45,15 @@ def joined(parts: Sequence[Scores]) -> Scores:
     return {kind: torch.cat([part[kind] for part in parts]) for kind in parts[0]}
 
 
+def _counted(samples: Sequence[Scores]) -> list[Scores]:
+    """Without the openings that are only context."""
+    starts = (int(x["is_context"].sum()) if "is_context" in x else 0 for x in samples)
+    pairs = zip(samples, starts, strict=True)
+    return [{kind: values[start:] for kind, values in x.items()} for x, start in pairs]
+
+
 def metrics(samples: Sequence[Scores]) -> dict[str, float]:
+    samples = _counted(samples)
     values = joined(samples)
     found = {"perplexity": _perplexity(values["loss"]), "tokens": len(values["top"])}
     if "kl" not in values:
@@ -66,10 +75,13 @@ def metrics(samples: Sequence[Scores]) -> dict[str, float]:
     }
     if len(confident):
         found["confident_agreement"] = confident.mean().item()
-    if len(samples) > 1:
-        found["kl_stderr"] = standard_error(
-            [(x["kl"].mean().item(), len(x["kl"])) for x in samples]
-        )
+    # Identical samples agree with each other, which says nothing of how far others would.
+    alike = defaultdict(list)
+    for at, x in enumerate(samples):
+        alike[int(x["sample"][0]) if "sample" in x else at].append(x["kl"])
+    if len(alike) > 1:
+        distinct = map(torch.cat, alike.values())
+        found["kl_stderr"] = standard_error([(x.mean().item(), len(x)) for x in distinct])
     return found
 
 
@@ -85,12 +97,13 @@ def by_sample(samples: Sequence[Scores], inputs: Sequence[Sample]) -> list[dict[
             "tokens": len(x["kl"]),
             "kl_mean": x["kl"].mean().item(),
         }
-        for x, given in zip(samples, inputs, strict=True)
+        for x, given in zip(_counted(samples), inputs, strict=True)
     ]
 
 
 def breakdown(samples: Sequence[Scores], kinds: Sequence[str]) -> dict[str, Any]:
     """By kind of text, by position, and by the size of each token's KL."""
+    samples = _counted(samples)
     of_kind = defaultdict(list)
     for sample, kind in zip(samples, kinds, strict=True):
         of_kind[kind].append(sample)

@@ -9,7 +9,7 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from qconvert import cache
-from qconvert.calibration.sample import ImageSample, Sample
+from qconvert.calibration.sample import ImageSample, Sample, context_of
 from qconvert.checkpoint.digests import content, digest
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.tensors import as_bytes
@@ -55,4 +55,5 @@ class Recall:
 def sample_digest(sample: Sample) -> str:
     inputs = sample.inputs if isinstance(sample, ImageSample) else {}
     pixels = {k: (x.shape, xxhash.xxh3_128_hexdigest(as_bytes(x).data)) for k, x in inputs.items()}
-    return digest(sample, pixels)
+    context = context_of(sample)
+    return digest(sample, pixels, context) if context else digest(sample, pixels)

@@ -126,17 +126,13 @@ def _blind(probing: Probing) -> Expectation:
     rows = [row for row in probing.rows if not row.images] or evaluation_rows(None, probing.samples)
     texts = tokenize(rows, tokenizer, checkpoint, probing.samples, probing.seq_len)
     # Some kernels go wrong only on long prompts.
-    joined = Row(text="\n\n".join(row.text or _turns(row) for row in rows))
+    joined = Row(text="\n\n".join(row.plain_text for row in rows))
     texts += tokenize([joined], tokenizer, checkpoint, 1, max(LONG_TOKENS, probing.seq_len))
     prompts = [
         Prompted(row.messages[-1]["content"], prompt_tokens(row, tokenizer))
         for row in generation_prompts()
     ]
     return Expectation([Scored(list(ids)) for ids in texts], prompts, [], tokenizer.decode)
-
-
-def _turns(row: Row) -> str:
-    return "\n".join(str(turn.get("content") or "") for turn in row.messages)
 
 
 def _note_skips(report: Report, case: Case, compared: bool) -> bool:

@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from qconvert.calibration.account import account
 from qconvert.calibration.chat import Tokenizer
+from qconvert.calibration.evaluation import evaluation_samples
 from qconvert.calibration.processing import Processor, load_processor
 from qconvert.calibration.rows import Row
-from qconvert.calibration.tokens import has_tokenizer, load_tokenizer, samples_by_row
+from qconvert.calibration.tokens import has_tokenizer, load_tokenizer
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks.contents import Contents
 from qconvert.checks.execution import choose_kernels
@@ -21,6 +23,7 @@ from qconvert.errors import QconvertError
 from qconvert.findings import Finding, has_error
 from qconvert.kernels.devices import describe_run, parse_devices
 from qconvert.layout.families import has_vision
+from qconvert.progress import say
 from qconvert.reports.report import Report
 from qconvert.runtime.memory import within_memory
 from qconvert.runtime.model import Machine
@@ -60,10 +63,10 @@ def run_trial(
         report.skipped.append("the forward pass: the errors above come first")
         return True, None
     tokenizer, processor = loaded
-    pairs = samples_by_row(
-        request.rows, tokenizer, checkpoint, request.samples, request.seq_len, processor
-    )
-    samples, kinds = [sample for _, sample in pairs], [_kind(row) for row, _ in pairs]
+    sizes = request.samples, request.seq_len, request.asked
+    taken, shortfalls = evaluation_samples(request.rows, tokenizer, checkpoint, *sizes, processor)
+    say(account("Evaluation data", taken))
+    samples, kinds = [x.sample for x in taken], [_kind(x.row) for x in taken]
 
     serving = Serving(request.target, report.tp, CACHE_TYPES.get(report.kv_cache_dtype))
     devices = parse_devices(request.device)
@@ -89,10 +92,10 @@ def run_trial(
         return True, None
     report.execution = describe_run(devices, kernels.native, kernels.description)
     report.findings += [*kernels.findings, *outcome.findings]
-    report.skipped += outcome.skipped
+    report.skipped += [*outcome.skipped, *(x.what for x in shortfalls)]
     report.metrics, report.layers, report.replies = outcome.metrics, outcome.layers, outcome.replies
     report.answers, report.breakdown = outcome.answers, outcome.breakdown
-    return outcome.complete, outcome.expectation
+    return outcome.complete and not any(x.matters for x in shortfalls), outcome.expectation
 
 
 def _load(

@@ -1,0 +1,50 @@
+"""What a cell holds: nothing, words, or a list or an object that was saved as a string."""
+
+import ast
+import json
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+# Chinese, Japanese and Thai put no spaces between words.
+_WORD = re.compile(r"[\u0e00-\u0e7f]{1,4}|[\u3040-\u9fff]{1,2}|\S+")
+# A field of an unknown name is a label, and may stay unread, if it has fewer words than this.
+SENTENCE = 6
+PHRASE = 3  # the same, where it could be a part that the row lacks
+_LONGEST_LITERAL = 1 << 22  # Python's parser needs hundreds of times its input's size
+
+
+def is_blank(value: object) -> bool:
+    return value is None or value in ([], {}) or (isinstance(value, str) and not value.strip())
+
+
+def unpacked(value: Any) -> Any:
+    """A list or an object from a CSV's cell: in JSON, or as pandas prints it. Else `value`."""
+    if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
+        return value
+    with suppress(ValueError, RecursionError):
+        return json.loads(value)
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        if len(value) < _LONGEST_LITERAL:
+            with warnings.catch_warnings(action="ignore"):
+                return json.loads(json.dumps(ast.literal_eval(value.strip())))
+    return value
+
+
+def strings_in(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for inner in value.values() if isinstance(value, Mapping) else value:
+            yield from strings_in(inner)
+
+
+def has_words(value: object, count: int) -> bool:
+    """Whether one string in it has so many: a sentence, as against a label or an id."""
+    return any(len(_WORD.findall(text[:1000])) >= count for text in strings_in(value))
+
+
+def as_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)

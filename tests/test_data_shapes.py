@@ -1,0 +1,330 @@
+"""Data as its users save it: each row arrives whole, or is refused by its line and its keys."""
+
+import gzip
+import json
+import os
+import subprocess
+import sys
+
+import datasets
+import pandas
+import pytest
+
+from qconvert import QconvertError
+from qconvert.calibration.rows import Row, rows_digest
+from qconvert.calibration.sources import calibration_rows, default_evaluation_rows, read_rows
+
+
+def turn(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+S, Q, A = turn("system", "S"), turn("user", "Q"), turn("assistant", "A")
+SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
+TOOL = {"type": "function", "function": {"name": "sky", "parameters": SCHEMA}}
+CALL = {"id": "c1", "type": "function", "function": {"name": "sky", "arguments": {"city": "Oslo"}}}
+RESULT = turn("tool", "Rain", tool_call_id="c1")
+COMPLETION = {"id": "x", "choices": [{"index": 0, "message": A | {"refusal": None}}], "usage": {}}
+CLAUDE = {"type": "message", "role": "assistant", "content": [{"type": "text", "text": "A"}]}
+SENTENCE = "this holds rather more than a few words"
+
+
+def lines(*records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, name="a.jsonl", columns=None):
+        (tmp_path / name).write_text(content if isinstance(content, str) else lines(content))
+        return read_rows(tmp_path / name, 9, columns)
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("record", "expected"),
+    [
+        ({"messages": [{"role": "user", "text": "Q"}, {"role": "bot", "text": "A"}]}, [Q, A]),
+        ({"system": "S", "messages": [Q], "response": "A"}, [S, Q, A]),
+        ({"system": "S", "messages": [S, Q, A], "prompt": "Q", "response": "A"}, [S, Q, A]),
+        ({"system": "T", "messages": [S, Q]}, [turn("system", "T\n\nS"), Q]),
+        ({"messages": [Q, A], "context": "C"}, [turn("user", "Q\n\nC"), A]),
+        ({"query": "Q", "response": "A", "id": 3}, [Q, A]),
+        ({"System Prompt": "S", "user": "Q", "assistant": "A"}, [S, Q, A]),
+        ({"messages": [Q, A], "user": "account-7"}, [Q, A]),
+        ({"problem": "Q", "solution": "so A", "answer": "A"}, [Q, turn("assistant", "so A")]),
+        ({"question": "Q", "solution": "B", "answer": 7}, [Q, turn("assistant", "B\n\n7")]),
+        (
+            {"title": "T", "context": "C", "question": "Q"}
+            | {"answers": {"text": ["A", "A"], "answer_start": [1, 1]}},
+            [turn("user", "Q\n\nC"), A],
+        ),
+        ({"question": "Q", "choices": ["x", "y"], "answer": "A"}, [turn("user", "Q\n\nx\ny"), A]),
+        ({"text": "Q", "response": "A"}, [Q, A]),
+        ({"prompt": "Q", "text": "A"}, [Q, A]),
+        ({"input": "Q", "output": {"age": 3}}, [Q, turn("assistant", '{"age": 3}')]),
+        (
+            {"instruction": "R", "output": "B", "history": [["Q", "A"]]},
+            [Q, A, turn("user", "R"), turn("assistant", "B")],
+        ),
+        ({"prompt": "Q", "chosen": "A", "rejected": SENTENCE}, [Q, A]),
+        ({"prompt": "Q", "chosen": [Q, A], "rejected": [Q, turn("assistant", SENTENCE)]}, [Q, A]),
+        ({"input": {"messages": [Q]}, "preferred_output": [A], "non_preferred_output": []}, [Q, A]),
+        ({"custom_id": "1", "url": "/v1/chat", "body": {"model": "m", "messages": [S, Q]}}, [S, Q]),
+        (
+            {
+                "custom_id": "1",
+                "params": {"system": [{"type": "text", "text": "S"}], "messages": [Q]},
+            },
+            [S, Q],
+        ),
+        ({"request": {"messages": [Q]}, "response": COMPLETION}, [Q, A]),
+        ({"request": json.dumps({"messages": [Q]}), "response": json.dumps(COMPLETION)}, [Q, A]),
+        ({"messages": [Q], **COMPLETION}, [Q, A]),
+        ({"request": {"system": "S", "messages": [Q]}, "response": CLAUDE}, [S, Q, A]),
+        ({"instructions": "S", "input": "Q", "text": {"format": {"type": "text"}}}, [S, Q]),
+        (
+            {"systemInstruction": {"parts": [{"text": "S"}]}}
+            | {
+                "contents": [
+                    {"role": x, "parts": [{"text": y}]} for x, y in (("user", "Q"), ("model", "A"))
+                ]
+            },
+            [S, Q, A],
+        ),
+        ({"conversations": {"from": ["human", "gpt"], "value": ["Q", "A"]}}, [Q, A]),
+        ({"conversation": [{"human": "Q", "assistant": "A"}]}, [Q, A]),
+        (
+            {
+                "messages": [
+                    {"type": "human", "data": {"content": "Q"}},
+                    {"type": "ai", "content": "A"},
+                ]
+            },
+            [Q, A],
+        ),
+        ([Q, A], [Q, A]),
+    ],
+)
+def test_a_conversation_is_read_whole(read, record, expected):
+    assert read(record) == [Row(messages=tuple(expected))]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"content": "A", "url": "https://example.invalid", "title": SENTENCE},
+        {"text": "A", "label": "good", "target": 1},
+        {"chosen": "A", "rejected": SENTENCE},
+        {"custom_id": "1", "response": {"status_code": 200, "body": COMPLETION}, "error": None},
+        {"custom_id": "1", "result": {"type": "succeeded", "message": CLAUDE}},
+    ],
+)
+def test_a_text_or_a_lone_reply(read, record):
+    failed = {"custom_id": "0", "response": None, "error": {"message": SENTENCE}}
+    assert read(lines(failed, record)) == [Row("A")]
+
+
+def test_every_api_s_tool_use_gives_the_same_row(read):
+    expected = (Q, turn("assistant", "", tool_calls=[CALL]), RESULT, A)
+    use = {"type": "tool_use", "id": "c1", "name": "sky", "input": {"city": "Oslo"}}
+    result = {
+        "type": "tool_result",
+        "tool_use_id": "c1",
+        "content": [{"type": "text", "text": "Rain"}],
+    }
+    records = [
+        {"messages": [Q, turn("assistant", None, tool_calls=[CALL]), RESULT, A], "tools": [TOOL]},
+        {"messages": [Q, turn("assistant", [use]), turn("user", [result]), A]}
+        | {"tools": [{"name": "sky", "input_schema": SCHEMA}]},
+        {"tools": [{"type": "function", **TOOL["function"]}]}
+        | {
+            "input": [
+                Q,
+                {"type": "function_call", "call_id": "c1", **CALL["function"]},
+                {"type": "function_call_output", "call_id": "c1", "output": "Rain"},
+                A,
+            ]
+        },
+    ]
+    assert read(lines(*records)) == [Row(messages=expected, tools=[TOOL])] * 3
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "columns", "cause"),
+    [
+        (
+            {"question": "Q", "gold": "it is four"},
+            "a.jsonl",
+            None,
+            "line 1 has text in `gold`.*question, gold",
+        ),
+        ({"text": "A", "extra": {"more": SENTENCE}}, "a.jsonl", None, "line 1 has text in `extra`"),
+        ({"messages": [{"role": "user", "msg": "Q"}]}, "a.jsonl", None, "line 1 .*keys role, msg"),
+        ({"messages": [turn("user", [{"type": "audio"}])]}, "a.jsonl", None, "line 1 .*keys type"),
+        ({"user": "Ann", "comment": "Q"}, "a.jsonl", None, "only the columns user, comment"),
+        (
+            "id,type,body\n1,text,Hello\n2,question,Why\n",
+            "a.csv",
+            None,
+            "line 1 has id, type, body",
+        ),
+        ('text\n"a\nb"\nc\nd\n"e"f\n', "a.csv", None, "line 6 is not valid CSV"),
+        (f"text,text\nA,{SENTENCE}\n", "a.csv", None, "line 2 has text in"),
+        ('[\n{"text": "a"},\n{"text" "b"}\n]', "a.json", None, "line 3 is not valid JSON"),
+        ("plain", "a.jsonl.gz", None, "cannot be read"),
+        ({"a": "Q", "b": "A"}, "a.jsonl", "a,c", "line 1 has no column c, only a, b"),
+        ({"a": "Q"}, "a.jsonl", "a,,b", "--columns cannot be"),
+        ("plain", "a.txt", "a", "has no column a"),
+    ],
+)
+def test_a_refusal_names_the_line_and_the_keys(read, content, name, columns, cause):
+    with pytest.raises(QconvertError, match=cause):
+        read(content, name, columns)
+
+
+def test_columns_are_taken_in_order(read):
+    table = "Export\nid,type,body,Head\n1,text,Hello,H\n2,question,Why,\n"
+    assert read(table, "a.csv", "head, body") == [Row("H\n\nHello"), Row("Why")]
+    record = {"question": "Q", "gold": "A", "log": {"turns": [Q, A]}, "text": SENTENCE}
+    for columns in (["question", "gold"], "log.turns"):
+        assert read(record, columns=columns) == [Row(messages=(Q, A))]
+
+
+def test_cells_arrive_as_written(read):
+    cells = ["007", "1.50", "NA", "null", "2024-01-02", "TRUE", "1e3"]
+    expected = [Row(messages=(Q, turn("assistant", cell))) for cell in cells]
+    assert read("prompt,answer\n" + "".join(f"Q,{x}\n" for x in cells), "a [1].csv") == expected
+    assert read(lines(*({"prompt": "Q", "answer": x} for x in cells))) == expected
+    assert read('text\r\n"a\r\nb"\r\n', "a.csv") == [Row("a\nb")]
+
+
+@pytest.mark.parametrize("suffix", ["gz", "bz2", "xz", "zst", "zip"])
+@pytest.mark.parametrize("kind", ["jsonl", "csv"])
+def test_compressed_files(tmp_path, kind, suffix):
+    import fsspec
+
+    path = tmp_path / f"a.{kind}.{suffix}"
+    with fsspec.open(path, "wb", compression="infer") as file:
+        file.write(("\ufeff" + {"jsonl": '{"text": "Ça"}', "csv": "text\nÇa"}[kind]).encode())
+    assert read_rows(path, 9) == [Row("Ça")]
+
+
+@pytest.mark.parametrize(
+    "orient", ["records", "columns", "index", "split", "table", "csv", "lists"]
+)
+def test_every_way_that_pandas_saves_a_table(read, orient):
+    frame = pandas.DataFrame({"messages": [[Q], [Q, A]], "system": ["S", "S"]})
+    if orient == "lists":
+        frame = pandas.DataFrame({"system": ["S", "S"], "prompt": ["Q", "Q"], "reply": ["", "A"]})
+        found = read(frame.to_dict("list"), "a.json")
+    elif orient == "csv":
+        found = read(frame.to_csv(), "a.csv")
+    else:
+        found = read(frame.to_json(orient=orient, indent=1), "a.json")
+    assert found == [Row(messages=(S, Q)), Row(messages=(S, Q, A))]
+
+
+def test_arrow_adds_nothing_to_tools_and_arguments(tmp_path, read):
+    other = CALL | {"function": {"name": "sum", "arguments": {"terms": 2}}}
+    tool = {"type": "function", "function": {"name": "sum", "description": "Adds"}}
+    records = [
+        {"messages": [Q, turn("assistant", "", tool_calls=[call])], "tools": [one]}
+        for call, one in ((CALL, TOOL), (other, tool))
+    ]
+    expected = read(lines(*records))
+    table = datasets.Dataset.from_list(records)
+    table.to_parquet(tmp_path / "a.parquet")
+    table.save_to_disk(tmp_path / "one")
+    held_out = datasets.Dataset.from_dict({"text": ["held out"]})
+    datasets.DatasetDict(test=held_out, train=table).save_to_disk(tmp_path / "both")
+    (tmp_path / "both/train/cache-1.arrow").write_text("left by map")
+    for name in ("a.parquet", "one", "both"):
+        assert read_rows(tmp_path / name, 9) == expected
+    as_json = datasets.List(datasets.Json())
+    features = datasets.Features(messages=as_json, tools=as_json)
+    datasets.Dataset.from_list(records, features).to_parquet(tmp_path / "b.parquet")
+    assert read_rows(tmp_path / "b.parquet", 9) == expected
+
+
+CARD = """---
+configs:
+- {config_name: other, data_files: other/*}
+- config_name: main
+  default: true
+  data_files: [{split: test, path: main/a-*}, {split: train, path: main/b-*}]
+---
+"""
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        (
+            "data/test-00000-of-00001.jsonl data/train-00000-of-00001.jsonl.gz a.png LICENSE.md",
+            [1],
+        ),
+        ("Test/a.jsonl Train/dev-a.jsonl Train/b.txt", [2, 1]),
+        ("test.jsonl rows.jsonl", [1]),
+        ("test.jsonl validation.jsonl", [1]),
+        ("dev-guide.md intro.md training.txt", [0, 1, 2]),
+        ("main/a-0.jsonl main/b-0.jsonl other/train.jsonl", [1]),
+    ],
+)
+def test_a_folder_gives_its_training_split(tmp_path, files, expected):
+    (tmp_path / "README.md").write_text(CARD if "main/" in files else "About the data")
+    for number, name in enumerate(files.split()):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        content = (lines({"text": str(number)}) if ".jsonl" in name else str(number)).encode()
+        (tmp_path / name).write_bytes(gzip.compress(content) if name.endswith("gz") else content)
+    assert [int(row.text) for row in read_rows(tmp_path, 9)] == expected
+
+
+def test_a_readme_is_no_data(tmp_path):
+    (tmp_path / "README.md").write_text("About the data")
+    (tmp_path / "train.xlsx").write_text("")
+    with pytest.raises(QconvertError, match=r"no data file, only README\.md, train\.xlsx"):
+        read_rows(tmp_path, 9)
+
+
+def test_local_data_is_read_offline_without_torch_and_leaves_no_copy(tmp_path):
+    (data := tmp_path / "data").mkdir()
+    (data / "a.csv.gz").write_bytes(gzip.compress("text\nÇa".encode()))
+    (data / "b.jsonl.gz").write_bytes(gzip.compress('{"text": "Ça"}'.encode()))
+    pandas.DataFrame({"text": ["Ça"]}).to_parquet(data / "c.parquet")
+    code = (
+        "import os, sys; from qconvert.calibration import sources;"
+        "calls = 'socket.connect', 'socket.getaddrinfo';"
+        "sys.addaudithook(lambda x, _: x in calls and os._exit(9));"
+        "assert sources.calibration_rows(None, 9) and 'datasets' not in sys.modules;"
+        "assert [x.text for x in sources.read_rows(sys.argv[1], 9)] == ['\\xc7a'] * 3;"
+        "assert 'torch' not in sys.modules"
+    )
+    (home := tmp_path / "home").mkdir()
+    settings = dict.fromkeys(("HF_HOME", "HF_DATASETS_CACHE", "TMPDIR"), str(home))
+    settings |= {
+        "LC_ALL": "C",
+        "PYTHONUTF8": "0",
+        "PYTHONCOERCECLOCALE": "0",
+        "HF_HUB_OFFLINE": "0",
+    }
+    subprocess.run([sys.executable, "-c", code, data], check=True, env=os.environ | settings)
+    assert not list(home.iterdir())
+
+
+def test_rows_keep_the_digests_that_release_0_2_gave_them(read):
+    records = [
+        {"text": "A", "category": "notes", "title": "T"},
+        {"messages": [turn("developer", "S"), Q | {"Name": "Ann"}, A | {"weight": 0}]},
+        {"messages": [Q, turn("assistant", None, tool_calls=[CALL]), RESULT], "tools": [TOOL]},
+        {"instruction": "Q", "context": "C", "response": 7, "system": "S"},
+        {"instruction": "Q", "input": "", "output": "A", "text": "### Q\n### A"},
+        {"prompt": "Q", "messages": [Q, A], "chosen": [Q, A], "rejected": [Q]},
+    ]
+    found = read(lines(*records)), calibration_rows(None, 48), default_evaluation_rows()
+    assert [rows_digest(rows)[:16] for rows in found] == [
+        "be2338655a3efb38",
+        "223f733349201401",
+        "f37da05081ee0945",
+    ]
