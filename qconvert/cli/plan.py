@@ -4,7 +4,7 @@ from typer import Argument
 
 import qconvert
 from qconvert.cli import options
-from qconvert.cli.output import finish
+from qconvert.cli.output import check_files, finish
 
 
 def plan(
@@ -26,6 +26,7 @@ def plan(
     html: options.Html = None,
 ) -> None:
     """Say what quantize would do and need. Reads only the config and the tensors' headers."""
+    check_files(junit, html, model)
     report = qconvert.plan(
         model,
         target=target,

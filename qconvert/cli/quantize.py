@@ -5,7 +5,7 @@ from typer import Argument, Option
 
 import qconvert
 from qconvert.cli import options
-from qconvert.cli.output import finish
+from qconvert.cli.output import check_files, finish
 
 
 def quantize(
@@ -41,6 +41,7 @@ def quantize(
     html: options.Html = None,
 ) -> None:
     """Quantize a model for a target GPU, then verify what was written."""
+    check_files(junit, html, model, checkpoint=output)
     report = qconvert.quantize(
         model,
         target=target,

@@ -5,7 +5,7 @@ from typer import Argument, Option
 
 import qconvert
 from qconvert.cli import options
-from qconvert.cli.output import finish
+from qconvert.cli.output import check_files, finish
 
 
 def repair(
@@ -37,6 +37,7 @@ def repair(
     html: options.Html = None,
 ) -> None:
     """Mend a quantized checkpoint into a new folder, then verify it."""
+    check_files(junit, html, checkpoint, reference, output)
     report = qconvert.repair(
         checkpoint,
         target=target,

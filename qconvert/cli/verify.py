@@ -4,7 +4,7 @@ from typer import Argument, Option
 
 import qconvert
 from qconvert.cli import options
-from qconvert.cli.output import finish
+from qconvert.cli.output import check_files, finish
 
 
 def verify(
@@ -41,6 +41,7 @@ def verify(
     html: options.Html = None,
 ) -> None:
     """Run a checkpoint beside its original, and say what is wrong, where, and what to do."""
+    check_files(junit, html, reference=reference, checkpoint=checkpoint)
     report = qconvert.verify(
         checkpoint,
         reference=reference,
