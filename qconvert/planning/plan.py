@@ -6,11 +6,12 @@ from functools import cache, cached_property
 from typing import Any
 
 from qconvert.checkpoint.fp8_source import is_decoded
+from qconvert.checkpoint.quantization_config import STOPS_TRANSFORMERS
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.errors import QconvertError
 from qconvert.findings import Finding, merge
-from qconvert.formats.schemes import FP8_DYNAMIC, INT8, SCALAR, Scheme, TensorSpec
-from qconvert.layout.kv_scales import KINDS, scale_name
+from qconvert.formats.schemes import INT8, SCALAR, Scheme, TensorSpec
+from qconvert.layout.kv_scales import scale_name
 from qconvert.layout.model import Layout
 from qconvert.layout.names import natural_order
 from qconvert.planning.adapters import fused_widths
@@ -21,9 +22,10 @@ from qconvert.planning.fit import Load, check_fit, measure_load
 from qconvert.planning.method import BALANCED, NEAREST, Method
 from qconvert.planning.original import read_original
 from qconvert.planning.padding import Padding, plan_padding
+from qconvert.planning.release import check_planned, kv_scale_kinds, spelled_for
 from qconvert.planning.selection import resolve_ignore, select, substitute
-from qconvert.planning.servability import check_servable, check_server_faults
-from qconvert.targets.dtypes import check_dtype, serving_dtype
+from qconvert.planning.servability import check_servable
+from qconvert.targets.dtypes import check_dtype
 
 Assignment = Callable[[Layout], Mapping[str, Choice]]
 
@@ -146,22 +148,20 @@ def make_plan(
     main = scheme if scheme in schemes.values() else next(iter(schemes.values()), scheme)
     config = padding.padded_config(source.config) if padding else dict(source.config)
     config["quantization_config"] = describe_quantization(layout, schemes, main, deployment.fp8_kv)
-    cached = layout.attention_modules if deployment.fp8_kv else []
-    kv_scales = {scale_name(module, kind): (module, kind) for module in cached for kind in KINDS}
+    config = spelled_for(config, deployment.server)
+    kinds = kv_scale_kinds(config, deployment) if deployment.fp8_kv else ()
+    kv_scales = {scale_name(x, kind): (x, kind) for x in layout.attention_modules for kind in kinds}
     outputs = _outputs(source.specs, schemes, padding, kv_scales)
     load = measure_load(padded, schemes, outputs)
-    cache_dtype = "fp8_e4m3" if kv_scales else serving_dtype(config, deployment.target)
     findings = [
-        *check_server_faults(
-            config, schemes, deployment.target, deployment.server, cache_dtype, bool(kv_scales)
-        ),
+        *check_planned(config, layout, schemes, deployment, kinds if kv_scales else ()),
         *(
             replace(x, fix=_PADDED_BY_NAME) if x.where in unpadded else x
             for x in check_servable(padded, schemes, deployment)
         ),
         *check_dtype(source.config, deployment.target, "auto", is_quantized=True),
         *check_fit(padded, scheme, load, deployment),
-        *_remarks(source, layout, schemes, substitutes),
+        *_remarks(source, config, layout, schemes, substitutes),
     ]
     if method.recipe:
         findings += method.recipe.remarks(layout, set(schemes).union(*ignored.values()))
@@ -220,6 +220,7 @@ def refuse_latent_cache(layout: Layout) -> None:
 
 def _remarks(
     source: Checkpoint,
+    config: Mapping[str, Any],
     layout: Layout,
     schemes: Mapping[str, Scheme],
     substitutes: Mapping[str, tuple[Scheme | None, str]],
@@ -234,10 +235,8 @@ def _remarks(
         yield Finding(
             "layer-unknown", "warning", module, message, "test it on a server", "qconvert"
         )
-    of_experts = {schemes.get(g[0].name) for g in layout.served_groups.values() if g[0].expert == 0}
-    readable = {None} if layout.model_type == "qwen3_vl_moe" else {None, FP8_DYNAMIC}
-    if of_experts - readable:
-        message = "transformers 5.21 fails on these experts, or loads them wrongly without an error"
+    if STOPS_TRANSFORMERS.keys() <= config["quantization_config"].keys():
+        message = "transformers 5 would load these experts wrongly, so the config makes it refuse"
         yield Finding("vllm-only", "note", "experts", message, "load the checkpoint with vLLM")
     if is_decoded(source):
         message = "the source is in fp8, so its weights are rounded twice; KL is measured from it"

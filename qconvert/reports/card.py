@@ -94,6 +94,9 @@ def _measured(report: Mapping[str, Any] | None) -> Iterator[str]:
     if report["serve_command"]:
         yield "## Serve"
         yield markdown.code("sh", report["serve_command"])
+    if oldest := report.get("oldest_server"):
+        version = markdown.text(str(oldest).removeprefix("vllm=="))
+        yield f"On {target}, the oldest release from which all serve it is vLLM {version}."
     if shares := describe_shares(report["plan"]):
         yield f"Its linear layers' weights are {markdown.text(shares)}."
     if (report["plan"] or {}).get("fits_adapters") is False:

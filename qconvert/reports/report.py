@@ -43,6 +43,7 @@ class Report:
     repair: dict[str, Any] | None = None
     published: str | None = None
     refine: dict[str, str] | None = None
+    oldest_server: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": REPORT_FORMAT, **asdict(self)}
@@ -64,4 +65,6 @@ def conclude(report: Report, complete: bool, strict: bool) -> Report:
         report.verdict = "pass" if complete else "incomplete"
     if report.verdict != "pass":
         report.serve_command = None
+    if has_error(report.findings):
+        report.oldest_server = None
     return report

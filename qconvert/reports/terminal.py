@@ -13,7 +13,7 @@ from qconvert.reports.figures import blame_lines, figure_lines
 from qconvert.reports.plan import describe_shares
 from qconvert.reports.report import Report
 from qconvert.reports.text import finding_lines, printable, size, table_lines
-from qconvert.targets.servers import NEWEST
+from qconvert.targets.servers import NEWEST, parse_server
 
 _COLOURS = {
     **{"error": "red", "warning": "yellow", "note": "cyan"},
@@ -83,6 +83,9 @@ def _facts(report: Report) -> Iterator[tuple[str, str]]:
         by_support[support].append(target)
     for support, targets in by_support.items():
         yield "targets", f"{support}: {' '.join(targets)}"
+    if report.oldest_server:
+        version = parse_server(report.oldest_server).version
+        yield "served by", f"vLLM {version} and later, on {report.target}"
     if report.endpoint:
         yield from endpoint_lines(report.endpoint)
     if report.repair:

@@ -1,6 +1,7 @@
 """`plan`: what `quantize` would do and need, from the config and the tensors' headers alone."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from qconvert.checkpoint.read import open_checkpoint
@@ -13,6 +14,8 @@ from qconvert.planning.method import check_autoround, default_method, parse_meth
 from qconvert.planning.mixing import plan_within
 from qconvert.planning.needs import estimate_needs
 from qconvert.planning.plan import Plan, make_plan
+from qconvert.planning.release import fp8_cache_fault
+from qconvert.progress import say
 from qconvert.reports.plan import plan_facts
 from qconvert.reports.report import Report, conclude
 from qconvert.targets.gpus import card_memory, parse_memory
@@ -87,6 +90,9 @@ def decide(
     deployment = Deployment(
         gpu, tp, fp8_kv, server=version, memory=memory, may_keep_16_bit_kv=kv_cache == "auto"
     )
+    if kv_cache == "auto" and fp8_kv and (fault := fp8_cache_fault(source.config, deployment)):
+        say(f"The KV cache stays in 16 bits: {fault.message}.")
+        deployment = replace(deployment, fp8_kv=False)
     patterns = [ignore] if isinstance(ignore, str) else list(ignore)
 
     def assign(layout: Layout) -> dict[str, Choice]:

@@ -12,13 +12,18 @@ from qconvert.checks.checksums import check_checksums
 from qconvert.checks.contents import Contents
 from qconvert.checks.expectation import Expectation
 from qconvert.checks.gates import Limits, check_gates
+from qconvert.checks.release import (
+    check_release,
+    check_target,
+    oldest_server,
+    read_candidate,
+    served_cache,
+)
 from qconvert.checks.static import check_static
 from qconvert.checks.weights import check_weights
 from qconvert.findings import Finding, has_error
 from qconvert.planning.deployment import Deployment
 from qconvert.planning.servability import (
-    check_servable,
-    check_server_faults,
     describe_support,
     server_needs,
 )
@@ -163,30 +168,26 @@ def _check_files(
     result = check_static(checkpoint, kv_cache_dtype)
     report.findings += result.findings
     contents, config = result.contents, checkpoint.config
-    schemes, has_scales = (
-        (contents.schemes, bool(contents.kv_strategy)) if contents else ({}, False)
-    )
+    schemes = contents.schemes if contents else {}
     served_dtype = serving_dtype(config, target) if dtype == "auto" else dtype
+    has_scales = contents and contents.kv_strategy
     resolved = {"auto": "fp8_e4m3" if has_scales else served_dtype, "fp8": "fp8_e4m3"}
-    cache = resolved.get(kv_cache_dtype, kv_cache_dtype)
-    report.findings += check_server_faults(config, schemes, target, server, cache, has_scales)
+    candidate = read_candidate(result.files, contents, resolved.get(kv_cache_dtype, kv_cache_dtype))
+    report.findings += check_release(candidate, target, server)
     if contents is None:
         return None
     report.schemes = [scheme.name for scheme in dict.fromkeys(schemes.values())]
-    report.dtype, report.kv_cache_dtype = served_dtype, cache
+    report.dtype, report.kv_cache_dtype = served_dtype, served_cache(candidate, server)
     report.findings += check_dtype(config, target, dtype, bool(schemes))
-
-    def servable(gpu: Target) -> list[Finding]:
-        per_head = contents.kv_strategy == "attn_head"
-        deployment = Deployment(gpu, report.tp, cache.startswith("fp8"), per_head, server)
-        return list(check_servable(contents.layout, schemes, deployment))
-
     if target:
-        report.findings += servable(target)
+        report.findings += check_target(candidate, target, server, report.tp)
+        oldest = oldest_server(candidate, target, report.tp)
+        report.oldest_server = str(oldest) if oldest else None
         return contents
     for name, gpu in TARGETS.items():
-        faults = check_server_faults(config, schemes, gpu, server, cache, has_scales)
-        report.targets[name] = describe_support([*servable(gpu), *faults])
+        faults = check_release(candidate, gpu, server)
+        findings = [*check_target(candidate, gpu, server, report.tp), *faults]
+        report.targets[name] = describe_support(findings)
     report.findings += check_split(contents.layout, schemes, report.tp)
     return contents
 
