@@ -43,6 +43,7 @@ def read(key: str) -> bytes | None:
         stored = (_folder() / key).read_bytes()
     except OSError:
         return None
+    _close()
     with suppress(OSError):
         os.utime(_folder() / key)
     value = stored[_DIGEST_BYTES:]
@@ -55,13 +56,21 @@ def write(key: str, value: bytes) -> None:
         return
     unfinished = _folder() / f"{key}.{uuid4().hex}"
     try:
-        _folder().mkdir(parents=True, exist_ok=True)
+        _folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+        _close()
         _shrink_to(room)
+        unfinished.touch(mode=0o600)
         unfinished.write_bytes(xxhash.xxh3_128_digest(value) + value)
         unfinished.replace(_folder() / key)
     except OSError:
         with suppress(OSError):
             unfinished.unlink()
+
+
+def _close() -> None:
+    """Entries are made from private models and data. The first release left its folder open."""
+    with suppress(OSError):
+        _folder().chmod(0o700)
 
 
 def _shrink_to(room: int) -> None:

@@ -1,5 +1,6 @@
 """The model card, and `--push-to` against a stand-in for the Hub on this machine."""
 
+import json
 import re
 import shutil
 from pathlib import Path
@@ -8,9 +9,13 @@ import pytest
 import tiny
 from fake_hub import COMMIT, TOKEN, taking_uploads
 from huggingface_hub import ModelCard
+from test_overwrite import INDEX, RELEASED, held, put
 
 import qconvert
 from qconvert.batch.jobs import load_jobs
+from qconvert.checkpoint.repository import COMMIT_TITLE
+from qconvert.reports.report import Report
+from qconvert.verbs.publish import publish
 
 OPTIONS = {"target": "sm120", **tiny.QUICK}
 
@@ -28,7 +33,7 @@ def source(model_of, tmp_path):
     tiny.altered(model_of(), folder, config=lambda x: x.update(_name_or_path=f"{tmp_path}/base"))
     card = "---\nlicense: other\nlicense_name: own-terms\nbase_model: org/older\n---\n"
     (folder / "README.md").write_text(f"{card}Tuned from {tmp_path}/base with {TOKEN}.\n")
-    (folder / "USAGE.md").write_text("POST /v1/chat/completions, as in /home/me/work/ask.py")
+    (folder / "USE_POLICY.md").write_text("POST /v1/chat/completions, as in /home/me/work/ask.py")
     return folder
 
 
@@ -36,8 +41,7 @@ def test_what_is_pushed_is_whole_and_tells_nothing_of_this_machine(hub, source, 
     data, output = tmp_path / "my files/secret plans/text.txt", tmp_path / "my files/out"
     data.parent.mkdir()
     data.write_text("words " * 99)
-    hub.repos["me/tiny-fp8"] = {"model-00001-of-00002.safetensors": b"old", ".gitattributes": b""}
-    hub.repos["me/tiny-fp8"]["additional_chat_templates/old.jinja"] = b"never verified"
+    hub.repos["me/tiny-fp8"] = {".gitattributes": b""}
     options = {"calibration": data, "push_to": "me/tiny-fp8", "ignore": "*.down_proj", **OPTIONS}
     report = qconvert.quantize(source, output=output, **options)
     assert (report.published, hub.commits) == (f"{hub.url}/me/tiny-fp8", 1)
@@ -45,7 +49,7 @@ def test_what_is_pushed_is_whole_and_tells_nothing_of_this_machine(hub, source, 
     assert files.keys() == {x.name for x in output.iterdir()} | {".gitattributes"}
     for private in (str(tmp_path), "my files", "secret plans", TOKEN):
         assert [name for name, content in files.items() if private.encode() in content] == []
-    assert files["USAGE.md"] == b"POST /v1/chat/completions, as in ask.py"
+    assert files["USE_POLICY.md"] == b"POST /v1/chat/completions, as in ask.py"
     assert (output / "ORIGINAL_README.md").read_bytes() == (source / "README.md").read_bytes()
 
     card = ModelCard(files["README.md"].decode())
@@ -89,17 +93,18 @@ def test_a_failed_push_loses_nothing_and_verify_can_push(hub, source, tmp_path):
     with pytest.raises(qconvert.QconvertError, match=r"passed, but was not pushed.*write access"):
         qconvert.quantize(source, output=output, push_to="me/tiny", **OPTIONS)
     hub.token = TOKEN
-    (output / "train.log").write_text(f"export HF_TOKEN={TOKEN}")
-    with pytest.raises(qconvert.QconvertError, match=r"train\.log holds an access token"):
+    (output / "NOTICE").write_text("words " * (3 << 20) + f"HF_TOKEN={TOKEN}")  # 18 MiB
+    with pytest.raises(qconvert.QconvertError, match="NOTICE holds an access token"):
         qconvert.verify(output, push_to="me/tiny", **tiny.QUICK)
-    (output / "train.log").write_text("saved to /home/alice/plans/step-500")
-    with pytest.raises(qconvert.QconvertError, match=r"train\.log holds /home/alice"):
+    (output / "NOTICE").write_text("saved to /home/alice/plans/step-500")
+    with pytest.raises(qconvert.QconvertError, match="NOTICE holds /home/alice"):
         qconvert.verify(output, push_to="me/tiny", **tiny.QUICK)
-    (output / "train.log").unlink()
+    (output / "NOTICE").rename(output / "train.log")
     (output / "README.md").write_text("My own card.")
     before = tiny.snapshot(output)
     assert qconvert.verify(output, push_to="me/tiny", **tiny.QUICK).published
     assert (hub.repos["me/tiny"]["README.md"], tiny.snapshot(output)) == (b"My own card.", before)
+    assert "train.log" not in hub.repos["me/tiny"]
 
 
 def test_a_run_pushes_each_job_that_passes_its_gates_once(hub, model_of, tmp_path):
@@ -116,3 +121,86 @@ def test_a_run_pushes_each_job_that_passes_its_gates_once(hub, model_of, tmp_pat
     Path(jobs[0].output, "README.md").write_text("My own card.")
     qconvert.run(path, output=tmp_path / "runs", push_to="me")
     assert hub.repos["me/tiny-fp8-dynamic-sm120"]["README.md"] == b"My own card."
+
+
+OTHERS = {
+    "README.md": b"Written by a person.",
+    "model-q4.gguf": b"gguf",
+    "model.onnx": b"onnx",
+    "adapter_config.json": b"{}",
+    "adapter_model.safetensors": b"lora",
+    "evals/results.json": b"{}",
+}
+
+
+def push(folder):
+    return publish(folder, "me/tiny", Report(verdict="pass", target="sm120"))
+
+
+@pytest.mark.parametrize("maker", ["qconvert", "another tool"])
+def test_a_push_replaces_only_an_earlier_push(hub, checkpoint_of, tmp_path, maker):
+    there = hub.repos["me/tiny"] = OTHERS | {"LICENSE": b"theirs"}
+    first, second = (shutil.copytree(checkpoint_of(x), tmp_path / x) for x in ("fp8", "fp8-block"))
+    if maker == "another tool":
+        tiny.foreign(first), tiny.foreign(second)
+    put(first, {"additional_chat_templates/old.jinja": b"old", "LICENSE": b"ours"})
+    push(first)
+    assert there["ORIGINAL_LICENSE"] == b"ours" and "additional_chat_templates/old.jinja" in there
+    push(second)
+    assert OTHERS.items() <= there.items() and there["LICENSE"] == b"theirs"
+    added = {"LICENSE", INDEX, "qconvert.json" if maker == "qconvert" else "qconvert-pushed.json"}
+    assert there.keys() == {*OTHERS, *held(second), *added}
+    assert there["model.safetensors"] == held(second)["model.safetensors"]
+    # Or vLLM would load the adapter's file as part of the model.
+    assert set(json.loads(there[INDEX])["weight_map"].values()) == {"model.safetensors"}
+
+
+def test_a_card_that_was_edited_on_the_hub_stays(hub, checkpoint_of):
+    push(checkpoint_of())
+    there = hub.repos["me/tiny"]
+    push(checkpoint_of("fp8-block"))
+    assert b"fp8-block" in there["README.md"]
+    edited = there["README.md"] = there["README.md"].replace(b"## Ver", b"Our evals.\n## Ver")
+    push(checkpoint_of())
+    assert there["README.md"] == edited
+    there["generation_config.json"] = b'{"temperature": 0.6}'
+    with pytest.raises(qconvert.QconvertError, match=r"edited since.*generation_config\.json"):
+        push(checkpoint_of())
+
+
+@pytest.mark.parametrize("title", [COMMIT_TITLE, "Upload folder"])
+def test_a_push_of_the_first_release_is_known(hub, checkpoint_of, title):
+    old = held(RELEASED / "checkpoint") | {"additional_chat_templates/old.jinja": b"old"}
+    hub.titles |= {("me/tiny", *x): title for x in old.items()}
+    mine = {"model-q4.gguf": b"gguf", "additional_chat_templates/mine.jinja": b"mine"}
+    there = hub.repos["me/tiny"] = old | mine
+    push(checkpoint_of())
+    assert there.keys() - {"LICENSE"} == {*held(checkpoint_of()), *mine}
+    assert there["README.md"] != old["README.md"]
+
+
+@pytest.mark.parametrize(
+    "file",
+    [
+        *("config.json", "model.safetensors", INDEX, "original/consolidated.safetensors"),
+        *("chat_template.jinja", "additional_chat_templates/tool_use.jinja"),
+    ],
+)
+def test_files_that_would_be_loaded_instead_are_refused_before_the_work(
+    hub, model_of, checkpoint_of, tmp_path, file
+):
+    hub.repos["me/tiny"] = {file: b"{}"}
+    with pytest.raises(qconvert.QconvertError, match=f"did not push.*{file}"):
+        qconvert.quantize(model_of(), output=tmp_path / "out", push_to="me/tiny", **OPTIONS)
+    with pytest.raises(qconvert.QconvertError, match=f"did not push.*{file}"):
+        push(checkpoint_of())
+    assert (hub.commits, list(tmp_path.iterdir())) == (0, [])
+
+
+def test_no_value_of_private_data_is_pushed(hub, checkpoint_of, tmp_path):
+    row = {"text": "a patient's record " * 3, "domain": "oncology-acme"}
+    (tmp_path / "rows.jsonl").write_text(json.dumps(row))
+    report = qconvert.verify(checkpoint_of(), data=tmp_path / "rows.jsonl", push_to="me/tiny")
+    assert report.breakdown["kinds"][0]["name"] == "oncology-acme"
+    pushed = b"".join(hub.repos["me/tiny"].values())
+    assert b"oncology" not in pushed and b"patient" not in pushed

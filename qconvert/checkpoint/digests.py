@@ -9,7 +9,7 @@ from pathlib import Path
 import xxhash
 
 from qconvert import cache
-from qconvert.checkpoint.read import Checkpoint, is_loaders_file
+from qconvert.checkpoint.read import Checkpoint, is_loaders_file, is_weight_file
 from qconvert.progress import say
 
 _WORTH_MENTIONING_BYTES = 10**9
@@ -46,7 +46,11 @@ def files_content(root: Path, files: Iterable[str]) -> str:
 
 
 def _files(checkpoint: Checkpoint) -> list[str]:
-    settings = filter(is_loaders_file, checkpoint.side_files())
+    """Unfinished work and the cache are known by this list, so it must not change."""
+    paths = [Path(file) for file in checkpoint.location.files]
+    exports = {x.parts[0] for x in paths if len(x.parts) > 1 and is_weight_file(x.name)}
+    visible = (x for x in paths if not x.name.startswith(".") and x.name != "adapter_config.json")
+    settings = filter(is_loaders_file, (x.as_posix() for x in visible if x.parts[0] not in exports))
     files = sorted({*checkpoint.shard_of.values(), *settings})
     return [file for file in files if (checkpoint.location.root / file).is_file()]
 

@@ -71,9 +71,10 @@ def json_bytes(content: Mapping[str, Any]) -> bytes:
 
 
 def write_at_once(path: Path, content: bytes) -> None:
-    """Replaces the file in one step, so that no reader ever sees half of it."""
+    """Replaces the file in one step, so that no reader sees half of it. It stays as private."""
     unfinished = path.with_name(f"{path.name}.unfinished")
     try:
+        unfinished.touch((path.stat().st_mode | 0o600 if path.exists() else 0o666) & 0o666)
         unfinished.write_bytes(content)
         sync(unfinished)
         unfinished.replace(path)

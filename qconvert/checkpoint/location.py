@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -59,7 +60,16 @@ def locate(model: str | Path) -> Location:
             if unfinished
             else "give the folder of a Hugging Face model",
         )
-    return Location(str(root), root, list_files(root))
+    return Location(str(root), root, _with_linked_files(root))
+
+
+def _with_linked_files(root: Path) -> tuple[str, ...]:
+    """A link to a folder is followed for one level only: it may lead to a whole disk."""
+    found = set(list_files(root))
+    for link in (x for x in root.iterdir() if x.is_symlink() and not x.name.startswith(".")):
+        with suppress(OSError):
+            found |= {f"{link.name}/{x.name}" for x in link.iterdir() if x.is_file()}
+    return tuple(sorted(found))
 
 
 def list_files(root: Path) -> tuple[str, ...]:

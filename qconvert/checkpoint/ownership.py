@@ -1,6 +1,7 @@
 """Which files of a checkpoint qconvert wrote, and whether they are still as it wrote them."""
 
 import filecmp
+import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,12 +9,13 @@ from pathlib import Path
 from qconvert.checkpoint.card import CARD_FILE, ORIGINAL_CARD_FILE, is_marked, is_unedited
 from qconvert.checkpoint.digests import checksum
 from qconvert.checkpoint.location import is_spelled_as_hub_id, list_files
-from qconvert.checkpoint.read import INDEX_FILE, is_loaders_file
-from qconvert.checkpoint.record import RECORD_FILE, Record, Source, record_in, write_record
+from qconvert.checkpoint.needed import is_read_by_name
+from qconvert.checkpoint.public import store_record
+from qconvert.checkpoint.read import INDEX_FILE
+from qconvert.checkpoint.record import RECORD_FILE, Record, Source, record_in
 from qconvert.errors import QconvertError
 
 _THREADS = 4
-_WRITTEN_WITH_RECORD = ("config.json", CARD_FILE)
 _MOMENT_NS = 2 * 10**9
 
 
@@ -25,13 +27,13 @@ class Ownership:
     edited: frozenset[str] = frozenset()
 
 
-def record_files(folder: Path) -> None:
+def record_files(folder: Path, name: str) -> None:
     """Of a new checkpoint, in which everything is ours. The card carries its own checksum."""
     if record := record_in(folder):
         shards = record.checksums or {}
         files = (x for x in list_files(folder) if x not in (RECORD_FILE, CARD_FILE))
         sums = {file: shards.get(file) or checksum(folder / file) for file in files}
-        write_record(folder, replace(record, files=sums))
+        store_record(folder, replace(record, files=sums), name)
 
 
 def ownership(folder: Path) -> Ownership:
@@ -43,12 +45,12 @@ def ownership(folder: Path) -> Ownership:
         return Ownership()
     present = [x for x in list_files(folder) if _is_plain_file(folder, x)]
     sums = (record.checksums or {}) | (record.files or {})
-    listed = [x for x in present if x in sums]
+    listed = [x for x in present if x in sums and x != CARD_FILE]
     with ThreadPoolExecutor(_THREADS) as pool:
         found = pool.map(checksum, (folder / x for x in listed))
         is_intact = {file: x == sums[file] for file, x in zip(listed, found, strict=True)}
     if record.files is None:
-        is_intact = _unlisted(folder, present, record.source) | is_intact
+        is_intact = _unlisted(folder, present, record) | is_intact
     is_intact[RECORD_FILE] = True
     card = (folder / CARD_FILE).read_bytes() if CARD_FILE in present else b""
     if is_marked(card):
@@ -66,30 +68,40 @@ def _is_plain_file(folder: Path, file: str) -> bool:
     return (folder / file).is_file() and (folder / file).resolve() == folder.resolve() / file
 
 
-def _unlisted(folder: Path, present: list[str], source: Source) -> dict[str, bool]:
-    """The first release listed only the shards. It copied the other files from the source."""
-    is_intact = {}
+def _unlisted(folder: Path, present: list[str], record: Record) -> dict[str, bool]:
+    """The first release listed only the shards. Before them, it copied the source's files."""
+    source, is_intact = _folder_of(record.source), {}
+    shard = next((x for x in record.checksums or () if x in present), None)
     for file in (x for x in present if x != CARD_FILE):
-        original = _in_source(source, CARD_FILE if file == ORIGINAL_CARD_FILE else file)
-        if original and filecmp.cmp(original, folder / file, shallow=False):
-            is_intact[file] = True
-        elif is_loaders_file(file) or file in (INDEX_FILE, ORIGINAL_CARD_FILE):
+        original = source and source / (CARD_FILE if file == ORIGINAL_CARD_FILE else file)
+        if file in ("config.json", INDEX_FILE):
             is_intact[file] = _is_as_old_as_record(folder, file)
+        elif original and original.is_file() and filecmp.cmp(original, folder / file, False):
+            is_intact[file] = True
+        elif is_read_by_name(file) or file == ORIGINAL_CARD_FILE:
+            is_older = shard is not None and _is_no_newer(folder / file, folder / shard, 0)
+            if is_older or not original or original.exists():  # else the user added it
+                is_intact[file] = is_older
     return is_intact
 
 
-def _in_source(source: Source, file: str) -> Path | None:
-    path = Path(source.model, file)
+def _folder_of(source: Source) -> Path | None:
+    """If it is still on this machine."""
+    path = Path(source.model)
     if is_spelled_as_hub_id(source.model):
         from huggingface_hub import constants
 
         cached = f"models--{source.model.replace('/', '--')}/snapshots/{source.revision}"
-        path = Path(constants.HF_HUB_CACHE, cached, file)
-    return path if path.is_absolute() and path.is_file() else None
+        path = Path(constants.HF_HUB_CACHE, cached)
+    return path if path.is_absolute() and os.access(path, os.R_OK | os.X_OK) else None
 
 
 def _is_as_old_as_record(folder: Path, file: str) -> bool:
+    return _is_no_newer(folder / file, folder / RECORD_FILE, _MOMENT_NS)
+
+
+def _is_no_newer(path: Path, other: Path, slack_ns: int) -> bool:
     """The second date shows an old file that was moved in later."""
-    found, record = (folder / file).stat(), (folder / RECORD_FILE).stat()
-    written = record.st_mtime_ns + _MOMENT_NS * (file in _WRITTEN_WITH_RECORD)
-    return found.st_mtime_ns <= written and found.st_ctime_ns <= record.st_ctime_ns + _MOMENT_NS
+    found, anchor = path.stat(), other.stat()
+    is_moved_in = found.st_ctime_ns > anchor.st_ctime_ns + _MOMENT_NS
+    return found.st_mtime_ns <= anchor.st_mtime_ns + slack_ns and not is_moved_in

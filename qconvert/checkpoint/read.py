@@ -15,6 +15,7 @@ from qconvert.checkpoint import quantization_config
 from qconvert.checkpoint.header import Entry, read_header
 from qconvert.checkpoint.json_files import read_json, read_table
 from qconvert.checkpoint.location import Location, locate
+from qconvert.checkpoint.needed import needed_files
 from qconvert.errors import QconvertError
 from qconvert.formats.schemes import DTYPE_BYTES, TensorSpec
 
@@ -104,11 +105,8 @@ class Checkpoint:
         return np.asarray(np.memmap(path, np.uint8, "r", entry.offset, shape)[rows])
 
     def side_files(self) -> list[str]:
-        """All but weights in any format, subfolders of them, and hidden files such as .env."""
-        files = [Path(file) for file in self.location.files if not _is_private(Path(file).name)]
-        weights = {file for file in files if is_weight_file(file.name)}
-        exports = {file.parts[0] for file in weights if len(file.parts) > 1}
-        return [f.as_posix() for f in files if f not in weights and f.parts[0] not in exports]
+        """What a loader or the licence needs beside the weights, and the card."""
+        return needed_files(self.location, self.config)
 
     def fetch_side_files(self) -> Path:
         """A local folder that holds the config, the tokenizer and any custom code."""
@@ -145,7 +143,19 @@ def open_checkpoint(model: str | Path | Location, as_served: bool = False) -> Ch
     has_weights = any(file.endswith(".safetensors") for file in location.files)
     if as_served and not has_weights and _is_pickled(config):
         return Checkpoint(location, config, {}, {})  # its config can still be judged
-    shards = [SINGLE_FILE] if is_single else _find_shards(location)
+    shards = _with_single(location) if is_single else _find_shards(location)
+    return open_shards(location, config, shards)
+
+
+def _with_single(location: Location) -> list[str]:
+    """An index that lists model.safetensors may add to it, such as layers for speculation."""
+    stored = {file for file in location.files if file.endswith(".safetensors")}
+    has_choice = INDEX_FILE in location.files and len(stored) > 1
+    listed = set(read_index(location).values()) if has_choice else set()
+    return sorted(listed & stored) if SINGLE_FILE in listed else [SINGLE_FILE]
+
+
+def open_shards(location: Location, config: dict[str, Any], shards: list[str]) -> Checkpoint:
     specs: dict[str, TensorSpec] = {}
     shard_of: dict[str, str] = {}
     opened: dict[str, tuple[Path, dict[str, Entry]]] = {}
@@ -175,14 +185,9 @@ def is_weight_file(name: str) -> bool:
 
 
 def is_loaders_file(file: str) -> bool:
-    """Of the side files. Not the card, nor the logs and data that people keep beside a model."""
+    """A guess by its name alone, which errs towards yes. Not the card, logs or data."""
     settings = r"[^/]*(config|token|vocab|merges|template|processor)[^/]*\.(json|txt|jinja)"
     return bool(re.fullmatch(rf"{settings}|[^/]*\.(py|model|tiktoken)|[^/]*templates/[^/]*", file))
-
-
-def _is_private(name: str) -> bool:
-    # Without its weights, an adapter's config would stop transformers from loading the folder.
-    return name.startswith(".") or name == "adapter_config.json"
 
 
 def _check_tensor(name: str, spec: TensorSpec, shard: str, earlier_shard: str | None) -> None:

@@ -1,10 +1,11 @@
 """qconvert.json: how a checkpoint was made, and what its verification found."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from qconvert.checkpoint import places
 from qconvert.checkpoint.json_files import (
     Malformed,
     json_bytes,
@@ -24,8 +25,9 @@ _LARGEST_TP = 1 << 16
 
 @dataclass(frozen=True)
 class Source:
-    model: str  # a Hub id, or an absolute path
+    model: str  # a Hub id, or a folder: its path where this machine knows it, or else its name
     revision: str | None
+    fingerprint: str | None = None  # of a folder's weights
 
     def __str__(self) -> str:
         return f"{self.model}@{self.revision}" if self.revision else self.model
@@ -61,10 +63,14 @@ class Record:
     repair: dict[str, Any] | None = None  # what it was mended `from`, and how
     checksums: dict[str, str] | None = None  # the SHA-256 of each shard
     files: dict[str, str] | None = None  # that of every file written, but this and the card
+    names_original: bool | None = None  # `has_original`, since two folders may have one name
+    places: dict[str, str] | None = None  # the keys of the `source` and `from` folders
 
     @property
     def has_original(self) -> bool:
         """A repaired checkpoint whose original is not known names the mended one as its source."""
+        if self.names_original is not None:
+            return self.names_original
         return not self.repair or self.repair.get("from") != str(self.source)
 
 
@@ -77,7 +83,7 @@ def read_record(location: Location) -> Record | None:
         if (version := typed(content, "format", int)) > RECORD_FORMAT:
             message = f"{path} has format {version}; this qconvert reads up to {RECORD_FORMAT}"
             raise QconvertError(message, "upgrade qconvert")
-        return _parse(content)
+        return _with_paths(_parse(content))
     except Malformed as error:
         hint = "restore it, or remove it and pass --reference and --target"
         raise QconvertError(f"{path} is damaged: {error}", hint) from error
@@ -89,12 +95,27 @@ def record_in(folder: Path) -> Record | None:
     return read_record(Location(str(folder), folder, files))
 
 
+def _with_paths(record: Record) -> Record:
+    """Those that this machine knows. The first release wrote them into the record itself."""
+    keys, source = record.places or {}, record.source
+    if record.repair and (mended := places.recall(keys.get("from"))):
+        record = replace(record, repair=record.repair | {"from": mended})
+    path = None if source.model.startswith("/") else places.recall(keys.get("source"))
+    if path and (not source.revision or Path(path).exists()):  # else it was in the Hub's cache
+        record = replace(record, source=replace(source, model=path, revision=None))
+    return record
+
+
 def _parse(content: Mapping[str, Any]) -> Record:
     source, options = typed(content, "source", dict), typed(content, "options", dict)
     if not 1 <= (tp := typed(options, "tp", int)) <= _LARGEST_TP:
         raise Malformed(f"tp is {tp!r:.60}")
     return Record(
-        Source(typed(source, "model", str), typed(source, "revision", str, "") or None),
+        Source(
+            typed(source, "model", str),
+            typed(source, "revision", str, "") or None,
+            typed(content, "fingerprint", str, "") or None,
+        ),
         Options(
             target=typed(options, "target", str),
             tp=tp,
@@ -117,12 +138,16 @@ def _parse(content: Mapping[str, Any]) -> Record:
         typed(content, "repair", dict, {}) or None,
         typed(content, "checksums", dict, {}) or None,
         typed(content, "files", dict, {}) or None,
+        None if content.get("names_original") is None else typed(content, "names_original", bool),
+        typed(content, "places", dict, {}) or None,
     )
 
 
 def record_bytes(record: Record) -> bytes:
-    return json_bytes({"format": RECORD_FORMAT, **asdict(record)})
+    content: dict[str, Any] = {"format": RECORD_FORMAT, **asdict(record)}
+    return json_bytes(content | {"fingerprint": content["source"].pop("fingerprint")})
 
 
 def write_record(folder: Path, record: Record) -> None:
+    """For work in progress, paths and all. A checkpoint gets it through `store_record`."""
     write_at_once(folder / RECORD_FILE, record_bytes(record))

@@ -16,9 +16,11 @@ from qconvert.checkpoint.card import CARD_FILE, is_marked
 from qconvert.checkpoint.destination import partial_of
 from qconvert.checkpoint.digests import checksum
 from qconvert.checkpoint.json_files import sync, write_at_once
+from qconvert.checkpoint.modes import restrict
 from qconvert.checkpoint.ownership import Ownership, ownership
+from qconvert.checkpoint.public import store_record
 from qconvert.checkpoint.read import INDEX_FILE
-from qconvert.checkpoint.record import RECORD_FILE, record_in, write_record
+from qconvert.checkpoint.record import RECORD_FILE, record_in
 from qconvert.checkpoint.rivals import index_of_single, is_rival, needs_index
 from qconvert.progress import say
 
@@ -32,7 +34,7 @@ def swap_in(new: Path, output: Path) -> None:
     owned = ownership(output)
     if output.exists():
         _shield(new, output, owned)
-        new.chmod(new.stat().st_mode & (output.stat().st_mode | ~0o077))
+        restrict(new, [output])  # the user's files move in
         output.rename(replaced)
     new.rename(output)
     sync(output.parent)
@@ -60,7 +62,8 @@ def discard(folder: Path) -> None:
 def set_aside(path: Path, place: Path) -> None:
     """Moves `path` next to `place`, under a name that no loader reads."""
     names = (f"{place.name}.kept" + f"-{x}" * (x > 1) for x in count(1))
-    free = next(x for x in map(place.with_name, names) if not os.path.lexists(x))
+    unused = (x for x in names if not any(os.path.lexists(y.with_name(x)) for y in (path, place)))
+    free = place.with_name(next(unused))
     path.rename(free)
     say(f"  Your {place.name} would not fit the new checkpoint, and is kept as {free}")
 
@@ -72,7 +75,7 @@ def _shield(new: Path, output: Path, owned: Ownership) -> None:
     if record and needs_index([x.name for x in new.iterdir()], staying):
         write_at_once(new / INDEX_FILE, index_of_single(new))
         files = (record.files or {}) | {INDEX_FILE: checksum(new / INDEX_FILE)}
-        write_record(new, replace(record, files=files))
+        store_record(new, replace(record, files=files), output.name)
 
 
 def _take_over(old: Path, output: Path, owned: Ownership) -> None:

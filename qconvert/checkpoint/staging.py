@@ -16,17 +16,18 @@ from filelock import FileLock, Timeout
 from qconvert.checkpoint.destination import LOCK_FILE, check_replaceable, check_room, partial_of
 from qconvert.checkpoint.digests import digest
 from qconvert.checkpoint.json_files import loosely, read_json, sync, write_json
+from qconvert.checkpoint.modes import spread_mode
 from qconvert.checkpoint.ownership import record_files
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.record import record_in
 from qconvert.checkpoint.replacing import discard, finish_replacing, swap_in
 from qconvert.checkpoint.work import WORK_FORMAT, Work
-from qconvert.checkpoint.write import written_checksums
+from qconvert.checkpoint.write import drop_unneeded, written_checksums
 from qconvert.errors import BadSource, QconvertError, explain
 from qconvert.progress import say
 
 _WORK_FILE = "work.json"
-_WORK_NAME = re.compile(r"[0-9a-f]{16}")
+_WORK_NAME = re.compile(r"[0-9a-f]{16}|new")  # the second is from before work could be resumed
 _MOST_NAMED = 4
 
 
@@ -57,7 +58,8 @@ class Stage:
         self.is_whole = True
         try:
             check_replaceable(self.output, self.overwrite)  # hours may have passed
-            record_files(self.work.checkpoint)
+            record_files(self.work.checkpoint, self.output.name)
+            spread_mode(self.work.checkpoint)
             sync(self.work.checkpoint)
             swap_in(self.work.checkpoint, self.output)
         except (OSError, QconvertError) as error:
@@ -146,12 +148,16 @@ def _open(stage: Stage, identity: Mapping[str, Any] | None) -> None:
     check_replaceable(stage.output, stage.overwrite)
     if has_work and work.checkpoint.exists() and work.has_results:
         say(f"Resuming from {work.folder.parent}")
+        with suppress(PermissionError):
+            work.folder.chmod(0o700)
         _drop_unfinished(work)
+        drop_unneeded(work.checkpoint)
         work.scratch.mkdir()
         return
     for other in _other_work(work) if identity else ():
         say(_why_anew(other.parent, _identity_of(other) or {}, identity or {}))
     discard(work.folder)
+    work.folder.mkdir(mode=0o700)  # its notes are made from the data
     for folder in (work.checkpoint, work.notes, work.scratch):
         folder.mkdir(parents=True)
     if identity is not None:
@@ -168,7 +174,9 @@ def _folder_for(partial: Path, identity: Mapping[str, Any] | None) -> Path:
 
 
 def _changed(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    return [x for x in {**now, **earlier} if (earlier.get(x) or None) != (now.get(x) or None)]
+    # Templates in a linked folder went unseen by the first release. No shard depends on them.
+    keys = (x for x in {**now, **earlier} if x in earlier or "templates/" not in x)
+    return [x for x in keys if (earlier.get(x) or None) != (now.get(x) or None)]
 
 
 def _why_anew(folder: Path, earlier: Mapping[str, Any], now: Mapping[str, Any]) -> str:

@@ -1,7 +1,10 @@
 """Puts a checkpoint's files on the Hugging Face Hub."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from huggingface_hub import (
     CommitOperation,
@@ -10,10 +13,13 @@ from huggingface_hub import (
     HfApi,
     errors,
 )
+from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import validate_repo_id
 
-from qconvert.checkpoint.read import is_loaders_file, is_weight_file
+from qconvert.checkpoint.repository import COMMIT_TITLE, Repository
 from qconvert.errors import QconvertError, first_line
+
+_REFUSALS = (401, 403)
 
 
 def check_repo(repo: str) -> None:
@@ -27,32 +33,48 @@ def check_repo(repo: str) -> None:
         raise QconvertError(f"--push-to {repo} names no owner", "give OWNER/NAME")
 
 
-def _would_be_served(file: str) -> bool:
-    """An earlier checkpoint's shard or template. Code runs only if the config names it."""
-    is_shard = "/" not in file and is_weight_file(file)
-    return is_shard or (is_loaders_file(file) and not file.endswith(".py"))
+@contextmanager
+def looking_at(repo: str) -> Iterator[Repository]:
+    """One that does not exist is empty. The Hub says the same of one that we may not read."""
+    api = HfApi()
+    with TemporaryDirectory() as folder:
+
+        @cache
+        def fetch(file: str) -> Path:
+            with _explained(repo):
+                return Path(api.hf_hub_download(repo, file, cache_dir=folder))
+
+        with _explained(repo):
+            try:
+                tree = list(api.list_repo_tree(repo, recursive=True, expand=True))
+            except errors.HfHubHTTPError as error:
+                if error.response.status_code not in (*_REFUSALS, 404):
+                    raise
+                tree = []
+        yield Repository(repo, {x.path: x for x in tree if isinstance(x, RepoFile)}, fetch)
 
 
-def upload(repo: str, files: Mapping[str, Path | bytes]) -> str:
+def upload(repo: str, files: Mapping[str, Path | bytes], stale: Collection[str]) -> str:
     """In one commit, so that nobody downloads half of it. A new repository is private."""
     api = HfApi()
-    try:
+    with _explained(repo):
         url = api.create_repo(repo, private=True, exist_ok=True)
-        stale = [x for x in api.list_repo_files(repo) if x not in files and _would_be_served(x)]
         added = [CommitOperationAdd(file, content) for file, content in files.items()]
         changes: list[CommitOperation] = [*map(CommitOperationDelete, stale), *added]
-        api.create_commit(
-            repo, changes, commit_message="Upload a checkpoint that qconvert verified"
-        )
-    except Exception as error:  # the Hub's client lets its HTTP library's errors through too
-        is_refusal = isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (
-            401,
-            403,
-        )
-        hint = (
-            "run `hf auth login` or set HF_TOKEN, with write access"
-            if is_refusal
-            else "check the network"
-        )
-        raise QconvertError(f"the Hub did not take {repo}: {first_line(error)}", hint) from error
+        api.create_commit(repo, changes, commit_message=COMMIT_TITLE)
     return str(url)
+
+
+class HubFailure(QconvertError):
+    """The Hub could not be asked, or refused."""
+
+
+@contextmanager
+def _explained(repo: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the Hub's client lets its HTTP library's errors through too
+        status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+        log_in = "run `hf auth login` or set HF_TOKEN, with write access"
+        hint = log_in if status in _REFUSALS else "check the network"
+        raise HubFailure(f"the Hub did not take {repo}: {first_line(error)}", hint) from error

@@ -14,10 +14,15 @@ import numpy as np
 
 from qconvert.checkpoint.digests import checksum
 from qconvert.checkpoint.header import Entry, build_header
-from qconvert.checkpoint.json_files import sync, write_json
+from qconvert.checkpoint.json_files import read_json, sync, write_json
+from qconvert.checkpoint.location import Location, list_files
+from qconvert.checkpoint.modes import restrict
+from qconvert.checkpoint.needed import STORAGE_SETTINGS, left_out, needed_files
+from qconvert.checkpoint.public import public_settings
 from qconvert.checkpoint.read import INDEX_FILE, SINGLE_FILE, Checkpoint
 from qconvert.checkpoint.record import RECORD_FILE
 from qconvert.checkpoint.work import Work
+from qconvert.findings import Finding
 from qconvert.formats.schemes import TensorSpec
 from qconvert.layout.names import in_order
 from qconvert.progress import say
@@ -179,16 +184,42 @@ def _split(specs: Mapping[str, TensorSpec]) -> list[dict[str, TensorSpec]]:
 
 def carried_files(source: Checkpoint) -> list[str]:
     """The tokenizer, templates, licence and the like."""
-    # The last describes a ModelOpt source's quantization, and vLLM would believe it.
-    own = ("config.json", RECORD_FILE, "hf_quant_config.json")
-    # Mistral's own format: its weights are not carried, and a server could prefer its config.
-    is_mistral = any(file.startswith("consolidated") for file in source.location.files)
-    left_out = (*own, *(["params.json"] * is_mistral))
-    return [file for file in source.side_files() if file not in left_out]
+    return [file for file in source.side_files() if file not in STORAGE_SETTINGS]
 
 
 def copy_side_files(source: Checkpoint, folder: Path, files: Iterable[str] | None = None) -> None:
-    for file in carried_files(source) if files is None else files:
+    """`folder` becomes as private as the source is."""
+    root, files = source.location.root, carried_files(source) if files is None else list(files)
+    inputs = ("", "config.json", *set(source.shard_of.values()), *files)
+    restrict(folder, (root / file for file in inputs))
+    for file in files:
         (folder / file).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source.location.path(file), folder / file)
+        path = source.location.path(file)
+        if public := public_settings(path):
+            (folder / file).write_bytes(public)
+        else:
+            shutil.copyfile(path, folder / file)
         sync(folder / file)
+
+
+def note_left_out(source: Checkpoint) -> list[Finding]:
+    """Says which of its files an output does not get."""
+    rewritten = ("config.json", INDEX_FILE, RECORD_FILE, *set(source.shard_of.values()))
+    if not (others := left_out(source.location, {*rewritten, *carried_files(source)})):
+        return []
+    message = f"left out of the output, since no loader needs them: {others}"
+    say(f"  {message}")
+    fix = "copy in any that you want there: --overwrite keeps them"
+    return [Finding("files-left-out", "note", source.name, message, fix)]
+
+
+def drop_unneeded(folder: Path) -> None:
+    """From unfinished work, into which the first release copied all of the source's files."""
+    location, config = Location(str(folder), folder, list_files(folder)), folder / "config.json"
+    needed = needed_files(location, read_json(config)) if config.exists() else []  # copied anew
+    for file in set(location.files) - {*needed, INDEX_FILE, RECORD_FILE}:
+        if "/" in file or not file.endswith(".safetensors"):
+            (folder / file).unlink()
+    for inner in sorted(filter(Path.is_dir, folder.rglob("*")), reverse=True):
+        if not any(inner.iterdir()):
+            inner.rmdir()

@@ -3,15 +3,20 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from qconvert.calibration.rows import Row, rows_digest
 from qconvert.checkpoint.digests import checksum, stamps
+from qconvert.checkpoint.fingerprint import source_of
 from qconvert.checkpoint.json_files import write_json
+from qconvert.checkpoint.modes import restrict
 from qconvert.checkpoint.prefetch import prefetching
+from qconvert.checkpoint.public import without_noted_paths
 from qconvert.checkpoint.record import Record, write_record
+from qconvert.checkpoint.second_copy import check_second_copy
 from qconvert.checkpoint.staging import Stage
-from qconvert.checkpoint.write import copy_side_files, writing, written_checksums
+from qconvert.checkpoint.write import copy_side_files, note_left_out, writing, written_checksums
 from qconvert.errors import BadSource
 from qconvert.findings import Finding, merge
 from qconvert.methods.nearest import write_nearest
@@ -47,9 +52,12 @@ def build(order: Order, stage: Stage, begun_with: dict[str, Any]) -> tuple[Plan,
     """Returns the plan as carried out, and the method's notes. `begun_with` is its `identity`."""
     plan, record, work = order.plan, order.record, stage.work
     options, dates = record.options, stamps(plan.source, by_content=False)
-    notes: list[Finding] = []
+    check_second_copy(plan.source, thorough=True)
+    notes, source = note_left_out(plan.source), source_of(plan.source)
     stage.check_room(work_bytes(plan, (options.samples or 0) * (options.seq_len or 0)), plan.source)
     copy_side_files(plan.source, work.checkpoint)
+    if options.calibration:  # the scales tell of it
+        restrict(work.checkpoint, [Path(options.calibration).expanduser()])
     if plan.needs_calibration:
         # Only a calibrated plan pays for importing torch and transformers.
         from qconvert.kernels.devices import parse_devices
@@ -75,9 +83,9 @@ def build(order: Order, stage: Stage, begun_with: dict[str, Any]) -> tuple[Plan,
     for file in (x for x in now if now[x] != begun_with.get(x)):
         message = f"{file} of {plan.source.name} changed while it was being quantized"
         raise BadSource(message, "let its download or training finish, then run this again")
-    record = replace(record, options=options, checksums=written_checksums(work))
+    record = replace(record, source=source, options=options, checksums=written_checksums(work))
     write_record(work.checkpoint, record)
     begin_card(work.checkpoint, record, stage.output.name)
     # Last, since without it no loader takes the folder for a model.
-    write_json(work.checkpoint / "config.json", plan.config)
+    write_json(work.checkpoint / "config.json", without_noted_paths(plan.config))
     return plan, merge(notes)

@@ -1,13 +1,16 @@
 """Finds the original model that a checkpoint is compared with."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from qconvert.checkpoint.card import base_model
+from qconvert.checkpoint.fingerprint import fingerprint
 from qconvert.checkpoint.fp8_source import is_decoded
-from qconvert.checkpoint.location import Location, locate
+from qconvert.checkpoint.location import Location, is_spelled_as_hub_id, locate
 from qconvert.checkpoint.read import Checkpoint, open_checkpoint
-from qconvert.checkpoint.record import Record
+from qconvert.checkpoint.record import Record, Source
+from qconvert.checkpoint.second_copy import check_second_copy
 from qconvert.checks.config_values import is_known_family
 from qconvert.checks.contents import Contents
 from qconvert.checks.kinship import shares_embeddings, why_another
@@ -21,6 +24,7 @@ from qconvert.reports.report import Report
 from qconvert.reports.text import size
 
 _UNASKED_DOWNLOAD_BYTES = 10**9
+_CHANGED = "its weights have changed since the checkpoint was made from them"
 
 
 class NoReference(Exception):
@@ -30,13 +34,57 @@ class NoReference(Exception):
 def find_reference(
     given: str | Path | None, record: Record | None, checkpoint: Checkpoint
 ) -> Checkpoint:
+    reference = _find(given, record, checkpoint)
+    check_second_copy(reference)
+    return reference
+
+
+def _find(given: str | Path | None, record: Record | None, checkpoint: Checkpoint) -> Checkpoint:
     if given is not None:
-        return open_checkpoint(given)
+        reference = open_checkpoint(given)
+        is_source = record and record.has_original and reference.name == record.source.model
+        if record and is_source and _has_changed(reference, record.source, checkpoint):
+            raise another_model(reference.name, _CHANGED)
+        return reference
     if record and record.has_original:
-        return _unasked(str(record.source), locate)
+        return _from_record(record.source, checkpoint)
     if name := base_model(checkpoint.location):
         return _from_card(name, checkpoint)
     raise NoReference("pass --reference with the original model, or --no-reference")
+
+
+def _from_record(source: Source, checkpoint: Checkpoint) -> Checkpoint:
+    """A folder that has moved, or is another machine's, may lie beside the checkpoint, or here."""
+    if is_spelled_as_hub_id(source.model):
+        return _unasked(str(source), locate)
+    path = Path(source.model)
+    known = [path] * path.is_absolute()
+    nearby = [checkpoint.location.root.parent / path.name, Path.cwd() / path.name]
+    for folder in (*known, *nearby) if source.fingerprint else ():
+        with suppress(QconvertError, OSError, ValueError):  # the name comes from a file
+            if fingerprint(found := open_checkpoint(folder)) == source.fingerprint:
+                return found
+    if source.fingerprint and not known:
+        raise NoReference(f"its source, {path}, is no folder that is known here; pass --reference")
+    reference = _unasked(source.model, locate)
+    if _has_changed(reference, source, checkpoint):
+        raise NoReference(f"{path} is another model now ({_CHANGED}); pass --reference")
+    return reference
+
+
+def _has_changed(reference: Checkpoint, source: Source, checkpoint: Checkpoint) -> bool:
+    if reference.location.revision:
+        return False
+    if source.fingerprint:
+        return fingerprint(reference) != source.fingerprint
+    # The first release took no fingerprint.
+    is_newer = _last_written(reference) > _last_written(checkpoint)
+    return is_newer and shares_embeddings(checkpoint, reference) is False
+
+
+def _last_written(checkpoint: Checkpoint) -> int:
+    shards = (checkpoint.location.root / x for x in set(checkpoint.shard_of.values()))
+    return max((x.stat().st_mtime_ns for x in shards if x.exists()), default=0)
 
 
 def _unasked(name: str, find: Callable[[str], Location]) -> Checkpoint:

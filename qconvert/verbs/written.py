@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from qconvert.checkpoint.location import locate
-from qconvert.checkpoint.record import read_record, record_bytes, write_record
+from qconvert.checkpoint.public import store_record
+from qconvert.checkpoint.record import read_record
 from qconvert.errors import QconvertError, explain
 from qconvert.findings import Finding
 from qconvert.reports.report import Report, conclude
@@ -24,8 +25,9 @@ def verify_written(
     """`notes` come from the making. The checkpoint is whole, and stays whatever happens here."""
     record = read_record(locate(folder))
     assert record is not None
-    # `quantize` has just read its source. The original of a repair may be gone, or a long download.
-    if not (record.repair or settings.get("no_reference") or settings.get("static")):
+    # `quantize` has just read its source, so even a large one from the Hub is at hand.
+    is_compared = not (settings.get("no_reference") or settings.get("static"))
+    if is_compared and not record.repair and record.source.revision:
         settings.setdefault("reference", str(record.source))
     try:
         report = verify(folder, **settings)
@@ -61,6 +63,5 @@ def record_verdict(folder: Path, report: Report, is_static: bool) -> None:
         judged = replace(record, verdict=None, report=None)
     else:
         judged = replace(record, verdict=report.verdict, report=report.to_dict())
-    if record_bytes(judged) != record_bytes(record):
-        update_card(folder, judged)
-        write_record(folder, judged)
+    update_card(folder, judged)
+    store_record(folder, judged, folder.name)

@@ -7,10 +7,17 @@ from dataclasses import asdict, replace
 from pathlib import Path, PurePath
 from typing import Any
 
+from qconvert.checkpoint import places
+from qconvert.checkpoint.json_files import json_bytes, read_json, write_at_once
 from qconvert.checkpoint.location import is_spelled_as_hub_id
-from qconvert.checkpoint.record import Record, Source
+from qconvert.checkpoint.record import RECORD_FILE, Record, Source, record_bytes
+from qconvert.errors import QconvertError
 
-TOKEN = re.compile(r"hf_[A-Za-z0-9]{30,}")
+# The Hub's, GitHub's, AWS's, those of OpenAI and Anthropic, and keys in PEM form.
+TOKEN = re.compile(
+    r"hf_[A-Za-z0-9]{30,}|gh[pousr]_[A-Za-z0-9]{36}|github_pat_\w{40,}|AKIA[0-9A-Z]{16}\b"
+    r"|sk-(?:proj|ant)-[\w-]{40,}|-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----[^-]{40,}"
+)
 
 _ABSOLUTE = re.compile(r"(?<![\w:/.*)\\<~-])(?:/[\w.+@~-]+){2,}/?")
 # In text that others wrote, `/v1/chat/completions` and `/bin/bash` are no secret.
@@ -18,15 +25,23 @@ _BELOW = r"(?<![\w:/.])/(?:{})(?:/[\w.+@~-]+){{2,}}/?"
 IN_HOME = re.compile(_BELOW.format("home|Users|root"))
 IN_WORK_FOLDER = re.compile(_BELOW.format("home|Users|root|tmp|mnt|data|scratch|workspace|srv"))
 _IN_HUB_CACHE = re.compile(r".*/models--([^/]+?)--([^/]+)/snapshots/([0-9a-f]{40})")
+# Where transformers and tokenizers note the folder that they were loaded from.
+_PATH_KEYS = ("name_or_path", "_file")
+# Those of the bundled texts, and of rows that have none. Any other is a value of the user's data.
+_OWN_KINDS = (
+    *("chat", "code", "explanation", "fact", "languages", "maths", "prose", "story", "technical"),
+    *("tools", "long", "text", "images"),
+)
+_PRIVATE_FINDINGS = ("files-left-out",)
 
 
 def public_source(source: Source) -> Source:
     """A folder keeps only its name, unless it is in the Hub's cache and so tells its id."""
     if cached := _IN_HUB_CACHE.fullmatch(source.model):
-        return Source(f"{cached[1]}/{cached[2]}", cached[3])
-    return (
-        source if is_spelled_as_hub_id(source.model) else Source(PurePath(source.model).name, None)
-    )
+        return replace(source, model=f"{cached[1]}/{cached[2]}", revision=cached[3])
+    if is_spelled_as_hub_id(source.model):
+        return source
+    return replace(source, model=PurePath(source.model).name, revision=None)
 
 
 def local_paths(record: Record | None, *others: str | None) -> list[str]:
@@ -44,7 +59,7 @@ def without_paths(text: str, known: Iterable[str], others: re.Pattern[str] = _AB
     below_known = (re.compile(rf"{re.escape(x)}(?![\w-])(?:/[\w.+@~-]+)*") for x in known)
     for pattern in (*below_known, others):
         text = pattern.sub(lambda found: PurePath(found[0]).name, text)
-    return TOKEN.sub("hf_...", text)
+    return TOKEN.sub("...", text)
 
 
 def public_record(record: Record, folder: Path, repo: str) -> Record:
@@ -64,15 +79,52 @@ def public_record(record: Record, folder: Path, repo: str) -> Record:
             x
             for x in report["findings"]
             if not (report.get("endpoint") and x["subject"] == "server")
+            and x["code"] not in _PRIVATE_FINDINGS
         ]
         report |= {"checkpoint": repo, "endpoint": None, "findings": findings}
         report["serve_command"] = served_from(report["serve_command"], repo)
+        report["breakdown"] = _without_kinds(report.get("breakdown") or {})
     data = record.options.calibration
-    options = replace(record.options, **cleaned(asdict(record.options)))
+    options = replace(record.options, **cleaned(asdict(record.options)) | {"columns": None})
     if data and (Path(data).exists() or not is_spelled_as_hub_id(data)):
         options = replace(options, calibration=PurePath(data).name)
     public = {"report": cleaned(report) or None, "repair": cleaned(record.repair)}
-    return replace(record, source=public_source(record.source), options=options, **public)
+    source, is_known = public_source(record.source), record.has_original
+    return replace(record, source=source, options=options, names_original=is_known, **public)
+
+
+def store_record(folder: Path, record: Record, name: str) -> None:
+    """So that any upload of the folder may hold it. The paths are noted on this machine alone."""
+    named = {"source": record.source.model, "from": str((record.repair or {}).get("from"))}
+    keys = {role: places.remember(x) for role, x in named.items() if x.startswith("/")}
+    record = replace(record, places=(record.places or {}) | keys or None)
+    public, path = public_record(record, folder, name), folder / RECORD_FILE
+    if not path.exists() or path.read_bytes() != record_bytes(public):
+        write_at_once(path, record_bytes(public))
+
+
+def public_settings(path: Path) -> bytes | None:
+    """Of a config in which a library has noted local paths. None for any other file."""
+    try:
+        found = read_json(path) if path.name.endswith("config.json") else {}
+    except QconvertError:  # `verify` says what is wrong with it
+        return None
+    return None if (public := without_noted_paths(found)) == found else json_bytes(public)
+
+
+def without_noted_paths(value: Any, key: str = "") -> Any:
+    if isinstance(value, dict):
+        return {inner: without_noted_paths(x, inner) for inner, x in value.items()}
+    is_noted = isinstance(value, str) and key.endswith(_PATH_KEYS)
+    return PurePath(value).name if is_noted and value.startswith(("/", "~", ".")) else value
+
+
+def _without_kinds(breakdown: dict[str, Any]) -> dict[str, Any]:
+    kinds = [
+        x if x["name"] in _OWN_KINDS else x | {"name": f"kind {number}"}
+        for number, x in enumerate(breakdown.get("kinds", ()), start=1)
+    ]
+    return breakdown | {"kinds": kinds} if kinds else breakdown
 
 
 def served_from(command: str | None, model: str) -> str | None:

@@ -1,0 +1,54 @@
+"""A record gives a folder by a key, which only this machine can turn back into the path.
+
+Unlike the cache, the list of keys is never turned off or emptied. Each is one small file.
+"""
+
+import hmac
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+from uuid import uuid4
+
+from platformdirs import user_state_path
+
+PLACES_FORMAT = 1
+
+_KEY = re.compile(r"[0-9a-f]{32}")
+_unwritten: dict[str, str] = {}  # of a user with no home folder to write in
+
+
+def _folder() -> Path:
+    return user_state_path("qconvert") / f"places-v{PLACES_FORMAT}"
+
+
+def remember(path: str) -> str:
+    """Returns its key. Thanks to the salt, that does not even confirm a guess at the path."""
+    try:
+        _folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+        salt = _kept("salt", uuid4().bytes)
+        key = hmac.digest(salt, os.fsencode(path), "sha256").hex()[:32]
+        _kept(key, os.fsencode(path))
+    except OSError:
+        key = next((key for key, x in _unwritten.items() if x == path), uuid4().hex)
+        _unwritten[key] = path
+    return key
+
+
+def recall(key: object) -> str | None:
+    if not (isinstance(key, str) and _KEY.fullmatch(key)):
+        return None
+    with suppress(OSError):
+        return os.fsdecode((_folder() / key).read_bytes())
+    return _unwritten.get(key)
+
+
+def _kept(name: str, content: bytes) -> bytes:
+    """What the file holds, which is `content` if it is new. Other runs may be writing it too."""
+    path = _folder() / name
+    if not path.exists():
+        unfinished = path.with_name(f"{name}.{uuid4().hex}")
+        unfinished.touch(mode=0o600)
+        unfinished.write_bytes(content)
+        unfinished.replace(path)
+    return path.read_bytes()
