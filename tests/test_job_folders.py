@@ -167,6 +167,16 @@ def test_what_verify_would_fail_is_never_unchanged(checkpoint_of, tmp_path, chan
     assert qconvert.run(path, output=tmp_path / "runs").verdict == "fail"
 
 
+def test_a_job_that_cannot_run_leaves_no_earlier_report(checkpoint_of, tmp_path):
+    folder = shutil.copytree(checkpoint_of(), tmp_path / "checkpoint")
+    path = recipe(tmp_path, "checkpoint: checkpoint\nverify: {static: true}")
+    for verdict in ("pass", "fail"):
+        (job,) = qconvert.run(path, output=tmp_path / "runs").jobs
+        assert job.report.verdict == verdict
+        assert Path(job.output, "report.json").exists() == (verdict == "pass")
+        (folder / "model.safetensors").write_bytes(b"cut")
+
+
 def test_an_edited_record_of_an_output_is_verified_again(run):
     served = Path(run(**STATIC).output)
     content = record(served)

@@ -31,7 +31,7 @@ from qconvert.checkpoint.record import read_record
 from qconvert.checks.gates import Limits, check_gates
 from qconvert.errors import QconvertError, explain
 from qconvert.findings import Finding, merge
-from qconvert.reports.files import write_report
+from qconvert.reports.files import remove_report, write_report
 from qconvert.reports.report import Report, conclude, report_from
 from qconvert.reports.summary import JobResult
 from qconvert.targets.gpus import parse_target
@@ -102,6 +102,7 @@ def find_built(job: Job, batch: Batch) -> Folder | None:
 
 def _only_verify(attempt: _Attempt) -> Report:
     folder, _ = folders_of(attempt.batch.root, attempt.job.name)
+    remove_report(folder.path / REPORT_FILE, "report")  # or a crash would leave an earlier pass
     report = _judged(attempt, folder, State() if attempt.job.overwrite else folder.read())
     write_report(folder.path / REPORT_FILE, "report", json_bytes(report.to_dict()))
     return report
