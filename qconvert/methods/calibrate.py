@@ -9,13 +9,15 @@ from operator import itemgetter
 import torch
 from torch import Tensor
 
+from qconvert.calibration.account import account
 from qconvert.calibration.bundled_images import calibration_image_rows
 from qconvert.calibration.key_noise import KeyNoise
+from qconvert.calibration.openings import for_calibration, repeated_tokens
 from qconvert.calibration.processing import load_processor
 from qconvert.calibration.ranges import Ranges
 from qconvert.calibration.rows import Row
 from qconvert.calibration.sample import ImageSample, Sample
-from qconvert.calibration.tokens import load_tokenizer, tokenize
+from qconvert.calibration.tokens import load_tokenizer, take_samples, tokenize
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.tensors import read_finite
 from qconvert.errors import BadSource, QconvertError
@@ -25,6 +27,7 @@ from qconvert.layout.model import Layout
 from qconvert.layout.names import block_of
 from qconvert.planning.method import BORROWED_TOKENS, ONE_WAVE_BYTES, ONE_WAVE_SAMPLES
 from qconvert.planning.plan import Plan
+from qconvert.progress import say
 from qconvert.runtime.block import Block
 from qconvert.runtime.experts import Expert
 from qconvert.runtime.linear import Observer
@@ -124,7 +127,9 @@ def measure(
         ranges(module, point, values)
         result.key_noise(module, point, values)
         if visit:
-            visit.observe(module, point, values)
+            # An opening that rows share counts once, or it would outweigh what differs.
+            skipped = repeated.get(values.shape[1], 0) if values.ndim == 3 else 0
+            visit.observe(module, point, values[:, skipped:] if skipped else values)
 
     model = whole_model(weights, dtype, machine, observe)
     routed: dict[str, int] = {}
@@ -148,6 +153,7 @@ def measure(
 
     model.visit_experts(top_up)
     samples = _one_wave(model, samples, result) if visit else samples
+    repeated = repeated_tokens(samples)
     size = f"{len(samples)} samples, {sum(map(len, samples)):,} tokens"
     label = f"{visit.label if visit else 'Calibrating'} on {size}"
     deque(final_states(model, samples, label, after_block if visit else None), maxlen=0)
@@ -178,7 +184,9 @@ def calibration_samples(
     """Image tokens pass through the decoder, so a vision model's scales always see some."""
     tokenizer = load_tokenizer(source, trust_remote_code)
     processor = load_processor(source, trust_remote_code) if has_vision(source.config) else None
-    samples = tokenize(data.rows, tokenizer, source, data.samples, data.seq_len, processor)
+    taken = take_samples(data.rows, tokenizer, source, data.samples, data.seq_len, processor)
+    say(account("Calibration data", taken))
+    samples = for_calibration([x.sample for x in taken], data.seq_len)
     result.samples = len(samples)
     if processor is None:
         return samples

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from qconvert.calibration.openings import with_opening_of
 from qconvert.calibration.sample import ImageSample, Sample
 from qconvert.checkpoint.tensors import read_finite
 from qconvert.checkpoint.work import Work
@@ -37,6 +38,7 @@ from qconvert.runtime.walk import Call
 from qconvert.runtime.weights import Weights
 
 _IMAGES = 2
+_OPENING = 64  # tokens of a long opening, so that the pieces hold what differs between rows
 _GOLDEN_RATIO = (1 + 5**0.5) / 2  # its multiples fall in step with no period
 
 # Given a block's traces by fused name, and folds with its own among them. Its result is noted.
@@ -105,7 +107,7 @@ def _go_back(
 
 def _studied(samples: Sequence[Sample], has_tower: bool, wanted: int) -> list[Sample]:
     images: list[Sample] = [x for x in samples if isinstance(x, ImageSample)]
-    texts = [x for x in samples if not isinstance(x, ImageSample)]
+    texts = [with_opening_of(x, _OPENING) for x in samples if not isinstance(x, ImageSample)]
     texts = _spread([x[at : at + STUDY_LENGTH] for x in texts for at in _starts(len(x))])
     chosen = images[: _IMAGES if has_tower else 1]
     count = 0
