@@ -34,7 +34,7 @@ NEEDED = {
 }
 PRIVATE = (
     *("train.jsonl", "prod.env", "wandb/run-1/config.yaml", "train.log", "train.py", "token.txt"),
-    *("train_config.json", "trainer_state.json", "license_key.txt", "license_plates.csv"),
+    *("train_config.json", "trainer_state.json", "license_key.txt", "license_plates.txt"),
     *("draft/config.json", "draft/model.safetensors", "2_Dense/pairs.jsonl", "params.json"),
 )
 

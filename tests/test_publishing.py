@@ -177,6 +177,9 @@ def test_a_push_of_the_first_release_is_known(hub, checkpoint_of, title):
     push(checkpoint_of())
     assert there.keys() - {"LICENSE"} == {*held(checkpoint_of()), *mine}
     assert there["README.md"] != old["README.md"]
+    edited = there["README.md"] = old["README.md"] + b"Our evals."
+    push(checkpoint_of())
+    assert there["README.md"] == edited
 
 
 @pytest.mark.parametrize(

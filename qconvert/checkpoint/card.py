@@ -28,9 +28,9 @@ def is_marked(card: bytes) -> bool:
 
 
 def is_unedited(card: bytes) -> bool:
-    """As far as its text shows: the first release's cards have no checksum."""
+    """False for the first release's cards too, which have no checksum."""
     seal = _SEAL.search(card)
-    return is_marked(card) and (not seal or sealed(card[: seal.start()]) == card)
+    return seal is not None and sealed(card[: seal.start()]) == card
 
 
 def read_metadata(path: Path) -> dict[str, Any]:

@@ -43,11 +43,12 @@ _BY_PATTERN = re.compile(
     r"|additional_chat_templates/[^/]*\.jinja|custom_generate/(generate\.py|requirements\.txt)"
 )
 _OF_A_MODULE = re.compile(r"\w*config\.json|idf\.json|model\.safetensors|pytorch_model\.bin")
-_LEGAL = (
-    r"(un)?licen[cs]es?|copying|copyright|notices?|patents|eula|attributions?|legal"
-    r"|use[ _-]?polic(y|ies)|acceptable[ _-]use|terms[ _-]of[ _-](use|service)|^terms"
+# The whole name in any case, or a word of it in capitals: `license_plates.txt` is data.
+_LICENCE = re.compile(
+    r"(?i:(third.?party.)?((un)?licen[cs]es?|copying|copyright|notices?|eula|use.policy))(\..*)?"
+    r"|(LEGAL|PATENTS|TERMS|ATTRIBUTION)[A-Z_-]*(\..*)?"
+    r"|(?!(?i:.*key)).*(LICEN[CS]E|Licen[cs]e|NOTICE|USE_POLICY|Use.Policy|Terms.of.Use).*"
 )
-_LICENCE = re.compile(rf"(?<![a-z])({_LEGAL})(?![a-z]|.?keys?(?![a-z]))", re.IGNORECASE)
 _DOCUMENT = re.compile(r"|\.(txt|md|rst|pdf|html|docx|rtf|mit|bsd|lesser|apache.*|\d.*)", re.I)
 # Code names these where it trains or converts, and no server runs that part.
 _NEVER_BY_CODE = re.compile(
@@ -67,7 +68,7 @@ def is_read_by_name(file: str) -> bool:
 
 def is_licence(file: str) -> bool:
     path = PurePosixPath(file)
-    is_named = len(path.parts) <= 2 and _LICENCE.search(path.parts[0])
+    is_named = len(path.parts) <= 2 and _LICENCE.fullmatch(path.parts[0])
     return bool(is_named and _DOCUMENT.fullmatch(path.suffix))
 
 

@@ -14,8 +14,10 @@ from qconvert.checkpoint.public import store_record
 from qconvert.checkpoint.read import INDEX_FILE
 from qconvert.checkpoint.record import RECORD_FILE, Record, Source, record_in
 from qconvert.errors import QconvertError
+from qconvert.progress import say
 
 _THREADS = 4
+_WORTH_MENTIONING_BYTES = 10**9
 _MOMENT_NS = 2 * 10**9
 
 
@@ -46,6 +48,8 @@ def ownership(folder: Path) -> Ownership:
     present = [x for x in list_files(folder) if _is_plain_file(folder, x)]
     sums = (record.checksums or {}) | (record.files or {})
     listed = [x for x in present if x in sums and x != CARD_FILE]
+    if sum((folder / x).stat().st_size for x in listed) >= _WORTH_MENTIONING_BYTES:
+        say(f"  checking that the files in {folder} are as qconvert wrote them")
     with ThreadPoolExecutor(_THREADS) as pool:
         found = pool.map(checksum, (folder / x for x in listed))
         is_intact = {file: x == sums[file] for file, x in zip(listed, found, strict=True)}
@@ -54,13 +58,10 @@ def ownership(folder: Path) -> Ownership:
     is_intact[RECORD_FILE] = True
     card = (folder / CARD_FILE).read_bytes() if CARD_FILE in present else b""
     if is_marked(card):
-        is_intact[CARD_FILE] = is_unedited(card) and _is_sealed_or_old(folder, record)
+        is_old = record.files is None and _is_as_old_as_record(folder, CARD_FILE)
+        is_intact[CARD_FILE] = is_unedited(card) or is_old
     intact = frozenset(file for file, x in is_intact.items() if x)
     return Ownership(intact, frozenset(is_intact) - intact)
-
-
-def _is_sealed_or_old(folder: Path, record: Record) -> bool:
-    return record.files is not None or _is_as_old_as_record(folder, CARD_FILE)
 
 
 def _is_plain_file(folder: Path, file: str) -> bool:

@@ -8,10 +8,10 @@ from qconvert.checkpoint import quantization_config
 from qconvert.checkpoint.card import CARD_FILE, ORIGINAL_CARD_FILE, is_marked
 from qconvert.checkpoint.digests import checksum
 from qconvert.checkpoint.json_files import read_json
-from qconvert.checkpoint.needed import is_licence
-from qconvert.checkpoint.read import INDEX_FILE
+from qconvert.checkpoint.needed import STORAGE_SETTINGS, is_licence
+from qconvert.checkpoint.read import INDEX_FILE, is_weight_file
 from qconvert.checkpoint.repository import Repository, checksum_of, would_be_loaded
-from qconvert.checkpoint.rivals import index_of_single, is_rival, needs_index
+from qconvert.checkpoint.rivals import index_of_single, needs_index
 from qconvert.checkpoint.upload import HubFailure, looking_at, upload
 from qconvert.progress import say
 
@@ -31,7 +31,7 @@ def check_ahead(repo: str, models: Sequence[Path]) -> None:
             for x in models
         ):
             return  # it may be this very checkpoint, uploaded by other means
-        rewritten = {x for x in foreign if x == "config.json" or is_rival(x, ())}
+        rewritten = {x for x in foreign if x in STORAGE_SETTINGS or is_weight_file(x)}
         copied = {x for x in foreign - rewritten for y in models if not y.is_dir() or is_copy(x, y)}
         there.refuse(foreign - copied)
 
@@ -49,7 +49,7 @@ def push(
         taken = {*files, *listing({})}
         there.refuse({x for x in foreign - same if x in taken or would_be_loaded(x)})
         stale = sorted(there.ours - taken - {CARD_FILE})
-        if CARD_FILE not in taken and CARD_FILE in there.ours and there.has_our_card_text:
+        if CARD_FILE not in taken and there.has_our_card:
             stale.append(CARD_FILE)  # it describes another checkpoint
     files = {file: x for file, x in files.items() if file not in same}
     files |= listing({file: checksum_of(x) for file, x in files.items()})
@@ -76,4 +76,4 @@ def _may_replace(there: Repository, file: str, content: Path | bytes) -> bool:
         return there.checksum(file) == checksum_of(content)
     # A card that the user wrote, and we only carried, gives way to a newer one of theirs alone.
     is_generated = file == CARD_FILE and isinstance(content, bytes) and is_marked(content)
-    return not is_generated or there.has_our_card_text
+    return not is_generated or there.has_our_card

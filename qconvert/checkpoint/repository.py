@@ -65,13 +65,14 @@ class Repository:
         is_all_listed = any(x.get("files") for x in lists.values())
         if not is_all_listed:
             ours |= {x for x in self.files if self._is_of_first_release(x, RECORD_FILE in lists)}
-        elif self.has_our_card_text:
+        elif CARD_FILE in self.files and is_unedited(self.fetch(CARD_FILE).read_bytes()):
             ours.add(CARD_FILE)
         return ours | set(lists)
 
     @cached_property
-    def has_our_card_text(self) -> bool:
-        return CARD_FILE in self.files and is_unedited(self.fetch(CARD_FILE).read_bytes())
+    def has_our_card(self) -> bool:
+        """Not one that the user wrote, and a push only carried."""
+        return CARD_FILE in self.ours and is_marked(self.fetch(CARD_FILE).read_bytes())
 
     def refuse(self, files: Collection[str]) -> None:
         if files:

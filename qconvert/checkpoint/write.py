@@ -16,7 +16,7 @@ from qconvert.checkpoint.digests import checksum
 from qconvert.checkpoint.header import Entry, build_header
 from qconvert.checkpoint.json_files import read_json, sync, write_json
 from qconvert.checkpoint.location import Location, list_files
-from qconvert.checkpoint.modes import restrict
+from qconvert.checkpoint.modes import restrict, spread_mode
 from qconvert.checkpoint.needed import STORAGE_SETTINGS, left_out, needed_files
 from qconvert.checkpoint.public import public_settings
 from qconvert.checkpoint.read import INDEX_FILE, SINGLE_FILE, Checkpoint
@@ -111,6 +111,7 @@ class ShardWriter:
             self._checksums[name] = noted
             return _Shard(name, entries, {}, is_taken_over=True)
         path.unlink(missing_ok=True)
+        self._unfinished(name).touch(self._work.checkpoint.stat().st_mode & 0o666)
         self._unfinished(name).write_bytes(header)
         return _Shard(name, entries, {k: spec.nbytes for k, spec in specs.items() if spec.nbytes})
 
@@ -200,6 +201,7 @@ def copy_side_files(source: Checkpoint, folder: Path, files: Iterable[str] | Non
         else:
             shutil.copyfile(path, folder / file)
         sync(folder / file)
+    spread_mode(folder)
 
 
 def note_left_out(source: Checkpoint) -> list[Finding]:

@@ -16,6 +16,7 @@ from qconvert.checkpoint.public import without_noted_paths
 from qconvert.checkpoint.record import Record, write_record
 from qconvert.checkpoint.second_copy import check_second_copy
 from qconvert.checkpoint.staging import Stage
+from qconvert.checkpoint.tokenizer_config import respell_tokenizer
 from qconvert.checkpoint.write import copy_side_files, note_left_out, writing, written_checksums
 from qconvert.errors import BadSource
 from qconvert.findings import Finding, merge
@@ -55,9 +56,10 @@ def build(order: Order, stage: Stage, begun_with: dict[str, Any]) -> tuple[Plan,
     check_second_copy(plan.source, thorough=True)
     notes, source = note_left_out(plan.source), source_of(plan.source)
     stage.check_room(work_bytes(plan, (options.samples or 0) * (options.seq_len or 0)), plan.source)
-    copy_side_files(plan.source, work.checkpoint)
     if options.calibration:  # the scales tell of it
         restrict(work.checkpoint, [Path(options.calibration).expanduser()])
+    copy_side_files(plan.source, work.checkpoint)
+    respell_tokenizer(work.checkpoint)
     if plan.needs_calibration:
         # Only a calibrated plan pays for importing torch and transformers.
         from qconvert.kernels.devices import parse_devices

@@ -43,7 +43,7 @@ def begin_card(folder: Path, record: Record, name: str) -> None:
 def update_card(folder: Path, record: Record) -> None:
     card = folder / CARD_FILE
     if _is_ours(card) and (text := _card(folder, record, folder.name)) != card.read_bytes():
-        if not is_unedited(card.read_bytes()):
+        if record.files and not is_unedited(card.read_bytes()):
             set_aside(card, card)
         write_at_once(card, text)
 
