@@ -82,6 +82,7 @@ def public_record(record: Record, folder: Path, repo: str) -> Record:
             and x["code"] not in _PRIVATE_FINDINGS
         ]
         report |= {"checkpoint": repo, "endpoint": None, "findings": findings}
+        report["refine"] = None  # its command repeats the user's own words
         report["serve_command"] = served_from(report["serve_command"], repo)
         report["breakdown"] = _without_kinds(report.get("breakdown") or {})
     data = record.options.calibration
