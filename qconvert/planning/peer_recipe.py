@@ -28,6 +28,7 @@ _SMOOTHERS = ("SmoothQuantModifier", "LogarithmicEqualizationModifier", "AWQModi
 _PLANNED = ("config_groups", "scheme", "targets", "ignore", "kv_cache_scheme")
 _SUFFIXES = (".yaml", ".yml", ".json")
 _PYTHON_TAG = "tag:yaml.org,2002:python/"
+_ENUMS = "compressed_tensors.quantization.quant_args"
 _STAGE = re.compile(r".*_stage(_\d+)?")
 _ONE_OF_OURS = f"to run its steps in another format, pass --scheme {', '.join(SCHEMES)}"
 
@@ -139,11 +140,20 @@ def _group_for(step: Step, names: set[str]) -> Group | None:
 
 
 class _Loader(yaml.SafeLoader):
-    """llmcompressor saves tuples and devices with Python's tags. They are read as plain data."""
+    """llmcompressor saves tuples, devices and enums with Python's tags. They are read as data."""
 
 
 def _items(loader: Any, node: Any) -> list[Any]:
     return loader.construct_sequence(node)
+
+
+def _value(loader: Any, node: Any) -> str:
+    """An enum is saved as a list of its value alone."""
+    match _items(loader, node):
+        case [str(value)]:
+            return value
+    problem = "an enum needs one word in its list"
+    raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
 
 
 _Loader.add_constructor(f"{_PYTHON_TAG}tuple", _items)
@@ -151,6 +161,8 @@ _Loader.add_constructor(
     f"{_PYTHON_TAG}object/apply:torch.device",
     lambda loader, node: ":".join(map(str, _items(loader, node))),
 )
+for _enum in ("QuantizationType", "QuantizationStrategy", "DynamicType", "ActivationOrdering"):
+    _Loader.add_constructor(f"{_PYTHON_TAG}object/apply:{_ENUMS}.{_enum}", _value)
 
 
 def is_recipe_path(text: str | Path) -> bool:
