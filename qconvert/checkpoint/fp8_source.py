@@ -9,6 +9,7 @@ import numpy as np
 
 from qconvert.checkpoint import quantization_config
 from qconvert.checkpoint.read import Checkpoint, Derived
+from qconvert.checkpoint.stale_config import holds_codes, without_stale_config
 from qconvert.errors import QconvertError
 from qconvert.formats.schemes import FLOAT_DTYPES, FP8_BLOCK, TensorSpec
 
@@ -24,11 +25,15 @@ _OTHER_SCALES = (
 
 
 def decode_fp8(source: Checkpoint) -> Checkpoint:
-    """`source` itself if it is not quantized. Any quantization but fp8 is refused."""
+    """`source` itself if it is not quantized, less any config that says so. Any
+    quantization but fp8 is refused.
+    """
     declared = quantization_config.find(source.config)
     coded = [name for name, spec in source.specs.items() if spec.dtype == "F8_E4M3"]
     if not declared and not coded:
         return source
+    if not holds_codes(source):
+        return without_stale_config(source)
     declared = declared if isinstance(declared, dict) else {}
     is_packed = any(name.endswith(("_packed", "_scale_2")) for name in source.specs)
     method = declared.get("quant_method", "fp8")
