@@ -70,15 +70,19 @@ def test_transformers_predicts_as_we_do(jobs, scheme):
 
 
 @pytest.mark.parametrize(
-    ("scheme", "scale", "factor"),
-    [("fp8-dynamic", "weight_scale", 1.2), ("nvfp4", "weight_global_scale", 2)],
+    ("scheme", "layer", "scale", "factor"),
+    [
+        ("fp8-dynamic", 14, "weight_scale", 1.2),
+        ("int8", 17, "weight_scale", 1.2),
+        ("nvfp4", 14, "weight_global_scale", 2),
+    ],
 )
-def test_one_wrong_scale_in_thirty_layers_is_found(jobs, tmp_path, scheme, scale, factor):
-    name = f"model.layers.14.mlp.down_proj.{scale}"
+def test_one_wrong_scale_in_thirty_layers_is_found(jobs, tmp_path, scheme, layer, scale, factor):
+    name = f"model.layers.{layer}.mlp.down_proj.{scale}"
     bad = tiny.altered(Path(jobs[scheme].output), tmp_path / "bad", lambda t: t[name].mul_(factor))
     report = qconvert.verify(bad, **SHORT)
     finding = tiny.by_code(report)["layer-damaged"]
-    assert (report.verdict, finding.where, finding.count) == ("fail", "model.layers.14", 1)
+    assert (report.verdict, finding.where, finding.count) == ("fail", f"model.layers.{layer}", 1)
     # No limit on the mean would have caught it.
     assert report.metrics["kl_mean"] < 1.5 * jobs[scheme].report.metrics["kl_mean"]
 
@@ -101,7 +105,13 @@ def test_the_bundled_calibration_set_has_32k_tokens():
 
 
 def test_refine_loses_a_fraction_of_what_nearest_rounding_does(jobs, tmp_path):
-    settings = {"scheme": "int8", "kv_cache": "none", "samples": 6, "seq_len": 256}
+    settings = {
+        "scheme": "int8",
+        "method": "refine",
+        "kv_cache": "none",
+        "samples": 6,
+        "seq_len": 256,
+    }
     qconvert.quantize(MODEL, target="sm120", output=tmp_path / "out", no_verify=True, **settings)
     refined, nearest = (
         qconvert.verify(folder, kv_cache_dtype="bfloat16", **SHORT)

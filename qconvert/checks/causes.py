@@ -68,6 +68,19 @@ def find_causes(
     return {cause: max(0.0, value) for cause, value in causes.items()}, kl["floor"]
 
 
+def loss_over_nearest(comparison: Comparison, reference: Reference) -> float:
+    """The checkpoint's KL over the yardstick's, on the first samples. 0 if there is no text."""
+    states = {x: state for x, state in comparison.reference_states.items() if not x.has_images}
+    if not states:
+        return 0.0
+    samples = [case.sample for case in states]
+    finals = list(final_states(reference.yardstick, samples, "Tracing the loss (nearest)"))
+    runs = {"nearest": (finals, reference.model)}
+    nearest = _mean_kls(runs, reference.model, samples, list(states.values()))["nearest"]
+    ours = torch.cat([comparison.scores[case]["kl"] for case in states]).mean().item()
+    return ours / nearest if nearest > 0 else 0.0
+
+
 def _mean_kls(
     runs: Mapping[str, tuple[list[Tensor], Model]],
     reference: Model,

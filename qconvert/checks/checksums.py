@@ -19,7 +19,7 @@ def check_checksums(checkpoint: Checkpoint, record: Record | None) -> Iterator[F
     shards = sorted(set(checkpoint.shard_of.values()))
     for shard in (x for x in shards if x not in record.checksums):
         message = f"{shard} is not one of the files that qconvert wrote, and has no checksum"
-        yield Finding("checksum-absent", "warning", shard, message, _IF_MEANT)
+        yield Finding("checksum-absent", "error", shard, message, _IF_MEANT)
     paths = {x: checkpoint.location.path(x) for x in shards if x in record.checksums}
     with (
         progress("Comparing checksums", len(paths)) as advance,

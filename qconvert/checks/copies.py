@@ -15,7 +15,8 @@ from qconvert.layout.names import by_neutral_name, neutral_name, split_block_nam
 from qconvert.runtime.weights import Weights
 
 # They steer routing, or what linear attention forgets.
-_STEERING = ("e_score_correction_bias", ".A_log", ".dt_bias", ".conv1d.weight", ".sinks")
+_CORRECTION = "e_score_correction_bias"
+_STEERING = (_CORRECTION, ".A_log", ".dt_bias", ".conv1d.weight", ".sinks")
 _NOISE = 2.0**-6  # well above a cast from one 16-bit type to the other
 _QUANTIZED_NOISE = 0.25  # well above NVFP4's
 _OFFSET_NORM_NOISE = 2.0**-8  # a tool may add Gemma's 1 to a norm in 16 bits, and take it off again
@@ -30,12 +31,19 @@ def check_steering(contents: Contents, reference: Checkpoint) -> Iterator[Findin
         if not original or contents.layout.is_speculative(name):
             continue
         found, expected = read_tensor(ours, name), read_tensor(reference, original)
-        expected = expected.to(found.dtype).float()
-        # Only differences between experts count, and they are far smaller than the values.
-        spread = expected - expected.mean() if name.endswith(_STEERING[0]) else expected
-        if (error := _distance(found.float(), expected) / (spread.norm() + _SMALLEST)) > _NOISE:
+        if name.endswith(_CORRECTION):
+            # Only differences between experts count. They may be so much smaller than the values
+            # that a cast to 16 bits erases them.
+            spread = expected.float() - expected.float().mean()
+        else:
+            spread = expected = expected.to(found.dtype).float()
+        error = _distance(found.float(), expected.float()) / (spread.norm() + _SMALLEST)
+        if not error <= _NOISE:  # it may be NaN
             message = f"{name} is {error:.0%} off the reference's"
-            yield Finding("weight-damaged", "error", name, message, QUANTIZE_AGAIN)
+            if (now := ours.specs[name].dtype) != (before := reference.specs[original].dtype):
+                message += f": it is {now}, and {before} there"
+            fix = "run `qconvert repair` with --reference, which restores it"
+            yield Finding("weight-damaged", "error", name, message, fix)
 
 
 def check_projector(

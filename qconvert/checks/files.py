@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from jinja2 import Environment, TemplateSyntaxError
+from jinja2 import TemplateSyntaxError
 from tokenizers import Tokenizer
 
 from qconvert.calibration.processing import has_processor
@@ -19,12 +19,13 @@ from qconvert.checks.side_files import (
     TOKENIZER_CONFIG,
     SideFiles,
 )
+from qconvert.checks.template_worker import environment, in_plain_jinja
+from qconvert.checks.vocabulary import check_vocabulary
 from qconvert.errors import QconvertError, first_line
 from qconvert.findings import Finding, Severity
 from qconvert.layout.families import has_vision
 
 _SLOW_TOKENIZER_FILES = ("vocab.json", "merges.txt")  # not read if there is a tokenizer.json
-_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation\b")  # transformers' own extension
 _RELATIVE_IMPORT = re.compile(r"^[ \t]*from[ \t]+\.(\w+)[ \t]+import", re.MULTILINE)
 _LONGEST_TEMPLATE = 1 << 18
 
@@ -38,6 +39,7 @@ def check_files(files: SideFiles) -> Iterator[Finding]:
         is_spare = file in _SLOW_TOKENIZER_FILES and files.has(TOKENIZER)
         yield damaged_file(file, why, "warning" if is_spare else "error")
     yield from _check_tokenizer(files)
+    yield from check_vocabulary(files)
     yield from _check_templates(files)
     is_native = is_known_family(files.checkpoint.config)
     for file in missing_code(files):
@@ -78,11 +80,11 @@ def _check_templates(files: SideFiles) -> Iterator[Finding]:
     """Parsed, never run."""
     if TEMPLATE in files.texts and TEMPLATE not in files.templates:
         yield damaged_file(TEMPLATE, f"{TEMPLATE} is empty, so chat requests fail")
-    parser = Environment(extensions=["jinja2.ext.loopcontrols"])
+    parser = environment()
     for file, template in files.templates.items():
         try:
             if len(template) <= _LONGEST_TEMPLATE:
-                parser.parse(_GENERATION_TAG.sub(r"\1with", template))
+                parser.parse(in_plain_jinja(template))
         except (TemplateSyntaxError, RecursionError, ValueError) as error:
             yield damaged_file(file, f"the chat template in {file} is invalid: {first_line(error)}")
 

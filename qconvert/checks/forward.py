@@ -12,19 +12,21 @@ from qconvert.calibration.ranges import Ranges
 from qconvert.calibration.sources import generation_prompts
 from qconvert.calibration.tokens import prompt_tokens
 from qconvert.checkpoint.read import Checkpoint
-from qconvert.checks import copies, damage, divergence, likeness, outputs
+from qconvert.checks import copies, damage, divergence, fine_tuning, likeness, outputs
 from qconvert.checks.answers import check_answers, read_answers
 from qconvert.checks.basis import find_rotation
 from qconvert.checks.cases import Case, make_cases
-from qconvert.checks.causes import find_causes
+from qconvert.checks.causes import find_causes, loss_over_nearest
 from qconvert.checks.comparison import Comparison, Reference, compare
 from qconvert.checks.expectation import Expectation, Scored
 from qconvert.checks.fidelity import check_embeddings
 from qconvert.checks.headroom import check_headroom, fp16_headroom
+from qconvert.checks.placement import check_unplaced
 from qconvert.checks.recall import Recall
+from qconvert.checks.side_files import TOKENIZER
 from qconvert.checks.speaking import check_endings, speak, stop_tokens
-from qconvert.checks.tensors import check_unplaced
 from qconvert.checks.trial import Outcome, Trial
+from qconvert.checks.vocabulary import check_ids
 from qconvert.checks.yardstick import yardstick_weights
 from qconvert.errors import QconvertError
 from qconvert.findings import has_error
@@ -45,11 +47,16 @@ def run_checks(trial: Trial) -> Outcome:
     if contents.layout.is_mla:  # transformers shows attention the expanded heads, not the latent
         trial = replace(trial, serving=replace(trial.serving, cache=None))
     weights = stored_weights(contents.checkpoint, contents.layout, contents.schemes, trial.serving)
+    # Without that file, only the loaded tokenizer knows its tokens.
+    ids = {} if TOKENIZER in contents.checkpoint.location.files else trial.tokenizer.get_vocab()
+    if past := list(check_ids(ids, contents.checkpoint)):
+        return Outcome(past, skipped=["the forward pass: the errors above come first"])
     peaks = Ranges()
     subject = Model(weights, getattr(torch, trial.dtype), trial.machine, peaks)
     if subject.faults:
         return Outcome(subject.faults, skipped=["the forward pass: the model cannot be loaded"])
-    reference = _load_reference(trial, trial.reference) if trial.reference else None
+    inputs = fine_tuning.Inputs(contents)
+    reference = _load_reference(trial, trial.reference, inputs) if trial.reference else None
     cases = make_cases(
         trial.samples, trial.kinds, trial.tokenizer, trial.processor, contents.checkpoint
     )
@@ -65,6 +72,11 @@ def run_checks(trial: Trial) -> Outcome:
             outcome.breakdown["samples"] = divergence.by_sample(evaluated, trial.samples)
     if reference:
         _find_damage(trial, comparison, reference, weights, headroom, outcome)
+        if reference.rotation is None and not has_error(outcome.findings):
+            spikes = fine_tuning.measure(inputs, contents, weights, reference.model.checkpoint)
+            loss = partial(loss_over_nearest, comparison, reference)
+            prefix = contents.layout.decoder.prefix
+            outcome.findings += fine_tuning.check_fine_tuning(spikes, prefix, loss)
     outcome.findings += check_unplaced(subject.unplaced, contents)
     if comparison.non_finite:
         outcome.findings.append(outputs.non_finite(comparison.non_finite, trial.dtype))
@@ -83,11 +95,16 @@ def run_checks(trial: Trial) -> Outcome:
     return outcome
 
 
-def _load_reference(trial: Trial, reference: Checkpoint) -> Reference:
+def _load_reference(trial: Trial, reference: Checkpoint, inputs: fine_tuning.Inputs) -> Reference:
     # The reference keeps its own type, so that an overflow in float16 is not shared.
     dtype = "float32" if trial.dtype == "float32" else serving_dtype(reference.config)
     ranges = Ranges()
-    model = Model(Weights(reference), getattr(torch, dtype), trial.machine, ranges)
+
+    def observe(module: str, point: str, values: torch.Tensor) -> None:
+        ranges(module, point, values)
+        inputs(module, point, values)
+
+    model = Model(Weights(reference), getattr(torch, dtype), trial.machine, observe)
     for fault in model.faults:
         raise QconvertError(f"the reference is damaged: {fault.message}", "download it again")
     rounded = yardstick_weights(reference, trial.contents, trial.serving, ranges, model.device)

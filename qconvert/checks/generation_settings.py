@@ -22,7 +22,7 @@ _RANGES = {
     "max_new_tokens": (1, 1e18),
 }
 _TRANSFORMERS_4_TOP_K = 50  # its default, which it leaves out when it saves
-_SHORT_REPLY = 64
+_USABLE = {"temperature": (0, 2), "repetition_penalty": (0.9, 2)}
 _EOS = "eos_token_id"
 
 
@@ -102,7 +102,17 @@ def _check_sampling(ours: SideFiles, theirs: SideFiles) -> Iterator[Finding]:
         if given[0] != given[1] and not all(value in unset for value in given):
             now, before = ("not set" if value is None else f"{value!r:.40}" for value in given)
             message = f"{key} is {now}, and {before} in the reference: requests that omit it differ"
-            if key == "max_new_tokens" and isinstance(given[0], int) and given[0] < _SHORT_REPLY:
-                yield _changed(key, "error", f"{key} is {now}: vLLM cuts every reply off there")
-            else:
-                yield _changed(key, "warning", message)
+            if effect := _harm(key, *given):
+                message = f"{key} is {now}, and {before} in the reference: {effect}"
+            yield _changed(key, "error" if effect else "warning", message)
+
+
+def _harm(key: str, now: object, before: object) -> str | None:
+    """What a new default does to replies, if that is more than a matter of taste."""
+    if not isinstance(now, int | float):
+        return None
+    if key == "max_new_tokens":
+        is_cut = not isinstance(before, int | float) or now < before
+        return "vLLM cuts every reply off there" if is_cut else None
+    least, most = _USABLE.get(key, (now, now))
+    return None if least <= now <= most else "requests that omit it get incoherent replies"

@@ -83,7 +83,7 @@ def measure(
                 return None
             # Of a stacked gate and up, the gate is enough.
             widths.add(shape[0] // x.role.parts)
-            sides.append((_our_rows(weights, x.name, device), _plain_rows(reference, name, device)))
+            sides.append((our_rows(weights, x.name, device), plain_rows(reference, name, device)))
         return find_order(sides, widths.pop()) if len(widths) == 1 else None
 
     with progress("Comparing weights", len(modules)) as advance:
@@ -104,7 +104,7 @@ def measure(
                 in_mlp = linear and linear.role.width == "mlp"
                 order = order_of(module.rpartition(".")[0]) if in_mlp else None
                 theirs = _reordered(reference, original, device, order, int(has_fixed_rows))
-                sides = _our_rows(weights, module, device), theirs
+                sides = our_rows(weights, module, device), theirs
                 scheme = contents.schemes.get(module)
                 has_groups = scheme is not None and scheme.storage not in ("int8", "fp8")
                 sums, smoothing = _row_sums(*sides, (shape[0], shape[1]), has_groups)
@@ -115,7 +115,7 @@ def measure(
     return found
 
 
-def _plain_rows(
+def plain_rows(
     checkpoint: Checkpoint, name: str, device: torch.device, order: Tensor | None = None
 ) -> Rows:
     rows = torch.arange(checkpoint.specs[name].shape[0]) if order is None else order
@@ -130,18 +130,18 @@ def _reordered(
 ) -> Rows:
     size = reference.specs[name].shape[axis]
     if order is None or size % len(order):
-        return _plain_rows(reference, name, device)
+        return plain_rows(reference, name, device)
     index = torch.cat([order + start for start in range(0, size, len(order))])
     if axis == 0:
-        return _plain_rows(reference, name, device, index)
-    rows = _plain_rows(reference, name, device)
+        return plain_rows(reference, name, device, index)
+    rows = plain_rows(reference, name, device)
     return lambda start, stop: rows(start, stop)[:, index.to(device)]
 
 
-def _our_rows(weights: Weights, module: str, device: torch.device) -> Rows:
+def our_rows(weights: Weights, module: str, device: torch.device) -> Rows:
     served = weights.linear(module)
     if served is None:
-        return _plain_rows(weights.checkpoint, f"{module}.weight", device)
+        return plain_rows(weights.checkpoint, f"{module}.weight", device)
     shares = [share.to(device) for share in served.shares]
     return lambda start, stop: torch.cat([decode(x.rows(start, stop)) for x in shares], 1)
 
@@ -162,7 +162,7 @@ def _row_sums(
         found, expected = ours(start, stop)[:, :columns], theirs(start, stop)
         product, squares = found * expected, expected.square()
         if smoothing is None:  # each column's factor, from the first rows
-            smoothing = _column_factors(product, squares)
+            smoothing = column_factors(product, squares)
         own = torch.linalg.vector_norm(found, dim=1).square()
         plain = product.sum(1), squares.sum(1)
         along, fitted = product.mul_(smoothing), squares.mul_(smoothing.square())
@@ -176,7 +176,7 @@ def _row_sums(
     return sums, smoothing.cpu()
 
 
-def _column_factors(product: Tensor, squares: Tensor) -> Tensor:
+def column_factors(product: Tensor, squares: Tensor) -> Tensor:
     """Rows may be scaled too, as v's and up's are, so the two are fitted in turn."""
     columns = (product.sum(0) / squares.sum(0)).nan_to_num(0, 0, 0).abs()
     for _ in range(2):

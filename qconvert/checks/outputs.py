@@ -123,7 +123,10 @@ def image_remedy(contents: Contents, serving: Serving, for_text: str) -> str:
 
 def _cache_remedy(contents: Contents) -> str:
     if contents.kv_strategy:
-        return "most is due to the fp8 cache: quantize or repair with --kv-cache none"
+        return (
+            "most is due to the fp8 cache: serve with --kv-cache-dtype bfloat16, or quantize or "
+            "repair with --kv-cache none"
+        )
     return (
         "serve with --kv-cache-dtype auto; for an fp8 cache, add calibrated e4m3 scales with "
         "`qconvert quantize` or `qconvert repair`"

@@ -75,7 +75,7 @@ def _compare(file: str, ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> I
             continue
         severity: Severity = "error" if key in _FIXED else "warning"
         if key not in ours and key in ("image_mean", "image_std"):
-            now, severity = "left to the default", "warning"
+            now = "left to the default"
         elif key in ours and not _same(ours[key], before):
             now = f"{ours[key]!r:.60}"
         else:

@@ -13,6 +13,7 @@ GENERATION = "generation_config.json"
 TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 TEMPLATE = "chat_template.jinja"
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 IMAGE_PROCESSOR = "preprocessor_config.json"
 VIDEO_PROCESSOR = "video_preprocessor_config.json"
 PROCESSOR = "processor_config.json"
@@ -23,7 +24,7 @@ _SETTINGS = (
     *(GENERATION, TOKENIZER_CONFIG, IMAGE_PROCESSOR, VIDEO_PROCESSOR, PROCESSOR),
     *("special_tokens_map.json", "added_tokens.json", "chat_template.json", "hf_quant_config.json"),
 )
-_TEXTS = (TEMPLATE, "merges.txt")
+_TEXTS = (TEMPLATE, TOOL_TEMPLATE, "merges.txt")
 
 
 @dataclass(frozen=True)
@@ -47,13 +48,17 @@ class SideFiles:
         found = {TEMPLATE: self.texts.get(TEMPLATE)}
         for file in (TOKENIZER_CONFIG, "chat_template.json", PROCESSOR):
             given = self.json(file).get("chat_template")
-            if isinstance(given, list):
-                named = [x for x in given if isinstance(x, dict) and x.get("name") == "default"]
-                given = named[0].get("template") if named else None
-            found[file] = given
+            found[file] = _named(given, "default") if isinstance(given, list) else given
         if TEMPLATE in self.texts:  # even an empty one overrides it
             del found[TOKENIZER_CONFIG]
         return {file: x.strip() for file, x in found.items() if isinstance(x, str) and x.strip()}
+
+    @cached_property
+    def tool_template(self) -> str | None:
+        """The one that a request with tools gets, if that is another."""
+        if TEMPLATE in self.texts or TOOL_TEMPLATE in self.texts:
+            return self.texts.get(TOOL_TEMPLATE)
+        return _named(loosely(self.json(TOKENIZER_CONFIG), "chat_template", list), "tool_use")
 
     @cached_property
     def added_tokens(self) -> dict[str, dict[str, Any]]:
@@ -98,6 +103,11 @@ class SideFiles:
         config = self.checkpoint.config
         at_top = {key: value for key, value in config.items() if value is not None}
         return self.objects.get(GENERATION, text_section(config) | at_top)
+
+
+def _named(templates: list[Any], name: str) -> str | None:
+    found = (x.get("template") for x in templates if isinstance(x, dict) and x.get("name") == name)
+    return next((template for template in found if isinstance(template, str)), None)
 
 
 def read_side_files(checkpoint: Checkpoint) -> SideFiles:

@@ -1,13 +1,13 @@
 """The quantization config against the stored tensors, both ways. vLLM checks neither."""
 
-import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 from qconvert.checkpoint.common_view import packed_columns
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks.contents import Contents, in_its_terms, is_plain
 from qconvert.checks.packed import check_packed
+from qconvert.checks.placement import QUANTIZED_SUFFIXES, check_placement, check_unplaced
 from qconvert.checks.second_config import check_second_config
 from qconvert.findings import QUANTIZE_AGAIN, Finding
 from qconvert.formats.schemes import FLOAT_DTYPES, Scheme, TensorSpec
@@ -16,18 +16,9 @@ from qconvert.layout.completeness import wrong_shape
 from qconvert.layout.names import split_block_name, tower_root
 from qconvert.layout.server import is_always_16_bit
 
-QUANTIZED_SUFFIXES = (
-    *("weight_packed", "weight_scale", "weight_scale_inv", "weight_scale_2", "weight_global_scale"),
-    *("weight_zero_point", "weight_shape", "weight_g_idx"),
-    *("input_scale", "input_global_scale", "input_zero_point"),
-)
-# What vLLM takes as a KV scale, or passes over.
-_SKIPPED = re.compile(
-    r"\.([qkv]|kv|prob)_(scale|zero_point)$|\.(q|[kv]_cache)\.scale$"
-    r"|\.bias$|rotary_emb\.|position_ids$"
-)
+__all__ = ["check_module", "check_tensors", "check_unplaced"]
+
 _NONE = TensorSpec("", ())
-_SKIPPED_IN_FP8 = re.compile(r"\.([qkv]_proj\.|prob_)output_scale$")
 # A loader casts these as it copies them, so the type that their writer chose is not the only one.
 _OTHER_TYPES = {
     "weight_shape": ("I32",),
@@ -47,6 +38,7 @@ def _check_tensors(contents: Contents) -> Iterator[Finding]:
         yield from check_module(stored, module, contents.schemes.get(module))
         if module in contents.schemes:
             yield from _check_choice(module, contents)
+    yield from check_placement(contents)
     yield from _check_fused_schemes(contents)
     yield from _check_tower(contents)
     yield from check_second_config(contents)
@@ -137,7 +129,8 @@ def _check_quantized(
                 "error",
                 name,
                 message,
-                f"correct the config, or {QUANTIZE_AGAIN}",
+                "run `qconvert repair`, which drops it if it changes nothing; otherwise correct "
+                "the config",
             )
 
 
@@ -191,20 +184,3 @@ def _check_fused_schemes(contents: Contents) -> Iterator[Finding]:
                 f"vLLM gives these one scheme, but {parts}",
                 f"run `qconvert repair`, or {QUANTIZE_AGAIN}, treating all of them alike",
             )
-
-
-def check_unplaced(names: Iterable[str], contents: Contents) -> Iterator[Finding]:
-    """Of the tensors that the unquantized model lacks, those that vLLM has no place for either."""
-    for name in names:
-        is_mtp = contents.layout.is_speculative(name)
-        if is_mtp or name.rpartition(".")[2] in QUANTIZED_SUFFIXES or _SKIPPED.search(name):
-            continue
-        if contents.dialect == "fp8" and _SKIPPED_IN_FP8.search(name):
-            continue
-        yield Finding(
-            "tensor-unexpected",
-            "error" if split_block_name(name) else "warning",  # some families skip whole prefixes
-            name,
-            f"the model has no place for {name}, and vLLM refuses tensors that it cannot place",
-            "remove it, or correct config.json if the model should use it",
-        )

@@ -5,12 +5,12 @@ transformers 5 rebuilds the normalizer and the pre-tokenizer when it saves, so t
 """
 
 from collections.abc import Iterator
-from typing import Any
 
 from qconvert.checkpoint.json_files import loosely
+from qconvert.checkpoint.tokenizer_config import adds_token
+from qconvert.checks.chat_template import find_fault
 from qconvert.checks.side_files import TEMPLATE, TOKENIZER, TOKENIZER_CONFIG, SideFiles
 from qconvert.findings import Finding, Severity
-from qconvert.layout.families import text_section
 
 COPY_TOKENIZER = "copy the reference's tokenizer files into the checkpoint"
 
@@ -49,9 +49,13 @@ def _lost_file(ours: SideFiles, theirs: SideFiles) -> str | None:
 def _check_template(ours: SideFiles, theirs: SideFiles) -> Iterator[Finding]:
     if theirs.templates and not ours.templates and not ours.has(TEMPLATE):
         yield lost_template()
-    for file, template in ours.templates.items():
-        if theirs.templates and template not in theirs.templates.values():
-            message = f"the chat template in {file} is not the reference's, so prompts may differ"
+    for file, template in ours.templates.items() if theirs.templates else ():
+        if template in theirs.templates.values() and ours.tool_template == theirs.tool_template:
+            continue
+        if fault := find_fault(ours, theirs, file):
+            yield differs(file, f"the chat template in {file} {fault}, unlike the reference's")
+        else:
+            message = f"the chat template in {file} is worded otherwise than the reference's"
             yield differs(file, message, "warning")
 
 
@@ -76,11 +80,6 @@ def _check_vocabulary(ours: SideFiles, theirs: SideFiles) -> Iterator[Finding]:
             message = f"{text!r:.40} is no longer an added token, so prompts spell it in pieces"
             is_named = text in str(ours.json(TOKENIZER_CONFIG) | {"chat_template": None})
             yield from [] if is_named else [differs(TOKENIZER, message)]  # transformers adds those
-    rows = text_section(ours.checkpoint.config).get("vocab_size")
-    for text, token in ours.added_tokens.items():
-        if text not in original and type(rows) is int and token["id"] >= rows:
-            message = f"the new token {text!r:.40} has no embedding: a prompt that holds it fails"
-            yield differs(TOKENIZER, message, "warning")
 
 
 def _merges(files: SideFiles) -> set[str]:
@@ -107,7 +106,7 @@ def _check_framing(ours: SideFiles, theirs: SideFiles) -> Iterator[Finding]:
     for end, key in ((0, "add_bos_token"), (-1, "add_eos_token")):
         (adds, flag), before = (
             (
-                _adds_token(x.json(TOKENIZER).get("post_processor"), end),
+                adds_token(x.json(TOKENIZER).get("post_processor"), end),
                 x.json(TOKENIZER_CONFIG).get(key),
             )
             for x in (ours, theirs)
@@ -124,11 +123,3 @@ def _check_framing(ours: SideFiles, theirs: SideFiles) -> Iterator[Finding]:
                 f"with transformers 4 it changes how every prompt {place}"
             )
             yield differs(f"{TOKENIZER_CONFIG}: {key}", message, "warning")
-
-
-def _adds_token(processor: Any, end: int) -> bool:
-    if not isinstance(processor, dict):
-        return False
-    steps = [processor, *loosely(processor, "processors", list)]
-    templates = (loosely(step, "single", list) for step in steps if isinstance(step, dict))
-    return any(x and isinstance(x[end], dict) and "SpecialToken" in x[end] for x in templates)

@@ -35,6 +35,7 @@ from qconvert.runtime.weights import (
     is_expert,
     served_weight,
     shares_largest_scale,
+    stored_weights,
 )
 
 _LARGEST_CODE = {"int8": INT8_LARGEST, "fp8": E4M3.largest}
@@ -98,10 +99,24 @@ def yardstick_weights(
         for attention in layout.attention_modules
     )
 
+    attentions = by_neutral_name(layout.attention_modules)
+    stored_cache = stored_weights(contents.checkpoint, layout, contents.schemes, serving).cache
+
     def kv_cache(attention: str) -> CacheRounding | None:
         if not has_kv_scales:  # the server's 1.0 may cost much, but is no fault of the files
             return cache_rounding(serving, lambda kind: torch.ones(1))
-        return cache_rounding(serving, lambda kind: ranges.kv_scale(attention, kind))
+        stored = stored_cache(attentions.get(neutral_name(attention), attention))
+
+        def scale_of(kind: str) -> torch.Tensor:
+            """On the checkpoint's grid, but with the range that the reference needs.
+
+            Where a bias makes a key all but constant, its error is the luck of the grid.
+            """
+            own = ranges.kv_scale(attention, kind)
+            grid = stored.scales[kind].to(own) if stored else own
+            return grid * (own / grid).log2().round().exp2()
+
+        return cache_rounding(serving, scale_of)
 
     return Weights(reference, read_finite, linear, kv_cache)
 
