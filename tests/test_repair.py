@@ -47,8 +47,9 @@ def test_a_sound_checkpoint_is_copied_as_it_is_and_verified_against_its_original
     ("family", "scheme", "width", "target", "padded"),
     [
         ("llama", "fp8-dynamic", 208, "gfx942", 224),
-        ("phi3", "int8", 208, "sm80", 224),
-        ("phi3", "nvfp4a16", 192, "sm120", 256),
+        ("llama", "int8", 208, "sm80", 224),
+        ("llama", "nvfp4a16", 192, "sm120", 256),
+        ("phi3", "fp8-dynamic", 208, "gfx942", 224),
         ("llama", "nvfp4", 224, "sm120", 256),
     ],
 )
@@ -60,11 +61,23 @@ def test_padding_for_another_tp_changes_no_logit(
         source, output=tmp_path / "one", scheme=scheme, target=target, no_verify=True, **options
     )
     report = repair(tmp_path / "one", tmp_path / "two", target, tp=2, kv_cache="none")
-    assert (report.verdict, tiny.but_for_loops(report)) == ("pass", [])
+    codes = [x.code for x in tiny.but_for_loops(report)]
+    assert (report.verdict, codes) == ("pass", ["adapters-misplaced"] * (family == "phi3"))
     assert read_config(tmp_path / "two")["intermediate_size"] == padded
     torch.testing.assert_close(
         logits(tmp_path / "two"), logits(tmp_path / "one"), atol=1e-5, rtol=0
     )
+
+
+def test_a_fused_gate_and_up_is_not_padded_for_speed_alone(model_of, tmp_path):
+    source, options = (
+        model_of("phi3", intermediate_size=208),
+        {"kv_cache": "none", "target": "sm80"},
+    )
+    one = tmp_path / "one"
+    qconvert.quantize(source, output=one, method="nearest", no_verify=True, **options)
+    assert list(by_code(repair(one, tmp_path / "two", tp=2, **options))) == ["shape-slow"]
+    assert_same_tensors(one, tmp_path / "two")
 
 
 def test_experts_and_their_mtp_layer_are_padded_in_fp8_blocks(family_of, tmp_path):
@@ -129,7 +142,7 @@ def test_kv_and_input_scales_are_calibrated_from_the_checkpoint_alone(checkpoint
         del tensors[f"{DOWN}.input_global_scale"]
 
     bad = foreign(altered(checkpoint_of("nvfp4", kv_cache="none"), tmp_path / "bad", change))
-    report = repair(bad, tmp_path / "out", no_verify=False)
+    report = repair(bad, tmp_path / "out", no_verify=False, kv_cache="fp8")
     assert (report.verdict, len(report.repair["changed"])) == ("incomplete", 2)
     assert "--reference" in report.skipped[0]
     ours, expected = read_tensors(tmp_path / "out"), read_tensors(checkpoint_of("nvfp4"))

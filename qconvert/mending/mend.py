@@ -13,7 +13,8 @@ from qconvert.layout.completeness import check_complete
 from qconvert.layout.families import has_vision
 from qconvert.layout.model import Layout
 from qconvert.layout.names import natural_order
-from qconvert.mending import restore, scales, weights
+from qconvert.mending import release, restore, scales, side_files, weights
+from qconvert.mending.leftovers import drop_leftovers
 from qconvert.mending.patient import Patient, counted
 from qconvert.methods.calibrate import Data
 from qconvert.planning.deployment import Deployment
@@ -33,18 +34,19 @@ class Treatment:
 
 
 def mend(patient: Patient, treatment: Treatment, work: Work) -> list[Finding]:
-    """Writes all but config.json, and returns calibration's notes."""
+    """Writes all but config.json, and returns what the checks of the copy may not find."""
     folder = work.checkpoint
     copy_side_files(patient.checkpoint, folder)
     if treatment.original:
         reference, layout = treatment.original
-        restore.restore_files(patient, reference, folder)
+        side_files.restore_files(patient, reference, folder)
         if has_vision(reference.config) and (
             treatment.restore_vision or restore.is_tower_faulty(patient, reference)
         ):
             restore.restore_tower(patient, reference)
         restore.restore_mtp(patient, reference, layout)
-    weights.drop_stale_scales(patient)
+        restore.restore_steering(patient, reference)
+    drop_leftovers(patient)
 
     bad, checkpoint = patient.bad_tensors(), patient.checkpoint
     incomplete = [
@@ -63,23 +65,32 @@ def mend(patient: Patient, treatment: Treatment, work: Work) -> list[Finding]:
         bad = patient.bad_tensors()
     weights.unify_global_scales(patient, bad)
     notes = _mend_scales(patient, treatment, bad, can_run=not broken, folder=folder)
+    release.suit_release(patient, treatment.deployment, folder)
     if broken:
         patient.left.append("padding was not looked at, because of that damage")
     else:
-        weights.pad(patient, treatment.deployment)
+        notes += weights.pad(patient, treatment.deployment)
     _write_tensors(patient.checkpoint, work)
-    return notes
+    return [*notes, *patient.not_finite.values()]
 
 
 def _mend_scales(
     patient: Patient, treatment: Treatment, bad: set[str], can_run: bool, folder: Path
 ) -> list[Finding]:
-    wanted = scales.wants_kv_scales(patient, treatment.kv_cache, treatment.deployment)
+    kv_cache = release.cache_choice(patient, treatment.kv_cache, treatment.deployment)
+    wanted = scales.wants_kv_scales(patient, kv_cache, treatment.deployment)
     if not wanted and scales.drop_kv_scales(patient):
         patient.changed.append("removed the KV scales, so that the cache is 16-bit")
+    is_undeclared = wanted and patient.kv_strategy is None
+    if is_undeclared:
+        patient.kv_strategy = scales.stored_kv_strategy(patient)
     is_sound = patient.layout.is_mla or scales.are_kv_scales_sound(
         patient, bad, treatment.deployment
     )
+    if is_undeclared and is_sound:
+        patient.changed.append("set kv_cache_scheme, so that the stored KV scales are used")
+    elif is_undeclared:
+        patient.kv_strategy = None
     needs_kv = wanted and not is_sound
     inputs = [x for x in patient.schemes if f"{x}.input_global_scale" in bad]
     if not (needs_kv or inputs):

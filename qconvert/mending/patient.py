@@ -13,25 +13,32 @@ from qconvert.checkpoint.tensors import as_bytes
 from qconvert.checks.contents import Contents, is_plain, read_declared
 from qconvert.checks.scales import check_scales
 from qconvert.checks.tensors import check_module
+from qconvert.checks.weights import check_weights
 from qconvert.errors import QconvertError
+from qconvert.findings import Finding
 from qconvert.formats import schemes as known
 from qconvert.formats.schemes import Scheme, TensorSpec
 from qconvert.layout.experts import split_experts
 from qconvert.layout.model import Layout, UnsupportedLayout
 from qconvert.layout.read import read_layout
 from qconvert.layout.server import declared_schemes, needs_no_entry
+from qconvert.mending import forms
 
 _FOREIGN_SUFFIXES = (".input_scale", "_scale_inv", ".weight_scale_2", ".weight_shape")
 
 
 @dataclass
 class Patient:
-    """`changed` and `left` tell the user what was done, and what could not be."""
+    """`changed` and `left` tell the user what was done, and what could not be.
+
+    `not_finite` is by the name of each tensor that holds NaN or infinity, until that is replaced.
+    """
 
     checkpoint: Checkpoint
     layout: Layout
     schemes: dict[str, Scheme]
     kv_strategy: str | None
+    not_finite: dict[str, Finding] = field(default_factory=dict)
     changed: list[str] = field(default_factory=list)
     left: list[str] = field(default_factory=list)
 
@@ -44,14 +51,16 @@ class Patient:
         return Counter(self.schemes.values()).most_common(1)[0][0]
 
     def change(self, added: Mapping[str, Derived], removed: Iterable[str] = ()) -> None:
-        self.checkpoint = self.checkpoint.with_tensors(added, removed)
+        gone = set(removed)
+        self.checkpoint = self.checkpoint.with_tensors(added, gone)
+        self.not_finite = {name: x for name, x in self.not_finite.items() if name not in gone}
 
     def bad_tensors(self) -> set[str]:
-        """Those that are missing, misshapen, or hold a scale that cannot be right."""
+        """Those that are missing, misshapen, or hold a value that cannot be right."""
         faults = [*check_scales(self.checkpoint)]
         for module in self.schemes:
             faults += check_module(self.checkpoint, module, self.schemes[module])
-        return {fault.where for fault in faults if fault.severity == "error"}
+        return {fault.where for fault in faults if fault.severity == "error"} | {*self.not_finite}
 
 
 def derived(spec: TensorSpec, compute: Callable[[], Tensor]) -> Derived:
@@ -63,9 +72,11 @@ def counted(names: list[str]) -> str:
 
 
 def examine(stored: Checkpoint) -> Patient:
-    checkpoint = split_experts(stored)
+    checkpoint, new_names = forms.unwrap(stored)
     try:
         _refuse_read_only(stored)
+        checkpoint = checkpoint.with_tensors(codes := forms.cast_codes(checkpoint))
+        checkpoint = split_experts(checkpoint.with_tensors(scales := forms.flat_scales(checkpoint)))
         layout = read_layout(checkpoint.config, checkpoint.specs)
         declared, by_config = _declared(checkpoint, layout)
     except (UnknownFormat, UnsupportedLayout) as error:
@@ -80,7 +91,15 @@ def examine(stored: Checkpoint) -> Patient:
     }
     if not schemes:
         raise QconvertError(f"{stored.name} holds no quantized layer", "use `qconvert quantize`")
-    patient = Patient(checkpoint, layout, schemes, declared.kv_strategy)
+    not_finite = {new_names.get(x.where, x.where): x for x in check_weights(stored)}
+    patient = Patient(checkpoint, layout, schemes, declared.kv_strategy, not_finite)
+    for names, what in (
+        (list(new_names), "took the extra prefix off the names"),
+        (list(codes), "stored codes that had been cast to 16 bits as codes again"),
+        (list(scales), "stored the scales of rows as a column"),
+    ):
+        if names:
+            patient.changed.append(f"{what}: {counted(names)}")
     modules = (*layout.linears, *layout.other_matrices)
     if wrong := [x for x in modules if _disagrees(checkpoint, layout, x, schemes, by_config)]:
         patient.changed.append(

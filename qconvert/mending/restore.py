@@ -1,15 +1,14 @@
-"""What is taken from the original model: a tower, MTP layers and lost files."""
+"""What is taken from the original model: a tower, MTP layers, and what steers a block."""
 
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from qconvert.checkpoint.read import Checkpoint, Derived
-from qconvert.checkpoint.write import carried_files, copy_side_files
+from qconvert.checks.copies import check_steering
 from qconvert.layout.completeness import check_complete
 from qconvert.layout.model import Layout
-from qconvert.layout.names import neutral_name
+from qconvert.layout.names import by_neutral_name, neutral_name
 from qconvert.layout.read import read_layout
 from qconvert.layout.server import is_always_16_bit
 from qconvert.mending.patient import Patient, counted
@@ -56,12 +55,16 @@ def restore_mtp(patient: Patient, reference: Checkpoint, original: Layout) -> No
     patient.changed.append(f"restored the MTP layers from the reference: {counted(lost)}")
 
 
-def restore_files(patient: Patient, reference: Checkpoint, folder: Path) -> None:
-    """The reference's model card would describe another model."""
-    lost = [x for x in carried_files(reference) if not (folder / x).exists() and x != "README.md"]
-    copy_side_files(reference, folder, lost)
-    if lost:
-        patient.changed.append(f"copied lost files from the reference: {', '.join(lost)}")
+def restore_steering(patient: Patient, reference: Checkpoint) -> None:
+    """A router's correction and the like. No method changes them, so the reference's are right."""
+    names = [fault.where for fault in check_steering(patient.contents, reference)]
+    if not names:
+        return
+    originals = by_neutral_name(reference.specs)
+    twins = {name: originals[neutral_name(name)] for name in names}
+    copies = _copies(reference, twins.values())
+    patient.change({name: copies[twin] for name, twin in twins.items()}, names)
+    patient.changed.append(f"restored from the reference: {counted(names)}")
 
 
 def _copies(source: Checkpoint, names: Iterable[str]) -> dict[str, Derived]:

@@ -11,10 +11,11 @@ from pathlib import Path
 
 from qconvert.checkpoint.json_files import write_json
 from qconvert.checkpoint.location import Location, list_files
+from qconvert.checkpoint.tensors import read_tensor
 from qconvert.checks.kv_cache import check_kv_scales
 from qconvert.findings import Finding
 from qconvert.formats.schemes import NVFP4A16, SCALAR
-from qconvert.layout.kv_scales import KINDS, scale_name
+from qconvert.layout.kv_scales import KINDS, find_scale, scale_name
 from qconvert.mending.patient import Patient, counted, derived
 from qconvert.methods.calibrate import Data, calibrate
 from qconvert.planning.deployment import Deployment
@@ -26,12 +27,23 @@ KV_SCALE = re.compile(r"self_attn\..*\b([qkv]|kv|prob|key|value)_scale$")
 
 
 def wants_kv_scales(patient: Patient, kv_cache: str, deployment: Deployment) -> bool:
-    """Whether the output has an fp8 cache. Where it may not run, `auto` changes nothing."""
+    """Whether the output has an fp8 cache. `auto` gives none to a checkpoint made without one."""
     if kv_cache != "auto":
         return kv_cache == "fp8"
     if deployment.target.fp8_kv == "unconfirmed" or patient.layout.is_mla:
         return patient.kv_strategy is not None
-    return deployment.target.fp8_kv == "yes"
+    was_meant = patient.kv_strategy is not None or stored_kv_strategy(patient) is not None
+    return was_meant and deployment.target.fp8_kv == "yes"
+
+
+def stored_kv_strategy(patient: Patient) -> str | None:
+    """What the keys' scales imply. None if there are none, or only the placeholder 1.0."""
+    checkpoint = patient.checkpoint
+    names = (find_scale(checkpoint.specs, x, "k") for x in patient.layout.attention_modules)
+    values = [read_tensor(checkpoint, name).float() for name in names if name]
+    if all((x == 1).all() for x in values):
+        return None
+    return "attn_head" if values[0].numel() > 1 else "tensor"
 
 
 def are_kv_scales_sound(patient: Patient, bad: Collection[str], deployment: Deployment) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.tensors import read_tensor
-from qconvert.checks.tensors import QUANTIZED_SUFFIXES
+from qconvert.findings import Finding
 from qconvert.formats.minifloat import round_to, widen_e4m3
 from qconvert.formats.number_types import E4M3
 from qconvert.formats.padding import pad_parts
@@ -21,21 +21,6 @@ from qconvert.layout.server import is_always_16_bit
 from qconvert.mending.patient import Patient, counted, derived
 from qconvert.planning.deployment import Deployment
 from qconvert.planning.padding import PaddedAxis, padded_spec, plan_padding
-
-
-def drop_stale_scales(patient: Patient) -> None:
-    """Those beside a 16-bit weight, and a W4A4 input scale that the scheme has no place for."""
-    specs, layout = patient.checkpoint.specs, patient.layout
-    stale = [
-        f"{module}.{suffix}"
-        for module in (*layout.linears, *layout.other_matrices)
-        for suffix in (["input_global_scale"] if module in patient.schemes else QUANTIZED_SUFFIXES)
-        if f"{module}.{suffix}" in specs
-        and not (module in patient.schemes and patient.schemes[module].has_input_scale)
-    ]
-    if stale:
-        patient.change({}, stale)
-        patient.changed.append(f"dropped scales that nothing uses: {counted(stale)}")
 
 
 def decode_unservable(patient: Patient, broken: Collection[str]) -> None:
@@ -130,12 +115,12 @@ def _rescaled(source: Checkpoint, name: str, factor: Tensor) -> Tensor:
     return torch.where(old > 0, new, old).to(torch.float8_e4m3fn)
 
 
-def pad(patient: Patient, deployment: Deployment) -> None:
+def pad(patient: Patient, deployment: Deployment) -> list[Finding]:
     """No stored code or scale changes. The new codes are 0, and their scales 1."""
     source = patient.checkpoint
     padding = plan_padding(patient.layout, source, patient.schemes, deployment)
     if padding is None:
-        return
+        return []
     added = {}
     for name, padded in padding.tensors.items():
         module, _, suffix = name.rpartition(".")
@@ -144,7 +129,7 @@ def pad(patient: Patient, deployment: Deployment) -> None:
         has_stacked_blocks = scheme and scheme.storage == "fp8-block" and padded.parts > 1
         if has_stacked_blocks and source.specs[name].shape[0] % (padded.parts * FP8_BLOCK):
             patient.left.append(f"{module} cannot be padded: a block spans its gate and up")
-            return
+            return []
         for stored, size in sizes.items():
             if spec := source.specs.get(stored):
                 along = padded._replace(padded_size=size)
@@ -155,6 +140,12 @@ def pad(patient: Patient, deployment: Deployment) -> None:
     patient.layout = patient.layout.with_widths(padding.padded_widths)
     for key, x in padding.widths.items():
         patient.changed.append(f"padded {key} from {x.width} to {x.padded_width}: {x.reason}")
+    if padding.fits_adapters:
+        return []
+    message = "gate and up were padded in one matrix, so the original's LoRA adapters no longer fit"
+    patient.changed.append(message)
+    fix = "serve it without adapters; for them, quantize the original with this --target and --tp"
+    return [Finding("adapters-misplaced", "warning", next(iter(padding.widths)), message, fix)]
 
 
 def _stored_sizes(module: str, scheme: Scheme, padded: PaddedAxis) -> dict[str, int]:

@@ -1,8 +1,9 @@
 """`repair`: mends a quantized checkpoint into a new folder, without quantizing it again."""
 
-from dataclasses import replace
+from collections.abc import Sequence
 from pathlib import Path
 
+from qconvert.calibration.columns import check_columns
 from qconvert.calibration.sources import calibration_rows
 from qconvert.checkpoint.destination import check_output, check_outside
 from qconvert.checkpoint.json_files import write_json
@@ -10,24 +11,26 @@ from qconvert.checkpoint.read import open_checkpoint
 from qconvert.checkpoint.record import Options, Record, Source, read_record, write_record
 from qconvert.checkpoint.staging import staged
 from qconvert.checkpoint.write import written_checksums
-from qconvert.checks.checksums import check_checksums
 from qconvert.errors import QconvertError
+from qconvert.findings import Finding
 from qconvert.kernels.devices import parse_devices
+from qconvert.mending import evidence
 from qconvert.mending.mend import Treatment, mend, mended_config
 from qconvert.mending.patient import examine
 from qconvert.methods.calibrate import Data
 from qconvert.planning.deployment import Deployment
 from qconvert.planning.original import read_original
 from qconvert.planning.plan import refuse_latent_cache
+from qconvert.planning.release import spelled_for
 from qconvert.progress import say
-from qconvert.reports.report import Report
+from qconvert.reports.report import Report, conclude
 from qconvert.reports.text import printable
 from qconvert.runtime.model import Machine
 from qconvert.targets.servers import parse_server
 from qconvert.verbs import options
 from qconvert.verbs.publish import begin_card, check_push, push_if_passed
 from qconvert.verbs.reference import check_same_model
-from qconvert.verbs.written import verify_written
+from qconvert.verbs.written import record_verdict, verify_written
 from qconvert.version import versions
 
 _ROOM_FOR_PADDING = 1.1
@@ -42,6 +45,7 @@ def repair(
     server: str | None = None,
     kv_cache: str = "auto",
     calibration: str | Path | None = None,
+    columns: str | Sequence[str] | None = None,
     samples: int | None = None,
     seq_len: int | None = None,
     reference: str | Path | None = None,
@@ -54,9 +58,13 @@ def repair(
     device: str = "auto",
     trust_remote_code: bool = False,
 ) -> Report:
-    """Write a mended copy of `checkpoint`, and verify it. The report's `repair` says how."""
+    """Write a mended copy of `checkpoint`, and verify it. The report's `repair` says how.
+
+    Where a copy would hide damage, the report fails and nothing is written.
+    """
     kv_cache = options.choice("kv_cache", kv_cache)
     options.check_counts(tp, samples, seq_len)
+    columns = check_columns(columns, calibration, "--calibration")
     if no_reference:
         options.exclude("--no-reference", {"--reference": reference})
     if push_to is not None:
@@ -84,7 +92,9 @@ def repair(
     if kv_cache == "fp8":
         refuse_latent_cache(patient.layout)
     samples, seq_len = samples or options.CALIBRATION_SAMPLES, seq_len or options.DEFAULT_SEQ_LEN
-    data = Data(calibration_rows(calibration, samples), samples, seq_len, calibration is None)
+    data = Data(
+        calibration_rows(calibration, samples, columns), samples, seq_len, calibration is None
+    )
     machine = Machine(tuple(parse_devices(device)), trust_remote_code=trust_remote_code)
     treatment = Treatment(deployment, kv_cache, original, restore_vision, data, machine)
     itself = Source(stored.name, stored.location.revision)
@@ -92,11 +102,14 @@ def repair(
     if original:
         origin = Source(original[0].name, original[0].location.revision)
 
+    if damage := evidence.hidden_damage(patient, earlier, original is not None):
+        return _refusal(damage, itself, deployment)
+    if strays := evidence.stray_files(stored):
+        patient.changed.append(f"left out weight files that are no shards: {', '.join(strays)}")
+
     with staged(folder, overwrite, None) as stage:
         stage.check_room(int(stored.nbytes * _ROOM_FOR_PADDING), stored)
-        # The new checksums would vouch for whatever has happened to the old shards.
-        notes = [replace(x, severity="warning") for x in check_checksums(stored, earlier)]
-        notes += mend(patient, treatment, stage.work)
+        notes = mend(patient, treatment, stage.work)
         settings = Options(
             target=gpu.name,
             tp=tp,
@@ -112,7 +125,7 @@ def repair(
         record = Record(origin, settings, versions(), repair=account, checksums=checksums)
         write_record(new, record)
         begin_card(new, record, folder.name)
-        write_json(new / "config.json", mended_config(patient))
+        write_json(new / "config.json", spelled_for(mended_config(patient), deployment.server))
         stage.place()
     for change in patient.changed:
         say(printable(f"  {change}"))
@@ -127,4 +140,25 @@ def repair(
         device=device,
         trust_remote_code=trust_remote_code,
     )
+    if report.verdict == "pass" and evidence.is_failure_open(
+        earlier, no_verify, bool(report.reference)
+    ):
+        report.skipped.append(
+            f"the test that {stored.name} failed: verify the copy against its --reference"
+        )
+        record_verdict(folder, conclude(report, False, strict), no_verify)
     return push_if_passed(folder, push_to, report)
+
+
+def _refusal(damage: list[Finding], checkpoint: Source, deployment: Deployment) -> Report:
+    report = Report(
+        target=deployment.target.name,
+        tp=deployment.tp,
+        server=str(deployment.server),
+        checkpoint=checkpoint.model,
+        findings=damage,
+        skipped=["repairing: nothing was written, since a copy would hide this damage"],
+    )
+    left = [x.message for x in conclude(report, True, False).findings]
+    report.repair = {"from": str(checkpoint), "changed": [], "not_mended": left}
+    return report
