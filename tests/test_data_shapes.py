@@ -61,6 +61,13 @@ def read(tmp_path):
             [turn("user", "Q\n\nC"), A],
         ),
         ({"question": "Q", "choices": ["x", "y"], "answer": "A"}, [turn("user", "Q\n\nx\ny"), A]),
+        ({"question": "Q", "solution": "14", "answer": "4"}, [Q, turn("assistant", "14\n\n4")]),
+        ({"prompt": "Q", "model_response": "A", "response_time": "1 s"}, [Q, A]),
+        ({"messages": [Q], "text": "A"}, [Q, A]),
+        ({"messages": [Q, A], "text": f"{SENTENCE} <user>Q<assistant>A"}, [Q, A]),
+        ({"prompt": [Q, A, Q], "completion": [A]}, [Q, A, Q, A]),
+        ({"prompt": "Q", "history": [["Q", "A"]], "response": "A"}, [Q, A, Q, A]),
+        ({"conversations": [Q], "chosen": {"from": "gpt", "value": "A"}}, [Q, A]),
         ({"text": "Q", "response": "A"}, [Q, A]),
         ({"prompt": "Q", "text": "A"}, [Q, A]),
         ({"input": "Q", "output": {"age": 3}}, [Q, turn("assistant", '{"age": 3}')]),
@@ -163,6 +170,10 @@ def test_every_api_s_tool_use_gives_the_same_row(read):
         ({"text": "A", "extra": {"more": SENTENCE}}, "a.jsonl", None, "line 1 has text in `extra`"),
         ({"messages": [{"role": "user", "msg": "Q"}]}, "a.jsonl", None, "line 1 .*keys role, msg"),
         ({"messages": [turn("user", [{"type": "audio"}])]}, "a.jsonl", None, "line 1 .*keys type"),
+        ({"source": SENTENCE, "target": "un deux trois"}, "a.jsonl", None, "text in `source`"),
+        (lines(*[{"id": 1, "data": ["Q", "A"]}] * 2), "a.jsonl", None, "line 1 .* id, data"),
+        ('id,body,notes\n1,"a\ncode\nb",\n2,text,\n', "a.csv", None, "line 1 has id, body, notes"),
+        ('text\n"a"b\n', "a.csv", None, "line 2 is not valid CSV"),
         ({"user": "Ann", "comment": "Q"}, "a.jsonl", None, "only the columns user, comment"),
         (
             "id,type,body\n1,text,Hello\n2,question,Why\n",
@@ -198,6 +209,8 @@ def test_cells_arrive_as_written(read):
     assert read("prompt,answer\n" + "".join(f"Q,{x}\n" for x in cells), "a [1].csv") == expected
     assert read(lines(*({"prompt": "Q", "answer": x} for x in cells))) == expected
     assert read('text\r\n"a\r\nb"\r\n', "a.csv") == [Row("a\nb")]
+    assert read('id\ttext\n1\t"Yes" he said\n', "a.tsv") == [Row('"Yes" he said')]
+    assert read("Exported,today\nid,text\n1,a\nid,text\n2,b", "a.csv") == [Row("a"), Row("b")]
 
 
 @pytest.mark.parametrize("suffix", ["gz", "bz2", "xz", "zst", "zip"])

@@ -38,12 +38,15 @@ KIND = ("kind", "category", "domain")
 KNOWN = frozenset(
     (*CONVERSATION, *HISTORY, *SYSTEM, *PROMPT, *REQUEST, *REPLY, *SPEAKER, *TEXT, *IMAGES)
 )
-# A name with one of these words tells of the row, and holds nothing that a model is shown.
+# Such a column tells of the row, and holds nothing that a model is shown.
 _ABOUT_THE_ROW = re.compile(
-    r"(^|_)(id|url|link|source|title|name|path|file|author|licen[cs]e|date|time|timestamp|meta"
-    r"|metadata|info|note|comment|remark|tag|keyword|kind|category|domain|topic|subject|model"
-    r"|original|error|usage|header|agent|config|format|stop|score|rating|feedback|critique"
-    r"|type|status|annotation|moderation|rejected|non_preferred)s?($|_)"
+    r"(^|_)(id|url|link|source|title|name|path|file|author|licen[cs]e|date|time|timestamp|info"
+    r"|note|comment|remark|tag|keyword|kind|category|domain|topic|subject|model|usage|header"
+    r"|user_agent|config|format|stop|score|rating|feedback|critique|type|status|annotation"
+    r"|moderation|finish_reason)s?$|(^|_)(meta|metadata|original|error|rejected|non_preferred)(_|$)"
+)
+_REPLY_WORD = re.compile(
+    r"(^|_)(answer|response|solution|output|completion|reply|generat\w+?)s?(_|$)"
 )
 
 HINT = (
@@ -62,6 +65,11 @@ def plain_name(name: object) -> str:
 
 def is_metadata(name: str) -> bool:
     return name in EXPECTED or bool(_ABOUT_THE_ROW.search(name))
+
+
+def is_like_a_reply(name: str) -> bool:
+    """Such as `model_response`, `best_answer` or `generated_text`."""
+    return bool(_REPLY_WORD.search(name)) and not is_metadata(name)
 
 
 def parse_columns(columns: Columns) -> list[str] | None:

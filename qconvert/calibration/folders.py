@@ -11,7 +11,7 @@ from qconvert.checkpoint.location import list_files
 from qconvert.errors import QconvertError, first_line
 
 _ABOUT_THE_DATA = re.compile(
-    r"(readme|licen[cs]e|notice|citation|changelog|datasheet)([._-][\w-]*)?(\.(md|txt|cff))?"
+    r"(readme|licen[cs]e)([._-][\w-]*)?(\.md|\.txt)?|(notice|citation|changelog)(\.\w+)?"
     r"|(dataset_infos?|dataset_dict|state|config)\.json|requirements\.txt",
     re.IGNORECASE,
 )

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from qconvert.calibration import columns
 from qconvert.calibration.json_records import opened
@@ -20,12 +21,14 @@ _CELL_CHARACTERS = 1 << 24
 
 @dataclass(frozen=True)
 class Header:
-    """`row` counts the rows above it. `width` is that of the widest row seen."""
+    """`row` counts the rows above it. The rest is as seen in the file's first rows."""
 
     separator: str
     row: int
     names: list[str]
     width: int
+    has_quoting: bool
+    faulty_line: int | None
 
 
 def find_header(path: Path, chosen: Sequence[str] | None) -> Header:
@@ -33,45 +36,66 @@ def find_header(path: Path, chosen: Sequence[str] | None) -> Header:
     csv.field_size_limit(_CELL_CHARACTERS)
     with opened(path) as file:
         head = file.read(_CHARACTERS_INSPECTED)
-    known = set(map(columns.plain_name, chosen)) if chosen else columns.KNOWN
+    known = set(map(columns.plain_name, chosen) if chosen else columns.KNOWN)
     known |= {name.partition(".")[0] for name in known}
-    named, tables = [], []
-    for separator in _SEPARATORS:
-        reader = csv.reader(io.StringIO(head), delimiter=separator, skipinitialspace=True)
-        rows = list(islice(reader, _ROWS_INSPECTED))
+    split = {x: list(islice(_reader(head, x, False), _ROWS_INSPECTED)) for x in _SEPARATORS}
+    tables = [
+        (_used(cells), -at, cells)
+        for rows in split.values()
+        for at, cells in enumerate(rows[:_ROWS_ABOVE_HEADER])
+        if _is_names(cells) and _used(cells) >= max(map(_used, rows[at:]))
+    ]
+    named = []
+    for separator, rows in split.items():
         for at, count in _named_rows(rows[:_ROWS_ABOVE_HEADER], known):
-            fits = not any(_used(cells) > len(rows[at]) for cells in rows[at:])
-            header = Header(separator, at, rows[at], max(map(len, rows)))
-            named.append(((count, -at, len(rows[at]), fits), header))
-        tables += [
-            (_used(x), -at, x) for at, x in enumerate(rows[:_ROWS_ABOVE_HEADER]) if _is_names(x)
-        ]
+            # Under another separator, a line of a cell that says `code` looks like a row.
+            quotes = sum(cell.count('"') for cells in rows[:at] for cell in cells)
+            if quotes % 2 == 0 or len(rows[at]) > 1:
+                fits = not any(_used(cells) > len(rows[at]) for cells in rows[at:])
+                named.append(((count, -at, len(rows[at]), fits), separator, at))
     if named:
-        return max(named, key=lambda candidate: candidate[0])[1]
+        _, separator, at = max(named, key=lambda candidate: candidate[0])
+        return _header(head, separator, split[separator], at)
     wanted = f"the column {' or '.join(chosen)}" if chosen else "a known column"
-    _, at, names = max(tables, default=(0, 0, []))
-    found = f": line {1 - at} has {', '.join(names)[:300]}" if names else ""
+    _, first, names = max(tables, default=(0, 0, []))
+    found = f": line {1 - first} has {', '.join(names)[:300]}" if names else ""
     raise QconvertError(
         f"{path} has no header with {wanted} in its first {_ROWS_ABOVE_HEADER} rows{found}",
         "correct --columns" if chosen else columns.HINT,
     )
 
 
-def _named_rows(
-    rows: list[list[str]], known: set[str] | frozenset[str]
-) -> Iterator[tuple[int, int]]:
+def _reader(head: str, separator: str, strict: bool) -> Any:
+    return csv.reader(io.StringIO(head), delimiter=separator, skipinitialspace=True, strict=strict)
+
+
+def _header(head: str, separator: str, rows: list[list[str]], at: int) -> Header:
+    reader, faulty_line, end = _reader(head, separator, True), None, 0
+    try:
+        for _ in islice(reader, _ROWS_INSPECTED):
+            end = reader.line_num
+    except csv.Error:
+        is_cut = len(head) == _CHARACTERS_INSPECTED and reader.line_num >= head.count("\n")
+        faulty_line = None if is_cut else end + 1
+    # Tab-separated values, as their standard has them, know no quoting: one line is one row.
+    tabs = {line.count("\t") for line in head.split("\n")[at:-1][:_ROWS_INSPECTED] if line}
+    is_plain = bool(faulty_line) and separator == "\t" and tabs == {len(rows[at]) - 1} != {0}
+    width = max(map(len, rows))
+    return Header(separator, at, rows[at], width, not is_plain, None if is_plain else faulty_line)
+
+
+def _named_rows(rows: list[list[str]], known: set[str]) -> Iterator[tuple[int, int]]:
     """Each row that could be the header, and its count of known names."""
-    widths = set()
     for at, cells in enumerate(rows):
         names = [columns.plain_name(cell) for cell in cells if cell.strip()]
-        count = sum(name in known or name.rpartition(".")[2] in known for name in names)
+        others = [x for x in names if x not in known and x.rpartition(".")[2] not in known]
+        is_plainly = all(map(columns.is_metadata, others))
         # Under `id,type,body` the row `1,text,Hello` is data, though it spells a known name.
-        if count and (_used(cells) not in widths or count == len(names)):
-            yield at, count
-            if len(names) > 1 and count == len(names):
+        above = (x for x in rows[:at] if len(x) == len(cells) and _used(x) >= _used(cells))
+        if len(others) < len(names) and (is_plainly or not any(map(_is_names, above))):
+            yield at, len(names) - len(others)
+            if is_plainly and len(names) > 1:
                 return
-        if _is_names(cells):
-            widths.add(_used(cells))
 
 
 def _used(cells: Sequence[str]) -> int:

@@ -44,10 +44,13 @@ def json_records(path: Path) -> Records:
     with opened(path) as file:
         values = _values(file, path)
         first = list(islice(values, 1))
-        # A later line is not parsed until it is wanted.
-        if first and (rows := _rows_of(first[0][1])) is not None:
+        rows = _rows_of(first[0][1]) if first else None
+        # An object is a whole table only if no other follows it.
+        if rows is not None:
+            first += islice(values, 1)
+        if rows is not None and len(first) == 1:
             yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
-            first = []
+            return
         for line, value in chain(first, values):
             rows = _rows_of(value) if isinstance(value, list) else None
             yield from ((f"line {line}", row) for row in ([value] if rows is None else rows))

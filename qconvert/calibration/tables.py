@@ -1,5 +1,6 @@
 """Records as `datasets` reads them: CSV, Parquet, Arrow, saved data sets and those of the Hub."""
 
+import csv
 import json
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -16,7 +17,7 @@ from qconvert.errors import QconvertError, first_line
 
 _ROWS_AT_ONCE = 64
 _CSV_ROWS_AT_ONCE = 1024
-_SPARE_CELLS = 16  # so that a row with too many is seen whole, and can be refused
+_SPARE_CELLS = 4  # so that a row with too many is seen whole, and can be refused
 
 
 def _tables(kind: str, path: Path, **options: Any) -> Iterator[Any]:
@@ -95,23 +96,22 @@ def csv_records(path: Path, chosen: Sequence[str] | None) -> Records:
     header = find_header(path, chosen)
     names: list[str] = []
     for at, name in enumerate(header.names, 1):
-        names.append(
-            name if name.strip() and name not in names else f"{name} (column {at})".strip()
-        )
+        is_own = name.strip() and name not in names
+        names.append(name if is_own else f"{name} (column {at})".strip())
     for line, cells in islice(_csv_rows(path, header), header.row + 1, None):
-        if any(cell.strip() for cell in cells[len(names) :]):
+        own, extra = cells[: len(names)], cells[len(names) :]
+        if "".join(extra).strip():
             raise QconvertError(
                 f"{path}, line {line} has more cells than the header",
                 f"put quotes around text that holds {header.separator!r}",
             )
         # Files that were joined repeat their header.
-        if [cell.removeprefix("\ufeff") for cell in cells[: len(names)]] != header.names or len(
-            names
-        ) == 1:
-            yield f"line {line}", dict(zip(names, cells, strict=False))
+        is_header = len(own) > 1 and [own[0].removeprefix("\ufeff"), *own[1:]] == header.names
+        if any(own) and not is_header:
+            yield f"line {line}", dict(zip(names, own, strict=True))
 
 
-def _csv_rows(path: Path, header: Header) -> Iterator[tuple[int, list[str]]]:
+def _csv_rows(path: Path, header: Header) -> Iterator[tuple[int, tuple[str, ...]]]:
     """Every cell is a string, as it was written. Each row comes with its first line."""
     from datasets import Features, Value
 
@@ -120,6 +120,7 @@ def _csv_rows(path: Path, header: Header) -> Iterator[tuple[int, list[str]]]:
         **{"sep": header.separator, "header": None, "names": names, "encoding": "utf-8-sig"},
         **{"na_filter": False, "skip_blank_lines": False, "skipinitialspace": True},
         "features": Features(dict.fromkeys(names, Value("string"))),
+        "quoting": csv.QUOTE_MINIMAL if header.has_quoting else csv.QUOTE_NONE,
         "engine": "python",  # the other one drops stray quotes without a word
     }
     count, line = 0, 1
@@ -127,19 +128,27 @@ def _csv_rows(path: Path, header: Header) -> Iterator[tuple[int, list[str]]]:
     for size in (_CSV_ROWS_AT_ONCE, 1):
         tables = _tables("csv", path, chunksize=size, **options)
         try:
-            for row in islice(chain.from_iterable(x.to_pylist() for x in tables), count, None):
-                cells = [(row[x] or "").replace("\r\n", "\n").replace("\r", "\n") for x in names]
+            for cells in islice(chain.from_iterable(map(_cells, tables)), count, None):
                 yield line, cells
-                count, line = count + 1, line + 1 + sum(cell.count("\n") for cell in cells)
+                count, line = count + 1, line + 1 + "".join(cells).count("\n")
             return
         except UnicodeError as error:
             raise unreadable(path, error) from error
         except Exception as error:
             if size == 1:
+                line = header.faulty_line or line  # at the start, the reader looks ahead
                 raise QconvertError(
                     f"{path}, line {line} is not valid CSV: {first_line(error)}",
                     "close each quoted cell, and double the quotes inside it",
                 ) from error
+
+
+def _cells(table: Any) -> Iterator[tuple[str, ...]]:
+    """With line ends as in any text that is read."""
+    from pyarrow.compute import replace_substring_regex
+
+    columns = (replace_substring_regex(x.fill_null(""), "\r\n?", "\n") for x in table.columns)
+    return zip(*(column.to_pylist() for column in columns), strict=True)
 
 
 def hub_records(name: str) -> Records:

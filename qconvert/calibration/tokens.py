@@ -158,4 +158,5 @@ def _windows(
 
 
 def _encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> Sample:
+    text = text.encode(errors="replace").decode()  # a tool's schema may hold half a surrogate pair
     return list(tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"])

@@ -10,6 +10,7 @@ from typing import Any
 
 # Chinese, Japanese and Thai put no spaces between words.
 _WORD = re.compile(r"[\u0e00-\u0e7f]{1,4}|[\u3040-\u9fff]{1,2}|\S+")
+_WITHIN_A_WORD = re.compile(r"[A-Za-z]{2}|\d{2}")
 # A field of an unknown name is a label, and may stay unread, if it has fewer words than this.
 SENTENCE = 6
 PHRASE = 3  # the same, where it could be a part that the row lacks
@@ -39,6 +40,22 @@ def strings_in(value: object) -> Iterator[str]:
     elif isinstance(value, Mapping | list | tuple):
         for inner in value.values() if isinstance(value, Mapping) else value:
             yield from strings_in(inner)
+
+
+def holds(value: object, text: str) -> bool:
+    """Whether one string in it has `text`, as whole words: 14 does not hold 4."""
+    text = text.strip()
+    return not text or any(_has_as_words(x, text) for x in strings_in(value))
+
+
+def _has_as_words(whole: str, text: str) -> bool:
+    at = whole.find(text)
+    while at >= 0:
+        edges = whole[max(0, at - 1) : at] + text[0], text[-1] + whole[at + len(text) :][:1]
+        if not any(map(_WITHIN_A_WORD.fullmatch, edges)):
+            return True
+        at = whole.find(text, at + 1)
+    return False
 
 
 def has_words(value: object, count: int) -> bool:

@@ -5,10 +5,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from qconvert.calibration.account import account
 from qconvert.calibration.columns import Columns
 from qconvert.calibration.rows import Row
 from qconvert.calibration.sources import evaluation_rows, generation_prompts
-from qconvert.calibration.tokens import load_tokenizer, prompt_tokens, tokenize
+from qconvert.calibration.tokens import load_tokenizer, prompt_tokens, take_samples, tokenize
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks.endpoint import scoring
 from qconvert.checks.endpoint.api import Endpoint
@@ -27,6 +28,7 @@ from qconvert.checks.expectation import Expectation, Prompted, Scored
 from qconvert.errors import QconvertError
 from qconvert.findings import Finding
 from qconvert.layout.families import has_vision
+from qconvert.progress import say
 from qconvert.reports.report import Report, conclude
 from qconvert.verbs.options import DEFAULT_SEQ_LEN
 
@@ -124,7 +126,9 @@ def _blind(probing: Probing) -> Expectation:
     checkpoint = probing.checkpoint
     tokenizer = load_tokenizer(checkpoint, probing.trust_remote_code)
     rows = [row for row in probing.rows if not row.images] or evaluation_rows(None, probing.samples)
-    texts = tokenize(rows, tokenizer, checkpoint, probing.samples, probing.seq_len)
+    taken = take_samples(rows, tokenizer, checkpoint, probing.samples, probing.seq_len)
+    say(account("The server's probes", taken))
+    texts = [x.sample for x in taken]
     # Some kernels go wrong only on long prompts.
     joined = Row(text="\n\n".join(row.plain_text for row in rows))
     texts += tokenize([joined], tokenizer, checkpoint, 1, max(LONG_TOKENS, probing.seq_len))
