@@ -6,11 +6,15 @@ from pathlib import Path
 from qconvert.calibration.columns import check_columns
 from qconvert.calibration.sources import calibration_rows
 from qconvert.checkpoint.destination import check_output, check_outside
+from qconvert.checkpoint.fingerprint import source_of
 from qconvert.checkpoint.json_files import write_json
+from qconvert.checkpoint.modes import restrict
+from qconvert.checkpoint.public import without_noted_paths
 from qconvert.checkpoint.read import open_checkpoint
 from qconvert.checkpoint.record import Options, Record, Source, read_record, write_record
+from qconvert.checkpoint.second_copy import check_second_copy
 from qconvert.checkpoint.staging import staged
-from qconvert.checkpoint.write import written_checksums
+from qconvert.checkpoint.write import note_left_out, written_checksums
 from qconvert.errors import QconvertError
 from qconvert.findings import Finding
 from qconvert.kernels.devices import parse_devices
@@ -82,6 +86,7 @@ def repair(
     original = read_original(open_checkpoint(reference)) if reference else None
     inputs = [Path(calibration).expanduser().resolve()] if calibration else []
     if original:
+        check_second_copy(original[0])
         check_outside(folder, original[0].location.root)
         inputs.append(original[0].location.root)
     check_output(folder, overwrite, stored.location.root, inputs)
@@ -100,16 +105,17 @@ def repair(
     itself = Source(stored.name, stored.location.revision)
     origin = earlier.source if earlier and earlier.has_original else itself
     if original:
-        origin = Source(original[0].name, original[0].location.revision)
+        origin = source_of(original[0])
 
     if damage := evidence.hidden_damage(patient, earlier, original is not None):
         return _refusal(damage, itself, deployment)
     if strays := evidence.stray_files(stored):
-        patient.changed.append(f"left out weight files that are no shards: {', '.join(strays)}")
+        patient.changed.append(f"left out weight files that are not shards: {', '.join(strays)}")
 
     with staged(folder, overwrite, None) as stage:
         stage.check_room(int(stored.nbytes * _ROOM_FOR_PADDING), stored)
-        notes = mend(patient, treatment, stage.work)
+        restrict(stage.work.checkpoint, inputs)
+        notes = [*note_left_out(stored), *mend(patient, treatment, stage.work)]
         settings = Options(
             target=gpu.name,
             tp=tp,
@@ -125,7 +131,8 @@ def repair(
         record = Record(origin, settings, versions(), repair=account, checksums=checksums)
         write_record(new, record)
         begin_card(new, record, folder.name)
-        write_json(new / "config.json", spelled_for(mended_config(patient), deployment.server))
+        config = spelled_for(mended_config(patient), deployment.server)
+        write_json(new / "config.json", without_noted_paths(config))
         stage.place()
     for change in patient.changed:
         say(printable(f"  {change}"))
@@ -140,9 +147,8 @@ def repair(
         device=device,
         trust_remote_code=trust_remote_code,
     )
-    if report.verdict == "pass" and evidence.is_failure_open(
-        earlier, no_verify, bool(report.reference)
-    ):
+    is_open = evidence.is_failure_open(earlier, no_verify, report.reference is not None)
+    if is_open and report.verdict == "pass":
         report.skipped.append(
             f"the test that {stored.name} failed: verify the copy against its --reference"
         )
