@@ -89,6 +89,8 @@ def test_only_what_has_changed_is_done_again(run, tmp_path, monkeypatch):
     assert run(seq_len=32).steps == both
     (tmp_path / "tiny/LICENSE").write_text("terms")
     assert run(seq_len=32).steps == both
+    (tmp_path / "tiny/train.log").write_text("no output holds this")
+    assert run(seq_len=32).steps == []
     monkeypatch.setattr("qconvert.version.__version__", "9.9")
     assert run(seq_len=32).steps == both
     assert run(seq_len=32, options={"overwrite": True}).steps == both

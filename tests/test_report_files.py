@@ -15,6 +15,10 @@ jobs:
   - {checkpoint: checkpoint, verify: {static: true}}
 """
 COMMANDS = {
+    "plan": "plan source --target sm120",
+    "quantize": "quantize source --target sm120 -o out",
+    "verify": "verify checkpoint",
+    "repair": "repair checkpoint --target sm120 --reference source -o out",
     "run": "run recipe.yaml -o runs",
 }
 PYTEST_XML = (

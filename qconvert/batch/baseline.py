@@ -95,8 +95,8 @@ def compare(now: Measured, earlier: Sequence[Measured]) -> Comparison:
     if not earlier:
         return _not_compared(now, "the job is new", is_due=False)
     if len(earlier) > 1:
-        why = f"the job may be any of its {', '.join(x.name for x in earlier)}"
-        return _not_compared(now, why, fix="give the job its earlier `name`")
+        doubt = f"the job may be any of its {', '.join(x.name for x in earlier)}"
+        return _not_compared(now, doubt, fix="give the job its earlier `name`")
     (before,) = earlier
     if not now.samples and not before.samples and now.has_passed and before.has_passed:
         return _not_compared(now, "the recipe asks for no KL, then as now", is_due=False)
