@@ -130,11 +130,13 @@ def test_columns_choose_the_text_of_both_kinds_of_data(run, tmp_path):
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     keys = {"calibration": "rows.jsonl", "columns": "x, y"}
     first = run({"data": "rows.jsonl", "columns": ["x"]}, **keys)
-    record = json.loads(Path(first.output, "qconvert.json").read_text())
-    assert record["options"]["columns"] == ["x", "y"]
+    shard = Path(first.output, "model.safetensors")
+    calibrated = shard.read_bytes()
     longer = run({"data": "rows.jsonl", "columns": "z"}, **keys | {"columns": ["x", "y"]})
     assert longer.steps == ["verify"]
     assert longer.report.metrics["tokens"] > first.report.metrics["tokens"]
+    assert "quantize" in run({"static": True}, **keys | {"columns": "z"}).steps
+    assert shard.read_bytes() != calibrated
 
 
 def test_strict_is_a_gate_too(run):

@@ -53,6 +53,7 @@ def test_only_a_pass_replaces_a_checkpoint_and_the_users_files_stay(run, tmp_pat
     assert ".candidate" not in (served / "README.md").read_text() + json.dumps(record(served))
     assert {file: (served / file).read_text() for file in ADDED} == ADDED
     assert run(FEW, kv_cache="none").steps == []
+    assert qconvert.verify(served, **FEW).reference == str(tmp_path / "tiny")
     assert run(options={"overwrite": True}, **STATIC).steps == ["quantize", "verify"]
     assert {file: (served / file).read_text() for file in ADDED} == ADDED
 

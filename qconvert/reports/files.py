@@ -93,10 +93,7 @@ def write_report(path: Path, kind: Kind, content: bytes) -> None:
     check_report_path(path, kind)  # hours may have passed
     place = _resolved(path)
     place.parent.mkdir(parents=True, exist_ok=True)
-    mode = place.stat().st_mode if place.exists() else None
     write_at_once(place, content)
-    if mode is not None:
-        place.chmod(mode)
 
 
 def remove_report(path: Path, kind: Kind) -> None:
