@@ -196,7 +196,7 @@ def test_the_record_says_how_it_was_made_and_how_it_fared(model_of, tmp_path):
     assert "kl-above-limit" in by_code(report)
     record = json.loads((tmp_path / "out/qconvert.json").read_text())
     assert (record["format"], record["verdict"]) == (1, "fail")
-    assert record["source"] == {"model": str(model_of()), "revision": None}
+    assert record["source"] == {"model": model_of().name, "revision": None}
     assert (record["options"]["target"], record["options"]["scheme"]) == ("sm90", "fp8-dynamic")
 
 

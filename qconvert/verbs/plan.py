@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from qconvert.checkpoint.read import open_checkpoint
+from qconvert.checkpoint.second_copy import check_second_copy
 from qconvert.formats.schemes import Scheme, parse_scheme
 from qconvert.layout.families import text_section
 from qconvert.layout.model import Layout
@@ -85,6 +86,7 @@ def decide(
         options.exclude("a recipe as --method", {"--max-size": budget})
         kv_cache = "none" if kv_cache == "auto" and not recipe.has_kv_cache else kv_cache
     source = open_checkpoint(model)
+    check_second_copy(source)
     is_latent = bool(text_section(source.config).get("kv_lora_rank"))
     fp8_kv = kv_cache == "fp8" or (kv_cache == "auto" and gpu.fp8_kv == "yes" and not is_latent)
     deployment = Deployment(
