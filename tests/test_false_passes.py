@@ -12,6 +12,8 @@ from tiny import QUICK, TEMPLATE, altered, by_code, foreign, read_tensors
 
 import qconvert
 from qconvert.checks import placement
+from qconvert.findings import Finding
+from qconvert.reports.report import Report, conclude
 
 L = "model.layers.1"
 DOWN = f"{L}.mlp.down_proj"
@@ -66,6 +68,14 @@ def test_a_template_may_be_reworded_but_must_say_the_same(model_of, tmp_path, ol
         "error" if fault else "warning",
     )
     assert (fault or "worded otherwise") in finding.message
+
+
+@pytest.mark.parametrize(
+    ("code", "verdict"), [("platform-kernel-wrong", "incomplete"), ("loss-large", "pass")]
+)
+def test_a_doubt_about_the_serving_machine_is_no_pass(code, verdict):
+    report = Report(findings=[Finding(code, "warning", "here", "what", "how")])
+    assert conclude(report, complete=True, strict=False).verdict == verdict
 
 
 def test_a_lost_template_for_tools_fails(model_of, tmp_path):

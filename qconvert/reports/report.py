@@ -10,6 +10,8 @@ REPORT_FORMAT = 1
 
 Verdict = Literal["pass", "fail", "incomplete"]
 EXIT_STATUS: dict[Verdict, int] = {"pass": 0, "fail": 1, "incomplete": 3}
+# Warnings that say nothing against the checkpoint, but leave open whether it is served rightly.
+_LEAVE_OPEN = ("platform-kernel-wrong", "server-other-model")
 
 
 def _not_run() -> dict[str, Any]:
@@ -62,7 +64,8 @@ def conclude(report: Report, complete: bool, strict: bool) -> Report:
     if has_error(report.findings) or (strict and warned):
         report.verdict = "fail"
     else:
-        report.verdict = "pass" if complete else "incomplete"
+        is_open = any(finding.code in _LEAVE_OPEN for finding in report.findings)
+        report.verdict = "pass" if complete and not is_open else "incomplete"
     if report.verdict != "pass":
         report.serve_command = None
     if has_error(report.findings):
