@@ -97,7 +97,8 @@ def test_kv_scales_cover_the_cache_with_headroom_and_never_see_padding(tmp_path)
 def test_padding_alone_leaves_the_logits_unchanged(model_of, tmp_path, family):
     source = model_of(family, intermediate_size=203)
     ignore = ["*.mlp.*"]  # so the MLPs are padded for the split, and nothing else
-    quantize(source, tmp_path / "out", tp=4, ignore=ignore, kv_cache="none", no_verify=True)
+    settings = {"method": "nearest", "kv_cache": "none", "no_verify": True}
+    quantize(source, tmp_path / "out", tp=4, ignore=ignore, **settings)
     padded = {k: v for k, v in read_tensors(tmp_path / "out").items() if ".mlp." in k}
     both = tiny.altered(
         source,

@@ -130,7 +130,13 @@ def test_padded_experts_and_towers_pass(family, scheme, family_of, tmp_path):
     has_tower = family in families.VISION
     widths = {"moe_intermediate_size" if family in families.EXPERTS else "intermediate_size": 200}
     model = family_of(family, text=widths, vision={"intermediate_size": 200} if has_tower else None)
-    settings = {"scheme": scheme, "tp": 2, "quantize_vision": has_tower, **tiny.QUICK}
+    settings = {
+        "scheme": scheme,
+        "tp": 2,
+        "quantize_vision": has_tower,
+        "method": "refine",
+        **tiny.QUICK,
+    }
     report = qconvert.quantize(
         model, target="sm100", output=tmp_path / "out", no_verify=True, **settings
     )
@@ -145,7 +151,7 @@ def test_padding_stays_zero_and_runs_repeat(model_of, tmp_path):
     model = model_of("phi3", intermediate_size=200)
     settings = {"target": "sm120", "scheme": "nvfp4", "tp": 2, "no_verify": True, **tiny.QUICK}
     for name in "ab":
-        qconvert.quantize(model, output=tmp_path / name, **settings)
+        qconvert.quantize(model, output=tmp_path / name, method="refine", **settings)
     first, second = ((tmp_path / name / "model.safetensors").read_bytes() for name in "ab")
     assert first == second
     tensors = tiny.read_tensors(tmp_path / "a")
@@ -156,7 +162,9 @@ def test_padding_stays_zero_and_runs_repeat(model_of, tmp_path):
 
 def test_what_is_ignored_is_copied(model_of, checkpoint_of):
     source = tiny.read_tensors(model_of())
-    written = tiny.read_tensors(checkpoint_of("int8", ignore=("*.0.mlp.up_proj", "*.o_proj")))
+    written = tiny.read_tensors(
+        checkpoint_of("int8", method="refine", ignore=("*.0.mlp.up_proj", "*.o_proj"))
+    )
     same = {name for name in source if torch.equal(source[name].float(), written[name].float())}
     kept = ("0.mlp.up_proj", "0.mlp.gate_proj", "0.post_attention_layernorm", "1.self_attn.o_proj")
     assert {f"model.layers.{name}.weight" for name in kept} <= same
@@ -189,14 +197,20 @@ def test_an_expert_that_gets_no_token_is_calibrated_on_the_others(family_of, tmp
 
 def test_samples_beyond_memory_are_left_out_with_a_note(model_of, tmp_path, monkeypatch):
     monkeypatch.setattr(calibrate, "ONE_WAVE_BYTES", 2 * 64 * 128 * 6)
-    settings = {"target": "sm90", "scheme": "int8", "no_verify": True, **tiny.QUICK}
+    settings = {
+        "target": "sm90",
+        "scheme": "int8",
+        "method": "refine",
+        "no_verify": True,
+        **tiny.QUICK,
+    }
     report = qconvert.quantize(model_of(), output=tmp_path / "out", **settings)
     assert "2 of the 4 samples" in tiny.by_code(report)["calibration-cut"].message
 
 
 @pytest.mark.parametrize(
     ("scheme", "method"),
-    [("nvfp4", "refine"), ("nvfp4a16", "refine"), ("int8", "refine"), ("fp8-dynamic", "nearest")],
+    [("nvfp4", "refine"), ("nvfp4a16", "refine"), ("int8", "nearest"), ("fp8-dynamic", "nearest")],
 )
 def test_auto_shows_and_records_its_choice(scheme, method, model_of, checkpoint_of, command):
     shown = command("plan", model_of(), "--target", "sm120", "--scheme", scheme).out
@@ -219,7 +233,8 @@ def test_auto_needs_no_more_of_a_source_than_the_scheme_does(model_of, tmp_path)
 @pytest.mark.parametrize(
     ("scheme", "method", "fits"),
     [
-        ("int8", "auto", False),
+        ("int8", "auto", True),
+        ("int8", "refine", False),
         ("fp8", "refine", True),
         ("int8", "gptq", True),
         ("fp8", "awq", False),
@@ -227,7 +242,7 @@ def test_auto_needs_no_more_of_a_source_than_the_scheme_does(model_of, tmp_path)
 )
 def test_the_plan_says_whether_adapters_still_fit(scheme, method, fits, model_of, command):
     shown = command("plan", model_of(), "--target", "sm90", "--scheme", scheme, "--method", method)
-    assert ("LoRA" not in shown.out) == fits
+    assert ("will not fit" not in shown.out) == fits
 
 
 def test_the_backward_pass_sees_all_parts_of_the_data():

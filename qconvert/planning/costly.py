@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from qconvert.findings import Finding
 from qconvert.formats.schemes import FP8_DYNAMIC, INT8
+from qconvert.layout.model import Linear
 from qconvert.planning.budget import Choice
 from qconvert.planning.fit import spare_bytes
 from qconvert.planning.plan import Plan, reassigned
@@ -32,7 +33,7 @@ def costly_units(plan: Plan, losses: Losses) -> dict[str, Choice]:
         stacks[linear.stack.is_tower][linear.unit] = None
 
     def saved(unit: str) -> float:
-        return losses[unit][INT8] - (losses[unit][FP8_DYNAMIC] if finer[unit] else 0)
+        return losses[unit][INT8] - (losses[unit][finer[unit]] if finer[unit] else 0)
 
     chosen: dict[str, Choice] = {}
     room = spare_bytes(plan.padded, plan.load, plan.deployment)
@@ -70,20 +71,25 @@ def _weights(plan: Plan, modules: list[str]) -> int:
 
 
 def _finer_schemes(plan: Plan, losses: Losses) -> dict[str, Choice]:
-    """fp8 where the server runs it beside int8 with no new trouble, and otherwise 16 bits."""
+    """fp8, or else 16 bits. A unit stays in int8 where the server takes neither beside that."""
     known = {(x.code, x.severity) for x in plan.findings} | {("scheme-fallback", "warning")}
+
+    def is_served(linear: Linear, choice: Choice) -> bool:
+        if choice:
+            kernel = kernel_for(linear, choice, plan.deployment)
+            # A kernel that widens the weights at every call is slower than 16 bits.
+            if not kernel or kernel.mode == "dequantized":
+                return False
+        elif len(losses) == 1:
+            return False
+        found = reassigned(plan, {linear.unit: choice}).findings
+        return all(x.severity == "note" or (x.code, x.severity) in known for x in found)
+
     by_kind: dict[tuple[bool, str], Choice] = {}
     finer = {}
     for first, *_ in plan.layout.served_groups.values():
-        if first.unit not in losses or first.unit in finer:
-            continue
-        if (kind := (first.stack.is_tower, first.path)) not in by_kind:
-            kernel = kernel_for(first, FP8_DYNAMIC, plan.deployment)
-            # A kernel that widens the weights at every call is slower than 16 bits.
-            runs = bool(kernel and kernel.mode != "dequantized") and all(
-                x.severity == "note" or (x.code, x.severity) in known
-                for x in reassigned(plan, {first.unit: FP8_DYNAMIC}).findings
-            )
-            by_kind[kind] = FP8_DYNAMIC if runs else None
-        finer[first.unit] = by_kind[kind]
+        if first.unit in losses and first.unit not in finer:
+            if (kind := (first.stack.is_tower, first.path)) not in by_kind:
+                by_kind[kind] = next((x for x in (FP8_DYNAMIC, None) if is_served(first, x)), INT8)
+            finer[first.unit] = by_kind[kind]
     return finer

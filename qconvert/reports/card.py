@@ -11,8 +11,7 @@ from qconvert.checkpoint.location import is_spelled_as_hub_id
 from qconvert.checkpoint.record import Record
 from qconvert.planning.peer_recipe import is_recipe_path
 from qconvert.reports import markdown
-from qconvert.reports.plan import describe_shares
-from qconvert.reports.text import size
+from qconvert.reports.text import describe_shares, size
 
 MARK = "<!-- Written by qconvert. Remove this line, and it will leave the card as it is. -->"
 

@@ -64,12 +64,6 @@ def _shares(plan: Plan) -> dict[str, float]:
     return {name: count / weights.total() for name, count in weights.most_common()}
 
 
-def describe_shares(facts: Mapping[str, Any] | None) -> str:
-    """Empty unless the weights are in several schemes."""
-    shares = (facts or {}).get("shares") or {}
-    return ", ".join(f"{x:.1%} {name}" for name, x in shares.items()) if len(shares) > 1 else ""
-
-
 def _groups(plan: Plan) -> list[dict[str, Any]]:
     layout = plan.layout
     groups: dict[tuple[str, str], dict[str, Any]] = {}

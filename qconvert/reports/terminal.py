@@ -10,9 +10,8 @@ from rich.text import Text
 from qconvert.findings import Finding
 from qconvert.reports.endpoint import endpoint_lines
 from qconvert.reports.figures import blame_lines, figure_lines
-from qconvert.reports.plan import describe_shares
 from qconvert.reports.report import Report
-from qconvert.reports.text import finding_lines, printable, size, table_lines
+from qconvert.reports.text import describe_shares, finding_lines, printable, size, table_lines
 from qconvert.targets.servers import NEWEST, parse_server
 
 _COLOURS = {

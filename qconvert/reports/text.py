@@ -1,7 +1,8 @@
 """Pieces of text that every form of report shares."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from qconvert.findings import Finding
 
@@ -39,3 +40,9 @@ def finding_lines(finding: Finding) -> list[str]:
         f"  --> {', '.join(dict.fromkeys(places))}{more}",
         f"  fix: {finding.fix}",
     ]
+
+
+def describe_shares(plan: Mapping[str, Any] | None) -> str:
+    """Empty unless the weights are in several schemes."""
+    shares = (plan or {}).get("shares") or {}
+    return ", ".join(f"{x:.1%} {name}" for name, x in shares.items()) if len(shares) > 1 else ""
