@@ -293,7 +293,7 @@ def test_the_record_has_each_shards_checksum_and_verify_notices_one_bit(deep, tm
     errors = [x for x in qconvert.verify(output, **tiny.QUICK).findings if x.severity == "error"]
     assert [(x.code, x.where) for x in errors] == [("checksum-mismatch", shard.name)]
     mended = qconvert.repair(output, target="sm120", output=tmp_path / "mended", no_verify=True)
-    assert tiny.by_code(mended)["checksum-mismatch"].severity == "warning"
+    assert tiny.by_code(mended)["checksum-mismatch"].severity == "error"
 
 
 @pytest.mark.parametrize("verb", ["quantize", "verify"])
