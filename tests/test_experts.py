@@ -1,8 +1,12 @@
 """Every expert gets sound scales, and every expert is verified."""
 
+import json
+
 import pytest
 import torch
+from compressed_tensors.quantization import QuantizationConfig
 from tiny import QUICK, altered, by_code, read_config, read_tensors
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 import qconvert
 from qconvert.checkpoint.read import open_checkpoint
@@ -128,3 +132,35 @@ def test_a_quantized_router_warns_or_fails_as_vllm_treats_it(
     report = qconvert.verify(altered(out, tmp_path / "theirs", quantize_router, declare), **QUICK)
     assert [(x.code, x.where) for x in report.findings] == [(code, router)]
     assert report.verdict == ("pass" if family == "qwen3_moe" else "fail")
+
+
+@pytest.mark.parametrize(
+    ("family", "scheme", "ignore", "loads"),
+    [
+        ("qwen3_moe", "nvfp4a16", [], False),
+        ("qwen3_moe", "nvfp4a16", ["*.experts.*"], False),
+        ("qwen3_vl_moe", "fp8-dynamic", [], False),
+        ("qwen3_moe", "fp8-dynamic", ["*.1.mlp.experts.*"], True),
+    ],
+)
+def test_transformers_loads_experts_rightly_or_not_at_all(
+    family_of, tmp_path, family, scheme, ignore, loads
+):
+    def error():
+        ours, theirs = (loader.from_pretrained(x).state_dict() for x in (out, source))
+        pairs = [(ours[k].float(), v.float()) for k, v in theirs.items() if ".experts." in k]
+        return max((x - y).norm() / y.norm() for x, y in pairs)
+
+    source, out = family_of(family), tmp_path / "out"
+    loader = AutoModelForImageTextToText if "vl" in family else AutoModelForCausalLM
+    options = {"kv_cache": "none", "method": "nearest", "no_verify": True, "ignore": ignore}
+    report = qconvert.quantize(source, output=out, target="sm90", scheme=scheme, **options)
+    assert (report.verdict, "vllm-only" in by_code(report)) == ("pass", not loads)
+    if not loads:
+        with pytest.raises(ValueError, match="only vLLM loads these experts"):
+            error()
+        config = read_config(out)
+        assert QuantizationConfig.model_validate(config["quantization_config"]).config_groups
+        del config["quantization_config"]["quantization_config"]
+        (out / "config.json").write_text(json.dumps(config))
+    assert error() < 0.05 if loads else not error() < 1  # so the refusal is needed
