@@ -11,7 +11,10 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 import qconvert
 from qconvert.checkpoint.read import open_checkpoint
 from qconvert.checkpoint.tensors import read_tensor
+from qconvert.formats.schemes import TensorSpec
 from qconvert.layout.experts import split_experts
+from qconvert.layout.read import read_layout
+from qconvert.layout.server import needs_no_entry
 
 MLP = "model.layers.1.mlp"
 IDLE = f"{MLP}.experts.10"
@@ -164,3 +167,11 @@ def test_transformers_loads_experts_rightly_or_not_at_all(
         del config["quantization_config"]["quantization_config"]
         (out / "config.json").write_text(json.dumps(config))
     assert error() < 0.05 if loads else not error() < 1  # so the refusal is needed
+
+
+def test_the_weights_of_a_sparse_attentions_indexer_need_no_entry_in_ignore(family_of):
+    stored, indexer = open_checkpoint(family_of("deepseek_v3")), "model.layers.0.self_attn.indexer"
+    modules = f"{indexer}.weights_proj", f"{indexer}.wq_b"
+    added = {f"{module}.weight": TensorSpec("BF16", (4, 128)) for module in modules}
+    layout = read_layout(stored.config, stored.specs | added)
+    assert [needs_no_entry(layout, module) for module in modules] == [True, False]

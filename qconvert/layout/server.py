@@ -29,7 +29,10 @@ _PLAIN_ROUTERS = (
 )
 _DECLARED_ROUTERS = ("qwen3_moe", "qwen3_vl_moe")  # and those for which it asks the config
 _ROUTERS = (".mlp.gate", ".block_sparse_moe.gate")
-_PLAIN = re.compile(r"shared_expert_gate$|\.eh_proj$|\.connector\.|pos_embed|embedding|patch_embed")
+_PLAIN = re.compile(
+    r"shared_expert_gate$|\.eh_proj$|\.indexer\.weights_proj$|\.connector\."
+    r"|pos_embed|embedding|patch_embed"
+)
 
 
 def is_siglip(layout: Layout) -> bool:

@@ -2,15 +2,12 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
 
 from qconvert.findings import Finding, has_error
 from qconvert.formats.schemes import Scheme
 from qconvert.layout.model import Layout
 from qconvert.planning.deployment import Deployment
-from qconvert.planning.release import situation_of
 from qconvert.planning.shapes import check_shapes, check_split, tower_flags
-from qconvert.targets.faults import check_faults
 from qconvert.targets.gpus import Target
 from qconvert.targets.servers import Server
 from qconvert.targets.serving import ServingKernel, serving_kernel
@@ -74,18 +71,6 @@ def server_needs(
     flags = (*dict.fromkeys(x.server_flags for x in kernels), tower_flags(layout, deployment.tp))
     variables = dict.fromkeys(setting for kernel in kernels for setting in kernel.server_env)
     return list(variables), [word for words in flags for word in words]
-
-
-def check_server_faults(
-    config: Mapping[str, Any],
-    schemes: Mapping[str, Scheme],
-    target: Target | None,
-    server: Server,
-    kv_cache_dtype: str,
-    has_kv_scales: bool,
-) -> Iterator[Finding]:
-    situation = situation_of(config, schemes, target, server, kv_cache_dtype)
-    return check_faults(replace(situation, has_kv_scales=has_kv_scales))
 
 
 def _check_kernel(scheme: Scheme, experts: bool, deployment: Deployment) -> Iterator[Finding]:
