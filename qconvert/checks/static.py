@@ -7,6 +7,7 @@ from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks.config import check_new_keys
 from qconvert.checks.config_values import is_known_family
 from qconvert.checks.contents import Contents, read_contents
+from qconvert.checks.declaration import check_declaration
 from qconvert.checks.files import check_files
 from qconvert.checks.generation_settings import check_generation_file
 from qconvert.checks.inventory import check_inventory, check_share
@@ -15,6 +16,7 @@ from qconvert.checks.scales import check_fused_scales, check_scales
 from qconvert.checks.shards import check_shards
 from qconvert.checks.side_files import SideFiles, read_side_files
 from qconvert.checks.tensors import check_tensors
+from qconvert.checks.wrappers import check_wrappers
 from qconvert.findings import Finding, has_error
 from qconvert.layout.completeness import check_complete
 from qconvert.layout.limits import check_limits
@@ -40,13 +42,13 @@ def check_static(checkpoint: Checkpoint, kv_cache_dtype: str) -> StaticResult:
     if absurd and is_known_family(checkpoint.config):  # another kind of model may mean -1 as "none"
         return StaticResult(None, [*absurd, *findings], files)
     findings += [*check_inventory(checkpoint), *check_new_keys(checkpoint.config)]
-    findings += check_scales(checkpoint)
+    findings += [*check_wrappers(checkpoint), *check_scales(checkpoint)]
     try:
         contents = read_contents(checkpoint)
     except InvalidConfig as error:
         message = f"a server refuses the quantization config: {error}"
         invalid = Finding("config-invalid", "error", "config.json", message, "correct that entry")
-        return StaticResult(None, [*findings, invalid], files)
+        return StaticResult(None, [*findings, *check_declaration(checkpoint), invalid], files)
     except (UnknownFormat, UnsupportedLayout) as error:
         unknown = Finding(
             "format-unknown",
@@ -56,7 +58,7 @@ def check_static(checkpoint: Checkpoint, kv_cache_dtype: str) -> StaticResult:
             "test it on a server before you rely on it; docs/formats.md lists what qconvert runs",
             "qconvert",
         )
-        return StaticResult(None, [*findings, unknown], files)
+        return StaticResult(None, [*findings, *check_declaration(checkpoint), unknown], files)
     if absurd:
         return StaticResult(None, [*absurd, *findings], files)
     findings += check_complete(checkpoint.config, contents.checkpoint.specs, contents.layout)
