@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 from qconvert.checkpoint import quantization_config
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks.contents import Contents, is_plain
-from qconvert.checks.tensors import check_unplaced
+from qconvert.checks.placement import check_unplaced
 from qconvert.findings import QUANTIZE_AGAIN, Finding, Severity
 from qconvert.layout.families import text_section
 from qconvert.layout.limits import MTP_COUNTS
