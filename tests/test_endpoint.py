@@ -297,7 +297,7 @@ def test_loops_lost_ends_and_other_tokenizers(first_run):
         return Observed([], prompts, replies={ALONE: dict.fromkeys(range(3), reply)})
 
     assert codes(endpoint, replying([4, 5] * 20)) == [("server-reply-degenerate", "error")]
-    assert codes(endpoint, replying(list(range(2, 42)))) == [("server-never-stops", "warning")]
+    assert codes(endpoint, replying(list(range(2, 42)))) == [("server-never-stops", "error")]
     seen = Observed([Scored([1] * 31)], [], {ALONE: {0: Scores([-1.0] * 30, [], ["z"] * 30)}})
     assert codes(endpoint, seen) == [("server-other-model", "error")]
 

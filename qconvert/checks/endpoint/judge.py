@@ -219,7 +219,7 @@ def _stopping(case: Case) -> Iterator[Finding]:
     if len(short) > 1 and not any(reply.stopped for reply in short):
         message = f"the server goes on past the end of all {len(short)} of the short replies"
         advice = "check its --generation-config and --tokenizer: they name the end tokens"
-        yield _finding("server-never-stops", case, message, advice, "warning")
+        yield _finding("server-never-stops", case, message, advice)
 
 
 def _images(case: Case) -> Iterator[Finding]:
