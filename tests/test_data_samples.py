@@ -73,6 +73,11 @@ def test_no_template_drops_a_part_of_a_row(samples_of, template):
     assert places == sorted(places) and "Forecasts" in text
 
 
+def test_a_template_s_own_form_of_a_call_is_preferred(samples_of):
+    _, texts = samples_of([Row(messages=(calling('{"city": "Oslo"}', "Wait"),))], CALL_OR_CONTENT)
+    assert texts == ['<s>[assistant]Wait</s>[assistant]sky({"city": "Oslo"})</s>']
+
+
 def test_a_template_that_cannot_show_a_row_is_refused(samples_of):
     only_replies = tiny.TEMPLATE.replace("in messages", "in messages if m.role == 'assistant'")
     with pytest.raises(QconvertError, match=r"leaves out message 1 \(user\)"):

@@ -294,6 +294,17 @@ def test_a_folder_gives_its_training_split(tmp_path, files, expected):
     assert [int(row.text) for row in read_rows(tmp_path, 9)] == expected
 
 
+def test_a_hub_data_set_with_no_default_subset_gives_its_first(monkeypatch):
+    def load(name, subset=None, **_):
+        if subset is None:
+            raise ValueError("Config name is missing")
+        return {"test": [{"text": "held out"}], "train": [{"text": subset}]}
+
+    monkeypatch.setattr(datasets, "load_dataset", load)
+    monkeypatch.setattr(datasets, "get_dataset_config_names", lambda *_, **__: ["main", "other"])
+    assert read_rows("org/data", 9) == [Row("main")]
+
+
 def test_a_readme_is_no_data(tmp_path):
     (tmp_path / "README.md").write_text("About the data")
     (tmp_path / "train.xlsx").write_text("")

@@ -1,8 +1,8 @@
 """A row as the text of a prompt, through whichever kind of chat template the model has."""
 
-from collections import deque
 from collections.abc import Iterator
 from functools import partial, reduce
+from heapq import heappop, heappush
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -95,15 +95,16 @@ def render(row: Row, owner: Tokenizer, open_reply: bool, placeholder: str = "") 
 
 
 def _attempts(chat: Chat) -> Iterator[tuple[tuple[Rewrite, ...], Chat]]:
-    """Each choice of rewrites that all change something, the shortest first."""
+    """Each choice of rewrites that all change something: first those that spell out least."""
     rewrites = list(REWRITES)
-    waiting: deque[tuple[tuple[Rewrite, ...], Chat, int]] = deque([((), chat, 0)])
+    waiting: list[tuple[int, int, tuple[int, ...], Chat]] = [(0, 0, (), chat)]
     while waiting:
-        steps, attempt, first = waiting.popleft()
-        yield steps, attempt
-        for after, step in enumerate(rewrites[first:], first + 1):
-            if (changed := step(attempt)) != attempt:
-                waiting.append(((*steps, step), changed, after))
+        spelled, count, chosen, attempt = heappop(waiting)
+        yield tuple(rewrites[at] for at in chosen), attempt
+        for at in range(max(chosen, default=-1) + 1, len(rewrites)):
+            if (changed := rewrites[at](attempt)) != attempt:
+                cost = spelled + bool(REWRITES[rewrites[at]])
+                heappush(waiting, (cost, count + 1, (*chosen, at), changed))
 
 
 def _marked(chat: Chat) -> tuple[Chat, dict[str, str]]:

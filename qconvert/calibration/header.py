@@ -105,7 +105,12 @@ def _used(cells: Sequence[str]) -> int:
 def _is_names(cells: Sequence[str]) -> bool:
     """As against a title, a date or a sentence."""
     names = [cell.strip() for cell in cells if cell.strip()]
-    return bool(names) and all(
-        name == "Unnamed: 0" or not (name[0].isdigit() or name.endswith(":") or name.count(" ") > 3)
-        for name in names
+    return (
+        bool(names)
+        and "".join(names).isprintable()
+        and all(
+            name == "Unnamed: 0"
+            or not (name[0].isdigit() or name.endswith(":") or name.count(" ") > 3)
+            for name in names
+        )
     )

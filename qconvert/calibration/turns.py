@@ -202,7 +202,7 @@ def _call(call: Any, what: str) -> Mapping[str, Any]:
         raise QconvertError(
             f"{what}, whose tool call has no name", "give each call `name` and `arguments`"
         )
-    arguments = next(
+    arguments: Any = next(
         (call[x] for x in ("arguments", "input", "args", "parameters") if x in call), {}
     )
     name = call.get("call_id") or call.get("id") or call.get("toolUseId")
