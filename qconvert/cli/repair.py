@@ -16,6 +16,7 @@ def repair(
     server: options.Server = None,
     kv_cache: options.KvCache = "auto",
     calibration: options.Calibration = None,
+    columns: options.Columns = None,
     samples: options.CalibrationSamples = None,
     seq_len: options.SeqLen = None,
     reference: Annotated[
@@ -46,6 +47,7 @@ def repair(
         server=server,
         kv_cache=kv_cache,
         calibration=calibration,
+        columns=columns,
         samples=samples,
         seq_len=seq_len,
         reference=reference,
