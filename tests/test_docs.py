@@ -34,7 +34,7 @@ quant_stage:
     GPTQModifier: {targets: [Linear], scheme: W8A8, ignore: [lm_head]}
 """
 # What these show is the reason for a failure.
-FAILING = {"--server vllm==0.9.1": "server-fault"}
+FAILING = {"--server vllm==0.9.1": "server-fault", "sm120 --server vllm==0.11.2": "server-fault-kv"}
 
 
 def blocks(language):
