@@ -7,7 +7,7 @@ from qconvert.checkpoint.common_view import packed_columns
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks.contents import Contents, in_its_terms, is_plain
 from qconvert.checks.packed import check_packed
-from qconvert.checks.placement import QUANTIZED_SUFFIXES, check_placement, check_unplaced
+from qconvert.checks.placement import QUANTIZED_SUFFIXES, check_placement
 from qconvert.checks.second_config import check_second_config
 from qconvert.findings import QUANTIZE_AGAIN, Finding
 from qconvert.formats.schemes import FLOAT_DTYPES, Scheme, TensorSpec
@@ -15,8 +15,6 @@ from qconvert.layout import roles
 from qconvert.layout.completeness import wrong_shape
 from qconvert.layout.names import split_block_name, tower_root
 from qconvert.layout.server import is_always_16_bit
-
-__all__ = ["check_module", "check_tensors", "check_unplaced"]
 
 _NONE = TensorSpec("", ())
 # A loader casts these as it copies them, so the type that their writer chose is not the only one.
