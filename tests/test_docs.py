@@ -1,6 +1,8 @@
 """The README and the docs: their commands, recipes and code run on tiny models, and links hold."""
 
 import argparse
+import gzip
+import json
 import os
 import re
 import runpy
@@ -59,6 +61,9 @@ def readers_folder(model_of, checkpoint_of, tmp_path, monkeypatch):
     Path("CHECKPOINT").symlink_to(checkpoint_of())
     Path("recipes").mkdir()
     Path("recipes/smoke.yaml").write_text(RECIPE)
+    turns = [{"role": "user", "content": "Is it far?"}, {"role": "assistant", "content": "No."}]
+    Path("chats.jsonl.gz").write_bytes(gzip.compress(json.dumps({"messages": turns}).encode()))
+    Path("tickets.csv").write_text("id,subject,body\n1,Late parcel,It has not come yet.\n")
     Path("recipe.yaml").write_text(PEER_RECIPE)
     Path("main.json").write_text('{"format": 1, "verdict": "pass", "jobs": []}')
     monkeypatch.setattr(options, "CALIBRATION_SAMPLES", tiny.QUICK["samples"])
