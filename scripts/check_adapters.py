@@ -1,13 +1,12 @@
 """Teaches an adapter six facts on a real model, and counts those that each checkpoint keeps.
 
-python -m scripts.check_adapters ORIGINAL CHECKPOINT...
+python scripts/check_adapters.py ORIGINAL CHECKPOINT...
 """
 
 import argparse
 
+import lora
 from transformers import AutoTokenizer
-
-from scripts import lora
 
 # Model-written, and about nothing that exists.
 _FACTS = {
