@@ -39,7 +39,8 @@ _DIRECTIONS, _RANK, _SPARE_DIRECTIONS, _ITERATIONS = 2, 16, 6, 6
 _SPIKE = 1.4
 _CANCELS, _FITTED = 0.7, 3.0  # an effect below the first, or above the second, is by design
 _UNSOLVED = 0.85
-_REST = 0.15
+_REST = (0.9, 1.04)
+_MERGE_NOISE = 0.0017  # of a weight that was rounded to bf16 after an adapter was added
 _FEW_LAYERS = 3 / 8  # some tools tune only the last layers
 _LOSS = 2.0
 _MATCHED = ("q_proj", "k_proj", "qkv_proj", "q_a_proj", "q_b_proj", "kv_b_proj")
@@ -62,7 +63,7 @@ class Spike:
 
     @property
     def is_beside_rounding(self) -> bool:
-        is_plain = self.whole_effect > _UNSOLVED and abs(self.rest - 1) < _REST
+        is_plain = self.whole_effect > _UNSOLVED and _REST[0] < self.rest < _REST[1]
         return is_plain and self.effect < _FITTED
 
 
@@ -129,7 +130,8 @@ def _find_spike(ours: Tensor, theirs: Tensor, inputs: Tensor, scheme: Scheme) ->
     inputs = normalize(inputs[:, columns], dim=1)  # or a few huge tokens would decide
     nearest = (_rounded(theirs * smoothing, scheme) / smoothing - theirs)[rows][:, columns]
     effects = _effect(directions.T @ error, inputs), _effect(error, inputs)
-    return Spike(size, *effects, (_rest(error) / _rest(nearest)).item())
+    expected = _rest(nearest) + (_MERGE_NOISE * theirs[rows][:, columns].norm()) ** 2
+    return Spike(size, *effects, (_rest(error) / expected).item())
 
 
 def _rounded(weight: Tensor, scheme: Scheme) -> Tensor:
@@ -176,9 +178,12 @@ def check_fine_tuning(
             if sum(map(holds, filter(None, layers))) >= max(2, _FEW_LAYERS * len(layers))
         ]
 
-    # `refine` also makes rows cancel, which shows in queries and keys and which no input tells.
     paths = paths_where(lambda x: x.is_beside_rounding)
-    paths = paths if any(not x.endswith(_MATCHED) for x in paths) else []
+    found = [x.is_beside_rounding for layers in spikes.values() for x in layers if x]
+    # A solver that saw little data may leave a few such. `refine` also makes rows cancel, which
+    # shows in queries and keys, and which no input tells.
+    if 2 * sum(found) <= len(found) or all(x.endswith(_MATCHED) for x in paths):
+        paths = []
     sign = "and rounding explains the rest"
     if not paths:
         paths = paths_where(lambda x: x.effect > _CANCELS)
