@@ -90,7 +90,7 @@ def test_a_hub_data_set_is_streamed_from_its_training_split(tmp_path, monkeypatc
     [
         ("a.jsonl", '{"text": "a"}\n{"text": ', "line 2 is not valid JSON"),
         ("a.jsonl", "[" * 100_000, "line 1 is not valid JSON"),
-        ("a.jsonl", '{"body": "a"}', "line 1 has only the columns body"),
+        ("a.jsonl", '{"memo": "a"}', "line 1 has only the columns memo"),
         ("a.jsonl", '{"messages": [{"content": "a"}]}', "no role"),
         (
             "a.jsonl",

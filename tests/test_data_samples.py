@@ -14,6 +14,8 @@ from qconvert.calibration.sample import context_of
 from qconvert.calibration.sources import evaluation_rows
 from qconvert.calibration.tokens import tokenize
 from qconvert.checkpoint.read import open_checkpoint
+from qconvert.methods.refine.study import _studied
+from qconvert.planning.method import PRICED_TOKENS
 
 
 def turn(role, content, **more):
@@ -129,6 +131,20 @@ def test_calibration_counts_an_opening_once(samples_of):
     assert [repeated_tokens(samples)[len(x)] for x in samples] == [0, 1024, 1024]
 
 
+def test_calibration_counts_an_opening_once_where_all_rows_are_cut(samples_of):
+    samples = for_calibration(samples_of(chats(topics=[x * 200 for x in TOPICS]))[0], 512)
+    assert [repeated_tokens(samples)[len(x)] for x in samples] == [0, *[965] * 7]
+
+
+@pytest.mark.parametrize("repeats", [1, 200])
+def test_the_backward_pass_sees_the_users_turns(samples_of, repeats):
+    samples, _ = samples_of(chats(topics=[x * repeats for x in TOPICS]))
+    pieces = _studied(for_calibration(samples, 512), False, PRICED_TOKENS)
+    texts = tiny.make_tokenizer().batch_decode(pieces)
+    seen = {topic for topic in TOPICS for text in texts if f"[user]{topic}" in text}
+    assert len(seen) == len(pieces) == (8 if repeats == 1 else 4)
+
+
 def saved(path, rows):
     path.write_text("".join(json.dumps({"messages": x.messages, "id": 1}) + "\n" for x in rows))
     return path
@@ -145,6 +161,13 @@ def test_verify_judges_what_differs_and_says_what_it_read(checkpoint_of, command
     assert (
         f"8 rows, {tokens} tokens, from {data}\n  columns   messages\n  not read  id" in result.err
     )
+
+
+def test_the_loss_is_traced_on_what_differs(checkpoint_of, tmp_path):
+    data = saved(tmp_path / "chats.jsonl", chats(topics=TOPICS[:3]))
+    report = qconvert.verify(checkpoint_of(), data=data)
+    causes = report.breakdown["causes"]
+    assert sum(causes.values()) == pytest.approx(report.metrics["kl_mean"], rel=1e-3)
 
 
 def test_identical_samples_give_no_standard_error(checkpoint_of, tmp_path):

@@ -5,6 +5,8 @@ import json
 import os
 import subprocess
 import sys
+import time
+import zipfile
 
 import datasets
 import pandas
@@ -112,6 +114,18 @@ def read(tmp_path):
             [Q, A],
         ),
         ([Q, A], [Q, A]),
+        ({"conversations": ["Q", "A", "Q"], "source": "lima"}, [Q, A, Q]),
+        ({"input_text": "Q", "target_text": "A"}, [Q, A]),
+        ({"message": "Q", "reply": "A"}, [Q, A]),
+        ({"item": {"question": "Q", "answer": "A"}}, [Q, A]),
+        ({"recordId": "1", "modelInput": {"system": "S", "messages": [Q]}}, [S, Q]),
+        ({"query": "Q", "context": "C", "bot": "A"}, [turn("user", "C\n\nQ"), A]),
+        ({"question": "Q", "options": {"A": "x"}}, [turn("user", 'Q\n\n{"A": "x"}')]),
+        ({"prompt": "Q", "input": float("nan"), "response": "A"}, [Q, A]),
+        # Settings under the names of parts
+        ({"input": [Q], "output": "A", "reasoning": "on"}, [Q, A]),
+        ({"messages": [Q, A], "thinking": True, "bot": "help-v2", "request": "r_1"}, [Q, A]),
+        ({"prompt": "Q", "options": {"temperature": 0.2}, "response": "A"}, [Q, A]),
     ],
 )
 def test_a_conversation_is_read_whole(read, record, expected):
@@ -131,6 +145,90 @@ def test_a_conversation_is_read_whole(read, record, expected):
 def test_a_text_or_a_lone_reply(read, record):
     failed = {"custom_id": "0", "response": None, "error": {"message": SENTENCE}}
     assert read(lines(failed, record)) == [Row("A")]
+
+
+DATE = "Wed Oct 10 20:19:24 +0000 2018"
+ABOUT = dict.fromkeys(("description", "headline", "abstract", "intent", "location"), SENTENCE)
+
+
+def test_what_tells_of_a_whole_row_is_left_beside_it(read):
+    """Release 0.2 read these so."""
+    text = "The committee met on Tuesday, and did not agree."
+    beside = ABOUT | {"created_at": DATE, "query": "NO_QUERY", "bot": False, "html": text * 9}
+    assert read(lines({"text": " "} | ABOUT, {"text": text} | beside)) == [Row(text)]
+    messages = Q | {"created_at": DATE, "state": SENTENCE}, turn("assistant", text)
+    record = {"messages": messages, "generations": [text, SENTENCE * 9]} | ABOUT
+    assert read(record) == [Row(messages=messages)]
+    assert read({"prompt": "Q", "response": "A", "description": SENTENCE}) == [Row(messages=(Q, A))]
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "id,type,body\n1,text,Hello\n2,question,{}\n",
+        "ref,medium,body\na,text,Hello\nb,question,{}\n",
+        "review,stars\nHello,5\n{},1\n",
+        "Description,My export\ntext,rater\nHello,Ann\n{},Bo\n",
+        "Exported by,Ann\ntext,rater\nHello,Ann\n{},Bo\n",
+    ],
+)
+def test_a_table_s_one_column_of_text(read, table):
+    assert read(table.format(SENTENCE), "a.csv") == [Row("Hello"), Row(SENTENCE)]
+
+
+def test_exports_of_chatgpt_and_claude(read):
+    def node(parent, role, text):
+        content = {"content_type": "text", "parts": [text]}
+        return {"parent": parent, "message": {"author": {"role": role}, "content": content}}
+
+    nodes = {"r": {"parent": None, "message": None}, "s": node("r", "system", "")}
+    nodes |= {"a": node("q", "assistant", "A"), "edited": node("s", "user", "no")}
+    nodes |= {"q": node("s", "user", "Q")}
+    export = [{"title": SENTENCE, "mapping": nodes, "current_node": "a"}]
+    assert read(export, "conversations.json") == [Row(messages=(Q, A))]
+    said = [
+        {"sender": "human", "text": "Q", "attachments": [{"extracted_content": "C"}]},
+        {"sender": "assistant", "text": SENTENCE, "content": [{"type": "text", "text": SENTENCE}]},
+    ]
+    (row,) = read([{"name": SENTENCE, "chat_messages": said}], "conversations.json")
+    found = [turn(x["role"], x["content"]) for x in row.messages]
+    assert found == [turn("user", "C\n\nQ"), turn("assistant", SENTENCE)]
+
+
+def test_messages_in_a_csv_as_numpy_prints_them(tmp_path):
+    hard = turn("user", "it's ['a' 'b'], array(1, dtype=int) \"{\" \\")
+    records = [{"messages": [hard, turn("assistant", "", tool_calls=[CALL, CALL]), A]}]
+    datasets.Dataset.from_list(records).to_csv(tmp_path / "a.csv")
+    assert "array([" in (tmp_path / "a.csv").read_text()
+    assert read_rows(tmp_path / "a.csv", 9) == [Row(messages=tuple(records[0]["messages"]))]
+
+
+def test_more_ways_to_save_a_table(tmp_path, read):
+    frame = pandas.DataFrame({"id": [1, 2], "text": ["Q", "A"]}, index=["one", "two"])
+    expected = [Row("Q"), Row("A")]
+    assert read(frame.to_json(), "a.json") == expected
+    assert read({"test": ["T"], "train": ["Q", "A"]}, "a.json") == expected
+    assert read({"body": "Q", "tags": ["x", "y"]}) == [Row("Q")]
+    (folder := tmp_path / "folder").mkdir()
+    frame.to_feather(folder / "license.feather")
+    for name in ("DATASHEET.md", "croissant.json", "README.zh-CN.md"):
+        (folder / name).write_text("About the data")
+    assert read_rows(folder, 9) == expected
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "csv"])
+def test_an_archive_of_several_files_is_refused(tmp_path, kind):
+    with zipfile.ZipFile(path := tmp_path / f"a.{kind}.zip", "w") as archive:
+        for split in ("test", "train"):
+            archive.writestr(f"{split}.{kind}", '"text"\n"a"\n')
+    with pytest.raises(QconvertError, match=f"2 entries: test.{kind}, train.{kind}"):
+        read_rows(path, 9)
+
+
+def test_a_long_cell_is_searched_in_linear_time(read):
+    start = time.process_time()
+    assert read({"text": "a" * 4_000_000, "prompt": "a" * 100})
+    assert time.process_time() - start < 5
 
 
 def test_every_api_s_tool_use_gives_the_same_row(read):
@@ -172,15 +270,15 @@ def test_every_api_s_tool_use_gives_the_same_row(read):
         ({"messages": [turn("user", [{"type": "audio"}])]}, "a.jsonl", None, "line 1 .*keys type"),
         ({"source": SENTENCE, "target": "un deux trois"}, "a.jsonl", None, "text in `source`"),
         (lines(*[{"id": 1, "data": ["Q", "A"]}] * 2), "a.jsonl", None, "line 1 .* id, data"),
-        ('id,body,notes\n1,"a\ncode\nb",\n2,text,\n', "a.csv", None, "line 1 has id, body, notes"),
+        ('id,memo,notes\n1,"a\ncode\nb",\n2,text,\n', "a.csv", None, "line 1 has id, memo, notes"),
         ('text\n"a"b\n', "a.csv", None, "line 2 is not valid CSV"),
-        ({"user": "Ann", "comment": "Q"}, "a.jsonl", None, "only the columns user, comment"),
-        (
-            "id,type,body\n1,text,Hello\n2,question,Why\n",
-            "a.csv",
-            None,
-            "line 1 has id, type, body",
-        ),
+        ({"user": "Ann", "memo": "Q"}, "a.jsonl", None, "only the columns user, memo"),
+        ("id,type,memo\na,text,Hi\nb,question,Why\n", "a.csv", None, "line 1 has id, type, memo"),
+        (f"1,text,{SENTENCE}\n2,text,{SENTENCE}\n", "a.csv", None, "no header"),
+        ({"text": SENTENCE, "body": "so " + SENTENCE}, "a.jsonl", None, "text in `body`"),
+        ({"messages": [Q, A], "retrieved_docs": [SENTENCE]}, "a.jsonl", None, "`retrieved_docs`"),
+        ({"messages": [Q | {"context": SENTENCE}]}, "a.jsonl", None, "keys role, content, context"),
+        ({"abstract": SENTENCE, "description": SENTENCE}, "a.jsonl", None, "abstract, description"),
         ('text\n"a\nb"\nc\nd\n"e"f\n', "a.csv", None, "line 6 is not valid CSV"),
         (f"text,text\nA,{SENTENCE}\n", "a.csv", None, "line 2 has text in"),
         ('[\n{"text": "a"},\n{"text" "b"}\n]', "a.json", None, "line 3 is not valid JSON"),

@@ -25,15 +25,12 @@ def _details(taken: Sequence[Taken], lengths: Sequence[int]) -> Iterator[tuple[s
     if taken[0].row.is_bundled:
         return
     origins = [x.row.origin for x in taken]
-    read = [name for x in origins for name in x.columns]
+    read = dict.fromkeys(name for x in origins for name in x.columns)
     yield "columns", _listed(read)
-    yield "not read", _listed(name for x in origins for name in x.unread if name not in set(read))
+    yield "not read", _listed(name for x in origins for name in x.unread if name not in read)
     yield "left out", _listed(origins[0].left_out)
     cut = sum(x.is_cut for x in taken)
-    yield (
-        "lengths",
-        f"up to {max(lengths):,} tokens" + f"; {cut} cut short" * bool(cut),
-    )
+    yield "lengths", f"up to {max(lengths):,} tokens" + f"; {cut} cut short" * bool(cut)
     if contexts := [length for x in taken if (length := context_of(x.sample))]:
         opening = f"a long opening, of up to {max(contexts):,} tokens"
         yield "context", f"{_count(len(contexts), 'row')} with {opening}; the tokens after it count"

@@ -4,32 +4,33 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from qconvert.calibration import columns
-from qconvert.calibration.turns import is_conversation, logged_reply
+from qconvert.calibration.logs import branch_of, logged_reply
+from qconvert.calibration.turns import is_conversation
 from qconvert.calibration.values import is_blank, unpacked
 
 # Batch files and logs wrap a request's own fields in one of these.
-_ENVELOPES = ("body", "request", "request_body", "params", "payload", "data", "input", "inputs")
+_ENVELOPES = (
+    *("body", "request", "request_body", "params", "payload", "data", "input", "inputs"),
+    *("model_input", "item"),
+)
 _RESPONSES = ("response", "response_body", "result", "completion", "output", "outputs")
 
 
 class Cells:
-    """Empty cells are left out. A name is known to the user as its `path`."""
+    """Empty cells are only named, in `empty`. A name is known to the user as its `path`."""
 
     def __init__(self, record: Mapping[str, Any]) -> None:
         self.values: dict[str, Any] = {}
         self.path: dict[str, str] = {}
         self.read: list[str] = []
-        self.has_empty_text = False
+        self.empty: set[str] = set()
         for name, path, value in _flattened(record, ""):
             if is_blank(value):
-                self.has_empty_text |= name in columns.KNOWN
+                self.empty.add(name)
             else:
                 while name in self.values:
                     name += "'"
                 self.values[name], self.path[name] = value, path
-
-    def __contains__(self, name: str) -> bool:
-        return name in self.values
 
     def present(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if name in self.values and name not in self.read]
@@ -62,12 +63,21 @@ def _flattened(record: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, st
             yield from _flattened(inner, f"{path}.")
         elif name in _RESPONSES and _is_envelope(value) and _all_known(value):
             yield from _flattened(value, f"{path}.")
-        elif name in ("text", "reasoning", "thinking") and isinstance(value, Mapping):
-            yield f"{name}_config", path, value  # of a request to an API
+        elif _is_settings(name, value):
+            yield f"{name}_config", path, value
+        elif name == "mapping" and "current_node" in record and isinstance(value, Mapping):
+            yield "messages", path, branch_of(value, record["current_node"])
         else:
             # pandas flattens an envelope into columns such as `body.messages`.
             outer, _, leaf = name.rpartition(".")
             yield leaf if outer in _ENVELOPES else name, path, value
+
+
+def _is_settings(name: str, value: object) -> bool:
+    """Of a request to an API. The `options` of a question are all text."""
+    if name == "options" and isinstance(value, Mapping):
+        return not all(isinstance(x, str) for x in value.values())
+    return name in ("text", "reasoning", "thinking") and isinstance(value, Mapping)
 
 
 def _reply(value: object) -> list[Any] | None:

@@ -9,21 +9,26 @@ Columns = str | Sequence[str] | None
 
 CONVERSATION = (
     *("messages", "conversations", "conversation", "chat", "dialog", "dialogue", "turns"),
-    *("contents", "texts"),
+    *("contents", "texts", "chat_messages"),
 )
+# A list of bare strings is the two sides in turn. Under other names it may be one side's alone.
+ALTERNATING = ("conversations", "conversation", "chat", "dialog", "dialogue")
 HISTORY = ("history", "chat_history")
 SYSTEM = ("system", "system_prompt", "system_message", "system_instruction", "instructions")
 # The parts of a request, and then of a reply, in the order in which they are joined.
 PROMPT = ("prompt", "instruction", "question", "input", "context")
 REQUEST = (
     *("query", "problem", "inputs", "user_prompt", "user_message", "user_input", "request"),
-    *("contexts", "choices", "options"),
+    *("input_text", "contexts", "retrieved_contexts", "choices", "options"),
 )
 REPLY = (
-    *("reasoning", "rationale", "thinking", "solution", "response", "completion", "answer"),
-    *("output", "answers", "outputs", "reply", "assistant", "assistant_response", "bot", "chosen"),
+    *("reasoning", "rationale", "thinking", "cot", "complex_cot", "chain_of_thought"),
+    *("solution", "response", "completion", "answer", "output", "answers", "outputs", "reply"),
+    *("output_text", "target_text", "assistant", "assistant_response", "bot", "chosen"),
     *("preferred_output", "final_answer", "explanation"),
 )
+# Logs keep settings and ids under these names too, as in `thinking: true`.
+ALSO_SETTINGS = ("reasoning", "thinking", "cot", "assistant", "bot", "request", "options")
 SPEAKER = ("user", "human")  # a request where the row has no other; elsewhere an account's name
 # A reply where the row has no other; elsewhere what its reply is graded against.
 EXPECTED = (
@@ -31,6 +36,11 @@ EXPECTED = (
     *("summary", "highlights", "caption"),
 )
 TEXT = ("text", "content", "code", "document", "article", "passage", "sentence", "page_content")
+# The text of a row that has no other.
+LAST_RESORT = (
+    *("body", "message", "review", "review_text", "review_body", "comment", "comment_text"),
+    *("tweet", "post", "story", "essay", "abstract", "description"),
+)
 TOOLS = ("tools", "functions")
 IMAGES = ("images", "image", "image_path", "image_url")
 KIND = ("kind", "category", "domain")
@@ -38,12 +48,19 @@ KIND = ("kind", "category", "domain")
 KNOWN = frozenset(
     (*CONVERSATION, *HISTORY, *SYSTEM, *PROMPT, *REQUEST, *REPLY, *SPEAKER, *TEXT, *IMAGES)
 )
+HEADINGS = KNOWN.union(LAST_RESORT)
 # Such a column tells of the row, and holds nothing that a model is shown.
 _ABOUT_THE_ROW = re.compile(
     r"(^|_)(id|url|link|source|title|name|path|file|author|licen[cs]e|date|time|timestamp|info"
     r"|note|comment|remark|tag|keyword|kind|category|domain|topic|subject|model|usage|header"
     r"|user_agent|config|format|stop|score|rating|feedback|critique|type|status|annotation"
-    r"|moderation|finish_reason)s?$|(^|_)(meta|metadata|original|error|rejected|non_preferred)(_|$)"
+    r"|moderation|finish_reason|description|headline|html|at|quality_explanation)s?$"
+    r"|(^|_)(meta|metadata|original|raw|error|rejected|non_preferred|label(?=_))(_|$)"
+)
+_PART_WORD = re.compile(
+    r"(^|_)(system|prompt|instruction|question|query|input|context|doc|document|passage|persona"
+    r"|history|message|turn|reasoning|thinking|thought|cot|answer|response|solution|output"
+    r"|completion|continuation|reply|translation|text|content|body|code)s?(_|$|\d|')"
 )
 _REPLY_WORD = re.compile(
     r"(^|_)(answer|response|solution|output|completion|reply|generat\w+?)s?(_|$)"
@@ -65,6 +82,11 @@ def plain_name(name: object) -> str:
 
 def is_metadata(name: str) -> bool:
     return name in EXPECTED or bool(_ABOUT_THE_ROW.search(name))
+
+
+def is_like_a_part(name: str) -> bool:
+    """Such as `retrieved_docs` or `answer_2`: what a model may have been shown, or have said."""
+    return (name in KNOWN or bool(_PART_WORD.search(name))) and not is_metadata(name)
 
 
 def is_like_a_reply(name: str) -> bool:

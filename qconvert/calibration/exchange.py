@@ -1,6 +1,7 @@
 """The conversation that a record's columns make, by what their names mean."""
 
 from collections.abc import Mapping
+from itertools import cycle
 from typing import Any
 
 from qconvert.calibration import columns
@@ -10,6 +11,7 @@ from qconvert.calibration.rows import DESCRIBE
 from qconvert.calibration.turns import Turn, is_conversation, to_turns
 from qconvert.calibration.values import (
     PHRASE,
+    SENTENCE,
     as_json,
     has_words,
     holds,
@@ -26,7 +28,10 @@ def turns_by_name(cells: Cells, has_images: bool, where: str) -> list[Turn]:
     turns = _conversation(cells, where)
     text = "" if turns else _text(cells, has_images, where)
     asking = _request_names(cells, bool(turns or text))
+    asking = _without_settings(cells, asking, bool(turns or text))
     answering = _reply_names(cells, turns, bool(asking), bool(text), has_images)
+    is_answered = turns[-1]["role"] == "assistant" if turns else bool(text)
+    answering = _without_settings(cells, answering, is_answered)
     system = [_words(cells.take(name), where) for name in cells.present(columns.SYSTEM)]
 
     # Alpaca's `text` is the other columns, laid out as a prompt.
@@ -50,6 +55,20 @@ def turns_by_name(cells: Cells, has_images: bool, where: str) -> list[Turn]:
     for name in answering:
         _add_reply(turns, cells.take(name), where)
     return _with_system(turns, system)
+
+
+def _without_settings(cells: Cells, names: list[str], is_given: bool) -> list[str]:
+    """One word under such a name is a part only if the row has that part nowhere else."""
+    # Beside a `text`, such a query is what it was collected by.
+    doubtful = (*columns.ALSO_SETTINGS, *(["query"] if "text" in cells.read else []))
+    labels = [x for x in names if x in doubtful and not _is_text(cells.values[x])]
+    others = [x for x in names if x not in labels]
+    return others if others or is_given else names
+
+
+def _is_text(value: object) -> bool:
+    are_choices = isinstance(value, Mapping) and all(len(str(key)) == 1 for key in value)
+    return are_choices or isinstance(value, list) or has_words(value, 2)
 
 
 def _request_names(cells: Cells, has_other_text: bool) -> list[str]:
@@ -100,11 +119,21 @@ def _conversation(cells: Cells, where: str) -> list[Turn]:
     for name in cells.present(columns.HISTORY):
         if isinstance(unpacked(cells.values[name]), list):
             turns += to_turns(cells.take(name), where)
+    for name in cells.present(columns.ALTERNATING):
+        said = unpacked(cells.values[name])
+        if isinstance(said, list) and all(map(_is_bare, said)) and not cells.present(["messages"]):
+            cells.take(name)
+            roles = cycle(("user", "assistant"))
+            return turns + [{"role": next(roles), "content": x} for x in said]
     names = cells.present(columns.CONVERSATION)
     found = [name for name in names if is_conversation(unpacked(cells.values[name]))]
     # Under these names even what is no conversation was meant as one, and gets its error.
     found += [x for x in names if x in columns.CONVERSATION[:3] and _is_structured(cells.values[x])]
     return turns + (to_turns(cells.take(found[0]), where) if found else [])
+
+
+def _is_bare(item: object) -> bool:
+    return isinstance(unpacked(item), str)
 
 
 def _is_structured(value: object) -> bool:
@@ -116,7 +145,22 @@ def _text(cells: Cells, has_images: bool, where: str) -> str:
     names += [x for x in cells.present(columns.CONVERSATION) if isinstance(cells.values[x], str)]
     if cells.present((*columns.PROMPT, *columns.REQUEST)):  # `code` may be a status, say
         names = [x for x in names if x in ("text", "content") or has_words(cells.values[x], PHRASE)]
+    elif not names:
+        names = _last_resort(cells)
     return (_caption if has_images else _words)(cells.take(names[0]), where) if names else ""
+
+
+def _last_resort(cells: Cells) -> list[str]:
+    """A row whose proper column is empty is empty: its `description` does not stand in."""
+    proper = *columns.CONVERSATION, *columns.PROMPT, *columns.TEXT[:2]
+    if cells.empty.intersection(proper) or cells.present(("caption", "instructions")):
+        return []
+    if cells.present(columns.SPEAKER) and cells.present(("assistant", "bot")):
+        return []
+    if sum(has_words(cells.values[x], SENTENCE) for x in cells.present(columns.LAST_RESORT)) > 1:
+        return cells.present(["body"])  # a patent's `abstract` and `description`, say: which?
+    first = next((x for x in columns.LAST_RESORT if x in cells.values or x in cells.empty), "")
+    return [first] if isinstance(cells.values.get(first), str) else []
 
 
 def _is_written(cells: Cells) -> bool:
@@ -186,14 +230,18 @@ def _add_reply(turns: list[Turn], value: Any, where: str) -> None:
     last = turns[-1:] if turns and turns[-1]["role"] == "assistant" else []
     if is_messages(value):
         more = to_turns(value, where)
-        if last and all(holds(turns, x) for turn in more for x in strings_in(turn)):
+        if last and _says_all(turns, more):
             return
         # A preference set's `chosen` often begins with the request again.
         has_request = any(turn["role"] == "user" for turn in more)
-        is_whole = has_request and all(holds(more, x) for t in turns for x in strings_in(t))
+        is_whole = has_request and _says_all(more, turns)
         turns[0 if is_whole else len(turns) :] = more
     elif (text := _words(value, where)) and not holds([x["content"] for x in last], text):
         add_turn(turns, "assistant", text)
+
+
+def _says_all(turns: list[Turn], others: list[Turn]) -> bool:
+    return all(holds(turns, x) for x in set(strings_in(others)) - set(strings_in(turns)))
 
 
 def is_messages(value: object) -> bool:

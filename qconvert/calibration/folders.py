@@ -11,8 +11,9 @@ from qconvert.checkpoint.location import list_files
 from qconvert.errors import QconvertError, first_line
 
 _ABOUT_THE_DATA = re.compile(
-    r"(readme|licen[cs]e)([._-][\w-]*)?(\.md|\.txt)?|(notice|citation|changelog)(\.\w+)?"
-    r"|(dataset_infos?|dataset_dict|state|config)\.json|requirements\.txt",
+    r"(readme|licen[cs]e)([_-][\w-]*|\.[a-z]{2}([_-]\w+)?)?(\.md|\.txt|\.rst)?"
+    r"|(notice|citation|changelog|contributing|datasheet|data(set)?_?card)(\.md|\.txt|\.cff)?"
+    r"|(dataset_infos?|dataset_dict|state|config|croissant)\.json|requirements\.txt",
     re.IGNORECASE,
 )
 _CARD = "README.md"

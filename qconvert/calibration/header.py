@@ -10,9 +10,11 @@ from typing import Any
 
 from qconvert.calibration import columns
 from qconvert.calibration.json_records import opened
+from qconvert.calibration.values import SENTENCE, has_words
 from qconvert.errors import QconvertError
 
 _SEPARATORS = ",;\t|"
+_LABELS = ("label", "labels", "class", "sentiment", "lang", "language", "split", "index")
 _ROWS_ABOVE_HEADER = 20
 _ROWS_INSPECTED = 200
 _CHARACTERS_INSPECTED = 1 << 20
@@ -36,7 +38,7 @@ def find_header(path: Path, chosen: Sequence[str] | None) -> Header:
     csv.field_size_limit(_CELL_CHARACTERS)
     with opened(path) as file:
         head = file.read(_CHARACTERS_INSPECTED)
-    known = set(map(columns.plain_name, chosen) if chosen else columns.KNOWN)
+    known = set(map(columns.plain_name, chosen) if chosen else columns.HEADINGS)
     known |= {name.partition(".")[0] for name in known}
     split = {x: list(islice(_reader(head, x, False), _ROWS_INSPECTED)) for x in _SEPARATORS}
     tables = [
@@ -47,7 +49,7 @@ def find_header(path: Path, chosen: Sequence[str] | None) -> Header:
     ]
     named = []
     for separator, rows in split.items():
-        for at, count in _named_rows(rows[:_ROWS_ABOVE_HEADER], known):
+        for at, count in _named_rows(rows, known):
             # Under another separator, a line of a cell that says `code` looks like a row.
             quotes = sum(cell.count('"') for cells in rows[:at] for cell in cells)
             if quotes % 2 == 0 or len(rows[at]) > 1:
@@ -84,16 +86,21 @@ def _header(head: str, separator: str, rows: list[list[str]], at: int) -> Header
     return Header(separator, at, rows[at], width, not is_plain, None if is_plain else faulty_line)
 
 
-def _named_rows(rows: list[list[str]], known: set[str]) -> Iterator[tuple[int, int]]:
-    """Each row that could be the header, and its count of known names."""
-    for at, cells in enumerate(rows):
-        names = [columns.plain_name(cell) for cell in cells if cell.strip()]
-        others = [x for x in names if x not in known and x.rpartition(".")[2] not in known]
-        is_plainly = all(map(columns.is_metadata, others))
-        # Under `id,type,body` the row `1,text,Hello` is data, though it spells a known name.
+def _named_rows(rows: list[list[str]], known: set[str]) -> Iterator[tuple[int, tuple[int, int]]]:
+    """Each row that could be the header, and its counts of sure names and of all known ones."""
+    for at, cells in enumerate(rows[:_ROWS_ABOVE_HEADER]):
+        names = {n: columns.plain_name(cell) for n, cell in enumerate(cells) if cell.strip()}
+        found = [n for n, x in names.items() if x in known or x.rpartition(".")[2] in known]
+        if not found or cells[0].strip().isdigit():  # a row's number
+            continue
+        others = (x for n, x in names.items() if n not in found)
+        is_plainly = all(columns.is_metadata(x) or x in _LABELS for x in others)
+        # Under `ref,type,body` the row `a,text,Hi` is data: no sentence stands below its `text`.
         above = (x for x in rows[:at] if len(x) == len(cells) and _used(x) >= _used(cells))
-        if len(others) < len(names) and (is_plainly or not any(map(_is_names, above))):
-            yield at, len(names) - len(others)
+        below = [x[n] for x in rows[at + 1 :] for n in found if n < len(x)]
+        heads_text = _is_names(cells) and has_words(below, SENTENCE)
+        if is_plainly or heads_text or not any(map(_is_names, above)):
+            yield at, (sum(names[n] not in columns.LAST_RESORT for n in found), len(found))
             if is_plainly and len(names) > 1:
                 return
 

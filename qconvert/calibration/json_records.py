@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
+from zipfile import ZipFile
 
 from qconvert.calibration import columns
 from qconvert.calibration.kinds import compression_of, unreadable
@@ -30,6 +31,8 @@ def opened(path: Path) -> Iterator[IO[str]]:
     from fsspec.implementations.local import LocalFileSystem
 
     try:
+        if compression_of(path) == "zip":
+            _check_one_file(path)
         how = {"compression": compression_of(path), "encoding": "utf-8-sig"}
         with LocalFileSystem().open(str(path.absolute()), "r", **how) as file:
             yield file
@@ -37,6 +40,17 @@ def opened(path: Path) -> Iterator[IO[str]]:
         raise
     except Exception as error:  # each kind of compression has its own errors
         raise unreadable(path, error) from error
+
+
+def _check_one_file(path: Path) -> None:
+    """Of several, the libraries would read the first or all, whatever their splits."""
+    with ZipFile(path) as archive:
+        names = [x for x in archive.namelist() if not x.startswith("__MACOSX/")]
+    if len(names) != 1:
+        raise QconvertError(
+            f"{path} holds {len(names)} entries: {', '.join(names[:5])}",
+            "unpack it, and give the folder or one file",
+        )
 
 
 def json_records(path: Path) -> Records:
@@ -112,20 +126,34 @@ def _rows_of(value: Any) -> list[Any] | None:
     names, cells = value.get("columns"), list(value.values())
     if isinstance(names, list) and isinstance(data := value.get("data"), list):
         return [dict(zip(names, x, strict=False)) if isinstance(x, list) else x for x in data]
-    if all(isinstance(x, Mapping) and x and all(map(str.isdigit, x)) for x in cells):
+    known = columns.HEADINGS.intersection(map(columns.plain_name, value))
+    if all(isinstance(x, Mapping) and x for x in cells) and _is_indexed(cells, bool(known)):
         return [{name: value[name].get(at) for name in value} for at in cells[0]]
-    known = columns.KNOWN.intersection(map(columns.plain_name, value))
-    if not known:
+    if known <= {"description"}:  # which may be the table's own
+        if isinstance(value.get("train"), list):
+            return _rows_of(value["train"])
         if len(lists := [x for x in cells if isinstance(x, list)]) == 1:
             return _rows_of(lists[0])  # as in {"data": [...]}
         is_by_id = len(cells) > 1 and all(isinstance(x, Mapping) for x in cells)
-        return cells if is_by_id and all(x.keys() == cells[0].keys() for x in cells) else None
+        if is_by_id and all(x.keys() == cells[0].keys() for x in cells):
+            return cells
+    if not known:
+        return None
     is_by_column = all(isinstance(x, list) and len(x) == len(cells[0]) > 1 for x in cells)
     if is_by_column and not any(isinstance(x[0], Mapping) for x in cells):
         return [dict(zip(value, x, strict=True)) for x in zip(*cells, strict=True)]
     if len(cells) == 1 and isinstance(cells[0], list) and cells[0] and _is_row(cells[0][0]):
         return cells[0]  # as in {"conversations": [{"messages": ...}, ...]}
     return None
+
+
+def _is_indexed(cells: list[Any], has_known_name: bool) -> bool:
+    """pandas saves each column as an object, whose keys are the rows' numbers or labels."""
+    if all(key.isdigit() for x in cells for key in x):
+        return True
+    labels = cells[0].keys()
+    is_alike = len(cells) > 1 and len(labels) > 1 and all(x.keys() == labels for x in cells)
+    return has_known_name and is_alike and columns.HEADINGS.isdisjoint(labels)
 
 
 def _is_message(item: object) -> bool:

@@ -7,7 +7,7 @@ from qconvert.errors import QconvertError, first_line
 
 JSON = (".jsonl", ".ndjson", ".json")
 CSV = (".csv", ".tsv")
-ARROW = (".parquet", ".arrow")
+ARROW = (".parquet", ".arrow", ".feather")
 PLAIN = (".txt", ".md")
 RECORDS = (*JSON, *CSV, *ARROW)
 # By the names that both fsspec and pandas know.

@@ -1,5 +1,6 @@
 """Rows that open alike, as chats with one system prompt do: a sample is what comes after that."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
@@ -97,8 +98,16 @@ def _repeats(samples: Sequence[Sample]) -> Iterator[bool]:
 def for_calibration(samples: Sequence[Sample], seq_len: int) -> list[Sample]:
     """A very long opening is run whole only once, or it would multiply the cost."""
     length = _REPEATED_LENGTHS * max(seq_len, _LONG)
-    pairs = zip(samples, _repeats(samples), strict=True)
-    return [with_opening_of(sample, length) if is_repeat else sample for sample, is_repeat in pairs]
+    pairs = list(zip(samples, _repeats(samples), strict=True))
+    repeats = Counter(len(with_opening_of(x, length)) for x, is_repeat in pairs if is_repeat)
+
+    def first(sample: Sample) -> Sample:
+        """Rows that were cut are all of one length, and `repeated_tokens` goes by the length."""
+        context, own = context_of(sample), len(sample) - context_of(sample)
+        is_hidden = context and own > 2 and repeats[len(sample)] > repeats[len(sample) - 1]
+        return ContinuedSample(sample[:-1], context) if is_hidden else sample
+
+    return [with_opening_of(x, length) if is_repeat else first(x) for x, is_repeat in pairs]
 
 
 def repeated_tokens(samples: Sequence[Sample]) -> dict[int, int]:

@@ -23,6 +23,7 @@ from qconvert.calibration.values import (
 )
 from qconvert.errors import QconvertError
 
+_DWARFS = 4  # times as long
 _KIND_CHARACTERS = 40
 _KEYS_CHARACTERS = 300
 
@@ -54,10 +55,11 @@ def _by_names(cells: Cells, origin: Origin, folder: Path | None) -> Row | None:
         images = cells.take("file_name")
     turns = turns_by_name(cells, images is not None, where)
     row = _assembled(turns, cells, images, folder, where)
-    if not turns and cells.values and not cells.has_empty_text:
+    if not turns and cells.values and cells.empty.isdisjoint(columns.HEADINGS):
         raise QconvertError(f"{where} has only the columns {_keys(cells)}", columns.HINT)
     unread = cells.present(cells.values)
-    if lost := next((name for name in unread if _is_lost(name, cells.values[name], turns)), None):
+    is_lost = _is_missed if _stands_alone(cells, turns) else _is_lost
+    if lost := next((name for name in unread if is_lost(name, cells.values[name], turns)), None):
         raise QconvertError(
             f"{where} has text in `{cells.path[lost]}`, which would be left out; its columns are "
             f"{_keys(cells)}",
@@ -65,6 +67,23 @@ def _by_names(cells: Cells, origin: Origin, folder: Path | None) -> Row | None:
         )
     origin = replace(origin, columns=cells.paths(cells.read), unread=cells.paths(unread))
     return row and replace(row, origin=origin)
+
+
+def _stands_alone(cells: Cells, turns: list[Turn]) -> bool:
+    """A `text`, or a conversation with its reply, was saved as all that a model sees."""
+    if not turns:
+        return not cells.empty.isdisjoint(("text", *columns.CONVERSATION))
+    saved_whole = {"text": columns.TEXT, "assistant": columns.CONVERSATION}
+    return any(name in cells.read for name in saved_whole.get(turns[-1]["role"], ()))
+
+
+def _is_missed(name: str, value: object, turns: list[Turn]) -> bool:
+    """Beside such a row, only by its name, or if it dwarfs what was read."""
+    texts = list(strings_in(unpacked(value)))
+    if isinstance(value, list) and any(has_words(x, SENTENCE) and holds(turns, x) for x in texts):
+        return False  # the candidates from which its reply was chosen
+    dwarfs = max(map(len, texts), default=0) > _DWARFS * sum(map(len, strings_in(turns))) > 0
+    return (dwarfs or columns.is_like_a_part(name)) and _is_lost(name, value, turns)
 
 
 def _is_lost(name: str, value: object, turns: list[Turn]) -> bool:

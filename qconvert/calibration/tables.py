@@ -54,7 +54,7 @@ def _unlogged() -> Iterator[None]:
 
 
 def arrow_records(path: Path) -> Records:
-    kind = path.suffix.lower().removeprefix(".")
+    kind = "parquet" if path.suffix.lower() == ".parquet" else "arrow"
     options = {"batch_size": _ROWS_AT_ONCE} if kind == "parquet" else {}
     try:
         yield from _numbered(chain.from_iterable(map(_rows, _tables(kind, path, **options))))

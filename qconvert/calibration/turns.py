@@ -4,14 +4,14 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from qconvert.calibration import columns
-from qconvert.calibration.values import SENTENCE, as_json, has_words, is_blank, unpacked
+from qconvert.calibration.values import SENTENCE, as_json, has_words, holds, is_blank, unpacked
 from qconvert.errors import QconvertError
 
 Turn = dict[str, Any]
 
 _ROLE_KEYS = ("role", "from", "speaker", "sender", "author")
 _CONTENT_KEYS = ("content", "value", "text", "parts", "message", "utterance", "refusal")
-_CALL_KEYS = ("tool_calls", "function_call")
+CALL_KEYS = ("tool_calls", "function_call")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _ROLES = {
     **dict.fromkeys(("human", "prompter"), "user"),
@@ -25,7 +25,6 @@ _TYPES = (
     *("human", "ai", "system", "tool", "user", "assistant"),
 )
 _ASKING = (*columns.SPEAKER, *columns.PROMPT, "query")
-_WRAPPERS = ("body", "message", "output")
 _GIVE_ROLES = "give each message `role` and `content`"
 
 
@@ -125,7 +124,7 @@ def _typed_item(fields: dict[str, Any], what: str) -> Iterator[Turn]:
 
 def _message(speaker: Any, fields: dict[str, Any], what: str) -> Iterator[Turn]:
     role = str(speaker.get("role") if isinstance(speaker, Mapping) else speaker).strip().lower()
-    has_content = not fields.keys().isdisjoint((*_CONTENT_KEYS, *_CALL_KEYS))
+    has_content = not fields.keys().isdisjoint((*_CONTENT_KEYS, *CALL_KEYS))
     content = _take(fields, _CONTENT_KEYS)
     calls = _as_list(fields.pop("function_call", None))
     if fields.get("tool_calls"):
@@ -138,16 +137,34 @@ def _message(speaker: Any, fields: dict[str, Any], what: str) -> Iterator[Turn]:
     turn = {**fields, "role": role, "content": content}
     if calls:
         turn["tool_calls"] = [_call(call, what) for call in calls]
-    read = ("role", "content", *_CALL_KEYS, *REASONING_KEYS)
-    others = [x for key, x in fields.items() if key not in read and not columns.is_metadata(key)]
-    if has_words(others, SENTENCE if has_content else 1):
+    if has_words([*_beside(content, fields)], SENTENCE if has_content else 1):
         raise QconvertError(f"{what}, and its text is not all in `content`", _GIVE_ROLES)
     if isinstance(content, Mapping):
         is_part = content.keys() & {"type", "text"} and role != "tool"
         turn["content"] = content.get("parts") or ([content] if is_part else as_json(content))
     elif role == "tool":
         turn["content"] = _result(None, content)["content"]
+    if attached := _attached(fields.get("attachments")):
+        own = turn["content"]
+        turn["content"] = [*attached, *(own if isinstance(own, list) else [own])]
     yield from _without_blocks(turn, what) if isinstance(turn["content"], list) else [turn]
+
+
+def _beside(content: object, fields: Mapping[str, Any]) -> Iterator[Any]:
+    """What a message's other keys hold that may be a part of it."""
+    for key, value in fields.items():
+        # Claude's exports give a message's parts once more, joined.
+        is_repeat = key == "text" and isinstance(content, list)
+        is_repeat |= isinstance(value, str) and holds(content, value)
+        may_be_part = columns.is_like_a_part(key) if content else not columns.is_metadata(key)
+        if may_be_part and not is_repeat and key not in (*CALL_KEYS, *REASONING_KEYS):
+            yield value
+
+
+def _attached(attachments: object) -> list[str]:
+    """The text of the files that a user gave Claude."""
+    files = (x for x in _as_list(attachments) if isinstance(x, Mapping))
+    return [f"{x['extracted_content']}\n\n" for x in files if x.get("extracted_content")]
 
 
 def _without_blocks(turn: Turn, what: str) -> Iterator[Turn]:
@@ -246,24 +263,3 @@ def _tools(tool: Any) -> Iterator[Any]:
         yield {"type": "function", "function": fields}
     else:
         yield tool
-
-
-def logged_reply(value: object) -> list[Any] | None:
-    """The messages in an API's response: none if the request failed. None if it is no response."""
-    if not isinstance(value, Mapping):
-        return None
-    for key in ("choices", "candidates"):
-        if isinstance(found := value.get(key), list) and found and isinstance(found[0], Mapping):
-            choice = found[0]
-            if isinstance(message := choice.get("message") or choice.get("content"), Mapping):
-                return [{"role": "assistant", **message}]
-            if "text" in choice and choice.keys() & {"index", "finish_reason"}:
-                return [{"role": "assistant", "content": choice["text"]}]
-    if value.get("role") == "assistant" and not value.keys().isdisjoint(("content", *_CALL_KEYS)):
-        kept = ("role", "content", *_CALL_KEYS, *REASONING_KEYS)
-        return [{key: value[key] for key in kept if key in value}]
-    if value.get("object") == "response" and isinstance(value.get("output"), list):
-        return value["output"]
-    replies = (logged_reply(value.get(key)) for key in _WRAPPERS)
-    failed: list[Any] | None = [] if value.get("error") else None
-    return next((reply for reply in replies if reply is not None), failed)

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import math
 import re
 import warnings
 from collections.abc import Iterator, Mapping
@@ -14,10 +15,17 @@ _WITHIN_A_WORD = re.compile(r"[A-Za-z]{2}|\d{2}")
 # A field of an unknown name is a label, and may stay unread, if it has fewer words than this.
 SENTENCE = 6
 PHRASE = 3  # the same, where it could be a part that the row lacks
+# NumPy prints no commas between an array's items, and an inner one as `array([...], dtype=object)`.
+_PRINTED = re.compile(
+    r"""(?P<item>'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[]})])(?P<gap>\s++(?=['"{[]|array\())?"""
+    r"|array(?=\()|,\s*+dtype=\w++"
+)
 _LONGEST_LITERAL = 1 << 22  # Python's parser needs hundreds of times its input's size
 
 
 def is_blank(value: object) -> bool:
+    if isinstance(value, float):  # pandas has NaN for a missing cell, and `json.dumps` writes it so
+        return math.isnan(value)
     return value is None or value in ([], {}) or (isinstance(value, str) and not value.strip())
 
 
@@ -30,8 +38,12 @@ def unpacked(value: Any) -> Any:
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         if len(value) < _LONGEST_LITERAL:
             with warnings.catch_warnings(action="ignore"):
-                return json.loads(json.dumps(ast.literal_eval(value.strip())))
+                return json.loads(json.dumps(ast.literal_eval(_with_commas(value.strip()))))
     return value
+
+
+def _with_commas(printed: str) -> str:
+    return _PRINTED.sub(lambda x: (x["item"] or "") + "," * bool(x["gap"]), printed)
 
 
 def strings_in(value: object) -> Iterator[str]:
@@ -51,10 +63,11 @@ def holds(value: object, text: str) -> bool:
 def _has_as_words(whole: str, text: str) -> bool:
     at = whole.find(text)
     while at >= 0:
-        edges = whole[max(0, at - 1) : at] + text[0], text[-1] + whole[at + len(text) :][:1]
+        end = at + len(text)
+        edges = whole[max(0, at - 1) : at] + text[0], text[-1] + whole[end : end + 1]
         if not any(map(_WITHIN_A_WORD.fullmatch, edges)):
             return True
-        at = whole.find(text, at + 1)
+        at = whole.find(text, end)
     return False
 
 

@@ -7,13 +7,15 @@ from typing import Literal
 
 from qconvert.calibration.image_probes import image_probes, probe_sample
 from qconvert.calibration.processing import Processor
-from qconvert.calibration.sample import ImageSample, Sample
+from qconvert.calibration.sample import ImageSample, Sample, context_of
 from qconvert.calibration.sources import finished_exchanges
 from qconvert.calibration.tokens import Tokenizer, finished_reply_tokens
 from qconvert.checkpoint.read import Checkpoint
 
 BLAME_TOKENS = 512  # the first samples, up to this many tokens, also measure each block alone
 _LONGEST_BLAMED = 4096  # a longer one is not worth its memory, unless it is the first
+TRACED_TOKENS = 384  # of the first samples, on which the loss is traced to its causes
+_TRACED_WITH_OPENINGS = 4096
 
 Use = Literal["evaluation", "image probe", "ending"]
 
@@ -24,6 +26,7 @@ class Case:
     use: Use
     kind: str = ""
     is_blamed: bool = False
+    is_traced: bool = False
 
     @property
     def has_images(self) -> bool:
@@ -42,10 +45,13 @@ def make_cases(
     checkpoint: Checkpoint,
 ) -> list[Case]:
     starts = accumulate(map(len, samples[:-1]), initial=0)
-    cases = [
-        Case(sample, "evaluation", kind, _is_blamed(sample, start))
-        for sample, kind, start in zip(samples, kinds, starts, strict=True)
-    ]
+    cases, counted = [], 0
+    for sample, kind, start in zip(samples, kinds, starts, strict=True):
+        is_blamed = _is_blamed(sample, start)
+        # After a long opening, the first sample alone may have only a few tokens that count.
+        is_needed = counted < TRACED_TOKENS and start + len(sample) <= _TRACED_WITH_OPENINGS
+        cases.append(Case(sample, "evaluation", kind, is_blamed, is_blamed or is_needed))
+        counted += len(sample) - context_of(sample)
     cases += [Case(finished_reply_tokens(row, tokenizer), "ending") for row in finished_exchanges()]
     probes = image_probes() if processor else []
     # The last probe is not flat, so its patches differ from each other.

@@ -7,7 +7,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from qconvert.calibration.sample import Sample
+from qconvert.calibration.sample import ContinuedSample, Sample, context_of
+from qconvert.checks.cases import TRACED_TOKENS, Case
 from qconvert.checks.comparison import Comparison, Reference
 from qconvert.checks.contents import Contents
 from qconvert.checks.divergence import score
@@ -15,8 +16,6 @@ from qconvert.runtime.model import Machine, Model
 from qconvert.runtime.passes import final_states, scored_positions
 from qconvert.runtime.weights import Serving, Weights, stored_weights
 from qconvert.targets.serving import served_gemm
-
-TRACED_TOKENS = 384
 
 
 def find_causes(
@@ -35,9 +34,8 @@ def find_causes(
     if not texts:
         return {}, None
     length = TRACED_TOKENS // len(texts) + 1
-    states = {case: comparison.reference_states[case][:length] for case in texts}
-
-    samples = [case.sample[: len(state)] for case, state in states.items()]
+    samples = [_cut(case.sample, length) for case in texts]
+    states = [comparison.reference_states[x][: context_of(x.sample) + length] for x in texts]
 
     def traced(name: str, model: Model) -> list[Tensor]:
         return list(final_states(model, samples, f"Tracing the loss ({name})"))
@@ -57,9 +55,9 @@ def find_causes(
         runs["no cache"] = served_as("no cache", replace(serving, cache=None))
     if not all(str(gemm).endswith("weight-only") for gemm in gemms):
         runs["weights"] = served_as("weights", replace(serving, cache=None, round_inputs=False))
-    kl = _mean_kls(runs, reference, samples, list(states.values()))
+    kl = _mean_kls(runs, reference, samples, states)
 
-    whole = torch.cat([comparison.scores[case]["kl"][:length] for case in texts]).mean().item()
+    whole = torch.cat([_kls(comparison, case)[:length] for case in texts]).mean().item()
     no_cache = kl.get("no cache", whole if contents.schemes or not serving.cache else 0.0)
     weights = kl.get("weights", no_cache)
     causes = {"weights": weights, "activations": no_cache - weights, "kv_cache": whole - no_cache}
@@ -77,8 +75,16 @@ def loss_over_nearest(comparison: Comparison, reference: Reference) -> float:
     finals = list(final_states(reference.yardstick, samples, "Tracing the loss (nearest)"))
     runs = {"nearest": (finals, reference.model)}
     nearest = _mean_kls(runs, reference.model, samples, list(states.values()))["nearest"]
-    ours = torch.cat([comparison.scores[case]["kl"] for case in states]).mean().item()
+    ours = torch.cat([_kls(comparison, case) for case in states]).mean().item()
     return ours / nearest if nearest > 0 else 0.0
+
+
+def _cut(sample: Sample, length: int) -> Sample:
+    return ContinuedSample(sample[: context_of(sample) + length], context_of(sample))
+
+
+def _kls(comparison: Comparison, case: Case) -> Tensor:
+    return comparison.scores[case]["kl"][context_of(case.sample) :]
 
 
 def _mean_kls(
@@ -90,9 +96,12 @@ def _mean_kls(
     """Each run is its final states, and a model with their head that is loaded already."""
     totals = dict.fromkeys(runs, 0.0)
     for number, (sample, state) in enumerate(zip(samples, states, strict=True)):
-        for positions, next_tokens in scored_positions(sample):
+        context = context_of(sample)
+        for own, next_tokens in scored_positions(sample[context:]):
+            positions = own + context
             expected = reference.logits(state[positions])
             for name, (finals, head) in runs.items():
                 logits = head.logits(finals[number][positions])
                 totals[name] += score(logits, expected, next_tokens)["kl"].sum().item()
-    return {name: total / sum(map(len, samples)) for name, total in totals.items()}
+    tokens = sum(len(x) - context_of(x) for x in samples)
+    return {name: total / tokens for name, total in totals.items()}

@@ -28,7 +28,7 @@ class Comparison:
     """`non_finite` is the first stage that gave NaN or infinity; there are then no scores.
 
     `last_logits` holds the checkpoint's and the reference's at each probe's end, and
-    `reference_states` the reference's final hidden states for the blamed cases.
+    `reference_states` the reference's final hidden states for the traced cases.
     """
 
     scores: dict[Case, Scores] = field(default_factory=dict)
@@ -219,6 +219,6 @@ def _score(run: _Run, case: Case, final: Tensor, reference_final: Tensor | None)
     if case.use != "evaluation":
         last = None if expected is None else expected[-1].clone()
         run.result.last_logits[case] = logits[-1].clone(), last
-    elif case.is_blamed and reference_final is not None:
+    elif case.is_traced and reference_final is not None:
         run.result.reference_states[case] = reference_final
     return True

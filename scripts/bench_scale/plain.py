@@ -19,8 +19,7 @@ from qconvert.calibration.sources import (
 )
 from qconvert.calibration.tokens import prompt_tokens, tokenize
 from qconvert.checkpoint.read import open_checkpoint
-from qconvert.checks.cases import BLAME_TOKENS
-from qconvert.checks.causes import TRACED_TOKENS
+from qconvert.checks.cases import BLAME_TOKENS, TRACED_TOKENS
 from qconvert.checks.replies import REPLY_TOKENS
 from qconvert.verbs.options import DEFAULT_SEQ_LEN
 from qconvert.verbs.verify import DEFAULT_SAMPLES
