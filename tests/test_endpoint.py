@@ -141,6 +141,15 @@ def test_with_no_forward_pass_the_server_is_judged_against_itself(ask, damaged):
     assert not report.endpoint["compared"]
 
 
+def test_a_length_that_the_server_was_not_shown_is_no_pass(first_run, engine):
+    *_, files, probing, expectation = first_run
+    with serving(Fake(engine)) as url:
+        probing = replace(probing, endpoint=connect(url, "any"), seq_len=32768)
+        report = verb.add_endpoint(copy.deepcopy(files), probing, expectation, False)
+    assert (report.verdict, report.endpoint["verdict"]) == ("incomplete", "incomplete")
+    assert report.skipped[-1].startswith("the server beyond")
+
+
 def test_faulty_files_are_not_excused_by_the_server(command, checkpoint_of, engine, tmp_path):
     def spoil(tensors):
         tensors["model.layers.0.mlp.down_proj.weight_scale"][0] = float("nan")

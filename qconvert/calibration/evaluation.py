@@ -51,6 +51,11 @@ def evaluation_samples(
     return taken, shortfalls
 
 
+def misses_the_length(longest: int, seq_len: int) -> bool:
+    """Whether the user asked how it fares at a length that no sample comes near."""
+    return seq_len > _GENEROUS_LENGTH and 2 * longest < seq_len
+
+
 def _longest(taken: Sequence[Taken]) -> int:
     return max(len(x.sample) for x in taken)
 
@@ -74,5 +79,5 @@ def _unreached(
     else:
         why = "no row is longer; give longer ones, or drop --data to measure bundled text"
         matters = False
-    matters |= seq_len > _GENEROUS_LENGTH and 2 * longest < seq_len
+    matters |= misses_the_length(longest, seq_len)
     yield Shortfall(f"lengths from {longest:,} tokens to --seq-len {seq_len}: {why}", matters)

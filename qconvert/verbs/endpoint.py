@@ -7,6 +7,7 @@ from typing import Any
 
 from qconvert.calibration.account import account
 from qconvert.calibration.columns import Columns
+from qconvert.calibration.evaluation import misses_the_length
 from qconvert.calibration.rows import Row
 from qconvert.calibration.sources import evaluation_rows, generation_prompts
 from qconvert.calibration.tokens import load_tokenizer, prompt_tokens, take_samples, tokenize
@@ -98,6 +99,7 @@ def add_endpoint(
         part["replies"] = _replies(case.seen, expectation)
         part["answers"] = [asdict(answer) for answer in case.images]
         complete = _note_skips(report, case, part["compared"])
+        complete &= _note_length(report, case, probing.seq_len)
     part["verdict"] = conclude(Report(findings=findings), complete, strict).verdict
     report.endpoint = part
     report.findings += findings
@@ -155,6 +157,15 @@ def _note_skips(report: Report, case: Case, compared: bool) -> bool:
     if unanswered:
         report.skipped.append(f"some of the server's probes: {unanswered[0].error}")
     return case.endpoint.dialect is not None and not unanswered
+
+
+def _note_length(report: Report, case: Case, seq_len: int) -> bool:
+    """False if the server was shown nothing near the length that the user asked for."""
+    shown = max((len(text.ids) for text in case.seen.texts), default=0)
+    is_missed = misses_the_length(shown, seq_len)
+    if is_missed or any(len(text.ids) > shown for text in case.expectation.scored):
+        report.skipped.append(f"the server beyond {shown:,} tokens: its probes end there")
+    return not is_missed
 
 
 def _replies(seen: Observed, expectation: Expectation) -> list[dict[str, str]]:
