@@ -52,18 +52,18 @@ class Spike:
 
     `size` is the largest singular value of the error's signs, over that of independent ones.
     `effect` is what the part does to the outputs, over what independent errors as large would do.
-    `whole_effect` is the same for all of the error, which a solver makes small.
     `rest` is the squared error without its strongest directions, over that of nearest rounding.
+    `rest_effect` is the effect of that rest, which a solver makes small.
     """
 
     size: float
     effect: float
-    whole_effect: float
     rest: float
+    rest_effect: float
 
     @property
     def is_beside_rounding(self) -> bool:
-        is_plain = self.whole_effect > _UNSOLVED and _REST[0] < self.rest < _REST[1]
+        is_plain = self.rest_effect > _UNSOLVED and _REST[0] < self.rest < _REST[1]
         return is_plain and self.effect < _FITTED
 
 
@@ -128,10 +128,14 @@ def _find_spike(ours: Tensor, theirs: Tensor, inputs: Tensor, scheme: Scheme) ->
     if size <= _SPIKE:
         return None
     inputs = normalize(inputs[:, columns], dim=1)  # or a few huge tokens would decide
+    # Where nothing is smoothed, the factors have only been fitted to the error, and blur its rank.
+    if (smoothing - 1).square().mean() * theirs.square().mean() < error.square().mean() / 4:
+        error = (ours * smoothing - theirs)[rows][:, columns]
+        smoothing = torch.ones(())
     nearest = (_rounded(theirs * smoothing, scheme) / smoothing - theirs)[rows][:, columns]
-    effects = _effect(directions.T @ error, inputs), _effect(error, inputs)
-    expected = _rest(nearest) + (_MERGE_NOISE * theirs[rows][:, columns].norm()) ** 2
-    return Spike(size, *effects, (_rest(error) / expected).item())
+    rest, noise = _without_strongest(error), _MERGE_NOISE * theirs[rows][:, columns].norm()
+    share = rest.norm() ** 2 / (_without_strongest(nearest).norm() ** 2 + noise**2)
+    return Spike(size, _effect(directions.T @ error, inputs), share.item(), _effect(rest, inputs))
 
 
 def _rounded(weight: Tensor, scheme: Scheme) -> Tensor:
@@ -157,8 +161,9 @@ def _strongest(matrix: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return left[:, :count], values[:count]
 
 
-def _rest(error: Tensor) -> Tensor:
-    return error.square().sum() - _strongest(error, _RANK)[1].square().sum()
+def _without_strongest(error: Tensor) -> Tensor:
+    directions, _ = _strongest(error, _RANK)
+    return error - directions @ (directions.T @ error)
 
 
 def _effect(error: Tensor, inputs: Tensor) -> float:
