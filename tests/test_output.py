@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import tiny
+from fake_hub import TOKEN
 from safetensors.torch import save_file
 from test_overwrite import PLAIN, RELEASED, held, put
 
@@ -125,6 +126,24 @@ def test_private_data_and_paths_stay_out_of_sight(source, tmp_path, monkeypatch)
     assert (report.verdict, report.reference) == ("pass", str(source))
     assert modes(output) == modes(tmp_path / "cache/v1") == {0o700, 0o600}
     assert [file for file, content in held(output).items() if b"alice" in content] == []
+
+
+def test_what_is_carried_is_fit_for_any_upload(source, tmp_path, capsys):
+    noted = {"token": TOKEN, "cache_dir": "/home/alice/hub", "base": "/Users/alice/runs/step 5"}
+    for file in ("config.json", "tokenizer_config.json", "generation_config.json"):
+        (source / file).write_text(json.dumps(json.loads((source / file).read_text()) | noted))
+    kept = f"Caf\xe9, see https://example.org{source}".encode("latin-1")
+    card = f"\nFrom {source}/base and /home/alice/data/rows.jsonl, with HF_TOKEN={TOKEN}"
+    put(source, {"README.md": kept + card.encode(), "NOTICE": b"See /home/bob/legal/terms"})
+    report = qconvert.quantize(source, output=tmp_path / "out", **PLAIN)
+    assert "NOTICE holds /home/bob" in capsys.readouterr().err
+    files = held(tmp_path / "out")
+    assert (
+        files.pop("ORIGINAL_README.md") == kept + b"\nFrom base and rows.jsonl, with HF_TOKEN=..."
+    )
+    assert [file for file, x in files.items() if b"alice" in x or TOKEN.encode() in x] == []
+    compared = qconvert.verify(tmp_path / "out", reference=source, static=True)
+    assert (report.verdict, compared.findings) == ("pass", [])
 
 
 def reference_of(folder, given=None):

@@ -50,7 +50,8 @@ def test_what_is_pushed_is_whole_and_tells_nothing_of_this_machine(hub, source, 
     for private in (str(tmp_path), "my files", "secret plans", TOKEN):
         assert [name for name, content in files.items() if private.encode() in content] == []
     assert files["USE_POLICY.md"] == b"POST /v1/chat/completions, as in ask.py"
-    assert (output / "ORIGINAL_README.md").read_bytes() == (source / "README.md").read_bytes()
+    assert (output / "ORIGINAL_README.md").read_bytes() == files["ORIGINAL_README.md"]
+    assert files["ORIGINAL_README.md"].endswith(b"---\nTuned from base with ....\n")
 
     card = ModelCard(files["README.md"].decode())
     assert (card.data.base_model, card.data["base_model_relation"]) == ("org/tiny", "quantized")
@@ -186,7 +187,7 @@ def test_a_push_of_the_first_release_is_known(hub, checkpoint_of, title):
     "file",
     [
         *("config.json", "model.safetensors", INDEX, "original/consolidated.safetensors"),
-        *("chat_template.jinja", "additional_chat_templates/tool_use.jinja"),
+        *("chat_template.jinja", "additional_chat_templates/tool_use.jinja", "params.json"),
     ],
 )
 def test_files_that_would_be_loaded_instead_are_refused_before_the_work(

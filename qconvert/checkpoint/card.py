@@ -22,6 +22,11 @@ def sealed(card: bytes) -> bytes:
     return card + f"<!-- sha256 of this card: {hashlib.sha256(card).hexdigest()} -->\n".encode()
 
 
+def seal_of(card: bytes) -> bytes | None:
+    """The checksum of the text as it was written, whatever has become of that."""
+    return seal[1] if (seal := _SEAL.search(card)) else None
+
+
 def is_marked(card: bytes) -> bool:
     """It began as ours, and nobody has claimed it by removing the line that says so."""
     return _MARK in card

@@ -8,7 +8,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from qconvert.checkpoint import places
-from qconvert.checkpoint.json_files import json_bytes, read_json, write_at_once
+from qconvert.checkpoint.json_files import SETTINGS_BYTES, json_bytes, read_json, write_at_once
 from qconvert.checkpoint.location import is_spelled_as_hub_id
 from qconvert.checkpoint.record import RECORD_FILE, Record, Source, record_bytes
 from qconvert.errors import QconvertError
@@ -23,7 +23,7 @@ _ABSOLUTE = re.compile(r"(?<![\w:/.*)\\<~-])(?:/[\w.+@~-]+){2,}/?")
 # In text that others wrote, `/v1/chat/completions` and `/bin/bash` are no secret.
 _BELOW = r"(?<![\w:/.])/(?:{})(?:/[\w.+@~-]+){{2,}}/?"
 IN_HOME = re.compile(_BELOW.format("home|Users|root"))
-IN_WORK_FOLDER = re.compile(_BELOW.format("home|Users|root|tmp|mnt|data|scratch|workspace|srv"))
+_IN_WORK_FOLDER = re.compile(_BELOW.format("home|Users|root|tmp|mnt|data|scratch|workspace|srv"))
 _IN_HUB_CACHE = re.compile(r".*/models--([^/]+?)--([^/]+)/snapshots/([0-9a-f]{40})")
 # Where transformers and tokenizers note the folder that they were loaded from.
 _PATH_KEYS = ("name_or_path", "_file")
@@ -56,7 +56,7 @@ def local_paths(record: Record | None, *others: str | None) -> list[str]:
 
 def without_paths(text: str, known: Iterable[str], others: re.Pattern[str] = _ABSOLUTE) -> str:
     """Each keeps its last part. A pattern alone would miss a path with a space in it."""
-    below_known = (re.compile(rf"{re.escape(x)}(?![\w-])(?:/[\w.+@~-]+)*") for x in known)
+    below_known = (re.compile(rf"(?<!\w){re.escape(x)}(?![\w-])(?:/[\w.+@~-]+)*") for x in known)
     for pattern in (*below_known, others):
         text = pattern.sub(lambda found: PurePath(found[0]).name, text)
     return TOKEN.sub("...", text)
@@ -104,20 +104,28 @@ def store_record(folder: Path, record: Record, name: str) -> None:
         write_at_once(path, record_bytes(public))
 
 
-def public_settings(path: Path) -> bytes | None:
-    """Of a config in which a library has noted local paths. None for any other file."""
+def public_content(path: Path, known: Iterable[str]) -> Path | bytes:
+    """Changed only where that is harmless. A vocabulary, a template or code must stay as it is."""
+    if path.suffix == ".md" and path.stat().st_size <= SETTINGS_BYTES:
+        text = path.read_bytes().decode(errors="surrogateescape")
+        return without_paths(text, known, _IN_WORK_FOLDER).encode(errors="surrogateescape")
     try:
         found = read_json(path) if path.name.endswith("config.json") else {}
     except QconvertError:  # `verify` says what is wrong with it
-        return None
-    return None if (public := without_noted_paths(found)) == found else json_bytes(public)
+        return path
+    return path if (public := without_noted_paths(found)) == found else json_bytes(public)
 
 
 def without_noted_paths(value: Any, key: str = "") -> Any:
+    """Libraries save the arguments that they were loaded with, an access token among them."""
     if isinstance(value, dict):
         return {inner: without_noted_paths(x, inner) for inner, x in value.items()}
-    is_noted = isinstance(value, str) and key.endswith(_PATH_KEYS)
-    return PurePath(value).name if is_noted and value.startswith(("/", "~", ".")) else value
+    if not isinstance(value, str):
+        return value
+    if TOKEN.fullmatch(value):
+        return None
+    is_noted = key.endswith(_PATH_KEYS) and value.startswith(("/", "~", "."))
+    return PurePath(value).name if is_noted or IN_HOME.match(value) else value
 
 
 def _without_kinds(breakdown: dict[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """What a Hub repository holds before a push: which files are ours, and which stand in the way."""
 
 import hashlib
-import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -27,10 +26,9 @@ MANIFEST_FORMAT = 1
 _SETTINGS = (
     *(*TOKENIZER_SETTINGS, *PROCESSOR_SETTINGS, "config.json", "generation_config.json"),
     *("tokenizer.json", "chat_template.jinja", "chat_template.json"),
-)
-# transformers picks these templates unasked. vLLM looks for Mistral's weights in every folder.
-_ALSO_TAKEN = re.compile(
-    r"additional_chat_templates/(default|tool_use)\.jinja|(.*/)?consolidated[^/]*\.safetensors"
+    # transformers picks these templates unasked, and vLLM 0.12 to 0.15 prefer Mistral's config.
+    *("additional_chat_templates/default.jinja", "additional_chat_templates/tool_use.jinja"),
+    "params.json",
 )
 
 
@@ -40,7 +38,7 @@ def checksum_of(content: Path | bytes) -> str:
 
 def would_be_loaded(file: str) -> bool:
     """In place of a checkpoint's own files, or on top of them."""
-    return file in _SETTINGS or is_rival(file, ()) or bool(_ALSO_TAKEN.fullmatch(file))
+    return file in _SETTINGS or is_rival(file, ())
 
 
 @dataclass(frozen=True)

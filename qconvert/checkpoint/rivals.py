@@ -8,14 +8,15 @@ from qconvert.checkpoint.header import read_header
 from qconvert.checkpoint.json_files import json_bytes
 from qconvert.checkpoint.read import INDEX_FILE, SINGLE_FILE
 
-# transformers prefers the first to any shards, and vLLM obeys the second. It takes the third for
-# Mistral's format, and the last for a description of the quantization.
-_PREFERRED = (SINGLE_FILE, INDEX_FILE, "consolidated*.safetensors", "hf_quant_config.json")
+# transformers prefers the first to any shards, and vLLM obeys the second. It takes the last for a
+# description of the quantization.
+_PREFERRED = (SINGLE_FILE, INDEX_FILE, "hf_quant_config.json")
 
 
 def is_rival(file: str, ours: Collection[str]) -> bool:
-    is_beside = "/" not in file and file not in ours
-    return is_beside and any(fnmatchcase(file, x) for x in _PREFERRED)
+    """vLLM looks for the name of Mistral's weights in every subfolder."""
+    is_mistrals = fnmatchcase(file.rpartition("/")[2], "consolidated*.safetensors")
+    return file not in ours and (file in _PREFERRED or is_mistrals)
 
 
 def needs_index(ours: Collection[str], others: Iterable[str]) -> bool:

@@ -5,21 +5,20 @@ from io import BytesIO
 from pathlib import Path
 
 from qconvert.checkpoint.public import IN_HOME, TOKEN
-from qconvert.errors import QconvertError
 
 _PIECE_BYTES = 1 << 22
 _OVERLAP_BYTES = 1 << 13  # more than the longest path
 _LENGTH_BYTES = 8
-_TAKE_IT_OUT = "take that out, or remove the file"
 
 
-def refuse_secrets(file: str, content: Path | bytes, known: Sequence[str]) -> None:
-    """`known` are paths that must not be in it."""
+def find_secret(file: str, content: Path | bytes, known: Sequence[str]) -> str | None:
+    """Says what the first one is. `known` are paths that must not be in it."""
     for text in _pieces(file, content):
         if TOKEN.search(text):
-            raise QconvertError(f"{file} holds an access token or a private key", _TAKE_IT_OUT)
+            return f"{file} holds an access token or a private key"
         for local in (*(x for x in known if x in text), *IN_HOME.findall(text)):
-            raise QconvertError(f"{file} holds {local}", _TAKE_IT_OUT)
+            return f"{file} holds {local}"
+    return None
 
 
 def _pieces(file: str, content: Path | bytes) -> Iterator[str]:

@@ -18,9 +18,10 @@ from qconvert.checkpoint.json_files import read_json, sync, write_json
 from qconvert.checkpoint.location import Location, list_files
 from qconvert.checkpoint.modes import restrict, spread_mode
 from qconvert.checkpoint.needed import STORAGE_SETTINGS, left_out, needed_files
-from qconvert.checkpoint.public import public_settings
+from qconvert.checkpoint.public import local_paths, public_content
 from qconvert.checkpoint.read import INDEX_FILE, SINGLE_FILE, Checkpoint
 from qconvert.checkpoint.record import RECORD_FILE
+from qconvert.checkpoint.secrets import find_secret
 from qconvert.checkpoint.work import Work
 from qconvert.findings import Finding
 from qconvert.formats.schemes import TensorSpec
@@ -32,6 +33,7 @@ SHARD_BYTES = 10**9
 _MANY_SHARDS = 64
 _LARGEST_SHARD = 5  # times SHARD_BYTES
 _SEALING_THREADS = 4
+_HANDWRITTEN_BYTES = 1 << 20
 _CHECKSUMS = "checksums"
 _BLOCK_OR_EXPERT = re.compile(r".*\.\d+\.")
 
@@ -193,14 +195,17 @@ def copy_side_files(source: Checkpoint, folder: Path, files: Iterable[str] | Non
     root, files = source.location.root, carried_files(source) if files is None else list(files)
     inputs = ("", "config.json", *set(source.shard_of.values()), *files)
     restrict(folder, (root / file for file in inputs))
+    known = local_paths(None, str(root), str(Path.home()))
     for file in files:
-        (folder / file).parent.mkdir(parents=True, exist_ok=True)
-        path = source.location.path(file)
-        if public := public_settings(path):
-            (folder / file).write_bytes(public)
+        copy, content = folder / file, public_content(source.location.path(file), known)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(content, bytes):
+            copy.write_bytes(content)
         else:
-            shutil.copyfile(path, folder / file)
-        sync(folder / file)
+            shutil.copyfile(content, copy)
+        sync(copy)
+        if copy.stat().st_size <= _HANDWRITTEN_BYTES and (secret := find_secret(file, copy, known)):
+            say(f"  {secret}, and is needed as it is: take that out before you publish it")
     spread_mode(folder)
 
 

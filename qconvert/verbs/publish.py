@@ -1,6 +1,5 @@
 """A checkpoint's model card, and `--push-to`."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,22 +9,18 @@ from qconvert.checkpoint.card import (
     is_marked,
     is_unedited,
     read_metadata,
+    seal_of,
     sealed,
 )
-from qconvert.checkpoint.json_files import SETTINGS_BYTES, json_bytes, write_at_once
+from qconvert.checkpoint.json_files import json_bytes, write_at_once
 from qconvert.checkpoint.location import locate
+from qconvert.checkpoint.modes import restrict
 from qconvert.checkpoint.needed import left_out
-from qconvert.checkpoint.public import (
-    IN_WORK_FOLDER,
-    local_paths,
-    public_record,
-    public_settings,
-    without_paths,
-)
+from qconvert.checkpoint.public import local_paths, public_content, public_record
 from qconvert.checkpoint.read import INDEX_FILE, open_checkpoint
 from qconvert.checkpoint.record import RECORD_FILE, Record, read_record, record_bytes
 from qconvert.checkpoint.replacing import set_aside
-from qconvert.checkpoint.secrets import refuse_secrets
+from qconvert.checkpoint.secrets import find_secret
 from qconvert.errors import QconvertError
 from qconvert.progress import say
 from qconvert.reports.card import model_card
@@ -41,11 +36,16 @@ def begin_card(folder: Path, record: Record, name: str) -> None:
 
 
 def update_card(folder: Path, record: Record) -> None:
+    """The user's edits stay in place for as long as we have nothing else to say."""
     card = folder / CARD_FILE
-    if _is_ours(card) and (text := _card(folder, record, folder.name)) != card.read_bytes():
-        if record.files and not is_unedited(card.read_bytes()):
+    if not _is_ours(card):
+        return
+    earlier, text = card.read_bytes(), _card(folder, record, folder.name)
+    if seal_of(earlier) != seal_of(text):
+        if record.files and not is_unedited(earlier):
             set_aside(card, card)
         write_at_once(card, text)
+        restrict(card, [folder / RECORD_FILE])
 
 
 def _is_ours(card: Path) -> bool:
@@ -121,19 +121,12 @@ def _public_files(
     known = local_paths(record, str(folder), report.reference)
     weights = {*checkpoint.shard_of.values(), *({INDEX_FILE} & set(checkpoint.location.files))}
     files: dict[str, Path | bytes] = {file: folder / file for file in sorted(weights)}
-    files |= {file: _cleaned(folder / file, known) for file in checkpoint.side_files()}
+    files |= {file: public_content(folder / file, known) for file in checkpoint.side_files()}
     if record and _is_ours(folder / CARD_FILE):
         files[CARD_FILE] = _card(folder, record, repo)
     for file, content in files.items():
-        refuse_secrets(file, content, known)
+        if secret := find_secret(file, content, known):
+            raise QconvertError(secret, "take that out, or remove the file")
     if others := left_out(checkpoint.location, {*files, RECORD_FILE}):
         say(f"Not pushed, since no loader needs them: {others}")
     return files
-
-
-def _cleaned(path: Path, known: Sequence[str]) -> Path | bytes:
-    """Only where a change is harmless. A vocabulary or a template must stay as it was verified."""
-    if path.suffix == ".md" and path.stat().st_size <= SETTINGS_BYTES:
-        text = path.read_bytes().decode(errors="replace")
-        return without_paths(text, known, IN_WORK_FOLDER).encode()
-    return public_settings(path) or path

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from qconvert.checkpoint.card import base_model
 from qconvert.checkpoint.fingerprint import fingerprint
 from qconvert.checkpoint.fp8_source import is_decoded
 from qconvert.checkpoint.location import Location, is_spelled_as_hub_id, locate
+from qconvert.checkpoint.public import without_noted_paths
 from qconvert.checkpoint.read import Checkpoint, open_checkpoint
 from qconvert.checkpoint.record import Record, Source
 from qconvert.checkpoint.second_copy import check_second_copy
@@ -137,7 +139,11 @@ def compare_files(
         x.where for x in report.findings if x.severity == "error" or x.code == "mtp-missing"
     }
     report.reference = reference.name
-    report.findings += check_original(checkpoint, reference, contents, reported)
+    # An output's config has lost the paths and tokens of its source's, which is no change.
+    ours, theirs = (
+        replace(x, config=without_noted_paths(x.config)) for x in (checkpoint, reference)
+    )
+    report.findings += check_original(ours, theirs, contents, reported)
 
 
 def as_reference(opened: Checkpoint, contents: Contents) -> tuple[Checkpoint, list[Finding]]:
