@@ -78,6 +78,40 @@ def test_what_was_not_judged_replaces_nothing(run, tmp_path, monkeypatch, cause)
     assert tiny.snapshot(served) == before and record(job.candidate)["verdict"] != "pass"
 
 
+def test_a_candidate_is_judged_beside_the_users_files(run, tmp_path):
+    served, new = Path(run(**STATIC).output), STATIC | {"ignore": "*down_proj"}
+    add(served, {"special_tokens_map.json": "{", "additional_chat_templates/rag.jinja": "mine"})
+    shutil.copy(served / "model.safetensors", served / "model-00001-of-00001.safetensors")
+    before = tiny.snapshot(served)
+    job = run(**new)
+    assert errors(job) == ["file-damaged"] and tiny.snapshot(served) == before
+    assert [x for x in Path(job.candidate).iterdir() if x.is_symlink() or x.is_dir()] == []
+    (served / "special_tokens_map.json").unlink()
+    job = run(**new)
+    assert (job.report.verdict, job.steps, job.candidate) == ("pass", ["verify"], None)
+    assert (served / "additional_chat_templates/rag.jinja").read_text() == "mine"
+    assert run(**new).steps == []
+
+
+def test_an_edited_card_stays_until_there_is_news(run):
+    card = Path(run(FEW, kv_cache="none").output, "README.md")
+    edited = card.read_text() + "Our own results."
+    card.write_text(edited)
+    assert run(FEW, kv_cache="none").steps == [] and card.read_text() == edited
+    run(FEW | {"max_kl": 0}, kv_cache="none")
+    assert "**fail**" in card.read_text() and Path(f"{card}.kept").read_text() == edited
+
+
+def test_what_tells_of_private_data_is_as_private(checkpoint_of, tmp_path):
+    data = tmp_path / "rows.jsonl"
+    data.write_text(json.dumps({"text": "some words " * 4, "domain": "oncology"}))
+    data.chmod(0o600)
+    path = recipe(tmp_path, f"checkpoint: {checkpoint_of()}\nverify: {{data: rows.jsonl}}")
+    qconvert.run(path, output=tmp_path / "runs")
+    telling = [x for x, text in tiny.snapshot(tmp_path / "runs").items() if b"oncology" in text]
+    assert [x.stat().st_mode & 0o777 for x in telling] == [0o600] * 3
+
+
 def test_with_nothing_to_protect_a_failing_checkpoint_is_in_the_jobs_folder(run):
     job = run({"max_size": "1kB"}, **STATIC)
     assert (record(job.output)["verdict"], job.candidate) == ("fail", None)
@@ -150,16 +184,20 @@ def test_a_stray_weight_file_fails_the_job_and_is_not_removed(run):
     assert (job.steps, errors(job), stray.exists()) == (["verify"], ["file-stray"], True)
 
 
-@pytest.mark.parametrize("change", ["stray", "record"])
+@pytest.mark.parametrize("change", ["stray", "record", "linked"])
 def test_what_verify_would_fail_is_never_unchanged(checkpoint_of, tmp_path, change):
     folder = shutil.copytree(checkpoint_of(), tmp_path / "checkpoint")
     path = recipe(tmp_path, "checkpoint: checkpoint\nverify: {static: true}")
     (folder / "latest").symlink_to("gone")
+    (tmp_path / "shared").mkdir()
+    (folder / "original").symlink_to(tmp_path / "shared")
     for expected in (["verify"], []):
         (job,) = qconvert.run(path, output=tmp_path / "runs").jobs
         assert (job.report.verdict, job.steps) == ("pass", expected)
     if change == "stray":
         shutil.copy(folder / "model.safetensors", folder / "extra.safetensors")
+    elif change == "linked":
+        (tmp_path / "shared/consolidated.safetensors").touch()
     else:
         content = record(folder)
         content["options"]["tp"] = 3

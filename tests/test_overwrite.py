@@ -82,7 +82,9 @@ def test_the_users_own_card_stays_the_card(old, model_of):
 
 def test_kept_weights_are_not_loaded_with_the_new_ones(old, model_of):
     put(old, {"adapter_model.safetensors": b"lora", "consolidated.safetensors": b"mistral"})
+    put(old, {"original/consolidated.00.safetensors": b"nested", "original/params.json": b"{}"})
     report = qconvert.quantize(model_of(), output=old, overwrite=True, **PLAIN)
+    assert held(old)["original/consolidated.00.safetensors.kept"] == b"nested"
     assert {x.severity for x in report.findings} <= {"note"}
     assert set(json.loads(held(old)[INDEX])["weight_map"].values()) == {"model.safetensors"}
     assert held(old)["adapter_model.safetensors"] == b"lora"
@@ -116,6 +118,41 @@ def test_the_first_releases_files_are_told_from_the_users(model_of, checkpoint_o
     assert "notes.txt" in left and "nested/model.safetensors" in left
 
 
+def test_an_output_that_took_its_sources_place_is_no_copy_of_itself(model_of, tmp_path):
+    output = shutil.copytree(RELEASED / "checkpoint", tmp_path / "source")
+    record = (output / "qconvert.json").read_text().replace("/models/", f"{tmp_path}/")
+    put(output, {"qconvert.json": record.encode(), "evals/scores.json": b"{}"})
+    qconvert.quantize(model_of(), output=output, overwrite=True, **PLAIN)
+    assert held(output)["evals/scores.json"] == b"{}"
+
+
+def test_a_folder_that_could_not_move_is_refused_before_the_work(old, model_of, monkeypatch):
+    put(old, ADDED)
+    before, access = held(old), os.access
+    # As if a container had written it. The tests may run as root, who can write anywhere.
+    monkeypatch.setattr(os, "access", lambda *x: x[0] != old / "evals" and access(*x))
+    with pytest.raises(qconvert.QconvertError, match="evals is read-only"):
+        qconvert.quantize(model_of(), output=old, overwrite=True, **PLAIN)
+    assert held(old) == before and not old.with_name("out.partial").exists()
+
+
+def test_the_group_that_could_read_the_old_one_can_read_the_new(old, model_of, tmp_path):
+    groups = {*os.getgroups(), *[12345] * (os.getuid() == 0)} - {old.stat().st_gid}
+    if not groups:
+        pytest.skip("this user is in one group only")
+    source = shutil.copytree(model_of(), tmp_path / "open")
+    for path in (source, *source.iterdir()):
+        path.chmod(0o755)
+    os.chown(old, -1, min(groups))
+    old.chmod(0o750)
+    umask = os.umask(0o022)
+    try:
+        qconvert.quantize(source, output=old, overwrite=True, **PLAIN)
+    finally:
+        os.umask(umask)
+    assert (old.stat().st_gid, old.stat().st_mode & 0o777) == (min(groups), 0o750)
+
+
 def test_a_stop_at_any_step_loses_none_of_the_users_files(old, checkpoint_of, tmp_path):
     put(old, ADDED | {"generation_config.json": b"{}"})
     before, fresh = held(old), held(checkpoint_of())
@@ -132,6 +169,7 @@ def test_a_stop_at_any_step_loses_none_of_the_users_files(old, checkpoint_of, tm
             finally:
                 os._exit(0)
         status = os.waitpid(child, 0)[1]
+        output.mkdir(exist_ok=True)  # as a script or a container's mount would
         staging.recover(output)
         assert held(output) in (before, after)
         seen.add(held(output) == after)

@@ -1,12 +1,26 @@
 """A job's two folders. A checkpoint is made and judged beside the one that may be being served."""
 
 import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from qconvert.batch.state import STATE_FOLDER, State, read_state, shards_key, write_state
+from qconvert.batch.state import (
+    STATE_FOLDER,
+    State,
+    loaded_files,
+    read_state,
+    shards_key,
+    write_state,
+)
 from qconvert.checkpoint.destination import LOCK_FILE, partial_of
+from qconvert.checkpoint.location import list_files
+from qconvert.checkpoint.ownership import written_files
 from qconvert.checkpoint.record import RECORD_FILE
+from qconvert.checkpoint.replacing import shield
+from qconvert.checkpoint.rivals import is_rival
 from qconvert.checkpoint.staging import promote, recover
 
 _CANDIDATE = ".candidate"
@@ -43,6 +57,7 @@ def take_up(served: Folder, candidate: Folder) -> None:
     """Goes on from wherever an earlier run stopped."""
     recover(served.path)
     recover(candidate.path)
+    _remove_links(served, candidate)
     if (state := candidate.read()).is_moving:
         if not candidate.path.exists() and state.shards == shards_key(served.path):
             _hand_over(state, served, candidate)
@@ -52,6 +67,31 @@ def take_up(served: Folder, candidate: Folder) -> None:
     earlier, work = partial_of(served.path), partial_of(candidate.path)
     if (earlier / LOCK_FILE).exists() and any(earlier.glob("*/work.json")) and not work.exists():
         earlier.rename(work)
+
+
+@contextmanager
+def as_if_served(served: Folder, candidate: Folder) -> Iterator[None]:
+    """Meanwhile, the candidate has links to the user's files that a loader would read with it."""
+    try:
+        if served.has_checkpoint:
+            ours = written_files(served.path)
+            shield(candidate.path, served.path, ours)
+            set_aside = {x for x in list_files(served.path) if is_rival(x, ())}
+            for file in loaded_files(served.path) - ours - set_aside:
+                with suppress(OSError):  # the name is taken, or the disk has no links
+                    (candidate.path / file).parent.mkdir(parents=True, exist_ok=True)
+                    (candidate.path / file).symlink_to(served.path / file)
+        yield
+    finally:
+        _remove_links(served, candidate)
+
+
+def _remove_links(served: Folder, candidate: Folder) -> None:
+    for file in list_files(candidate.path):
+        if (link := candidate.path / file).is_symlink() and link.readlink() == served.path / file:
+            link.unlink()
+            with suppress(OSError):  # only empty ones go
+                os.removedirs(link.parent)
 
 
 def serve(state: State, served: Folder, candidate: Folder) -> State:

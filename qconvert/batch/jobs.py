@@ -51,6 +51,12 @@ class Job:
     line: int
     shares_name_with: str | None = None
 
+    @property
+    def data(self) -> list[Path]:
+        """Its report tells of these, by their columns and their kinds of row."""
+        named = self.verify.get("data"), (self.quantize or {}).get("calibration")
+        return [Path(x) for x in named if x]
+
 
 def load_jobs(paths: Sequence[Path]) -> list[Job]:
     """Reads and checks every recipe, so that a slip in the last does not surface hours later."""

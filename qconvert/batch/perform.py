@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from qconvert.batch.baseline import Measured, compare, measured
-from qconvert.batch.folders import Folder, folders_of, serve, take_up
+from qconvert.batch.folders import Folder, as_if_served, folders_of, serve, take_up
 from qconvert.batch.jobs import Job
 from qconvert.batch.lineage import predecessors
 from qconvert.batch.state import (
@@ -27,6 +27,7 @@ from qconvert.checkpoint.destination import check_output
 from qconvert.checkpoint.digests import checksum, digest
 from qconvert.checkpoint.json_files import json_bytes
 from qconvert.checkpoint.location import locate
+from qconvert.checkpoint.modes import restrict
 from qconvert.checkpoint.record import read_record
 from qconvert.checks.gates import Limits, check_gates
 from qconvert.errors import QconvertError, explain
@@ -105,6 +106,7 @@ def _only_verify(attempt: _Attempt) -> Report:
     remove_report(folder.path / REPORT_FILE, "report")  # or a crash would leave an earlier pass
     report = _judged(attempt, folder, State() if attempt.job.overwrite else folder.read())
     write_report(folder.path / REPORT_FILE, "report", json_bytes(report.to_dict()))
+    restrict(folder.path / REPORT_FILE, attempt.job.data)
     return report
 
 
@@ -119,13 +121,12 @@ def _make(attempt: _Attempt) -> Report:
         return failed_plan
     if folder != served:
         attempt.candidate, state = str(candidate.path), candidate.read()
-        report = _judged(attempt, candidate, state)
+        with as_if_served(served, candidate):
+            report, judged = _judged(attempt, candidate, state), loaded_files(candidate.path)
         if report.verdict != "pass" and served.has_checkpoint:
             return report
-        judged = loaded_files(candidate.path)
         state, attempt.candidate = serve(state, served, candidate), None
-        # Files of the user's that a loader reads have not been verified with it.
-        is_verified = loaded_files(served.path) == judged
+        is_verified = loaded_files(served.path) == judged  # or the user has added one meanwhile
     else:
         state, is_verified = served.read(), False
     report = _judged(attempt, served, state, is_verified)

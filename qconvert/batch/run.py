@@ -17,6 +17,7 @@ from qconvert.batch.perform import Batch, perform_job
 from qconvert.batch.preview import preview_job
 from qconvert.batch.state import STATE_FOLDER, Sources
 from qconvert.batch.worker import local_worker
+from qconvert.checkpoint.modes import restrict, spread_mode
 from qconvert.errors import QconvertError
 from qconvert.progress import say
 from qconvert.reports.files import write_pages
@@ -74,10 +75,14 @@ def run(
     if ray is not None and not find_spec("ray"):
         raise QconvertError("--ray needs Ray", "install qconvert with its `ray` extra")
 
+    data = [path for job in jobs for path in job.data]
     with _alone_in(root):
+        restrict(root / STATE_FOLDER, data)
         remove_summary(root)  # or a stopped run looks whole
         summary = Summary(_here(jobs, batch) if ray is None else _on_cluster(jobs, batch, ray))
         write_summary(root, summary)
+        restrict(root / SUMMARY_FILE, data)
+        spread_mode(root / STATE_FOLDER)
     write_pages(summary.reports, junit, html)
     return summary
 

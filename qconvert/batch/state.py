@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from inspect import signature
 from pathlib import Path
@@ -15,7 +16,7 @@ from qconvert.calibration.sources import read_rows
 from qconvert.checkpoint.card import CARD_FILE
 from qconvert.checkpoint.digests import checksum, digest, files_content
 from qconvert.checkpoint.json_files import loosely, read_table, write_json
-from qconvert.checkpoint.location import is_hub_id, list_files, locate
+from qconvert.checkpoint.location import is_hub_id, list_files, locate, with_linked_files
 from qconvert.checkpoint.read import (
     INDEX_FILE,
     is_loaders_file,
@@ -151,7 +152,8 @@ def _all_of(folder: Path) -> str:
     """Every file, since one that is only added can fail a checkpoint. Not our own verdict."""
     record = record_in(folder)
     claims = record and asdict(replace(record, verdict=None, report=None))
-    names = [x for x in list_files(folder) if x not in ((RECORD_FILE, CARD_FILE) if record else ())]
+    ours = (RECORD_FILE, CARD_FILE) if record else ()
+    names = [x for x in with_linked_files(folder) if x not in ours]
     names = [x for x in names if not x.lower().endswith(PAGE_SUFFIXES)]
     # Of an optimizer's state or another export, which may take terabytes, only the name counts.
     shards = set(read_index(locate(folder)).values()) if INDEX_FILE in names else set()
@@ -171,14 +173,18 @@ def loaded_files(folder: Path) -> set[str]:
         is_on_top = "/" not in file and (file.endswith(".json") or is_weight_file(file))
         return is_on_top or is_loaders_file(file) or Path(file).name.startswith("consolidated")
 
-    return set(filter(is_loaded, list_files(folder)))
+    return set(filter(is_loaded, with_linked_files(folder)))
 
 
 def shards_key(folder: Path) -> str:
     """Empty if there is no checkpoint."""
     if not all((folder / file).is_file() for file in ("config.json", RECORD_FILE)):
         return ""
-    return files_content(folder, filter(_OWN_SHARD.fullmatch, list_files(folder)))
+    shards = set(filter(_OWN_SHARD.fullmatch, list_files(folder)))
+    with suppress(QconvertError):  # the user's own may have such a name too
+        if (record := record_in(folder)) and record.checksums:
+            shards &= record.checksums.keys()
+    return files_content(folder, shards)
 
 
 def _data(given: Mapping[str, Any], key: str, default_samples: int) -> dict[str, str]:

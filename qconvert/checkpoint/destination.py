@@ -1,5 +1,6 @@
 """Which folders may be written to or replaced, and whether the disk has room."""
 
+import os
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
@@ -14,7 +15,7 @@ def partial_of(output: Path) -> Path:
     return output.with_name(f"{output.name}.partial")
 
 
-def _holds_files(path: Path) -> bool:
+def holds_files(path: Path) -> bool:
     return path.exists() and (not path.is_dir() or any(path.iterdir()))
 
 
@@ -34,13 +35,14 @@ def check_output(output: Path, overwrite: bool, source: Path, inputs: Iterable[P
             f"choose a new folder with -o, such as {output / 'checkpoint'}",
         )
     is_begun = (partial / LOCK_FILE).exists()
-    if _holds_files(partial) and not is_begun:
+    if holds_files(partial) and not is_begun:
         raise QconvertError(
             f"{partial} exists, and qconvert did not make it",
             "move it away, or choose another folder with -o",
         )
     # The output may be that of the run which is being resumed. `staged` finds out.
     check_replaceable(output, overwrite or is_begun)
+    check_movable(output)
 
 
 def check_outside(output: Path, source: Path) -> None:
@@ -52,7 +54,7 @@ def check_outside(output: Path, source: Path) -> None:
 
 
 def check_replaceable(output: Path, overwrite: bool) -> None:
-    if not _holds_files(output):
+    if not holds_files(output):
         return
     if not (output / RECORD_FILE).is_file():
         raise QconvertError(
@@ -64,6 +66,17 @@ def check_replaceable(output: Path, overwrite: bool) -> None:
             f"{output} already holds a finished checkpoint",
             "pass --overwrite to replace it, or choose another folder with -o",
         )
+
+
+def check_movable(output: Path) -> None:
+    """The user's folders move to the new checkpoint, which takes the right to write in them."""
+    for path in (output, *output.iterdir()) if output.is_dir() else ():
+        is_folder = path.is_dir() and not path.is_symlink()
+        if is_folder and (path.is_mount() or not os.access(path, os.W_OK)):
+            raise QconvertError(
+                f"{path} is read-only for you, or a mount point, so {output} cannot be replaced",
+                "make it writable, move it away, or choose another folder with -o",
+            )
 
 
 def check_room(folder: Path, needed: int, hub_cache: Path | None = None, download: int = 0) -> None:

@@ -60,10 +60,10 @@ def locate(model: str | Path) -> Location:
             if unfinished
             else "give the folder of a Hugging Face model",
         )
-    return Location(str(root), root, _with_linked_files(root))
+    return Location(str(root), root, with_linked_files(root))
 
 
-def _with_linked_files(root: Path) -> tuple[str, ...]:
+def with_linked_files(root: Path) -> tuple[str, ...]:
     """A link to a folder is followed for one level only: it may lead to a whole disk."""
     found = set(list_files(root))
     for link in (x for x in root.iterdir() if x.is_symlink() and not x.name.startswith(".")):

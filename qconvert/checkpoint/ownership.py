@@ -39,11 +39,7 @@ def record_files(folder: Path, name: str) -> None:
 
 
 def ownership(folder: Path) -> Ownership:
-    try:
-        record = record_in(folder)
-    except QconvertError:  # a damaged record vouches for nothing
-        record = None
-    if record is None:
+    if (record := _sound_record(folder)) is None:
         return Ownership()
     present = [x for x in list_files(folder) if _is_plain_file(folder, x)]
     sums = (record.checksums or {}) | (record.files or {})
@@ -64,6 +60,21 @@ def ownership(folder: Path) -> Ownership:
     return Ownership(intact, frozenset(is_intact) - intact)
 
 
+def written_files(folder: Path) -> frozenset[str]:
+    """Edited since or not. Where the record lists them all, none is read."""
+    if (record := _sound_record(folder)) and record.files:
+        return frozenset({*record.files, RECORD_FILE})
+    owned = ownership(folder)
+    return owned.intact | owned.edited
+
+
+def _sound_record(folder: Path) -> Record | None:
+    try:
+        return record_in(folder)
+    except QconvertError:  # a damaged record vouches for nothing
+        return None
+
+
 def _is_plain_file(folder: Path, file: str) -> bool:
     """qconvert writes no links."""
     return (folder / file).is_file() and (folder / file).resolve() == folder.resolve() / file
@@ -77,13 +88,19 @@ def _unlisted(folder: Path, present: list[str], record: Record) -> dict[str, boo
         original = source and source / (CARD_FILE if file == ORIGINAL_CARD_FILE else file)
         if file in ("config.json", INDEX_FILE):
             is_intact[file] = _is_as_old_as_record(folder, file)
-        elif original and original.is_file() and filecmp.cmp(original, folder / file, False):
+        elif original and _is_copy_of(original, folder / file):
             is_intact[file] = True
         elif is_read_by_name(file) or file == ORIGINAL_CARD_FILE:
             is_older = shard is not None and _is_no_newer(folder / file, folder / shard, 0)
             if is_older or not original or original.exists():  # else the user added it
                 is_intact[file] = is_older
     return is_intact
+
+
+def _is_copy_of(original: Path, path: Path) -> bool:
+    """Not the file itself, as when the output has been moved to where its source was."""
+    is_another = original.is_file() and original.resolve() != path.resolve()
+    return is_another and filecmp.cmp(original, path, shallow=False)
 
 
 def _folder_of(source: Source) -> Path | None:

@@ -7,16 +7,17 @@ move over one by one, and after a kill `finish_replacing` moves the rest.
 import filecmp
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
 from qconvert.checkpoint.card import CARD_FILE, is_marked
-from qconvert.checkpoint.destination import partial_of
+from qconvert.checkpoint.destination import check_movable, holds_files, partial_of
 from qconvert.checkpoint.digests import checksum
 from qconvert.checkpoint.json_files import sync, write_at_once
-from qconvert.checkpoint.modes import restrict
+from qconvert.checkpoint.location import list_files
+from qconvert.checkpoint.modes import inherit_access, spread_mode
 from qconvert.checkpoint.ownership import Ownership, ownership
 from qconvert.checkpoint.public import store_record
 from qconvert.checkpoint.read import INDEX_FILE
@@ -33,8 +34,9 @@ def swap_in(new: Path, output: Path) -> None:
     replaced = partial_of(output) / _REPLACED
     owned = ownership(output)
     if output.exists():
-        _shield(new, output, owned)
-        restrict(new, [output])  # the user's files move in
+        check_movable(output)
+        shield(new, output, owned.intact | owned.edited)
+        inherit_access(new, output)
         output.rename(replaced)
     new.rename(output)
     sync(output.parent)
@@ -46,7 +48,7 @@ def finish_replacing(output: Path) -> None:
     """Undoes a swap that stopped between its renames, and completes one that got past them."""
     replaced = partial_of(output) / _REPLACED
     shutil.rmtree(partial_of(output) / _TRASH, ignore_errors=True)
-    if replaced.exists() and not output.exists():
+    if replaced.exists() and not holds_files(output):  # a script may have made the folder again
         replaced.rename(output)
     elif replaced.exists() and (output / RECORD_FILE).exists():
         _take_over(replaced, output, ownership(replaced))
@@ -68,12 +70,13 @@ def set_aside(path: Path, place: Path) -> None:
     say(f"  Your {place.name} would not fit the new checkpoint, and is kept as {free}")
 
 
-def _shield(new: Path, output: Path, owned: Ownership) -> None:
+def shield(new: Path, output: Path, ours: Collection[str]) -> None:
     """An index keeps vLLM from loading the user's safetensors files along with ours."""
-    staying = {x.name for x in output.iterdir()} - owned.intact - owned.edited
+    staying = {x.name for x in output.iterdir()}.difference(ours)
     record = record_in(new)
     if record and needs_index([x.name for x in new.iterdir()], staying):
         write_at_once(new / INDEX_FILE, index_of_single(new))
+        spread_mode(new)
         files = (record.files or {}) | {INDEX_FILE: checksum(new / INDEX_FILE)}
         store_record(new, replace(record, files=files), output.name)
 
@@ -93,6 +96,8 @@ def _take_over(old: Path, output: Path, owned: Ownership) -> None:
             set_aside(path, place)
         else:
             path.rename(place)
+    for file in (x for x in list_files(output) if "/" in x and is_rival(x, ours)):
+        set_aside(output / file, output / file)  # its folder has moved whole
     sync(output)
     discard(old)
 
