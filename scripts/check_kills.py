@@ -36,10 +36,13 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {
     "fp8, no data": ("llama", {"kv_cache": "none"}),
     "nvfp4, nearest": ("llama", {"scheme": "nvfp4", "method": "nearest"}),
     "fp8, verified": ("llama", {"no_verify": False}),
-    "nvfp4, refine": ("llama", {"scheme": "nvfp4"}),
+    "nvfp4, refine": ("llama", {"scheme": "nvfp4", "method": "refine"}),
     "mixed": ("llama", {"max_size": "800kB"}),
-    "experts, refine": ("qwen3_moe", {"scheme": "nvfp4"}),
-    "vision, refine": ("qwen2_5_vl", {"scheme": "int8", "target": "sm90", "quantize_vision": True}),
+    "experts, refine": ("qwen3_moe", {"scheme": "nvfp4", "method": "refine"}),
+    "vision, refine": (
+        "qwen2_5_vl",
+        {"scheme": "int8", "target": "sm90", "quantize_vision": True, "method": "refine"},
+    ),
 }
 
 

@@ -130,11 +130,12 @@ def test_transformers_loads_each_family_and_computes_what_the_original_does(
     options = {"kv_cache": "none", "no_verify": True}
     options["quantize_vision"] = family in families.VISION
     report = quantize(source, tmp_path / "out", **options)
-    model, loading = loaded(tmp_path / "out", family, torch.bfloat16, output_loading_info=True)
     if family == "qwen3_vl_moe":  # it reads only stacked experts, and vLLM's layout wins
         assert "vllm-only" in by_code(report)
-        assert loading["missing_keys"] and all(".experts." in x for x in loading["missing_keys"])
+        with pytest.raises(ValueError, match="only vLLM loads these experts"):
+            loaded(tmp_path / "out", family, torch.bfloat16)
         return
+    model, loading = loaded(tmp_path / "out", family, torch.bfloat16, output_loading_info=True)
     assert not loading["missing_keys"]
     sample = samples_for(source, family)[0]
     ours, expected = logits_of(model, sample), logits_of(loaded(source, family), sample)

@@ -24,8 +24,9 @@ def test_the_bytes_are_those_of_formats(model_of, family_of, tmp_path, monkeypat
         quantize, "decide", lambda *x, **y: plans.append(decide(*x, **y)) or plans[0]
     )
     is_dense = family in tiny.FAMILIES
-    model = model_of(family, intermediate_size=300) if is_dense else family_of(family)
+    model = model_of(family, intermediate_size=301) if is_dense else family_of(family)
     options = {"scheme": scheme, "method": "nearest", "kv_cache": "none", "no_verify": True}
+    options["tp"] = 2 if family == "phi3" else 1  # its fused MLP is padded only where it must be
     assert (
         qconvert.quantize(model, target="sm90", output=tmp_path / "out", **options).verdict
         == "pass"

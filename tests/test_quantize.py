@@ -25,7 +25,8 @@ def test_every_family_passes_in_every_scheme_padded_for_two_ranks(
     model_of, tmp_path, family, scheme
 ):
     source = model_of(family, intermediate_size=200)
-    report = quantize(source, tmp_path / "out", "sm100", scheme=scheme, tp=2)
+    method = "refine" if family == "phi3" else "auto"  # which would not pad its fused MLP
+    report = quantize(source, tmp_path / "out", "sm100", scheme=scheme, tp=2, method=method)
     assert report.verdict == "pass", report.findings
     assert 0 < report.metrics["kl_mean"] < (0.1 if "nvfp4" in scheme else 0.01)
     assert read_config(tmp_path / "out")["intermediate_size"] == (256 if "nvfp4" in scheme else 224)
@@ -174,7 +175,11 @@ def test_everything_else_is_carried_over_unchanged(model_of, tmp_path):
         "README.md",
     }
     changed = {name for name in written if written[name] != original.get(name)}
-    assert changed == {"config.json", "model.safetensors", "qconvert.json", "README.md"}
+    rewritten = {"config.json", "tokenizer_config.json", "model.safetensors"}
+    assert changed == rewritten | {"qconvert.json", "README.md"}
+    respelled = {"tokenizer_class": "PreTrainedTokenizerFast"}  # for transformers 4
+    theirs, ours = (json.loads(x["tokenizer_config.json"]) for x in (original, written))
+    assert ours == theirs | respelled
     config = read_config(tmp_path / "out")
     assert config.pop("quantization_config")["ignore"] == ["lm_head", "mtp.fc"]
     assert config == read_config(source)

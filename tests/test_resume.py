@@ -18,7 +18,7 @@ import torch
 import qconvert
 from qconvert.checkpoint import write
 from qconvert.checkpoint.digests import checksum
-from qconvert.methods import calibrated, nearest
+from qconvert.methods import calibrated, mixed, nearest
 from qconvert.methods.refine import run as refining
 from qconvert.methods.refine import study
 from qconvert.runtime.model import Model
@@ -123,10 +123,17 @@ def test_finished_shards_and_scales_are_not_made_again(deep, tmp_path, monkeypat
     assert contents(tmp_path / "out") == contents(tmp_path / "whole")
 
 
-@pytest.mark.parametrize("options", [{"scheme": "nvfp4"}, {"max_size": "800kB"}])
-def test_refine_goes_on_in_either_pass(deep, tmp_path, monkeypatch, options):
+@pytest.mark.parametrize(
+    ("options", "step"),
+    [
+        ({"scheme": "nvfp4", "method": "refine"}, (study, "_folds")),
+        ({"max_size": "800kB", "method": "refine"}, (study, "_folds")),
+        ({"scheme": "nvfp4"}, (refining, "learn_lessons")),
+    ],
+)
+def test_refine_goes_on_in_either_pass(deep, tmp_path, monkeypatch, options, step):
     whole = qconvert.quantize(deep, output=tmp_path / "whole", **FAST, **options)
-    interrupt(deep, tmp_path / "out", study, "_folds", 3, **options)
+    interrupt(deep, tmp_path / "out", *step, 3, **options)
     interrupt(deep, tmp_path / "out", refining, "round_parts", 10, **options)
     studied = counting(monkeypatch, study, "backward")
     rounded = counting(monkeypatch, refining, "round_parts")
@@ -136,12 +143,22 @@ def test_refine_goes_on_in_either_pass(deep, tmp_path, monkeypatch, options):
     assert (resumed.findings, resumed.plan) == (whole.findings, whole.plan)
 
 
+def test_the_pricing_of_int8_goes_on(deep, tmp_path, monkeypatch):
+    whole = qconvert.quantize(deep, output=tmp_path / "whole", scheme="int8", **FAST)
+    interrupt(deep, tmp_path / "out", mixed, "_losses", 10, scheme="int8")
+    priced = counting(monkeypatch, mixed, "_losses")
+    resumed = qconvert.quantize(deep, output=tmp_path / "out", scheme="int8", **FAST)
+    assert len(priced) == 8 and resumed.plan == whole.plan
+    assert contents(tmp_path / "out") == contents(tmp_path / "whole")
+
+
 def test_experts_are_studied_alike_whatever_ran_before(family_of, tmp_path):
     """Autograd orders its work by a counter that each thread keeps, and a new run starts anew."""
 
     def anew(work, *args, **options):
+        options |= {"scheme": "nvfp4", "method": "refine"}
         with ThreadPoolExecutor(1) as thread:
-            thread.submit(work, family_of("qwen3_moe"), *args, scheme="nvfp4", **options).result()
+            thread.submit(work, family_of("qwen3_moe"), *args, **options).result()
 
     anew(qconvert.quantize, output=tmp_path / "whole", **FAST)
     anew(interrupt, tmp_path / "out", study, "_folds", 2)

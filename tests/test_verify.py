@@ -272,7 +272,8 @@ def test_what_was_not_checked_is_incomplete_unless_asked_for(checkpoint_of, tmp_
     assert (report.targets["sm90"], report.targets["gfx90a"]) == ("runs", "will not run")
     assert verify(foreign, no_reference=True).verdict == "pass"
 
-    for number, change in enumerate([quantization(quant_method="awq"), weights(symmetric=False)]):
+    unknown = quantization(quant_method="a-later-format")
+    for number, change in enumerate([unknown, weights(symmetric=False)]):
         report = verify(altered(checkpoint_of(), tmp_path / str(number), config=change))
         assert (report.verdict, list(by_code(report))) == ("incomplete", ["format-unknown"])
 
