@@ -54,8 +54,8 @@ _ABOUT_THE_ROW = re.compile(
     r"(^|_)(id|url|link|source|title|name|path|file|author|licen[cs]e|date|time|timestamp|info"
     r"|note|comment|remark|tag|keyword|kind|category|domain|topic|subject|model|usage|header"
     r"|user_agent|config|format|stop|score|rating|feedback|critique|type|status|annotation"
-    r"|moderation|finish_reason|description|headline|html|at|quality_explanation)s?$"
-    r"|(^|_)(meta|metadata|original|raw|error|rejected|non_preferred|label(?=_))(_|$)"
+    r"|moderation|finish_reason|headline|html|at)s?$|^description$"
+    r"|(^|_)(meta|metadata|original|error|rejected|non_preferred)(_|$)"
 )
 _PART_WORD = re.compile(
     r"(^|_)(system|prompt|instruction|question|query|input|context|doc|document|passage|persona"
@@ -86,7 +86,8 @@ def is_metadata(name: str) -> bool:
 
 def is_like_a_part(name: str) -> bool:
     """Such as `retrieved_docs` or `answer_2`: what a model may have been shown, or have said."""
-    return (name in KNOWN or bool(_PART_WORD.search(name))) and not is_metadata(name)
+    is_about = is_metadata(name) or name.startswith(("raw_", "label_"))
+    return (name in KNOWN or bool(_PART_WORD.search(name))) and not is_about
 
 
 def is_like_a_reply(name: str) -> bool:
