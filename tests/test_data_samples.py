@@ -164,7 +164,7 @@ def test_verify_judges_what_differs_and_says_what_it_read(checkpoint_of, command
 
 
 def test_the_loss_is_traced_on_what_differs(checkpoint_of, tmp_path):
-    data = saved(tmp_path / "chats.jsonl", chats(topics=TOPICS[:3]))
+    data = saved(tmp_path / "chats.jsonl", chats(topics=TOPICS[:2]))
     report = qconvert.verify(checkpoint_of(), data=data)
     causes = report.breakdown["causes"]
     assert sum(causes.values()) == pytest.approx(report.metrics["kl_mean"], rel=1e-3)

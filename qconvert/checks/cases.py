@@ -15,7 +15,7 @@ from qconvert.checkpoint.read import Checkpoint
 BLAME_TOKENS = 512  # the first samples, up to this many tokens, also measure each block alone
 _LONGEST_BLAMED = 4096  # a longer one is not worth its memory, unless it is the first
 TRACED_TOKENS = 384  # of the first samples, on which the loss is traced to its causes
-_TRACED_WITH_OPENINGS = 4096
+_TRACED_WITH_OPENINGS = 2048  # each cause runs them again
 
 Use = Literal["evaluation", "image probe", "ending"]
 
