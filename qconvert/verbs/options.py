@@ -30,6 +30,9 @@ def check_counts(tp: int | None, samples: int | None, seq_len: int | None) -> No
     at_least("--tp", tp, 1)
     at_least("--samples", samples, 1)
     at_least("--seq-len", seq_len, 2)
+    for flag, count in (("--samples", samples), ("--seq-len", seq_len)):
+        if count is not None and count >= 1 << 31:
+            raise QconvertError(f"{flag} cannot be {count}", "give less than 2^31")
 
 
 def exclude(flag: str, others: dict[str, object]) -> None:
