@@ -192,6 +192,18 @@ def test_the_fp8_cache_stays_where_it_is_sound_or_asked_for(biased, model_of, tm
     assert quantize(biased, tmp_path / "b", kv_cache="fp8", **settings).plan["kv_cache"] == "fp8"
 
 
+@pytest.mark.parametrize(("asked", "cache"), [("auto", "bfloat16"), ("fp8", "fp8_e4m3")])
+def test_repair_sees_the_bias_when_it_calibrates(asked, cache, biased, tmp_path):
+    settings = {"target": "sm120", "no_verify": True, **tiny.QUICK}
+    quantize(biased, tmp_path / "made", kv_cache="fp8", **settings)
+    name = "model.layers.1.self_attn.k_scale"
+    lost = tiny.altered(tmp_path / "made", tmp_path / "lost", lambda tensors: tensors.pop(name))
+    report = qconvert.repair(lost, output=tmp_path / "out", kv_cache=asked, **settings)
+    assert (report.verdict, report.kv_cache_dtype) == ("pass", cache)
+    assert ("kv-cache-kept" in tiny.by_code(report)) == (asked == "auto")
+    assert (name in tiny.read_tensors(tmp_path / "out")) == (asked == "fp8")
+
+
 @pytest.mark.parametrize("bias", [0, 4])
 def test_the_expected_noise_is_what_rounding_does(bias):
     generator = torch.Generator().manual_seed(0)

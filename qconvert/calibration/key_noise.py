@@ -2,13 +2,16 @@
 
 import threading
 from collections import defaultdict
+from collections.abc import Mapping
 from statistics import median
 
 import torch
 from torch import Tensor
 
+from qconvert.findings import Finding
+
 # Of the scores' own spread. docs/quantize.md has the measurements.
-MOST_KEY_NOISE = 0.15
+_MOST_NOISE = 0.15
 KEY_NOISE_SAMPLES = 4
 
 _E4M3_ERROR = 0.0265  # the root mean square of rounding's relative error
@@ -37,6 +40,19 @@ class KeyNoise:
 
     def by_module(self) -> dict[str, float]:
         return {name: median(x.item() for x in shares) for name, shares in self._shares.items()}
+
+
+def drowned_keys(noise: Mapping[str, float]) -> Finding | None:
+    """Why `--kv-cache auto` keeps a 16-bit cache, given `KeyNoise.by_module`."""
+    worst = max(noise, key=noise.__getitem__)
+    if noise[worst] <= _MOST_NOISE:
+        return None
+    message = (
+        f"the KV cache stays in 16 bits: fp8 would change the attention scores of {worst} by "
+        f"{noise[worst]:.0%}, since its keys are large and differ little, as under a large bias"
+    )
+    fix = "nothing; do not serve it with an fp8 --kv-cache-dtype"
+    return Finding("kv-cache-kept", "note", worst, message, fix)
 
 
 def noise_share(queries: Tensor, keys: Tensor) -> Tensor:

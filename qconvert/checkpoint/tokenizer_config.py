@@ -9,6 +9,7 @@ from qconvert.checkpoint.json_files import json_bytes, loosely, read_json, read_
 from qconvert.errors import QconvertError
 
 SETTINGS_FILE, CORE_FILE = "tokenizer_config.json", "tokenizer.json"
+FLAGS = {"add_bos_token": 0, "add_eos_token": -1}  # with the end of a text that each is about
 
 _EXTRA, _ADDITIONAL = "extra_special_tokens", "additional_special_tokens"
 _NAMED = re.compile(r"(?!(bos|eos|unk|sep|pad|cls|mask)_)\w+_token")  # such as image_token
@@ -39,13 +40,21 @@ def old_spellings(settings: Mapping[str, Any], core: Core) -> dict[str, tuple[st
     elif named.keys() - extra.keys() and settings.get("processor_class") == "Gemma3Processor":
         effect = f"finds the tokens that its processor needs only under {_EXTRA}"
         found[_EXTRA] = effect, {_EXTRA: named | extra}
-    usual = _STARTS_WITH_BOS.get(str(kind).removesuffix("Fast").removesuffix("Tokenizer"))
-    if usual is not None and "backend" in settings and (content := core()):
-        for key, end, default in (("add_bos_token", 0, usual), ("add_eos_token", -1, False)):
+    if "backend" in settings and (obeyed := obeyed_flags(settings)) and (content := core()):
+        for key, end in FLAGS.items():
             adds = adds_token(content.get("post_processor"), end)
-            if key not in settings and adds != default:
-                found[key] = f"takes {key} as {default}, unlike {CORE_FILE}", {key: adds}
+            if key not in settings and adds != obeyed[key]:
+                found[key] = f"takes {key} as {obeyed[key]}, unlike {CORE_FILE}", {key: adds}
     return found
+
+
+def obeyed_flags(settings: Mapping[str, Any]) -> dict[str, bool]:
+    """Each of `FLAGS` as transformers 4 takes it. Empty for a class that ignores them."""
+    kind = str(settings.get("tokenizer_class")).removesuffix("Fast").removesuffix("Tokenizer")
+    if kind not in _STARTS_WITH_BOS:
+        return {}
+    usual = {"add_bos_token": _STARTS_WITH_BOS[kind], "add_eos_token": False}
+    return {key: bool(settings.get(key, default)) for key, default in usual.items()}
 
 
 def respell_tokenizer(folder: Path) -> list[str]:

@@ -71,9 +71,9 @@ def find_fault(ours: SideFiles, theirs: SideFiles, file: str) -> str | None:
     if found is None:
         return "never finishes"
     marks = [text for text, x in theirs.added_tokens.items() if x.get("special") and text.strip()]
-    start = theirs.special_token("bos_token")
+    start, end = theirs.special_token("bos_token"), theirs.special_token("eos_token")
     for probe, mine, original in zip(probes, found, expected, strict=True):
-        if fault := next(_faults(probe, mine, original, marks, start), None):
+        if fault := next(_faults(probe, mine, original, marks, start, end), None):
             return fault
     return None
 
@@ -122,7 +122,12 @@ def _render(template: str, files: SideFiles, probes: Sequence[_Probe]) -> list[_
 
 
 def _faults(
-    probe: _Probe, ours: _Prompt, theirs: _Prompt, marks: Collection[str], start: str | None
+    probe: _Probe,
+    ours: _Prompt,
+    theirs: _Prompt,
+    marks: Collection[str],
+    start: str | None,
+    end: str | None,
 ) -> Iterator[str]:
     found, expected = ours.opened, theirs.opened
     # A template that takes no lists of parts prints them as Python does.
@@ -136,6 +141,8 @@ def _faults(
             yield f"leaves out {what}"
     if start and expected.startswith(start) and not found.lstrip().startswith(start):
         yield f"does not begin with {start!r:.40}"
+    if start and found.startswith(2 * start) and not expected.startswith(2 * start):
+        yield f"begins with {start!r:.40} twice"
     if probe.tools or not all(text in expected for text in (*_ASKED, *_REPLIED)):
         return
     mine, original = (_headers(x.removeprefix(start or "")) for x in (found, expected))
@@ -156,6 +163,8 @@ def _faults(
             yield "leaves out the generation prompt"
         elif _is_taken_for(opening, original[_REPLIED[0]], original[_ASKED[1]]):
             yield "opens a user's turn in place of the reply"
+    if end and found.rstrip().endswith(end) and not expected.rstrip().endswith(end):
+        yield f"ends the prompt with {end!r:.40}"
 
 
 def _marked(text: str, marks: Collection[str]) -> list[str]:
@@ -179,6 +188,12 @@ def _confused_roles(ours: dict[str, str], theirs: dict[str, str]) -> Iterator[st
     asked, replied = _ASKED[1], _REPLIED[0]
     if ours[asked] == ours[replied] and theirs[asked] != theirs[replied]:
         yield "does not tell the user's turns from the assistant's"
+    # A template may treat the first or the last turn apart.
+    for text in (*_ASKED, *_REPLIED):
+        own, other = (asked, replied) if text in _ASKED else (replied, asked)
+        now, before = (_is_taken_for(x[text], x[own], x[other]) for x in (ours, theirs))
+        if now and not before:
+            yield f"gives {_PARTS[text]} to the other role"
 
 
 def _is_taken_for(header: str, own: str, other: str) -> bool:

@@ -13,6 +13,7 @@ from qconvert.checks.side_files import read_side_files
 from qconvert.checks.tokenizer_settings import check_tokenizer_files
 from qconvert.findings import Finding
 from qconvert.layout.families import has_vision
+from qconvert.targets.servers import NEWEST, Server
 
 
 def check_original(
@@ -20,12 +21,13 @@ def check_original(
     reference: Checkpoint,
     contents: Contents | None,
     reported: Collection[str],
+    server: Server = NEWEST,
 ) -> Iterator[Finding]:
     """`reported` are the places of the errors so far, which need not be said twice."""
     ours, theirs = read_side_files(checkpoint), read_side_files(reference)
     yield from (x for x in check_config(checkpoint, reference) if x.where not in reported)
     yield from check_against(checkpoint, reference, contents, reported)
-    yield from check_tokenizer_files(ours, theirs)
+    yield from check_tokenizer_files(ours, theirs, server)
     yield from check_generation(ours, theirs)
     if has_vision(reference.config):
         yield from (x for x in check_processor(ours, theirs) if x.where not in reported)

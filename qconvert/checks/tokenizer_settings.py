@@ -5,16 +5,27 @@ transformers 5 rebuilds the normalizer and the pre-tokenizer when it saves, so t
 """
 
 from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from qconvert.checkpoint.json_files import loosely
-from qconvert.checkpoint.tokenizer_config import adds_token
+from qconvert.checkpoint.tokenizer_config import FLAGS, adds_token, obeyed_flags
 from qconvert.checks.chat_template import find_fault
 from qconvert.checks.side_files import TEMPLATE, TOKENIZER, TOKENIZER_CONFIG, SideFiles
 from qconvert.findings import Finding, Severity
+from qconvert.targets.libraries import HAS_TRANSFORMERS_4
+from qconvert.targets.servers import Server
 
 COPY_TOKENIZER = "copy the reference's tokenizer files into the checkpoint"
 
 _VOCABULARIES = (TOKENIZER, "tokenizer.model", "vocab.json", "tekken.json", "tiktoken.model")
+
+
+class _Framing(NamedTuple):
+    """Whether a text gets a special token: by tokenizer.json, the flag, and transformers 4."""
+
+    in_file: bool
+    flag: Any
+    on_4: bool
 
 
 def differs(where: str, message: str, severity: Severity = "error") -> Finding:
@@ -26,7 +37,7 @@ def lost_template() -> Finding:
     return Finding("file-missing", "error", TEMPLATE, message, COPY_TOKENIZER)
 
 
-def check_tokenizer_files(ours: SideFiles, theirs: SideFiles) -> Iterator[Finding]:
+def check_tokenizer_files(ours: SideFiles, theirs: SideFiles, server: Server) -> Iterator[Finding]:
     if lost := _lost_file(ours, theirs):
         message = f"the checkpoint has no {lost}, so a server cannot set up the tokenizer"
         yield Finding("file-missing", "error", lost, message, COPY_TOKENIZER)
@@ -35,7 +46,7 @@ def check_tokenizer_files(ours: SideFiles, theirs: SideFiles) -> Iterator[Findin
     yield from _check_template(ours, theirs)
     yield from _check_vocabulary(ours, theirs)
     yield from _check_special_tokens(ours, theirs)
-    yield from _check_framing(ours, theirs)
+    yield from _check_framing(ours, theirs, server)
 
 
 def _lost_file(ours: SideFiles, theirs: SideFiles) -> str | None:
@@ -99,27 +110,33 @@ def _check_special_tokens(ours: SideFiles, theirs: SideFiles) -> Iterator[Findin
             yield differs(where, f"{key} is not set, and {before!r:.40} there: {effect}", "warning")
 
 
-def _check_framing(ours: SideFiles, theirs: SideFiles) -> Iterator[Finding]:
+def _check_framing(ours: SideFiles, theirs: SideFiles, server: Server) -> Iterator[Finding]:
     """Given a tokenizer.json, transformers 5 ignores add_bos_token; 4 lets it override the file."""
     if not theirs.has(TOKENIZER) or not ours.has(TOKENIZER):
         return
-    for end, key in ((0, "add_bos_token"), (-1, "add_eos_token")):
-        (adds, flag), before = (
-            (
-                adds_token(x.json(TOKENIZER).get("post_processor"), end),
-                x.json(TOKENIZER_CONFIG).get(key),
-            )
-            for x in (ours, theirs)
-        )
-        place = "starts" if end == 0 else "ends"
-        if adds not in before:
-            does = f"now {place}" if adds else f"no longer {place}"
+    for key, end in FLAGS.items():
+        now, before = _framing(ours, key), _framing(theirs, key)
+        place, where = "starts" if end == 0 else "ends", f"{TOKENIZER_CONFIG}: {key}"
+        if now.in_file not in (before.in_file, before.flag):
+            does = f"now {place}" if now.in_file else f"no longer {place}"
             yield differs(
                 f"{TOKENIZER}: post_processor", f"the tokenizer {does} a text with a special token"
             )
-        elif flag is not None and flag not in before:
+        elif HAS_TRANSFORMERS_4.holds(server) and now.on_4 not in before:
             message = (
-                f"{key} is {flag!r:.20}, unlike the reference's: transformers 5 ignores it, but "
-                f"with transformers 4 it changes how every prompt {place}"
+                f"vLLM {server.version} comes with transformers 4, which takes {key} as "
+                f"{now.on_4}, unlike the reference's: that changes how every prompt {place}"
             )
-            yield differs(f"{TOKENIZER_CONFIG}: {key}", message, "warning")
+            yield differs(where, message)
+        elif now.flag not in (None, before.in_file, before.flag):
+            message = (
+                f"{key} is {now.flag!r:.20}, unlike the reference's: transformers 5 ignores it, "
+                f"but with transformers 4 it can change how every prompt {place}"
+            )
+            yield differs(where, message, "warning")
+
+
+def _framing(files: SideFiles, key: str) -> _Framing:
+    settings = files.json(TOKENIZER_CONFIG)
+    in_file = adds_token(files.json(TOKENIZER).get("post_processor"), FLAGS[key])
+    return _Framing(in_file, settings.get(key), obeyed_flags(settings).get(key, in_file))

@@ -39,7 +39,7 @@ def mend(patient: Patient, treatment: Treatment, work: Work) -> list[Finding]:
     copy_side_files(patient.checkpoint, folder)
     if treatment.original:
         reference, layout = treatment.original
-        side_files.restore_files(patient, reference, folder)
+        side_files.restore_files(patient, reference, folder, treatment.deployment.server)
         if has_vision(reference.config) and (
             treatment.restore_vision or restore.is_tower_faulty(patient, reference)
         ):
@@ -101,7 +101,7 @@ def _mend_scales(
     if needs_kv:
         scales.drop_kv_scales(patient)
     return scales.calibrate_scales(
-        patient, inputs, needs_kv, treatment.data, treatment.machine, folder
+        patient, inputs, kv_cache if needs_kv else "none", treatment.data, treatment.machine, folder
     )
 
 

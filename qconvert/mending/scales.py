@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from qconvert.calibration.key_noise import drowned_keys
 from qconvert.checkpoint.json_files import write_json
 from qconvert.checkpoint.location import Location, list_files
 from qconvert.checkpoint.tensors import read_tensor
@@ -67,12 +68,15 @@ def drop_kv_scales(patient: Patient) -> bool:
 def calibrate_scales(
     patient: Patient,
     inputs: list[str],
-    kv_cache: bool,
+    kv_cache: str,
     data: Data,
     machine: Machine,
     folder: Path,
 ) -> list[Finding]:
-    """`inputs` are modules whose NVFP4 input scale is bad. `folder` holds the side files."""
+    """`inputs` are modules whose NVFP4 input scale is bad. `folder` holds the side files.
+
+    A `kv_cache` of `none` leaves the cache as it is.
+    """
     layout = patient.layout
     groups = [
         [x.name for x in layout.fused_groups[layout.linears[name].fused_name]]
@@ -80,7 +84,8 @@ def calibrate_scales(
         else [name]
         for name in inputs
     ]
-    cached = [(x, kind) for x in layout.attention_modules for kind in KINDS] if kv_cache else []
+    kinds = () if kv_cache == "none" else KINDS
+    cached = [(x, kind) for x in layout.attention_modules for kind in kinds]
     points = [*((module, "input") for group in groups for module in group), *cached]
     # Inputs stay unrounded, so that a bad scale cannot spoil what the next layer sees.
     schemes = {x: NVFP4A16 if s.has_input_scale else s for x, s in patient.schemes.items()}
@@ -95,6 +100,10 @@ def calibrate_scales(
     finally:
         (folder / "config.json").unlink()  # it is written last, when the folder is whole
 
+    if kv_cache == "auto" and (note := drowned_keys(result.key_noise.by_module())):
+        cached = []
+        result.findings.append(note)
+        patient.changed.append("turned the fp8 cache off, since it would drown a layer's keys")
     added = {
         scale_name(*at): derived(SCALAR, partial(result.ranges.kv_scale, *at)) for at in cached
     }
@@ -104,7 +113,7 @@ def calibrate_scales(
     patient.change(added)
     if inputs:
         patient.changed.append(f"calibrated the NVFP4 input scale of {counted(inputs)}")
-    if kv_cache:
+    if cached:
         patient.kv_strategy = "tensor"
         patient.changed.append(f"calibrated fp8 KV scales for {len(cached) // len(KINDS)} layers")
     return result.findings

@@ -2,6 +2,7 @@
 
 import filecmp
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from qconvert.checkpoint.json_files import write_at_once
@@ -14,12 +15,13 @@ from qconvert.checks.processor_settings import check_processor
 from qconvert.checks.side_files import TEMPLATE, TOKENIZER, TOKENIZER_CONFIG, read_side_files
 from qconvert.checks.tokenizer_settings import check_tokenizer_files
 from qconvert.mending.patient import Patient
+from qconvert.targets.servers import Server
 
 # Any of them can add a token.
 _OF_TOKENIZER = {TOKENIZER, TOKENIZER_CONFIG, "added_tokens.json", "special_tokens_map.json"}
 
 
-def restore_files(patient: Patient, reference: Checkpoint, folder: Path) -> None:
+def restore_files(patient: Patient, reference: Checkpoint, folder: Path, server: Server) -> None:
     """`folder` holds the checkpoint's own. The reference's card would describe another model."""
     theirs = [file for file in carried_files(reference) if file != "README.md"]
     if lost := [file for file in theirs if not (folder / file).exists()]:
@@ -27,7 +29,7 @@ def restore_files(patient: Patient, reference: Checkpoint, folder: Path) -> None
         patient.changed.append(f"copied lost files from the reference: {', '.join(lost)}")
     replaced = []
     for _ in range(2):  # a file that cannot be read keeps the others from being compared
-        broken = _broken_files(patient.checkpoint, reference, folder)
+        broken = _broken_files(patient.checkpoint, reference, folder, server)
         replaced += _replace(broken, reference, theirs, folder)
     if replaced:
         patient.changed.append(f"replaced broken files by the reference's: {', '.join(replaced)}")
@@ -52,13 +54,15 @@ def _replace(broken: set[str], reference: Checkpoint, theirs: list[str], folder:
     return replaced
 
 
-def _broken_files(checkpoint: Checkpoint, reference: Checkpoint, folder: Path) -> set[str]:
+def _broken_files(
+    checkpoint: Checkpoint, reference: Checkpoint, folder: Path, server: Server
+) -> set[str]:
     location = Location(checkpoint.name, folder, list_files(folder))
     ours, theirs = (
         read_side_files(replace(checkpoint, location=location)),
         read_side_files(reference),
     )
     alone = (x for check in (check_files, check_generation_file) for x in check(ours))
-    checks = check_tokenizer_files, check_generation, check_processor
+    checks = partial(check_tokenizer_files, server=server), check_generation, check_processor
     faults = [*alone, *(x for check in checks for x in check(ours, theirs))]
     return {x.where.partition(":")[0] for x in faults if x.severity == "error"}

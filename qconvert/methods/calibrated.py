@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from qconvert.calibration.key_noise import KEY_NOISE_SAMPLES, MOST_KEY_NOISE
+from qconvert.calibration.key_noise import KEY_NOISE_SAMPLES, drowned_keys
 from qconvert.calibration.sample import Sample
 from qconvert.checkpoint.work import Work
 from qconvert.checkpoint.write import writing
@@ -102,14 +102,7 @@ def _with_sound_cache(
         measure(Weights(plan.source), plan.layout, points, few, machine, seen)
         return seen.key_noise.by_module()
 
-    noise = work.remember(_KEY_NOISE, measured)
-    worst = max(noise, key=noise.__getitem__)
-    if noise[worst] <= MOST_KEY_NOISE:
+    if not (note := drowned_keys(work.remember(_KEY_NOISE, measured))):
         return plan
-    message = (
-        f"the KV cache stays in 16 bits: fp8 would change the attention scores of {worst} by "
-        f"{noise[worst]:.0%}, since its keys are large and differ little, as under a large bias"
-    )
-    fix = "nothing; do not serve it with an fp8 --kv-cache-dtype"
-    result.findings.append(Finding("kv-cache-kept", "note", worst, message, fix))
+    result.findings.append(note)
     return with_16_bit_cache(plan)
