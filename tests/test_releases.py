@@ -237,6 +237,30 @@ def test_transformers_4_is_told_not_to_add_a_token_that_5_does_not(model_of, tmp
     assert json.loads((folder / SETTINGS).read_text())["add_bos_token"] is False
 
 
+@pytest.mark.parametrize(
+    ("kind", "server", "severity"),
+    [
+        ("LlamaTokenizerFast", "vllm==0.17.0", "error"),
+        ("LlamaTokenizerFast", None, "warning"),
+        ("PreTrainedTokenizerFast", "vllm==0.17.0", "warning"),
+    ],
+)
+def test_a_changed_flag_fails_where_prompts_gain_a_token(
+    checkpoint_of, model_of, tmp_path, kind, server, severity
+):
+    original, ours = (
+        with_settings(folder, tmp_path / str(adds), tokenizer_class=kind, add_bos_token=adds)
+        for folder, adds in ((model_of(), False), (checkpoint_of(kv_cache="none"), True))
+    )
+    settings = {"reference": original, "target": "sm120", "server": server}
+    found = by_code(qconvert.verify(ours, static=True, **settings))
+    assert found["tokenizer-differs"].severity == severity
+    mended = qconvert.repair(ours, output=tmp_path / "out", no_verify=True, **settings)
+    assert mended.verdict == "pass"
+    flag = json.loads((tmp_path / "out" / SETTINGS).read_text())["add_bos_token"]
+    assert flag == (severity == "warning")
+
+
 @pytest.mark.parametrize(("family", "severity"), [("llama", "error"), ("qwen3", "warning")])
 def test_a_tied_modelopt_head_on_0_24(model_of, tmp_path, family, severity):
     def to_fp8(tensors):

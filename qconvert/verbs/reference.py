@@ -24,6 +24,7 @@ from qconvert.layout.model import Layout
 from qconvert.planning.original import read_original
 from qconvert.reports.report import Report
 from qconvert.reports.text import size
+from qconvert.targets.servers import parse_server
 
 _UNASKED_DOWNLOAD_BYTES = 10**9
 _CHANGED = "its weights have changed since the checkpoint was made from them"
@@ -143,7 +144,7 @@ def compare_files(
     ours, theirs = (
         replace(x, config=without_noted_paths(x.config)) for x in (checkpoint, reference)
     )
-    report.findings += check_original(ours, theirs, contents, reported)
+    report.findings += check_original(ours, theirs, contents, reported, parse_server(report.server))
 
 
 def as_reference(opened: Checkpoint, contents: Contents) -> tuple[Checkpoint, list[Finding]]:
