@@ -119,3 +119,9 @@ def test_refine_loses_a_fraction_of_what_nearest_rounding_does(jobs, tmp_path):
     )
     assert refined.verdict == "pass"
     assert refined.metrics["kl_mean"] < 0.5 * nearest.metrics["kl_mean"]
+
+
+def test_the_default_int8_moves_only_a_few_matrices(tmp_path):
+    settings = {"kv_cache": "none", "no_verify": True, "samples": 3, "seq_len": 96}
+    report = qconvert.quantize(MODEL, target="a100", output=tmp_path / "out", **settings)
+    assert 0.5 < report.plan["shares"]["int8"] < 1
