@@ -437,6 +437,22 @@ def test_local_data_is_read_offline_without_torch_and_leaves_no_copy(tmp_path):
     assert not list(home.iterdir())
 
 
+def test_a_process_that_ends_right_after_reading_parquet_does_not_abort(tmp_path):
+    """Arrow's scanner did so in half of the runs."""
+    pandas.DataFrame({"text": ["A row"] * 5000}).to_parquet(
+        tmp_path / "a.parquet", row_group_size=100
+    )
+    code = """
+import os, sys, datasets.features
+from qconvert.calibration.sources import read_rows
+for _ in range(10):
+    if not os.fork():
+        sys.exit(len(read_rows(sys.argv[1], 3)) != 3)
+    assert os.wait()[1] == 0
+"""
+    subprocess.run([sys.executable, "-c", code, tmp_path / "a.parquet"], check=True)
+
+
 def test_rows_keep_the_digests_that_release_0_2_gave_them(read):
     records = [
         {"text": "A", "category": "notes", "title": "T"},

@@ -237,3 +237,11 @@ def test_16_bits_are_taken_only_while_the_card_has_room(model_of):
     tight = replace(made.deployment, memory=int((needed + 40_000) / 0.9))
     taken = with_finer(made, costly_units(replace(made, deployment=tight), losses))
     assert 0 < taken.output_bytes - made.output_bytes <= 40_000
+
+
+@pytest.mark.parametrize(("method", "fits"), [("refine", False), ("auto", True)])
+def test_the_card_tells_of_adapters_after_a_repair_too(method, fits, checkpoint_of, tmp_path):
+    made = checkpoint_of("nvfp4", method=method)
+    qconvert.repair(made, target="sm120", output=tmp_path / "out", no_verify=True)
+    for folder in (made, tmp_path / "out"):
+        assert ("LoRA" not in (folder / "README.md").read_text()) == fits

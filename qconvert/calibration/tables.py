@@ -1,4 +1,4 @@
-"""Records as `datasets` reads them: CSV, Parquet, Arrow, saved data sets and those of the Hub."""
+"""Records as `datasets` and pyarrow read them: CSV, Parquet, Arrow, and data sets of the Hub."""
 
 import csv
 import json
@@ -29,9 +29,8 @@ def _tables(kind: str, path: Path, **options: Any) -> Iterator[Any]:
     from datasets.download import StreamingDownloadManager
     from datasets.packaged_modules.arrow.arrow import Arrow
     from datasets.packaged_modules.csv.csv import Csv
-    from datasets.packaged_modules.parquet.parquet import Parquet
 
-    build = {"arrow": Arrow, "csv": Csv, "parquet": Parquet}[kind]
+    build = {"arrow": Arrow, "csv": Csv}[kind]
     files = DataFilesDict(train=DataFilesList([str(path.absolute())], [()]))
     with TemporaryDirectory() as scratch:  # for its lock file; streaming stores no rows
         builder = build(data_files=files, cache_dir=scratch, **options)
@@ -53,11 +52,20 @@ def _unlogged() -> Iterator[None]:
         logger.setLevel(level)
 
 
+def _parquet_tables(path: Path) -> Iterator[Any]:
+    """The builder lends Arrow's threads a Python file, and they abort a process that then ends."""
+    from pyarrow import Table, parquet
+
+    with parquet.ParquetFile(path) as file:
+        for batch in file.iter_batches(_ROWS_AT_ONCE, use_threads=False):
+            yield Table.from_batches([batch])
+
+
 def arrow_records(path: Path) -> Records:
     kind = "parquet" if path.suffix.lower() == ".parquet" else "arrow"
-    options = {"batch_size": _ROWS_AT_ONCE} if kind == "parquet" else {}
+    tables = _parquet_tables(path) if kind == "parquet" else _tables(kind, path)
     try:
-        yield from _numbered(chain.from_iterable(map(_rows, _tables(kind, path, **options))))
+        yield from _numbered(chain.from_iterable(map(_rows, tables)))
     except Exception as error:  # datasets raises a different type for each way of failing
         message = f"{path} is not a valid {kind.capitalize()} file: {first_line(error)}"
         raise QconvertError(message, "download or export it again") from error

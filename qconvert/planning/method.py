@@ -9,6 +9,7 @@ from qconvert.planning.peer_recipe import PeerRecipe, is_recipe_path, read_peer_
 
 OWN_METHODS = ("nearest", "refine")
 PEER_METHODS = ("gptq", "awq", "smoothquant", "autoround")
+SMOOTHING_METHODS = ("awq", "smoothquant")
 
 BALANCED = ("int8", "nvfp4")  # fp8 has the same relative noise at any size
 # `refine` takes all its samples through a block together, each in a thread.

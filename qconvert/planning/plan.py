@@ -19,7 +19,7 @@ from qconvert.planning.budget import Budget, Choice
 from qconvert.planning.deployment import Deployment
 from qconvert.planning.entries import describe_quantization
 from qconvert.planning.fit import Load, check_fit, measure_load
-from qconvert.planning.method import BALANCED, NEAREST, Method
+from qconvert.planning.method import BALANCED, NEAREST, SMOOTHING_METHODS, Method
 from qconvert.planning.original import read_original
 from qconvert.planning.padding import Padding, plan_padding
 from qconvert.planning.release import check_planned, kv_scale_kinds, spelled_for
@@ -104,7 +104,7 @@ class Plan:
             return not any(scheme.storage in BALANCED for scheme in self.schemes.values())
         if recipe := self.method.recipe:
             return all(step.groups for step in recipe.steps)
-        return self.method.name not in ("awq", "smoothquant")
+        return self.method.name not in SMOOTHING_METHODS
 
     @property
     def is_mixed(self) -> bool:

@@ -9,6 +9,7 @@ import yaml
 from qconvert.checkpoint.card import ORIGINAL_CARD_FILE
 from qconvert.checkpoint.location import is_spelled_as_hub_id
 from qconvert.checkpoint.record import Record
+from qconvert.planning.method import BALANCED, SMOOTHING_METHODS
 from qconvert.planning.peer_recipe import is_recipe_path
 from qconvert.reports import markdown
 from qconvert.reports.text import describe_shares, size
@@ -50,7 +51,8 @@ def model_card(record: Record, name: str, original: Mapping[str, Any] | None) ->
         "The original's licence applies"
     )
     opening += "." if original is None else f", and [its card]({ORIGINAL_CARD_FILE}) is included."
-    parts = [f"# {markdown.text(name)}", opening, *_measured(record.report), *_how_made(record)]
+    parts = [f"# {markdown.text(name)}", opening, *_adapters(record)]
+    parts += [*_measured(record.report), *_how_made(record)]
     header = yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True, width=10_000)
     return f"---\n{header}---\n{MARK}\n\n" + "\n\n".join(parts) + "\n"
 
@@ -98,7 +100,14 @@ def _measured(report: Mapping[str, Any] | None) -> Iterator[str]:
         yield f"On {target}, the oldest release from which all serve it is vLLM {version}."
     if shares := describe_shares(report["plan"]):
         yield f"Its linear layers' weights are {markdown.text(shares)}."
-    if (report["plan"] or {}).get("fits_adapters") is False:
+
+
+def _adapters(record: Record) -> Iterator[str]:
+    """A checkpoint that was repaired, or not verified, has no plan on record."""
+    options, plan = record.options, (record.report or {}).get("plan") or {}
+    is_refined = options.method == "refine" and not options.from_auto
+    is_balanced = is_refined and options.scheme.startswith(BALANCED)
+    if not plan.get("fits_adapters", not (is_balanced or options.method in SMOOTHING_METHODS)):
         yield "Its channels have been moved, so LoRA adapters of the original do not fit it."
 
 

@@ -122,6 +122,7 @@ def repair(
             scheme=patient.main_scheme.name,
             kv_cache="fp8" if patient.kv_strategy else "none",
             method=earlier.options.method if earlier else "unknown",
+            from_auto=bool(earlier and earlier.options.from_auto),
             ignore=earlier.options.ignore if earlier else [],
             server=str(deployment.server),
             quantize_vision=any(map(patient.layout.is_visual, patient.schemes)),
