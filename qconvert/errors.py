@@ -1,5 +1,10 @@
 """The exception that qconvert raises on purpose."""
 
+import re
+
+# As the driver, Triton and cuBLAS say it.
+_NO_GPU_MEMORY = re.compile(r"(error|Triton Error \[\w+\]):.*out of memory|_STATUS_ALLOC_FAILED")
+
 
 class QconvertError(Exception):
     """The work could not run: says why, and what to do. The command exits with status 2."""
@@ -31,9 +36,8 @@ def first_line(error: BaseException) -> str:
 
 
 def is_out_of_gpu_memory(error: Exception) -> bool:
-    """Only torch's own allocator raises its own error. cuBLAS and the driver raise plain ones."""
-    signs = "error: out of memory", "_STATUS_ALLOC_FAILED"
-    return type(error).__name__ == "OutOfMemoryError" or any(x in str(error) for x in signs)
+    """Only torch's own allocator raises its own error. The other libraries raise plain ones."""
+    return type(error).__name__ == "OutOfMemoryError" or bool(_NO_GPU_MEMORY.search(str(error)))
 
 
 def is_out_of_memory(error: Exception) -> bool:

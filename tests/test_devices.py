@@ -7,15 +7,20 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from qconvert.errors import QconvertError
-from qconvert.kernels import devices
+from qconvert.errors import QconvertError, is_out_of_gpu_memory
+from qconvert.kernels import devices, readiness
 from qconvert.kernels.devices import device_name, device_target, machine_versions, parse_devices
+from qconvert.verbs.options import resolve_target
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda:0")
 
 
 @pytest.fixture
-def machine(monkeypatch):
+def machine(monkeypatch, tmp_path):
+    monkeypatch.setattr(readiness, "_DEVICES", tmp_path)
+    for name in readiness._HIDING:
+        monkeypatch.delenv(name, raising=False)
+
     def install(gpus, hip=None, cuda="13.0", **properties):
         found = SimpleNamespace(**properties)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: gpus > 0)
@@ -116,3 +121,45 @@ def test_versions_on_rocm(machine, monkeypatch, tmp_path):
     monkeypatch.setattr(metadata, "version", version)
     expected = {"torch": torch.__version__, "triton": "3.6.0", "hip": "7.0", "driver": "6.14"}
     assert machine_versions(GPU) == expected
+
+
+@pytest.mark.parametrize(
+    ("file", "cuda", "complaint"),
+    [
+        ("nvidia0", "13.0", "NVIDIA GPU.*too old.*a driver for CUDA 13.0"),
+        ("nvidia3", None, "NVIDIA GPU.*built for CPUs only.*for CUDA"),
+        ("kfd", "13.0", "AMD GPU.*built for CUDA.*for ROCm"),
+    ],
+)
+def test_a_gpu_that_torch_cannot_use_is_not_taken_for_a_cpu(
+    machine, monkeypatch, tmp_path, capsys, file, cuda, complaint
+):
+    def refuse():
+        raise RuntimeError("The NVIDIA driver on your system is too old")
+
+    machine(0, cuda=cuda)
+    monkeypatch.setattr(torch.cuda, "init", refuse)
+    assert resolve_target("auto", "auto").name == "cpu"
+    (tmp_path / file).touch()
+    with pytest.raises(QconvertError, match=complaint):
+        resolve_target("auto", "auto")
+    with pytest.raises(QconvertError, match=complaint):
+        parse_devices("cuda")
+    assert parse_devices("auto") == [CPU] and capsys.readouterr().err.count("on the CPU") == 1
+    assert resolve_target("auto", "cpu").name == "cpu"
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert resolve_target("auto", "auto").name == "cpu"
+
+
+@pytest.mark.parametrize(
+    ("text", "is_memory"),
+    [
+        ("Triton Error [CUDA]: out of memory", True),
+        ("Triton Error [HIP]:  Code: 2, Messsage: out of memory", True),
+        ("CUDA error: out of memory", True),
+        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED", True),
+        ("Triton Error [CUDA]: invalid argument", False),
+    ],
+)
+def test_each_librarys_word_for_a_full_gpu(text, is_memory):
+    assert is_out_of_gpu_memory(RuntimeError(text)) == is_memory

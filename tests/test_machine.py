@@ -135,6 +135,13 @@ def test_our_fault_is_owned_up_to():
     assert "fp8 at M=300, N=40, K=72" in finding.where
 
 
+def test_a_missing_compiler_is_the_machines_fault(monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    (finding,) = run([ours(raises)]).findings
+    assert (finding.code, finding.subject) == ("kernel-self-test-incomplete", "machine")
+    assert "a C compiler" in finding.message and "gcc" in finding.fix
+
+
 def test_the_platforms_faults_are_the_machines_and_leave_ours_trusted():
     result = run([theirs(raises), theirs(gives_nan), ours(plain.linear)])
     assert result.trusted

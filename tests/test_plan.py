@@ -20,7 +20,7 @@ def test_a_72b_model_on_one_rtx_pro_6000(qwen, command):
     result = command("plan", qwen, "--target", "RTX PRO 6000", "--json")
     report = json.loads(result.out)
     plan = report["plan"]
-    assert (result.status, plan["fits"], plan["gpu_memory"]) == (0, True, 96 << 30)
+    assert (result.status, plan["fits"], plan["gpu_memory"]) == (0, True, 95 << 30)
     assert plan["output_bytes"] == pytest.approx(75.2e9, rel=0.01)  # as published fp8 copies are
     assert plan["tp_sizes"] == [1, 2, 4, 8, 16, 32, 64]
     room = 0.9 * plan["gpu_memory"] - 2**30 - plan["bytes_per_gpu"]
@@ -43,12 +43,18 @@ def test_what_does_not_fit_names_what_does_and_stops_quantize(qwen, tmp_path):
     assert qconvert.plan(qwen, target="sm120").plan["fits"] is None
 
 
+def test_a_card_holds_less_than_its_nominal_memory(qwen):
+    settings = {"target": "l40s", "scheme": "nvfp4a16", "kv_cache": "none"}
+    assert qconvert.plan(qwen, gpu_memory="48GB", **settings).verdict == "pass"
+    assert "memory-insufficient" in by_code(qconvert.plan(qwen, **settings))
+
+
 def test_padding_says_whether_it_is_needed_or_only_faster(qwen, command):
     needed = command("plan", qwen, "--target", "h100", "--scheme", "fp8-block", "--tp", "4").out
     faster = command("plan", qwen, "--target", "sm120", "--scheme", "nvfp4", "--tp", "8").out
     assert "intermediate_size 29568 to 29696, required" in needed
     assert "intermediate_size 29568 to 29696, for speed" in faster
-    assert "tp sizes  1, 2, 4, 8\n" in needed
+    assert "tp sizes  2, 4, 8\n" in needed  # 70.3 GiB of weights leave one H100 no cache
 
 
 def test_deepseek_v3_keeps_its_mtp_layer_and_a_16_bit_cache(tmp_path):

@@ -123,3 +123,14 @@ def test_an_address_without_a_port_is_refused_at_once(model_of, tmp_path):
     (tmp_path / "recipe.yaml").write_text(RECIPE.format(model=model_of()))
     with pytest.raises(qconvert.QconvertError, match="names no host and port"):
         qconvert.run(tmp_path / "recipe.yaml", output=tmp_path / "runs", ray="cluster")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "gpus", "expected"),
+    [({}, 1, "cuda:0"), ({"device": "cuda:2,cuda:5"}, 2, "cuda:0,cuda:1"), ({}, 0, None)],
+)
+def test_a_step_names_the_gpus_that_it_has_booked(arguments, gpus, expected):
+    from qconvert.batch.cluster import on_booked
+
+    step = on_booked(Step("job", "verify", "", None, arguments), gpus)
+    assert step.arguments.get("device") == expected

@@ -15,7 +15,7 @@ from qconvert.formats.schemes import GEMM_STORAGE, SCHEMES
 from qconvert.targets.dense import DENSE_KERNELS
 from qconvert.targets.experts import EXPERT_KERNELS
 from qconvert.targets.faults import Situation, check_faults
-from qconvert.targets.gpus import TARGETS, card_memory, parse_memory
+from qconvert.targets.gpus import TARGETS, card_memory, parse_memory, usable_memory
 from qconvert.targets.known_faults import FAULTS
 from qconvert.targets.servers import NEWEST, Server, installed_server, parse_server
 from qconvert.targets.serving import served_gemm, serving_kernel
@@ -299,6 +299,14 @@ def test_only_schemes_that_work_on_that_server_are_suggested():
 )
 def test_the_memory_of_a_card(text, gib):
     assert card_memory(text) == (gib and gib * GIB)
+
+
+@pytest.mark.parametrize(
+    ("text", "gib"),
+    [("NVIDIA L4", 22), ("A100-SXM4-80GB", 79.2), ("A100 40GB", 40), ("H100 NVL", 94), ("sm89", 0)],
+)
+def test_the_memory_that_a_server_finds(text, gib):
+    assert (usable_memory(text) or 0) == int(gib * GIB)
 
 
 def test_memory_as_people_type_it():

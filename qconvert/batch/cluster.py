@@ -51,6 +51,12 @@ def choose_nodes(nodes: Sequence[Node], step: Step) -> tuple[list[Node], int]:
     return (native or with_gpus, wanted) if with_gpus else (list(nodes), 0)
 
 
+def on_booked(step: Step, gpus: int) -> Step:
+    """Ray numbers the booked GPUs from 0. Named, one that is unusable is an error, not the CPU."""
+    booked = ",".join(f"cuda:{x}" for x in range(gpus))
+    return replace(step, arguments=step.arguments | {"device": booked}) if gpus else step
+
+
 def _describe(marker: str, asks_torch: bool) -> dict[str, Any]:
     """On a node."""
     from qconvert.version import __version__ as version
@@ -72,9 +78,6 @@ def _answer(step: Step, is_retry: bool) -> dict[str, Any]:
         with suppress(Timeout), FileLock(lock, timeout=_LOCK_SECONDS):
             pass
     say(f"{step.job}: {step.kind} on node {ray.get_runtime_context().get_node_id()[:8]}")
-    if (device := step.arguments.get("device", "").strip().lower()).startswith("cuda"):
-        booked = ",".join(f"cuda:{x}" for x in range(device.count(",") + 1))  # Ray renumbers them
-        step = replace(step, arguments=step.arguments | {"device": booked})
     return answer(step)
 
 
@@ -143,10 +146,10 @@ class _Cluster:
             nodes, gpus = choose_nodes(self.nodes(), step)
             # A step uses all the cores that it is given: a whole node's, or its GPUs' share.
             share = min(x.cpus * gpus / x.gpus if gpus else x.cpus for x in nodes)
-            cpus = int(share) or share
+            cpus, placed = int(share) or share, on_booked(step, gpus)
             try:
                 return report_in(
-                    self._call([x.id for x in nodes], cpus, gpus, _answer, step, attempt > 0)
+                    self._call([x.id for x in nodes], cpus, gpus, _answer, placed, attempt > 0)
                 )
             except _Lost as error:
                 cause = str(error)

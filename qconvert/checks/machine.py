@@ -14,6 +14,7 @@ from qconvert.formats.schemes import GEMM_STORAGE, NVFP4_GROUP, Gemm
 from qconvert.kernels import gpu
 from qconvert.kernels.devices import device_target
 from qconvert.kernels.platform import platform_kernels
+from qconvert.kernels.readiness import missing_build_tools
 from qconvert.progress import progress
 
 # Neither fills its last tile.
@@ -104,6 +105,10 @@ def _finding(outcome: Outcome, device: torch.device, effect: str) -> Finding:
         consequence = f", so {effect}" if trial.kernel.is_ours else ""
         message = f"{name} could not be tested on {shape}{consequence}: {outcome.detail}"
         fix = "check that the device works and has free memory, then run qconvert bench"
+        return Finding("kernel-self-test-incomplete", "warning", where, message, fix, "machine")
+    if trial.kernel.is_ours and outcome.status == "refused" and (lacks := missing_build_tools()):
+        message = f"Triton needs {' and '.join(lacks)} to launch a kernel, so {effect}"
+        fix = "install gcc and Python's headers, as with `apt-get install gcc python3-dev`"
         return Finding("kernel-self-test-incomplete", "warning", where, message, fix, "machine")
     verb = "gave a wrong answer" if outcome.status == "wrong" else "failed"
     what = f"{name} {verb} on {shape}: {outcome.detail}"

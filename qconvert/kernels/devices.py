@@ -3,6 +3,7 @@
 import re
 import subprocess
 from collections.abc import Sequence
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ from typing import Any
 import torch
 
 from qconvert.errors import QconvertError
+from qconvert.kernels.readiness import unusable_gpu
+from qconvert.progress import say
 from qconvert.targets.gpus import TARGETS, Target
 
 _CPU_INFO = Path("/proc/cpuinfo")
@@ -18,18 +21,25 @@ _DRIVER_QUERY = ("nvidia-smi", "--query-gpu=driver_version", "--format=csv,nohea
 # ROCm builds of torch ship Triton under names of their own.
 _PACKAGES = {"triton": ("triton", "triton-rocm", "pytorch-triton-rocm"), "vllm": ("vllm",)}
 
+_say_once = cache(say)
+
 
 def parse_devices(text: str) -> list[torch.device]:
     """The devices that `--device` names. `auto` is the first GPU, or else the CPU."""
     if text.strip().lower() == "auto":
-        return [torch.device("cuda", 0) if _gpu_count() else torch.device("cpu")]
+        if _gpu_count():
+            return [torch.device("cuda", 0)]
+        if trouble := unusable_gpu():
+            _say_once(f"Working on the CPU: {trouble.message}. To use it, {trouble.hint}")
+        return [torch.device("cpu")]
     devices = list(dict.fromkeys(_parse_device(part.strip().lower()) for part in text.split(",")))
     if len({device.type for device in devices}) > 1:
         raise QconvertError(f"--device {text} mixes the CPU and GPUs", "name only GPUs, or cpu")
     count = _gpu_count() if devices[0].type == "cuda" else 0
     for device in devices:
         if device.type == "cuda" and device.index >= count:
-            raise QconvertError(f"there is no device {device}", _why_absent(count))
+            absent = QconvertError(f"there is no device {device}", _why_absent(count))
+            raise absent if count else unusable_gpu() or absent
     return devices
 
 

@@ -56,6 +56,11 @@ _EDITIONS = {
     **{"H100 NVL": 94, "H800 NVL": 94, "RTX 2060 Super": 8, "RTX 2080 Ti": 11, "RTX 3060 Ti": 8},
     **{"RTX 4060 Ti": 16, "RTX 4070 Ti Super": 16, "RTX 5060 Ti": 16, "RTX 5070 Ti": 16},
 }
+# GiB that CUDA really has, where public logs show it. ECC and the driver take the rest.
+_USABLE = {
+    **{"T4": 15.0, "L4": 22.0, "A10G": 22.0, "L40": 44.4, "L40S": 44.4, "A100": 79.2, "H100": 79.2},
+    **{"RTX 3090": 23.7, "RTX 4090": 23.5, "RTX 5090": 31.4, "RTX PRO 6000": 95.0, "B300": 267.7},
+}
 
 # Where the facts about the KV cache come from. Those of older releases are faults.
 KV_RULE = Rule("v1/attention/backends/, platforms/")
@@ -142,6 +147,13 @@ def card_memory(text: str) -> int | None:
         return int(typed[1]) * _GIB or None
     gib = _MEMORY.get(_edition(text)) or _MEMORY.get((_key(text),))
     return gib * _GIB if gib else None
+
+
+def usable_memory(text: str) -> int | None:
+    """What a server finds on that card. For an edition with no known figure, its nominal size."""
+    nominal = card_memory(text)
+    alike = (x for x in _USABLE if _key(x) == _key(text) and card_memory(x) == nominal)
+    return next((int(_USABLE[card] * _GIB) for card in alike), nominal)
 
 
 def parse_memory(text: str) -> int:

@@ -46,8 +46,12 @@ def resolve_target(text: str, device: str) -> Target:
     if text.strip().lower() != "auto":
         return parse_target(text)
     from qconvert.kernels.devices import device_name, device_target, parse_devices
+    from qconvert.kernels.readiness import unusable_gpu
 
     first = parse_devices(device)[0]
+    if first.type == "cpu" and device.strip().lower() == "auto" and (trouble := unusable_gpu()):
+        hint = f"name the GPU that will serve it with --target, or {trouble.hint}"
+        raise QconvertError(f"--target auto: {trouble.message}", hint)
     if target := device_target(first):
         return target
     raise QconvertError(

@@ -19,7 +19,7 @@ from qconvert.planning.release import fp8_cache_fault
 from qconvert.progress import say
 from qconvert.reports.plan import plan_facts
 from qconvert.reports.report import Report, conclude
-from qconvert.targets.gpus import card_memory, parse_memory
+from qconvert.targets.gpus import parse_memory, usable_memory
 from qconvert.targets.servers import parse_server
 from qconvert.targets.serving import default_scheme
 from qconvert.verbs import options
@@ -80,7 +80,7 @@ def decide(
     gpu, version = options.resolve_target(target, device), parse_server(server)
     chosen, how = parse_scheme(scheme), parse_method(method)
     budget = None if max_size is None else parse_size(str(max_size))
-    memory = parse_memory(str(gpu_memory)) if gpu_memory else card_memory(target)
+    memory = parse_memory(str(gpu_memory)) if gpu_memory else usable_memory(target)
     recipe = how.recipe if how else None
     if recipe:
         options.exclude("a recipe as --method", {"--max-size": budget})

@@ -19,7 +19,7 @@ from qconvert.checkpoint.read import Checkpoint, Derived
 from qconvert.checkpoint.tensors import TORCH_DTYPES, as_bytes, put_tensor
 from qconvert.checkpoint.work import Work
 from qconvert.checkpoint.write import writing
-from qconvert.errors import QconvertError, first_line
+from qconvert.errors import QconvertError, first_line, is_out_of_memory
 from qconvert.findings import Finding
 from qconvert.formats.schemes import NVFP4A16
 from qconvert.methods.calibrate import Calibration, calibrated_scales, measure
@@ -122,9 +122,9 @@ def _hosting(plan: Plan, on_cpu: bool, findings: list[Finding]) -> Iterator[None
             stack.enter_context(patch_attr(IntermediatesCache, "pin_memory", lambda *_: None))
         try:
             yield
-        except (QconvertError, MemoryError, torch.OutOfMemoryError):
-            raise
         except Exception as error:
+            if isinstance(error, QconvertError) or is_out_of_memory(error):
+                raise
             recipe = plan.method.recipe
             raise QconvertError(
                 f"llmcompressor's {recipe.path if recipe else plan.method.name} failed on "

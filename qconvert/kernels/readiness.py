@@ -1,0 +1,48 @@
+"""What keeps torch or Triton from a GPU that this machine has."""
+
+import os
+import shutil
+import sysconfig
+from pathlib import Path
+
+import torch
+
+from qconvert.errors import QconvertError, first_line
+
+# A container has the drivers' files only for the GPUs that it was given.
+_DEVICES = Path("/dev")
+_HIDING = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+_BUILDS = "see https://pytorch.org/get-started/locally/"
+
+
+def unusable_gpu() -> QconvertError | None:
+    """For when torch sees no GPU. None if there is none, or the user has hidden them."""
+    if any(os.environ.get(name) in ("", "-1") for name in _HIDING):
+        return None
+    is_nvidia = any(_DEVICES.glob("nvidia[0-9]*"))
+    if not is_nvidia and not (_DEVICES / "kfd").exists():
+        return None
+    maker, needed = ("NVIDIA", "CUDA") if is_nvidia else ("AMD", "ROCm")
+    built = "ROCm" if torch.version.hip else "CUDA" if torch.version.cuda else "CPUs only"
+    opening = f"this machine has an {maker} GPU, but torch cannot use it"
+    if built != needed:
+        hint = f"install torch and torchvision for {needed}: {_BUILDS}"
+        return QconvertError(f"{opening}: this torch is built for {built}", hint)
+    version = f"{needed} {torch.version.hip or torch.version.cuda}"
+    hint = f"install a driver for {version}, or torch and torchvision for your driver: {_BUILDS}"
+    try:
+        torch.cuda.init()  # unlike is_available, it says why
+    except RuntimeError as error:
+        return QconvertError(f"{opening}: {first_line(error)}", hint)
+    return QconvertError(opening, hint)
+
+
+def missing_build_tools() -> list[str]:
+    """At its first launch Triton compiles a C module. It looks for these as is done here."""
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")
+    found = {
+        "a C compiler": any(map(shutil.which, compilers)),
+        "Python.h": Path(sysconfig.get_path("include", scheme), "Python.h").exists(),
+    }
+    return [name for name, is_there in found.items() if not is_there]
