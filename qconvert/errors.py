@@ -4,6 +4,10 @@ import re
 
 # As the driver, Triton and cuBLAS say it.
 _NO_GPU_MEMORY = re.compile(r"(error|Triton Error \[\w+\]):.*out of memory|_STATUS_ALLOC_FAILED")
+_BUSY_GPU = "busy or unavailable"
+_UNSUPPORTED_GPU = re.compile(
+    r"no kernel image is available|invalid device function|with an unsupported toolchain"
+)
 
 
 class QconvertError(Exception):
@@ -52,6 +56,12 @@ def explain(error: Exception) -> QconvertError:
     if is_out_of_memory(error):
         hint = "lower --samples or --seq-len, or use another --device"
         return QconvertError(f"out of memory: {first_line(error)}", hint)
+    if isinstance(error, RuntimeError) and _BUSY_GPU in str(error):
+        hint = "in exclusive mode a GPU admits one process: see nvidia-smi, or use another --device"
+        return QconvertError(f"the GPU is taken: {first_line(error)}", hint)
+    if isinstance(error, RuntimeError) and _UNSUPPORTED_GPU.search(str(error)):
+        hint = "install a build of torch and a driver that support it, or use --device cpu"
+        return QconvertError(f"torch has no code that this GPU can run: {first_line(error)}", hint)
     if isinstance(error, OSError):
         return QconvertError(
             first_line(error), "check the path, its permissions and the free space"

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from qconvert.errors import QconvertError, is_out_of_gpu_memory
+from qconvert.errors import QconvertError, explain, is_out_of_gpu_memory
 from qconvert.kernels import devices, readiness
 from qconvert.kernels.devices import device_name, device_target, machine_versions, parse_devices
 from qconvert.verbs.options import resolve_target
@@ -21,11 +21,12 @@ def machine(monkeypatch, tmp_path):
     for name in readiness._HIDING:
         monkeypatch.delenv(name, raising=False)
 
-    def install(gpus, hip=None, cuda="13.0", **properties):
+    def install(gpus, hip=None, cuda="13.0", built="", **properties):
         found = SimpleNamespace(**properties)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: gpus > 0)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: found)
+        monkeypatch.setattr(torch.cuda, "get_arch_list", built.split)
         monkeypatch.setattr(torch.version, "hip", hip)
         monkeypatch.setattr(torch.version, "cuda", None if hip else cuda)
 
@@ -163,3 +164,32 @@ def test_a_gpu_that_torch_cannot_use_is_not_taken_for_a_cpu(
 )
 def test_each_librarys_word_for_a_full_gpu(text, is_memory):
     assert is_out_of_gpu_memory(RuntimeError(text)) == is_memory
+
+
+@pytest.mark.parametrize(
+    ("built", "card", "runs"),
+    [
+        ("sm_75 sm_80 sm_86 sm_90 sm_120", (8, 9), True),
+        ("sm_75 sm_80 sm_86 sm_90 sm_120", (7, 0), False),
+        ("sm_80 sm_90a", (12, 0), False),
+        ("sm_80 sm_90 compute_90", (12, 0), True),
+    ],
+)
+def test_a_gpu_for_which_torch_has_no_code(machine, built, card, runs):
+    machine(1, built=built, major=card[0], minor=card[1])
+    assert parse_devices("auto") == [GPU if runs else CPU]
+    for text in () if runs else ("auto", "cuda"):
+        with pytest.raises(QconvertError, match=f"it is sm{card[0]}{card[1]}, .*install torch"):
+            resolve_target("auto", text)
+
+
+@pytest.mark.parametrize(
+    ("text", "remedy"),
+    [
+        ("CUDA error: CUDA-capable device(s) is/are busy or unavailable", "exclusive mode"),
+        ("CUDA error: no kernel image is available for execution on the device", "install a"),
+        ("HIP error: invalid device function", "install a"),
+    ],
+)
+def test_a_gpu_that_refuses_is_no_fault_of_ours(text, remedy):
+    assert remedy in explain(RuntimeError(text)).hint

@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from qconvert.checks import machine, machine_trials
+from qconvert.checks import machine, machine_trials, machine_worker
 from qconvert.checks.machine import TOLERANCE, SelfTest, self_test
 from qconvert.checks.machine_trials import Candidate, Trial, run_trials
 from qconvert.formats.schemes import GEMM_STORAGE
@@ -19,6 +19,11 @@ from qconvert.targets.gpus import TARGETS
 
 CPU = torch.device("cpu")
 BF16 = torch.bfloat16
+
+
+@pytest.fixture(autouse=True)
+def _nothing_is_known(monkeypatch):
+    monkeypatch.setattr(machine, "_known", {})
 
 
 def noisy(gemm, x, weight, bias=None):
@@ -183,7 +188,7 @@ def test_a_kernel_that_hangs_is_stopped(monkeypatch):
     monkeypatch.setattr(machine_trials.subprocess, "Popen", recorded)
     (outcome,) = run_trials(CPU, [Trial(ours(hangs), "int8", 1, 16, 16, BF16)])
     assert (outcome.status, outcome.detail) == ("refused", "no answer within 120 s")
-    assert children[0].wait(30) == -signal.SIGKILL
+    assert children[0].returncode == -signal.SIGKILL  # gone, and with it its hold on a GPU
 
 
 @pytest.mark.parametrize("interpreter", ["#!/bin/sh\necho no driver >&2\nexit 3\n", None])
@@ -211,3 +216,34 @@ def test_what_a_gpu_is_asked_to_run(supported, monkeypatch):
     kernels = machine.gpu_candidates(torch.device("cuda:0"), "fp8", 64, 64, BF16)
     assert [kernel.linear for kernel in kernels if kernel.is_ours] == [gpu.linear] * supported
     assert kernels[-1].name == "torch._scaled_mm"
+
+
+@pytest.mark.parametrize(("kernel", "trusted"), [(plain.linear, True), (gives_nan, False)])
+def test_a_process_that_holds_an_exclusive_gpu_tests_our_kernels_itself(
+    kernel, trusted, monkeypatch
+):
+    monkeypatch.setattr(sys, "executable", "/bin/false")
+    monkeypatch.setattr(machine, "has_context", lambda device: True)
+    result = run([ours(kernel), theirs(dies_on_one_shape)], [("int8", 48, 32)])
+    codes = {"kernel-self-test-incomplete", *["kernel-self-test-failed"] * (not trusted)}
+    assert (result.trusted, {x.code for x in result.findings}) == (trusted, codes)
+
+
+@pytest.mark.parametrize(("lacks", "said"), [([], "libcuda.so"), (["Python.h"], "needs Python.h")])
+def test_a_triton_that_cannot_start_is_the_machines_fault(lacks, said, monkeypatch):
+    def start():
+        raise AssertionError("libcuda.so cannot found!")
+
+    monkeypatch.setattr(gpu, "start", start)
+    monkeypatch.setattr(machine, "missing_build_tools", lambda: lacks)
+    outcome = machine_worker.judge_here(Trial(ours(gpu.linear), "int8", 3, 16, 16, BF16), CPU)
+    (finding,) = machine.findings_of([outcome], CPU, "emulation is used")
+    assert finding.subject == "machine" and said in finding.message
+
+
+def test_tritons_want_of_memory_is_no_fault_of_the_kernel():
+    def full(gemm, x, weight, bias=None):
+        raise RuntimeError("Triton Error [CUDA]: out of memory")
+
+    outcome = machine_worker.judge_here(Trial(ours(full), "int8", 3, 16, 16, BF16), CPU)
+    assert outcome.status == "not-run"

@@ -20,7 +20,7 @@ from qconvert.reports.report import Report
 
 
 class _Worker:
-    """One process serves many steps, since importing torch and transformers takes ten seconds."""
+    """A process serves steps until one uses a GPU: importing torch and transformers is slow."""
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[str] | None = None
@@ -41,7 +41,8 @@ class _Worker:
             self.stop()
             raise _crashed(status)
         answered = json.loads(line)
-        if not answered.get("is_expected", True):  # after a fault of CUDA's, every call fails
+        # After a fault of CUDA's every call fails, and a GPU that is held may admit no self-test.
+        if not answered.get("is_expected", True) or answered["holds_gpu"]:
             self.stop()
         return report_in(answered)
 
@@ -83,7 +84,16 @@ def _serve() -> None:
 
     threading.Thread(target=listen, daemon=True).start()
     while True:
-        print(json.dumps(answer(Step(**json.loads(requests.get())))), file=answers, flush=True)
+        answered = answer(Step(**json.loads(requests.get())))
+        print(json.dumps(answered | {"holds_gpu": _holds_gpu()}), file=answers, flush=True)
+
+
+def _holds_gpu() -> bool:
+    if "torch" not in sys.modules:
+        return False
+    from qconvert.kernels.devices import has_context
+
+    return has_context()
 
 
 if __name__ == "__main__":

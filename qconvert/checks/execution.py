@@ -1,17 +1,18 @@
 """Which kernels run a checkpoint on this machine, and whether that is the target's own run."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from qconvert.checks.contents import Contents
 from qconvert.findings import Finding
-from qconvert.formats.schemes import GEMM_STORAGE, Gemm
+from qconvert.formats.schemes import GEMM_STORAGE, Gemm, Scheme
 from qconvert.kernels import plain
 from qconvert.kernels.devices import device_target
 from qconvert.kernels.interface import LinearKernel
 from qconvert.layout.ranks import rank_matrix
+from qconvert.progress import say
 from qconvert.runtime.weights import Serving, input_rounding, is_expert
 from qconvert.targets.gpus import Target
 from qconvert.targets.serving import served_gemm
@@ -30,6 +31,32 @@ def is_target_hardware(devices: Sequence[torch.device], target: Target | None) -
     return target is not None and all(
         device.type != "cpu" and device_target(device) == target for device in devices
     )
+
+
+def check_ahead(
+    contents: Contents,
+    serving: Serving,
+    devices: Sequence[torch.device],
+    dtype: torch.dtype,
+    others: Sequence[Scheme] = (),
+) -> Kernels | None:
+    """Runs the self-test for a later `choose_kernels`, while this process has not used the GPU.
+
+    `others` are schemes that some matrices may yet take. None if the GPU is not the target.
+    """
+    if not is_target_hardware(devices, serving.target):
+        return None
+    if others:
+        from qconvert.checks.machine import self_test
+
+        mixes = [replace(contents, schemes=dict.fromkeys(contents.schemes, x)) for x in others]
+        cases = [case for mix in (contents, *mixes) for case in _rank_cases(mix, serving)]
+        for device in devices:
+            self_test(device, [case for case in cases if case[0] in GEMM_STORAGE], dtype)
+    kernels = choose_kernels(contents, serving, devices, dtype)
+    for finding in kernels.findings:
+        say(f"Self-test: {finding.message}\n  fix: {finding.fix}")
+    return kernels
 
 
 def choose_kernels(

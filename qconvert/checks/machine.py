@@ -9,10 +9,11 @@ from dataclasses import dataclass
 import torch
 
 from qconvert.checks.machine_trials import Candidate, Outcome, Trial, run_trials
+from qconvert.checks.machine_worker import judge_here
 from qconvert.findings import Finding, merge
 from qconvert.formats.schemes import GEMM_STORAGE, NVFP4_GROUP, Gemm
 from qconvert.kernels import gpu
-from qconvert.kernels.devices import device_target
+from qconvert.kernels.devices import device_target, has_context
 from qconvert.kernels.platform import platform_kernels
 from qconvert.kernels.readiness import missing_build_tools
 from qconvert.progress import progress
@@ -26,6 +27,9 @@ TOLERANCE = 0.02
 _FAST_FP8_TOLERANCE = 0.15
 
 Candidates = Callable[[torch.device, Gemm, int, int, torch.dtype], list[Candidate]]
+
+# A trial is run once in a process: before its first work on the GPU, where that can be foreseen.
+_known: dict[tuple[torch.device, Trial], Outcome] = {}
 
 
 @dataclass(frozen=True)
@@ -75,9 +79,28 @@ def self_test(
         for kernel in candidates(device, gemm, n, k, dtype)
         for m in (_DECODE_ROWS, _PREFILL_ROWS)
     ]
-    outcomes = run_with_progress(f"testing the kernels on {device}", device, trials)
+    new = {x.trial: x for x in _run(device, [x for x in trials if (device, x) not in _known])}
+    _known.update({(device, trial): x for trial, x in new.items() if x.status != "not-run"})
+    outcomes = [new.get(trial) or _known[device, trial] for trial in trials]
     ours = {outcome.status for outcome in outcomes if outcome.trial.kernel.is_ours}
     return SelfTest(findings_of(outcomes, device, "emulation is used instead"), ours == {"right"})
+
+
+def _run(device: torch.device, trials: Sequence[Trial]) -> list[Outcome]:
+    """A GPU in exclusive mode admits no child while this process uses it, as a caller's may.
+
+    Our kernels, which would run in this process anyway, are then tested in it.
+    """
+    is_held = bool(trials) and has_context(device)
+    if is_held:
+        torch.cuda.empty_cache()
+    outcomes = run_with_progress(f"testing the kernels on {device}", device, trials)
+    return [
+        judge_here(x.trial, device)
+        if is_held and x.status == "not-run" and x.trial.kernel.is_ours
+        else x
+        for x in outcomes
+    ]
 
 
 def run_with_progress(label: str, device: torch.device, trials: Sequence[Trial]) -> list[Outcome]:
@@ -101,14 +124,17 @@ def _finding(outcome: Outcome, device: torch.device, effect: str) -> Finding:
     trial, name = outcome.trial, outcome.trial.kernel.name
     shape = f"{trial.gemm} at M={trial.m}, N={trial.n}, K={trial.k}"
     where = f"{name} ({shape}) on {device}"
+    is_unstarted = trial.kernel.linear is gpu.linear and outcome.status == "not-run"
+    is_refused = trial.kernel.is_ours and outcome.status == "refused"
+    if (is_unstarted or is_refused) and (lacks := missing_build_tools()):
+        message = f"Triton needs {' and '.join(lacks)} to launch a kernel, so {effect}"
+        fix = "install gcc and Python's headers, as with `apt-get install gcc python3-dev`"
+        return Finding("kernel-self-test-incomplete", "warning", where, message, fix, "machine")
     if outcome.status == "not-run":
         consequence = f", so {effect}" if trial.kernel.is_ours else ""
         message = f"{name} could not be tested on {shape}{consequence}: {outcome.detail}"
-        fix = "check that the device works and has free memory, then run qconvert bench"
-        return Finding("kernel-self-test-incomplete", "warning", where, message, fix, "machine")
-    if trial.kernel.is_ours and outcome.status == "refused" and (lacks := missing_build_tools()):
-        message = f"Triton needs {' and '.join(lacks)} to launch a kernel, so {effect}"
-        fix = "install gcc and Python's headers, as with `apt-get install gcc python3-dev`"
+        fix = "check that the device works, is not held by another program "
+        fix += "and has free memory, then run qconvert bench"
         return Finding("kernel-self-test-incomplete", "warning", where, message, fix, "machine")
     verb = "gave a wrong answer" if outcome.status == "wrong" else "failed"
     what = f"{name} {verb} on {shape}: {outcome.detail}"

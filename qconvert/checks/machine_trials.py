@@ -23,6 +23,7 @@ from qconvert.kernels.interface import LinearKernel
 
 # For each step, which may have to import vLLM or compile a kernel.
 TIME_LIMIT_SECONDS = 120.0
+_EXIT_SECONDS = 30.0
 
 # `refused`: it raised, crashed or hung. `not-run`: the trouble was not the kernel's.
 Status = Literal["right", "wrong", "refused", "absent", "not-run"]
@@ -114,8 +115,10 @@ def _reports(
             raise ChildProcessError(f"no answer within {time_limit:.0f} s") from None
         finally:
             child.kill()
-            # One that is stuck inside a GPU driver may outlive even that.
-            Thread(target=child.wait, daemon=True).start()
+            # Until it has gone, a GPU in exclusive mode is still its own.
+            reaper = Thread(target=child.wait, daemon=True)
+            reaper.start()
+            reaper.join(_EXIT_SECONDS)  # one that is stuck inside the driver may never go
 
 
 def _forward(stream: IO[bytes], lines: SimpleQueue[bytes]) -> None:

@@ -11,11 +11,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from qconvert.checks.machine_trials import CALLING, GIVING_UP, Status, Trial
-from qconvert.errors import first_line
+from qconvert.checks.machine_trials import CALLING, GIVING_UP, Outcome, Status, Trial
+from qconvert.errors import first_line, is_out_of_memory
 from qconvert.formats.schemes import GEMM_STORAGE
-from qconvert.kernels import plain, samples
+from qconvert.kernels import gpu, plain, samples
 from qconvert.kernels.platform import NotInThisVersion
+from qconvert.runtime.numerics import pinned_numerics
 
 _sample_weight = lru_cache(maxsize=1)(samples.sample_weight)
 
@@ -44,11 +45,27 @@ def main(order: Path) -> None:
             return
 
 
+def judge_here(trial: Trial, device: torch.device) -> Outcome:
+    """In the calling process, for when no child can have the device."""
+    try:
+        with pinned_numerics():
+            return Outcome(trial, *_judge(trial, device, lambda: None))
+    except Exception as error:
+        return Outcome(trial, "not-run", _describe(error))
+    finally:
+        _sample_weight.cache_clear()
+
+
 def _touch(device: torch.device) -> None:
     torch.ones(1, device=device).item()
 
 
 def _judge(trial: Trial, device: torch.device, announce: Callable[[], None]) -> tuple[Status, str]:
+    if trial.kernel.linear is gpu.linear:
+        try:
+            gpu.start()
+        except Exception as error:
+            return "not-run", f"Triton cannot start here: {_describe(error)}"
     weight = _sample_weight(GEMM_STORAGE[trial.gemm], trial.n, trial.k)
     x = samples.sample_input(trial.m, trial.k, trial.dtype)
     bias = samples.sample_bias(trial.n, trial.dtype) if trial.with_bias else None
@@ -64,10 +81,8 @@ def _judge(trial: Trial, device: torch.device, announce: Callable[[], None]) -> 
         y = trial.kernel.linear(trial.gemm, *operands).cpu()
     except NotInThisVersion as error:
         return "absent", str(error)
-    except (torch.OutOfMemoryError, MemoryError) as error:
-        return "not-run", _describe(error)
     except Exception as error:
-        return "refused", _describe(error)
+        return "not-run" if is_out_of_memory(error) else "refused", _describe(error)
     if y.shape != (trial.m, trial.n) or y.dtype != trial.dtype:
         return "wrong", f"the result is {list(y.shape)} of {y.dtype}"
     return _compare(y, expected, allowed)

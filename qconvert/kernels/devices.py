@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from qconvert.errors import QconvertError
-from qconvert.kernels.readiness import unusable_gpu
+from qconvert.kernels.readiness import unbuilt_for, unusable_gpu
 from qconvert.progress import say
 from qconvert.targets.gpus import TARGETS, Target
 
@@ -27,7 +27,7 @@ _say_once = cache(say)
 def parse_devices(text: str) -> list[torch.device]:
     """The devices that `--device` names. `auto` is the first GPU, or else the CPU."""
     if text.strip().lower() == "auto":
-        if _gpu_count():
+        if _gpu_count() and not unbuilt_for(0):
             return [torch.device("cuda", 0)]
         if trouble := unusable_gpu():
             _say_once(f"Working on the CPU: {trouble.message}. To use it, {trouble.hint}")
@@ -40,7 +40,17 @@ def parse_devices(text: str) -> list[torch.device]:
         if device.type == "cuda" and device.index >= count:
             absent = QconvertError(f"there is no device {device}", _why_absent(count))
             raise absent if count else unusable_gpu() or absent
+        if device.type == "cuda" and (trouble := unbuilt_for(device.index)):
+            raise trouble
     return devices
+
+
+def has_context(device: torch.device | None = None) -> bool:
+    """Whether this process has taken the GPU, or by default any. Reading properties does not."""
+    if (device and device.type != "cuda") or not torch.cuda.is_initialized():
+        return False
+    indices = [device.index or 0] if device else range(torch.cuda.device_count())
+    return any(map(torch._C._cuda_hasPrimaryContext, indices))  # type: ignore[attr-defined]
 
 
 def _parse_device(text: str) -> torch.device:

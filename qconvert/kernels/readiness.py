@@ -1,6 +1,7 @@
 """What keeps torch or Triton from a GPU that this machine has."""
 
 import os
+import re
 import shutil
 import sysconfig
 from pathlib import Path
@@ -16,7 +17,9 @@ _BUILDS = "see https://pytorch.org/get-started/locally/"
 
 
 def unusable_gpu() -> QconvertError | None:
-    """For when torch sees no GPU. None if there is none, or the user has hidden them."""
+    """Why `auto` is not a GPU. None if there is none, or the user has hidden them."""
+    if torch.cuda.is_available():
+        return unbuilt_for(0)
     if any(os.environ.get(name) in ("", "-1") for name in _HIDING):
         return None
     is_nvidia = any(_DEVICES.glob("nvidia[0-9]*"))
@@ -35,6 +38,24 @@ def unusable_gpu() -> QconvertError | None:
     except RuntimeError as error:
         return QconvertError(f"{opening}: {first_line(error)}", hint)
     return QconvertError(opening, hint)
+
+
+def unbuilt_for(index: int) -> QconvertError | None:
+    """torch offers a GPU for which it holds no code, such as a V100 under CUDA 13."""
+    built = [re.fullmatch(r"(sm|compute)_(\d+)[af]?", x) for x in torch.cuda.get_arch_list()]
+    codes = [(x[1], int(x[2])) for x in built if x]
+    if torch.version.hip or not codes:  # ROCm may be told to take a GPU for another
+        return None
+    card = torch.cuda.get_device_properties(index)
+    own = 10 * card.major + card.minor
+    # Machine code runs on later GPUs of its generation, and PTX on all later ones.
+    if any(at <= own and (kind == "compute" or at // 10 == card.major) for kind, at in codes):
+        return None
+    return QconvertError(
+        f"this machine has an NVIDIA GPU, but torch cannot use it: it is sm{own}, and this torch "
+        f"is built for {', '.join(dict.fromkeys(f'sm{at}' for _, at in codes))}",
+        f"install torch and torchvision for a release of CUDA that has sm{own}: {_BUILDS}",
+    )
 
 
 def missing_build_tools() -> list[str]:

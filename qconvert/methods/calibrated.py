@@ -28,6 +28,7 @@ from qconvert.methods.refine.run import refine
 from qconvert.planning.plan import Plan, with_16_bit_cache
 from qconvert.runtime.memory import within_memory
 from qconvert.runtime.model import Machine
+from qconvert.runtime.numerics import pinned_numerics
 from qconvert.runtime.weights import Weights
 from qconvert.version import versions
 
@@ -39,7 +40,8 @@ def write_calibrated(
 ) -> tuple[Plan, Calibration]:
     """Writes the shards. The plan that it returns has the mix and the cache that were chosen."""
     if plan.method.is_peer:  # it holds the whole model, whatever the batch
-        return _write(plan, data, work, machine)
+        with pinned_numerics():
+            return _write(plan, data, work, machine)
     return within_memory(machine, partial(_write, plan, data, work))
 
 

@@ -1,4 +1,4 @@
-"""What happens when a GPU runs out of memory."""
+"""Starts a run of the model, and starts it again when a GPU runs out of memory."""
 
 import gc
 from collections.abc import Callable
@@ -10,6 +10,7 @@ import torch
 from qconvert.errors import QconvertError, first_line, is_out_of_gpu_memory
 from qconvert.progress import say
 from qconvert.runtime.model import Machine
+from qconvert.runtime.numerics import pinned_numerics
 
 T = TypeVar("T")
 
@@ -22,7 +23,8 @@ def within_memory(machine: Machine, run: Callable[[Machine], T]) -> T:
         if room < 1:
             say(f"The GPU ran out of memory; going on with batches of {room:.0%} of the size")
         try:
-            return run(replace(machine, room=room))
+            with pinned_numerics():
+                return run(replace(machine, room=room))
         except RuntimeError as error:
             if not is_out_of_gpu_memory(error):
                 raise

@@ -31,6 +31,7 @@ from qconvert.runtime.skeleton import Unbuildable, build_skeleton, load_config
 from qconvert.runtime.weights import CACHE_TYPES, Serving
 from qconvert.targets.gpus import Target
 from qconvert.verbs.reference import another_model
+from qconvert.verbs.self_test import demand_native
 
 
 @dataclass(frozen=True)
@@ -71,11 +72,8 @@ def run_trial(
     serving = Serving(request.target, report.tp, CACHE_TYPES.get(report.kv_cache_dtype))
     devices = parse_devices(request.device)
     kernels = choose_kernels(contents, serving, devices, getattr(torch, report.dtype))
-    if request.require_native and not kernels.native:
-        raise QconvertError(
-            f"--require-native: the run would be {kernels.description}",
-            "run without --require-native to see the findings",
-        )
+    if request.require_native:
+        demand_native(kernels)
     machine = Machine(tuple(devices), kernels.linear, request.trust_remote_code)
     trial = Trial(
         contents, reference, serving, report.dtype, machine, tokenizer, samples, kinds, processor

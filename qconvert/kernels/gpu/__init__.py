@@ -27,6 +27,13 @@ def operand_type(gemm: Gemm, dtype: torch.dtype, target_name: str) -> str:
     return "fp32 without tensor cores" if operand == "fp32" else operand
 
 
+def start() -> None:
+    """What Triton does before any kernel. It needs a C compiler, libcuda and a writable cache."""
+    from triton.runtime import driver
+
+    driver.active.get_current_target()
+
+
 def linear(gemm: Gemm, x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None) -> Tensor:
     """See `interface.LinearKernel`."""
     from qconvert.kernels.gpu.launches import describe

@@ -64,6 +64,7 @@ class _Run:
     seen: Calibration
     writer: ShardWriter
     moments: dict[str, Moments] = field(default_factory=lambda: defaultdict(Moments))
+    has_rounded: bool = False
 
     def observe(self, module: str, point: str, values: Tensor) -> None:
         layout = self.plan.layout
@@ -79,8 +80,10 @@ class _Run:
                 put_tensor(self.writer, name, self.seen.ranges.kv_scale(*point))
         linears = [x for x in layout.by_block.get(block.name, []) if x.name in plan.schemes]
         linears = [x for x in linears if self._lacks(x.name)]
-        for cut in (x for x in self.seen.findings if linears and x.code == "calibration-cut"):
-            self.work.note(_CUT, asdict(cut))
+        if linears and not self.has_rounded:
+            self.has_rounded = True
+            if cuts := [x for x in self.seen.findings if x.code == "calibration-cut"]:
+                self.work.note(_CUT, asdict(cuts[-1]))
         lessons = lessons_in(self.learnt.notes.learnt(block.name), linears) if linears else {}
         for fused in dict.fromkeys(x.fused_name for x in linears):
             group = layout.fused_groups[fused]
