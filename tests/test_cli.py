@@ -28,7 +28,7 @@ def assert_refused(result, cause):
     assert "unexpected" not in error
 
 
-def test_quantize_ends_with_sizes_the_verdict_and_the_serve_command(command, model_of, tmp_path):
+def test_quantize_shows_sizes_the_verdict_and_the_serve_command(command, model_of, tmp_path):
     result = command("quantize", model_of(), "--target", "RTX PRO 6000", *QUICK)
     assert result.status == 0
     assert "Plan for" in result.err

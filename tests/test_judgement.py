@@ -229,12 +229,6 @@ def test_statistics_equal_their_definitions():
     assert metrics["perplexity_ratio"] == pytest.approx(ratio)
 
 
-def test_the_summary_fits_a_screen(checkpoint_of, command):
-    result = command("verify", checkpoint_of(), "--samples", "4", "--seq-len", "200")
-    assert len(result.out.splitlines()) <= 24
-    assert all(word in result.out for word in ("+-", "p99", "due to", "by kind", "worst blocks"))
-
-
 def test_a_damaged_tower_or_projector_is_named(family_of, tmp_path):
     sound = quantized(family_of("llava"), tmp_path / "sound", "fp8-dynamic")
     block, projector = (

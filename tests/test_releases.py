@@ -125,7 +125,7 @@ def test_the_report_the_screen_and_the_card_state_the_oldest_release(default, co
     report, folder = default
     assert report.to_dict()["oldest_server"] == "vllm==0.20.0"
     assert "vLLM 0.20.0" in (folder / "README.md").read_text().replace("\\", "")
-    assert "vLLM 0.20.0 and later, on sm89" in command("verify", folder, "--static").out
+    assert "with vLLM 0.20.0 or later" in command("verify", folder, "--static").out
     assert qconvert.verify(folder, static=True, target="sm90").oldest_server == "vllm==0.15.0"
     assert qconvert.verify(folder, static=True, target="sm75").oldest_server is None
 

@@ -9,6 +9,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from qconvert.cli.bench import bench
+from qconvert.cli.glossary import OVERVIEW, SCHEMES_AND_METHODS
 from qconvert.cli.output import print_json
 from qconvert.cli.plan import plan
 from qconvert.cli.quantize import quantize
@@ -26,7 +27,7 @@ COULD_NOT_RUN = 2
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for _command in (quantize, verify, plan, repair, run, targets, bench):
-    app.command()(_command)
+    app.command(epilog=SCHEMES_AND_METHODS if _command in (quantize, plan) else None)(_command)
 
 
 def _print_version(asked: bool) -> None:
@@ -35,7 +36,7 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
+@app.callback(epilog=OVERVIEW)
 def _options(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")

@@ -6,6 +6,7 @@ from typing import Annotated
 
 from typer import CallbackParam, Option
 
+from qconvert.checks.thresholds import SMALL_KL
 from qconvert.errors import QconvertError
 
 MODEL_HELP = "A folder, or a Hub id: org/name or org/name@revision."
@@ -22,25 +23,23 @@ def _writable(option: CallbackParam, path: Path | None) -> Path | None:
 
 
 Target = Annotated[str, Option(help=TARGET_HELP)]
-Scheme = Annotated[str, Option(help="auto, int8, fp8-dynamic, nvfp4, nvfp4a16 or fp8-block.")]
-Tp = Annotated[int, Option(help="The tensor-parallel size to be served.")]
+Scheme = Annotated[str, Option(help="The number format: one of the schemes below.")]
+Tp = Annotated[int, Option(help="The tensor-parallel size: how many GPUs will share the model.")]
 RecordedTp = Annotated[
-    int | None, Option(help="The tensor-parallel size to be served; by default the recorded one.")
+    int | None, Option(help="How many GPUs will share the model; by default the recorded number.")
 ]
 Server = Annotated[str | None, Option(help="The release to be served with, such as vllm==0.11.2.")]
 GpuMemory = Annotated[
     str | None, Option(help="The memory of one GPU, such as 96GB; by default the named card's.")
 ]
 KvCache = Annotated[
-    str, Option(help="fp8 (calibrated scales), none, or auto: fp8 where the target serves it.")
-]
-Method = Annotated[
     str,
     Option(
-        help="auto, nearest or refine; or llmcompressor's gptq, awq, smoothquant, autoround, "
-        "or one of its recipe files."
+        help="How the server keeps past tokens' keys and values: fp8, with calibrated scales; "
+        "none, for 16 bits; or auto, for fp8 where the target serves it."
     ),
 ]
+Method = Annotated[str, Option(help="How the weights are rounded: one of the methods below.")]
 MaxSize = Annotated[
     str | None, Option(help="Mix precisions to lose least within this size, such as 18GB.")
 ]
@@ -72,6 +71,7 @@ Endpoint = Annotated[
     str | None,
     Option(metavar="URL", help="Also judge this running server. Its key goes in QCONVERT_API_KEY."),
 ]
+Verbose = Annotated[bool, Option("--verbose", help="Print the detail too.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document on stdout.")]
 Junit = Annotated[
     Path | None,
@@ -83,7 +83,13 @@ Html = Annotated[
 ]
 Device = Annotated[str, Option(help="Where to compute: auto, cpu, cuda, or cuda:0,cuda:1.")]
 SeqLen = Annotated[int | None, Option(help="Cut each row to this many tokens; 512 by default.")]
-MaxKl = Annotated[float | None, Option(help="Fail if the mean KL is above this.")]
+MaxKl = Annotated[
+    float | None,
+    Option(
+        help="Fail if the mean KL, the distance from the original's predictions, is above this. "
+        f"Up to {SMALL_KL} is small."
+    ),
+]
 Strict = Annotated[bool, Option("--strict", help="Fail on warnings too.")]
 RequireNative = Annotated[
     bool, Option("--require-native", help="Exit with 2 unless run on the target's own hardware.")

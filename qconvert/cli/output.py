@@ -1,7 +1,7 @@
 """Prints a result, and ends the command with its status."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -9,7 +9,6 @@ import typer
 
 from qconvert.reports.files import check_pages, recorded_original, write_pages
 from qconvert.reports.report import EXIT_STATUS, Report
-from qconvert.reports.terminal import print_report, show
 
 
 def print_json(document: Mapping[str, Any]) -> None:
@@ -34,16 +33,12 @@ def finish(
     name: str,
     as_json: bool,
     junit: Path | None,
-    html: Path | None = None,
-    with_plan: bool = False,
+    html: Path | None,
+    print_text: Callable[[], None],
 ) -> NoReturn:
     write_pages({name: report}, junit, html)
     if as_json:
         print_json(report.to_dict())
     else:
-        if with_plan and report.plan:
-            from qconvert.reports.plan import describe_plan
-
-            show(f"{describe_plan(report.plan)}\n")
-        print_report(report)
+        print_text()
     raise typer.Exit(EXIT_STATUS[report.verdict])

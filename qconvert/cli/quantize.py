@@ -6,6 +6,7 @@ from typer import Argument, Option
 import qconvert
 from qconvert.cli import options
 from qconvert.cli.output import check_files, finish
+from qconvert.reports.terminal import print_report
 
 
 def quantize(
@@ -36,6 +37,7 @@ def quantize(
     push_to: options.PushTo = None,
     device: options.Device = "auto",
     trust_remote_code: options.TrustRemoteCode = False,
+    verbose: options.Verbose = False,
     as_json: options.Json = False,
     junit: options.Junit = None,
     html: options.Html = None,
@@ -68,4 +70,4 @@ def quantize(
         device=device,
         trust_remote_code=trust_remote_code,
     )
-    finish(report, model, as_json, junit, html)
+    finish(report, model, as_json, junit, html, lambda: print_report(report, verbose))

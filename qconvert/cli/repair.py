@@ -6,6 +6,7 @@ from typer import Argument, Option
 import qconvert
 from qconvert.cli import options
 from qconvert.cli.output import check_files, finish
+from qconvert.reports.terminal import print_report
 
 
 def repair(
@@ -33,6 +34,7 @@ def repair(
     push_to: options.PushTo = None,
     device: options.Device = "auto",
     trust_remote_code: options.TrustRemoteCode = False,
+    verbose: options.Verbose = False,
     as_json: options.Json = False,
     junit: options.Junit = None,
     html: options.Html = None,
@@ -60,4 +62,4 @@ def repair(
         device=device,
         trust_remote_code=trust_remote_code,
     )
-    finish(report, checkpoint, as_json, junit, html)
+    finish(report, checkpoint, as_json, junit, html, lambda: print_report(report, verbose))

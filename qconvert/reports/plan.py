@@ -10,6 +10,8 @@ from qconvert.planning.needs import Needs
 from qconvert.planning.plan import Plan
 from qconvert.planning.selection import select
 from qconvert.planning.shapes import kernel_for
+from qconvert.reports.report import Report
+from qconvert.reports.terminal import print_findings, show, verdict_line
 from qconvert.reports.text import printable, size, table_lines
 
 _SIXTEEN_BIT = "16-bit"
@@ -85,6 +87,17 @@ def _groups(plan: Plan) -> list[dict[str, Any]]:
         groups[key]["modules"] += 1
         groups[key]["parameters"] += math.prod(layout.shape_of(module))
     return list(groups.values())
+
+
+def print_plan(report: Report, command: str, verbose: bool) -> None:
+    """`command` carries the plan out."""
+    assert report.plan is not None
+    show(f"{verdict_line(report)}\n", report.verdict)
+    if report.verdict == "pass":
+        sizes = f"{size(report.plan['source_bytes'])} into {size(report.plan['output_bytes'])}"
+        show(f"This turns {sizes}, and then measures the loss:\n\n  {command}\n")
+    print_findings(report.findings, verbose)
+    show(describe_plan(report.plan))
 
 
 def describe_plan(facts: Mapping[str, Any]) -> str:

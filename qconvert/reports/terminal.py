@@ -8,8 +8,9 @@ from rich.console import Console
 from rich.text import Text
 
 from qconvert.findings import Finding
-from qconvert.reports.endpoint import endpoint_lines
+from qconvert.reports.endpoint import endpoint_figures, endpoint_lines
 from qconvert.reports.figures import blame_lines, figure_lines
+from qconvert.reports.loss import loss_lines
 from qconvert.reports.report import Report
 from qconvert.reports.text import describe_shares, finding_lines, printable, size, table_lines
 from qconvert.targets.servers import NEWEST, parse_server
@@ -26,9 +27,9 @@ def show(line: str, style_of: str | None = None) -> None:
     Console(soft_wrap=True).print(Text(printable(line), style=style))
 
 
-def print_findings(findings: Iterable[Finding]) -> None:
+def print_findings(findings: Iterable[Finding], verbose: bool = False) -> None:
     for finding in findings:
-        headline, *rest = finding_lines(finding)
+        headline, *rest = finding_lines(finding, verbose)
         show(headline, finding.severity)
         show("\n".join(rest) + "\n")
 
@@ -37,54 +38,62 @@ def print_table(titles: Sequence[str], rows: Sequence[Sequence[str]], text_colum
     show("\n".join([*table_lines(titles, rows, text_columns), ""]))
 
 
-def print_report(report: Report) -> None:
-    print_findings(report.findings)
-    if facts := [f"{label:<12}{value}" for label, value in _facts(report)]:
-        show("\n".join([*facts, ""]))
+def print_report(report: Report, verbose: bool = False) -> None:
+    """The verdict, the loss, the size and what to do come first."""
+    show(f"{verdict_line(report)}\n", report.verdict)
+    print_facts(_outcome(report))
+    if report.serve_command:
+        show(_how_to_serve(report))
+    print_findings(report.findings, verbose)
+    if report.refine:
+        show(f"{report.refine['gain']}\n\n  {report.refine['command']}\n")
+    if verbose:
+        print_details(report)
+    elif report.execution["device"]:
+        show("--verbose adds where the loss comes from, the worst layers, and a sample reply.")
+
+
+def print_details(report: Report) -> None:
+    print_facts(_details(report))
     if ranking := blame_lines(report):
         show("\n".join([*ranking, ""]))
-    show(_verdict_line(report), report.verdict)
-    if report.serve_command:
-        show(f"\n  {report.serve_command}")
+
+
+def print_facts(facts: Iterable[tuple[str, str]]) -> None:
+    if lines := [f"{label:<12}{value}" for label, value in facts]:
+        show("\n".join([*lines, ""]))
+
+
+def _how_to_serve(report: Report) -> str:
+    oldest = report.oldest_server and parse_server(report.oldest_server).version
+    releases = f" with vLLM {oldest} or later" if oldest else ""
+    text = f"Serve it{releases}:\n\n  {report.serve_command}\n"
     # Older releases keep the cache 16-bit without a flag, or cannot turn it off.
-    is_current = report.server == str(NEWEST)
-    if report.serve_command and report.kv_cache_dtype == "fp8_e4m3" and is_current:
-        show(
-            f"\nThis turns vLLM's fp8 KV cache on. To turn it off, serve with --kv-cache-dtype "
+    if report.kv_cache_dtype == "fp8_e4m3" and report.server == str(NEWEST):
+        text += (
+            "\nThis turns vLLM's fp8 KV cache on. To turn it off, serve with --kv-cache-dtype "
             f"{'float16' if report.dtype == 'float16' else 'bfloat16'},\n"
-            "or quantize with --kv-cache none."
+            "or quantize with --kv-cache none.\n"
         )
-    if report.refine:
-        show(f"\n{report.refine['gain']}\n\n  {report.refine['command']}")
+    return text
 
 
-def _facts(report: Report) -> Iterator[tuple[str, str]]:
+def _outcome(report: Report) -> Iterator[tuple[str, str]]:
+    yield from (("" if number else "loss", x) for number, x in enumerate(loss_lines(report)))
+    if after := report.sizes.get("checkpoint"):
+        before = report.sizes.get("source")
+        change = before and f"{size(before)} -> {size(after)} ({after / before:.0%})"
+        schemes = describe_shares(report.plan) or ", ".join(report.schemes) or "not quantized"
+        yield "size", f"{change or size(after)}, {schemes}" if report.dtype else size(after)
     if report.checkpoint:
-        schemes = f" ({', '.join(report.schemes)})" if report.schemes else ""
-        yield "checkpoint", f"{report.checkpoint}{schemes}"
+        yield "checkpoint", report.checkpoint
     if report.reference:
-        yield "reference", report.reference
-    if "source" in report.sizes:
-        before, after = report.sizes["source"], report.sizes["checkpoint"]
-        yield "size", f"{size(before)} -> {size(after)} ({after / before:.0%})"
-    if shares := describe_shares(report.plan):
-        yield "weights", shares
-    if report.execution["device"]:
-        settings = f"{report.dtype}, KV cache {report.kv_cache_dtype}"
-        yield "ran as", f"{report.execution['kernels']}; {settings}"
-    yield from figure_lines(report)
-    if report.answers:
-        yield "images", ", ".join(f"{x['probe']}: {x['answer']}" for x in report.answers)
-    for exchange in report.replies[:1]:
-        yield "reply", f"{exchange['prompt']!r} -> {exchange['reply'][:_REPLY_CHARACTERS]!r}"
+        yield "original", report.reference
     by_support = defaultdict(list)
     for target, support in report.targets.items():
         by_support[support].append(target)
     for support, targets in by_support.items():
         yield "targets", f"{support}: {' '.join(targets)}"
-    if report.oldest_server:
-        version = parse_server(report.oldest_server).version
-        yield "served by", f"vLLM {version} and later, on {report.target}"
     if report.endpoint:
         yield from endpoint_lines(report.endpoint)
     if report.repair:
@@ -96,7 +105,20 @@ def _facts(report: Report) -> Iterator[tuple[str, str]]:
         yield "skipped", skipped
 
 
-def _verdict_line(report: Report) -> str:
+def _details(report: Report) -> Iterator[tuple[str, str]]:
+    if report.execution["device"]:
+        settings = f"{report.dtype}, KV cache {report.kv_cache_dtype}"
+        yield "ran as", f"{report.execution['kernels']}; {settings}"
+    yield from figure_lines(report)
+    if report.answers:
+        yield "images", ", ".join(f"{x['probe']}: {x['answer']}" for x in report.answers)
+    for exchange in report.replies[:1]:
+        yield "reply", f"{exchange['prompt']!r} -> {exchange['reply'][:_REPLY_CHARACTERS]!r}"
+    if report.endpoint:
+        yield from endpoint_figures(report.endpoint)
+
+
+def verdict_line(report: Report) -> str:
     where = f" for {report.target}, tp {report.tp}" if report.target else ""
     if not report.execution["device"]:
         how = "the model was not run"

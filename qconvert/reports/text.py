@@ -32,8 +32,8 @@ def table_lines(
         ).rstrip()
 
 
-def finding_lines(finding: Finding) -> list[str]:
-    places = [finding.where, *finding.also][:_PLACES_SHOWN]
+def finding_lines(finding: Finding, verbose: bool = False) -> list[str]:
+    places = [finding.where, *finding.also][: None if verbose else _PLACES_SHOWN]
     more = f" and {finding.count - len(places)} more" if finding.count > len(places) else ""
     return [
         f"{finding.severity}[{finding.code}]: {finding.message}",

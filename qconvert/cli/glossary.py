@@ -1,0 +1,30 @@
+"""The end of --help. A `\\b` keeps the lines of its paragraph as they are."""
+
+SCHEMES_AND_METHODS = """
+\b
+Schemes:
+  auto         fp8-dynamic where the target computes in fp8, and otherwise int8
+  fp8-dynamic  8-bit floats for weights and inputs: half the size, little loss
+  int8         8-bit integers for both: half the size, for GPUs without fp8
+  fp8-block    fp8 with a scale for each 128 x 128 block, as DeepSeek's models
+  nvfp4        4-bit floats for both: a third of the size, fast on Blackwell
+  nvfp4a16     4-bit weights and 16-bit inputs: as small, with less loss
+
+\b
+Methods:
+  auto         The best for the scheme that keeps LoRA adapters working
+  nearest      Rounds each weight alone: the fastest
+  refine       Rounds so that errors cancel: least loss, but may break adapters
+  gptq         llmcompressor's: corrects later columns for each one's rounding
+  awq          llmcompressor's: scales up the weights that matter most
+  smoothquant  llmcompressor's: moves the inputs' outliers into the weights
+  autoround    llmcompressor's: learns each rounding by gradient descent
+  FILE.yaml    Runs a recipe of llmcompressor's
+"""
+
+OVERVIEW = f"""
+\b
+Start with:
+  qconvert plan MODEL --target h100      what it would make, in seconds
+  qconvert quantize MODEL --target h100  make it, and check it
+{SCHEMES_AND_METHODS}"""
