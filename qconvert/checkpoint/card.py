@@ -53,11 +53,17 @@ def read_metadata(path: Path) -> dict[str, Any]:
 
 def base_model(location: Location) -> str | None:
     """The Hub id of the one model that the card says this is a quantized copy of."""
+    name, relation = parent_model(location)
+    return name if relation in (None, "quantized") else None
+
+
+def parent_model(location: Location) -> tuple[str | None, object]:
+    """The Hub id of the one model that the card says this was made from, and how."""
     try:
         card = read_metadata(location.path(CARD_FILE)) if CARD_FILE in location.files else {}
     except QconvertError:
-        return None
+        card = {}
     named = card.get("base_model")
     name = named[0] if isinstance(named, list) and len(named) == 1 else named  # several: a merge
-    is_copy = card.get("base_model_relation") in (None, "quantized")
-    return name if is_copy and isinstance(name, str) and is_spelled_as_hub_id(name) else None
+    is_named = isinstance(name, str) and is_spelled_as_hub_id(name)
+    return name if is_named else None, card.get("base_model_relation")

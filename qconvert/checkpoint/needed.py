@@ -31,15 +31,18 @@ _BY_NAME = {
     *(*TOKENIZER_SETTINGS, *PROCESSOR_SETTINGS, *STORAGE_SETTINGS),
     *("generation_config.json", "chat_template.jinja", "chat_template.json"),
     *(_MODULES, "config_sentence_transformers.json", "router_config.json"),
-    # The `vocab_files_names` of transformers' tokenizers, and Mistral's.
+}
+# The `vocab_files_names` of transformers' tokenizers, and Mistral's.
+_VOCABULARIES = {
     *("tokenizer.json", "vocab.json", "merges.txt", "vocab.txt", "tekken.json", "bpe.codes"),
     *("spiece.model", "spm.model", "spm_char.model", "source.spm", "target.spm", "dict.txt"),
     *("entity_vocab.json", "vocab-src.json", "vocab-tgt.json", "target_vocab.json", "emoji.json"),
     *("word_shape.json", "word_pronunciation.json", "normalizer.json", "byte_maps.json"),
     "prophetnet.tokenizer",
 }
+_VOCABULARY = re.compile(r"[^/]*(token|sentencepiece)[^/]*\.model(\.v\w+)?|[^/]*\.tiktoken")
 _BY_PATTERN = re.compile(
-    r"[^/]*(token|sentencepiece)[^/]*\.model(\.v\w+)?|[^/]*\.tiktoken|sentence_[a-z-]+_config\.json"
+    r"sentence_[a-z-]+_config\.json"
     r"|additional_chat_templates/[^/]*\.jinja|custom_generate/(generate\.py|requirements\.txt)"
 )
 _OF_A_MODULE = re.compile(r"\w*config\.json|idf\.json|model\.safetensors|pytorch_model\.bin")
@@ -63,7 +66,16 @@ _MOST_NAMED = 20
 
 def is_read_by_name(file: str) -> bool:
     """A loader looks for it, though no other file names it."""
-    return file in _BY_NAME or bool(_BY_PATTERN.fullmatch(file))
+    return file in _BY_NAME or is_vocabulary(file) or bool(_BY_PATTERN.fullmatch(file))
+
+
+def is_vocabulary(file: str) -> bool:
+    return file in _VOCABULARIES or bool(_VOCABULARY.fullmatch(file))
+
+
+def is_taken_unasked(file: str) -> bool:
+    """It is needed whatever the other files say."""
+    return is_read_by_name(file) or is_licence(file) or file in (CARD_FILE, ORIGINAL_CARD_FILE)
 
 
 def is_licence(file: str) -> bool:
@@ -75,10 +87,10 @@ def is_licence(file: str) -> bool:
 def needed_files(location: Location, config: Mapping[str, Any]) -> list[str]:
     """But for the model's own shards, their index, and our record."""
     present = {x for x in location.files if not posixpath.basename(x).startswith(".")}
-    needed = {x for x in present if is_read_by_name(x) or is_licence(x)}
+    needed = {x for x in present if is_taken_unasked(x)}
     for card in present & {CARD_FILE, ORIGINAL_CARD_FILE}:
         link = str(read_metadata(location.path(card)).get("license_link"))
-        needed |= {card} | _usable([posixpath.normpath(link)], present)
+        needed |= _usable([posixpath.normpath(link)], present)
     tokenizer = _settings(location, "tokenizer_config.json", present)
     needed |= _usable(_tokenizer_files(tokenizer), present)
     if "processor_class" in tokenizer or present.intersection(PROCESSOR_SETTINGS):
@@ -95,11 +107,13 @@ def needed_files(location: Location, config: Mapping[str, Any]) -> list[str]:
 
 def left_out(location: Location, taken: Collection[str]) -> str:
     """For a message; empty if nothing was. A folder from which nothing was taken is one name."""
+    # Another model, such as a draft, is named first, however many checkpoints a Trainer has left.
+    models = {x for x in location.files if not x.startswith("checkpoint-")}
     used = {x.partition("/")[0] for x in taken}
     others = (x for x in location.files if x not in taken and x != ".gitattributes")
     names = sorted(
         {x if x.partition("/")[0] in used else "".join(x.partition("/")[:2]) for x in others},
-        key=lambda name: ("/" not in name, name),
+        key=lambda name: (f"{name}config.json" not in models, "/" not in name, name),
     )
     more = f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
     return ", ".join(x if x.isprintable() else repr(x) for x in names[:_MOST_NAMED]) + more

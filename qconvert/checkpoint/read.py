@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from qconvert.checkpoint import quantization_config
+from qconvert.checkpoint.borrowed import Completed
 from qconvert.checkpoint.header import Entry, read_header
 from qconvert.checkpoint.json_files import read_json, read_table
 from qconvert.checkpoint.location import Location, locate
@@ -71,6 +72,11 @@ class Checkpoint:
         return sum(spec.nbytes for spec in self.stored.specs.values())
 
     @property
+    def largest_derived(self) -> int:
+        """The bytes of the largest tensor that is worked out whole, or 0."""
+        return max((self.specs[x].nbytes for x in self.derived if x in self.specs), default=0)
+
+    @property
     def bytes_to_download(self) -> int:
         absent = {
             shard for shard in set(self.shard_of.values()) if not self.location.is_local(shard)
@@ -110,6 +116,8 @@ class Checkpoint:
 
     def fetch_side_files(self) -> Path:
         """A local folder that holds the config, the tokenizer and any custom code."""
+        if isinstance(self.location, Completed):
+            return self.location.gathered(self.side_files())
         for file in self.side_files():
             self.location.path(file)
         return self.location.root

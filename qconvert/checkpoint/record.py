@@ -51,6 +51,7 @@ class Options:
     max_size: int | None = None  # in bytes; `scheme` is then the smallest of the mix
     columns: list[str] | None = None
     from_auto: bool = False  # `--method auto` gave what naming `method` does not
+    tokenizer: str | None = None  # named as `Source.model` is; None if nothing was taken from it
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,8 @@ class Record:
     checksums: dict[str, str] | None = None  # the SHA-256 of each shard
     files: dict[str, str] | None = None  # that of every file written, but this and the card
     names_original: bool | None = None  # `has_original`, since two folders may have one name
-    places: dict[str, str] | None = None  # the keys of the `source` and `from` folders
+    places: dict[str, str] | None = None  # the keys of the `source`, `from` and `tokenizer` folders
+    borrowed: str | None = None  # the digest of what was taken from `options.tokenizer`
 
     @property
     def has_original(self) -> bool:
@@ -100,6 +102,8 @@ def _with_paths(record: Record) -> Record:
     keys, source = record.places or {}, record.source
     if record.repair and (mended := places.recall(keys.get("from"))):
         record = replace(record, repair=record.repair | {"from": mended})
+    if (lender := places.recall(keys.get("tokenizer"))) and Path(lender).exists():
+        record = replace(record, options=replace(record.options, tokenizer=lender))
     path = None if source.model.startswith("/") else places.recall(keys.get("source"))
     if path and (not source.revision or Path(path).exists()):  # else it was in the Hub's cache
         record = replace(record, source=replace(source, model=path, revision=None))
@@ -131,6 +135,7 @@ def _parse(content: Mapping[str, Any]) -> Record:
             max_size=typed(options, "max_size", int, 0) or None,
             columns=strings(options, "columns", []) or None,
             from_auto=typed(options, "from_auto", bool, False),
+            tokenizer=typed(options, "tokenizer", str, "") or None,
         ),
         typed(content, "versions", dict, {}),
         content.get("verdict"),
@@ -140,6 +145,7 @@ def _parse(content: Mapping[str, Any]) -> Record:
         typed(content, "files", dict, {}) or None,
         None if content.get("names_original") is None else typed(content, "names_original", bool),
         typed(content, "places", dict, {}) or None,
+        typed(content, "borrowed", str, "") or None,
     )
 
 

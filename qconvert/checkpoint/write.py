@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+from qconvert.checkpoint.borrowed import Completed
 from qconvert.checkpoint.digests import checksum
 from qconvert.checkpoint.header import Entry, build_header
 from qconvert.checkpoint.json_files import read_json, sync, write_json
@@ -193,9 +194,13 @@ def carried_files(source: Checkpoint) -> list[str]:
 def copy_side_files(source: Checkpoint, folder: Path, files: Iterable[str] | None = None) -> None:
     """`folder` becomes as private as the source is."""
     root, files = source.location.root, carried_files(source) if files is None else list(files)
-    inputs = ("", "config.json", *set(source.shard_of.values()), *files)
-    restrict(folder, (root / file for file in inputs))
-    known = local_paths(None, str(root), str(Path.home()))
+    roots = [
+        root,
+        *([source.location.lender.root] if isinstance(source.location, Completed) else []),
+    ]
+    weights = (root / file for file in ("config.json", *set(source.shard_of.values())))
+    restrict(folder, [*roots, *weights, *map(source.location.path, files)])
+    known = local_paths(None, *map(str, roots), str(Path.home()))
     for file in files:
         copy, content = folder / file, public_content(source.location.path(file), known)
         copy.parent.mkdir(parents=True, exist_ok=True)
@@ -210,12 +215,11 @@ def copy_side_files(source: Checkpoint, folder: Path, files: Iterable[str] | Non
 
 
 def note_left_out(source: Checkpoint) -> list[Finding]:
-    """Says which of its files an output does not get."""
+    """Which of its files an output does not get."""
     rewritten = ("config.json", INDEX_FILE, RECORD_FILE, *set(source.shard_of.values()))
     if not (others := left_out(source.location, {*rewritten, *carried_files(source)})):
         return []
     message = f"left out of the output, since no loader needs them: {others}"
-    say(f"  {message}")
     fix = "copy in any that you want there: --overwrite keeps them"
     return [Finding("files-left-out", "note", source.name, message, fix)]
 

@@ -16,17 +16,22 @@ _NAMED = ("bos_token", "eos_token", "unk_token", "pad_token")
 
 
 def check_vocabulary(files: SideFiles) -> Iterator[Finding]:
+    return check_ids(token_ids(files), files.checkpoint)
+
+
+def token_ids(files: SideFiles) -> dict[str, int]:
+    """Only the added ones, where the vocabulary is in a sentencepiece or tiktoken file."""
     listed = files.json("added_tokens.json")
     ids = {text: at for text, at in listed.items() if type(at) is int}
     ids |= {text: token["id"] for text, token in files.added_tokens.items()} | files.vocabulary
     if files.vocabulary:  # transformers appends the special tokens that it does not find
         absent = dict.fromkeys(text for text in _named_tokens(files) if text not in ids)
         ids |= {text: at for at, text in enumerate(absent, max(ids.values()) + 1)}
-    return check_ids(ids, files.checkpoint)
+    return ids
 
 
 def check_ids(ids: Mapping[str, int], checkpoint: Checkpoint) -> Iterator[Finding]:
-    if (rows := _embedding_rows(checkpoint)) is None:
+    if (rows := embedding_rows(checkpoint)) is None:
         return
     past = sorted((at, text) for text, at in ids.items() if at >= rows)
     if past := [(at, text) for at, text in past if not _PLACEHOLDER.fullmatch(text[:100])]:
@@ -46,7 +51,7 @@ def _named_tokens(files: SideFiles) -> Iterator[str]:
         yield from (text for text in listed if isinstance(text, str))
 
 
-def _embedding_rows(checkpoint: Checkpoint) -> int | None:
+def embedding_rows(checkpoint: Checkpoint) -> int | None:
     names = (name for name in checkpoint.specs if name.endswith("embed_tokens.weight"))
     if (name := min(names, key=len, default=None)) and len(checkpoint.specs[name].shape) == 2:
         return checkpoint.specs[name].shape[0]

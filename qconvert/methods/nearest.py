@@ -40,8 +40,8 @@ def write_nearest(plan: Plan, scales: Mapping[str, float], writer: ShardWriter) 
         writer.put(name, np.array([scale], np.float32))
     source = plan.source
     tasks = sorted(_tasks(plan, writer), key=lambda task: natural_order(task.reads[0]))
-    decoded_whole = max((source.specs[name].nbytes for name in source.derived), default=1)
-    threads = min(os.cpu_count() or 1, _MOST_THREADS, max(2, _DECODED_BYTES // decoded_whole))
+    at_once = max(2, _DECODED_BYTES // (source.largest_derived or 1))
+    threads = min(os.cpu_count() or 1, _MOST_THREADS, at_once)
 
     def size(task: _Task) -> int:
         return sum(source.specs[name].nbytes for name in task.reads)

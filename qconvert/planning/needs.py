@@ -73,9 +73,8 @@ def work_bytes(plan: Plan, tokens: int) -> int:
 def _decoding_bytes(plan: Plan) -> int:
     """Tensors that are worked out whole, a few at a time."""
     source = plan.source
-    largest = max((source.specs[name].nbytes for name in source.derived), default=0)
     is_fp8 = any(spec.dtype.startswith("F8") for spec in source.stored.specs.values())
-    return _DECODING_BYTES * is_fp8 + 4 * largest
+    return _DECODING_BYTES * is_fp8 + 4 * source.largest_derived
 
 
 def _weights(plan: Plan) -> int:

@@ -17,13 +17,16 @@ from qconvert.checkpoint.record import Record, write_record
 from qconvert.checkpoint.second_copy import check_second_copy
 from qconvert.checkpoint.staging import Stage
 from qconvert.checkpoint.tokenizer_config import respell_tokenizer
-from qconvert.checkpoint.write import copy_side_files, note_left_out, writing, written_checksums
+from qconvert.checkpoint.write import copy_side_files, writing, written_checksums
 from qconvert.errors import BadSource
 from qconvert.findings import Finding, merge
 from qconvert.methods.nearest import write_nearest
 from qconvert.planning.needs import work_bytes
 from qconvert.planning.plan import Plan
+from qconvert.progress import say
+from qconvert.reports.text import printable
 from qconvert.verbs.publish import begin_card
+from qconvert.verbs.side_files import file_notes
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ def identity(order: Order) -> dict[str, Any]:
     """All that the shards depend on, under the names that a user knows."""
     plan, options = order.plan, asdict(order.record.options)
     del options["columns"]  # the rows' digest shows what it did
+    options["tokenizer"] = order.record.borrowed
     if plan.needs_calibration:
         options["calibration"] = rows_digest(order.rows)
         options["trust_remote_code"] = order.trust_remote_code
@@ -54,7 +58,9 @@ def build(order: Order, stage: Stage, begun_with: dict[str, Any]) -> tuple[Plan,
     plan, record, work = order.plan, order.record, stage.work
     options, dates = record.options, stamps(plan.source, by_content=False)
     check_second_copy(plan.source, thorough=True)
-    notes, source = note_left_out(plan.source), source_of(plan.source)
+    notes, source = file_notes(plan.source), source_of(plan.source)
+    for note in notes:
+        say(printable(f"  {note.message}"))
     stage.check_room(work_bytes(plan, (options.samples or 0) * (options.seq_len or 0)), plan.source)
     if options.calibration:  # the scales tell of it
         restrict(work.checkpoint, [Path(options.calibration).expanduser()])
@@ -80,14 +86,19 @@ def build(order: Order, stage: Stage, begun_with: dict[str, Any]) -> tuple[Plan,
     else:
         with writing(work, plan.outputs) as writer:
             write_nearest(plan, {}, writer)
-    is_touched = stamps(plan.source, by_content=False) != dates
-    now = stamps(plan.source, plan.needs_calibration) if is_touched else {}
-    for file in (x for x in now if now[x] != begun_with.get(x)):
-        message = f"{file} of {plan.source.name} changed while it was being quantized"
-        raise BadSource(message, "let its download or training finish, then run this again")
+    _check_unchanged(plan, dates, begun_with)
     record = replace(record, source=source, options=options, checksums=written_checksums(work))
     write_record(work.checkpoint, record)
     begin_card(work.checkpoint, record, stage.output.name)
     # Last, since without it no loader takes the folder for a model.
     write_json(work.checkpoint / "config.json", without_noted_paths(plan.config))
     return plan, merge(notes)
+
+
+def _check_unchanged(plan: Plan, dates: dict[str, str], begun_with: dict[str, Any]) -> None:
+    now = stamps(plan.source, by_content=False)
+    if plan.needs_calibration:  # known by its content, which is read again only if a date has moved
+        now = stamps(plan.source, by_content=True) if now != dates else {}
+    for file in (x for x in now if now[x] != begun_with.get(x)):
+        message = f"{file} of {plan.source.name} changed while it was being quantized"
+        raise BadSource(message, "let its download or training finish, then run this again")

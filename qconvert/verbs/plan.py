@@ -23,12 +23,14 @@ from qconvert.targets.gpus import parse_memory, usable_memory
 from qconvert.targets.servers import parse_server
 from qconvert.targets.serving import default_scheme
 from qconvert.verbs import options
+from qconvert.verbs.side_files import file_notes, with_tokenizer
 
 
 def plan(
     model: str | Path,
     *,
     target: str,
+    tokenizer: str | Path | None = None,
     scheme: str = "auto",
     tp: int = 1,
     server: str | None = None,
@@ -45,6 +47,7 @@ def plan(
     made = decide(
         model,
         target=target,
+        tokenizer=tokenizer,
         scheme=scheme,
         tp=tp,
         server=server,
@@ -64,6 +67,7 @@ def decide(
     model: str | Path,
     *,
     target: str,
+    tokenizer: str | Path | None,
     scheme: str,
     tp: int,
     server: str | None,
@@ -87,6 +91,8 @@ def decide(
         kv_cache = "none" if kv_cache == "auto" and not recipe.has_kv_cache else kv_cache
     source = open_checkpoint(model)
     check_second_copy(source)
+    if tokenizer is not None:
+        source = with_tokenizer(source, tokenizer)
     is_latent = bool(text_section(source.config).get("kv_lora_rank"))
     fp8_kv = kv_cache == "fp8" or (kv_cache == "auto" and gpu.fp8_kv == "yes" and not is_latent)
     deployment = Deployment(
@@ -118,7 +124,7 @@ def report_on(made: Plan, tokens: int, verifies: bool, strict: bool) -> Report:
         tp=made.deployment.tp,
         server=str(made.deployment.server),
         schemes=[scheme.name for scheme in dict.fromkeys(made.schemes.values())],
-        findings=list(made.findings),
+        findings=[*made.findings, *file_notes(made.source)],
         plan=plan_facts(made, estimate_needs(made, tokens, verifies)),
     )
     return conclude(report, complete=True, strict=strict)

@@ -9,11 +9,13 @@ from typing import Any
 from qconvert import cache
 from qconvert.calibration.columns import check_columns
 from qconvert.calibration.sources import calibration_rows
+from qconvert.checkpoint.borrowed import Completed
 from qconvert.checkpoint.destination import check_output
 from qconvert.checkpoint.record import Options, Record, Source
 from qconvert.checkpoint.staging import Stage, staged
 from qconvert.errors import QconvertError
 from qconvert.findings import Finding, finding_from
+from qconvert.layout.families import has_vision
 from qconvert.planning.method import NEAREST
 from qconvert.planning.plan import Plan
 from qconvert.progress import say
@@ -24,6 +26,7 @@ from qconvert.verbs.advice import refine_advice
 from qconvert.verbs.build import Order, build, identity
 from qconvert.verbs.plan import decide, report_on
 from qconvert.verbs.publish import check_push, push_if_passed
+from qconvert.verbs.side_files import check_lacking
 from qconvert.verbs.written import verify_written
 from qconvert.version import versions
 
@@ -33,6 +36,7 @@ def quantize(
     *,
     target: str,
     output: str | Path | None = None,
+    tokenizer: str | Path | None = None,
     scheme: str = "auto",
     tp: int = 1,
     server: str | None = None,
@@ -68,10 +72,11 @@ def quantize(
     cache.most_bytes()  # a slip in its variable must not surface hours later
     if push_to is not None:
         options.exclude("--push-to", {"--no-verify": no_verify})
-        check_push(push_to, model)
+        check_push(push_to, model, tokenizer)
     plan = decide(
         model,
         target=target,
+        tokenizer=tokenizer,
         scheme=scheme,
         tp=tp,
         server=server,
@@ -90,6 +95,8 @@ def quantize(
     folder = Path(output or default_output).expanduser().resolve()
     inputs = [Path(calibration).expanduser().resolve()] if calibration else []
     inputs += [plan.method.recipe.path] if plan.method.recipe else []
+    completed = source.location if isinstance(source.location, Completed) else None
+    inputs += [Path(tokenizer).expanduser().resolve()] if tokenizer else []
     check_output(folder, overwrite, source.location.root, inputs)
     samples, seq_len = samples or options.CALIBRATION_SAMPLES, seq_len or options.DEFAULT_SEQ_LEN
     planned = report_on(plan, samples * seq_len, not no_verify, strict)
@@ -101,6 +108,10 @@ def quantize(
 
     if plan.method.is_auto and not calibration:
         plan = _unless_unrunnable(plan, trust_remote_code)
+    # Whoever skips the verification may mean to give the server a tokenizer of its own.
+    if has_vision(source.config) or plan.needs_calibration or not no_verify:
+        for lack in check_lacking(source):
+            raise QconvertError(lack.message, lack.fix)
     is_read = calibration or plan.needs_calibration
     rows = calibration_rows(calibration, samples, columns) if is_read else []
     if calibration and not plan.needs_calibration:
@@ -110,6 +121,9 @@ def quantize(
     settings = _recorded_options(plan, calibration, columns, samples, seq_len)
     origin = Source(model=source.name, revision=source.location.revision)
     record = Record(source=origin, options=settings, versions=versions())
+    if completed:
+        settings = replace(settings, tokenizer=completed.lender_name)
+        record = replace(record, options=settings, borrowed=completed.digest)
     order = Order(plan, record, rows, device, trust_remote_code)
     depends_on = identity(order)
 
@@ -139,6 +153,7 @@ def quantize(
     if plan.method.is_auto and report.verdict == "pass":
         given = {
             "target": target,
+            "tokenizer": tokenizer,
             "scheme": plan.scheme.name,
             "tp": tp,
             "server": server,

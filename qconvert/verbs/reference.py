@@ -25,6 +25,7 @@ from qconvert.planning.original import read_original
 from qconvert.reports.report import Report
 from qconvert.reports.text import size
 from qconvert.targets.servers import parse_server
+from qconvert.verbs.side_files import as_recorded
 
 _UNASKED_DOWNLOAD_BYTES = 10**9
 _CHANGED = "its weights have changed since the checkpoint was made from them"
@@ -39,7 +40,7 @@ def find_reference(
 ) -> Checkpoint:
     reference = _find(given, record, checkpoint)
     check_second_copy(reference)
-    return reference
+    return as_recorded(reference, record, checkpoint)
 
 
 def _find(given: str | Path | None, record: Record | None, checkpoint: Checkpoint) -> Checkpoint:

@@ -1,6 +1,7 @@
 """`repair`: mends a quantized checkpoint into a new folder, without quantizing it again."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from qconvert.calibration.columns import check_columns
@@ -34,6 +35,7 @@ from qconvert.targets.servers import parse_server
 from qconvert.verbs import options
 from qconvert.verbs.publish import begin_card, check_push, push_if_passed
 from qconvert.verbs.reference import check_same_model
+from qconvert.verbs.side_files import as_recorded
 from qconvert.verbs.written import record_verdict, verify_written
 from qconvert.version import versions
 
@@ -83,7 +85,8 @@ def repair(
     server = server or (earlier.options.server if earlier else None)
     deployment = Deployment(gpu, tp, False, server=parse_server(server))
     folder = Path(output).expanduser().resolve()
-    original = read_original(open_checkpoint(reference)) if reference else None
+    opened = as_recorded(open_checkpoint(reference), earlier, stored) if reference else None
+    original = read_original(opened) if opened else None
     inputs = [Path(calibration).expanduser().resolve()] if calibration else []
     if original:
         check_second_copy(original[0])
@@ -115,7 +118,9 @@ def repair(
     with staged(folder, overwrite, None) as stage:
         stage.check_room(int(stored.nbytes * _ROOM_FOR_PADDING), stored)
         restrict(stage.work.checkpoint, inputs)
-        notes = [*note_left_out(stored), *mend(patient, treatment, stage.work)]
+        for note in (notes := note_left_out(stored)):
+            say(f"  {note.message}")
+        notes += mend(patient, treatment, stage.work)
         settings = Options(
             target=gpu.name,
             tp=tp,
@@ -126,10 +131,12 @@ def repair(
             ignore=earlier.options.ignore if earlier else [],
             server=str(deployment.server),
             quantize_vision=any(map(patient.layout.is_visual, patient.schemes)),
+            tokenizer=earlier.options.tokenizer if earlier else None,
         )
         account = {"from": str(itself), "changed": patient.changed, "not_mended": patient.left}
         checksums, new = written_checksums(stage.work), stage.work.checkpoint
         record = Record(origin, settings, versions(), repair=account, checksums=checksums)
+        record = replace(record, borrowed=earlier.borrowed if earlier else None)
         write_record(new, record)
         begin_card(new, record, folder.name)
         config = spelled_for(mended_config(patient), deployment.server)

@@ -1,0 +1,161 @@
+"""`--tokenizer`: a model's files, completed by another's tokenizer, chat template and processor.
+
+What the model has itself always stays, since it was trained with that.
+"""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import xxhash
+
+from qconvert.checkpoint.json_files import json_bytes, read_json
+from qconvert.checkpoint.location import Location, is_hub_id, locate, with_linked_files
+from qconvert.checkpoint.needed import (
+    PROCESSOR_SETTINGS,
+    TOKENIZER_SETTINGS,
+    is_taken_unasked,
+    is_vocabulary,
+    needed_files,
+)
+from qconvert.errors import QconvertError
+from qconvert.formats.schemes import TensorSpec
+
+_SETTINGS, _TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
+_PROCESSOR, _IMAGE_PROCESSOR = "processor_config.json", "preprocessor_config.json"
+# transformers 5 saves these inside the processor's file, and looks there first.
+_NESTED = {"image_processor": _IMAGE_PROCESSOR, "video_processor": "video_preprocessor_config.json"}
+_TEMPLATES = re.compile(r"chat_template\.(jinja|json)|additional_chat_templates/[^/]*\.jinja")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Completed(Location):
+    """`borrowed` holds the files that are not in `own`: the lender's, or content made from them."""
+
+    own: Location
+    lender: Location
+    borrowed: dict[str, Path | bytes]
+    _folder: TemporaryDirectory[str] = field(default_factory=TemporaryDirectory)
+
+    def path(self, file: str) -> Path:
+        if isinstance(content := self.borrowed.get(file), bytes):
+            return self.gathered([file]) / file
+        return content or self.own.path(file)
+
+    def is_local(self, file: str) -> bool:
+        return file in self.borrowed or self.own.is_local(file)
+
+    def tensor_specs(self, file: str) -> dict[str, TensorSpec]:
+        return self.own.tensor_specs(file)
+
+    def gathered(self, files: Collection[str]) -> Path:
+        """A temporary folder that holds them all, as transformers wants it."""
+        folder = Path(self._folder.name)
+        for file in (x for x in files if not (folder / x).is_symlink()):
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            if isinstance(content := self.borrowed.get(file), bytes):
+                (folder / file).write_bytes(content)
+            else:
+                (folder / file).symlink_to(self.path(file))
+        return folder
+
+    @property
+    def lender_name(self) -> str:
+        """What finds it again."""
+        name, revision = self.lender.name, self.lender.revision
+        return f"{name}@{revision}" if revision else name
+
+    @cached_property
+    def digest(self) -> str:
+        """Of what was borrowed. Records hold it, so it must not change."""
+        found = xxhash.xxh3_128()
+        for file in sorted(self.borrowed):
+            found.update(file.encode() + xxhash.xxh3_128_digest(self.path(file).read_bytes()))
+        return found.hexdigest()
+
+
+def locate_lender(name: str | Path) -> Location:
+    """Unlike a model's folder, it need not have a config.json."""
+    root = Path(name).expanduser().resolve()
+    if isinstance(name, str) and is_hub_id(name):
+        return locate(name)
+    if not str(name) or not root.is_dir():
+        raise QconvertError(
+            f"--tokenizer {name} " + ("is a file" if root.is_file() else "does not exist"),
+            "give the folder that holds the tokenizer's files, or a Hub id such as org/name",
+        )
+    return Location(str(root), root, with_linked_files(root))
+
+
+def complete(own: Location, lender: Location, takes_images: bool) -> Location:
+    """`own` itself if it lacks nothing that the lender has."""
+    files = _tokenizer_files(own, lender)
+    if takes_images and "image_processor" not in _settings(own, _PROCESSOR):
+        files |= {x for x in PROCESSOR_SETTINGS if x in lender.files and x not in own.files}
+    # With what they name, such as code, but no file that a loader would look for unasked.
+    visible = tuple(
+        x for x in lender.files if x in files or not (x in own.files or is_taken_unasked(x))
+    )
+    files |= set(needed_files(replace(lender, files=visible), {}))
+    borrowed: dict[str, Path | bytes] = {file: lender.path(file) for file in sorted(files)}
+    borrowed |= _made_for(own, lender, files)
+    if not borrowed:
+        return own
+    everything = tuple(sorted({*own.files, *borrowed}))
+    return Completed(
+        own.name, own.root, everything, own.revision, own=own, lender=lender, borrowed=borrowed
+    )
+
+
+def has_vocabulary(location: Location) -> bool:
+    """A tokenizer with its own code may keep it anywhere."""
+    return any(map(is_vocabulary, location.files)) or "auto_map" in _settings(location, _SETTINGS)
+
+
+def _tokenizer_files(own: Location, lender: Location) -> set[str]:
+    """Each part is taken whole or not at all, since one file of it overrides another."""
+    files: set[str] = set()
+    if not has_vocabulary(own):
+        files |= set(filter(is_vocabulary, lender.files))
+    if _SETTINGS not in own.files:
+        files |= set(TOKENIZER_SETTINGS).intersection(lender.files)
+    if not _has_template(own):
+        files |= set(filter(_TEMPLATES.fullmatch, lender.files))
+    return files - set(own.files)
+
+
+def _made_for(own: Location, lender: Location, taken: Collection[str]) -> dict[str, bytes]:
+    """Where one file of the lender's holds a part that is wanted, and a part that is not."""
+    made = {}
+    if not (_has_template(own) or _SETTINGS in taken or _TEMPLATE in taken):
+        given = _settings(lender, _SETTINGS).get("chat_template")
+        for entry in given if isinstance(given, list) else [{"name": "default", "template": given}]:
+            name, text = map(entry.get, ("name", "template")) if type(entry) is dict else (0, 0)
+            if isinstance(text, str) and re.fullmatch(r"\w+", str(name)):
+                file = _TEMPLATE if name == "default" else f"additional_chat_templates/{name}.jinja"
+                made[file] = text.encode(errors="replace")
+    settings = _settings(lender, _PROCESSOR) if _PROCESSOR in taken else {}
+    overriding = {key for key, file in _NESTED.items() if file in own.files}
+    if overriding := (overriding | ({"chat_template"} if _has_template(own) else set())) & {
+        *settings
+    }:
+        made[_PROCESSOR] = json_bytes({k: x for k, x in settings.items() if k not in overriding})
+    return made
+
+
+def _has_template(location: Location) -> bool:
+    inside = (_settings(location, file).get("chat_template") for file in (_SETTINGS, _PROCESSOR))
+    return any(map(_TEMPLATES.fullmatch, location.files)) or any(inside)
+
+
+def _settings(location: Location, file: str) -> dict[str, Any]:
+    """Empty for a damaged file, which the checks report."""
+    path = location.path(file) if file in location.files else None
+    try:
+        return read_json(path) if path else {}
+    except QconvertError:
+        return {}

@@ -1,0 +1,51 @@
+"""Whether the files that `--tokenizer` gives are those that a model was trained with. No torch."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from qconvert.checkpoint.borrowed import Completed
+from qconvert.checkpoint.location import Location
+from qconvert.checkpoint.read import Checkpoint
+from qconvert.checks.files import check_files
+from qconvert.checks.side_files import TOKENIZER, SideFiles, read_side_files
+from qconvert.checks.vocabulary import check_vocabulary, embedding_rows, token_ids
+from qconvert.findings import Finding
+
+# Embeddings are padded to a round number of rows, by a few percent at most.
+_MOST_SPARE_SHARE, _MOST_SPARE_ROWS = 0.1, 1024
+_ROUND_ROWS = 8
+
+
+def why_unfit(completed: Checkpoint, lender: Location) -> str | None:
+    assert isinstance(completed.location, Completed)
+    files, borrowed = read_side_files(completed), completed.location.borrowed
+    faults = (x for x in check_files(files) if x.where in borrowed)
+    for fault in (x for x in (*faults, *check_vocabulary(files)) if x.severity == "error"):
+        return fault.message
+    own, theirs = (
+        read_side_files(replace(completed, location=x)) for x in (completed.location.own, lender)
+    )
+    their_ids = token_ids(theirs)
+    for text, at in token_ids(own).items():
+        if their_ids.get(text, at) != at:
+            return f"{text!r:.40} is token {their_ids[text]} there, and {at} in the source"
+    rows = embedding_rows(completed)
+    if own.vocabulary or not files.vocabulary or rows is None:
+        return None
+    known = set(token_ids(files).values())
+    if rows - len(known) > max(_MOST_SPARE_SHARE * rows, _MOST_SPARE_ROWS):
+        return f"it has {len(known):,} tokens, and the embedding has {rows:,} rows"
+    ends = files.generation.get("eos_token_id")
+    for end in ends if isinstance(ends, list) else [ends]:
+        if type(end) is int and 0 <= end < rows and end not in known:
+            return f"the model ends its replies with token {end}, which that tokenizer lacks"
+    return None
+
+
+def check_spare_rows(files: SideFiles) -> Iterator[Finding]:
+    """An embedding that is no round size was resized for tokens that training added."""
+    rows, count = embedding_rows(files.checkpoint), len(set(token_ids(files).values()))
+    if files.vocabulary and rows and rows > count and rows % _ROUND_ROWS:
+        message = f"the embedding has {rows:,} rows, and the tokenizer only {count:,} tokens"
+        fix = "if training added tokens, give --tokenizer the tokenizer that was saved with them"
+        yield Finding("tokenizer-differs", "warning", TOKENIZER, message, fix)
