@@ -105,6 +105,13 @@ def needed_files(location: Location, config: Mapping[str, Any]) -> list[str]:
     return sorted(needed | _with_imports(location, code, present))
 
 
+def but_other_models(location: Location) -> list[str]:
+    """All files but those of models in subfolders, as far as names alone tell."""
+    configs = (x for x in location.files if x.count("/") == 1 and x.endswith("/config.json"))
+    folders = tuple(x.removesuffix("config.json") for x in configs)
+    return [x for x in location.files if _MODULES in location.files or not x.startswith(folders)]
+
+
 def left_out(location: Location, taken: Collection[str]) -> str:
     """For a message; empty if nothing was. A folder from which nothing was taken is one name."""
     # Another model, such as a draft, is named first, however many checkpoints a Trainer has left.

@@ -18,7 +18,7 @@ from qconvert.checkpoint.header import Entry, build_header
 from qconvert.checkpoint.json_files import read_json, sync, write_json
 from qconvert.checkpoint.location import Location, list_files
 from qconvert.checkpoint.modes import restrict, spread_mode
-from qconvert.checkpoint.needed import STORAGE_SETTINGS, left_out, needed_files
+from qconvert.checkpoint.needed import STORAGE_SETTINGS, but_other_models, left_out, needed_files
 from qconvert.checkpoint.public import local_paths, public_content
 from qconvert.checkpoint.read import INDEX_FILE, SINGLE_FILE, Checkpoint
 from qconvert.checkpoint.record import RECORD_FILE
@@ -214,10 +214,12 @@ def copy_side_files(source: Checkpoint, folder: Path, files: Iterable[str] | Non
     spread_mode(folder)
 
 
-def note_left_out(source: Checkpoint) -> list[Finding]:
-    """Which of its files an output does not get."""
+def note_left_out(source: Checkpoint, may_fetch: bool = True) -> list[Finding]:
+    """Which of its files an output does not get. To know them all, some must be read."""
+    is_readable = may_fetch or not source.location.revision
+    taken = carried_files(source) if is_readable else but_other_models(source.location)
     rewritten = ("config.json", INDEX_FILE, RECORD_FILE, *set(source.shard_of.values()))
-    if not (others := left_out(source.location, {*rewritten, *carried_files(source)})):
+    if not (others := left_out(source.location, {*rewritten, *taken})):
         return []
     message = f"left out of the output, since no loader needs them: {others}"
     fix = "copy in any that you want there: --overwrite keeps them"

@@ -124,7 +124,7 @@ def report_on(made: Plan, tokens: int, verifies: bool, strict: bool) -> Report:
         tp=made.deployment.tp,
         server=str(made.deployment.server),
         schemes=[scheme.name for scheme in dict.fromkeys(made.schemes.values())],
-        findings=[*made.findings, *file_notes(made.source)],
+        findings=[*made.findings, *file_notes(made.source, may_fetch=False)],
         plan=plan_facts(made, estimate_needs(made, tokens, verifies)),
     )
     return conclude(report, complete=True, strict=strict)

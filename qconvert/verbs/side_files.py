@@ -54,8 +54,8 @@ def as_recorded(reference: Checkpoint, record: Record | None, checkpoint: Checkp
     return _completed(reference, checkpoint.location) if is_partial else reference
 
 
-def file_notes(source: Checkpoint) -> list[Finding]:
-    notes = [*check_lacking(source), *note_left_out(source)]
+def file_notes(source: Checkpoint, may_fetch: bool = True) -> list[Finding]:
+    notes = [*check_lacking(source), *note_left_out(source, may_fetch)]
     if not isinstance(place := source.location, Completed):
         return notes
     message = f"taken from {place.lender.name}: {', '.join(place.borrowed)}"
