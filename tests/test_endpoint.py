@@ -11,7 +11,7 @@ from fake_server import Engine, Fake, serving
 from PIL import Image
 
 import qconvert
-from qconvert import QconvertError
+from qconvert import QconvertError, retries
 from qconvert.checks.endpoint import client, scoring
 from qconvert.checks.endpoint.address import KEY_VARIABLES, parse_address
 from qconvert.checks.endpoint.api import Reply, Scores
@@ -30,6 +30,12 @@ KEY = "sk-very-secret"
 def no_settings(monkeypatch):
     for variable in (*KEY_VARIABLES, client.TIMEOUT_VARIABLE):
         monkeypatch.delenv(variable, raising=False)
+
+
+@pytest.fixture(autouse=True)
+def waits(monkeypatch):
+    monkeypatch.setattr(retries, "sleep", (waited := []).append)
+    return waited
 
 
 @pytest.fixture(scope="module")
@@ -183,11 +189,73 @@ def stall(handler):
         (lambda x: x.send(400, {"message": "out of vocabulary"}), "fail", "server-other-model"),
     ],
 )
-def test_a_server_that_stops_answering_never_passes(ask, monkeypatch, action, verdict, code):
+def test_a_server_that_stops_answering_never_passes(ask, monkeypatch, waits, action, verdict, code):
     if action is stall:
         monkeypatch.setenv(client.TIMEOUT_VARIABLE, "1")
     report = ask(intercept=on_probes(action))
     assert (report.verdict, code in tiny.by_code(report)) == (verdict, True)
+    assert len(waits) <= 3  # for the first request alone
+
+
+def in_turn(*actions):
+    """One for each request; None, and any request after the last, is answered."""
+    left = iter(actions)
+    return lambda handler, *_: (action := next(left, None)) and action(handler)
+
+
+def status(number, content=b"", **headers):
+    return lambda handler: handler.send(number, content, **headers)
+
+
+def drop(handler):
+    return True
+
+
+def cut(handler):
+    return handler.send(200, b"{", **{"Content-Length": 99})
+
+
+@pytest.mark.parametrize("fault", [*map(status, (429, 500, 502, 503, 504)), drop, cut])
+def test_a_passing_fault_is_retried_at_the_first_contact(engine, waits, capsys, fault):
+    with serving(Fake(engine, intercept=in_turn(fault, fault, None, fault))) as url:
+        endpoint = connect(url, "any")
+    assert (endpoint.version, endpoint.dialect) == ("0.32.0", "prompt_logprobs")
+    assert len(waits) == capsys.readouterr().err.count("; waiting ") == 3 and waits[1] > waits[0]
+
+
+def test_the_server_is_given_the_time_it_asks_for_within_limits(engine, waits):
+    asks = status(429, **{"Retry-After": 7}), status(503, **{"retry-after-ms": 9000})
+    with serving(Fake(engine, intercept=in_turn(*asks))) as url:
+        connect(url, "any")
+    for final in (
+        status(429, **{"Retry-After": 3600}),
+        status(500, **{"x-should-retry": "false"}),
+        status(500, {"message": "the logits hold NaN"}),
+        *map(status, (401, 403, 404)),
+    ):
+        with serving(Fake(engine, intercept=in_turn(final))) as url, pytest.raises(QconvertError):
+            connect(url, "any")
+    assert waits == [7, 9]
+
+
+@pytest.mark.parametrize(
+    ("faults", "severity", "words"),
+    [
+        ([status(500)], "note", "1 of "),
+        ([status(429), None, status(503)], "note", "2 of "),
+        ([status(429), None, status(500), status(503), None, drop], "warning", "HTTP 500"),
+    ],
+)
+def test_probes_that_needed_a_retry_pass_and_are_reported(ask, faults, severity, words):
+    report = ask(intercept=on_probes(in_turn(*faults)))
+    (finding,) = [x for x in report.findings if x.subject == "server"]
+    assert (report.verdict, finding.code, finding.severity) == ("pass", "server-retried", severity)
+    assert words in finding.message
+
+
+def test_a_server_that_dies_behind_a_proxy_has_failed_and_is_not_busy(ask):
+    report = ask(intercept=on_probes(in_turn(status(500), *[status(503)] * 999)))
+    assert "HTTP 500" in errors(report)["server-request-failed"].message
 
 
 def drip(handler, body):

@@ -71,7 +71,7 @@ def read_rows(data: str | Path, limit: int | None, columns: Columns = None) -> l
     elif path.exists():
         found = _file_rows(path, chosen, is_alone=True)
     elif is_hub_id(str(data)) and path.suffix.lower() not in SUFFIXES:
-        found = _to_rows(tables.hub_records(str(data)), str(data), None, chosen)
+        found = _hub_rows(str(data), limit, chosen)
     else:
         raise QconvertError(f"{data} does not exist", "give a file, a folder or a Hub data set")
     if not (rows := list(islice(found, limit))):
@@ -84,6 +84,13 @@ def read_rows(data: str | Path, limit: int | None, columns: Columns = None) -> l
         message = f"{origin} has no column {' or '.join(missing)}, only {others}"
         raise QconvertError(message, "correct --columns")
     return rows
+
+
+def _hub_rows(name: str, limit: int | None, chosen: _Chosen) -> list[Row]:
+    from qconvert.checkpoint.hub import reading_data_set
+
+    with reading_data_set(name):
+        return list(islice(_to_rows(tables.hub_records(name), name, None, chosen), limit))
 
 
 def _in_turn(*kinds: list[Row]) -> list[Row]:

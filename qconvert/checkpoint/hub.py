@@ -5,13 +5,22 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from huggingface_hub import HfApi, errors, hf_hub_download
+from huggingface_hub import HfApi, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
 
-from qconvert.checkpoint.location import Location, list_files
-from qconvert.errors import QconvertError, first_line
+from qconvert.checkpoint import hub_cache
+from qconvert.checkpoint.hub_errors import LOG_IN, HubFailure, Reason, failure, reason_for, remedy
+from qconvert.checkpoint.hub_session import BRIEF, PATIENT, retrying
+from qconvert.checkpoint.location import Location
+from qconvert.checkpoint.read import open_checkpoint
+from qconvert.errors import QconvertError
 from qconvert.formats.schemes import TensorSpec
+from qconvert.progress import say
+from qconvert.retries import Passing, Patience
 
-_LOG_IN = "run `hf auth login` or set HF_TOKEN"
+_ACCESS = f"check the spelling; if it is private or gated, {LOG_IN}"
+
+# Snapshots that stood in for the Hub. A run asks for its commit many times, and waits only once.
+_taken: set[Path] = set()
 
 
 @dataclass(frozen=True)
@@ -31,41 +40,120 @@ class HubLocation(Location):
 
 
 def locate_on_hub(model: str) -> HubLocation:
+    """From the cache, if the Hub does not answer and the weights are there."""
     repo, _, revision = model.partition("@")
     with _explained(model, "config.json"):
-        snapshot = Path(hf_hub_download(repo, "config.json", revision=revision or None)).parent
-        try:
-            files = tuple(sorted(HfApi().list_repo_files(repo, revision=snapshot.name)))
-        except errors.OfflineModeIsEnabled:
-            files = list_files(snapshot)
+        snapshot = hub_cache.cached_snapshot(repo, revision or None)
+    if snapshot is None:
+        return _download_config(model)
+    listing = hub_cache.kept_listing(repo, snapshot)
+    files = listing or hub_cache.presumed_listing(repo, snapshot)
+    cached = HubLocation(repo, snapshot, files, revision=snapshot.name)
+    if listing and revision == snapshot.name and snapshot in _taken:
+        return cached
+    is_usable = _has_weights(cached)
+    try:
+        with _explained(model, "config.json", BRIEF if is_usable else PATIENT):
+            # A download would answer a refusal with the cached file, and say nothing.
+            url = hf_hub_url(repo, "config.json", revision=revision or None)
+            if get_hf_file_metadata(url).commit_hash in (snapshot.name, None):
+                return _listed(repo, snapshot)
+    except HubFailure as error:
+        reason = error.reason
+        if reason.is_refusal:
+            other = f"; or set HF_HUB_OFFLINE=1 to use the cached commit {snapshot.name}"
+            raise failure(reason, error.message, error.hint + other * is_usable) from error
+        if not is_usable and not isinstance(reason.error, errors.OfflineModeIsEnabled):
+            message = f"the cache lacks some weights of {model}, and the Hub failed: {reason.text}"
+            raise failure(reason, message, error.hint) from error
+        _announce(cached, reason, is_listed=bool(listing))
+        return cached
+    return _download_config(model)
+
+
+def _download_config(model: str) -> HubLocation:
+    repo, _, revision = model.partition("@")
+    with _explained(model, "config.json"):
+        config = hf_hub_download(repo, "config.json", revision=revision or None)
+        return _listed(repo, Path(config).parent)
+
+
+def _listed(repo: str, snapshot: Path) -> HubLocation:
+    files = tuple(sorted(HfApi().list_repo_files(repo, revision=snapshot.name)))
+    hub_cache.keep_listing(snapshot, files)
     return HubLocation(repo, snapshot, files, revision=snapshot.name)
 
 
-@contextmanager
-def _explained(model: str, file: str) -> Iterator[None]:
+def _has_weights(cached: HubLocation) -> bool:
     try:
-        yield
+        open_checkpoint(Location(cached.name, cached.root, cached.files))  # which fetches nothing
+    except (QconvertError, OSError):
+        return False
+    return True
+
+
+def _announce(cached: HubLocation, reason: Reason, is_listed: bool) -> None:
+    _taken.add(cached.root)
+    say(f"Using {cached.name}@{cached.revision} from the cache, not the Hub: {reason.text}")
+    if not is_listed:
+        say(
+            "  warning: the cache has no list of that commit's files, so any that was never "
+            "downloaded, such as a licence or a chat template, is left out"
+        )
+
+
+@contextmanager
+def reading_data_set(name: str) -> Iterator[None]:
+    """Around the reading of its rows, which are streamed."""
+    try:
+        with retrying():
+            yield
+    except QconvertError as error:
+        is_refused = type(error.__cause__).__name__ == "DatasetNotFoundError"
+        reason = reason_for((is_refused and _refusal_of_data_set(name)) or error)
+        # `datasets` looks for files that need not exist.
+        is_search = isinstance(reason.error, errors.RemoteEntryNotFoundError)
+        if is_search or not isinstance(reason.error, Passing | errors.HfHubHTTPError):
+            raise
+        message = f"{name} is not a file here, and failed as a Hub data set: {reason.text}"
+        hint = f"{remedy(reason, _ACCESS)}; or export the rows to a .jsonl file"
+        raise failure(reason, message, hint) from error
+
+
+def _refusal_of_data_set(name: str) -> Exception | None:
+    """`datasets` drops the Hub's answer, so we ask its first question again."""
+    repo, _, revision = name.partition("@")
+    url = hf_hub_url(repo, "README.md", repo_type="dataset", revision=revision or None)
+    try:
+        with retrying(BRIEF):
+            get_hf_file_metadata(url)
+    except Exception as error:
+        return error
+    return None
+
+
+@contextmanager
+def _explained(model: str, file: str, patience: Patience = PATIENT) -> Iterator[None]:
+    try:
+        with retrying(patience):
+            yield
     except Exception as error:  # the Hub's client lets its HTTP library's errors through too
-        # A refusal can arrive wrapped in "not found in the local cache".
-        wrapped = isinstance(error.__cause__, errors.HfHubHTTPError)
-        raise _explain(model, file, error.__cause__ or error if wrapped else error) from error
+        reason = reason_for(error)
+        raise failure(reason, *_explain(model, file, reason)) from error
 
 
-def _explain(model: str, file: str, error: BaseException) -> QconvertError:
+def _explain(model: str, file: str, reason: Reason) -> tuple[str, str]:
+    error, hint = reason.error, remedy(reason, _ACCESS)
     if isinstance(error, errors.GatedRepoError):
         page = f"https://huggingface.co/{model.partition('@')[0]}"
-        return QconvertError(f"{model} is gated", f"accept its terms at {page}, then {_LOG_IN}")
+        return f"{model} is gated ({reason.text})", f"accept its terms at {page}, then {LOG_IN}"
     if isinstance(error, errors.RevisionNotFoundError):
-        return QconvertError(f"{model}: no such revision", "give a branch, tag or commit after @")
+        return f"{model}: no such revision", "give a branch, tag or commit after @"
     if isinstance(error, errors.RemoteEntryNotFoundError):
-        return QconvertError(f"{model} has no {file}", "give a model in transformers' format")
-    status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
-    if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
-        return QconvertError(
-            f"{model} is not a folder here, nor a Hub model that you can read",
-            f"check the spelling; if it is private or gated, {_LOG_IN}",
-        )
-    return QconvertError(
-        f"could not fetch {file} of {model}: {first_line(error)}",
-        "check the network and the disk; to use only what is cached, set HF_HUB_OFFLINE=1",
-    )
+        return f"{model} has no {file}", "give a model in transformers' format"
+    if reason.status in (401, 404) or isinstance(error, errors.HFValidationError):
+        message = f"{model} is not a folder here, nor a Hub model that you can read"
+        return f"{message} ({reason.text})", _ACCESS
+    if reason.is_refusal:
+        return f"the Hub refuses {file} of {model}: {reason.text}", hint
+    return f"could not fetch {file} of {model}, which is not cached: {reason.text}", hint

@@ -7,12 +7,13 @@ from pathlib import Path
 from qconvert.checkpoint import quantization_config
 from qconvert.checkpoint.card import CARD_FILE, ORIGINAL_CARD_FILE, is_marked
 from qconvert.checkpoint.digests import checksum
+from qconvert.checkpoint.hub_errors import HubFailure
 from qconvert.checkpoint.json_files import read_json
 from qconvert.checkpoint.needed import STORAGE_SETTINGS, is_licence
 from qconvert.checkpoint.read import INDEX_FILE, is_weight_file
 from qconvert.checkpoint.repository import Repository, checksum_of, would_be_loaded
 from qconvert.checkpoint.rivals import index_of_single, needs_index
-from qconvert.checkpoint.upload import HubFailure, looking_at, upload
+from qconvert.checkpoint.upload import looking_at, upload
 from qconvert.progress import say
 
 Files = dict[str, Path | bytes]
@@ -54,7 +55,7 @@ def push(
     files = {file: x for file, x in files.items() if file not in same}
     files |= listing({file: checksum_of(x) for file, x in files.items()})
     say(f"Uploading {len(files)} files to {repo}")
-    return upload(repo, files, stale)
+    return upload(there, files, stale)
 
 
 def _around_documents(there: Repository, files: Files) -> Files:

@@ -46,6 +46,7 @@ class Repository:
     name: str
     files: Mapping[str, RepoFile]
     fetch: Callable[[str], Path]
+    commit: str | None = None
 
     def checksum(self, file: str) -> str:
         large = self.files[file].lfs
@@ -71,6 +72,12 @@ class Repository:
     def has_our_card(self) -> bool:
         """Not one that the user wrote, and a push only carried."""
         return CARD_FILE in self.ours and is_marked(self.fetch(CARD_FILE).read_bytes())
+
+    def changed_since(self, earlier: "Repository") -> set[str]:
+        def contents(there: Repository) -> set[tuple[str, str, int]]:
+            return {(file, x.blob_id, x.size) for file, x in there.files.items()}
+
+        return {file for file, *_ in contents(self) ^ contents(earlier)}
 
     def refuse(self, files: Collection[str]) -> None:
         if files:

@@ -200,15 +200,16 @@ def _likeness(sums: Tensor, has_fixed_rows: bool) -> Likeness:
         sizes = torch.stack([(own / fitted).sqrt(), along / fitted])
         factors = sizes / sizes[:, counts].median(1, keepdim=True).values
         wrong |= (factors > _ROW_SCALE).all(0) | (factors < 1 / _ROW_SCALE).all(0)
+    plain_error = own - 2 * plain_along + original
     # The columns' factors come from the first rows, where GPTQ may have moved a quiet column far.
-    is_close = own - 2 * plain_along + original < _CLOSE**2 * original
+    is_close = plain_error < _CLOSE**2 * original
     if is_close[counts].double().mean() > _MOST:  # so nothing is smoothed
         wrong &= ~is_close
     is_alike = (cosine[counts] > _ALIKE).double().mean() > _MOST
     # Of what a factor for the whole row leaves unexplained, a factor for each group would explain:
     explained = ((by_groups / own).nan_to_num(0, 0, 0) - cosine.square())[counts].median()
     is_in_scales = explained > _IN_SCALES * (1 - cosine.square())[counts].median()
-    error = (own - 2 * plain_along + original).sum().clamp(min=0) / original.sum()
+    error = plain_error.sum().clamp(min=0) / original.sum()
     return Likeness(
         error=error.sqrt().item(),
         cosine=cosine[counts].median().item(),

@@ -4,11 +4,11 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from qconvert.checks.endpoint.address import Address
-from qconvert.checks.endpoint.client import RequestError, request
+from qconvert.checks.endpoint.client import History, RequestError, request
 
 MAX_TOP = 20  # vLLM's default --max-logprobs
 _FLOOR = -100.0  # vLLM writes minus infinity as -9999, which would swamp any mean
@@ -36,6 +36,7 @@ class Endpoint:
     weights: str | None = None  # the folder or Hub id that it says it loaded
     max_length: int | None = None
     dialect: str | None = None
+    history: History = field(default_factory=History, compare=False)
 
     @property
     def top(self) -> int:
@@ -100,7 +101,7 @@ def look(endpoint: Endpoint, image: str, question: str, lead: str | None, length
         body |= {"continue_final_message": True, "add_generation_prompt": False}
         body |= {"logprobs": True, "top_logprobs": endpoint.top}
     body |= {"model": endpoint.model, "max_tokens": length, **_GREEDY}
-    document = request(endpoint.address, "/v1/chat/completions", body)
+    document = request(endpoint.address, endpoint.history, "/v1/chat/completions", body)
     with _reading():
         choice = document["choices"][0]
         steps = (choice.get("logprobs") or {}).get("content") or []
@@ -116,7 +117,7 @@ def look(endpoint: Endpoint, image: str, question: str, lead: str | None, length
 def _complete(endpoint: Endpoint, prompts: Sequence[list[int]], settings: dict[str, Any]) -> Any:
     prompt = prompts[0] if len(prompts) == 1 else list(prompts)
     body = {"model": endpoint.model, "prompt": prompt, **_GREEDY, **settings}
-    document = request(endpoint.address, "/v1/completions", body)
+    document = request(endpoint.address, endpoint.history, "/v1/completions", body)
     with _reading():
         choices = sorted(document["choices"], key=lambda choice: choice.get("index", 0))
     if len(choices) != len(prompts):

@@ -1,10 +1,12 @@
-"""JSON over HTTP, bounded in time and size. Every failure is one exception that can be shown."""
+"""JSON over HTTP, retried, and bounded in time and size. Every failure can be shown."""
 
 import json
 import os
 import re
 import ssl
 import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, Literal
 from urllib.parse import urlsplit
@@ -13,11 +15,16 @@ import httpx2
 
 from qconvert.checks.endpoint.address import Address
 from qconvert.errors import QconvertError, first_line
+from qconvert.retries import Passing, Patience, asked_wait, may_pass, retry
 
 TIMEOUT_VARIABLE = "QCONVERT_ENDPOINT_TIMEOUT"
 DEFAULT_SECONDS = 300.0
 GREETING_SECONDS = 20.0  # for connecting, and for routes that compute nothing
 MAX_BYTES = 64 << 20
+
+# OpenAI's client waits as long, but tries once less.
+_PATIENCE = Patience(tries=4, first_wait=0.5, all_waits=120)
+_ONCE = Patience(tries=1, first_wait=0, all_waits=0)
 
 _BUSY = (408, 429, 502, 503, 504)
 _NOT_FINITE = re.compile(r"out of range float|\bnan\b", re.IGNORECASE)
@@ -28,9 +35,21 @@ Trouble = Literal["not-finite", "refused", "denied", "busy", "slow", "gone", "br
 
 
 class RequestError(Exception):
-    def __init__(self, kind: Trouble, message: str) -> None:
+    def __init__(
+        self, kind: Trouble, message: str, may_pass: bool = False, asked: float | None = None
+    ) -> None:
         super().__init__(message)
         self.kind: Trouble = kind
+        self.may_pass, self.asked = may_pass, asked
+
+
+@dataclass
+class History:
+    """Of all the requests to one server. `recovered` has a fault of each that a retry mended."""
+
+    requests: int = 0
+    recovered: list[RequestError] = field(default_factory=list)
+    is_failing: bool = False
 
 
 def patience() -> float:
@@ -44,17 +63,52 @@ def patience() -> float:
     return seconds
 
 
-def request(address: Address, route: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
-    """GET, or POST if there is a `body`."""
+def request(
+    address: Address, history: History, route: str, body: dict[str, Any] | None = None
+) -> dict[str, Any]:
+    """GET, or POST if there is a `body`. Once retries have failed, none follow until an answer."""
+    faults: list[RequestError] = []
+
+    def attempt() -> dict[str, Any]:
+        try:
+            return _request_once(address, route, body)
+        except RequestError as error:
+            faults.append(error)
+            if error.may_pass:
+                raise Passing(str(error), asked=error.asked) from None
+            raise
+
+    history.requests += 1
+    try:
+        document = retry(attempt, _ONCE if history.is_failing else _PATIENCE, "The server")
+    except (Passing, RequestError):
+        history.is_failing |= faults[-1].may_pass
+        is_answer = faults[-1].kind in ("refused", "denied", "not-finite")
+        raise (faults[-1] if is_answer else _gravest(faults)) from None
+    history.is_failing = False
+    if faults:
+        history.recovered.append(_gravest(faults))
+    return document
+
+
+def _gravest(faults: list[RequestError]) -> RequestError:
+    """A server that died on a request is then gone, or behind a proxy, seems only busy."""
+    return next((x for x in faults if x.kind == "broken"), faults[-1])
+
+
+def _request_once(address: Address, route: str, body: dict[str, Any] | None) -> dict[str, Any]:
     seconds = patience() if body else min(patience(), GREETING_SECONDS)
     try:
-        status, content = _exchange(address, route, body, seconds)
+        status, headers, content = _exchange(address, route, body, seconds)
     except (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.InvalidURL, UnicodeError) as error:
-        raise RequestError("gone", f"no connection: {_quote(address, error)}") from None
+        message = f"no connection: {_quote(address, error)}"
+        raise RequestError("gone", message, isinstance(error, httpx2.ConnectError)) from None
     except (httpx2.TimeoutException, TimeoutError):
         raise RequestError("slow", f"{route} gave no answer within {seconds:g} s") from None
     except httpx2.HTTPError as error:
-        raise RequestError("broken", f"{route} broke off: {_quote(address, error)}") from None
+        is_dropped = isinstance(error, httpx2.NetworkError | httpx2.RemoteProtocolError)
+        message = f"{route} broke off: {_quote(address, error)}"
+        raise RequestError("broken", message, is_dropped) from None
     try:
         document = json.loads(content)
     except (ValueError, RecursionError):
@@ -62,7 +116,10 @@ def request(address: Address, route: str, body: dict[str, Any] | None = None) ->
     if status != 200:
         said = _quote(address, _complaint(document))
         message = f"{route} gave HTTP {status}" + (f": {said}" if said else "")
-        raise RequestError(_trouble(status, said), message)
+        kind = _trouble(status, said)
+        is_final = kind == "not-finite" or headers.get("x-should-retry") == "false"
+        is_passing = (may_pass(status) or status == 409) and not is_final
+        raise RequestError(kind, message, is_passing, asked_wait(headers))
     if not isinstance(document, dict):
         raise RequestError("broken", f"the answer of {route} is not a JSON object")
     return document
@@ -75,7 +132,7 @@ def _certificates() -> ssl.SSLContext:
 
 def _exchange(
     address: Address, route: str, body: dict[str, Any] | None, seconds: float
-) -> tuple[int, bytes]:
+) -> tuple[int, Mapping[str, str], bytes]:
     # Uncompressed, so that the limit on size holds. A connection for each request, so that none
     # goes stale during the forward pass.
     headers = {"Accept-Encoding": "identity"}
@@ -103,7 +160,7 @@ def _exchange(
                 raise RequestError("broken", f"the answer of {route} is over {MAX_BYTES:,} bytes")
             if time.monotonic() > deadline:  # the library's own limit starts again at each byte
                 raise TimeoutError
-        return response.status_code, bytes(content)
+        return response.status_code, response.headers, bytes(content)
 
 
 def _complaint(document: Any) -> str:
@@ -116,7 +173,8 @@ def _complaint(document: Any) -> str:
 
 def _quote(address: Address, said: object) -> str:
     text = address.hide(str(said))  # before it is cut, which could leave half a key
-    return text and first_line(Exception(text))
+    line = text and first_line(Exception(text))
+    return "".join(x if x.isprintable() else ascii(x)[1:-1] for x in line)
 
 
 def _trouble(status: int, said: str) -> Trouble:

@@ -8,7 +8,7 @@ from typing import Any
 from qconvert.checks.endpoint import api
 from qconvert.checks.endpoint.address import KEY_VARIABLES, Address, parse_address
 from qconvert.checks.endpoint.api import DIALECTS, Endpoint
-from qconvert.checks.endpoint.client import TIMEOUT_VARIABLE, RequestError, request
+from qconvert.checks.endpoint.client import TIMEOUT_VARIABLE, History, RequestError, request
 from qconvert.errors import QconvertError
 from qconvert.targets.servers import Server, parse_server
 
@@ -20,17 +20,18 @@ _SHORTEST_CONTEXT = 8
 
 def connect(url: str, checkpoint: str) -> Endpoint:
     """Raises QconvertError unless an OpenAI-compatible server there lets us in."""
-    address = parse_address(url)
+    address, history = parse_address(url), History()
     try:
-        card = _choose(address, request(address, "/v1/models").get("data"), checkpoint)
+        card = _choose(address, request(address, history, "/v1/models").get("data"), checkpoint)
         length = card.get("max_model_len")
         endpoint = Endpoint(
             address,
             card["id"],
-            _version(address),
+            _version(address, history),
             _name(address, card.get("owned_by")),
             _name(address, card.get("root")),
             length if isinstance(length, int) and length >= _SHORTEST_CONTEXT else None,
+            history=history,
         )
         _greet(endpoint)
     except RequestError as error:
@@ -55,9 +56,9 @@ def _name(address: Address, value: Any) -> str | None:
     return address.hide(value)[:_LONGEST_NAME] if isinstance(value, str) else None
 
 
-def _version(address: Address) -> str | None:
+def _version(address: Address, history: History) -> str | None:
     try:
-        return _name(address, request(address, "/version").get("version"))
+        return _name(address, request(address, history, "/version").get("version"))
     except RequestError:
         return None
 

@@ -36,7 +36,7 @@ class Case:
 def judge(case: Case) -> list[Finding]:
     if scoring.has_other_tokenizer(case.seen, case.expectation.decode):
         return [_other_model(case, "its tokens are not this checkpoint's")]
-    checks = (_failures, _logprobs, _alone, _decoding, _replies, _stopping, _images)
+    checks = (_failures, _retries, _logprobs, _alone, _decoding, _replies, _stopping, _images)
     return [finding for check in checks for finding in check(case)]
 
 
@@ -99,6 +99,24 @@ def _failures(case: Case) -> Iterator[Finding]:
             else "allow such requests on the server; if they are too long, lower --seq-len"
         )
         yield _finding("server-unanswered", case, message, advice, "warning")
+
+
+def _retries(case: Case) -> Iterator[Finding]:
+    """Retries must not hide a kernel that fails now and then. One fault can be anything's."""
+    history = case.endpoint.history
+    if not history.recovered:
+        return
+    broken = [x for x in history.recovered if x.kind == "broken"]
+    message = (
+        f"{len(history.recovered)} of {history.requests} requests were answered only when sent "
+        f"again: {(broken or history.recovered)[0]}"
+    )
+    advice = (
+        "read its log: if the engine failed, and not the network, it may do so in service too"
+        if broken
+        else "none is needed, unless the server should have been idle"
+    )
+    yield _finding("server-retried", case, message, advice, "warning" if broken[1:] else "note")
 
 
 def _logprobs(case: Case) -> Iterator[Finding]:
