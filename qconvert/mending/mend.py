@@ -4,10 +4,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from qconvert.checkpoint import quantization_config
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.work import Work
 from qconvert.checkpoint.write import copy_side_files, writing
+from qconvert.checks.contents import Contents
+from qconvert.checks.execution import check_ahead
 from qconvert.findings import Finding
 from qconvert.layout.completeness import check_complete
 from qconvert.layout.families import has_vision
@@ -19,8 +23,11 @@ from qconvert.mending.patient import Patient, counted
 from qconvert.methods.calibrate import Data
 from qconvert.planning.deployment import Deployment
 from qconvert.planning.entries import describe_quantization
+from qconvert.planning.padding import plan_padding
 from qconvert.progress import progress
 from qconvert.runtime.model import Machine
+from qconvert.runtime.weights import Serving
+from qconvert.targets.dtypes import serving_dtype
 
 
 @dataclass(frozen=True)
@@ -31,6 +38,7 @@ class Treatment:
     restore_vision: bool
     data: Data
     machine: Machine
+    is_verified: bool = False
 
 
 def mend(patient: Patient, treatment: Treatment, work: Work) -> list[Finding]:
@@ -100,9 +108,22 @@ def _mend_scales(
         return []
     if needs_kv:
         scales.drop_kv_scales(patient)
+    if treatment.is_verified:
+        _self_test(patient, treatment)
     return scales.calibrate_scales(
         patient, inputs, kv_cache if needs_kv else "none", treatment.data, treatment.machine, folder
     )
+
+
+def _self_test(patient: Patient, treatment: Treatment) -> None:
+    """Of the shapes that the copy will have, before calibration takes the GPU."""
+    deployment, source = treatment.deployment, patient.checkpoint
+    padding = plan_padding(patient.layout, source, patient.schemes, deployment)
+    layout = patient.layout.with_widths(padding.padded_widths) if padding else patient.layout
+    serving = Serving(deployment.target, deployment.tp, None)
+    dtype = getattr(torch, serving_dtype(source.config, deployment.target))
+    contents = Contents(source, layout, patient.schemes, None)
+    check_ahead(contents, serving, treatment.machine.devices, dtype)
 
 
 def _write_tensors(checkpoint: Checkpoint, work: Work) -> None:

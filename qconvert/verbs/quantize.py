@@ -118,6 +118,10 @@ def quantize(
         say("  --calibration is not used: this plan has no scale that depends on data")
     if device != "auto" or require_native:  # it imports torch, which rounding to nearest does not
         options.check_machine(device, gpu, require_native)
+    if require_native or (plan.needs_calibration and not no_verify):
+        from qconvert.verbs.self_test import before_quantizing
+
+        before_quantizing(plan, device, require_native)
     settings = _recorded_options(plan, calibration, columns, samples, seq_len)
     origin = Source(model=source.name, revision=source.location.revision)
     record = Record(source=origin, options=settings, versions=versions())

@@ -104,7 +104,9 @@ def repair(
         calibration_rows(calibration, samples, columns), samples, seq_len, calibration is None
     )
     machine = Machine(tuple(parse_devices(device)), trust_remote_code=trust_remote_code)
-    treatment = Treatment(deployment, kv_cache, original, restore_vision, data, machine)
+    treatment = Treatment(
+        deployment, kv_cache, original, restore_vision, data, machine, not no_verify
+    )
     itself = Source(stored.name, stored.location.revision)
     origin = earlier.source if earlier and earlier.has_original else itself
     if original:
