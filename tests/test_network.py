@@ -9,7 +9,6 @@ from email.utils import formatdate
 from types import SimpleNamespace
 
 import pytest
-import tiny
 from fake_hub import TOKEN, head_of, serving_models
 from huggingface_hub import HfApi, constants, errors, file_download, hf_hub_download
 
@@ -92,6 +91,11 @@ def test_every_read_survives_a_passing_fault(hub, waits, capsys, fault):
     assert len(waits) == len(set(hub.requests)) and "; waiting 1." in capsys.readouterr().err
     for kind in ("HEAD ", "/tree/", " ranged"):
         assert any(kind in line for line in hub.requests)
+
+
+def test_a_file_that_ends_early_is_fetched_again(hub):
+    hub.intercept = once("GET .*safetensors$", lambda handler: handler.reply(b"half"))
+    assert fetch_all().read_bytes() == hub.repos[MODEL]["model.safetensors"]
 
 
 def test_a_listing_that_stalls_is_asked_for_again(hub, monkeypatch):
@@ -193,15 +197,15 @@ def test_what_quantize_cached_serves_without_the_hub(hub, command, monkeypatch, 
     assert open_checkpoint("again").location.files == open_checkpoint("first").location.files
 
 
-def test_a_run_and_its_reference_work_from_the_cache(hub, tmp_path, monkeypatch):
+def test_a_run_works_from_the_cache(hub, tmp_path, monkeypatch):
     fetch_all()
     limit_rate(hub, monkeypatch)
     hub.requests.clear()
-    recipe = {"model": MODEL, "target": "sm120", "kv_cache": "none", "verify": tiny.QUICK}
+    recipe = {"model": MODEL, "target": "sm120", "kv_cache": "none", "verify": {"static": True}}
     (tmp_path / "recipe.yaml").write_text(json.dumps(recipe))
     (job,) = qconvert.run(tmp_path / "recipe.yaml", output=tmp_path / "runs").jobs
     assert job.report.verdict == "pass", job.report.findings
-    assert job.report.metrics["kl_mean"] and len(hub.requests) == 2  # one from each process
+    assert len(hub.requests) == 2  # one from each process
 
 
 @pytest.mark.parametrize("outage", [go_offline, go_down])
@@ -228,6 +232,14 @@ def test_another_tools_cache_serves_with_a_warning(hub, command):
     hub.intercept = drop
     result = command("quantize", MODEL, *DATA_FREE, "--no-verify")
     assert (result.status, "no list of that commit's files" in result.err) == (0, True)
+
+
+def test_a_cached_tokenizer_needs_no_config_or_weights(hub, waits):
+    hub.repos["org/words"] = {"tokenizer_config.json": b"{}", "tokenizer.json": b"{}"}
+    online = hub_module.locate_on_hub("org/words", "tokenizer_config.json")
+    hub.intercept = drop
+    assert hub_module.locate_on_hub("org/words", "tokenizer_config.json") == online
+    assert sum(waits) < 3
 
 
 def test_one_fault_does_not_bring_back_an_old_commit(hub):

@@ -15,8 +15,9 @@ from qconvert.checkpoint.read import open_checkpoint
 from qconvert.errors import QconvertError
 from qconvert.formats.schemes import TensorSpec
 from qconvert.progress import say
-from qconvert.retries import Passing, Patience
+from qconvert.retries import Passing, Patience, retry
 
+_CONFIG = "config.json"
 _ACCESS = f"check the spelling; if it is private or gated, {LOG_IN}"
 
 # Snapshots that stood in for the Hub. A run asks for its commit many times, and waits only once.
@@ -26,8 +27,7 @@ _taken: set[Path] = set()
 @dataclass(frozen=True)
 class HubLocation(Location):
     def path(self, file: str) -> Path:
-        with _explained(self.name, file):
-            return Path(hf_hub_download(self.name, file, revision=self.revision))
+        return _download(self.name, file, self.revision)
 
     def tensor_specs(self, file: str) -> dict[str, TensorSpec]:
         if self.is_local(file):
@@ -39,23 +39,26 @@ class HubLocation(Location):
         return {name: TensorSpec(t.dtype, tuple(t.shape)) for name, t in header.tensors.items()}
 
 
-def locate_on_hub(model: str) -> HubLocation:
-    """From the cache, if the Hub does not answer and the weights are there."""
+def locate_on_hub(model: str, first: str = _CONFIG) -> HubLocation:
+    """From the cache, if the Hub does not answer and the weights are there.
+
+    `first` is fetched to learn the commit. If it is not the config, no weights are wanted.
+    """
     repo, _, revision = model.partition("@")
-    with _explained(model, "config.json"):
-        snapshot = hub_cache.cached_snapshot(repo, revision or None)
+    with _explained(model, first):
+        snapshot = hub_cache.cached_snapshot(repo, revision or None, first)
     if snapshot is None:
-        return _download_config(model)
+        return _pinned(model, first)
     listing = hub_cache.kept_listing(repo, snapshot)
     files = listing or hub_cache.presumed_listing(repo, snapshot)
     cached = HubLocation(repo, snapshot, files, revision=snapshot.name)
     if listing and revision == snapshot.name and snapshot in _taken:
         return cached
-    is_usable = _has_weights(cached)
+    is_usable = first != _CONFIG or _has_weights(cached)
     try:
-        with _explained(model, "config.json", BRIEF if is_usable else PATIENT):
+        with _explained(model, first, BRIEF if is_usable else PATIENT):
             # A download would answer a refusal with the cached file, and say nothing.
-            url = hf_hub_url(repo, "config.json", revision=revision or None)
+            url = hf_hub_url(repo, first, revision=revision or None)
             if get_hf_file_metadata(url).commit_hash in (snapshot.name, None):
                 return _listed(repo, snapshot)
     except HubFailure as error:
@@ -68,14 +71,29 @@ def locate_on_hub(model: str) -> HubLocation:
             raise failure(reason, message, error.hint) from error
         _announce(cached, reason, is_listed=bool(listing))
         return cached
-    return _download_config(model)
+    return _pinned(model, first)
 
 
-def _download_config(model: str) -> HubLocation:
+def _pinned(model: str, first: str) -> HubLocation:
     repo, _, revision = model.partition("@")
-    with _explained(model, "config.json"):
-        config = hf_hub_download(repo, "config.json", revision=revision or None)
-        return _listed(repo, Path(config).parent)
+    snapshot = _download(model, first, revision or None).parent
+    with _explained(model, "the list of files"):
+        return _listed(repo, snapshot)
+
+
+def _download(model: str, file: str, revision: str | None) -> Path:
+    def attempt() -> Path:
+        try:
+            with _explained(model, file):
+                return Path(hf_hub_download(model.partition("@")[0], file, revision=revision))
+        except HubFailure as error:
+            # The library's error for a file that ended early, though the connection closed well.
+            if type(cause := error.reason.error) is OSError and cause.errno is None:
+                raise Passing("the file came incomplete") from None
+            raise
+
+    with _explained(model, file):
+        return retry(attempt, PATIENT, "The Hub")
 
 
 def _listed(repo: str, snapshot: Path) -> HubLocation:
@@ -137,6 +155,8 @@ def _explained(model: str, file: str, patience: Patience = PATIENT) -> Iterator[
     try:
         with retrying(patience):
             yield
+    except HubFailure:
+        raise
     except Exception as error:  # the Hub's client lets its HTTP library's errors through too
         reason = reason_for(error)
         raise failure(reason, *_explain(model, file, reason)) from error

@@ -18,9 +18,10 @@ from qconvert.checkpoint.location import list_files
 _VOCABULARIES = (".model", ".tiktoken", "tokenizer.json", "tekken.json", "vocab.json", "vocab.txt")
 
 
-def cached_snapshot(repo: str, revision: str | None) -> Path | None:
-    config = try_to_load_from_cache(repo, "config.json", revision=revision)
-    return Path(config).parent.resolve() if isinstance(config, str) else None
+def cached_snapshot(repo: str, revision: str | None, file: str) -> Path | None:
+    """If it holds `file`."""
+    path = try_to_load_from_cache(repo, file, revision=revision)
+    return Path(path).parent.resolve() if isinstance(path, str) else None
 
 
 def keep_listing(snapshot: Path, files: Sequence[str]) -> None:
