@@ -47,6 +47,14 @@ Calibration = Annotated[
     str | None,
     Option(help="A file of rows or text, a folder of texts or images, or a Hub data set."),
 ]
+Tokenizer = Annotated[
+    str | None,
+    Option(
+        metavar="MODEL",
+        help="A folder or Hub id with the tokenizer, chat template and processor that the "
+        "source lacks.",
+    ),
+]
 Columns = Annotated[
     str | None,
     Option(metavar="A,B", help="The columns of your data that hold the text, in order."),
