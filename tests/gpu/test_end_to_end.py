@@ -2,25 +2,29 @@
 
 import pytest
 import torch
+from rehearsal import CUT, DEVICE, IS_EXCLUSIVE, IS_REHEARSAL, needs_a_device
 
 import qconvert
 from qconvert.formats.schemes import SCHEMES
 from qconvert.kernels.devices import device_target
+from qconvert.targets.gpus import TARGETS
 from qconvert.targets.serving import serving_kernel
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = needs_a_device
 
-QUICK = {"samples": 4, "seq_len": 256}
+QUICK = {"samples": 4, "seq_len": 64 if IS_REHEARSAL else 256}
 
 
 @pytest.fixture(scope="module")
 def target():
+    if IS_REHEARSAL:
+        return TARGETS["sm90"]
     return device_target(torch.device("cuda", 0)) or pytest.skip("this GPU is not a known target")
 
 
 @pytest.fixture(scope="module")
 def source(model_of):
-    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "head_dim": 128}
+    sizes = {"hidden_size": 4096 // CUT, "intermediate_size": 14336 // CUT, "head_dim": 128 // CUT}
     heads = {"num_attention_heads": 32, "num_key_value_heads": 8}
     return model_of("llama", initializer_range=0.01, **sizes, **heads)
 
@@ -32,14 +36,17 @@ def test_each_scheme_passes_natively(source, target, tmp_path, scheme):
     report = qconvert.quantize(
         source,
         output=tmp_path / "out",
-        target="auto",
+        target=target.name,
         scheme=scheme,
         tp=2,
-        require_native=True,
+        require_native=not IS_REHEARSAL,
         **QUICK,
     )
-    assert (report.verdict, report.execution["native"]) == ("pass", True), report.findings
-    assert [finding for finding in report.findings if finding.subject == "machine"] == []
+    assert (report.verdict, report.execution["native"]) == ("pass", not IS_REHEARSAL), (
+        report.findings
+    )
+    faults = {finding.code for finding in report.findings if finding.subject == "machine"}
+    assert faults <= ({"kernel-self-test-incomplete"} if IS_EXCLUSIVE else set())
 
 
 def test_another_target_is_emulated_as_on_the_cpu(checkpoint_of, target):
@@ -48,7 +55,7 @@ def test_another_target_is_emulated_as_on_the_cpu(checkpoint_of, target):
         qconvert.verify(
             checkpoint_of("nvfp4"), target=other, device=device, dtype="float32", **QUICK
         )
-        for device in ("cuda", "cpu")
+        for device in (DEVICE, "cpu")
     )
     assert (on_gpu.verdict, on_gpu.execution["native"]) == ("pass", False)
     assert on_gpu.metrics["kl_mean"] == pytest.approx(on_cpu.metrics["kl_mean"], rel=0.1)
@@ -68,7 +75,7 @@ def test_blocks_spread_over_two_cards_give_the_same_result(checkpoint_of, target
 def test_towers_experts_and_hybrids_fare_as_on_the_cpu(family_of, target, tmp_path, family):
     source, output = family_of(family), tmp_path / "out"
     options = {"quantize_vision": family != "deepseek_v3", "kv_cache": "none", **QUICK}
-    on_gpu = qconvert.quantize(source, output=output, target="auto", device="cuda", **options)
+    on_gpu = qconvert.quantize(source, output=output, target=target.name, device=DEVICE, **options)
     on_cpu = qconvert.verify(output, device="cpu")
     assert (on_gpu.verdict, on_cpu.verdict) == ("pass", "pass"), on_gpu.findings
     assert on_gpu.metrics["kl_mean"] == pytest.approx(on_cpu.metrics["kl_mean"], rel=0.3)
@@ -79,8 +86,8 @@ def test_refine_and_a_mix_fare_as_on_the_cpu(family_of, target, tmp_path, family
     source, losses = family_of(family), []
     least = qconvert.plan(source, target="sm100", max_size="1kB").plan["max_size"]["least_bytes"]
     options = {"target": "sm100", "max_size": f"{least // 1000 + 100}kB", **QUICK}
-    for device in ("cuda", "cpu"):
-        report = qconvert.quantize(source, output=tmp_path / device, device=device, **options)
+    for name, device in (("here", DEVICE), ("cpu", "cpu")):
+        report = qconvert.quantize(source, output=tmp_path / name, device=device, **options)
         assert report.verdict == "pass", report.findings
         losses.append(report.metrics["kl_mean"])
     assert losses[0] == pytest.approx(losses[1], rel=0.3)

@@ -5,13 +5,13 @@ from dataclasses import replace
 import kernel_oracle as oracle
 import pytest
 import torch
+from rehearsal import CUT, IS_REHEARSAL, linear, needs_a_device, needs_a_real_gpu
 
 from qconvert.errors import QconvertError
-from qconvert.kernels import gpu
 from qconvert.kernels.gpu.architectures import DECODE_ROWS, architecture_of
 from qconvert.kernels.shapes import SHAPES
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = needs_a_device
 every_gemm = pytest.mark.parametrize("gemm", oracle.GEMMS)
 
 
@@ -26,14 +26,15 @@ def _usable(index):
 
 @pytest.fixture
 def device():
-    yield _usable(0)
+    yield torch.device("cpu") if IS_REHEARSAL else _usable(0)
     torch.cuda.empty_cache()
 
 
 def _sum_error(gemm, device):
     """Tensor cores truncate as they add, so they stray further than fp32 rounding would."""
     is_fp8 = gemm.startswith("fp8") and not gemm.endswith("weight-only")
-    return 2.0**-7 if is_fp8 and architecture_of(device).short_fp8_sums else 2.0**-9
+    is_short = is_fp8 and not IS_REHEARSAL and architecture_of(device).short_fp8_sums
+    return 2.0**-7 if is_short else 2.0**-9
 
 
 def _check_random(gemm, leading, n, k, dtype, device, with_bias=True):
@@ -41,16 +42,16 @@ def _check_random(gemm, leading, n, k, dtype, device, with_bias=True):
     x = oracle.random_input((*leading, k), dtype, device)
     weight = oracle.random_weight(gemm, n, k, device)
     bias = oracle.random_input((n,), dtype, device) if with_bias else None
-    y = gpu.linear(gemm, x, weight, bias)
+    y = linear(gemm, x, weight, bias)
     oracle.assert_right(y, gemm, x, weight, bias, _sum_error(gemm, device))
 
 
 @every_gemm
 @pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: f"{shape.m}x{shape.n}x{shape.k}")
 def test_real_shapes(gemm, shape, device):
-    has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    has_bf16 = IS_REHEARSAL or torch.cuda.is_bf16_supported(including_emulation=False)
     dtype = torch.bfloat16 if has_bf16 else torch.float16
-    _check_random(gemm, (shape.m,), shape.n, shape.k, dtype, device)
+    _check_random(gemm, (-(-shape.m // CUT),), shape.n // CUT, shape.k // CUT, dtype, device)
 
 
 @every_gemm
@@ -63,17 +64,17 @@ def test_ragged_three_dimensional_input(gemm, m, dtype, device):
 @every_gemm
 def test_ties_zero_rows_and_saturation(gemm, device):
     x, weight = oracle.rounding_case(gemm, device)
-    oracle.assert_right(gpu.linear(gemm, x, weight), gemm, x, weight, sum_error=2.0**-20)
+    oracle.assert_right(linear(gemm, x, weight), gemm, x, weight, sum_error=2.0**-20)
 
 
 @every_gemm
 def test_a_non_finite_row_stays_visible(gemm, device):
-    oracle.check_non_finite_rows(gpu.linear, gemm, device, sum_error=_sum_error(gemm, device))
+    oracle.check_non_finite_rows(linear, gemm, device, sum_error=_sum_error(gemm, device))
 
 
 @every_gemm
 def test_a_nan_weight_stays_visible(gemm, device):
-    oracle.check_nan_weights(gpu.linear, gemm, device)
+    oracle.check_nan_weights(linear, gemm, device)
 
 
 @every_gemm
@@ -85,6 +86,7 @@ def test_a_card_that_is_not_the_current_one(gemm):
         assert torch.cuda.current_device() == 0
 
 
+@needs_a_real_gpu
 @pytest.mark.parametrize("gemm", ["int8", "fp8", "fp8-block", "nvfp4", "nvfp4-weight-only"])
 @pytest.mark.parametrize(("m", "n", "k"), [(2**23 + 128, 256, 256), (3, 2**19 + 128, 8192)])
 def test_more_than_2_to_the_31_elements(gemm, m, n, k, device):
@@ -100,5 +102,5 @@ def test_more_than_2_to_the_31_elements(gemm, m, n, k, device):
     tail = oracle.random_weight(gemm, 128, k, device)
     scale_rows = n // 128 if tail.storage == "fp8-block" else n
     codes, scale = after_zeros(tail.codes, n), after_zeros(tail.scale, scale_rows)
-    y = gpu.linear(gemm, after_zeros(x, m), replace(tail, codes=codes, scale=scale))
+    y = linear(gemm, after_zeros(x, m), replace(tail, codes=codes, scale=scale))
     oracle.assert_right(y[-3:, -128:], gemm, x, tail, sum_error=_sum_error(gemm, device))

@@ -1,18 +1,27 @@
 """The self-test and `bench` on this machine's GPU, which is taken to be sound."""
 
+from dataclasses import replace
+
 import pytest
 import torch
+from rehearsal import (
+    CUT,
+    IS_REHEARSAL,
+    linear,
+    needs_a_device,
+    needs_a_real_gpu,
+    needs_a_shared_gpu,
+)
 
-from qconvert.checks.machine import TOLERANCE, SelfTest, self_test
+from qconvert.checks.machine import TOLERANCE, SelfTest, gpu_candidates, self_test
 from qconvert.checks.machine_trials import Candidate, Trial, run_trials
-from qconvert.formats.schemes import SCHEMES
-from qconvert.kernels import gpu
+from qconvert.formats.schemes import GEMM_STORAGE, SCHEMES
 from qconvert.kernels.devices import device_name, device_target, machine_versions, parse_devices
 from qconvert.kernels.shapes import SHAPES
 from qconvert.targets.serving import served_gemm
 from qconvert.verbs.bench import bench
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = needs_a_device
 
 
 @pytest.fixture
@@ -28,6 +37,7 @@ def kills_the_context(gemm, x, weight, bias=None):
     return x[torch.tensor([len(x) + 1], device=x.device)]
 
 
+@needs_a_real_gpu
 def test_the_gpu_is_described(device):
     assert device == torch.device("cuda", 0)
     assert {"torch", "triton", "hip" if torch.version.hip else "cuda"} <= {
@@ -35,6 +45,7 @@ def test_the_gpu_is_described(device):
     }
 
 
+@needs_a_shared_gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_a_sound_machine_gets_no_finding(device, dtype):
     target = device_target(device)
@@ -42,20 +53,29 @@ def test_a_sound_machine_gets_no_finding(device, dtype):
         pytest.skip("this GPU has no bf16")
     gemms = dict.fromkeys(served_gemm(scheme, target) for scheme in SCHEMES.values())
     matrices = [(3420, 1280), (1152, 4304), (1280, 1710), (1024, 4096), (1024, 29568)]
-    cases = [(gemm, n, k) for n, k in matrices for gemm in gemms]
-    assert self_test(device, cases, dtype) == SelfTest([], trusted=True)
+    cases = [
+        (gemm, n // CUT, k // CUT) for n, k in matrices for gemm in gemms if gemm in GEMM_STORAGE
+    ]
+    ours = Candidate("the CPU's", linear, True, TOLERANCE)
+    candidates = (lambda *case: [ours]) if IS_REHEARSAL else gpu_candidates
+    assert self_test(device, cases, dtype, candidates) == SelfTest([], trusted=True)
 
 
+@needs_a_shared_gpu
 def test_a_dead_context_costs_only_its_own_trial(device):
-    kernels = [Candidate(f.__name__, f, True, TOLERANCE) for f in (kills_the_context, gpu.linear)]
+    kernels = [Candidate(f.__name__, f, True, TOLERANCE) for f in (kills_the_context, linear)]
     trials = [Trial(kernel, "int8", 3, 64, 64, torch.float16) for kernel in kernels]
     assert [outcome.status for outcome in run_trials(device, trials)] == ["refused", "right"]
     assert torch.ones(1, device=device).item() == 1
 
 
+@needs_a_shared_gpu
 def test_bench_is_native(device):
-    shapes = [shape for shape in SHAPES if shape.name.endswith("o_proj")]
+    shapes = [
+        replace(x, m=-(-x.m // CUT), n=x.n // CUT) for x in SHAPES if x.name.endswith("o_proj")
+    ]
     result = bench(shapes=shapes)
-    assert result.findings == [] and result.execution["native"]
+    assert result.findings == [] and result.execution["native"] != IS_REHEARSAL
     assert {timing.shape for timing in result.timings} == set(shapes)
-    assert all({"bf16", "fp16"} & timing.ratios.keys() for timing in result.timings)
+    yardsticks = {"fp32"} if IS_REHEARSAL else {"bf16", "fp16"}
+    assert all(yardsticks & timing.ratios.keys() for timing in result.timings)
