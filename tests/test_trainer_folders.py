@@ -97,6 +97,9 @@ def test_a_borrowed_tokenizer_is_written_verified_and_repaired(trained, base, tm
     # What becomes of the lender later says nothing about the checkpoint.
     edit(lender / "tokenizer_config.json", lambda x: x.update(eos_token="<pad>"))
     assert qconvert.verify(mended, samples=1, seq_len=8).verdict == "pass"
+    unjudged = qconvert.verify(out, samples=1, seq_len=8)
+    assert unjudged.verdict == "incomplete"
+    assert any("chat_template.jinja has changed" in x for x in unjudged.skipped)
 
 
 def test_what_the_source_has_stays_and_the_rest_is_borrowed(base, tmp_path, capsys):

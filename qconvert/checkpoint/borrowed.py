@@ -111,6 +111,11 @@ def complete(own: Location, lender: Location, takes_images: bool) -> Location:
     )
 
 
+def can_be_borrowed(file: str) -> bool:
+    is_setting = file in (*TOKENIZER_SETTINGS, *PROCESSOR_SETTINGS)
+    return is_setting or is_vocabulary(file) or bool(_TEMPLATES.fullmatch(file))
+
+
 def has_vocabulary(location: Location) -> bool:
     """A tokenizer with its own code may keep it anywhere."""
     return any(map(is_vocabulary, location.files)) or "auto_map" in _settings(location, _SETTINGS)

@@ -9,6 +9,7 @@ from torch import Tensor
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.write import ShardWriter
 from qconvert.errors import not_finite
+from qconvert.formats.narrowing import too_large
 from qconvert.formats.schemes import FLOAT_DTYPES
 from qconvert.formats.weight import largest_magnitude
 
@@ -58,7 +59,12 @@ def as_bytes(tensor: Tensor) -> np.ndarray:
 
 
 def put_tensor(writer: ShardWriter, name: str, tensor: Tensor) -> None:
+    """One in fp32 that is planned in 16 bits is rounded."""
     spec = writer.specs[name]
+    if spec.dtype in ("BF16", "F16") and tensor.numel():
+        tensor = tensor.to(TORCH_DTYPES[spec.dtype]) if tensor.dtype == torch.float32 else tensor
+        if math.isinf(largest_magnitude(tensor)):
+            raise too_large(name, spec.dtype)
     if (tensor.dtype, tensor.shape) != (TORCH_DTYPES[spec.dtype], spec.shape):
         raise ValueError(f"{name} is {tensor.dtype} {tensor.shape}, but planned as {spec}")
     if tensor.numel():

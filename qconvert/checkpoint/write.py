@@ -68,6 +68,7 @@ class ShardWriter:
         names = names if len(groups) > 1 else [SINGLE_FILE]
         for stale in {x.name for x in work.checkpoint.glob("model*.safetensors")} - set(names):
             (work.checkpoint / stale).unlink()
+        (work.checkpoint / INDEX_FILE).unlink(missing_ok=True)  # it may list other shards
         self._shards = list(pool.map(self._begin, names, groups, map(earlier.get, names)))
         for shard in self._shards:
             self._shard_of.update(dict.fromkeys(shard.entries, shard))

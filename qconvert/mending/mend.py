@@ -19,6 +19,7 @@ from qconvert.layout.model import Layout
 from qconvert.layout.names import natural_order
 from qconvert.mending import release, restore, scales, side_files, weights
 from qconvert.mending.leftovers import drop_leftovers
+from qconvert.mending.narrowing import store_as_served
 from qconvert.mending.patient import Patient, counted
 from qconvert.methods.calibrate import Data
 from qconvert.planning.deployment import Deployment
@@ -78,6 +79,7 @@ def mend(patient: Patient, treatment: Treatment, work: Work) -> list[Finding]:
         patient.left.append("padding was not looked at, because of that damage")
     else:
         notes += weights.pad(patient, treatment.deployment)
+    store_as_served(patient, treatment.original, treatment.deployment.target)
     _write_tensors(patient.checkpoint, work)
     return [*notes, *patient.not_finite.values()]
 

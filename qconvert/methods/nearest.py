@@ -14,6 +14,7 @@ from qconvert.checkpoint.pieces import pieces
 from qconvert.checkpoint.prefetch import prefetching
 from qconvert.checkpoint.write import ShardWriter
 from qconvert.errors import not_finite
+from qconvert.formats.narrowing import narrow
 from qconvert.formats.number_types import nvfp4_divisor
 from qconvert.formats.schemes import FP8_BLOCK
 from qconvert.kernels.simd.encoders import ARRAY_TYPES, encode, largest_magnitude
@@ -97,10 +98,12 @@ def _finite_magnitude(plan: Plan, name: str, values: np.ndarray) -> float:
 
 
 def _copy(plan: Plan, name: str, writer: ShardWriter) -> None:
-    start = 0
+    start, dtype = 0, plan.outputs[name].dtype
     for piece in _pieces(plan, name):
         if piece.dtype != np.uint8:
             _finite_magnitude(plan, name, piece)
+        if name in plan.cast.names:
+            piece = narrow(name, piece, dtype)
         writer.put(name, piece, start)
         start += piece.nbytes
 

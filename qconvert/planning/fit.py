@@ -49,7 +49,7 @@ def measure_load(
         if not linear and layout.is_speculative(name):
             continue
         is_plain = module not in schemes and spec.dtype in FLOAT_DTYPES
-        nbytes = 2 * spec.size if is_plain else spec.nbytes  # fp32 is served in 16 bits
+        nbytes = 2 * spec.size if is_plain else spec.nbytes  # nearly all is served in 16 bits
         if linear.role.split != "none" if linear else module in (layout.embeddings, layout.head):
             shared += nbytes
             quantized += nbytes if module in schemes else 0

@@ -27,9 +27,9 @@ def plan_within(
     usable = [x for x in plans if _is_servable(x) or x.scheme == smallest] or plans[-1:]
     plan = usable[0]
     sizes = _unit_sizes([x for x in usable if x is plan or _can_mix(plan, x.scheme)])
-    if (whole := file_bytes(plan.source.specs)) <= nbytes:
+    if (whole := file_bytes(plan.cast.specs(plan.source.specs))) <= nbytes:
         raise QconvertError(
-            f"--max-size: {plan.source.name} takes {_megabytes(whole)} unquantized, so it fits",
+            f"--max-size: {plan.source.name} takes {_megabytes(whole)} in 16 bits, so it fits",
             "give a smaller size, or drop --max-size",
         )
     least = file_bytes(plan.outputs)
@@ -75,13 +75,14 @@ def _can_mix(plan: Plan, other: Scheme) -> bool:
 def _unit_sizes(plans: list[Plan]) -> dict[str, dict[Choice, int]]:
     """Of the weights, scales and all, for the units that the first plan quantizes."""
     first = plans[0]
+    plain = first.cast.specs(first.source.specs)
     tensors: dict[str, dict[Choice, dict[str, TensorSpec]]] = defaultdict(lambda: defaultdict(dict))
     for module in first.schemes:
         choices, name = tensors[first.layout.linears[module].unit], f"{module}.weight"
         shape = first.padded.shape_of(module)
         for scheme in filter(None, (plan.schemes.get(module) for plan in plans)):
             choices[scheme] |= {f"{module}.{k}": v for k, v in scheme.tensors(*shape).items()}
-        choices[None][name] = TensorSpec(first.source.specs[name].dtype, shape)
+        choices[None][name] = TensorSpec(plain[name].dtype, shape)
     return {unit: {k: file_bytes(v) for k, v in x.items()} for unit, x in tensors.items()}
 
 

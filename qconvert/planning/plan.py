@@ -25,6 +25,7 @@ from qconvert.planning.padding import Padding, plan_padding
 from qconvert.planning.release import check_planned, kv_scale_kinds, spelled_for
 from qconvert.planning.selection import resolve_ignore, select, substitute
 from qconvert.planning.servability import check_servable
+from qconvert.planning.served_types import Cast, is_fp32, plan_cast
 from qconvert.targets.dtypes import check_dtype
 
 Assignment = Callable[[Layout], Mapping[str, Choice]]
@@ -61,6 +62,7 @@ class Plan:
     quantize_vision: bool
     assign: Assignment
     unpadded: set[str]
+    cast: Cast
     budget: Budget | None = None
 
     @cached_property
@@ -146,12 +148,13 @@ def make_plan(
         padding, padded = pad()
 
     main = scheme if scheme in schemes.values() else next(iter(schemes.values()), scheme)
-    config = padding.padded_config(source.config) if padding else dict(source.config)
+    cast = plan_cast(source, layout, deployment.target, is_fp32(source, layout))
+    config = cast.config(padding.padded_config(source.config) if padding else source.config)
     config["quantization_config"] = describe_quantization(layout, schemes, main, deployment.fp8_kv)
     config = spelled_for(config, deployment.server)
     kinds = kv_scale_kinds(config, deployment) if deployment.fp8_kv else ()
     kv_scales = {scale_name(x, kind): (x, kind) for x in layout.attention_modules for kind in kinds}
-    outputs = _outputs(source.specs, schemes, padding, kv_scales)
+    outputs = _outputs(cast.specs(source.specs), schemes, padding, kv_scales)
     load = measure_load(padded, schemes, outputs)
     findings = [
         *check_planned(config, layout, schemes, deployment, kinds if kv_scales else ()),
@@ -183,6 +186,7 @@ def make_plan(
         quantize_vision=quantize_vision,
         assign=assign,
         unpadded=unpadded,
+        cast=cast,
     )
 
 

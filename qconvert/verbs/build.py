@@ -49,6 +49,9 @@ def identity(order: Order) -> dict[str, Any]:
     if plan.method.recipe:
         options["method"] = checksum(plan.method.recipe.path)
     flags = {f"--{key.replace('_', '-')}": value for key, value in options.items()}
+    # Release 0.2.0 kept fp32. Its shards are told by their headers, but its mix had other sizes.
+    if plan.budget and plan.cast.names:
+        flags["type for unquantized tensors"] = plan.cast.dtype
     # Without calibration, to start anew costs no more than to read the source.
     return json.loads(json.dumps(stamps(plan.source, plan.needs_calibration) | flags))
 

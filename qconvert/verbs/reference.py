@@ -24,8 +24,9 @@ from qconvert.layout.model import Layout
 from qconvert.planning.original import read_original
 from qconvert.reports.report import Report
 from qconvert.reports.text import size
+from qconvert.targets.gpus import TARGETS
 from qconvert.targets.servers import parse_server
-from qconvert.verbs.side_files import as_recorded
+from qconvert.verbs.side_files import as_recorded, changed_since, completed_by
 
 _UNASKED_DOWNLOAD_BYTES = 10**9
 _CHANGED = "its weights have changed since the checkpoint was made from them"
@@ -40,7 +41,15 @@ def find_reference(
 ) -> Checkpoint:
     reference = _find(given, record, checkpoint)
     check_second_copy(reference)
-    return as_recorded(reference, record, checkpoint)
+    if completed := as_recorded(reference, record):
+        return completed
+    assert record
+    if changed := changed_since(checkpoint, record, reference):
+        raise NoReference(
+            f"{changed[0]} has changed since it was taken from {record.options.tokenizer}, which "
+            "is not to be had as it was; pass a --reference that holds the right one"
+        )
+    return completed_by(reference, checkpoint.location)
 
 
 def _find(given: str | Path | None, record: Record | None, checkpoint: Checkpoint) -> Checkpoint:
@@ -145,6 +154,8 @@ def compare_files(
     ours, theirs = (
         replace(x, config=without_noted_paths(x.config)) for x in (checkpoint, reference)
     )
+    if (gpu := TARGETS.get(report.target or "")) and not gpu.has_bf16:
+        reported.add("dtype")  # whatever the config says, this GPU serves float16
     report.findings += check_original(ours, theirs, contents, reported, parse_server(report.server))
 
 

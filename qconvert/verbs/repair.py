@@ -85,8 +85,8 @@ def repair(
     server = server or (earlier.options.server if earlier else None)
     deployment = Deployment(gpu, tp, False, server=parse_server(server))
     folder = Path(output).expanduser().resolve()
-    opened = as_recorded(open_checkpoint(reference), earlier, stored) if reference else None
-    original = read_original(opened) if opened else None
+    opened = open_checkpoint(reference) if reference else None
+    original = read_original(as_recorded(opened, earlier) or opened) if opened else None
     inputs = [Path(calibration).expanduser().resolve()] if calibration else []
     if original:
         check_second_copy(original[0])

@@ -7,9 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from qconvert.calibration.processing import has_processor
-from qconvert.calibration.tokens import has_tokenizer
-from qconvert.checkpoint.borrowed import Completed, complete, has_vocabulary, locate_lender
+from qconvert.checkpoint.borrowed import (
+    Completed,
+    can_be_borrowed,
+    complete,
+    has_vocabulary,
+    locate_lender,
+)
 from qconvert.checkpoint.card import parent_model
+from qconvert.checkpoint.digests import checksum
 from qconvert.checkpoint.location import Location, is_hub_id
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.record import Record
@@ -27,7 +33,7 @@ _TRAINED_WITH = "give --tokenizer the model that this one was trained from"
 def with_tokenizer(source: Checkpoint, name: str | Path) -> Checkpoint:
     """Refuses one that leaves the source incomplete, or is another model's."""
     lender = locate_lender(name)
-    completed = _completed(source, lender)
+    completed = completed_by(source, lender)
     if not has_vocabulary(completed.location):
         raise QconvertError(f"--tokenizer {name} holds no tokenizer", _TRAINED_WITH)
     if has_vision(source.config) and not has_processor(completed):
@@ -40,18 +46,25 @@ def with_tokenizer(source: Checkpoint, name: str | Path) -> Checkpoint:
     return completed
 
 
-def as_recorded(reference: Checkpoint, record: Record | None, checkpoint: Checkpoint) -> Checkpoint:
-    """With the files that the checkpoint's source borrowed, if those are still to be had."""
+def as_recorded(reference: Checkpoint, record: Record | None) -> Checkpoint | None:
+    """With the files that the source borrowed. None if those are gone, or others now."""
     if not (record and record.options.tokenizer):
         return reference
     with suppress(QconvertError, OSError, ValueError):  # the name comes from a file
-        found = _completed(reference, locate_lender(record.options.tokenizer))
+        found = completed_by(reference, locate_lender(record.options.tokenizer))
         if not isinstance(found.location, Completed) or found.location.digest == record.borrowed:
             return found
-    say("The files that --tokenizer gave are gone or have changed, so they are not compared.")
-    # A part of a tokenizer does not load.
-    is_partial = has_tokenizer(reference) or has_processor(reference)
-    return _completed(reference, checkpoint.location) if is_partial else reference
+    return None
+
+
+def changed_since(checkpoint: Checkpoint, record: Record, reference: Checkpoint) -> list[str]:
+    """The borrowed files that are no longer as they were written."""
+    place, written = checkpoint.location, record.files or {}
+    files = {x for x in (*written, *place.files) if can_be_borrowed(x)} - {
+        *reference.location.files
+    }
+    now = {file: checksum(place.path(file)) for file in files if file in place.files}
+    return sorted(file for file in files if now.get(file) != written.get(file))
 
 
 def file_notes(source: Checkpoint, may_fetch: bool = True) -> list[Finding]:
@@ -80,7 +93,7 @@ def check_lacking(source: Checkpoint) -> Iterator[Finding]:
         yield Finding("tokenizer-needed", "warning", where, message, fix)
 
 
-def _completed(source: Checkpoint, lender: Location) -> Checkpoint:
+def completed_by(source: Checkpoint, lender: Location) -> Checkpoint:
     return replace(source, location=complete(source.location, lender, has_vision(source.config)))
 
 
