@@ -14,7 +14,7 @@ from typing import Any
 import xxhash
 
 from qconvert.checkpoint.json_files import json_bytes, read_json
-from qconvert.checkpoint.location import Location, is_hub_id, locate, with_linked_files
+from qconvert.checkpoint.location import Location, is_hub_id, with_linked_files
 from qconvert.checkpoint.needed import (
     PROCESSOR_SETTINGS,
     TOKENIZER_SETTINGS,
@@ -82,7 +82,9 @@ def locate_lender(name: str | Path) -> Location:
     """Unlike a model's folder, it need not have a config.json."""
     root = Path(name).expanduser().resolve()
     if isinstance(name, str) and is_hub_id(name):
-        return locate(name)
+        from qconvert.checkpoint.hub import locate_on_hub
+
+        return locate_on_hub(name, _SETTINGS)
     if not str(name) or not root.is_dir():
         raise QconvertError(
             f"--tokenizer {name} " + ("is a file" if root.is_file() else "does not exist"),

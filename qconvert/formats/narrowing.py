@@ -9,6 +9,7 @@ _BF16_EXPONENT = 0x7F80
 
 def narrow(name: str, values: np.ndarray, dtype: str) -> np.ndarray:
     """`values` are finite, and of the tensor `name`. bf16 is held as uint16."""
+    narrowed: np.ndarray
     if dtype == "F16":
         with np.errstate(over="ignore"):
             narrowed = values.astype(np.float16)
