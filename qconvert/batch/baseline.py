@@ -5,6 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from qconvert.batch.health import (
+    Health,
+    check_degeneration,
+    check_perplexity,
+    health_of,
+    perplexities,
+)
 from qconvert.checkpoint.json_files import Malformed, loosely, read_table, typed
 from qconvert.checks.statistics import standard_error
 from qconvert.errors import QconvertError
@@ -15,17 +22,27 @@ from qconvert.reports.summary import SUMMARY_FILE
 _STANDARD_ERRORS = 2
 _LAST_BITS = 1e-9  # of the KL: a mean that was summed in another order is no change
 _TAKE_THIS_RUN = "take this run as the next baseline"
+# A job that fails only for these has a perplexity that later runs can be held to.
+_NOT_OF_THE_MODEL = {
+    *("kl-regressed", "kl-above-limit", "top1-below-limit", "size-above-limit", "push-failed")
+}
 _GIVE_A_SUMMARY = f"give the {SUMMARY_FILE} of an earlier run, or what its --json printed"
 
 
 @dataclass(frozen=True)
 class Measured:
-    """`samples` gives the mean KL by each one's digest and count of tokens."""
+    """`samples` gives the mean KL by each one's digest and count of tokens.
+
+    `standard` is what a later run's model is held to. A job that failed hands on its own
+    baseline's, or else a second diverged night would pass against the first.
+    """
 
     name: str
     mode: str
     samples: dict[tuple[str, int], float]
     has_passed: bool
+    health: Health
+    standard: Health | None
     # These tell whether a job of another name is the same one.
     recipe: str
     line: int
@@ -66,11 +83,18 @@ def measured(job: Mapping[str, Any]) -> Measured:
     if any(tokens < 1 for _, tokens in samples):
         raise Malformed("a sample has no tokens")
     sizes = loosely(report, "sizes", dict)
+    health, handed_on = health_of(report), loosely(loosely(job, "baseline", dict), "standard", dict)
+    errors = {
+        x.get("code") for x in loosely(report, "findings", list) if x.get("severity") == "error"
+    }
+    own = None if errors - _NOT_OF_THE_MODEL else health
     return Measured(
         name=typed(job, "name", str),
         mode="native" if execution.get("native") else f"emulated on {where}",
         samples=samples,
         has_passed=report.get("verdict") == "pass",
+        health=health,
+        standard=health_of(handed_on) if handed_on else own,
         recipe=loosely(job, "recipe", str),
         line=loosely(job, "line", int),
         reference=loosely(report, "reference", str) or None,
@@ -90,7 +114,7 @@ class Comparison:
     skipped: str | None = None
 
 
-def compare(now: Measured, earlier: Sequence[Measured]) -> Comparison:
+def compare(now: Measured, earlier: Sequence[Measured], max_rise: float) -> Comparison:
     """`earlier` are the jobs of the baseline that this one may continue."""
     if not earlier:
         return _not_compared(now, "the job is new", is_due=False)
@@ -98,6 +122,43 @@ def compare(now: Measured, earlier: Sequence[Measured]) -> Comparison:
         doubt = f"the job may be any of its {', '.join(x.name for x in earlier)}"
         return _not_compared(now, doubt, fix="give the job its earlier `name`")
     (before,) = earlier
+    loss, model = _compare_kl(now, before), _compare_model(now, before, max_rise)
+    if loss.skipped and model.skipped:  # one reason is enough
+        model = Comparison({}, [x for x in model.findings if x.severity == "error"])
+    if not loss.facts["compared"] and not loss.skipped and (model.facts or model.skipped):
+        loss = Comparison(loss.facts, [])  # the perplexity is all that there is to compare
+    return Comparison(
+        model.facts | loss.facts, [*model.findings, *loss.findings], loss.skipped or model.skipped
+    )
+
+
+def hand_on(now: Measured, earlier: Sequence[Measured], has_failed: bool) -> dict[str, Any]:
+    """For the `baseline` of a job that gives the next run no standard of its own."""
+    standard = earlier[0].standard if len(earlier) == 1 else None
+    is_unfit = has_failed or (now.health.perplexity is None and not now.has_passed)
+    return {"standard": standard.stored} if is_unfit and standard and standard.perplexity else {}
+
+
+def _compare_model(now: Measured, before: Measured, limit: float) -> Comparison:
+    """In any hardware mode: that moves a perplexity by far less than a limit allows."""
+    standard = before.standard or before.health
+    if now.health.perplexity is None and standard.perplexity is None:
+        return Comparison({}, [])
+    whose = "the baseline's" if standard is before.health else "the last sound baseline's"
+    findings = list(check_degeneration(now.health, standard, whose))
+    found = perplexities(now.health, standard, limit)
+    facts = {}
+    if not isinstance(found, str):
+        findings[:0] = check_perplexity(*found, limit, whose)
+        facts = {"job": before.name, "perplexity": found[1], "perplexity_rise": found[0] / found[1]}
+        if before.standard or findings:
+            return Comparison(facts, findings)
+        found = "it failed, so its perplexity is no standard"
+    doubt = _not_compared(now, found)
+    return Comparison(facts | doubt.facts, [*findings, *doubt.findings], doubt.skipped)
+
+
+def _compare_kl(now: Measured, before: Measured) -> Comparison:
     if not now.samples and not before.samples and now.has_passed and before.has_passed:
         return _not_compared(now, "the recipe asks for no KL, then as now", is_due=False)
     shared = [x for x in now.samples if x in before.samples]

@@ -29,7 +29,7 @@ MAX_SHARED_FILES = 16
 
 _GIVE_A_RECIPE = "give a YAML recipe, or a folder of them"
 _SUFFIXES = (".yaml", ".yml")
-_OUTER_KEYS = {"format", "defaults", "jobs"}
+OUTER_KEYS = {"format", "defaults", "jobs"}
 _SECTIONS: dict[object, type[BaseModel]] = {
     **{"verify": Verification, "exclude": Combination},
     **{"jobs": Entry, "defaults": Entry},
@@ -85,7 +85,7 @@ def _matrices(file: Path, used: set[Path]) -> Iterator[Matrix]:
     recipe, lines = _read(file)
     shared = _with_defaults(file, recipe, used, [file.resolve()])
     for index, entry in enumerate(recipe.jobs or [Entry()]):
-        keys = _without_nulls(_merged(shared, _keys(entry, file.parent)))
+        keys = without_nulls(_merged(shared, keys_of(entry, file.parent)))
         if is_recipe_path(keys.get("method", "")):
             used.add(Path(keys["method"]))
         yield Matrix(file, lines.get(("jobs", index)) or min(lines.values(), default=1), keys)
@@ -95,7 +95,7 @@ def _with_defaults(file: Path, recipe: Recipe, used: set[Path], read: list[Path]
     layers = []
     for item in recipe.defaults or ():
         if isinstance(item, Entry):
-            layers.append(_keys(item, file.parent))
+            layers.append(keys_of(item, file.parent))
             continue
         path = _path(item, file.parent)
         if not path.is_file():
@@ -109,7 +109,7 @@ def _with_defaults(file: Path, recipe: Recipe, used: set[Path], read: list[Path]
             raise QconvertError(f"{file}: its defaults, {path}, have `jobs`", "share only keys")
         used.add(path)
         layers.append(_with_defaults(path, inner, used, read))
-    return reduce(_merged, [*layers, _keys(recipe, file.parent)])
+    return reduce(_merged, [*layers, keys_of(recipe, file.parent)])
 
 
 def _merged(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
@@ -122,17 +122,17 @@ def _merged(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any
     return {**below, **above, **both}
 
 
-def _without_nulls(keys: Mapping[str, Any]) -> dict[str, Any]:
+def without_nulls(keys: Mapping[str, Any]) -> dict[str, Any]:
     """Until the merging is done, a key without a value stands for the command's default."""
     kept = {key: x for key, x in keys.items() if x is not None}
-    return {key: _without_nulls(x) if isinstance(x, dict) else x for key, x in kept.items()}
+    return {key: without_nulls(x) if isinstance(x, dict) else x for key, x in kept.items()}
 
 
-def _keys(entry: Entry, folder: Path) -> dict[str, Any]:
-    keys = _beside(entry.model_dump(exclude_unset=True, exclude=_OUTER_KEYS), folder)
+def keys_of(entry: Entry, folder: Path) -> dict[str, Any]:
+    keys = _beside(entry.model_dump(exclude_unset=True, exclude=OUTER_KEYS), folder)
     gates = {key: keys.pop(key) for key in (*Gates.model_fields, "reference") if key in keys}
     keys["verify"] = gates | _beside(keys.get("verify") or {}, folder)
-    keys["exclude"] = [_beside(_without_nulls(x), folder) for x in keys.get("exclude") or []]
+    keys["exclude"] = [_beside(without_nulls(x), folder) for x in keys.get("exclude") or []]
     return keys
 
 
@@ -145,7 +145,8 @@ def _beside(keys: dict[str, Any], folder: Path) -> dict[str, Any]:
         is_hub = is_hub_id(text) and not is_file
         return text if is_hub else str(path)
 
-    keys = keys | {k: located(keys[k]) for k in ("calibration", "reference", "data") if keys.get(k)}
+    single = ("calibration", "reference", "data", "tokenizer")
+    keys = keys | {k: located(keys[k]) for k in single if keys.get(k)}
     keys |= {k: list(map(located, keys[k])) for k in ("model", "checkpoint") if keys.get(k)}
     if is_recipe_path(keys.get("method") or ""):
         keys["method"] = str(_path(keys["method"], folder))
@@ -177,12 +178,14 @@ def _read(path: Path) -> tuple[Recipe, dict[Place, int]]:
     if any(x["loc"] == ("format",) for x in problems):
         raise QconvertError(f"{path} has a format that is not 1", "upgrade qconvert, or correct it")
     # Of a union, each branch complains. The one that got furthest knows best.
-    raise _explained(
+    raise explained(
         path, lines, max(problems, key=lambda x: len(x["loc"]) * ("defaults" in x["loc"]))
     )
 
 
-def _explained(path: Path, lines: Mapping[Place, int], problem: Mapping[str, Any]) -> QconvertError:
+def explained(
+    path: Path | str, lines: Mapping[Place, int], problem: Mapping[str, Any]
+) -> QconvertError:
     place: Place = ()
     for step in problem["loc"]:  # it also names branches of unions, and lists that were one value
         place += (step,) if (*place, step) in lines else ()
@@ -195,7 +198,8 @@ def _explained(path: Path, lines: Mapping[Place, int], problem: Mapping[str, Any
     if isinstance(cause, QconvertError):
         return QconvertError(f"{where}: {cause.message}", cause.hint)
     name = ".".join(x for x in place if isinstance(x, str))
-    return QconvertError(f"{where}: {name}: {problem['msg']}", "correct that value")
+    where += f": {name}" if name else ""
+    return QconvertError(f"{where}: {problem['msg']}", "correct that value")
 
 
 def _nearest(key: str, section: type[BaseModel]) -> str:

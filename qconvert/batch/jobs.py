@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from qconvert.batch.files import Matrix, read_matrices
+from qconvert.batch.overrides import overridden, read_overrides
 from qconvert.batch.recipe import MATRIX_KEYS, NOT_FOR_CHECKPOINTS, ONLY_QUANTIZE_KEYS, target_name
 from qconvert.calibration.columns import check_columns
 from qconvert.calibration.sources import read_rows
 from qconvert.checkpoint.location import is_hub_id
-from qconvert.checks.gates import Limits
+from qconvert.checks.gates import MAX_PERPLEXITY_RISE, Limits
 from qconvert.errors import QconvertError
 from qconvert.formats.schemes import parse_scheme
 from qconvert.planning.budget import parse_size
@@ -58,15 +59,17 @@ class Job:
         return [Path(x) for x in named if x]
 
 
-def load_jobs(paths: Sequence[Path]) -> list[Job]:
+def load_jobs(paths: Sequence[Path], overrides: Sequence[str] = ()) -> list[Job]:
     """Reads and checks every recipe, so that a slip in the last does not surface hours later."""
     jobs: dict[str, Job] = {}
-    for matrices in read_matrices(paths):
+    for matrices in overridden(read_matrices(paths), read_overrides(overrides)):
         size = sum(math.prod(map(len, _axes(matrix).values())) for matrix in matrices)
         if size > MAX_JOBS:
             message = f"{matrices[0].file}: its matrix has {size} jobs; the limit is {MAX_JOBS}"
             raise QconvertError(message, "split it")
-        for matrix in matrices:
+        for at, matrix in enumerate(matrices):
+            if overrides and any(x.keys == matrix.keys for x in matrices[:at]):
+                continue  # they differed only in what was set
             try:
                 expanded = list(_expand(matrix))
             except QconvertError as error:
@@ -145,7 +148,9 @@ def _verification(given: Mapping[str, Any]) -> tuple[dict[str, Any], Limits]:
         options.exclude("no_reference", compared | _pick(verify, ("reference",)))
     size = verify.pop("max_size", None)
     figures = verify.pop("max_kl", None), verify.pop("min_top1", None)
-    return verify, Limits(*figures, size and parse_size(size), verify.pop("strict", False))
+    strict = verify.pop("strict", False)
+    rise = verify.pop("max_perplexity_rise", MAX_PERPLEXITY_RISE)
+    return verify, Limits(*figures, size and parse_size(size), strict, rise)
 
 
 def _is_excluded(values: Mapping[str, Any], excluded: Sequence[Mapping[str, list[Any]]]) -> bool:

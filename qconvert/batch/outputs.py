@@ -11,7 +11,7 @@ from qconvert.checkpoint.destination import check_outside, check_replaceable
 from qconvert.checkpoint.json_files import json_bytes
 from qconvert.errors import QconvertError
 from qconvert.reports.files import (
-    Kind,
+    SUMMARIES,
     check_pages,
     check_report_path,
     recorded_original,
@@ -22,24 +22,19 @@ from qconvert.reports.github import summary_markdown
 from qconvert.reports.junit import junit_xml
 from qconvert.reports.summary import SUMMARY_FILE, Summary
 
-_SUMMARIES: dict[Kind, str] = {
-    "summary": SUMMARY_FILE,
-    "junit": "junit.xml",
-    "markdown": "summary.md",
-}
-
 
 def check_outputs(root: Path, jobs: Sequence[Job], junit: Path | None, html: Path | None) -> None:
     originals = [x.source for x in jobs if x.quantize is not None]
     originals += filter(None, (x.verify.get("reference") for x in jobs))
+    originals += filter(None, ((x.quantize or {}).get("tokenizer") for x in jobs))
     verified = list(dict.fromkeys(x.source for x in jobs if x.quantize is None))
     originals = list(dict.fromkeys([*originals, *filter(None, map(recorded_original, verified))]))
     models = [*originals, *verified]
     for model in models:
         check_outside(root, Path(model))
-    for kind, name in _SUMMARIES.items():
+    for kind, name in SUMMARIES.items():
         check_report_path(root / name, kind, models)
-    taken = [root / STATE_FOLDER, root / SUMMARY_FILE, root / _SUMMARIES["markdown"]]
+    taken = [root / STATE_FOLDER, root / SUMMARY_FILE, root / SUMMARIES["markdown"]]
     for job in jobs:
         served, candidate = folders_of(root, job.name)
         taken += [served.path, candidate.path]
@@ -51,7 +46,7 @@ def check_outputs(root: Path, jobs: Sequence[Job], junit: Path | None, html: Pat
         check_replaceable(candidate.path, is_begun)
         _check_number(root, job, jobs)
     check_pages(junit, html, originals, [*verified, *taken])
-    check_pages(root / _SUMMARIES["junit"], html, ())
+    check_pages(root / SUMMARIES["junit"], html, ())
 
 
 def _check_number(root: Path, job: Job, jobs: Sequence[Job]) -> None:
@@ -71,15 +66,15 @@ def _check_number(root: Path, job: Job, jobs: Sequence[Job]) -> None:
 
 
 def remove_summary(root: Path) -> None:
-    for kind, name in _SUMMARIES.items():
+    for kind, name in SUMMARIES.items():
         remove_report(root / name, kind)
 
 
 def write_summary(root: Path, summary: Summary) -> None:
     contents = {
         "summary": json_bytes(summary.to_dict()),
-        "junit": junit_xml(summary.reports),
+        "junit": junit_xml(summary.reports, summary.created),
         "markdown": summary_markdown(summary).encode(),
     }
-    for kind, name in _SUMMARIES.items():
+    for kind, name in SUMMARIES.items():
         write_report(root / name, kind, contents[kind])

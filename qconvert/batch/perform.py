@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from qconvert.batch.baseline import Measured, compare, measured
+from qconvert.batch.baseline import Measured, compare, hand_on, measured
 from qconvert.batch.folders import Folder, as_if_served, folders_of, serve, take_up
 from qconvert.batch.jobs import Job
 from qconvert.batch.lineage import predecessors
@@ -73,6 +73,13 @@ def perform_job(job: Job, batch: Batch, perform: Perform) -> JobResult:
         report = _only_verify(attempt) if job.quantize is None else _make(attempt)
     except Exception as error:
         report = Report(verdict="fail", findings=[could_not_run(job, error)])
+    with suppress(QconvertError, OSError):  # the report says why it cannot be read
+        report.source = report.source or batch.sources.described(job.source)
+    if batch.baseline is not None:
+        now, earlier = _paired(job, batch, report)
+        if standard := hand_on(now, earlier, report.verdict == "fail"):
+            unjudged = {"compared": False, "reason": "the job did not get that far"}
+            attempt.against = (attempt.against or unjudged) | standard
     return JobResult(
         job.name,
         str(batch.root / job.name),
@@ -224,8 +231,7 @@ def _apply_gates(attempt: _Attempt, report: Report) -> None:
     job, batch = attempt.job, attempt.batch
     findings, skipped = list(check_gates(report, job.limits)), _unapplied(report, job.limits)
     if batch.baseline is not None:
-        now = measured({"name": job.name, "report": vars(report)})
-        result = compare(now, predecessors(job, now, batch.jobs, batch.baseline))
+        result = compare(*_paired(job, batch, report), job.limits.max_perplexity_rise)
         attempt.against = result.facts
         findings += result.findings
         skipped += [result.skipped] if result.skipped else []
@@ -233,6 +239,11 @@ def _apply_gates(attempt: _Attempt, report: Report) -> None:
     if report.verdict != "fail":
         report.skipped += skipped
         conclude(report, report.verdict == "pass" and not skipped, job.limits.strict)
+
+
+def _paired(job: Job, batch: Batch, report: Report) -> tuple[Measured, list[Measured]]:
+    now = measured({"name": job.name, "report": report.to_dict()})
+    return now, predecessors(job, now, batch.jobs, batch.baseline or {})
 
 
 def _unapplied(report: Report, limits: Limits) -> list[str]:

@@ -1,16 +1,14 @@
 """`run --dry-run`: a job's plan, and what of it is left to do. Nothing is written."""
 
 import time
-from inspect import signature
 
 from qconvert.batch.folders import folders_of
 from qconvert.batch.jobs import Job
 from qconvert.batch.perform import Batch, could_not_run, find_built, verification
+from qconvert.batch.planned import plan_of, plan_report
 from qconvert.checkpoint.location import locate
 from qconvert.reports.report import Report
 from qconvert.reports.summary import JobResult
-from qconvert.verbs import options
-from qconvert.verbs.plan import decide, plan, report_on
 
 
 def preview_job(job: Job, batch: Batch) -> JobResult:
@@ -28,11 +26,7 @@ def preview_job(job: Job, batch: Batch) -> JobResult:
 def _planned(job: Job) -> Report:
     if job.quantize is None:
         return Report(verdict="pass", checkpoint=locate(job.source).name)
-    given = {key: x.default for key, x in signature(plan).parameters.items()} | job.quantize
-    made = decide(job.source, **{key: given[key] for key in list(signature(decide).parameters)[1:]})
-    samples = given.get("samples", options.CALIBRATION_SAMPLES)
-    tokens = samples * given.get("seq_len", options.DEFAULT_SEQ_LEN)
-    return report_on(made, tokens, not job.verify.get("static"), job.limits.strict)
+    return plan_report(job, plan_of(job, job.source))
 
 
 def _left_to_do(job: Job, batch: Batch) -> list[str]:

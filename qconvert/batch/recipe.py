@@ -29,7 +29,7 @@ from qconvert.yaml_files import plain_key
 MATRIX_KEYS = ("model", "checkpoint", "scheme", "target", "tp")
 ONLY_QUANTIZE_KEYS = (
     *("kv_cache", "method", "calibration", "columns", "ignore"),
-    *("gpu_memory", "max_size", "quantize_vision"),
+    *("tokenizer", "gpu_memory", "max_size", "quantize_vision"),
 )
 NOT_FOR_CHECKPOINTS = ("scheme", "no_verify", *ONLY_QUANTIZE_KEYS)
 
@@ -100,10 +100,13 @@ class _Keys(BaseModel):
 class Gates(_Keys):
     max_kl: Annotated[float, Field(ge=0)] | None = _key("Fail if the mean KL is above this.")
     min_top1: _Share | None = _key("Fail if top-1 agreement is below this: 0.9, or 90%.")
+    max_perplexity_rise: Annotated[float, Field(ge=1)] | None = _key(
+        "Under --baseline, fail if the perplexity is over this many times the baseline's: 1.5."
+    )
     strict: bool | None = _key("Fail on warnings too.")
     require_native: bool | None = _key("Fail unless verified on the target's own GPU.")
 
-    @field_validator("max_kl", "min_top1", "strict", "require_native")
+    @field_validator("max_kl", "min_top1", "max_perplexity_rise", "strict", "require_native")
     @classmethod
     def _not_left_empty(cls, value: object) -> object:
         if value is None:
@@ -154,6 +157,7 @@ class Entry(Gates, Combination):
         "Combinations of the matrix to leave out."
     )
     reference: _Text | None = _key("The original model of a `checkpoint`.")
+    tokenizer: _Text | None = _key("Where the tokenizer and processor are, if `model` has none.")
     server: Annotated[str, _read_by(parse_server), _OrNumber] | None = _key(
         "The release to be served with, such as vllm==0.11.2."
     )

@@ -1,20 +1,18 @@
 """`run`: the jobs of some recipes, on this machine or a Ray cluster."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
-
-from filelock import FileLock, Timeout
 
 from qconvert.batch.baseline import read_baseline
 from qconvert.batch.jobs import Job, load_jobs
 from qconvert.batch.outputs import check_outputs, remove_summary, write_summary
 from qconvert.batch.perform import Batch, perform_job
 from qconvert.batch.preview import preview_job
+from qconvert.batch.stale import alone_in, clear_results
 from qconvert.batch.state import STATE_FOLDER, Sources
 from qconvert.batch.worker import local_worker
 from qconvert.checkpoint.modes import restrict, spread_mode
@@ -32,6 +30,7 @@ def run(
     recipes: str | Path | Sequence[str | Path],
     *,
     output: str | Path = "qconvert-runs",
+    overrides: str | Sequence[str] = (),
     dry_run: bool = False,
     baseline: str | Path | None = None,
     ray: str | None = None,
@@ -45,30 +44,31 @@ def run(
     """Do what has changed of every job, and write the summary's files in `output`.
 
     A job that fails, crashes or cannot run is reported, and does not stop the others. A faulty
-    recipe raises QconvertError before any work.
+    recipe raises QconvertError before any work. `overrides` are the KEY=VALUE of `--set`.
     """
     if dry_run:  # they would show checks as passed that never ran
         options.exclude("--dry-run", {"--junit": junit, "--html": html})
-    junit, html = (None if x is None else Path(x).expanduser() for x in (junit, html))
+    junit, html, baseline = (
+        None if x is None else Path(x).expanduser() for x in (junit, html, baseline)
+    )
+    root = Path(output).expanduser().resolve()
+    if not dry_run:
+        clear_results(root, junit, html, baseline)
     paths = [recipes] if isinstance(recipes, str | Path) else recipes
     # A flag that was given on the command line wins over the recipes.
     machine: dict[str, Any] = {} if device == "auto" else {"device": device}
     machine |= {"trust_remote_code": True} if trust_remote_code else {}
-    jobs = [
-        _with(job, machine, overwrite) for job in load_jobs([Path(x).expanduser() for x in paths])
-    ]
+    overrides = [overrides] if isinstance(overrides, str) else overrides
+    loaded = load_jobs([Path(x).expanduser() for x in paths], overrides)
+    jobs = [_with(job, machine, overwrite) for job in loaded]
     if not jobs:
         raise QconvertError("no recipe was given", "give a YAML recipe, or a folder of them")
-    root = Path(output).expanduser().resolve()
     check_outputs(root, jobs, junit, html)
     _check_names(jobs, baseline is not None or push_to is not None)
-    if baseline is not None and Path(baseline).expanduser().resolve() in (
-        root,
-        (root / SUMMARY_FILE).resolve(),
-    ):
+    if baseline is not None and baseline.resolve() in (root, (root / SUMMARY_FILE).resolve()):
         message = "--baseline is this run's own summary, so a second try would pass"
         raise QconvertError(message, f"copy {root / SUMMARY_FILE} elsewhere, and give the copy")
-    earlier = None if baseline is None else read_baseline(Path(baseline).expanduser())
+    earlier = None if baseline is None else read_baseline(baseline)
     batch = Batch(root, jobs, Sources(), earlier, _repos(jobs, push_to), is_local=ray is None)
     if dry_run:
         return Summary([preview_job(job, batch) for job in jobs], dry_run=True)
@@ -76,14 +76,14 @@ def run(
         raise QconvertError("--ray needs Ray", "install qconvert with its `ray` extra")
 
     data = [path for job in jobs for path in job.data]
-    with _alone_in(root):
+    with alone_in(root):
         restrict(root / STATE_FOLDER, data)
-        remove_summary(root)  # or a stopped run looks whole
+        remove_summary(root)  # another run may have finished meanwhile
         summary = Summary(_here(jobs, batch) if ray is None else _on_cluster(jobs, batch, ray))
         write_summary(root, summary)
         restrict(root / SUMMARY_FILE, data)
         spread_mode(root / STATE_FOLDER)
-    write_pages(summary.reports, junit, html)
+        write_pages(summary.reports, junit, html, summary.created)
     return summary
 
 
@@ -121,21 +121,6 @@ def _repos(jobs: Sequence[Job], push_to: str | None) -> dict[str, str]:
         options.exclude("--push-to", unchecked)
         check_push(repos[job.name], job.source)
     return repos
-
-
-@contextmanager
-def _alone_in(root: Path) -> Iterator[None]:
-    (root / STATE_FOLDER).mkdir(parents=True, exist_ok=True)
-    lock = FileLock(root / STATE_FOLDER / "run.lock", blocking=False)
-    try:
-        lock.acquire()
-    except Timeout as error:
-        message = f"another `qconvert run` is writing {root}"
-        raise QconvertError(message, "wait for it, or choose another folder with -o") from error
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def _here(jobs: Sequence[Job], batch: Batch) -> list[JobResult]:

@@ -5,16 +5,17 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
-from inspect import signature
 from pathlib import Path
 from typing import Any
 
 from qconvert import version
 from qconvert.batch.jobs import MACHINE_KEYS, Job
+from qconvert.batch.planned import with_defaults
 from qconvert.calibration.rows import rows_digest
 from qconvert.calibration.sources import read_rows
 from qconvert.checkpoint.card import CARD_FILE
 from qconvert.checkpoint.digests import checksum, digest, files_content
+from qconvert.checkpoint.fingerprint import source_of
 from qconvert.checkpoint.json_files import loosely, read_table, write_json
 from qconvert.checkpoint.location import is_hub_id, list_files, locate, with_linked_files
 from qconvert.checkpoint.read import (
@@ -34,7 +35,7 @@ from qconvert.reports.files import PAGE_SUFFIXES
 from qconvert.targets.gpus import card_memory, parse_memory
 from qconvert.targets.servers import installed_server, parse_server
 from qconvert.verbs import options
-from qconvert.verbs.plan import plan
+from qconvert.verbs.origin import described
 from qconvert.verbs.verify import DEFAULT_SAMPLES
 
 STATE_FOLDER = ".state"
@@ -92,6 +93,12 @@ class Sources:
     def content(self, model: str) -> str:
         return self._look_up(model)[1]
 
+    def described(self, model: str) -> dict[str, str] | None:
+        """As a report's `source`. One that was not found in this run is not asked for again."""
+        if model not in self._found:
+            return None
+        return described(source_of(open_checkpoint(self.pinned(model), as_served=True)))
+
     def _look_up(self, model: str) -> tuple[str, str]:
         if model not in self._found:
             place = locate(model)
@@ -114,9 +121,7 @@ def job_key(job: Job) -> str:
 
 def build_key(job: Job, sources: Sources) -> str:
     """The same for any spelling of an option, and for a default that is written out."""
-    given = {key: x.default for key, x in signature(plan).parameters.items()} | (job.quantize or {})
-    for key in ("model", *MACHINE_KEYS):
-        given.pop(key, None)
+    given = {key: x for key, x in with_defaults(job).items() if key not in MACHINE_KEYS}
     memory, size, method = given["gpu_memory"], given["max_size"], given["method"]
     given |= {
         "scheme": getattr(parse_scheme(given["scheme"]), "name", "auto"),
@@ -126,8 +131,6 @@ def build_key(job: Job, sources: Sources) -> str:
         "kv_cache": options.choice("kv_cache", given["kv_cache"]),
         "max_size": size and parse_size(size),
         "method": checksum(Path(method)) if is_recipe_path(method) else parse_method(method),
-        "samples": given.get("samples", options.CALIBRATION_SAMPLES),
-        "seq_len": given.get("seq_len", options.DEFAULT_SEQ_LEN),
     }
     given |= _data(given, "calibration", options.CALIBRATION_SAMPLES)
     return digest(version.__version__, sources.content(job.source), given)

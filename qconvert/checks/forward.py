@@ -1,8 +1,10 @@
 """The checks that run the checkpoint: a comparison on evaluation text, then generation."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import cache, partial
+from typing import Any
 
 import torch
 
@@ -22,7 +24,7 @@ from qconvert.checks.expectation import Expectation, Scored
 from qconvert.checks.fidelity import check_embeddings
 from qconvert.checks.headroom import check_headroom, fp16_headroom
 from qconvert.checks.placement import check_unplaced
-from qconvert.checks.recall import Recall
+from qconvert.checks.recall import Recall, sample_digest
 from qconvert.checks.side_files import TOKENIZER
 from qconvert.checks.speaking import check_endings, speak, stop_tokens
 from qconvert.checks.trial import Outcome, Trial
@@ -70,6 +72,7 @@ def run_checks(trial: Trial) -> Outcome:
         if reference:
             outcome.breakdown = divergence.breakdown(evaluated, trial.kinds)
             outcome.breakdown["samples"] = divergence.by_sample(evaluated, trial.samples)
+        outcome.breakdown["perplexities"] = list(_perplexities(trial, evaluated))
     if reference:
         _find_damage(trial, comparison, reference, weights, headroom, outcome)
         if reference.rotation is None and not has_error(outcome.findings):
@@ -93,6 +96,15 @@ def run_checks(trial: Trial) -> Outcome:
     fix = _judge_loss(trial, cases, comparison, subject, reference, outcome)
     _listen(trial, cases, comparison, subject, reference, fix, outcome)
     return outcome
+
+
+def _perplexities(trial: Trial, evaluated: Sequence[divergence.Scores]) -> Iterator[dict[str, Any]]:
+    """For a later run to pair its own with. A sample of one token has none."""
+    for sample, scores in zip(trial.samples, evaluated, strict=True):
+        own = divergence.metrics([scores])
+        if math.isfinite(own["perplexity"]):
+            figures = {key: own[key] for key in ("tokens", "perplexity")}
+            yield {"digest": sample_digest(sample)[:16], **figures}
 
 
 def _load_reference(trial: Trial, reference: Checkpoint, inputs: fine_tuning.Inputs) -> Reference:

@@ -7,6 +7,8 @@ from qconvert.findings import Finding
 from qconvert.reports.report import Report
 from qconvert.reports.text import size
 
+MAX_PERPLEXITY_RISE = 1.5
+
 _LOSE_LESS = "use a finer --scheme, --kv-cache none, or --ignore the layers that lose most"
 
 
@@ -16,6 +18,7 @@ class Limits:
     min_top1: float | None = None
     max_bytes: int | None = None
     strict: bool = False
+    max_perplexity_rise: float = MAX_PERPLEXITY_RISE  # times the baseline's
 
 
 def check_gates(report: Report, limits: Limits) -> Iterator[Finding]:

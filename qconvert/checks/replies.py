@@ -1,5 +1,6 @@
 """Degenerate replies. They count only where the reference's reply to the same prompt is sound."""
 
+import re
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Literal
@@ -8,8 +9,10 @@ from qconvert.findings import QUANTIZE_AGAIN, Finding
 
 REPLY_TOKENS = 40
 _ZERO_RUN = 4
+_WORSE_THAN_GUESSING = 10  # random weights come out at a few times the vocabulary
 _LOOP_TOKENS = 24
 _LONGEST_LOOP = 6
+_REPEATED_TEXT = re.compile(r"(.{1,48}?)\1{3,}", re.S)
 
 # How well the model predicts text: the reference if there is one, or else the checkpoint. At
 # chance, it picks token 0 as readily as any other. A poor one that also loops has collapsed.
@@ -31,6 +34,31 @@ def degeneration(reply: Sequence[int]) -> str | None:
     if len(reply) == REPLY_TOKENS and any(tail[period:] == tail[:-period] for period in periods):
         return "reply-loop"
     return None if reply else "reply-empty"
+
+
+def reads_as_degenerate(reply: str) -> bool:
+    """For a reply of which only the text was kept."""
+    repeated = max((len(x[0]) for x in _REPEATED_TEXT.finditer(reply)), default=0)
+    return not reply.strip() or (repeated >= _LOOP_TOKENS and 2 * repeated > len(reply))
+
+
+def check_reference(
+    replies: Sequence[Sequence[int]], perplexity: float, vocabulary: int, skill: Skill
+) -> Iterator[Finding]:
+    """No fault of the checkpoint, which may be true to it. A small base model loops often too."""
+    count = sum(degeneration(reply) is not None for reply in replies)
+    is_looping = 2 * count > len(replies) and (skill != "good" or count == len(replies))
+    if is_looping or perplexity > _WORSE_THAN_GUESSING * vocabulary:
+        message = (
+            f"the original model itself is degenerate: its perplexity is {perplexity:.4g}, where "
+            f"blind guessing gives {vocabulary}"
+        )
+        if count:
+            message += (
+                f", and {count} of its {len(replies)} replies repeat a few tokens or are empty"
+            )
+        fix = "quantizing is not the cause: if its training diverged, take an earlier save"
+        yield Finding("reference-degenerate", "warning", "reference", message, fix)
 
 
 def check_replies(

@@ -13,7 +13,7 @@ from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks import outputs
 from qconvert.checks.comparison import Reference
 from qconvert.checks.expectation import Prompted
-from qconvert.checks.replies import REPLY_TOKENS, check_replies, degeneration
+from qconvert.checks.replies import REPLY_TOKENS, check_reference, check_replies, degeneration
 from qconvert.checks.trial import Outcome, Trial
 from qconvert.findings import QUANTIZE_AGAIN, Finding
 from qconvert.layout.families import text_section
@@ -52,9 +52,15 @@ def speak(
     for number, text in enumerate(texts):
         said = {side: trial.tokenizer.decode(tokens[number]) for side, tokens in sides.items()}
         outcome.replies.append({"prompt": text, **said})
-    skill = outputs.skill(outcome.metrics, subject.text_config.vocab_size)
+    metrics, vocabulary = outcome.metrics, subject.text_config.vocab_size
+    degenerate = sum(degeneration(reply) is not None for reply in replies.tokens)
+    metrics["degenerate_replies"] = metrics.get("degenerate_replies", 0) + degenerate
+    skill = outputs.skill(metrics, vocabulary)
     expected = sides.get("reference_reply")
     outcome.findings += check_replies(texts, replies.tokens, expected, outcome.first_damaged, skill)
+    if reference and not rows[0].images:
+        perplexity = metrics["reference_perplexity"]
+        outcome.findings += check_reference(expected or [], perplexity, vocabulary, skill)
     return [Prompted(*each) for each in zip(texts, prompts, replies.tokens, strict=True)]
 
 

@@ -25,12 +25,20 @@ def run(
     output: Annotated[
         Path, Option("--output", "-o", metavar="DIR", help="Holds a folder for each job.")
     ] = Path("qconvert-runs"),
+    overrides: Annotated[
+        list[str] | None,
+        Option(
+            "--set",
+            metavar="KEY=VALUE",
+            help="Change a key of the recipes for this run, such as model=runs/checkpoint-600.",
+        ),
+    ] = None,
     dry_run: Annotated[
         bool, Option("--dry-run", help="List the jobs and their plans; write nothing.")
     ] = False,
     baseline: Annotated[
         Path | None,
-        Option(metavar="FILE", help="An earlier summary.json: fail where KL has risen."),
+        Option(metavar="FILE", help="An earlier summary.json: fail a job that has become worse."),
     ] = None,
     ray: Annotated[
         str | None, Option(metavar="ADDRESS", help="Spread the jobs over this Ray cluster.")
@@ -60,6 +68,7 @@ def run(
     summary = qconvert.run(
         recipes,
         output=output,
+        overrides=overrides or (),
         dry_run=dry_run,
         baseline=baseline,
         ray=ray,

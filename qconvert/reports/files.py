@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -11,6 +12,7 @@ from qconvert.checkpoint.record import record_in
 from qconvert.errors import QconvertError
 from qconvert.reports.junit import junit_xml
 from qconvert.reports.report import Report
+from qconvert.reports.summary import SUMMARY_FILE
 
 Kind = Literal["html", "junit", "markdown", "report", "summary"]
 
@@ -19,10 +21,16 @@ _JSON = rb'\{\s*"format": ?\d+,\s*"verdict": ?"\w+",\s*"%b":.*\}'
 _FRAMES: dict[Kind, bytes] = {
     "html": rb'<!DOCTYPE html>.*<footer class="soft">qconvert [^<]*</footer>[\s</a-z>]*</html>',
     "junit": rb'<\?xml [^>]*>\s*<testsuites [^>]*>\s*<testsuite name="qconvert" tests="\d+" '
-    rb'failures="\d+" errors="\d+">(?:(?!</testsuite>).)*+</testsuite>\s*</testsuites>',
+    rb'failures="\d+" errors="\d+"(?: timestamp="[^"]*")?>'
+    rb"(?:(?!</testsuite>).)*+</testsuite>\s*</testsuites>",
     "markdown": rb"## qconvert: [A-Z]+ \(\d+ of \d+ [a-z ]+\)(?:\n+(?:\| |### |- \*\*)[^\n]*+)++",
     "report": _JSON % b"target",
     "summary": _JSON % b"dry_run",
+}
+SUMMARIES: dict[Kind, str] = {
+    "summary": SUMMARY_FILE,
+    "junit": "junit.xml",
+    "markdown": "summary.md",
 }
 PAGE_SUFFIXES = (".html", ".htm", ".xml")  # no loader reads these, and no checkpoint has any
 _ELSEWHERE = "choose another path"
@@ -76,13 +84,38 @@ def recorded_original(checkpoint: str | Path) -> str | None:
     return record.source.model if record else None
 
 
-def write_pages(reports: Mapping[str, Report], junit: Path | None, html: Path | None) -> None:
-    if junit:
-        write_report(junit, "junit", junit_xml(reports))
-    if html:
-        from qconvert.reports.html import render
+def void_pages(
+    junit: Path | None, html: Path | None, sources: Iterable[str | Path | None] = ()
+) -> None:
+    """An earlier report becomes an incomplete one, in case the command does not get to its own.
 
-        write_report(html, "html", render(reports).encode())
+    A missing file would leave many CI systems green. Any other file is left for `check_pages`.
+    """
+    unfinished = {"qconvert": Report(skipped=["all: the command did not start, or did not finish"])}
+    sources = list(sources)
+    pages: dict[Kind, Path | None] = {"junit": junit, "html": html}
+    for kind, path in pages.items():
+        with suppress(QconvertError, OSError):
+            if path and not _is_stream(path) and path.stat().st_size:
+                check_report_path(path, kind, sources)
+                write_report(path, kind, _page(kind, unfinished, None))
+
+
+def write_pages(
+    reports: Mapping[str, Report], junit: Path | None, html: Path | None, created: str | None = None
+) -> None:
+    if junit:
+        write_report(junit, "junit", _page("junit", reports, created))
+    if html:
+        write_report(html, "html", _page("html", reports, created))
+
+
+def _page(kind: Kind, reports: Mapping[str, Report], created: str | None) -> bytes:
+    if kind == "junit":
+        return junit_xml(reports, created)
+    from qconvert.reports.html import render
+
+    return render(reports, created).encode()
 
 
 def write_report(path: Path, kind: Kind, content: bytes) -> None:

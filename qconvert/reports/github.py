@@ -24,6 +24,8 @@ def summary_markdown(summary: Summary) -> str:
         f"## qconvert: {headline(summary)}",
         markdown.table(*summary_table(summary), TEXT_COLUMNS),
     ]
+    if not summary.dry_run:
+        parts.append("\n".join([f"- **finished** {summary.created}", *map(_origin, summary.jobs)]))
     for job in summary.jobs:
         lines = [f"- **{x.severity}** {markdown.text(_told(x))}" for x in _shown(job)]
         if job.report.verdict == "incomplete":
@@ -31,6 +33,11 @@ def summary_markdown(summary: Summary) -> str:
         lines += [f"- **kept** {markdown.text(held_back(job))}"] if job.candidate else []
         parts += [f"### {markdown.text(job.name)}", "\n".join(lines)] if lines else []
     return "\n\n".join(parts) + "\n"
+
+
+def _origin(job: JobResult) -> str:
+    facts = "; ".join(f"{label} {value}" for label, value in job.report.origin.items())
+    return f"- **report** {markdown.text(f'of {job.name}: {facts}')}"
 
 
 def _shown(job: JobResult) -> list[Finding]:

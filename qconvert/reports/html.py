@@ -9,7 +9,7 @@ from markupsafe import Markup
 from qconvert.reports.figures import CAUSES
 from qconvert.reports.html_plots import figure, is_number, kl_plots, layer_plots, percent
 from qconvert.reports.plan import describe_plan
-from qconvert.reports.report import Report
+from qconvert.reports.report import Report, now
 from qconvert.reports.text import printable, size
 from qconvert.version import __version__
 
@@ -20,7 +20,7 @@ _BIDI = {x: f"\\u{x:04x}" for x in (*range(0x202A, 0x202F), *range(0x2066, 0x206
 _Tile = tuple[str, str, str]
 
 
-def render(reports: Mapping[str, Report]) -> str:
+def render(reports: Mapping[str, Report], created: str | None = None) -> str:
     environment = Environment(
         loader=PackageLoader("qconvert.reports"),
         autoescape=True,
@@ -31,7 +31,8 @@ def render(reports: Mapping[str, Report]) -> str:
     )
     environment.filters |= {"figure": figure, "percent": percent}
     jobs = [_view(name, report) for name, report in reports.items()]
-    return environment.get_template("report.html").render(jobs=jobs, version=__version__)
+    template = environment.get_template("report.html")
+    return template.render(jobs=jobs, version=__version__, created=created or now())
 
 
 def _as_text(value: Any) -> Any:
@@ -92,6 +93,7 @@ def _ranked(layers: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
 
 
 def _facts(report: Report) -> Iterator[tuple[str, str]]:
+    yield from report.origin.items()
     if report.checkpoint:
         yield "checkpoint", report.checkpoint
     if report.reference:

@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from xml.etree import ElementTree
 
-from qconvert.reports.report import Report
+from qconvert.reports.report import Report, now
 from qconvert.reports.text import finding_lines, printable
 
 # An incomplete verification is an error, not a skip: CI must not go green on it.
 _ELEMENT = {"fail": "failure", "incomplete": "error"}
 
 
-def junit_xml(reports: Mapping[str, Report]) -> bytes:
+def junit_xml(reports: Mapping[str, Report], created: str | None = None) -> bytes:
     verdicts = [report.verdict for report in reports.values()]
     counts = {
         "tests": str(len(reports)),
@@ -18,7 +18,8 @@ def junit_xml(reports: Mapping[str, Report]) -> bytes:
         "errors": str(verdicts.count("incomplete")),
     }
     root = ElementTree.Element("testsuites", counts)
-    suite = ElementTree.SubElement(root, "testsuite", {"name": "qconvert", **counts})
+    attributes = {"name": "qconvert", **counts, "timestamp": created or now()}
+    suite = ElementTree.SubElement(root, "testsuite", attributes)
     for name, report in reports.items():
         case = ElementTree.SubElement(suite, "testcase", classname="qconvert", name=printable(name))
         details = [line for finding in report.findings for line in finding_lines(finding)]
@@ -28,7 +29,8 @@ def junit_xml(reports: Mapping[str, Report]) -> bytes:
             problem = ElementTree.SubElement(case, _ELEMENT[report.verdict], message=headline)
             problem.text = printable("\n".join(details))
         figures = [f"{metric}: {value:.6g}" for metric, value in report.metrics.items()]
-        output = [f"kernels: {report.execution['kernels']}", *figures, *details]
+        origin = [f"{label}: {value}" for label, value in report.origin.items()]
+        output = [f"kernels: {report.execution['kernels']}", *origin, *figures, *details]
         ElementTree.SubElement(case, "system-out").text = printable("\n".join(output))
     ElementTree.indent(root)
     return ElementTree.tostring(root, encoding="utf-8", xml_declaration=True)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from qconvert.reports.text import printable
 
 # An underscore between letters starts no emphasis. `@`, `#`, `:` and `www.` would become links.
-_ACTIVE = re.compile(r"[\\`*\[\]<>|&~!$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.")
+_ACTIVE = re.compile(r"[\\`*\[\]<>|&~!$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)(?!\d\d[:Z])|(?<=www)\.")
 
 
 def text(value: str) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
+from datetime import UTC, datetime
 from typing import Any, Literal
 
 from qconvert.findings import Finding, finding_from, has_error, merge
@@ -12,6 +13,10 @@ Verdict = Literal["pass", "fail", "incomplete"]
 EXIT_STATUS: dict[Verdict, int] = {"pass": 0, "fail": 1, "incomplete": 3}
 # Warnings that say nothing against the checkpoint, but leave open whether it is served rightly.
 _LEAVE_OPEN = ("platform-kernel-wrong", "server-other-model")
+
+
+def now() -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 def _not_run() -> dict[str, Any]:
@@ -46,14 +51,28 @@ class Report:
     published: str | None = None
     refine: dict[str, str] | None = None
     oldest_server: str | None = None
+    created: str | None = field(default_factory=now, compare=False)
+    source: dict[str, str] | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": REPORT_FORMAT, **asdict(self)}
 
+    def for_record(self) -> dict[str, Any]:
+        """Without the time, so that the same work gives the same checkpoint, file for file."""
+        return self.to_dict() | {"created": None}
+
+    @property
+    def origin(self) -> dict[str, str]:
+        """When it was made and from what, in words."""
+        source = self.source and f"{self.source['model']}, digest {self.source['digest']}"
+        return {"made": self.created or "by an earlier run"} | (
+            {"source": source} if source else {}
+        )
+
 
 def report_from(content: Mapping[str, Any]) -> Report:
-    """The inverse of `to_dict`, for a report of this release."""
-    fields = {key: value for key, value in content.items() if key != "format"}
+    """The inverse of `to_dict`, for a report of this release or an earlier one."""
+    fields = {"created": None} | {key: value for key, value in content.items() if key != "format"}
     return replace(Report(**fields), findings=list(map(finding_from, content["findings"])))
 
 

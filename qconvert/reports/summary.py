@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from qconvert.reports.report import REPORT_FORMAT, Report, Verdict
+from qconvert.reports.report import REPORT_FORMAT, Report, Verdict, now
 from qconvert.reports.terminal import print_findings, print_table, show
 from qconvert.reports.text import size
 
@@ -33,6 +33,7 @@ class JobResult:
 class Summary:
     jobs: list[JobResult]
     dry_run: bool = False
+    created: str = field(default_factory=now)
 
     @property
     def verdict(self) -> Verdict:
@@ -48,6 +49,7 @@ class Summary:
             "format": REPORT_FORMAT,
             "verdict": self.verdict,
             "dry_run": self.dry_run,
+            "created": self.created,
             "jobs": jobs,
         }
 
@@ -110,10 +112,18 @@ def _measured(job: JobResult) -> dict[str, str]:
         "did": ", ".join(job.steps) or "nothing",
         "KL": f"{report.metrics['kl_mean']:.4f}" if compared else "-",
         "to baseline": _change(job),
+        "perplexity": _perplexity(job),
         "top-1": f"{report.metrics['top1_agreement']:.1%}" if compared else "-",
         "size": size(report.sizes["checkpoint"]) if "checkpoint" in report.sizes else "-",
         "time": f"{job.seconds:.0f} s",
     }
+
+
+def _perplexity(job: JobResult) -> str:
+    if "perplexity" not in job.report.metrics:
+        return "-"
+    rise = (job.baseline or {}).get("perplexity_rise")
+    return f"{job.report.metrics['perplexity']:.4g}" + (f" ({rise:.3g}x)" if rise else "")
 
 
 def _change(job: JobResult) -> str:

@@ -34,6 +34,7 @@ from qconvert.targets.dtypes import check_dtype, serving_dtype
 from qconvert.targets.gpus import TARGETS, Target
 from qconvert.targets.servers import NEWEST, Server, installed_server, parse_server
 from qconvert.verbs import options
+from qconvert.verbs.origin import origin_of
 from qconvert.verbs.publish import check_push, push_if_passed
 from qconvert.verbs.reference import NoReference, as_reference, compare_files, find_reference
 
@@ -108,6 +109,7 @@ def verify(
         server=str(version),
         checkpoint=opened.name,
         sizes={"checkpoint": opened.nbytes},
+        source=origin_of(opened, record, original),
     )
 
     changed: list[Finding] = []

@@ -11,6 +11,7 @@ from qconvert.checkpoint.record import read_record
 from qconvert.errors import QconvertError, explain
 from qconvert.findings import Finding
 from qconvert.reports.report import Report, conclude
+from qconvert.verbs.origin import described
 from qconvert.verbs.publish import update_card
 from qconvert.verbs.verify import verify
 
@@ -41,6 +42,7 @@ def verify_written(
         crash = Finding("verifier-crashed", "warning", str(folder), message, fix, "qconvert")
         report = Report(target=record.options.target, tp=record.options.tp, findings=[crash])
         report.checkpoint, report.skipped = str(folder), ["verification: it crashed"]
+    report.source = report.source or described(record.source)
     if report.sizes:
         report.sizes["source"] = source_bytes
     found = {finding.code for finding in report.findings}
@@ -62,6 +64,6 @@ def record_verdict(folder: Path, report: Report, is_static: bool) -> None:
     if is_static and report.verdict == "pass":
         judged = replace(record, verdict=None, report=None)
     else:
-        judged = replace(record, verdict=report.verdict, report=report.to_dict())
+        judged = replace(record, verdict=report.verdict, report=report.for_record())
     update_card(folder, judged)
     store_record(folder, judged, folder.name)
