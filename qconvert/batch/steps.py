@@ -4,6 +4,7 @@ import os
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
+from inspect import signature
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,6 +12,7 @@ from qconvert.errors import QconvertError, explain
 from qconvert.findings import finding_from
 from qconvert.reports.report import Report, report_from
 from qconvert.verbs import options
+from qconvert.verbs.plan import decide
 from qconvert.verbs.quantize import quantize
 from qconvert.verbs.verify import verify
 from qconvert.verbs.written import verify_written
@@ -35,7 +37,17 @@ def _quantize(folder: Path, require_native: bool = False, **arguments: Any) -> R
     if require_native:  # before the hours of work, not after
         device = arguments.get("device", "auto")
         options.check_machine(device, options.resolve_target(arguments["target"], device), True)
+        _self_test(arguments)
     return quantize(output=folder, no_verify=True, **arguments)
+
+
+def _self_test(arguments: dict[str, Any]) -> None:
+    from qconvert.verbs.self_test import before_quantizing
+
+    call = signature(quantize).bind(**arguments)
+    call.apply_defaults()
+    given = {x: call.arguments[x] for x in signature(decide).parameters if x in call.arguments}
+    before_quantizing(decide(**given), given["device"], True)
 
 
 def _verify_written(folder: Path, notes: list[dict[str, Any]], **arguments: Any) -> Report:

@@ -127,6 +127,10 @@ def verify(
     if original:
         compare_files(report, opened, original, contents)
     is_sound = not has_error(report.findings)
+    if contents and is_sound and not static:  # before the weights are downloaded and scanned
+        from qconvert.verbs.self_test import before_verifying
+
+        before_verifying(report, contents, gpu, device, require_native)
     if not static and (is_sound or not opened.bytes_to_download):
         with prefetching(opened):
             report.findings += check_weights(opened) if is_sound else []

@@ -1,0 +1,106 @@
+"""Twins: jobs whose plans give the same shards, as one scheme for two GPUs often does."""
+
+import math
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from qconvert.batch.jobs import MACHINE_KEYS, Job
+from qconvert.batch.planned import plan_of, plan_report, with_defaults
+from qconvert.batch.recipe import target_name
+from qconvert.batch.state import Sources
+from qconvert.checkpoint.digests import digest
+from qconvert.formats.schemes import FP8_DYNAMIC, INT8
+from qconvert.planning.budget import Choice
+from qconvert.planning.costly import Losses, costly_units
+from qconvert.planning.fit import spare_bytes
+from qconvert.planning.plan import Plan, reassigned
+from qconvert.targets.serving import served_gemm
+
+_OF_CALIBRATION = ("calibration", "columns", "samples", "seq_len", *MACHINE_KEYS)
+
+
+@dataclass(frozen=True)
+class _Planned:
+    key: str
+    codes: frozenset[str]
+
+
+class Twins:
+    """For one run. `built` names the jobs that it has built, the only twins under `overwrite`."""
+
+    def __init__(self, jobs: Sequence[Job], sources: Sources, is_local: bool) -> None:
+        # On a cluster, only the node knows what `auto` is.
+        known = [
+            x for x in jobs if x.quantize and (is_local or target_name(x.quantize["target"]) != "auto")
+        ]
+        counts = Counter(x.source for x in known)
+        self._jobs = {x.name: x for x in known if counts[x.source] > 1}
+        self._sources = sources
+        self._planned: dict[str, _Planned | None] = {}
+        self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
+        self._planning = threading.RLock()
+        self.built: set[str] = set()
+
+    def of(self, job: Job) -> list[Job]:
+        if not (own := self._plan(job)):
+            return []
+        others = (x for x in self._jobs.values() if x.source == job.source and x.name != job.name)
+        return [x for x in others if (theirs := self._plan(x)) and theirs.key == own.key]
+
+    def planned_codes(self, job: Job) -> frozenset[str]:
+        """Of the findings that are about its own GPU and server."""
+        return own.codes if (own := self._plan(job)) else frozenset()
+
+    def lock(self, job: Job) -> threading.Lock:
+        """Held while a job or its twin is built, copied or moved."""
+        with self._planning:
+            return self._locks[own.key if (own := self._plan(job)) else job.name]
+
+    def _plan(self, job: Job) -> _Planned | None:
+        with self._planning:
+            if job.name in self._jobs and job.name not in self._planned:
+                try:
+                    made = plan_of(job, self._sources.pinned(job.source))
+                    report = plan_report(job, made)
+                    own = _Planned(_shards_key(job, made), frozenset(x.code for x in report.findings))
+                    self._planned[job.name] = own if report.verdict == "pass" else None
+                except Exception:  # the job's own build says what is wrong, and stops no other
+                    self._planned[job.name] = None
+            return self._planned.get(job.name)
+
+
+def _shards_key(job: Job, plan: Plan) -> str:
+    """All that the methods read of a plan, and the inputs that a record names."""
+    given, method = with_defaults(job), plan.method
+    how = method.name, method.balances, method.recipe and method.recipe.path
+    data = [given.get(key) for key in _OF_CALIBRATION] if plan.needs_calibration else None
+    cache = plan.kv_scales, bool(plan.kv_scales) and plan.deployment.may_keep_16_bit_kv
+    mix = _mix(plan) if plan.is_mixed else None
+    return digest(job.source, given.get("tokenizer"), _tensors(plan), how, data, cache, mix)
+
+
+def _tensors(plan: Plan) -> str:
+    schemes = {module: scheme.name for module, scheme in plan.schemes.items()}
+    return digest(plan.outputs, schemes, plan.padding and plan.padding.tensors)
+
+
+def _mix(plan: Plan) -> list[object]:
+    """A mix is measured as the target computes, and chosen from what it serves and has room for."""
+    units = {plan.layout.linears[module].unit for module in plan.schemes}
+    schemes = plan.budget.schemes if plan.budget else [INT8]
+    schemes = [*schemes, *[FP8_DYNAMIC] * plan.prices_int8]
+    kinds = sorted({x.expert is not None for x in plan.layout.linears.values()})
+    found: list[object] = [repr(plan.budget), plan.prices_int8]
+    for scheme in schemes:
+        found += [served_gemm(scheme, plan.deployment.target, is_expert) for is_expert in kinds]
+        found.append(_tensors(reassigned(plan, dict.fromkeys(units, scheme))))
+    if plan.prices_int8:
+        ruinous: Losses = {unit: {INT8: 1.0, FP8_DYNAMIC: 0.0} for unit in units}
+        finer: dict[str, Choice] = costly_units(plan, ruinous)
+        found.append(finer)
+        if any(finer.get(unit) != FP8_DYNAMIC for unit in units):  # 16 bits take more room
+            weights = sum(math.prod(plan.layout.shape_of(module)) for module in plan.schemes)
+            found.append(min(spare_bytes(plan.padded, plan.load, plan.deployment), weights))
+    return found

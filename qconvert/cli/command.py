@@ -1,0 +1,36 @@
+"""A command line that is refused leaves no earlier report that looks like its own."""
+
+from pathlib import Path
+from typing import Any
+
+from typer import Abort, Exit
+from typer.core import TyperCommand
+
+from qconvert.reports.files import void_pages
+
+
+class Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        words = list(args)  # the parser uses them up
+        try:
+            return super().parse_args(ctx, args)
+        except (Exit, Abort):
+            raise
+        except Exception:
+            ctx.resilient_parsing = ctx.ignore_unknown_options = True
+            given, *_ = self.make_parser(ctx).parse_args(words)
+            if not {"--help", "--schema", "--dry-run"} & {x.partition("=")[0] for x in words}:
+                self._clear(given)
+            raise
+
+    def _clear(self, given: dict[str, Any]) -> None:
+        junit, html, baseline, output = (
+            Path(given[key]).expanduser() if isinstance(given.get(key), str) else None
+            for key in ("junit", "html", "baseline", "output")
+        )
+        if self.name != "run":
+            return void_pages(junit, html)
+        from qconvert.batch.stale import clear_results
+
+        default: Any = next(x.default for x in self.params if x.name == "output")
+        clear_results(output or Path(default), junit, html, baseline)
