@@ -1,13 +1,17 @@
 """`--baseline`: which jobs and samples are paired, and what happens where none can be."""
 
 import json
+import math
 import shutil
+from dataclasses import replace
+from statistics import geometric_mean
 
 import pytest
 from runs import errors, recipe
 
 import qconvert
-from qconvert import Report
+from qconvert import Finding, Report
+from qconvert.checks.replies import check_reference
 from qconvert.reports.summary import JobResult, Summary
 
 pytest_plugins = ["runs"]
@@ -122,3 +126,92 @@ def test_a_job_is_not_taken_for_another_model_or_for_one_that_was_left_out(judge
 def test_a_limit_without_its_figure_is_incomplete(judge, gate):
     (job,) = judge(["job"], Report("pass"), {}, **gate)
     assert job.report.verdict == "incomplete" and next(iter(gate)) in job.report.skipped[0]
+
+
+SOUND, LOOP = "Rome is the capital of Italy, and lies on the Tiber.", "Or " * 20
+
+
+def model(perplexity, digests="abc", loops=0, released=False, has_kl=True, **execution):
+    """Its KL never changes. Release 0.2.0 stored no perplexity for a sample, and counted no loops."""
+    report = measured([1.0] * 3 * has_kl, digests, **execution)
+    each = perplexity if isinstance(perplexity, list) else [perplexity] * 3
+    report.metrics = {"perplexity": geometric_mean(each), "tokens": 30, "samples": 3}
+    report.replies = [{"prompt": "", "reply": LOOP if x < loops else SOUND} for x in range(6)]
+    if not released:
+        report.metrics["degenerate_replies"] = loops
+        pairs = zip(digests, each, strict=True)
+        report.breakdown["perplexities"] = [
+            {"digest": x, "tokens": 10, "perplexity": own} for x, own in pairs
+        ]
+    return report
+
+
+def failed(report, code):
+    return replace(report, verdict="fail", findings=[Finding(code, "error", "", "", "")])
+
+
+RISEN, LOOPING = ["perplexity-regressed"], ["replies-regressed"]
+
+
+@pytest.mark.parametrize(
+    ("now", "before", "expected"),
+    [
+        (model(29.9), model(20), "pass"),
+        (model(30.1), model(20), RISEN),
+        (model(1e304), model(20), RISEN),
+        (model([20, 20, 9000], "abx"), model(20), "pass"),
+        (model([40, 40, 2], "abx"), model(20), RISEN),
+        (model(99, "xyz"), model(20), "incomplete"),
+        (model(99, native=True), model(20), RISEN),
+        (model(99, has_kl=False), model(20, has_kl=False), RISEN),
+        (model(21, has_kl=False), model(20, has_kl=False), "pass"),
+        (model(21, "xyz", has_kl=False), model(20, has_kl=False), "incomplete"),
+        (model(99), model(20, released=True), RISEN),
+        (model(21, "abx"), model(20, released=True), "pass"),
+        (model(99, "abx"), model(20, released=True), "incomplete"),
+        (model(99, has_kl=False), model(20, released=True, has_kl=False), RISEN),
+        (model(20), model(math.nan, released=True), "incomplete"),
+        (model(99), failed(model(99), "output-collapse"), "incomplete"),
+        (model(99), failed(model(99), "size-above-limit"), "pass"),
+        (model(20, loops=6), model(20), LOOPING),
+        (model(20, "xyz", loops=4), model(20, loops=1), LOOPING),
+        (model(20, loops=6), model(20, released=True), LOOPING),
+        (model(20, loops=6), model(20, loops=6, released=True), "pass"),
+        (model(20, loops=3), model(20), "pass"),
+        (model(20, loops=4), model(20, loops=3), "pass"),
+    ],
+)
+def test_the_model_itself_is_held_to_the_baseline(judge, now, before, expected):
+    (job,) = judge(["job"], now, {"job-verify": before})
+    assert (errors(job) or job.report.verdict) == expected
+
+
+def test_a_recipe_changes_the_limit(judge):
+    for limit, expected in ((1.1, RISEN), (3, [])):
+        (job,) = judge(["job"], model(25), {"job-verify": model(20)}, max_perplexity_rise=limit)
+        assert errors(job) == expected and job.baseline["perplexity_rise"] == pytest.approx(1.25)
+
+
+def test_nights_that_fail_or_crash_do_not_lower_the_standard(judge, tmp_path, monkeypatch):
+    def night(report):
+        monkeypatch.setattr("qconvert.batch.steps.verify", lambda **arguments: report or 1 / 0)
+        last = shutil.copy(tmp_path / "runs/summary.json", tmp_path / "main.json")
+        options = {"output": tmp_path / "runs", "baseline": last, "overwrite": True}
+        return errors(*qconvert.run(tmp_path / "recipe.yaml", **options).jobs)
+
+    judge(["job"], model(900), {"job-verify": model(20)})
+    nights = model(900), None, model(800), model(25), model(35), model(60)
+    assert list(map(night, nights)) == [RISEN, ["job-error"], RISEN, [], [], RISEN]
+
+
+@pytest.mark.parametrize(
+    ("loops", "perplexity", "skill", "is_said"),
+    [
+        *((6, 5502, "poor", True), (4, 5502, "poor", True), (6, 23, "good", True)),
+        *((0, 1e7, "chance", True), (4, 23, "good", False), (3, 5502, "poor", False)),
+    ],
+)
+def test_a_degenerate_reference_is_a_warning(loops, perplexity, skill, is_said):
+    replies = [[7] * 40] * loops + [list(range(1, 41))] * (6 - loops)
+    found = check_reference(replies, perplexity, 49152, skill)
+    assert [x.severity for x in found] == ["warning"] * is_said

@@ -7,7 +7,11 @@ on:
     branches: [main]
 permissions:
   contents: read
-concurrency: quantize  # one run at a time can write the folder
+# A new run cancels the waiting one of its group, so each pull request has its own. A waiting run
+# of main gives way only to a later commit of main, which builds all that it would have built.
+concurrency:
+  group: quantize-${{ github.ref }}
+  cancel-in-progress: ${{ github.event_name == 'pull_request' }}
 
 jobs:
   quantize:
@@ -15,7 +19,8 @@ jobs:
     timeout-minutes: 1440
     env:
       HF_TOKEN: ${{ secrets.HF_TOKEN }}
-      RUNS: /srv/qconvert/runs  # outside the checkout, so that finished jobs are kept
+      # Outside the checkout, so that finished jobs are kept. Only main writes to main's folder.
+      RUNS: /srv/qconvert/${{ github.event_name == 'push' && 'runs' || format('pulls/{0}', github.event.number) }}
       BASELINE: /srv/qconvert/main.json
     steps:
       - uses: actions/checkout@v5
@@ -33,7 +38,10 @@ jobs:
           qconvert run recipes/ "${options[@]}" --html report.html
       - name: Keep main's results as the baseline
         if: github.event_name == 'push'
-        run: cp "$RUNS/summary.json" "$BASELINE"
+        # By a rename, since a pull request may be reading it.
+        run: |
+          cp "$RUNS/summary.json" "$BASELINE.new"
+          mv "$BASELINE.new" "$BASELINE"
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
         with:

@@ -31,13 +31,18 @@ class NotTheSame(Exception):
 
 
 def copy_twin(
-    job: Job, model: str, twin: Path, notes: Sequence[Finding], planned: Collection[str], folder: Path
+    job: Job,
+    model: str,
+    twin: Path,
+    notes: Sequence[Finding],
+    planned: Collection[str],
+    folder: Path,
 ) -> Report:
     """As `quantize` would report it. `notes` are the twin's, and `planned` its plan's codes."""
     opened = open_checkpoint(twin, as_served=True)
     record = read_record(opened.location)
-    if not (record and record.files):
-        raise NotTheSame("its record lists no files")
+    if not (record and record.files and record.files.keys() <= set(opened.location.files)):
+        raise NotTheSame("its record does not list its files")
     plan = _as_carried_out(plan_of(job, model), opened, record)
     report = plan_report(job, plan)
     with staged(folder, True, None) as stage:
@@ -74,7 +79,7 @@ def _as_carried_out(plan: Plan, twin: Checkpoint, record: Record) -> Plan:
 
 
 def _copy(original: Path, copy: Path, recorded: str) -> None:
-    if not original.is_file() or not copy.resolve().is_relative_to(copy.parent.resolve()):
+    if not original.is_file():
         raise NotTheSame(f"{original.name} has gone")
     copy.parent.mkdir(parents=True, exist_ok=True)
     shutil.copyfile(original, copy)

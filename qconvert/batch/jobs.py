@@ -13,7 +13,8 @@ from qconvert.batch.recipe import MATRIX_KEYS, NOT_FOR_CHECKPOINTS, ONLY_QUANTIZ
 from qconvert.calibration.columns import check_columns
 from qconvert.calibration.sources import read_rows
 from qconvert.checkpoint.location import is_hub_id
-from qconvert.checks.gates import MAX_PERPLEXITY_RISE, Limits
+from qconvert.checks.gates import Limits
+from qconvert.checks.thresholds import MAX_PERPLEXITY_RISE
 from qconvert.errors import QconvertError
 from qconvert.formats.schemes import parse_scheme
 from qconvert.planning.budget import parse_size

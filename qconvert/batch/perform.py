@@ -1,7 +1,7 @@
 """One job: builds and verifies what has changed, then judges, records and publishes."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import asdict, dataclass, field, replace
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from qconvert.batch.baseline import Measured, compare, hand_on, measured
+from qconvert.batch.copying import NotTheSame, copy_twin
 from qconvert.batch.folders import Folder, as_if_served, folders_of, serve, take_up
 from qconvert.batch.jobs import Job
 from qconvert.batch.lineage import predecessors
@@ -22,6 +23,7 @@ from qconvert.batch.state import (
     verify_key,
 )
 from qconvert.batch.steps import Perform, Step
+from qconvert.batch.twins import Twins
 from qconvert.checkpoint.card import CARD_FILE, base_model
 from qconvert.checkpoint.destination import check_output
 from qconvert.checkpoint.digests import checksum, digest
@@ -31,7 +33,8 @@ from qconvert.checkpoint.modes import restrict
 from qconvert.checkpoint.record import read_record
 from qconvert.checks.gates import Limits, check_gates
 from qconvert.errors import QconvertError, explain
-from qconvert.findings import Finding, merge
+from qconvert.findings import Finding, finding_from, merge
+from qconvert.progress import say
 from qconvert.reports.files import remove_report, write_report
 from qconvert.reports.report import Report, conclude, report_from
 from qconvert.reports.summary import JobResult
@@ -52,6 +55,7 @@ class Batch:
     baseline: Mapping[str, Measured] | None
     repos: Mapping[str, str]
     is_local: bool
+    twins: Twins
 
 
 @dataclass
@@ -120,19 +124,21 @@ def _only_verify(attempt: _Attempt) -> Report:
 def _make(attempt: _Attempt) -> Report:
     job, batch = attempt.job, attempt.batch
     served, candidate = folders_of(batch.root, job.name)
-    take_up(served, candidate)
-    folder = find_built(job, batch)
-    if folder != served:
-        _check_own(job, served)
-    if folder is None and (failed_plan := _build(attempt, candidate)):
-        return failed_plan
+    with batch.twins.lock(job):
+        take_up(served, candidate)
+        folder = find_built(job, batch)
+        if folder != served:
+            _check_own(job, served)
+        if folder is None and (failed_plan := _build(attempt, candidate)):
+            return failed_plan
     if folder != served:
         attempt.candidate, state = str(candidate.path), candidate.read()
         with as_if_served(served, candidate):
             report, judged = _judged(attempt, candidate, state), loaded_files(candidate.path)
         if report.verdict != "pass" and served.has_checkpoint:
             return report
-        state, attempt.candidate = serve(state, served, candidate), None
+        with batch.twins.lock(job):
+            state, attempt.candidate = serve(state, served, candidate), None
         is_verified = loaded_files(served.path) == judged  # or the user has added one meanwhile
     else:
         state, is_verified = served.read(), False
@@ -162,10 +168,14 @@ def _build(attempt: _Attempt, folder: Folder) -> Report | None:
     arguments = job.quantize | {"model": batch.sources.pinned(job.source), "overwrite": True}
     arguments["strict"] = job.limits.strict
     arguments["require_native"] = batch.is_local and job.verify.get("require_native", False)
-    written = attempt.perform(Step(job.name, "quantize", str(folder.path), None, arguments))
-    if written.checkpoint is None:
+    if "tokenizer" in arguments:
+        arguments["tokenizer"] = batch.sources.lender(arguments["tokenizer"])[0]
+    copied = _copied(job, batch, folder.path)
+    step = Step(job.name, "quantize", str(folder.path), None, arguments)
+    if (written := copied or attempt.perform(step)).checkpoint is None:
         return written
-    attempt.done.append("quantize")
+    attempt.done.append("copy" if copied else "quantize")
+    batch.twins.built.add(job.name)
     # The verification finds any error again, if it is still there.
     notes = [asdict(x) for x in written.findings if x.severity != "error"]
     state.making = {
@@ -175,6 +185,30 @@ def _build(attempt: _Attempt, folder: Folder) -> Report | None:
     }
     state.built, state.shards = key, shards_key(folder.path)
     folder.write(state)
+    return None
+
+
+def built_twins(job: Job, batch: Batch) -> Iterator[tuple[Job, Folder, State]]:
+    """Those whose checkpoint is up to date."""
+    for twin in batch.twins.of(job):
+        if twin.name in batch.twins.built or not (job.overwrite or twin.overwrite):
+            key = None
+            with suppress(QconvertError):  # that job says why
+                key = build_key(twin, batch.sources)
+            for folder in reversed(folders_of(batch.root, twin.name)):  # the candidate is newer
+                if (state := folder.read()).built == key and folder.has_checkpoint:
+                    yield twin, folder, state
+
+
+def _copied(job: Job, batch: Batch, output: Path) -> Report | None:
+    for twin, folder, state in built_twins(job, batch):
+        say(f"{job.name}: its shards are those of {twin.name}, so they are copied")
+        notes, planned = map(finding_from, state.making["notes"]), batch.twins.planned_codes(twin)
+        model = batch.sources.pinned(job.source)
+        try:
+            return copy_twin(job, model, folder.path, list(notes), planned, output)
+        except (NotTheSame, QconvertError) as error:
+            say(f"{job.name}: {folder.path} cannot be copied: {error}")
     return None
 
 

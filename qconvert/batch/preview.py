@@ -4,7 +4,7 @@ import time
 
 from qconvert.batch.folders import folders_of
 from qconvert.batch.jobs import Job
-from qconvert.batch.perform import Batch, could_not_run, find_built, verification
+from qconvert.batch.perform import Batch, built_twins, could_not_run, find_built, verification
 from qconvert.batch.planned import plan_of, plan_report
 from qconvert.checkpoint.location import locate
 from qconvert.reports.report import Report
@@ -35,7 +35,11 @@ def _left_to_do(job: Job, batch: Batch) -> list[str]:
     elif built := find_built(job, batch):
         folder = built
     else:
-        return ["quantize", "verify"]
+        has_twin = any(built_twins(job, batch)) or any(
+            x.name in batch.twins.built for x in batch.twins.of(job)
+        )
+        batch.twins.built.add(job.name)  # by then
+        return ["copy" if has_twin else "quantize", "verify"]
     state = folder.read()
     if job.overwrite or not state.verified:
         return ["verify"]

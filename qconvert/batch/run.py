@@ -14,6 +14,7 @@ from qconvert.batch.perform import Batch, perform_job
 from qconvert.batch.preview import preview_job
 from qconvert.batch.stale import alone_in, clear_results
 from qconvert.batch.state import STATE_FOLDER, Sources
+from qconvert.batch.twins import Twins
 from qconvert.batch.worker import local_worker
 from qconvert.checkpoint.modes import restrict, spread_mode
 from qconvert.errors import QconvertError
@@ -69,7 +70,9 @@ def run(
         message = "--baseline is this run's own summary, so a second try would pass"
         raise QconvertError(message, f"copy {root / SUMMARY_FILE} elsewhere, and give the copy")
     earlier = None if baseline is None else read_baseline(baseline)
-    batch = Batch(root, jobs, Sources(), earlier, _repos(jobs, push_to), is_local=ray is None)
+    sources, is_local = Sources(), ray is None
+    twins = Twins(jobs, sources, is_local)
+    batch = Batch(root, jobs, sources, earlier, _repos(jobs, push_to), is_local, twins)
     if dry_run:
         return Summary([preview_job(job, batch) for job in jobs], dry_run=True)
     if ray is not None and not find_spec("ray"):

@@ -13,11 +13,13 @@ from qconvert.batch.jobs import MACHINE_KEYS, Job
 from qconvert.batch.planned import with_defaults
 from qconvert.calibration.rows import rows_digest
 from qconvert.calibration.sources import read_rows
+from qconvert.checkpoint.borrowed import locate_lender
 from qconvert.checkpoint.card import CARD_FILE
 from qconvert.checkpoint.digests import checksum, digest, files_content
 from qconvert.checkpoint.fingerprint import source_of
 from qconvert.checkpoint.json_files import loosely, read_table, write_json
 from qconvert.checkpoint.location import is_hub_id, list_files, locate, with_linked_files
+from qconvert.checkpoint.needed import needed_files
 from qconvert.checkpoint.read import (
     INDEX_FILE,
     is_loaders_file,
@@ -86,12 +88,25 @@ class Sources:
 
     def __init__(self) -> None:
         self._found: dict[str, tuple[str, str]] = {}
+        self._lenders: dict[str, tuple[str, str]] = {}
 
     def pinned(self, model: str) -> str:
         return self._look_up(model)[0]
 
     def content(self, model: str) -> str:
         return self._look_up(model)[1]
+
+    def lender(self, name: str) -> tuple[str, str]:
+        """Of a `tokenizer`: its pinned name, and its content. It need not be a whole model."""
+        if name not in self._lenders:
+            place = locate_lender(name)
+            if place.revision:
+                self._lenders[name] = f"{place.name}@{place.revision}", place.revision
+            else:
+                files = {*needed_files(place, {}), *filter(is_loaders_file, place.files)}
+                present = [file for file in files if (place.root / file).is_file()]
+                self._lenders[name] = name, files_content(place.root, present)
+        return self._lenders[name]
 
     def described(self, model: str) -> dict[str, str] | None:
         """As a report's `source`. One that was not found in this run is not asked for again."""
@@ -132,6 +147,8 @@ def build_key(job: Job, sources: Sources) -> str:
         "max_size": size and parse_size(size),
         "method": checksum(Path(method)) if is_recipe_path(method) else parse_method(method),
     }
+    if lender := given.pop("tokenizer"):  # without one, the key is as the first release made it
+        given["tokenizer"] = sources.lender(lender)[1]
     given |= _data(given, "calibration", options.CALIBRATION_SAMPLES)
     return digest(version.__version__, sources.content(job.source), given)
 

@@ -33,7 +33,9 @@ class Twins:
     def __init__(self, jobs: Sequence[Job], sources: Sources, is_local: bool) -> None:
         # On a cluster, only the node knows what `auto` is.
         known = [
-            x for x in jobs if x.quantize and (is_local or target_name(x.quantize["target"]) != "auto")
+            x
+            for x in jobs
+            if x.quantize and (is_local or target_name(x.quantize["target"]) != "auto")
         ]
         counts = Counter(x.source for x in known)
         self._jobs = {x.name: x for x in known if counts[x.source] > 1}
@@ -64,7 +66,9 @@ class Twins:
                 try:
                     made = plan_of(job, self._sources.pinned(job.source))
                     report = plan_report(job, made)
-                    own = _Planned(_shards_key(job, made), frozenset(x.code for x in report.findings))
+                    own = _Planned(
+                        _shards_key(job, made), frozenset(x.code for x in report.findings)
+                    )
                     self._planned[job.name] = own if report.verdict == "pass" else None
                 except Exception:  # the job's own build says what is wrong, and stops no other
                     self._planned[job.name] = None

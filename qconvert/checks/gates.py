@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from qconvert.checks.thresholds import MAX_PERPLEXITY_RISE
 from qconvert.findings import Finding
 from qconvert.reports.report import Report
 from qconvert.reports.text import size
-
-MAX_PERPLEXITY_RISE = 1.5
 
 _LOSE_LESS = "use a finer --scheme, --kv-cache none, or --ignore the layers that lose most"
 
@@ -18,7 +17,7 @@ class Limits:
     min_top1: float | None = None
     max_bytes: int | None = None
     strict: bool = False
-    max_perplexity_rise: float = MAX_PERPLEXITY_RISE  # times the baseline's
+    max_perplexity_rise: float = MAX_PERPLEXITY_RISE
 
 
 def check_gates(report: Report, limits: Limits) -> Iterator[Finding]:

@@ -7,6 +7,7 @@ from qconvert.checks.blame import StageError
 from qconvert.checks.contents import Contents
 from qconvert.checks.damage import AGAIN
 from qconvert.checks.replies import Skill
+from qconvert.checks.thresholds import LARGE_KL
 from qconvert.findings import QUANTIZE_AGAIN, Finding
 from qconvert.layout.model import HEAD
 from qconvert.layout.names import block_of, tower_root
@@ -16,7 +17,6 @@ _COLLAPSE_KL = 2.0
 _COLLAPSE_AGREEMENT = 0.5
 _ENOUGH_TOKENS = 20
 _FLIPPED_SHARE = 0.05
-_LARGE_KL = 0.15
 _OVERCONFIDENCE = 10.0
 _MOST_BLOCKS = 0.75
 _AS_GOOD = 1.5  # a perplexity ratio
@@ -80,7 +80,7 @@ def check_loss(
     yield from check_collapse(metrics, first_damaged, fix)
     if first_damaged or has_collapsed(metrics):
         return
-    if metrics["kl_mean"] > _LARGE_KL:
+    if metrics["kl_mean"] > LARGE_KL:
         message = f"the checkpoint is not broken, but loses much: {_seen(metrics)}"
         yield Finding("loss-large", "warning", "kl_mean", message, fix)
     flipped, sure = metrics["flipped_tokens"], metrics["sure_tokens"]

@@ -4,3 +4,4 @@
 TINY_KL = 0.01
 SMALL_KL = 0.05
 LARGE_KL = 0.15
+MAX_PERPLEXITY_RISE = 1.5  # times the baseline's, unless a recipe says otherwise

@@ -54,6 +54,7 @@ def run(
     ] = False,
     device: options.Device = "auto",
     trust_remote_code: options.TrustRemoteCode = False,
+    verbose: options.Verbose = False,
     as_json: options.Json = False,
     junit: options.Junit = None,
     html: options.Html = None,
@@ -82,9 +83,9 @@ def run(
     if as_json:
         print_json(summary.to_dict())
     elif github.is_in_actions():
-        _print_as_text(summary)
+        _print_as_text(summary, verbose)
     else:
-        print_summary(summary)
+        print_summary(summary, verbose)
     if github.is_in_actions():
         for line in github.annotations(summary):  # the runner reads both streams
             print(line, file=sys.stderr if as_json else sys.stdout)
@@ -92,9 +93,9 @@ def run(
     raise Exit(0 if summary.verdict == "pass" else 1)
 
 
-def _print_as_text(summary: Summary) -> None:
+def _print_as_text(summary: Summary, verbose: bool) -> None:
     """Messages quote the checkpoint's files, and the runner would obey commands in them."""
     token = uuid4().hex
     print(f"::stop-commands::{token}")
-    print_summary(summary)
+    print_summary(summary, verbose)
     print(f"::{token}::")

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from qconvert.reports.loss import grade
 from qconvert.reports.report import REPORT_FORMAT, Report, Verdict, now
-from qconvert.reports.terminal import print_findings, print_table, show
+from qconvert.reports.terminal import print_details, print_findings, print_table, show
 from qconvert.reports.text import size
 
 SUMMARY_FILE = "summary.json"
@@ -54,24 +55,33 @@ class Summary:
         }
 
 
-def print_summary(summary: Summary) -> None:
+def print_summary(summary: Summary, verbose: bool = False) -> None:
+    """The verdict, the table and what to serve come first."""
+    show(f"{headline(summary)}\n", summary.verdict)
+    print_table(*summary_table(summary), TEXT_COLUMNS)
+    lines = [held_back(x) for x in summary.jobs if x.candidate]
+    lines += [f"{x.name} is at {x.report.published}" for x in summary.jobs if x.report.published]
+    if commands := [f"  {x.report.serve_command}" for x in summary.jobs if x.report.serve_command]:
+        lines += ["Serve what has passed:", "", *commands]
+    if lines:
+        show("\n".join([*lines, ""]))
+    for job in summary.jobs:
+        _print_job(job, summary.dry_run, verbose)
+
+
+def _print_job(job: JobResult, dry_run: bool, verbose: bool) -> None:
     from qconvert.reports.plan import describe_plan
 
-    for job in summary.jobs:
-        report = job.report
-        if report.findings or report.verdict != "pass" or (summary.dry_run and report.plan):
-            show(f"{job.name}:")
-            if summary.dry_run and report.plan:
-                show(f"{describe_plan(report.plan)}\n")
-            print_findings(report.findings)
-            for skipped in () if summary.dry_run else report.skipped:
-                show(f"skipped {skipped}\n")
-    print_table(*summary_table(summary), TEXT_COLUMNS)
-    for job in (x for x in summary.jobs if x.report.published):
-        show(f"{job.name} is at {job.report.published}")
-    for job in (x for x in summary.jobs if x.candidate):
-        show(held_back(job))
-    show(headline(summary), summary.verdict)
+    report = job.report
+    if report.findings or report.verdict != "pass" or (report.plan if dry_run else verbose):
+        show(f"{job.name}:")
+        if dry_run and report.plan:
+            show(f"{describe_plan(report.plan)}\n")
+        print_findings(report.findings, verbose)
+        for skipped in () if dry_run else report.skipped:
+            show(f"skipped {skipped}\n")
+        if verbose and not dry_run:
+            print_details(report)
 
 
 def held_back(job: JobResult) -> str:
@@ -110,6 +120,7 @@ def _measured(job: JobResult) -> dict[str, str]:
         "verdict": report.verdict,
         "ran": ran if report.execution["device"] else "-",
         "did": ", ".join(job.steps) or "nothing",
+        "loss": grade(report.metrics["kl_mean"]) if compared else "-",
         "KL": f"{report.metrics['kl_mean']:.4f}" if compared else "-",
         "to baseline": _change(job),
         "perplexity": _perplexity(job),

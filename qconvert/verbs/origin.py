@@ -8,14 +8,7 @@ from qconvert.checkpoint.record import Record, Source
 def described(source: Source) -> dict[str, str] | None:
     """The digest is the one in the record: a Hub commit, or the fingerprint of the weights."""
     digest = source.revision or source.fingerprint
-    return (
-        {
-            "model": source.model.partition("@")[0] if source.revision else source.model,
-            "digest": digest,
-        }
-        if digest
-        else None
-    )
+    return {"model": source.model, "digest": digest} if digest else None
 
 
 def origin_of(
