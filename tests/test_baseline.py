@@ -215,3 +215,19 @@ def test_a_degenerate_reference_is_a_warning(loops, perplexity, skill, is_said):
     replies = [[7] * 40] * loops + [list(range(1, 41))] * (6 - loops)
     found = check_reference(replies, perplexity, 49152, skill)
     assert [x.severity for x in found] == ["warning"] * is_said
+
+
+@pytest.mark.parametrize(
+    ("kl", "then", "digest", "verdict"),
+    [
+        *((0.029, 0.02, "same", "fail"), (0.029, 0.02, "other", "pass")),
+        *((0.031, 0.02, "other", "fail"), (0.0009, 0.0001, "other", "pass")),
+    ],
+)
+def test_another_fine_tune_may_round_a_little_worse(judge, kl, then, digest, verdict):
+    now, before = (
+        replace(measured([x] * 3), source={"model": "m", "digest": own})
+        for x, own in ((kl, digest), (then, "same"))
+    )
+    (job,) = judge(["job"], now, {"job-verify": before})
+    assert job.report.verdict == verdict

@@ -46,7 +46,7 @@ def test_a_path_is_text_and_starts_from_the_current_folder(jobs, folder):
         (ONE, "target=[a100, h100]", ["base-int8-sm80", "base-int8-sm90"]),
         (ONE.replace("model: base", ""), "model=x", ["r-int8-sm90"]),
         (ONE.replace("base", "[a, b]"), "model=x", ["r-int8-sm90"]),
-        (ONE.replace("base", "[a, b]"), "model=recipes/b", ["b-int8-sm90"]),
+        (ONE.replace("base", "[a, b]"), "model=./recipes/b", ["b-int8-sm90"]),
         (ONE + "jobs: [{target: sm80}, {target: sm86}]", "target=sm89", ["base-int8-sm89"]),
         (ONE + "tp: [1, 2]\nexclude: {tp: 1}", "exclude={tp: 2}", ["base-int8-sm90-tp1"]),
         (BOTH, "scheme=int8", ["a-int8-sm90", "b-verify"]),

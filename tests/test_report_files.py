@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 import tiny
 
+from qconvert.reports.files import SUMMARIES
+
 pytest_plugins = ["runs"]
 
 RELEASED = Path(__file__).parent / "released"
@@ -36,10 +38,17 @@ def _among_the_releases_files(here, tmp_path):
 
 
 def assert_refused(command, *words):
-    before = tiny.snapshot(Path.cwd())
+    def others():
+        """A run that cannot start removes the last one's summaries."""
+        ours = (Path(RELEASED, "runs", x).read_bytes() for x in SUMMARIES.values())
+        stale = set(ours) if words[0] == "run" else set()
+        files = tiny.snapshot(Path.cwd()).items()
+        return {path: x for path, x in files if not (path.parent.name == "runs" and x in stale)}
+
+    before = others()
     result = command(*words)
     assert result.status == 2 and "Plan for" not in result.err, (words, result.err)
-    assert tiny.snapshot(Path.cwd()) == before
+    assert others() == before
 
 
 @pytest.mark.parametrize("line", COMMANDS.values(), ids=COMMANDS)

@@ -21,6 +21,8 @@ from qconvert.reports.summary import SUMMARY_FILE
 
 _STANDARD_ERRORS = 2
 _LAST_BITS = 1e-9  # of the KL: a mean that was summed in another order is no change
+# Other weights round otherwise on every sample at once, which no standard error of samples shows.
+_OF_OTHER_WEIGHTS, _NEGLIGIBLE_KL = 0.5, 0.001
 _TAKE_THIS_RUN = "take this run as the next baseline"
 # A job that fails only for these has a perplexity that later runs can be held to.
 _NOT_OF_THE_MODEL = {
@@ -43,6 +45,7 @@ class Measured:
     has_passed: bool
     health: Health
     standard: Health | None
+    source_digest: str
     # These tell whether a job of another name is the same one.
     recipe: str
     line: int
@@ -94,6 +97,7 @@ def measured(job: Mapping[str, Any]) -> Measured:
         samples=samples,
         has_passed=report.get("verdict") == "pass",
         health=health,
+        source_digest=loosely(loosely(report, "source", dict), "digest", str),
         standard=health_of(handed_on) if handed_on else own,
         recipe=loosely(job, "recipe", str),
         line=loosely(job, "line", int),
@@ -169,7 +173,8 @@ def _compare_kl(now: Measured, before: Measured) -> Comparison:
     error = standard_error([(now.samples[x] - before.samples[x], x[1]) for x in shared])
     facts = {"compared": True, "job": before.name, "samples": len(shared), "kl_mean": then}
     facts |= {"kl_change": kl - then, "kl_change_stderr": error}
-    if kl - then <= _STANDARD_ERRORS * error + _LAST_BITS * then:
+    margin = max(_OF_OTHER_WEIGHTS * then, _NEGLIGIBLE_KL) if _has_other_weights(now, before) else 0
+    if kl - then <= max(_STANDARD_ERRORS * error + _LAST_BITS * then, margin):
         return Comparison(facts, [])
     whose = "the baseline's" if before.name == now.name else f"{before.name}'s"
     message = (
@@ -178,6 +183,12 @@ def _compare_kl(now: Measured, before: Measured) -> Comparison:
     )
     fix = f"undo the change; or, if the loss is meant, {_TAKE_THIS_RUN}"
     return Comparison(facts, [Finding("kl-regressed", "error", "kl_mean", message, fix)])
+
+
+def _has_other_weights(now: Measured, before: Measured) -> bool:
+    if now.source_digest and before.source_digest:
+        return now.source_digest != before.source_digest
+    return now.reference != before.reference  # all that release 0.2.0 has stored
 
 
 def _not_compared(

@@ -9,6 +9,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from qconvert.cli.bench import bench
+from qconvert.cli.command import Command
 from qconvert.cli.glossary import OVERVIEW, SCHEMES_AND_METHODS
 from qconvert.cli.output import print_json
 from qconvert.cli.plan import plan
@@ -27,7 +28,8 @@ COULD_NOT_RUN = 2
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for _command in (quantize, verify, plan, repair, run, targets, bench):
-    app.command(epilog=SCHEMES_AND_METHODS if _command in (quantize, plan) else None)(_command)
+    _epilog = SCHEMES_AND_METHODS if _command in (quantize, plan) else None
+    app.command(cls=Command, epilog=_epilog)(_command)
 
 
 def _print_version(asked: bool) -> None:

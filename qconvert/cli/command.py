@@ -18,7 +18,7 @@ class Command(TyperCommand):
             raise
         except Exception:
             ctx.resilient_parsing = ctx.ignore_unknown_options = True
-            given, *_ = self.make_parser(ctx).parse_args(words)
+            given, *_ = self.make_parser(ctx).parse_args(list(words))
             if not {"--help", "--schema", "--dry-run"} & {x.partition("=")[0] for x in words}:
                 self._clear(given)
             raise

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import typer
 
-from qconvert.reports.files import check_pages, recorded_original, write_pages
+from qconvert.reports.files import check_pages, recorded_original, void_pages, write_pages
 from qconvert.reports.report import EXIT_STATUS, Report
 
 
@@ -25,6 +25,7 @@ def check_files(
     """Before the work. `checkpoint` is the one that is written, or verified."""
     if junit or html:
         originals = [recorded_original(x) for x in (source, checkpoint) if x is not None]
+        void_pages(junit, html, [source, reference, *originals])
         check_pages(junit, html, [source, reference, *originals], [checkpoint])
 
 

@@ -106,6 +106,7 @@ def _outcome(report: Report) -> Iterator[tuple[str, str]]:
 
 
 def _details(report: Report) -> Iterator[tuple[str, str]]:
+    yield from report.origin.items()
     if report.execution["device"]:
         settings = f"{report.dtype}, KV cache {report.kv_cache_dtype}"
         yield "ran as", f"{report.execution['kernels']}; {settings}"
