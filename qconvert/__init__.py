@@ -10,10 +10,10 @@ from qconvert.version import __version__
 
 if TYPE_CHECKING:
     from qconvert.batch.run import run
-    from qconvert.verbs.plan import plan
-    from qconvert.verbs.quantize import quantize
-    from qconvert.verbs.repair import repair
-    from qconvert.verbs.verify import verify
+    from qconvert.commands.plan import plan
+    from qconvert.commands.quantize import quantize
+    from qconvert.commands.repair import repair
+    from qconvert.commands.verify import verify
 
 __all__ = [
     "Finding",
@@ -28,12 +28,12 @@ __all__ = [
 ]
 
 # Imported when first used, so that `--help` is quick and the kernels need only torch.
-_VERBS = {name: f"verbs.{name}" for name in ("plan", "quantize", "repair", "verify")} | {
+_COMMANDS = {name: f"commands.{name}" for name in ("plan", "quantize", "repair", "verify")} | {
     "run": "batch.run"
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _VERBS:
+    if name not in _COMMANDS:
         raise AttributeError(f"module 'qconvert' has no attribute {name!r}")
-    return getattr(import_module(f"qconvert.{_VERBS[name]}"), name)
+    return getattr(import_module(f"qconvert.{_COMMANDS[name]}"), name)

@@ -58,7 +58,7 @@ def main() -> None:
     for shard in set(source.shard_of.values()):  # so that neither tool's time holds a download
         source.location.path(shard)
     model = str(source.fetch_side_files())
-    peer_script = str(Path(__file__).with_name("peer_quantize.py"))
+    peer_script = str(Path(__file__).with_name("llmcompressor_quantize.py"))
 
     for scheme, preset, fp8_cache in CASES:
         with tempfile.TemporaryDirectory() as work:

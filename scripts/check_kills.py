@@ -21,11 +21,15 @@ from pathlib import Path
 from typing import Any
 
 import qconvert
-from qconvert.checkpoint import write
-from qconvert.checkpoint.destination import partial_of
 from qconvert.checkpoint.digests import checksum
+from qconvert.checkpoint.output import write
+from qconvert.checkpoint.output.destination import partial_of
 
-_PRELOADED = ["qconvert.methods.calibrated", "qconvert.verbs.trial", "qconvert.verbs.quantize"]
+_PRELOADED = [
+    "qconvert.methods.calibrated",
+    "qconvert.commands.verify_forward",
+    "qconvert.commands.quantize",
+]
 _PRELOADED += [
     "transformers.models.llama.modeling_llama",
     "transformers.tokenization_utils_tokenizers",

@@ -17,11 +17,11 @@ from safetensors.torch import save_file
 from vllm_client import Job, ask_vllm, count_equal_kv_scales
 
 import qconvert
-from qconvert.calibration.sources import evaluation_rows
+from qconvert.calibration.data.sources import evaluation_rows
 from qconvert.checkpoint.json_files import write_json
+from qconvert.checkpoint.output.write import copy_side_files
 from qconvert.checkpoint.read import open_checkpoint
 from qconvert.checkpoint.tensors import read_tensor
-from qconvert.checkpoint.write import copy_side_files
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CUT_WIDTH = 1500  # suits no kernel, unlike the model's own 1536

@@ -21,14 +21,14 @@ from torch import Tensor
 from vllm_client import Job, ask_vllm, count_equal_kv_scales
 
 from qconvert.calibration.bundled_images import calibration_image_rows
-from qconvert.calibration.processing import image_sample, load_processor
-from qconvert.calibration.rows import image_row
+from qconvert.calibration.data.rows import image_row
+from qconvert.calibration.image_samples import image_sample, load_processor
 from qconvert.calibration.sample import Sample
 from qconvert.checkpoint.read import open_checkpoint
 from qconvert.checks.contents import Contents, is_plain, read_contents
-from qconvert.layout.model import Linear
-from qconvert.layout.names import neutral_name
-from qconvert.planning.original import read_original
+from qconvert.models.layout import Linear
+from qconvert.models.names import neutral_name
+from qconvert.planning.source_model import read_original
 from qconvert.runtime.model import Machine, Model
 from qconvert.runtime.passes import final_states
 from qconvert.runtime.weights import Serving, Weights, stored_weights

@@ -10,7 +10,7 @@ from typing import Any
 
 from transformers import AutoConfig
 
-from qconvert.checks import config_values
+from qconvert.checks.static import config_values
 
 FAMILIES = """
     llama mistral mixtral qwen2 qwen2_moe qwen3 qwen3_moe qwen3_next phi phi3 gemma gemma2 gemma3

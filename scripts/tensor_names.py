@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModel
 
-from qconvert.checks import placement
-from qconvert.checks.config_values import family_defaults
+from qconvert.checks.static import unexpected_tensors
+from qconvert.checks.static.config_values import family_defaults
 
 
 def places(config: Any) -> set[str]:
     with torch.device("meta"):
-        return set(map(placement.place_of, AutoModel.from_config(config).state_dict()))
+        return set(map(unexpected_tensors.place_of, AutoModel.from_config(config).state_dict()))
 
 
 def row(kind: str) -> dict[str, Any]:
@@ -39,4 +39,4 @@ def decoders() -> list[str]:
 
 if __name__ == "__main__":
     table = "".join(json.dumps(row(kind)) + "\n" for kind in decoders())
-    Path(placement.__file__).with_name("tensor_names.jsonl").write_text(table)
+    Path(unexpected_tensors.__file__).with_name("tensor_names.jsonl").write_text(table)

@@ -11,7 +11,7 @@ from typing import Any
 
 from qconvert.checkpoint.read import open_checkpoint
 from qconvert.checkpoint.tensors import read_tensor
-from qconvert.layout.names import split_block_name
+from qconvert.models.names import split_block_name
 
 ENVIRONMENT = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_NO_USAGE_STATS": "1"}
 

@@ -61,7 +61,7 @@ def checkpoint_of(tmp_path_factory, model_of):
         output = tmp_path_factory.mktemp(scheme) / "checkpoint"
         settings = {"scheme": scheme, "target": target, **tiny.QUICK, **options}
         with pytest.MonkeyPatch.context() as patch:  # the test that asks first may have small ones
-            patch.setattr("qconvert.checkpoint.write.SHARD_BYTES", 10**9)
+            patch.setattr("qconvert.checkpoint.output.write.SHARD_BYTES", 10**9)
             report = qconvert.quantize(model_of(), output=output, no_verify=True, **settings)
         assert report.verdict == "pass"
         return output

@@ -13,7 +13,7 @@ from urllib.parse import unquote
 
 from huggingface_hub import HfApi, constants
 
-from qconvert.checkpoint import upload
+from qconvert.checkpoint.hub import upload
 
 TOKEN = "hf_" + "s3cret" * 6
 COMMIT = "c0ffee" * 6 + "c0ff"

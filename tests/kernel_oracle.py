@@ -10,8 +10,8 @@ import torch
 
 from qconvert.formats.schemes import GEMM_STORAGE, SCHEMES
 from qconvert.formats.weight import QuantizedWeight
+from qconvert.servers.lookup import serving_kernel
 from qconvert.targets.gpus import TARGETS
-from qconvert.targets.serving import serving_kernel
 
 GEMMS = list(GEMM_STORAGE)
 GPU_TARGETS = [name for name in TARGETS if name != "cpu"]

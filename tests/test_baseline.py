@@ -132,7 +132,7 @@ SOUND, LOOP = "Rome is the capital of Italy, and lies on the Tiber.", "Or " * 20
 
 
 def model(perplexity, digests="abc", loops=0, released=False, has_kl=True, **execution):
-    """Its KL never changes. Release 0.2.0 stored no perplexity for a sample, and counted no loops."""
+    """Its KL never changes. Release 0.2.0 stored no sample's perplexity, and counted no loops."""
     report = measured([1.0] * 3 * has_kl, digests, **execution)
     each = perplexity if isinstance(perplexity, list) else [perplexity] * 3
     report.metrics = {"perplexity": geometric_mean(each), "tokens": 30, "samples": 3}

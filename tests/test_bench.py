@@ -11,11 +11,11 @@ import typer
 from typer.testing import CliRunner
 
 from qconvert.cli.bench import bench as command
+from qconvert.commands import bench as verb
 from qconvert.errors import QconvertError
 from qconvert.formats.schemes import GEMM_STORAGE
 from qconvert.kernels import cpu, plain, timing
 from qconvert.kernels.shapes import SHAPES, Shape
-from qconvert.verbs import bench as verb
 
 SMALL = [Shape("decode", 2, 40, 48), Shape("ragged", 20, 24, 36)]
 

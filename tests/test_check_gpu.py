@@ -11,7 +11,8 @@ import pytest
 import torch
 from filelock import FileLock
 
-from qconvert.checks import machine, machine_worker
+from qconvert.checks.self_test import run as self_test
+from qconvert.checks.self_test import worker
 from scripts.gpu_check import runner, steps
 
 SCRIPT = Path(__file__).parents[1] / "scripts/check_gpu"
@@ -146,10 +147,10 @@ def test_a_library_that_is_missed_in_mid_step(error, status, tmp_path, monkeypat
 
 def test_the_steps_run_on_the_cpu(tmp_path, monkeypatch):
     def in_this_process(device, trials):
-        return [machine_worker.judge_here(trial, device) for trial in trials]
+        return [worker.judge_here(trial, device) for trial in trials]
 
     shapes = steps._shapes
-    monkeypatch.setattr(machine, "run_trials", in_this_process)
+    monkeypatch.setattr(self_test, "run_trials", in_this_process)
     monkeypatch.setattr(steps, "_options", lambda _: {"device": "cpu", "samples": 2, "seq_len": 32})
     monkeypatch.setattr(steps, "_shapes", lambda setting: shapes(setting)[:1])
     monkeypatch.setattr(steps, "_CUT", 32)

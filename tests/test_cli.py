@@ -13,7 +13,7 @@ import tiny
 from filelock import FileLock
 
 from qconvert import QconvertError
-from qconvert.checkpoint import staging
+from qconvert.checkpoint.output import staging
 
 QUICK = ("--samples", 4, "--seq-len", 64)
 FAST = ("--target", "sm120", "--kv-cache", "none", "--no-verify")
@@ -198,7 +198,7 @@ def test_overwrite_keeps_the_old_output_until_the_new_is_whole(
     before = tiny.snapshot(tmp_path)
     arguments = ("quantize", model_of(), *FAST, "-o", "out", "--overwrite")
     with monkeypatch.context() as patch:
-        patch.setattr("qconvert.verbs.build.copy_side_files", disk_full)
+        patch.setattr("qconvert.commands.build.copy_side_files", disk_full)
         assert_refused(command(*arguments), "No space left")
     assert tiny.snapshot(tmp_path) == before
     assert command(*arguments).status == 0

@@ -6,9 +6,9 @@ import pytest
 import tiny
 
 from qconvert import QconvertError
-from qconvert.calibration import json_records
-from qconvert.calibration.rows import Row
-from qconvert.calibration.sources import calibration_rows, evaluation_rows, read_rows
+from qconvert.calibration.data import json_records
+from qconvert.calibration.data.rows import Row
+from qconvert.calibration.data.sources import calibration_rows, evaluation_rows, read_rows
 from qconvert.calibration.tokens import tokenize
 from qconvert.checkpoint.read import open_checkpoint
 

@@ -7,14 +7,14 @@ import tiny
 
 import qconvert
 from qconvert import QconvertError
+from qconvert.calibration.data.rows import Row
+from qconvert.calibration.data.sources import evaluation_rows
 from qconvert.calibration.evaluation import evaluation_samples
-from qconvert.calibration.openings import for_calibration, repeated_tokens
-from qconvert.calibration.rows import Row
 from qconvert.calibration.sample import context_of
-from qconvert.calibration.sources import evaluation_rows
+from qconvert.calibration.shared_prefix import for_calibration, repeated_tokens
 from qconvert.calibration.tokens import tokenize
 from qconvert.checkpoint.read import open_checkpoint
-from qconvert.methods.refine.study import _studied
+from qconvert.methods.refine.backward_pass import _studied
 from qconvert.planning.method import PRICED_TOKENS
 
 

@@ -13,8 +13,8 @@ import pandas
 import pytest
 
 from qconvert import QconvertError
-from qconvert.calibration.rows import Row, rows_digest
-from qconvert.calibration.sources import calibration_rows, default_evaluation_rows, read_rows
+from qconvert.calibration.data.rows import Row, rows_digest
+from qconvert.calibration.data.sources import calibration_rows, default_evaluation_rows, read_rows
 
 
 def turn(role, content, **more):
@@ -444,7 +444,7 @@ def test_a_process_that_ends_right_after_reading_parquet_does_not_abort(tmp_path
     )
     code = """
 import os, sys, datasets.features
-from qconvert.calibration.sources import read_rows
+from qconvert.calibration.data.sources import read_rows
 for _ in range(10):
     if not os.fork():
         sys.exit(len(read_rows(sys.argv[1], 3)) != 3)

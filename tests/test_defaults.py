@@ -12,10 +12,10 @@ import yaml
 
 import qconvert
 from qconvert.calibration.key_noise import noise_share
+from qconvert.commands.plan import decide
 from qconvert.formats.fp8 import through_cache
 from qconvert.formats.schemes import FP8_DYNAMIC, INT8
-from qconvert.planning.costly import costly_units, with_finer
-from qconvert.verbs.plan import decide
+from qconvert.planning.int8_fallback import costly_units, with_finer
 from scripts import lora
 
 FACTS = [(tiny.sample_ids(6, at), tiny.sample_ids(4, 50 + at)) for at in range(6)]

@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from qconvert.commands.options import resolve_target
 from qconvert.errors import QconvertError, explain, is_out_of_gpu_memory
 from qconvert.kernels import devices, readiness
 from qconvert.kernels.devices import device_name, device_target, machine_versions, parse_devices
-from qconvert.verbs.options import resolve_target
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda:0")
 

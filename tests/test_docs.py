@@ -16,8 +16,8 @@ from fake_hub import taking_uploads
 from fake_server import Engine, Fake, serving
 
 import qconvert
+from qconvert.commands import bench, options
 from qconvert.kernels.shapes import Shape
-from qconvert.verbs import bench, options
 
 ROOT = Path(__file__).parent.parent
 PAGES = {x: x.read_text(encoding="utf-8") for x in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}

@@ -19,8 +19,8 @@ from qconvert.checks.endpoint.connect import connect
 from qconvert.checks.endpoint.images import show_images
 from qconvert.checks.endpoint.judge import Case, judge
 from qconvert.checks.endpoint.probes import ALONE, Observed
-from qconvert.checks.expectation import Expectation, Prompted, Scored
-from qconvert.verbs import endpoint as verb
+from qconvert.checks.expected_outputs import ExpectedOutputs, Prompted, Scored
+from qconvert.commands import verify_endpoint as verb
 
 QUICK = {"samples": 2, "seq_len": 64}
 KEY = "sk-very-secret"
@@ -285,7 +285,7 @@ def test_a_server_that_cannot_be_used_is_status_2_before_the_model_runs(
     monkeypatch.setenv(client.TIMEOUT_VARIABLE, "1")
     monkeypatch.setenv("QCONVERT_DEBUG", "1")
     monkeypatch.setattr(client, "MAX_BYTES", 10_000)
-    monkeypatch.setattr("qconvert.verbs.trial.run_trial", None)
+    monkeypatch.setattr("qconvert.commands.verify_forward.run_trial", None)
     with serving(fake := Fake(engine, **settings)) as url:
         result = command("verify", checkpoint_of(), "--endpoint", url, "--json")
     assert (result.status, cause in json.loads(result.out)["error"]["message"]) == (2, True)
@@ -361,7 +361,7 @@ def test_a_fault_late_in_a_long_text_is_not_lost_in_the_mean():
 
 
 def codes(endpoint, seen, images=()):
-    expectation = Expectation([], [], [], lambda ids: "".join(chr(97 + x) for x in ids))
+    expectation = ExpectedOutputs([], [], [], lambda ids: "".join(chr(97 + x) for x in ids))
     findings = judge(Case(endpoint, expectation, seen, images, "pass", 0.1, 1000))
     return [(finding.code, finding.severity) for finding in findings]
 

@@ -6,8 +6,9 @@ from tiny import QUICK
 
 import qconvert
 from qconvert.checkpoint.read import open_checkpoint
-from qconvert.checks import execution, machine
 from qconvert.checks.contents import read_contents
+from qconvert.checks.self_test import kernel_choice
+from qconvert.checks.self_test import run as machine
 from qconvert.findings import Finding
 from qconvert.kernels import gpu, plain
 from qconvert.kernels.gpu import architectures
@@ -27,11 +28,13 @@ def choose(checkpoint_of, monkeypatch):
             tested.append((device, cases))
             return machine.SelfTest([OUR_FAULT] * (device == failing), device != failing)
 
-        monkeypatch.setattr(execution, "device_target", lambda device: TARGETS[cards[device.index]])
+        monkeypatch.setattr(
+            kernel_choice, "device_target", lambda device: TARGETS[cards[device.index]]
+        )
         monkeypatch.setattr(machine, "self_test", self_test)
         contents = read_contents(open_checkpoint(checkpoint_of(scheme)))
         serving = Serving(TARGETS[target], tp=2, cache=None)
-        return execution.choose_kernels(contents, serving, GPUS, dtype), tested
+        return kernel_choice.choose_kernels(contents, serving, GPUS, dtype), tested
 
     return run
 
@@ -80,7 +83,7 @@ def test_a_fault_of_ours_falls_back_to_emulation_and_says_so(choose):
 
 
 def test_require_native_refuses_that_fallback(checkpoint_of, monkeypatch):
-    monkeypatch.setattr(execution, "is_target_hardware", lambda devices, target: True)
+    monkeypatch.setattr(kernel_choice, "is_target_hardware", lambda devices, target: True)
     with pytest.raises(qconvert.QconvertError, match="the run would be emulation"):
         qconvert.verify(checkpoint_of(), device="cpu", require_native=True, **QUICK)
 

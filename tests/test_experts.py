@@ -12,9 +12,9 @@ import qconvert
 from qconvert.checkpoint.read import open_checkpoint
 from qconvert.checkpoint.tensors import read_tensor
 from qconvert.formats.schemes import TensorSpec
-from qconvert.layout.experts import split_experts
-from qconvert.layout.read import read_layout
-from qconvert.layout.server import needs_no_entry
+from qconvert.models.experts import split_experts
+from qconvert.models.read import read_layout
+from qconvert.servers.vllm.modules import needs_no_entry
 
 MLP = "model.layers.1.mlp"
 IDLE = f"{MLP}.experts.10"

@@ -11,7 +11,7 @@ import torch
 from tiny import QUICK, TEMPLATE, altered, by_code, foreign, read_tensors
 
 import qconvert
-from qconvert.checks import placement
+from qconvert.checks.static import unexpected_tensors
 from qconvert.findings import Finding
 from qconvert.reports.report import Report, conclude
 
@@ -179,8 +179,8 @@ def test_a_family_that_is_not_known_may_hold_what_it_likes_but_leftovers(checkpo
 @pytest.mark.parametrize("kind", ["cohere", "gemma3_text", "qwen3_next"])
 def test_the_table_of_names_is_that_of_transformers(kind):
     script = runpy.run_path(str(Path(__file__).parents[1] / "scripts/tensor_names.py"))
-    assert set(script["row"](kind)["places"]) == placement.family_places()[kind]
-    assert script["decoders"]() == list(placement.family_places())
+    assert set(script["row"](kind)["places"]) == unexpected_tensors.family_places()[kind]
+    assert script["decoders"]() == list(unexpected_tensors.family_places())
 
 
 def test_an_enum_in_a_recipe_is_read_as_its_value_and_no_other_tag_is(model_of, tmp_path):

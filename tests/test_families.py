@@ -11,10 +11,10 @@ from tiny import QUICK, altered, by_code, read_config, read_tensors
 
 import qconvert
 from qconvert.calibration.bundled_images import calibration_image_rows
-from qconvert.calibration.processing import image_sample, load_processor
+from qconvert.calibration.image_samples import image_sample, load_processor
 from qconvert.checkpoint.read import open_checkpoint
-from qconvert.layout.families import SECTION_DEFAULTS
-from qconvert.planning.original import read_original
+from qconvert.models.families import SECTION_DEFAULTS
+from qconvert.planning.source_model import read_original
 from qconvert.runtime import generation
 from qconvert.runtime.model import Machine, Model
 from qconvert.runtime.passes import final_states

@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from tiny import QUICK, altered, by_code, read_tensors
 
 import qconvert
-from qconvert.checks import config_values
+from qconvert.checks.static import config_values
 
 ROOT = Path(__file__).parents[1]
 INDEX = "model.safetensors.index.json"
@@ -283,7 +283,7 @@ def test_a_family_that_transformers_lacks_is_not_the_checkpoints_fault(checkpoin
     ids=["slow together", "huge", "deep"],
 )
 def test_costly_patterns_fail_soon(checkpoint_of, tmp_path, patterns, monkeypatch):
-    monkeypatch.setattr("qconvert.checkpoint.declared._ALL_PATTERNS_SECONDS", 0.2)
+    monkeypatch.setattr("qconvert.checkpoint.quantization.declared._ALL_PATTERNS_SECONDS", 0.2)
     change = edit(CONFIG, "quantization_config/ignore", patterns)
     bad, start = changed(checkpoint_of(), tmp_path / "bad", [change]), time.process_time()
     assert found(bad) == {"error config-invalid"}

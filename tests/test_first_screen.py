@@ -11,7 +11,7 @@ import pytest
 
 from qconvert.findings import Finding
 from qconvert.formats.schemes import SCHEMES
-from qconvert.planning.method import OWN_METHODS, PEER_METHODS
+from qconvert.planning.method import LLMCOMPRESSOR_METHODS, OWN_METHODS
 from qconvert.reports.report import Report
 from qconvert.reports.terminal import print_report
 
@@ -74,7 +74,7 @@ def test_a_plan_leads_with_the_command_that_carries_it_out(command, model_of, tm
 @pytest.mark.parametrize("verb", [(), ("quantize",), ("plan",)])
 def test_help_defines_each_scheme_and_method_in_a_line(command, verb):
     schemes, methods = command(*verb, "--help").out.split("Schemes:")[1].split("Methods:")
-    for text, names in ((schemes, SCHEMES), (methods, OWN_METHODS + PEER_METHODS)):
+    for text, names in ((schemes, SCHEMES), (methods, OWN_METHODS + LLMCOMPRESSOR_METHODS)):
         defined = re.findall(r"^ +(\S+)  +\S+ \S+ \S+", text, re.M)
         assert {"auto", *names} <= set(defined) and len(defined) == len(text.strip().splitlines())
 

@@ -14,16 +14,16 @@ from served import served_logits
 from tiny import altered, by_code, read_tensors
 
 import qconvert
-from qconvert.checkpoint.quantization_config import InvalidConfig, UnknownFormat, parse_raw
+from qconvert.checkpoint.quantization.config import InvalidConfig, UnknownFormat, parse_raw
 from qconvert.checkpoint.read import open_checkpoint
 from qconvert.checks.contents import read_contents
-from qconvert.checks.execution import choose_kernels
+from qconvert.checks.self_test.kernel_choice import choose_kernels
 from qconvert.formats import foreign, packing
 from qconvert.formats.inputs import InputRounding, rounded
 from qconvert.formats.weight import decode
 from qconvert.runtime.weights import Serving, stored_weights
+from qconvert.servers.lookup import serving_kernel
 from qconvert.targets.gpus import TARGETS
-from qconvert.targets.serving import serving_kernel
 
 L = "model.layers.1"
 DOWN, K, UP = f"{L}.mlp.down_proj", f"{L}.self_attn.k_proj", f"{L}.mlp.up_proj"
@@ -367,7 +367,9 @@ def test_which_targets_have_a_kernel(scheme, target, experts, runs):
 
 @pytest.mark.parametrize("kind", ["mixed", "fp8"])
 def test_what_no_bundled_kernel_runs_is_not_native_on_the_targets_gpu(made, monkeypatch, kind):
-    monkeypatch.setattr("qconvert.checks.execution.device_target", lambda _: TARGETS["sm90"])
+    monkeypatch.setattr(
+        "qconvert.checks.self_test.kernel_choice.device_target", lambda _: TARGETS["sm90"]
+    )
     contents, serving = (
         read_contents(open_checkpoint(made(kind))),
         Serving(TARGETS["sm90"], 1, None),

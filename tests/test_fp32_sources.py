@@ -11,10 +11,10 @@ from tiny import read_config, read_tensors
 
 import qconvert
 from qconvert import QconvertError
-from qconvert.checkpoint import write
+from qconvert.checkpoint.output import write
+from qconvert.commands import build
 from qconvert.formats.narrowing import narrow
 from qconvert.planning import plan as planning
-from qconvert.verbs import build
 
 SMALL = {"target": "sm120", "scheme": "fp8-dynamic", "samples": 2, "seq_len": 16}
 DATA_FREE = SMALL | {"kv_cache": "none", "no_verify": True}

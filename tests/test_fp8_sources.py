@@ -7,7 +7,7 @@ from tiny import QUICK, altered, by_code, read_config, read_tensors
 import qconvert
 from qconvert.checkpoint.read import open_checkpoint
 from qconvert.checkpoint.tensors import read_tensor
-from qconvert.planning.original import read_original
+from qconvert.planning.source_model import read_original
 
 DOWN = "model.layers.1.mlp.down_proj.weight"
 

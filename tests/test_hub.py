@@ -136,7 +136,7 @@ def test_work_goes_on_while_shards_come_and_no_other_weights_do(hub, tmp_path):
 FIND = """
 import sys
 from qconvert.checkpoint.read import open_checkpoint
-from qconvert.verbs import reference
+from qconvert.commands import reference
 
 for folder, limit in zip(sys.argv[1::2], sys.argv[2::2]):
     reference._UNASKED_DOWNLOAD_BYTES = int(limit)

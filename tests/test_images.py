@@ -17,12 +17,12 @@ from PIL import Image
 
 from qconvert import QconvertError
 from qconvert.calibration.bundled_images import calibration_image_rows
+from qconvert.calibration.data.images import Picture
+from qconvert.calibration.data.rows import Row, image_row
+from qconvert.calibration.data.sources import read_rows
 from qconvert.calibration.image_probes import choice_tokens, image_probes, probe_sample
-from qconvert.calibration.pictures import Picture
-from qconvert.calibration.processing import has_processor, image_sample, load_processor
-from qconvert.calibration.rows import Row, image_row
+from qconvert.calibration.image_samples import has_processor, image_sample, load_processor
 from qconvert.calibration.sample import ImageSample
-from qconvert.calibration.sources import read_rows
 from qconvert.calibration.tokens import load_tokenizer, prompt_tokens, tokenize
 from qconvert.checkpoint.read import open_checkpoint
 

@@ -12,7 +12,7 @@ from runs import errors, recipe
 
 import qconvert
 from qconvert.batch import steps
-from qconvert.verbs import trial
+from qconvert.commands import verify_forward
 
 pytest_plugins = ["runs"]
 
@@ -68,7 +68,7 @@ def test_what_was_not_judged_replaces_nothing(run, tmp_path, monkeypatch, cause)
         raise MemoryError
 
     if cause == "verifier":
-        monkeypatch.setattr(trial, "run_trial", crash)
+        monkeypatch.setattr(verify_forward, "run_trial", crash)
     elif cause == "worker":
         monkeypatch.setitem(steps._STEPS, "verify written", crash)
     else:  # it has no KL

@@ -7,8 +7,9 @@ import torch
 from tiny import QUICK, altered, but_for_loops, by_code, foreign
 
 import qconvert
-from qconvert.checks import divergence, likeness
-from qconvert.checks.speaking import check_endings
+from qconvert.checks.forward import metrics as divergence
+from qconvert.checks.forward.generation import check_endings
+from qconvert.checks.weights import against_reference
 
 L = "model.layers.1"
 PLAIN = {"attention_bias": False, "mlp_bias": False}
@@ -251,7 +252,7 @@ def test_a_quiet_column_that_gptq_moved_does_not_accuse_another_row():
     theirs[:256, 5], theirs[362, 5] = 0.01, 64
     ours = theirs.clone()
     ours[87, 5] = 6
-    sums, _ = likeness._row_sums(
+    sums, _ = against_reference._row_sums(
         lambda *span: ours[slice(*span)], lambda *span: theirs[slice(*span)], (512, 4096), False
     )
-    assert likeness._likeness(sums, has_fixed_rows=True).wrong_rows == []
+    assert against_reference._likeness(sums, has_fixed_rows=True).wrong_rows == []

@@ -9,9 +9,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from qconvert.checks import machine, machine_trials, machine_worker
-from qconvert.checks.machine import TOLERANCE, SelfTest, self_test
-from qconvert.checks.machine_trials import Candidate, Trial, run_trials
+from qconvert.checks.self_test import child_process, worker
+from qconvert.checks.self_test import run as machine
+from qconvert.checks.self_test.child_process import Candidate, Trial, run_trials
+from qconvert.checks.self_test.run import TOLERANCE, SelfTest, self_test
 from qconvert.formats.schemes import GEMM_STORAGE
 from qconvert.kernels import gpu, plain
 from qconvert.kernels.platform import NotInThisVersion
@@ -169,7 +170,7 @@ def test_a_kernel_that_kills_the_process_is_named_and_the_rest_still_run(capfd):
 
 
 def test_a_kernel_that_hangs_is_stopped(monkeypatch):
-    class ImpatientOnceCalled(machine_trials.SimpleQueue):
+    class ImpatientOnceCalled(child_process.SimpleQueue):
         """The limit is short only for the kernel, so a slow start cannot fail this test."""
 
         last = b""
@@ -178,14 +179,14 @@ def test_a_kernel_that_hangs_is_stopped(monkeypatch):
             self.last = super().get(timeout=1 if b"calling" in self.last else timeout)
             return self.last
 
-    children, popen = [], machine_trials.subprocess.Popen
+    children, popen = [], child_process.subprocess.Popen
 
     def recorded(*args, **options):
         children.append(popen(*args, **options))
         return children[-1]
 
-    monkeypatch.setattr(machine_trials, "SimpleQueue", ImpatientOnceCalled)
-    monkeypatch.setattr(machine_trials.subprocess, "Popen", recorded)
+    monkeypatch.setattr(child_process, "SimpleQueue", ImpatientOnceCalled)
+    monkeypatch.setattr(child_process.subprocess, "Popen", recorded)
     (outcome,) = run_trials(CPU, [Trial(ours(hangs), "int8", 1, 16, 16, BF16)])
     assert (outcome.status, outcome.detail) == ("refused", "no answer within 120 s")
     assert children[0].returncode == -signal.SIGKILL  # gone, and with it its hold on a GPU
@@ -236,7 +237,7 @@ def test_a_triton_that_cannot_start_is_the_machines_fault(lacks, said, monkeypat
 
     monkeypatch.setattr(gpu, "start", start)
     monkeypatch.setattr(machine, "missing_build_tools", lambda: lacks)
-    outcome = machine_worker.judge_here(Trial(ours(gpu.linear), "int8", 3, 16, 16, BF16), CPU)
+    outcome = worker.judge_here(Trial(ours(gpu.linear), "int8", 3, 16, 16, BF16), CPU)
     (finding,) = machine.findings_of([outcome], CPU, "emulation is used")
     assert finding.subject == "machine" and said in finding.message
 
@@ -245,5 +246,5 @@ def test_tritons_want_of_memory_is_no_fault_of_the_kernel():
     def full(gemm, x, weight, bias=None):
         raise RuntimeError("Triton Error [CUDA]: out of memory")
 
-    outcome = machine_worker.judge_here(Trial(ours(full), "int8", 3, 16, 16, BF16), CPU)
+    outcome = worker.judge_here(Trial(ours(full), "int8", 3, 16, 16, BF16), CPU)
     assert outcome.status == "not-run"

@@ -11,8 +11,8 @@ import torch
 import qconvert
 from qconvert.formats.schemes import FP8_DYNAMIC, NVFP4
 from qconvert.methods.mixed import _capped
-from qconvert.methods.refine.traces import Trace
-from qconvert.planning.budget import choose, parse_size
+from qconvert.methods.refine.gradient_stats import GradientStats
+from qconvert.planning.size_budget import choose, parse_size
 
 
 def weight_bytes(folder):
@@ -129,6 +129,6 @@ def test_older_servers_find_the_fused_names_or_get_one_format(model_of, tmp_path
 def test_one_tokens_huge_gradient_does_not_set_a_price():
     gradients = torch.ones(400, 8).index_fill(0, torch.tensor([0]), 1000).bfloat16()
     columns = gradients.float().square().sum(0)
-    capped = _capped(Trace([], torch.ones(400, 8), gradients, columns))
+    capped = _capped(GradientStats([], torch.ones(400, 8), gradients, columns))
     for sums in (capped.rows, capped.columns):
         torch.testing.assert_close(sums, torch.full((8,), 400.0))

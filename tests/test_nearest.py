@@ -5,20 +5,20 @@ import tiny
 import torch
 
 import qconvert
-from qconvert.checkpoint import pieces
+from qconvert.checkpoint import row_chunks
 from qconvert.checkpoint.read import open_checkpoint
 from qconvert.checkpoint.tensors import as_bytes, read_tensor
+from qconvert.commands import quantize
 from qconvert.formats import nvfp4
 from qconvert.formats.padding import pad_parts
 from qconvert.formats.weight import encode, largest_magnitude
 from qconvert.methods.source import read_padded
-from qconvert.verbs import quantize
 
 
 @pytest.mark.parametrize("scheme", ["int8", "fp8-dynamic", "fp8-block", "nvfp4a16"])
 @pytest.mark.parametrize("family", ["llama", "phi3", "qwen3_vl_moe"])
 def test_the_bytes_are_those_of_formats(model_of, family_of, tmp_path, monkeypatch, family, scheme):
-    monkeypatch.setattr(pieces, "PIECE_BYTES", 3000)
+    monkeypatch.setattr(row_chunks, "PIECE_BYTES", 3000)
     plans, decide = [], quantize.decide
     monkeypatch.setattr(
         quantize, "decide", lambda *x, **y: plans.append(decide(*x, **y)) or plans[0]
@@ -49,10 +49,10 @@ def test_the_bytes_are_those_of_formats(model_of, family_of, tmp_path, monkeypat
 
 @pytest.mark.parametrize("along", [(0, 1, 9), (0, 2, 10), (1, 2, 14), (2, 1, 5), (2, 2, 8)])
 def test_pieces_are_padded_as_whole_tensors_are(model_of, tmp_path, monkeypatch, along):
-    monkeypatch.setattr(pieces, "PIECE_BYTES", 200)
+    monkeypatch.setattr(row_chunks, "PIECE_BYTES", 200)
     extra = {"extra": torch.randn(6, 10, 4).bfloat16()}
     source = open_checkpoint(
         tiny.altered(model_of(), tmp_path / "model", lambda t: t.update(extra))
     )
-    found = b"".join(piece.tobytes() for piece in pieces.pieces(source, "extra", along))
+    found = b"".join(piece.tobytes() for piece in row_chunks.pieces(source, "extra", along))
     assert found == as_bytes(pad_parts(read_tensor(source, "extra"), *along)).tobytes()

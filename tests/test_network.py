@@ -14,12 +14,12 @@ from huggingface_hub import HfApi, constants, errors, file_download, hf_hub_down
 
 import qconvert
 from qconvert import QconvertError, retries
-from qconvert.calibration.rows import Row
-from qconvert.calibration.sources import read_rows
-from qconvert.checkpoint import hub as hub_module
+from qconvert.calibration.data.rows import Row
+from qconvert.calibration.data.sources import read_rows
 from qconvert.checkpoint import hub_session
+from qconvert.checkpoint.hub import download as hub_module
+from qconvert.checkpoint.hub.push import check_ahead, push
 from qconvert.checkpoint.location import locate
-from qconvert.checkpoint.push import check_ahead, push
 from qconvert.checkpoint.read import open_checkpoint
 
 MODEL = "org/tiny"

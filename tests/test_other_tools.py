@@ -10,10 +10,10 @@ from tiny import read_config, read_tensors
 from transformers import AutoModelForCausalLM
 
 import qconvert
-from qconvert.checkpoint import quantization_config
+from qconvert.checkpoint.quantization import config as quantization_config
 from qconvert.formats.schemes import SCHEMES
 from qconvert.formats.weight import decode, from_tensors
-from scripts import peer_quantize
+from scripts import llmcompressor_quantize
 
 PRESETS = {
     "int8": "W8A8",
@@ -103,9 +103,9 @@ def test_llm_compressors_checkpoints_pass(model_of, tmp_path, preset, kv_cache):
     source, output = str(model_of()), tmp_path / "peer"
     if preset == "NVFP4" or kv_cache:
         texts = [row.text for row in peer_texts()]
-        peer_quantize.quantize_with_data(source, output, preset, texts, 256, kv_cache)
+        llmcompressor_quantize.quantize_with_data(source, output, preset, texts, 256, kv_cache)
     else:
-        peer_quantize.quantize_without_data(source, output, preset)
+        llmcompressor_quantize.quantize_without_data(source, output, preset)
     report = qconvert.verify(output, reference=source, target="sm120", **tiny.QUICK)
     assert report.verdict == "pass", report.findings
     assert [PRESETS[scheme] for scheme in report.schemes] == [preset]
@@ -113,6 +113,6 @@ def test_llm_compressors_checkpoints_pass(model_of, tmp_path, preset, kv_cache):
 
 
 def peer_texts():
-    from qconvert.calibration.sources import calibration_rows
+    from qconvert.calibration.data.sources import calibration_rows
 
     return [row for row in calibration_rows(None, 48) if row.text]

@@ -13,11 +13,11 @@ from test_overwrite import PLAIN, RELEASED, held, put
 
 import qconvert
 from qconvert.checkpoint import fingerprint
+from qconvert.checkpoint.loader_files import needed_files
 from qconvert.checkpoint.location import locate
-from qconvert.checkpoint.needed import needed_files
 from qconvert.checkpoint.read import open_checkpoint
 from qconvert.checkpoint.record import read_record
-from qconvert.verbs.reference import NoReference, find_reference
+from qconvert.commands.reference import NoReference, find_reference
 
 MODULES = [
     {"path": "", "type": "sentence_transformers.models.Transformer"},

@@ -11,7 +11,7 @@ import pytest
 import tiny
 
 import qconvert
-from qconvert.checkpoint import staging, write
+from qconvert.checkpoint.output import staging, write
 
 PLAIN = {"target": "sm120", "kv_cache": "none", "no_verify": True}
 RELEASED = Path(__file__).parent / "released"

@@ -7,8 +7,8 @@ from qconvert.checkpoint.read import Checkpoint
 from qconvert.formats.schemes import SCHEMES, TensorSpec
 from qconvert.planning.deployment import Deployment
 from qconvert.planning.plan import make_plan
+from qconvert.servers.lookup import default_scheme
 from qconvert.targets.gpus import TARGETS, parse_target
-from qconvert.targets.serving import default_scheme
 
 
 def headers(hidden=8192, width=29568, heads=64, kv_heads=8, **extra):

@@ -13,9 +13,9 @@ from test_overwrite import INDEX, RELEASED, held, put
 
 import qconvert
 from qconvert.batch.jobs import load_jobs
-from qconvert.checkpoint.repository import COMMIT_TITLE
+from qconvert.checkpoint.hub.repository import COMMIT_TITLE
+from qconvert.commands.publish import publish
 from qconvert.reports.report import Report
-from qconvert.verbs.publish import publish
 
 OPTIONS = {"target": "sm120", **tiny.QUICK}
 

@@ -9,7 +9,7 @@ from served import served_logits
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import qconvert
-from qconvert.calibration.sources import calibration_rows, evaluation_rows
+from qconvert.calibration.data.sources import calibration_rows, evaluation_rows
 from qconvert.calibration.tokens import tokenize
 from qconvert.checkpoint.read import open_checkpoint
 

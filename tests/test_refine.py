@@ -9,16 +9,16 @@ import torch
 
 import qconvert
 from qconvert.calibration.bundled_images import calibration_image_rows
-from qconvert.calibration.processing import load_processor
+from qconvert.calibration.image_samples import load_processor
 from qconvert.calibration.tokens import load_tokenizer, tokenize
-from qconvert.checkpoint.work import Work
+from qconvert.checkpoint.output.work import Work
+from qconvert.commands.plan import decide
 from qconvert.methods import calibrate
-from qconvert.methods.refine import moments
-from qconvert.methods.refine import study as studying
+from qconvert.methods.refine import backward_pass as studying
+from qconvert.methods.refine import hessian
 from qconvert.runtime.model import Machine, Model
 from qconvert.runtime.passes import final_states
 from qconvert.runtime.weights import Weights
-from qconvert.verbs.plan import decide
 
 CPU = Machine((torch.device("cpu"),))
 
@@ -60,7 +60,7 @@ def scaled_paths(plan, folds):
 
 @pytest.mark.parametrize("family", [*tiny.FAMILIES, *families.ALL])
 def test_every_fold_leaves_the_function_alone(family, model_of, family_of, tmp_path, monkeypatch):
-    monkeypatch.setattr("qconvert.methods.refine.balance._LEAST_TOKENS", 8)
+    monkeypatch.setattr("qconvert.methods.refine.smoothing._LEAST_TOKENS", 8)
     model = family_of(family) if family in families.ALL else model_of(family)
     plan = plan_of(model, quantize_vision=family in families.VISION)
     result = studied(plan, tmp_path)
@@ -255,11 +255,11 @@ def test_the_backward_pass_sees_all_parts_of_the_data():
 
 
 def test_the_hessian_of_a_wide_layer_is_put_together_from_panels(monkeypatch):
-    def hessian():
-        seen = moments.Moments()
+    def summed():
+        seen = hessian.Hessian()
         seen.add(torch.randn(100, 40, generator=torch.Generator().manual_seed(0)))
         return seen.mean()
 
-    whole = hessian()
-    monkeypatch.setattr(moments, "_PANEL", 16)
-    torch.testing.assert_close(hessian(), whole)
+    whole = summed()
+    monkeypatch.setattr(hessian, "_PANEL", 16)
+    torch.testing.assert_close(summed(), whole)

@@ -18,7 +18,7 @@ import qconvert
 from qconvert import cache
 from qconvert.batch.recipe import json_schema
 from qconvert.cli import app
-from qconvert.methods.refine import study
+from qconvert.methods.refine import backward_pass
 
 pytest_plugins = ["runs"]
 
@@ -122,8 +122,10 @@ def test_calibrated_scales_are_taken_over(capsys):
 
 def test_refine_goes_on_from_its_bookmark(capsys, monkeypatch):
     Path("unfinished-refine").rename("out.partial")
-    studied, folds = [], study._folds
-    monkeypatch.setattr(study, "_folds", lambda *x, **y: studied.append(x) or folds(*x, **y))
+    studied, folds = [], backward_pass._folds
+    monkeypatch.setattr(
+        backward_pass, "_folds", lambda *x, **y: studied.append(x) or folds(*x, **y)
+    )
     options = {"scheme": "int8", "method": "refine", "calibration": "chats.jsonl", **QUICK}
     qconvert.quantize("source", target="sm90", output="out", no_verify=True, **options)
     assert "Resuming from" in capsys.readouterr().err and len(studied) == 1  # of two blocks

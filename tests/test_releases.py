@@ -12,9 +12,9 @@ import qconvert
 from qconvert.checkpoint.rope import with_old_rope
 from qconvert.checkpoint.tokenizer_config import respell_tokenizer
 from qconvert.planning.deployment import Deployment
-from qconvert.planning.release import fp8_cache_fault, kv_scale_kinds
+from qconvert.planning.server_workarounds import fp8_cache_fault, kv_scale_kinds
+from qconvert.servers.versions import parse_server
 from qconvert.targets.gpus import TARGETS
-from qconvert.targets.servers import parse_server
 
 SETTINGS = "tokenizer_config.json"
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}

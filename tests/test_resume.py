@@ -16,11 +16,11 @@ import tiny
 import torch
 
 import qconvert
-from qconvert.checkpoint import write
 from qconvert.checkpoint.digests import checksum
+from qconvert.checkpoint.output import write
 from qconvert.methods import calibrated, mixed, nearest
+from qconvert.methods.refine import backward_pass
 from qconvert.methods.refine import run as refining
-from qconvert.methods.refine import study
 from qconvert.runtime.model import Model
 from scripts.check_kills import CASES, Command, contents, survive, unbroken
 
@@ -126,8 +126,8 @@ def test_finished_shards_and_scales_are_not_made_again(deep, tmp_path, monkeypat
 @pytest.mark.parametrize(
     ("options", "step"),
     [
-        ({"scheme": "nvfp4", "method": "refine"}, (study, "_folds")),
-        ({"max_size": "800kB", "method": "refine"}, (study, "_folds")),
+        ({"scheme": "nvfp4", "method": "refine"}, (backward_pass, "_folds")),
+        ({"max_size": "800kB", "method": "refine"}, (backward_pass, "_folds")),
         ({"scheme": "nvfp4"}, (refining, "learn_lessons")),
     ],
 )
@@ -135,7 +135,7 @@ def test_refine_goes_on_in_either_pass(deep, tmp_path, monkeypatch, options, ste
     whole = qconvert.quantize(deep, output=tmp_path / "whole", **FAST, **options)
     interrupt(deep, tmp_path / "out", *step, 3, **options)
     interrupt(deep, tmp_path / "out", refining, "round_parts", 10, **options)
-    studied = counting(monkeypatch, study, "backward")
+    studied = counting(monkeypatch, backward_pass, "backward")
     rounded = counting(monkeypatch, refining, "round_parts")
     resumed = qconvert.quantize(deep, output=tmp_path / "out", **FAST, **options)
     assert not studied and 0 < len(rounded) <= 8
@@ -161,7 +161,7 @@ def test_experts_are_studied_alike_whatever_ran_before(family_of, tmp_path):
             thread.submit(work, family_of("qwen3_moe"), *args, **options).result()
 
     anew(qconvert.quantize, output=tmp_path / "whole", **FAST)
-    anew(interrupt, tmp_path / "out", study, "_folds", 2)
+    anew(interrupt, tmp_path / "out", backward_pass, "_folds", 2)
     anew(qconvert.quantize, output=tmp_path / "out", **FAST)
     assert contents(tmp_path / "out") == contents(tmp_path / "whole")
 
@@ -263,7 +263,7 @@ def test_only_a_change_of_the_model_stops_the_run(deep, tmp_path, monkeypatch, f
 def test_a_stopped_verification_is_taken_up_without_overwrite(deep, tmp_path, monkeypatch, error):
     options = FAST | {"no_verify": False, "output": tmp_path / "out"}
     with monkeypatch.context() as patch, pytest.raises((KeyboardInterrupt, qconvert.QconvertError)):
-        counting(patch, sys.modules["qconvert.verbs.written"], "verify", 1, error)
+        counting(patch, sys.modules["qconvert.commands.verify_output"], "verify", 1, error)
         qconvert.quantize(deep, **options)
     with pytest.raises(qconvert.QconvertError, match="already holds"):
         qconvert.quantize(deep, **options | {"seq_len": 32})

@@ -7,10 +7,10 @@ from transformers import AutoModelForCausalLM, DynamicCache
 
 from qconvert.checkpoint.read import open_checkpoint
 from qconvert.runtime import generation, model
+from qconvert.runtime.meta_model import build_skeleton
 from qconvert.runtime.model import Machine, Model
 from qconvert.runtime.passes import final_states
-from qconvert.runtime.skeleton import build_skeleton
-from qconvert.runtime.walk import walk
+from qconvert.runtime.scheduler import walk
 from qconvert.runtime.weights import Weights
 
 CPU = Machine((torch.device("cpu"),))

@@ -7,14 +7,14 @@ import torch
 from qconvert.checkpoint.read import open_checkpoint
 from qconvert.formats.schemes import INT8
 from qconvert.formats.weight import decode, encode
-from qconvert.layout.model import Linear
-from qconvert.layout.roles import DECODER
-from qconvert.methods.refine.balance import balance
+from qconvert.methods.refine.fold_sites import FoldSite
+from qconvert.methods.refine.gradient_stats import GradientStats
 from qconvert.methods.refine.grids import round_matrix
-from qconvert.methods.refine.moments import Moments
-from qconvert.methods.refine.sites import Site
-from qconvert.methods.refine.solve import BANDS, Grid, RowMetric, factorize, solve
-from qconvert.methods.refine.traces import Trace
+from qconvert.methods.refine.hessian import Hessian
+from qconvert.methods.refine.smoothing import balance
+from qconvert.methods.refine.solver import BANDS, Grid, RowMetric, factorize, solve
+from qconvert.models.layout import Linear
+from qconvert.models.roles import DECODER
 from qconvert.runtime.gradients import backward
 from qconvert.runtime.linear import watch_gradients
 from qconvert.runtime.model import Machine, Model
@@ -86,7 +86,7 @@ def test_a_hessian_that_is_not_positive_definite_is_refused():
 def test_moments_do_not_depend_on_when_they_are_added_up():
     torch.manual_seed(0)
     tokens = torch.randn(9000, 16).sign() * torch.linspace(1, 4, 16).bfloat16()
-    moments = Moments()
+    moments = Hessian()
     for sample in tokens.split(500):
         moments.add(sample[None])
     torch.testing.assert_close(moments.mean(), tokens.T @ tokens / 9000, atol=1e-4, rtol=1e-4)
@@ -126,11 +126,13 @@ def test_int8_keeps_the_body_of_a_sink_that_an_mlp_reads():
     inputs[::512] *= 0.01
     inputs[::512, 5] = 30
     weight = torch.randn(96, 64)
-    trace = Trace([], inputs.bfloat16(), gradients.bfloat16(), (gradients @ weight).square().sum(0))
+    trace = GradientStats(
+        [], inputs.bfloat16(), gradients.bfloat16(), (gradients @ weight).square().sum(0)
+    )
 
     def lead(path):
         reader = Linear(path, None, 0, path, DECODER[path], 96, 64)
-        site = Site("norm", 64, "norm", (reader,))
+        site = FoldSite("norm", 64, "norm", (reader,))
         factors = balance(site, INT8, [trace], lambda _: weight, torch.ones(64)).factors
         return factors[5] / factors.median()
 

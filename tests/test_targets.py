@@ -12,18 +12,18 @@ import pytest
 from qconvert.errors import QconvertError
 from qconvert.findings import merge
 from qconvert.formats.schemes import GEMM_STORAGE, SCHEMES
-from qconvert.targets.dense import DENSE_KERNELS
-from qconvert.targets.experts import EXPERT_KERNELS
-from qconvert.targets.faults import Situation, check_faults
+from qconvert.servers.faults import Situation, check_faults
+from qconvert.servers.lookup import served_gemm, serving_kernel
+from qconvert.servers.support import known_faults, native_schemes
+from qconvert.servers.versions import NEWEST, Release, installed_server, parse_server
+from qconvert.servers.vllm.known_faults import FAULTS
+from qconvert.servers.vllm.linear_kernels import DENSE_KERNELS
+from qconvert.servers.vllm.moe_kernels import EXPERT_KERNELS
 from qconvert.targets.gpus import TARGETS, card_memory, parse_memory, usable_memory
-from qconvert.targets.known_faults import FAULTS
-from qconvert.targets.servers import NEWEST, Server, installed_server, parse_server
-from qconvert.targets.serving import served_gemm, serving_kernel
-from qconvert.targets.support import known_faults, native_schemes
 
 ROOT = Path(__file__).parent.parent
 GIB = 2**30
-SERVERS = [Server(0, 9, 1), Server(0, 9, 2), *(Server(0, minor) for minor in range(10, 36))]
+SERVERS = [Release(0, 9, 1), Release(0, 9, 2), *(Release(0, minor) for minor in range(10, 36))]
 ROWS = [row for table in (DENSE_KERNELS, EXPERT_KERNELS) for rows in table.values() for row in rows]
 
 
@@ -88,7 +88,7 @@ def test_versions_are_ordered_by_number():
 
 @pytest.mark.parametrize(
     ("version", "server"),
-    [("0.32.0+cpu", Server(0, 32)), ("0.1.dev1+gabc", None), ("dev", None), (None, None)],
+    [("0.32.0+cpu", Release(0, 32)), ("0.1.dev1+gabc", None), ("dev", None), (None, None)],
 )
 def test_the_installed_server(monkeypatch, version, server):
     def find(name):
@@ -280,7 +280,7 @@ def test_every_fault_can_be_listed_and_its_words_are_filled_in():
 
 def test_only_schemes_that_work_on_that_server_are_suggested():
     assert native_schemes(TARGETS["sm120"]) == ["fp8-dynamic", "nvfp4", "nvfp4a16"]
-    assert native_schemes(TARGETS["sm120"], Server(0, 9, 1)) == ["nvfp4a16"]
+    assert native_schemes(TARGETS["sm120"], Release(0, 9, 1)) == ["nvfp4a16"]
 
 
 @pytest.mark.parametrize(

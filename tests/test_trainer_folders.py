@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoProcessor, Trainer, TrainingA
 
 import qconvert
 from qconvert import QconvertError
-from qconvert.verbs import build
+from qconvert.commands import build
 
 SMALL = {"target": "sm120", "scheme": "fp8-dynamic", "samples": 2, "seq_len": 16}
 DATA_FREE = SMALL | {"kv_cache": "none", "no_verify": True}

@@ -7,7 +7,8 @@ import torch
 from tiny import QUICK, altered, by_code
 
 import qconvert
-from qconvert.checks import replies, speaking
+from qconvert.checks import replies
+from qconvert.checks.forward import generation
 from qconvert.formats import nvfp4
 from qconvert.runtime.generation import Replies
 
@@ -313,7 +314,7 @@ def test_replies_count_only_where_the_reference_behaves(
 ):
     monkeypatch.setenv("QCONVERT_CACHE_GB", "0")
     scripted = iter([ours, theirs or ours])
-    monkeypatch.setattr(speaking, "generate", lambda *_: Replies(next(scripted), None))
+    monkeypatch.setattr(generation, "generate", lambda *_: Replies(next(scripted), None))
     assert [(x.code, x.severity) for x in verify(checkpoint_of()).findings] == expected
 
 

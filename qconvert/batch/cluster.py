@@ -19,7 +19,7 @@ import ray
 from filelock import FileLock, Timeout
 
 from qconvert.batch.steps import Perform, Step, answer, report_in
-from qconvert.checkpoint.destination import LOCK_FILE, partial_of
+from qconvert.checkpoint.output.destination import LOCK_FILE, partial_of
 from qconvert.errors import QconvertError, first_line
 from qconvert.progress import say
 from qconvert.reports.report import Report

@@ -12,18 +12,18 @@ from qconvert.batch.jobs import Job
 from qconvert.batch.planned import plan_of, plan_report
 from qconvert.checkpoint.digests import checksum
 from qconvert.checkpoint.json_files import sync, write_json
-from qconvert.checkpoint.modes import restrict
-from qconvert.checkpoint.public import without_noted_paths
+from qconvert.checkpoint.output.permissions import restrict
+from qconvert.checkpoint.output.redaction import without_noted_paths
+from qconvert.checkpoint.output.staging import staged
 from qconvert.checkpoint.read import Checkpoint, open_checkpoint
 from qconvert.checkpoint.record import Record, read_record, write_record
-from qconvert.checkpoint.staging import staged
-from qconvert.checks.static import check_static
+from qconvert.checks.static.run import check_static
+from qconvert.commands.publish import begin_card
+from qconvert.commands.verify import verify
+from qconvert.commands.verify_output import verify_written
 from qconvert.findings import Finding
 from qconvert.planning.plan import Plan, reassigned, with_16_bit_cache
 from qconvert.reports.report import Report
-from qconvert.verbs.publish import begin_card
-from qconvert.verbs.verify import verify
-from qconvert.verbs.written import verify_written
 
 
 class NotTheSame(Exception):

@@ -18,10 +18,10 @@ from qconvert.batch.recipe import (
     Recipe,
     Verification,
 )
-from qconvert.calibration.sources import SUFFIXES
+from qconvert.calibration.data.sources import SUFFIXES
 from qconvert.checkpoint.location import is_hub_id
 from qconvert.errors import QconvertError
-from qconvert.planning.peer_recipe import is_recipe_path
+from qconvert.planning.llmcompressor_recipe import is_recipe_path
 from qconvert.progress import say
 from qconvert.yaml_files import Place, plain_key, read_yaml_with_lines
 

@@ -15,13 +15,13 @@ from qconvert.batch.state import (
     shards_key,
     write_state,
 )
-from qconvert.checkpoint.destination import LOCK_FILE, partial_of
 from qconvert.checkpoint.location import list_files
-from qconvert.checkpoint.ownership import written_files
+from qconvert.checkpoint.output.conflicting_weights import is_rival
+from qconvert.checkpoint.output.destination import LOCK_FILE, partial_of
+from qconvert.checkpoint.output.overwrite import shield
+from qconvert.checkpoint.output.ownership import written_files
+from qconvert.checkpoint.output.staging import promote, recover
 from qconvert.checkpoint.record import RECORD_FILE
-from qconvert.checkpoint.replacing import shield
-from qconvert.checkpoint.rivals import is_rival
-from qconvert.checkpoint.staging import promote, recover
 
 _CANDIDATE = ".candidate"
 

@@ -10,19 +10,19 @@ from typing import Any
 from qconvert.batch.files import Matrix, read_matrices
 from qconvert.batch.overrides import overridden, read_overrides
 from qconvert.batch.recipe import MATRIX_KEYS, NOT_FOR_CHECKPOINTS, ONLY_QUANTIZE_KEYS, target_name
-from qconvert.calibration.columns import check_columns
-from qconvert.calibration.sources import read_rows
+from qconvert.calibration.data.columns import check_columns
+from qconvert.calibration.data.sources import read_rows
 from qconvert.checkpoint.location import is_hub_id
 from qconvert.checks.gates import Limits
 from qconvert.checks.thresholds import MAX_PERPLEXITY_RISE
+from qconvert.commands import options
+from qconvert.commands.quantize import model_name
 from qconvert.errors import QconvertError
 from qconvert.formats.schemes import parse_scheme
-from qconvert.planning.budget import parse_size
 from qconvert.planning.method import parse_method
+from qconvert.planning.size_budget import parse_size
+from qconvert.servers.lookup import default_scheme
 from qconvert.targets.gpus import TARGETS, is_same_gpu
-from qconvert.targets.serving import default_scheme
-from qconvert.verbs import options
-from qconvert.verbs.quantize import model_name
 
 MAX_JOBS = 1000
 MACHINE_KEYS = ("device", "trust_remote_code")

@@ -7,8 +7,8 @@ from qconvert.batch.folders import folders_of
 from qconvert.batch.jobs import Job
 from qconvert.batch.perform import REPORT_FILE
 from qconvert.batch.state import STATE_FOLDER, job_key, read_state
-from qconvert.checkpoint.destination import check_outside, check_replaceable
 from qconvert.checkpoint.json_files import json_bytes
+from qconvert.checkpoint.output.destination import check_outside, check_replaceable
 from qconvert.errors import QconvertError
 from qconvert.reports.files import (
     SUMMARIES,

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from qconvert.batch.baseline import Measured, compare, hand_on, measured
+from qconvert.batch.baseline_match import predecessors
 from qconvert.batch.copying import NotTheSame, copy_twin
 from qconvert.batch.folders import Folder, as_if_served, folders_of, serve, take_up
 from qconvert.batch.jobs import Job
-from qconvert.batch.lineage import predecessors
 from qconvert.batch.state import (
     Sources,
     State,
@@ -25,13 +25,15 @@ from qconvert.batch.state import (
 from qconvert.batch.steps import Perform, Step
 from qconvert.batch.twins import Twins
 from qconvert.checkpoint.card import CARD_FILE, base_model
-from qconvert.checkpoint.destination import check_output
 from qconvert.checkpoint.digests import checksum, digest
 from qconvert.checkpoint.json_files import json_bytes
 from qconvert.checkpoint.location import locate
-from qconvert.checkpoint.modes import restrict
+from qconvert.checkpoint.output.destination import check_output
+from qconvert.checkpoint.output.permissions import restrict
 from qconvert.checkpoint.record import read_record
 from qconvert.checks.gates import Limits, check_gates
+from qconvert.commands.publish import publish
+from qconvert.commands.verify_output import record_verdict
 from qconvert.errors import QconvertError, explain
 from qconvert.findings import Finding, finding_from, merge
 from qconvert.progress import say
@@ -39,8 +41,6 @@ from qconvert.reports.files import remove_report, write_report
 from qconvert.reports.report import Report, conclude, report_from
 from qconvert.reports.summary import JobResult
 from qconvert.targets.gpus import parse_target
-from qconvert.verbs.publish import publish
-from qconvert.verbs.written import record_verdict
 
 REPORT_FILE = "report.json"
 

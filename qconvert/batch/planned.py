@@ -4,10 +4,10 @@ from inspect import signature
 from typing import Any
 
 from qconvert.batch.jobs import Job
+from qconvert.commands import options
+from qconvert.commands.plan import decide, plan, report_on
 from qconvert.planning.plan import Plan
 from qconvert.reports.report import Report
-from qconvert.verbs import options
-from qconvert.verbs.plan import decide, plan, report_on
 
 
 def with_defaults(job: Job) -> dict[str, Any]:

@@ -14,16 +14,16 @@ from pydantic import (
     model_validator,
 )
 
-from qconvert.calibration.columns import parse_columns
+from qconvert.calibration.data.columns import parse_columns
 from qconvert.checks.endpoint.address import parse_address
+from qconvert.commands import options
 from qconvert.errors import QconvertError
 from qconvert.formats.schemes import parse_scheme
-from qconvert.planning.budget import parse_size
+from qconvert.planning.llmcompressor_recipe import is_recipe_path
 from qconvert.planning.method import parse_method
-from qconvert.planning.peer_recipe import is_recipe_path
+from qconvert.planning.size_budget import parse_size
+from qconvert.servers.versions import parse_server
 from qconvert.targets.gpus import parse_memory, parse_target
-from qconvert.targets.servers import parse_server
-from qconvert.verbs import options
 from qconvert.yaml_files import plain_key
 
 MATRIX_KEYS = ("model", "checkpoint", "scheme", "target", "tp")

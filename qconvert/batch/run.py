@@ -16,13 +16,13 @@ from qconvert.batch.stale import alone_in, clear_results
 from qconvert.batch.state import STATE_FOLDER, Sources
 from qconvert.batch.twins import Twins
 from qconvert.batch.worker import local_worker
-from qconvert.checkpoint.modes import restrict, spread_mode
+from qconvert.checkpoint.output.permissions import restrict, spread_mode
+from qconvert.commands import options
+from qconvert.commands.publish import check_push
 from qconvert.errors import QconvertError
 from qconvert.progress import say
 from qconvert.reports.files import write_pages
 from qconvert.reports.summary import SUMMARY_FILE, JobResult, Summary
-from qconvert.verbs import options
-from qconvert.verbs.publish import check_push
 
 _JOBS_IN_FLIGHT = 128
 

@@ -11,15 +11,15 @@ from typing import Any
 from qconvert import version
 from qconvert.batch.jobs import MACHINE_KEYS, Job
 from qconvert.batch.planned import with_defaults
-from qconvert.calibration.rows import rows_digest
-from qconvert.calibration.sources import read_rows
+from qconvert.calibration.data.rows import rows_digest
+from qconvert.calibration.data.sources import read_rows
 from qconvert.checkpoint.borrowed import locate_lender
 from qconvert.checkpoint.card import CARD_FILE
 from qconvert.checkpoint.digests import checksum, digest, files_content
 from qconvert.checkpoint.fingerprint import source_of
 from qconvert.checkpoint.json_files import loosely, read_table, write_json
+from qconvert.checkpoint.loader_files import needed_files
 from qconvert.checkpoint.location import is_hub_id, list_files, locate, with_linked_files
-from qconvert.checkpoint.needed import needed_files
 from qconvert.checkpoint.read import (
     INDEX_FILE,
     is_loaders_file,
@@ -28,17 +28,17 @@ from qconvert.checkpoint.read import (
     read_index,
 )
 from qconvert.checkpoint.record import RECORD_FILE, record_in
+from qconvert.commands import options
+from qconvert.commands.origin import described
+from qconvert.commands.verify import DEFAULT_SAMPLES
 from qconvert.errors import QconvertError
 from qconvert.formats.schemes import parse_scheme
-from qconvert.planning.budget import parse_size
+from qconvert.planning.llmcompressor_recipe import is_recipe_path
 from qconvert.planning.method import parse_method
-from qconvert.planning.peer_recipe import is_recipe_path
+from qconvert.planning.size_budget import parse_size
 from qconvert.reports.files import PAGE_SUFFIXES
+from qconvert.servers.versions import installed_server, parse_server
 from qconvert.targets.gpus import card_memory, parse_memory
-from qconvert.targets.servers import installed_server, parse_server
-from qconvert.verbs import options
-from qconvert.verbs.origin import described
-from qconvert.verbs.verify import DEFAULT_SAMPLES
 
 STATE_FOLDER = ".state"
 STATE_FORMAT = 1

@@ -8,14 +8,14 @@ from inspect import signature
 from pathlib import Path
 from typing import Any, Literal
 
+from qconvert.commands import options
+from qconvert.commands.plan import decide
+from qconvert.commands.quantize import quantize
+from qconvert.commands.verify import verify
+from qconvert.commands.verify_output import verify_written
 from qconvert.errors import QconvertError, explain
 from qconvert.findings import finding_from
 from qconvert.reports.report import Report, report_from
-from qconvert.verbs import options
-from qconvert.verbs.plan import decide
-from qconvert.verbs.quantize import quantize
-from qconvert.verbs.verify import verify
-from qconvert.verbs.written import verify_written
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def _quantize(folder: Path, require_native: bool = False, **arguments: Any) -> R
 
 
 def _self_test(arguments: dict[str, Any]) -> None:
-    from qconvert.verbs.self_test import before_quantizing
+    from qconvert.commands.self_test import before_quantizing
 
     call = signature(quantize).bind(**arguments)
     call.apply_defaults()

@@ -12,11 +12,11 @@ from qconvert.batch.recipe import target_name
 from qconvert.batch.state import Sources
 from qconvert.checkpoint.digests import digest
 from qconvert.formats.schemes import FP8_DYNAMIC, INT8
-from qconvert.planning.budget import Choice
-from qconvert.planning.costly import Losses, costly_units
-from qconvert.planning.fit import spare_bytes
+from qconvert.planning.gpu_memory import spare_bytes
+from qconvert.planning.int8_fallback import Losses, costly_units
 from qconvert.planning.plan import Plan, reassigned
-from qconvert.targets.serving import served_gemm
+from qconvert.planning.size_budget import Choice
+from qconvert.servers.lookup import served_gemm
 
 _OF_CALIBRATION = ("calibration", "columns", "samples", "seq_len", *MACHINE_KEYS)
 

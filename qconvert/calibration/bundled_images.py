@@ -6,8 +6,8 @@ from itertools import chain, cycle
 from typing import Any
 
 from qconvert.calibration import drawings
-from qconvert.calibration.pictures import Picture
-from qconvert.calibration.rows import Row, image_row
+from qconvert.calibration.data.images import Picture
+from qconvert.calibration.data.rows import Row, image_row
 
 # Seven sizes for five kinds, so that each kind meets several. None is that of the probes.
 _SIZES = ((256, 256), (336, 224), (168, 280), (392, 392), (448, 168), (112, 112), (280, 364))

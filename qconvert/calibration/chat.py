@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 
-from qconvert.calibration.rewrites import (
+from qconvert.calibration.chat_fallbacks import (
     REWRITES,
     Chat,
     Part,
@@ -19,9 +19,9 @@ from qconvert.calibration.rewrites import (
     tools_as_text,
     with_functions,
 )
-from qconvert.calibration.rows import Row
-from qconvert.calibration.turns import REASONING_KEYS
-from qconvert.calibration.values import as_json
+from qconvert.calibration.data.messages import REASONING_KEYS
+from qconvert.calibration.data.rows import Row
+from qconvert.calibration.data.values import as_json
 from qconvert.checkpoint.json_files import read_json
 from qconvert.errors import QconvertError, first_line
 

@@ -4,10 +4,10 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from qconvert.calibration.chat import Tokenizer
+from qconvert.calibration.data.rows import BUNDLED, Row
+from qconvert.calibration.data.sources import calibration_rows, evaluation_rows
+from qconvert.calibration.image_samples import Processor
 from qconvert.calibration.limits import context_length
-from qconvert.calibration.processing import Processor
-from qconvert.calibration.rows import BUNDLED, Row
-from qconvert.calibration.sources import calibration_rows, evaluation_rows
 from qconvert.calibration.tokens import Taken, take_samples
 from qconvert.checkpoint.read import Checkpoint
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from qconvert.calibration import drawings
 from qconvert.calibration.chat import Tokenizer
-from qconvert.calibration.pictures import Picture
-from qconvert.calibration.processing import Processor, image_sample
-from qconvert.calibration.rows import Row, image_row
+from qconvert.calibration.data.images import Picture
+from qconvert.calibration.data.rows import Row, image_row
+from qconvert.calibration.image_samples import Processor, image_sample
 from qconvert.calibration.sample import ImageSample
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.errors import QconvertError

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from qconvert.calibration.chat import Rendered, Tokenizer, processor_template, render
+from qconvert.calibration.data.rows import Row
+from qconvert.calibration.image_samples import Processor, image_sample
 from qconvert.calibration.limits import CHARACTERS_PER_TOKEN, check_vocabulary, context_length
-from qconvert.calibration.openings import after_opening, common_length, common_starts, openings
-from qconvert.calibration.processing import Processor, image_sample
-from qconvert.calibration.rows import Row
 from qconvert.calibration.sample import Sample
+from qconvert.calibration.shared_prefix import after_opening, common_length, common_starts, openings
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.errors import QconvertError, first_line
 

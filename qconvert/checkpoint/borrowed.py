@@ -14,14 +14,14 @@ from typing import Any
 import xxhash
 
 from qconvert.checkpoint.json_files import json_bytes, read_json
-from qconvert.checkpoint.location import Location, is_hub_id, with_linked_files
-from qconvert.checkpoint.needed import (
+from qconvert.checkpoint.loader_files import (
     PROCESSOR_SETTINGS,
     TOKENIZER_SETTINGS,
     is_taken_unasked,
     is_vocabulary,
     needed_files,
 )
+from qconvert.checkpoint.location import Location, is_hub_id, with_linked_files
 from qconvert.errors import QconvertError
 from qconvert.formats.schemes import TensorSpec
 
@@ -82,7 +82,7 @@ def locate_lender(name: str | Path) -> Location:
     """Unlike a model's folder, it need not have a config.json."""
     root = Path(name).expanduser().resolve()
     if isinstance(name, str) and is_hub_id(name):
-        from qconvert.checkpoint.hub import locate_on_hub
+        from qconvert.checkpoint.hub.download import locate_on_hub
 
         return locate_on_hub(name, _SETTINGS)
     if not str(name) or not root.is_dir():

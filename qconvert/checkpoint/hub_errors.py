@@ -9,7 +9,7 @@ from typing import Any
 from huggingface_hub import errors, get_token
 from huggingface_hub.utils import hf_raise_for_status
 
-from qconvert.checkpoint.public import TOKEN
+from qconvert.checkpoint.output.redaction import TOKEN
 from qconvert.errors import QconvertError
 from qconvert.retries import Passing
 

@@ -43,7 +43,7 @@ def is_spelled_as_hub_id(text: str) -> bool:
 def locate(model: str | Path) -> Location:
     """Find a folder or `org/name[@revision]`. Of a Hub model, only config.json is downloaded."""
     if isinstance(model, str) and is_hub_id(model):
-        from qconvert.checkpoint.hub import locate_on_hub
+        from qconvert.checkpoint.hub.download import locate_on_hub
 
         return locate_on_hub(model)
     root = Path(model).expanduser().resolve()

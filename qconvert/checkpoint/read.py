@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from qconvert.checkpoint import quantization_config
 from qconvert.checkpoint.borrowed import Completed
 from qconvert.checkpoint.header import Entry, read_header
 from qconvert.checkpoint.json_files import read_json, read_table
+from qconvert.checkpoint.loader_files import needed_files
 from qconvert.checkpoint.location import Location, locate
-from qconvert.checkpoint.needed import needed_files
+from qconvert.checkpoint.quantization import config as quantization_config
 from qconvert.errors import QconvertError
 from qconvert.formats.schemes import DTYPE_BYTES, TensorSpec
 

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from qconvert.checkpoint import places
+from qconvert.checkpoint import local_sources
 from qconvert.checkpoint.json_files import (
     Malformed,
     json_bytes,
@@ -34,7 +34,7 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Options:
+class RecordedOptions:
     """The options of `quantize`, with every `auto` resolved."""
 
     target: str
@@ -57,7 +57,7 @@ class Options:
 @dataclass(frozen=True)
 class Record:
     source: Source
-    options: Options
+    options: RecordedOptions
     versions: dict[str, str]
     verdict: str | None = None  # None until a verification has come to one
     report: dict[str, Any] | None = None
@@ -100,11 +100,11 @@ def record_in(folder: Path) -> Record | None:
 def _with_paths(record: Record) -> Record:
     """Those that this machine knows. The first release wrote them into the record itself."""
     keys, source = record.places or {}, record.source
-    if record.repair and (mended := places.recall(keys.get("from"))):
+    if record.repair and (mended := local_sources.recall(keys.get("from"))):
         record = replace(record, repair=record.repair | {"from": mended})
-    if (lender := places.recall(keys.get("tokenizer"))) and Path(lender).exists():
+    if (lender := local_sources.recall(keys.get("tokenizer"))) and Path(lender).exists():
         record = replace(record, options=replace(record.options, tokenizer=lender))
-    path = None if source.model.startswith("/") else places.recall(keys.get("source"))
+    path = None if source.model.startswith("/") else local_sources.recall(keys.get("source"))
     if path and (not source.revision or Path(path).exists()):  # else it was in the Hub's cache
         record = replace(record, source=replace(source, model=path, revision=None))
     return record
@@ -120,7 +120,7 @@ def _parse(content: Mapping[str, Any]) -> Record:
             typed(source, "revision", str, "") or None,
             typed(content, "fingerprint", str, "") or None,
         ),
-        Options(
+        RecordedOptions(
             target=typed(options, "target", str),
             tp=tp,
             ignore=strings(options, "ignore", []),

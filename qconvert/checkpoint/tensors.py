@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from qconvert.checkpoint.output.write import ShardWriter
 from qconvert.checkpoint.read import Checkpoint
-from qconvert.checkpoint.write import ShardWriter
 from qconvert.errors import not_finite
 from qconvert.formats.narrowing import too_large
 from qconvert.formats.schemes import FLOAT_DTYPES

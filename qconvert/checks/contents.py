@@ -3,17 +3,17 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from qconvert.checkpoint import quantization_config
-from qconvert.checkpoint.common_view import common_view
-from qconvert.checkpoint.declared import Quantization, UnknownFormat
-from qconvert.checkpoint.dialects import read_modelopt_file
+from qconvert.checkpoint.quantization import config
+from qconvert.checkpoint.quantization.common_view import common_view
+from qconvert.checkpoint.quantization.declared import Quantization, UnknownFormat
+from qconvert.checkpoint.quantization.dialects import read_modelopt_file
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.findings import QUANTIZE_AGAIN, Finding
 from qconvert.formats.schemes import FLOAT_DTYPES, Dialect, Scheme
-from qconvert.layout.experts import split_experts, split_fp8_experts, stacked_name
-from qconvert.layout.model import Layout
-from qconvert.layout.read import read_layout
-from qconvert.layout.server import declared_schemes, needs_no_entry
+from qconvert.models.experts import split_experts, split_fp8_experts, stacked_name
+from qconvert.models.layout import Layout
+from qconvert.models.read import read_layout
+from qconvert.servers.vllm.modules import declared_schemes, needs_no_entry
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,8 @@ class Contents:
 
 def read_declared(stored: Checkpoint) -> Quantization:
     """As in vLLM, ModelOpt's own file counts only if config.json says nothing."""
-    raw = quantization_config.find(stored.config) or read_modelopt_file(stored.location)
-    return quantization_config.parse_raw(raw)
+    raw = config.find(stored.config) or read_modelopt_file(stored.location)
+    return config.parse_raw(raw)
 
 
 def read_contents(stored: Checkpoint) -> Contents:

@@ -6,9 +6,9 @@ from dataclasses import replace
 from qconvert.checkpoint.borrowed import Completed
 from qconvert.checkpoint.location import Location
 from qconvert.checkpoint.read import Checkpoint
-from qconvert.checks.files import check_files
-from qconvert.checks.side_files import TOKENIZER, SideFiles, read_side_files
-from qconvert.checks.vocabulary import check_vocabulary, embedding_rows, token_ids
+from qconvert.checks.static.files import check_files
+from qconvert.checks.static.side_files import TOKENIZER, SideFiles, read_side_files
+from qconvert.checks.static.vocabulary import check_vocabulary, embedding_rows, token_ids
 from qconvert.findings import Finding
 
 # Embeddings are padded to a round number of rows, by a few percent at most.

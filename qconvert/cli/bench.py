@@ -10,8 +10,8 @@ from qconvert.reports.report import EXIT_STATUS, REPORT_FORMAT, Verdict
 from qconvert.reports.terminal import print_findings, print_table, show
 
 if TYPE_CHECKING:
+    from qconvert.commands.bench import Benchmark, Mean, Timing
     from qconvert.kernels.gpu.compiling import Compiled
-    from qconvert.verbs.bench import Benchmark, Mean, Timing
 
 _YARDSTICKS = ("platform", "bf16", "fp16", "fp32")
 
@@ -27,7 +27,7 @@ def bench(
     as_json: options.Json = False,
 ) -> None:
     """Check, then time, the bundled GEMM kernels on this machine."""
-    from qconvert.verbs import bench as verb
+    from qconvert.commands import bench as verb
 
     verdict: Verdict
     if compile_only:

@@ -16,10 +16,10 @@ def targets(
     as_json: options.Json = False,
 ) -> None:
     """Print what each GPU runs natively, by fallback, with a flag or not at all."""
+    from qconvert.commands.options import resolve_target
     from qconvert.reports.targets import print_details, print_overview, targets_document
+    from qconvert.servers.versions import parse_server
     from qconvert.targets.gpus import TARGETS
-    from qconvert.targets.servers import parse_server
-    from qconvert.verbs.options import resolve_target
 
     chosen = list(TARGETS.values()) if target is None else [resolve_target(target, "auto")]
     document = targets_document(chosen, parse_server(server))

@@ -9,22 +9,22 @@ from operator import itemgetter
 import torch
 from torch import Tensor
 
-from qconvert.calibration.account import account
 from qconvert.calibration.bundled_images import calibration_image_rows
+from qconvert.calibration.data.rows import Row
+from qconvert.calibration.data_summary import account
+from qconvert.calibration.image_samples import load_processor
 from qconvert.calibration.key_noise import KeyNoise
-from qconvert.calibration.openings import for_calibration, repeated_tokens
-from qconvert.calibration.processing import load_processor
 from qconvert.calibration.ranges import Ranges
-from qconvert.calibration.rows import Row
 from qconvert.calibration.sample import ImageSample, Sample
+from qconvert.calibration.shared_prefix import for_calibration, repeated_tokens
 from qconvert.calibration.tokens import load_tokenizer, take_samples, tokenize
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.tensors import read_finite
 from qconvert.errors import BadSource, QconvertError
 from qconvert.findings import Finding
-from qconvert.layout.families import has_vision
-from qconvert.layout.model import Layout
-from qconvert.layout.names import block_of
+from qconvert.models.families import has_vision
+from qconvert.models.layout import Layout
+from qconvert.models.names import block_of
 from qconvert.planning.method import BORROWED_TOKENS, ONE_WAVE_BYTES, ONE_WAVE_SAMPLES
 from qconvert.planning.plan import Plan
 from qconvert.progress import say
@@ -34,7 +34,7 @@ from qconvert.runtime.linear import Observer
 from qconvert.runtime.model import Machine, Model
 from qconvert.runtime.passes import final_states
 from qconvert.runtime.weights import Weights
-from qconvert.targets.dtypes import serving_dtype
+from qconvert.servers.vllm.dtypes import serving_dtype
 
 ENOUGH_ROUTED_TOKENS = 256
 _TOKENS_FOR_A_RANGE = 4096  # evenly spaced; every token would cost a pass of each idle expert

@@ -11,8 +11,8 @@ import torch
 
 from qconvert.calibration.key_noise import KEY_NOISE_SAMPLES, drowned_keys
 from qconvert.calibration.sample import Sample
-from qconvert.checkpoint.work import Work
-from qconvert.checkpoint.write import writing
+from qconvert.checkpoint.output.work import Work
+from qconvert.checkpoint.output.write import writing
 from qconvert.findings import Finding, finding_from
 from qconvert.kernels.devices import device_name
 from qconvert.methods.calibrate import (
@@ -68,9 +68,9 @@ def _write(plan: Plan, data: Data, work: Work, machine: Machine) -> tuple[Plan, 
         refine(plan, samples, machine, work, result)
     elif plan.method.is_peer:
         with redirect_stdout(sys.stderr):  # llmcompressor prints, even as it is imported
-            from qconvert.methods.peer.run import write_by_peer
+            from qconvert.methods.llmcompressor.run import write_by_llmcompressor
 
-            write_by_peer(plan, samples, machine, work, result)
+            write_by_llmcompressor(plan, samples, machine, work, result)
     else:
         measured = _scales(plan, samples, machine, work)
         result.findings += map(finding_from, measured["findings"])

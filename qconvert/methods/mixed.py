@@ -7,22 +7,22 @@ import torch
 from torch import Tensor
 
 from qconvert.calibration.sample import Sample
+from qconvert.checkpoint.output.work import Work
 from qconvert.checkpoint.tensors import read_finite
-from qconvert.checkpoint.work import Work
 from qconvert.formats import fp8, int8, nvfp4
 from qconvert.formats.schemes import FP8_DYNAMIC, INT8, NVFP4_GROUP, Gemm, Scheme
 from qconvert.formats.weight import decode, encode, largest_magnitude
-from qconvert.methods.refine.balance import LEFT_BY_SOLVER
+from qconvert.methods.refine.backward_pass import study
 from qconvert.methods.refine.folds import Folds
-from qconvert.methods.refine.study import study
-from qconvert.methods.refine.traces import Trace
-from qconvert.planning.budget import Choice
-from qconvert.planning.costly import costly_units, with_finer
+from qconvert.methods.refine.gradient_stats import GradientStats
+from qconvert.methods.refine.smoothing import LEFT_BY_SOLVER
+from qconvert.planning.int8_fallback import costly_units, with_finer
 from qconvert.planning.mixing import best_mix
 from qconvert.planning.plan import Plan
+from qconvert.planning.size_budget import Choice
 from qconvert.runtime.linear import dense_linear
 from qconvert.runtime.model import Machine
-from qconvert.targets.serving import served_gemm
+from qconvert.servers.lookup import served_gemm
 
 # Where the gradient says nothing of the KL, a unit is kept in the finer scheme if there is room.
 _IN_TOWER = 1e9
@@ -33,7 +33,7 @@ def mix(plan: Plan, samples: Sequence[Sample], machine: Machine, work: Work) -> 
     """The plan that loses least within `plan.budget`, and that keeps int8 from doing damage."""
     priced = _priced_schemes(plan)
 
-    def learn(traces: dict[str, Trace], folds: Folds) -> dict[str, Tensor]:
+    def learn(traces: dict[str, GradientStats], folds: Folds) -> dict[str, Tensor]:
         """For each unit, a loss for each of its schemes."""
         found: dict[str, Tensor] = {}
         for trace in traces.values():
@@ -66,7 +66,7 @@ def _priced_schemes(plan: Plan) -> dict[str, list[Scheme]]:
     return {unit: x + [FP8_DYNAMIC] * (plan.prices_int8 and INT8 in x) for unit, x in own.items()}
 
 
-def _capped(trace: Trace) -> Trace:
+def _capped(trace: GradientStats) -> GradientStats:
     """No token's gradient counts for more than the 99th percentile's.
 
     In the first blocks a few tokens have nearly all of it, and their effect is far from linear:
@@ -74,10 +74,14 @@ def _capped(trace: Trace) -> Trace:
     """
     kept = (trace.tokens.quantile(0.99) / trace.tokens).nan_to_num(1.0).clamp(max=1)
     gradients = (trace.gradients * kept.sqrt()[:, None]).bfloat16()
-    return Trace(trace.linears, trace.inputs, gradients, trace.columns * (kept @ trace.tokens))
+    return GradientStats(
+        trace.linears, trace.inputs, gradients, trace.columns * (kept @ trace.tokens)
+    )
 
 
-def _losses(plan: Plan, uncapped: Trace, folds: Folds, schemes: Sequence[Scheme]) -> list[float]:
+def _losses(
+    plan: Plan, uncapped: GradientStats, folds: Folds, schemes: Sequence[Scheme]
+) -> list[float]:
     """Each rounding error, squared, times the squared gradient where it falls."""
     trace = _capped(uncapped)
     first, device = trace.linears[0], trace.inputs.device
@@ -101,7 +105,7 @@ def _losses(plan: Plan, uncapped: Trace, folds: Folds, schemes: Sequence[Scheme]
     return [loss.item() for loss in found]
 
 
-def _along_gradients(plan: Plan, trace: Trace, errors: Tensor) -> float:
+def _along_gradients(plan: Plan, trace: GradientStats, errors: Tensor) -> float:
     """The loss from these very errors of the inputs, which need not be independent noise.
 
     Beside a huge channel int8 rounds most others to zero, so their errors add up. In one MLP of

@@ -10,16 +10,16 @@ from functools import partial
 
 import numpy as np
 
-from qconvert.checkpoint.pieces import pieces
-from qconvert.checkpoint.prefetch import prefetching
-from qconvert.checkpoint.write import ShardWriter
+from qconvert.checkpoint.hub.prefetch import prefetching
+from qconvert.checkpoint.output.write import ShardWriter
+from qconvert.checkpoint.row_chunks import pieces
 from qconvert.errors import not_finite
 from qconvert.formats.narrowing import narrow
 from qconvert.formats.number_types import nvfp4_divisor
 from qconvert.formats.schemes import FP8_BLOCK
 from qconvert.kernels.simd.encoders import ARRAY_TYPES, encode, largest_magnitude
-from qconvert.layout.experts import stacked_name
-from qconvert.layout.names import natural_order
+from qconvert.models.experts import stacked_name
+from qconvert.models.names import natural_order
 from qconvert.planning.plan import Plan
 from qconvert.progress import progress
 

@@ -5,13 +5,13 @@ appended do no harm. But where an adapter holds gate and up in one matrix, up's 
 after the padded gate, and land on other channels with no error.
 """
 
-from qconvert.layout.model import Layout, Linear
+from qconvert.models.layout import Layout, Linear
 from qconvert.planning.deployment import Deployment
-from qconvert.targets.servers import Server
+from qconvert.servers.versions import Release
 
 # vLLM's `is_3d_moe_weight`. It splits their adapters rightly only when it cuts them for ranks.
 _STACKED_EXPERTS = ("qwen3_vl_moe", "qwen3_5_moe")
-_CUT_RIGHTLY_SINCE = Server(0, 35)
+_CUT_RIGHTLY_SINCE = Release(0, 35)
 
 
 def fused_widths(layout: Layout, deployment: Deployment) -> set[str]:

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from qconvert.servers.versions import NEWEST, Release
 from qconvert.targets.gpus import Target
-from qconvert.targets.servers import NEWEST, Server
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,6 @@ class Deployment:
     tp: int
     fp8_kv: bool
     per_head_kv: bool = False
-    server: Server = NEWEST
+    server: Release = NEWEST
     memory: int | None = None
     may_keep_16_bit_kv: bool = False

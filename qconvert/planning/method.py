@@ -5,10 +5,14 @@ from pathlib import Path
 
 from qconvert.errors import QconvertError
 from qconvert.formats.schemes import INT8, NVFP4, Scheme
-from qconvert.planning.peer_recipe import PeerRecipe, is_recipe_path, read_peer_recipe
+from qconvert.planning.llmcompressor_recipe import (
+    LlmcompressorRecipe,
+    is_recipe_path,
+    read_llmcompressor_recipe,
+)
 
 OWN_METHODS = ("nearest", "refine")
-PEER_METHODS = ("gptq", "awq", "smoothquant", "autoround")
+LLMCOMPRESSOR_METHODS = ("gptq", "awq", "smoothquant", "autoround")
 SMOOTHING_METHODS = ("awq", "smoothquant")
 
 BALANCED = ("int8", "nvfp4")  # fp8 has the same relative noise at any size
@@ -29,7 +33,7 @@ class Method:
 
     name: str
     why: str = ""
-    recipe: PeerRecipe | None = None
+    recipe: LlmcompressorRecipe | None = None
 
     @property
     def is_peer(self) -> bool:
@@ -51,15 +55,16 @@ NEAREST = Method("nearest")
 def parse_method(text: str | Path) -> Method | None:
     """None for `auto`."""
     name = str(text).strip().lower().replace("-", "").replace("_", "")
-    if name in (*OWN_METHODS, *PEER_METHODS):
+    if name in (*OWN_METHODS, *LLMCOMPRESSOR_METHODS):
         return Method(name)
     if name == "auto":
         return None
     if is_recipe_path(text):
-        return Method("recipe", recipe=read_peer_recipe(Path(text).expanduser()))
+        return Method("recipe", recipe=read_llmcompressor_recipe(Path(text).expanduser()))
     raise QconvertError(
         f"--method cannot be {str(text)!r}",
-        f"choose auto, {', '.join(OWN_METHODS + PEER_METHODS)}, or an llmcompressor recipe's file",
+        f"choose auto, {', '.join(OWN_METHODS + LLMCOMPRESSOR_METHODS)}, "
+        "or an llmcompressor recipe's file",
     )
 
 

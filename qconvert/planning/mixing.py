@@ -7,11 +7,11 @@ from dataclasses import replace
 from qconvert.errors import QconvertError
 from qconvert.findings import Finding, has_error, merge
 from qconvert.formats.schemes import INT8, NVFP4, NVFP4A16, Scheme, TensorSpec
-from qconvert.planning.budget import Budget, Choice, choose, file_bytes
-from qconvert.planning.fit import check_fit
+from qconvert.planning.gpu_memory import check_fit
 from qconvert.planning.plan import Plan, reassigned
+from qconvert.planning.size_budget import Budget, Choice, choose, file_bytes
+from qconvert.servers.lookup import default_scheme, serving_kernel
 from qconvert.targets.gpus import Target
-from qconvert.targets.serving import default_scheme, serving_kernel
 
 _OF_FIT = ("memory-insufficient", "memory-tight")
 

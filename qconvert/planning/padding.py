@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.formats.schemes import Scheme, TensorSpec
-from qconvert.layout import experts, roles
-from qconvert.layout.model import TOWER_WIDTH, Layout
-from qconvert.layout.names import split_block_name, tower_root
-from qconvert.layout.ranks import ranks_of
-from qconvert.layout.read import width_key
-from qconvert.layout.server import SIGLIP_MULTIPLE, is_siglip
+from qconvert.models import experts, roles
+from qconvert.models.layout import TOWER_WIDTH, Layout
+from qconvert.models.names import split_block_name, tower_root
+from qconvert.models.ranks import ranks_of
+from qconvert.models.read import width_key
 from qconvert.planning.adapters import fused_widths
 from qconvert.planning.deployment import Deployment
 from qconvert.planning.shapes import aligned_width, kernel_for, width_multiples
+from qconvert.servers.vllm.modules import SIGLIP_MULTIPLE, is_siglip
 
 
 @dataclass(frozen=True)

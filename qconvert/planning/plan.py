@@ -5,28 +5,28 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any
 
-from qconvert.checkpoint.fp8_source import is_decoded
-from qconvert.checkpoint.quantization_config import STOPS_TRANSFORMERS
+from qconvert.checkpoint.quantization.config import STOPS_TRANSFORMERS
+from qconvert.checkpoint.quantization.fp8_source import is_decoded
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.errors import QconvertError
 from qconvert.findings import Finding, merge
 from qconvert.formats.schemes import INT8, SCALAR, Scheme, TensorSpec
-from qconvert.layout.kv_scales import scale_name
-from qconvert.layout.model import Layout
-from qconvert.layout.names import natural_order
+from qconvert.models.layout import Layout
+from qconvert.models.names import natural_order
 from qconvert.planning.adapters import fused_widths
-from qconvert.planning.budget import Budget, Choice
 from qconvert.planning.deployment import Deployment
-from qconvert.planning.entries import describe_quantization
-from qconvert.planning.fit import Load, check_fit, measure_load
+from qconvert.planning.gpu_memory import Load, check_fit, measure_load
+from qconvert.planning.ignore_list import describe_quantization
 from qconvert.planning.method import BALANCED, NEAREST, SMOOTHING_METHODS, Method
-from qconvert.planning.original import read_original
 from qconvert.planning.padding import Padding, plan_padding
-from qconvert.planning.release import check_planned, kv_scale_kinds, spelled_for
 from qconvert.planning.selection import resolve_ignore, select, substitute
 from qconvert.planning.servability import check_servable
 from qconvert.planning.served_types import Cast, is_fp32, plan_cast
-from qconvert.targets.dtypes import check_dtype
+from qconvert.planning.server_workarounds import check_planned, kv_scale_kinds, spelled_for
+from qconvert.planning.size_budget import Budget, Choice
+from qconvert.planning.source_model import read_original
+from qconvert.servers.vllm.dtypes import check_dtype
+from qconvert.servers.vllm.kv_cache import scale_name
 
 Assignment = Callable[[Layout], Mapping[str, Choice]]
 

@@ -3,14 +3,14 @@
 from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 
-from qconvert.checkpoint.quantization_config import InvalidConfig, matches
+from qconvert.checkpoint.quantization.config import InvalidConfig, matches
 from qconvert.errors import QconvertError
 from qconvert.formats.schemes import FP8_DYNAMIC, INT8, NVFP4A16, Scheme
-from qconvert.layout import roles
-from qconvert.layout.model import Layout
-from qconvert.layout.server import is_always_16_bit
+from qconvert.models import roles
+from qconvert.models.layout import Layout
 from qconvert.planning.deployment import Deployment
 from qconvert.planning.shapes import kernel_for, misfit
+from qconvert.servers.vllm.modules import is_always_16_bit
 
 
 def select(layout: Layout, ignored: Mapping[str, list[str]], quantize_vision: bool) -> list[str]:

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 from qconvert.findings import Finding, has_error
 from qconvert.formats.schemes import Scheme
-from qconvert.layout.model import Layout
+from qconvert.models.layout import Layout
 from qconvert.planning.deployment import Deployment
 from qconvert.planning.shapes import check_shapes, check_split, tower_flags
+from qconvert.servers.lookup import ServingKernel, serving_kernel
+from qconvert.servers.support import native_schemes
+from qconvert.servers.versions import Release
 from qconvert.targets.gpus import Target
-from qconvert.targets.servers import Server
-from qconvert.targets.serving import ServingKernel, serving_kernel
-from qconvert.targets.support import native_schemes
 
 
 def check_servable(
@@ -53,7 +53,7 @@ def _uses(layout: Layout, schemes: Mapping[str, Scheme]) -> list[tuple[Scheme, b
 
 def kernels_used(
     layout: Layout, schemes: Mapping[str, Scheme], target: Target
-) -> Callable[[Server], tuple[ServingKernel | None, ...]]:
+) -> Callable[[Release], tuple[ServingKernel | None, ...]]:
     """By release. Two releases that use the same kernels take the same shapes."""
     uses = _uses(layout, schemes)
     return lambda server: tuple(serving_kernel(x, target, server, experts) for x, experts in uses)

@@ -7,8 +7,8 @@ from typing import Any
 
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.formats.schemes import TensorSpec
-from qconvert.layout.model import Layout
-from qconvert.targets.dtypes import serving_dtype
+from qconvert.models.layout import Layout
+from qconvert.servers.vllm.dtypes import serving_dtype
 from qconvert.targets.gpus import Target
 
 _STORED_AS = {"bfloat16": "BF16", "float16": "F16"}

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 from qconvert.findings import Finding, Severity
 from qconvert.formats.schemes import FP8_BLOCK, NVFP4_GROUP, Scheme
-from qconvert.layout import roles
-from qconvert.layout.model import TOWER_WIDTH, Layout, Linear
-from qconvert.layout.ranks import RankMatrix, head_counts, heads_divide, rank_matrix, ranks_of
-from qconvert.layout.server import SIGLIP_MULTIPLE, breaks_siglip_rule
+from qconvert.models import roles
+from qconvert.models.layout import TOWER_WIDTH, Layout, Linear
+from qconvert.models.ranks import RankMatrix, head_counts, heads_divide, rank_matrix, ranks_of
 from qconvert.planning.adapters import fused_widths
 from qconvert.planning.deployment import Deployment
-from qconvert.targets.foreign import REFINED_BLOCK, has_refined_blocks
-from qconvert.targets.serving import ServingKernel, serving_kernel
+from qconvert.servers.lookup import ServingKernel, serving_kernel
+from qconvert.servers.vllm.modules import SIGLIP_MULTIPLE, breaks_siglip_rule
+from qconvert.servers.vllm.other_kernels import REFINED_BLOCK, has_refined_blocks
 
 WHOLE_TOWER_FLAGS = ("--mm-encoder-tp-mode", "data")
 

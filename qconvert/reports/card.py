@@ -9,8 +9,8 @@ import yaml
 from qconvert.checkpoint.card import ORIGINAL_CARD_FILE
 from qconvert.checkpoint.location import is_spelled_as_hub_id
 from qconvert.checkpoint.record import Record
+from qconvert.planning.llmcompressor_recipe import is_recipe_path
 from qconvert.planning.method import BALANCED, SMOOTHING_METHODS
-from qconvert.planning.peer_recipe import is_recipe_path
 from qconvert.reports import markdown
 from qconvert.reports.text import describe_shares, size
 

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from qconvert.planning.fit import cache_tokens, fits, working_tp_sizes
-from qconvert.planning.needs import Needs
+from qconvert.planning.gpu_memory import cache_tokens, fits, working_tp_sizes
 from qconvert.planning.plan import Plan
+from qconvert.planning.resources import Needs
 from qconvert.planning.selection import select
 from qconvert.planning.shapes import kernel_for
 from qconvert.reports.report import Report

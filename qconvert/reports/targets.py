@@ -9,11 +9,11 @@ from qconvert.findings import Finding
 from qconvert.formats.schemes import SCHEMES, Scheme
 from qconvert.reports.report import REPORT_FORMAT
 from qconvert.reports.terminal import print_findings, print_table, show
-from qconvert.targets.faults import check_server
+from qconvert.servers.faults import check_server
+from qconvert.servers.lookup import default_scheme
+from qconvert.servers.support import known_faults, scheme_faults, support
+from qconvert.servers.versions import Release
 from qconvert.targets.gpus import KV_RULE, Target, card_memory
-from qconvert.targets.servers import Server
-from qconvert.targets.serving import default_scheme
-from qconvert.targets.support import known_faults, scheme_faults, support
 
 _CARDS_SHOWN = 3
 _WIDTH = 100
@@ -29,7 +29,7 @@ For kernels, shapes, experts and faults: qconvert targets --target NAME"""
 _NEEDS = ("rows", "columns", "width", "hidden")
 
 
-def targets_document(targets: Iterable[Target], server: Server) -> dict[str, Any]:
+def targets_document(targets: Iterable[Target], server: Release) -> dict[str, Any]:
     return {
         "format": REPORT_FORMAT,
         "server": str(server),
@@ -38,7 +38,7 @@ def targets_document(targets: Iterable[Target], server: Server) -> dict[str, Any
     }
 
 
-def _describe(target: Target, server: Server) -> dict[str, Any]:
+def _describe(target: Target, server: Release) -> dict[str, Any]:
     return {
         "name": target.name,
         "cards": [{"name": card, "memory": card_memory(card)} for card in target.cards],
@@ -63,7 +63,7 @@ def _describe(target: Target, server: Server) -> dict[str, Any]:
     }
 
 
-def _describe_scheme(scheme: Scheme, target: Target, server: Server) -> dict[str, Any]:
+def _describe_scheme(scheme: Scheme, target: Target, server: Release) -> dict[str, Any]:
     return {
         "dense": asdict(support(scheme, target, server)),
         "experts": asdict(support(scheme, target, server, experts=True)),

@@ -13,7 +13,7 @@ from qconvert.reports.figures import blame_lines, figure_lines
 from qconvert.reports.loss import loss_lines
 from qconvert.reports.report import Report
 from qconvert.reports.text import describe_shares, finding_lines, printable, size, table_lines
-from qconvert.targets.servers import NEWEST, parse_server
+from qconvert.servers.versions import NEWEST, parse_server
 
 _COLOURS = {
     **{"error": "red", "warning": "yellow", "note": "cyan"},

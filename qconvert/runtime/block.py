@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from qconvert.layout.names import tower_root
+from qconvert.models.names import tower_root
 from qconvert.runtime.experts import Experts
 from qconvert.runtime.linear import StreamedLinear, unload_linears
-from qconvert.runtime.walk import Call, walk
+from qconvert.runtime.scheduler import Call, walk
 
 
 class Block:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qconvert.layout.roles import GATED, MIXTRAL_GATED
+from qconvert.models.roles import GATED, MIXTRAL_GATED
 from qconvert.runtime.linear import StreamedLinear, unload_linears
-from qconvert.runtime.walk import is_walking, pause
+from qconvert.runtime.scheduler import is_walking, pause
 
 # Called with each expert while it is loaded, all the layer's tokens, and how many it was routed.
 Visitor = Callable[["Expert", Tensor, int], None]

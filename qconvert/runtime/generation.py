@@ -9,12 +9,12 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from qconvert.calibration.sample import Sample
-from qconvert.layout.model import HEAD
+from qconvert.models.layout import HEAD
 from qconvert.progress import progress
 from qconvert.runtime.block import Block, hidden_of
 from qconvert.runtime.model import Model
 from qconvert.runtime.passes import run_block
-from qconvert.runtime.walk import walk
+from qconvert.runtime.scheduler import walk
 
 _RESIDENT_CPU_BYTES = 2 << 30
 _RESIDENT_SHARE_OF_GPU = 0.7

@@ -20,7 +20,7 @@ from qconvert.progress import Advance, progress
 from qconvert.runtime.block import Block, hidden_of
 from qconvert.runtime.model import Model
 from qconvert.runtime.passes import count_steps, run_block, scored_positions
-from qconvert.runtime.walk import Call, walk
+from qconvert.runtime.scheduler import Call, walk
 
 _BACKWARD_COST = 4  # in forward steps, with the work that follows it
 

@@ -17,15 +17,15 @@ from qconvert.findings import Finding
 from qconvert.formats.weight import decode
 from qconvert.kernels import plain
 from qconvert.kernels.interface import LinearKernel
-from qconvert.layout.completeness import missing_tensor, wrong_shape
-from qconvert.layout.names import DECODER_PREFIXES, split_block_name, tower_root
+from qconvert.models.completeness import missing_tensor, wrong_shape
+from qconvert.models.names import DECODER_PREFIXES, split_block_name, tower_root
 from qconvert.runtime import attention
 from qconvert.runtime.block import Block
 from qconvert.runtime.experts import Visitor, replace_experts
 from qconvert.runtime.linear import Observer, StreamedLinear, unload_linears
+from qconvert.runtime.meta_model import build_skeleton, held_type
 from qconvert.runtime.names import disk_names
-from qconvert.runtime.skeleton import build_skeleton, held_type
-from qconvert.runtime.walk import pause
+from qconvert.runtime.scheduler import pause
 from qconvert.runtime.weights import Weights
 
 # Paused samples hold their activations. Past either limit they go through in several waves.

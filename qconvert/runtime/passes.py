@@ -9,7 +9,7 @@ from qconvert.calibration.sample import ImageSample, Sample
 from qconvert.progress import progress
 from qconvert.runtime.block import Block
 from qconvert.runtime.model import Model
-from qconvert.runtime.walk import Call, walk
+from qconvert.runtime.scheduler import Call, walk
 
 _POSITIONS_AT_ONCE = 128  # logits are the largest tensors of a pass
 

@@ -14,12 +14,12 @@ from qconvert.formats.inputs import InputRounding
 from qconvert.formats.number_types import E4M3, E5M2, Minifloat
 from qconvert.formats.schemes import FP8_BLOCK, INT8, WEIGHT_ONLY, Gemm, Scheme
 from qconvert.formats.weight import QuantizedWeight, with_scale
-from qconvert.layout import kv_scales
-from qconvert.layout.model import Layout
-from qconvert.layout.ranks import ranks_of
+from qconvert.models.layout import Layout
+from qconvert.models.ranks import ranks_of
 from qconvert.runtime.loading import largest_scale, load_static_inputs, load_weight
+from qconvert.servers.lookup import served_gemm
+from qconvert.servers.vllm import kv_cache
 from qconvert.targets.gpus import Target
-from qconvert.targets.serving import served_gemm
 
 CACHE_TYPES = {"fp8_e4m3": E4M3, "fp8_e5m2": E5M2}
 
@@ -41,7 +41,7 @@ class Serving:
         if self.cache is None:
             return ()
         has_fp8_queries = self.target and self.target.fp8_queries and self.cache == E4M3
-        return kv_scales.KINDS if has_fp8_queries else ("k", "v")
+        return kv_cache.KINDS if has_fp8_queries else ("k", "v")
 
 
 @dataclass(frozen=True)
@@ -160,7 +160,7 @@ def stored_weights(
         return served_weight(weight, scheme, module, layout, serving, inputs)
 
     def cache_scale(attention: str, kind: str) -> Tensor:
-        name = kv_scales.scale_in_use(checkpoint.specs, attention, kind, dialect)
+        name = kv_cache.scale_in_use(checkpoint.specs, attention, kind, dialect)
         scale = read_tensor(checkpoint, name).float().flatten() if name else torch.ones(1)
         if (
             len(scale) > layout.decoder.kv_heads

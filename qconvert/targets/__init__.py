@@ -1,1 +1,1 @@
-"""GPUs, the kernel that vLLM gives each scheme on them, and the faults of its releases."""
+"""GPUs, as hardware."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from qconvert.errors import QconvertError
-from qconvert.targets.servers import Rule
+from qconvert.servers.versions import Evidence
 
 KvSupport = Literal["yes", "no", "unconfirmed"]
 
@@ -63,7 +63,7 @@ _USABLE = {
 }
 
 # Where the facts about the KV cache come from. Those of older releases are faults.
-KV_RULE = Rule("v1/attention/backends/, platforms/")
+KV_RULE = Evidence("v1/attention/backends/, platforms/")
 
 
 def _target(name: str, fp8_kv: KvSupport = "yes", **features: bool) -> Target:

@@ -18,9 +18,9 @@ from typing import Any
 
 import qconvert
 from qconvert.checkpoint.read import open_checkpoint
-from qconvert.verbs.quantize import model_name
+from qconvert.commands.quantize import model_name
 
-from .peer import RECIPES
+from .by_llmcompressor import RECIPES
 from .plot import plot_sizes
 from .texts import KINDS, ROWS, write_texts
 
@@ -52,7 +52,12 @@ class Bench:
 
     def peer(self, scheme: str) -> dict[str, Any]:
         folder = self.work / f"peer-{scheme}"
-        line = [str(Path(__file__).with_name("peer.py")), self.model, str(folder), scheme]
+        line = [
+            str(Path(__file__).with_name("by_llmcompressor.py")),
+            self.model,
+            str(folder),
+            scheme,
+        ]
         return self.measured(folder, scheme, [*line, self.calibration, SAMPLES, SEQ_LEN])
 
     def ours(self, scheme: str, max_size: str | None = None) -> dict[str, Any]:

@@ -82,7 +82,7 @@ def disk(model: Path, output: Path, args: argparse.Namespace) -> None:
         print(f"  {scheme}: {ours}; {ours.seconds / copied.seconds:.2f} of cp's time", flush=True)
         if not args.no_peer:
             shutil.rmtree(output)
-            script = Path(__file__).parents[1] / "peer_quantize.py"
+            script = Path(__file__).parents[1] / "llmcompressor_quantize.py"
             peer = measure(sys.executable, script, model, output, "--scheme", preset)
             print(f"    peer: {peer}; {peer.seconds / ours.seconds:.1f} times ours", flush=True)
 

@@ -12,17 +12,17 @@ from itertools import accumulate
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from qconvert.calibration.sources import (
+from qconvert.calibration.data.sources import (
     calibration_rows,
     default_evaluation_rows,
     generation_prompts,
 )
 from qconvert.calibration.tokens import prompt_tokens, tokenize
 from qconvert.checkpoint.read import open_checkpoint
-from qconvert.checks.cases import BLAME_TOKENS, TRACED_TOKENS
+from qconvert.checks.forward.cases import BLAME_TOKENS, TRACED_TOKENS
 from qconvert.checks.replies import REPLY_TOKENS
-from qconvert.verbs.options import DEFAULT_SEQ_LEN
-from qconvert.verbs.verify import DEFAULT_SAMPLES
+from qconvert.commands.options import DEFAULT_SEQ_LEN
+from qconvert.commands.verify import DEFAULT_SAMPLES
 
 
 def _seconds(work: Callable[[], object]) -> float:

@@ -25,7 +25,12 @@ from .corpus import (
 from .files import read_tensors, write_shard
 
 ROOT = Path(__file__).parents[2]
-MAKERS = {PEER: "by_peer", MODELOPT: "by_modelopt", OURS: "by_qconvert", BY_HAND: "by_hand"}
+MAKERS = {
+    PEER: "by_llmcompressor",
+    MODELOPT: "by_modelopt",
+    OURS: "by_qconvert",
+    BY_HAND: "by_hand",
+}
 
 
 def make_reference(folder: Path, work: Path) -> None:

@@ -87,21 +87,21 @@ def machine(setting: Setting) -> Result:
 def self_test(setting: Setting) -> Result:
     import torch
 
-    from qconvert.checks import machine
-    from qconvert.checks.machine_trials import Candidate
+    from qconvert.checks.self_test import run
+    from qconvert.checks.self_test.child_process import Candidate
     from qconvert.formats.schemes import GEMM_STORAGE, SCHEMES
-    from qconvert.targets.serving import served_gemm
+    from qconvert.servers.lookup import served_gemm
 
-    target, candidates = _target(setting), machine.gpu_candidates
+    target, candidates = _target(setting), run.gpu_candidates
     if setting.rehearse:
         from qconvert.kernels import cpu
 
-        ours = Candidate("qconvert's CPU kernel", cpu.linear, True, machine.TOLERANCE)
+        ours = Candidate("qconvert's CPU kernel", cpu.linear, True, run.TOLERANCE)
         candidates = lambda *case: [ours]  # noqa: E731
     gemms = dict.fromkeys(served_gemm(scheme, target) for scheme in SCHEMES.values())
     cases = [(x, s.n, s.k) for s in _shapes(setting) for x in gemms if x in GEMM_STORAGE]
     dtype = torch.bfloat16 if target.has_bf16 else torch.float16
-    test = machine.self_test(torch.device(setting.device), cases, dtype, candidates)
+    test = run.self_test(torch.device(setting.device), cases, dtype, candidates)
     summary = f"{len(set(cases))} products of Llama-3-8B's shapes were right"
     if not test.trusted:
         summary = "qconvert has no kernels for this GPU"
@@ -133,7 +133,7 @@ def verify(setting: Setting) -> Result:
 
 
 def bench(setting: Setting) -> Result:
-    from qconvert.verbs.bench import bench
+    from qconvert.commands.bench import bench
 
     result = bench(setting.device, _target(setting).name, _shapes(setting))
     summary = f"{len(result.timings)} products were checked and timed"

@@ -7,8 +7,8 @@ from rehearsal import CUT, DEVICE, IS_EXCLUSIVE, IS_REHEARSAL, needs_a_device
 import qconvert
 from qconvert.formats.schemes import SCHEMES
 from qconvert.kernels.devices import device_target
+from qconvert.servers.lookup import serving_kernel
 from qconvert.targets.gpus import TARGETS
-from qconvert.targets.serving import serving_kernel
 
 pytestmark = needs_a_device
 

@@ -13,13 +13,13 @@ from rehearsal import (
     needs_a_shared_gpu,
 )
 
-from qconvert.checks.machine import TOLERANCE, SelfTest, gpu_candidates, self_test
-from qconvert.checks.machine_trials import Candidate, Trial, run_trials
+from qconvert.checks.self_test.child_process import Candidate, Trial, run_trials
+from qconvert.checks.self_test.run import TOLERANCE, SelfTest, gpu_candidates, self_test
+from qconvert.commands.bench import bench
 from qconvert.formats.schemes import GEMM_STORAGE, SCHEMES
 from qconvert.kernels.devices import device_name, device_target, machine_versions, parse_devices
 from qconvert.kernels.shapes import SHAPES
-from qconvert.targets.serving import served_gemm
-from qconvert.verbs.bench import bench
+from qconvert.servers.lookup import served_gemm
 
 pytestmark = needs_a_device
 

@@ -13,7 +13,7 @@ from qconvert.checks.endpoint.images import Seen, show_images
 from qconvert.checks.endpoint.judge import Case, judge
 from qconvert.checks.endpoint.probes import ALONE, BATCH, LONG_PROMPT, Observed
 from qconvert.checks.endpoint.scoring import measure, rounding_noise
-from qconvert.checks.expectation import Expectation, Prompted, Scored
+from qconvert.checks.expected_outputs import ExpectedOutputs, Prompted, Scored
 
 ENDPOINT = Endpoint(Address("http://127.0.0.1"), "served")
 DIFFERS, OTHER = "error server-differs", "error server-other-model"
@@ -25,7 +25,7 @@ def decode(ids):
 
 
 def verdict(seen, noise=0.0, kl=None, images=(), endpoint=ENDPOINT):
-    expectation = Expectation(seen.texts, seen.prompts, [], decode, kl)
+    expectation = ExpectedOutputs(seen.texts, seen.prompts, [], decode, kl)
     return found(judge(Case(endpoint, expectation, seen, images, "pass", noise, 10_000)))
 
 

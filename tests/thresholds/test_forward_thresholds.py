@@ -9,15 +9,15 @@ from handmade import BLOCK, OUT, Q, contents_of, found
 
 from qconvert.calibration.image_probes import choice_tokens, image_probes
 from qconvert.calibration.ranges import Ranges
-from qconvert.checks.answers import check_answers, read_answers
-from qconvert.checks.blame import StageError
-from qconvert.checks.damage import check_stages, find_faults
-from qconvert.checks.divergence import metrics, score
+from qconvert.checks.forward.fp16_headroom import check_headroom, fp16_headroom
+from qconvert.checks.forward.generation import check_endings
+from qconvert.checks.forward.image_answers import check_answers, read_answers
+from qconvert.checks.forward.layer_damage import check_stages, find_faults
+from qconvert.checks.forward.layer_error import StageError
+from qconvert.checks.forward.metrics import metrics, score
+from qconvert.checks.forward.quality import check_alone, check_loss, is_another_model, skill
 from qconvert.checks.gates import Limits, check_gates
-from qconvert.checks.headroom import check_headroom, fp16_headroom
-from qconvert.checks.outputs import check_alone, check_loss, is_another_model, skill
 from qconvert.checks.replies import check_replies
-from qconvert.checks.speaking import check_endings
 from qconvert.formats.schemes import INT8
 from qconvert.reports.loss import grade
 from qconvert.reports.report import Report

@@ -8,11 +8,11 @@ from handmade import found, signs, store
 
 from qconvert.checkpoint.read import Checkpoint, open_checkpoint
 from qconvert.checkpoint.record import read_record
-from qconvert.checks.generation_settings import check_generation
-from qconvert.checks.kinship import shares_embeddings
-from qconvert.checks.processor_settings import check_processor
-from qconvert.checks.side_files import read_side_files
-from qconvert.verbs.reference import NoReference, find_reference
+from qconvert.checks.reference.processor_settings import check_processor
+from qconvert.checks.reference.same_model import shares_embeddings
+from qconvert.checks.static.generation_settings import check_generation
+from qconvert.checks.static.side_files import read_side_files
+from qconvert.commands.reference import NoReference, find_reference
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,9 @@ import pytest
 import torch
 from handmade import found
 
-from qconvert.checks.machine import findings_of, gpu_candidates
-from qconvert.checks.machine_trials import Candidate, Trial
-from qconvert.checks.machine_worker import judge_here
+from qconvert.checks.self_test.child_process import Candidate, Trial
+from qconvert.checks.self_test.run import findings_of, gpu_candidates
+from qconvert.checks.self_test.worker import judge_here
 from qconvert.kernels.plain import linear
 from qconvert.targets.gpus import TARGETS
 

@@ -4,16 +4,16 @@ import pytest
 import torch
 from handmade import BLOCK, OUT, K, Q, V, contents_of, found, store
 
-from qconvert.checks.files import check_files
-from qconvert.checks.generation_settings import check_generation_file
-from qconvert.checks.inventory import check_share
-from qconvert.checks.scales import check_fused_scales, check_scales
-from qconvert.checks.side_files import read_side_files
-from qconvert.checks.static import check_static
+from qconvert.checks.static.files import check_files
+from qconvert.checks.static.generation_settings import check_generation_file
+from qconvert.checks.static.inventory import check_share
+from qconvert.checks.static.run import check_static
+from qconvert.checks.static.scales import check_fused_scales, check_scales
+from qconvert.checks.static.side_files import read_side_files
 from qconvert.formats.schemes import INT8, NVFP4
-from qconvert.layout.limits import check_limits
+from qconvert.models.config_limits import check_limits
 from qconvert.planning.deployment import Deployment
-from qconvert.planning.fit import Load, check_fit
+from qconvert.planning.gpu_memory import Load, check_fit
 from qconvert.targets.gpus import TARGETS
 
 INVALID = "error config-invalid"

@@ -10,13 +10,18 @@ import pytest
 import torch
 from handmade import BLOCK, OUT, Q, contents_of, found, signs, store
 
-from qconvert.checks.basis import find_rotation
-from qconvert.checks.channel_order import find_order
-from qconvert.checks.copies import check_mtp, check_projector, check_steering
-from qconvert.checks.fidelity import check_embeddings
-from qconvert.checks.fine_tuning import Inputs, Spike, check_fine_tuning
-from qconvert.checks.fine_tuning import measure as measure_spikes
-from qconvert.checks.likeness import check_weights, column_factors, measure, suspect_in
+from qconvert.checks.weights.against_reference import (
+    check_weights,
+    column_factors,
+    measure,
+    suspect_in,
+)
+from qconvert.checks.weights.embeddings import check_embeddings
+from qconvert.checks.weights.permutation import find_order
+from qconvert.checks.weights.rotation import find_rotation
+from qconvert.checks.weights.unmerged_adapter import Inputs, Spike, check_fine_tuning
+from qconvert.checks.weights.unmerged_adapter import measure as measure_spikes
+from qconvert.checks.weights.unquantized import check_mtp, check_projector, check_steering
 from qconvert.formats.schemes import INT8, NVFP4
 from qconvert.formats.weight import encode
 from qconvert.runtime.weights import ServedWeight, Weights

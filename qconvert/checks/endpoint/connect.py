@@ -10,7 +10,7 @@ from qconvert.checks.endpoint.address import KEY_VARIABLES, Address, parse_addre
 from qconvert.checks.endpoint.api import DIALECTS, Endpoint
 from qconvert.checks.endpoint.client import TIMEOUT_VARIABLE, History, RequestError, request
 from qconvert.errors import QconvertError
-from qconvert.targets.servers import Server, parse_server
+from qconvert.servers.versions import Release, parse_server
 
 _ANY_TOKENS = [11, 12, 13, 14]
 _NAMES_SHOWN = 5
@@ -49,7 +49,7 @@ def release(endpoint: Endpoint) -> str | None:
     except QconvertError:
         return None
     # A build from a clone without tags calls itself 0.1.dev, whatever its age.
-    return endpoint.version if server >= Server(0, 2) else None
+    return endpoint.version if server >= Release(0, 2) else None
 
 
 def _name(address: Address, value: Any) -> str | None:

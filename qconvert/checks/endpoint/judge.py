@@ -9,7 +9,7 @@ from qconvert.checks.endpoint.api import Endpoint, Reply
 from qconvert.checks.endpoint.client import TIMEOUT_VARIABLE
 from qconvert.checks.endpoint.images import WITH_IMAGE, Seen
 from qconvert.checks.endpoint.probes import ALONE, LONG_PROMPT, MODES, Failure, Observed
-from qconvert.checks.expectation import Expectation
+from qconvert.checks.expected_outputs import ExpectedOutputs
 from qconvert.checks.replies import REPLY_TOKENS, degeneration
 from qconvert.findings import Finding, Severity
 from qconvert.reports.report import Verdict
@@ -25,7 +25,7 @@ class Case:
     """`files` is their verdict, and "incomplete" too where they passed without being run."""
 
     endpoint: Endpoint
-    expectation: Expectation
+    expectation: ExpectedOutputs
     seen: Observed
     images: Sequence[Seen]
     files: Verdict

@@ -10,7 +10,7 @@ from typing import TypeVar
 from qconvert.checks.endpoint import api
 from qconvert.checks.endpoint.api import Endpoint, Reply, Scores
 from qconvert.checks.endpoint.client import RequestError
-from qconvert.checks.expectation import Expectation, Prompted, Scored
+from qconvert.checks.expected_outputs import ExpectedOutputs, Prompted, Scored
 from qconvert.checks.replies import REPLY_TOKENS
 from qconvert.progress import progress
 
@@ -60,7 +60,7 @@ class Observed:
             return None
 
 
-def observe(endpoint: Endpoint, expectation: Expectation) -> Observed:
+def observe(endpoint: Endpoint, expectation: ExpectedOutputs) -> Observed:
     room = min(endpoint.max_length or _MOST_TOKENS, _MOST_TOKENS) - _SPARE
     texts = [_cut(text, room - 1) for text in _chosen(expectation.scored)]
     prompts = [x for x in expectation.prompts if len(x.ids) + REPLY_TOKENS < room]

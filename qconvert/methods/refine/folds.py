@@ -7,8 +7,8 @@ from torch import Tensor
 
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.tensors import read_finite
-from qconvert.methods.refine.sites import Site
-from qconvert.targets.dtypes import serving_dtype
+from qconvert.methods.refine.fold_sites import FoldSite
+from qconvert.servers.vllm.dtypes import serving_dtype
 
 # Channels that grow may overflow fp16, so they have less room than those that shrink.
 LEAST_FACTOR, LARGEST_FACTOR = 2.0**-4, 2.0**8
@@ -18,7 +18,7 @@ LEAST_FACTOR, LARGEST_FACTOR = 2.0**-4, 2.0**8
 class Fold:
     """Channel i is divided by `factors[i]`. Then channel `order[j]` takes place j."""
 
-    site: Site
+    site: FoldSite
     factors: Tensor
     order: Tensor | None = None
 
@@ -36,12 +36,12 @@ class Axis:
         return scaled if self.order is None else scaled.index_select(dim, self.order.to(x.device))
 
 
-def by_column(site: Site, values: Tensor) -> Tensor:
+def by_column(site: FoldSite, values: Tensor) -> Tensor:
     """A value for each channel, repeated to one for each column of a reader."""
     return values.view(-1, 1, site.head_size).expand(-1, site.repeats, -1).flatten()
 
 
-def storable(site: Site, factors: Tensor, source: Checkpoint) -> Tensor:
+def storable(site: FoldSite, factors: Tensor, source: Checkpoint) -> Tensor:
     """The nearest factors that a norm's 16 bits hold exactly."""
     if site.kind != "norm":
         return factors

@@ -10,7 +10,7 @@ from qconvert.formats.number_types import E2M1, E4M3, INT8_LARGEST
 from qconvert.formats.scales import weight_scale
 from qconvert.formats.schemes import FP8_BLOCK, Storage
 from qconvert.formats.weight import QuantizedWeight, largest_magnitude
-from qconvert.methods.refine.solve import GROUP, ColumnMetric, Grid, RowMetric, solve
+from qconvert.methods.refine.solver import GROUP, ColumnMetric, Grid, RowMetric, solve
 
 # A group's largest value is put at each of these. They are about one step of its scale apart.
 _PEAKS = (4.0, 4.4, 4.8, 5.25, 5.7, 6.2, 6.8)

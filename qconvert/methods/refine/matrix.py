@@ -11,7 +11,7 @@ from qconvert.formats import nvfp4
 from qconvert.formats.schemes import Storage
 from qconvert.formats.weight import QuantizedWeight, decode
 from qconvert.methods.refine.grids import round_matrix
-from qconvert.methods.refine.solve import GROUP, ColumnMetric, RowMetric, factorize
+from qconvert.methods.refine.solver import GROUP, ColumnMetric, RowMetric, factorize
 
 # Of the median diagonal. A tenth of this gains little on text like the calibration's, and on other
 # text loses more than it would to round each weight alone.

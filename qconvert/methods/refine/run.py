@@ -8,24 +8,24 @@ import torch
 from torch import Tensor
 
 from qconvert.calibration.sample import Sample
+from qconvert.checkpoint.output.work import Work
+from qconvert.checkpoint.output.write import ShardWriter, writing
 from qconvert.checkpoint.tensors import TORCH_DTYPES, put_tensor
-from qconvert.checkpoint.work import Work
-from qconvert.checkpoint.write import ShardWriter, writing
 from qconvert.findings import Finding, finding_from
 from qconvert.formats.weight import QuantizedWeight
-from qconvert.layout.model import Linear
-from qconvert.layout.names import block_of
 from qconvert.methods.calibrate import Calibration, Visit, measure
-from qconvert.methods.refine.lessons import (
-    Lesson,
+from qconvert.methods.refine.backward_pass import BackwardPass, study
+from qconvert.methods.refine.hessian import Hessian
+from qconvert.methods.refine.matrix import column_metric, plain_metric, round_parts, unshrunk
+from qconvert.methods.refine.sensitivity import (
+    Sensitivity,
     learn_lessons,
     lessons_in,
 )
-from qconvert.methods.refine.matrix import column_metric, plain_metric, round_parts, unshrunk
-from qconvert.methods.refine.moments import Moments
-from qconvert.methods.refine.solve import RowMetric
-from qconvert.methods.refine.study import Study, study
+from qconvert.methods.refine.solver import RowMetric
 from qconvert.methods.source import padded
+from qconvert.models.layout import Linear
+from qconvert.models.names import block_of
 from qconvert.planning.plan import Plan
 from qconvert.runtime.block import Block
 from qconvert.runtime.model import Machine
@@ -59,11 +59,11 @@ def refine(
 @dataclass
 class _Run:
     plan: Plan
-    learnt: Study
+    learnt: BackwardPass
     work: Work
     seen: Calibration
     writer: ShardWriter
-    moments: dict[str, Moments] = field(default_factory=lambda: defaultdict(Moments))
+    moments: dict[str, Hessian] = field(default_factory=lambda: defaultdict(Hessian))
     has_rounded: bool = False
 
     def observe(self, module: str, point: str, values: Tensor) -> None:
@@ -99,7 +99,11 @@ class _Run:
         return self.writer.lacks(f"{module}.weight_scale")
 
     def _round(
-        self, group: list[Linear], moments: Moments, lessons: list[Lesson], device: torch.device
+        self,
+        group: list[Linear],
+        moments: Hessian,
+        lessons: list[Sensitivity],
+        device: torch.device,
     ) -> list[QuantizedWeight]:
         plan, names = self.plan, [f"{x.name}.weight" for x in group]
         scheme, shapes = plan.schemes[group[0].name], [plan.padded.shape_of(x.name) for x in group]
@@ -121,7 +125,7 @@ class _Run:
         return unshrunk(parts, weight, moments.some_tokens(), rows.diagonal if rows else None)
 
     def _row_metric(
-        self, group: list[Linear], lessons: list[Lesson], device: torch.device
+        self, group: list[Linear], lessons: list[Sensitivity], device: torch.device
     ) -> RowMetric:
         """Padded rows share no direction with the others, so they stay zero."""
 

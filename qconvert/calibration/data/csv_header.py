@@ -1,0 +1,123 @@
+"""Where a CSV's table begins and what separates its cells, which `datasets` must be told."""
+
+import csv
+import io
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from qconvert.calibration.data import columns
+from qconvert.calibration.data.json_records import opened
+from qconvert.calibration.data.values import SENTENCE, has_words
+from qconvert.errors import QconvertError
+
+_SEPARATORS = ",;\t|"
+_LABELS = ("label", "labels", "class", "sentiment", "lang", "language", "split", "index")
+_ROWS_ABOVE_HEADER = 20
+_ROWS_INSPECTED = 200
+_CHARACTERS_INSPECTED = 1 << 20
+_CELL_CHARACTERS = 1 << 24
+
+
+@dataclass(frozen=True)
+class Header:
+    """`row` counts the rows above it. The rest is as seen in the file's first rows."""
+
+    separator: str
+    row: int
+    names: list[str]
+    width: int
+    has_quoting: bool
+    faulty_line: int | None
+
+
+def find_header(path: Path, chosen: Sequence[str] | None) -> Header:
+    """The row that names most columns; of equals, the first under which the rows fit."""
+    csv.field_size_limit(_CELL_CHARACTERS)
+    with opened(path) as file:
+        head = file.read(_CHARACTERS_INSPECTED)
+    known = set(map(columns.plain_name, chosen) if chosen else columns.HEADINGS)
+    known |= {name.partition(".")[0] for name in known}
+    split = {x: list(islice(_reader(head, x, False), _ROWS_INSPECTED)) for x in _SEPARATORS}
+    tables = [
+        (_used(cells), -at, cells)
+        for rows in split.values()
+        for at, cells in enumerate(rows[:_ROWS_ABOVE_HEADER])
+        if _is_names(cells) and _used(cells) >= max(map(_used, rows[at:]))
+    ]
+    named = []
+    for separator, rows in split.items():
+        for at, count in _named_rows(rows, known):
+            # Under another separator, a line of a cell that says `code` looks like a row.
+            quotes = sum(cell.count('"') for cells in rows[:at] for cell in cells)
+            if quotes % 2 == 0 or len(rows[at]) > 1:
+                fits = not any(_used(cells) > len(rows[at]) for cells in rows[at:])
+                named.append(((count, -at, len(rows[at]), fits), separator, at))
+    if named:
+        _, separator, at = max(named, key=lambda candidate: candidate[0])
+        return _header(head, separator, split[separator], at)
+    wanted = f"the column {' or '.join(chosen)}" if chosen else "a known column"
+    _, first, names = max(tables, default=(0, 0, []))
+    found = f": line {1 - first} has {', '.join(names)[:300]}" if names else ""
+    raise QconvertError(
+        f"{path} has no header with {wanted} in its first {_ROWS_ABOVE_HEADER} rows{found}",
+        "correct --columns" if chosen else columns.HINT,
+    )
+
+
+def _reader(head: str, separator: str, strict: bool) -> Any:
+    return csv.reader(io.StringIO(head), delimiter=separator, skipinitialspace=True, strict=strict)
+
+
+def _header(head: str, separator: str, rows: list[list[str]], at: int) -> Header:
+    reader, faulty_line, end = _reader(head, separator, True), None, 0
+    try:
+        for _ in islice(reader, _ROWS_INSPECTED):
+            end = reader.line_num
+    except csv.Error:
+        is_cut = len(head) == _CHARACTERS_INSPECTED and reader.line_num >= head.count("\n")
+        faulty_line = None if is_cut else end + 1
+    # Tab-separated values, as their standard has them, know no quoting: one line is one row.
+    tabs = {line.count("\t") for line in head.split("\n")[at:-1][:_ROWS_INSPECTED] if line}
+    is_plain = bool(faulty_line) and separator == "\t" and tabs == {len(rows[at]) - 1} != {0}
+    width = max(map(len, rows))
+    return Header(separator, at, rows[at], width, not is_plain, None if is_plain else faulty_line)
+
+
+def _named_rows(rows: list[list[str]], known: set[str]) -> Iterator[tuple[int, tuple[int, int]]]:
+    """Each row that could be the header, and its counts of sure names and of all known ones."""
+    for at, cells in enumerate(rows[:_ROWS_ABOVE_HEADER]):
+        names = {n: columns.plain_name(cell) for n, cell in enumerate(cells) if cell.strip()}
+        found = [n for n, x in names.items() if x in known or x.rpartition(".")[2] in known]
+        if not found or cells[0].strip().isdigit():  # a row's number
+            continue
+        others = (x for n, x in names.items() if n not in found)
+        is_plainly = all(columns.is_metadata(x) or x in _LABELS for x in others)
+        # Under `ref,type,body` the row `a,text,Hi` is data: no sentence stands below its `text`.
+        above = (x for x in rows[:at] if len(x) == len(cells) and _used(x) >= _used(cells))
+        below = [x[n] for x in rows[at + 1 :] for n in found if n < len(x)]
+        heads_text = _is_names(cells) and has_words(below, SENTENCE)
+        if is_plainly or heads_text or not any(map(_is_names, above)):
+            yield at, (sum(names[n] not in columns.LAST_RESORT for n in found), len(found))
+            if is_plainly and len(names) > 1:
+                return
+
+
+def _used(cells: Sequence[str]) -> int:
+    return max((at for at, cell in enumerate(cells, 1) if cell.strip()), default=0)
+
+
+def _is_names(cells: Sequence[str]) -> bool:
+    """As against a title, a date or a sentence."""
+    names = [cell.strip() for cell in cells if cell.strip()]
+    return (
+        bool(names)
+        and "".join(names).isprintable()
+        and all(
+            name == "Unnamed: 0"
+            or not (name[0].isdigit() or name.endswith(":") or name.count(" ") > 3)
+            for name in names
+        )
+    )

@@ -1,0 +1,184 @@
+"""A record of a data file as a row: read whole, or refused by its line and its keys."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from qconvert.calibration.data import columns
+from qconvert.calibration.data.cells import Cells, at_path
+from qconvert.calibration.data.content_parts import place_images
+from qconvert.calibration.data.conversation import (
+    add_turn,
+    as_content,
+    is_messages,
+    repeats,
+    turns_by_name,
+)
+from qconvert.calibration.data.images import IMAGE_SUFFIXES, to_picture
+from qconvert.calibration.data.messages import (
+    REASONING_KEYS,
+    Turn,
+    is_conversation,
+    to_tools,
+    to_turns,
+)
+from qconvert.calibration.data.rows import DESCRIBE, Origin, Row
+from qconvert.calibration.data.values import (
+    PHRASE,
+    SENTENCE,
+    has_words,
+    holds,
+    is_blank,
+    strings_in,
+    unpacked,
+)
+from qconvert.errors import QconvertError
+
+_DWARFS = 4  # times as long
+_KIND_CHARACTERS = 40
+_KEYS_CHARACTERS = 300
+
+
+def to_row(
+    record: object, origin: Origin, folder: Path | None, chosen: Sequence[str] | None
+) -> Row | None:
+    """None for an empty row. Its images are under `folder`. `chosen` is `--columns`."""
+    if record is None or isinstance(record, str):
+        record = {"text": record}
+    elif isinstance(record, list):
+        record = {"messages": record}
+    if not isinstance(record, Mapping):
+        raise QconvertError(f"{origin} is neither an object nor a string", columns.HINT)
+    cells = Cells(record)
+    kind = str(cells.take_first(columns.KIND) or "")[:_KIND_CHARACTERS]
+    if chosen:
+        row = _by_choice(record, cells, chosen, origin, folder)
+    else:
+        row = _by_names(cells, origin, folder)
+    return row and replace(row, kind=kind)
+
+
+def _by_names(cells: Cells, origin: Origin, folder: Path | None) -> Row | None:
+    where = str(origin)
+    images = cells.take_first(columns.IMAGES)
+    # The column of datasets' image folders. In other data it names any kind of file.
+    if images is None and str(cells.values.get("file_name")).lower().endswith(IMAGE_SUFFIXES):
+        images = cells.take("file_name")
+    turns = turns_by_name(cells, images is not None, where)
+    row = _assembled(turns, cells, images, folder, where)
+    if not turns and cells.values and cells.empty.isdisjoint(columns.HEADINGS):
+        raise QconvertError(f"{where} has only the columns {_keys(cells)}", columns.HINT)
+    unread = cells.present(cells.values)
+    is_lost = _is_missed if _stands_alone(cells, turns) else _is_lost
+    if lost := next((name for name in unread if is_lost(name, cells.values[name], turns)), None):
+        raise QconvertError(
+            f"{where} has text in `{cells.path[lost]}`, which would be left out; its columns are "
+            f"{_keys(cells)}",
+            "pass --columns with those to read, in order",
+        )
+    origin = replace(origin, columns=cells.paths(cells.read), unread=cells.paths(unread))
+    return row and replace(row, origin=origin)
+
+
+def _stands_alone(cells: Cells, turns: list[Turn]) -> bool:
+    """A `text`, or a conversation with its reply, was saved as all that a model sees."""
+    if not turns:
+        return not cells.empty.isdisjoint(("text", *columns.CONVERSATION))
+    saved_whole = {"text": columns.TEXT, "assistant": columns.CONVERSATION}
+    return any(name in cells.read for name in saved_whole.get(turns[-1]["role"], ()))
+
+
+def _is_missed(name: str, value: object, turns: list[Turn]) -> bool:
+    """Beside such a row, only by its name, or if it dwarfs what was read."""
+    texts = list(strings_in(unpacked(value)))
+    if isinstance(value, list) and any(has_words(x, SENTENCE) and holds(turns, x) for x in texts):
+        return False  # the candidates from which its reply was chosen
+    dwarfs = max(map(len, texts), default=0) > _DWARFS * sum(map(len, strings_in(turns))) > 0
+    return (dwarfs or columns.is_like_a_part(name)) and _is_lost(name, value, turns)
+
+
+def _is_lost(name: str, value: object, turns: list[Turn]) -> bool:
+    """Whether a column that was not read holds text, and is not just a label or a repeat."""
+    roles = [turn["role"] for turn in turns]
+    lacks_request = roles == ["assistant"]  # which a `title` or a `source` may then be
+    if (columns.is_metadata(name) and not lacks_request) or (
+        len(turns) > 1 and repeats(value, turns)
+    ):
+        return False
+    is_whole = roles[-1:] in (["assistant"], ["text"]) and not lacks_request
+    new = [text for text in strings_in(unpacked(value)) if not holds(turns, text)]
+    return name != "rejected" and has_words(new, SENTENCE if is_whole else PHRASE)
+
+
+def _keys(cells: Cells) -> str:
+    return ", ".join(cells.path.values())[:_KEYS_CHARACTERS]
+
+
+def _assembled(
+    turns: list[Turn], cells: Cells, images: Any, folder: Path | None, where: str
+) -> Row | None:
+    names = images if isinstance(images := unpacked(images), list) else [images]
+    pictures = [to_picture(name, folder, where) for name in names if not is_blank(name)]
+    if not turns:
+        return None
+    messages, placed = place_images(turns, pictures, folder, where)
+    extras = any(turn.get(key) for turn in messages for key in ("tool_calls", *REASONING_KEYS))
+    if not (placed or extras or any(turn["content"].strip() for turn in messages)):
+        return None
+    # A reply with no request, as in a batch's results, is no conversation for a template.
+    if (
+        len(messages) == 1
+        and messages[0]["role"] in ("text", "assistant")
+        and not (placed or extras)
+    ):
+        return Row(text=messages[0]["content"])
+    tools = cells.take_first(columns.TOOLS)
+    return Row(messages=messages, tools=tools and to_tools(tools, where), images=placed)
+
+
+def _by_choice(
+    record: Mapping[str, Any],
+    cells: Cells,
+    chosen: Sequence[str],
+    origin: Origin,
+    folder: Path | None,
+) -> Row | None:
+    where = str(origin)
+    found = {path: cell for path in chosen if (cell := at_path(record, path))}
+    if not found and cells.values:
+        raise QconvertError(
+            f"{where} has no column {' or '.join(chosen)}, only {_keys(cells)}", "correct --columns"
+        )
+    named = [(columns.plain_name(x.rpartition(".")[2]), cell[1]) for x, cell in found.items()]
+    images = next((value for name, value in named if name in (*columns.IMAGES, "file_name")), None)
+    texts = [x for x in named if x[0] not in (*columns.IMAGES, "file_name", *columns.TOOLS)]
+    turns: list[Turn] = []
+    for role, (_, value) in zip(_roles(texts, not is_blank(images)), texts, strict=True):
+        if is_messages(value) or (isinstance(value, list) and is_conversation(value)):
+            turns += to_turns(value, where)
+        elif not is_blank(value):
+            add_turn(turns, role, as_content(value, where))
+    if not (turns or is_blank(images)):
+        turns = [{"role": "user", "content": DESCRIBE}]
+    row = _assembled(turns, cells, images, folder, where)
+    taken = {key for key, _ in found.values()} | set(cells.paths(cells.read))
+    unread = tuple(str(x) for x in record if x not in taken and not is_blank(record[x]))
+    read = tuple(dict.fromkeys((*found, *cells.paths(cells.read))))
+    return row and replace(row, origin=replace(origin, columns=read, unread=unread))
+
+
+def _roles(texts: Sequence[tuple[str, Any]], has_images: bool) -> list[str]:
+    """Columns make one text, unless a name or a value shows that they are a conversation."""
+    known = {
+        **dict.fromkeys(columns.SYSTEM, "system"),
+        **dict.fromkeys((*columns.PROMPT, *columns.REQUEST, *columns.SPEAKER), "user"),
+        **dict.fromkeys((*columns.REPLY, *columns.EXPECTED), "assistant"),
+    }
+    roles = [known.get(name, "") for name, _ in texts]
+    if not (any(roles) or has_images or any(is_messages(value) for _, value in texts)):
+        return ["text"] * len(roles)
+    for at in (at for at, role in enumerate(roles) if not role):
+        is_last = at == len(roles) - 1 and "user" in roles[:at]
+        roles[at] = "assistant" if is_last or "assistant" in roles[:at] else "user"
+    return roles

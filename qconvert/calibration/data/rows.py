@@ -1,0 +1,74 @@
+"""One row of a data set: a text or a conversation, and where it came from."""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from qconvert.calibration.data.images import Picture
+from qconvert.checkpoint.digests import digest
+
+DESCRIBE = "Describe this image."
+
+
+@dataclass(frozen=True)
+class Origin:
+    """`place` is a line or a row of `file`. `left_out` is what else its folder holds."""
+
+    file: str = "the data"
+    place: str = ""
+    columns: tuple[str, ...] = ()
+    unread: tuple[str, ...] = ()
+    left_out: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return f"{self.file}, {self.place}" if self.place else self.file
+
+
+BUNDLED = Origin("the bundled rows")
+
+
+@dataclass(frozen=True)
+class Row:
+    """Either `text` or `messages`. A `continuous` text is cut into many samples, not just one.
+
+    A row with `images` is always a conversation, whose contents are still plain text.
+    """
+
+    text: str = ""
+    messages: tuple[dict[str, Any], ...] = ()
+    tools: list[Any] | None = None
+    continuous: bool = False
+    images: tuple[Picture, ...] = ()
+    kind: str = ""  # a report gives its figures for each
+    seq_len: int | None = None  # in place of the run's own limit
+    origin: Origin = field(default=Origin(), compare=False, repr=False)
+
+    @property
+    def is_bundled(self) -> bool:
+        return self.origin == BUNDLED
+
+    @property
+    def plain_text(self) -> str:
+        """A conversation's words, without roles."""
+        return self.text or "\n".join(turn["content"] for turn in self.messages)
+
+
+def rows_digest(rows: Iterable[Row]) -> str:
+    """Of what they hold, wherever it came from."""
+    return digest([_content(row) for row in rows])
+
+
+def _content(row: Row) -> dict[str, Any]:
+    fields = {key: value for key, value in vars(row).items() if key != "origin"}
+    return fields | {"images": list(map(_pixels, row.images))}
+
+
+def _pixels(picture: Picture) -> tuple[object, ...]:
+    image = picture.open()
+    return picture.turn, picture.offset, image.size, hashlib.sha256(image.tobytes()).hexdigest()
+
+
+def image_row(picture: Picture, question: str = DESCRIBE, answer: str = "") -> Row:
+    turns = ({"role": "user", "content": question}, {"role": "assistant", "content": answer})
+    return Row(messages=turns if answer else turns[:1], images=(picture,))

@@ -1,0 +1,1 @@
+"""Writes a checkpoint so that no file of the user is lost or published."""

@@ -1,0 +1,1 @@
+"""How each tool declares and stores quantized weights."""

@@ -1,0 +1,110 @@
+"""A model that is published in fp8, seen as the 16-bit one that its codes and scales stand for."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from qconvert.checkpoint.quantization import config as quantization_config
+from qconvert.checkpoint.quantization.stale_config import holds_codes, without_stale_config
+from qconvert.checkpoint.read import Checkpoint, Derived
+from qconvert.errors import QconvertError
+from qconvert.formats.schemes import FLOAT_DTYPES, FP8_BLOCK, TensorSpec
+
+USE_16_BITS = "use the model's bf16, fp16, fp32 or fp8 release"
+
+_METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt")
+# Each multiplies the codes, whatever its name says.
+_WEIGHT_SCALES = ("_scale_inv", "_scale")
+_OTHER_SCALES = (
+    *(".input_scale", ".input_scale_ub", ".activation_scale", ".output_scale"),
+    *(".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".prob_scale"),
+)
+
+
+def decode_fp8(source: Checkpoint) -> Checkpoint:
+    """`source` itself if it is not quantized, less any config that says so. Any
+    quantization but fp8 is refused.
+    """
+    declared = quantization_config.find(source.config)
+    coded = [name for name, spec in source.specs.items() if spec.dtype == "F8_E4M3"]
+    if not declared and not coded:
+        return source
+    if not holds_codes(source):
+        return without_stale_config(source)
+    declared = declared if isinstance(declared, dict) else {}
+    is_packed = any(name.endswith(("_packed", "_scale_2")) for name in source.specs)
+    method = declared.get("quant_method", "fp8")
+    if not coded or is_packed or method not in _METHODS or declared.get("transform_config"):
+        raise QconvertError(f"{source.name} is already quantized, and not to fp8", USE_16_BITS)
+    block = _block_size(declared)
+    added, removed = {}, [name for name in source.specs if name.endswith(_OTHER_SCALES)]
+    for name in coded:
+        scale = next((name + end for end in _WEIGHT_SCALES if name + end in source.specs), None)
+        spread = scale and _spread(source.specs[name], source.specs[scale], block)
+        if not scale or not spread:
+            raise QconvertError(
+                f"{name} in {source.name} is fp8, but has no scales that fit it",
+                f"download the model again, or {USE_16_BITS}",
+            )
+        decode = partial(_decode, source, name, scale, spread)
+        added[name] = Derived(TensorSpec("BF16", source.specs[name].shape), decode, decode)
+        removed.append(scale)
+    config = quantization_config.without(source.config)
+    return replace(source.with_tensors(added, removed), config=config)
+
+
+def is_decoded(source: Checkpoint) -> bool:
+    return any(spec.dtype == "F8_E4M3" for spec in source.stored.specs.values())
+
+
+def _block_size(declared: Mapping[str, Any]) -> tuple[int, int]:
+    size = declared.get("weight_block_size")
+    groups = declared.get("config_groups")
+    for group in groups.values() if isinstance(groups, dict) else ():
+        if isinstance(group, dict) and isinstance(group.get("weights"), dict):
+            size = size or group["weights"].get("block_structure")
+    if isinstance(size, list) and len(size) == 2 and all(type(x) is int and x > 0 for x in size):
+        return size[0], size[1]
+    return FP8_BLOCK, FP8_BLOCK
+
+
+def _spread(codes: TensorSpec, scale: TensorSpec, block: tuple[int, int]) -> tuple[int, int] | None:
+    """How many rows and columns share one scale. Stacked experts have a leading axis."""
+    if len(codes.shape) not in (2, 3) or scale.dtype not in (*FLOAT_DTYPES, "F8_E8M0"):
+        return None
+    *stack, rows, columns = codes.shape
+    if list(scale.shape[: len(stack)]) != stack:
+        return None
+    shape = scale.shape[len(stack) :]
+    if shape == (-(-rows // block[0]), -(-columns // block[1])):
+        return block
+    if shape in ((), (1,), (1, 1)):
+        return rows, columns
+    return (1, columns) if shape in ((rows,), (rows, 1)) else None
+
+
+def _decode(
+    source: Checkpoint, name: str, scale_name: str, spread: tuple[int, int], item: int | None = None
+) -> np.ndarray:
+    """The whole tensor, or one expert of a stacked one."""
+    import torch
+
+    from qconvert.checkpoint.tensors import as_bytes, read_tensor
+    from qconvert.formats.minifloat import widen_e4m3
+
+    *stack, rows, columns = source.specs[name].shape
+    raw = source.read(name) if item is None else source.read_item(name, item)
+    codes = torch.from_numpy(raw).view(-1, rows, columns)
+    scales = read_tensor(source, scale_name).float()
+    scales = scales.view(stack[0] if stack else 1, -(-rows // spread[0]), -1)
+    decoded = torch.empty(codes.shape, dtype=torch.bfloat16)
+    for index, scale in enumerate(scales if item is None else scales[item : item + 1]):
+        for start in range(0, rows, FP8_BLOCK):
+            taken = torch.arange(start, min(start + FP8_BLOCK, rows))
+            factors = scale[taken // spread[0]].repeat_interleave(spread[1], 1)[:, :columns]
+            piece = slice(start, start + FP8_BLOCK)
+            decoded[index, piece] = widen_e4m3(codes[index, piece]) * factors
+    return as_bytes(decoded)

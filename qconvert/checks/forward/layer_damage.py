@@ -1,0 +1,86 @@
+"""Broken, or only lossy? Each stage's error is judged against what nearest rounding costs there."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from qconvert.checks.contents import Contents
+from qconvert.checks.forward.layer_error import RATIO, StageError
+from qconvert.findings import QUANTIZE_AGAIN, Finding
+from qconvert.models.names import block_of
+
+AGAIN = f"{QUANTIZE_AGAIN}, or check that --reference is the model that it was made from"
+
+# docs/benchmarks.md gives the measurements behind these limits.
+_GAIN = {"block": 0.08, "part": 0.1, "scores": 0.1, "gate": 0.1, "expert": 0.12}
+_GAIN_PER_ERROR = 0.25  # coarse rounding moves the gain too, so its limit grows with the yardstick
+_BLOCK_NOISE = 2.0**-8  # one step of bf16
+_NOISE = 2.0**-6  # of what lies inside a block, and of the embeddings and the head
+_QUANTIZED_HEAD_NOISE = 0.25
+_WORDING = {"head": "{} with the final norm", "scores": "the product of q and k in {}"}
+
+
+def find_faults(stages: Sequence[StageError], contents: Contents) -> dict[StageError, str]:
+    """What is wrong with each damaged stage, as the end of a sentence."""
+    head = _QUANTIZED_HEAD_NOISE if contents.layout.head in contents.schemes else _NOISE
+    noises = {"block": _BLOCK_NOISE, "head": head}
+    return {x: fault for x in stages if (fault := _fault(x, noises.get(x.kind, _NOISE)))}
+
+
+def _fault(stage: StageError, noise: float) -> str | None:
+    # Rounding shrinks an output, and better methods shrink it less: anything between is sound.
+    own_gain, shrinkage = stage.gain + stage.yardstick_gain, stage.yardstick_gain
+    excess = max(own_gain - max(shrinkage, 0), min(shrinkage, 0) - own_gain)
+    if min(stage.error, stage.error_of_weights or math.inf) > RATIO * stage.yardstick + noise:
+        return (
+            f"is {100 * stage.error:.3g}% off, where nearest rounding is "
+            f"{100 * stage.yardstick:.3g}% off"
+        )
+    allowed = _GAIN.get(stage.kind, math.inf) + _GAIN_PER_ERROR * stage.yardstick
+    if excess > allowed and stage.error > noise:
+        size = f"{abs(stage.gain):.0%} too {'strong' if stage.gain > 0 else 'weak'}"
+        return f"gives an output that is {size}, as a wrong scale would make it"
+    return None
+
+
+def check_stages(
+    faults: dict[StageError, str], experts: int, suspect_in: Callable[[str], str | None]
+) -> Iterator[Finding]:
+    """One finding for each block, which names the narrowest part that explains its error."""
+    by_block = defaultdict(list)
+    for stage in faults:
+        by_block[block_of(stage.name)].append(stage)
+    for block, stages in by_block.items():
+        few = [stage for stage in stages if stage.kind == "expert"]
+        if 2 * len(few) > experts:  # the fault lies before them
+            few = []
+        parts = [stage for stage in stages if stage.kind in ("scores", "gate", "part")]
+        for stage in few or parts[:1] or stages[:1]:
+            what = _WORDING.get(stage.kind, "{}").format(stage.name)
+            message = f"given the reference's input, {what} {faults[stage]}"
+            if suspect := suspect_in(stage.name):
+                message += f"; {suspect}"
+            yield Finding("layer-damaged", "error", stage.name if few else block, message, AGAIN)
+
+
+def list_layers(
+    stages: Sequence[StageError], faults: dict[StageError, str], headroom: dict[str, float]
+) -> list[dict[str, Any]]:
+    """A report's `layers`. Of a block's experts, the damaged ones and the furthest off."""
+    worst = {
+        block_of(stage.name): stage
+        for stage in sorted(stages, key=lambda stage: stage.error - stage.yardstick)
+        if stage.kind == "expert"
+    }
+    damaged = {block_of(stage.name) for stage in faults}
+    return [
+        asdict(x)
+        | {
+            "damaged": x in faults or (x.kind == "block" and x.name in damaged),
+            "fp16_headroom": headroom.get(x.name),
+        }
+        for x in stages
+        if x.kind != "expert" or x in faults or worst[block_of(x.name)] is x
+    ]

@@ -1,0 +1,200 @@
+"""Each stage's own error: it is fed the reference's input, so earlier faults do not reach it."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from qconvert.calibration.sample import Sample
+from qconvert.models.names import neutral_name
+from qconvert.runtime.attention import tap_of
+from qconvert.runtime.block import Block, hidden_of
+from qconvert.runtime.experts import Expert
+from qconvert.runtime.model import Model
+from qconvert.runtime.scheduler import Call, walk
+
+RATIO = 2.0  # an error of this many times the yardstick's is more than rounding
+
+_HEAD_POSITIONS = 128
+_EXPERT_TOKENS = 32
+_SCORED_TOKENS = 64
+_GATES = ("gate", "router", "shared_expert_gate", "in_proj_ba", "in_proj_b", "in_proj_a")
+
+Kind = Literal["embeddings", "block", "part", "scores", "gate", "expert", "head"]
+
+
+@dataclass(frozen=True)
+class StageError:
+    """A stage's relative error, and the yardstick's. A part is a block's attention, or its MLP.
+
+    `gain` is how much stronger than the yardstick's the stage's output is, along the reference's,
+    and `yardstick_gain` the same of the yardstick against the reference: rounding shrinks a little.
+    `error_of_weights` is the error with unrounded inputs, where that was measured.
+    """
+
+    name: str
+    error: float
+    yardstick: float = 0.0
+    gain: float = 0.0
+    kind: Kind = "block"
+    yardstick_gain: float = 0.0
+    error_of_weights: float | None = None
+
+
+@dataclass
+class Inner:
+    """The outputs of a block's parts and experts. The keys are alike for any spelling on disk."""
+
+    outputs: dict[str, list[Tensor]] = field(default_factory=lambda: defaultdict(list))
+    stages: dict[str, tuple[str, Kind]] = field(default_factory=dict)
+
+
+@contextmanager
+def looking_inside(block: Block, calls: int) -> Iterator[Inner]:
+    """For the first `calls`. Each expert is shown the first tokens, routed to it or not."""
+    inner = Inner()
+
+    def keep(name: str, kind: Kind, output: Tensor) -> None:
+        key = f"{neutral_name(name)} {kind}"
+        inner.stages[key] = name, kind
+        if len(inner.outputs[key]) < calls:
+            inner.outputs[key].append(output.flatten(0, -2).cpu())
+
+    def after(name: str, kind: Kind, module: object, inputs: object, output: Any) -> None:
+        # A router also gives its choices.
+        values = (x for x in tree_leaves(output) if isinstance(x, Tensor) and x.is_floating_point())
+        keep(name, kind, next(values))
+
+    def peek(name: str, queries: Tensor, keys: Tensor) -> None:
+        keep(name, "scores", _scores(queries, keys))
+
+    def ask(expert: Expert, tokens: Tensor, _: int) -> None:
+        keep(expert.name, "expert", expert(tokens[:_EXPERT_TOKENS]))
+
+    with ExitStack() as undo:
+        for name, part in block.parts.items() if calls else ():
+            undo.enter_context(part.register_forward_hook(partial(after, name, "part")))
+            for leaf, gate in part.named_children():
+                if leaf in _GATES:
+                    hook = partial(after, f"{name}.{leaf}", "gate")
+                    undo.enter_context(gate.register_forward_hook(hook))
+            if tap := tap_of(part):
+                tap.peek = partial(peek, name)
+                undo.callback(setattr, tap, "peek", None)
+        for experts in block.experts if calls else ():
+            experts.visitor = ask
+            undo.callback(setattr, experts, "visitor", None)
+        yield inner
+
+
+def _scores(queries: Tensor, keys: Tensor) -> Tensor:
+    """For each of the first tokens, its scores in all heads, less what the softmax ignores.
+
+    Where attention is even, or all on one token, its output hardly shows a fault in q or k.
+    """
+    queries, keys = (x[0, :, :_SCORED_TOKENS].float() for x in (queries, keys))
+    scores = queries @ keys.repeat_interleave(len(queries) // len(keys), dim=0).mT
+    return (scores - scores.mean(2, keepdim=True)).transpose(0, 1).flatten(1)
+
+
+def blame_block(
+    block: Block,
+    yardstick: Block,
+    calls: Sequence[Call],
+    reference_calls: Sequence[Call],
+    reference_inner: Inner,
+    rotation: Tensor | None,
+) -> list[StageError]:
+    """The block's error, then its parts' and experts'."""
+    dtype = calls[0].hidden.dtype
+
+    def outputs_of(
+        candidate: Block, contexts: Sequence[Call], turn: Tensor | None
+    ) -> tuple[Tensor, Inner]:
+        pairs = zip(contexts, reference_calls, strict=True)
+        fed = [replace(x, hidden=turned(theirs.hidden, turn).to(dtype)) for x, theirs in pairs]
+        with looking_inside(candidate, len(fed)) as inner:
+            outputs = candidate.run(fed)
+        candidate.unload()
+        return _tokens([hidden_of(output) for output in outputs]), inner
+
+    back = None if rotation is None else rotation.T
+    ours, our_inner = outputs_of(block, calls, rotation)
+    # The yardstick gets the reference's positions and masks, in case the checkpoint's are wrong.
+    rounded, rounded_inner = outputs_of(yardstick, [x.cast(dtype) for x in reference_calls], None)
+    before = _tokens([call.hidden for call in reference_calls])
+    after = _tokens([hidden_of(call.output) for call in reference_calls])
+    stages = [_stage(block.name, "block", turned(ours, back), rounded, after, after - before)]
+    for key, (name, kind) in our_inner.stages.items():
+        sides = our_inner, rounded_inner, reference_inner
+        count = 1 if kind == "scores" else None  # their width depends on the sample's length
+        found, nearest, expected = (_tokens(side.outputs[key][:count]) for side in sides)
+        found = found if kind in ("scores", "gate") else turned(found, back)
+        expected = expected[: len(found)]
+        stages.append(_stage(name, kind, found, nearest, expected, expected))
+    return stages
+
+
+def _stage(
+    name: str, kind: Kind, ours: Tensor, rounded: Tensor, expected: Tensor, added: Tensor
+) -> StageError:
+    """A block's error is the mean over tokens, so that a few with huge values cannot hide the rest.
+
+    Inside it, the median: a token may be routed otherwise, or be given next to nothing.
+    """
+    average = torch.mean if kind == "block" else torch.median
+    error, yardstick = (average(_token_errors(x, expected)).item() for x in (ours, rounded))
+    gains = _gain(ours - rounded, added), _gain(rounded - expected, added)
+    return StageError(name, error, yardstick, gains[0], kind, gains[1])
+
+
+def blame_embeddings(
+    name: str, call: Call, reference_call: Call, rotation: Tensor | None
+) -> StageError:
+    """From the first block's input for a sample of text."""
+    expected = turned(_tokens([reference_call.hidden]), rotation)
+    error = _token_errors(_tokens([call.hidden]), expected).mean().item()
+    return StageError(name, error, kind="embeddings")
+
+
+def blame_head(
+    name: str, models: tuple[Model, Model], sample: Sample, output: Any, rotation: Tensor | None
+) -> StageError:
+    """The final norm and the head alone: every block is skipped, and gives the reference's last."""
+
+    def logits(model: Model, turn: Tensor | None) -> Tensor:
+        hidden = turned(hidden_of(output), turn).to(model.dtype)
+        with walk([model.job(list(sample))]) as passes:  # as a plain list, it has no images
+            for (call,) in passes:
+                call.output = hidden if isinstance(output, Tensor) else (hidden,)
+        return model.logits(passes.finish()[0][-_HEAD_POSITIONS:])
+
+    subject, reference = models
+    errors = _token_errors(logits(subject, rotation), logits(reference, None))
+    return StageError(name, errors.mean().item(), kind="head")
+
+
+def turned(values: Tensor, rotation: Tensor | None) -> Tensor:
+    if rotation is None:
+        return values
+    return (values.float() @ rotation.to(values.device)).to(values.dtype)
+
+
+def _tokens(samples: Sequence[Tensor]) -> Tensor:
+    return torch.cat([sample.flatten(0, -2) for sample in samples]).double()
+
+
+def _token_errors(found: Tensor, expected: Tensor) -> Tensor:
+    errors = (found - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-30)
+    return errors.nan_to_num(nan=1e30).clamp(max=1e30)
+
+
+def _gain(difference: Tensor, addition: Tensor) -> float:
+    along = (difference * addition).sum(1) / addition.square().sum(1).clamp(min=1e-30)
+    return along.nan_to_num(posinf=1e30, neginf=-1e30).median().item()

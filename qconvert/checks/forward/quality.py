@@ -1,0 +1,159 @@
+"""Judges the predictions as a whole: have they collapsed, and if not, how much do they lose?"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+from qconvert.checks.contents import Contents
+from qconvert.checks.forward.layer_damage import AGAIN
+from qconvert.checks.forward.layer_error import StageError
+from qconvert.checks.replies import Skill
+from qconvert.checks.thresholds import LARGE_KL
+from qconvert.findings import QUANTIZE_AGAIN, Finding
+from qconvert.models.layout import HEAD
+from qconvert.models.names import block_of, tower_root
+from qconvert.runtime.weights import Serving
+
+_COLLAPSE_KL = 2.0
+_COLLAPSE_AGREEMENT = 0.5
+_ENOUGH_TOKENS = 20
+_FLIPPED_SHARE = 0.05
+_OVERCONFIDENCE = 10.0
+_MOST_BLOCKS = 0.75
+_AS_GOOD = 1.5  # a perplexity ratio
+
+
+def non_finite(stage: str, dtype: str) -> Finding:
+    return Finding(
+        "output-not-finite",
+        "error",
+        stage,
+        f'NaN or infinity first appears in {stage}, in {dtype}; replies will be empty or "!!!!"',
+        "serve with --dtype bfloat16, on a GPU that has it"
+        if dtype == "float16"
+        else f"look at that layer's scales, or {QUANTIZE_AGAIN}",
+    )
+
+
+def has_collapsed(metrics: Mapping[str, float]) -> bool:
+    enough = metrics["confident_tokens"] >= _ENOUGH_TOKENS
+    flips = enough and metrics["confident_agreement"] < _COLLAPSE_AGREEMENT
+    return flips or metrics["kl_mean"] > _COLLAPSE_KL
+
+
+def is_another_model(
+    stages: Sequence[StageError], damaged: Sequence[StageError], metrics: Mapping[str, float]
+) -> bool:
+    """It predicts as well as the reference, from other embeddings, blocks and head.
+
+    No converter's fault does that; a fine-tune or a sibling of the same size does.
+    """
+    decoder = {block_of(x.name) for x in stages if x.kind == "block" and not tower_root(x.name)}
+    differing = decoder & {block_of(stage.name) for stage in damaged}
+    return (
+        {"embeddings", "head"} <= {stage.kind for stage in damaged}
+        and len(differing) >= _MOST_BLOCKS * len(decoder)
+        and metrics["perplexity_ratio"] < _AS_GOOD
+    )
+
+
+def _seen(metrics: Mapping[str, float]) -> str:
+    return f"KL is {metrics['kl_mean']:.3g}, and top-1 agreement {metrics['top1_agreement']:.1%}"
+
+
+def check_collapse(
+    metrics: Mapping[str, float], first_damaged: str | None, fix: str, when: str = ""
+) -> Iterator[Finding]:
+    if has_collapsed(metrics):
+        cause = (
+            f"the first layer that goes wrong is {first_damaged}"
+            if first_damaged
+            else "no layer is worse than nearest rounding, so the scheme is too coarse for it"
+        )
+        lost = f"{when}the checkpoint no longer predicts as the reference does"
+        message, fix = f"{lost}: {_seen(metrics)}; {cause}", AGAIN if first_damaged else fix
+        yield Finding("output-collapse", "error", first_damaged or HEAD, message, fix)
+
+
+def check_loss(
+    metrics: Mapping[str, float], first_damaged: str | None, fix: str
+) -> Iterator[Finding]:
+    yield from check_collapse(metrics, first_damaged, fix)
+    if first_damaged or has_collapsed(metrics):
+        return
+    if metrics["kl_mean"] > LARGE_KL:
+        message = f"the checkpoint is not broken, but loses much: {_seen(metrics)}"
+        yield Finding("loss-large", "warning", "kl_mean", message, fix)
+    flipped, sure = metrics["flipped_tokens"], metrics["sure_tokens"]
+    if sure >= _ENOUGH_TOKENS and flipped > _FLIPPED_SHARE * sure:
+        message = f"of {sure} tokens that the reference is sure of, the checkpoint drops {flipped}"
+        yield Finding("answer-flipped", "warning", "flipped_tokens", message, fix)
+
+
+def remedy(
+    contents: Contents,
+    serving: Serving,
+    causes: Mapping[str, float],
+    stages: Sequence[StageError],
+) -> str:
+    """For a loss that no damaged layer explains: the option that goes to its largest cause."""
+    cause = max(causes, key=causes.__getitem__, default="weights")
+    if cause == "kv_cache" or (serving.cache and not contents.schemes):
+        return _cache_remedy(contents)
+    blocks = [x for x in stages if x.kind == "block" and x.yardstick and not tower_root(x.name)]
+    worst = sorted(blocks, key=lambda stage: -stage.error)[:2]
+    ignore = " ".join(f"--ignore {stage.name}" for stage in worst)
+    ignore = f", or keep the worst blocks in 16 bits with {ignore}" if worst else ""
+    schemes = {scheme.name for scheme in contents.schemes.values()}
+    if "nvfp4" in schemes and cause == "activations":
+        return f"most is due to the 4-bit inputs: use --scheme nvfp4a16 or fp8-dynamic{ignore}"
+    if "int8" in schemes and cause == "activations":
+        return f"most is due to the int8 inputs: use --scheme fp8-dynamic{ignore}"
+    if schemes <= {"int8", "fp8-dynamic", "fp8-block"}:
+        return f"try the other 8-bit --scheme{ignore}"
+    return f"use --scheme fp8-dynamic or int8{ignore}"
+
+
+def image_remedy(contents: Contents, serving: Serving, for_text: str) -> str:
+    if serving.cache and not contents.kv_strategy:
+        return _cache_remedy(contents)
+    if any(tower_root(module) for module in contents.schemes):
+        return "leave the tower in 16 bits: drop --quantize-vision, or repair with --restore-vision"
+    return for_text
+
+
+def _cache_remedy(contents: Contents) -> str:
+    if contents.kv_strategy:
+        return (
+            "most is due to the fp8 cache: serve with --kv-cache-dtype bfloat16, or quantize or "
+            "repair with --kv-cache none"
+        )
+    return (
+        "serve with --kv-cache-dtype auto; for an fp8 cache, add calibrated e4m3 scales with "
+        "`qconvert quantize` or `qconvert repair`"
+    )
+
+
+def skill(metrics: Mapping[str, float], vocabulary: int) -> Skill:
+    """Blind guessing has a perplexity of `vocabulary`; its root is halfway there, in nats."""
+    perplexity = metrics.get("reference_perplexity", metrics["perplexity"])
+    if perplexity > vocabulary / 2:
+        return "chance"
+    return "poor" if perplexity > math.sqrt(vocabulary) else "good"
+
+
+def check_alone(metrics: Mapping[str, float], vocabulary: int) -> Iterator[Finding]:
+    """With no reference. A sound model, however weak, is about as wrong as it expects to be."""
+    perplexity, expected = metrics["perplexity"], math.exp(metrics["entropy"])
+    message = (
+        f"perplexity is {perplexity:.4g}, where the model's own confidence implies {expected:.4g} "
+        f"and blind guessing gives {vocabulary}"
+    )
+    fix = "pass --reference to find the layer at fault"
+    if metrics["flat_share"]:
+        message = f"all logits are equal at {metrics['flat_share']:.0%} of the positions"
+        yield Finding("output-collapse", "error", HEAD, message, fix)
+    elif skill(metrics, vocabulary) != "good":
+        if perplexity > min(2 * vocabulary, _OVERCONFIDENCE * expected):
+            yield Finding("output-collapse", "error", HEAD, message, fix)
+        else:
+            yield Finding("loss-large", "warning", "perplexity", message, fix)

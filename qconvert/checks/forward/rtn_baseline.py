@@ -1,0 +1,125 @@
+"""The yardstick: the reference rounded to nearest, which shows what a scheme must cost on it.
+
+It takes only the schemes and shapes from the checkpoint. All its numbers are the reference's.
+"""
+
+from functools import cache, partial
+
+import torch
+from torch.nn.functional import pad
+
+from qconvert.calibration.ranges import INPUT_HEADROOM, Ranges
+from qconvert.checkpoint.read import Checkpoint
+from qconvert.checkpoint.tensors import read_finite
+from qconvert.checks.contents import Contents
+from qconvert.formats.inputs import InputRounding
+from qconvert.formats.number_types import E4M3, INT8_LARGEST
+from qconvert.formats.schemes import Scheme
+from qconvert.formats.weight import (
+    QuantizedWeight,
+    encode,
+    encode_groups,
+    encode_tensor,
+    largest_magnitude,
+    with_scale,
+)
+from qconvert.models.names import by_neutral_name, neutral_name
+from qconvert.runtime.weights import (
+    CacheRounding,
+    ServedWeight,
+    Serving,
+    Weights,
+    cache_rounding,
+    fused_with,
+    is_expert,
+    served_weight,
+    shares_largest_scale,
+    stored_weights,
+)
+from qconvert.servers.vllm.kv_cache import find_scale
+
+_LARGEST_CODE = {"int8": INT8_LARGEST, "fp8": E4M3.largest}
+
+
+def yardstick_weights(
+    reference: Checkpoint,
+    contents: Contents,
+    serving: Serving,
+    ranges: Ranges,
+    device: torch.device,
+) -> Weights:
+    """`ranges` observes the reference, which must run each block before the yardstick does."""
+    layout = contents.layout
+    # The two may spell a name differently.
+    quantized = {neutral_name(module): module for module in contents.schemes}
+
+    @cache
+    def originals() -> dict[str, str]:
+        return by_neutral_name(reference.specs)
+
+    @cache
+    def tensor_scale(twin: str) -> float:
+        weight = read_finite(reference, originals()[neutral_name(f"{twin}.weight")])
+        return _scale_for(largest_magnitude(weight), contents.schemes[twin])
+
+    def per_tensor(weight: torch.Tensor, twin: str, scheme: Scheme) -> QuantizedWeight:
+        encoded = encode_tensor(scheme.storage, weight, tensor_scale(twin))
+        if not shares_largest_scale(scheme, serving.target, is_expert(layout, twin)):
+            return encoded
+        return with_scale(encoded, max(map(tensor_scale, fused_with(layout, twin))))
+
+    def static_inputs(module: str, scheme: Scheme) -> InputRounding | None:
+        """Symmetric for any scheme: a zero point can only make it finer."""
+        if not ranges.saw(module, "input"):
+            return None
+        covered = ranges.largest(module, "input") * INPUT_HEADROOM
+        return InputRounding(scheme.storage, _scale_for(covered, scheme))
+
+    def linear(module: str) -> ServedWeight | None:
+        if (twin := quantized.get(neutral_name(module))) is None:
+            return None
+        scheme = contents.schemes[twin]
+        weight = read_finite(reference, f"{module}.weight").to(device)
+        if padded := layout.linears.get(twin):  # so that groups and ranks cut it in the same places
+            weight = pad(weight, (0, max(0, padded.columns - weight.shape[1])))
+        input_scale = None
+        if scheme.has_input_scale and ranges.saw(module, "input"):  # a router's is not seen
+            input_scale = ranges.input_global_scale(module)
+        if scheme.storage == "packed-int":
+            encoded = encode_groups(weight, scheme.bits, scheme.group, scheme.zero_points)
+        elif scheme.per_tensor:
+            encoded = per_tensor(weight, twin, scheme)
+        else:
+            encoded = encode(scheme.storage, weight, input_global_scale=input_scale)
+        inputs = partial(static_inputs, module, scheme)
+        return served_weight(encoded, scheme, twin, layout, serving, inputs)
+
+    has_kv_scales = any(
+        find_scale(contents.checkpoint.specs, attention, "k", contents.dialect)
+        for attention in layout.attention_modules
+    )
+
+    attentions = by_neutral_name(layout.attention_modules)
+    stored_cache = stored_weights(contents.checkpoint, layout, contents.schemes, serving).cache
+
+    def kv_cache(attention: str) -> CacheRounding | None:
+        if not has_kv_scales:  # the server's 1.0 may cost much, but is no fault of the files
+            return cache_rounding(serving, lambda kind: torch.ones(1))
+        stored = stored_cache(attentions.get(neutral_name(attention), attention))
+
+        def scale_of(kind: str) -> torch.Tensor:
+            """On the checkpoint's grid, but with the range that the reference needs.
+
+            Where a bias makes a key all but constant, its error is the luck of the grid.
+            """
+            own = ranges.kv_scale(attention, kind)
+            grid = stored.scales[kind].to(own) if stored else own
+            return grid * (own / grid).log2().round().exp2()
+
+        return cache_rounding(serving, scale_of)
+
+    return Weights(reference, read_finite, linear, kv_cache)
+
+
+def _scale_for(largest: float, scheme: Scheme) -> float:
+    return largest / _LARGEST_CODE[scheme.storage] or 1.0

@@ -1,0 +1,1 @@
+"""Checks of the config and the small files against the original model's."""

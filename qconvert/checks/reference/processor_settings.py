@@ -1,0 +1,92 @@
+"""How images are prepared, against the reference. The probes show both models the same pixels."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from qconvert.checkpoint.json_files import loosely
+from qconvert.checks.static.side_files import (
+    COPY_FILE,
+    IMAGE_PROCESSOR,
+    PROCESSOR,
+    VIDEO_PROCESSOR,
+    SideFiles,
+)
+from qconvert.findings import Finding, Severity
+
+# The model was trained with these. The rest only trade detail for time.
+_FIXED = (
+    *("image_mean", "image_std", "rescale_factor", "do_normalize", "do_rescale", "do_resize"),
+    *("patch_size", "temporal_patch_size", "merge_size", "image_grid_pinpoints", "do_center_crop"),
+    *("size.height", "size.width", "crop_size.height", "crop_size.width"),
+    *("max_image_size.longest_edge", "image_seq_length", "image_seq_len"),
+    *("num_additional_image_tokens", "vision_feature_select_strategy"),
+)
+_DETAIL = (
+    *("size.shortest_edge", "size.longest_edge", "resample"),
+    *("do_image_splitting", "do_pan_and_scan"),
+)
+_USUAL = {"do_rescale": True, "do_normalize": True, "do_resize": True, "rescale_factor": 1 / 255}
+# A processor's own settings, with the defaults of its class.
+_OF_PROCESSOR = {
+    "image_seq_length": 256,
+    "image_seq_len": 169,
+    "patch_size": None,
+    "num_additional_image_tokens": 0,
+}
+
+
+def check_processor(ours: SideFiles, theirs: SideFiles) -> Iterator[Finding]:
+    if {IMAGE_PROCESSOR, VIDEO_PROCESSOR, PROCESSOR} & {*ours.unreadable, *theirs.unreadable}:
+        return
+    for part, file in (("image", IMAGE_PROCESSOR), ("video", VIDEO_PROCESSOR)):
+        # transformers 5 moves both files into the processor's, and looks there first.
+        nested = [loosely(x.json(PROCESSOR), f"{part}_processor", dict) for x in (ours, theirs)]
+        mine, original = nested[0] or ours.json(file), nested[1] or theirs.json(file)
+        if mine:
+            expected = _USUAL | _flat(original) if original else {}
+            yield from _compare(PROCESSOR if nested[0] else file, _flat(mine), expected)
+        elif original and (part == "image" or theirs.has(file)):
+            message = f"the reference's settings for {part}s ({file}) are absent"
+            severity: Severity = "error" if part == "image" else "warning"
+            yield Finding("file-missing", severity, file, message, COPY_FILE)
+    before = theirs.json(PROCESSOR)
+    stated = {key: before[key] for key in _OF_PROCESSOR if before.get(key) is not None}
+    changes = list(_compare(PROCESSOR, _OF_PROCESSOR | ours.json(PROCESSOR), stated))
+    if changes and not ours.has(PROCESSOR):
+        message = f"{PROCESSOR} is absent, so an image gets the wrong number of tokens"
+        changes = [Finding("file-missing", "error", PROCESSOR, message, COPY_FILE)]
+    yield from changes
+
+
+def _flat(settings: Mapping[str, Any]) -> dict[str, Any]:
+    flat = dict(settings)
+    for key in ("size", "crop_size", "max_image_size"):
+        flat |= {f"{key}.{side}": x for side, x in loosely(settings, key, dict).items()}
+    for older, side in (("min_pixels", "shortest_edge"), ("max_pixels", "longest_edge")):
+        if stated := settings.get(older) or flat.get(f"size.{older}"):  # these win over `size`
+            flat[f"size.{side}"] = stated
+    return flat
+
+
+def _compare(file: str, ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> Iterator[Finding]:
+    for key in (*_FIXED, *_DETAIL):
+        if (before := theirs.get(key)) is None:
+            continue
+        severity: Severity = "error" if key in _FIXED else "warning"
+        if key not in ours and key in ("image_mean", "image_std"):
+            now = "left to the default"
+        elif key in ours and not _same(ours[key], before):
+            now = f"{ours[key]!r:.60}"
+        else:
+            continue
+        message = f"{key} in {file} is {now}, and {before!r:.60} in the reference"
+        yield Finding("processor-changed", severity, f"{file}: {key}", message, COPY_FILE)
+
+
+def _same(ours: object, theirs: object) -> bool:
+    if isinstance(ours, list) and isinstance(theirs, list):
+        return len(ours) == len(theirs) and all(map(_same, ours, theirs))
+    if isinstance(ours, float) and isinstance(theirs, float):
+        return math.isclose(ours, theirs, rel_tol=1e-4)
+    return ours == theirs

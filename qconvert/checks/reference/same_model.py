@@ -1,0 +1,112 @@
+"""Whether a reference is the checkpoint's original, as far as can be told without running it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from qconvert.checkpoint.read import Checkpoint
+from qconvert.checks.static.config_values import read_sections
+from qconvert.formats.schemes import FLOAT_DTYPES, TensorSpec
+from qconvert.models.names import tower_root
+
+_ROWS_COMPARED = 64
+_CAST_NOISE = 2.0**-7
+# A config can lie about these without any tensor's shape showing it.
+_INVISIBLE = ("attention heads", "kind")
+_COUNTS = ("layers", "vocabulary", "experts", "tower layers", "MLP width", "expert width")
+
+
+def why_another(ours: Checkpoint, theirs: Checkpoint, is_consistent: bool) -> str | None:
+    """None for the same model, even if the checkpoint's config or tensors have been damaged.
+
+    `is_consistent` says that the checkpoint's tensors were found to fit its own config.
+    """
+    # A key that the checkpoint has lost is no sign of another model.
+    mine, original = _facts(ours.config, stated=True), _facts(theirs.config, stated=False)
+    changed = [x for x in original if x in mine and mine[x] != original[x]]
+    changed = [x for x in changed if not (x.endswith("width") and _is_less(original[x], mine[x]))]
+    if not changed:
+        return None
+    shares = shares_embeddings(ours, theirs)
+    if shares is None:
+        is_damage = _same_embedding_shape(ours, theirs) and (
+            not is_consistent or all(x in _INVISIBLE for x in changed)
+        )
+    else:  # with the original's embeddings, it is the original less what a converter has lost
+        lessened = (
+            x in _INVISIBLE or (x in _COUNTS and _is_less(mine[x], original[x])) for x in changed
+        )
+        is_damage = shares and (not is_consistent or all(lessened))
+    is_text_half = is_consistent and _has_tower(theirs) and not _has_tower(ours)
+    if is_damage and not (is_text_half and "kind" in changed):
+        return None
+    what = changed[0]
+    return f"{what}: {original[what]!s:.60}, and {mine[what]!s:.60} in the checkpoint"
+
+
+def _facts(config: Mapping[str, Any], stated: bool) -> dict[str, Any]:
+    sections = read_sections(config)
+    text = sections["text_config"].given if stated else sections["text_config"].values
+    tower = sections["vision_config"].given if "vision_config" in sections else {}
+    facts = {
+        "layers": text.get("num_hidden_layers"),
+        "hidden size": text.get("hidden_size"),
+        "attention heads": text.get("num_attention_heads"),
+        "vocabulary": text.get("vocab_size"),
+        "experts": text.get("num_experts"),
+        "tower layers": tower.get("depth") or tower.get("num_hidden_layers"),
+        "kind": config.get("model_type"),
+        "MLP width": text.get("intermediate_size"),
+        "expert width": text.get("moe_intermediate_size"),
+    }
+    return {what: value for what, value in facts.items() if value is not None}
+
+
+def _is_less(first: object, second: object) -> bool:
+    return type(first) is int and type(second) is int and first < second
+
+
+def _has_tower(checkpoint: Checkpoint) -> bool:
+    return any(map(tower_root, checkpoint.specs))
+
+
+def _embeddings(checkpoint: Checkpoint) -> tuple[str, TensorSpec] | None:
+    names = (name for name in checkpoint.specs if name.endswith("embed_tokens.weight"))
+    name = min(names, key=len, default=None)  # an MTP layer may hold a copy
+    spec = checkpoint.specs[name] if name else None
+    return (name, spec) if name and spec and len(spec.shape) == 2 and spec.size else None
+
+
+def _same_embedding_shape(ours: Checkpoint, theirs: Checkpoint) -> bool:
+    mine, original = _embeddings(ours), _embeddings(theirs)
+    return not (mine and original) or mine[1].shape == original[1].shape
+
+
+def shares_embeddings(ours: Checkpoint, theirs: Checkpoint, fetch: bool = False) -> bool | None:
+    """Whether most rows are the same but for a cast. Fine-tuning moves them further than that.
+
+    None if it cannot be told, or not without a download that `fetch` does not allow.
+    """
+    mine, original = _embeddings(ours), _embeddings(theirs)
+    if not (mine and original):
+        return None
+    if mine[1].shape[1] != original[1].shape[1]:
+        return False
+    sides = ((ours, *mine), (theirs, *original))
+    for checkpoint, name, spec in sides:
+        is_at_hand = fetch or checkpoint.location.is_local(checkpoint.shard_of[name])
+        if spec.dtype not in FLOAT_DTYPES or not is_at_hand:
+            return None
+    last = min(mine[1].shape[0], original[1].shape[0]) - 1
+    rows = np.linspace(0, last, _ROWS_COMPARED).astype(np.int64)
+    with np.errstate(all="ignore"):
+        found, expected = (_floats(x.read_rows(name, rows), spec.dtype) for x, name, spec in sides)
+        error, length = (np.linalg.norm(x, axis=1) for x in (found - expected, expected))
+        return bool((error <= _CAST_NOISE * length).mean() > 0.5)
+
+
+def _floats(raw: np.ndarray, dtype: str) -> np.ndarray:
+    if dtype == "BF16":
+        return (raw.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    return raw.view(np.float16 if dtype == "F16" else np.float32).astype(np.float32)

@@ -1,0 +1,142 @@
+"""The tokenizer's files against the reference's, without loading either.
+
+transformers 5 rebuilds the normalizer and the pre-tokenizer when it saves, so those are left to
+`fidelity`, which compares the tokens that come out.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from qconvert.checkpoint.json_files import loosely
+from qconvert.checkpoint.tokenizer_config import FLAGS, adds_token, obeyed_flags
+from qconvert.checks.reference.chat_template import find_fault
+from qconvert.checks.static.side_files import TEMPLATE, TOKENIZER, TOKENIZER_CONFIG, SideFiles
+from qconvert.findings import Finding, Severity
+from qconvert.servers.versions import Release
+from qconvert.servers.vllm.libraries import HAS_TRANSFORMERS_4
+
+COPY_TOKENIZER = "copy the reference's tokenizer files into the checkpoint"
+
+_VOCABULARIES = (TOKENIZER, "tokenizer.model", "vocab.json", "tekken.json", "tiktoken.model")
+
+
+class _Framing(NamedTuple):
+    """Whether a text gets a special token: by tokenizer.json, the flag, and transformers 4."""
+
+    in_file: bool
+    flag: Any
+    on_4: bool
+
+
+def differs(where: str, message: str, severity: Severity = "error") -> Finding:
+    return Finding("tokenizer-differs", severity, where, message, COPY_TOKENIZER)
+
+
+def lost_template() -> Finding:
+    message = "the reference has a chat template and the checkpoint none, so chat requests fail"
+    return Finding("file-missing", "error", TEMPLATE, message, COPY_TOKENIZER)
+
+
+def check_tokenizer_files(ours: SideFiles, theirs: SideFiles, server: Release) -> Iterator[Finding]:
+    if lost := _lost_file(ours, theirs):
+        message = f"the checkpoint has no {lost}, so a server cannot set up the tokenizer"
+        yield Finding("file-missing", "error", lost, message, COPY_TOKENIZER)
+    if lost or ours.unreadable or theirs.unreadable:
+        return
+    yield from _check_template(ours, theirs)
+    yield from _check_vocabulary(ours, theirs)
+    yield from _check_special_tokens(ours, theirs)
+    yield from _check_framing(ours, theirs, server)
+
+
+def _lost_file(ours: SideFiles, theirs: SideFiles) -> str | None:
+    if not any(map(ours.has, _VOCABULARIES)):
+        return next(filter(theirs.has, _VOCABULARIES), None)
+    needs_merges = not any(map(ours.has, _VOCABULARIES[:2]))
+    needed = (TOKENIZER_CONFIG, *["merges.txt"] * needs_merges)
+    return next((file for file in needed if theirs.has(file) and not ours.has(file)), None)
+
+
+def _check_template(ours: SideFiles, theirs: SideFiles) -> Iterator[Finding]:
+    if theirs.templates and not ours.templates and not ours.has(TEMPLATE):
+        yield lost_template()
+    for file, template in ours.templates.items() if theirs.templates else ():
+        if template in theirs.templates.values() and ours.tool_template == theirs.tool_template:
+            continue
+        if fault := find_fault(ours, theirs, file):
+            yield differs(file, f"the chat template in {file} {fault}, unlike the reference's")
+        else:
+            message = f"the chat template in {file} is worded otherwise than the reference's"
+            yield differs(file, message, "warning")
+
+
+def _check_vocabulary(ours: SideFiles, theirs: SideFiles) -> Iterator[Finding]:
+    mine, original = ours.vocabulary, theirs.vocabulary
+    if not (mine and original):
+        return
+    # Without a tokenizer.json, added tokens may be in a file that was not read.
+    is_whole = ours.has(TOKENIZER)
+    moved = [x for x, at in original.items() if mine.get(x, None if is_whole else at) != at]
+    if moved:
+        now = f"is token {mine[moved[0]]}" if moved[0] in mine else "is gone"
+        message = (
+            f"{len(moved)} tokens are not the reference's: {moved[0]!r:.40} {now}, and is token "
+            f"{original[moved[0]]} there"
+        )
+        yield differs(TOKENIZER, message)
+    elif is_whole and (lost := len(_merges(theirs) - _merges(ours))):
+        yield differs(TOKENIZER, f"{lost} of the reference's merges are gone, so text splits finer")
+    for text, token in theirs.added_tokens.items():
+        if is_whole and token.get("special") and text in mine and text not in ours.added_tokens:
+            message = f"{text!r:.40} is no longer an added token, so prompts spell it in pieces"
+            is_named = text in str(ours.json(TOKENIZER_CONFIG) | {"chat_template": None})
+            yield from [] if is_named else [differs(TOKENIZER, message)]  # transformers adds those
+
+
+def _merges(files: SideFiles) -> set[str]:
+    merges = loosely(loosely(files.json(TOKENIZER), "model", dict), "merges", list)
+    return {" ".join(map(str, x)) if isinstance(x, list) else str(x) for x in merges}
+
+
+def _check_special_tokens(ours: SideFiles, theirs: SideFiles) -> Iterator[Finding]:
+    """Not the padding token: calibration scripts set it, and servers do not pad."""
+    for key in ("bos_token", "eos_token"):
+        now, before = ours.special_token(key), theirs.special_token(key)
+        where = f"{TOKENIZER_CONFIG}: {key}"
+        if before and now and now != before:
+            yield differs(where, f"{key} is {now!r:.40}, and {before!r:.40} in the reference")
+        elif before and not now:
+            effect = "that is sound only if the tokenizer's class has it as its default"
+            yield differs(where, f"{key} is not set, and {before!r:.40} there: {effect}", "warning")
+
+
+def _check_framing(ours: SideFiles, theirs: SideFiles, server: Release) -> Iterator[Finding]:
+    """Given a tokenizer.json, transformers 5 ignores add_bos_token; 4 lets it override the file."""
+    if not theirs.has(TOKENIZER) or not ours.has(TOKENIZER):
+        return
+    for key, end in FLAGS.items():
+        now, before = _framing(ours, key), _framing(theirs, key)
+        place, where = "starts" if end == 0 else "ends", f"{TOKENIZER_CONFIG}: {key}"
+        if now.in_file not in (before.in_file, before.flag):
+            does = f"now {place}" if now.in_file else f"no longer {place}"
+            yield differs(
+                f"{TOKENIZER}: post_processor", f"the tokenizer {does} a text with a special token"
+            )
+        elif HAS_TRANSFORMERS_4.holds(server) and now.on_4 not in before:
+            message = (
+                f"vLLM {server.version} comes with transformers 4, which takes {key} as "
+                f"{now.on_4}, unlike the reference's: that changes how every prompt {place}"
+            )
+            yield differs(where, message)
+        elif now.flag not in (None, before.in_file, before.flag):
+            message = (
+                f"{key} is {now.flag!r:.20}, unlike the reference's: transformers 5 ignores it, "
+                f"but with transformers 4 it can change how every prompt {place}"
+            )
+            yield differs(where, message, "warning")
+
+
+def _framing(files: SideFiles, key: str) -> _Framing:
+    settings = files.json(TOKENIZER_CONFIG)
+    in_file = adds_token(files.json(TOKENIZER).get("post_processor"), FLAGS[key])
+    return _Framing(in_file, settings.get(key), obeyed_flags(settings).get(key, in_file))

@@ -1,0 +1,1 @@
+"""Checks of a stored checkpoint against one release of a server."""

@@ -1,0 +1,107 @@
+"""A stored checkpoint on one release of vLLM, and the oldest release from which all serve it."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+from qconvert.checkpoint.floats import read_floats
+from qconvert.checks.contents import Contents
+from qconvert.checks.reference.config import is_tied
+from qconvert.checks.server.config_keys import Ruled, misread_spellings
+from qconvert.checks.static.side_files import SideFiles
+from qconvert.findings import Finding, has_error
+from qconvert.formats.schemes import FLOAT_DTYPES
+from qconvert.models.families import is_in_registry
+from qconvert.planning.deployment import Deployment
+from qconvert.planning.servability import check_servable, kernels_used
+from qconvert.planning.server_workarounds import has_experts_apart, situation_of
+from qconvert.servers.faults import Situation, check_faults
+from qconvert.servers.versions import NEWEST, RELEASES, Release
+from qconvert.servers.vllm.kv_cache import KINDS, find_scale
+from qconvert.servers.vllm.kv_faults import FORCED_FP8
+from qconvert.targets.gpus import Target
+
+# With these codes, a warning is an error that could not be confirmed.
+_DOUBTS = ("server-fault", "shape-unsupported")
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """All that a release is judged by, read once. `contents` is None if it is not understood."""
+
+    contents: Contents | None
+    situation: Situation
+    spellings: tuple[Ruled, ...]
+
+
+def read_candidate(files: SideFiles, contents: Contents | None, kv_cache_dtype: str) -> Candidate:
+    """`kv_cache_dtype` is what the server is asked for, and never `auto`."""
+    config, names = files.checkpoint.config, files.checkpoint.specs
+    schemes = contents.schemes if contents else {}
+    ends = {name[-len("self_attn.q_scale") :] for name in names}
+    situation = replace(
+        situation_of(config, schemes, None, NEWEST, kv_cache_dtype),
+        has_kv_scales=bool(contents and contents.kv_strategy),
+        is_tied=bool(is_tied(config)),
+        has_experts_apart=bool(contents and has_experts_apart(config, contents.layout, schemes)),
+        kv_stored=frozenset(kind for kind in KINDS if f"self_attn.{kind}_scale" in ends),
+        kv_scaled=frozenset(kind for kind in KINDS if contents and _is_scaled(contents, kind)),
+    )
+    return Candidate(contents, situation, tuple(misread_spellings(files)))
+
+
+def served_cache(candidate: Candidate, server: Release) -> str:
+    """The type that the cache has, which is not always the one that was asked for."""
+    situation = candidate.situation
+    is_forced = situation.kv_scheme is not None and FORCED_FP8.holds(server)
+    is_overridden = is_forced and not situation.kv_cache_dtype.startswith("fp8")
+    return "fp8_e4m3" if is_overridden else situation.kv_cache_dtype
+
+
+def check_release(
+    candidate: Candidate, target: Target | None, server: Release
+) -> Iterator[Finding]:
+    yield from check_faults(replace(candidate.situation, target=target, server=server))
+    yield from (finding for rule, finding in candidate.spellings if rule.holds(server))
+
+
+def check_target(candidate: Candidate, target: Target, server: Release, tp: int) -> list[Finding]:
+    """The kernels, and the shapes that they take."""
+    if (contents := candidate.contents) is None:
+        return []
+    is_fp8 = served_cache(candidate, server).startswith("fp8")
+    deployment = Deployment(target, tp, is_fp8, contents.kv_strategy == "attn_head", server)
+    return list(check_servable(contents.layout, contents.schemes, deployment))
+
+
+def oldest_server(candidate: Candidate, target: Target, tp: int) -> Release | None:
+    """From this release on, none is known or suspected to fail.
+
+    None if the newest does, or if the rules do not say when vLLM learnt the family or the format.
+    """
+    contents, situation = candidate.contents, candidate.situation
+    if not (contents and situation.is_compressed_tensors and is_in_registry(situation.model_type)):
+        return None
+    kernels_in = kernels_used(contents.layout, contents.schemes, target)
+    by_kernels: dict[object, list[Finding]] = {}  # a model may have 100,000 shapes to check
+    oldest, lasting = None, None
+    for server in reversed(RELEASES):
+        if (key := (kernels_in(server), served_cache(candidate, server))) not in by_kernels:
+            by_kernels[key] = check_target(candidate, target, server, tp)
+        findings = [*check_release(candidate, target, server), *by_kernels[key]]
+        lasting = _doubts(findings) if lasting is None else lasting
+        if has_error(findings) or _doubts(findings) - lasting:
+            break
+        oldest = server
+    return oldest
+
+
+def _doubts(findings: Iterable[Finding]) -> set[tuple[str, str]]:
+    return {(x.code, x.where) for x in findings if x.code.startswith(_DOUBTS)}
+
+
+def _is_scaled(contents: Contents, kind: str) -> bool:
+    checkpoint = contents.checkpoint
+    modules = contents.layout.attention_modules
+    names = filter(None, (find_scale(checkpoint.specs, x, kind, contents.dialect) for x in modules))
+    readable = (name for name in names if checkpoint.specs[name].dtype in FLOAT_DTYPES)
+    return any((read_floats(checkpoint, name) != 1).any() for name in readable)

@@ -1,0 +1,74 @@
+"""Keys and files that some releases refuse, overlook, or take in another's place."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from fnmatch import fnmatchcase
+
+from qconvert.checkpoint.quantization import config as quantization_config
+from qconvert.checkpoint.read import Checkpoint
+from qconvert.checkpoint.rope import overlooked_rope
+from qconvert.checkpoint.tokenizer_config import old_spellings
+from qconvert.checks.static.side_files import TOKENIZER, TOKENIZER_CONFIG, SideFiles
+from qconvert.findings import Finding
+from qconvert.servers.versions import Evidence, Release
+from qconvert.servers.vllm.libraries import (
+    HAS_TRANSFORMERS_4,
+    MAY_HAVE_TRANSFORMERS_4,
+    STRICT_ARGUMENTS,
+)
+
+Ruled = tuple[Evidence, Finding]
+
+_REPAIR = "`qconvert repair` with this --server does so"
+_EITHER = replace(MAY_HAVE_TRANSFORMERS_4, since=HAS_TRANSFORMERS_4.until)
+_PREFERS_MISTRALS_WEIGHTS = Evidence(
+    "model_executor/model_loader/default_loader.py", Release(0, 12)
+)
+_PREFERS_MISTRALS_CONFIG = Evidence("transformers_utils/config.py", Release(0, 12), Release(0, 16))
+
+
+def misread_spellings(files: SideFiles) -> Iterator[Ruled]:
+    """Each finding, with the releases that it holds for."""
+    config = files.checkpoint.config
+    for where, _ in quantization_config.new_arguments(config):
+        message = f"the compressed-tensors of vLLM 0.10.2 to 0.13 refuses the key {where}"
+        fix = f"remove scale_dtype and zp_dtype: {_REPAIR}"
+        yield STRICT_ARGUMENTS, Finding("config-too-new", "error", where, message, fix)
+    for where, lacking, is_sure in overlooked_rope(config):
+        effect = f"does not read {where}, so the model runs with other positions, or not at all"
+        fix = f"write {json.dumps(lacking):.200} in its place"
+        yield from _on_transformers_4("config-too-new", where, effect, fix, is_sure)
+    found = old_spellings(files.json(TOKENIZER_CONFIG), lambda: files.json(TOKENIZER))
+    for key, (effect, values) in found.items():
+        where, fix = f"{TOKENIZER_CONFIG}: {key}", f"set {json.dumps(values):.200} there"
+        yield from _on_transformers_4("tokenizer-too-new", where, effect, fix, True)
+    yield from _mistrals_files(files.checkpoint)
+
+
+def _on_transformers_4(
+    code: str, where: str, effect: str, fix: str, is_sure: bool
+) -> Iterator[Ruled]:
+    fix = f"{fix}: {_REPAIR}"
+    message = f"vLLM before 0.19.1 comes with transformers 4, which {effect}"
+    if is_sure:
+        yield HAS_TRANSFORMERS_4, Finding(code, "error", where, message, fix)
+    else:
+        message += " (unconfirmed: qconvert does not know this family)"
+        yield HAS_TRANSFORMERS_4, Finding(code, "warning", where, message, fix)
+    message = f"vLLM 0.19.1 to 0.23 may be installed with transformers 4, which {effect}"
+    yield _EITHER, Finding(code, "warning", where, message, f"use transformers 5, or {fix}")
+
+
+def _mistrals_files(checkpoint: Checkpoint) -> Iterator[Ruled]:
+    """vLLM looks for the weights' names in subfolders too, and then finds nothing to load."""
+    checked, fix = set(checkpoint.shard_of.values()), "move it out of the folder"
+    for file in checkpoint.location.files:
+        if file in checked:
+            continue
+        if fnmatchcase(file.rpartition("/")[2], "consolidated*.safetensors"):
+            message = f"because of {file}, vLLM loads Mistral's format and not what was checked"
+            yield _PREFERS_MISTRALS_WEIGHTS, Finding("file-stray", "error", file, message, fix)
+        elif file == "params.json":
+            message = f"vLLM 0.12 to 0.15 take {file} for Mistral's, and never read config.json"
+            yield _PREFERS_MISTRALS_CONFIG, Finding("file-stray", "error", file, message, fix)

@@ -1,0 +1,116 @@
+"""Whether each file that a server reads beside the weights is there, and can be read."""
+
+import re
+from collections.abc import Iterator
+
+from jinja2 import TemplateSyntaxError
+from tokenizers import Tokenizer
+
+from qconvert.calibration.image_samples import has_processor
+from qconvert.calibration.tokens import has_tokenizer
+from qconvert.checkpoint.json_files import loosely, read_text
+from qconvert.checks.static.config_values import is_known_family
+from qconvert.checks.static.side_files import (
+    COPY_FILE,
+    IMAGE_PROCESSOR,
+    PROCESSOR,
+    TEMPLATE,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    SideFiles,
+)
+from qconvert.checks.static.vocabulary import check_vocabulary
+from qconvert.checks.template_worker import environment, in_plain_jinja
+from qconvert.errors import QconvertError, first_line
+from qconvert.findings import Finding, Severity
+from qconvert.models.families import has_vision
+
+_SLOW_TOKENIZER_FILES = ("vocab.json", "merges.txt")  # not read if there is a tokenizer.json
+_RELATIVE_IMPORT = re.compile(r"^[ \t]*from[ \t]+\.(\w+)[ \t]+import", re.MULTILINE)
+_LONGEST_TEMPLATE = 1 << 18
+
+
+def damaged_file(file: str, message: str, severity: Severity = "error") -> Finding:
+    return Finding("file-damaged", severity, file, message, COPY_FILE)
+
+
+def check_files(files: SideFiles) -> Iterator[Finding]:
+    for file, why in files.unreadable.items():
+        is_spare = file in _SLOW_TOKENIZER_FILES and files.has(TOKENIZER)
+        yield damaged_file(file, why, "warning" if is_spare else "error")
+    yield from _check_tokenizer(files)
+    yield from check_vocabulary(files)
+    yield from _check_templates(files)
+    is_native = is_known_family(files.checkpoint.config)
+    for file in missing_code(files):
+        yield lost_code(file, "warning" if is_native else "error")
+    if not has_tokenizer(files.checkpoint):
+        message = "there are no tokenizer files"
+        fix = "copy them from the original model, or serve with --tokenizer"
+        yield Finding("file-missing", "warning", TOKENIZER, message, fix)
+    if has_vision(files.checkpoint.config) and not has_processor(files.checkpoint):
+        message = "there are no processor files, so a server cannot start"
+        fix = "copy them from the original model, as `qconvert repair --reference` does"
+        yield Finding("file-missing", "error", IMAGE_PROCESSOR, message, fix)
+
+
+def _check_tokenizer(files: SideFiles) -> Iterator[Finding]:
+    if TOKENIZER not in files.objects:
+        return
+    try:
+        Tokenizer.from_file(str(files.checkpoint.location.path(TOKENIZER)))
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # a panic in the library is no Exception
+        yield damaged_file(TOKENIZER, f"{TOKENIZER} does not load: {first_line(error)}")
+        return
+    for key in ("truncation", "padding"):
+        if setting := files.json(TOKENIZER).get(key):
+            length = setting.get("max_length") if isinstance(setting, dict) else None
+            effect = f"cuts every prompt to {length} tokens" if length else "pads its prompts"
+            message = (
+                f"{key} was left on in {TOKENIZER}: transformers turns it off for each call, "
+                f"but a server or router that reads the file itself {effect}"
+            )
+            fix = f'set "{key}" to null there'
+            yield Finding("tokenizer-setting", "warning", f"{TOKENIZER}: {key}", message, fix)
+
+
+def _check_templates(files: SideFiles) -> Iterator[Finding]:
+    """Parsed, never run."""
+    if TEMPLATE in files.texts and TEMPLATE not in files.templates:
+        yield damaged_file(TEMPLATE, f"{TEMPLATE} is empty, so chat requests fail")
+    parser = environment()
+    for file, template in files.templates.items():
+        try:
+            if len(template) <= _LONGEST_TEMPLATE:
+                parser.parse(in_plain_jinja(template))
+        except (TemplateSyntaxError, RecursionError, ValueError) as error:
+            yield damaged_file(file, f"the chat template in {file} is invalid: {first_line(error)}")
+
+
+def lost_code(file: str, severity: Severity) -> Finding:
+    message = f"auto_map needs {file}, which is absent: with --trust-remote-code no server starts"
+    fix = f"{COPY_FILE}; if transformers knows the model, you may remove auto_map instead"
+    return Finding("file-missing", severity, file, message, fix)
+
+
+def missing_code(files: SideFiles) -> list[str]:
+    """The Python files that an `auto_map` names, or that those import. None is run."""
+    owners = [
+        files.checkpoint.config,
+        *map(files.json, (TOKENIZER_CONFIG, IMAGE_PROCESSOR, PROCESSOR)),
+    ]
+    entries = [x for owner in owners for x in loosely(owner, "auto_map", dict).values()]
+    classes = [x for entry in entries for x in (entry if isinstance(entry, list) else [entry])]
+    # `org/name--module.Class` lies in another repository.
+    needed = {f"{x.rpartition('.')[0]}.py" for x in classes if isinstance(x, str) and "--" not in x}
+    present, read = set(files.checkpoint.location.files), set[str]()
+    while unread := needed & present - read:
+        read |= unread
+        for path in map(files.checkpoint.location.path, unread):
+            try:
+                needed |= {f"{name}.py" for name in _RELATIVE_IMPORT.findall(read_text(path))}
+            except QconvertError:
+                present.discard(path.name)
+    return sorted(needed - present)

@@ -1,0 +1,118 @@
+"""Where a server ends a reply, and how it samples when a request does not say."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from qconvert.checks.static.side_files import COPY_FILE, GENERATION, SideFiles
+from qconvert.findings import Finding, Severity
+
+# What vLLM takes from the file, with the value that leaves sampling alone.
+_SAMPLING = {
+    **dict.fromkeys(["temperature", "top_p", "repetition_penalty"], 1),
+    **dict.fromkeys(["top_k", "min_p", "presence_penalty", "frequency_penalty"], 0),
+    "max_new_tokens": None,
+}
+_RANGES = {
+    **dict.fromkeys(["presence_penalty", "frequency_penalty"], (-2, 2)),
+    "temperature": (0, 1e9),
+    "top_p": (1e-30, 1),
+    "min_p": (0, 1),
+    "top_k": (-1, 1e18),
+    "repetition_penalty": (1e-30, 1e9),
+    "max_new_tokens": (1, 1e18),
+}
+_TRANSFORMERS_4_TOP_K = 50  # its default, which it leaves out when it saves
+_USABLE = {"temperature": (0, 2), "repetition_penalty": (0.9, 2)}
+_EOS = "eos_token_id"
+
+
+def check_generation_file(files: SideFiles) -> Iterator[Finding]:
+    """Values with which vLLM refuses each request that does not override them."""
+    settings = files.json(GENERATION)
+    wrong = [
+        key
+        for key, (least, most) in _RANGES.items()
+        if (value := settings.get(key)) is not None
+        and not (isinstance(value, int | float) and least <= value <= most)
+    ]
+    wrong += [_EOS] * any(type(token) is not int for token in _listed(settings))
+    for key in wrong:
+        message = f"{key} in {GENERATION} is {settings[key]!r:.60}, which a server cannot use"
+        yield Finding("config-invalid", "error", f"{GENERATION}: {key}", message, COPY_FILE)
+
+
+def check_generation(ours: SideFiles, theirs: SideFiles) -> Iterator[Finding]:
+    if GENERATION in ours.unreadable or GENERATION in theirs.unreadable:
+        return
+    changes = [*_check_stops(ours, theirs), *_check_sampling(ours, theirs)]
+    yield from changes
+    if theirs.has(GENERATION) and not ours.has(GENERATION):
+        effect = "" if changes else ", but a server finds the same settings in the other files"
+        message = f"the reference's {GENERATION} is absent{effect}"
+        severity: Severity = "warning" if changes else "note"
+        yield Finding("file-missing", severity, GENERATION, message, COPY_FILE)
+
+
+def _changed(key: str, severity: Severity, message: str) -> Finding:
+    fix = f"copy the original model's {GENERATION}"
+    return Finding("generation-changed", severity, f"{GENERATION}: {key}", message, fix)
+
+
+def _listed(settings: Mapping[str, Any]) -> list[Any]:
+    given = settings.get(_EOS)
+    return given if isinstance(given, list) else [] if given is None else [given]
+
+
+def _ids(settings: Mapping[str, Any]) -> set[int]:
+    return {token for token in _listed(settings) if type(token) is int}
+
+
+def _check_stops(ours: SideFiles, theirs: SideFiles) -> Iterator[Finding]:
+    """vLLM stops at the tokenizer's end token, and at those that the settings list."""
+    known = {text: token["id"] for text, token in theirs.added_tokens.items()} | theirs.vocabulary
+    end, their_end = (x.special_token("eos_token") for x in (ours, theirs))
+    # A tokenizer that names none may have one by default: loading it tells.
+    own, their_own = ({known[x]} if x in known else set() for x in (end or their_end, their_end))
+    listed, their_listed = _ids(ours.generation), _ids(theirs.generation)
+    texts = {token: text for text, token in known.items() if token in listed | their_listed}
+    template = "".join(theirs.templates.values())
+    for token in sorted(their_listed - listed):
+        shown = f"{token} ({texts[token]!r:.40})" if token in texts else str(token)
+        lost = f"{_EOS} no longer lists {shown}"
+        if token in own:
+            effect = "vLLM stops at it as the tokenizer's end token, but transformers does not"
+            yield _changed(_EOS, "warning", f"{lost}: {effect}")
+        elif (template and texts.get(token, "\0") in template) or not (
+            own or listed & their_listed
+        ):
+            yield _changed(_EOS, "error", f"{lost}, which ends a turn: replies run on to the limit")
+        else:
+            yield _changed(_EOS, "warning", f"{lost}: a reply that ends with it runs on")
+    special = {token["id"] for token in theirs.added_tokens.values()}
+    for token in sorted(listed - their_listed - their_own - special):
+        if token in texts:
+            effect = f"replies are cut at every {texts[token]!r:.40}"
+            yield _changed(_EOS, "error", f"{_EOS} lists {token}, an ordinary token: {effect}")
+
+
+def _check_sampling(ours: SideFiles, theirs: SideFiles) -> Iterator[Finding]:
+    for key, neutral in _SAMPLING.items():
+        given = [x.generation.get(key) for x in (ours, theirs)]
+        unset = (None, neutral, *([_TRANSFORMERS_4_TOP_K, -1] if key == "top_k" else []))
+        if given[0] != given[1] and not all(value in unset for value in given):
+            now, before = ("not set" if value is None else f"{value!r:.40}" for value in given)
+            message = f"{key} is {now}, and {before} in the reference: requests that omit it differ"
+            if effect := _harm(key, *given):
+                message = f"{key} is {now}, and {before} in the reference: {effect}"
+            yield _changed(key, "error" if effect else "warning", message)
+
+
+def _harm(key: str, now: object, before: object) -> str | None:
+    """What a new default does to replies, if that is more than a matter of taste."""
+    if not isinstance(now, int | float):
+        return None
+    if key == "max_new_tokens":
+        is_cut = not isinstance(before, int | float) or now < before
+        return "vLLM cuts every reply off there" if is_cut else None
+    least, most = _USABLE.get(key, (now, now))
+    return None if least <= now <= most else "requests that omit it get incoherent replies"

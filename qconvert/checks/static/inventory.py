@@ -1,0 +1,176 @@
+"""Which tensors are stored: against what the config promises, and against the reference's."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+
+from qconvert.checkpoint.quantization import config
+from qconvert.checkpoint.read import Checkpoint
+from qconvert.checks.contents import Contents, is_plain
+from qconvert.checks.static.unexpected_tensors import check_unplaced
+from qconvert.findings import QUANTIZE_AGAIN, Finding, Severity
+from qconvert.models.config_limits import MTP_COUNTS
+from qconvert.models.families import text_section
+from qconvert.models.names import (
+    DECODER_PREFIXES,
+    is_mtp,
+    natural_order,
+    neutral_name,
+    split_block_name,
+    tower_root,
+)
+from qconvert.reports.text import size
+
+_CODES = re.compile(r"\.(weight_packed|qweight)$")
+_STACKED_CODES = ("experts.gate_up_proj_packed", "experts.down_proj_packed")
+# Scales of a quantized reference, buffers, a head that may be tied, and the parts of a tower
+# that only its own training used.
+_DISPENSABLE = re.compile(
+    r"(scale(s|_inv|_ub|_2)?|_zero_point|_shape|g_idx|qzeros)$"
+    r"|inv_freq$|position_ids$|attn\.(masked_)?bias$|lm_head\.|^tower\.head\."
+)
+_NEEDED = re.compile(
+    r"layers\.|tower\.|norm\.|embed_tokens\.|.*(projector|connector|image_newline)"
+)
+_NOTED_SHARE, _WARNED_SHARE = 0.25, 0.5
+_LARGEST_SHOWN = 3
+
+
+def check_inventory(checkpoint: Checkpoint) -> Iterator[Finding]:
+    """Goes by names alone, so it also serves formats that qconvert cannot run."""
+    text = text_section(checkpoint.config)
+    key = next((key for key in MTP_COUNTS if text.get(key) or checkpoint.config.get(key)), None)
+    if key and checkpoint.specs and not _speculative(checkpoint):
+        yield _lost_mtp(key, f"config.json sets {key}, but no such layer is stored")
+    for name in checkpoint.specs:
+        if name.endswith(_STACKED_CODES):
+            message = f"no server reads {name}: each expert's codes need a name of their own"
+            yield Finding("tensor-unexpected", "error", name, message, QUANTIZE_AGAIN)
+
+
+def _lost_mtp(where: str, what: str) -> Finding:
+    message = f"{what}: plain decoding works, but speculation with MTP will not"
+    fix = "copy those tensors from the original model and add them to `ignore`, or quantize again"
+    return Finding("mtp-missing", "warning", where, message, fix)
+
+
+def _speculative(checkpoint: Checkpoint) -> set[str]:
+    text = text_section(checkpoint.config)
+    first, count = text.get("num_hidden_layers"), text.get("num_nextn_predict_layers")
+    after: tuple[str, ...] = ()
+    if type(first) is int:  # some families store them after the last block
+        numbers = range(first, first + (min(count, 16) if type(count) is int else 0))
+        after = tuple(f"{prefix}.{at}." for prefix in DECODER_PREFIXES for at in numbers)
+    return {name for name in checkpoint.specs if is_mtp(name) or name.startswith(after)}
+
+
+def check_share(contents: Contents) -> Iterator[Finding]:
+    """Embeddings, heads, towers and MTP layers are left out: they usually stay in 16 bits."""
+    layout, checkpoint = contents.layout, contents.checkpoint
+    modules = [name for name, x in layout.linears.items() if not x.stack.is_tower]
+    total, plain = 0, defaultdict[str, int](int)
+    for module in (*modules, *layout.unknown_matrices()):
+        total += (count := math.prod(layout.shape_of(module)))
+        if module not in contents.schemes and is_plain(checkpoint, module):
+            plain[re.sub(r"\.\d+(?=\.)", ".*", module)] += count
+    share = sum(plain.values()) / max(total, 1)
+    if share <= _NOTED_SHARE or not config.find(checkpoint.config):
+        return
+    largest = sorted(plain, key=plain.__getitem__, reverse=True)[:_LARGEST_SHOWN]
+    message = (
+        f"only {1 - share:.0%} of the weights in the decoder's blocks are quantized; the most in "
+        f"16 bits are in {', '.join(f'{name} ({size(2 * plain[name])})' for name in largest)}"
+    )
+    fix = "if that was not meant, check `targets` and `ignore`, and quantize again"
+    severity: Severity = "warning" if share > _WARNED_SHARE else "note"
+    yield Finding("little-quantized", severity, largest[0], message, fix)
+
+
+def check_against(
+    ours: Checkpoint, theirs: Checkpoint, contents: Contents | None, reported: Collection[str]
+) -> Iterator[Finding]:
+    """`reported` are the places of the findings so far."""
+    if not ours.specs:
+        return
+    mine, original = _by_meaning(ours), _by_meaning(theirs)
+    said = {_meaning(name) for name in reported}
+    lost = [x for x in original if x not in mine and x not in said and not _DISPENSABLE.search(x)]
+    new = [mine[x] for x in mine if x not in original and not _DISPENSABLE.search(x)]
+    speculative = _speculative(theirs)
+    gone = [original[x] for x in lost if original[x] in speculative]
+    if gone and said.isdisjoint(MTP_COUNTS):
+        what = f"{len(gone)} of the reference's tensors under {_prefix(gone)} are absent"
+        yield _lost_mtp(_prefix(gone), what)
+    groups = defaultdict(list)
+    for name in (original[x] for x in lost if original[x] not in speculative):
+        place = split_block_name(name)
+        groups[tower_root(name) or (place.prefix if place else name.rpartition(".")[0])].append(
+            name
+        )
+    for names in groups.values():
+        # Formats that are not understood may fuse or split what the reference stores.
+        is_needed = _NEEDED.match(_meaning(names[0])) and (contents or "layers" not in names[0])
+        yield _lost(sorted(names, key=natural_order), new, "error" if is_needed else "warning")
+    yield from _check_root(ours, theirs)
+    if contents:
+        yield from check_unplaced((x for x in new if x.endswith(".weight")), contents)
+        yield from _check_vectors(
+            ours, theirs, {mine[x]: original[x] for x in mine if x in original}
+        )
+
+
+def _meaning(name: str) -> str:
+    """Experts count as one: tools stack and split them, and `completeness` counts them."""
+    owner, experts, _ = name.partition(".experts.")
+    return neutral_name(f"{owner}.experts" if experts else _CODES.sub(".weight", name))
+
+
+def _by_meaning(checkpoint: Checkpoint) -> dict[str, str]:
+    firsts = {name.partition(".experts.")[0]: name for name in reversed(checkpoint.specs)}
+    return {_meaning(name): name for name in firsts.values()}
+
+
+def _prefix(names: list[str]) -> str:
+    shared = []
+    for parts in zip(*(name.split(".") for name in names), strict=False):
+        if len(set(parts)) > 1:
+            break
+        shared.append(parts[0])
+    return ".".join(shared) or names[0]
+
+
+def _lost(names: list[str], new: list[str], severity: Severity) -> Finding:
+    where = _prefix(names)
+    what = f"{len(names)} tensors under {where}, such as {names[0]}" if names[1:] else names[0]
+    tail = ".".join(names[0].split(".")[-4:])
+    renamed = next((name for name in new if _CODES.sub(".weight", name).endswith(tail)), None)
+    message = f"the checkpoint lacks the reference's {what}"
+    if renamed:
+        message += f"; it has {renamed} instead, which no server looks for"
+    fix = "give them the reference's names" if renamed else QUANTIZE_AGAIN
+    return Finding("tensor-missing", severity, where, message, fix, count=len(names))
+
+
+def _check_root(ours: Checkpoint, theirs: Checkpoint) -> Iterator[Finding]:
+    """Such as model.language_model.language_model, which means the same but does not load."""
+    known = tuple(f"{prefix}." for prefix in DECODER_PREFIXES)
+    has_root, had_root = (any(name.startswith(known) for name in x.specs) for x in (ours, theirs))
+    if had_root and not has_root:
+        found = next((name for name in ours.specs if "layers." in name), next(iter(ours.specs)))
+        message = f"the decoder's tensors have names such as {found}, which no server looks for"
+        yield Finding(
+            "tensor-unexpected", "error", found, message, "give them the reference's names"
+        )
+
+
+def _check_vectors(
+    ours: Checkpoint, theirs: Checkpoint, pairs: dict[str, str]
+) -> Iterator[Finding]:
+    """Norms and the like, whose sizes neither padding nor quantizing changes."""
+    for name, original in pairs.items():
+        found, expected = list(ours.specs[name].shape), list(theirs.specs[original].shape)
+        is_free = ".mlp." in name or ".experts." in name or _DISPENSABLE.search(name)
+        if len(expected) == 1 and found != expected and not is_free:
+            message = f"{name} has the shape {found}, and {expected} in the reference"
+            yield Finding("tensor-shape", "error", name, message, QUANTIZE_AGAIN)

@@ -1,0 +1,83 @@
+"""The KV-cache scheme against the stored scales. vLLM takes 1.0 for any that it cannot find."""
+
+from collections.abc import Iterator
+
+from qconvert.checkpoint.floats import read_floats
+from qconvert.checks.contents import Contents, in_its_terms
+from qconvert.findings import Finding
+from qconvert.formats.schemes import FLOAT_DTYPES
+from qconvert.servers.vllm.kv_cache import KINDS, find_scale, scale_in_use, scale_name
+
+_CALIBRATE = "run `qconvert repair` with --kv-cache fp8, which calibrates them"
+
+
+def check_kv_scales(contents: Contents, kv_cache_dtype: str) -> Iterator[Finding]:
+    return in_its_terms(_check_kv_scales(contents, kv_cache_dtype), contents)
+
+
+def _check_kv_scales(contents: Contents, kv_cache_dtype: str) -> Iterator[Finding]:
+    specs, dialect = contents.checkpoint.specs, contents.dialect
+    places = [(module, kind) for module in contents.layout.attention_modules for kind in KINDS]
+    found = {place: name for place in places if (name := find_scale(specs, *place, dialect))}
+    for (_, kind), name in found.items():
+        yield from _check_form(contents, name, kind)
+    if kv_cache_dtype == "fp8_e5m2" and (contents.kv_strategy or dialect != "compressed-tensors"):
+        having = "a kv_cache_scheme" if dialect == "compressed-tensors" else f"{dialect}'s format"
+        message = f"vLLM refuses --kv-cache-dtype fp8_e5m2 for a checkpoint with {having}"
+        fix = "serve with --kv-cache-dtype auto"
+        yield Finding("kv-cache-unsupported", "error", "kv_cache_scheme", message, fix, "server")
+    if contents.kv_strategy is None:
+        yield from _check_without_scheme(list(found.values()), kv_cache_dtype)
+        # `quant_method: fp8` has no scheme: storing scales is how it declares them.
+        if not (dialect == "fp8" and found):
+            return
+    elif dialect == "modelopt" and not found:  # it can export a plain cast on purpose
+        yield from _check_without_scheme([], "fp8")
+        return
+    for module, kind in places:
+        is_shared = found.get((module, "k"), "").endswith(".kv_scale")
+        in_use = scale_in_use(specs, module, kind, dialect)
+        if kind != "q" and (module, kind) not in found and not (is_shared and in_use):
+            yield _missing(contents, module, kind, in_use, list(found.values()))
+    readable = [name for name in found.values() if specs[name].dtype in FLOAT_DTYPES]
+    if readable and all((read_floats(contents.checkpoint, name) == 1).all() for name in readable):
+        message = "every KV scale is 1.0, so they were probably never calibrated"
+        yield Finding("kv-scale-uncalibrated", "warning", readable[0], message, _CALIBRATE)
+
+
+def _missing(
+    contents: Contents, module: str, kind: str, stand_in: str | None, others: list[str]
+) -> Finding:
+    # Spell it as the checkpoint spells the others.
+    ends = (x.partition(".self_attn.")[2] for x in others)
+    end = next((end for end in ends if end.startswith(f"{kind}_")), None)
+    name = f"{module}.{end}" if end else scale_name(module, kind)
+    why = "kv_cache_scheme is set" if contents.kv_strategy else "other KV scales are stored"
+    effect = f"silently uses {stand_in or '1.0'}"
+    has_values = find_scale(contents.checkpoint.specs, module, "v", contents.dialect)
+    if kind == "k" and has_values and contents.dialect != "compressed-tensors":
+        effect = "stops at an assertion if the cache is fp8"
+    message = f"{why}, but {name} is missing; vLLM {effect}"
+    return Finding("kv-scale-missing", "error", name, message, _CALIBRATE)
+
+
+def _check_form(contents: Contents, name: str, kind: str) -> Iterator[Finding]:
+    spec, decoder = contents.checkpoint.specs[name], contents.layout.decoder
+    heads = decoder.heads if kind == "q" else decoder.kv_heads
+    wanted = heads if contents.kv_strategy == "attn_head" else 1
+    if spec.dtype not in FLOAT_DTYPES:
+        message = f"{name} is {spec.dtype}, not a 16-bit or 32-bit float"
+        yield Finding("tensor-dtype", "error", name, message, _CALIBRATE)
+    elif spec.size != wanted:
+        message = f"{name} holds {spec.size} values, where kv_cache_scheme implies {wanted}"
+        yield Finding("tensor-shape", "error", name, message, _CALIBRATE)
+
+
+def _check_without_scheme(scales: list[str], kv_cache_dtype: str) -> Iterator[Finding]:
+    if scales and kv_cache_dtype == "auto":
+        message = "KV scales are stored, but with no kv_cache_scheme the cache stays 16-bit"
+        fix = "to use them, serve with --kv-cache-dtype fp8"
+        yield Finding("kv-scale-unused", "warning", scales[0], message, fix)
+    elif not scales and kv_cache_dtype.startswith("fp8"):
+        message = "the checkpoint has no KV scales, so an fp8 cache uses 1.0 for all"
+        yield Finding("kv-scale-uncalibrated", "warning", "kv_cache_scheme", message, _CALIBRATE)

@@ -1,0 +1,33 @@
+"""ModelOpt writes its config twice. vLLM reads config.json, and other servers the other file."""
+
+from collections.abc import Iterator
+
+from qconvert.checkpoint.quantization import config
+from qconvert.checkpoint.quantization.declared import InvalidConfig, UnknownFormat
+from qconvert.checkpoint.quantization.dialects import MODELOPT_FILE, read_modelopt_file
+from qconvert.checks.contents import Contents, without_passed_over
+from qconvert.findings import Finding
+from qconvert.servers.vllm.modules import declared_schemes
+
+
+def check_second_config(contents: Contents) -> Iterator[Finding]:
+    if contents.dialect == "modelopt" and (difference := _difference(contents)):
+        message = f"vLLM follows config.json, but {MODELOPT_FILE} {difference}"
+        fix = "make the two agree before you use a server that reads that file"
+        yield Finding("quantization-configs-differ", "warning", MODELOPT_FILE, message, fix)
+
+
+def _difference(contents: Contents) -> str | None:
+    checkpoint, layout = contents.checkpoint, contents.layout
+    try:
+        if not (raw := read_modelopt_file(checkpoint.location)):
+            return None
+        declared = config.parse_raw(raw)
+    except (InvalidConfig, UnknownFormat) as error:
+        return f"does not say the same: {error}"
+    by_file = declared_schemes(layout, checkpoint.config, declared)
+    schemes = without_passed_over(checkpoint, layout, by_file)
+    for module in (*layout.linears, *layout.other_matrices):
+        if (scheme := schemes.get(module)) != contents.schemes.get(module):
+            return f"makes {module} {scheme.name if scheme else '16-bit'}"
+    return None if declared.kv_strategy == contents.kv_strategy else "has another KV cache"

@@ -1,0 +1,37 @@
+"""The tensors that go with packed integers: their shape, zero points and group index."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from qconvert.checkpoint.quantization.common_view import packed_columns, stated_shape
+from qconvert.checkpoint.read import Checkpoint
+from qconvert.findings import QUANTIZE_AGAIN, Finding
+from qconvert.formats.schemes import DTYPE_BYTES, Scheme
+
+
+def check_packed(stored: Checkpoint, module: str, scheme: Scheme) -> Iterator[Finding]:
+    """Needs each tensor to be there, with the right type and shape."""
+    codes = f"{module}.weight_packed"
+    shape = stored.specs[codes].shape[0], packed_columns(stored, module, scheme.bits)
+    if (stated := stated_shape(stored, module)) != shape:
+        name = f"{module}.weight_shape"
+        message = f"{name} says {list(stated or ())}, but {codes} holds {list(shape)} values"
+        yield Finding("tensor-shape", "error", name, message, QUANTIZE_AGAIN)
+    name = f"{module}.weight_zero_point"
+    if scheme.zero_points and not stored.read(name).any() and stored.read(codes).any():
+        message = f"every bit of {name} is 0, as if never written: no weight could be negative"
+        yield Finding("zero-point-implausible", "error", name, message, QUANTIZE_AGAIN)
+    if scheme.reordered:
+        yield from _check_group_index(stored, f"{module}.weight_g_idx", scheme.group)
+
+
+def _check_group_index(stored: Checkpoint, name: str, group: int) -> Iterator[Finding]:
+    """The kernels sort the columns by it, and then count on groups of one size."""
+    index = stored.read(name).view(f"i{DTYPE_BYTES[stored.specs[name].dtype]}")
+    if not np.array_equal(np.sort(index), np.arange(len(index)) // group):
+        message = (
+            f"{name} does not put {group} columns in each group: "
+            f"its values run from {index.min()} to {index.max()}"
+        )
+        yield Finding("group-index-invalid", "error", name, message, QUANTIZE_AGAIN)

@@ -1,0 +1,70 @@
+"""All that can be told from the config, the headers and the scales. Imports no torch."""
+
+from dataclasses import dataclass
+
+from qconvert.checkpoint.quantization.config import InvalidConfig, UnknownFormat
+from qconvert.checkpoint.read import Checkpoint
+from qconvert.checks.contents import Contents, read_contents
+from qconvert.checks.reference.config import check_new_keys
+from qconvert.checks.static.config_values import is_known_family
+from qconvert.checks.static.files import check_files
+from qconvert.checks.static.generation_settings import check_generation_file
+from qconvert.checks.static.inventory import check_inventory, check_share
+from qconvert.checks.static.kv_cache import check_kv_scales
+from qconvert.checks.static.name_prefixes import check_wrappers
+from qconvert.checks.static.quantization_kind import check_declaration
+from qconvert.checks.static.scales import check_fused_scales, check_scales
+from qconvert.checks.static.shards import check_shards
+from qconvert.checks.static.side_files import SideFiles, read_side_files
+from qconvert.checks.static.tensors import check_tensors
+from qconvert.findings import Finding, has_error
+from qconvert.models.completeness import check_complete
+from qconvert.models.config_limits import check_limits
+from qconvert.models.layout import UnsupportedLayout
+
+
+@dataclass(frozen=True)
+class StaticResult:
+    """`contents` is None if the checkpoint could not be understood; a finding says why."""
+
+    contents: Contents | None
+    findings: list[Finding]
+    files: SideFiles
+
+
+def check_static(checkpoint: Checkpoint, kv_cache_dtype: str) -> StaticResult:
+    files = read_side_files(checkpoint)
+    findings = [*check_shards(checkpoint), *check_files(files), *check_generation_file(files)]
+    if "model_type" not in checkpoint.config:
+        message = "config.json has no model_type, so a server cannot tell what to build"
+        findings.append(Finding("config-invalid", "error", "model_type", message, "restore it"))
+    absurd = list(check_limits(checkpoint.config))
+    if absurd and is_known_family(checkpoint.config):  # another kind of model may mean -1 as "none"
+        return StaticResult(None, [*absurd, *findings], files)
+    findings += [*check_inventory(checkpoint), *check_new_keys(checkpoint.config)]
+    findings += [*check_wrappers(checkpoint), *check_scales(checkpoint)]
+    try:
+        contents = read_contents(checkpoint)
+    except InvalidConfig as error:
+        message = f"a server refuses the quantization config: {error}"
+        invalid = Finding("config-invalid", "error", "config.json", message, "correct that entry")
+        return StaticResult(None, [*findings, *check_declaration(checkpoint), invalid], files)
+    except (UnknownFormat, UnsupportedLayout) as error:
+        unknown = Finding(
+            "format-unknown",
+            "warning",
+            "config.json",
+            f"qconvert cannot run this checkpoint: {error}",
+            "test it on a server before you rely on it; docs/formats.md lists what qconvert runs",
+            "qconvert",
+        )
+        return StaticResult(None, [*findings, *check_declaration(checkpoint), unknown], files)
+    if absurd:
+        return StaticResult(None, [*absurd, *findings], files)
+    findings += check_complete(checkpoint.config, contents.checkpoint.specs, contents.layout)
+    findings += check_tensors(contents)
+    if not has_error(findings):  # it needs every global scale to be there, and positive
+        findings += check_fused_scales(contents)
+    findings += check_kv_scales(contents, kv_cache_dtype)
+    findings += check_share(contents)
+    return StaticResult(contents, findings, files)

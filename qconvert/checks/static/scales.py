@@ -1,0 +1,138 @@
+"""Every stored scale, never a sample: one bad value is enough, and a server checks none."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from qconvert.checkpoint.floats import READABLE_DTYPES, SCALE_SUFFIXES, read_floats
+from qconvert.checkpoint.read import Checkpoint
+from qconvert.checks.contents import Contents, in_its_terms
+from qconvert.checks.static.scale_prefilter import unusual
+from qconvert.findings import QUANTIZE_AGAIN, Finding, Severity
+from qconvert.formats.schemes import Scheme
+from qconvert.models.layout import Linear
+
+_SINGLE_SCALES = (
+    *("_global_scale", ".weight_scale_2", ".input_scale"),
+    *(".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".output_scale", ".scale"),
+)
+_RECALIBRATE = "run `qconvert repair`, which calibrates it, or with --reference restores a tower"
+_NVFP4_RANGE = 448 * 6
+# The largest value that a global scale stands for. No trained layer comes near either limit.
+_PLAUSIBLE_RANGE = (2.0**-20, 2.0**30)
+# Unequal global scales shrink a part of a fused matrix. Within this, rounding costs far more.
+_NEGLIGIBLE_RATIO = 1.01
+
+
+def check_scales(checkpoint: Checkpoint) -> Iterator[Finding]:
+    """Goes by names alone, so it also serves formats that qconvert cannot run."""
+    names = [
+        name
+        for name, spec in checkpoint.specs.items()
+        if name.endswith(SCALE_SUFFIXES) and spec.dtype in READABLE_DTYPES and spec.size
+    ]
+    for name in unusual(checkpoint, names):
+        yield from _check_scale(checkpoint, name, read_floats(checkpoint, name))
+
+
+def _check_scale(checkpoint: Checkpoint, name: str, values: np.ndarray) -> Iterator[Finding]:
+    def finding(code: str, bad: np.ndarray, effect: str, severity: Severity = "error") -> Finding:
+        first = np.argwhere(bad)[0].tolist()
+        count = f" (and {bad.sum() - 1} more)" if bad.sum() > 1 else ""
+        message = f"{name}{first} is {values[tuple(first)]:g}{count}: {effect}"
+        return Finding(code, severity, name, message, QUANTIZE_AGAIN)
+
+    if not np.isfinite(values).all():
+        effect = 'the logits become NaN, and replies empty or "!!!!"'
+        yield finding("scale-not-finite", ~np.isfinite(values), effect)
+    elif name.endswith(_SINGLE_SCALES) and values.min() <= 0:
+        yield finding("scale-not-positive", values <= 0, "servers divide by it without a check")
+    elif name.endswith("_global_scale"):
+        low, high = (_NVFP4_RANGE / limit for limit in reversed(_PLAUSIBLE_RANGE))
+        if (outside := (values < low) | (values > high)).any():
+            found = finding("scale-implausible", outside, "it cannot have come from real data")
+            yield replace(found, fix=_RECALIBRATE) if "input_global" in name else found
+    elif name.endswith((".weight_scale_2", ".input_scale")):
+        # Multipliers. NVFP4's range is at most 21 times that of int8, so one pair of limits serves.
+        low, high = (limit / _NVFP4_RANGE for limit in _PLAUSIBLE_RANGE)
+        if (outside := (values < low) | (values > high)).any():
+            yield finding("scale-implausible", outside, "it cannot have come from real data")
+    elif values.min() < 0 and checkpoint.specs[name].dtype == "F8_E4M3":
+        yield finding("scale-not-positive", values < 0, "tensor cores take block scales unsigned")
+    elif values.min() < 0 and name.endswith((".weight_scale", "_scale_inv")):
+        effect = "that is sound only if the codes were rounded with it"
+        yield finding("scale-not-positive", values < 0, effect, "warning")
+    elif values.min() == 0 and (erased := _erases_codes(checkpoint, name, values == 0)).any():
+        yield finding("scale-not-positive", erased, "it erases weights that are not zero")
+
+
+def _erases_codes(checkpoint: Checkpoint, name: str, is_zero: np.ndarray) -> np.ndarray:
+    """A zero scale is harmless over zero codes. Where the layout is unclear, it counts as harm."""
+    module = name.rpartition(".")[0]
+    codes = next(
+        (
+            f"{module}.{s}"
+            for s in ("weight_packed", "weight")
+            if f"{module}.{s}" in checkpoint.specs
+        ),
+        None,
+    )
+    if codes is None:
+        return is_zero
+    spec = checkpoint.specs[codes]
+    if is_zero.size == 1 and spec.dtype in ("I8", "F8_E4M3"):
+        return is_zero & checkpoint.read(codes).any()
+    if is_zero.ndim != 2:
+        return is_zero
+    magnitude_bits = {"U8": 0x77, "F8_E4M3": 0x7F, "I8": 0xFF}.get(spec.dtype)
+    if magnitude_bits is None or spec.shape[0] != len(is_zero) or spec.size % is_zero.size:
+        return is_zero
+    groups = (checkpoint.read(codes) & magnitude_bits).reshape(*is_zero.shape, -1)
+    return is_zero & groups.any(axis=2)
+
+
+def check_fused_scales(contents: Contents) -> Iterator[Finding]:
+    """vLLM keeps one global or input scale of a fused matrix, and rescales nothing."""
+    return in_its_terms(_check_fused_scales(contents), contents)
+
+
+def _check_fused_scales(contents: Contents) -> Iterator[Finding]:
+    for fused, group in contents.layout.fused_groups.items():
+        if len(group) == 1 or not (scheme := contents.schemes.get(group[0].name)):
+            continue
+        for suffix in scheme.suffixes:
+            if not suffix.endswith(("_global_scale", "_scale_2", "input_scale")):
+                continue
+            names = [f"{linear.name}.{suffix}" for linear in group]
+            scales = {name: read_floats(contents.checkpoint, name).item() for name in names}
+            if max(scales.values()) != min(scales.values()):
+                yield _mismatch(fused, group[0], scheme, scales)
+
+
+def _mismatch(fused: str, first: Linear, scheme: Scheme, scales: dict[str, float]) -> Finding:
+    names = list(scales)
+    is_weight = ".weight_" in names[0]
+    kept = max(names, key=scales.__getitem__)
+    if is_weight and first.expert is not None:
+        kept = names[0]
+    elif scheme.storage == "int8":
+        kept = max(names)  # the last to be loaded
+    ratios = {name: max(x / scales[kept], scales[kept] / x) for name, x in scales.items()}
+    odd = max(names, key=ratios.__getitem__)
+    # Name the one that stands alone, even where vLLM follows it.
+    alone = (
+        kept
+        if len(names) > 2 and sum(ratio == ratios[odd] for ratio in ratios.values()) > 1
+        else odd
+    )
+    is_wider = scales[kept] > scales[odd] and "global" not in kept
+    effect = f"{'widens' if is_wider else 'narrows'} the input's range"
+    return Finding(
+        "fused-scale-mismatch",
+        "error" if is_weight and ratios[odd] > _NEGLIGIBLE_RATIO else "warning",
+        alone,
+        f"{odd} differs {ratios[odd]:.4g} times from {kept}; vLLM uses that one for all of "
+        f"{fused}, which {'misscales these weights' if is_weight else effect}",
+        "run `qconvert repair`, which gives each fused group one global scale",
+    )

@@ -1,0 +1,61 @@
+"""The index against the shards, and weight files that one loader reads and another does not."""
+
+from collections.abc import Iterator
+
+from qconvert.checkpoint.read import INDEX_FILE, SINGLE_FILE, Checkpoint, read_index
+from qconvert.findings import Finding
+from qconvert.models.names import is_mtp
+
+_REWRITE = "get the checkpoint again, or write the index anew from the shards' headers"
+# An index that is copied from the original lists these, though no server needs them.
+_DISPENSABLE = ("lm_head.weight", "inv_freq", "position_ids")
+
+
+def check_shards(checkpoint: Checkpoint) -> Iterator[Finding]:
+    has_index = INDEX_FILE in checkpoint.location.files
+    shards = set(checkpoint.shard_of.values())
+    if has_index and shards:
+        yield from _check_index(checkpoint)
+    elif shards and SINGLE_FILE not in shards:
+        message = f"there is no {INDEX_FILE}: vLLM loads the shards, but transformers cannot"
+        yield Finding("file-missing", "warning", INDEX_FILE, message, _REWRITE)
+    for file in checkpoint.location.files:
+        is_stray = file.endswith(".safetensors") and "/" not in file and file not in shards
+        if is_stray and not (has_index and file.startswith("consolidated")):  # see `spellings`
+            yield _stray(file, has_index)
+
+
+def _check_index(checkpoint: Checkpoint) -> Iterator[Finding]:
+    """vLLM reads all of each file that is listed; transformers 4 trusts the list of tensors."""
+    listed, stored = read_index(checkpoint.location), checkpoint.shard_of
+    if listed == stored:
+        return
+    for name in listed:
+        if name in stored:
+            continue
+        is_stale = f"{name}_packed" in stored or f"{name.removesuffix('weight')}qweight" in stored
+        is_lost = not (is_stale or is_mtp(name) or name.endswith(_DISPENSABLE))
+        message = f"the index lists {name} in {listed[name]}, but no shard holds it"
+        yield Finding("index-mismatch", "error" if is_lost else "warning", name, message, _REWRITE)
+    for name, shard in stored.items():
+        if listed.get(name) != shard:
+            says = f"puts it in {listed[name]}" if name in listed else "leaves it out"
+            message = (
+                f"{name} is in {shard}, but the index {says}: vLLM loads it all the same, and "
+                "tools that trust the index, such as transformers 4, may not"
+            )
+            yield Finding("index-mismatch", "warning", name, message, _REWRITE)
+
+
+def _stray(file: str, has_index: bool) -> Finding:
+    fix = "move it out of the folder"
+    if file.startswith("."):  # such as macOS leaves on other file systems
+        return Finding("file-stray", "note", file, f"{file} is hidden, so no loader reads it", fix)
+    if not has_index:
+        message = f"with no index, vLLM loads {file} as well as {SINGLE_FILE}, in any order"
+        return Finding("file-stray", "error", file, message, fix)
+    if file == SINGLE_FILE:
+        message = f"transformers loads {file}, and vLLM the shards that were checked"
+        return Finding("file-stray", "warning", file, message, "remove the one that is out of date")
+    message = f"the index does not list {file}, so no loader reads it"
+    return Finding("file-stray", "note", file, message, f"{fix}, or list it")

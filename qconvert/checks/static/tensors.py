@@ -1,0 +1,184 @@
+"""The quantization config against the stored tensors, both ways. vLLM checks neither."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+from qconvert.checkpoint.quantization.common_view import packed_columns
+from qconvert.checkpoint.read import Checkpoint
+from qconvert.checks.contents import Contents, in_its_terms, is_plain
+from qconvert.checks.static.modelopt_config import check_second_config
+from qconvert.checks.static.packed import check_packed
+from qconvert.checks.static.unexpected_tensors import QUANTIZED_SUFFIXES, check_placement
+from qconvert.findings import QUANTIZE_AGAIN, Finding
+from qconvert.formats.schemes import FLOAT_DTYPES, Scheme, TensorSpec
+from qconvert.models import roles
+from qconvert.models.completeness import wrong_shape
+from qconvert.models.names import split_block_name, tower_root
+from qconvert.servers.vllm.modules import is_always_16_bit
+
+_NONE = TensorSpec("", ())
+# A loader casts these as it copies them, so the type that their writer chose is not the only one.
+_OTHER_TYPES = {
+    "weight_shape": ("I32",),
+    "weight_g_idx": ("I64",),
+    "input_zero_point": ("I32",),
+    "weight_scale_inv": ("F8_E8M0",),
+}
+
+
+def check_tensors(contents: Contents) -> Iterator[Finding]:
+    return in_its_terms(_check_tensors(contents), contents)
+
+
+def _check_tensors(contents: Contents) -> Iterator[Finding]:
+    stored = contents.unviewed or contents.checkpoint
+    for module in (*contents.layout.linears, *contents.layout.other_matrices):
+        yield from check_module(stored, module, contents.schemes.get(module))
+        if module in contents.schemes:
+            yield from _check_choice(module, contents)
+    yield from check_placement(contents)
+    yield from _check_fused_schemes(contents)
+    yield from _check_tower(contents)
+    yield from check_second_config(contents)
+
+
+def check_module(checkpoint: Checkpoint, module: str, scheme: Scheme | None) -> Iterator[Finding]:
+    """`checkpoint` holds the module's tensors under the names that they have on disk."""
+    names = ((suffix, f"{module}.{suffix}") for suffix in ("weight", *QUANTIZED_SUFFIXES))
+    stored = {suffix: checkpoint.specs[name] for suffix, name in names if name in checkpoint.specs}
+    if scheme is None:
+        yield from _check_unquantized(module, stored)
+        return
+    faults = list(_check_quantized(checkpoint, module, stored, scheme))
+    yield from faults
+    if scheme.storage == "packed-int" and not faults:
+        yield from check_packed(checkpoint, module, scheme)
+
+
+def _check_tower(contents: Contents) -> Iterator[Finding]:
+    layout = contents.layout
+    unknown = (x for x in layout.other_matrices if tower_root(x) and split_block_name(x))
+    if module := next((x for x in unknown if x in contents.schemes), None):
+        message = (
+            f"{module} is quantized, but its purpose is not known, so its shape is not checked"
+        )
+        yield Finding("tower-unchecked", "warning", module, message, "test it on a server")
+    elif layout.tower and "vision_tower.encoder" in layout.tower.prefix:
+        message = "vLLM 0.35 looks for the tower under vision_tower.vision_model, as published"
+        fix = "give its tensors the published names"
+        yield Finding("tower-unchecked", "warning", layout.tower.prefix, message, fix)
+
+
+def _check_choice(module: str, contents: Contents) -> Iterator[Finding]:
+    """Layers that the server cannot take quantized, or that are better left alone."""
+    linear = contents.layout.linears.get(module)
+    group = linear.role.group if linear else None
+    fix = "run `qconvert repair`, which decodes it to 16 bits"
+    if is_plain(contents.checkpoint, module) or group not in (None, roles.GATES):
+        return
+    if is_always_16_bit(contents.layout, module):
+        message = f"{module} is quantized, but vLLM builds it in 16 bits whatever the config says"
+        yield Finding("layer-not-quantizable", "error", module, message, fix)
+    elif group == roles.GATES:
+        message = f"{module} is quantized; a router or gate decides much with very few weights"
+        yield Finding("layer-sensitive", "warning", module, message, "leave it in 16 bits")
+
+
+def _check_unquantized(module: str, stored: Mapping[str, TensorSpec]) -> Iterator[Finding]:
+    for suffix, spec in stored.items():
+        if suffix != "weight" or spec.dtype not in FLOAT_DTYPES:
+            yield Finding(
+                "quantized-but-undeclared",
+                "error",
+                f"{module}.{suffix}",
+                f"the config leaves {module} unquantized, but the file holds its {suffix} "
+                f"as {spec.dtype}",
+                f"run `qconvert repair`, or make `targets` match {module}, and `ignore` not",
+            )
+            return
+
+
+def _check_quantized(
+    checkpoint: Checkpoint, module: str, stored: Mapping[str, TensorSpec], scheme: Scheme
+) -> Iterator[Finding]:
+    if "weight" in stored and stored["weight"].dtype in FLOAT_DTYPES:
+        yield Finding(
+            "declared-but-unquantized",
+            "error",
+            f"{module}.weight",
+            f"the config says {scheme.name}, but {module}.weight is {stored['weight'].dtype}; "
+            "a server fails on it, or casts it and answers with garbage",
+            f'add "{module}" to `ignore` and drop its scales, as `qconvert repair` does',
+        )
+        return
+    if not {"weight", "weight_packed"} & stored.keys():  # stacked experts, which were not split
+        return
+    expected = scheme.tensors(*_matrix_shape(checkpoint, module, stored, scheme))
+    # ModelOpt's weight-only NVFP4 may keep the input's scale, which vLLM loads and drops.
+    spare = ("input_scale",) if (scheme.dialect, scheme.storage) == ("modelopt", "nvfp4") else ()
+    for suffix, spec in expected.items():
+        yield from _compare(f"{module}.{suffix}", stored.get(suffix), spec, scheme)
+    for suffix in stored:
+        if suffix not in expected and suffix not in spare:
+            name = f"{module}.{suffix}"
+            message = f"{scheme.name} has no place for {name}, so a server refuses it"
+            yield Finding(
+                "tensor-unexpected",
+                "error",
+                name,
+                message,
+                "run `qconvert repair`, which drops it if it changes nothing; otherwise correct "
+                "the config",
+            )
+
+
+def _matrix_shape(
+    checkpoint: Checkpoint, module: str, stored: Mapping[str, TensorSpec], scheme: Scheme
+) -> tuple[int, int]:
+    """What the codes stand for, even if they are not those that the scheme wants."""
+    suffix = "weight_packed" if len(stored.get("weight_packed", _NONE).shape) > 1 else "weight"
+    rows, width = stored[suffix].shape[-2:]
+    if suffix == "weight_packed" and stored[suffix].dtype == "I32":
+        return rows, packed_columns(checkpoint, module, scheme.bits or 4)
+    is_halved = suffix == "weight_packed" or (scheme.dialect, scheme.storage) == (
+        "modelopt",
+        "nvfp4",
+    )
+    return rows, width * 2 if is_halved else width
+
+
+def _compare(
+    name: str, found: TensorSpec | None, expected: TensorSpec, scheme: Scheme
+) -> Iterator[Finding]:
+    suffix = name.rpartition(".")[2]
+    types = FLOAT_DTYPES if expected.dtype == "F32" else (expected.dtype,)
+    if found is None and "_scale" in suffix:
+        message = f"{name} is missing; vLLM starts without a word and uses uninitialised memory"
+        yield Finding("scale-missing", "error", name, message, QUANTIZE_AGAIN)
+    elif found is None:
+        yield Finding(
+            "tensor-missing", "error", name, f"{scheme.name} needs {name}", QUANTIZE_AGAIN
+        )
+    elif found.dtype not in (*types, *_OTHER_TYPES.get(suffix, ())):
+        message = f"{name} is {found.dtype}, where {scheme.name} stores {expected.dtype}"
+        yield Finding(
+            "tensor-dtype", "error", name, message, f"correct the config, or {QUANTIZE_AGAIN}"
+        )
+    elif (found.shape or (1,)) != expected.shape:
+        yield wrong_shape(name, found.shape, expected.shape)
+
+
+def _check_fused_schemes(contents: Contents) -> Iterator[Finding]:
+    units: dict[str, dict[str, Scheme | None]] = defaultdict(dict)
+    for group in contents.layout.served_groups.values():
+        units[group[0].unit] |= {x.name: contents.schemes.get(x.name) for x in group}
+    for name, schemes in units.items():
+        if len(set(schemes.values())) > 1:
+            parts = ", ".join(f"{x} is {s.name if s else '16-bit'}" for x, s in schemes.items())
+            yield Finding(
+                "fused-scheme-mismatch",
+                "error",
+                name,
+                f"vLLM gives these one scheme, but {parts}",
+                f"run `qconvert repair`, or {QUANTIZE_AGAIN}, treating all of them alike",
+            )

@@ -1,0 +1,105 @@
+"""Stored tensors that no loader takes, told by their names alone."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+from qconvert.checks.contents import Contents
+from qconvert.checks.static.config_values import read_sections
+from qconvert.findings import Finding
+from qconvert.models.families import has_vision
+from qconvert.models.layout import HEAD
+from qconvert.models.names import neutral_name, split_block_name
+
+QUANTIZED_SUFFIXES = (
+    *("weight_packed", "weight_scale", "weight_scale_inv", "weight_scale_2", "weight_global_scale"),
+    *("weight_zero_point", "weight_shape", "weight_g_idx"),
+    *("input_scale", "input_global_scale", "input_zero_point"),
+)
+_OF_A_MATRIX = {"weight", "bias", "e_score_correction_bias", *QUANTIZED_SUFFIXES}
+# What vLLM takes as a KV scale, or passes over.
+_SKIPPED = re.compile(
+    r"\.([qkv]|kv|prob)_(scale|zero_point)$|\.(q|[kv]_cache)\.scale$"
+    r"|\.bias$|rotary_emb\.|position_ids$"
+)
+_SKIPPED_IN_FP8 = re.compile(r"\.([qkv]_proj\.|prob_)output_scale$")
+# Left by a quantizer or by PEFT, in a model of any family.
+_OF_A_TOOL = re.compile(
+    r"smooth_scale|_observer\.|_quantizer\.|pre_quant_scale$|_proj\.lora_[AB]\."
+)
+_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
+
+
+def place_of(name: str) -> str:
+    """Alike for every block, every spelling, and a module's weight and bias."""
+    return _NUMBER.sub("N", neutral_name(name)).removesuffix(".weight").removesuffix(".bias")
+
+
+@cache
+def family_places() -> dict[str, set[str]]:
+    """By the decoder's model_type. scripts/tensor_names.py takes them from transformers."""
+    lines = (files(__package__) / "tensor_names.jsonl").read_text("utf-8").splitlines()
+    return {row["model_type"]: set(row["places"]) for row in map(json.loads, lines)}
+
+
+def decoder_places(config: Mapping[str, Any]) -> set[str] | None:
+    """None unless a server builds it as a family of the table: it goes by `architectures`."""
+    family = str(config.get("model_type")).removesuffix("_text").replace("_", "")
+    classes = str(config.get("architectures") or f"{family}for").lower().replace("_", "")
+    kind = read_sections(config)["text_config"].kind
+    return family_places().get(kind or "") if f"{family}for" in classes else None
+
+
+def find_unplaced(contents: Contents) -> list[str]:
+    layout, config = contents.layout, contents.checkpoint.config
+    places = decoder_places(config)
+    unplaced = []
+    for name in contents.checkpoint.specs:
+        module, _, suffix = name.rpartition(".")
+        if module in layout.linears and suffix in _OF_A_MATRIX:
+            continue
+        # The table has neither towers, nor what joins them to the decoder, nor stacked experts.
+        is_listed = name.startswith(f"{layout.decoder.prefix}.") or not has_vision(config)
+        is_stacked = ".experts." in name and ".experts.N." not in place_of(name)
+        if places is None or not is_listed or is_stacked or layout.is_visual(name):
+            is_stray = bool(_OF_A_TOOL.search(name))
+        else:
+            is_of_matrix = module in layout.other_matrices and suffix in _OF_A_MATRIX
+            place = place_of(f"{module}.weight" if is_of_matrix else name)
+            is_stray = place not in places and place != HEAD
+        if is_stray and not _is_passed_over(name, contents):
+            unplaced.append(name)
+    return unplaced
+
+
+def check_placement(contents: Contents) -> Iterator[Finding]:
+    return (_unexpected(name, is_refused=True) for name in find_unplaced(contents))
+
+
+def check_unplaced(names: Iterable[str], contents: Contents) -> Iterator[Finding]:
+    """Of the tensors that the unquantized model lacks, those that the names alone did not show."""
+    known = set(find_unplaced(contents))
+    for name in names:
+        is_scale = name.rpartition(".")[2] in QUANTIZED_SUFFIXES
+        if not (name in known or is_scale or _is_passed_over(name, contents)):
+            # Some families skip whole prefixes outside their blocks.
+            yield _unexpected(name, is_refused=split_block_name(name) is not None)
+
+
+def _is_passed_over(name: str, contents: Contents) -> bool:
+    in_fp8 = contents.dialect == "fp8" and _SKIPPED_IN_FP8.search(name)
+    return bool(contents.layout.is_speculative(name) or _SKIPPED.search(name) or in_fp8)
+
+
+def _unexpected(name: str, is_refused: bool) -> Finding:
+    return Finding(
+        "tensor-unexpected",
+        "error" if is_refused else "warning",
+        name,
+        f"the model has no place for {name}, and vLLM refuses tensors that it cannot place",
+        "if it is a leftover, `qconvert repair` drops it; if the model should use it, correct "
+        "config.json, or merge the adapter that it belongs to",
+    )

@@ -1,0 +1,256 @@
+"""Each weight against the reference's, where that means something: it finds a few wrong rows or
+misplaced block scales, which are lost in the noise of rounding, and points to a block's bad tensor.
+
+Smoothing scales rows and columns, so only directions are compared. An MLP's channels are matched
+up if they were reordered. A weight that is unlike the reference's throughout may be rotated, and
+then nothing is said about it.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from qconvert.checkpoint.read import Checkpoint
+from qconvert.checkpoint.tensors import read_rows
+from qconvert.checks.contents import Contents
+from qconvert.checks.weights.permutation import Rows, find_order
+from qconvert.checks.weights.smoothing import imbalance_between
+from qconvert.findings import QUANTIZE_AGAIN, Finding
+from qconvert.formats.schemes import FP8_BLOCK, NVFP4_GROUP
+from qconvert.formats.weight import decode
+from qconvert.models.layout import Linear
+from qconvert.models.names import by_neutral_name, neutral_name
+from qconvert.progress import progress
+from qconvert.runtime.weights import Weights
+
+_PIECE_ELEMENTS = 1 << 19
+_ALIKE = 0.9  # the cosine of most rows; 4-bit rounding leaves about 0.99
+_UNLIKE = 0.5
+_SMALL_ROW = 0.3  # of the median row's length: a shorter one may well round to nothing
+_ROW_SCALE = 1.3
+_LEAST_ROW_FACTOR = 0.25
+_MOST = 0.75
+_IN_SCALES = 0.5  # of rounding's error, only about a sixteenth lies along each group
+_GROUP_ERROR = 0.1
+_IMBALANCE = 0.04
+_FAR = 0.25  # a relative error beyond any rounding's
+_CLOSE = 0.2  # less than the error of a row that is `_ROW_SCALE` off
+_WHOLE_SCALE = 0.08
+
+
+@dataclass(frozen=True)
+class WeightComparison:
+    """`cosine` and `scale` are the median row's. `wrong_rows` differ though most do not.
+
+    `group_error` is the relative error that lies in the size of groups of 16, if most does.
+    `imbalance` is the part of its columns' smoothing that the norm before it does not undo.
+    """
+
+    error: float
+    cosine: float
+    scale: float
+    wrong_rows: list[int]
+    group_error: float
+    imbalance: float = 0.0
+
+    @property
+    def is_far(self) -> bool:
+        return self.error > _FAR or abs(self.scale - 1) > _WHOLE_SCALE
+
+
+def measure(
+    contents: Contents, weights: Weights, reference: Checkpoint, device: torch.device
+) -> dict[str, WeightComparison]:
+    layout, found = contents.layout, {}
+    originals = by_neutral_name(reference.specs)
+    modules = [*layout.linears, *([layout.head] * (layout.head in layout.other_matrices))]
+    imbalance = imbalance_between(contents.checkpoint, reference)
+    widening: dict[str, list[Linear]] = {}
+    for x in layout.linears.values():
+        if x.role.width == "mlp" and x.role.split == "rows":
+            widening.setdefault(x.name.rpartition(".")[0], []).append(x)
+
+    @lru_cache(1)
+    def order_of(mlp: str) -> Tensor | None:
+        sides, widths = [], set()
+        for x in widening.get(mlp, []):
+            name = originals.get(neutral_name(f"{x.name}.weight"))
+            shape = reference.specs[name].shape if name else ()
+            if not name or shape[1:] != (x.columns,) or shape[0] > x.rows:
+                return None
+            # Of a stacked gate and up, the gate is enough.
+            widths.add(shape[0] // x.role.parts)
+            sides.append((our_rows(weights, x.name, device), plain_rows(reference, name, device)))
+        return find_order(sides, widths.pop()) if len(widths) == 1 else None
+
+    with progress("Comparing weights", len(modules)) as advance:
+        for module in modules:
+            linear, original = (
+                layout.linears.get(module),
+                originals.get(neutral_name(f"{module}.weight")),
+            )
+            shape = reference.specs[original].shape if original else ()
+            # The second half of a padded, stacked matrix starts elsewhere.
+            is_shifted = linear and linear.role.parts > 1 and shape[:1] != (linear.rows,)
+            fits = all(
+                theirs <= ours for theirs, ours in zip(shape, layout.shape_of(module), strict=False)
+            )
+            if original and fits and not is_shifted:
+                # No method scales what is added to the residual stream, nor the logits.
+                has_fixed_rows = linear is None or linear.role.split == "columns"
+                in_mlp = linear and linear.role.width == "mlp"
+                order = order_of(module.rpartition(".")[0]) if in_mlp else None
+                theirs = _reordered(reference, original, device, order, int(has_fixed_rows))
+                sides = our_rows(weights, module, device), theirs
+                scheme = contents.schemes.get(module)
+                has_groups = scheme is not None and scheme.storage not in ("int8", "fp8")
+                sums, smoothing = _row_sums(*sides, (shape[0], shape[1]), has_groups)
+                found[module] = _likeness(sums, has_fixed_rows)
+                if linear and found[module].cosine > _ALIKE:
+                    found[module] = replace(found[module], imbalance=imbalance(linear, smoothing))
+            advance(1)
+    return found
+
+
+def plain_rows(
+    checkpoint: Checkpoint, name: str, device: torch.device, order: Tensor | None = None
+) -> Rows:
+    rows = torch.arange(checkpoint.specs[name].shape[0]) if order is None else order
+    if name in checkpoint.derived:  # it is worked out whole at each reading
+        whole = read_rows(checkpoint, name, rows)
+        return lambda start, stop: whole[start:stop].to(device).float()
+    return lambda start, stop: read_rows(checkpoint, name, rows[start:stop]).to(device).float()
+
+
+def _reordered(
+    reference: Checkpoint, name: str, device: torch.device, order: Tensor | None, axis: int
+) -> Rows:
+    size = reference.specs[name].shape[axis]
+    if order is None or size % len(order):
+        return plain_rows(reference, name, device)
+    index = torch.cat([order + start for start in range(0, size, len(order))])
+    if axis == 0:
+        return plain_rows(reference, name, device, index)
+    rows = plain_rows(reference, name, device)
+    return lambda start, stop: rows(start, stop)[:, index.to(device)]
+
+
+def our_rows(weights: Weights, module: str, device: torch.device) -> Rows:
+    served = weights.linear(module)
+    if served is None:
+        return plain_rows(weights.checkpoint, f"{module}.weight", device)
+    shares = [share.to(device) for share in served.shares]
+    return lambda start, stop: torch.cat([decode(x.rows(start, stop)) for x in shares], 1)
+
+
+def _row_sums(
+    ours: Rows, theirs: Rows, shape: tuple[int, int], has_groups: bool
+) -> tuple[Tensor, Tensor]:
+    """For each row, sums of products of ours, the original, and the original smoothed like ours.
+
+    Also the factor by which each column is smoothed.
+    """
+    rows, columns = shape
+    step = FP8_BLOCK * max(2, _PIECE_ELEMENTS // columns // FP8_BLOCK)
+    # Made at once: small results among freed pieces would keep the heap from reusing them.
+    sums, smoothing = torch.empty(6, rows, dtype=torch.float64), None
+    for start in range(0, rows, step):
+        stop = min(start + step, rows)
+        found, expected = ours(start, stop)[:, :columns], theirs(start, stop)
+        product, squares = found * expected, expected.square()
+        if smoothing is None:  # each column's factor, from the first rows
+            smoothing = column_factors(product, squares)
+        own = torch.linalg.vector_norm(found, dim=1).square()
+        plain = product.sum(1), squares.sum(1)
+        along, fitted = product.mul_(smoothing), squares.mul_(smoothing.square())
+        if has_groups and columns % NVFP4_GROUP == 0:
+            along, fitted = (x.unflatten(1, (-1, NVFP4_GROUP)).sum(2) for x in (along, fitted))
+        else:
+            along, fitted = along.sum(1, keepdim=True), fitted.sum(1, keepdim=True)
+        by_groups = (along.square() / fitted).nan_to_num(0, 0, 0).sum(1)
+        sums[:, start:stop] = torch.stack([along.sum(1), fitted.sum(1), by_groups, own, *plain])
+    assert smoothing is not None
+    return sums, smoothing.cpu()
+
+
+def column_factors(product: Tensor, squares: Tensor) -> Tensor:
+    """Rows may be scaled too, as v's and up's are, so the two are fitted in turn."""
+    columns = (product.sum(0) / squares.sum(0)).nan_to_num(0, 0, 0).abs()
+    for _ in range(2):
+        rows = (product @ columns / (squares @ columns.square())).nan_to_num(0, 0, 0).abs()
+        # Each row counts alike, whatever its factor; the median row's stays with the columns.
+        shares = torch.where(rows > _LEAST_ROW_FACTOR * rows.median(), rows.median() / rows, 0)
+        columns = (shares @ product / ((shares > 0).float() @ squares)).nan_to_num(0, 0, 0).abs()
+    return columns
+
+
+def _likeness(sums: Tensor, has_fixed_rows: bool) -> WeightComparison:
+    along, fitted, by_groups, own, plain_along, original = sums
+    cosine = (along / (own * fitted).sqrt()).nan_to_num(0, 0, 0)
+    counts = original > _SMALL_ROW**2 * original.median()
+    if not counts.any():
+        return WeightComparison(0.0, 1.0, 1.0, [], 0.0)
+    wrong = cosine < _UNLIKE
+    if has_fixed_rows:
+        # A wrong scale shows in both the length and the part along the original. GPTQ may turn
+        # a row far, to serve one huge token, and so change only one of them.
+        sizes = torch.stack([(own / fitted).sqrt(), along / fitted])
+        factors = sizes / sizes[:, counts].median(1, keepdim=True).values
+        wrong |= (factors > _ROW_SCALE).all(0) | (factors < 1 / _ROW_SCALE).all(0)
+    plain_error = own - 2 * plain_along + original
+    # The columns' factors come from the first rows, where GPTQ may have moved a quiet column far.
+    is_close = plain_error < _CLOSE**2 * original
+    if is_close[counts].double().mean() > _MOST:  # so nothing is smoothed
+        wrong &= ~is_close
+    is_alike = (cosine[counts] > _ALIKE).double().mean() > _MOST
+    # Of what a factor for the whole row leaves unexplained, a factor for each group would explain:
+    explained = ((by_groups / own).nan_to_num(0, 0, 0) - cosine.square())[counts].median()
+    is_in_scales = explained > _IN_SCALES * (1 - cosine.square())[counts].median()
+    error = plain_error.sum().clamp(min=0) / original.sum()
+    return WeightComparison(
+        error=error.sqrt().item(),
+        cosine=cosine[counts].median().item(),
+        scale=(plain_along / original)[counts].median().item(),
+        wrong_rows=(wrong & counts).nonzero().flatten().tolist() if is_alike else [],
+        group_error=explained.clamp(min=0).sqrt().item() if is_in_scales else 0.0,
+    )
+
+
+def check_weights(likenesses: Mapping[str, WeightComparison]) -> Iterator[Finding]:
+    for module, likeness in likenesses.items():
+        if likeness.group_error > _GROUP_ERROR:
+            message = (
+                f"the codes of {module} match the reference, but its block scales are "
+                f"{likeness.group_error:.0%} off, as if they were in another order"
+            )
+        elif likeness.imbalance > _IMBALANCE:
+            message = (
+                f"the columns of {module} and the norm before it are not smoothed alike: the "
+                f"median channel is {likeness.imbalance:.0%} off"
+            )
+        elif rows := likeness.wrong_rows:
+            message = (
+                f"{len(rows)} rows of {module} are not the reference's, though the others are; "
+                f"the first is row {rows[0]}"
+            )
+        else:
+            continue
+        yield Finding("weight-damaged", "error", module, message, QUANTIZE_AGAIN)
+
+
+def suspect_in(likenesses: Mapping[str, WeightComparison], stage: str) -> str | None:
+    """The one weight of a damaged stage that stands out from the others, if one does."""
+    inside = {name: x for name, x in likenesses.items() if name.startswith(f"{stage}.")}
+    far = [name for name, x in inside.items() if x.is_far]
+    unlike = [name for name, x in inside.items() if x.cosine < _UNLIKE]
+    if len(unlike) == 1 and len(inside) > 1:
+        return f"{unlike[0]} is nothing like the reference's"
+    if len(far) != 1 or len(inside) == 1:
+        return None
+    x = inside[far[0]]
+    is_scaled = x.cosine > _ALIKE and abs(x.scale - 1) > _WHOLE_SCALE
+    how = f"{x.scale:.3g} times" if is_scaled else f"{x.error:.0%} off"
+    return f"{far[0]} is {how} the reference's"

@@ -1,0 +1,206 @@
+"""Is each weight's error that of rounding, or does it hide a fine-tune that only one side has?
+
+A LoRA update can be far smaller than rounding, in every weight and every block. But it is of low
+rank, and rounding errors are independent. The signs of independent errors in an m by n matrix have
+no singular value much above sqrt(m) + sqrt(n), however their sizes vary; an update stands out.
+
+GPTQ, AutoRound and their kin also make errors that depend on each other. So a part that stands out
+is held against a checkpoint only if plain rounding explains all the rest, or if the checkpoint
+loses far more than plain rounding does. docs/verify.md gives the limits.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cosine_similarity, normalize, pad
+
+from qconvert.checkpoint.read import Checkpoint
+from qconvert.checks.contents import Contents
+from qconvert.checks.weights.against_reference import column_factors, our_rows, plain_rows
+from qconvert.findings import Finding
+from qconvert.formats.schemes import NVFP4_GROUP, Scheme
+from qconvert.formats.weight import decode, encode, encode_groups
+from qconvert.models import roles
+from qconvert.models.names import by_neutral_name, neutral_name
+from qconvert.runtime.weights import Weights
+
+_LAYERS = 8
+_TOKENS = 128
+_ELEMENTS = 1 << 22  # of a matrix: its first rows
+_LEAST_SIDE = 32
+_ALIKE = 0.9  # the cosine of a row or a column that was not moved elsewhere
+_LEAST_ERROR = 2.0**-8  # below this the weight was not rounded, but cast
+_DIRECTIONS, _RANK, _SPARE_DIRECTIONS, _ITERATIONS = 2, 16, 6, 6
+
+_SPIKE = 1.4
+_CANCELS, _FITTED = 0.7, 3.0  # an effect below the first, or above the second, is by design
+_UNSOLVED = 0.85
+_REST = (0.9, 1.04)
+_MERGE_NOISE = 0.0017  # of a weight that was rounded to bf16 after an adapter was added
+_FEW_LAYERS = 3 / 8  # some tools tune only the last layers
+_LOSS = 2.0
+_MATCHED = ("q_proj", "k_proj", "qkv_proj", "q_a_proj", "q_b_proj", "kv_b_proj")
+
+
+@dataclass(frozen=True)
+class Spike:
+    """A part of a weight's error that is of low rank. Each number is near 1 for plain rounding.
+
+    `size` is the largest singular value of the error's signs, over that of independent ones.
+    `effect` is what the part does to the outputs, over what independent errors as large would do.
+    `rest` is the squared error without its strongest directions, over that of nearest rounding.
+    `rest_effect` is the effect of that rest, which a solver makes small.
+    """
+
+    size: float
+    effect: float
+    rest: float
+    rest_effect: float
+
+    @property
+    def is_beside_rounding(self) -> bool:
+        is_plain = self.rest_effect > _UNSOLVED and _REST[0] < self.rest < _REST[1]
+        return is_plain and self.effect < _FITTED
+
+
+class Inputs:
+    """An observer of the reference. It keeps the first tokens that some layers' linears read."""
+
+    def __init__(self, contents: Contents) -> None:
+        layout = contents.layout
+        layers = set(torch.linspace(0, layout.decoder.layers - 1, _LAYERS).round().int().tolist())
+        self.linears = {
+            neutral_name(x.name): x
+            for x in layout.linears.values()
+            if x.layer in layers and x.name in contents.schemes and not x.stack.is_tower
+            if x.role.group not in (roles.EXPERTS, roles.GATES)
+        }
+        self.seen: dict[str, list[Tensor]] = defaultdict(list)
+
+    def __call__(self, module: str, point: str, values: Tensor) -> None:
+        if point == "input" and (name := neutral_name(module)) in self.linears:
+            room = _TOKENS - sum(map(len, self.seen[name]))
+            if room > 0:
+                self.seen[name].append(values.flatten(0, -2)[:room].to("cpu", copy=True))
+
+
+def measure(
+    inputs: Inputs, contents: Contents, weights: Weights, reference: Checkpoint
+) -> dict[str, list[Spike | None]]:
+    """By the linear's path in a block, for each layer."""
+    originals = by_neutral_name(x for x in reference.specs if ".experts." not in x)
+    found, cpu = defaultdict(list), torch.device("cpu")
+    for name, seen in inputs.seen.items():
+        linear, original = inputs.linears[name], originals.get(f"{name}.weight")
+        if original is None:
+            continue
+        rows, columns = reference.specs[original].shape
+        if rows > linear.rows or columns > linear.columns:
+            continue
+        rows = min(rows, _ELEMENTS // columns)
+        ours = our_rows(weights, linear.name, cpu)(0, rows)[:, :columns]
+        theirs = plain_rows(reference, original, cpu)(0, rows)
+        scheme = contents.schemes[linear.name]
+        found[linear.path].append(_find_spike(ours, theirs, torch.cat(seen).float(), scheme))
+    return found
+
+
+def _find_spike(ours: Tensor, theirs: Tensor, inputs: Tensor, scheme: Scheme) -> Spike | None:
+    by_column = column_factors(ours * theirs, theirs.square())
+    smoothed = theirs * by_column
+    smoothing = ((ours * smoothed).sum(1) / smoothed.square().sum(1))[:, None] * by_column
+    smoothing = torch.where(smoothing > 0, smoothing, 1)
+    ours = ours / smoothing
+    rows, columns = _comparable(ours, theirs), _comparable(ours.T, theirs.T)
+    if min(len(rows), len(columns)) < _LEAST_SIDE:
+        return None
+    error = (ours - theirs)[rows][:, columns]
+    if error.square().mean() < _LEAST_ERROR**2 * theirs.square().mean():
+        return None
+    # Where a weight was rounded to zero, the error is the weight, which has structure of its own.
+    signs = error.sign() * (ours != 0)[rows][:, columns]
+    directions, values = _strongest(signs, _DIRECTIONS)
+    size = values[0].item() / sum(map(math.sqrt, signs.shape))
+    if size <= _SPIKE:
+        return None
+    inputs = normalize(inputs[:, columns], dim=1)  # or a few huge tokens would decide
+    # Where nothing is smoothed, the factors have only been fitted to the error, and blur its rank.
+    if (smoothing - 1).square().mean() * theirs.square().mean() < error.square().mean() / 4:
+        error = (ours * smoothing - theirs)[rows][:, columns]
+        smoothing = torch.ones(())
+    nearest = (_rounded(theirs * smoothing, scheme) / smoothing - theirs)[rows][:, columns]
+    rest, noise = _without_strongest(error), _MERGE_NOISE * theirs[rows][:, columns].norm()
+    share = rest.norm() ** 2 / (_without_strongest(nearest).norm() ** 2 + noise**2)
+    return Spike(size, _effect(directions.T @ error, inputs), share.item(), _effect(rest, inputs))
+
+
+def _rounded(weight: Tensor, scheme: Scheme) -> Tensor:
+    if scheme.storage == "packed-int":
+        return decode(encode_groups(weight, scheme.bits, scheme.group, scheme.zero_points))
+    columns = weight.shape[1]
+    return decode(encode(scheme.storage, pad(weight, (0, -columns % NVFP4_GROUP))))[:, :columns]
+
+
+def _comparable(ours: Tensor, theirs: Tensor) -> Tensor:
+    """The rows that are in place. Of equal ones only one counts, since they round alike."""
+    alike = (cosine_similarity(ours, theirs) > _ALIKE).nonzero().flatten()
+    sums = (theirs * torch.linspace(1, 2, theirs.shape[1])).sum(1, dtype=torch.float64)
+    distinct = dict(zip(sums[alike].tolist(), alike.tolist(), strict=True))
+    return torch.tensor(sorted(distinct.values()), dtype=torch.long)
+
+
+def _strongest(matrix: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Its first left singular vectors, and their values."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        left, values, _ = torch.svd_lowrank(matrix, count + _SPARE_DIRECTIONS, _ITERATIONS)
+    return left[:, :count], values[:count]
+
+
+def _without_strongest(error: Tensor) -> Tensor:
+    directions, _ = _strongest(error, _RANK)
+    return error - directions @ (directions.T @ error)
+
+
+def _effect(error: Tensor, inputs: Tensor) -> float:
+    independent = error.square().sum(0) @ inputs.square().sum(0)
+    return ((error @ inputs.T).square().sum() / independent).nan_to_num(0).item()
+
+
+def check_fine_tuning(
+    spikes: dict[str, list[Spike | None]], prefix: str, loss: Callable[[], float]
+) -> Iterator[Finding]:
+    """`loss` gives the checkpoint's KL over that of nearest rounding, at the cost of a pass."""
+
+    def paths_where(holds: Callable[[Spike], bool]) -> list[str]:
+        return [
+            path
+            for path, layers in spikes.items()
+            if sum(map(holds, filter(None, layers))) >= max(2, _FEW_LAYERS * len(layers))
+        ]
+
+    paths = paths_where(lambda x: x.is_beside_rounding)
+    found = [x.is_beside_rounding for layers in spikes.values() for x in layers if x]
+    # A solver that saw little data may leave a few such. `refine` also makes rows cancel, which
+    # shows in queries and keys, and which no input tells.
+    if 2 * sum(found) <= len(found) or all(x.endswith(_MATCHED) for x in paths):
+        paths = []
+    sign = "and rounding explains the rest"
+    if not paths:
+        paths = paths_where(lambda x: x.effect > _CANCELS)
+        if not paths or (ratio := loss()) <= _LOSS:
+            return
+        sign = f"and the checkpoint loses {ratio:.1f} times what nearest rounding does"
+    message = (
+        f"across the layers, {', '.join(x.rpartition('.')[2] for x in paths)} differ from the "
+        f"reference's by a matrix of low rank, as an adapter does, {sign}"
+    )
+    fix = (
+        "if an adapter was never merged, merge it and quantize again; otherwise pass the model "
+        "that the checkpoint was made from as --reference"
+    )
+    yield Finding("weight-damaged", "error", f"{prefix}.*.{paths[0]}", message, fix)

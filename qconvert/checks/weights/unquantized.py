@@ -1,0 +1,100 @@
+"""Tensors that every method copies, and that no stage shows well, against the reference's."""
+
+import math
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from qconvert.checkpoint.read import Checkpoint
+from qconvert.checkpoint.tensors import read_tensor
+from qconvert.checks.contents import Contents
+from qconvert.findings import QUANTIZE_AGAIN, Finding
+from qconvert.formats.schemes import FLOAT_DTYPES
+from qconvert.formats.weight import decode
+from qconvert.models.names import by_neutral_name, neutral_name, split_block_name
+from qconvert.runtime.weights import Weights
+
+# They steer routing, or what linear attention forgets.
+_CORRECTION = "e_score_correction_bias"
+_STEERING = (_CORRECTION, ".A_log", ".dt_bias", ".conv1d.weight", ".sinks")
+_NOISE = 2.0**-6  # well above a cast from one 16-bit type to the other
+_QUANTIZED_NOISE = 0.25  # well above NVFP4's
+_OFFSET_NORM_NOISE = 2.0**-8  # a tool may add Gemma's 1 to a norm in 16 bits, and take it off again
+_SMALLEST = 1e-4
+
+
+def check_steering(contents: Contents, reference: Checkpoint) -> Iterator[Finding]:
+    ours = contents.checkpoint
+    originals = by_neutral_name(x for x in reference.specs if x.endswith(_STEERING))
+    for name in ours.specs:
+        original = originals.get(neutral_name(name)) if name.endswith(_STEERING) else None
+        if not original or contents.layout.is_speculative(name):
+            continue
+        found, expected = read_tensor(ours, name), read_tensor(reference, original)
+        if name.endswith(_CORRECTION):
+            # Only differences between experts count. They may be so much smaller than the values
+            # that a cast to 16 bits erases them.
+            spread = expected.float() - expected.float().mean()
+        else:
+            spread = expected = expected.to(found.dtype).float()
+        error = _distance(found.float(), expected.float()) / (spread.norm() + _SMALLEST)
+        if not error <= _NOISE:  # it may be NaN
+            message = f"{name} is {error:.0%} off the reference's"
+            if (now := ours.specs[name].dtype) != (before := reference.specs[original].dtype):
+                message += f": it is {now}, and {before} there"
+            fix = "run `qconvert repair` with --reference, which restores it"
+            yield Finding("weight-damaged", "error", name, message, fix)
+
+
+def check_projector(
+    contents: Contents, weights: Weights, reference: Checkpoint
+) -> Iterator[Finding]:
+    """What lies around a tower's blocks."""
+    layout = contents.layout
+    originals = by_neutral_name(filter(layout.is_visual, reference.specs))
+    for stored in filter(layout.is_visual, contents.checkpoint.specs):
+        name = stored.removesuffix("_packed")
+        module, _, suffix = name.rpartition(".")
+        original = originals.get(neutral_name(name))
+        if not original or split_block_name(name):
+            continue
+        served = weights.linear(module) if suffix == "weight" else None
+        found = decode(served.shares[0]) if served else read_tensor(contents.checkpoint, name)
+        expected = read_tensor(reference, original).float()
+        size, distance = expected.norm() + _SMALLEST, _distance(found.float(), expected)
+        slack = _OFFSET_NORM_NOISE * expected.numel() ** 0.5 if module.endswith("norm") else 0
+        if distance > (_QUANTIZED_NOISE if served else _NOISE) * size + slack:
+            message = f"{name} is {distance / size:.0%} off the reference's"
+            fix = "run `qconvert repair` with --reference and --restore-vision"
+            yield Finding("layer-damaged", "error", module, message, fix)
+
+
+def check_mtp(contents: Contents, reference: Checkpoint) -> Iterator[Finding]:
+    """They are never run. Those that are lost altogether have a finding of their own."""
+    ours, is_speculative = contents.checkpoint, contents.layout.is_speculative
+    stored = set(filter(is_speculative, ours.specs))
+    is_split = any(".experts.0." in name for name in stored)
+    for name in filter(is_speculative, reference.specs if stored else ()):
+        module, fault = name.rpartition(".")[0], None
+        if module in contents.schemes or reference.specs[name].dtype not in FLOAT_DTYPES:
+            continue
+        if name in stored:
+            expected = read_tensor(reference, name).float()
+            error = _distance(read_tensor(ours, name).float(), expected) / (
+                expected.norm() + _SMALLEST
+            )
+            # A stacked gate and up that is padded cannot be cut back at its end.
+            is_comparable = "gate_up" not in name or ours.specs[name] == reference.specs[name]
+            fault = "is not the reference's" if error > _QUANTIZED_NOISE and is_comparable else None
+        elif ".experts." in name and is_split == name.endswith(".weight"):
+            fault = "is missing"
+        if fault:
+            message = f"{name} {fault}: plain decoding works, but speculation with MTP will not"
+            yield Finding("mtp-damaged", "warning", name, message, QUANTIZE_AGAIN)
+
+
+def _distance(found: Tensor, expected: Tensor) -> float:
+    """`found` may be padded."""
+    if found.ndim != expected.ndim or any(map(int.__lt__, found.shape, expected.shape)):
+        return math.inf
+    return (found[tuple(map(slice, expected.shape))] - expected).norm().item()

@@ -1,0 +1,1 @@
+"""The library's functions: plan, quantize, verify, repair and bench."""

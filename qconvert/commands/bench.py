@@ -1,0 +1,275 @@
+"""`qconvert bench`: check the bundled GEMM kernels, then time them; or only compile them."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from importlib.util import find_spec
+from statistics import geometric_mean
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.nn.functional import linear as float_linear
+
+from qconvert.checks.self_test import run as machine
+from qconvert.checks.self_test.child_process import Candidate, Outcome, Trial
+from qconvert.errors import QconvertError
+from qconvert.findings import Finding
+from qconvert.formats.schemes import FP8_BLOCK, GEMM_STORAGE, SCHEMES, Gemm
+from qconvert.kernels import gpu, samples
+from qconvert.kernels.devices import describe_run, device_name, device_target, parse_devices
+from qconvert.kernels.platform import PlatformKernel
+from qconvert.kernels.shapes import SHAPES, Shape
+from qconvert.kernels.timing import Call, best_seconds, cpu_seconds
+from qconvert.progress import progress
+from qconvert.servers.lookup import serving_kernel
+from qconvert.targets.gpus import Target, parse_target
+
+if TYPE_CHECKING:
+    from qconvert.kernels.gpu.compiling import Compiled
+
+# On a CPU, M and N are cut to these sizes, so that the run takes a minute or two.
+_CPU_ROWS = 256
+_CPU_WEIGHTS = 1 << 24
+# A CPU without an instruction for a type may take 50 times as long as in fp32.
+_HOPELESS_SLOWDOWN = 6
+_PROBE_WIDTH = 512
+
+_FLOAT_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
+PLATFORM = "platform"
+
+
+@dataclass(frozen=True)
+class Timing:
+    """`ratios` are our speed over each yardstick's: above 1, ours is the faster."""
+
+    gemm: Gemm
+    shape: Shape
+    seconds: float
+    tflops: float
+    gb_per_second: float
+    ratios: dict[str, float]
+    platform_kernel: str | None
+
+
+@dataclass(frozen=True)
+class Mean:
+    """Geometric means over the shapes of one phase; a ratio's over those that have it."""
+
+    gemm: Gemm
+    phase: str
+    tflops: float
+    gb_per_second: float
+    ratios: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    target: str | None
+    execution: dict[str, Any]
+    findings: list[Finding]
+    timings: list[Timing]
+    means: list[Mean]
+
+
+def bench(
+    device: str = "auto", target: str | None = None, shapes: Sequence[Shape] | None = None
+) -> Benchmark:
+    """Runs the kinds that vLLM uses on `target`: by default a GPU's own, and on a CPU all."""
+    where, shapes = _one_device(device), shapes or SHAPES
+    own = device_target(where)
+    on_cpu = where.type == "cpu"
+    chosen = _target(target, where) if target or not on_cpu else None
+    if not on_cpu and not (own and gpu.supports("int8", own.name)):
+        _require_triton()
+        raise _unknown_gpu(where)
+    dtype = torch.bfloat16 if own and own.has_bf16 else torch.float16
+    cases = {
+        (shape, gemm): _trials(where, gemm, shape, dtype)
+        for shape in (_cut_for_cpu(shapes) if on_cpu else shapes)
+        for gemm in _gemms(chosen)
+        if machine.can_store(gemm, shape.k)
+    }
+    trials = [trial for case in cases.values() for trial in case]
+    outcomes = machine.run_with_progress("checking", where, trials)
+    timings = _time_the_right_ones(cases, outcomes, where)
+    findings = machine.findings_of(outcomes, where, "it was not timed")
+    return Benchmark(
+        chosen.name if chosen else None,
+        _execution(where, native=not on_cpu and chosen == own),
+        [replace(finding, severity="error") for finding in findings],
+        timings,
+        means(timings),
+    )
+
+
+def compile_kernels(
+    device: str = "auto", target: str | None = None
+) -> tuple[str, list["Compiled"]]:
+    """The target's name, and each kernel as compiled for it. A named target needs no GPU."""
+    chosen = _target(target, _one_device(device))
+    if chosen.name == "cpu":
+        raise QconvertError("--compile-only needs a GPU target", "name one, as in --target sm120")
+    _require_triton()
+    from qconvert.kernels.gpu.compiling import compile_all
+
+    compiled = []
+    with progress(f"compiling for {chosen.name}", len(GEMM_STORAGE)) as advance:
+        for gemm in GEMM_STORAGE:
+            compiled += compile_all(chosen.name, [gemm])
+            advance(1)
+    return chosen.name, compiled
+
+
+def means(timings: Iterable[Timing]) -> list[Mean]:
+    groups: dict[tuple[Gemm, str], list[Timing]] = {}
+    for timing in timings:
+        phase = "decode" if timing.shape.is_decode else "prefill"
+        groups.setdefault((timing.gemm, phase), []).append(timing)
+    return [
+        Mean(
+            gemm,
+            phase,
+            geometric_mean(timing.tflops for timing in group),
+            geometric_mean(timing.gb_per_second for timing in group),
+            {
+                name: geometric_mean(t.ratios[name] for t in group if name in t.ratios)
+                for name in dict.fromkeys(name for timing in group for name in timing.ratios)
+            },
+        )
+        for (gemm, phase), group in groups.items()
+    ]
+
+
+def _one_device(text: str) -> torch.device:
+    first, *others = parse_devices(text)
+    if others:
+        raise QconvertError("bench times one device at a time", f"use --device {first}")
+    return first
+
+
+def _target(text: str | None, device: torch.device) -> Target:
+    if text is not None and text.strip().lower() != "auto":
+        return parse_target(text)
+    if own := device_target(device):
+        return own
+    raise _unknown_gpu(device)
+
+
+def _unknown_gpu(device: torch.device) -> QconvertError:
+    return QconvertError(f"qconvert has no kernels for {device_name(device)}", "use --device cpu")
+
+
+def _require_triton() -> None:
+    if find_spec("triton") is None:
+        raise QconvertError("the GPU kernels need Triton", "install it with: pip install triton")
+
+
+def _gemms(target: Target | None) -> list[Gemm]:
+    if target is None:
+        return list(GEMM_STORAGE)
+    kernels = (serving_kernel(scheme, target) for scheme in SCHEMES.values())
+    served = {kernel.gemm for kernel in kernels if kernel}
+    return [gemm for gemm in GEMM_STORAGE if gemm in served]
+
+
+def _cut_for_cpu(shapes: Iterable[Shape]) -> list[Shape]:
+    """Of shapes that become alike, the one that was cut least stays."""
+    by_size: dict[tuple[int, int, int], Shape] = {}
+    for shape in sorted(shapes, key=lambda shape: shape.n * shape.k):
+        most_rows = _CPU_WEIGHTS // shape.k // FP8_BLOCK * FP8_BLOCK
+        cut = replace(shape, m=min(shape.m, _CPU_ROWS), n=min(shape.n, most_rows))
+        by_size.setdefault((cut.m, cut.n, cut.k), cut)
+    return list(by_size.values())
+
+
+def _execution(device: torch.device, native: bool) -> dict[str, Any]:
+    if device.type == "cpu":
+        threads = torch.get_num_threads()
+        kernels = f"emulation by qconvert's CPU kernels, on {threads} thread{'s' * (threads > 1)}"
+    else:
+        kernels = ("" if native else "emulation by ") + "qconvert's Triton kernels"
+    return describe_run([device], native, kernels)
+
+
+def _trials(device: torch.device, gemm: Gemm, shape: Shape, dtype: torch.dtype) -> list[Trial]:
+    """Ours first, then the platform's."""
+    if device.type == "cpu":
+        from qconvert.kernels import cpu
+
+        ours = Candidate("qconvert's CPU kernel", cpu.linear, True, machine.TOLERANCE)
+        theirs = machine.platform_candidates(device, gemm, shape.n, shape.k, dtype)
+        kernels = [ours, *(c for c in theirs if _is_bearable(_platform_kernel(c), shape.m))]
+    else:
+        kernels = machine.gpu_candidates(device, gemm, shape.n, shape.k, dtype)
+    return [Trial(kernel, gemm, shape.m, shape.n, shape.k, dtype) for kernel in kernels]
+
+
+def _float_product(m: int, n: int, k: int, dtype: torch.dtype, device: torch.device) -> Call:
+    rows = samples.sample_input(samples.INPUT_PERIOD, k, dtype).to(device)
+    return partial(float_linear, samples.repeat_rows(rows, m), samples.repeat_rows(rows, n))
+
+
+@cache
+def _is_bearable(yardstick: PlatformKernel | torch.dtype, m: int) -> bool:
+    """Whether this CPU runs a yardstick at a useful speed, judged on a small matrix."""
+    n = k = _PROBE_WIDTH
+    cpu = torch.device("cpu")
+    if isinstance(yardstick, PlatformKernel):
+        x = samples.sample_input(m, k, torch.bfloat16)
+        weight = samples.sample_weight(GEMM_STORAGE[yardstick.gemm], n, k)
+        call: Call = yardstick.prepare(yardstick.gemm, x, weight).run
+    else:
+        call = _float_product(m, n, k, yardstick, cpu)
+    calls = call, _float_product(m, n, k, torch.float32, cpu)
+    try:
+        theirs, fp32 = (min(cpu_seconds(call) for _ in range(3)) for call in calls)
+    except RuntimeError:  # this build of torch has no such kernel for CPUs
+        return False
+    return theirs < _HOPELESS_SLOWDOWN * fp32
+
+
+def _platform_kernel(candidate: Candidate) -> PlatformKernel:
+    assert isinstance(candidate.linear, PlatformKernel)
+    return candidate.linear
+
+
+def _time_the_right_ones(
+    cases: dict[tuple[Shape, Gemm], list[Trial]], outcomes: list[Outcome], device: torch.device
+) -> list[Timing]:
+    right = {outcome.trial for outcome in outcomes if outcome.status == "right"}
+    timings = []
+    with progress("timing", len(cases)) as advance:
+        for (shape, _), (ours, *theirs) in cases.items():
+            if ours in right:
+                rival = next((_platform_kernel(t.kernel) for t in theirs if t in right), None)
+                timings.append(_time(ours, rival, shape, device))
+            advance(1)
+    kinds = list(GEMM_STORAGE)
+    return sorted(
+        timings, key=lambda timing: (kinds.index(timing.gemm), not timing.shape.is_decode)
+    )
+
+
+def _time(ours: Trial, rival: PlatformKernel | None, shape: Shape, device: torch.device) -> Timing:
+    gemm, m, n, k = ours.gemm, shape.m, shape.n, shape.k
+    x = samples.sample_input(m, k, ours.dtype).to(device)
+    weight = samples.sample_weight(GEMM_STORAGE[gemm], n, k).to(device)
+    calls: dict[str, Call] = {"ours": partial(ours.kernel.linear, gemm, x, weight)}
+    if rival:
+        calls[PLATFORM] = rival.prepare(gemm, x, weight).run
+    if device.type != "cpu" or _is_bearable(ours.dtype, m):
+        calls[_FLOAT_NAMES[ours.dtype]] = _float_product(m, n, k, ours.dtype, device)
+    if device.type == "cpu":
+        calls["fp32"] = _float_product(m, n, k, torch.float32, device)
+    best = best_seconds(calls, device)
+    seconds = best.pop("ours")
+    moved = x.nbytes + weight.codes.nbytes + weight.scale.nbytes + m * n * x.element_size()
+    return Timing(
+        gemm,
+        shape,
+        seconds,
+        tflops=2 * m * n * k / seconds / 1e12,
+        gb_per_second=moved / seconds / 1e9,
+        ratios={name: theirs / seconds for name, theirs in best.items()},
+        platform_kernel=rival.name if rival else None,
+    )

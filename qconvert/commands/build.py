@@ -1,0 +1,109 @@
+"""The half of `quantize` that does the arithmetic: carries a plan out."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from qconvert.calibration.data.rows import Row, rows_digest
+from qconvert.checkpoint.digests import checksum, stamps
+from qconvert.checkpoint.duplicate_weights import check_second_copy
+from qconvert.checkpoint.fingerprint import source_of
+from qconvert.checkpoint.hub.prefetch import prefetching
+from qconvert.checkpoint.json_files import write_json
+from qconvert.checkpoint.output.permissions import restrict
+from qconvert.checkpoint.output.redaction import without_noted_paths
+from qconvert.checkpoint.output.staging import Stage
+from qconvert.checkpoint.output.write import copy_side_files, writing, written_checksums
+from qconvert.checkpoint.record import Record, write_record
+from qconvert.checkpoint.tokenizer_config import respell_tokenizer
+from qconvert.commands.publish import begin_card
+from qconvert.commands.side_files import file_notes
+from qconvert.errors import BadSource
+from qconvert.findings import Finding, merge
+from qconvert.methods.nearest import write_nearest
+from qconvert.planning.plan import Plan
+from qconvert.planning.resources import work_bytes
+from qconvert.progress import say
+from qconvert.reports.text import printable
+
+
+@dataclass(frozen=True)
+class BuildRequest:
+    plan: Plan
+    record: Record
+    rows: Sequence[Row]
+    device: str
+    trust_remote_code: bool
+
+
+def identity(order: BuildRequest) -> dict[str, Any]:
+    """All that the shards depend on, under the names that a user knows."""
+    plan, options = order.plan, asdict(order.record.options)
+    del options["columns"]  # the rows' digest shows what it did
+    options["tokenizer"] = order.record.borrowed
+    if plan.needs_calibration:
+        options["calibration"] = rows_digest(order.rows)
+        options["trust_remote_code"] = order.trust_remote_code
+    if plan.method.recipe:
+        options["method"] = checksum(plan.method.recipe.path)
+    flags = {f"--{key.replace('_', '-')}": value for key, value in options.items()}
+    # Release 0.2.0 kept fp32. Its shards are told by their headers, but its mix had other sizes.
+    if plan.budget and plan.cast.names:
+        flags["type for unquantized tensors"] = plan.cast.dtype
+    # Without calibration, to start anew costs no more than to read the source.
+    return json.loads(json.dumps(stamps(plan.source, plan.needs_calibration) | flags))
+
+
+def build(
+    order: BuildRequest, stage: Stage, begun_with: dict[str, Any]
+) -> tuple[Plan, list[Finding]]:
+    """Returns the plan as carried out, and the method's notes. `begun_with` is its `identity`."""
+    plan, record, work = order.plan, order.record, stage.work
+    options, dates = record.options, stamps(plan.source, by_content=False)
+    check_second_copy(plan.source, thorough=True)
+    notes, source = file_notes(plan.source), source_of(plan.source)
+    for note in notes:
+        say(printable(f"  {note.message}"))
+    stage.check_room(work_bytes(plan, (options.samples or 0) * (options.seq_len or 0)), plan.source)
+    if options.calibration:  # the scales tell of it
+        restrict(work.checkpoint, [Path(options.calibration).expanduser()])
+    copy_side_files(plan.source, work.checkpoint)
+    respell_tokenizer(work.checkpoint)
+    if plan.needs_calibration:
+        # Only a calibrated plan pays for importing torch and transformers.
+        from qconvert.kernels.devices import parse_devices
+        from qconvert.methods.calibrate import Data
+        from qconvert.methods.calibrated import check_conditions, write_calibrated
+        from qconvert.runtime.model import Machine
+
+        assert options.samples and options.seq_len
+        data = Data(order.rows, options.samples, options.seq_len, options.calibration is None)
+        devices = tuple(parse_devices(order.device))
+        machine = Machine(devices, trust_remote_code=order.trust_remote_code)
+        notes += check_conditions(work, machine)
+        with prefetching(plan.source):
+            plan, seen = write_calibrated(plan, data, machine, work)
+        kv_cache = "fp8" if plan.kv_scales else "none"  # calibration may have ruled fp8 out
+        options = replace(options, samples=seen.samples, kv_cache=kv_cache)
+        notes += seen.findings
+    else:
+        with writing(work, plan.outputs) as writer:
+            write_nearest(plan, {}, writer)
+    _check_unchanged(plan, dates, begun_with)
+    record = replace(record, source=source, options=options, checksums=written_checksums(work))
+    write_record(work.checkpoint, record)
+    begin_card(work.checkpoint, record, stage.output.name)
+    # Last, since without it no loader takes the folder for a model.
+    write_json(work.checkpoint / "config.json", without_noted_paths(plan.config))
+    return plan, merge(notes)
+
+
+def _check_unchanged(plan: Plan, dates: dict[str, str], begun_with: dict[str, Any]) -> None:
+    now = stamps(plan.source, by_content=False)
+    if plan.needs_calibration:  # known by its content, which is read again only if a date has moved
+        now = stamps(plan.source, by_content=True) if now != dates else {}
+    for file in (x for x in now if now[x] != begun_with.get(x)):
+        message = f"{file} of {plan.source.name} changed while it was being quantized"
+        raise BadSource(message, "let its download or training finish, then run this again")

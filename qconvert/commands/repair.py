@@ -1,0 +1,180 @@
+"""`repair`: mends a quantized checkpoint into a new folder, without quantizing it again."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from qconvert.calibration.data.columns import check_columns
+from qconvert.calibration.data.sources import calibration_rows
+from qconvert.checkpoint.duplicate_weights import check_second_copy
+from qconvert.checkpoint.fingerprint import source_of
+from qconvert.checkpoint.json_files import write_json
+from qconvert.checkpoint.output.destination import check_output, check_outside
+from qconvert.checkpoint.output.permissions import restrict
+from qconvert.checkpoint.output.redaction import without_noted_paths
+from qconvert.checkpoint.output.staging import staged
+from qconvert.checkpoint.output.write import note_left_out, written_checksums
+from qconvert.checkpoint.read import open_checkpoint
+from qconvert.checkpoint.record import Record, RecordedOptions, Source, read_record, write_record
+from qconvert.commands import options
+from qconvert.commands.publish import begin_card, check_push, push_if_passed
+from qconvert.commands.reference import check_same_model
+from qconvert.commands.side_files import as_recorded
+from qconvert.commands.verify_output import record_verdict, verify_written
+from qconvert.errors import QconvertError
+from qconvert.findings import Finding
+from qconvert.kernels.devices import parse_devices
+from qconvert.methods.calibrate import Data
+from qconvert.planning.deployment import Deployment
+from qconvert.planning.plan import refuse_latent_cache
+from qconvert.planning.server_workarounds import spelled_for
+from qconvert.planning.source_model import read_original
+from qconvert.progress import say
+from qconvert.repairs import recorded_damage
+from qconvert.repairs.run import RepairRequest, mend, mended_config
+from qconvert.repairs.state import examine
+from qconvert.reports.report import Report, conclude
+from qconvert.reports.text import printable
+from qconvert.runtime.model import Machine
+from qconvert.servers.versions import parse_server
+from qconvert.version import versions
+
+_ROOM_FOR_PADDING = 1.1
+
+
+def repair(
+    checkpoint: str | Path,
+    *,
+    target: str,
+    output: str | Path,
+    tp: int | None = None,
+    server: str | None = None,
+    kv_cache: str = "auto",
+    calibration: str | Path | None = None,
+    columns: str | Sequence[str] | None = None,
+    samples: int | None = None,
+    seq_len: int | None = None,
+    reference: str | Path | None = None,
+    restore_vision: bool = False,
+    no_reference: bool = False,
+    strict: bool = False,
+    no_verify: bool = False,
+    push_to: str | None = None,
+    overwrite: bool = False,
+    device: str = "auto",
+    trust_remote_code: bool = False,
+) -> Report:
+    """Write a mended copy of `checkpoint`, and verify it. The report's `repair` says how.
+
+    Where a copy would hide damage, the report fails and nothing is written.
+    """
+    kv_cache = options.choice("kv_cache", kv_cache)
+    options.check_counts(tp, samples, seq_len)
+    columns = check_columns(columns, calibration, "--calibration")
+    if no_reference:
+        options.exclude("--no-reference", {"--reference": reference})
+    if push_to is not None:
+        options.exclude("--push-to", {"--no-verify": no_verify, "--no-reference": no_reference})
+        check_push(push_to, checkpoint, reference)
+    if restore_vision and reference is None:
+        raise QconvertError("--restore-vision needs the original model", "pass it as --reference")
+    gpu = options.resolve_target(target, device)
+    stored = open_checkpoint(checkpoint, as_served=True)
+    earlier = read_record(stored.location)
+    tp = tp or (earlier.options.tp if earlier else 1)
+    server = server or (earlier.options.server if earlier else None)
+    deployment = Deployment(gpu, tp, False, server=parse_server(server))
+    folder = Path(output).expanduser().resolve()
+    opened = open_checkpoint(reference) if reference else None
+    original = read_original(as_recorded(opened, earlier) or opened) if opened else None
+    inputs = [Path(calibration).expanduser().resolve()] if calibration else []
+    if original:
+        check_second_copy(original[0])
+        check_outside(folder, original[0].location.root)
+        inputs.append(original[0].location.root)
+    check_output(folder, overwrite, stored.location.root, inputs)
+
+    state = examine(stored)
+    if original:
+        check_same_model(*original, state.layout)
+    if kv_cache == "fp8":
+        refuse_latent_cache(state.layout)
+    samples, seq_len = samples or options.CALIBRATION_SAMPLES, seq_len or options.DEFAULT_SEQ_LEN
+    data = Data(
+        calibration_rows(calibration, samples, columns), samples, seq_len, calibration is None
+    )
+    machine = Machine(tuple(parse_devices(device)), trust_remote_code=trust_remote_code)
+    treatment = RepairRequest(
+        deployment, kv_cache, original, restore_vision, data, machine, not no_verify
+    )
+    itself = Source(stored.name, stored.location.revision)
+    origin = earlier.source if earlier and earlier.has_original else itself
+    if original:
+        origin = source_of(original[0])
+
+    if damage := recorded_damage.hidden_damage(state, earlier, original is not None):
+        return _refusal(damage, itself, deployment)
+    if strays := recorded_damage.stray_files(stored):
+        state.changed.append(f"left out weight files that are not shards: {', '.join(strays)}")
+
+    with staged(folder, overwrite, None) as stage:
+        stage.check_room(int(stored.nbytes * _ROOM_FOR_PADDING), stored)
+        restrict(stage.work.checkpoint, inputs)
+        for note in (notes := note_left_out(stored)):
+            say(f"  {note.message}")
+        notes += mend(state, treatment, stage.work)
+        settings = RecordedOptions(
+            target=gpu.name,
+            tp=tp,
+            scheme=state.main_scheme.name,
+            kv_cache="fp8" if state.kv_strategy else "none",
+            method=earlier.options.method if earlier else "unknown",
+            from_auto=bool(earlier and earlier.options.from_auto),
+            ignore=earlier.options.ignore if earlier else [],
+            server=str(deployment.server),
+            quantize_vision=any(map(state.layout.is_visual, state.schemes)),
+            tokenizer=earlier.options.tokenizer if earlier else None,
+        )
+        account = {"from": str(itself), "changed": state.changed, "not_mended": state.left}
+        checksums, new = written_checksums(stage.work), stage.work.checkpoint
+        record = Record(origin, settings, versions(), repair=account, checksums=checksums)
+        record = replace(record, borrowed=earlier.borrowed if earlier else None)
+        write_record(new, record)
+        begin_card(new, record, folder.name)
+        config = spelled_for(mended_config(state), deployment.server)
+        write_json(new / "config.json", without_noted_paths(config))
+        stage.place()
+    for change in state.changed:
+        say(printable(f"  {change}"))
+    report = verify_written(
+        folder,
+        stored.nbytes,
+        notes=notes,
+        reference=reference,
+        static=no_verify,
+        no_reference=no_reference,
+        strict=strict,
+        device=device,
+        trust_remote_code=trust_remote_code,
+    )
+    is_open = recorded_damage.is_failure_open(earlier, no_verify, report.reference is not None)
+    if is_open and report.verdict == "pass":
+        report.skipped.append(
+            f"the test that {stored.name} failed: verify the copy against its --reference"
+        )
+        record_verdict(folder, conclude(report, False, strict), no_verify)
+    return push_if_passed(folder, push_to, report)
+
+
+def _refusal(damage: list[Finding], checkpoint: Source, deployment: Deployment) -> Report:
+    report = Report(
+        target=deployment.target.name,
+        tp=deployment.tp,
+        server=str(deployment.server),
+        checkpoint=checkpoint.model,
+        findings=damage,
+        skipped=["repairing: nothing was written, since a copy would hide this damage"],
+    )
+    left = [x.message for x in conclude(report, True, False).findings]
+    report.repair = {"from": str(checkpoint), "changed": [], "not_mended": left}
+    return report

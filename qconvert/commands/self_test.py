@@ -1,0 +1,54 @@
+"""The self-test of a checkpoint that is yet to be made or read, run before the long work."""
+
+from collections.abc import Sequence
+
+import torch
+
+from qconvert.checks.contents import Contents
+from qconvert.checks.self_test.kernel_choice import Kernels, check_ahead
+from qconvert.errors import QconvertError
+from qconvert.formats.schemes import FP8_DYNAMIC, Scheme
+from qconvert.kernels.devices import parse_devices
+from qconvert.planning.plan import Plan
+from qconvert.reports.report import Report
+from qconvert.runtime.weights import Serving
+from qconvert.servers.vllm.dtypes import serving_dtype
+from qconvert.targets.gpus import Target
+
+
+def before_quantizing(plan: Plan, device: str, require_native: bool) -> None:
+    target = plan.deployment.target
+    others = [*(plan.budget.schemes if plan.budget else ()), *[FP8_DYNAMIC] * plan.prices_int8]
+    contents = Contents(plan.source, plan.padded, plan.schemes, None)
+    serving, dtype = Serving(target, plan.deployment.tp, None), serving_dtype(plan.config, target)
+    _check(contents, serving, device, dtype, require_native, others)
+
+
+def before_verifying(
+    report: Report, contents: Contents, target: Target | None, device: str, require_native: bool
+) -> None:
+    assert report.dtype
+    _check(contents, Serving(target, report.tp, None), device, report.dtype, require_native)
+
+
+def demand_native(kernels: Kernels) -> None:
+    if not kernels.native:
+        cause = next((x for x in kernels.findings if x.code.startswith("kernel-self-test")), None)
+        raise QconvertError(
+            f"--require-native: the run would be {kernels.description}"
+            + (f". {cause.message}" if cause else ""),
+            f"{cause.fix}; or drop --require-native" if cause else "drop --require-native",
+        )
+
+
+def _check(
+    contents: Contents,
+    serving: Serving,
+    device: str,
+    dtype: str,
+    require_native: bool,
+    others: Sequence[Scheme] = (),
+) -> None:
+    kernels = check_ahead(contents, serving, parse_devices(device), getattr(torch, dtype), others)
+    if kernels and require_native:
+        demand_native(kernels)

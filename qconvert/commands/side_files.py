@@ -1,0 +1,115 @@
+"""A source's files beside its weights: what it lacks, borrows by `--tokenizer`, and loses."""
+
+import shlex
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from qconvert.calibration.image_samples import has_processor
+from qconvert.checkpoint.borrowed import (
+    Completed,
+    can_be_borrowed,
+    complete,
+    has_vocabulary,
+    locate_lender,
+)
+from qconvert.checkpoint.card import parent_model
+from qconvert.checkpoint.digests import checksum
+from qconvert.checkpoint.location import Location, is_hub_id
+from qconvert.checkpoint.output.write import note_left_out
+from qconvert.checkpoint.read import Checkpoint
+from qconvert.checkpoint.record import Record
+from qconvert.checks.lender import check_spare_rows, why_unfit
+from qconvert.checks.static.side_files import IMAGE_PROCESSOR, TOKENIZER, read_side_files
+from qconvert.errors import QconvertError
+from qconvert.findings import Finding
+from qconvert.models.families import has_vision
+from qconvert.progress import say
+
+_TRAINED_WITH = "give --tokenizer the model that this one was trained from"
+
+
+def with_tokenizer(source: Checkpoint, name: str | Path) -> Checkpoint:
+    """Refuses one that leaves the source incomplete, or is another model's."""
+    lender = locate_lender(name)
+    completed = completed_by(source, lender)
+    if not has_vocabulary(completed.location):
+        raise QconvertError(f"--tokenizer {name} holds no tokenizer", _TRAINED_WITH)
+    if has_vision(source.config) and not has_processor(completed):
+        message = f"--tokenizer {name} holds no image processor, which {source.name} needs"
+        raise QconvertError(message, _TRAINED_WITH)
+    if not isinstance(completed.location, Completed):
+        say(f"--tokenizer is not used: {source.name} lacks nothing that {name} has")
+    elif why := why_unfit(completed, lender):
+        raise QconvertError(f"--tokenizer {name} does not fit {source.name}: {why}", _TRAINED_WITH)
+    return completed
+
+
+def as_recorded(reference: Checkpoint, record: Record | None) -> Checkpoint | None:
+    """With the files that the source borrowed. None if those are gone, or others now."""
+    if not (record and record.options.tokenizer):
+        return reference
+    with suppress(QconvertError, OSError, ValueError):  # the name comes from a file
+        found = completed_by(reference, locate_lender(record.options.tokenizer))
+        if not isinstance(found.location, Completed) or found.location.digest == record.borrowed:
+            return found
+    return None
+
+
+def changed_since(checkpoint: Checkpoint, record: Record, reference: Checkpoint) -> list[str]:
+    """The borrowed files that are no longer as they were written."""
+    place, written = checkpoint.location, record.files or {}
+    files = {x for x in (*written, *place.files) if can_be_borrowed(x)} - {
+        *reference.location.files
+    }
+    now = {file: checksum(place.path(file)) for file in files if file in place.files}
+    return sorted(file for file in files if now.get(file) != written.get(file))
+
+
+def file_notes(source: Checkpoint, may_fetch: bool = True) -> list[Finding]:
+    notes = [*check_lacking(source), *note_left_out(source, may_fetch)]
+    if not isinstance(place := source.location, Completed):
+        return notes
+    message = f"taken from {place.lender.name}: {', '.join(place.borrowed)}"
+    fix = "nothing; what the source has itself is never replaced"
+    borrowed = Finding("files-borrowed", "note", "--tokenizer", message, fix)
+    is_own = has_vocabulary(place.own)
+    return [borrowed, *([] if is_own else check_spare_rows(read_side_files(source))), *notes]
+
+
+def check_lacking(source: Checkpoint) -> Iterator[Finding]:
+    """A warning, since the rest of a plan holds without them."""
+    lacks = {
+        "tokenizer": not has_vocabulary(source.location),
+        "image processor": has_vision(source.config) and not has_processor(source),
+    }
+    if parts := [part for part in lacks if lacks[part]]:
+        message = f"{source.name} has no {' and no '.join(parts)}, so quantize needs --tokenizer"
+        fix = "pass --tokenizer with the folder or Hub id of the model that it was trained from"
+        if likely := _likely_lender(source):
+            fix += f", probably --tokenizer {shlex.quote(likely)}"
+        where = TOKENIZER if lacks["tokenizer"] else IMAGE_PROCESSOR
+        yield Finding("tokenizer-needed", "warning", where, message, fix)
+
+
+def completed_by(source: Checkpoint, lender: Location) -> Checkpoint:
+    return replace(source, location=complete(source.location, lender, has_vision(source.config)))
+
+
+def _likely_lender(source: Checkpoint) -> str | None:
+    """A Trainer's own folder holds its checkpoints, and often the tokenizer and the card."""
+    place = source.location
+    places = [place]
+    if place.root.name.startswith("checkpoint-") and not place.revision:
+        above = place.root.parent
+        with suppress(OSError):
+            places.append(Location(str(above), above, tuple(x.name for x in above.iterdir())))
+    if not has_vision(source.config) and has_vocabulary(places[-1]):
+        return places[-1].name
+    stated = source.config.get("_name_or_path")
+    if isinstance(stated, str) and stated.isprintable() and stated != place.name:
+        with suppress(OSError):
+            if is_hub_id(stated) or (Path(stated) / "tokenizer_config.json").is_file():
+                return stated
+    return next(filter(None, (parent_model(x)[0] for x in places)), None)

@@ -1,0 +1,221 @@
+"""`verify`: judges any checkpoint from its files alone."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from qconvert.calibration.data.columns import check_columns
+from qconvert.calibration.data.sources import default_evaluation_rows, evaluation_rows
+from qconvert.checkpoint.hub.prefetch import prefetching
+from qconvert.checkpoint.read import Checkpoint, open_checkpoint
+from qconvert.checkpoint.record import read_record
+from qconvert.checks.contents import Contents
+from qconvert.checks.expected_outputs import ExpectedOutputs
+from qconvert.checks.gates import Limits, check_gates
+from qconvert.checks.server.compatibility import (
+    check_release,
+    check_target,
+    oldest_server,
+    read_candidate,
+    served_cache,
+)
+from qconvert.checks.static.checksums import check_checksums
+from qconvert.checks.static.run import check_static
+from qconvert.checks.weights.finite import check_weights
+from qconvert.commands import options
+from qconvert.commands.origin import origin_of
+from qconvert.commands.publish import check_push, push_if_passed
+from qconvert.commands.reference import NoReference, as_reference, compare_files, find_reference
+from qconvert.findings import Finding, has_error
+from qconvert.planning.deployment import Deployment
+from qconvert.planning.servability import (
+    describe_support,
+    server_needs,
+)
+from qconvert.planning.shapes import check_split, tower_flags
+from qconvert.reports.report import Report, conclude
+from qconvert.servers.versions import NEWEST, Release, installed_server, parse_server
+from qconvert.servers.vllm.dtypes import check_dtype, serving_dtype
+from qconvert.servers.vllm.launch import serve_command
+from qconvert.targets.gpus import TARGETS, Target
+
+DEFAULT_SAMPLES = 8
+
+
+def verify(
+    checkpoint: str | Path,
+    *,
+    reference: str | Path | None = None,
+    target: str | None = None,
+    tp: int | None = None,
+    server: str | None = None,
+    static: bool = False,
+    no_reference: bool = False,
+    data: str | Path | None = None,
+    columns: str | Sequence[str] | None = None,
+    samples: int | None = None,
+    seq_len: int | None = None,
+    kv_cache_dtype: str = "auto",
+    dtype: str = "auto",
+    endpoint: str | None = None,
+    max_kl: float | None = None,
+    strict: bool = False,
+    require_native: bool = False,
+    push_to: str | None = None,
+    device: str = "auto",
+    trust_remote_code: bool = False,
+) -> Report:
+    """Judge `checkpoint`. A broken one gives a failing report; bad input raises QconvertError."""
+    dtype = options.choice("dtype", dtype)
+    kv_cache_dtype = options.choice("kv_cache_dtype", kv_cache_dtype)
+    options.check_counts(tp, samples, seq_len)
+    columns = check_columns(columns, data, "--data")
+    options.at_least("--max-kl", max_kl, 0)
+    if static:
+        options.exclude("--static", {"--max-kl": max_kl, "--require-native": require_native})
+    if no_reference:
+        options.exclude("--no-reference", {"--max-kl": max_kl, "--reference": reference})
+    if push_to is not None:
+        options.exclude("--push-to", {"--static": static, "--no-reference": no_reference})
+        check_push(push_to, checkpoint, reference)
+
+    opened = open_checkpoint(checkpoint, as_served=True)
+    record = read_record(opened.location)
+    target = target or (record.options.target if record else None)
+    gpu = options.resolve_target(target, device) if target else None
+    asked = frozenset(k for k, given in (("samples", samples), ("seq_len", seq_len)) if given)
+    is_default = data is None and not asked
+    samples = samples or DEFAULT_SAMPLES
+    probing = None
+    if endpoint is not None:  # first, so that a wrong address does not cost a forward pass
+        from qconvert.commands.verify_endpoint import prepare
+
+        probing = prepare(endpoint, opened, data, samples, seq_len, trust_remote_code, columns)
+        server = server or probing.release
+    server = server or (record.options.server if record else None)
+    version = parse_server(server) if server else installed_server() or NEWEST
+    if not static:
+        gpu = options.check_machine(device, gpu, require_native)
+    rows = default_evaluation_rows() if is_default else evaluation_rows(data, samples, columns)
+    original, no_comparison = None, "--no-reference"
+    if not no_reference and (reference is not None or not static):
+        try:
+            original = find_reference(reference, record, opened)
+        except NoReference as error:
+            no_comparison = str(error)
+
+    report = Report(
+        target=gpu.name if gpu else None,
+        tp=tp or (record.options.tp if record else 1),
+        server=str(version),
+        checkpoint=opened.name,
+        sizes={"checkpoint": opened.nbytes},
+        source=origin_of(opened, record, original),
+    )
+
+    changed: list[Finding] = []
+
+    def finish(complete: bool, expectation: ExpectedOutputs | None = None) -> Report:
+        report.findings += changed  # last: the forward pass says more of what a change does
+        conclude(report, complete, strict)
+        if probing:
+            from qconvert.commands.verify_endpoint import add_endpoint
+
+            add_endpoint(report, probing, expectation, strict)
+        return push_if_passed(opened.location.root, push_to, report)
+
+    contents = _check_files(report, opened, gpu, version, dtype, kv_cache_dtype)
+    if original:
+        compare_files(report, opened, original, contents)
+    is_sound = not has_error(report.findings)
+    if contents and is_sound and not static:  # before the weights are downloaded and scanned
+        from qconvert.commands.self_test import before_verifying
+
+        before_verifying(report, contents, gpu, device, require_native)
+    if not static and (is_sound or not opened.bytes_to_download):
+        with prefetching(opened):
+            report.findings += check_weights(opened) if is_sound else []
+            changed += check_checksums(opened, record)
+    if contents is None:
+        report.skipped.append("all but the scan of stored values: the checkpoint is not understood")
+        return finish(complete=False)
+    report.serve_command = _serve_command(
+        report, contents, gpu, version, (dtype, kv_cache_dtype), trust_remote_code
+    )
+    if static or has_error(report.findings):
+        why = "as asked" if static else "the errors above come first"
+        report.skipped.append(f"the forward pass: {why}")
+        return finish(complete=True)
+
+    from qconvert.commands.verify_forward import (  # torch and transformers load slowly
+        Request,
+        verify_forward,
+    )
+
+    if original:
+        original, remarks = as_reference(original, contents)
+        report.reference = original.name
+        report.findings += remarks
+    else:
+        report.skipped.append(f"the comparison with a reference: {no_comparison}")
+    length = seq_len or options.DEFAULT_SEQ_LEN
+    request = Request(gpu, rows, samples, length, device, require_native, trust_remote_code, asked)
+    with prefetching(original or opened):
+        complete, expectation = verify_forward(report, contents, original, request)
+    report.findings += check_gates(report, Limits(max_kl))
+    return finish(complete and (no_reference or original is not None), expectation)
+
+
+def _check_files(
+    report: Report,
+    checkpoint: Checkpoint,
+    target: Target | None,
+    server: Release,
+    dtype: str,
+    kv_cache_dtype: str,
+) -> Contents | None:
+    """The static checks, for the server's settings, which it notes in the report."""
+    result = check_static(checkpoint, kv_cache_dtype)
+    report.findings += result.findings
+    contents, config = result.contents, checkpoint.config
+    schemes = contents.schemes if contents else {}
+    served_dtype = serving_dtype(config, target) if dtype == "auto" else dtype
+    has_scales = contents and contents.kv_strategy
+    resolved = {"auto": "fp8_e4m3" if has_scales else served_dtype, "fp8": "fp8_e4m3"}
+    candidate = read_candidate(result.files, contents, resolved.get(kv_cache_dtype, kv_cache_dtype))
+    report.findings += check_release(candidate, target, server)
+    if contents is None:
+        return None
+    report.schemes = [scheme.name for scheme in dict.fromkeys(schemes.values())]
+    report.dtype, report.kv_cache_dtype = served_dtype, served_cache(candidate, server)
+    report.findings += check_dtype(config, target, dtype, bool(schemes))
+    if target:
+        report.findings += check_target(candidate, target, server, report.tp)
+        oldest = oldest_server(candidate, target, report.tp)
+        report.oldest_server = str(oldest) if oldest else None
+        return contents
+    for name, gpu in TARGETS.items():
+        faults = check_release(candidate, gpu, server)
+        findings = [*check_target(candidate, gpu, server, report.tp), *faults]
+        report.targets[name] = describe_support(findings)
+    report.findings += check_split(contents.layout, schemes, report.tp)
+    return contents
+
+
+def _serve_command(
+    report: Report,
+    contents: Contents,
+    target: Target | None,
+    server: Release,
+    dtypes: tuple[str, str],
+    trust_remote_code: bool,
+) -> str:
+    dtype, cache = dtypes
+    if cache == "auto" and any(finding.code == "kv-flag-needed" for finding in report.findings):
+        cache = "fp8"
+    # float32 is for measuring: no quantized GPU kernel takes it.
+    flags = {"--dtype": "auto" if dtype == "float32" else dtype, "--kv-cache-dtype": cache}
+    needed: tuple[list[str], list[str]] = [], list(tower_flags(contents.layout, report.tp))
+    if target:
+        deployment = Deployment(target, report.tp, False, server=server)
+        needed = server_needs(contents.layout, contents.schemes, deployment)
+    return serve_command(contents.checkpoint.location, report.tp, needed, flags, trust_remote_code)

@@ -1,0 +1,139 @@
+"""The half of `verify` that runs the model: sets the trial up, and reports its outcome."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from qconvert.calibration.chat import Tokenizer
+from qconvert.calibration.data.rows import Row
+from qconvert.calibration.data_summary import account
+from qconvert.calibration.evaluation import evaluation_samples
+from qconvert.calibration.image_samples import Processor, load_processor
+from qconvert.calibration.tokens import has_tokenizer, load_tokenizer
+from qconvert.checkpoint.read import Checkpoint
+from qconvert.checks.contents import Contents
+from qconvert.checks.expected_outputs import ExpectedOutputs
+from qconvert.checks.forward.context import ForwardContext
+from qconvert.checks.forward.run import AnotherModel, run_checks
+from qconvert.checks.self_test.kernel_choice import choose_kernels
+from qconvert.checks.static.files import damaged_file
+from qconvert.checks.weights.embeddings import check_tokenizer
+from qconvert.commands.reference import another_model
+from qconvert.commands.self_test import demand_native
+from qconvert.errors import QconvertError
+from qconvert.findings import Finding, has_error
+from qconvert.kernels.devices import describe_run, parse_devices
+from qconvert.models.families import has_vision
+from qconvert.progress import say
+from qconvert.reports.report import Report
+from qconvert.runtime.memory import within_memory
+from qconvert.runtime.meta_model import Unbuildable, build_skeleton, load_config
+from qconvert.runtime.model import Machine
+from qconvert.runtime.weights import CACHE_TYPES, Serving
+from qconvert.targets.gpus import Target
+
+
+@dataclass(frozen=True)
+class Request:
+    """`asked` holds those of `samples` and `seq_len` that are the user's own, not defaults."""
+
+    target: Target | None
+    rows: Sequence[Row]
+    samples: int
+    seq_len: int
+    device: str
+    require_native: bool
+    trust_remote_code: bool
+    asked: frozenset[str] = frozenset()
+
+
+def verify_forward(
+    report: Report, contents: Contents, reference: Checkpoint | None, request: Request
+) -> tuple[bool, ExpectedOutputs | None]:
+    """Fills in the report. Gives False if something was skipped that the user did not ask to
+    skip, and what a server of the checkpoint must say.
+    """
+    assert report.dtype and report.kv_cache_dtype
+    checkpoint = contents.checkpoint
+    if not has_tokenizer(checkpoint):
+        report.skipped.append("the forward pass: there is no tokenizer")
+        return False, None
+    loaded = _load(report, checkpoint, reference, request)
+    if loaded is None:
+        report.skipped.append("the forward pass: the errors above come first")
+        return True, None
+    tokenizer, processor = loaded
+    sizes = request.samples, request.seq_len, request.asked
+    taken, shortfalls = evaluation_samples(request.rows, tokenizer, checkpoint, *sizes, processor)
+    say(account("Evaluation data", taken))
+    samples, kinds = [x.sample for x in taken], [_kind(x.row) for x in taken]
+
+    serving = Serving(request.target, report.tp, CACHE_TYPES.get(report.kv_cache_dtype))
+    devices = parse_devices(request.device)
+    kernels = choose_kernels(contents, serving, devices, getattr(torch, report.dtype))
+    if request.require_native:
+        demand_native(kernels)
+    machine = Machine(tuple(devices), kernels.linear, request.trust_remote_code)
+    trial = ForwardContext(
+        contents, reference, serving, report.dtype, machine, tokenizer, samples, kinds, processor
+    )
+    try:
+        outcome = within_memory(machine, lambda sized: run_checks(replace(trial, machine=sized)))
+    except AnotherModel as error:
+        raise another_model(str(report.reference), str(error)) from error
+    except Unbuildable as error:
+        if error.root != checkpoint.location.root:
+            raise
+        report.findings.append(_refused_config(error, reference, request.trust_remote_code))
+        report.skipped.append("the forward pass: the model cannot be built")
+        return True, None
+    report.execution = describe_run(devices, kernels.native, kernels.description)
+    report.findings += [*kernels.findings, *outcome.findings]
+    report.skipped += [*outcome.skipped, *(x.what for x in shortfalls)]
+    report.metrics, report.layers, report.replies = outcome.metrics, outcome.layers, outcome.replies
+    report.answers, report.breakdown = outcome.answers, outcome.breakdown
+    return outcome.complete and not any(x.matters for x in shortfalls), outcome.expectation
+
+
+def _load(
+    report: Report, checkpoint: Checkpoint, reference: Checkpoint | None, request: Request
+) -> tuple[Tokenizer, Processor | None] | None:
+    """None, with an error in the report, if a server could not load them or gets other tokens."""
+    trusted = request.trust_remote_code
+    # The reference goes first: what fails for both is no fault of the checkpoint's.
+    original = (
+        load_tokenizer(reference, trusted) if reference and has_tokenizer(reference) else None
+    )
+    checkpoint.fetch_side_files()
+    file = "config.json"
+    try:
+        load_config(checkpoint, trusted)
+        file = "tokenizer_config.json"
+        tokenizer = load_tokenizer(checkpoint, trusted)
+        file = "preprocessor_config.json"
+        processor = load_processor(checkpoint, trusted) if has_vision(checkpoint.config) else None
+    except Unbuildable as error:
+        report.findings.append(_refused_config(error, reference, trusted))
+        return None
+    except QconvertError as error:
+        is_ours = isinstance(error.__cause__, ImportError) or "--trust-remote-code" in error.hint
+        if is_ours or file == "config.json":
+            raise
+        if reference and file == "preprocessor_config.json":
+            load_processor(reference, trusted)
+        report.findings.append(damaged_file(file, error.message))
+        return None
+    report.findings += check_tokenizer(tokenizer, original, request.rows) if original else []
+    return None if has_error(report.findings) else (tokenizer, processor)
+
+
+def _refused_config(error: Unbuildable, reference: Checkpoint | None, trusted: bool) -> Finding:
+    if reference:  # if it is refused too, this raises: the installed transformers is at fault
+        build_skeleton(reference, torch.float32, trusted)
+    fix = "restore the original model's values"
+    return Finding("config-invalid", "error", "config.json", error.message, fix)
+
+
+def _kind(row: Row) -> str:
+    return row.kind or ("images" if row.images else "chat" if row.messages else "text")

@@ -1,0 +1,69 @@
+"""The end of `quantize` and `repair`: verify what was written, and record the verdict in it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from qconvert.checkpoint.location import locate
+from qconvert.checkpoint.output.redaction import store_record
+from qconvert.checkpoint.record import read_record
+from qconvert.commands.origin import described
+from qconvert.commands.publish import update_card
+from qconvert.commands.verify import verify
+from qconvert.errors import QconvertError, explain
+from qconvert.findings import Finding
+from qconvert.reports.report import Report, conclude
+
+
+def verify_written(
+    folder: Path,
+    source_bytes: int,
+    notes: Sequence[Finding] = (),
+    plan: dict[str, Any] | None = None,
+    **settings: Any,
+) -> Report:
+    """`notes` come from the making. The checkpoint is whole, and stays whatever happens here."""
+    record = read_record(locate(folder))
+    assert record is not None
+    # `quantize` has just read its source, so even a large one from the Hub is at hand.
+    is_compared = not (settings.get("no_reference") or settings.get("static"))
+    if is_compared and not record.repair and record.source.revision:
+        settings.setdefault("reference", str(record.source))
+    try:
+        report = verify(folder, **settings)
+    except QconvertError as error:
+        message = f"{folder} was written, but not verified: {error.message}"
+        raise QconvertError(message, error.hint) from error
+    except Exception as error:
+        problem = explain(error)
+        message = f"the checkpoint was written, but verifying it stopped: {problem.message}"
+        fix = f"run `qconvert verify` on it; {problem.hint}"
+        crash = Finding("verifier-crashed", "warning", str(folder), message, fix, "qconvert")
+        report = Report(target=record.options.target, tp=record.options.tp, findings=[crash])
+        report.checkpoint, report.skipped = str(folder), ["verification: it crashed"]
+    report.source = report.source or described(record.source)
+    if report.sizes:
+        report.sizes["source"] = source_bytes
+    found = {finding.code for finding in report.findings}
+    if new := [note for note in notes if note.code not in found]:
+        report.findings += new
+        conclude(report, report.verdict == "pass", settings.get("strict", False))
+    report.plan = plan
+    if record.repair:
+        errors = [x.message for x in report.findings if x.severity == "error"]
+        report.repair = record.repair | {"not_mended": record.repair["not_mended"] or errors}
+    record_verdict(folder, report, settings.get("static", False))
+    return report
+
+
+def record_verdict(folder: Path, report: Report, is_static: bool) -> None:
+    """In the record and the model card. To pass the static checks alone is no verdict."""
+    record = read_record(locate(folder))
+    assert record is not None
+    if is_static and report.verdict == "pass":
+        judged = replace(record, verdict=None, report=None)
+    else:
+        judged = replace(record, verdict=report.verdict, report=report.for_record())
+    update_card(folder, judged)
+    store_record(folder, judged, folder.name)

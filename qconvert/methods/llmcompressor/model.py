@@ -1,0 +1,79 @@
+"""The whole model in memory, padded as planned, in the form that llmcompressor works on."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from llmcompressor.modeling.moe.linear_experts import LinearExperts2D
+from llmcompressor.modeling.moe.linearize import get_non_linearized_moes
+
+from qconvert.checkpoint.json_files import write_json
+from qconvert.checkpoint.location import Location, list_files
+from qconvert.checkpoint.output.write import copy_side_files
+from qconvert.checkpoint.quantization import config as quantization_config
+from qconvert.checkpoint.read import Checkpoint
+from qconvert.errors import QconvertError
+from qconvert.methods.source import read_padded
+from qconvert.models.config_limits import MTP_COUNTS
+from qconvert.models.names import by_neutral_name, neutral_name
+from qconvert.planning.plan import Plan
+from qconvert.progress import progress
+from qconvert.runtime.meta_model import build_skeleton, held_type
+from qconvert.runtime.names import disk_names
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """`in_memory` gives a stored tensor's name in the network, if it has a place there."""
+
+    network: Any
+    in_memory: dict[str, str]
+
+    def module_name(self, module: str) -> str:
+        return self.in_memory[f"{module}.weight"].removesuffix(".weight")
+
+
+def with_padded_config(plan: Plan, folder: Path) -> Checkpoint:
+    """The source's tensors beside a config that has the planned widths."""
+    folder.mkdir()
+    copy_side_files(plan.source, folder)
+    config = quantization_config.without(plan.config)
+    write_json(folder / "config.json", config)
+    location = Location(plan.source.name, folder, list_files(folder))
+    return replace(plan.source.with_tensors({}), location=location, config=config)
+
+
+def load(plan: Plan, padded: Checkpoint, dtype: torch.dtype, trust_remote_code: bool) -> Loaded:
+    """Filled from our reader, which also knows fp8 sources and every layout of experts."""
+    network = build_skeleton(padded, dtype, trust_remote_code)
+    if network._supports_sdpa:
+        network.set_attn_implementation("sdpa")
+    text = network.config.get_text_config()
+    # We copy these layers; llmcompressor would look for their files.
+    text.update({key: 0 for key in MTP_COUNTS if hasattr(text, key)})
+    for name, module in get_non_linearized_moes(network):
+        with init_empty_weights():
+            kind = LinearExperts2D.get_linear_experts_cls(type(module))
+            network.set_submodule(name, kind(text))
+    on_disk = disk_names(network, plan.source.specs)
+    known = by_neutral_name(on_disk)
+    state: dict[str, torch.Tensor] = {}
+    in_memory: dict[str, str] = {}
+    empty = network.state_dict()
+    with progress("Loading the whole model", len(empty)) as advance:
+        for name, like in empty.items():
+            stored = on_disk.get(name) or on_disk.get(known.get(neutral_name(name), ""))
+            if stored is None:
+                message = f"{plan.source.name} lacks {name}, which llmcompressor needs"
+                raise QconvertError(message, "use --method refine")
+            if stored in in_memory:  # tied
+                state[name] = state[in_memory[stored]]
+            else:
+                wanted = dtype if like.is_floating_point() else like.dtype
+                state[name] = read_padded(plan, stored).to(held_type(stored, wanted))
+                in_memory[stored] = name
+            advance(1)
+    network.load_state_dict(state, assign=True)
+    return Loaded(network.requires_grad_(False), in_memory)

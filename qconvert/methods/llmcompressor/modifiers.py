@@ -1,0 +1,131 @@
+"""llmcompressor's modifiers for a plan. The method gives the steps, and the plan their targets."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from compressed_tensors.quantization import QuantizationScheme, preset_name_to_scheme
+from llmcompressor.modifiers.gptq import GPTQModifier
+from llmcompressor.modifiers.quantization import QuantizationModifier
+from llmcompressor.modifiers.transform import AWQModifier, SmoothQuantModifier
+from torch import nn
+
+from qconvert.findings import Finding
+from qconvert.formats.schemes import Scheme
+from qconvert.methods.llmcompressor.model import Loaded
+from qconvert.methods.refine.fold_sites import norm_guesses
+from qconvert.models import roles
+from qconvert.planning.llmcompressor_recipe import QUANTIZERS, Group, Step
+from qconvert.planning.plan import Plan
+
+_PRESETS = {
+    "int8": "W8A8",
+    "fp8-dynamic": "FP8_DYNAMIC",
+    "fp8-block": "FP8_BLOCK",
+    "nvfp4": "NVFP4",
+    "nvfp4a16": "NVFP4A16",
+}
+
+
+def modifiers(plan: Plan, loaded: Loaded, on_cpu: bool, findings: list[Finding]) -> list[Any]:
+    recipe = plan.method.recipe
+    groups = recipe.groups_of(plan.layout) if recipe else {}
+    made = []
+    for step in _steps(plan, on_cpu):
+        arguments = dict(step.arguments)
+        if step.modifier in QUANTIZERS:
+            units = {module: plan.layout.linears[module].unit for module in plan.schemes}
+            own = {
+                module: groups[unit][1] if recipe else None
+                for module, unit in units.items()
+                if not recipe or groups[unit][0] is step
+            }
+            if not own:
+                continue
+            arguments |= _targets(plan, loaded, own)
+        elif step.modifier != "AWQModifier" and not arguments.get("mappings"):
+            arguments["mappings"] = list(_smoothed(plan, loaded, findings))
+        made.append(_create(step.modifier, arguments))
+    return made
+
+
+def check_arguments(plan: Plan) -> None:
+    """Raises what llmcompressor would, before the model is loaded."""
+    for step in _steps(plan, on_cpu=True):
+        scheme = {"scheme": _PRESETS[plan.scheme.name]} if step.modifier in QUANTIZERS else {}
+        _create(step.modifier, {**step.arguments, **scheme})
+
+
+def _steps(plan: Plan, on_cpu: bool) -> tuple[Step, ...]:
+    """A named method has llmcompressor's defaults, and the strength of its example for int8."""
+    if plan.method.recipe:
+        return plan.method.recipe.steps
+    strength = 0.8 if plan.scheme.storage == "int8" else 0.5
+    gptq = Step("GPTQModifier", {})
+    return {
+        "gptq": (gptq,),
+        "smoothquant": (Step("SmoothQuantModifier", {"smoothing_strength": strength}), gptq),
+        "awq": (Step("AWQModifier", {}), Step("QuantizationModifier", {})),
+        # On a CPU, torch.compile needs a C++ compiler.
+        "autoround": (Step("AutoRoundModifier", {"enable_torch_compile": not on_cpu}),),
+    }[plan.method.name]
+
+
+def _create(name: str, arguments: dict[str, Any]) -> Any:
+    if name == "AutoRoundModifier":
+        from llmcompressor.modifiers.autoround import AutoRoundModifier  # it loads slowly
+
+        return AutoRoundModifier(**arguments)
+    if device := arguments.get("offload_device"):
+        arguments["offload_device"] = torch.device(device)
+    if name == "LogarithmicEqualizationModifier":
+        return SmoothQuantModifier(**arguments | {"algorithm": "log_equalization"})
+    kinds = (AWQModifier, GPTQModifier, QuantizationModifier, SmoothQuantModifier)
+    return next(kind for kind in kinds if kind.__name__ == name)(**arguments)
+
+
+def _targets(plan: Plan, loaded: Loaded, own: Mapping[str, Group | None]) -> dict[str, Any]:
+    """The largest set is named by its class, which is the only name that AutoRound matches."""
+    sets: dict[str, list[str]] = defaultdict(list)
+    for module, group in own.items():
+        sets[f"{plan.schemes[module].name} {group and group.tuning}"].append(module)
+    ranked = sorted(sets.values(), key=len)
+    groups = {}
+    for number, modules in enumerate(ranked):
+        names = ["Linear"] if modules is ranked[-1] else list(map(loaded.module_name, modules))
+        groups[f"group_{number}"] = _group(plan.schemes[modules[0]], own[modules[0]], names)
+    chosen = set(map(loaded.module_name, own))
+    linears = (name for name, x in loaded.network.named_modules() if isinstance(x, nn.Linear))
+    ignore = [name for name in linears if name not in chosen]
+    first = ranked[0][0]
+    if len(ranked) == 1 and not ((group := own[first]) and any(group.tuning.values())):
+        return {"scheme": _PRESETS[plan.schemes[first].name], "ignore": ignore}
+    return {"config_groups": groups, "ignore": ignore}
+
+
+def _group(scheme: Scheme, asked: Group | None, targets: list[str]) -> Any:
+    content = preset_name_to_scheme(_PRESETS[scheme.name], targets).model_dump()
+    for side, tuning in asked.tuning.items() if asked and asked.scheme == scheme else ():
+        content[side] |= tuning
+    return QuantizationScheme.model_validate(content)
+
+
+def _smoothed(plan: Plan, loaded: Loaded, findings: list[Finding]) -> Iterator[list[Any]]:
+    """Each norm and its readers. llmcompressor's own table takes the wrong norm in Gemma."""
+    unknown = plan.layout.unknown_matrices()
+    for block, linears in plan.layout.by_block.items():
+        sites = [x[0] for x in norm_guesses(block, linears, plan.source.specs) if x]
+        # Without the first, norms follow their layers, as in OLMo 2. Or one norm feeds both halves.
+        is_plain = f"{block}.input_layernorm.weight" in plan.source.specs and len(sites) > 1
+        is_plain &= not any(name.startswith(f"{block}.") for name in unknown)
+        # A router is no linear layer in transformers.
+        usable = [x for x in sites if all(y.role.group != roles.EXPERTS for y in x.readers)]
+        for site in usable if is_plain else ():
+            if any(x.name in plan.schemes for x in site.readers):
+                readers = [loaded.module_name(x.name) for x in site.readers]
+                yield [readers, loaded.module_name(str(site.writer))]
+        if (not is_plain or usable != sites) and any(x.name in plan.schemes for x in linears):
+            message = f"SmoothQuant does not suit {'the experts of ' * is_plain}{block}"
+            fix = "nothing; --method refine balances more kinds of layer"
+            findings.append(Finding("balance-skipped", "note", block, message, fix))

@@ -1,0 +1,149 @@
+"""Runs llmcompressor on our samples, and writes its codes and scales as the plan lays them out."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from compressed_tensors.compressors import compress_module
+from compressed_tensors.utils import patch_attr
+from llmcompressor import oneshot
+from llmcompressor.logger import LoggerConfig, configure_logger, logger
+from llmcompressor.observers import fused_mappings
+from llmcompressor.pipelines.cache import IntermediatesCache
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from qconvert.calibration.sample import ImageSample, Sample
+from qconvert.checkpoint.output.work import Work
+from qconvert.checkpoint.output.write import writing
+from qconvert.checkpoint.read import Checkpoint, Derived
+from qconvert.checkpoint.tensors import TORCH_DTYPES, as_bytes, put_tensor
+from qconvert.errors import QconvertError, first_line, is_out_of_memory
+from qconvert.findings import Finding
+from qconvert.formats.schemes import NVFP4A16
+from qconvert.methods.calibrate import Calibration, calibrated_scales, measure
+from qconvert.methods.llmcompressor.model import Loaded, load, with_padded_config
+from qconvert.methods.llmcompressor.modifiers import check_arguments, modifiers
+from qconvert.methods.source import read_padded
+from qconvert.planning.plan import Plan
+from qconvert.runtime.model import Machine
+from qconvert.runtime.weights import Serving, stored_weights
+from qconvert.servers.vllm.dtypes import serving_dtype
+
+_INPUT_SCALE = "input_global_scale"
+
+
+def write_by_llmcompressor(
+    plan: Plan,
+    samples: Sequence[Sample],
+    machine: Machine,
+    work: Work,
+    result: Calibration,
+) -> None:
+    """The scales of activations are ours, measured on its result: they leave headroom."""
+    padded = with_padded_config(plan, work.scratch / "padded")
+    tensors = _quantized(plan, padded, samples, machine, result.findings)
+    if points := plan.calibrated_points:
+        held = {k: Derived(plan.outputs[k], _reader(v)) for k, v in tensors.items()}
+        checkpoint = padded.with_tensors(held, padded.specs)
+        schemes = {x: NVFP4A16 if s.has_input_scale else s for x, s in plan.schemes.items()}
+        weights = stored_weights(checkpoint, plan.padded, schemes, Serving(None, 1, None))
+        measure(weights, plan.padded, points, samples, machine, result)
+    with writing(work, plan.outputs, resume=False) as writer:
+        for name, tensor in (tensors | calibrated_scales(plan, result.ranges)).items():
+            put_tensor(writer, name, tensor)
+
+
+def _reader(tensor: Tensor) -> Any:
+    return lambda: as_bytes(tensor)
+
+
+def _quantized(
+    plan: Plan,
+    padded: Checkpoint,
+    samples: Sequence[Sample],
+    machine: Machine,
+    findings: list[Finding],
+) -> dict[str, Tensor]:
+    on_cpu = not torch.accelerator.is_available()
+    # Most CPUs multiply 16-bit numbers ten times slower.
+    dtype = torch.float32 if on_cpu else getattr(torch, serving_dtype(padded.config))
+    if not on_cpu and (machine.devices[0].type == "cpu" or machine.devices[0].index):
+        raise QconvertError(
+            f"llmcompressor always takes the first GPU, and cannot run on {machine.devices[0]}",
+            "drop --device, and choose with CUDA_VISIBLE_DEVICES (empty for the CPU)",
+        )
+    with _hosting(plan, on_cpu, findings):
+        check_arguments(plan)
+    loaded = load(plan, padded, dtype, machine.trust_remote_code)
+    batches: Any = [_batch(sample, dtype) for sample in samples]
+    with _hosting(plan, on_cpu, findings):
+        oneshot(
+            model=loaded.network,
+            processor=object(),  # the samples are tokenized, and it must not load one
+            dataset=DataLoader(batches, batch_size=None),
+            recipe=modifiers(plan, loaded, on_cpu, findings),
+        )
+        for module in plan.schemes:
+            compress_module(loaded.network.get_submodule(loaded.module_name(module)))
+        return dict(_stored(plan, loaded))
+
+
+def _batch(sample: Sample, dtype: torch.dtype) -> dict[str, Tensor]:
+    ids = torch.tensor([sample])
+    given = sample.inputs if isinstance(sample, ImageSample) else {}
+    cast = {key: x.to(dtype) if x.is_floating_point() else x for key, x in given.items()}
+    return {"input_ids": ids, "attention_mask": torch.ones_like(ids), **cast}
+
+
+@contextmanager
+def _hosting(plan: Plan, on_cpu: bool, findings: list[Finding]) -> Iterator[None]:
+    """Silences its log, and turns what matters in it into findings and errors."""
+
+    def watch(entry: Any) -> None:
+        if "hessian" in (text := entry.record["message"]).lower():
+            fix = "calibrate on more data, or use --method refine"
+            message = f"llmcompressor: {text:.300}"
+            findings.append(Finding("hessian-singular", "note", "llmcompressor", message, fix))
+
+    configure_logger(LoggerConfig(console_log_level=None))
+    with ExitStack() as stack:
+        stack.callback(logger.remove, logger.add(watch, level="WARNING"))
+        # It lacks some of the matrices that vLLM fuses, whose parts must share a global scale.
+        groups = [x for x in plan.layout.fused_groups.values() if len(x) > 1]
+        fused = {tuple(x.name.rpartition(".")[2] for x in group) for group in groups}
+        known = fused_mappings.FUSED_MODULE_MAPPINGS
+        known += tuple(fused_mappings.FusedMapping(x[0], x) for x in sorted(fused))
+        names = fused_mappings.FUSED_MODULE_NAMES.union(*fused)
+        stack.enter_context(patch_attr(fused_mappings, "FUSED_MODULE_MAPPINGS", known))
+        stack.enter_context(patch_attr(fused_mappings, "FUSED_MODULE_NAMES", names))
+        if on_cpu:  # its AWQ pins memory, which needs a GPU's driver
+            stack.enter_context(patch_attr(IntermediatesCache, "pin_memory", lambda *_: None))
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, QconvertError) or is_out_of_memory(error):
+                raise
+            recipe = plan.method.recipe
+            raise QconvertError(
+                f"llmcompressor's {recipe.path if recipe else plan.method.name} failed on "
+                f"{plan.source.name}: {' '.join(str(error).split())[:300] or first_line(error)}",
+                f"{'correct the recipe, or ' if recipe else ''}use --method refine",
+            ) from error
+
+
+def _stored(plan: Plan, loaded: Loaded) -> Iterator[tuple[str, Tensor]]:
+    for name, spec in plan.outputs.items():
+        module, _, suffix = name.rpartition(".")
+        if name in plan.kv_scales or suffix == _INPUT_SCALE:
+            continue
+        if module in plan.schemes:
+            owner = loaded.module_name(module)
+        elif name in loaded.in_memory:
+            owner = loaded.in_memory[name].rpartition(".")[0]
+        else:  # such as an MTP layer, which transformers does not build
+            yield name, read_padded(plan, name)
+            continue
+        tensor = getattr(loaded.network.get_submodule(owner), suffix).detach()
+        yield name, tensor.to("cpu", TORCH_DTYPES[spec.dtype]).reshape(spec.shape)

@@ -1,0 +1,197 @@
+"""The first pass of `refine`: goes back through the model, and learns what matters where."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from qconvert.calibration.sample import ImageSample, Sample
+from qconvert.calibration.shared_prefix import with_opening_of
+from qconvert.checkpoint.output.work import Work
+from qconvert.checkpoint.tensors import read_finite
+from qconvert.findings import Finding
+from qconvert.methods.calibrate import whole_model
+from qconvert.methods.refine.fold_check import FoldCheck, output_of
+from qconvert.methods.refine.fold_sites import FoldSite
+from qconvert.methods.refine.folds import Fold, Folds, storable
+from qconvert.methods.refine.gradient_stats import GradientRecorder, GradientStats
+from qconvert.methods.refine.saved_state import ResumePoint, SavedState
+from qconvert.methods.refine.smoothing import balance
+from qconvert.models import roles
+from qconvert.models.layout import Linear
+from qconvert.planning.method import (
+    BALANCED,
+    EXPERT_TOKENS_AT_ONCE,
+    PRICED_TOKENS,
+    STUDY_LENGTH,
+    studied_tokens,
+)
+from qconvert.planning.plan import Plan
+from qconvert.runtime.block import Block
+from qconvert.runtime.gradients import backward
+from qconvert.runtime.linear import watch_gradients
+from qconvert.runtime.model import Machine
+from qconvert.runtime.scheduler import Call
+from qconvert.runtime.weights import Weights
+
+_IMAGES = 2
+_OPENING = 64  # tokens of a long opening, so that the pieces hold what differs between rows
+_GOLDEN_RATIO = (1 + 5**0.5) / 2  # its multiples fall in step with no period
+
+# Given a block's traces by fused name, and folds with its own among them. Its result is noted.
+Learner = Callable[[dict[str, GradientStats], Folds], dict[str, Tensor]]
+
+
+@dataclass
+class BackwardPass:
+    """`blocks` are in the order in which they were studied, each on `tokens` tokens."""
+
+    notes: SavedState
+    blocks: list[str]
+    tokens: int
+    folds: Folds = field(default_factory=Folds)
+    findings: list[Finding] = field(default_factory=list)
+
+
+def study(
+    plan: Plan, samples: Sequence[Sample], machine: Machine, work: Work, name: str, learn: Learner
+) -> BackwardPass:
+    """Goes on from the notes called `name`. Only a method that balances gets folds."""
+    notes = SavedState(work.notes / name)
+    mark = notes.bookmark()
+    wanted = studied_tokens(sum(map(len, samples)))
+    wanted = wanted if plan.method.name == "refine" or plan.budget else PRICED_TOKENS
+    samples = _studied(samples, any(map(plan.layout.is_visual, plan.schemes)), wanted)
+    if not mark.is_finished:
+        _go_back(plan, samples, machine, work.scratch, notes, mark, learn)
+        notes.save_bookmark(replace(mark, is_finished=True))
+    result = BackwardPass(notes, mark.reached.blocks, sum(map(len, samples)))
+    for block in result.blocks:
+        folds, findings = notes.folds(block, plan.layout)
+        result.folds.add(*folds)
+        result.findings += findings
+    return result
+
+
+def _go_back(
+    plan: Plan,
+    samples: Sequence[Sample],
+    machine: Machine,
+    scratch: Path,
+    notes: SavedState,
+    mark: ResumePoint,
+    learn: Learner,
+) -> None:
+    tracer, trials = (
+        GradientRecorder(plan.layout),
+        FoldCheck(plan.source, plan.layout, mark.verdicts),
+    )
+    model = whole_model(Weights(plan.source, trials.folds.read), torch.float32, machine)
+    watch_gradients(model.network, tracer)
+
+    def after_block(block: Block, call: Call) -> None:
+        traces, own = tracer.take(), Folds()
+        linears = plan.layout.by_block.get(block.name, [])
+        if plan.method.balances and any(_gains(plan, x) for x in linears):
+            findings: list[Finding] = []
+            folds = _folds(plan, trials, block, call, traces, findings)
+            notes.save_folds(block.name, folds, findings)
+            own.add(*folds)
+        notes.save_learnt(block.name, learn(traces, own))
+        notes.save_bookmark(mark)
+
+    label = f"Measuring what matters on {sum(map(len, samples)):,} tokens"
+    at_once = int(EXPERT_TOKENS_AT_ONCE * machine.room)
+    backward(model, samples, scratch, label, after_block, at_once, mark.reached)
+
+
+def _studied(samples: Sequence[Sample], has_tower: bool, wanted: int) -> list[Sample]:
+    images: list[Sample] = [x for x in samples if isinstance(x, ImageSample)]
+    texts = [with_opening_of(x, _OPENING) for x in samples if not isinstance(x, ImageSample)]
+    texts = _spread([x[at : at + STUDY_LENGTH] for x in texts for at in _starts(len(x))])
+    chosen = images[: _IMAGES if has_tower else 1]
+    count = 0
+    for sample in [*texts, *images[len(chosen) :]]:
+        if count >= wanted:
+            break
+        chosen.append(sample)
+        count += len(sample)
+    return chosen
+
+
+def _starts(length: int) -> range:
+    """A short last piece would be mostly tokens without context."""
+    return range(0, max(1, length - STUDY_LENGTH // 2), STUDY_LENGTH)
+
+
+def _spread(samples: Sequence[Sample]) -> list[Sample]:
+    """So ordered that the first few cover all: users sort their rows, or take kinds in turn."""
+    by_place = sorted(range(len(samples)), key=lambda at: at * _GOLDEN_RATIO % 1)
+    return [samples[at] for at in by_place]
+
+
+def _gains(plan: Plan, linear: Linear) -> bool:
+    return linear.name in plan.schemes and plan.schemes[linear.name].storage in BALANCED
+
+
+def _folds(
+    plan: Plan,
+    trials: FoldCheck,
+    block: Block,
+    call: Call,
+    traces: dict[str, GradientStats],
+    findings: list[Finding],
+) -> list[Fold]:
+    expected = output_of(block, call)
+    folds: list[Fold] = []
+    for reader, sites in trials.sites(block, plan.layout.by_block[block.name], call, expected):
+        if not sites and _gains(plan, reader):
+            findings.append(_skipped(reader.name))
+        folds += filter(None, (_fold(plan, site, traces, block.device) for site in sites))
+    if folds and not trials.holds(block, call, expected, folds):
+        findings.append(_skipped(block.name))
+        return []
+    return folds
+
+
+def _skipped(where: str) -> Finding:
+    message = f"balancing the channels of {where} would change the model, so they are as they were"
+    return Finding("balance-skipped", "note", where, message, "nothing; it loses a little more")
+
+
+def _fold(
+    plan: Plan, site: FoldSite, traces: dict[str, GradientStats], device: torch.device
+) -> Fold | None:
+    """A router must follow its norm. Any other linear that stays in 16 bits stays as it is."""
+    linears = filter(None, map(plan.layout.linears.get, site.modules))
+    if any(x.name not in plan.schemes and x.role.group != roles.GATES for x in linears):
+        return None
+    gaining = [x for x in site.readers if _gains(plan, x) and x.fused_name in traces]
+    if not gaining:
+        return None
+    own = [traces[name] for name in dict.fromkeys(x.fused_name for x in gaining)]
+    read = partial(_weight, plan, device)
+    fold = balance(site, plan.schemes[gaining[0].name], own, read, _loudness(plan, site))
+    return fold and Fold(site, storable(site, fold.factors, plan.source), fold.order)
+
+
+def _weight(plan: Plan, device: torch.device, trace: GradientStats) -> Tensor:
+    parts = [read_finite(plan.source, f"{linear.name}.weight") for linear in trace.linears]
+    return torch.cat(parts).to(device)
+
+
+def _loudness(plan: Plan, site: FoldSite) -> Tensor:
+    """The squared size of what makes each channel: a norm's weight, v's row, or gate's by up's."""
+    if site.kind == "norm":
+        return (read_finite(plan.source, f"{site.writer}.weight").float() + site.offset).square()
+
+    def sizes() -> Iterator[Tensor]:
+        for module in [x.name for x in site.moved] or [str(site.writer)]:
+            weight = read_finite(plan.source, f"{module}.weight")
+            rows = torch.linalg.vector_norm(weight, dim=1, dtype=torch.float32).square()
+            yield from rows.split(site.channels) if site.moved else [rows[-site.channels :]]
+
+    return torch.stack(list(sizes())).prod(0)

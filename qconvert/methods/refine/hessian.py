@@ -1,0 +1,69 @@
+"""The second moments of a linear's inputs, which GPTQ calls its Hessian."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from qconvert.methods.refine.gradient_stats import tamed
+
+_ROWS_AT_ONCE = 4096
+_PANEL = 4096
+_KEPT_ROWS = 512
+_KEPT_OF_EACH = 32
+
+
+class Hessian:
+    """Holds the tokens themselves while that takes less memory, as it does for an expert."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._waiting: list[Tensor] = []
+        self._sum: Tensor | None = None
+        self._kept: list[Tensor] = []
+
+    def add(self, inputs: Tensor) -> None:
+        x = inputs.flatten(0, -2).float()
+        x = (x * tamed(torch.linalg.vector_norm(x, dim=1).square()).sqrt()[:, None]).bfloat16()
+        self._count += len(x)
+        self._waiting.append(x)
+        if sum(map(len, self._kept)) < _KEPT_ROWS:
+            self._kept.append(
+                x[:: max(1, min(len(x), _KEPT_ROWS) // _KEPT_OF_EACH)][:_KEPT_ROWS].clone()
+            )
+        if sum(map(len, self._waiting)) >= max(2 * x.shape[1], _ROWS_AT_ONCE):
+            self._add_up()
+
+    def some_tokens(self) -> Tensor:
+        return torch.cat(self._kept).float()
+
+    def mean(self) -> Tensor:
+        """Can be asked for once."""
+        self._add_up()
+        assert self._sum is not None
+        total, self._sum = self._sum, None
+        for rows, columns in _lower_panels(len(total)):
+            if rows != columns:
+                total[columns, rows] = total[rows, columns].T
+        return total.div_(self._count)
+
+    def _add_up(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        for piece in torch.cat(waiting).split(_ROWS_AT_ONCE) if waiting else ():
+            x, width = piece.float(), piece.shape[1]
+            if self._sum is None:
+                self._sum = x.new_zeros(width, width)
+            for rows, columns in _lower_panels(width):
+                self._sum[rows, columns] += _product(x[:, rows], x[:, columns])
+
+
+def _lower_panels(width: int) -> Iterator[tuple[slice, slice]]:
+    """Half the work, and no second matrix of the whole size, which is 3.3 GB in a 70B model."""
+    spans = [slice(start, start + _PANEL) for start in range(0, width, _PANEL)]
+    return ((rows, columns) for at, rows in enumerate(spans) for columns in spans[: at + 1])
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    if not left.is_cpu:
+        return left.T @ right
+    return torch.from_numpy(left.numpy().T @ right.numpy())  # numpy sees if they are the same

@@ -1,0 +1,92 @@
+"""What the backward pass has learnt, on disk: a few files for each block, and a bookmark."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from qconvert.checkpoint.json_files import write_at_once
+from qconvert.findings import Finding, finding_from
+from qconvert.methods.refine.fold_sites import FoldSite
+from qconvert.methods.refine.folds import Fold
+from qconvert.models.layout import Layout
+from qconvert.runtime.gradients import Reached
+
+_BOOKMARK = "bookmark"
+
+
+@dataclass
+class ResumePoint:
+    """A block's notes count only once it is here. `verdicts` are those of `Trials`."""
+
+    reached: Reached = field(default_factory=Reached)
+    verdicts: dict[str, bool] = field(default_factory=dict)
+    is_finished: bool = False
+
+
+@dataclass(frozen=True)
+class SavedState:
+    folder: Path
+
+    def bookmark(self) -> ResumePoint:
+        tensors, facts = self._load(_BOOKMARK)
+        if not facts:
+            return ResumePoint()
+        reached = Reached(facts["blocks"], {int(job): x for job, x in tensors.items()})
+        return ResumePoint(reached, facts["verdicts"], facts["is_finished"])
+
+    def save_bookmark(self, mark: ResumePoint) -> None:
+        gradients = {} if mark.is_finished else mark.reached.gradients
+        facts = {"blocks": mark.reached.blocks, "verdicts": mark.verdicts}
+        facts_and_end = {**facts, "is_finished": mark.is_finished}
+        self._save(_BOOKMARK, {str(job): x for job, x in gradients.items()}, facts_and_end)
+
+    def learnt(self, block: str) -> dict[str, Tensor]:
+        return self._load(block)[0]
+
+    def save_learnt(self, block: str, tensors: Mapping[str, Tensor]) -> None:
+        self._save(block, tensors, {})
+
+    def folds(self, block: str, layout: Layout) -> tuple[list[Fold], list[Finding]]:
+        tensors, facts = self._load(f"{block}.folds")
+        folds = []
+        for at, site in enumerate(facts.get("sites", [])):
+            linears = {
+                key: tuple(layout.linears[x] for x in site[key]) for key in ("readers", "moved")
+            }
+            folds.append(
+                Fold(FoldSite(**site | linears), tensors[f"{at}"], tensors.get(f"{at}.order"))
+            )
+        return folds, list(map(finding_from, facts.get("findings", [])))
+
+    def save_folds(self, block: str, folds: Sequence[Fold], findings: Sequence[Finding]) -> None:
+        tensors = {f"{at}": fold.factors for at, fold in enumerate(folds)}
+        tensors |= {f"{at}.order": x.order for at, x in enumerate(folds) if x.order is not None}
+        sites = [_by_names(fold.site) for fold in folds]
+        self._save(
+            f"{block}.folds", tensors, {"sites": sites, "findings": list(map(asdict, findings))}
+        )
+
+    def _save(self, name: str, tensors: Mapping[str, Tensor], facts: Mapping[str, Any]) -> None:
+        own = {key: x.detach().cpu().contiguous().clone() for key, x in tensors.items()}
+        self.folder.mkdir(exist_ok=True)
+        write_at_once(self.folder / f"{name}.safetensors", save(own, {"facts": json.dumps(facts)}))
+
+    def _load(self, name: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        path = self.folder / f"{name}.safetensors"
+        if not path.exists():
+            return {}, {}
+        with safe_open(path, "pt") as file:
+            # Copied, since the rounding of a product can depend on its operands' alignment.
+            tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
+            return tensors, json.loads(file.metadata()["facts"])
+
+
+def _by_names(site: FoldSite) -> dict[str, Any]:
+    names = {"readers": [x.name for x in site.readers], "moved": [x.name for x in site.moved]}
+    return asdict(replace(site, readers=(), moved=())) | names

@@ -1,0 +1,78 @@
+"""What the solver takes from the backward pass."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from qconvert.methods.refine.folds import Folds
+from qconvert.methods.refine.gradient_stats import GradientStats, squares
+from qconvert.models.layout import Linear
+from qconvert.planning.method import lesson_rank
+
+# Each row keeps this much of its own importance beside the shared directions, which are
+# estimated from few tokens of one kind of text.
+_ROW_DAMPING = 1.5
+_LEAST_ROW = 0.02  # of the mean row's importance
+_HUGE = 16  # times the median token's squared size
+_MOST_ANCHORS = 32
+
+
+@dataclass(frozen=True)
+class Sensitivity:
+    """`diagonal` and `factor` are a `RowMetric`'s, for one linear's rows.
+
+    `anchors` are the huge tokens of its input, such as the first, which the Hessian tames. Each is
+    scaled by how much it really matters.
+    """
+
+    diagonal: Tensor
+    factor: Tensor
+    anchors: Tensor
+
+
+def learn_lessons(traces: dict[str, GradientStats], folds: Folds) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    for trace in traces.values():
+        anchors = _anchors(trace)
+        if columns := folds.columns(trace.linears[0].name):
+            anchors = columns.apply(anchors, 1, -1)
+        parts = (x.split(trace.heights) for x in _row_metric(trace))
+        for linear, diagonal, factor in zip(trace.linears, *parts, strict=True):
+            if rows := folds.rows(linear.name, linear.rows):
+                diagonal, factor = rows.apply(diagonal, 0, -2), rows.apply(factor, 0, -1)
+            lesson = Sensitivity(diagonal, factor.bfloat16(), anchors)
+            tensors |= {f"{linear.name}.{key}": x for key, x in vars(lesson).items()}
+    return tensors
+
+
+def lessons_in(tensors: dict[str, Tensor], linears: list[Linear]) -> dict[str, Sensitivity]:
+    return {
+        x.name: Sensitivity(*(tensors[f"{x.name}.{key}"] for key in Sensitivity.__annotations__))
+        for x in linears
+        if f"{x.name}.factor" in tensors
+    }
+
+
+def _anchors(trace: GradientStats) -> Tensor:
+    sizes = squares(trace.inputs).sum(1)
+    excess = torch.where(sizes > _HUGE * sizes.median(), sizes * trace.tokens, 0)
+    chosen = excess.topk(min(_MOST_ANCHORS, int(excess.count_nonzero()))).indices
+    return trace.inputs[chosen] * trace.tokens[chosen, None].sqrt()
+
+
+def _row_metric(trace: GradientStats) -> tuple[Tensor, Tensor]:
+    """The gradients' main directions, by a randomized subspace iteration."""
+    # Halfway to tokens of one size: a few tokens hold most of the gradient.
+    gradients = trace.gradients * trace.tokens.clamp(min=1e-20)[:, None] ** -0.25
+    size = gradients.square().sum(0)
+    size = size + _LEAST_ROW * size.mean()
+    gradients /= size.sqrt()
+    rank = lesson_rank(trace.linears[0].stack.hidden, *gradients.shape)
+    start = torch.randn(len(gradients), rank, generator=torch.Generator().manual_seed(0))
+    directions = torch.linalg.qr(gradients.T @ start.to(gradients.device)).Q
+    among_tokens = torch.linalg.qr(gradients @ directions).Q
+    factor = gradients.T @ among_tokens
+    own = (1 - factor.square().sum(1)).clamp(min=0) + _ROW_DAMPING
+    size /= size.mean()
+    return own * size, factor * size.sqrt()[:, None]

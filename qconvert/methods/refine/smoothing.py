@@ -1,0 +1,182 @@
+"""Chooses a site's factors and order, so that rounding's noise falls where it matters least.
+
+int8 and NVFP4 round a value more coarsely when it shares a scale with a large one. The noise in
+each channel of the inputs and of the weights is modelled, weighted by its gradient, and the sum is
+minimized over the factors.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from qconvert.formats.schemes import NVFP4_GROUP, Scheme
+from qconvert.methods.refine.fold_sites import FoldSite
+from qconvert.methods.refine.folds import LARGEST_FACTOR, LEAST_FACTOR, Fold, by_column
+from qconvert.methods.refine.gradient_stats import GradientStats, squares
+
+LEFT_BY_SOLVER = 0.7  # of the weights' noise
+
+_LEAST_TOKENS = 64
+_MOST_READERS = 8  # of a layer's experts, the busiest stand for all
+_STEPS, _RATE = 30, 0.15
+_TOKENS_PER_STEP, _ROWS_PER_STEP = 256, 128
+# Other text wakes channels that were quiet in calibration, above all an MLP's. This much weight
+# goes to a token in which each channel is as loud as the weights that make it suggest.
+_DOUBT = {"norm": 0.3, "values": 0.3, "width": 2.0}
+# int8 rounds most channels of a sink to zero. That is no noise but a loss all in one direction,
+# and where an MLP undoes the sink it costs far more than the gradient foresees.
+_SINK_CREST, _SINK_WEIGHT = 4, 16
+
+
+@dataclass(frozen=True)
+class _Side:
+    """The inputs or the weights: the rows drawn for each step, and the weight of each.
+
+    `importance` is the cost of noise in each column.
+    """
+
+    values: Tensor
+    weights: Tensor
+    importance: Tensor
+
+
+def balance(
+    site: FoldSite,
+    scheme: Scheme,
+    traces: Sequence[GradientStats],
+    weight_of: Callable[[GradientStats], Tensor],
+    loudness: Tensor,
+) -> Fold | None:
+    """`loudness` is each channel's mean square as the weights suggest it, up to a constant."""
+    traces = sorted(traces, key=lambda trace: -trace.columns.sum())
+    importance = sum((trace.columns for trace in traces[1:]), traces[0].columns)
+    traces = traces[:_MOST_READERS]
+    if sum(len(trace.inputs) for trace in traces) < _LEAST_TOKENS:
+        return None
+    shares = torch.stack([trace.columns.sum() for trace in traces])
+    held = shares.sum()
+    shares /= held
+    energy = shares @ torch.stack([trace.energy for trace in traces])
+    inputs = torch.cat([trace.inputs for trace in traces])
+    start = _first_guess(site, inputs, importance) if site.writer else torch.ones_like(energy)
+    has_groups = scheme.storage == "nvfp4"
+    order = _interleaved(energy / start.square()) if has_groups and site.moved else None
+    # In NVFP4 only a norm's outputs have peaks steady enough for a search to beat the guess.
+    if not site.writer or (has_groups and site.kind != "norm"):
+        return Fold(site, start.cpu(), None if order is None else order.cpu())
+
+    generator = torch.Generator().manual_seed(0)
+    sides = []
+    if not scheme.gemm.endswith("weight-only"):
+        tokens = torch.cat([x.tokens * share for x, share in zip(traces, shares, strict=True)])
+        if not has_groups and site.kind == "norm" and site.readers[0].role.width == "mlp":
+            tokens = torch.where(_is_sink(inputs), tokens * _SINK_WEIGHT, tokens)
+        sizes = squares(inputs) @ by_column(site, start) ** -2
+        sides.append(_draw(inputs, tokens, sizes, _TOKENS_PER_STEP, importance, generator))
+    weight = torch.cat([weight_of(trace) for trace in traces])
+    rows = torch.cat([trace.rows for trace in traces]) * (LEFT_BY_SOLVER * importance.sum() / held)
+    sizes = torch.linalg.vector_norm(weight, dim=1, dtype=torch.float32).square()
+    sides.append(_draw(weight, rows, sizes, _ROWS_PER_STEP, energy, generator))
+    prior = by_column(site, _floored(loudness.to(start.device))), importance
+    return Fold(site, _descend(site, start, sides, prior, has_groups).cpu())
+
+
+def _is_sink(inputs: Tensor) -> Tensor:
+    """The tokens, such as the first, in which a few channels dwarf the rest."""
+    sizes = inputs.abs()
+    crests = sizes.amax(1).float() / sizes.median(1).values.float().clamp(min=1e-20)
+    return crests > _SINK_CREST * crests.median()
+
+
+def _floored(x: Tensor) -> Tensor:
+    """Around 1, and never near 0: a channel may be dead."""
+    relative = (x / x.mean()).nan_to_num(1.0)
+    return relative.clamp(min=max(1e-2 * relative.median().item(), 1e-8))
+
+
+def _first_guess(site: FoldSite, inputs: Tensor, importance: Tensor) -> Tensor:
+    """Makes each channel as large as it is important. A fourth power lets rare peaks count."""
+    squared = squares(inputs)
+    peaks = squared.div_(squared.mean(1, keepdim=True).clamp(min=1e-30)).square_().mean(0).sqrt()
+    peaks, importance = (
+        _floored(x.view(-1, site.repeats, site.head_size).mean(1).flatten())
+        for x in (peaks, importance)
+    )
+    return _bounded((peaks / importance).log() / 4)
+
+
+def _bounded(logs: Tensor) -> Tensor:
+    return (logs - logs.median()).exp().clamp(LEAST_FACTOR, LARGEST_FACTOR)
+
+
+def _interleaved(energy: Tensor) -> Tensor:
+    """Deals the channels out like cards: a group's largest value is rounded best."""
+    places = (torch.arange(len(energy), device=energy.device) % NVFP4_GROUP).argsort(stable=True)
+    return energy.argsort(descending=True, stable=True)[places.argsort()]
+
+
+def _draw(
+    rows: Tensor,
+    weights: Tensor,
+    sizes: Tensor,
+    count: int,
+    importance: Tensor,
+    generator: torch.Generator,
+) -> _Side:
+    """Rows are drawn in proportion to their part in the noise."""
+    chances = (weights.double() * sizes).cpu().clamp(min=1e-200)
+    chances /= chances.sum()
+    drawn = torch.multinomial(chances, _STEPS * count, True, generator=generator).view(_STEPS, -1)
+    stands_for = weights[drawn] / (chances[drawn] * count).to(weights)
+    return _Side(rows[drawn], stands_for, importance)
+
+
+def _descend(
+    site: FoldSite,
+    start: Tensor,
+    sides: Sequence[_Side],
+    prior: tuple[Tensor, Tensor],
+    has_groups: bool,
+) -> Tensor:
+    """The last of `sides` is the weights', which grow by the factors; inputs shrink by them."""
+
+    def grouped(x: Tensor) -> Tensor:
+        if not has_groups:
+            return x.unsqueeze(-2)
+        return pad(x, (0, -x.shape[-1] % NVFP4_GROUP)).unflatten(-1, (-1, NVFP4_GROUP))
+
+    def terms(logs: Tensor, step: int) -> Tensor:
+        stretch, noise = by_column(site, (2 * logs).exp()), []
+        for side in sides:
+            gain = stretch if side is sides[-1] else stretch.reciprocal()
+            values = grouped(squares(side.values[step])) * grouped(gain)
+            cost = grouped(side.importance / gain)
+            noise.append(side.weights[step] @ _noise(values, cost, has_groups))
+        feared = grouped(prior[0] / stretch).sum(-1) @ grouped(prior[1] * stretch).sum(-1)
+        return torch.stack([torch.stack(noise).sum(), feared])
+
+    with torch.enable_grad():
+        logs = start.log().requires_grad_()
+        optimizer = torch.optim.Adam([logs], betas=(0.8, 0.95), eps=1e-12)
+        weights = start.new_tensor([1, _DOUBT[site.kind]]) / terms(logs, 0).detach()
+        for step in range(_STEPS):
+            optimizer.zero_grad()
+            (weights @ terms(logs, step)).log().backward()
+            optimizer.param_groups[0]["lr"] = _RATE * (1 - step / _STEPS)
+            optimizer.step()
+    return _bounded(logs.detach()) if logs.isfinite().all() else start
+
+
+def _noise(squared: Tensor, cost: Tensor, has_groups: bool) -> Tensor:
+    """The cost of rounding each row of `squared` `[rows, groups, channels]`."""
+    peak = squared.amax(2, keepdim=True) + 1e-20
+    if not has_groups:
+        return peak.flatten() * cost.sum()
+    # e2m1 steps by a twelfth of the peak at first, and a smaller value is lost whole. Further up
+    # the error is relative. The peak itself has only the error of the e4m3 scale.
+    share = squared / peak
+    relative = 1 / (1 + share * 12**3) + 0.009 * (1 - share.square().square()) + 0.0007
+    return (squared * relative).flatten(1) @ cost.flatten()

@@ -1,0 +1,58 @@
+"""What each GPU holds of a layer under tensor parallelism."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from qconvert.models.layout import Layout, Linear, Stack
+
+_LINEAR_ATTENTION_HEADS = ("linear_num_key_heads", "linear_num_value_heads")
+
+
+@dataclass(frozen=True)
+class RankMatrix:
+    """One rank's share of a fused matrix; `parts` are the heights of the projections in it."""
+
+    parts: tuple[int, ...]
+    columns: int
+
+    @property
+    def rows(self) -> int:
+        return sum(self.parts)
+
+
+def head_counts(layout: Layout) -> dict[str, int]:
+    """The decoder's heads that must be shared out evenly, by their key in the config."""
+    counts = {key: layout.decoder.settings.get(key) for key in _LINEAR_ATTENTION_HEADS}
+    found = {key: count for key, count in counts.items() if isinstance(count, int)}
+    return {"num_attention_heads": layout.decoder.heads, **found}
+
+
+def heads_divide(layout: Layout, tp: int) -> bool:
+    """KV heads are shared out, or each is copied to several ranks."""
+    kv_heads = layout.decoder.kv_heads
+    divide = all(count % tp == 0 for count in head_counts(layout).values())
+    return divide and (kv_heads % tp == 0 or tp % kv_heads == 0)
+
+
+def ranks_of(stack: Stack, tp: int) -> int:
+    """A tower whose heads do not divide can only be served whole on each rank."""
+    return 1 if stack.is_tower and stack.heads % tp else tp
+
+
+def rank_matrix(group: Sequence[Linear], tp: int) -> RankMatrix:
+    first = group[0]
+    tp = 1 if first.role.split == "none" else ranks_of(first.stack, tp)
+    if first.role.split == "columns":
+        return RankMatrix((first.rows,), first.columns // tp)
+    return RankMatrix(tuple(rows for x in group for rows in _rank_rows(x, tp)), first.columns)
+
+
+def _rank_rows(linear: Linear, tp: int) -> tuple[int, ...]:
+    heads, kv_heads = linear.stack.heads, linear.stack.kv_heads
+    if linear.role.width == "keys":
+        return (linear.rows // min(tp, kv_heads),)
+    if linear.role.width == "queries+keys":
+        head_dim = linear.rows // (heads + 2 * kv_heads)
+        keys = max(1, kv_heads // tp) * head_dim
+        return heads // tp * head_dim, keys, keys
+    return (linear.rows // linear.role.parts // tp,) * linear.role.parts

@@ -1,0 +1,144 @@
+"""Whether the weights fit a card, and how much KV cache is left. All figures are estimates."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from qconvert.findings import Finding, has_error
+from qconvert.formats.schemes import FLOAT_DTYPES, SCHEMES, Scheme, TensorSpec
+from qconvert.models.completeness import head_size
+from qconvert.models.layout import Layout
+from qconvert.planning.deployment import Deployment
+from qconvert.planning.servability import check_servable
+from qconvert.planning.shapes import LARGEST_TP, can_split
+from qconvert.servers.support import native_schemes
+
+_USABLE_SHARE = 0.9  # vLLM's --gpu-memory-utilization is this or a little more by default
+_RESERVE_BYTES = 1 << 30  # activations and CUDA graphs
+_LEAST_CACHE_TOKENS = 2048
+_BYTES_PER_WEIGHT = {"nvfp4": 0.5 + 1 / 16}  # the others take 1
+
+
+@dataclass(frozen=True)
+class Load:
+    """The bytes that a server loads: those that ranks share out, and those that each holds.
+
+    `quantized` of the first are the codes and scales of `weights` weights.
+    """
+
+    shared: int
+    copied: int
+    quantized: int
+    weights: int
+
+    def in_scheme(self, scheme: Scheme) -> "Load":
+        quantized = int(self.weights * _BYTES_PER_WEIGHT.get(scheme.storage, 1))
+        return replace(self, shared=self.shared - self.quantized + quantized, quantized=quantized)
+
+    def on_each_rank(self, tp: int) -> int:
+        return self.shared // tp + self.copied
+
+
+def measure_load(
+    layout: Layout, schemes: Mapping[str, Scheme], outputs: Mapping[str, TensorSpec]
+) -> Load:
+    shared = copied = quantized = 0
+    for name, spec in outputs.items():
+        module = name.rpartition(".")[0]
+        linear = layout.linears.get(module)
+        if not linear and layout.is_speculative(name):
+            continue
+        is_plain = module not in schemes and spec.dtype in FLOAT_DTYPES
+        nbytes = 2 * spec.size if is_plain else spec.nbytes  # nearly all is served in 16 bits
+        if linear.role.split != "none" if linear else module in (layout.embeddings, layout.head):
+            shared += nbytes
+            quantized += nbytes if module in schemes else 0
+        else:
+            copied += nbytes
+    chosen = (layout.linears[name] for name in schemes)
+    weights = sum(x.rows * x.columns for x in chosen if x.role.split != "none")
+    return Load(shared, copied, quantized, weights)
+
+
+def cache_bytes_per_token(layout: Layout, deployment: Deployment) -> int:
+    """On one rank. Sliding windows would need less for a long sequence."""
+    settings = layout.decoder.settings
+    if layout.is_mla:
+        values = int(settings["kv_lora_rank"]) + int(settings.get("qk_rope_head_dim", 0))
+    else:
+        values = 2 * max(1, layout.decoder.kv_heads // deployment.tp) * head_size(layout)
+    return max(1, len(layout.attention_modules) * values * (1 if deployment.fp8_kv else 2))
+
+
+def cache_tokens(layout: Layout, load: Load, deployment: Deployment) -> int | None:
+    """None where the card is not known."""
+    if deployment.memory is None:
+        return None
+    room = deployment.memory * _USABLE_SHARE - _RESERVE_BYTES - load.on_each_rank(deployment.tp)
+    return max(0, int(room // cache_bytes_per_token(layout, deployment)))
+
+
+def fits(layout: Layout, load: Load, deployment: Deployment) -> bool:
+    tokens = cache_tokens(layout, load, deployment)
+    return tokens is None or tokens >= _LEAST_CACHE_TOKENS
+
+
+def spare_bytes(layout: Layout, load: Load, deployment: Deployment) -> float:
+    """How much larger the weights could be, and still fit."""
+    if (tokens := cache_tokens(layout, load, deployment)) is None:
+        return math.inf
+    spare = max(0, tokens - _LEAST_CACHE_TOKENS)
+    return spare * cache_bytes_per_token(layout, deployment) * deployment.tp
+
+
+def working_tp_sizes(
+    layout: Layout, schemes: Mapping[str, Scheme], load: Load, deployment: Deployment
+) -> list[int]:
+    """Those at which this very checkpoint is served, padded as it is."""
+    choices = (replace(deployment, tp=tp) for tp in range(1, LARGEST_TP + 1))
+    return [
+        choice.tp
+        for choice in choices
+        if can_split(layout, choice.tp)
+        and fits(layout, load, choice)
+        and not has_error(check_servable(layout, schemes, choice))
+    ]
+
+
+def check_fit(
+    layout: Layout, scheme: Scheme, load: Load, deployment: Deployment
+) -> Iterator[Finding]:
+    tokens = cache_tokens(layout, load, deployment)
+    if tokens is None or deployment.memory is None:
+        return
+    context = layout.decoder.settings.get("max_position_embeddings")
+    if tokens < _LEAST_CACHE_TOKENS:
+        message = (
+            f"each card would hold {load.on_each_rank(deployment.tp) / 2**30:.1f} GiB of weights "
+            f"at tp {deployment.tp}, which leaves no room for the cache in "
+            f"{deployment.memory / 2**30:.3g} GiB"
+        )
+        choices = " or ".join(_choices_that_fit(layout, scheme, load, deployment))
+        fix = f"use {choices}" if choices else "use a card with more memory"
+        fix += "; if the card is larger than that, pass --gpu-memory"
+        yield Finding("memory-insufficient", "error", deployment.target.name, message, fix)
+    elif isinstance(context, int) and tokens < context:
+        message = f"the cache has room for about {tokens:,} tokens, and the context is {context:,}"
+        fix = f"if vLLM refuses to start, serve with --max-model-len {tokens // 1024 * 1024}"
+        yield Finding("memory-tight", "note", deployment.target.name, message, fix, "server")
+
+
+def _choices_that_fit(
+    layout: Layout, scheme: Scheme, load: Load, deployment: Deployment
+) -> Iterator[str]:
+    """The smallest tp for the scheme that was asked for, and for any smaller one that gains."""
+    best = LARGEST_TP + 1
+    native = map(SCHEMES.__getitem__, native_schemes(deployment.target, deployment.server))
+    for choice in dict.fromkeys([scheme, *native]):
+        for tp in range(deployment.tp, best):
+            if can_split(layout, tp) and fits(
+                layout, load.in_scheme(choice), replace(deployment, tp=tp)
+            ):
+                best = tp
+                yield f"--scheme {choice.name} --tp {tp}"
+                break

@@ -1,0 +1,146 @@
+"""The entries of `ignore` and `targets`, spelled so that vLLM and transformers both match them.
+
+A dense text model has one spelling, so plain names do. Other models get patterns that start with
+a wildcard or a bracket, which no loader's renaming touches.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+from qconvert.checkpoint.quantization import config
+from qconvert.formats.schemes import FP8_DYNAMIC, Scheme
+from qconvert.models import roles
+from qconvert.models.layout import HEAD, Layout, Linear, Stack
+from qconvert.models.names import TOWER_ROOTS, is_mtp, split_block_name, tower_root
+
+_ANY_PARENT = r"(.*\.)?"
+_WRAPPER = re.compile(r"((model|language_model|text_model|vision_model)\.)*")
+
+
+def describe_quantization(
+    layout: Layout, schemes: Mapping[str, Scheme], main: Scheme, kv_cache: bool
+) -> dict[str, Any]:
+    """The `quantization_config`, derived from what is written. `main` takes all that is left."""
+    modules = [*layout.linears, *layout.other_matrices]
+    # A tied head has no tensor, but servers still build it.
+    plain = [x for x in (*modules, layout.head) if x not in schemes and "embed_tokens" not in x]
+    named: dict[Scheme, list[str]] = defaultdict(list)
+    for module, scheme in schemes.items():
+        if scheme != main or module == layout.head:  # the class `Linear` does not cover a head
+            named[scheme].append(module)
+    targets = {scheme: _targets(layout, members) for scheme, members in named.items()}
+    targets[main] = [*targets.pop(main, []), "Linear"]
+    described = config.build(targets, entries(layout, plain), kv_cache)
+    if _transformers_misreads_experts(layout, schemes, described):
+        described |= config.STOPS_TRANSFORMERS
+    return described
+
+
+def expert_schemes(layout: Layout, schemes: Mapping[str, Scheme]) -> set[Scheme | None]:
+    """With None if some routed experts are in 16 bits."""
+    leaders = (group[0] for group in layout.served_groups.values())
+    return {schemes.get(x.name) for x in leaders if x.expert == 0}
+
+
+def _transformers_misreads_experts(
+    layout: Layout, schemes: Mapping[str, Scheme], described: Mapping[str, Any]
+) -> bool:
+    """transformers 5 stacks the experts as it loads them, and decodes all by one group's scheme.
+
+    That is right only for fp8 with a scale for each row. It drops NVFP4's global scales, and under
+    any other scheme leaves experts that are not packed, even 16-bit ones, at random values.
+    """
+    if not (stored := expert_schemes(layout, schemes)):
+        return False
+    if layout.model_type == "qwen3_vl_moe":  # it looks only for stacked tensors
+        return True
+    groups = list(described["config_groups"].values())
+    naming = (x for x in groups if any(y[:3] == "re:" and "experts" in y for y in x["targets"]))
+    by_class = (x for x in groups if any(y[:3] != "re:" for y in x["targets"]))
+    weights = (next(naming, None) or next(by_class))["weights"]
+    is_fp8 = (weights["type"], weights["num_bits"]) == ("float", 8)
+    return not is_fp8 or not stored <= {None, FP8_DYNAMIC}
+
+
+def _targets(layout: Layout, modules: list[str]) -> list[str]:
+    """With the fused names: older releases of vLLM try the class before a matrix's parts."""
+    found = entries(layout, modules)
+    fused = (layout.linears[x].fused_name for x in found if x in layout.linears)
+    return list(dict.fromkeys([*found, *fused]))
+
+
+def entries(layout: Layout, modules: Collection[str]) -> list[str]:
+    if layout.decoder.prefix == "model.layers" and not _has_several_spellings(layout):
+        return list(dict.fromkeys(modules))
+    chosen = set(modules)
+    in_tower = [x for x in (*layout.linears, *layout.other_matrices) if tower_root(x)]
+    whole_tower = bool(in_tower) and chosen.issuperset(in_tower)
+    patterns = [rf"{_ANY_PARENT}{tower_root(in_tower[0])}\..*"] if whole_tower else []
+    left = [x for x in modules if not (whole_tower and tower_root(x))]
+    patterns += _for_linears(layout, [layout.linears[x] for x in left if x in layout.linears])
+    patterns += [_for_other(layout, x, chosen) for x in left if x not in layout.linears]
+    return [f"re:{pattern}" for pattern in dict.fromkeys(patterns)]
+
+
+def _has_several_spellings(layout: Layout) -> bool:
+    groups = {linear.role.group for linear in layout.linears.values()}
+    return groups - {roles.ATTENTION, roles.MLP} != set() or any(
+        map(tower_root, layout.other_matrices)
+    )
+
+
+def _blocks(layout: Layout, stack: Stack) -> str:
+    if stack.is_tower:
+        return rf"{_ANY_PARENT}{tower_root(stack.prefix)}\.{_ANY_PARENT}(layers|blocks)"
+    return rf"(?!.*({'|'.join(TOWER_ROOTS)}|mtp)\.).*\.layers"
+
+
+def _for_linears(layout: Layout, linears: Iterable[Linear]) -> list[str]:
+    """One pattern for each fused group or set of experts, over the layers in which it is meant."""
+    layers: dict[tuple[Stack, str], set[int]] = defaultdict(set)
+    everywhere: dict[tuple[Stack, str], set[int]] = defaultdict(set)
+    for linear in (x for x in linears if not x.expert):
+        layers[linear.stack, _path(layout, linear)].add(linear.layer)
+    for group in layout.served_groups.values():
+        everywhere[group[0].stack, _path(layout, group[0])].add(group[0].layer)
+    patterns = []
+    for (stack, path), meant in layers.items():
+        is_all = meant == everywhere[stack, path]
+        numbers = r"\d+" if is_all else f"({'|'.join(map(str, sorted(meant)))})"
+        patterns.append(rf"{_blocks(layout, stack)}\.{numbers}\.{path}$")
+    return patterns
+
+
+def _path(layout: Layout, linear: Linear) -> str:
+    """With the fused name too: not every vLLM model declares what its matrices are made of."""
+    owner, _, leaf = linear.path.rpartition(".")
+    if owner.startswith("block_sparse_moe"):  # transformers calls it `mlp`
+        return r"(block_sparse_moe|mlp)\." + (leaf if linear.expert is None else "experts.*")
+    if linear.expert is not None:
+        return r"mlp\.experts.*"
+    leaves = [x.path.rpartition(".")[2] for x in layout.served_groups[linear.fused_name]]
+    # Before 0.11, vLLM called a Qwen tower's `qkv` `qkv_proj`.
+    leaves += ["qkv_proj"] if leaf == "qkv" else filter(None, [linear.role.fused])
+    return (
+        rf"{re.escape(owner)}\.({'|'.join(leaves)})" if len(leaves) > 1 else re.escape(linear.path)
+    )
+
+
+def _for_other(layout: Layout, module: str, chosen: Collection[str]) -> str:
+    if module == layout.head:
+        return f"{_ANY_PARENT}{HEAD}$"
+    place = split_block_name(module)
+    if layout.is_speculative(module):
+        others = (x for x in layout.other_matrices if x not in chosen and "embed_tokens" not in x)
+        if not any(map(layout.is_speculative, others)):
+            if is_mtp(module) or place is None:
+                return rf"{_ANY_PARENT}mtp.*"
+            return rf"{_blocks(layout, layout.decoder)}\.{place.layer}\..*"
+    if place and place.prefix == layout.decoder.prefix:
+        return rf"{_blocks(layout, layout.decoder)}\.{place.layer}\.{re.escape(place.path)}$"
+    if root := tower_root(module):
+        rest = _WRAPPER.sub("", module.partition(f"{root}.")[2], count=1)
+        return rf"{_ANY_PARENT}{root}\.{_ANY_PARENT}{re.escape(rest)}$"
+    return f"{_ANY_PARENT}{re.escape(_WRAPPER.sub('', module, count=1))}$"

@@ -1,0 +1,117 @@
+"""The memory and disk that a run of `quantize` needs on this machine. Both are estimates."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from qconvert.models.layout import Linear
+from qconvert.planning.method import (
+    BORROWED_TOKENS,
+    EXPERT_TOKENS_AT_ONCE,
+    ONE_WAVE_BYTES,
+    PRICED_TOKENS,
+    STUDY_LENGTH,
+    lesson_rank,
+    studied_tokens,
+)
+from qconvert.planning.plan import Plan
+
+_GIB = 1 << 30
+_ROUNDING_BYTES = int(0.16 * _GIB)  # numpy, the compiler, and each thread's pieces
+_DECODING_BYTES = int(0.4 * _GIB)  # torch, for a source in fp8
+_RUNTIME_BYTES = int(1.1 * _GIB)  # with transformers, a tokenizer and a chunk of logits
+_WAVE_BYTES = _GIB
+_RESIDENT_BYTES = 2 * _GIB
+
+
+@dataclass(frozen=True)
+class Needs:
+    memory: int
+    disk: int
+    download: int
+
+
+def estimate_needs(plan: Plan, tokens: int, verifies: bool) -> Needs:
+    """`tokens` is the most that calibration reads."""
+    specs, layout = plan.source.specs, plan.layout
+    blocks: Counter[tuple[bool, int]] = Counter()
+    for linear in layout.linears.values():
+        if not linear.expert:  # one expert is in memory at a time
+            blocks[linear.stack.is_tower, linear.layer] += specs[f"{linear.name}.weight"].nbytes
+    block = max(blocks.values())
+    phases = [_ROUNDING_BYTES + _decoding_bytes(plan)]
+    if plan.needs_calibration:
+        copies = 6 if layout.experts else 3  # as `Model.waves` counts them
+        paused = min(_WAVE_BYTES, copies * 2 * tokens * layout.decoder.hidden)
+        phases.append(_RUNTIME_BYTES + block + 3 * paused // 2)
+    if plan.method.name == "refine" or plan.budget:
+        phases.append(_RUNTIME_BYTES + _refining_bytes(plan, tokens))
+    elif plan.prices_int8:
+        phases.append(_RUNTIME_BYTES + _backward_bytes(plan, min(tokens, PRICED_TOKENS)))
+    if plan.method.is_peer:  # it holds the whole model, on a CPU in fp32
+        phases.append(_RUNTIME_BYTES + 4 * _weights(plan) + _refining_bytes(plan, tokens))
+    if verifies:  # comparing holds both heads and three forms of a block; generating, some blocks
+        head = specs[f"{layout.embeddings}.weight"].nbytes
+        resident = min(_RESIDENT_BYTES, plan.source.nbytes)
+        phases.append(_RUNTIME_BYTES + head + max(head + 3 * block, resident))
+    download = plan.source.bytes_to_download
+    return Needs(max(phases), work_bytes(plan, tokens) + download, download)
+
+
+def work_bytes(plan: Plan, tokens: int) -> int:
+    """The disk that the output and the method's own files take together."""
+    output = max(plan.output_bytes, plan.budget.nbytes if plan.budget else 0)
+    if plan.method.name != "refine" and not plan.budget:
+        return output
+    decoder, studied = plan.layout.decoder, min(tokens, studied_tokens(tokens))
+    lessons = sum(
+        2 * x.rows * lesson_rank(x.stack.hidden, _routed(plan, x, studied), x.rows)
+        for x in plan.layout.linears.values()
+    )
+    return max(output, 2 * decoder.layers * studied * decoder.hidden) + lessons
+
+
+def _decoding_bytes(plan: Plan) -> int:
+    """Tensors that are worked out whole, a few at a time."""
+    source = plan.source
+    is_fp8 = any(spec.dtype.startswith("F8") for spec in source.stored.specs.values())
+    return _DECODING_BYTES * is_fp8 + 4 * source.largest_derived
+
+
+def _weights(plan: Plan) -> int:
+    return sum(spec.size for spec in plan.source.specs.values())
+
+
+def _routed(plan: Plan, linear: Linear, tokens: int) -> int:
+    if linear.expert is None:
+        return tokens
+    active = plan.layout.decoder.settings.get("num_experts_per_tok")
+    return tokens * (active if isinstance(active, int) else 1) // max(1, plan.layout.experts)
+
+
+def _refining_bytes(plan: Plan, tokens: int) -> int:
+    """The larger pass: back through a block, or rounding one while the samples wait."""
+    layout = plan.layout
+    tokens = min(tokens, ONE_WAVE_BYTES // (6 * layout.decoder.hidden))
+    held: Counter[int] = Counter()
+    solving = 0
+    for first, *rest in layout.fused_groups.values():
+        held[first.layer] += (
+            2 * first.columns * min(_routed(plan, first, tokens), 4 * first.columns)
+        )
+        if first.expert is not None:
+            held[first.layer] += first.columns * BORROWED_TOKENS  # for half of the experts
+        weights = first.columns * sum(x.rows for x in (first, *rest))
+        solving = max(solving, 12 * first.columns**2, 4 * first.columns**2 + 16 * weights)
+    rounding = 6 * tokens * layout.decoder.hidden + max(held.values()) + solving
+    return max(rounding, _backward_bytes(plan, studied_tokens(tokens)))
+
+
+def _backward_bytes(plan: Plan, tokens: int) -> int:
+    graph: Counter[int] = Counter()
+    for first, *rest in plan.layout.fused_groups.values():
+        sides = first.columns + sum(x.rows for x in (first, *rest))
+        at_once = STUDY_LENGTH if first.expert is None else EXPERT_TOKENS_AT_ONCE
+        graph[first.layer] += sides * (
+            2 * _routed(plan, first, tokens) + 8 * _routed(plan, first, at_once)
+        )
+    return plan.source.specs[f"{plan.layout.embeddings}.weight"].nbytes + max(graph.values())

@@ -1,0 +1,29 @@
+"""A model that must be whole and unquantized, or in fp8: a source, or a reference."""
+
+from qconvert.checkpoint.quantization.fp8_source import USE_16_BITS, decode_fp8
+from qconvert.checkpoint.read import Checkpoint
+from qconvert.errors import QconvertError
+from qconvert.formats.schemes import FLOAT_DTYPES
+from qconvert.models.completeness import check_complete
+from qconvert.models.experts import split_experts
+from qconvert.models.layout import Layout, UnsupportedLayout
+from qconvert.models.read import read_layout
+
+
+def read_original(checkpoint: Checkpoint) -> tuple[Checkpoint, Layout]:
+    """A view in which every linear has a 2-D float `weight`, and its layout."""
+    source = split_experts(decode_fp8(checkpoint))
+    try:
+        layout = read_layout(source.config, source.specs)
+    except UnsupportedLayout as error:
+        raise QconvertError(
+            f"{source.name} is not supported: {error}",
+            "docs/models.md lists the families and layer names that qconvert knows",
+        ) from error
+    for name in layout.linears:
+        spec = source.specs.get(f"{name}.weight")
+        if spec is None or spec.dtype not in FLOAT_DTYPES:
+            raise QconvertError(f"{name} in {source.name} is already quantized", USE_16_BITS)
+    for finding in check_complete(source.config, source.specs, layout):
+        raise QconvertError(f"{source.name}: {finding.message}", "download the model again")
+    return source, layout

@@ -1,0 +1,71 @@
+"""What is taken from the original model: a tower, MTP layers, and what steers a block."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+
+from qconvert.checkpoint.read import Checkpoint, Derived
+from qconvert.checks.weights.unquantized import check_steering
+from qconvert.models.completeness import check_complete
+from qconvert.models.layout import Layout
+from qconvert.models.names import by_neutral_name, neutral_name
+from qconvert.models.read import read_layout
+from qconvert.repairs.state import RepairState, counted
+from qconvert.servers.vllm.modules import is_always_16_bit
+
+
+def is_tower_faulty(state: RepairState, reference: Checkpoint) -> bool:
+    checkpoint, layout = state.checkpoint, state.layout
+    held, wanted = (
+        {neutral_name(name.removesuffix("_packed")) for name in filter(layout.is_visual, x.specs)}
+        for x in (checkpoint, reference)
+    )
+    outer = [x for x in state.schemes if layout.is_visual(x) and x not in layout.linears]
+    is_lost = any(not name.endswith("position_ids") for name in wanted - held)
+    if is_lost or any(is_always_16_bit(layout, module) for module in outer):
+        return True
+    faults = [x.where for x in check_complete(checkpoint.config, checkpoint.specs, state.layout)]
+    places = (*faults, *state.bad_tensors())
+    return any(place == "vision_config" or state.layout.is_visual(place) for place in places)
+
+
+def restore_tower(state: RepairState, reference: Checkpoint) -> None:
+    """With the projector, and the config's section, since the old tower may have been padded."""
+    is_visual = state.layout.is_visual
+    state.change(
+        _copies(reference, filter(is_visual, reference.specs)),
+        filter(is_visual, state.checkpoint.specs),
+    )
+    config = state.checkpoint.config | {"vision_config": reference.config["vision_config"]}
+    state.checkpoint = replace(state.checkpoint, config=config)
+    state.layout = read_layout(config, state.checkpoint.specs)
+    state.schemes = {x: scheme for x, scheme in state.schemes.items() if not is_visual(x)}
+    state.changed.append("restored the vision tower and projector from the reference, in 16 bits")
+
+
+def restore_mtp(state: RepairState, reference: Checkpoint, original: Layout) -> None:
+    lost = [name for name in reference.specs if original.is_speculative(name)]
+    if not lost or any(map(state.layout.is_speculative, state.checkpoint.specs)):
+        return
+    if any(state.layout.widths.get(key) != width for key, width in original.widths.items()):
+        state.left.append("the MTP layers are lost, and the reference's have another width")
+        return
+    state.change(_copies(reference, lost))
+    state.layout = read_layout(state.checkpoint.config, state.checkpoint.specs)
+    state.changed.append(f"restored the MTP layers from the reference: {counted(lost)}")
+
+
+def restore_steering(state: RepairState, reference: Checkpoint) -> None:
+    """A router's correction and the like. No method changes them, so the reference's are right."""
+    names = [fault.where for fault in check_steering(state.contents, reference)]
+    if not names:
+        return
+    originals = by_neutral_name(reference.specs)
+    twins = {name: originals[neutral_name(name)] for name in names}
+    copies = _copies(reference, twins.values())
+    state.change({name: copies[twin] for name, twin in twins.items()}, names)
+    state.changed.append(f"restored from the reference: {counted(names)}")
+
+
+def _copies(source: Checkpoint, names: Iterable[str]) -> dict[str, Derived]:
+    return {name: Derived(source.specs[name], partial(source.read, name)) for name in names}

@@ -1,0 +1,142 @@
+"""The steps in their order, and the writing of the result."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from qconvert.checkpoint.output.work import Work
+from qconvert.checkpoint.output.write import copy_side_files, writing
+from qconvert.checkpoint.quantization import config
+from qconvert.checkpoint.read import Checkpoint
+from qconvert.checks.contents import Contents
+from qconvert.checks.self_test.kernel_choice import check_ahead
+from qconvert.findings import Finding
+from qconvert.methods.calibrate import Data
+from qconvert.models.completeness import check_complete
+from qconvert.models.families import has_vision
+from qconvert.models.layout import Layout
+from qconvert.models.names import natural_order
+from qconvert.planning.deployment import Deployment
+from qconvert.planning.ignore_list import describe_quantization
+from qconvert.planning.padding import plan_padding
+from qconvert.progress import progress
+from qconvert.repairs import restore, scales, server_workarounds, side_files, weights
+from qconvert.repairs.extra_tensors import drop_leftovers
+from qconvert.repairs.narrowing import store_as_served
+from qconvert.repairs.state import RepairState, counted
+from qconvert.runtime.model import Machine
+from qconvert.runtime.weights import Serving
+from qconvert.servers.vllm.dtypes import serving_dtype
+
+
+@dataclass(frozen=True)
+class RepairRequest:
+    deployment: Deployment
+    kv_cache: str
+    original: tuple[Checkpoint, Layout] | None
+    restore_vision: bool
+    data: Data
+    machine: Machine
+    is_verified: bool = False
+
+
+def mend(state: RepairState, treatment: RepairRequest, work: Work) -> list[Finding]:
+    """Writes all but config.json, and returns what the checks of the copy may not find."""
+    folder = work.checkpoint
+    copy_side_files(state.checkpoint, folder)
+    if treatment.original:
+        reference, layout = treatment.original
+        side_files.restore_files(state, reference, folder, treatment.deployment.server)
+        if has_vision(reference.config) and (
+            treatment.restore_vision or restore.is_tower_faulty(state, reference)
+        ):
+            restore.restore_tower(state, reference)
+        restore.restore_mtp(state, reference, layout)
+        restore.restore_steering(state, reference)
+    drop_leftovers(state)
+
+    bad, checkpoint = state.bad_tensors(), state.checkpoint
+    incomplete = [
+        x.where for x in check_complete(checkpoint.config, checkpoint.specs, state.layout)
+    ]
+    beyond_data = [
+        x for x in bad if not (x.endswith("input_global_scale") or scales.KV_SCALE.search(x))
+    ]
+    if broken := sorted({*incomplete, *beyond_data}, key=natural_order):
+        state.left.append(f"missing or damaged, and only quantizing again helps: {counted(broken)}")
+    damaged = {name.rpartition(".")[0] for name in broken}
+    weights.decode_unservable(state, damaged)
+    if weights.even_out(state, damaged):
+        bad = state.bad_tensors()
+    weights.unify_global_scales(state, bad)
+    notes = _mend_scales(state, treatment, bad, can_run=not broken, folder=folder)
+    server_workarounds.suit_release(state, treatment.deployment, folder)
+    if broken:
+        state.left.append("padding was not looked at, because of that damage")
+    else:
+        notes += weights.pad(state, treatment.deployment)
+    store_as_served(state, treatment.original, treatment.deployment.target)
+    _write_tensors(state.checkpoint, work)
+    return [*notes, *state.not_finite.values()]
+
+
+def _mend_scales(
+    state: RepairState, treatment: RepairRequest, bad: set[str], can_run: bool, folder: Path
+) -> list[Finding]:
+    kv_cache = server_workarounds.cache_choice(state, treatment.kv_cache, treatment.deployment)
+    wanted = scales.wants_kv_scales(state, kv_cache, treatment.deployment)
+    if not wanted and scales.drop_kv_scales(state):
+        state.changed.append("removed the KV scales, so that the cache is 16-bit")
+    is_undeclared = wanted and state.kv_strategy is None
+    if is_undeclared:
+        state.kv_strategy = scales.stored_kv_strategy(state)
+    is_sound = state.layout.is_mla or scales.are_kv_scales_sound(state, bad, treatment.deployment)
+    if is_undeclared and is_sound:
+        state.changed.append("set kv_cache_scheme, so that the stored KV scales are used")
+    elif is_undeclared:
+        state.kv_strategy = None
+    needs_kv = wanted and not is_sound
+    inputs = [x for x in state.schemes if f"{x}.input_global_scale" in bad]
+    if not (needs_kv or inputs):
+        return []
+    if not can_run:
+        state.left.append("no scale was calibrated, because the checkpoint cannot run")
+        return []
+    if needs_kv:
+        scales.drop_kv_scales(state)
+    if treatment.is_verified:
+        _self_test(state, treatment)
+    return scales.calibrate_scales(
+        state, inputs, kv_cache if needs_kv else "none", treatment.data, treatment.machine, folder
+    )
+
+
+def _self_test(state: RepairState, treatment: RepairRequest) -> None:
+    """Of the shapes that the copy will have, before calibration takes the GPU."""
+    deployment, source = treatment.deployment, state.checkpoint
+    padding = plan_padding(state.layout, source, state.schemes, deployment)
+    layout = state.layout.with_widths(padding.padded_widths) if padding else state.layout
+    serving = Serving(deployment.target, deployment.tp, None)
+    dtype = getattr(torch, serving_dtype(source.config, deployment.target))
+    contents = Contents(source, layout, state.schemes, None)
+    check_ahead(contents, serving, treatment.machine.devices, dtype)
+
+
+def _write_tensors(checkpoint: Checkpoint, work: Work) -> None:
+    total = sum(spec.nbytes for spec in checkpoint.specs.values())
+    with writing(work, checkpoint.specs) as writer, progress("Writing", total) as advance:
+        for name, spec in writer.specs.items():
+            writer.put(name, checkpoint.read(name))
+            advance(spec.nbytes)
+
+
+def mended_config(state: RepairState) -> dict[str, Any]:
+    """The quantization config is written anew, from what the files now hold."""
+    described = describe_quantization(
+        state.layout, state.schemes, state.main_scheme, bool(state.kv_strategy)
+    )
+    if state.kv_strategy:
+        described["kv_cache_scheme"]["strategy"] = state.kv_strategy
+    return config.without(state.checkpoint.config) | {"quantization_config": described}

@@ -1,0 +1,127 @@
+"""Scales that depend on data, measured on the quantized checkpoint itself.
+
+The original would not do: a smoothed checkpoint has other values, and other inputs to its linears.
+"""
+
+import re
+from collections.abc import Collection
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from qconvert.calibration.key_noise import drowned_keys
+from qconvert.checkpoint.json_files import write_json
+from qconvert.checkpoint.location import Location, list_files
+from qconvert.checkpoint.tensors import read_tensor
+from qconvert.checks.static.kv_cache import check_kv_scales
+from qconvert.findings import Finding
+from qconvert.formats.schemes import NVFP4A16, SCALAR
+from qconvert.methods.calibrate import Data, calibrate
+from qconvert.planning.deployment import Deployment
+from qconvert.repairs.state import RepairState, counted, derived
+from qconvert.runtime.memory import within_memory
+from qconvert.runtime.model import Machine
+from qconvert.runtime.weights import Serving, stored_weights
+from qconvert.servers.vllm.kv_cache import KINDS, find_scale, scale_name
+
+KV_SCALE = re.compile(r"self_attn\..*\b([qkv]|kv|prob|key|value)_scale$")
+
+
+def wants_kv_scales(state: RepairState, kv_cache: str, deployment: Deployment) -> bool:
+    """Whether the output has an fp8 cache. `auto` gives none to a checkpoint made without one."""
+    if kv_cache != "auto":
+        return kv_cache == "fp8"
+    if deployment.target.fp8_kv == "unconfirmed" or state.layout.is_mla:
+        return state.kv_strategy is not None
+    was_meant = state.kv_strategy is not None or stored_kv_strategy(state) is not None
+    return was_meant and deployment.target.fp8_kv == "yes"
+
+
+def stored_kv_strategy(state: RepairState) -> str | None:
+    """What the keys' scales imply. None if there are none, or only the placeholder 1.0."""
+    checkpoint = state.checkpoint
+    names = (find_scale(checkpoint.specs, x, "k") for x in state.layout.attention_modules)
+    values = [read_tensor(checkpoint, name).float() for name in names if name]
+    if all((x == 1).all() for x in values):
+        return None
+    return "attn_head" if values[0].numel() > 1 else "tensor"
+
+
+def are_kv_scales_sound(state: RepairState, bad: Collection[str], deployment: Deployment) -> bool:
+    strategies = ("tensor", *(["attn_head"] * deployment.target.per_head_kv))
+    return (
+        state.kv_strategy in strategies
+        and not any(check_kv_scales(state.contents, "auto"))
+        and not any(map(KV_SCALE.search, bad))
+    )
+
+
+def drop_kv_scales(state: RepairState) -> bool:
+    """False if there was nothing to drop."""
+    names = list(filter(KV_SCALE.search, state.checkpoint.specs))
+    had_any = bool(names or state.kv_strategy)
+    state.change({}, names)
+    state.kv_strategy = None
+    return had_any
+
+
+def calibrate_scales(
+    state: RepairState,
+    inputs: list[str],
+    kv_cache: str,
+    data: Data,
+    machine: Machine,
+    folder: Path,
+) -> list[Finding]:
+    """`inputs` are modules whose NVFP4 input scale is bad. `folder` holds the side files.
+
+    A `kv_cache` of `none` leaves the cache as it is.
+    """
+    layout = state.layout
+    groups = [
+        [x.name for x in layout.fused_groups[layout.linears[name].fused_name]]
+        if name in layout.linears
+        else [name]
+        for name in inputs
+    ]
+    kinds = () if kv_cache == "none" else KINDS
+    cached = [(x, kind) for x in layout.attention_modules for kind in kinds]
+    points = [*((module, "input") for group in groups for module in group), *cached]
+    # Inputs stay unrounded, so that a bad scale cannot spoil what the next layer sees.
+    schemes = {x: NVFP4A16 if s.has_input_scale else s for x, s in state.schemes.items()}
+    write_json(folder / "config.json", state.checkpoint.config)
+    try:
+        location = Location(state.checkpoint.name, folder, list_files(folder))
+        checkpoint = replace(state.checkpoint.with_tensors({}), location=location)
+        weights = stored_weights(checkpoint, layout, schemes, Serving(None, 1, None))
+        result = within_memory(
+            _with_kernel(machine), partial(calibrate, weights, layout, points, data)
+        )
+    finally:
+        (folder / "config.json").unlink()  # it is written last, when the folder is whole
+
+    if kv_cache == "auto" and (note := drowned_keys(result.key_noise.by_module())):
+        cached = []
+        result.findings.append(note)
+        state.changed.append("turned the fp8 cache off, since it would drown a layer's keys")
+    added = {
+        scale_name(*at): derived(SCALAR, partial(result.ranges.kv_scale, *at)) for at in cached
+    }
+    for group in groups:
+        shared = derived(SCALAR, partial(result.ranges.input_global_scale, *group))
+        added |= {f"{module}.input_global_scale": shared for module in group}
+    state.change(added)
+    if inputs:
+        state.changed.append(f"calibrated the NVFP4 input scale of {counted(inputs)}")
+    if cached:
+        state.kv_strategy = "tensor"
+        state.changed.append(f"calibrated fp8 KV scales for {len(cached) // len(KINDS)} layers")
+    return result.findings
+
+
+def _with_kernel(machine: Machine) -> Machine:
+    if machine.devices[0].type != "cpu":
+        return machine
+    from qconvert.kernels import cpu
+
+    return replace(machine, kernel=cpu.linear)

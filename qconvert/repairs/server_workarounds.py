@@ -1,0 +1,27 @@
+"""What is changed only because the release of vLLM would fail on it."""
+
+from pathlib import Path
+
+from qconvert.checkpoint.tokenizer_config import SETTINGS_FILE, respell_tokenizer
+from qconvert.planning.deployment import Deployment
+from qconvert.planning.server_workarounds import fp8_cache_fault, kv_scale_kinds, spelled_for
+from qconvert.repairs.state import RepairState
+
+
+def cache_choice(state: RepairState, kv_cache: str, deployment: Deployment) -> str:
+    """`auto` becomes `none` where the release does not serve an fp8 cache rightly."""
+    is_faulty = kv_cache == "auto" and fp8_cache_fault(state.checkpoint.config, deployment)
+    return "none" if is_faulty else kv_cache
+
+
+def suit_release(state: RepairState, deployment: Deployment, folder: Path) -> None:
+    """`folder` holds the side files. config.json is respelled as it is written."""
+    config, server = state.checkpoint.config, deployment.server
+    queries = [name for name in state.checkpoint.specs if name.endswith(".q_scale")]
+    if queries and "q" not in kv_scale_kinds(config, deployment):
+        state.change({}, queries)
+        state.changed.append(f"removed the scales of queries, which vLLM {server.version} fails on")
+    if spelled_for(config, server) != config:
+        state.changed.append("respelled config.json, so that older libraries read it")
+    if keys := respell_tokenizer(folder):
+        state.changed.append(f"respelled {', '.join(keys)} in {SETTINGS_FILE} for transformers 4")

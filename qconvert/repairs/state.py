@@ -1,0 +1,161 @@
+"""A checkpoint that is being mended, described by what it stores rather than by its config."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from qconvert.checkpoint.quantization import config
+from qconvert.checkpoint.quantization.config import InvalidConfig, Quantization, UnknownFormat
+from qconvert.checkpoint.read import Checkpoint, Derived
+from qconvert.checkpoint.tensors import as_bytes
+from qconvert.checks.contents import Contents, is_plain, read_declared
+from qconvert.checks.static.scales import check_scales
+from qconvert.checks.static.tensors import check_module
+from qconvert.checks.weights.finite import check_weights
+from qconvert.errors import QconvertError
+from qconvert.findings import Finding
+from qconvert.formats import schemes as known
+from qconvert.formats.schemes import Scheme, TensorSpec
+from qconvert.models.experts import split_experts
+from qconvert.models.layout import Layout, UnsupportedLayout
+from qconvert.models.read import read_layout
+from qconvert.repairs import tensor_forms
+from qconvert.servers.vllm.modules import declared_schemes, needs_no_entry
+
+_FOREIGN_SUFFIXES = (".input_scale", "_scale_inv", ".weight_scale_2", ".weight_shape")
+
+
+@dataclass
+class RepairState:
+    """`changed` and `left` tell the user what was done, and what could not be.
+
+    `not_finite` is by the name of each tensor that holds NaN or infinity, until that is replaced.
+    """
+
+    checkpoint: Checkpoint
+    layout: Layout
+    schemes: dict[str, Scheme]
+    kv_strategy: str | None
+    not_finite: dict[str, Finding] = field(default_factory=dict)
+    changed: list[str] = field(default_factory=list)
+    left: list[str] = field(default_factory=list)
+
+    @property
+    def contents(self) -> Contents:
+        return Contents(self.checkpoint, self.layout, self.schemes, self.kv_strategy)
+
+    @property
+    def main_scheme(self) -> Scheme:
+        return Counter(self.schemes.values()).most_common(1)[0][0]
+
+    def change(self, added: Mapping[str, Derived], removed: Iterable[str] = ()) -> None:
+        gone = set(removed)
+        self.checkpoint = self.checkpoint.with_tensors(added, gone)
+        self.not_finite = {name: x for name, x in self.not_finite.items() if name not in gone}
+
+    def bad_tensors(self) -> set[str]:
+        """Those that are missing, misshapen, or hold a value that cannot be right."""
+        faults = [*check_scales(self.checkpoint)]
+        for module in self.schemes:
+            faults += check_module(self.checkpoint, module, self.schemes[module])
+        return {fault.where for fault in faults if fault.severity == "error"} | {*self.not_finite}
+
+
+def derived(spec: TensorSpec, compute: Callable[[], Tensor]) -> Derived:
+    return Derived(spec, lambda: as_bytes(compute()))
+
+
+def counted(names: list[str]) -> str:
+    return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+
+
+def examine(stored: Checkpoint) -> RepairState:
+    checkpoint, new_names = tensor_forms.unwrap(stored)
+    try:
+        _refuse_read_only(stored)
+        checkpoint = checkpoint.with_tensors(codes := tensor_forms.cast_codes(checkpoint))
+        checkpoint = split_experts(
+            checkpoint.with_tensors(scales := tensor_forms.flat_scales(checkpoint))
+        )
+        layout = read_layout(checkpoint.config, checkpoint.specs)
+        declared, by_config = _declared(checkpoint, layout)
+    except (UnknownFormat, UnsupportedLayout) as error:
+        raise QconvertError(
+            f"qconvert cannot repair {stored.name}: {error}",
+            "quantize the original model; docs/repair.md lists what can be repaired",
+        ) from error
+    schemes = {
+        module: scheme
+        for module in (*layout.linears, *layout.other_matrices)
+        if (scheme := _stored_scheme(checkpoint, module, by_config.get(module)))
+    }
+    if not schemes:
+        raise QconvertError(f"{stored.name} holds no quantized layer", "use `qconvert quantize`")
+    not_finite = {new_names.get(x.where, x.where): x for x in check_weights(stored)}
+    state = RepairState(checkpoint, layout, schemes, declared.kv_strategy, not_finite)
+    for names, what in (
+        (list(new_names), "took the extra prefix off the names"),
+        (list(codes), "stored codes that had been cast to 16 bits as codes again"),
+        (list(scales), "stored the scales of rows as a column"),
+    ):
+        if names:
+            state.changed.append(f"{what}: {counted(names)}")
+    modules = (*layout.linears, *layout.other_matrices)
+    if wrong := [x for x in modules if _disagrees(checkpoint, layout, x, schemes, by_config)]:
+        state.changed.append(f"made `ignore` and `targets` agree with the files: {counted(wrong)}")
+    return state
+
+
+def _refuse_read_only(stored: Checkpoint) -> None:
+    try:
+        schemes = [scheme for _, scheme in read_declared(stored).targets]
+    except InvalidConfig:  # then only the tensors can tell
+        schemes = []
+        if foreign := next((x for x in stored.specs if x.endswith(_FOREIGN_SUFFIXES)), None):
+            raise UnknownFormat(f"its config is invalid, and it holds {foreign}") from None
+    if scheme := next((x for x in schemes if x.is_read_only), None):
+        raise UnknownFormat(f"it is {scheme.name}, which qconvert verifies but does not write")
+
+
+def _declared(checkpoint: Checkpoint, layout: Layout) -> tuple[Quantization, dict[str, Scheme]]:
+    try:
+        declared = config.parse(checkpoint.config)
+        return declared, declared_schemes(layout, checkpoint.config, declared)
+    except InvalidConfig:  # it is written anew
+        return Quantization(), {}
+
+
+def _disagrees(
+    checkpoint: Checkpoint,
+    layout: Layout,
+    module: str,
+    stored: Mapping[str, Scheme],
+    declared: Mapping[str, Scheme],
+) -> bool:
+    is_passed_over = is_plain(checkpoint, module) and needs_no_entry(layout, module)
+    return stored.get(module) != declared.get(module) and not is_passed_over
+
+
+def _stored_scheme(checkpoint: Checkpoint, module: str, declared: Scheme | None) -> Scheme | None:
+    specs = checkpoint.specs
+    if is_plain(checkpoint, module):
+        return None
+    if f"{module}.weight_packed" in specs:
+        found = known.NVFP4 if f"{module}.input_global_scale" in specs else known.NVFP4A16
+        return declared if declared and declared.storage == "nvfp4" else found
+    codes, scale = specs.get(f"{module}.weight"), specs.get(f"{module}.weight_scale")
+    if codes is None or codes.dtype not in ("I8", "F8_E4M3") or len(codes.shape) != 2:
+        raise QconvertError(
+            f"{module} in {checkpoint.name} is in a format that qconvert cannot repair",
+            "quantize the original model",
+        )
+    if codes.dtype == "I8":
+        return known.INT8
+    if scale is None and declared and declared.storage.startswith("fp8"):
+        return declared
+    in_blocks = (
+        scale and scale.shape == known.FP8_BLOCKWISE.tensors(*codes.shape)["weight_scale"].shape
+    )
+    return known.FP8_BLOCKWISE if in_blocks else known.FP8_DYNAMIC

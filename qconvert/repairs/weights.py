@@ -1,0 +1,161 @@
+"""Changes to stored weights that need no data."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from qconvert.checkpoint.read import Checkpoint
+from qconvert.checkpoint.tensors import read_tensor
+from qconvert.findings import Finding
+from qconvert.formats.minifloat import round_to, widen_e4m3
+from qconvert.formats.number_types import E4M3
+from qconvert.formats.padding import pad_parts
+from qconvert.formats.schemes import FP8_BLOCK, SCALAR, Scheme, TensorSpec
+from qconvert.formats.weight import decode, encode, from_tensors
+from qconvert.models import roles
+from qconvert.planning.deployment import Deployment
+from qconvert.planning.padding import PaddedAxis, padded_spec, plan_padding
+from qconvert.repairs.state import RepairState, counted, derived
+from qconvert.servers.vllm.modules import is_always_16_bit
+
+
+def decode_unservable(state: RepairState, broken: Collection[str]) -> None:
+    """vLLM builds some layers in 16 bits whatever the config says. SigLIP's MLP is padded."""
+    layout, schemes = state.layout, state.schemes
+    is_paddable = {x.name for x in layout.linears.values() if x.role.group == roles.TOWER_MLP}
+    candidates = (x for x in schemes if x not in is_paddable and x not in broken)
+    modules = [module for module in candidates if is_always_16_bit(layout, module)]
+    source, added, removed = state.checkpoint, {}, []
+    for module in modules:
+        scheme = schemes.pop(module)
+        compute = partial(_decoded, source, module, scheme)
+        added[f"{module}.weight"] = derived(TensorSpec("BF16", layout.shape_of(module)), compute)
+        removed += [f"{module}.{suffix}" for suffix in scheme.suffixes]
+    if modules:
+        state.change(added, removed)
+        state.changed.append(f"decoded what vLLM cannot take quantized: {counted(modules)}")
+
+
+def even_out(state: RepairState, broken: Collection[str]) -> bool:
+    """A server gives a fused matrix, or a layer's experts, one scheme. False if all have one.
+
+    The odd members are rounded to the coarsest, since the others' loss cannot be undone.
+    """
+    source, schemes, units = state.checkpoint, state.schemes, defaultdict(list)
+    for linear in state.layout.linears.values():
+        units[linear.unit].append(linear)
+    added, removed, odd = {}, [], []
+    for members in units.values():
+        used = Counter(schemes[x.name] for x in members if x.name in schemes)
+        scheme = max(used, key=lambda x: (x.storage == "nvfp4", used[x]), default=None)
+        if scheme is None or any(x.name in broken for x in members):
+            continue
+        for linear in (x for x in members if schemes.get(x.name) != scheme):
+            old, module = schemes.get(linear.name), linear.name
+            removed += [f"{module}.{suffix}" for suffix in (old.suffixes if old else ["weight"])]
+            for suffix, spec in scheme.tensors(linear.rows, linear.columns).items():
+                if not suffix.startswith("input"):  # calibration adds that
+                    compute = partial(_encoded, source, module, old, scheme, suffix)
+                    added[f"{module}.{suffix}"] = derived(spec, compute)
+            schemes[module] = scheme
+            odd.append(module)
+    if odd:
+        state.change(added, removed)
+        state.changed.append(f"rounded to the scheme of its fused group: {counted(odd)}")
+    return bool(odd)
+
+
+def _encoded(
+    source: Checkpoint, module: str, old: Scheme | None, new: Scheme, suffix: str
+) -> Tensor:
+    weight = _decoded(source, module, old) if old else read_tensor(source, f"{module}.weight")
+    return encode(new.storage, weight).tensors()[suffix]
+
+
+def _decoded(source: Checkpoint, module: str, scheme: Scheme) -> Tensor:
+    suffixes = [suffix for suffix in scheme.suffixes if not suffix.startswith("input")]
+    tensors = {suffix: read_tensor(source, f"{module}.{suffix}") for suffix in suffixes}
+    return decode(from_tensors(scheme.storage, tensors)).bfloat16()
+
+
+def unify_global_scales(state: RepairState, bad: Collection[str]) -> None:
+    """Each group takes its smallest, the widest range, so that no block scale overflows.
+
+    Block scales are rescaled to match. That is exact for a ratio that is a power of two, and
+    otherwise rounds each once more, by at most 6%.
+    """
+    source, added, groups = state.checkpoint, {}, []
+    for fused, group in state.layout.fused_groups.items():
+        scheme = state.schemes.get(group[0].name)
+        for suffix in scheme.suffixes[2:] if scheme and len(group) > 1 else ():
+            names = [f"{linear.name}.{suffix}" for linear in group]
+            if any(name in bad or name not in source.specs for name in names):
+                continue
+            values = {name: read_tensor(source, name).float().reshape(1) for name in names}
+            least = min(values.values(), key=Tensor.item)
+            for name in (name for name, value in values.items() if value != least):
+                groups.append(fused)
+                added[name] = derived(SCALAR, least.clone)
+                blocks = name.replace("weight_global_scale", "weight_scale")
+                if blocks != name and blocks in source.specs:
+                    compute = partial(_rescaled, source, blocks, least / values[name])
+                    added[blocks] = derived(source.specs[blocks], compute)
+    if added:
+        state.change(added)
+        state.changed.append(f"unified global scales: {counted(list(dict.fromkeys(groups)))}")
+
+
+def _rescaled(source: Checkpoint, name: str, factor: Tensor) -> Tensor:
+    old = widen_e4m3(read_tensor(source, name))
+    new = round_to(old * factor, E4M3).clamp(min=2.0**-9)  # the least that is not zero
+    return torch.where(old > 0, new, old).to(torch.float8_e4m3fn)
+
+
+def pad(state: RepairState, deployment: Deployment) -> list[Finding]:
+    """No stored code or scale changes. The new codes are 0, and their scales 1."""
+    source = state.checkpoint
+    padding = plan_padding(state.layout, source, state.schemes, deployment)
+    if padding is None:
+        return []
+    added = {}
+    for name, padded in padding.tensors.items():
+        module, _, suffix = name.rpartition(".")
+        scheme = state.schemes.get(module) if suffix == "weight" else None
+        sizes = _stored_sizes(module, scheme, padded) if scheme else {name: padded.padded_size}
+        has_stacked_blocks = scheme and scheme.storage == "fp8-block" and padded.parts > 1
+        if has_stacked_blocks and source.specs[name].shape[0] % (padded.parts * FP8_BLOCK):
+            state.left.append(f"{module} cannot be padded: a block spans its gate and up")
+            return []
+        for stored, size in sizes.items():
+            if spec := source.specs.get(stored):
+                along = padded._replace(padded_size=size)
+                compute = partial(_padded, source, stored, along)
+                added[stored] = derived(padded_spec(spec.dtype, spec.shape, along), compute)
+    state.change(added)
+    state.checkpoint = replace(state.checkpoint, config=padding.padded_config(source.config))
+    state.layout = state.layout.with_widths(padding.padded_widths)
+    for key, x in padding.widths.items():
+        state.changed.append(f"padded {key} from {x.width} to {x.padded_width}: {x.reason}")
+    if padding.fits_adapters:
+        return []
+    message = "gate and up were padded in one matrix, so the original's LoRA adapters no longer fit"
+    state.changed.append(message)
+    fix = "serve it without adapters; for them, quantize the original with this --target and --tp"
+    return [Finding("adapters-misplaced", "warning", next(iter(padding.widths)), message, fix)]
+
+
+def _stored_sizes(module: str, scheme: Scheme, padded: PaddedAxis) -> dict[str, int]:
+    """The new length of the codes and of the scales, along the padded axis."""
+    codes, scales, *_ = scheme.tensors(padded.padded_size, padded.padded_size).items()
+    return {f"{module}.{suffix}": spec.shape[padded.axis] for suffix, spec in (codes, scales)}
+
+
+def _padded(source: Checkpoint, name: str, padded: PaddedAxis) -> Tensor:
+    value = 1 if name.endswith("_scale") else 0
+    return pad_parts(
+        read_tensor(source, name), padded.axis, padded.parts, padded.padded_size, value
+    )

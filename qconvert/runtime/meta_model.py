@@ -1,0 +1,112 @@
+"""transformers' model for a checkpoint, with real buffers and no parameters."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from torch.overrides import TorchFunctionMode
+from transformers import (
+    CONFIG_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+)
+
+from qconvert.checkpoint.read import Checkpoint
+from qconvert.errors import QconvertError, first_line, is_out_of_memory
+from qconvert.models.families import has_vision
+
+_LARGE = 1 << 18  # values. Buffers are smaller, or not made empty
+_PLAIN_OUTPUT = {
+    **dict.fromkeys(["output_hidden_states", "output_attentions", "output_router_logits"], False),
+    "return_dict": True,
+}
+
+
+class Unbuildable(QconvertError):
+    """transformers knows the family, and refuses this config of it."""
+
+    def __init__(self, message: str, checkpoint: Checkpoint) -> None:
+        super().__init__(message, "correct its config.json")
+        self.root = checkpoint.location.root
+
+
+class _NoLargeTensors(TorchFunctionMode):
+    """accelerate allocates a parameter before it drops it.
+
+    A layer's experts may take 30 GB, and smaller ones leave holes in the heap for each block.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.empty:
+            unallocated = func(*args, **(kwargs or {}) | {"device": "meta"})
+            if unallocated.numel() >= _LARGE:
+                return unallocated
+        return func(*args, **kwargs or {})
+
+
+def load_config(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
+    folder = checkpoint.fetch_side_files()
+    with _explained(checkpoint):
+        return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+
+
+def build_skeleton(checkpoint: Checkpoint, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+    config = load_config(checkpoint, trust_remote_code)
+    with _explained(checkpoint):
+        # Left over from training, these would change what the forward pass returns.
+        for section in (config, config.get_text_config()):
+            section.update(_PLAIN_OUTPUT)
+        is_visual = has_vision(checkpoint.config)
+        kind = AutoModelForImageTextToText if is_visual else AutoModelForCausalLM
+        # On the meta device proper, RoPE's frequencies would have no values.
+        with init_empty_weights(include_buffers=False), _NoLargeTensors():
+            network = kind.from_config(
+                config,
+                dtype=dtype,
+                attn_implementation="eager",
+                trust_remote_code=trust_remote_code,
+            )
+    return network.eval().requires_grad_(False)
+
+
+def held_type(stored: str, usual: torch.dtype) -> torch.dtype:
+    """A router's correction and linear attention's decay are served in fp32."""
+    return torch.float32 if stored.endswith(("correction_bias", "A_log")) else usual
+
+
+@contextmanager
+def _explained(checkpoint: Checkpoint) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # each family validates its config in its own way
+        if is_out_of_memory(error):
+            raise
+        is_custom = "trust_remote_code" in str(error)
+        message = f"transformers cannot build {checkpoint.name}: {_cause(error)}"
+        if not is_custom and _is_the_configs_fault(checkpoint, error):
+            raise Unbuildable(message, checkpoint) from error
+        raise QconvertError(
+            message,
+            "if you trust its code, pass --trust-remote-code"
+            if is_custom
+            else "check its config.json, and that the installed transformers knows its model_type",
+        ) from error
+
+
+def _cause(error: Exception) -> str:
+    """A failed validation has its reason on the second line, and a KeyError has only the key."""
+    text = first_line(error.__cause__ or error)
+    return f"it does not know {text}" if isinstance(error, KeyError) else text
+
+
+def _is_the_configs_fault(checkpoint: Checkpoint, error: Exception) -> bool:
+    config = checkpoint.config
+    if isinstance(error, ImportError | OSError) or "auto_map" in config:
+        return False
+    sections = (config, config.get("text_config"), config.get("vision_config"))
+    kinds = [x["model_type"] for x in sections if isinstance(x, dict) and "model_type" in x]
+    is_known = all(str(kind) in CONFIG_MAPPING for kind in kinds)
+    return is_known and "Unrecognized configuration class" not in str(error)

@@ -1,0 +1,1 @@
+"""What a release of a server runs on a GPU, and what it gets wrong."""

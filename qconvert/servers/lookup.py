@@ -1,0 +1,52 @@
+"""Which kernel vLLM gives each scheme on each target, and the shapes that it wants."""
+
+from dataclasses import replace
+from functools import cache
+
+from qconvert.formats.schemes import FP8_DYNAMIC, INT8, Gemm, Scheme
+from qconvert.servers.kernel import Mode, ServingKernel
+from qconvert.servers.versions import NEWEST, Release
+from qconvert.servers.vllm.other_kernels import kernel_rows
+from qconvert.targets.gpus import Target
+
+__all__ = [
+    "VLLM_VERSION",
+    "Mode",
+    "ServingKernel",
+    "default_scheme",
+    "served_gemm",
+    "serving_kernel",
+]
+
+VLLM_VERSION = f"{NEWEST.major}.{NEWEST.minor}"
+
+
+@cache  # asked for each module of models with 100,000 of them
+def serving_kernel(
+    scheme: Scheme, target: Target, server: Release = NEWEST, experts: bool = False
+) -> ServingKernel | None:
+    """None where even the newest vLLM refuses the scheme.
+
+    A release that predates the kernel still gets an answer: `check_faults` reports that it is
+    too old, with the version to upgrade to, and one fault should give one finding.
+    """
+    for row in kernel_rows(scheme, experts):
+        if target.name in row.targets.split() and row.rule.holds(server):
+            return replace(
+                row.kernel,
+                source=row.rule.source,
+                versions=row.rule.versions,
+                shapes_unconfirmed=row.rule.doubt_for(server),
+            )
+    return None
+
+
+def default_scheme(target: Target) -> Scheme:
+    kernel = serving_kernel(FP8_DYNAMIC, target)
+    return FP8_DYNAMIC if kernel and kernel.mode == "native" else INT8
+
+
+def served_gemm(scheme: Scheme, target: Target | None, experts: bool = False) -> Gemm:
+    """The arithmetic that `target` applies; with no target or no kernel, the scheme's own."""
+    kernel = serving_kernel(scheme, target, experts=experts) if target else None
+    return kernel.gemm if kernel else scheme.gemm

@@ -1,0 +1,101 @@
+"""How a scheme fares on a target and server, with kernels and faults taken together."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from qconvert.findings import Finding, has_error
+from qconvert.formats.foreign import packed
+from qconvert.formats.schemes import SCHEMES, Scheme
+from qconvert.servers.faults import matching_faults
+from qconvert.servers.lookup import ServingKernel, serving_kernel
+from qconvert.servers.situation import Situation
+from qconvert.servers.versions import NEWEST, Evidence, Release
+from qconvert.targets.gpus import Target
+
+Status = Literal["native", "fallback", "flag", "unconfirmed", "no"]
+KnownFault = tuple[Finding, Evidence]
+
+_NONE: frozenset[str] = frozenset()
+
+_PER_HEAD = {"quantization_config": {"kv_cache_scheme": {"strategy": "attn_head"}}}
+_SCALED = {
+    **dict.fromkeys(["kv_stored", "kv_scaled"], frozenset("qkv")),
+    **{"kv_cache_dtype": "fp8_e4m3", "has_kv_scales": True, "head_size": 128},
+}
+_FAMILIES = (
+    *("llama", "gemma", "gemma3", "glm4_moe", "olmo2", "qwen2", "qwen2_moe", "qwen3_moe"),
+    *("qwen3_next", "qwen3_vl", "qwen3_5", "qwen3_5_text"),
+)
+# Between them, these checkpoints meet each fault that no scheme meets by itself.
+_EXAMPLES: tuple[dict[str, Any], ...] = (
+    _PER_HEAD,
+    {**_PER_HEAD, "kv_cache_dtype": "fp8_e4m3"},
+    {"model_type": "qwen2_5_vl", "kv_cache_dtype": "fp8_e5m2"},
+    {"quantization_config": {"format": "mixed-precision"}},
+    {"quant_method": "torchao"},
+    {"has_experts_apart": True},
+    *({"quant_method": "modelopt", "is_tied": True, "model_type": x} for x in ("llama", "qwen3")),
+    {**_SCALED, "model_type": "phi3", "head_size": 96},
+    *({**_SCALED, "model_type": family} for family in _FAMILIES),
+)
+
+
+@dataclass(frozen=True)
+class Support:
+    """`native` means as the scheme intends, which for nvfp4a16 is weight-only."""
+
+    status: Status
+    kernel: ServingKernel | None
+
+
+def support(
+    scheme: Scheme, target: Target, server: Release = NEWEST, experts: bool = False
+) -> Support:
+    """A model with experts has dense layers too, so their faults count in both answers."""
+    kernel = serving_kernel(scheme, target, server, experts)
+    faults = [finding for finding, _ in scheme_faults(scheme, target, server, experts)]
+    if kernel is None or has_error(faults):
+        return Support("no", None)
+    if kernel.server_flags or kernel.server_env:
+        return Support("flag", kernel)
+    if kernel.unconfirmed:
+        return Support("unconfirmed", kernel)
+    as_intended = kernel.mode == "native" or scheme.gemm.endswith("weight-only")
+    return Support("native" if as_intended else "fallback", kernel)
+
+
+def native_schemes(target: Target, server: Release = NEWEST) -> list[str]:
+    """The schemes to suggest: they run as intended, with no flag and no known fault."""
+    return [
+        name
+        for name, scheme in SCHEMES.items()
+        if support(scheme, target, server).status == "native"
+        and not scheme_faults(scheme, target, server)
+    ]
+
+
+def scheme_faults(
+    scheme: Scheme, target: Target, server: Release, experts: bool = False, tower: bool = False
+) -> list[KnownFault]:
+    names = frozenset([scheme.family])
+    towers, in_experts = (names if tower else _NONE), (names if experts else _NONE)
+    return _faults(Situation(target, server, "", None, names, towers, in_experts, "float16", False))
+
+
+def known_faults(target: Target, server: Release) -> list[KnownFault]:
+    """Every fault that some checkpoint would meet here."""
+    found = [
+        fault
+        for scheme in (*SCHEMES.values(), packed(4, 128, zero_points=False, reordered=True))
+        for fault in scheme_faults(scheme, target, server, experts=True, tower=True)
+    ]
+    plain = Situation(
+        target, server, "llama", "compressed-tensors", _NONE, _NONE, _NONE, "float16", False
+    )
+    for changes in _EXAMPLES:
+        found += _faults(replace(plain, **changes))
+    return list({(rule, finding.where): (finding, rule) for finding, rule in found}.values())
+
+
+def _faults(situation: Situation) -> list[KnownFault]:
+    return [(finding, fault.rule) for fault, finding in matching_faults(situation)]

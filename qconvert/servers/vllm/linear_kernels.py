@@ -1,0 +1,140 @@
+"""The kernels of vLLM's linear layers.
+
+By scheme; the first row that fits wins, so older releases come first. A target with no row
+refuses the scheme.
+"""
+
+from dataclasses import replace
+
+from qconvert.servers.kernel import KernelRow, ServingKernel
+from qconvert.servers.versions import Evidence, Release
+from qconvert.targets.gpus import BLACKWELL, ROCM
+
+_CHOICE = "model_executor/kernels/linear/__init__.py"
+_SCALED = "model_executor/kernels/linear/scaled_mm"
+_UTILS = "model_executor/layers/quantization/utils"
+
+_CUTLASS = Evidence(f"{_SCALED}/cutlass.py, _custom_ops.py")
+_TRITON = Evidence(f"{_SCALED}/triton.py")
+_CPU = Evidence(f"{_SCALED}/cpu.py")
+_TORCH = Evidence(f"{_SCALED}/pytorch.py")
+_MARLIN = Evidence(f"{_CHOICE}, {_UTILS}/marlin_utils.py")
+_HUMMING = Evidence(f"{_UTILS}/humming/priority.py")
+_FLASHINFER = Evidence(
+    f"model_executor/kernels/linear/nvfp4/flashinfer.py, {_UTILS}/nvfp4_utils.py"
+)
+_MARLIN_UNPADDED = Evidence(f"{_UTILS}/marlin_utils.py, #45295", until=Release(0, 24))
+_FP4_UNPADDED = Evidence(f"{_UTILS}/nvfp4_utils.py, #31099", until=Release(0, 16))
+
+
+def _unpadded(marlin: ServingKernel) -> ServingKernel:
+    """Marlin's tiles are 64 x 128 or 128 x 64, so a width of 128 fits with any hidden size."""
+    return replace(marlin, name="Marlin", needs_rows=64, needs_columns=64, prefers=128)
+
+
+_INT8_TRITON = ServingKernel("Triton", "int8")
+
+
+def _int8_without(kernel: str, since: Release, until: Release) -> KernelRow:
+    avoiding = replace(_INT8_TRITON, server_env=(f"VLLM_DISABLED_KERNELS={kernel}",))
+    return KernelRow(BLACKWELL, avoiding, Evidence("envs.py, #54311", since, until))
+
+
+_INT8 = (
+    # CUTLASS claims every CUDA device, but has no int8 code for Blackwell.
+    _int8_without("CutlassScaledMMLinearKernel", Release(0, 13), Release(0, 15)),
+    _int8_without("CutlassInt8ScaledMMLinearKernel", Release(0, 15), Release(0, 22)),
+    KernelRow(
+        BLACKWELL,
+        replace(_INT8_TRITON, server_flags=("--linear-backend", "triton")),
+        Evidence(f"{_CHOICE}, #54311", since=Release(0, 22)),
+    ),
+    KernelRow(f"sm75 sm80 sm86 sm89 sm90 {BLACKWELL}", ServingKernel("CUTLASS", "int8"), _CUTLASS),
+    KernelRow(ROCM, _INT8_TRITON, _TRITON),
+    KernelRow("cpu", ServingKernel("oneDNN", "int8"), _CPU),
+)
+
+_FP8_MARLIN = ServingKernel("Humming or Marlin", "fp8-weight-only", "weight-only", prefers=128)
+_FP8_TORCH = ServingKernel("torch._scaled_mm", "fp8")
+_FP8_ROCM = replace(_FP8_TORCH, needs_rows=16, needs_columns=16)
+
+_FP8 = (
+    KernelRow("sm75 sm80 sm86", _unpadded(_FP8_MARLIN), _MARLIN_UNPADDED),
+    KernelRow("sm75 sm80 sm86", _FP8_MARLIN, _MARLIN),
+    # No release needs 16: since 0.21 CUTLASS pads, and before that Triton took such a matrix.
+    KernelRow(f"sm89 sm90 {BLACKWELL}", ServingKernel("CUTLASS", "fp8"), _CUTLASS),
+    KernelRow("gfx942", replace(_FP8_ROCM, gemm="fp8-fnuz"), _TORCH),
+    KernelRow("gfx950", _FP8_ROCM, _TORCH),
+    KernelRow("cpu", replace(_FP8_TORCH, mode="dequantized", prefers=32), _CPU),
+)
+
+_BLOCK = ServingKernel("DeepGEMM or CUTLASS", "fp8-block", needs_columns=128, prefers=128)
+_BLOCK_TRITON = replace(_BLOCK, name="Triton")
+_BLOCK_MARLIN = replace(_FP8_MARLIN, gemm="fp8-block-weight-only")
+_BLOCK_RULE = Evidence(f"{_SCALED}/deep_gemm.py, {_UTILS}/fp8_utils.py")
+
+_FP8_BLOCK = (
+    KernelRow(
+        "sm89",
+        _BLOCK_TRITON,
+        Evidence(f"{_SCALED}/marlin.py", until=Release(0, 32), unread_from=Release(0, 25)),
+    ),
+    KernelRow("sm75 sm80 sm86", _unpadded(_BLOCK_MARLIN), _MARLIN_UNPADDED),
+    KernelRow("sm75 sm80 sm86 sm89", _BLOCK_MARLIN, _MARLIN),
+    KernelRow("sm90 sm100 sm103", _BLOCK, _BLOCK_RULE),
+    KernelRow(
+        "sm120 sm121",
+        replace(_BLOCK, name="CUTLASS", needs_rows=128),
+        Evidence("platforms/cuda.py, #47990", until=Release(0, 24)),
+    ),
+    # DeepGEMM takes rows in multiples of 64. The rest go to CUTLASS, which crashes on them.
+    KernelRow(
+        "sm120 sm121", replace(_BLOCK, needs_rows=64), Evidence("utils/deep_gemm.py, #47990")
+    ),
+    KernelRow(
+        "gfx90a",
+        replace(_BLOCK_TRITON, unconfirmed="vLLM picks it, but it is not known to run"),
+        _TRITON,
+    ),
+    KernelRow("gfx942", replace(_BLOCK_TRITON, gemm="fp8-block-fnuz"), _TRITON),
+    KernelRow("gfx950", _BLOCK_TRITON, _TRITON),
+    KernelRow(
+        "cpu", replace(_BLOCK, name="AMX", unconfirmed="it runs only on CPUs with AMX"), _CPU
+    ),
+)
+
+_FP4 = ServingKernel("FlashInfer CUTLASS", "nvfp4", needs_columns=16, prefers=32)
+_FP4_EMULATED = replace(_FP4, name="emulation", mode="dequantized", prefers=16)
+_FP4_MARLIN = replace(_FP4, name="Marlin", gemm="nvfp4-weight-only", mode="weight-only", prefers=64)
+_FP4_HUMMING = replace(_FP4_MARLIN, name="Humming", prefers=128)
+
+_NVFP4 = (
+    KernelRow("sm75 sm80 sm86 sm89 sm90", _unpadded(_FP4_MARLIN), _MARLIN_UNPADDED),
+    KernelRow("sm75 sm80 sm86 sm89", _FP4_MARLIN, _MARLIN),
+    KernelRow("sm90", _FP4_HUMMING, _HUMMING),
+    KernelRow(
+        BLACKWELL, replace(_FP4, name="CUTLASS", needs_rows=32, needs_columns=32), _FP4_UNPADDED
+    ),
+    KernelRow(
+        "sm100 sm103",
+        replace(_FP4, name="FlashInfer CuTe-DSL"),
+        replace(_FLASHINFER, since=Release(0, 24)),
+    ),
+    KernelRow(BLACKWELL, _FP4, _FLASHINFER),
+    KernelRow(ROCM, _FP4_EMULATED, Evidence(_CHOICE)),
+)
+
+_NVFP4A16 = (
+    KernelRow(f"sm75 sm80 sm86 sm89 sm90 {BLACKWELL}", _unpadded(_FP4_MARLIN), _MARLIN_UNPADDED),
+    KernelRow("sm75 sm80 sm86 sm89 sm120 sm121", _FP4_MARLIN, _MARLIN),
+    KernelRow("sm90", _FP4_HUMMING, _HUMMING),
+    KernelRow("sm100 sm103", replace(_FP4_MARLIN, name="FlashInfer CuTe-DSL"), _FLASHINFER),
+)
+
+DENSE_KERNELS = {
+    "int8": _INT8,
+    "fp8-dynamic": _FP8,
+    "fp8-block": _FP8_BLOCK,
+    "nvfp4": _NVFP4,
+    "nvfp4a16": _NVFP4A16,
+}

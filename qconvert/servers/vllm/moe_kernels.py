@@ -1,0 +1,121 @@
+"""The kernels of vLLM's routed experts, which are gated. Laid out like dense.py."""
+
+from dataclasses import replace
+
+from qconvert.servers.kernel import KernelRow, ServingKernel
+from qconvert.servers.versions import Evidence, Release
+from qconvert.targets.gpus import BLACKWELL, ROCM
+
+_MOE = "model_executor/layers/fused_moe"
+_UTILS = "model_executor/layers/quantization/utils"
+
+_INT8_CHOICE = Evidence(f"{_MOE}/oracle/int8.py")
+_FP8_CHOICE = Evidence(f"{_MOE}/oracle/fp8.py")
+_FP4_CHOICE = Evidence(f"{_MOE}/oracle/nvfp4.py")
+_BLOCK_RULE = Evidence(f"{_MOE}/oracle/fp8.py, {_UTILS}/fp8_utils.py")
+_FP4_LAYOUT = f"{_UTILS}/flashinfer_fp4_moe.py"
+_CPU = Evidence(f"{_MOE}/experts/cpu_moe.py")
+_NOT_KNOWN_TO_RUN = "vLLM picks it, but it is not known to run"
+
+_INT8 = (
+    KernelRow(
+        f"sm75 sm80 sm86 sm89 sm90 {BLACKWELL} {ROCM}",
+        ServingKernel("Triton", "int8"),
+        _INT8_CHOICE,
+    ),
+    KernelRow(
+        "cpu",
+        ServingKernel(
+            "AMX, Arm, POWER or ZenDNN",
+            "int8",
+            needs_hidden=32,
+            prefers=32,
+            unconfirmed="on x86 it needs AMX or zentorch",
+        ),
+        _CPU,
+    ),
+)
+
+_FP8_TRITON = ServingKernel("Triton", "fp8")
+_FP8_MARLIN = ServingKernel("Marlin", "fp8-weight-only", "weight-only", needs_hidden=64, prefers=64)
+
+_FP8 = (
+    KernelRow(
+        "sm75 sm80 sm86",
+        replace(_FP8_MARLIN, needs_width=64, prefers=128),
+        Evidence(f"{_UTILS}/marlin_utils_fp8.py", until=Release(0, 32), unread_from=Release(0, 25)),
+    ),
+    KernelRow("sm75 sm80 sm86", _FP8_MARLIN, Evidence(f"{_UTILS}/marlin_utils_fp8.py")),
+    KernelRow(
+        "sm90 sm100 sm103",
+        ServingKernel("CUTLASS", "fp8", needs_width=16, needs_hidden=16),
+        replace(_FP8_CHOICE, doubt="vLLM checks no shape here, but dense CUTLASS needs 16"),
+    ),
+    KernelRow("sm89 sm120 sm121 gfx950", _FP8_TRITON, _FP8_CHOICE),
+    KernelRow("gfx942", replace(_FP8_TRITON, gemm="fp8-fnuz"), _FP8_CHOICE),
+    KernelRow("gfx90a", replace(_FP8_TRITON, unconfirmed=_NOT_KNOWN_TO_RUN), _FP8_CHOICE),
+)
+
+# The loader checks the width before any kernel could pad it.
+_BLOCK = ServingKernel("Triton", "fp8-block", needs_width=128, needs_hidden=128, prefers=128)
+
+_FP8_BLOCK = (
+    KernelRow(
+        "sm75 sm80 sm86",
+        replace(_FP8_MARLIN, gemm="fp8-block-weight-only", needs_width=128, prefers=128),
+        _BLOCK_RULE,
+    ),
+    KernelRow("sm89 sm90 gfx950", _BLOCK, _BLOCK_RULE),
+    KernelRow("sm100 sm103", replace(_BLOCK, name="FlashInfer TRT-LLM"), _BLOCK_RULE),
+    KernelRow("sm120 sm121", replace(_BLOCK, name="DeepGEMM or Triton"), _BLOCK_RULE),
+    KernelRow("gfx942", replace(_BLOCK, gemm="fp8-block-fnuz"), _BLOCK_RULE),
+    KernelRow("gfx90a", replace(_BLOCK, unconfirmed=_NOT_KNOWN_TO_RUN), _BLOCK_RULE),
+    KernelRow(
+        "cpu", replace(_BLOCK, name="AMX", unconfirmed="it runs only on CPUs with AMX"), _CPU
+    ),
+)
+
+_FP4 = ServingKernel("FlashInfer TRT-LLM", "nvfp4", needs_width=16, needs_hidden=16, prefers=64)
+# Block scales come in tiles of 128 rows, and gate and up cannot be padded as one matrix.
+_FP4_CUTLASS = replace(_FP4, name="FlashInfer CUTLASS", needs_width=64)
+_FP4_WEIGHTS = replace(_FP4, gemm="nvfp4-weight-only", mode="weight-only")
+_FP4_HUMMING = replace(_FP4_WEIGHTS, name="Humming", prefers=128)
+_FP4_MARLIN = replace(_FP4_WEIGHTS, name="Marlin", needs_hidden=64)
+_FP4_MARLIN_UNPADDED = replace(_FP4_MARLIN, needs_width=64, prefers=128)
+_FP4_MARLIN_RULE = Evidence(f"{_UTILS}/marlin_utils_fp4.py")
+_FP4_MARLIN_OLD = replace(_FP4_MARLIN_RULE, until=Release(0, 24))
+
+_NVFP4 = (
+    KernelRow("sm75 sm80 sm86 sm89 sm90", _FP4_MARLIN_UNPADDED, _FP4_MARLIN_OLD),
+    KernelRow("sm75 sm80 sm86 sm89", _FP4_MARLIN, _FP4_MARLIN_RULE),
+    KernelRow("sm90", _FP4_HUMMING, _FP4_CHOICE),
+    KernelRow(
+        BLACKWELL,
+        replace(_FP4_CUTLASS, name="CUTLASS"),
+        Evidence(_FP4_LAYOUT, until=Release(0, 14), doubt="this release neither pads nor checks"),
+    ),
+    KernelRow(
+        "sm100 sm103",
+        replace(_FP4_CUTLASS, name="CUTLASS or TRT-LLM"),
+        Evidence(
+            _FP4_LAYOUT, until=Release(0, 17), doubt="only the CUTLASS kernel checks the width"
+        ),
+    ),
+    KernelRow("sm100 sm103", _FP4, Evidence(_FP4_LAYOUT)),
+    KernelRow("sm120 sm121", _FP4_CUTLASS, Evidence(_FP4_LAYOUT)),
+    KernelRow(ROCM, replace(_FP4, name="emulation", mode="dequantized", prefers=16), _FP4_CHOICE),
+)
+
+_NVFP4A16 = (
+    KernelRow(f"sm75 sm80 sm86 sm89 sm90 {BLACKWELL}", _FP4_MARLIN_UNPADDED, _FP4_MARLIN_OLD),
+    KernelRow(f"sm75 sm80 sm86 sm89 {BLACKWELL}", _FP4_MARLIN, _FP4_MARLIN_RULE),
+    KernelRow("sm90", _FP4_HUMMING, _FP4_CHOICE),
+)
+
+EXPERT_KERNELS = {
+    "int8": _INT8,
+    "fp8-dynamic": _FP8,
+    "fp8-block": _FP8_BLOCK,
+    "nvfp4": _NVFP4,
+    "nvfp4a16": _NVFP4A16,
+}

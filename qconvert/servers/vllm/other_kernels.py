@@ -1,0 +1,104 @@
+"""The kernels of the schemes that qconvert only reads. Laid out like dense.py."""
+
+from dataclasses import replace
+
+from qconvert.formats.schemes import Scheme
+from qconvert.servers.kernel import KernelRow, ServingKernel
+from qconvert.servers.versions import NEWEST, Evidence, Release
+from qconvert.servers.vllm.linear_kernels import DENSE_KERNELS
+from qconvert.servers.vllm.moe_kernels import EXPERT_KERNELS
+from qconvert.targets.gpus import BLACKWELL, ROCM
+
+# With `quant_method: fp8`, vLLM cuts the blocks of experts down to this to fit a rank's share.
+REFINED_BLOCK = 32
+
+_NVIDIA = f"sm75 sm80 sm86 sm89 sm90 {BLACKWELL}"
+_MIXED = "model_executor/kernels/linear/mixed_precision"
+_INT_EXPERTS = Evidence("model_executor/layers/fused_moe/oracle/int_wna16.py")
+_FP8_EXPERTS = "model_executor/layers/fused_moe/oracle/fp8.py"
+_MARLIN_GROUPS = (0, 32, 64, 128)
+_TRITON_GROUPS = (*_MARLIN_GROUPS, 16, 256)
+
+_INT = ServingKernel("Machete or Marlin", "int-weight-only", "weight-only", prefers=1)
+_INT_HUMMING = replace(
+    _INT, name="Humming", unconfirmed="Marlin refuses it, and other kernels are not known to run it"
+)
+
+
+def kernel_rows(scheme: Scheme, experts: bool) -> tuple[KernelRow, ...]:
+    """Empty where vLLM refuses the scheme on every target."""
+    if scheme.storage == "packed-int":
+        return _packed_experts(scheme) if experts else _packed(scheme)
+    if scheme.gemm in ("fp8-weight-only", "fp8-block-weight-only"):
+        kernel = replace(_INT, name="Humming or Marlin", gemm=scheme.gemm)
+        rule = Evidence("model_executor/kernels/linear/__init__.py")
+        return () if experts else (KernelRow(_NVIDIA, kernel, rule),)
+    if experts and not _suits_experts(scheme):
+        return ()
+    rows: tuple[KernelRow, ...] = (EXPERT_KERNELS if experts else DENSE_KERNELS)[scheme.family]
+    if scheme.dialect == "modelopt" and scheme.storage == "fp8":  # it asks for sm80
+        rows = tuple(replace(row, targets=row.targets.replace("sm75", "")) for row in rows)
+    if experts and has_refined_blocks(scheme):
+        rows = tuple(x for row in rows for x in _refined(row))
+    return rows
+
+
+def has_refined_blocks(scheme: Scheme) -> bool:
+    return scheme.dialect == "fp8" and scheme.storage == "fp8-block"
+
+
+def _suits_experts(scheme: Scheme) -> bool:
+    """Experts take 8-bit weights and inputs in fewer pairings than dense layers do."""
+    if scheme.storage == "int8":
+        return not (scheme.per_tensor or scheme.static_inputs)
+    if scheme.storage != "fp8" or scheme.dialect == "fp8":
+        return True
+    return (
+        scheme.static_inputs
+        if scheme.dialect == "modelopt"
+        else (scheme.per_tensor == scheme.static_inputs)
+    )
+
+
+def _refined(row: KernelRow) -> tuple[KernelRow, KernelRow]:
+    older = replace(row.rule, until=NEWEST, unread_from=Release(0, 25))
+    refined = replace(row.kernel, needs_width=REFINED_BLOCK)
+    return replace(row, rule=older), KernelRow(row.targets, refined, Evidence(_FP8_EXPERTS))
+
+
+def _suits_marlin(scheme: Scheme) -> bool:
+    return scheme.group in _MARLIN_GROUPS and not (scheme.bits == 8 and scheme.zero_points)
+
+
+def _suits_triton(scheme: Scheme) -> bool:
+    return scheme.group in _TRITON_GROUPS and not (scheme.bits == 8 and scheme.zero_points)
+
+
+def _packed(scheme: Scheme) -> tuple[KernelRow, ...]:
+    marlin = Evidence(f"{_MIXED}/marlin.py")
+    unpadded = replace(marlin, until=Release(0, 24), doubt="a slower kernel may take it")
+    rows = [KernelRow(_NVIDIA, _INT_HUMMING, Evidence(f"{_MIXED}/humming.py"))]
+    if _suits_marlin(scheme):
+        tiled = replace(_INT, needs_rows=64, needs_columns=128)
+        rows = [KernelRow(_NVIDIA, tiled, unpadded), KernelRow(_NVIDIA, _INT, marlin)]
+    if _suits_triton(scheme):
+        triton = replace(_INT, name="Triton", needs_rows=32 // scheme.bits)
+        rows.append(KernelRow(ROCM, triton, Evidence(f"{_MIXED}/triton_w4a16.py")))
+    else:
+        conch = replace(_INT, name="Conch", unconfirmed="it needs a package that vLLM may lack")
+        rows.append(KernelRow(ROCM, conch, Evidence(f"{_MIXED}/conch.py")))
+    if scheme.bits == 4:
+        cpu = replace(_INT, name="CPU WNA16", needs_rows=32, needs_columns=32)
+        rows.append(KernelRow("cpu", cpu, Evidence(f"{_MIXED}/cpu.py")))
+    return tuple(rows)
+
+
+def _packed_experts(scheme: Scheme) -> tuple[KernelRow, ...]:
+    """Every backend but Marlin needs groups."""
+    if not scheme.group:
+        marlin = replace(_INT, name="Marlin", needs_hidden=128)
+        doubtful = replace(marlin, unconfirmed="only Marlin takes it, and vLLM may pick Humming")
+        return KernelRow("sm90", doubtful, _INT_EXPERTS), KernelRow(_NVIDIA, marlin, _INT_EXPERTS)
+    unread = replace(_INT, name="Triton or CPU", unconfirmed="its backends' limits were not read")
+    usual = replace(_INT, name="Marlin, Humming or Triton") if _suits_marlin(scheme) else unread
+    return KernelRow(_NVIDIA, usual, _INT_EXPERTS), KernelRow(f"{ROCM} cpu", unread, _INT_EXPERTS)

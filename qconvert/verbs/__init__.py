@@ -1,1 +1,0 @@
-"""The library's functions, one module each."""
