@@ -254,11 +254,3 @@ def test_heavy_imports_are_lazy(model_of, checkpoint_of, tmp_path, arguments, un
     imported = {entry.rpartition("|")[2].strip() for entry in result.stderr.splitlines()}
     assert "typer" in imported
     assert not imported & {unwanted, "llmcompressor"}
-
-
-def test_every_finding_code_has_an_entry_in_the_docs_and_no_other():
-    source = "\n".join(path.read_text() for path in (ROOT / "qconvert").rglob("*.py"))
-    cells = re.findall(r"^\| (`.*?`) \|", (ROOT / "docs/findings.md").read_text(), re.M)
-    documented = {code.strip("`") for cell in cells for code in cell.split(", ")}
-    assert set(re.findall(r'[Ff]inding\(\s*"([a-z-]+)"', source)) <= documented
-    assert not [code for code in documented if f'"{code}"' not in source]

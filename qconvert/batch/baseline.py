@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from qconvert import rules
 from qconvert.batch.health import (
     Health,
     check_degeneration,
@@ -182,7 +183,7 @@ def _compare_kl(now: Measured, before: Measured) -> Comparison:
         f"{kl:.4g}, by more than {_STANDARD_ERRORS} paired standard errors of {error:.2g}"
     )
     fix = f"undo the change; or, if the loss is meant, {_TAKE_THIS_RUN}"
-    return Comparison(facts, [Finding("kl-regressed", "error", "kl_mean", message, fix)])
+    return Comparison(facts, [rules.finding("kl-regressed", "kl_mean", message, fix)])
 
 
 def _has_other_weights(now: Measured, before: Measured) -> bool:
@@ -195,7 +196,7 @@ def _not_compared(
     now: Measured, why: str, fix: str = _TAKE_THIS_RUN, is_due: bool = True
 ) -> Comparison:
     message = f"not compared with the baseline: {why}"
-    note = Finding("baseline-not-compared", "note", now.name, message, fix)
+    note = rules.finding("baseline-not-compared", now.name, message, fix)
     skipped = f"the comparison with the baseline: {why}" if is_due else None
     return Comparison({"compared": False, "reason": why}, [note], skipped)
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from qconvert import rules
 from qconvert.checkpoint.json_files import Malformed, loosely, typed
 from qconvert.checks.replies import reads_as_degenerate
 from qconvert.findings import Finding
@@ -92,7 +93,7 @@ def check_perplexity(now: float, before: float, limit: float, whose: str) -> Ite
             f"the model itself has become worse: its perplexity rose from {whose} {before:.4g} to "
             f"{now:.4g}, which is {now / before:.3g} times; max_perplexity_rise is {limit:g}"
         )
-        yield Finding("perplexity-regressed", "error", "perplexity", message, _LOOK_AT_TRAINING)
+        yield rules.finding("perplexity-regressed", "perplexity", message, _LOOK_AT_TRAINING)
 
 
 def check_degeneration(now: Health, before: Health, whose: str) -> Iterator[Finding]:
@@ -108,4 +109,4 @@ def check_degeneration(now: Health, before: Health, whose: str) -> Iterator[Find
             f"the model's replies have become degenerate: {count} of {len(now.replies)} repeat a "
             f"few tokens or are empty, against {then} of {whose}"
         )
-        yield Finding("replies-regressed", "error", "generation", message, _LOOK_AT_TRAINING)
+        yield rules.finding("replies-regressed", "generation", message, _LOOK_AT_TRAINING)

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from qconvert import rules
 from qconvert.batch.baseline import Measured, compare, hand_on, measured
 from qconvert.batch.baseline_match import predecessors
 from qconvert.batch.copying import NotTheSame, copy_twin
@@ -99,7 +100,7 @@ def perform_job(job: Job, batch: Batch, perform: Perform) -> JobResult:
 
 def could_not_run(job: Job, error: Exception) -> Finding:
     problem = explain(error)
-    return Finding("job-error", "error", job.name, problem.message, problem.hint, "qconvert")
+    return rules.finding("job-error", job.name, problem.message, problem.hint)
 
 
 def find_built(job: Job, batch: Batch) -> Folder | None:
@@ -165,7 +166,8 @@ def _build(attempt: _Attempt, folder: Folder) -> Report | None:
     assert job.quantize is not None
     key, state = build_key(job, batch.sources), State(str(job.file.resolve()), job_key(job))
     folder.write(state)  # from here on, the folder is this job's to replace
-    arguments = job.quantize | {"model": batch.sources.pinned(job.source), "overwrite": True}
+    arguments: dict[str, Any] = job.quantize | {"overwrite": True}
+    arguments["model"] = batch.sources.pinned(job.source)
     arguments["strict"] = job.limits.strict
     arguments["require_native"] = batch.is_local and job.verify.get("require_native", False)
     if "tokenizer" in arguments:

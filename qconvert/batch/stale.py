@@ -32,7 +32,7 @@ def alone_in(root: Path) -> Iterator[None]:
 def clear_results(root: Path, junit: Path | None, html: Path | None, baseline: Path | None) -> None:
     """Never fails: the checks that follow say what is wrong with a path."""
     own = [x for x in (junit, html) if x and _real(x).parent == _real(root)]
-    void_pages(*(None if x in own else x for x in (junit, html)))
+    void_pages(None if junit in own else junit, None if html in own else html)
     with suppress(QconvertError, OSError), _unless_in_use(root):
         void_pages(junit, html)
         for kind, name in SUMMARIES.items():

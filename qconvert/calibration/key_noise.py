@@ -8,6 +8,7 @@ from statistics import median
 import torch
 from torch import Tensor
 
+from qconvert import rules
 from qconvert.findings import Finding
 
 # Of the scores' own spread. docs/quantize.md has the measurements.
@@ -52,7 +53,7 @@ def drowned_keys(noise: Mapping[str, float]) -> Finding | None:
         f"{noise[worst]:.0%}, since its keys are large and differ little, as under a large bias"
     )
     fix = "nothing; do not serve it with an fp8 --kv-cache-dtype"
-    return Finding("kv-cache-kept", "note", worst, message, fix)
+    return rules.finding("kv-cache-kept", worst, message, fix)
 
 
 def noise_share(queries: Tensor, keys: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from qconvert import rules
 from qconvert.checks.thresholds import MAX_PERPLEXITY_RISE
 from qconvert.findings import Finding
 from qconvert.reports.report import Report
@@ -25,13 +26,12 @@ def check_gates(report: Report, limits: Limits) -> Iterator[Finding]:
     kl, top1 = report.metrics.get("kl_mean"), report.metrics.get("top1_agreement")
     if limits.max_kl is not None and kl is not None and kl > limits.max_kl:
         message = f"KL is {kl:.4g}, above --max-kl {limits.max_kl:g}"
-        yield Finding("kl-above-limit", "error", "kl_mean", message, _LOSE_LESS)
+        yield rules.finding("kl-above-limit", "kl_mean", message)
     if limits.min_top1 is not None and top1 is not None and top1 < limits.min_top1:
         message = f"top-1 agreement is {top1:.2%}, below min_top1 {limits.min_top1:.2%}"
-        yield Finding("top1-below-limit", "error", "top1_agreement", message, _LOSE_LESS)
+        yield rules.finding("top1-below-limit", "top1_agreement", message, _LOSE_LESS)
     if limits.max_bytes and (nbytes := report.sizes.get("checkpoint", 0)) > limits.max_bytes:
         message = (
             f"the tensors take {size(nbytes)}, {nbytes - limits.max_bytes:,} bytes over max_size"
         )
-        fix = "use a smaller scheme, or give the recipe's own `max_size` to mix precisions"
-        yield Finding("size-above-limit", "error", "size", message, fix)
+        yield rules.finding("size-above-limit", "size", message)

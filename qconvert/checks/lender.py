@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from qconvert import rules
 from qconvert.checkpoint.borrowed import Completed
 from qconvert.checkpoint.location import Location
 from qconvert.checkpoint.read import Checkpoint
@@ -48,4 +49,4 @@ def check_spare_rows(files: SideFiles) -> Iterator[Finding]:
     if files.vocabulary and rows and rows > count and rows % _ROUND_ROWS:
         message = f"the embedding has {rows:,} rows, and the tokenizer only {count:,} tokens"
         fix = "if training added tokens, give --tokenizer the tokenizer that was saved with them"
-        yield Finding("tokenizer-differs", "warning", TOKENIZER, message, fix)
+        yield rules.finding("tokenizer-differs", TOKENIZER, message, fix, severity="warning")

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Literal
 
+from qconvert import rules
 from qconvert.findings import QUANTIZE_AGAIN, Finding
 
 REPLY_TOKENS = 40
@@ -58,7 +59,7 @@ def check_reference(
                 f", and {count} of its {len(replies)} replies repeat a few tokens or are empty"
             )
         fix = "quantizing is not the cause: if its training diverged, take an earlier save"
-        yield Finding("reference-degenerate", "warning", "reference", message, fix)
+        yield rules.finding("reference-degenerate", "reference", message, fix)
 
 
 def check_replies(
@@ -85,6 +86,10 @@ def check_replies(
         else:
             fails = is_widespread and (reference_replies is not None or skill == "poor")
         fix = f"{QUANTIZE_AGAIN}, with a finer --scheme if no layer is damaged"
-        yield Finding(
-            code, "error" if fails else "warning", first_damaged or "generation", message, fix
+        yield rules.finding(
+            code,
+            first_damaged or "generation",
+            message,
+            fix,
+            severity="error" if fails else "warning",
         )

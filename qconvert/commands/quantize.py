@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from qconvert import cache
+from qconvert import cache, rules
 from qconvert.calibration.data.columns import check_columns
 from qconvert.calibration.data.sources import calibration_rows
 from qconvert.checkpoint.borrowed import Completed
@@ -21,7 +21,7 @@ from qconvert.commands.refine_advice import refine_advice
 from qconvert.commands.side_files import check_lacking
 from qconvert.commands.verify_output import verify_written
 from qconvert.errors import QconvertError
-from qconvert.findings import Finding, finding_from
+from qconvert.findings import finding_from
 from qconvert.models.families import has_vision
 from qconvert.planning.method import NEAREST
 from qconvert.planning.plan import Plan
@@ -188,7 +188,7 @@ def _unless_unrunnable(plan: Plan, trust_remote_code: bool) -> Plan:
         check_runnable(plan.source, trust_remote_code)
     except QconvertError as error:
         message = f"all was rounded to nearest, since the model cannot be run: {error.message}"
-        note = Finding("method-substituted", "note", "--method", message, error.hint)
+        note = rules.finding("method-substituted", "--method", message, error.hint)
         return replace(plain, findings=[*plan.findings, note])
     return plan
 

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from qconvert import rules
 from qconvert.checkpoint.card import base_model
 from qconvert.checkpoint.duplicate_weights import check_second_copy
 from qconvert.checkpoint.fingerprint import fingerprint
@@ -172,7 +173,7 @@ def as_reference(opened: Checkpoint, contents: Contents) -> tuple[Checkpoint, li
         )
     message = "the reference is itself in fp8: KL is measured from it, not from a 16-bit model"
     fix = "if the model has a 16-bit release, use that"
-    return reference, [Finding("source-quantized", "warning", reference.name, message, fix)]
+    return reference, [rules.finding("source-quantized", reference.name, message, fix)]
 
 
 def check_same_model(reference: Checkpoint, original: Layout, layout: Layout) -> None:

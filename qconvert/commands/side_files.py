@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from qconvert import rules
 from qconvert.calibration.image_samples import has_processor
 from qconvert.checkpoint.borrowed import (
     Completed,
@@ -72,8 +73,7 @@ def file_notes(source: Checkpoint, may_fetch: bool = True) -> list[Finding]:
     if not isinstance(place := source.location, Completed):
         return notes
     message = f"taken from {place.lender.name}: {', '.join(place.borrowed)}"
-    fix = "nothing; what the source has itself is never replaced"
-    borrowed = Finding("files-borrowed", "note", "--tokenizer", message, fix)
+    borrowed = rules.finding("files-borrowed", "--tokenizer", message)
     is_own = has_vocabulary(place.own)
     return [borrowed, *([] if is_own else check_spare_rows(read_side_files(source))), *notes]
 
@@ -90,7 +90,7 @@ def check_lacking(source: Checkpoint) -> Iterator[Finding]:
         if likely := _likely_lender(source):
             fix += f", probably --tokenizer {shlex.quote(likely)}"
         where = TOKENIZER if lacks["tokenizer"] else IMAGE_PROCESSOR
-        yield Finding("tokenizer-needed", "warning", where, message, fix)
+        yield rules.finding("tokenizer-needed", where, message, fix)
 
 
 def completed_by(source: Checkpoint, lender: Location) -> Checkpoint:

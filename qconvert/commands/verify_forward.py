@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from qconvert import rules
 from qconvert.calibration.chat import Tokenizer
 from qconvert.calibration.data.rows import Row
 from qconvert.calibration.data_summary import account
@@ -132,7 +133,7 @@ def _refused_config(error: Unbuildable, reference: Checkpoint | None, trusted: b
     if reference:  # if it is refused too, this raises: the installed transformers is at fault
         build_skeleton(reference, torch.float32, trusted)
     fix = "restore the original model's values"
-    return Finding("config-invalid", "error", "config.json", error.message, fix)
+    return rules.finding("config-invalid", "config.json", error.message, fix)
 
 
 def _kind(row: Row) -> str:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from qconvert import rules
 from qconvert.checkpoint.location import locate
 from qconvert.checkpoint.output.redaction import store_record
 from qconvert.checkpoint.record import read_record
@@ -39,7 +40,7 @@ def verify_written(
         problem = explain(error)
         message = f"the checkpoint was written, but verifying it stopped: {problem.message}"
         fix = f"run `qconvert verify` on it; {problem.hint}"
-        crash = Finding("verifier-crashed", "warning", str(folder), message, fix, "qconvert")
+        crash = rules.finding("verifier-crashed", str(folder), message, fix)
         report = Report(target=record.options.target, tp=record.options.tp, findings=[crash])
         report.checkpoint, report.skipped = str(folder), ["verification: it crashed"]
     report.source = report.source or described(record.source)

@@ -9,6 +9,7 @@ from operator import itemgetter
 import torch
 from torch import Tensor
 
+from qconvert import rules
 from qconvert.calibration.bundled_images import calibration_image_rows
 from qconvert.calibration.data.rows import Row
 from qconvert.calibration.data_summary import account
@@ -174,7 +175,7 @@ def _one_wave(model: Model, samples: Sequence[Sample], result: Calibration) -> S
         message += ", once the GPU had run out of memory" * (model.room < 1)
         fix = "nothing" if is_count else "nothing; for more samples, lower --seq-len"
         result.samples = min(result.samples, len(wave))
-        result.findings.append(Finding("calibration-cut", "note", "--samples", message, fix))
+        result.findings.append(rules.finding("calibration-cut", "--samples", message, fix))
     return wave
 
 
@@ -198,7 +199,7 @@ def calibration_samples(
         message = f"the calibration data has no images, so {count} bundled ones were added"
         fix = "to calibrate on your own, put images in --calibration"
         result.findings.append(
-            Finding("calibration-images-added", "note", "--calibration", message, fix)
+            rules.finding("calibration-images-added", "--calibration", message, fix)
         )
     return samples + tokenize(images, tokenizer, source, count, data.seq_len, processor)
 
@@ -234,4 +235,4 @@ def _starved(routed: dict[str, int]) -> Iterator[Finding]:
                 f"{ENOUGH_ROUTED_TOKENS}, so it is also shown others of the layer's tokens"
             )
             fix = "nothing; more --samples would reach more experts"
-            yield Finding("expert-rarely-routed", "note", expert, message, fix)
+            yield rules.finding("expert-rarely-routed", expert, message, fix)

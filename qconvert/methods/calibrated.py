@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from qconvert import rules
 from qconvert.calibration.key_noise import KEY_NOISE_SAMPLES, drowned_keys
 from qconvert.calibration.sample import Sample
 from qconvert.checkpoint.output.work import Work
@@ -52,8 +53,7 @@ def check_conditions(work: Work, machine: Machine) -> Iterator[Finding]:
     now = ", ".join([*parts, f"{torch.get_num_threads()} threads"])
     for earlier in work.conditions(now):
         message = f"a part of the work was done with {earlier}, and the rest with {now}"
-        fix = "nothing; only an unbroken run gives bytes that can be reproduced"
-        yield Finding("resumed-otherwise", "note", "resume", message, fix)
+        yield rules.finding("resumed-otherwise", "resume", message)
 
 
 def _write(plan: Plan, data: Data, work: Work, machine: Machine) -> tuple[Plan, Calibration]:

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from qconvert import rules
 from qconvert.findings import Finding
 from qconvert.formats.schemes import TensorSpec
 from qconvert.models import roles
@@ -26,12 +27,12 @@ _SHARED_EXPERTS = {
 
 
 def missing_tensor(name: str, why: str) -> Finding:
-    return Finding("tensor-missing", "error", name, f"{name} is missing: {why}", _GET_AGAIN)
+    return rules.finding("tensor-missing", name, f"{name} is missing: {why}", _GET_AGAIN)
 
 
 def wrong_shape(name: str, found: tuple[int, ...], expected: tuple[int, ...]) -> Finding:
     message = f"{name} has the shape {list(found)}, where config.json implies {list(expected)}"
-    return Finding("tensor-shape", "error", name, message, f"correct config.json, or {_GET_AGAIN}")
+    return rules.finding("tensor-shape", name, message, f"correct config.json, or {_GET_AGAIN}")
 
 
 def check_complete(
@@ -73,15 +74,13 @@ def _check_ends(
     if config.get("vision_config") and not any("vis" in name for name in layout.other_matrices):
         message = "config.json describes a vision tower, but none of its tensors is stored"
         fix = "run `qconvert repair` with --reference, which restores it"
-        yield Finding("tensor-missing", "error", "vision_config", message, fix)
+        yield rules.finding("tensor-missing", "vision_config", message, fix)
     elif server_renames(config) and not any(map(tower_root, layout.other_matrices)):
         found = next(name for name in layout.other_matrices if "vis" in name)
         message = (
             f"the vision tower's tensors have names such as {found}, which no server looks for"
         )
-        yield Finding(
-            "tensor-unexpected", "error", found, message, "give them the original's names"
-        )
+        yield rules.finding("tensor-unexpected", found, message, "give them the original's names")
     elif is_known and not any("merger" in x or _is_projector(layout, x) for x in specs):
         yield missing_tensor("multi_modal_projector", "no image can reach the decoder")
 
@@ -99,7 +98,7 @@ def _extra_layers(layout: Layout) -> Iterator[Finding]:
         # Some families store their multi-token-prediction layers after the last block.
         if place.layer >= stack.layers and not stack.settings.get("num_nextn_predict_layers"):
             message = f"{module} is stored, but config.json gives only {stack.layers} layers"
-            yield Finding("tensor-unexpected", "error", module, message, "correct that number")
+            yield rules.finding("tensor-unexpected", module, message, "correct that number")
 
 
 def head_size(layout: Layout) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from qconvert import rules
 from qconvert.findings import Finding
 from qconvert.models.families import text_section, vision_section
 
@@ -51,7 +52,7 @@ def check_limits(config: Mapping[str, Any]) -> Iterator[Finding]:
     ]
     for key, value, wanted in faults or _contradictions(text, inside):
         message = f"{key} in config.json is {value!r:.60}, not {wanted}"
-        yield Finding("config-invalid", "error", key, message, "restore the original model's value")
+        yield rules.finding("config-invalid", key, message, "restore the original model's value")
 
 
 _Fault = tuple[str, object, str]

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
+from qconvert import rules
 from qconvert.findings import Finding, has_error
 from qconvert.formats.schemes import FLOAT_DTYPES, SCHEMES, Scheme, TensorSpec
 from qconvert.models.completeness import head_size
@@ -121,11 +122,11 @@ def check_fit(
         choices = " or ".join(_choices_that_fit(layout, scheme, load, deployment))
         fix = f"use {choices}" if choices else "use a card with more memory"
         fix += "; if the card is larger than that, pass --gpu-memory"
-        yield Finding("memory-insufficient", "error", deployment.target.name, message, fix)
+        yield rules.finding("memory-insufficient", deployment.target.name, message, fix)
     elif isinstance(context, int) and tokens < context:
         message = f"the cache has room for about {tokens:,} tokens, and the context is {context:,}"
         fix = f"if vLLM refuses to start, serve with --max-model-len {tokens // 1024 * 1024}"
-        yield Finding("memory-tight", "note", deployment.target.name, message, fix, "server")
+        yield rules.finding("memory-tight", deployment.target.name, message, fix)
 
 
 def _choices_that_fit(

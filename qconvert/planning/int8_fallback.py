@@ -8,7 +8,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-from qconvert.findings import Finding
+from qconvert import rules
 from qconvert.formats.schemes import FP8_DYNAMIC, INT8
 from qconvert.models.layout import Linear
 from qconvert.planning.gpu_memory import spare_bytes
@@ -62,7 +62,7 @@ def with_finer(plan: Plan, units: Mapping[str, Choice]) -> Plan:
     )
     fix = "nothing; with no LoRA adapters to serve, --method refine keeps all in int8"
     first, *rest = units
-    note = Finding("scheme-mixed", "note", first, message, fix, also=tuple(rest[:20]))
+    note = rules.finding("scheme-mixed", first, message, fix, also=tuple(rest[:20]))
     return replace(mixed, findings=[*mixed.findings, replace(note, count=len(units))])
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from qconvert import rules
 from qconvert.checkpoint.json_files import Malformed, strings, typed
 from qconvert.checkpoint.quantization.config_groups import FORMATS, recognise
 from qconvert.checkpoint.quantization.declared import InvalidConfig, UnknownFormat, matches
@@ -119,7 +120,7 @@ class LlmcompressorRecipe:
                 why = f"vLLM gives all of {linear.unit} one scheme, and the recipe ignores a part"
                 fix = "nothing, or ignore none of it"
             message = f"{module} stays in 16 bits, though the recipe covers it: {why}"
-            yield Finding("recipe-narrowed", "note", module, message, fix)
+            yield rules.finding("recipe-narrowed", module, message, fix)
 
     def _refuse_split(self, unit: str, formats: set[str]) -> None:
         if len(formats) > 1:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
+from qconvert import rules
 from qconvert.errors import QconvertError
 from qconvert.findings import Finding, has_error, merge
 from qconvert.formats.schemes import INT8, NVFP4, NVFP4A16, Scheme, TensorSpec
@@ -104,4 +105,4 @@ def _unreachable(plan: Plan, budget: Budget) -> Finding:
         "pass --quantize-vision": has_plain_tower,
     }
     fixes = [f"give --max-size {_megabytes(budget.least)} or more", *filter(others.get, others)]
-    return Finding("size-unreachable", "error", "--max-size", message, ", or ".join(fixes))
+    return rules.finding("size-unreachable", "--max-size", message, ", or ".join(fixes))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any
 
+from qconvert import rules
 from qconvert.checkpoint.quantization.config import STOPS_TRANSFORMERS
 from qconvert.checkpoint.quantization.fp8_source import is_decoded
 from qconvert.checkpoint.read import Checkpoint
@@ -233,19 +234,17 @@ def _remarks(
     for unit, (other, why) in substitutes.items():
         message = f"{why}; it {f'takes {other.name}' if other else 'stays in 16 bits'}"
         fix = "nothing, unless one scheme is needed throughout: then choose another --scheme"
-        yield Finding("scheme-substituted", "note", unit, message, fix)
+        yield rules.finding("scheme-substituted", unit, message, fix)
     for module in layout.unknown_matrices():
         message = f"qconvert does not know what {module} is for, so it stays in 16 bits"
-        yield Finding(
-            "layer-unknown", "warning", module, message, "test it on a server", "qconvert"
-        )
+        yield rules.finding("layer-unknown", module, message)
     if STOPS_TRANSFORMERS.keys() <= config["quantization_config"].keys():
         message = "transformers 5 would load these experts wrongly, so the config makes it refuse"
-        yield Finding("vllm-only", "note", "experts", message, "load the checkpoint with vLLM")
+        yield rules.finding("vllm-only", "experts", message)
     if is_decoded(source):
         message = "the source is in fp8, so its weights are rounded twice; KL is measured from it"
         fix = "if the model has a 16-bit release, quantize that"
-        yield Finding("source-quantized", "warning", source.name, message, fix)
+        yield rules.finding("source-quantized", source.name, message, fix)
 
 
 def _outputs(

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
+from qconvert import rules
 from qconvert.findings import Finding, has_error
 from qconvert.formats.schemes import Scheme
 from qconvert.models.layout import Layout
@@ -36,7 +37,7 @@ def check_servable(
     if deployment.per_head_kv and not target.per_head_kv:
         message = f"KV scales for each head need FlashAttention 3, which {target.name} lacks"
         fix = "quantize again with --kv-cache fp8, which writes one scale for each layer"
-        yield Finding("kv-cache-unsupported", "error", target.name, message, fix)
+        yield rules.finding("kv-cache-unsupported", target.name, message, fix)
     split = list(check_split(layout, schemes, deployment.tp))
     yield from split
     if not has_error(split):
@@ -81,20 +82,18 @@ def _check_kernel(scheme: Scheme, experts: bool, deployment: Deployment) -> Iter
     alternative = f"quantize with --scheme {native}" if native else "upgrade vLLM"
     if kernel is None:
         message = f"vLLM {deployment.server.version} has no kernel for {pair}"
-        yield Finding("scheme-unsupported", "error", target.name, message, alternative)
+        yield rules.finding("scheme-unsupported", target.name, message, alternative)
     elif kernel.server_flags:
         flags = " ".join(kernel.server_flags)
         message = f"vLLM's default kernel fails for {pair}: the server needs `{flags}`"
         fix = f"start vLLM with `{flags}`, or {alternative}"
-        yield Finding("server-flag-needed", "warning", target.name, message, fix, "server")
+        yield rules.finding("server-flag-needed", target.name, message, fix)
     elif kernel.unconfirmed:
         message = f"{pair} may not run: {kernel.unconfirmed}"
-        yield Finding("scheme-unconfirmed", "warning", target.name, message, alternative)
+        yield rules.finding("scheme-unconfirmed", target.name, message, alternative)
     elif kernel.mode != "native" and not scheme.gemm.endswith("weight-only"):
         message = f"{pair} saves memory but not arithmetic: it runs {kernel.mode} ({kernel.name})"
-        yield Finding(
-            "scheme-fallback", "warning", target.name, message, f"for speed, {alternative}"
-        )
+        yield rules.finding("scheme-fallback", target.name, message, f"for speed, {alternative}")
 
 
 def _check_kv_cache(target: Target) -> Iterator[Finding]:
@@ -102,10 +101,10 @@ def _check_kv_cache(target: Target) -> Iterator[Finding]:
     fix = f"quantize with --kv-cache none, or serve with --kv-cache-dtype {sixteen_bit}"
     if target.fp8_kv == "no":
         message = f"vLLM has no fp8 KV cache on {target.name}, and fails at start-up"
-        yield Finding("kv-cache-unsupported", "error", target.name, message, fix)
+        yield rules.finding("kv-cache-unsupported", target.name, message, fix)
     elif target.fp8_kv == "unconfirmed":
         message = f"vLLM's fp8 KV cache is not known to run on every {target.name} machine"
-        yield Finding("kv-cache-unsupported", "warning", target.name, message, fix)
+        yield rules.finding("kv-cache-unsupported", target.name, message, fix, severity="warning")
 
 
 def describe_support(findings: list[Finding]) -> str:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from qconvert import rules
 from qconvert.findings import Finding, Severity
 from qconvert.formats.schemes import FP8_BLOCK, NVFP4_GROUP, Scheme
 from qconvert.models import roles
@@ -64,19 +65,19 @@ def check_split(layout: Layout, schemes: Mapping[str, Scheme], tp: int) -> Itera
     if layout.tower and (flags := " ".join(tower_flags(layout, tp))):
         message = f"the tower's {layout.tower.heads} heads cannot be split over {tp} ranks"
         fix = f"start vLLM with `{flags}`"
-        yield Finding("tower-unsplit", "warning", "vision_config", message, fix, "server")
+        yield rules.finding("tower-unsplit", "vision_config", message, fix)
     uneven = False
     for key, width in layout.widths.items():
         stack = layout.tower if key == TOWER_WIDTH and layout.tower else layout.decoder
         if width % ranks_of(stack, tp):
             uneven = True
             message = f"the MLP width {width} cannot be split over {tp} ranks"
-            yield Finding("tp-indivisible", "error", key, message, pad)
+            yield rules.finding("tp-indivisible", key, message, pad)
     for name, group in layout.served_groups.items():
         if not uneven and (scheme := schemes.get(group[0].name)):
             if why := _cut_scale_group(group, scheme, tp):
                 fix = pad if _can_pad(layout, group[0], scheme) else _without_padding(scheme)
-                yield Finding("shape-unsupported", "error", name, f"{name} {why}", fix)
+                yield rules.finding("shape-unsupported", name, f"{name} {why}", fix)
             elif group[0].role.group == roles.TOWER_MLP and breaks_siglip_rule(layout):
                 yield _siglip_finding(layout, name)
 
@@ -90,7 +91,7 @@ def _indivisible_heads(layout: Layout, tp: int) -> Finding:
     elif layout.tower and heads_divide(layout, tp):
         key, heads = "vision_config", f"the tower's {layout.tower.heads} heads"
     message, fix = f"{heads} cannot be split over {tp} ranks", f"use --tp {' or '.join(sizes)}"
-    return Finding("tp-indivisible", "error", key or "num_attention_heads", message, fix)
+    return rules.finding("tp-indivisible", key or "num_attention_heads", message, fix)
 
 
 def _siglip_finding(layout: Layout, name: str) -> Finding:
@@ -100,7 +101,7 @@ def _siglip_finding(layout: Layout, name: str) -> Finding:
         f"({layout.tower.hidden}, {layout.widths[TOWER_WIDTH]}) divide by {SIGLIP_MULTIPLE}"
     )
     fix = "run `qconvert repair`, which pads it"
-    return Finding("shape-unsupported", "error", name, message, fix)
+    return rules.finding("shape-unsupported", name, message, fix)
 
 
 def _without_padding(scheme: Scheme) -> str:
@@ -186,7 +187,9 @@ def check_shapes(
         if found := misfit(group, scheme, deployment):
             fix = pad if padded != width and not scheme.is_read_only else _without_padding(scheme)
             severity: Severity = "error" if found.is_confirmed else "warning"
-            yield Finding("shape-unsupported", severity, name, f"{name} {found.why}", fix)
+            yield rules.finding(
+                "shape-unsupported", name, f"{name} {found.why}", fix, severity=severity
+            )
         elif padded != width and first.role.split == "columns" and not scheme.is_read_only:
             matrix = rank_matrix(group, deployment.tp)
             message = (
@@ -195,4 +198,4 @@ def check_shapes(
             )
             if first.width_key in fused:
                 pad = f"with no LoRA adapters to serve, --method refine pads the MLP to {padded}"
-            yield Finding("shape-slow", "note", name, message, pad)
+            yield rules.finding("shape-slow", name, message, pad)

@@ -8,6 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from qconvert import rules
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.tensors import read_tensor
 from qconvert.findings import Finding
@@ -144,8 +145,7 @@ def pad(state: RepairState, deployment: Deployment) -> list[Finding]:
         return []
     message = "gate and up were padded in one matrix, so the original's LoRA adapters no longer fit"
     state.changed.append(message)
-    fix = "serve it without adapters; for them, quantize the original with this --target and --tp"
-    return [Finding("adapters-misplaced", "warning", next(iter(padding.widths)), message, fix)]
+    return [rules.finding("adapters-misplaced", next(iter(padding.widths)), message)]
 
 
 def _stored_sizes(module: str, scheme: Scheme, padded: PaddedAxis) -> dict[str, int]:

@@ -72,7 +72,8 @@ class Report:
 
 def report_from(content: Mapping[str, Any]) -> Report:
     """The inverse of `to_dict`, for a report of this release or an earlier one."""
-    fields = {"created": None} | {key: value for key, value in content.items() if key != "format"}
+    fields: dict[str, Any] = {"created": None, **content}
+    fields.pop("format", None)
     return replace(Report(**fields), findings=list(map(finding_from, content["findings"])))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from typing import Any
 
-from qconvert.findings import Finding
+from qconvert.findings import finding_from
 from qconvert.formats.schemes import SCHEMES, Scheme
 from qconvert.reports.report import REPORT_FORMAT
 from qconvert.reports.terminal import print_findings, print_table, show
@@ -150,7 +150,7 @@ def _remarks(kernel: Mapping[str, Any]) -> Iterable[str]:
 
 
 def _print_notes(document: Mapping[str, Any]) -> None:
-    print_findings(Finding(**finding) for finding in document["findings"])
+    print_findings(map(finding_from, document["findings"]))
 
 
 def _fact(label: str, value: str) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from qconvert import rules
 from qconvert.findings import Finding
 from qconvert.formats.schemes import SCHEMES
 from qconvert.servers.lookup import serving_kernel
@@ -53,8 +54,13 @@ def _finding(fault: Fault, situation: Situation, doubt: str) -> Finding:
     }
     message = fault.message.format_map(words) + (f" (unconfirmed: {doubt})" if doubt else "")
     severity = "warning" if doubt else fault.severity
-    return Finding(
-        fault.code, severity, fault.where, message, fault.fix.format_map(words), fault.subject
+    return rules.finding(
+        fault.code,
+        fault.where,
+        message,
+        fault.fix.format_map(words),
+        severity=severity,
+        subject=fault.subject,
     )
 
 
@@ -70,7 +76,7 @@ def _check_environment(situation: Situation) -> Iterator[Finding]:
                 f"(`Int8 not supported on SM...`): the server needs `{setting}`"
             )
             fix = f"start vLLM with `{setting}` set, or quantize with --scheme fp8-dynamic"
-            yield Finding("server-flag-needed", "warning", target.name, message, fix, "server")
+            yield rules.finding("server-flag-needed", target.name, message, fix)
 
 
 def check_server(server: Release) -> Iterator[Finding]:
@@ -83,4 +89,4 @@ def check_server(server: Release) -> Iterator[Finding]:
         fix = "upgrade qconvert, or try the checkpoint on that server"
     else:
         return
-    yield Finding("server-unknown", "note", str(server), message, fix, "server")
+    yield rules.finding("server-unknown", str(server), message, fix)

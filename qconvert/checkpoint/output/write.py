@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+from qconvert import rules
 from qconvert.checkpoint.borrowed import Completed
 from qconvert.checkpoint.digests import checksum
 from qconvert.checkpoint.header import Entry, build_header
@@ -229,7 +230,7 @@ def note_left_out(source: Checkpoint, may_fetch: bool = True) -> list[Finding]:
         return []
     message = f"left out of the output, since no loader needs them: {others}"
     fix = "copy in any that you want there: --overwrite keeps them"
-    return [Finding("files-left-out", "note", source.name, message, fix)]
+    return [rules.finding("files-left-out", source.name, message, fix)]
 
 
 def drop_unneeded(folder: Path) -> None:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from qconvert import rules
 from qconvert.checks.endpoint import scoring
 from qconvert.checks.endpoint.api import Endpoint, Reply
 from qconvert.checks.endpoint.client import TIMEOUT_VARIABLE
@@ -52,7 +53,9 @@ def _finding(
             "no fault was found in the files, though they were not checked in full; if they are "
             f"sound, quantizing again will not help: {advice}"
         )
-    return Finding(code, severity, case.endpoint.address.root, message, advice, "server")
+    return rules.finding(
+        code, case.endpoint.address.root, message, advice, severity=severity, subject="server"
+    )
 
 
 def _other_model(case: Case, why: str) -> Finding:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from qconvert import rules
 from qconvert.calibration.ranges import Ranges
 from qconvert.findings import Finding, Severity
 from qconvert.models.names import block_of
@@ -27,5 +28,4 @@ def check_headroom(headroom: dict[str, float], server_allows_fp16: bool) -> Iter
                 f"values in {block} reach {_FLOAT16_LARGEST / room:.3g}, and float16 ends at "
                 f"{_FLOAT16_LARGEST:.0f}"
             )
-            fix = "serve in bfloat16: never with --dtype float16, nor on a GPU without bfloat16"
-            yield Finding("fp16-overflow", severity, block, message, fix)
+            yield rules.finding("fp16-overflow", block, message, severity=severity)

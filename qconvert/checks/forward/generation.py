@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from qconvert import rules
 from qconvert.calibration.data.rows import Row
 from qconvert.calibration.sample import Sample
 from qconvert.calibration.tokens import Tokenizer
@@ -15,7 +16,7 @@ from qconvert.checks.forward import quality
 from qconvert.checks.forward.comparison import Reference
 from qconvert.checks.forward.context import ForwardContext, Outcome
 from qconvert.checks.replies import REPLY_TOKENS, check_reference, check_replies, degeneration
-from qconvert.findings import QUANTIZE_AGAIN, Finding
+from qconvert.findings import Finding
 from qconvert.models.families import text_section
 from qconvert.runtime.generation import generate, is_resident
 from qconvert.runtime.model import Model
@@ -94,7 +95,7 @@ def check_endings(
             f"after {len(lost)} of {len(counted)} finished replies the checkpoint does not stop: "
             f"it gives the end token {lost[0][0]:.2g}, and the reference {lost[0][1]:.2g}"
         )
-        yield Finding("reply-endless", "error", where, message, QUANTIZE_AGAIN)
+        yield rules.finding("reply-endless", where, message)
 
 
 def stop_tokens(checkpoint: Checkpoint, tokenizer: Tokenizer) -> set[int]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from qconvert import rules
 from qconvert.calibration.image_probes import ImageProbe, choice_tokens
 from qconvert.calibration.tokens import Tokenizer
 from qconvert.findings import Finding
@@ -61,4 +62,4 @@ def check_answers(answers: Sequence[Answer], fix: str) -> Iterator[Finding]:
                 f"({x.reference_probability:.0%}), and the checkpoint {x.answer!r} "
                 f"({x.probability:.0%})"
             )
-            yield Finding("answer-flipped", "error", x.probe, message, fix)
+            yield rules.finding("answer-flipped", x.probe, message, fix)

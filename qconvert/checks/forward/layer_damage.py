@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from qconvert import rules
 from qconvert.checks.contents import Contents
 from qconvert.checks.forward.layer_error import RATIO, StageError
 from qconvert.findings import QUANTIZE_AGAIN, Finding
@@ -62,7 +63,7 @@ def check_stages(
             message = f"given the reference's input, {what} {faults[stage]}"
             if suspect := suspect_in(stage.name):
                 message += f"; {suspect}"
-            yield Finding("layer-damaged", "error", stage.name if few else block, message, AGAIN)
+            yield rules.finding("layer-damaged", stage.name if few else block, message, AGAIN)
 
 
 def list_layers(

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
+from qconvert import rules
 from qconvert.checks.contents import Contents
 from qconvert.checks.forward.layer_damage import AGAIN
 from qconvert.checks.forward.layer_error import StageError
@@ -23,9 +24,8 @@ _AS_GOOD = 1.5  # a perplexity ratio
 
 
 def non_finite(stage: str, dtype: str) -> Finding:
-    return Finding(
+    return rules.finding(
         "output-not-finite",
-        "error",
         stage,
         f'NaN or infinity first appears in {stage}, in {dtype}; replies will be empty or "!!!!"',
         "serve with --dtype bfloat16, on a GPU that has it"
@@ -71,7 +71,7 @@ def check_collapse(
         )
         lost = f"{when}the checkpoint no longer predicts as the reference does"
         message, fix = f"{lost}: {_seen(metrics)}; {cause}", AGAIN if first_damaged else fix
-        yield Finding("output-collapse", "error", first_damaged or HEAD, message, fix)
+        yield rules.finding("output-collapse", first_damaged or HEAD, message, fix)
 
 
 def check_loss(
@@ -82,11 +82,11 @@ def check_loss(
         return
     if metrics["kl_mean"] > LARGE_KL:
         message = f"the checkpoint is not broken, but loses much: {_seen(metrics)}"
-        yield Finding("loss-large", "warning", "kl_mean", message, fix)
+        yield rules.finding("loss-large", "kl_mean", message, fix)
     flipped, sure = metrics["flipped_tokens"], metrics["sure_tokens"]
     if sure >= _ENOUGH_TOKENS and flipped > _FLIPPED_SHARE * sure:
         message = f"of {sure} tokens that the reference is sure of, the checkpoint drops {flipped}"
-        yield Finding("answer-flipped", "warning", "flipped_tokens", message, fix)
+        yield rules.finding("answer-flipped", "flipped_tokens", message, fix, severity="warning")
 
 
 def remedy(
@@ -151,9 +151,9 @@ def check_alone(metrics: Mapping[str, float], vocabulary: int) -> Iterator[Findi
     fix = "pass --reference to find the layer at fault"
     if metrics["flat_share"]:
         message = f"all logits are equal at {metrics['flat_share']:.0%} of the positions"
-        yield Finding("output-collapse", "error", HEAD, message, fix)
+        yield rules.finding("output-collapse", HEAD, message, fix)
     elif skill(metrics, vocabulary) != "good":
         if perplexity > min(2 * vocabulary, _OVERCONFIDENCE * expected):
-            yield Finding("output-collapse", "error", HEAD, message, fix)
+            yield rules.finding("output-collapse", HEAD, message, fix)
         else:
-            yield Finding("loss-large", "warning", "perplexity", message, fix)
+            yield rules.finding("loss-large", "perplexity", message, fix)

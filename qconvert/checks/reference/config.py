@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from qconvert import rules
 from qconvert.checkpoint.json_files import loosely
 from qconvert.checkpoint.quantization import config as quantization_config
 from qconvert.checkpoint.read import Checkpoint
@@ -10,7 +11,6 @@ from qconvert.checks.static.config_values import Section, family_defaults, read_
 from qconvert.findings import Finding, Severity
 
 _UNSTATED = object()
-_RESTORE = "restore the reference's value, or check that --reference is the right model"
 # Where one side is silent these follow from the shapes, which are checked.
 _OF_SHAPES = ("head_dim", "num_key_value_heads")
 # vLLM reads these, whether or not transformers' class has them.
@@ -38,7 +38,9 @@ def _changed(
 ) -> Finding:
     found = "absent" if ours is _UNSTATED else f"{ours!r:.80}"
     message = f"{key} is {found} in config.json, and {theirs!r:.80} in the reference"
-    return Finding("config-changed", severity, key, message + (effect and f": {effect}"), _RESTORE)
+    return rules.finding(
+        "config-changed", key, message + (effect and f": {effect}"), severity=severity
+    )
 
 
 def _check_class(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> Iterator[Finding]:
@@ -155,8 +157,12 @@ def _check_moved_rope(
                 "without a word, and answers worse as prompts grow"
             )
             fix = "for such servers, add the reference's rope_theta and rope_scaling beside it"
-            yield Finding(
-                "config-too-new", "warning", f"{decoder.prefix}rope_parameters", message, fix
+            yield rules.finding(
+                "config-too-new",
+                f"{decoder.prefix}rope_parameters",
+                message,
+                fix,
+                severity="warning",
             )
             return
 
@@ -167,4 +173,4 @@ def check_new_keys(config: Mapping[str, Any]) -> Iterator[Finding]:
         if value is None:
             message = f"a server with compressed-tensors 0.11 or 0.12 refuses the key {where}"
             fix = "for such servers, remove scale_dtype and zp_dtype; newer ones take them"
-            yield Finding("config-too-new", "warning", where, message, fix)
+            yield rules.finding("config-too-new", where, message, fix, severity="warning")

@@ -7,6 +7,7 @@ transformers 5 rebuilds the normalizer and the pre-tokenizer when it saves, so t
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from qconvert import rules
 from qconvert.checkpoint.json_files import loosely
 from qconvert.checkpoint.tokenizer_config import FLAGS, adds_token, obeyed_flags
 from qconvert.checks.reference.chat_template import find_fault
@@ -29,18 +30,18 @@ class _Framing(NamedTuple):
 
 
 def differs(where: str, message: str, severity: Severity = "error") -> Finding:
-    return Finding("tokenizer-differs", severity, where, message, COPY_TOKENIZER)
+    return rules.finding("tokenizer-differs", where, message, COPY_TOKENIZER, severity=severity)
 
 
 def lost_template() -> Finding:
     message = "the reference has a chat template and the checkpoint none, so chat requests fail"
-    return Finding("file-missing", "error", TEMPLATE, message, COPY_TOKENIZER)
+    return rules.finding("file-missing", TEMPLATE, message, COPY_TOKENIZER)
 
 
 def check_tokenizer_files(ours: SideFiles, theirs: SideFiles, server: Release) -> Iterator[Finding]:
     if lost := _lost_file(ours, theirs):
         message = f"the checkpoint has no {lost}, so a server cannot set up the tokenizer"
-        yield Finding("file-missing", "error", lost, message, COPY_TOKENIZER)
+        yield rules.finding("file-missing", lost, message, COPY_TOKENIZER)
     if lost or ours.unreadable or theirs.unreadable:
         return
     yield from _check_template(ours, theirs)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
+from qconvert import rules
 from qconvert.checks.self_test.child_process import Candidate, Outcome, Trial, run_trials
 from qconvert.checks.self_test.worker import judge_here
 from qconvert.findings import Finding, merge
@@ -129,20 +130,19 @@ def _finding(outcome: Outcome, device: torch.device, effect: str) -> Finding:
     if (is_unstarted or is_refused) and (lacks := missing_build_tools()):
         message = f"Triton needs {' and '.join(lacks)} to launch a kernel, so {effect}"
         fix = "install gcc and Python's headers, as with `apt-get install gcc python3-dev`"
-        return Finding("kernel-self-test-incomplete", "warning", where, message, fix, "machine")
+        return rules.finding("kernel-self-test-incomplete", where, message, fix)
     if outcome.status == "not-run":
         consequence = f", so {effect}" if trial.kernel.is_ours else ""
         message = f"{name} could not be tested on {shape}{consequence}: {outcome.detail}"
         fix = "check that the device works, is not held by another program "
         fix += "and has free memory, then run qconvert bench"
-        return Finding("kernel-self-test-incomplete", "warning", where, message, fix, "machine")
+        return rules.finding("kernel-self-test-incomplete", where, message, fix)
     verb = "gave a wrong answer" if outcome.status == "wrong" else "failed"
     what = f"{name} {verb} on {shape}: {outcome.detail}"
     if trial.kernel.is_ours:
         message = f"{what}. The fault is qconvert's, and {effect}"
-        fix = "please report it, with the output of qconvert bench --json"
-        return Finding("kernel-self-test-failed", "warning", where, message, fix, "qconvert")
+        return rules.finding("kernel-self-test-failed", where, message)
     code = "platform-kernel-wrong" if outcome.status == "wrong" else "platform-kernel-refused"
     message = f"{what}. The operands were sound, so the fault is in this machine's software"
     fix = "install builds of torch and vLLM, and a driver, that support this device"
-    return Finding(code, "warning", where, message, fix, "machine")
+    return rules.finding(code, where, message, fix, severity="warning", subject="machine")

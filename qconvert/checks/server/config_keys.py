@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
+from qconvert import rules
 from qconvert.checkpoint.quantization import config as quantization_config
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.rope import overlooked_rope
@@ -34,7 +35,7 @@ def misread_spellings(files: SideFiles) -> Iterator[Ruled]:
     for where, _ in quantization_config.new_arguments(config):
         message = f"the compressed-tensors of vLLM 0.10.2 to 0.13 refuses the key {where}"
         fix = f"remove scale_dtype and zp_dtype: {_REPAIR}"
-        yield STRICT_ARGUMENTS, Finding("config-too-new", "error", where, message, fix)
+        yield STRICT_ARGUMENTS, rules.finding("config-too-new", where, message, fix)
     for where, lacking, is_sure in overlooked_rope(config):
         effect = f"does not read {where}, so the model runs with other positions, or not at all"
         fix = f"write {json.dumps(lacking):.200} in its place"
@@ -52,12 +53,15 @@ def _on_transformers_4(
     fix = f"{fix}: {_REPAIR}"
     message = f"vLLM before 0.19.1 comes with transformers 4, which {effect}"
     if is_sure:
-        yield HAS_TRANSFORMERS_4, Finding(code, "error", where, message, fix)
+        yield HAS_TRANSFORMERS_4, rules.finding(code, where, message, fix, severity="error")
     else:
         message += " (unconfirmed: qconvert does not know this family)"
-        yield HAS_TRANSFORMERS_4, Finding(code, "warning", where, message, fix)
+        yield HAS_TRANSFORMERS_4, rules.finding(code, where, message, fix, severity="warning")
     message = f"vLLM 0.19.1 to 0.23 may be installed with transformers 4, which {effect}"
-    yield _EITHER, Finding(code, "warning", where, message, f"use transformers 5, or {fix}")
+    yield (
+        _EITHER,
+        rules.finding(code, where, message, f"use transformers 5, or {fix}", severity="warning"),
+    )
 
 
 def _mistrals_files(checkpoint: Checkpoint) -> Iterator[Ruled]:
@@ -68,7 +72,7 @@ def _mistrals_files(checkpoint: Checkpoint) -> Iterator[Ruled]:
             continue
         if fnmatchcase(file.rpartition("/")[2], "consolidated*.safetensors"):
             message = f"because of {file}, vLLM loads Mistral's format and not what was checked"
-            yield _PREFERS_MISTRALS_WEIGHTS, Finding("file-stray", "error", file, message, fix)
+            yield _PREFERS_MISTRALS_WEIGHTS, rules.finding("file-stray", file, message, fix)
         elif file == "params.json":
             message = f"vLLM 0.12 to 0.15 take {file} for Mistral's, and never read config.json"
-            yield _PREFERS_MISTRALS_CONFIG, Finding("file-stray", "error", file, message, fix)
+            yield _PREFERS_MISTRALS_CONFIG, rules.finding("file-stray", file, message, fix)

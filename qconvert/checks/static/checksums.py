@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
+from qconvert import rules
 from qconvert.checkpoint.digests import checksum
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.record import RECORD_FILE, Record
@@ -19,7 +20,7 @@ def check_checksums(checkpoint: Checkpoint, record: Record | None) -> Iterator[F
     shards = sorted(set(checkpoint.shard_of.values()))
     for shard in (x for x in shards if x not in record.checksums):
         message = f"{shard} is not one of the files that qconvert wrote, and has no checksum"
-        yield Finding("checksum-absent", "error", shard, message, _IF_MEANT)
+        yield rules.finding("checksum-absent", shard, message, _IF_MEANT)
     paths = {x: checkpoint.location.path(x) for x in shards if x in record.checksums}
     with (
         progress("Comparing checksums", len(paths)) as advance,
@@ -29,5 +30,5 @@ def check_checksums(checkpoint: Checkpoint, record: Record | None) -> Iterator[F
             if found != record.checksums[shard]:
                 message = f"{shard} has changed since qconvert wrote it: its SHA-256 is another"
                 fix = f"copy or download it again; {_IF_MEANT}"
-                yield Finding("checksum-mismatch", "error", shard, message, fix)
+                yield rules.finding("checksum-mismatch", shard, message, fix)
             advance(1)

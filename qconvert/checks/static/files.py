@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from jinja2 import TemplateSyntaxError
 from tokenizers import Tokenizer
 
+from qconvert import rules
 from qconvert.calibration.image_samples import has_processor
 from qconvert.calibration.tokens import has_tokenizer
 from qconvert.checkpoint.json_files import loosely, read_text
@@ -31,7 +32,7 @@ _LONGEST_TEMPLATE = 1 << 18
 
 
 def damaged_file(file: str, message: str, severity: Severity = "error") -> Finding:
-    return Finding("file-damaged", severity, file, message, COPY_FILE)
+    return rules.finding("file-damaged", file, message, COPY_FILE, severity=severity)
 
 
 def check_files(files: SideFiles) -> Iterator[Finding]:
@@ -47,11 +48,11 @@ def check_files(files: SideFiles) -> Iterator[Finding]:
     if not has_tokenizer(files.checkpoint):
         message = "there are no tokenizer files"
         fix = "copy them from the original model, or serve with --tokenizer"
-        yield Finding("file-missing", "warning", TOKENIZER, message, fix)
+        yield rules.finding("file-missing", TOKENIZER, message, fix, severity="warning")
     if has_vision(files.checkpoint.config) and not has_processor(files.checkpoint):
         message = "there are no processor files, so a server cannot start"
         fix = "copy them from the original model, as `qconvert repair --reference` does"
-        yield Finding("file-missing", "error", IMAGE_PROCESSOR, message, fix)
+        yield rules.finding("file-missing", IMAGE_PROCESSOR, message, fix)
 
 
 def _check_tokenizer(files: SideFiles) -> Iterator[Finding]:
@@ -73,7 +74,7 @@ def _check_tokenizer(files: SideFiles) -> Iterator[Finding]:
                 f"but a server or router that reads the file itself {effect}"
             )
             fix = f'set "{key}" to null there'
-            yield Finding("tokenizer-setting", "warning", f"{TOKENIZER}: {key}", message, fix)
+            yield rules.finding("tokenizer-setting", f"{TOKENIZER}: {key}", message, fix)
 
 
 def _check_templates(files: SideFiles) -> Iterator[Finding]:
@@ -92,7 +93,7 @@ def _check_templates(files: SideFiles) -> Iterator[Finding]:
 def lost_code(file: str, severity: Severity) -> Finding:
     message = f"auto_map needs {file}, which is absent: with --trust-remote-code no server starts"
     fix = f"{COPY_FILE}; if transformers knows the model, you may remove auto_map instead"
-    return Finding("file-missing", severity, file, message, fix)
+    return rules.finding("file-missing", file, message, fix, severity=severity)
 
 
 def missing_code(files: SideFiles) -> list[str]:

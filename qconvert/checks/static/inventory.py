@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 
+from qconvert import rules
 from qconvert.checkpoint.quantization import config
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks.contents import Contents, is_plain
@@ -46,13 +47,12 @@ def check_inventory(checkpoint: Checkpoint) -> Iterator[Finding]:
     for name in checkpoint.specs:
         if name.endswith(_STACKED_CODES):
             message = f"no server reads {name}: each expert's codes need a name of their own"
-            yield Finding("tensor-unexpected", "error", name, message, QUANTIZE_AGAIN)
+            yield rules.finding("tensor-unexpected", name, message, QUANTIZE_AGAIN)
 
 
 def _lost_mtp(where: str, what: str) -> Finding:
     message = f"{what}: plain decoding works, but speculation with MTP will not"
-    fix = "copy those tensors from the original model and add them to `ignore`, or quantize again"
-    return Finding("mtp-missing", "warning", where, message, fix)
+    return rules.finding("mtp-missing", where, message)
 
 
 def _speculative(checkpoint: Checkpoint) -> set[str]:
@@ -82,9 +82,8 @@ def check_share(contents: Contents) -> Iterator[Finding]:
         f"only {1 - share:.0%} of the weights in the decoder's blocks are quantized; the most in "
         f"16 bits are in {', '.join(f'{name} ({size(2 * plain[name])})' for name in largest)}"
     )
-    fix = "if that was not meant, check `targets` and `ignore`, and quantize again"
     severity: Severity = "warning" if share > _WARNED_SHARE else "note"
-    yield Finding("little-quantized", severity, largest[0], message, fix)
+    yield rules.finding("little-quantized", largest[0], message, severity=severity)
 
 
 def check_against(
@@ -149,7 +148,7 @@ def _lost(names: list[str], new: list[str], severity: Severity) -> Finding:
     if renamed:
         message += f"; it has {renamed} instead, which no server looks for"
     fix = "give them the reference's names" if renamed else QUANTIZE_AGAIN
-    return Finding("tensor-missing", severity, where, message, fix, count=len(names))
+    return rules.finding("tensor-missing", where, message, fix, severity=severity, count=len(names))
 
 
 def _check_root(ours: Checkpoint, theirs: Checkpoint) -> Iterator[Finding]:
@@ -159,9 +158,7 @@ def _check_root(ours: Checkpoint, theirs: Checkpoint) -> Iterator[Finding]:
     if had_root and not has_root:
         found = next((name for name in ours.specs if "layers." in name), next(iter(ours.specs)))
         message = f"the decoder's tensors have names such as {found}, which no server looks for"
-        yield Finding(
-            "tensor-unexpected", "error", found, message, "give them the reference's names"
-        )
+        yield rules.finding("tensor-unexpected", found, message, "give them the reference's names")
 
 
 def _check_vectors(
@@ -173,4 +170,4 @@ def _check_vectors(
         is_free = ".mlp." in name or ".experts." in name or _DISPENSABLE.search(name)
         if len(expected) == 1 and found != expected and not is_free:
             message = f"{name} has the shape {found}, and {expected} in the reference"
-            yield Finding("tensor-shape", "error", name, message, QUANTIZE_AGAIN)
+            yield rules.finding("tensor-shape", name, message, QUANTIZE_AGAIN)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from qconvert import rules
 from qconvert.checkpoint.floats import read_floats
 from qconvert.checks.contents import Contents, in_its_terms
 from qconvert.findings import Finding
@@ -25,7 +26,9 @@ def _check_kv_scales(contents: Contents, kv_cache_dtype: str) -> Iterator[Findin
         having = "a kv_cache_scheme" if dialect == "compressed-tensors" else f"{dialect}'s format"
         message = f"vLLM refuses --kv-cache-dtype fp8_e5m2 for a checkpoint with {having}"
         fix = "serve with --kv-cache-dtype auto"
-        yield Finding("kv-cache-unsupported", "error", "kv_cache_scheme", message, fix, "server")
+        yield rules.finding(
+            "kv-cache-unsupported", "kv_cache_scheme", message, fix, subject="server"
+        )
     if contents.kv_strategy is None:
         yield from _check_without_scheme(list(found.values()), kv_cache_dtype)
         # `quant_method: fp8` has no scheme: storing scales is how it declares them.
@@ -42,7 +45,7 @@ def _check_kv_scales(contents: Contents, kv_cache_dtype: str) -> Iterator[Findin
     readable = [name for name in found.values() if specs[name].dtype in FLOAT_DTYPES]
     if readable and all((read_floats(contents.checkpoint, name) == 1).all() for name in readable):
         message = "every KV scale is 1.0, so they were probably never calibrated"
-        yield Finding("kv-scale-uncalibrated", "warning", readable[0], message, _CALIBRATE)
+        yield rules.finding("kv-scale-uncalibrated", readable[0], message, _CALIBRATE)
 
 
 def _missing(
@@ -58,7 +61,7 @@ def _missing(
     if kind == "k" and has_values and contents.dialect != "compressed-tensors":
         effect = "stops at an assertion if the cache is fp8"
     message = f"{why}, but {name} is missing; vLLM {effect}"
-    return Finding("kv-scale-missing", "error", name, message, _CALIBRATE)
+    return rules.finding("kv-scale-missing", name, message, _CALIBRATE)
 
 
 def _check_form(contents: Contents, name: str, kind: str) -> Iterator[Finding]:
@@ -67,17 +70,16 @@ def _check_form(contents: Contents, name: str, kind: str) -> Iterator[Finding]:
     wanted = heads if contents.kv_strategy == "attn_head" else 1
     if spec.dtype not in FLOAT_DTYPES:
         message = f"{name} is {spec.dtype}, not a 16-bit or 32-bit float"
-        yield Finding("tensor-dtype", "error", name, message, _CALIBRATE)
+        yield rules.finding("tensor-dtype", name, message, _CALIBRATE)
     elif spec.size != wanted:
         message = f"{name} holds {spec.size} values, where kv_cache_scheme implies {wanted}"
-        yield Finding("tensor-shape", "error", name, message, _CALIBRATE)
+        yield rules.finding("tensor-shape", name, message, _CALIBRATE)
 
 
 def _check_without_scheme(scales: list[str], kv_cache_dtype: str) -> Iterator[Finding]:
     if scales and kv_cache_dtype == "auto":
         message = "KV scales are stored, but with no kv_cache_scheme the cache stays 16-bit"
-        fix = "to use them, serve with --kv-cache-dtype fp8"
-        yield Finding("kv-scale-unused", "warning", scales[0], message, fix)
+        yield rules.finding("kv-scale-unused", scales[0], message)
     elif not scales and kv_cache_dtype.startswith("fp8"):
         message = "the checkpoint has no KV scales, so an fp8 cache uses 1.0 for all"
-        yield Finding("kv-scale-uncalibrated", "warning", "kv_cache_scheme", message, _CALIBRATE)
+        yield rules.finding("kv-scale-uncalibrated", "kv_cache_scheme", message, _CALIBRATE)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from qconvert import rules
 from qconvert.checkpoint.quantization import config
 from qconvert.checkpoint.quantization.declared import InvalidConfig, UnknownFormat
 from qconvert.checkpoint.quantization.dialects import MODELOPT_FILE, read_modelopt_file
@@ -13,8 +14,7 @@ from qconvert.servers.vllm.modules import declared_schemes
 def check_second_config(contents: Contents) -> Iterator[Finding]:
     if contents.dialect == "modelopt" and (difference := _difference(contents)):
         message = f"vLLM follows config.json, but {MODELOPT_FILE} {difference}"
-        fix = "make the two agree before you use a server that reads that file"
-        yield Finding("quantization-configs-differ", "warning", MODELOPT_FILE, message, fix)
+        yield rules.finding("quantization-configs-differ", MODELOPT_FILE, message)
 
 
 def _difference(contents: Contents) -> str | None:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from qconvert import rules
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks.static.unexpected_tensors import decoder_places
 from qconvert.findings import Finding
@@ -38,4 +39,4 @@ def check_wrappers(checkpoint: Checkpoint) -> Iterator[Finding]:
         stored, wanted = next(iter(names.items()))
         message = f"no server looks for {stored}: its name should be {wanted}"
         fix = "run `qconvert repair`, which renames them"
-        yield Finding("tensor-unexpected", "error", stored, message, fix, count=len(names))
+        yield rules.finding("tensor-unexpected", stored, message, fix, count=len(names))

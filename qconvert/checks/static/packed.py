@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from qconvert import rules
 from qconvert.checkpoint.quantization.common_view import packed_columns, stated_shape
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.findings import QUANTIZE_AGAIN, Finding
@@ -17,11 +18,11 @@ def check_packed(stored: Checkpoint, module: str, scheme: Scheme) -> Iterator[Fi
     if (stated := stated_shape(stored, module)) != shape:
         name = f"{module}.weight_shape"
         message = f"{name} says {list(stated or ())}, but {codes} holds {list(shape)} values"
-        yield Finding("tensor-shape", "error", name, message, QUANTIZE_AGAIN)
+        yield rules.finding("tensor-shape", name, message, QUANTIZE_AGAIN)
     name = f"{module}.weight_zero_point"
     if scheme.zero_points and not stored.read(name).any() and stored.read(codes).any():
         message = f"every bit of {name} is 0, as if never written: no weight could be negative"
-        yield Finding("zero-point-implausible", "error", name, message, QUANTIZE_AGAIN)
+        yield rules.finding("zero-point-implausible", name, message)
     if scheme.reordered:
         yield from _check_group_index(stored, f"{module}.weight_g_idx", scheme.group)
 
@@ -34,4 +35,4 @@ def _check_group_index(stored: Checkpoint, name: str, group: int) -> Iterator[Fi
             f"{name} does not put {group} columns in each group: "
             f"its values run from {index.min()} to {index.max()}"
         )
-        yield Finding("group-index-invalid", "error", name, message, QUANTIZE_AGAIN)
+        yield rules.finding("group-index-invalid", name, message)

@@ -5,6 +5,7 @@ It goes by names and types alone, so it also serves formats that qconvert cannot
 
 from collections.abc import Iterator
 
+from qconvert import rules
 from qconvert.checkpoint.json_files import loosely
 from qconvert.checkpoint.quantization import config
 from qconvert.checkpoint.quantization.stale_config import (
@@ -38,13 +39,13 @@ def check_declaration(checkpoint: Checkpoint) -> Iterator[Finding]:
         if code and not set(_CONFIG_FILES) & set(checkpoint.location.files):
             message = f"config.json declares no quantization, but the file holds {code}"
             fix = "restore the quantization_config that it was saved with"
-            yield Finding("quantized-but-undeclared", "error", code, message, fix)
+            yield rules.finding("quantized-but-undeclared", code, message, fix)
     elif not holds_codes(checkpoint) and _promises_codes(checkpoint, method):
         yield _only_floats(checkpoint, method)
     elif (marks := _MARKS.get(method)) and not any(x in name for name in names for x in marks):
         message = f"config.json declares {method}, but no tensor is its {marks[0].lstrip('.')}"
         fix = "restore the quantization_config that these tensors were saved with"
-        yield Finding("config-invalid", "error", "quantization_config", message, fix)
+        yield rules.finding("config-invalid", "quantization_config", message, fix)
 
 
 def _promises_codes(checkpoint: Checkpoint, method: str) -> bool:
@@ -62,4 +63,4 @@ def _only_floats(checkpoint: Checkpoint, method: str) -> Finding:
         message += ": it was saved without being compressed"
         fix = "save it again with save_compressed=True"
     fix += ", or give it to `qconvert quantize` as the source"
-    return Finding("declared-but-unquantized", "error", "quantization_config", message, fix)
+    return rules.finding("declared-but-unquantized", "quantization_config", message, fix)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from qconvert import rules
 from qconvert.checkpoint.quantization.config import InvalidConfig, UnknownFormat
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks.contents import Contents, read_contents
@@ -37,7 +38,7 @@ def check_static(checkpoint: Checkpoint, kv_cache_dtype: str) -> StaticResult:
     findings = [*check_shards(checkpoint), *check_files(files), *check_generation_file(files)]
     if "model_type" not in checkpoint.config:
         message = "config.json has no model_type, so a server cannot tell what to build"
-        findings.append(Finding("config-invalid", "error", "model_type", message, "restore it"))
+        findings.append(rules.finding("config-invalid", "model_type", message, "restore it"))
     absurd = list(check_limits(checkpoint.config))
     if absurd and is_known_family(checkpoint.config):  # another kind of model may mean -1 as "none"
         return StaticResult(None, [*absurd, *findings], files)
@@ -47,16 +48,11 @@ def check_static(checkpoint: Checkpoint, kv_cache_dtype: str) -> StaticResult:
         contents = read_contents(checkpoint)
     except InvalidConfig as error:
         message = f"a server refuses the quantization config: {error}"
-        invalid = Finding("config-invalid", "error", "config.json", message, "correct that entry")
+        invalid = rules.finding("config-invalid", "config.json", message, "correct that entry")
         return StaticResult(None, [*findings, *check_declaration(checkpoint), invalid], files)
     except (UnknownFormat, UnsupportedLayout) as error:
-        unknown = Finding(
-            "format-unknown",
-            "warning",
-            "config.json",
-            f"qconvert cannot run this checkpoint: {error}",
-            "test it on a server before you rely on it; docs/formats.md lists what qconvert runs",
-            "qconvert",
+        unknown = rules.finding(
+            "format-unknown", "config.json", f"qconvert cannot run this checkpoint: {error}"
         )
         return StaticResult(None, [*findings, *check_declaration(checkpoint), unknown], files)
     if absurd:

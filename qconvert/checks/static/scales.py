@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from qconvert import rules
 from qconvert.checkpoint.floats import READABLE_DTYPES, SCALE_SUFFIXES, read_floats
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks.contents import Contents, in_its_terms
@@ -41,7 +42,7 @@ def _check_scale(checkpoint: Checkpoint, name: str, values: np.ndarray) -> Itera
         first = np.argwhere(bad)[0].tolist()
         count = f" (and {bad.sum() - 1} more)" if bad.sum() > 1 else ""
         message = f"{name}{first} is {values[tuple(first)]:g}{count}: {effect}"
-        return Finding(code, severity, name, message, QUANTIZE_AGAIN)
+        return rules.finding(code, name, message, QUANTIZE_AGAIN, severity=severity)
 
     if not np.isfinite(values).all():
         effect = 'the logits become NaN, and replies empty or "!!!!"'
@@ -128,11 +129,10 @@ def _mismatch(fused: str, first: Linear, scheme: Scheme, scales: dict[str, float
     )
     is_wider = scales[kept] > scales[odd] and "global" not in kept
     effect = f"{'widens' if is_wider else 'narrows'} the input's range"
-    return Finding(
+    return rules.finding(
         "fused-scale-mismatch",
-        "error" if is_weight and ratios[odd] > _NEGLIGIBLE_RATIO else "warning",
         alone,
         f"{odd} differs {ratios[odd]:.4g} times from {kept}; vLLM uses that one for all of "
         f"{fused}, which {'misscales these weights' if is_weight else effect}",
-        "run `qconvert repair`, which gives each fused group one global scale",
+        severity="error" if is_weight and ratios[odd] > _NEGLIGIBLE_RATIO else "warning",
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from qconvert import rules
 from qconvert.checkpoint.read import INDEX_FILE, SINGLE_FILE, Checkpoint, read_index
 from qconvert.findings import Finding
 from qconvert.models.names import is_mtp
@@ -18,7 +19,7 @@ def check_shards(checkpoint: Checkpoint) -> Iterator[Finding]:
         yield from _check_index(checkpoint)
     elif shards and SINGLE_FILE not in shards:
         message = f"there is no {INDEX_FILE}: vLLM loads the shards, but transformers cannot"
-        yield Finding("file-missing", "warning", INDEX_FILE, message, _REWRITE)
+        yield rules.finding("file-missing", INDEX_FILE, message, _REWRITE, severity="warning")
     for file in checkpoint.location.files:
         is_stray = file.endswith(".safetensors") and "/" not in file and file not in shards
         if is_stray and not (has_index and file.startswith("consolidated")):  # see `spellings`
@@ -36,7 +37,9 @@ def _check_index(checkpoint: Checkpoint) -> Iterator[Finding]:
         is_stale = f"{name}_packed" in stored or f"{name.removesuffix('weight')}qweight" in stored
         is_lost = not (is_stale or is_mtp(name) or name.endswith(_DISPENSABLE))
         message = f"the index lists {name} in {listed[name]}, but no shard holds it"
-        yield Finding("index-mismatch", "error" if is_lost else "warning", name, message, _REWRITE)
+        yield rules.finding(
+            "index-mismatch", name, message, severity="error" if is_lost else "warning"
+        )
     for name, shard in stored.items():
         if listed.get(name) != shard:
             says = f"puts it in {listed[name]}" if name in listed else "leaves it out"
@@ -44,18 +47,22 @@ def _check_index(checkpoint: Checkpoint) -> Iterator[Finding]:
                 f"{name} is in {shard}, but the index {says}: vLLM loads it all the same, and "
                 "tools that trust the index, such as transformers 4, may not"
             )
-            yield Finding("index-mismatch", "warning", name, message, _REWRITE)
+            yield rules.finding("index-mismatch", name, message, severity="warning")
 
 
 def _stray(file: str, has_index: bool) -> Finding:
     fix = "move it out of the folder"
     if file.startswith("."):  # such as macOS leaves on other file systems
-        return Finding("file-stray", "note", file, f"{file} is hidden, so no loader reads it", fix)
+        return rules.finding(
+            "file-stray", file, f"{file} is hidden, so no loader reads it", fix, severity="note"
+        )
     if not has_index:
         message = f"with no index, vLLM loads {file} as well as {SINGLE_FILE}, in any order"
-        return Finding("file-stray", "error", file, message, fix)
+        return rules.finding("file-stray", file, message, fix)
     if file == SINGLE_FILE:
         message = f"transformers loads {file}, and vLLM the shards that were checked"
-        return Finding("file-stray", "warning", file, message, "remove the one that is out of date")
+        return rules.finding(
+            "file-stray", file, message, "remove the one that is out of date", severity="warning"
+        )
     message = f"the index does not list {file}, so no loader reads it"
-    return Finding("file-stray", "note", file, message, f"{fix}, or list it")
+    return rules.finding("file-stray", file, message, f"{fix}, or list it", severity="note")

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
+from qconvert import rules
 from qconvert.checkpoint.quantization.common_view import packed_columns
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks.contents import Contents, in_its_terms, is_plain
@@ -62,34 +63,32 @@ def _check_tower(contents: Contents) -> Iterator[Finding]:
         message = (
             f"{module} is quantized, but its purpose is not known, so its shape is not checked"
         )
-        yield Finding("tower-unchecked", "warning", module, message, "test it on a server")
+        yield rules.finding("tower-unchecked", module, message)
     elif layout.tower and "vision_tower.encoder" in layout.tower.prefix:
         message = "vLLM 0.35 looks for the tower under vision_tower.vision_model, as published"
         fix = "give its tensors the published names"
-        yield Finding("tower-unchecked", "warning", layout.tower.prefix, message, fix)
+        yield rules.finding("tower-unchecked", layout.tower.prefix, message, fix)
 
 
 def _check_choice(module: str, contents: Contents) -> Iterator[Finding]:
     """Layers that the server cannot take quantized, or that are better left alone."""
     linear = contents.layout.linears.get(module)
     group = linear.role.group if linear else None
-    fix = "run `qconvert repair`, which decodes it to 16 bits"
     if is_plain(contents.checkpoint, module) or group not in (None, roles.GATES):
         return
     if is_always_16_bit(contents.layout, module):
         message = f"{module} is quantized, but vLLM builds it in 16 bits whatever the config says"
-        yield Finding("layer-not-quantizable", "error", module, message, fix)
+        yield rules.finding("layer-not-quantizable", module, message)
     elif group == roles.GATES:
         message = f"{module} is quantized; a router or gate decides much with very few weights"
-        yield Finding("layer-sensitive", "warning", module, message, "leave it in 16 bits")
+        yield rules.finding("layer-sensitive", module, message)
 
 
 def _check_unquantized(module: str, stored: Mapping[str, TensorSpec]) -> Iterator[Finding]:
     for suffix, spec in stored.items():
         if suffix != "weight" or spec.dtype not in FLOAT_DTYPES:
-            yield Finding(
+            yield rules.finding(
                 "quantized-but-undeclared",
-                "error",
                 f"{module}.{suffix}",
                 f"the config leaves {module} unquantized, but the file holds its {suffix} "
                 f"as {spec.dtype}",
@@ -102,9 +101,8 @@ def _check_quantized(
     checkpoint: Checkpoint, module: str, stored: Mapping[str, TensorSpec], scheme: Scheme
 ) -> Iterator[Finding]:
     if "weight" in stored and stored["weight"].dtype in FLOAT_DTYPES:
-        yield Finding(
+        yield rules.finding(
             "declared-but-unquantized",
-            "error",
             f"{module}.weight",
             f"the config says {scheme.name}, but {module}.weight is {stored['weight'].dtype}; "
             "a server fails on it, or casts it and answers with garbage",
@@ -122,9 +120,8 @@ def _check_quantized(
         if suffix not in expected and suffix not in spare:
             name = f"{module}.{suffix}"
             message = f"{scheme.name} has no place for {name}, so a server refuses it"
-            yield Finding(
+            yield rules.finding(
                 "tensor-unexpected",
-                "error",
                 name,
                 message,
                 "run `qconvert repair`, which drops it if it changes nothing; otherwise correct "
@@ -154,15 +151,13 @@ def _compare(
     types = FLOAT_DTYPES if expected.dtype == "F32" else (expected.dtype,)
     if found is None and "_scale" in suffix:
         message = f"{name} is missing; vLLM starts without a word and uses uninitialised memory"
-        yield Finding("scale-missing", "error", name, message, QUANTIZE_AGAIN)
+        yield rules.finding("scale-missing", name, message)
     elif found is None:
-        yield Finding(
-            "tensor-missing", "error", name, f"{scheme.name} needs {name}", QUANTIZE_AGAIN
-        )
+        yield rules.finding("tensor-missing", name, f"{scheme.name} needs {name}", QUANTIZE_AGAIN)
     elif found.dtype not in (*types, *_OTHER_TYPES.get(suffix, ())):
         message = f"{name} is {found.dtype}, where {scheme.name} stores {expected.dtype}"
-        yield Finding(
-            "tensor-dtype", "error", name, message, f"correct the config, or {QUANTIZE_AGAIN}"
+        yield rules.finding(
+            "tensor-dtype", name, message, f"correct the config, or {QUANTIZE_AGAIN}"
         )
     elif (found.shape or (1,)) != expected.shape:
         yield wrong_shape(name, found.shape, expected.shape)
@@ -175,9 +170,8 @@ def _check_fused_schemes(contents: Contents) -> Iterator[Finding]:
     for name, schemes in units.items():
         if len(set(schemes.values())) > 1:
             parts = ", ".join(f"{x} is {s.name if s else '16-bit'}" for x, s in schemes.items())
-            yield Finding(
+            yield rules.finding(
                 "fused-scheme-mismatch",
-                "error",
                 name,
                 f"vLLM gives these one scheme, but {parts}",
                 f"run `qconvert repair`, or {QUANTIZE_AGAIN}, treating all of them alike",

@@ -7,6 +7,7 @@ from functools import cache
 from importlib.resources import files
 from typing import Any
 
+from qconvert import rules
 from qconvert.checks.contents import Contents
 from qconvert.checks.static.config_values import read_sections
 from qconvert.findings import Finding
@@ -95,11 +96,11 @@ def _is_passed_over(name: str, contents: Contents) -> bool:
 
 
 def _unexpected(name: str, is_refused: bool) -> Finding:
-    return Finding(
+    return rules.finding(
         "tensor-unexpected",
-        "error" if is_refused else "warning",
         name,
         f"the model has no place for {name}, and vLLM refuses tensors that it cannot place",
         "if it is a leftover, `qconvert repair` drops it; if the model should use it, correct "
         "config.json, or merge the adapter that it belongs to",
+        severity="error" if is_refused else "warning",
     )

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 
+from qconvert import rules
 from qconvert.checkpoint.json_files import loosely
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks.static.side_files import TOKENIZER, TOKENIZER_CONFIG, SideFiles
@@ -41,7 +42,7 @@ def check_ids(ids: Mapping[str, int], checkpoint: Checkpoint) -> Iterator[Findin
             f"{text!r:.40} as token {at}: a prompt that holds one fails"
         )
         fix = "use the model's own tokenizer, or resize its embeddings and quantize it again"
-        yield Finding("tokenizer-differs", "error", TOKENIZER, message, fix)
+        yield rules.finding("tokenizer-differs", TOKENIZER, message, fix)
 
 
 def _named_tokens(files: SideFiles) -> Iterator[str]:

@@ -13,6 +13,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from qconvert import rules
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.tensors import read_rows
 from qconvert.checks.contents import Contents
@@ -238,7 +239,7 @@ def check_weights(likenesses: Mapping[str, WeightComparison]) -> Iterator[Findin
             )
         else:
             continue
-        yield Finding("weight-damaged", "error", module, message, QUANTIZE_AGAIN)
+        yield rules.finding("weight-damaged", module, message, QUANTIZE_AGAIN)
 
 
 def suspect_in(likenesses: Mapping[str, WeightComparison], stage: str) -> str | None:

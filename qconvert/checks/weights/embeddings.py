@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from qconvert import rules
 from qconvert.calibration.data.rows import Row
 from qconvert.calibration.tokens import Tokenizer
 from qconvert.checkpoint.read import Checkpoint
@@ -57,7 +58,7 @@ def check_embeddings(contents: Contents, reference: Checkpoint) -> Iterator[Find
         wrong += ids[(ours - theirs).norm(dim=1) > allowed].tolist()
     if wrong:
         message = f"{len(wrong)} rows of {name} are not the reference's, first row {wrong[0]}"
-        yield Finding("layer-damaged", "error", module, message, QUANTIZE_AGAIN)
+        yield rules.finding("layer-damaged", module, message, QUANTIZE_AGAIN)
 
 
 def _outside_experts(checkpoint: Checkpoint) -> dict[str, str]:

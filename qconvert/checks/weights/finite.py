@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from qconvert import rules
 from qconvert.checkpoint.floats import SCALE_SUFFIXES
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.findings import QUANTIZE_AGAIN, Finding
@@ -33,9 +34,8 @@ def check_weights(checkpoint: Checkpoint) -> Iterator[Finding]:
             starts = range(0, spec.nbytes, _PIECE_BYTES)
             pieces = (checkpoint.read(name, start, _PIECE_BYTES).view(integer) for start in starts)
             if bad := sum(np.count_nonzero(piece & magnitude >= least) for piece in pieces):
-                yield Finding(
+                yield rules.finding(
                     "weight-not-finite",
-                    "error",
                     name,
                     f"{name} holds NaN or infinity ({bad} of {spec.size} values)",
                     f"download the checkpoint again, or {QUANTIZE_AGAIN}",

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cosine_similarity, normalize, pad
 
+from qconvert import rules
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks.contents import Contents
 from qconvert.checks.weights.against_reference import column_factors, our_rows, plain_rows
@@ -203,4 +204,4 @@ def check_fine_tuning(
         "if an adapter was never merged, merge it and quantize again; otherwise pass the model "
         "that the checkpoint was made from as --reference"
     )
-    yield Finding("weight-damaged", "error", f"{prefix}.*.{paths[0]}", message, fix)
+    yield rules.finding("weight-damaged", f"{prefix}.*.{paths[0]}", message, fix)

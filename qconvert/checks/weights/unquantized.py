@@ -5,10 +5,11 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
+from qconvert import rules
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.tensors import read_tensor
 from qconvert.checks.contents import Contents
-from qconvert.findings import QUANTIZE_AGAIN, Finding
+from qconvert.findings import Finding
 from qconvert.formats.schemes import FLOAT_DTYPES
 from qconvert.formats.weight import decode
 from qconvert.models.names import by_neutral_name, neutral_name, split_block_name
@@ -43,7 +44,7 @@ def check_steering(contents: Contents, reference: Checkpoint) -> Iterator[Findin
             if (now := ours.specs[name].dtype) != (before := reference.specs[original].dtype):
                 message += f": it is {now}, and {before} there"
             fix = "run `qconvert repair` with --reference, which restores it"
-            yield Finding("weight-damaged", "error", name, message, fix)
+            yield rules.finding("weight-damaged", name, message, fix)
 
 
 def check_projector(
@@ -66,7 +67,7 @@ def check_projector(
         if distance > (_QUANTIZED_NOISE if served else _NOISE) * size + slack:
             message = f"{name} is {distance / size:.0%} off the reference's"
             fix = "run `qconvert repair` with --reference and --restore-vision"
-            yield Finding("layer-damaged", "error", module, message, fix)
+            yield rules.finding("layer-damaged", module, message, fix)
 
 
 def check_mtp(contents: Contents, reference: Checkpoint) -> Iterator[Finding]:
@@ -90,7 +91,7 @@ def check_mtp(contents: Contents, reference: Checkpoint) -> Iterator[Finding]:
             fault = "is missing"
         if fault:
             message = f"{name} {fault}: plain decoding works, but speculation with MTP will not"
-            yield Finding("mtp-damaged", "warning", name, message, QUANTIZE_AGAIN)
+            yield rules.finding("mtp-damaged", name, message)
 
 
 def _distance(found: Tensor, expected: Tensor) -> float:

@@ -11,6 +11,7 @@ from llmcompressor.modifiers.quantization import QuantizationModifier
 from llmcompressor.modifiers.transform import AWQModifier, SmoothQuantModifier
 from torch import nn
 
+from qconvert import rules
 from qconvert.findings import Finding
 from qconvert.formats.schemes import Scheme
 from qconvert.methods.llmcompressor.model import Loaded
@@ -128,4 +129,4 @@ def _smoothed(plan: Plan, loaded: Loaded, findings: list[Finding]) -> Iterator[l
         if (not is_plain or usable != sites) and any(x.name in plan.schemes for x in linears):
             message = f"SmoothQuant does not suit {'the experts of ' * is_plain}{block}"
             fix = "nothing; --method refine balances more kinds of layer"
-            findings.append(Finding("balance-skipped", "note", block, message, fix))
+            findings.append(rules.finding("balance-skipped", block, message, fix))

@@ -14,6 +14,7 @@ from llmcompressor.pipelines.cache import IntermediatesCache
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from qconvert import rules
 from qconvert.calibration.sample import ImageSample, Sample
 from qconvert.checkpoint.output.work import Work
 from qconvert.checkpoint.output.write import writing
@@ -105,7 +106,7 @@ def _hosting(plan: Plan, on_cpu: bool, findings: list[Finding]) -> Iterator[None
         if "hessian" in (text := entry.record["message"]).lower():
             fix = "calibrate on more data, or use --method refine"
             message = f"llmcompressor: {text:.300}"
-            findings.append(Finding("hessian-singular", "note", "llmcompressor", message, fix))
+            findings.append(rules.finding("hessian-singular", "llmcompressor", message, fix))
 
     configure_logger(LoggerConfig(console_log_level=None))
     with ExitStack() as stack:

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from qconvert import rules
 from qconvert.calibration.sample import ImageSample, Sample
 from qconvert.calibration.shared_prefix import with_opening_of
 from qconvert.checkpoint.output.work import Work
@@ -159,7 +160,7 @@ def _folds(
 
 def _skipped(where: str) -> Finding:
     message = f"balancing the channels of {where} would change the model, so they are as they were"
-    return Finding("balance-skipped", "note", where, message, "nothing; it loses a little more")
+    return rules.finding("balance-skipped", where, message)
 
 
 def _fold(

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 import torch
 from torch import Tensor
 
+from qconvert import rules
 from qconvert.calibration.sample import Sample
 from qconvert.checkpoint.output.work import Work
 from qconvert.checkpoint.output.write import ShardWriter, writing
@@ -142,4 +143,4 @@ class _Run:
 def _fell_back(where: str) -> Finding:
     message = f"the Hessian of {where} is singular, so each of its weights was rounded alone"
     fix = "nothing, if the layer is unused; otherwise calibrate on more varied data"
-    return Finding("hessian-singular", "note", where, message, fix)
+    return rules.finding("hessian-singular", where, message, fix)

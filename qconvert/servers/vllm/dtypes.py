@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from qconvert import rules
 from qconvert.findings import Finding
 from qconvert.targets.gpus import Target
 
@@ -28,7 +29,9 @@ def check_dtype(
     place = f"{config.get('model_type')} models{f' on {target.name}' if target else ''}"
     if is_quantized and not allowed:
         message = f"vLLM serves {place} only in float32, which its quantized kernels do not take"
-        yield Finding("dtype-unsupported", "error", "dtype", message, "use a GPU with bfloat16")
+        yield rules.finding("dtype-unsupported", "dtype", message, "use a GPU with bfloat16")
     elif dtype in ("bfloat16", "float16") and dtype not in allowed:
         message = f"vLLM refuses --dtype {dtype} for {place}"
-        yield Finding("dtype-unsupported", "error", "dtype", message, "use --dtype auto", "server")
+        yield rules.finding(
+            "dtype-unsupported", "dtype", message, "use --dtype auto", subject="server"
+        )
