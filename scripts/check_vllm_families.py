@@ -31,7 +31,7 @@ from qconvert.models.names import neutral_name
 from qconvert.planning.source_model import read_original
 from qconvert.runtime.model import Machine, Model
 from qconvert.runtime.passes import final_states
-from qconvert.runtime.weights import Serving, Weights, stored_weights
+from qconvert.runtime.weights import AS_INTENDED, Weights, stored_weights
 
 QUESTION = "What is in this image? Describe it in a few words."
 TEXT = [3 + n * n % 251 for n in range(1, 65)]
@@ -73,7 +73,7 @@ def our_logits(folder: Path, samples: list[Sample]) -> list[Tensor]:
     checkpoint = open_checkpoint(folder)
     if "quantization_config" in checkpoint.config:
         read = read_contents(checkpoint)
-        weights = stored_weights(read.checkpoint, read.layout, read.schemes, Serving(None, 1, None))
+        weights = stored_weights(read.checkpoint, read.layout, read.schemes, AS_INTENDED)
     else:
         weights = Weights(read_original(checkpoint)[0])
     model = Model(weights, torch.float32, Machine((torch.device("cpu"),)))

@@ -11,6 +11,7 @@ import torch
 from qconvert.formats.schemes import GEMM_STORAGE, SCHEMES
 from qconvert.formats.weight import QuantizedWeight
 from qconvert.servers.lookup import serving_kernel
+from qconvert.servers.versions import NEWEST
 from qconvert.targets.gpus import TARGETS
 
 GEMMS = list(GEMM_STORAGE)
@@ -18,7 +19,7 @@ GPU_TARGETS = [name for name in TARGETS if name != "cpu"]
 
 
 def served_gemms(target):
-    kernels = (serving_kernel(scheme, TARGETS[target]) for scheme in SCHEMES.values())
+    kernels = (serving_kernel(scheme, TARGETS[target], NEWEST) for scheme in SCHEMES.values())
     return sorted({kernel.gemm for kernel in kernels if kernel})
 
 

@@ -13,6 +13,7 @@ from qconvert.findings import Finding
 from qconvert.kernels import gpu, plain
 from qconvert.kernels.gpu import architectures
 from qconvert.runtime.weights import Serving
+from qconvert.servers.versions import NEWEST
 from qconvert.targets.gpus import TARGETS
 
 GPUS = [torch.device("cuda", 0), torch.device("cuda", 1)]
@@ -33,7 +34,7 @@ def choose(checkpoint_of, monkeypatch):
         )
         monkeypatch.setattr(machine, "self_test", self_test)
         contents = read_contents(open_checkpoint(checkpoint_of(scheme)))
-        serving = Serving(TARGETS[target], tp=2, cache=None)
+        serving = Serving(TARGETS[target], NEWEST, tp=2, cache=None)
         return kernel_choice.choose_kernels(contents, serving, GPUS, dtype), tested
 
     return run

@@ -23,6 +23,7 @@ from qconvert.formats.inputs import InputRounding, rounded
 from qconvert.formats.weight import decode
 from qconvert.runtime.weights import Serving, stored_weights
 from qconvert.servers.lookup import serving_kernel
+from qconvert.servers.versions import NEWEST
 from qconvert.targets.gpus import TARGETS
 
 L = "model.layers.1"
@@ -143,7 +144,7 @@ def static(folder, target="sm89", **options):
 
 def served(folder, module, target="sm89", **options):
     contents = read_contents(open_checkpoint(folder))
-    serving = Serving(TARGETS[target], **{"tp": 1, "cache": None} | options)
+    serving = Serving(TARGETS[target], NEWEST, **{"tp": 1, "cache": None} | options)
     weights = stored_weights(contents.checkpoint, contents.layout, contents.schemes, serving)
     return weights.linear(module)
 
@@ -362,7 +363,7 @@ def test_a_group_cannot_lie_on_two_ranks(model_of, tmp_path):
     ],
 )
 def test_which_targets_have_a_kernel(scheme, target, experts, runs):
-    assert (serving_kernel(scheme, TARGETS[target], experts=experts) is not None) == runs
+    assert (serving_kernel(scheme, TARGETS[target], NEWEST, experts) is not None) == runs
 
 
 @pytest.mark.parametrize("kind", ["mixed", "fp8"])
@@ -372,7 +373,7 @@ def test_what_no_bundled_kernel_runs_is_not_native_on_the_targets_gpu(made, monk
     )
     contents, serving = (
         read_contents(open_checkpoint(made(kind))),
-        Serving(TARGETS["sm90"], 1, None),
+        Serving(TARGETS["sm90"], NEWEST, 1, None),
     )
     kernels = choose_kernels(contents, serving, [torch.device("cuda")], torch.bfloat16)
     assert not kernels.native and "no bundled kernel" in kernels.description

@@ -8,6 +8,7 @@ from qconvert.formats.schemes import SCHEMES, TensorSpec
 from qconvert.planning.deployment import Deployment
 from qconvert.planning.plan import make_plan
 from qconvert.servers.lookup import default_scheme
+from qconvert.servers.versions import NEWEST
 from qconvert.targets.gpus import TARGETS, parse_target
 
 
@@ -38,7 +39,7 @@ def headers(hidden=8192, width=29568, heads=64, kv_heads=8, **extra):
 
 
 def plan(source, scheme, target, tp=1, fp8_kv=False):
-    return make_plan(source, SCHEMES[scheme], Deployment(TARGETS[target], tp, fp8_kv))
+    return make_plan(source, SCHEMES[scheme], Deployment(TARGETS[target], NEWEST, tp, fp8_kv))
 
 
 @pytest.mark.parametrize(
@@ -118,7 +119,9 @@ def test_a_model_that_is_not_understood_is_refused_with_the_reason(extra, reason
 
 
 def test_the_default_scheme_is_fp8_only_where_it_is_native():
-    int8 = [name for name, target in TARGETS.items() if default_scheme(target).name == "int8"]
+    int8 = [
+        name for name, target in TARGETS.items() if default_scheme(target, NEWEST).name == "int8"
+    ]
     assert int8 == ["sm75", "sm80", "sm86", "gfx90a", "cpu"]
 
 

@@ -1,7 +1,9 @@
 """What is written for a release of vLLM loads in it, and `verify` fails what does not."""
 
 import json
+import re
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,11 +11,14 @@ from tiny import QUICK, altered, by_code, make_tokenizer, read_config, read_tens
 from transformers import AutoConfig, AutoTokenizer
 
 import qconvert
+from qconvert.batch.jobs import load_jobs
 from qconvert.checkpoint.rope import with_old_rope
 from qconvert.checkpoint.tokenizer_config import respell_tokenizer
+from qconvert.formats.schemes import SCHEMES
 from qconvert.planning.deployment import Deployment
 from qconvert.planning.server_workarounds import fp8_cache_fault, kv_scale_kinds
-from qconvert.servers.versions import parse_server
+from qconvert.servers.versions import Evidence, Release, parse_server
+from qconvert.servers.vllm.linear_kernels import DENSE_KERNELS
 from qconvert.targets.gpus import TARGETS
 
 SETTINGS = "tokenizer_config.json"
@@ -72,7 +77,7 @@ def default(source, tmp_path_factory):
 def test_the_scales_that_each_release_gets(family, head, target, expected):
     def kinds(server):
         config = {"model_type": family, "head_dim": head}
-        deployment = Deployment(TARGETS[target], 1, True, server=parse_server(server))
+        deployment = Deployment(TARGETS[target], parse_server(server), 1, True)
         is_faulty = fp8_cache_fault(config, deployment)
         return "" if is_faulty else "".join(kv_scale_kinds(config, deployment))
 
@@ -310,3 +315,38 @@ def test_a_family_or_a_mix_of_experts_that_the_release_predates(family_of):
     apart = {"ignore": "*.1.mlp.experts.*"}
     assert faults("qwen3_moe", "0.11.2", **apart) == ["experts"]
     assert faults("qwen3_moe", "0.12", **apart) == faults("qwen3_moe", "0.11.2") == []
+
+
+@pytest.mark.parametrize(
+    ("server", "gemm"), [("0.24", "fp8-block"), ("0.35", "fp8-block-weight-only")]
+)
+def test_the_run_has_the_arithmetic_of_the_named_release(checkpoint_of, monkeypatch, server, gemm):
+    """On sm89, fp8-block went from Triton, which rounds the inputs, to Marlin, which does not."""
+    self_tested = []
+
+    def check_ahead(contents, serving, *rest):
+        self_tested.append(serving.gemm(SCHEMES["fp8-block"]))
+
+    monkeypatch.setattr("qconvert.commands.self_test.check_ahead", check_ahead)
+    report = qconvert.verify(checkpoint_of("fp8-block"), target="sm89", server=server, **QUICK)
+    assert gemm in re.findall(r"[\w-]+", report.execution["kernels"])
+    assert self_tested == [gemm]
+
+
+@pytest.mark.parametrize(("server", "smallest"), [("0.11.2", "nvfp4a16"), ("0.12", "nvfp4")])
+def test_a_size_is_met_with_a_scheme_that_the_named_release_runs(source, server, smallest):
+    report = qconvert.plan(source, target="sm120", server=server, max_size="420kB")
+    assert (report.verdict, report.schemes) == ("pass", [smallest])
+
+
+def test_the_default_scheme_is_that_of_the_named_release(source, monkeypatch, tmp_path):
+    """No real release changes it, so one that never was is given only a weight-only kernel."""
+    rows = DENSE_KERNELS["fp8-dynamic"]
+    only = Evidence("a test", Release(0, 30, 7), Release(0, 30, 8))
+    added = replace(rows[-1], targets="sm90", rule=only)
+    monkeypatch.setitem(DENSE_KERNELS, "fp8-dynamic", (added, *rows))
+    for server, scheme in (("0.30.7", "int8"), ("0.30.8", "fp8-dynamic")):
+        assert qconvert.plan(source, target="sm90", server=server).schemes == [scheme]
+        recipe = tmp_path / "recipe.yaml"
+        recipe.write_text(f"{{name: m, model: {source}, target: sm90, server: {server}}}")
+        assert [job.name for job in load_jobs([recipe])] == [f"m-{scheme}-sm90"]

@@ -12,8 +12,9 @@ import pytest
 from qconvert.errors import QconvertError
 from qconvert.findings import merge
 from qconvert.formats.schemes import GEMM_STORAGE, SCHEMES
-from qconvert.servers.faults import Situation, check_faults
+from qconvert.servers.faults import check_faults
 from qconvert.servers.lookup import served_gemm, serving_kernel
+from qconvert.servers.situation import Situation
 from qconvert.servers.support import known_faults, native_schemes
 from qconvert.servers.versions import NEWEST, Release, installed_server, parse_server
 from qconvert.servers.vllm.known_faults import FAULTS
@@ -142,8 +143,8 @@ def test_experts_have_kernels_of_their_own():
     assert kernel("int8", "sm120", experts=True).server_flags == ()
     assert kernel("fp8-dynamic", "cpu", experts=True) is None
     block, ada = SCHEMES["fp8-block"], TARGETS["sm89"]
-    assert served_gemm(block, ada) == "fp8-block-weight-only"
-    assert served_gemm(block, ada, experts=True) == "fp8-block"
+    assert served_gemm(block, ada, NEWEST) == "fp8-block-weight-only"
+    assert served_gemm(block, ada, NEWEST, experts=True) == "fp8-block"
 
 
 def test_needs_are_unconfirmed_in_releases_that_were_not_read():
@@ -279,7 +280,7 @@ def test_every_fault_can_be_listed_and_its_words_are_filled_in():
 
 
 def test_only_schemes_that_work_on_that_server_are_suggested():
-    assert native_schemes(TARGETS["sm120"]) == ["fp8-dynamic", "nvfp4", "nvfp4a16"]
+    assert native_schemes(TARGETS["sm120"], NEWEST) == ["fp8-dynamic", "nvfp4", "nvfp4a16"]
     assert native_schemes(TARGETS["sm120"], Release(0, 9, 1)) == ["nvfp4a16"]
 
 

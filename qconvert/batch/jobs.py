@@ -22,6 +22,7 @@ from qconvert.formats.schemes import parse_scheme
 from qconvert.planning.method import parse_method
 from qconvert.planning.size_budget import parse_size
 from qconvert.servers.lookup import default_scheme
+from qconvert.servers.versions import parse_server
 from qconvert.targets.gpus import TARGETS, is_same_gpu
 
 MAX_JOBS = 1000
@@ -99,13 +100,12 @@ def _expand(matrix: Matrix) -> Iterator[Job]:
         columns = check_columns(keys.get("columns"), keys.get(key), f"`{key}` beside it")
         if key in keys and not is_hub_id(keys[key]):
             read_rows(keys[key], 1, columns)
-    excluded = given["exclude"]
-    if not all(excluded):
+    if not all(given["exclude"]):
         raise QconvertError(
             "an entry of `exclude` is empty", "give it a scheme, target, model or tp"
         )
     combinations = (dict(zip(axes, values, strict=True)) for values in product(*axes.values()))
-    kept = [x for x in combinations if not _is_excluded(x, excluded)]
+    kept = [x for x in combinations if not _is_excluded(given, x)]
     if not kept:
         raise QconvertError("`exclude` leaves no job", "narrow it, or remove the recipe")
     for values in kept:
@@ -154,16 +154,17 @@ def _verification(given: Mapping[str, Any]) -> tuple[dict[str, Any], Limits]:
     return verify, Limits(*figures, size and parse_size(size), strict, rise)
 
 
-def _is_excluded(values: Mapping[str, Any], excluded: Sequence[Mapping[str, list[Any]]]) -> bool:
+def _is_excluded(given: Mapping[str, Any], values: Mapping[str, Any]) -> bool:
     own = {"tp": 1, "scheme": "auto", **values}
 
     def matches(key: str, named: Any) -> bool:
         if key == "scheme":
-            return _scheme_name(named) in (_scheme_name(own[key]), _scheme_of(values))
+            return _scheme_name(named) in (_scheme_name(own[key]), _scheme_of(given, values))
         return key in own and (
             is_same_gpu(named, own[key]) if key == "target" else named == own[key]
         )
 
+    excluded = given["exclude"]
     return any(all(any(matches(k, x) for x in v) for k, v in each.items()) for each in excluded)
 
 
@@ -171,14 +172,15 @@ def _scheme_name(text: str) -> str:
     return scheme.name if (scheme := parse_scheme(text)) else "auto"
 
 
-def _scheme_of(values: Mapping[str, Any]) -> str:
+def _scheme_of(given: Mapping[str, Any], values: Mapping[str, Any]) -> str:
     named = _scheme_name(values.get("scheme", "auto"))
     gpu = TARGETS.get(target_name(values.get("target", "auto")))
-    return default_scheme(gpu).name if named == "auto" and gpu else named
+    server = parse_server(given.get("server"))
+    return default_scheme(gpu, server).name if named == "auto" and gpu else named
 
 
 def _labels(given: Mapping[str, Any], values: Mapping[str, Any]) -> Iterator[str]:
-    made = "mixed" if "max_size" in given else _scheme_of(values)
+    made = "mixed" if "max_size" in given else _scheme_of(given, values)
     yield "verify" if "checkpoint" in given else made
     if "target" in values:
         yield target_name(values["target"])

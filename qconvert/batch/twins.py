@@ -16,7 +16,6 @@ from qconvert.planning.gpu_memory import spare_bytes
 from qconvert.planning.int8_fallback import Losses, costly_units
 from qconvert.planning.plan import Plan, reassigned
 from qconvert.planning.size_budget import Choice
-from qconvert.servers.lookup import served_gemm
 
 _OF_CALIBRATION = ("calibration", "columns", "samples", "seq_len", *MACHINE_KEYS)
 
@@ -98,7 +97,7 @@ def _mix(plan: Plan) -> list[object]:
     kinds = sorted({x.expert is not None for x in plan.layout.linears.values()})
     found: list[object] = [repr(plan.budget), plan.prices_int8]
     for scheme in schemes:
-        found += [served_gemm(scheme, plan.deployment.target, is_expert) for is_expert in kinds]
+        found += [plan.deployment.gemm(scheme, is_expert) for is_expert in kinds]
         found.append(_tensors(reassigned(plan, dict.fromkeys(units, scheme))))
     if plan.prices_int8:
         ruinous: Losses = {unit: {INT8: 1.0, FP8_DYNAMIC: 0.0} for unit in units}

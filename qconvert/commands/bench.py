@@ -22,6 +22,7 @@ from qconvert.kernels.shapes import SHAPES, Shape
 from qconvert.kernels.timing import Call, best_seconds, cpu_seconds
 from qconvert.progress import progress
 from qconvert.servers.lookup import serving_kernel
+from qconvert.servers.versions import NEWEST
 from qconvert.targets.gpus import Target, parse_target
 
 if TYPE_CHECKING:
@@ -74,7 +75,7 @@ class Benchmark:
 def bench(
     device: str = "auto", target: str | None = None, shapes: Sequence[Shape] | None = None
 ) -> Benchmark:
-    """Runs the kinds that vLLM uses on `target`: by default a GPU's own, and on a CPU all."""
+    """Runs the kinds of the newest vLLM on `target`: by default a GPU's own, on a CPU all."""
     where, shapes = _one_device(device), shapes or SHAPES
     own = device_target(where)
     on_cpu = where.type == "cpu"
@@ -167,7 +168,7 @@ def _require_triton() -> None:
 def _gemms(target: Target | None) -> list[Gemm]:
     if target is None:
         return list(GEMM_STORAGE)
-    kernels = (serving_kernel(scheme, target) for scheme in SCHEMES.values())
+    kernels = (serving_kernel(scheme, target, NEWEST) for scheme in SCHEMES.values())
     served = {kernel.gemm for kernel in kernels if kernel}
     return [gemm for gemm in GEMM_STORAGE if gemm in served]
 

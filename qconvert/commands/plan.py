@@ -96,7 +96,7 @@ def decide(
     is_latent = bool(text_section(source.config).get("kv_lora_rank"))
     fp8_kv = kv_cache == "fp8" or (kv_cache == "auto" and gpu.fp8_kv == "yes" and not is_latent)
     deployment = Deployment(
-        gpu, tp, fp8_kv, server=version, memory=memory, may_keep_16_bit_kv=kv_cache == "auto"
+        gpu, version, tp, fp8_kv, memory=memory, may_keep_16_bit_kv=kv_cache == "auto"
     )
     if kv_cache == "auto" and fp8_kv and (fault := fp8_cache_fault(source.config, deployment)):
         say(f"The KV cache stays in 16 bits: {fault.message}.")
@@ -111,9 +111,9 @@ def decide(
         return make_plan(source, main, deployment, patterns, quantize_vision, taken, assign)
 
     if budget:
-        made = plan_within(budget, chosen, gpu, plan_in)
+        made = plan_within(budget, chosen, deployment, plan_in)
     else:
-        made = plan_in(chosen or (recipe.scheme if recipe else default_scheme(gpu)))
+        made = plan_in(chosen or (recipe.scheme if recipe else default_scheme(gpu, version)))
     check_autoround(made.method, set(made.schemes.values()), bool(budget))
     return made
 

@@ -83,7 +83,7 @@ def repair(
     earlier = read_record(stored.location)
     tp = tp or (earlier.options.tp if earlier else 1)
     server = server or (earlier.options.server if earlier else None)
-    deployment = Deployment(gpu, tp, False, server=parse_server(server))
+    deployment = Deployment(gpu, parse_server(server), tp, False)
     folder = Path(output).expanduser().resolve()
     opened = open_checkpoint(reference) if reference else None
     original = read_original(as_recorded(opened, earlier) or opened) if opened else None

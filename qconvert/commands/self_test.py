@@ -12,23 +12,25 @@ from qconvert.kernels.devices import parse_devices
 from qconvert.planning.plan import Plan
 from qconvert.reports.report import Report
 from qconvert.runtime.weights import Serving
+from qconvert.servers.versions import parse_server
 from qconvert.servers.vllm.dtypes import serving_dtype
 from qconvert.targets.gpus import Target
 
 
 def before_quantizing(plan: Plan, device: str, require_native: bool) -> None:
-    target = plan.deployment.target
+    target, server = plan.deployment.target, plan.deployment.server
     others = [*(plan.budget.schemes if plan.budget else ()), *[FP8_DYNAMIC] * plan.prices_int8]
     contents = Contents(plan.source, plan.padded, plan.schemes, None)
-    serving, dtype = Serving(target, plan.deployment.tp, None), serving_dtype(plan.config, target)
-    _check(contents, serving, device, dtype, require_native, others)
+    serving = Serving(target, server, plan.deployment.tp, None)
+    _check(contents, serving, device, serving_dtype(plan.config, target), require_native, others)
 
 
 def before_verifying(
     report: Report, contents: Contents, target: Target | None, device: str, require_native: bool
 ) -> None:
     assert report.dtype
-    _check(contents, Serving(target, report.tp, None), device, report.dtype, require_native)
+    serving = Serving(target, parse_server(report.server), report.tp, None)
+    _check(contents, serving, device, report.dtype, require_native)
 
 
 def demand_native(kernels: Kernels) -> None:

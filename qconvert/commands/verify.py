@@ -216,6 +216,6 @@ def _serve_command(
     flags = {"--dtype": "auto" if dtype == "float32" else dtype, "--kv-cache-dtype": cache}
     needed: tuple[list[str], list[str]] = [], list(tower_flags(contents.layout, report.tp))
     if target:
-        deployment = Deployment(target, report.tp, False, server=server)
+        deployment = Deployment(target, server, report.tp, False)
         needed = server_needs(contents.layout, contents.schemes, deployment)
     return serve_command(contents.checkpoint.location, report.tp, needed, flags, trust_remote_code)

@@ -32,6 +32,7 @@ from qconvert.runtime.memory import within_memory
 from qconvert.runtime.meta_model import Unbuildable, build_skeleton, load_config
 from qconvert.runtime.model import Machine
 from qconvert.runtime.weights import CACHE_TYPES, Serving
+from qconvert.servers.versions import parse_server
 from qconvert.targets.gpus import Target
 
 
@@ -70,7 +71,8 @@ def verify_forward(
     say(account("Evaluation data", taken))
     samples, kinds = [x.sample for x in taken], [_kind(x.row) for x in taken]
 
-    serving = Serving(request.target, report.tp, CACHE_TYPES.get(report.kv_cache_dtype))
+    server = parse_server(report.server)
+    serving = Serving(request.target, server, report.tp, CACHE_TYPES.get(report.kv_cache_dtype))
     devices = parse_devices(request.device)
     kernels = choose_kernels(contents, serving, devices, getattr(torch, report.dtype))
     if request.require_native:

@@ -22,7 +22,6 @@ from qconvert.planning.plan import Plan
 from qconvert.planning.size_budget import Choice
 from qconvert.runtime.linear import dense_linear
 from qconvert.runtime.model import Machine
-from qconvert.servers.lookup import served_gemm
 
 # Where the gradient says nothing of the KL, a unit is kept in the finer scheme if there is room.
 _IN_TOWER = 1e9
@@ -91,7 +90,7 @@ def _losses(
         columns, energy = axis.apply(columns, 0, 2), axis.apply(energy, 0, -2)
     found = []
     for scheme in schemes:
-        gemm = served_gemm(scheme, plan.deployment.target, first.expert is not None)
+        gemm = plan.deployment.gemm(scheme, first.expert is not None)
         errors = _rounded(gemm, inputs) - inputs
         is_unbalanced = gemm == "int8" and not plan.method.balances
         at_least = _along_gradients(plan, uncapped, errors) if is_unbalanced else 0

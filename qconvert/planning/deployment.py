@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
-from qconvert.servers.versions import NEWEST, Release
+from qconvert.formats.schemes import Gemm, Scheme
+from qconvert.servers.lookup import served_gemm
+from qconvert.servers.versions import Release
 from qconvert.targets.gpus import Target
 
 
@@ -14,9 +16,12 @@ class Deployment:
     """
 
     target: Target
+    server: Release
     tp: int
     fp8_kv: bool
     per_head_kv: bool = False
-    server: Release = NEWEST
     memory: int | None = None
     may_keep_16_bit_kv: bool = False
+
+    def gemm(self, scheme: Scheme, experts: bool) -> Gemm:
+        return served_gemm(scheme, self.target, self.server, experts)

@@ -8,22 +8,23 @@ from qconvert import rules
 from qconvert.errors import QconvertError
 from qconvert.findings import Finding, has_error, merge
 from qconvert.formats.schemes import INT8, NVFP4, NVFP4A16, Scheme, TensorSpec
+from qconvert.planning.deployment import Deployment
 from qconvert.planning.gpu_memory import check_fit
 from qconvert.planning.plan import Plan, reassigned
 from qconvert.planning.size_budget import Budget, Choice, choose, file_bytes
-from qconvert.servers.lookup import default_scheme, serving_kernel
-from qconvert.targets.gpus import Target
+from qconvert.servers.lookup import default_scheme
+from qconvert.servers.support import support
 
 _OF_FIT = ("memory-insufficient", "memory-tight")
 
 
 def plan_within(
-    nbytes: int, smallest: Scheme | None, target: Target, plan_in: Callable[[Scheme], Plan]
+    nbytes: int, smallest: Scheme | None, deployment: Deployment, plan_in: Callable[[Scheme], Plan]
 ) -> Plan:
     """The plan in the smallest scheme, with its `budget`. It fails if even that is too large."""
-    kernel = serving_kernel(NVFP4, target)
-    first = smallest or (NVFP4 if kernel and kernel.mode == "native" else NVFP4A16)
-    schemes = [first, default_scheme(target)] if first.storage == "nvfp4" else [first]
+    target, server = deployment.target, deployment.server
+    first = smallest or (NVFP4 if support(NVFP4, target, server).status == "native" else NVFP4A16)
+    schemes = [first, default_scheme(target, server)] if first.storage == "nvfp4" else [first]
     plans = [plan_in(scheme) for scheme in schemes]
     usable = [x for x in plans if _is_servable(x) or x.scheme == smallest] or plans[-1:]
     plan = usable[0]

@@ -9,7 +9,8 @@ from qconvert.formats.schemes import Scheme
 from qconvert.models.layout import Layout
 from qconvert.planning.deployment import Deployment
 from qconvert.planning.shapes import check_shapes, check_split, tower_flags
-from qconvert.servers.lookup import ServingKernel, serving_kernel
+from qconvert.servers.kernel import ServingKernel
+from qconvert.servers.lookup import serving_kernel
 from qconvert.servers.support import native_schemes
 from qconvert.servers.versions import Release
 from qconvert.targets.gpus import Target

@@ -14,7 +14,8 @@ from qconvert.models.layout import Layout
 from qconvert.models.names import tower_root
 from qconvert.planning.deployment import Deployment
 from qconvert.planning.ignore_list import expert_schemes
-from qconvert.servers.faults import Situation, check_faults, matching_faults
+from qconvert.servers.faults import check_faults, matching_faults
+from qconvert.servers.situation import Situation
 from qconvert.servers.versions import Release
 from qconvert.servers.vllm.dtypes import serving_dtype
 from qconvert.servers.vllm.kv_cache import KINDS

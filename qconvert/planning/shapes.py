@@ -12,7 +12,8 @@ from qconvert.models.layout import TOWER_WIDTH, Layout, Linear
 from qconvert.models.ranks import RankMatrix, head_counts, heads_divide, rank_matrix, ranks_of
 from qconvert.planning.adapters import fused_widths
 from qconvert.planning.deployment import Deployment
-from qconvert.servers.lookup import ServingKernel, serving_kernel
+from qconvert.servers.kernel import ServingKernel
+from qconvert.servers.lookup import serving_kernel
 from qconvert.servers.vllm.modules import SIGLIP_MULTIPLE, breaks_siglip_rule
 from qconvert.servers.vllm.other_kernels import REFINED_BLOCK, has_refined_blocks
 

@@ -118,7 +118,7 @@ def _self_test(state: RepairState, treatment: RepairRequest) -> None:
     deployment, source = treatment.deployment, state.checkpoint
     padding = plan_padding(state.layout, source, state.schemes, deployment)
     layout = state.layout.with_widths(padding.padded_widths) if padding else state.layout
-    serving = Serving(deployment.target, deployment.tp, None)
+    serving = Serving(deployment.target, deployment.server, deployment.tp, None)
     dtype = getattr(torch, serving_dtype(source.config, deployment.target))
     contents = Contents(source, layout, state.schemes, None)
     check_ahead(contents, serving, treatment.machine.devices, dtype)

@@ -21,7 +21,7 @@ from qconvert.planning.deployment import Deployment
 from qconvert.repairs.state import RepairState, counted, derived
 from qconvert.runtime.memory import within_memory
 from qconvert.runtime.model import Machine
-from qconvert.runtime.weights import Serving, stored_weights
+from qconvert.runtime.weights import AS_INTENDED, stored_weights
 from qconvert.servers.vllm.kv_cache import KINDS, find_scale, scale_name
 
 KV_SCALE = re.compile(r"self_attn\..*\b([qkv]|kv|prob|key|value)_scale$")
@@ -93,7 +93,7 @@ def calibrate_scales(
     try:
         location = Location(state.checkpoint.name, folder, list_files(folder))
         checkpoint = replace(state.checkpoint.with_tensors({}), location=location)
-        weights = stored_weights(checkpoint, layout, schemes, Serving(None, 1, None))
+        weights = stored_weights(checkpoint, layout, schemes, AS_INTENDED)
         result = within_memory(
             _with_kernel(machine), partial(calibrate, weights, layout, points, data)
         )

@@ -42,7 +42,7 @@ def _describe(target: Target, server: Release) -> dict[str, Any]:
     return {
         "name": target.name,
         "cards": [{"name": card, "memory": card_memory(card)} for card in target.cards],
-        "default_scheme": default_scheme(target).name,
+        "default_scheme": default_scheme(target, server).name,
         "bf16": target.has_bf16,
         "kv_cache": {
             "fp8": target.fp8_kv,

@@ -13,7 +13,8 @@ from qconvert.reports.figures import blame_lines, figure_lines
 from qconvert.reports.loss import loss_lines
 from qconvert.reports.report import Report
 from qconvert.reports.text import describe_shares, finding_lines, printable, size, table_lines
-from qconvert.servers.versions import NEWEST, parse_server
+from qconvert.servers.versions import parse_server
+from qconvert.servers.vllm.kv_faults import OPTIONAL_FP8
 
 _COLOURS = {
     **{"error": "red", "warning": "yellow", "note": "cyan"},
@@ -69,7 +70,7 @@ def _how_to_serve(report: Report) -> str:
     releases = f" with vLLM {oldest} or later" if oldest else ""
     text = f"Serve it{releases}:\n\n  {report.serve_command}\n"
     # Older releases keep the cache 16-bit without a flag, or cannot turn it off.
-    if report.kv_cache_dtype == "fp8_e4m3" and report.server == str(NEWEST):
+    if report.kv_cache_dtype == "fp8_e4m3" and OPTIONAL_FP8.holds(parse_server(report.server)):
         text += (
             "\nThis turns vLLM's fp8 KV cache on. To turn it off, serve with --kv-cache-dtype "
             f"{'float16' if report.dtype == 'float16' else 'bfloat16'},\n"

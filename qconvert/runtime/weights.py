@@ -18,6 +18,7 @@ from qconvert.models.layout import Layout
 from qconvert.models.ranks import ranks_of
 from qconvert.runtime.loading import largest_scale, load_static_inputs, load_weight
 from qconvert.servers.lookup import served_gemm
+from qconvert.servers.versions import NEWEST, Release
 from qconvert.servers.vllm import kv_cache
 from qconvert.targets.gpus import Target
 
@@ -32,9 +33,13 @@ class Serving:
     """
 
     target: Target | None
+    server: Release
     tp: int
     cache: Minifloat | None
     round_inputs: bool = True
+
+    def gemm(self, scheme: Scheme, experts: bool = False) -> Gemm:
+        return served_gemm(scheme, self.target, self.server, experts)
 
     @property
     def rounded_in_attention(self) -> tuple[str, ...]:
@@ -42,6 +47,10 @@ class Serving:
             return ()
         has_fp8_queries = self.target and self.target.fp8_queries and self.cache == E4M3
         return kv_cache.KINDS if has_fp8_queries else ("k", "v")
+
+
+# With no target, each scheme computes as it intends, whatever the release.
+AS_INTENDED = Serving(None, NEWEST, tp=1, cache=None)
 
 
 @dataclass(frozen=True)
@@ -73,10 +82,10 @@ class Weights:
 
 
 def input_rounding(
-    scheme: Scheme, target: Target | None, experts: bool
+    scheme: Scheme, serving: Serving, experts: bool
 ) -> Literal["static", "asymmetric"] | None:
     """The rounding that the server does and no bundled kernel can, if there is one."""
-    if served_gemm(scheme, target, experts).endswith("weight-only"):
+    if serving.gemm(scheme, experts).endswith("weight-only"):
         return None
     if scheme.static_inputs:
         return "static"
@@ -94,9 +103,9 @@ def served_weight(
 ) -> ServedWeight:
     linear, experts = layout.linears.get(module), is_expert(layout, module)
     inputs = None
-    if serving.round_inputs and (how := input_rounding(scheme, serving.target, experts)):
+    if serving.round_inputs and (how := input_rounding(scheme, serving, experts)):
         inputs = static_inputs() if how == "static" else InputRounding("int8")
-    gemm = served_gemm(scheme, serving.target, experts)
+    gemm = serving.gemm(scheme, experts)
     if inputs or not serving.round_inputs:
         gemm = WEIGHT_ONLY[scheme.storage]
     if serving.tp == 1 or linear is None or linear.role.split != "columns":
@@ -118,11 +127,11 @@ def fused_with(layout: Layout, module: str) -> list[str]:
     return [x.name for x in layout.fused_groups[linear.fused_name]] if linear else [module]
 
 
-def shares_largest_scale(scheme: Scheme, target: Target | None, experts: bool) -> bool:
+def shares_largest_scale(scheme: Scheme, serving: Serving, experts: bool) -> bool:
     """Whether vLLM rounds the parts of a fused matrix again, under the largest of their scales."""
     if not (scheme.storage == "fp8" and scheme.per_tensor):
         return False
-    is_weight_only = served_gemm(scheme, target, experts).endswith("weight-only")
+    is_weight_only = serving.gemm(scheme, experts).endswith("weight-only")
     return experts or scheme.dialect == "modelopt" or not is_weight_only
 
 
@@ -154,7 +163,7 @@ def stored_weights(
             return None
         fused, experts = fused_with(layout, module), is_expert(layout, module)
         weight = load_weight(checkpoint, module, scheme, fused, experts)
-        if shares_largest_scale(scheme, serving.target, experts):
+        if shares_largest_scale(scheme, serving, experts):
             weight = with_scale(weight, largest_scale(checkpoint, fused, "weight_scale"))
         inputs = partial(static_inputs, module, scheme)
         return served_weight(weight, scheme, module, layout, serving, inputs)

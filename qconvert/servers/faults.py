@@ -10,8 +10,6 @@ from qconvert.servers.situation import Fault, Situation
 from qconvert.servers.versions import NEWEST, OLDEST, Release
 from qconvert.servers.vllm.known_faults import FAULTS
 
-__all__ = ["Situation", "check_faults", "check_server", "matching_faults"]
-
 
 def check_faults(situation: Situation) -> Iterator[Finding]:
     yield from (finding for _, finding in matching_faults(situation))

@@ -4,26 +4,15 @@ from dataclasses import replace
 from functools import cache
 
 from qconvert.formats.schemes import FP8_DYNAMIC, INT8, Gemm, Scheme
-from qconvert.servers.kernel import Mode, ServingKernel
-from qconvert.servers.versions import NEWEST, Release
+from qconvert.servers.kernel import ServingKernel
+from qconvert.servers.versions import Release
 from qconvert.servers.vllm.other_kernels import kernel_rows
 from qconvert.targets.gpus import Target
-
-__all__ = [
-    "VLLM_VERSION",
-    "Mode",
-    "ServingKernel",
-    "default_scheme",
-    "served_gemm",
-    "serving_kernel",
-]
-
-VLLM_VERSION = f"{NEWEST.major}.{NEWEST.minor}"
 
 
 @cache  # asked for each module of models with 100,000 of them
 def serving_kernel(
-    scheme: Scheme, target: Target, server: Release = NEWEST, experts: bool = False
+    scheme: Scheme, target: Target, server: Release, experts: bool = False
 ) -> ServingKernel | None:
     """None where even the newest vLLM refuses the scheme.
 
@@ -41,12 +30,14 @@ def serving_kernel(
     return None
 
 
-def default_scheme(target: Target) -> Scheme:
-    kernel = serving_kernel(FP8_DYNAMIC, target)
+def default_scheme(target: Target, server: Release) -> Scheme:
+    kernel = serving_kernel(FP8_DYNAMIC, target, server)
     return FP8_DYNAMIC if kernel and kernel.mode == "native" else INT8
 
 
-def served_gemm(scheme: Scheme, target: Target | None, experts: bool = False) -> Gemm:
+def served_gemm(
+    scheme: Scheme, target: Target | None, server: Release, experts: bool = False
+) -> Gemm:
     """The arithmetic that `target` applies; with no target or no kernel, the scheme's own."""
-    kernel = serving_kernel(scheme, target, experts=experts) if target else None
+    kernel = serving_kernel(scheme, target, server, experts) if target else None
     return kernel.gemm if kernel else scheme.gemm

@@ -7,9 +7,10 @@ from qconvert.findings import Finding, has_error
 from qconvert.formats.foreign import packed
 from qconvert.formats.schemes import SCHEMES, Scheme
 from qconvert.servers.faults import matching_faults
-from qconvert.servers.lookup import ServingKernel, serving_kernel
+from qconvert.servers.kernel import ServingKernel
+from qconvert.servers.lookup import serving_kernel
 from qconvert.servers.situation import Situation
-from qconvert.servers.versions import NEWEST, Evidence, Release
+from qconvert.servers.versions import Evidence, Release
 from qconvert.targets.gpus import Target
 
 Status = Literal["native", "fallback", "flag", "unconfirmed", "no"]
@@ -48,9 +49,7 @@ class Support:
     kernel: ServingKernel | None
 
 
-def support(
-    scheme: Scheme, target: Target, server: Release = NEWEST, experts: bool = False
-) -> Support:
+def support(scheme: Scheme, target: Target, server: Release, experts: bool = False) -> Support:
     """A model with experts has dense layers too, so their faults count in both answers."""
     kernel = serving_kernel(scheme, target, server, experts)
     faults = [finding for finding, _ in scheme_faults(scheme, target, server, experts)]
@@ -64,7 +63,7 @@ def support(
     return Support("native" if as_intended else "fallback", kernel)
 
 
-def native_schemes(target: Target, server: Release = NEWEST) -> list[str]:
+def native_schemes(target: Target, server: Release) -> list[str]:
     """The schemes to suggest: they run as intended, with no flag and no known fault."""
     return [
         name

@@ -91,6 +91,7 @@ def self_test(setting: Setting) -> Result:
     from qconvert.checks.self_test.child_process import Candidate
     from qconvert.formats.schemes import GEMM_STORAGE, SCHEMES
     from qconvert.servers.lookup import served_gemm
+    from qconvert.servers.versions import NEWEST
 
     target, candidates = _target(setting), run.gpu_candidates
     if setting.rehearse:
@@ -98,7 +99,7 @@ def self_test(setting: Setting) -> Result:
 
         ours = Candidate("qconvert's CPU kernel", cpu.linear, True, run.TOLERANCE)
         candidates = lambda *case: [ours]  # noqa: E731
-    gemms = dict.fromkeys(served_gemm(scheme, target) for scheme in SCHEMES.values())
+    gemms = dict.fromkeys(served_gemm(scheme, target, NEWEST) for scheme in SCHEMES.values())
     cases = [(x, s.n, s.k) for s in _shapes(setting) for x in gemms if x in GEMM_STORAGE]
     dtype = torch.bfloat16 if target.has_bf16 else torch.float16
     test = run.self_test(torch.device(setting.device), cases, dtype, candidates)

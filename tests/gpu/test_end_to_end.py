@@ -8,6 +8,7 @@ import qconvert
 from qconvert.formats.schemes import SCHEMES
 from qconvert.kernels.devices import device_target
 from qconvert.servers.lookup import serving_kernel
+from qconvert.servers.versions import NEWEST
 from qconvert.targets.gpus import TARGETS
 
 pytestmark = needs_a_device
@@ -31,7 +32,7 @@ def source(model_of):
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_each_scheme_passes_natively(source, target, tmp_path, scheme):
-    if serving_kernel(SCHEMES[scheme], target) is None:
+    if serving_kernel(SCHEMES[scheme], target, NEWEST) is None:
         pytest.skip(f"vLLM does not serve {scheme} on {target.name}")
     report = qconvert.quantize(
         source,

@@ -20,6 +20,7 @@ from qconvert.formats.schemes import GEMM_STORAGE, SCHEMES
 from qconvert.kernels.devices import device_name, device_target, machine_versions, parse_devices
 from qconvert.kernels.shapes import SHAPES
 from qconvert.servers.lookup import served_gemm
+from qconvert.servers.versions import NEWEST
 
 pytestmark = needs_a_device
 
@@ -51,7 +52,7 @@ def test_a_sound_machine_gets_no_finding(device, dtype):
     target = device_target(device)
     if dtype == torch.bfloat16 and not target.has_bf16:
         pytest.skip("this GPU has no bf16")
-    gemms = dict.fromkeys(served_gemm(scheme, target) for scheme in SCHEMES.values())
+    gemms = dict.fromkeys(served_gemm(scheme, target, NEWEST) for scheme in SCHEMES.values())
     matrices = [(3420, 1280), (1152, 4304), (1280, 1710), (1024, 4096), (1024, 29568)]
     cases = [
         (gemm, n // CUT, k // CUT) for n, k in matrices for gemm in gemms if gemm in GEMM_STORAGE

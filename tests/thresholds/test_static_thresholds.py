@@ -14,6 +14,7 @@ from qconvert.formats.schemes import INT8, NVFP4
 from qconvert.models.config_limits import check_limits
 from qconvert.planning.deployment import Deployment
 from qconvert.planning.gpu_memory import Load, check_fit
+from qconvert.servers.versions import NEWEST
 from qconvert.targets.gpus import TARGETS
 
 INVALID = "error config-invalid"
@@ -173,5 +174,5 @@ def test_the_room_for_the_cache(tmp_path, weights, expected):
     """Of 10 GB, 7,926,258,176 bytes are for the weights and for a cache of 512 bytes a token."""
     tensors = {f"{x}.weight": torch.ones(128, 128) for x in (Q, K, V, OUT)}
     layout = contents_of(tmp_path, tensors, config={"max_position_embeddings": 8192}).layout
-    card = Deployment(TARGETS["sm90"], 1, fp8_kv=False, memory=10**10)
+    card = Deployment(TARGETS["sm90"], NEWEST, 1, fp8_kv=False, memory=10**10)
     assert found(check_fit(layout, INT8, Load(weights, 0, 0, 0), card)) == expected

@@ -15,7 +15,6 @@ from qconvert.checks.forward.metrics import score
 from qconvert.runtime.model import Machine, Model
 from qconvert.runtime.passes import final_states, scored_positions
 from qconvert.runtime.weights import Serving, Weights, stored_weights
-from qconvert.servers.lookup import served_gemm
 
 
 def find_causes(
@@ -50,7 +49,7 @@ def find_causes(
 
     key = recall.key(reference, samples, "floor")
     runs = {"floor": (recall.remember(key, reference.device, floor), reference)}
-    gemms = {served_gemm(scheme, serving.target) for scheme in set(contents.schemes.values())}
+    gemms = {serving.gemm(scheme) for scheme in set(contents.schemes.values())}
     if serving.cache and contents.schemes:
         runs["no cache"] = served_as("no cache", replace(serving, cache=None))
     if not all(str(gemm).endswith("weight-only") for gemm in gemms):

@@ -64,7 +64,7 @@ def yardstick_weights(
 
     def per_tensor(weight: torch.Tensor, twin: str, scheme: Scheme) -> QuantizedWeight:
         encoded = encode_tensor(scheme.storage, weight, tensor_scale(twin))
-        if not shares_largest_scale(scheme, serving.target, is_expert(layout, twin)):
+        if not shares_largest_scale(scheme, serving, is_expert(layout, twin)):
             return encoded
         return with_scale(encoded, max(map(tensor_scale, fused_with(layout, twin))))
 

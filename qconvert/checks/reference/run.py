@@ -13,7 +13,7 @@ from qconvert.checks.static.inventory import check_against
 from qconvert.checks.static.side_files import read_side_files
 from qconvert.findings import Finding
 from qconvert.models.families import has_vision
-from qconvert.servers.versions import NEWEST, Release
+from qconvert.servers.versions import Release
 
 
 def check_original(
@@ -21,7 +21,7 @@ def check_original(
     reference: Checkpoint,
     contents: Contents | None,
     reported: Collection[str],
-    server: Release = NEWEST,
+    server: Release,
 ) -> Iterator[Finding]:
     """`reported` are the places of the errors so far, which need not be said twice."""
     ours, theirs = read_side_files(checkpoint), read_side_files(reference)

@@ -14,7 +14,6 @@ from qconvert.kernels.interface import LinearKernel
 from qconvert.models.ranks import rank_matrix
 from qconvert.progress import say
 from qconvert.runtime.weights import Serving, input_rounding, is_expert
-from qconvert.servers.lookup import served_gemm
 from qconvert.targets.gpus import Target
 
 
@@ -97,12 +96,12 @@ def choose_kernels(
 
 def _without_kernel(contents: Contents, serving: Serving) -> str:
     """The schemes of which plain torch computes the product, or the rounding of the inputs."""
-    layout, target = contents.layout, serving.target
+    layout = contents.layout
     uses = dict.fromkeys((x, is_expert(layout, name)) for name, x in contents.schemes.items())
     names = (
         scheme.name
         for scheme, experts in uses
-        if scheme.gemm not in GEMM_STORAGE or input_rounding(scheme, target, experts)
+        if scheme.gemm not in GEMM_STORAGE or input_rounding(scheme, serving, experts)
     )
     return " or ".join(dict.fromkeys(names))
 
@@ -127,6 +126,6 @@ def _rank_cases(contents: Contents, serving: Serving) -> list[tuple[Gemm, int, i
     for group in contents.layout.served_groups.values():
         if scheme := contents.schemes.get(group[0].name):
             matrix = rank_matrix(group, serving.tp)
-            gemm = served_gemm(scheme, serving.target, experts=group[0].expert is not None)
+            gemm = serving.gemm(scheme, experts=group[0].expert is not None)
             cases.append((gemm, matrix.rows, matrix.columns))
     return list(dict.fromkeys(cases))

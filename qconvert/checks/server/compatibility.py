@@ -14,7 +14,8 @@ from qconvert.models.families import is_in_registry
 from qconvert.planning.deployment import Deployment
 from qconvert.planning.servability import check_servable, kernels_used
 from qconvert.planning.server_workarounds import has_experts_apart, situation_of
-from qconvert.servers.faults import Situation, check_faults
+from qconvert.servers.faults import check_faults
+from qconvert.servers.situation import Situation
 from qconvert.servers.versions import NEWEST, RELEASES, Release
 from qconvert.servers.vllm.kv_cache import KINDS, find_scale
 from qconvert.servers.vllm.kv_faults import FORCED_FP8
@@ -69,7 +70,7 @@ def check_target(candidate: Candidate, target: Target, server: Release, tp: int)
     if (contents := candidate.contents) is None:
         return []
     is_fp8 = served_cache(candidate, server).startswith("fp8")
-    deployment = Deployment(target, tp, is_fp8, contents.kv_strategy == "attn_head", server)
+    deployment = Deployment(target, server, tp, is_fp8, contents.kv_strategy == "attn_head")
     return list(check_servable(contents.layout, contents.schemes, deployment))
 
 

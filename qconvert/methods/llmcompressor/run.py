@@ -29,7 +29,7 @@ from qconvert.methods.llmcompressor.modifiers import check_arguments, modifiers
 from qconvert.methods.source import read_padded
 from qconvert.planning.plan import Plan
 from qconvert.runtime.model import Machine
-from qconvert.runtime.weights import Serving, stored_weights
+from qconvert.runtime.weights import AS_INTENDED, stored_weights
 from qconvert.servers.vllm.dtypes import serving_dtype
 
 _INPUT_SCALE = "input_global_scale"
@@ -49,7 +49,7 @@ def write_by_llmcompressor(
         held = {k: Derived(plan.outputs[k], _reader(v)) for k, v in tensors.items()}
         checkpoint = padded.with_tensors(held, padded.specs)
         schemes = {x: NVFP4A16 if s.has_input_scale else s for x, s in plan.schemes.items()}
-        weights = stored_weights(checkpoint, plan.padded, schemes, Serving(None, 1, None))
+        weights = stored_weights(checkpoint, plan.padded, schemes, AS_INTENDED)
         measure(weights, plan.padded, points, samples, machine, result)
     with writing(work, plan.outputs, resume=False) as writer:
         for name, tensor in (tensors | calibrated_scales(plan, result.ranges)).items():

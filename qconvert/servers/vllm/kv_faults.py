@@ -16,6 +16,8 @@ _AMPERE = "sm80 sm86"
 
 # These releases cache in fp8 whenever there is a kv_cache_scheme.
 FORCED_FP8 = Evidence(_ATTENTION, Release(0, 17), Release(0, 22))
+# The later ones do so unless --kv-cache-dtype names another type.
+OPTIONAL_FP8 = Evidence(_ATTENTION, FORCED_FP8.until)
 Q_SCALE = "q_scale"  # the place of each fault that is gone once that tensor is
 
 _REWRITE = "or write it anew with `qconvert repair` or `qconvert quantize`, and this --server"
