@@ -1,12 +1,17 @@
 """From rows to samples: what a template would drop, long openings, and the sizes asked for."""
 
 import json
+from datetime import datetime
+from types import SimpleNamespace
 
 import pytest
 import tiny
+from transformers import AutoProcessor
+from transformers.utils import chat_template_utils
 
 import qconvert
 from qconvert import QconvertError
+from qconvert.calibration.chat import render
 from qconvert.calibration.data.rows import Row
 from qconvert.calibration.data.sources import evaluation_rows
 from qconvert.calibration.evaluation import evaluation_samples
@@ -205,3 +210,19 @@ def test_the_bundled_text_fills_what_it_can(model_of, count, seq_len, samples, l
     taken, shortfalls = evaluation_samples(*given, {"samples", "seq_len"}, None)
     assert (len(taken), max(len(x.sample) for x in taken)) == (samples, longest)
     assert [x.matters for x in shortfalls] == matters
+
+
+@pytest.mark.parametrize("has_processor", [False, True])
+def test_a_dated_template_gives_the_same_text_every_night(has_processor, family_of, monkeypatch):
+    """Or a baseline would share no sample with the next night's run."""
+    owner = AutoProcessor.from_pretrained(family_of("gemma3"))
+    owner = owner if has_processor else owner.tokenizer
+    date = "{% if strftime_now is defined %}Today is {{ strftime_now('%d %b') }}.{% endif %}"
+    owner.chat_template = date + owner.chat_template
+    row, texts = Row(messages=(turn("user", "Is it far?"),)), set()
+    for day in (1, 2):
+        clock = SimpleNamespace(now=lambda day=day: datetime(2030, 1, day))
+        monkeypatch.setattr(chat_template_utils, "datetime", clock)
+        texts.add(render(row, owner, False).text)
+    (text,) = texts
+    assert text.startswith("Today is 02 Jun.") and "Is it far?" in text

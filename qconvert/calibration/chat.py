@@ -1,6 +1,7 @@
 """A row as the text of a prompt, through whichever kind of chat template the model has."""
 
 from collections.abc import Iterator
+from datetime import datetime
 from functools import partial, reduce
 from heapq import heappop, heappush
 from pathlib import Path
@@ -30,6 +31,7 @@ Tokenizer = Any
 _REFUSALS = (TemplateError, TypeError, ValueError, LookupError)
 _TRIAL = "Is this shown"
 _IMAGE = {"type": "image"}
+_FIXED_DAY = datetime(2025, 6, 2)
 
 
 def processor_template(folder: Path) -> str | None:
@@ -73,7 +75,7 @@ def render(row: Row, owner: Tokenizer, open_reply: bool, placeholder: str = "") 
     def apply(some: Chat) -> str:
         given = [{**turn, "content": as_understood(turn["content"])} for turn in some.turns]
         options = {"tools": some.tools, "tokenize": False, "add_generation_prompt": open_reply}
-        return owner.apply_chat_template(given, **options)
+        return owner.apply_chat_template(given, **options, **_on_a_fixed_day(owner))
 
     marked, marks = _marked(chat)
     problem = ""
@@ -92,6 +94,17 @@ def render(row: Row, owner: Tokenizer, open_reply: bool, placeholder: str = "") 
         f"the model's chat template {problem}",
         "correct that row or the template, or give plain `text` rows",
     )
+
+
+def _on_a_fixed_day(owner: Tokenizer) -> dict[str, Any]:
+    """With today's date in the prompt, as Llama 3.2 has it, no two nights would share a sample.
+
+    The function is renamed, since a processor warns of an argument that its template does not need.
+    """
+    if not isinstance(owner.chat_template, str) or "strftime_now" not in owner.chat_template:
+        return {}
+    template = owner.chat_template.replace("strftime_now", "strftime_fixed")
+    return {"chat_template": template, "strftime_fixed": _FIXED_DAY.strftime}
 
 
 def _attempts(chat: Chat) -> Iterator[tuple[tuple[Rewrite, ...], Chat]]:
