@@ -43,8 +43,9 @@ def test_what_does_not_fit_names_what_does_and_stops_quantize(qwen, tmp_path):
     assert qconvert.plan(qwen, target="sm120").plan["fits"] is None
 
 
-def test_a_card_holds_less_than_its_nominal_memory(qwen):
-    settings = {"target": "l40s", "scheme": "nvfp4a16", "kv_cache": "none"}
+@pytest.mark.parametrize("card", ["l40s", "NVIDIA A40", "L20 48GB"])
+def test_a_card_holds_less_than_its_nominal_memory(qwen, card):
+    settings = {"target": card, "scheme": "nvfp4a16", "kv_cache": "none"}
     assert qconvert.plan(qwen, gpu_memory="48GB", **settings).verdict == "pass"
     assert "memory-insufficient" in by_code(qconvert.plan(qwen, **settings))
 

@@ -58,7 +58,9 @@ _EDITIONS = {
 }
 # GiB that CUDA really has, where public logs show it. ECC and the driver take the rest.
 _USABLE = {
-    **{"T4": 15.0, "L4": 22.0, "A10G": 22.0, "L40": 44.4, "L40S": 44.4, "A100": 79.2, "H100": 79.2},
+    **dict.fromkeys(("L4", "A10", "A10G"), 22.0),
+    **dict.fromkeys(("L20", "L40", "L40S", "A40"), 44.4),
+    **{"T4": 15.0, "A100": 79.2, "H100": 79.2},
     **{"RTX 3090": 23.7, "RTX 4090": 23.5, "RTX 5090": 31.4, "RTX PRO 6000": 95.0, "B300": 267.7},
 }
 
