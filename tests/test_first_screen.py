@@ -92,3 +92,11 @@ def test_run_installs_no_test_tools_and_each_extra_only_once(tmp_path):
         subprocess.run(words, cwd=tmp_path, env=os.environ | {"PYTHON": "true"}, check=True)
     installed = (tmp_path / "installed").read_text().replace(str(tmp_path), ".").split()
     assert installed == [".", ".[ray]", ".[dev]"]
+
+
+def test_a_plans_command_has_the_tokenizer_that_it_needs(command, model_of):
+    shutil.copytree(model_of(), "bare", ignore=shutil.ignore_patterns("tok*", "chat*"))
+    shutil.copytree(model_of(), "BASE_MODEL")
+    shown = command("plan", "bare", "--target", "sm120", "--kv-cache", "none").out.splitlines()[4]
+    assert command(*shlex.split(shown)[1:], "--no-verify", "-o", "out").status == 0
+    assert Path("out/tokenizer.json").exists()

@@ -94,6 +94,8 @@ def print_plan(report: Report, command: str, verbose: bool) -> None:
     assert report.plan is not None
     show(f"{verdict_line(report)}\n", report.verdict)
     if report.verdict == "pass":
+        if any(finding.code == "tokenizer-needed" for finding in report.findings):
+            command += " --tokenizer BASE_MODEL"
         sizes = f"{size(report.plan['source_bytes'])} into {size(report.plan['output_bytes'])}"
         show(f"This turns {sizes}, and then measures the loss:\n\n  {command}\n")
     print_findings(report.findings, verbose)
