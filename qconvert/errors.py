@@ -5,6 +5,8 @@ import re
 # As the driver, Triton and cuBLAS say it.
 _NO_GPU_MEMORY = re.compile(r"(error|Triton Error \[\w+\]):.*out of memory|_STATUS_ALLOC_FAILED")
 _BUSY_GPU = "busy or unavailable"
+# As Triton fails with no compiler, and with one that finds no Python.h.
+_NO_BUILD_TOOLS = re.compile(r"Failed to find C compiler|Command .*(cuda|hip)_utils.*non-zero exit")
 _UNSUPPORTED_GPU = re.compile(
     r"no kernel image is available|invalid device function|with an unsupported toolchain"
 )
@@ -62,6 +64,9 @@ def explain(error: Exception) -> QconvertError:
     if isinstance(error, RuntimeError) and _UNSUPPORTED_GPU.search(str(error)):
         hint = "install a build of torch and a driver that support it, or use --device cpu"
         return QconvertError(f"torch has no code that this GPU can run: {first_line(error)}", hint)
+    if _NO_BUILD_TOOLS.search(str(error)):
+        hint = "install gcc and Python's headers, as with `apt-get install gcc python3-dev`"
+        return QconvertError(f"Triton cannot build its launcher: {first_line(error)}", hint)
     if isinstance(error, OSError):
         return QconvertError(
             first_line(error), "check the path, its permissions and the free space"

@@ -1,5 +1,6 @@
 """`scripts/check_gpu`: its runner against stand-ins for the steps, and its steps on the CPU."""
 
+import ast
 import json
 import os
 import subprocess
@@ -197,3 +198,10 @@ def test_a_rehearsal_runs_the_gpu_tests_and_does_not_skip_them(tmp_path):
     chosen = "-k 'int8 and (test_ties or test_a_nan)'"
     found = run_tests(tmp_path, runner.ROOT / "tests/gpu/test_kernels.py", PYTEST_ADDOPTS=chosen)
     assert found["counts"]["passed"] >= 2 and found["status"] == "passed", found
+
+
+@pytest.mark.parametrize("file", [steps.__file__, *(runner.ROOT / "tests/gpu").glob("*.py")])
+def test_what_only_a_gpu_would_import_exists(file):
+    for node in ast.walk(ast.parse(Path(file).read_text())):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("qconvert"):
+            exec(ast.unparse(node), {})

@@ -110,3 +110,13 @@ def test_every_attention_of_a_run_is_pinned(method, family_of, model_of, tmp_pat
     assert seen and all(x[1:] == (PINNED, False) for x in seen)
     assert method != "refine" or len({x[0] for x in seen}) > 1
     assert B.cuda.cudnn_sdp_enabled()
+
+
+def test_torch_compiles_no_kernel_of_its_own():
+    """Its Triton kernel for outer products needs a C compiler, and has no fallback."""
+    native = getattr(B, "python_native", None)
+    if not (native and native.triton.available):
+        pytest.skip("this torch compiles none")
+    with pinned_numerics():
+        assert not native.triton.enabled
+    assert native.triton.enabled

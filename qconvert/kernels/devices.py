@@ -1,7 +1,6 @@
 """The devices of this machine: which to use, which target each is, and what software drives it."""
 
 import re
-import subprocess
 from collections.abc import Sequence
 from functools import cache
 from importlib import metadata
@@ -11,13 +10,12 @@ from typing import Any
 import torch
 
 from qconvert.errors import QconvertError
-from qconvert.kernels.readiness import unbuilt_for, unusable_gpu
+from qconvert.kernels.readiness import ask_nvidia_smi, unbuilt_for, unusable_gpu
 from qconvert.progress import say
 from qconvert.targets.gpus import TARGETS, Target
 
 _CPU_INFO = Path("/proc/cpuinfo")
 _AMD_DRIVER_VERSION = Path("/sys/module/amdgpu/version")
-_DRIVER_QUERY = ("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader")
 # ROCm builds of torch ship Triton under names of their own.
 _PACKAGES = {"triton": ("triton", "triton-rocm", "pytorch-triton-rocm"), "vllm": ("vllm",)}
 
@@ -118,7 +116,7 @@ def machine_versions(device: torch.device) -> dict[str, str]:
     if device.type != "cpu" and torch.version.hip:
         versions |= {"hip": torch.version.hip, "driver": _read(_AMD_DRIVER_VERSION).strip()}
     elif device.type != "cpu":
-        versions |= {"cuda": torch.version.cuda or "", "driver": _nvidia_driver()}
+        versions |= {"cuda": torch.version.cuda or "", "driver": ask_nvidia_smi("driver_version")}
     return {name: version for name, version in versions.items() if version}
 
 
@@ -129,16 +127,6 @@ def _installed_version(names: tuple[str, ...]) -> str:
         except metadata.PackageNotFoundError:
             continue
     return ""
-
-
-def _nvidia_driver() -> str:
-    try:
-        reply = subprocess.run(
-            _DRIVER_QUERY, capture_output=True, text=True, timeout=10, check=True
-        )
-    except (OSError, subprocess.SubprocessError):
-        return ""
-    return reply.stdout.strip().partition("\n")[0]
 
 
 def _read(path: Path) -> str:

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import subprocess
 import sysconfig
 from pathlib import Path
 
@@ -22,7 +23,7 @@ def unusable_gpu() -> QconvertError | None:
         return unbuilt_for(0)
     if any(os.environ.get(name) in ("", "-1") for name in _HIDING):
         return None
-    is_nvidia = any(_DEVICES.glob("nvidia[0-9]*"))
+    is_nvidia = any(_DEVICES.glob("nvidia[0-9]*")) or bool(ask_nvidia_smi("name"))  # as under WSL
     if not is_nvidia and not (_DEVICES / "kfd").exists():
         return None
     maker, needed = ("NVIDIA", "CUDA") if is_nvidia else ("AMD", "ROCm")
@@ -38,6 +39,16 @@ def unusable_gpu() -> QconvertError | None:
     except RuntimeError as error:
         return QconvertError(f"{opening}: {first_line(error)}", hint)
     return QconvertError(opening, hint)
+
+
+def ask_nvidia_smi(field: str) -> str:
+    """Of the first GPU. Empty if there is no answer."""
+    query = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader"]
+    try:
+        reply = subprocess.run(query, capture_output=True, text=True, timeout=10, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return ""
+    return reply.stdout.strip().partition("\n")[0]
 
 
 def unbuilt_for(index: int) -> QconvertError | None:

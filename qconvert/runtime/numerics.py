@@ -36,7 +36,7 @@ def pinned_numerics() -> Iterator[None]:
             if _runs == 1:
                 _pin_sums()
                 _pin_fp32()
-                _undo.enter_context(sdpa_kernel(_ATTENTION))
+                _pin_kernels()
         # Autocast alone is a thread's own: it would reach the blocks, and not the samples' threads.
         with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
             yield
@@ -50,6 +50,17 @@ def pinned_numerics() -> Iterator[None]:
 def _set(owner: Any, name: str, value: object) -> None:
     _undo.callback(setattr, owner, name, getattr(owner, name))
     setattr(owner, name, value)
+
+
+def _pin_kernels() -> None:
+    """Recent releases of torch compile some of their own with Triton or CuTe, if it is installed.
+
+    One is the outer product in rotary embeddings, which then fails without a C compiler.
+    """
+    _undo.enter_context(sdpa_kernel(_ATTENTION))
+    if compiled := getattr(torch.backends, "python_native", None):
+        for language in compiled.available_dsls:
+            _undo.enter_context(getattr(compiled, language).disabled())
 
 
 def _pin_sums() -> None:
