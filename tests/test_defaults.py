@@ -15,13 +15,12 @@ from qconvert.calibration.key_noise import noise_share
 from qconvert.commands.plan import decide
 from qconvert.formats.fp8 import through_cache
 from qconvert.formats.schemes import FP8_DYNAMIC, INT8
+from qconvert.options import PlanOptions
 from qconvert.planning.int8_fallback import costly_units, with_finer
 from scripts import lora
 
 FACTS = [(tiny.sample_ids(6, at), tiny.sample_ids(4, 50 + at)) for at in range(6)]
 MLP = "model.layers.1.mlp"
-DEFAULTS = dict.fromkeys(["scheme", "method", "device"], "auto") | {"tp": 1, "kv_cache": "none"}
-DEFAULTS |= {"gpu_memory": None, "max_size": None, "ignore": (), "quantize_vision": False}
 
 
 @cache
@@ -222,7 +221,9 @@ def test_the_expected_noise_is_what_rounding_does(bias):
 
 def test_experts_stay_in_int8_where_the_release_takes_one_scheme_for_all(family_of):
     def costly(server):
-        made = decide(family_of("mixtral"), target="a100", server=server, **DEFAULTS)
+        made = decide(
+            PlanOptions(family_of("mixtral"), target="a100", server=server, kv_cache="none")
+        )
         units = {made.layout.linears[name].unit for name in made.schemes}
         losses = {x: {INT8: 1.0 if "experts" in x else 0.0, FP8_DYNAMIC: 0.0} for x in units}
         return set(costly_units(made, losses).values())
@@ -231,7 +232,7 @@ def test_experts_stay_in_int8_where_the_release_takes_one_scheme_for_all(family_
 
 
 def test_16_bits_are_taken_only_while_the_card_has_room(model_of):
-    made = decide(model_of(), target="mi250", server=None, **DEFAULTS)
+    made = decide(PlanOptions(model_of(), target="mi250", kv_cache="none"))
     losses = {made.layout.linears[x].unit: {INT8: 1.0, FP8_DYNAMIC: 0.0} for x in made.schemes}
     assert len(costly_units(made, losses)) == len(losses)
     needed = made.load.on_each_rank(1) + 2**30 + 2048 * 512

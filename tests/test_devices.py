@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from qconvert.commands.options import resolve_target
+from qconvert.commands.device import resolve_target
 from qconvert.errors import QconvertError, explain, is_out_of_gpu_memory
 from qconvert.kernels import devices, readiness
 from qconvert.kernels.devices import device_name, device_target, machine_versions, parse_devices

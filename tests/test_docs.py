@@ -16,7 +16,8 @@ from fake_hub import taking_uploads
 from fake_server import Engine, Fake, serving
 
 import qconvert
-from qconvert.commands import bench, options
+from qconvert import options
+from qconvert.commands import bench
 from qconvert.kernels.shapes import Shape
 
 ROOT = Path(__file__).parent.parent

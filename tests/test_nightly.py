@@ -14,8 +14,8 @@ import torch
 import yaml
 from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
+from qconvert import options
 from qconvert.calibration.data.sources import default_evaluation_rows
-from qconvert.commands import options
 
 pytest_plugins = ["runs"]
 

@@ -16,6 +16,7 @@ from qconvert.commands.plan import decide
 from qconvert.methods import calibrate
 from qconvert.methods.refine import backward_pass as studying
 from qconvert.methods.refine import hessian
+from qconvert.options import PlanOptions
 from qconvert.runtime.model import Machine, Model
 from qconvert.runtime.passes import final_states
 from qconvert.runtime.weights import Weights
@@ -24,10 +25,8 @@ CPU = Machine((torch.device("cpu"),))
 
 
 def plan_of(model, scheme="nvfp4", **changes):
-    settings = {"target": "sm100", "tp": 1, "kv_cache": "none", "method": "refine", "ignore": ()}
-    absent = dict.fromkeys(["server", "gpu_memory", "max_size"])
-    settings |= absent | {"quantize_vision": False, "device": "cpu"} | changes
-    return decide(model, scheme=scheme, **settings)
+    settings = {"target": "sm100", "kv_cache": "none", "method": "refine", "device": "cpu"}
+    return decide(PlanOptions(model, scheme=scheme, **settings | changes))
 
 
 def samples_for(plan, seed):

@@ -9,7 +9,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from qconvert.batch.jobs import Job
-from qconvert.batch.planned import plan_of, plan_report
 from qconvert.checkpoint.digests import checksum
 from qconvert.checkpoint.json_files import sync, write_json
 from qconvert.checkpoint.output.permissions import restrict
@@ -18,6 +17,7 @@ from qconvert.checkpoint.output.staging import staged
 from qconvert.checkpoint.read import Checkpoint, open_checkpoint
 from qconvert.checkpoint.record import Record, read_record, write_record
 from qconvert.checks.static.run import check_static
+from qconvert.commands.plan import decide, report_on
 from qconvert.commands.publish import begin_card
 from qconvert.commands.verify import verify
 from qconvert.commands.verify_output import verify_written
@@ -43,8 +43,8 @@ def copy_twin(
     record = read_record(opened.location)
     if not (record and record.files and record.files.keys() <= set(opened.location.files)):
         raise NotTheSame("its record does not list its files")
-    plan = _as_carried_out(plan_of(job, model), opened, record)
-    report = plan_report(job, plan)
+    plan = _as_carried_out(decide(job.options(model)), opened, record)
+    report = report_on(plan, job.options())
     with staged(folder, True, None) as stage:
         stage.check_room(opened.nbytes, opened)
         work = stage.work.checkpoint

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from difflib import get_close_matches
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from qconvert.batch.recipe import (
     NOT_FOR_CHECKPOINTS,
+    PATH_KEYS,
     Combination,
     Entry,
     Gates,
@@ -21,6 +21,7 @@ from qconvert.batch.recipe import (
 from qconvert.calibration.data.sources import SUFFIXES
 from qconvert.checkpoint.location import is_hub_id
 from qconvert.errors import QconvertError
+from qconvert.options import suggestion
 from qconvert.planning.llmcompressor_recipe import is_recipe_path
 from qconvert.progress import say
 from qconvert.yaml_files import Place, plain_key, read_yaml_with_lines
@@ -118,7 +119,7 @@ def _merged(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any
         "exclude": below["exclude"] + above["exclude"],
     }
     if above.get("checkpoint"):  # the shared keys may be meant for jobs that quantize
-        below = {k: x for k, x in below.items() if k not in ("model", *NOT_FOR_CHECKPOINTS)}
+        below = {k: x for k, x in below.items() if k not in NOT_FOR_CHECKPOINTS}
     return {**below, **above, **both}
 
 
@@ -145,9 +146,9 @@ def _beside(keys: dict[str, Any], folder: Path) -> dict[str, Any]:
         is_hub = is_hub_id(text) and not is_file
         return text if is_hub else str(path)
 
-    single = ("calibration", "reference", "data", "tokenizer")
-    keys = keys | {k: located(keys[k]) for k in single if keys.get(k)}
-    keys |= {k: list(map(located, keys[k])) for k in ("model", "checkpoint") if keys.get(k)}
+    for key in (x for x in PATH_KEYS if keys.get(x) and x != "method"):
+        given = keys[key]
+        keys[key] = list(map(located, given)) if isinstance(given, list) else located(given)
     if is_recipe_path(keys.get("method") or ""):
         keys["method"] = str(_path(keys["method"], folder))
     return keys
@@ -203,8 +204,6 @@ def explained(
 
 
 def _nearest(key: str, section: type[BaseModel]) -> str:
-    known = list(section.model_fields)
     if section in (Recipe, Entry) and key in Verification.model_fields:
         return "it belongs under `verify`"
-    nearest = get_close_matches(key, known, 1)
-    return f"did you mean {nearest[0]}?" if nearest else f"the keys are {', '.join(sorted(known))}"
+    return suggestion(key, list(section.model_fields))

@@ -1,7 +1,7 @@
 """A recipe's matrices, as one job for each combination."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count, product
 from pathlib import Path
@@ -9,16 +9,21 @@ from typing import Any
 
 from qconvert.batch.files import Matrix, read_matrices
 from qconvert.batch.overrides import overridden, read_overrides
-from qconvert.batch.recipe import MATRIX_KEYS, NOT_FOR_CHECKPOINTS, ONLY_QUANTIZE_KEYS, target_name
-from qconvert.calibration.data.columns import check_columns
+from qconvert.batch.recipe import (
+    EITHER_KEYS,
+    MACHINE_KEYS,
+    MATRIX_KEYS,
+    NOT_FOR_CHECKPOINTS,
+    target_name,
+)
 from qconvert.calibration.data.sources import read_rows
 from qconvert.checkpoint.location import is_hub_id
 from qconvert.checks.gates import Limits
 from qconvert.checks.thresholds import MAX_PERPLEXITY_RISE
-from qconvert.commands import options
 from qconvert.commands.quantize import model_name
 from qconvert.errors import QconvertError
 from qconvert.formats.schemes import parse_scheme
+from qconvert.options import QuantizeOptions, VerifyOptions, exclude
 from qconvert.planning.method import parse_method
 from qconvert.planning.size_budget import parse_size
 from qconvert.servers.lookup import default_scheme
@@ -26,18 +31,16 @@ from qconvert.servers.versions import parse_server
 from qconvert.targets.gpus import TARGETS, is_same_gpu
 
 MAX_JOBS = 1000
-MACHINE_KEYS = ("device", "trust_remote_code")
 
 _UNDER_VERIFY = {
     "max_size": "put it under `verify` to limit the size",
     "columns": "put it under `verify`, beside `data`",
 }
-_EITHER_VERB_KEYS = ("samples", "seq_len", "server")
 
 
 @dataclass(frozen=True)
 class Job:
-    """The arguments of each verb. `quantize` is None for a job that only verifies `source`.
+    """The keywords for each command. `quantize` is None for a job that only verifies `source`.
 
     `limits` are applied afterwards, so that a change to them costs no work. `suffix` is the
     part of the name that follows the model's.
@@ -53,6 +56,12 @@ class Job:
     file: Path
     line: int
     shares_name_with: str | None = None
+
+    def options(self, model: str | None = None) -> QuantizeOptions:
+        """Of a job that quantizes. `model` is its source at one revision."""
+        assert self.quantize is not None
+        judging = {"strict": self.limits.strict, "no_verify": self.verify.get("static", False)}
+        return QuantizeOptions(model or self.source, **self.quantize | judging)
 
     @property
     def data(self) -> list[Path]:
@@ -94,12 +103,14 @@ def _expand(matrix: Matrix) -> Iterator[Job]:
     given, axes = matrix.keys, _axes(matrix)
     _check_kind(given)
     verify, limits = _verification(given)
-    quantize = _pick(given, (*ONLY_QUANTIZE_KEYS, *_EITHER_VERB_KEYS, *MACHINE_KEYS))
+    taken = (x for x in (*NOT_FOR_CHECKPOINTS, *EITHER_KEYS) if x not in (*axes, "no_verify"))
+    quantize = _pick(given, taken)
     parse_method(quantize.get("method", "auto"))
+    VerifyOptions.check_together(verify, "`{}`".format)
+    QuantizeOptions.check_together(quantize, "`{}`".format)
     for keys, key in ((verify, "data"), (quantize, "calibration")):
-        columns = check_columns(keys.get("columns"), keys.get(key), f"`{key}` beside it")
         if key in keys and not is_hub_id(keys[key]):
-            read_rows(keys[key], 1, columns)
+            read_rows(keys[key], 1, keys.get("columns"))
     if not all(given["exclude"]):
         raise QconvertError(
             "an entry of `exclude` is empty", "give it a scheme, target, model or tp"
@@ -119,7 +130,7 @@ def _expand(matrix: Matrix) -> Iterator[Job]:
         yield Job(name, suffix, source, making, checks, limits, overwrite, matrix.file, matrix.line)
 
 
-def _pick(given: Mapping[str, Any], keys: Sequence[str]) -> dict[str, Any]:
+def _pick(given: Mapping[str, Any], keys: Iterable[str]) -> dict[str, Any]:
     return {key: given[key] for key in keys if key in given}
 
 
@@ -138,15 +149,15 @@ def _check_kind(given: Mapping[str, Any]) -> None:
 
 
 def _verification(given: Mapping[str, Any]) -> tuple[dict[str, Any], Limits]:
-    keys = (*MACHINE_KEYS, *(_EITHER_VERB_KEYS if "checkpoint" in given else ()))
-    verify = _pick(given, keys) | given["verify"]
+    keys = EITHER_KEYS if "checkpoint" in given else MACHINE_KEYS
+    verify = _pick(given, (x for x in keys if x not in MATRIX_KEYS)) | given["verify"]
     compared = _pick(verify, ("max_kl", "min_top1"))
     if given.get("no_verify") or verify.get("static"):
         flag = "no_verify" if given.get("no_verify") else "static"
-        options.exclude(flag, compared | _pick(verify, ("require_native",)))
+        exclude(flag, compared | _pick(verify, ("require_native",)))
         verify["static"] = True
     if verify.get("no_reference"):
-        options.exclude("no_reference", compared | _pick(verify, ("reference",)))
+        exclude("no_reference", compared)
     size = verify.pop("max_size", None)
     figures = verify.pop("max_kl", None), verify.pop("min_top1", None)
     strict = verify.pop("strict", False)

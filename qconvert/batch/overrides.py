@@ -67,7 +67,7 @@ def overridden(recipes: list[list[Matrix]], keys: Mapping[str, Any]) -> list[lis
 def _takes(matrix: Matrix, key: str) -> bool:
     """A job that quantizes goes on doing so, and one that only verifies too."""
     if "checkpoint" in matrix.keys:
-        return key not in ("model", *NOT_FOR_CHECKPOINTS)
+        return key not in NOT_FOR_CHECKPOINTS
     return key != "checkpoint" or "model" not in matrix.keys
 
 

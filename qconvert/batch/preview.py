@@ -5,8 +5,8 @@ import time
 from qconvert.batch.folders import folders_of
 from qconvert.batch.jobs import Job
 from qconvert.batch.perform import Batch, built_twins, could_not_run, find_built, verification
-from qconvert.batch.planned import plan_of, plan_report
 from qconvert.checkpoint.location import locate
+from qconvert.commands.plan import decide, report_on
 from qconvert.reports.report import Report
 from qconvert.reports.summary import JobResult
 
@@ -26,7 +26,7 @@ def preview_job(job: Job, batch: Batch) -> JobResult:
 def _planned(job: Job) -> Report:
     if job.quantize is None:
         return Report(verdict="pass", checkpoint=locate(job.source).name)
-    return plan_report(job, plan_of(job, job.source))
+    return report_on(decide(job.options()), job.options())
 
 
 def _left_to_do(job: Job, batch: Batch) -> list[str]:

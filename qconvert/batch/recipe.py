@@ -1,7 +1,7 @@
 """What a recipe may hold: the options of `quantize` or `verify` as YAML keys."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -10,15 +10,16 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    create_model,
     field_validator,
     model_validator,
 )
 
 from qconvert.calibration.data.columns import parse_columns
 from qconvert.checks.endpoint.address import parse_address
-from qconvert.commands import options
 from qconvert.errors import QconvertError
 from qconvert.formats.schemes import parse_scheme
+from qconvert.options import GateOptions, MachineOptions, Option, QuantizeOptions, VerifyOptions
 from qconvert.planning.llmcompressor_recipe import is_recipe_path
 from qconvert.planning.method import parse_method
 from qconvert.planning.size_budget import parse_size
@@ -27,11 +28,18 @@ from qconvert.targets.gpus import parse_memory, parse_target
 from qconvert.yaml_files import plain_key
 
 MATRIX_KEYS = ("model", "checkpoint", "scheme", "target", "tp")
-ONLY_QUANTIZE_KEYS = (
-    *("kv_cache", "method", "calibration", "columns", "ignore"),
-    *("tokenizer", "gpu_memory", "max_size", "quantize_vision"),
+MACHINE_KEYS = tuple(MachineOptions.declared())
+# Beside `model` they go to `quantize`, and beside `checkpoint` to `verify`.
+EITHER_KEYS = ("target", "tp", "server", "samples", "seq_len", *MACHINE_KEYS)
+
+_OF_QUANTIZE = {key: x for key, x in QuantizeOptions.declared().items() if x.in_recipes}
+_OF_VERIFY = {key: x for key, x in VerifyOptions.declared().items() if x.in_recipes}
+_OF_EITHER = _OF_VERIFY | _OF_QUANTIZE
+
+NOT_FOR_CHECKPOINTS = tuple(
+    x for x in _OF_QUANTIZE if x not in (*EITHER_KEYS, *GateOptions.declared(), "overwrite")
 )
-NOT_FOR_CHECKPOINTS = ("scheme", "no_verify", *ONLY_QUANTIZE_KEYS)
+PATH_KEYS = tuple(key for key, x in _OF_EITHER.items() if Path in x.types)
 
 
 def target_name(text: str) -> str:
@@ -51,9 +59,11 @@ def _read_by(parse: Callable[[str], object]) -> AfterValidator:
     return AfterValidator(check)
 
 
-def _one_or_more(kind: Any, least: int = 1) -> BeforeValidator:
-    listed = Annotated[list[kind], Field(min_length=least)]
-    return BeforeValidator(lambda x: x if isinstance(x, list) else [x], kind | listed)
+def _one_or_more(kind: Any, written: Any, least: int = 1) -> Any:
+    """`written` is the type of one value as the JSON Schema gives it."""
+    several = Annotated[list[written], Field(min_length=least)]
+    as_list = BeforeValidator(lambda x: x if isinstance(x, list) else [x], written | several)
+    return Annotated[list[kind], Field(min_length=least), as_list]
 
 
 def _as_share(value: object) -> object:
@@ -68,24 +78,39 @@ def _as_names(value: object) -> object:
         raise ValueError(error.message) from error
 
 
+_Text = Annotated[str, Field(min_length=1)]
+_Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_as_share, float | str)]
+_OrNumber = BeforeValidator(lambda value: value, str | float)  # YAML reads 12.0 as a number
+# These options are parsed by other parts of qconvert. Asked now, they find a slip before any work.
+_PARSED: dict[str, Any] = {
+    "scheme": Annotated[str, _read_by(parse_scheme)],
+    "target": Annotated[str, _read_by(target_name)],
+    "method": Annotated[str, _read_by(lambda text: is_recipe_path(text) or parse_method(text))],
+    "server": Annotated[str, _read_by(parse_server), _OrNumber],
+    "gpu_memory": Annotated[str, _read_by(parse_memory), _OrNumber],
+    "max_size": Annotated[str, _read_by(parse_size)],
+    "endpoint": Annotated[str, _read_by(parse_address)],
+    "columns": Annotated[
+        list[_Text], Field(min_length=1), BeforeValidator(_as_names, str | list[str])
+    ],
+}
+
+
+def _type_of(option: Option) -> Any:
+    kind: Any = next((x for x in (bool, int, float) if x in option.types), _Text)
+    if option.least is not None:
+        kind = Annotated[kind, Field(ge=option.least)]
+    if option.choices:
+        kind = Annotated[str, _read_by(option.checked)]
+    if option.repeats:
+        return _one_or_more(str, str, 0)
+    written = {"target": str | float, "tp": kind}.get(option.name, str)
+    kind = _PARSED.get(option.name, kind)
+    return _one_or_more(kind, written) if option.name in MATRIX_KEYS else kind
+
+
 def _key(description: str) -> Any:
     return Field(None, description=description)
-
-
-_Text = Annotated[str, Field(min_length=1)]
-_Count = Annotated[int, Field(ge=1)]
-_Length = Annotated[int, Field(ge=2)]
-_Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_as_share, float | str)]
-_Size = Annotated[str, _read_by(parse_size)]
-_OrNumber = BeforeValidator(lambda value: value, str | float)  # YAML reads 12.0 as a number
-_Names = Annotated[list[_Text], Field(min_length=1), _one_or_more(str)]
-_Scheme = Annotated[str, _read_by(parse_scheme)]
-_Schemes = Annotated[list[_Scheme], Field(min_length=1), _one_or_more(str)]
-_Target = Annotated[str, _read_by(target_name)]
-_Targets = Annotated[list[_Target], Field(min_length=1), _one_or_more(str | float)]
-_Counts = Annotated[list[_Count], Field(min_length=1), _one_or_more(_Count)]
-_Columns = Annotated[list[_Text], Field(min_length=1), BeforeValidator(_as_names, str | list[str])]
-_Method = Annotated[str, _read_by(lambda text: is_recipe_path(text) or parse_method(text))]
 
 
 class _Keys(BaseModel):
@@ -97,16 +122,27 @@ class _Keys(BaseModel):
         return {plain_key(k): v for k, v in given.items()} if isinstance(given, dict) else given
 
 
-class Gates(_Keys):
-    max_kl: Annotated[float, Field(ge=0)] | None = _key("Fail if the mean KL is above this.")
+def _keys_for(options: Iterable[Option]) -> Any:
+    """A base class with a key for each option."""
+    keys: dict[str, Any] = {x.name: (_type_of(x) | None, _key(x.help)) for x in options}
+    return create_model("Keys", __base__=_Keys, **keys)
+
+
+_GateKeys: Any = _keys_for(GateOptions.declared().values())
+_MatrixKeys: Any = _keys_for(_OF_EITHER[key] for key in MATRIX_KEYS)
+_QuantizeKeys: Any = _keys_for([*_OF_QUANTIZE.values(), _OF_VERIFY["reference"]])
+_VerifyKeys: Any = _keys_for(
+    x for key, x in _OF_VERIFY.items() if key not in (*MATRIX_KEYS, *MACHINE_KEYS, "server")
+)
+
+
+class Gates(_GateKeys):
     min_top1: _Share | None = _key("Fail if top-1 agreement is below this: 0.9, or 90%.")
     max_perplexity_rise: Annotated[float, Field(ge=1)] | None = _key(
         "Under --baseline, fail if the perplexity is over this many times the baseline's: 1.5."
     )
-    strict: bool | None = _key("Fail on warnings too.")
-    require_native: bool | None = _key("Fail unless verified on the target's own GPU.")
 
-    @field_validator("max_kl", "min_top1", "max_perplexity_rise", "strict", "require_native")
+    @field_validator(*GateOptions.declared(), "min_top1", "max_perplexity_rise")
     @classmethod
     def _not_left_empty(cls, value: object) -> object:
         if value is None:
@@ -114,22 +150,10 @@ class Gates(_Keys):
         return value
 
 
-class Verification(Gates):
-    max_size: _Size | None = _key("Fail if the tensors are larger than this, such as 18GB.")
-    reference: _Text | None = _key("The original model.")
-    static: bool | None = _key("Check the config, headers and scales; run nothing.")
-    no_reference: bool | None = _key("Run the checkpoint alone, with no comparison.")
-    data: _Text | None = _key("Evaluation text or images in place of the bundled probes.")
-    columns: _Columns | None = _key("The columns of `data` that hold the text: a list, or A,B.")
-    samples: _Count | None = _key("Evaluate on this many rows.")
-    seq_len: _Length | None = _key("Cut each row to this many tokens.")
-    kv_cache_dtype: Annotated[str, _read_by(partial(options.choice, "kv_cache_dtype"))] | None = (
-        _key("As for vLLM: auto, fp8, fp8_e4m3, fp8_e5m2, bfloat16 or float16.")
+class Verification(Gates, _VerifyKeys):
+    max_size: Annotated[str, _read_by(parse_size)] | None = _key(
+        "Fail if the tensors are larger than this, such as 18GB."
     )
-    dtype: Annotated[str, _read_by(partial(options.choice, "dtype"))] | None = _key(
-        "As for vLLM: auto, bfloat16, float16 or float32."
-    )
-    endpoint: Annotated[str, _read_by(parse_address)] | None = _key("Also judge this server.")
 
     @field_validator("max_size")
     @classmethod
@@ -137,60 +161,32 @@ class Verification(Gates):
         return cls._not_left_empty(value)
 
 
-class Combination(_Keys):
+class Combination(_MatrixKeys):
     """Matches the jobs that have one of the values of each key."""
 
-    model: _Names | None = _key("What to quantize: a folder or a Hub id.")
-    checkpoint: _Names | None = _key("What to verify, in place of `model`.")
-    scheme: _Schemes | None = _key("auto, int8, fp8-dynamic, nvfp4, nvfp4a16 or fp8-block.")
-    target: _Targets | None = _key("The GPU to serve on: sm120, 12.0, h100, mi300x or auto.")
-    tp: _Counts | None = _key("The tensor-parallel size to be served.")
+
+_Combinations: Any = _one_or_more(Combination, Combination, 0)
 
 
-class Entry(Gates, Combination):
+class Entry(Gates, _QuantizeKeys, Combination):
     """A list under `model`, `checkpoint`, `scheme`, `target` or `tp` is a matrix."""
 
     name: Annotated[str, Field(pattern=r"^\w[\w.+-]{0,99}$")] | None = _key(
         "Starts the jobs' names, in place of the model's."
     )
-    exclude: Annotated[list[Combination], _one_or_more(Combination, 0)] | None = _key(
-        "Combinations of the matrix to leave out."
-    )
-    reference: _Text | None = _key("The original model of a `checkpoint`.")
-    tokenizer: _Text | None = _key("Where the tokenizer and processor are, if `model` has none.")
-    server: Annotated[str, _read_by(parse_server), _OrNumber] | None = _key(
-        "The release to be served with, such as vllm==0.11.2."
-    )
-    gpu_memory: Annotated[str, _read_by(parse_memory), _OrNumber] | None = _key(
-        "The memory of one GPU, such as 96GB."
-    )
-    max_size: _Size | None = _key("Mix precisions to lose least within this size, such as 18GB.")
-    quantize_vision: bool | None = _key("Quantize the vision tower's blocks too.")
-    kv_cache: Annotated[str, _read_by(partial(options.choice, "kv_cache"))] | None = _key(
-        "auto, fp8 or none."
-    )
-    method: _Method | None = _key(
-        "auto, nearest, refine, or llmcompressor's method or recipe file."
-    )
-    calibration: _Text | None = _key("A file, a folder or a Hub data set.")
-    columns: _Columns | None = _key("The columns of `calibration` that hold the text, in order.")
-    samples: _Count | None = _key("Calibrate on this many rows; for a `checkpoint`, evaluate.")
-    seq_len: _Length | None = _key("Cut each row to this many tokens.")
-    ignore: Annotated[list[str], _one_or_more(str, 0)] | None = _key(
-        "Modules to leave in 16 bits: names, globs or re:REGEX."
-    )
-    no_verify: bool | None = _key("Do not run the result; only check its files.")
+    exclude: _Combinations | None = _key("Combinations of the matrix to leave out.")
     overwrite: bool | None = _key("Do the job anew in every run.")
-    device: _Text | None = _key("Where to compute: auto, cpu, cuda, or cuda:0,cuda:1.")
-    trust_remote_code: bool | None = _key("Run Python code that comes with the model.")
     verify: Verification | None = _key("Options of `verify`, and the gates.")
+
+
+_Defaults: Any = _one_or_more(_Text | Entry, str | Entry)
 
 
 class Recipe(Entry):
     """A qconvert recipe. A key that is left out takes the command's default."""
 
     format: Literal[1] = Field(1, description="The version of this format.")
-    defaults: Annotated[list[_Text | Entry], _one_or_more(str | Entry)] | None = _key(
+    defaults: _Defaults | None = _key(
         "Keys, or files of keys, that hold unless this file says otherwise."
     )
     jobs: Annotated[list[Entry], Field(min_length=1)] | None = _key(

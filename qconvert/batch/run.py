@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 from qconvert.batch.baseline import read_baseline
 from qconvert.batch.jobs import Job, load_jobs
@@ -17,9 +16,9 @@ from qconvert.batch.state import STATE_FOLDER, Sources
 from qconvert.batch.twins import Twins
 from qconvert.batch.worker import local_worker
 from qconvert.checkpoint.output.permissions import restrict, spread_mode
-from qconvert.commands import options
 from qconvert.commands.publish import check_push
 from qconvert.errors import QconvertError
+from qconvert.options import MachineOptions, RunOptions, exclude, listed, with_keywords
 from qconvert.progress import say
 from qconvert.reports.files import write_pages
 from qconvert.reports.summary import SUMMARY_FILE, JobResult, Summary
@@ -27,41 +26,21 @@ from qconvert.reports.summary import SUMMARY_FILE, JobResult, Summary
 _JOBS_IN_FLIGHT = 128
 
 
-def run(
-    recipes: str | Path | Sequence[str | Path],
-    *,
-    output: str | Path = "qconvert-runs",
-    overrides: str | Sequence[str] = (),
-    dry_run: bool = False,
-    baseline: str | Path | None = None,
-    ray: str | None = None,
-    push_to: str | None = None,
-    overwrite: bool = False,
-    device: str = "auto",
-    trust_remote_code: bool = False,
-    junit: str | Path | None = None,
-    html: str | Path | None = None,
-) -> Summary:
+@with_keywords(RunOptions)
+def run(options: RunOptions) -> Summary:
     """Do what has changed of every job, and write the summary's files in `output`.
 
     A job that fails, crashes or cannot run is reported, and does not stop the others. A faulty
     recipe raises QconvertError before any work. `overrides` are the KEY=VALUE of `--set`.
     """
-    if dry_run:  # they would show checks as passed that never ran
-        options.exclude("--dry-run", {"--junit": junit, "--html": html})
-    junit, html, baseline = (
-        None if x is None else Path(x).expanduser() for x in (junit, html, baseline)
-    )
-    root = Path(output).expanduser().resolve()
+    dry_run, ray, push_to = options.dry_run, options.ray, options.push_to
+    files = options.junit, options.html, options.baseline
+    junit, html, baseline = (None if x is None else Path(x).expanduser() for x in files)
+    root = Path(options.output).expanduser().resolve()
     if not dry_run:
         clear_results(root, junit, html, baseline)
-    paths = [recipes] if isinstance(recipes, str | Path) else recipes
-    # A flag that was given on the command line wins over the recipes.
-    machine: dict[str, Any] = {} if device == "auto" else {"device": device}
-    machine |= {"trust_remote_code": True} if trust_remote_code else {}
-    overrides = [overrides] if isinstance(overrides, str) else overrides
-    loaded = load_jobs([Path(x).expanduser() for x in paths], overrides)
-    jobs = [_with(job, machine, overwrite) for job in loaded]
+    paths = [Path(x).expanduser() for x in listed(options.recipes)]
+    jobs = [_with_flags(job, options) for job in load_jobs(paths, options.overrides)]
     if not jobs:
         raise QconvertError("no recipe was given", "give a YAML recipe, or a folder of them")
     check_outputs(root, jobs, junit, html)
@@ -90,11 +69,12 @@ def run(
     return summary
 
 
-def _with(job: Job, machine: dict[str, Any], overwrite: bool) -> Job:
+def _with_flags(job: Job, options: RunOptions) -> Job:
+    """A flag that was given on the command line wins over the recipes."""
+    machine = MachineOptions(**options.shared_with(MachineOptions)).changed()
     quantize = None if job.quantize is None else job.quantize | machine
-    return replace(
-        job, quantize=quantize, verify=job.verify | machine, overwrite=overwrite or job.overwrite
-    )
+    overwrite = options.overwrite or job.overwrite
+    return replace(job, quantize=quantize, verify=job.verify | machine, overwrite=overwrite)
 
 
 def _check_names(jobs: Sequence[Job], must_last: bool) -> None:
@@ -121,7 +101,7 @@ def _repos(jobs: Sequence[Job], push_to: str | None) -> dict[str, str]:
         unchecked = {
             f"`{x}`, in {job.name},": job.verify.get(x) for x in ("static", "no_reference")
         }
-        options.exclude("--push-to", unchecked)
+        exclude("--push-to", unchecked)
         check_push(repos[job.name], job.source)
     return repos
 

@@ -2,15 +2,15 @@
 
 import os
 import re
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from qconvert import version
-from qconvert.batch.jobs import MACHINE_KEYS, Job
-from qconvert.batch.planned import with_defaults
+from qconvert.batch.jobs import Job
+from qconvert.batch.recipe import MACHINE_KEYS
+from qconvert.calibration.data.columns import Columns
 from qconvert.calibration.data.rows import rows_digest
 from qconvert.calibration.data.sources import read_rows
 from qconvert.checkpoint.borrowed import locate_lender
@@ -28,11 +28,11 @@ from qconvert.checkpoint.read import (
     read_index,
 )
 from qconvert.checkpoint.record import RECORD_FILE, record_in
-from qconvert.commands import options
+from qconvert.commands.device import resolve_target
 from qconvert.commands.origin import described
-from qconvert.commands.verify import DEFAULT_SAMPLES
 from qconvert.errors import QconvertError
 from qconvert.formats.schemes import parse_scheme
+from qconvert.options import EVALUATION_SAMPLES
 from qconvert.planning.llmcompressor_recipe import is_recipe_path
 from qconvert.planning.method import parse_method
 from qconvert.planning.size_budget import parse_size
@@ -136,28 +136,32 @@ def job_key(job: Job) -> str:
 
 def build_key(job: Job, sources: Sources) -> str:
     """The same for any spelling of an option, and for a default that is written out."""
-    given = {key: x for key, x in with_defaults(job).items() if key not in MACHINE_KEYS}
-    memory, size, method = given["gpu_memory"], given["max_size"], given["method"]
+    options = job.options()
+    memory, size, method = options.gpu_memory, options.max_size, options.method
+    given = {x.name: getattr(options, x.name) for x in options.declared().values() if x.in_shards}
     given |= {
-        "scheme": getattr(parse_scheme(given["scheme"]), "name", "auto"),
-        "target": options.resolve_target(given["target"], job.verify.get("device", "auto")).name,
-        "gpu_memory": parse_memory(memory) if memory else card_memory(given["target"]),
-        "server": str(parse_server(given["server"])),
-        "kv_cache": options.choice("kv_cache", given["kv_cache"]),
+        "model": sources.content(job.source),
+        "scheme": getattr(parse_scheme(options.scheme), "name", "auto"),
+        "target": resolve_target(options.target, options.device).name,
+        "gpu_memory": parse_memory(memory) if memory else card_memory(options.target),
+        "server": str(parse_server(options.server)),
         "max_size": size and parse_size(size),
         "method": checksum(Path(method)) if is_recipe_path(method) else parse_method(method),
+        "tokenizer": options.tokenizer and sources.lender(str(options.tokenizer))[1],
+        "calibration": _data_key(options.calibration, options.num_samples, options.columns),
+        "samples": options.num_samples,
+        "seq_len": options.max_seq_len,
     }
-    if lender := given.pop("tokenizer"):  # without one, the key is as the first release made it
-        given["tokenizer"] = sources.lender(lender)[1]
-    given |= _data(given, "calibration", options.CALIBRATION_SAMPLES)
-    return digest(version.__version__, sources.content(job.source), given)
+    return digest(version.__version__, given)
 
 
 def verify_key(job: Job, folder: Path, reference: str | None, sources: Sources) -> str:
     """Empty if the verification is of something that changes unseen: a server."""
     if "endpoint" in job.verify:
         return ""
-    given = job.verify | _data(job.verify, "data", DEFAULT_SAMPLES)
+    given = dict(job.verify)
+    samples = given.get("samples", EVALUATION_SAMPLES)
+    given["data"] = _data_key(given.get("data"), samples, given.get("columns"))
     given["reference"] = reference and sources.content(reference)
     given["names"] = str(folder), job.source  # the report holds them
     if job.quantize is not None:
@@ -207,9 +211,8 @@ def shards_key(folder: Path) -> str:
     return files_content(folder, shards)
 
 
-def _data(given: Mapping[str, Any], key: str, default_samples: int) -> dict[str, str]:
+def _data_key(data: str | Path | None, samples: int, columns: Columns) -> object:
     """The rows that are read, in place of their file's name."""
-    if key not in given or (is_hub_id(given[key]) and _AT_COMMIT.fullmatch(given[key])):
-        return {}
-    rows = read_rows(given[key], given.get("samples", default_samples), given.get("columns"))
-    return {key: rows_digest(rows)}
+    if data is None or (is_hub_id(str(data)) and _AT_COMMIT.fullmatch(str(data))):
+        return data
+    return rows_digest(read_rows(data, samples, columns))

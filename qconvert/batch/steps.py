@@ -4,17 +4,16 @@ import os
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
-from inspect import signature
 from pathlib import Path
 from typing import Any, Literal
 
-from qconvert.commands import options
 from qconvert.commands.plan import decide
-from qconvert.commands.quantize import quantize
+from qconvert.commands.quantize import check_device, quantize
 from qconvert.commands.verify import verify
 from qconvert.commands.verify_output import verify_written
 from qconvert.errors import QconvertError, explain
 from qconvert.findings import finding_from
+from qconvert.options import QuantizeOptions
 from qconvert.reports.report import Report, report_from
 
 
@@ -35,19 +34,9 @@ Perform = Callable[[Step], Report]
 
 def _quantize(folder: Path, require_native: bool = False, **arguments: Any) -> Report:
     if require_native:  # before the hours of work, not after
-        device = arguments.get("device", "auto")
-        options.check_machine(device, options.resolve_target(arguments["target"], device), True)
-        _self_test(arguments)
+        options = QuantizeOptions(require_native=True, **arguments)
+        check_device(decide(options), options)
     return quantize(output=folder, no_verify=True, **arguments)
-
-
-def _self_test(arguments: dict[str, Any]) -> None:
-    from qconvert.commands.self_test import before_quantizing
-
-    call = signature(quantize).bind(**arguments)
-    call.apply_defaults()
-    given = {x: call.arguments[x] for x in signature(decide).parameters if x in call.arguments}
-    before_quantizing(decide(**given), given["device"], True)
 
 
 def _verify_written(folder: Path, notes: list[dict[str, Any]], **arguments: Any) -> Report:

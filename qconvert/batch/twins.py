@@ -6,18 +6,18 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from qconvert.batch.jobs import MACHINE_KEYS, Job
-from qconvert.batch.planned import plan_of, plan_report, with_defaults
+from qconvert.batch.jobs import Job
 from qconvert.batch.recipe import target_name
 from qconvert.batch.state import Sources
 from qconvert.checkpoint.digests import digest
+from qconvert.commands.build import unrecorded
+from qconvert.commands.plan import decide, report_on
 from qconvert.formats.schemes import FP8_DYNAMIC, INT8
+from qconvert.options import MachineOptions
 from qconvert.planning.gpu_memory import spare_bytes
 from qconvert.planning.int8_fallback import Losses, costly_units
 from qconvert.planning.plan import Plan, reassigned
 from qconvert.planning.size_budget import Choice
-
-_OF_CALIBRATION = ("calibration", "columns", "samples", "seq_len", *MACHINE_KEYS)
 
 
 @dataclass(frozen=True)
@@ -63,8 +63,8 @@ class Twins:
         with self._planning:
             if job.name in self._jobs and job.name not in self._planned:
                 try:
-                    made = plan_of(job, self._sources.pinned(job.source))
-                    report = plan_report(job, made)
+                    made = decide(job.options(self._sources.pinned(job.source)))
+                    report = report_on(made, job.options())
                     own = _Planned(
                         _shards_key(job, made), frozenset(x.code for x in report.findings)
                     )
@@ -76,12 +76,15 @@ class Twins:
 
 def _shards_key(job: Job, plan: Plan) -> str:
     """All that the methods read of a plan, and the inputs that a record names."""
-    given, method = with_defaults(job), plan.method
+    options, method = job.options(), plan.method
     how = method.name, method.balances, method.recipe and method.recipe.path
-    data = [given.get(key) for key in _OF_CALIBRATION] if plan.needs_calibration else None
+    rows = options.calibration, options.columns, options.num_samples, options.max_seq_len
+    data = (rows, options.shared_with(MachineOptions)) if plan.needs_calibration else None
     cache = plan.kv_scales, bool(plan.kv_scales) and plan.deployment.may_keep_16_bit_kv
     mix = _mix(plan) if plan.is_mixed else None
-    return digest(job.source, given.get("tokenizer"), _tensors(plan), how, data, cache, mix)
+    return digest(
+        job.source, options.tokenizer, unrecorded(options), _tensors(plan), how, data, cache, mix
+    )
 
 
 def _tensors(plan: Plan) -> str:

@@ -1,4 +1,4 @@
-"""The command line: a module for each verb parses, calls the library and prints."""
+"""The command line: it parses, calls the library and prints."""
 
 import gc
 import os
@@ -9,15 +9,12 @@ from typing import Annotated, NoReturn
 import typer
 
 from qconvert.cli.bench import bench
+from qconvert.cli.checkpoints import plan, quantize, repair, verify
 from qconvert.cli.command import Command
 from qconvert.cli.glossary import OVERVIEW, SCHEMES_AND_METHODS
 from qconvert.cli.output import print_json
-from qconvert.cli.plan import plan
-from qconvert.cli.quantize import quantize
-from qconvert.cli.repair import repair
 from qconvert.cli.run import run
 from qconvert.cli.targets import targets
-from qconvert.cli.verify import verify
 from qconvert.errors import QconvertError, explain
 from qconvert.progress import say
 from qconvert.reports.report import REPORT_FORMAT

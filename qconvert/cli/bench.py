@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
-from qconvert.cli import options
+from qconvert.cli.flags import Json
 from qconvert.cli.output import print_json
 from qconvert.reports.report import EXIT_STATUS, REPORT_FORMAT, Verdict
 from qconvert.reports.terminal import print_findings, print_table, show
@@ -24,7 +24,7 @@ def bench(
     compile_only: Annotated[
         bool, Option("--compile-only", help="Compile for the target, which need not be present.")
     ] = False,
-    as_json: options.Json = False,
+    as_json: Json = False,
 ) -> None:
     """Check, then time, the bundled GEMM kernels on this machine."""
     from qconvert.commands import bench as verb

@@ -1,13 +1,13 @@
 import sys
-from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 from uuid import uuid4
 
-from typer import Argument, Exit, Option
+from typer import Exit, Option
 
 import qconvert
-from qconvert.cli import options
+from qconvert.cli.flags import Json, Verbose, with_flags
 from qconvert.cli.output import print_json
+from qconvert.options import RunOptions
 from qconvert.reports import github
 from qconvert.reports.summary import Summary, print_summary
 
@@ -20,66 +20,21 @@ def _print_schema(asked: bool) -> None:
         raise Exit
 
 
+@with_flags(RunOptions)
 def run(
-    recipes: Annotated[list[Path], Argument(help="YAML recipes, or folders of them.")],
-    output: Annotated[
-        Path, Option("--output", "-o", metavar="DIR", help="Holds a folder for each job.")
-    ] = Path("qconvert-runs"),
-    overrides: Annotated[
-        list[str] | None,
-        Option(
-            "--set",
-            metavar="KEY=VALUE",
-            help="Change a key of the recipes for this run, such as model=runs/checkpoint-600.",
-        ),
-    ] = None,
-    dry_run: Annotated[
-        bool, Option("--dry-run", help="List the jobs and their plans; write nothing.")
-    ] = False,
-    baseline: Annotated[
-        Path | None,
-        Option(metavar="FILE", help="An earlier summary.json: fail a job that has become worse."),
-    ] = None,
-    ray: Annotated[
-        str | None, Option(metavar="ADDRESS", help="Spread the jobs over this Ray cluster.")
-    ] = None,
-    push_to: Annotated[
-        str | None,
-        Option(
-            metavar="REPO", help="Upload each checkpoint that passes: OWNER, or OWNER/{name}-x."
-        ),
-    ] = None,
-    overwrite: Annotated[
-        bool, Option("--overwrite", help="Do every job anew, even if nothing has changed.")
-    ] = False,
-    device: options.Device = "auto",
-    trust_remote_code: options.TrustRemoteCode = False,
-    verbose: options.Verbose = False,
-    as_json: options.Json = False,
-    junit: options.Junit = None,
-    html: options.Html = None,
+    *,
+    verbose: Verbose = False,
+    as_json: Json = False,
     schema: Annotated[
         bool,
         Option(
             "--schema", callback=_print_schema, is_eager=True, help="Print recipes' JSON Schema."
         ),
     ] = False,
+    **given: Any,
 ) -> None:
     """Quantize and verify what has changed in some recipes, going on past any job that fails."""
-    summary = qconvert.run(
-        recipes,
-        output=output,
-        overrides=overrides or (),
-        dry_run=dry_run,
-        baseline=baseline,
-        ray=ray,
-        push_to=push_to,
-        overwrite=overwrite,
-        device=device,
-        trust_remote_code=trust_remote_code,
-        junit=junit,
-        html=html,
-    )
+    summary = qconvert.run(**given)
     if as_json:
         print_json(summary.to_dict())
     elif github.is_in_actions():

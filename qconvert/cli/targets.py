@@ -2,7 +2,7 @@ from typing import Annotated
 
 from typer import Option
 
-from qconvert.cli import options
+from qconvert.cli.flags import Json
 from qconvert.cli.output import print_json
 
 
@@ -13,10 +13,10 @@ def targets(
     server: Annotated[
         str | None, Option(help="The server, such as vllm==0.9.1; by default the newest known.")
     ] = None,
-    as_json: options.Json = False,
+    as_json: Json = False,
 ) -> None:
     """Print what each GPU runs natively, by fallback, with a flag or not at all."""
-    from qconvert.commands.options import resolve_target
+    from qconvert.commands.device import resolve_target
     from qconvert.reports.targets import print_details, print_overview, targets_document
     from qconvert.servers.versions import parse_server
     from qconvert.targets.gpus import TARGETS

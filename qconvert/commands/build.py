@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +16,14 @@ from qconvert.checkpoint.output.permissions import restrict
 from qconvert.checkpoint.output.redaction import without_noted_paths
 from qconvert.checkpoint.output.staging import Stage
 from qconvert.checkpoint.output.write import copy_side_files, writing, written_checksums
-from qconvert.checkpoint.record import Record, write_record
+from qconvert.checkpoint.record import Record, RecordedOptions, write_record
 from qconvert.checkpoint.tokenizer_config import respell_tokenizer
 from qconvert.commands.publish import begin_card
 from qconvert.commands.side_files import file_notes
 from qconvert.errors import BadSource
 from qconvert.findings import Finding, merge
 from qconvert.methods.nearest import write_nearest
+from qconvert.options import QuantizeOptions, flag
 from qconvert.planning.plan import Plan
 from qconvert.planning.resources import work_bytes
 from qconvert.progress import say
@@ -34,33 +35,40 @@ class BuildRequest:
     plan: Plan
     record: Record
     rows: Sequence[Row]
-    device: str
-    trust_remote_code: bool
+    options: QuantizeOptions
 
 
-def identity(order: BuildRequest) -> dict[str, Any]:
+def unrecorded(options: QuantizeOptions) -> dict[str, Any]:
+    """Options that may change the shards, though no record holds them: any that is added later."""
+    declared = options.declared()
+    # The memory counts only through the plan, and the work of release 0.2.0 does not name it.
+    known = {"model", "gpu_memory", *(x.name for x in fields(RecordedOptions))}
+    return {k: x for k, x in options.changed().items() if declared[k].in_shards and k not in known}
+
+
+def identity(request: BuildRequest) -> dict[str, Any]:
     """All that the shards depend on, under the names that a user knows."""
-    plan, options = order.plan, asdict(order.record.options)
+    plan, options = request.plan, asdict(request.record.options)
     del options["columns"]  # the rows' digest shows what it did
-    options["tokenizer"] = order.record.borrowed
+    options["tokenizer"] = request.record.borrowed
     if plan.needs_calibration:
-        options["calibration"] = rows_digest(order.rows)
-        options["trust_remote_code"] = order.trust_remote_code
+        options["calibration"] = rows_digest(request.rows)
+        options["trust_remote_code"] = request.options.trust_remote_code
     if plan.method.recipe:
         options["method"] = checksum(plan.method.recipe.path)
-    flags = {f"--{key.replace('_', '-')}": value for key, value in options.items()}
+    flags = {flag(key): value for key, value in (options | unrecorded(request.options)).items()}
     # Release 0.2.0 kept fp32. Its shards are told by their headers, but its mix had other sizes.
     if plan.budget and plan.cast.names:
         flags["type for unquantized tensors"] = plan.cast.dtype
     # Without calibration, to start anew costs no more than to read the source.
-    return json.loads(json.dumps(stamps(plan.source, plan.needs_calibration) | flags))
+    return json.loads(json.dumps(stamps(plan.source, plan.needs_calibration) | flags, default=str))
 
 
 def build(
-    order: BuildRequest, stage: Stage, begun_with: dict[str, Any]
+    request: BuildRequest, stage: Stage, begun_with: dict[str, Any]
 ) -> tuple[Plan, list[Finding]]:
     """Returns the plan as carried out, and the method's notes. `begun_with` is its `identity`."""
-    plan, record, work = order.plan, order.record, stage.work
+    plan, record, work = request.plan, request.record, stage.work
     options, dates = record.options, stamps(plan.source, by_content=False)
     check_second_copy(plan.source, thorough=True)
     notes, source = file_notes(plan.source), source_of(plan.source)
@@ -79,9 +87,9 @@ def build(
         from qconvert.runtime.model import Machine
 
         assert options.samples and options.seq_len
-        data = Data(order.rows, options.samples, options.seq_len, options.calibration is None)
-        devices = tuple(parse_devices(order.device))
-        machine = Machine(devices, trust_remote_code=order.trust_remote_code)
+        data = Data(request.rows, options.samples, options.seq_len, options.calibration is None)
+        devices = tuple(parse_devices(request.options.device))
+        machine = Machine(devices, trust_remote_code=request.options.trust_remote_code)
         notes += check_conditions(work, machine)
         with prefetching(plan.source):
             plan, seen = write_calibrated(plan, data, machine, work)

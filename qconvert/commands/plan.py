@@ -1,16 +1,15 @@
 """`plan`: what `quantize` would do and need, from the config and the tensors' headers alone."""
 
-from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from qconvert.checkpoint.duplicate_weights import check_second_copy
 from qconvert.checkpoint.read import open_checkpoint
-from qconvert.commands import options
+from qconvert.commands.device import resolve_target
 from qconvert.commands.side_files import file_notes, with_tokenizer
 from qconvert.formats.schemes import Scheme, parse_scheme
 from qconvert.models.families import text_section
 from qconvert.models.layout import Layout
+from qconvert.options import PlanOptions, QuantizeOptions, exclude, with_keywords
 from qconvert.planning.deployment import Deployment
 from qconvert.planning.method import check_autoround, default_method, parse_method
 from qconvert.planning.mixing import plan_within
@@ -26,89 +25,41 @@ from qconvert.servers.versions import parse_server
 from qconvert.targets.gpus import parse_memory, usable_memory
 
 
-def plan(
-    model: str | Path,
-    *,
-    target: str,
-    tokenizer: str | Path | None = None,
-    scheme: str = "auto",
-    tp: int = 1,
-    server: str | None = None,
-    gpu_memory: str | None = None,
-    kv_cache: str = "auto",
-    method: str | Path = "auto",
-    ignore: str | Sequence[str] = (),
-    quantize_vision: bool = False,
-    max_size: str | None = None,
-    strict: bool = False,
-    device: str = "auto",
-) -> Report:
+@with_keywords(PlanOptions)
+def plan(options: PlanOptions) -> Report:
     """The report's `plan` holds the result. It fails if that could not be served."""
-    made = decide(
-        model,
-        target=target,
-        tokenizer=tokenizer,
-        scheme=scheme,
-        tp=tp,
-        server=server,
-        gpu_memory=gpu_memory,
-        kv_cache=kv_cache,
-        method=method,
-        ignore=ignore,
-        quantize_vision=quantize_vision,
-        max_size=max_size,
-        device=device,
-    )
-    tokens = options.CALIBRATION_SAMPLES * options.DEFAULT_SEQ_LEN
-    return report_on(made, tokens, verifies=True, strict=strict)
+    return report_on(decide(options), QuantizeOptions(**vars(options)))
 
 
-def decide(
-    model: str | Path,
-    *,
-    target: str,
-    tokenizer: str | Path | None,
-    scheme: str,
-    tp: int,
-    server: str | None,
-    gpu_memory: str | None,
-    kv_cache: str,
-    method: str | Path,
-    ignore: str | Sequence[str],
-    quantize_vision: bool,
-    max_size: str | None,
-    device: str,
-) -> Plan:
-    kv_cache = options.choice("kv_cache", kv_cache)
-    options.check_counts(tp, None, None)
-    gpu, version = options.resolve_target(target, device), parse_server(server)
-    chosen, how = parse_scheme(scheme), parse_method(method)
-    budget = None if max_size is None else parse_size(str(max_size))
-    memory = parse_memory(str(gpu_memory)) if gpu_memory else usable_memory(target)
+def decide(options: PlanOptions) -> Plan:
+    gpu, version = resolve_target(options.target, options.device), parse_server(options.server)
+    chosen, how = parse_scheme(options.scheme), parse_method(options.method)
+    budget = None if options.max_size is None else parse_size(str(options.max_size))
+    stated, kv_cache = options.gpu_memory, options.kv_cache
+    memory = parse_memory(str(stated)) if stated else usable_memory(options.target)
     recipe = how.recipe if how else None
     if recipe:
-        options.exclude("a recipe as --method", {"--max-size": budget})
+        exclude("a recipe as --method", {"--max-size": budget})
         kv_cache = "none" if kv_cache == "auto" and not recipe.has_kv_cache else kv_cache
-    source = open_checkpoint(model)
+    source = open_checkpoint(options.model)
     check_second_copy(source)
-    if tokenizer is not None:
-        source = with_tokenizer(source, tokenizer)
+    if options.tokenizer is not None:
+        source = with_tokenizer(source, options.tokenizer)
     is_latent = bool(text_section(source.config).get("kv_lora_rank"))
     fp8_kv = kv_cache == "fp8" or (kv_cache == "auto" and gpu.fp8_kv == "yes" and not is_latent)
     deployment = Deployment(
-        gpu, version, tp, fp8_kv, memory=memory, may_keep_16_bit_kv=kv_cache == "auto"
+        gpu, version, options.tp, fp8_kv, memory=memory, may_keep_16_bit_kv=kv_cache == "auto"
     )
     if kv_cache == "auto" and fp8_kv and (fault := fp8_cache_fault(source.config, deployment)):
         say(f"The KV cache stays in 16 bits: {fault.message}.")
         deployment = replace(deployment, fp8_kv=False)
-    patterns = [ignore] if isinstance(ignore, str) else list(ignore)
 
     def assign(layout: Layout) -> dict[str, Choice]:
         return recipe.choices(layout, chosen) if recipe else {}
 
     def plan_in(main: Scheme) -> Plan:
-        taken = how or default_method(main)
-        return make_plan(source, main, deployment, patterns, quantize_vision, taken, assign)
+        taken, patterns = how or default_method(main), list(options.ignore)
+        return make_plan(source, main, deployment, patterns, options.quantize_vision, taken, assign)
 
     if budget:
         made = plan_within(budget, chosen, deployment, plan_in)
@@ -118,13 +69,14 @@ def decide(
     return made
 
 
-def report_on(made: Plan, tokens: int, verifies: bool, strict: bool) -> Report:
+def report_on(made: Plan, options: QuantizeOptions) -> Report:
+    needs = estimate_needs(made, options.num_samples * options.max_seq_len, not options.no_verify)
     report = Report(
         target=made.deployment.target.name,
         tp=made.deployment.tp,
         server=str(made.deployment.server),
         schemes=[scheme.name for scheme in dict.fromkeys(made.schemes.values())],
         findings=[*made.findings, *file_notes(made.source, may_fetch=False)],
-        plan=plan_facts(made, estimate_needs(made, tokens, verifies)),
+        plan=plan_facts(made, needs),
     )
-    return conclude(report, complete=True, strict=strict)
+    return conclude(report, complete=True, strict=options.strict)

@@ -1,28 +1,28 @@
 """`quantize`: plans, calibrates, writes, and verifies what it wrote."""
 
 import re
-from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from qconvert import cache, rules
-from qconvert.calibration.data.columns import check_columns
+from qconvert.calibration.data.columns import parse_columns
 from qconvert.calibration.data.sources import calibration_rows
 from qconvert.checkpoint.borrowed import Completed
 from qconvert.checkpoint.output.destination import check_output
 from qconvert.checkpoint.output.staging import Stage, staged
 from qconvert.checkpoint.record import Record, RecordedOptions, Source
-from qconvert.commands import options
 from qconvert.commands.build import BuildRequest, build, identity
+from qconvert.commands.device import check_machine
 from qconvert.commands.plan import decide, report_on
 from qconvert.commands.publish import check_push, push_if_passed
 from qconvert.commands.refine_advice import refine_advice
 from qconvert.commands.side_files import check_lacking
-from qconvert.commands.verify_output import verify_written
+from qconvert.commands.verify_output import passed_on, verify_written
 from qconvert.errors import QconvertError
 from qconvert.findings import finding_from
 from qconvert.models.families import has_vision
+from qconvert.options import QuantizeOptions, with_keywords
 from qconvert.planning.method import NEAREST
 from qconvert.planning.plan import Plan
 from qconvert.progress import say
@@ -31,75 +31,24 @@ from qconvert.reports.report import Report
 from qconvert.version import versions
 
 
-def quantize(
-    model: str | Path,
-    *,
-    target: str,
-    output: str | Path | None = None,
-    tokenizer: str | Path | None = None,
-    scheme: str = "auto",
-    tp: int = 1,
-    server: str | None = None,
-    gpu_memory: str | None = None,
-    kv_cache: str = "auto",
-    method: str | Path = "auto",
-    calibration: str | Path | None = None,
-    columns: str | Sequence[str] | None = None,
-    samples: int | None = None,
-    seq_len: int | None = None,
-    ignore: str | Sequence[str] = (),
-    quantize_vision: bool = False,
-    max_size: str | None = None,
-    max_kl: float | None = None,
-    strict: bool = False,
-    require_native: bool = False,
-    no_verify: bool = False,
-    push_to: str | None = None,
-    overwrite: bool = False,
-    device: str = "auto",
-    trust_remote_code: bool = False,
-) -> Report:
+@with_keywords(QuantizeOptions)
+def quantize(options: QuantizeOptions) -> Report:
     """Write a checkpoint of `model` that vLLM serves on `target`, and report on it.
 
     A plan that cannot be served gives a failing report, and writes nothing. Bad input raises
     QconvertError.
     """
-    options.check_counts(tp, samples, seq_len)
-    columns = check_columns(columns, calibration, "--calibration")
-    options.at_least("--max-kl", max_kl, 0)
-    if no_verify:
-        options.exclude("--no-verify", {"--max-kl": max_kl, "--require-native": require_native})
     cache.most_bytes()  # a slip in its variable must not surface hours later
-    if push_to is not None:
-        options.exclude("--push-to", {"--no-verify": no_verify})
-        check_push(push_to, model, tokenizer)
-    plan = decide(
-        model,
-        target=target,
-        tokenizer=tokenizer,
-        scheme=scheme,
-        tp=tp,
-        server=server,
-        gpu_memory=gpu_memory,
-        kv_cache=kv_cache,
-        method=method,
-        ignore=ignore,
-        quantize_vision=quantize_vision,
-        max_size=max_size,
-        device=device,
-    )
-    source, gpu = plan.source, plan.deployment.target
-    default_output = (
-        f"{model_name(model)}-{'mixed' if plan.budget else plan.scheme.name}-{gpu.name}"
-    )
-    folder = Path(output or default_output).expanduser().resolve()
-    inputs = [Path(calibration).expanduser().resolve()] if calibration else []
+    if options.push_to is not None:
+        check_push(options.push_to, options.model, options.tokenizer)
+    plan, calibration = decide(options), options.calibration
+    source, scheme = plan.source, "mixed" if plan.budget else plan.scheme.name
+    output = options.output or f"{model_name(options.model)}-{scheme}-{plan.deployment.target.name}"
+    folder = Path(output).expanduser().resolve()
+    inputs = [Path(x).expanduser().resolve() for x in (calibration, options.tokenizer) if x]
     inputs += [plan.method.recipe.path] if plan.method.recipe else []
-    completed = source.location if isinstance(source.location, Completed) else None
-    inputs += [Path(tokenizer).expanduser().resolve()] if tokenizer else []
-    check_output(folder, overwrite, source.location.root, inputs)
-    samples, seq_len = samples or options.CALIBRATION_SAMPLES, seq_len or options.DEFAULT_SEQ_LEN
-    planned = report_on(plan, samples * seq_len, not no_verify, strict)
+    check_output(folder, options.overwrite, source.location.root, inputs)
+    planned = report_on(plan, options)
     assert planned.plan
     say(f"{describe_plan(planned.plan)}\n")
     if planned.verdict == "fail":
@@ -107,74 +56,46 @@ def quantize(
         return planned
 
     if plan.method.is_auto and not calibration:
-        plan = _unless_unrunnable(plan, trust_remote_code)
+        plan = _unless_unrunnable(plan, options.trust_remote_code)
     # Whoever skips the verification may mean to give the server a tokenizer of its own.
-    if has_vision(source.config) or plan.needs_calibration or not no_verify:
+    if has_vision(source.config) or plan.needs_calibration or not options.no_verify:
         for lack in check_lacking(source):
             raise QconvertError(lack.message, lack.fix)
     is_read = calibration or plan.needs_calibration
-    rows = calibration_rows(calibration, samples, columns) if is_read else []
+    rows = calibration_rows(calibration, options.num_samples, options.columns) if is_read else []
     if calibration and not plan.needs_calibration:
         say("  --calibration is not used: this plan has no scale that depends on data")
-    if device != "auto" or require_native:  # it imports torch, which rounding to nearest does not
-        options.check_machine(device, gpu, require_native)
-    if require_native or (plan.needs_calibration and not no_verify):
-        from qconvert.commands.self_test import before_quantizing
-
-        before_quantizing(plan, device, require_native)
-    settings = _recorded_options(plan, calibration, columns, samples, seq_len)
-    origin = Source(model=source.name, revision=source.location.revision)
-    record = Record(source=origin, options=settings, versions=versions())
-    if completed:
-        settings = replace(settings, tokenizer=completed.lender_name)
-        record = replace(record, options=settings, borrowed=completed.digest)
-    order = BuildRequest(plan, record, rows, device, trust_remote_code)
-    depends_on = identity(order)
+    check_device(plan, options)
+    request = BuildRequest(plan, _record(plan, options), rows, options)
+    depends_on = identity(request)
 
     def carry_out(stage: Stage) -> dict[str, Any]:
-        made, notes = build(order, stage, depends_on)
-        facts = report_on(made, samples * seq_len, not no_verify, strict).plan
+        made, notes = build(request, stage, depends_on)
+        facts = report_on(made, options).plan
         return {"plan": facts, "notes": list(map(asdict, [*made.findings, *notes]))}
 
-    with staged(folder, overwrite, depends_on) as stage:
+    with staged(folder, options.overwrite, depends_on) as stage:
         result = stage.work.remember("result", lambda: carry_out(stage))
         stage.place()
         if any(result["plan"][key] != planned.plan[key] for key in ("groups", "kv_cache")):
             say(f"\n{describe_plan(result['plan'])}\n")
-        report = verify_written(
-            folder,
-            source.nbytes,
-            notes=list(map(finding_from, result["notes"])),
-            plan=result["plan"],
-            static=no_verify,
-            max_kl=max_kl,
-            strict=strict,
-            require_native=require_native,
-            device=device,
-            trust_remote_code=trust_remote_code,
-        )
-    push_if_passed(folder, push_to, report)
+        notes = list(map(finding_from, result["notes"]))
+        report = verify_written(folder, source.nbytes, notes, result["plan"], **passed_on(options))
+    push_if_passed(folder, options.push_to, report)
     if plan.method.is_auto and report.verdict == "pass":
-        given = {
-            "target": target,
-            "tokenizer": tokenizer,
-            "scheme": plan.scheme.name,
-            "tp": tp,
-            "server": server,
-            "gpu_memory": gpu_memory,
-            "kv_cache": kv_cache,
-            "calibration": calibration,
-            "columns": columns and ",".join(columns),
-            "samples": samples,
-            "seq_len": seq_len,
-            "ignore": list(plan.ignored),
-            "quantize_vision": quantize_vision,
-            "max_size": max_size,
-            "device": device,
-            "trust_remote_code": trust_remote_code,
-        }
-        report.refine = refine_advice(plan, result["plan"], model, output or default_output, given)
+        report.refine = refine_advice(plan, result["plan"], options, output)
     return report
+
+
+def check_device(plan: Plan, options: QuantizeOptions) -> None:
+    """Before the hours of work. It imports torch only if the work or the options need it."""
+    device, require_native = options.device, options.require_native
+    if device != "auto" or require_native:
+        check_machine(device, plan.deployment.target, require_native)
+    if require_native or (plan.needs_calibration and not options.no_verify):
+        from qconvert.commands.self_test import before_quantizing
+
+        before_quantizing(plan, device, require_native)
 
 
 def _unless_unrunnable(plan: Plan, trust_remote_code: bool) -> Plan:
@@ -200,13 +121,9 @@ def model_name(model: str | Path) -> str:
     return re.sub(r"[^\w.+-]+", "_", name).lstrip(".-") or "model"
 
 
-def _recorded_options(
-    plan: Plan,
-    calibration: str | Path | None,
-    columns: list[str] | None,
-    samples: int,
-    seq_len: int,
-) -> RecordedOptions:
+def _record(plan: Plan, options: QuantizeOptions) -> Record:
+    place = plan.source.location
+    completed = place if isinstance(place, Completed) else None
     settings = RecordedOptions(
         target=plan.deployment.target.name,
         tp=plan.deployment.tp,
@@ -218,8 +135,15 @@ def _recorded_options(
         quantize_vision=plan.quantize_vision,
         max_size=plan.budget.nbytes if plan.budget else None,
         from_auto=plan.is_only_auto,
+        tokenizer=completed.lender_name if completed else None,
     )
-    if not plan.needs_calibration:
-        return settings
-    data = str(calibration) if calibration else None
-    return replace(settings, calibration=data, columns=columns, samples=samples, seq_len=seq_len)
+    if plan.needs_calibration:
+        settings = replace(
+            settings,
+            calibration=str(options.calibration) if options.calibration else None,
+            columns=parse_columns(options.columns),
+            samples=options.num_samples,
+            seq_len=options.max_seq_len,
+        )
+    origin = Source(model=plan.source.name, revision=place.revision)
+    return Record(origin, settings, versions(), borrowed=completed.digest if completed else None)

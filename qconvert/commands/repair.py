@@ -1,10 +1,8 @@
 """`repair`: mends a quantized checkpoint into a new folder, without quantizing it again."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from qconvert.calibration.data.columns import check_columns
 from qconvert.calibration.data.sources import calibration_rows
 from qconvert.checkpoint.duplicate_weights import check_second_copy
 from qconvert.checkpoint.fingerprint import source_of
@@ -16,15 +14,16 @@ from qconvert.checkpoint.output.staging import staged
 from qconvert.checkpoint.output.write import note_left_out, written_checksums
 from qconvert.checkpoint.read import open_checkpoint
 from qconvert.checkpoint.record import Record, RecordedOptions, Source, read_record, write_record
-from qconvert.commands import options
+from qconvert.commands.device import resolve_target
 from qconvert.commands.publish import begin_card, check_push, push_if_passed
 from qconvert.commands.reference import check_same_model
 from qconvert.commands.side_files import as_recorded
-from qconvert.commands.verify_output import record_verdict, verify_written
+from qconvert.commands.verify_output import passed_on, record_verdict, verify_written
 from qconvert.errors import QconvertError
 from qconvert.findings import Finding
 from qconvert.kernels.devices import parse_devices
 from qconvert.methods.calibrate import Data
+from qconvert.options import RepairOptions, with_keywords
 from qconvert.planning.deployment import Deployment
 from qconvert.planning.plan import refuse_latent_cache
 from qconvert.planning.server_workarounds import spelled_for
@@ -42,49 +41,24 @@ from qconvert.version import versions
 _ROOM_FOR_PADDING = 1.1
 
 
-def repair(
-    checkpoint: str | Path,
-    *,
-    target: str,
-    output: str | Path,
-    tp: int | None = None,
-    server: str | None = None,
-    kv_cache: str = "auto",
-    calibration: str | Path | None = None,
-    columns: str | Sequence[str] | None = None,
-    samples: int | None = None,
-    seq_len: int | None = None,
-    reference: str | Path | None = None,
-    restore_vision: bool = False,
-    no_reference: bool = False,
-    strict: bool = False,
-    no_verify: bool = False,
-    push_to: str | None = None,
-    overwrite: bool = False,
-    device: str = "auto",
-    trust_remote_code: bool = False,
-) -> Report:
+@with_keywords(RepairOptions)
+def repair(options: RepairOptions) -> Report:
     """Write a mended copy of `checkpoint`, and verify it. The report's `repair` says how.
 
     Where a copy would hide damage, the report fails and nothing is written.
     """
-    kv_cache = options.choice("kv_cache", kv_cache)
-    options.check_counts(tp, samples, seq_len)
-    columns = check_columns(columns, calibration, "--calibration")
-    if no_reference:
-        options.exclude("--no-reference", {"--reference": reference})
-    if push_to is not None:
-        options.exclude("--push-to", {"--no-verify": no_verify, "--no-reference": no_reference})
-        check_push(push_to, checkpoint, reference)
-    if restore_vision and reference is None:
+    reference, calibration, no_verify = options.reference, options.calibration, options.no_verify
+    if options.push_to is not None:
+        check_push(options.push_to, options.checkpoint, reference)
+    if options.restore_vision and reference is None:
         raise QconvertError("--restore-vision needs the original model", "pass it as --reference")
-    gpu = options.resolve_target(target, device)
-    stored = open_checkpoint(checkpoint, as_served=True)
+    gpu = resolve_target(options.target, options.device)
+    stored = open_checkpoint(options.checkpoint, as_served=True)
     earlier = read_record(stored.location)
-    tp = tp or (earlier.options.tp if earlier else 1)
-    server = server or (earlier.options.server if earlier else None)
+    tp = options.tp or (earlier.options.tp if earlier else 1)
+    server = options.server or (earlier.options.server if earlier else None)
     deployment = Deployment(gpu, parse_server(server), tp, False)
-    folder = Path(output).expanduser().resolve()
+    folder = Path(options.output).expanduser().resolve()
     opened = open_checkpoint(reference) if reference else None
     original = read_original(as_recorded(opened, earlier) or opened) if opened else None
     inputs = [Path(calibration).expanduser().resolve()] if calibration else []
@@ -92,20 +66,19 @@ def repair(
         check_second_copy(original[0])
         check_outside(folder, original[0].location.root)
         inputs.append(original[0].location.root)
-    check_output(folder, overwrite, stored.location.root, inputs)
+    check_output(folder, options.overwrite, stored.location.root, inputs)
 
     state = examine(stored)
     if original:
         check_same_model(*original, state.layout)
-    if kv_cache == "fp8":
+    if options.kv_cache == "fp8":
         refuse_latent_cache(state.layout)
-    samples, seq_len = samples or options.CALIBRATION_SAMPLES, seq_len or options.DEFAULT_SEQ_LEN
-    data = Data(
-        calibration_rows(calibration, samples, columns), samples, seq_len, calibration is None
-    )
-    machine = Machine(tuple(parse_devices(device)), trust_remote_code=trust_remote_code)
+    rows = calibration_rows(calibration, options.num_samples, options.columns)
+    data = Data(rows, options.num_samples, options.max_seq_len, calibration is None)
+    devices = tuple(parse_devices(options.device))
+    machine = Machine(devices, trust_remote_code=options.trust_remote_code)
     treatment = RepairRequest(
-        deployment, kv_cache, original, restore_vision, data, machine, not no_verify
+        deployment, options.kv_cache, original, options.restore_vision, data, machine, not no_verify
     )
     itself = Source(stored.name, stored.location.revision)
     origin = earlier.source if earlier and earlier.has_original else itself
@@ -117,7 +90,7 @@ def repair(
     if strays := recorded_damage.stray_files(stored):
         state.changed.append(f"left out weight files that are not shards: {', '.join(strays)}")
 
-    with staged(folder, overwrite, None) as stage:
+    with staged(folder, options.overwrite, None) as stage:
         stage.check_room(int(stored.nbytes * _ROOM_FOR_PADDING), stored)
         restrict(stage.work.checkpoint, inputs)
         for note in (notes := note_left_out(stored)):
@@ -146,24 +119,14 @@ def repair(
         stage.place()
     for change in state.changed:
         say(printable(f"  {change}"))
-    report = verify_written(
-        folder,
-        stored.nbytes,
-        notes=notes,
-        reference=reference,
-        static=no_verify,
-        no_reference=no_reference,
-        strict=strict,
-        device=device,
-        trust_remote_code=trust_remote_code,
-    )
+    report = verify_written(folder, stored.nbytes, notes, **passed_on(options))
     is_open = recorded_damage.is_failure_open(earlier, no_verify, report.reference is not None)
     if is_open and report.verdict == "pass":
         report.skipped.append(
             f"the test that {stored.name} failed: verify the copy against its --reference"
         )
-        record_verdict(folder, conclude(report, False, strict), no_verify)
-    return push_if_passed(folder, push_to, report)
+        record_verdict(folder, conclude(report, False, options.strict), no_verify)
+    return push_if_passed(folder, options.push_to, report)
 
 
 def _refusal(damage: list[Finding], checkpoint: Source, deployment: Deployment) -> Report:

@@ -1,9 +1,5 @@
 """`verify`: judges any checkpoint from its files alone."""
 
-from collections.abc import Sequence
-from pathlib import Path
-
-from qconvert.calibration.data.columns import check_columns
 from qconvert.calibration.data.sources import default_evaluation_rows, evaluation_rows
 from qconvert.checkpoint.hub.prefetch import prefetching
 from qconvert.checkpoint.read import Checkpoint, open_checkpoint
@@ -21,11 +17,12 @@ from qconvert.checks.server.compatibility import (
 from qconvert.checks.static.checksums import check_checksums
 from qconvert.checks.static.run import check_static
 from qconvert.checks.weights.finite import check_weights
-from qconvert.commands import options
+from qconvert.commands.device import check_machine, resolve_target
 from qconvert.commands.origin import origin_of
 from qconvert.commands.publish import check_push, push_if_passed
 from qconvert.commands.reference import NoReference, as_reference, compare_files, find_reference
 from qconvert.findings import Finding, has_error
+from qconvert.options import VerifyOptions, with_keywords
 from qconvert.planning.deployment import Deployment
 from qconvert.planning.servability import (
     describe_support,
@@ -38,74 +35,42 @@ from qconvert.servers.vllm.dtypes import check_dtype, serving_dtype
 from qconvert.servers.vllm.launch import serve_command
 from qconvert.targets.gpus import TARGETS, Target
 
-DEFAULT_SAMPLES = 8
 
-
-def verify(
-    checkpoint: str | Path,
-    *,
-    reference: str | Path | None = None,
-    target: str | None = None,
-    tp: int | None = None,
-    server: str | None = None,
-    static: bool = False,
-    no_reference: bool = False,
-    data: str | Path | None = None,
-    columns: str | Sequence[str] | None = None,
-    samples: int | None = None,
-    seq_len: int | None = None,
-    kv_cache_dtype: str = "auto",
-    dtype: str = "auto",
-    endpoint: str | None = None,
-    max_kl: float | None = None,
-    strict: bool = False,
-    require_native: bool = False,
-    push_to: str | None = None,
-    device: str = "auto",
-    trust_remote_code: bool = False,
-) -> Report:
+@with_keywords(VerifyOptions)
+def verify(options: VerifyOptions) -> Report:
     """Judge `checkpoint`. A broken one gives a failing report; bad input raises QconvertError."""
-    dtype = options.choice("dtype", dtype)
-    kv_cache_dtype = options.choice("kv_cache_dtype", kv_cache_dtype)
-    options.check_counts(tp, samples, seq_len)
-    columns = check_columns(columns, data, "--data")
-    options.at_least("--max-kl", max_kl, 0)
-    if static:
-        options.exclude("--static", {"--max-kl": max_kl, "--require-native": require_native})
-    if no_reference:
-        options.exclude("--no-reference", {"--max-kl": max_kl, "--reference": reference})
-    if push_to is not None:
-        options.exclude("--push-to", {"--static": static, "--no-reference": no_reference})
-        check_push(push_to, checkpoint, reference)
+    static, no_reference, strict = options.static, options.no_reference, options.strict
+    if options.push_to is not None:
+        check_push(options.push_to, options.checkpoint, options.reference)
 
-    opened = open_checkpoint(checkpoint, as_served=True)
+    opened = open_checkpoint(options.checkpoint, as_served=True)
     record = read_record(opened.location)
-    target = target or (record.options.target if record else None)
-    gpu = options.resolve_target(target, device) if target else None
-    asked = frozenset(k for k, given in (("samples", samples), ("seq_len", seq_len)) if given)
-    is_default = data is None and not asked
-    samples = samples or DEFAULT_SAMPLES
-    probing = None
-    if endpoint is not None:  # first, so that a wrong address does not cost a forward pass
+    target = options.target or (record.options.target if record else None)
+    gpu = resolve_target(target, options.device) if target else None
+    server, probing = options.server, None
+    if options.endpoint is not None:  # first, so that a wrong address does not cost a forward pass
         from qconvert.commands.verify_endpoint import prepare
 
-        probing = prepare(endpoint, opened, data, samples, seq_len, trust_remote_code, columns)
+        probing = prepare(options.endpoint, opened, options)
         server = server or probing.release
     server = server or (record.options.server if record else None)
     version = parse_server(server) if server else installed_server() or NEWEST
     if not static:
-        gpu = options.check_machine(device, gpu, require_native)
-    rows = default_evaluation_rows() if is_default else evaluation_rows(data, samples, columns)
+        gpu = check_machine(options.device, gpu, options.require_native)
+    if options.data is None and not (options.samples or options.seq_len):
+        rows = default_evaluation_rows()
+    else:
+        rows = evaluation_rows(options.data, options.num_samples, options.columns)
     original, no_comparison = None, "--no-reference"
-    if not no_reference and (reference is not None or not static):
+    if not no_reference and (options.reference is not None or not static):
         try:
-            original = find_reference(reference, record, opened)
+            original = find_reference(options.reference, record, opened)
         except NoReference as error:
             no_comparison = str(error)
 
     report = Report(
         target=gpu.name if gpu else None,
-        tp=tp or (record.options.tp if record else 1),
+        tp=options.tp or (record.options.tp if record else 1),
         server=str(version),
         checkpoint=opened.name,
         sizes={"checkpoint": opened.nbytes},
@@ -121,16 +86,16 @@ def verify(
             from qconvert.commands.verify_endpoint import add_endpoint
 
             add_endpoint(report, probing, expectation, strict)
-        return push_if_passed(opened.location.root, push_to, report)
+        return push_if_passed(opened.location.root, options.push_to, report)
 
-    contents = _check_files(report, opened, gpu, version, dtype, kv_cache_dtype)
+    contents = _check_files(report, opened, gpu, version, options)
     if original:
         compare_files(report, opened, original, contents)
     is_sound = not has_error(report.findings)
     if contents and is_sound and not static:  # before the weights are downloaded and scanned
         from qconvert.commands.self_test import before_verifying
 
-        before_verifying(report, contents, gpu, device, require_native)
+        before_verifying(report, contents, gpu, options.device, options.require_native)
     if not static and (is_sound or not opened.bytes_to_download):
         with prefetching(opened):
             report.findings += check_weights(opened) if is_sound else []
@@ -138,9 +103,7 @@ def verify(
     if contents is None:
         report.skipped.append("all but the scan of stored values: the checkpoint is not understood")
         return finish(complete=False)
-    report.serve_command = _serve_command(
-        report, contents, gpu, version, (dtype, kv_cache_dtype), trust_remote_code
-    )
+    report.serve_command = _serve_command(report, contents, gpu, version, options)
     if static or has_error(report.findings):
         why = "as asked" if static else "the errors above come first"
         report.skipped.append(f"the forward pass: {why}")
@@ -157,11 +120,11 @@ def verify(
         report.findings += remarks
     else:
         report.skipped.append(f"the comparison with a reference: {no_comparison}")
-    length = seq_len or options.DEFAULT_SEQ_LEN
-    request = Request(gpu, rows, samples, length, device, require_native, trust_remote_code, asked)
     with prefetching(original or opened):
-        complete, expectation = verify_forward(report, contents, original, request)
-    report.findings += check_gates(report, Limits(max_kl))
+        complete, expectation = verify_forward(
+            report, contents, original, Request(gpu, rows, options)
+        )
+    report.findings += check_gates(report, Limits(options.max_kl))
     return finish(complete and (no_reference or original is not None), expectation)
 
 
@@ -170,10 +133,10 @@ def _check_files(
     checkpoint: Checkpoint,
     target: Target | None,
     server: Release,
-    dtype: str,
-    kv_cache_dtype: str,
+    options: VerifyOptions,
 ) -> Contents | None:
     """The static checks, for the server's settings, which it notes in the report."""
+    dtype, kv_cache_dtype = options.dtype, options.kv_cache_dtype
     result = check_static(checkpoint, kv_cache_dtype)
     report.findings += result.findings
     contents, config = result.contents, checkpoint.config
@@ -206,10 +169,9 @@ def _serve_command(
     contents: Contents,
     target: Target | None,
     server: Release,
-    dtypes: tuple[str, str],
-    trust_remote_code: bool,
+    options: VerifyOptions,
 ) -> str:
-    dtype, cache = dtypes
+    dtype, cache, trusted = options.dtype, options.kv_cache_dtype, options.trust_remote_code
     if cache == "auto" and any(finding.code == "kv-flag-needed" for finding in report.findings):
         cache = "fp8"
     # float32 is for measuring: no quantized GPU kernel takes it.
@@ -218,4 +180,4 @@ def _serve_command(
     if target:
         deployment = Deployment(target, server, report.tp, False)
         needed = server_needs(contents.layout, contents.schemes, deployment)
-    return serve_command(contents.checkpoint.location, report.tp, needed, flags, trust_remote_code)
+    return serve_command(contents.checkpoint.location, report.tp, needed, flags, trusted)

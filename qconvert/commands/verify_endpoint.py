@@ -2,10 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
-from qconvert.calibration.data.columns import Columns
 from qconvert.calibration.data.rows import Row
 from qconvert.calibration.data.sources import evaluation_rows, generation_prompts
 from qconvert.calibration.data_summary import account
@@ -26,10 +24,10 @@ from qconvert.checks.endpoint.probes import (
     observe,
 )
 from qconvert.checks.expected_outputs import ExpectedOutputs, Prompted, Scored
-from qconvert.commands.options import DEFAULT_SEQ_LEN
 from qconvert.errors import QconvertError
 from qconvert.findings import Finding
 from qconvert.models.families import has_vision
+from qconvert.options import VerifyOptions
 from qconvert.progress import say
 from qconvert.reports.report import Report, conclude
 
@@ -52,19 +50,11 @@ class Probing:
         return release(self.endpoint)
 
 
-def prepare(
-    url: str,
-    checkpoint: Checkpoint,
-    data: str | Path | None,
-    samples: int,
-    seq_len: int | None,
-    trust_remote_code: bool,
-    columns: Columns = None,
-) -> Probing:
+def prepare(url: str, checkpoint: Checkpoint, options: VerifyOptions) -> Probing:
     """Raises QconvertError if the server cannot be used."""
-    endpoint, rows = connect(url, checkpoint.name), evaluation_rows(data, samples, columns)
-    length = seq_len or DEFAULT_SEQ_LEN
-    return Probing(endpoint, checkpoint, rows, samples, length, trust_remote_code)
+    endpoint, sizes = connect(url, checkpoint.name), (options.num_samples, options.max_seq_len)
+    rows = evaluation_rows(options.data, options.num_samples, options.columns)
+    return Probing(endpoint, checkpoint, rows, *sizes, options.trust_remote_code)
 
 
 def add_endpoint(

@@ -26,6 +26,7 @@ from qconvert.errors import QconvertError
 from qconvert.findings import Finding, has_error
 from qconvert.kernels.devices import describe_run, parse_devices
 from qconvert.models.families import has_vision
+from qconvert.options import VerifyOptions
 from qconvert.progress import say
 from qconvert.reports.report import Report
 from qconvert.runtime.memory import within_memory
@@ -38,16 +39,9 @@ from qconvert.targets.gpus import Target
 
 @dataclass(frozen=True)
 class Request:
-    """`asked` holds those of `samples` and `seq_len` that are the user's own, not defaults."""
-
     target: Target | None
     rows: Sequence[Row]
-    samples: int
-    seq_len: int
-    device: str
-    require_native: bool
-    trust_remote_code: bool
-    asked: frozenset[str] = frozenset()
+    options: VerifyOptions
 
 
 def verify_forward(
@@ -57,7 +51,7 @@ def verify_forward(
     skip, and what a server of the checkpoint must say.
     """
     assert report.dtype and report.kv_cache_dtype
-    checkpoint = contents.checkpoint
+    checkpoint, options = contents.checkpoint, request.options
     if not has_tokenizer(checkpoint):
         report.skipped.append("the forward pass: there is no tokenizer")
         return False, None
@@ -66,18 +60,19 @@ def verify_forward(
         report.skipped.append("the forward pass: the errors above come first")
         return True, None
     tokenizer, processor = loaded
-    sizes = request.samples, request.seq_len, request.asked
+    asked = frozenset(options.changed().keys() & {"samples", "seq_len"})
+    sizes = options.num_samples, options.max_seq_len, asked
     taken, shortfalls = evaluation_samples(request.rows, tokenizer, checkpoint, *sizes, processor)
     say(account("Evaluation data", taken))
     samples, kinds = [x.sample for x in taken], [_kind(x.row) for x in taken]
 
     server = parse_server(report.server)
     serving = Serving(request.target, server, report.tp, CACHE_TYPES.get(report.kv_cache_dtype))
-    devices = parse_devices(request.device)
+    devices = parse_devices(options.device)
     kernels = choose_kernels(contents, serving, devices, getattr(torch, report.dtype))
-    if request.require_native:
+    if options.require_native:
         demand_native(kernels)
-    machine = Machine(tuple(devices), kernels.linear, request.trust_remote_code)
+    machine = Machine(tuple(devices), kernels.linear, options.trust_remote_code)
     trial = ForwardContext(
         contents, reference, serving, report.dtype, machine, tokenizer, samples, kinds, processor
     )
@@ -88,7 +83,7 @@ def verify_forward(
     except Unbuildable as error:
         if error.root != checkpoint.location.root:
             raise
-        report.findings.append(_refused_config(error, reference, request.trust_remote_code))
+        report.findings.append(_refused_config(error, reference, options.trust_remote_code))
         report.skipped.append("the forward pass: the model cannot be built")
         return True, None
     report.execution = describe_run(devices, kernels.native, kernels.description)
@@ -103,7 +98,7 @@ def _load(
     report: Report, checkpoint: Checkpoint, reference: Checkpoint | None, request: Request
 ) -> tuple[Tokenizer, Processor | None] | None:
     """None, with an error in the report, if a server could not load them or gets other tokens."""
-    trusted = request.trust_remote_code
+    trusted = request.options.trust_remote_code
     # The reference goes first: what fails for both is no fault of the checkpoint's.
     original = (
         load_tokenizer(reference, trusted) if reference and has_tokenizer(reference) else None

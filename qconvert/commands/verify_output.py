@@ -14,7 +14,14 @@ from qconvert.commands.publish import update_card
 from qconvert.commands.verify import verify
 from qconvert.errors import QconvertError, explain
 from qconvert.findings import Finding
+from qconvert.options import VerifyOptions, WriteOptions
 from qconvert.reports.report import Report, conclude
+
+
+def passed_on(options: WriteOptions) -> dict[str, Any]:
+    """The options of `verify` among those of the command that writes. It pushes for itself."""
+    shared = options.shared_with(VerifyOptions) | {"static": options.no_verify}
+    return {key: x for key, x in shared.items() if key not in ("checkpoint", "push_to")}
 
 
 def verify_written(

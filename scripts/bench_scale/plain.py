@@ -21,8 +21,7 @@ from qconvert.calibration.tokens import prompt_tokens, tokenize
 from qconvert.checkpoint.read import open_checkpoint
 from qconvert.checks.forward.cases import BLAME_TOKENS, TRACED_TOKENS
 from qconvert.checks.replies import REPLY_TOKENS
-from qconvert.commands.options import DEFAULT_SEQ_LEN
-from qconvert.commands.verify import DEFAULT_SAMPLES
+from qconvert.options import DEFAULT_SEQ_LEN, EVALUATION_SAMPLES
 
 
 def _seconds(work: Callable[[], object]) -> float:
@@ -39,7 +38,7 @@ def main(folder: str, samples: int) -> None:
     rows = calibration_rows(None, samples)
     calibration = tokenize(rows, tokenizer, source, samples, DEFAULT_SEQ_LEN)
     rows = default_evaluation_rows()
-    evaluation = tokenize(rows, tokenizer, source, DEFAULT_SAMPLES, DEFAULT_SEQ_LEN)
+    evaluation = tokenize(rows, tokenizer, source, EVALUATION_SAMPLES, DEFAULT_SEQ_LEN)
     starts = accumulate(map(len, evaluation), initial=0)
     blamed = [x for x, start in zip(evaluation, starts, strict=False) if start < BLAME_TOKENS]
     prompts = [prompt_tokens(row, tokenizer) for row in generation_prompts()]

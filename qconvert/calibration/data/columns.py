@@ -105,10 +105,3 @@ def parse_columns(columns: Columns) -> list[str] | None:
             f"--columns cannot be {columns!r}", "name the columns that hold the text, such as A,B"
         )
     return names
-
-
-def check_columns(columns: Columns, data: object, flag: str) -> list[str] | None:
-    """As `parse_columns`. `flag` is the option that gives the `data` which they belong to."""
-    if columns is not None and not data:
-        raise QconvertError(f"--columns needs {flag}", "give your data, or drop --columns")
-    return parse_columns(columns)

@@ -1,45 +1,7 @@
-"""Options that the verbs share, checked before any work starts."""
+"""This machine's device, as `--device`, `--target auto` and `--require-native` see it."""
 
 from qconvert.errors import QconvertError
 from qconvert.targets.gpus import TARGETS, Target, parse_target
-
-DEFAULT_SEQ_LEN = 512
-CALIBRATION_SAMPLES = 48
-
-_CHOICES = {
-    "kv_cache": ("auto", "fp8", "none"),
-    "dtype": ("auto", "bfloat16", "float16", "float32"),
-    "kv_cache_dtype": ("auto", "fp8", "fp8_e4m3", "fp8_e5m2", "bfloat16", "float16"),
-}
-
-
-def choice(option: str, value: str) -> str:
-    chosen = value.strip().lower()
-    if chosen not in _CHOICES[option]:
-        flag = f"--{option.replace('_', '-')}"
-        raise QconvertError(f"{flag} cannot be {value!r}", f"choose {', '.join(_CHOICES[option])}")
-    return chosen
-
-
-def at_least(flag: str, value: float | None, least: int) -> None:
-    if value is not None and not value >= least:  # NaN fails too
-        raise QconvertError(f"{flag} cannot be {value}", f"give {least} or more")
-
-
-def check_counts(tp: int | None, samples: int | None, seq_len: int | None) -> None:
-    at_least("--tp", tp, 1)
-    at_least("--samples", samples, 1)
-    at_least("--seq-len", seq_len, 2)
-    for flag, count in (("--samples", samples), ("--seq-len", seq_len)):
-        if count is not None and count >= 1 << 31:
-            raise QconvertError(f"{flag} cannot be {count}", "give less than 2^31")
-
-
-def exclude(flag: str, others: dict[str, object]) -> None:
-    """Refuse options that `flag` would silently make meaningless."""
-    for other, value in others.items():
-        if value is not None and value is not False:
-            raise QconvertError(f"{other} cannot be used with {flag}", "drop one of them")
 
 
 def resolve_target(text: str, device: str) -> Target:

@@ -1,0 +1,71 @@
+"""The commands that end in one report on one checkpoint: plan, quantize, verify and repair."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+import typer
+
+import qconvert
+from qconvert import options
+from qconvert.cli.flags import Json, Verbose, with_flags
+from qconvert.cli.output import print_json
+from qconvert.reports.files import check_pages, recorded_original, void_pages, write_pages
+from qconvert.reports.report import EXIT_STATUS, Report
+from qconvert.reports.terminal import print_report
+
+
+@with_flags(options.PlanOptions, options.PageOptions)
+def plan(*, verbose: Verbose = False, as_json: Json = False, **given: Any) -> None:
+    """Say what quantize would do and need. Reads only the config and the tensors' headers."""
+    from qconvert.reports.plan import print_plan
+
+    report = _report(qconvert.plan, given, given["model"], None)
+    command = options.quantize_command(given["model"], options.PlanOptions(**given).changed())
+    _finish(report, as_json, verbose, lambda *_: print_plan(report, command, verbose))
+
+
+@with_flags(options.QuantizeOptions, options.PageOptions)
+def quantize(*, verbose: Verbose = False, as_json: Json = False, **given: Any) -> None:
+    """Quantize a model for a target GPU, then verify what was written."""
+    _finish(_report(qconvert.quantize, given, given["model"], given["output"]), as_json, verbose)
+
+
+@with_flags(options.VerifyOptions, options.PageOptions)
+def verify(*, verbose: Verbose = False, as_json: Json = False, **given: Any) -> None:
+    """Run a checkpoint beside its original, and say what is wrong, where, and what to do."""
+    _finish(_report(qconvert.verify, given, None, given["checkpoint"]), as_json, verbose)
+
+
+@with_flags(options.RepairOptions, options.PageOptions)
+def repair(*, verbose: Verbose = False, as_json: Json = False, **given: Any) -> None:
+    """Repair a quantized checkpoint into a new folder, then verify it."""
+    _finish(_report(qconvert.repair, given, given["checkpoint"], given["output"]), as_json, verbose)
+
+
+def _report(
+    function: Callable[..., Report],
+    given: dict[str, Any],
+    source: str | None,
+    checkpoint: str | Path | None,
+) -> Report:
+    """Takes the pages out of `given`, and writes them. `checkpoint` is written, or verified."""
+    junit, html = given.pop("junit"), given.pop("html")
+    if junit or html:
+        originals = [recorded_original(x) for x in (source, checkpoint) if x is not None]
+        read = [source, given.get("reference"), *originals]
+        void_pages(junit, html, read)
+        check_pages(junit, html, read, [checkpoint])
+    report = function(**given)
+    write_pages({str(source or checkpoint): report}, junit, html)
+    return report
+
+
+def _finish(
+    report: Report, as_json: bool, verbose: bool, show: Callable[..., None] = print_report
+) -> NoReturn:
+    if as_json:
+        print_json(report.to_dict())
+    else:
+        show(report, verbose)
+    raise typer.Exit(EXIT_STATUS[report.verdict])

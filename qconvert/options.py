@@ -1,0 +1,439 @@
+"""Every option of every command, declared once: its type, default, help and limits.
+
+The command line's flags (cli/flags.py), the Python keywords (`with_keywords`) and the recipes'
+keys (batch/recipe.py) are all built from these classes. A command has the options of its bases.
+"""
+
+import shlex
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import MISSING, dataclass, field, replace
+from difflib import get_close_matches
+from functools import wraps
+from inspect import Parameter, get_annotations, signature
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar, dataclass_transform, get_args
+
+from qconvert.errors import QconvertError
+
+DEFAULT_SEQ_LEN = 512
+CALIBRATION_SAMPLES = 48
+EVALUATION_SAMPLES = 8
+
+REQUIRED = Parameter.empty
+
+_MOST_COUNTED = 2**31 - 1
+_GPUS = "sm120, 12.0, h100, mi300x, cpu, or auto for this machine's"
+
+T = TypeVar("T")
+Result = TypeVar("Result")
+Keywords = ParamSpec("Keywords")
+
+
+@dataclass(frozen=True)
+class Option:
+    help: str
+    name: str = ""
+    type: Any = None
+    default: Any = REQUIRED
+    is_keyword: bool = True  # or else an argument
+    metavar: str | None = None
+    flags: tuple[str, ...] = ()  # if not the name with dashes
+    repeats: bool = False
+    choices: tuple[str, ...] = ()
+    least: int | None = None
+    most: int | None = None
+    needs: str | None = None
+    excludes: tuple[str, ...] = ()  # options that this one would silently make meaningless
+    in_recipes: bool = True
+    in_shards: bool = True  # whether it may change the tensors that `quantize` writes
+
+    @property
+    def types(self) -> tuple[Any, ...]:
+        return get_args(self.type) or (self.type,)
+
+    def checked(self, value: Any) -> Any:
+        """Gives a choice in lower case, and the values of one that repeats as a tuple."""
+        if self.repeats:
+            return tuple(listed(value))
+        if value is None:
+            return None
+        if self.choices and value.strip().lower() not in self.choices:
+            hint = f"choose {', '.join(self.choices)}"
+        elif self.least is not None and not value >= self.least:  # NaN fails too
+            hint = f"give {self.least} or more"
+        elif self.most is not None and value > self.most:
+            hint = f"give at most {self.most}"
+        else:
+            return value.strip().lower() if self.choices else value
+        raise QconvertError(f"{flag(self.name)} cannot be {value!r}", hint)
+
+
+def option(help: str, *, default: Any = REQUIRED, kw_only: bool = True, **details: Any) -> Any:
+    """Declares a field of `Options`. `details` are fields of `Option`."""
+    about = Option(help, default=default, is_keyword=kw_only, **details)
+    default = MISSING if default is REQUIRED else default
+    return field(default=default, kw_only=kw_only, metadata={"option": about})
+
+
+@dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(option,))
+class Options:
+    """A subclass is a frozen dataclass that refuses bad values as it is made."""
+
+    __dataclass_fields__: dict[str, Any]
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True, kw_only=True)(cls)
+
+    def __post_init__(self) -> None:
+        for name, about in self.declared().items():
+            object.__setattr__(self, name, about.checked(getattr(self, name)))
+        self.check_together(vars(self), flag)
+
+    @classmethod
+    def declared(cls) -> dict[str, Option]:
+        """A class's own come first, then those of its bases, as in --help."""
+        names = (x for base in cls.__mro__[:-2] for x in get_annotations(base))
+        fields = (cls.__dataclass_fields__[name] for name in names)
+        return {x.name: replace(x.metadata["option"], name=x.name, type=x.type) for x in fields}
+
+    @classmethod
+    def check_together(cls, values: Mapping[str, Any], spell: Callable[[str], str]) -> None:
+        for name, about in cls.declared().items():
+            if _is_given(values.get(name)):
+                exclude(spell(name), {spell(x): values.get(x) for x in about.excludes})
+                if about.needs and not values.get(about.needs):
+                    message = f"{spell(name)} needs {spell(about.needs)}"
+                    raise QconvertError(message, f"give that too, or drop {spell(name)}")
+
+    def changed(self) -> dict[str, Any]:
+        """Those that are not at their defaults."""
+        values = vars(self)
+        return {k: values[k] for k, x in self.declared().items() if values[k] != x.default}
+
+    def shared_with(self, kind: type["Options"]) -> dict[str, Any]:
+        """Those that `kind` inherits from the same class, and not those that only share a name."""
+        theirs = kind.declared()
+        return {k: getattr(self, k) for k, x in self.declared().items() if theirs.get(k) == x}
+
+
+# Options that several commands share.
+
+
+class DeviceOptions(Options):
+    device: str = option(
+        "Where to compute: auto, cpu, cuda, or cuda:0,cuda:1.", default="auto", in_shards=False
+    )
+
+
+class MachineOptions(DeviceOptions):
+    trust_remote_code: bool = option(
+        "Run Python code that comes with the model.", default=False, in_shards=False
+    )
+
+
+class VerdictOptions(Options):
+    strict: bool = option("Fail on warnings too.", default=False, in_shards=False)
+
+
+class GateOptions(VerdictOptions):
+    max_kl: float | None = option(
+        "Fail if the mean KL, the distance from the original's predictions, is above this. "
+        "Up to 0.05 is small.",
+        default=None,
+        least=0,
+        in_shards=False,
+    )
+    require_native: bool = option(
+        "Refuse to run but on the target's own hardware.", default=False, in_shards=False
+    )
+
+
+class PushOptions(Options):
+    push_to: str | None = option(
+        "If it passes, upload it to this Hub repository.",
+        default=None,
+        metavar="REPO",
+        excludes=("no_verify", "static", "no_reference"),
+        in_recipes=False,
+        in_shards=False,
+    )
+
+
+class PageOptions(Options):
+    """Only `run` takes these as keywords too: the other functions return their report."""
+
+    junit: str | Path | None = option("Also write JUnit XML.", default=None, metavar="FILE")
+    html: str | Path | None = option("Also write one HTML page.", default=None, metavar="FILE")
+
+
+class TargetOptions(Options):
+    target: str = option(f"The GPU to serve on: {_GPUS}.")
+    kv_cache: str = option(
+        "How the server keeps past tokens' keys and values: fp8, with calibrated scales; "
+        "none, for 16 bits; or auto, for fp8 where the target serves it.",
+        default="auto",
+        choices=("auto", "fp8", "none"),
+    )
+
+
+class CheckpointOptions(Options):
+    checkpoint: str | Path = option("A folder or a Hub id, made by any tool.", kw_only=False)
+    reference: str | Path | None = option(
+        "The original model; by default the one in qconvert.json.", default=None
+    )
+    no_reference: bool = option(
+        "Run the checkpoint alone, with no comparison.",
+        default=False,
+        excludes=("max_kl", "reference"),
+    )
+    tp: int | None = option(
+        "How many GPUs will share the model; by default the recorded number.", default=None, least=1
+    )
+    server: str | None = option(
+        "The release to be served with, such as vllm==0.11.2; by default the recorded one.",
+        default=None,
+    )
+
+
+class WriteOptions(Options):
+    calibration: str | Path | None = option(
+        "A file of rows or text, a folder of texts or images, or a Hub data set.", default=None
+    )
+    columns: str | Sequence[str] | None = option(
+        "The columns of the calibration data that hold the text, in order.",
+        default=None,
+        metavar="A,B",
+        needs="calibration",
+    )
+    samples: int | None = option(
+        f"Calibrate on this many rows; {CALIBRATION_SAMPLES} by default.",
+        default=None,
+        least=1,
+        most=_MOST_COUNTED,
+    )
+    seq_len: int | None = option(
+        f"Cut each calibration row to this many tokens; {DEFAULT_SEQ_LEN} by default.",
+        default=None,
+        least=2,
+        most=_MOST_COUNTED,
+    )
+    no_verify: bool = option(
+        "Do not run the result; only check its files.",
+        default=False,
+        excludes=("max_kl", "require_native"),
+        in_shards=False,
+    )
+    overwrite: bool = option(
+        "Replace an earlier output, once the new one is whole.", default=False, in_shards=False
+    )
+
+    @property
+    def num_samples(self) -> int:
+        return self.samples or CALIBRATION_SAMPLES
+
+    @property
+    def max_seq_len(self) -> int:
+        return self.seq_len or DEFAULT_SEQ_LEN
+
+
+class SchemeOptions(Options):
+    scheme: str = option("The number format: one of the schemes in --help.", default="auto")
+    method: str | Path = option(
+        "How the weights are rounded: one of the methods in --help.", default="auto"
+    )
+    tp: int = option(
+        "The tensor-parallel size: how many GPUs will share the model.", default=1, least=1
+    )
+    server: str | None = option(
+        "The release to be served with, such as vllm==0.11.2.", default=None
+    )
+    gpu_memory: str | None = option(
+        "The memory of one GPU, such as 96GB; by default the named card's.", default=None
+    )
+    tokenizer: str | Path | None = option(
+        "A folder or Hub id with the tokenizer, chat template and processor that the source lacks.",
+        default=None,
+        metavar="MODEL",
+    )
+    ignore: str | Sequence[str] = option(
+        "Modules to leave in 16 bits: a name, a glob or re:REGEX.",
+        default=(),
+        metavar="PATTERN",
+        repeats=True,
+    )
+    quantize_vision: bool = option("Quantize the vision tower's blocks too.", default=False)
+    max_size: str | None = option(
+        "Mix precisions to lose least within this size, such as 18GB.", default=None
+    )
+
+
+# The commands.
+
+
+class PlanOptions(TargetOptions, SchemeOptions, VerdictOptions, DeviceOptions):
+    model: str | Path = option(
+        "A folder, or a Hub id: org/name or org/name@revision.", kw_only=False
+    )
+
+
+class QuantizeOptions(PlanOptions, WriteOptions, GateOptions, PushOptions, MachineOptions):
+    output: str | Path | None = option(
+        "By default ./NAME-SCHEME-TARGET.",
+        default=None,
+        metavar="DIR",
+        flags=("--output", "-o"),
+        in_recipes=False,
+        in_shards=False,
+    )
+
+
+class VerifyOptions(CheckpointOptions, GateOptions, PushOptions, MachineOptions):
+    target: str | None = option(f"The GPU to serve on: {_GPUS}.", default=None)
+    static: bool = option(
+        "Check the config, headers and scales; run nothing.",
+        default=False,
+        excludes=("max_kl", "require_native"),
+    )
+    data: str | Path | None = option(
+        "Evaluation text or images in place of the bundled probes.", default=None
+    )
+    columns: str | Sequence[str] | None = option(
+        "The columns of the evaluation data that hold the text, in order.",
+        default=None,
+        metavar="A,B",
+        needs="data",
+    )
+    samples: int | None = option(
+        f"Evaluate on this many rows; {EVALUATION_SAMPLES} by default.",
+        default=None,
+        least=1,
+        most=_MOST_COUNTED,
+    )
+    seq_len: int | None = option(
+        f"Cut each evaluation row to this many tokens; {DEFAULT_SEQ_LEN} by default.",
+        default=None,
+        least=2,
+        most=_MOST_COUNTED,
+    )
+    kv_cache_dtype: str = option(
+        "As for vLLM: auto, fp8, fp8_e4m3, fp8_e5m2, bfloat16 or float16.",
+        default="auto",
+        choices=("auto", "fp8", "fp8_e4m3", "fp8_e5m2", "bfloat16", "float16"),
+    )
+    dtype: str = option(
+        "As for vLLM: auto, bfloat16, float16 or float32.",
+        default="auto",
+        choices=("auto", "bfloat16", "float16", "float32"),
+    )
+    endpoint: str | None = option(
+        "Also judge this running server. Its key goes in QCONVERT_API_KEY.",
+        default=None,
+        metavar="URL",
+    )
+
+    @property
+    def num_samples(self) -> int:
+        return self.samples or EVALUATION_SAMPLES
+
+    @property
+    def max_seq_len(self) -> int:
+        return self.seq_len or DEFAULT_SEQ_LEN
+
+
+class RepairOptions(
+    CheckpointOptions, TargetOptions, WriteOptions, VerdictOptions, PushOptions, MachineOptions
+):
+    output: str | Path = option("A new folder.", metavar="DIR", flags=("--output", "-o"))
+    restore_vision: bool = option(
+        "Take the tower of --reference even if none is faulty.", default=False
+    )
+
+
+class RunOptions(MachineOptions, PageOptions):
+    recipes: str | Path | Sequence[str | Path] = option(
+        "YAML recipes, or folders of them.", kw_only=False, repeats=True
+    )
+    output: str | Path = option(
+        "Holds a folder for each job.",
+        default="qconvert-runs",
+        metavar="DIR",
+        flags=("--output", "-o"),
+    )
+    overrides: str | Sequence[str] = option(
+        "Change a key of the recipes for this run, such as model=runs/checkpoint-600.",
+        default=(),
+        metavar="KEY=VALUE",
+        flags=("--set",),
+        repeats=True,
+    )
+    dry_run: bool = option(
+        "List the jobs and their plans; write nothing.",
+        default=False,
+        excludes=("junit", "html"),  # they would show checks as passed that never ran
+    )
+    baseline: str | Path | None = option(
+        "An earlier summary.json: fail a job that has become worse.", default=None, metavar="FILE"
+    )
+    ray: str | None = option(
+        "Spread the jobs over this Ray cluster.", default=None, metavar="ADDRESS"
+    )
+    push_to: str | None = option(
+        "Upload each checkpoint that passes: OWNER, or OWNER/{name}-x.",
+        default=None,
+        metavar="REPO",
+    )
+    overwrite: bool = option("Do every job anew, even if nothing has changed.", default=False)
+
+
+def with_keywords(
+    kind: Callable[Keywords, T],
+) -> Callable[[Callable[[T], Result]], Callable[Keywords, Result]]:
+    """Turns `function(options)` into a function that takes the options as keywords."""
+    known = signature(kind)
+
+    def decorate(function: Callable[[T], Result]) -> Callable[Keywords, Result]:
+        @wraps(function)
+        def call(*arguments: Keywords.args, **keywords: Keywords.kwargs) -> Result:
+            for name in (x for x in keywords if x not in known.parameters):
+                message = f"{function.__name__}() got an unexpected keyword argument {name!r}"
+                raise TypeError(f"{message}: {suggestion(name, list(known.parameters))}")
+            return function(kind(*arguments, **keywords))
+
+        returned = signature(function).return_annotation
+        vars(call)["__signature__"] = known.replace(return_annotation=returned)
+        return call
+
+    return decorate
+
+
+def suggestion(name: str, known: Sequence[str]) -> str:
+    nearest = get_close_matches(name, known, 1)
+    return f"did you mean {nearest[0]}?" if nearest else f"choose from {', '.join(sorted(known))}"
+
+
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def listed(value: Any) -> list[Any]:
+    """The values of an option that takes one or several."""
+    is_several = isinstance(value, Iterable) and not isinstance(value, str)
+    return list(value) if is_several else [] if value is None else [value]
+
+
+def quantize_command(model: str | Path, values: Mapping[str, Any]) -> str:
+    """For the user to paste."""
+    words = ["qconvert", "quantize", str(model)]
+    for name in (x for x in values if x != "model"):
+        for one in listed(values[name]):
+            words += [flag(name)] if one is True else [flag(name), str(one)]
+    return shlex.join(words)
+
+
+def exclude(name: str, others: Mapping[str, object]) -> None:
+    for other in (x for x in others if _is_given(others[x])):
+        raise QconvertError(f"{other} cannot be used with {name}", "drop one of them")
+
+
+def _is_given(value: object) -> bool:
+    return value is not None and value is not False
