@@ -28,6 +28,17 @@ class BadSource(QconvertError):
     """The model or its options must change, so the work that was done on it is of no more use."""
 
 
+class UntrustedCode(QconvertError):
+    """The model comes with code of its own, which the user has not allowed to run."""
+
+
+def load_failure(error: Exception, message: str, hint: str) -> QconvertError:
+    """For what transformers raised. It refuses a model's own code with a plain ValueError."""
+    if "trust_remote_code" in str(error):
+        return UntrustedCode(message, "if you trust its code, pass --trust-remote-code")
+    return QconvertError(message, hint)
+
+
 def not_finite(tensor: str, model: str) -> BadSource:
     return BadSource(
         f"{tensor} in {model} holds NaN or infinity",

@@ -15,6 +15,7 @@ class Rule:
     meaning: str
     fix: str
     subject: Subject = "checkpoint"
+    repairable: bool = False
 
 
 @cache

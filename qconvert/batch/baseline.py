@@ -14,16 +14,14 @@ from qconvert.batch.health import (
     perplexities,
 )
 from qconvert.checkpoint.json_files import Malformed, loosely, read_table, typed
+from qconvert.checks import thresholds
 from qconvert.checks.statistics import standard_error
 from qconvert.errors import QconvertError
 from qconvert.findings import Finding
 from qconvert.reports.report import REPORT_FORMAT
 from qconvert.reports.summary import SUMMARY_FILE
 
-_STANDARD_ERRORS = 2
 _LAST_BITS = 1e-9  # of the KL: a mean that was summed in another order is no change
-# Other weights round otherwise on every sample at once, which no standard error of samples shows.
-_OF_OTHER_WEIGHTS, _NEGLIGIBLE_KL = 0.5, 0.001
 _TAKE_THIS_RUN = "take this run as the next baseline"
 # A job that fails only for these has a perplexity that later runs can be held to.
 _NOT_OF_THE_MODEL = {
@@ -174,13 +172,16 @@ def _compare_kl(now: Measured, before: Measured) -> Comparison:
     error = standard_error([(now.samples[x] - before.samples[x], x[1]) for x in shared])
     facts = {"compared": True, "job": before.name, "samples": len(shared), "kl_mean": then}
     facts |= {"kl_change": kl - then, "kl_change_stderr": error}
-    margin = max(_OF_OTHER_WEIGHTS * then, _NEGLIGIBLE_KL) if _has_other_weights(now, before) else 0
-    if kl - then <= max(_STANDARD_ERRORS * error + _LAST_BITS * then, margin):
+    errors = thresholds.KL_STANDARD_ERRORS
+    margin = errors * error + _LAST_BITS * then
+    if _has_other_weights(now, before):  # no standard error of samples shows what that does
+        margin = max(margin, thresholds.OTHER_WEIGHTS_KL_RISE * then, thresholds.NEGLIGIBLE_KL_RISE)
+    if kl - then <= margin:
         return Comparison(facts, [])
     whose = "the baseline's" if before.name == now.name else f"{before.name}'s"
     message = (
         f"on the {len(shared)} samples that both have, KL rose from {whose} {then:.4g} to "
-        f"{kl:.4g}, by more than {_STANDARD_ERRORS} paired standard errors of {error:.2g}"
+        f"{kl:.4g}, by more than {errors:g} paired standard errors of {error:.2g}"
     )
     fix = f"undo the change; or, if the loss is meant, {_TAKE_THIS_RUN}"
     return Comparison(facts, [rules.finding("kl-regressed", "kl_mean", message, fix)])

@@ -10,7 +10,7 @@ from qconvert.calibration.data.rows import Row
 from qconvert.calibration.limits import CHARACTERS_PER_TOKEN, check_vocabulary, context_length
 from qconvert.calibration.sample import ImageSample
 from qconvert.checkpoint.read import Checkpoint
-from qconvert.errors import QconvertError, first_line
+from qconvert.errors import QconvertError, first_line, load_failure
 
 Processor = Any
 
@@ -44,11 +44,8 @@ def load_processor(checkpoint: Checkpoint, trust_remote_code: bool) -> Processor
         message = f"the processor of {checkpoint.name} needs a package: {first_line(error)}"
         raise QconvertError(message, "install it beside qconvert") from error
     except Exception as error:  # as with tokenizers, any type can come
-        is_custom = "trust_remote_code" in str(error)
-        raise QconvertError(
-            f"the processor of {checkpoint.name} does not load: {first_line(error)}",
-            "if you trust its code, pass --trust-remote-code" if is_custom else _COPY_IT,
-        ) from error
+        message = f"the processor of {checkpoint.name} does not load: {first_line(error)}"
+        raise load_failure(error, message, _COPY_IT) from error
     # Where it knows no processor, AutoProcessor returns whichever half it can load.
     if not all(hasattr(processor, half) for half in ("image_processor", "tokenizer")):
         raise QconvertError(

@@ -11,7 +11,7 @@ from qconvert.calibration.limits import CHARACTERS_PER_TOKEN, check_vocabulary, 
 from qconvert.calibration.sample import Sample
 from qconvert.calibration.shared_prefix import after_opening, common_length, common_starts, openings
 from qconvert.checkpoint.read import Checkpoint
-from qconvert.errors import QconvertError, first_line
+from qconvert.errors import QconvertError, first_line, load_failure
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tokenizer_config.json")
 _LONGEST_OPENING = 1 << 20  # characters
@@ -41,11 +41,8 @@ def load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool) -> Tokenizer
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:  # the tokenizers library raises bare Exceptions
-        is_custom = "trust_remote_code" in str(error)
-        raise QconvertError(
-            f"the tokenizer of {checkpoint.name} does not load: {first_line(error)}",
-            "if you trust its code, pass --trust-remote-code" if is_custom else copy_it,
-        ) from error
+        message = f"the tokenizer of {checkpoint.name} does not load: {first_line(error)}"
+        raise load_failure(error, message, copy_it) from error
     # With its vocabulary file gone, transformers builds an empty tokenizer without a word.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise QconvertError(f"the tokenizer of {checkpoint.name} has no vocabulary", copy_it)

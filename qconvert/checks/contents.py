@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
+from qconvert import rules
 from qconvert.checkpoint.quantization import config
 from qconvert.checkpoint.quantization.common_view import common_view
 from qconvert.checkpoint.quantization.declared import Quantization, UnknownFormat
@@ -85,7 +86,7 @@ def in_its_terms(findings: Iterable[Finding], contents: Contents) -> Iterator[Fi
     """For a read-only format: with the names of stacked tensors, and no advice to repair it."""
     is_read_only = contents.is_read_only
     for finding in findings:
-        if is_read_only and "`qconvert repair`" in finding.fix:
+        if is_read_only and rules.table()[finding.code].repairable:
             finding = replace(finding, fix=f"correct the config, or {QUANTIZE_AGAIN}")
         if is_read_only and (name := stacked_name(contents.checkpoint.stored, finding.where)):
             message = finding.message.replace(finding.where, name)

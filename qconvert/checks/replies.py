@@ -6,13 +6,10 @@ from itertools import groupby
 from typing import Literal
 
 from qconvert import rules
+from qconvert.checks import thresholds
 from qconvert.findings import QUANTIZE_AGAIN, Finding
 
 REPLY_TOKENS = 40
-_ZERO_RUN = 4
-_WORSE_THAN_GUESSING = 10  # random weights come out at a few times the vocabulary
-_LOOP_TOKENS = 24
-_LONGEST_LOOP = 6
 _REPEATED_TEXT = re.compile(r"(.{1,48}?)\1{3,}", re.S)
 
 # How well the model predicts text: the reference if there is one, or else the checkpoint. At
@@ -28,10 +25,10 @@ _FAULTS = {
 
 def degeneration(reply: Sequence[int]) -> str | None:
     """The code of what is wrong with a reply, if anything is."""
-    if any(token == 0 and len(list(run)) >= _ZERO_RUN for token, run in groupby(reply)):
+    if any(x == 0 and len(list(run)) >= thresholds.ZERO_RUN for x, run in groupby(reply)):
         return "reply-token-zero"
-    tail = reply[-_LOOP_TOKENS:]
-    periods = range(1, _LONGEST_LOOP + 1)
+    tail = reply[-thresholds.LOOP_TOKENS :]
+    periods = range(1, thresholds.LOOP_PERIOD + 1)
     if len(reply) == REPLY_TOKENS and any(tail[period:] == tail[:-period] for period in periods):
         return "reply-loop"
     return None if reply else "reply-empty"
@@ -40,7 +37,7 @@ def degeneration(reply: Sequence[int]) -> str | None:
 def reads_as_degenerate(reply: str) -> bool:
     """For a reply of which only the text was kept."""
     repeated = max((len(x[0]) for x in _REPEATED_TEXT.finditer(reply)), default=0)
-    return not reply.strip() or (repeated >= _LOOP_TOKENS and 2 * repeated > len(reply))
+    return not reply.strip() or (repeated >= thresholds.LOOP_TOKENS and 2 * repeated > len(reply))
 
 
 def check_reference(
@@ -49,7 +46,7 @@ def check_reference(
     """No fault of the checkpoint, which may be true to it. A small base model loops often too."""
     count = sum(degeneration(reply) is not None for reply in replies)
     is_looping = 2 * count > len(replies) and (skill != "good" or count == len(replies))
-    if is_looping or perplexity > _WORSE_THAN_GUESSING * vocabulary:
+    if is_looping or perplexity > thresholds.DEGENERATE_FACTOR * vocabulary:
         message = (
             f"the original model itself is degenerate: its perplexity is {perplexity:.4g}, where "
             f"blind guessing gives {vocabulary}"

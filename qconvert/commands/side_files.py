@@ -21,7 +21,7 @@ from qconvert.checkpoint.location import Location, is_hub_id
 from qconvert.checkpoint.output.write import note_left_out
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.record import Record
-from qconvert.checks.lender import check_spare_rows, why_unfit
+from qconvert.checks.reference.borrowed_tokenizer import check_spare_rows, why_unfit
 from qconvert.checks.static.side_files import IMAGE_PROCESSOR, TOKENIZER, read_side_files
 from qconvert.errors import QconvertError
 from qconvert.findings import Finding

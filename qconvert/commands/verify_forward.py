@@ -22,7 +22,7 @@ from qconvert.checks.static.files import damaged_file
 from qconvert.checks.weights.embeddings import check_tokenizer
 from qconvert.commands.reference import another_model
 from qconvert.commands.self_test import demand_native
-from qconvert.errors import QconvertError
+from qconvert.errors import QconvertError, UntrustedCode
 from qconvert.findings import Finding, has_error
 from qconvert.kernels.devices import describe_run, parse_devices
 from qconvert.models.families import has_vision
@@ -115,7 +115,7 @@ def _load(
         report.findings.append(_refused_config(error, reference, trusted))
         return None
     except QconvertError as error:
-        is_ours = isinstance(error.__cause__, ImportError) or "--trust-remote-code" in error.hint
+        is_ours = isinstance(error, UntrustedCode) or isinstance(error.__cause__, ImportError)
         if is_ours or file == "config.json":
             raise
         if reference and file == "preprocessor_config.json":

@@ -6,6 +6,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from qconvert.checks import thresholds
 from qconvert.reports.figures import CAUSES
 from qconvert.reports.html_plots import figure, is_number, kl_plots, layer_plots, percent
 from qconvert.reports.plan import describe_plan
@@ -13,7 +14,6 @@ from qconvert.reports.report import Report, now
 from qconvert.reports.text import printable, size
 from qconvert.version import __version__
 
-_NOISE = 2.0**-8  # one step of bf16: without it, two specks of noise would rank by their ratio
 # Marks that reorder the text around them, and so could make one name read as another.
 _BIDI = {x: f"\\u{x:04x}" for x in (*range(0x202A, 0x202F), *range(0x2066, 0x206A))}
 
@@ -81,8 +81,8 @@ def _ranked(layers: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
         error = layer.get("error")
         if error is None or not is_number(error):
             return 2, float("inf")
-        if layer.get("damaged"):
-            return 2, error / ((layer.get("yardstick") or 0) + _NOISE)
+        if layer.get("damaged"):  # the step keeps two specks of noise from ranking by their ratio
+            return 2, error / ((layer.get("yardstick") or 0) + thresholds.BF16_STEP)
         return int(layer.get("kind") == "block"), error
 
     def ratio(layer: Mapping[str, Any]) -> float | None:

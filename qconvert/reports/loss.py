@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator, Mapping
 
-from qconvert.checks.thresholds import LARGE_KL, SMALL_KL, TINY_KL
+from qconvert.checks import thresholds
 from qconvert.findings import has_error
 from qconvert.reports.report import Report
 
-_GRADES = {"very small": TINY_KL, "small": SMALL_KL, "moderate": LARGE_KL}
-
 
 def grade(kl: float) -> str:
-    return next((word for word, most in _GRADES.items() if kl <= most), "large")
+    limits = thresholds.TINY_KL, thresholds.SMALL_KL, thresholds.LARGE_KL
+    grades = zip(("very small", "small", "moderate"), limits, strict=True)
+    return next((word for word, most in grades if kl <= most), "large")
 
 
 def loss_lines(report: Report) -> Iterator[str]:
@@ -21,8 +21,8 @@ def loss_lines(report: Report) -> Iterator[str]:
         return
     # A damaged layer may cost little on a few thousand tokens, and much on others.
     doubt = " on the text tried, but see the errors" if has_error(report.findings) else ""
-    kl = metrics["kl_mean"]
-    scale = f"0 is identical, up to {SMALL_KL} is small, and over {LARGE_KL} is large"
+    kl, small, large = metrics["kl_mean"], thresholds.SMALL_KL, thresholds.LARGE_KL
+    scale = f"0 is identical, up to {small} is small, and over {large} is large"
     yield f"{grade(kl)}{doubt}: KL {kl:.3g}, where {scale}"
     yield _agreement(metrics)
 

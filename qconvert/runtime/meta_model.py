@@ -15,7 +15,7 @@ from transformers import (
 )
 
 from qconvert.checkpoint.read import Checkpoint
-from qconvert.errors import QconvertError, first_line, is_out_of_memory
+from qconvert.errors import QconvertError, UntrustedCode, first_line, is_out_of_memory, load_failure
 from qconvert.models.families import has_vision
 
 _LARGE = 1 << 18  # values. Buffers are smaller, or not made empty
@@ -84,16 +84,12 @@ def _explained(checkpoint: Checkpoint) -> Iterator[None]:
     except Exception as error:  # each family validates its config in its own way
         if is_out_of_memory(error):
             raise
-        is_custom = "trust_remote_code" in str(error)
         message = f"transformers cannot build {checkpoint.name}: {_cause(error)}"
-        if not is_custom and _is_the_configs_fault(checkpoint, error):
+        hint = "check its config.json, and that the installed transformers knows its model_type"
+        failure = load_failure(error, message, hint)
+        if not isinstance(failure, UntrustedCode) and _is_the_configs_fault(checkpoint, error):
             raise Unbuildable(message, checkpoint) from error
-        raise QconvertError(
-            message,
-            "if you trust its code, pass --trust-remote-code"
-            if is_custom
-            else "check its config.json, and that the installed transformers knows its model_type",
-        ) from error
+        raise failure from error
 
 
 def _cause(error: Exception) -> str:

@@ -1,7 +1,8 @@
 """Checkpoints of a few tensors, whose distance from a limit can be worked out by hand.
 
 The tests in this folder hold each limit of `verify` between two literal inputs, a few percent to
-either side. None imports a limit, so whoever changes one must change its test too.
+either side. None takes its inputs from a limit, so whoever changes one must change its test
+too. scripts/mutate_thresholds.py shows that.
 """
 
 import json

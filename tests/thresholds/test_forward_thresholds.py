@@ -17,7 +17,7 @@ from qconvert.checks.forward.layer_error import StageError
 from qconvert.checks.forward.metrics import metrics, score
 from qconvert.checks.forward.quality import check_alone, check_loss, is_another_model, skill
 from qconvert.checks.gates import Limits, check_gates
-from qconvert.checks.replies import check_replies
+from qconvert.checks.replies import check_reference, check_replies
 from qconvert.formats.schemes import INT8
 from qconvert.reports.loss import grade
 from qconvert.reports.report import Report
@@ -159,6 +159,13 @@ def test_another_model_differs_nearly_everywhere_and_predicts_as_well(blocks, ra
 def test_perplexity_without_a_reference(perplexity, implied, expected):
     seen = {"perplexity": perplexity, "entropy": math.log(implied), "flat_share": 0}
     assert found(check_alone(seen, 10_000)) == expected
+
+
+@pytest.mark.parametrize(
+    ("perplexity", "expected"), [(97_000, None), (103_000, "warning reference-degenerate")]
+)
+def test_an_original_that_is_worse_than_guessing(perplexity, expected):
+    assert found(check_reference([], perplexity, 10_000, "chance")) == expected
 
 
 SOUND = list(range(1, 41))

@@ -5,9 +5,13 @@ from dataclasses import replace
 import pytest
 import torch
 from handmade import found, signs, store
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
 
+from qconvert.checkpoint.borrowed import complete
 from qconvert.checkpoint.read import Checkpoint, open_checkpoint
 from qconvert.checkpoint.record import read_record
+from qconvert.checks.reference.borrowed_tokenizer import check_spare_rows, why_unfit
 from qconvert.checks.reference.processor_settings import check_processor
 from qconvert.checks.reference.same_model import shares_embeddings
 from qconvert.checks.static.generation_settings import check_generation
@@ -71,3 +75,29 @@ def test_the_digits_of_an_image_setting(tmp_path, mean, expected):
     settings = ({"image_mean": [x] * 3} for x in (mean, 0.5))
     sides = side_files(tmp_path, "preprocessor_config.json", *settings)
     assert found(check_processor(*sides)) == expected
+
+
+def tokenizer_of(tokens):
+    model = WordLevel({f"t{x}": x for x in range(tokens)}, "t0")
+    return {"tokenizer.json": Tokenizer(model).to_str()}
+
+
+def embeddings_of(rows):
+    return {"model.embed_tokens.weight": torch.ones(rows, 1)}
+
+
+@pytest.mark.parametrize(
+    ("rows", "tokens", "fits"),
+    [(2000, 976, True), (2000, 975, False), (12_000, 10_820, True), (12_000, 10_780, False)],
+)
+def test_how_many_rows_a_borrowed_tokenizer_may_leave_spare(tmp_path, rows, tokens, fits):
+    source = store(tmp_path, embeddings_of(rows))
+    other = store(tmp_path, files=tokenizer_of(tokens)).location
+    completed = replace(source, location=complete(source.location, other, False))
+    assert (why_unfit(completed, other) is None) is fits
+
+
+@pytest.mark.parametrize(("rows", "expected"), [(40, None), (44, "warning tokenizer-differs")])
+def test_spare_rows_are_padding_only_up_to_a_round_size(tmp_path, rows, expected):
+    checkpoint = store(tmp_path, embeddings_of(rows), files=tokenizer_of(30))
+    assert found(check_spare_rows(read_side_files(checkpoint))) == expected

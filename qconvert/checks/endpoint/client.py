@@ -31,21 +31,26 @@ _NOT_FINITE = re.compile(r"out of range float|\bnan\b", re.IGNORECASE)
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 # "refused" is the server's objection to a request; "broken" is its failure to answer one.
-Trouble = Literal["not-finite", "refused", "denied", "busy", "slow", "gone", "broken"]
+Trouble = Literal["not-finite", "refused", "denied", "redirected", "busy", "slow", "gone", "broken"]
 
 
+@dataclass(eq=False)
 class RequestError(Exception):
-    def __init__(
-        self, kind: Trouble, message: str, may_pass: bool = False, asked: float | None = None
-    ) -> None:
-        super().__init__(message)
-        self.kind: Trouble = kind
-        self.may_pass, self.asked = may_pass, asked
+    """`asked` is the wait that the server asked for, and `said` is its own complaint."""
+
+    kind: Trouble
+    message: str
+    may_pass: bool = False
+    asked: float | None = None
+    said: str = ""
+
+    def __str__(self) -> str:
+        return self.message
 
 
 @dataclass
 class History:
-    """Of all the requests to one server. `recovered` has a fault of each that a retry mended."""
+    """Of all the requests to one server. `recovered` has a fault of each that a retry got past."""
 
     requests: int = 0
     recovered: list[RequestError] = field(default_factory=list)
@@ -83,7 +88,7 @@ def request(
         document = retry(attempt, _ONCE if history.is_failing else _PATIENCE, "The server")
     except (Passing, RequestError):
         history.is_failing |= faults[-1].may_pass
-        is_answer = faults[-1].kind in ("refused", "denied", "not-finite")
+        is_answer = faults[-1].kind in ("refused", "denied", "redirected", "not-finite")
         raise (faults[-1] if is_answer else _gravest(faults)) from None
     history.is_failing = False
     if faults:
@@ -119,7 +124,7 @@ def _request_once(address: Address, route: str, body: dict[str, Any] | None) -> 
         kind = _trouble(status, said)
         is_final = kind == "not-finite" or headers.get("x-should-retry") == "false"
         is_passing = (may_pass(status) or status == 409) and not is_final
-        raise RequestError(kind, message, is_passing, asked_wait(headers))
+        raise RequestError(kind, message, is_passing, asked_wait(headers), said)
     if not isinstance(document, dict):
         raise RequestError("broken", f"the answer of {route} is not a JSON object")
     return document
@@ -152,7 +157,7 @@ def _exchange(
         trust_env=not (is_plain and place.hostname in _LOOPBACK),  # a proxy has its own localhost
     ) as response:
         if response.is_redirect:
-            raise RequestError("denied", f"{route} redirects, and qconvert does not follow")
+            raise RequestError("redirected", f"{route} redirects, and qconvert does not follow")
         content = bytearray()
         for chunk in response.iter_raw():
             content += chunk

@@ -117,7 +117,7 @@ def _dialect(endpoint: Endpoint) -> str | None:
 
 
 def _hint(address: Address, error: RequestError) -> str:
-    if error.kind == "denied" and "redirects" in str(error):
+    if error.kind == "redirected":
         return "give the address that it redirects to"
     if error.kind == "denied":
         given = "the credentials were refused: " if address.authorization else ""

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from qconvert.calibration.image_probes import ImageProbe, image_probes
+from qconvert.checks import thresholds
 from qconvert.checks.endpoint import api
 from qconvert.checks.endpoint.api import Endpoint, Sight
 from qconvert.checks.endpoint.client import RequestError
@@ -18,8 +19,6 @@ from qconvert.checks.endpoint.probes import Observed
 WITH_IMAGE = "with an image"
 
 _TOKENS = 12
-_CONFIDENT = 0.8
-_LEAST_MASS = 0.05
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,8 @@ def show_images(
         if sight is None:
             continue
         ours, answer = expected.get(probe.name, {}), _answer(probe, sight)
-        is_sure = ours.get("answer") == probe.answer and ours["probability"] >= _CONFIDENT
+        is_right = ours.get("answer") == probe.answer
+        is_sure = is_right and ours["probability"] >= thresholds.CONFIDENT_ANSWER
         is_blank = not sight.stopped and not sight.text.replace(zero, "").strip()
         is_flipped = is_sure and answer != probe.answer
         results.append(
@@ -72,7 +72,7 @@ def _answer(probe: ImageProbe, sight: Sight) -> str | None:
     for token, logprob in sorted(sight.first.items(), key=lambda item: -item[1]):
         start = token.strip().lower()
         fitting = [x for x in probe.choices if len(start) > 1 and x.startswith(start)]
-        if len(fitting) == 1 and logprob > math.log(_LEAST_MASS):
+        if len(fitting) == 1 and logprob > math.log(thresholds.SERVED_CHOICE_MASS):
             return fitting[0]
     named = re.search(rf"\b({'|'.join(probe.choices)})", sight.text.lower())
     return named[1] if named else None

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from qconvert import rules
+from qconvert.checks import thresholds
 from qconvert.checks.endpoint import scoring
 from qconvert.checks.endpoint.api import Endpoint, Reply
 from qconvert.checks.endpoint.client import TIMEOUT_VARIABLE
@@ -93,7 +94,7 @@ def _failures(case: Case) -> Iterator[Finding]:
         message += f" (asked {failures[0].mode})"
         advice = "read its log; if it ran out of memory, lower its --gpu-memory-utilization"
         yield _finding("server-request-failed", case, message, advice)
-    if failures := of("slow", "busy", "denied", "refused"):
+    if failures := of("slow", "busy", "denied", "redirected", "refused"):
         message = f"not every probe was answered: {failures[0].error} (asked {failures[0].mode})"
         is_late = failures[0].error.kind in ("slow", "busy")
         advice = (
@@ -158,9 +159,8 @@ def _alone(case: Case) -> Iterator[Finding]:
             f"the server's perplexity is {perplexity:.4g}, where blind guessing gives "
             f"{case.vocabulary}"
         )
-        is_wrong = perplexity > 2 * case.vocabulary or scoring.is_overconfident(
-            case.seen, case.expectation.decode
-        )
+        is_wrong = perplexity > thresholds.CHANCE_FACTOR * case.vocabulary
+        is_wrong |= scoring.is_overconfident(case.seen, case.expectation.decode)
         advice = f"{_SAME_SETTINGS}; then {_TRY}"
         yield _finding("server-collapse", case, message, advice, "error" if is_wrong else "warning")
 
@@ -219,8 +219,8 @@ def _replies(case: Case) -> Iterator[Finding]:
         message = f"{next(iter(widespread.values()))} replies of the server loop or are empty{when}"
         has_yardstick = ALONE not in widespread or any(x.reply is not None for x in seen.prompts)
         # A model at chance loops or not as rounding has it.
-        perplexity = _perplexity(case) or 0
-        is_chance = case.vocabulary / 2 < perplexity < 2 * case.vocabulary
+        perplexity, factor = _perplexity(case) or 0, thresholds.CHANCE_FACTOR
+        is_chance = case.vocabulary / factor < perplexity < factor * case.vocabulary
         is_poor = perplexity > math.sqrt(case.vocabulary)
         fails = (has_yardstick or is_poor) and not is_chance
         yield _finding(

@@ -48,7 +48,7 @@ class Observed:
     @property
     def has_given_up(self) -> bool:
         """After these, every further request would cost a time-out or tell nothing."""
-        return any(x.error.kind in ("slow", "gone", "denied") for x in self.failures)
+        return any(x.error.kind in ("slow", "gone", "denied", "redirected") for x in self.failures)
 
     def attempt(self, mode: str, tokens: int, ask: Callable[[], T]) -> T | None:
         if self.has_given_up:

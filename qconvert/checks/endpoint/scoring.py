@@ -9,19 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean, pstdev
 
+from qconvert.checks import thresholds
 from qconvert.checks.endpoint.api import Scores
 from qconvert.checks.endpoint.probes import ALONE, Observed
-
-# Two runs that round independently are about sqrt(2) times as far apart as each is from exact.
-_RATIO, _FLOOR = 2.0, 0.05
-_WINDOW, _LEAST_TOKENS = 128, 24
-_WINDOW_RATIO, _WINDOW_FLOOR = 2.5, 0.1
-_LOSS_FLOOR, _STANDARD_ERRORS = 0.02, 4
-_USUAL_NOISE, _COARSE_NOISE = 0.2, 0.5  # of the 135M model in 8 and 4 bits; larger ones have less
-_PLAINLY_APART = 0.5
-_SKILLED = -4.5  # mean logprob: a model that predicts text, as no damaged or random one does
-_LIKE_THE_ORIGINAL = 0.25
-_CONFIDENT = 0.9
 
 Decode = Callable[[list[int]], str]
 
@@ -45,15 +35,15 @@ def rounding_noise(seen: Observed, kl: float | None, is_coarse: bool) -> float:
         return fmean(apart)
     if kl is not None:
         return math.sqrt(2 * max(kl, 0))
-    return _COARSE_NOISE if is_coarse else _USUAL_NOISE
+    return thresholds.NOISE_IN_4_BITS if is_coarse else thresholds.NOISE_IN_8_BITS
 
 
 def gap_limit(noise: float) -> float:
-    return _RATIO * noise + _FLOOR
+    return thresholds.GAP_RATIO * noise + thresholds.GAP_FLOOR
 
 
 def window_limit(noise: float) -> float:
-    return _WINDOW_RATIO * noise + _WINDOW_FLOOR
+    return thresholds.WINDOW_GAP_RATIO * noise + thresholds.WINDOW_GAP_FLOOR
 
 
 def _yardsticks(seen: Observed, mode: str) -> Iterator[tuple[int, list[float], list[float]]]:
@@ -71,19 +61,23 @@ def _joined(seen: Observed, mode: str) -> tuple[list[float], list[float]]:
 
 def difference(seen: Observed, mode: str, noise: float, kl: float | None) -> Difference | None:
     theirs, ours = _joined(seen, mode)
-    if len(ours) < _LEAST_TOKENS:
+    if len(ours) < thresholds.LEAST_SERVED_TOKENS:
         return None
     apart, losses = gap(theirs, ours), [b - a for a, b in zip(theirs, ours, strict=True)]
-    loss, doubt = fmean(losses), _STANDARD_ERRORS * pstdev(losses) / math.sqrt(len(losses))
+    loss = fmean(losses)
+    doubt = thresholds.LOSS_STANDARD_ERRORS * pstdev(losses) / math.sqrt(len(losses))
     perplexities = f"perplexity {_perplexity(theirs):.4g} against {_perplexity(ours):.4g}"
-    is_other = apart > _PLAINLY_APART and loss < apart / 10 and fmean(ours) > _SKILLED
+    is_as_good = (
+        loss < thresholds.OTHER_MODEL_LOSS * apart and fmean(ours) > thresholds.SKILLED_LOGPROB
+    )
+    is_other = is_as_good and apart > thresholds.OTHER_MODEL_GAP
     windows = list(_windows(seen, mode, noise))
     if apart > gap_limit(noise):
         limit = f"where rounding explains {gap_limit(noise):.3g}"
         text = f"by {apart:.3g} nats a token, {limit} ({perplexities})"
         return Difference(text + _extent(windows), is_other)
     # Rounding moves logprobs both ways, but damage mostly down: that shows sooner.
-    if loss > (noise**2 / 2 if kl is None else kl) + _LOSS_FLOOR + doubt:
+    if loss > (noise**2 / 2 if kl is None else kl) + thresholds.LOSS_FLOOR + doubt:
         return Difference(f"and are worse by more than rounding explains ({perplexities})")
     if bad := [x for x in windows if x.gap > x.limit]:
         worst = max(bad, key=lambda x: x.gap / x.limit)
@@ -102,13 +96,13 @@ class _Window:
 
 
 def _windows(seen: Observed, mode: str, noise: float) -> Iterator[_Window]:
-    """A fault in one text, or late in a long one, is lost in the mean."""
+    size = thresholds.WINDOW_TOKENS
     for number, theirs, ours in _yardsticks(seen, mode):
         original = seen.texts[number].reference_logprobs
-        for start in range(0, len(ours), _WINDOW):
-            start = max(0, min(start, len(ours) - _WINDOW))  # so that the last is whole too
-            part = slice(start, start + _WINDOW)
-            if len(ours[part]) >= _LEAST_TOKENS:
+        for start in range(0, len(ours), size):
+            start = max(0, min(start, len(ours) - size))  # so that the last is whole too
+            part = slice(start, start + size)
+            if len(ours[part]) >= thresholds.LEAST_SERVED_TOKENS:
                 local = max(noise, gap(ours[part], original[part]) if original else 0)
                 apart = gap(theirs[part], ours[part])
                 yield _Window(start, len(ours) + 1, apart, window_limit(local))
@@ -136,9 +130,9 @@ def is_the_original(seen: Observed, noise: float) -> bool:
         if (original := seen.texts[number].reference_logprobs)
         for pair in zip(scores.logprobs, original, strict=True)
     ]
-    if len(pairs) < _LEAST_TOKENS or noise < _FLOOR:
+    if len(pairs) < thresholds.LEAST_SERVED_TOKENS or noise < thresholds.GAP_FLOOR:
         return False
-    return fmean(abs(a - b) for a, b in pairs) < _LIKE_THE_ORIGINAL * noise
+    return fmean(abs(a - b) for a, b in pairs) < thresholds.ORIGINAL_GAP * noise
 
 
 def has_other_tokenizer(seen: Observed, decode: Decode) -> bool:
@@ -149,10 +143,9 @@ def has_other_tokenizer(seen: Observed, decode: Decode) -> bool:
         for token, spelling in zip(seen.texts[number].ids[1:], scores.spellings, strict=False)
         if spelling and (word := decode([token]).strip()).isalpha() and word.isascii()
     ]
-    refusals = (str(x.error) for x in seen.failures if x.error.kind == "refused")
-    return (len(same) >= _LEAST_TOKENS and fmean(same) < 0.5) or any(
-        "vocab" in refusal.lower() for refusal in refusals
-    )
+    refusals = (x.error.said for x in seen.failures if x.error.kind == "refused")
+    is_respelled = len(same) >= thresholds.LEAST_SERVED_TOKENS and fmean(same) < 0.5
+    return is_respelled or any("vocab" in refusal.lower() for refusal in refusals)
 
 
 def _is_same(top: int | str, token: int, decode: Decode) -> bool:
@@ -169,7 +162,9 @@ def is_overconfident(seen: Observed, decode: Decode) -> bool:
     alone = seen.scores.get(ALONE, {})
     hits = [x for n, scores in alone.items() for x in _hits(scores, seen.texts[n].ids[1:], decode)]
     expected = [math.exp(logprob) for scores in alone.values() for _, logprob in scores.top]
-    return len(hits) >= _LEAST_TOKENS and fmean(expected) > 4 * fmean(hits) + 0.1
+    if len(hits) < thresholds.LEAST_SERVED_TOKENS:
+        return False
+    return fmean(expected) > thresholds.HIT_RATIO * fmean(hits) + thresholds.HIT_FLOOR
 
 
 def decoding_gap(seen: Observed, mode: str) -> float | None:
@@ -177,7 +172,7 @@ def decoding_gap(seen: Observed, mode: str) -> float | None:
     rescored = seen.rescored.get(mode, {})
     written = [x for number in rescored for x in seen.replies[mode][number].logprobs]
     read = [x for logprobs in rescored.values() for x in logprobs]
-    return gap(written, read) if len(read) >= _LEAST_TOKENS else None
+    return gap(written, read) if len(read) >= thresholds.LEAST_SERVED_TOKENS else None
 
 
 def measure(seen: Observed, noise: float, decode: Decode) -> dict[str, float]:
@@ -195,7 +190,7 @@ def measure(seen: Observed, noise: float, decode: Decode) -> dict[str, float]:
     if ours:
         metrics |= {"gap": gap(theirs, ours), "checkpoint_perplexity": _perplexity(ours)}
     judged = [
-        (hit, confidence >= _CONFIDENT)
+        (hit, confidence >= thresholds.SURE_TOKEN)
         for number, scores in alone.items()
         for hit, confidence in zip(
             _hits(scores, seen.texts[number].top, decode),

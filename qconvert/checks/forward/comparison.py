@@ -9,6 +9,7 @@ from torch import Tensor
 from qconvert import cache
 from qconvert.calibration.ranges import Ranges
 from qconvert.calibration.sample import context_of
+from qconvert.checks import thresholds
 from qconvert.checks.forward import layer_error
 from qconvert.checks.forward.cases import Case
 from qconvert.checks.forward.layer_error import StageError
@@ -191,7 +192,9 @@ def _step_reference(
     yardstick = reference.yardstick.blocks[number]
     blamed = calls[:count], reference_calls[:count]
     found = layer_error.blame_block(ours, yardstick, *blamed, inner, rotation)
-    if reference.unrounded and any(x.error > layer_error.RATIO * x.yardstick for x in found):
+    if reference.unrounded and any(
+        x.error > thresholds.RTN_ERROR_RATIO * x.yardstick for x in found
+    ):
         second = reference.unrounded().blocks[number]
         pairs = zip(
             found, layer_error.blame_block(second, yardstick, *blamed, inner, rotation), strict=True

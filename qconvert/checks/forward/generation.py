@@ -11,6 +11,7 @@ from qconvert.calibration.sample import Sample
 from qconvert.calibration.tokens import Tokenizer
 from qconvert.checkpoint.json_files import read_json
 from qconvert.checkpoint.read import Checkpoint
+from qconvert.checks import thresholds
 from qconvert.checks.expected_outputs import Prompted
 from qconvert.checks.forward import quality
 from qconvert.checks.forward.comparison import Reference
@@ -20,9 +21,6 @@ from qconvert.findings import Finding
 from qconvert.models.families import text_section
 from qconvert.runtime.generation import generate, is_resident
 from qconvert.runtime.model import Model
-
-_WOULD_STOP = 0.2  # the reference's probability of ending a finished reply
-_LOST_STOP = 0.02  # of the reference's
 
 
 def speak(
@@ -88,8 +86,8 @@ def check_endings(
         for ours, theirs in endings
         if theirs is not None
     ]
-    counted = [(ours, theirs) for ours, theirs in chances if theirs >= _WOULD_STOP]
-    lost = [(ours, theirs) for ours, theirs in counted if ours < _LOST_STOP * theirs]
+    counted = [(ours, theirs) for ours, theirs in chances if theirs >= thresholds.WOULD_STOP]
+    lost = [(ours, theirs) for ours, theirs in counted if ours < thresholds.LOST_STOP * theirs]
     if len(counted) > 1 and 2 * len(lost) > len(counted):
         message = (
             f"after {len(lost)} of {len(counted)} finished replies the checkpoint does not stop: "

@@ -8,12 +8,8 @@ from torch import Tensor
 from qconvert import rules
 from qconvert.calibration.image_probes import ImageProbe, choice_tokens
 from qconvert.calibration.tokens import Tokenizer
+from qconvert.checks import thresholds
 from qconvert.findings import Finding
-
-# Of the probability that falls on the probe's choices.
-_CONFIDENT = 0.8
-_LOST = 0.25
-_LEAST_MASS = 0.2  # a model that would say none of the choices has no answer to flip
 
 
 @dataclass(frozen=True)
@@ -43,7 +39,8 @@ def read_answers(
             answers.append(Answer(*own))
             continue
         best, choice = theirs[tokens].softmax(0).max(0)
-        is_confident = bool(best >= _CONFIDENT and theirs.softmax(0)[tokens].sum() >= _LEAST_MASS)
+        mass = theirs.softmax(0)[tokens].sum()
+        is_confident = bool(best >= thresholds.CONFIDENT_ANSWER and mass >= thresholds.CHOICES_MASS)
         kept = shares[choice].item()
         answers.append(Answer(*own, probe.choices[choice], best.item(), kept, is_confident))
     return answers
@@ -51,12 +48,8 @@ def read_answers(
 
 def check_answers(answers: Sequence[Answer], fix: str) -> Iterator[Finding]:
     for x in answers:
-        if (
-            x.is_confident
-            and x.kept is not None
-            and x.kept < _LOST
-            and x.answer != x.reference_answer
-        ):
+        is_lost = x.kept is not None and x.kept < thresholds.FLIPPED_ANSWER
+        if x.is_confident and is_lost and x.answer != x.reference_answer:
             message = (
                 f"shown the image {x.probe!r}, the reference says {x.reference_answer!r} "
                 f"({x.reference_probability:.0%}), and the checkpoint {x.answer!r} "

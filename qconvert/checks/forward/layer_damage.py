@@ -7,40 +7,38 @@ from dataclasses import asdict
 from typing import Any
 
 from qconvert import rules
+from qconvert.checks import thresholds
 from qconvert.checks.contents import Contents
-from qconvert.checks.forward.layer_error import RATIO, StageError
+from qconvert.checks.forward.layer_error import StageError
 from qconvert.findings import QUANTIZE_AGAIN, Finding
 from qconvert.models.names import block_of
 
 AGAIN = f"{QUANTIZE_AGAIN}, or check that --reference is the model that it was made from"
 
-# docs/benchmarks.md gives the measurements behind these limits.
-_GAIN = {"block": 0.08, "part": 0.1, "scores": 0.1, "gate": 0.1, "expert": 0.12}
-_GAIN_PER_ERROR = 0.25  # coarse rounding moves the gain too, so its limit grows with the yardstick
-_BLOCK_NOISE = 2.0**-8  # one step of bf16
-_NOISE = 2.0**-6  # of what lies inside a block, and of the embeddings and the head
-_QUANTIZED_HEAD_NOISE = 0.25
 _WORDING = {"head": "{} with the final norm", "scores": "the product of q and k in {}"}
 
 
 def find_faults(stages: Sequence[StageError], contents: Contents) -> dict[StageError, str]:
     """What is wrong with each damaged stage, as the end of a sentence."""
-    head = _QUANTIZED_HEAD_NOISE if contents.layout.head in contents.schemes else _NOISE
-    noises = {"block": _BLOCK_NOISE, "head": head}
-    return {x: fault for x in stages if (fault := _fault(x, noises.get(x.kind, _NOISE)))}
+    noises = defaultdict(lambda: thresholds.CAST_ERROR, block=thresholds.BF16_STEP)
+    if contents.layout.head in contents.schemes:
+        noises["head"] = thresholds.QUANTIZED_ERROR
+    return {x: fault for x in stages if (fault := _fault(x, noises[x.kind]))}
 
 
 def _fault(stage: StageError, noise: float) -> str | None:
     # Rounding shrinks an output, and better methods shrink it less: anything between is sound.
     own_gain, shrinkage = stage.gain + stage.yardstick_gain, stage.yardstick_gain
     excess = max(own_gain - max(shrinkage, 0), min(shrinkage, 0) - own_gain)
-    if min(stage.error, stage.error_of_weights or math.inf) > RATIO * stage.yardstick + noise:
+    error = min(stage.error, stage.error_of_weights or math.inf)
+    if error > thresholds.RTN_ERROR_RATIO * stage.yardstick + noise:
         return (
             f"is {100 * stage.error:.3g}% off, where nearest rounding is "
             f"{100 * stage.yardstick:.3g}% off"
         )
-    allowed = _GAIN.get(stage.kind, math.inf) + _GAIN_PER_ERROR * stage.yardstick
-    if excess > allowed and stage.error > noise:
+    gains = {"block": thresholds.BLOCK_GAIN, "expert": thresholds.EXPERT_GAIN}
+    allowed = gains.get(stage.kind, thresholds.PART_GAIN)  # embeddings and the head have no gain
+    if excess > allowed + thresholds.GAIN_PER_RTN_ERROR * stage.yardstick and stage.error > noise:
         size = f"{abs(stage.gain):.0%} too {'strong' if stage.gain > 0 else 'weak'}"
         return f"gives an output that is {size}, as a wrong scale would make it"
     return None

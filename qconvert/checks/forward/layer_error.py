@@ -19,8 +19,6 @@ from qconvert.runtime.experts import Expert
 from qconvert.runtime.model import Model
 from qconvert.runtime.scheduler import Call, walk
 
-RATIO = 2.0  # an error of this many times the yardstick's is more than rounding
-
 _HEAD_POSITIONS = 128
 _EXPERT_TOKENS = 32
 _SCORED_TOKENS = 64

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from qconvert.calibration.sample import Sample
+from qconvert.checks import thresholds
 from qconvert.checks.forward.reference_cache import sample_digest
 from qconvert.checks.statistics import standard_error
 
-CONFIDENT = 0.5  # the reference's top probability, from which its answer counts as confident
-_SURE, _LOST = 0.9, 0.1  # an answer flips if the checkpoint gives it this little
 _FIRST_POSITIONS = 64  # each later range of positions is twice as long
 _KL_EDGES = (0.0, *(10 ** (exponent / 2) for exponent in range(-10, 3)))
 
@@ -60,7 +59,8 @@ def metrics(samples: Sequence[Scores]) -> dict[str, float]:
         entropy, flat = (values[kind].mean().item() for kind in ("entropy", "flat"))
         return found | {"entropy": entropy, "flat_share": flat}
     kl, confidence = values["kl"], values["reference_confidence"]
-    confident, sure = values["agrees"][confidence >= CONFIDENT], values["kept"][confidence >= _SURE]
+    confident = values["agrees"][confidence >= thresholds.CONFIDENT_TOKEN]
+    sure = values["kept"][confidence >= thresholds.SURE_TOKEN]
     found |= {
         "reference_perplexity": _perplexity(values["reference_loss"]),
         "perplexity_ratio": _perplexity(values["loss"] - values["reference_loss"]),
@@ -71,7 +71,7 @@ def metrics(samples: Sequence[Scores]) -> dict[str, float]:
         "top1_agreement": values["agrees"].mean().item(),
         "confident_tokens": len(confident),
         "sure_tokens": len(sure),
-        "flipped_tokens": int((sure < _LOST).sum()),
+        "flipped_tokens": int((sure < thresholds.FLIPPED_TOKEN).sum()),
     }
     if len(confident):
         found["confident_agreement"] = confident.mean().item()

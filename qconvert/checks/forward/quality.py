@@ -4,23 +4,15 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from qconvert import rules
+from qconvert.checks import thresholds
 from qconvert.checks.contents import Contents
 from qconvert.checks.forward.layer_damage import AGAIN
 from qconvert.checks.forward.layer_error import StageError
 from qconvert.checks.replies import Skill
-from qconvert.checks.thresholds import LARGE_KL
 from qconvert.findings import QUANTIZE_AGAIN, Finding
 from qconvert.models.layout import HEAD
 from qconvert.models.names import block_of, tower_root
 from qconvert.runtime.weights import Serving
-
-_COLLAPSE_KL = 2.0
-_COLLAPSE_AGREEMENT = 0.5
-_ENOUGH_TOKENS = 20
-_FLIPPED_SHARE = 0.05
-_OVERCONFIDENCE = 10.0
-_MOST_BLOCKS = 0.75
-_AS_GOOD = 1.5  # a perplexity ratio
 
 
 def non_finite(stage: str, dtype: str) -> Finding:
@@ -35,9 +27,9 @@ def non_finite(stage: str, dtype: str) -> Finding:
 
 
 def has_collapsed(metrics: Mapping[str, float]) -> bool:
-    enough = metrics["confident_tokens"] >= _ENOUGH_TOKENS
-    flips = enough and metrics["confident_agreement"] < _COLLAPSE_AGREEMENT
-    return flips or metrics["kl_mean"] > _COLLAPSE_KL
+    enough = metrics["confident_tokens"] >= thresholds.LEAST_COUNTED_TOKENS
+    flips = enough and metrics["confident_agreement"] < thresholds.COLLAPSE_AGREEMENT
+    return flips or metrics["kl_mean"] > thresholds.COLLAPSE_KL
 
 
 def is_another_model(
@@ -51,8 +43,8 @@ def is_another_model(
     differing = decoder & {block_of(stage.name) for stage in damaged}
     return (
         {"embeddings", "head"} <= {stage.kind for stage in damaged}
-        and len(differing) >= _MOST_BLOCKS * len(decoder)
-        and metrics["perplexity_ratio"] < _AS_GOOD
+        and len(differing) >= thresholds.OTHER_MODEL_BLOCKS * len(decoder)
+        and metrics["perplexity_ratio"] < thresholds.OTHER_MODEL_PERPLEXITY
     )
 
 
@@ -80,11 +72,11 @@ def check_loss(
     yield from check_collapse(metrics, first_damaged, fix)
     if first_damaged or has_collapsed(metrics):
         return
-    if metrics["kl_mean"] > LARGE_KL:
+    if metrics["kl_mean"] > thresholds.LARGE_KL:
         message = f"the checkpoint is not broken, but loses much: {_seen(metrics)}"
         yield rules.finding("loss-large", "kl_mean", message, fix)
     flipped, sure = metrics["flipped_tokens"], metrics["sure_tokens"]
-    if sure >= _ENOUGH_TOKENS and flipped > _FLIPPED_SHARE * sure:
+    if sure >= thresholds.LEAST_COUNTED_TOKENS and flipped > thresholds.FLIPPED_SHARE * sure:
         message = f"of {sure} tokens that the reference is sure of, the checkpoint drops {flipped}"
         yield rules.finding("answer-flipped", "flipped_tokens", message, fix, severity="warning")
 
@@ -136,7 +128,7 @@ def _cache_remedy(contents: Contents) -> str:
 def skill(metrics: Mapping[str, float], vocabulary: int) -> Skill:
     """Blind guessing has a perplexity of `vocabulary`; its root is halfway there, in nats."""
     perplexity = metrics.get("reference_perplexity", metrics["perplexity"])
-    if perplexity > vocabulary / 2:
+    if perplexity > vocabulary / thresholds.CHANCE_FACTOR:
         return "chance"
     return "poor" if perplexity > math.sqrt(vocabulary) else "good"
 
@@ -153,7 +145,8 @@ def check_alone(metrics: Mapping[str, float], vocabulary: int) -> Iterator[Findi
         message = f"all logits are equal at {metrics['flat_share']:.0%} of the positions"
         yield rules.finding("output-collapse", HEAD, message, fix)
     elif skill(metrics, vocabulary) != "good":
-        if perplexity > min(2 * vocabulary, _OVERCONFIDENCE * expected):
+        is_overconfident = perplexity > thresholds.OVERCONFIDENCE * expected
+        if is_overconfident or perplexity > thresholds.CHANCE_FACTOR * vocabulary:
             yield rules.finding("output-collapse", HEAD, message, fix)
         else:
             yield rules.finding("loss-large", "perplexity", message, fix)

@@ -6,6 +6,7 @@ from typing import Any
 
 from qconvert import rules
 from qconvert.checkpoint.json_files import loosely
+from qconvert.checks import thresholds
 from qconvert.checks.static.side_files import (
     COPY_FILE,
     IMAGE_PROCESSOR,
@@ -91,5 +92,5 @@ def _same(ours: object, theirs: object) -> bool:
     if isinstance(ours, list) and isinstance(theirs, list):
         return len(ours) == len(theirs) and all(map(_same, ours, theirs))
     if isinstance(ours, float) and isinstance(theirs, float):
-        return math.isclose(ours, theirs, rel_tol=1e-4)
+        return math.isclose(ours, theirs, rel_tol=thresholds.SETTING_ERROR)
     return ours == theirs

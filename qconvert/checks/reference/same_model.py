@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from qconvert.checkpoint.read import Checkpoint
+from qconvert.checks import thresholds
 from qconvert.checks.static.config_values import read_sections
 from qconvert.formats.schemes import FLOAT_DTYPES, TensorSpec
 from qconvert.models.names import tower_root
 
 _ROWS_COMPARED = 64
-_CAST_NOISE = 2.0**-7
 # A config can lie about these without any tensor's shape showing it.
 _INVISIBLE = ("attention heads", "kind")
 _COUNTS = ("layers", "vocabulary", "experts", "tower layers", "MLP width", "expert width")
@@ -103,7 +103,7 @@ def shares_embeddings(ours: Checkpoint, theirs: Checkpoint, fetch: bool = False)
     with np.errstate(all="ignore"):
         found, expected = (_floats(x.read_rows(name, rows), spec.dtype) for x, name, spec in sides)
         error, length = (np.linalg.norm(x, axis=1) for x in (found - expected, expected))
-        return bool((error <= _CAST_NOISE * length).mean() > 0.5)
+        return bool((error <= thresholds.SAME_EMBEDDING_ERROR * length).mean() > 0.5)
 
 
 def _floats(raw: np.ndarray, dtype: str) -> np.ndarray:

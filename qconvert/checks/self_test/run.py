@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from qconvert import rules
+from qconvert.checks import thresholds
 from qconvert.checks.self_test.child_process import Candidate, Outcome, Trial, run_trials
 from qconvert.checks.self_test.worker import judge_here
 from qconvert.findings import Finding, merge
@@ -22,10 +23,7 @@ from qconvert.progress import progress
 # Neither fills its last tile.
 _DECODE_ROWS, _PREFILL_ROWS = 3, 300
 
-# Far above the noise of fp32 sums, and below a wrong rounding of the input or a lost column.
-TOLERANCE = 0.02
-# The platform's fp8 kernels may keep only about 14 bits of a running sum.
-_FAST_FP8_TOLERANCE = 0.15
+TOLERANCE = thresholds.KERNEL_ERROR
 
 Candidates = Callable[[torch.device, Gemm, int, int, torch.dtype], list[Candidate]]
 
@@ -45,7 +43,9 @@ def platform_candidates(
     device: torch.device, gemm: Gemm, n: int, k: int, dtype: torch.dtype
 ) -> list[Candidate]:
     target = device_target(device)
-    tolerance = _FAST_FP8_TOLERANCE if gemm.startswith("fp8") else TOLERANCE
+    tolerance = (
+        thresholds.FAST_FP8_KERNEL_ERROR if gemm.startswith("fp8") else thresholds.KERNEL_ERROR
+    )
     kernels = platform_kernels(gemm, target, n, k, dtype) if target else []
     return [Candidate(kernel.name, kernel, False, tolerance) for kernel in kernels]
 
@@ -57,7 +57,7 @@ def gpu_candidates(
     target = device_target(device)
     if device.type == "cpu" or target is None:
         return []
-    ours = Candidate("qconvert's Triton kernel", gpu.linear, True, TOLERANCE)
+    ours = Candidate("qconvert's Triton kernel", gpu.linear, True, thresholds.KERNEL_ERROR)
     theirs = platform_candidates(device, gemm, n, k, dtype)
     return [ours, *theirs] if gpu.supports(gemm, target.name) else theirs
 

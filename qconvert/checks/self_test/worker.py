@@ -1,4 +1,4 @@
-"""The child process of `machine_trials.py`: compares each kernel with `plain.linear` on the CPU."""
+"""The child process of `child_process.py`: compares each kernel with `plain.linear` on the CPU."""
 
 import json
 import os
@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from qconvert.checks import thresholds
 from qconvert.checks.self_test.child_process import CALLING, GIVING_UP, Outcome, Status, Trial
 from qconvert.errors import first_line, is_out_of_memory
 from qconvert.formats.schemes import GEMM_STORAGE
@@ -71,10 +72,10 @@ def _judge(trial: Trial, device: torch.device, announce: Callable[[], None]) -> 
     bias = samples.sample_bias(trial.n, trial.dtype) if trial.with_bias else None
     distinct = x[: samples.INPUT_PERIOD].float()
     expected = plain.linear(trial.gemm, distinct, weight, bias)
-    # A platform's kernel may round three times: the sums, the scaled sums, and with the bias.
     size = expected.abs() + (0 if bias is None else bias.abs())
     typical = distinct.square().mean(1, keepdim=True).sqrt()
-    allowed = trial.kernel.tolerance * typical + 1.5 * torch.finfo(trial.dtype).eps * size
+    rounding = thresholds.RESULT_STEPS * torch.finfo(trial.dtype).eps * size
+    allowed = trial.kernel.tolerance * typical + rounding
     operands = x.to(device), weight.to(device), None if bias is None else bias.to(device)
     announce()
     try:

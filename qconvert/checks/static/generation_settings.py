@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from qconvert import rules
+from qconvert.checks import thresholds
 from qconvert.checks.static.side_files import COPY_FILE, GENERATION, SideFiles
 from qconvert.findings import Finding, Severity
 
@@ -23,7 +24,6 @@ _RANGES = {
     "max_new_tokens": (1, 1e18),
 }
 _TRANSFORMERS_4_TOP_K = 50  # its default, which it leaves out when it saves
-_USABLE = {"temperature": (0, 2), "repetition_penalty": (0.9, 2)}
 _EOS = "eos_token_id"
 
 
@@ -117,5 +117,7 @@ def _harm(key: str, now: object, before: object) -> str | None:
     if key == "max_new_tokens":
         is_cut = not isinstance(before, int | float) or now < before
         return "vLLM cuts every reply off there" if is_cut else None
-    least, most = _USABLE.get(key, (now, now))
+    penalties = thresholds.LEAST_REPETITION_PENALTY, thresholds.MOST_REPETITION_PENALTY
+    usable = {"temperature": (0, thresholds.MOST_TEMPERATURE), "repetition_penalty": penalties}
+    least, most = usable.get(key, (now, now))
     return None if least <= now <= most else "requests that omit it get incoherent replies"

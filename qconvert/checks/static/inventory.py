@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator
 from qconvert import rules
 from qconvert.checkpoint.quantization import config
 from qconvert.checkpoint.read import Checkpoint
+from qconvert.checks import thresholds
 from qconvert.checks.contents import Contents, is_plain
 from qconvert.checks.static.unexpected_tensors import check_unplaced
 from qconvert.findings import QUANTIZE_AGAIN, Finding, Severity
@@ -34,7 +35,6 @@ _DISPENSABLE = re.compile(
 _NEEDED = re.compile(
     r"layers\.|tower\.|norm\.|embed_tokens\.|.*(projector|connector|image_newline)"
 )
-_NOTED_SHARE, _WARNED_SHARE = 0.25, 0.5
 _LARGEST_SHOWN = 3
 
 
@@ -75,14 +75,14 @@ def check_share(contents: Contents) -> Iterator[Finding]:
         if module not in contents.schemes and is_plain(checkpoint, module):
             plain[re.sub(r"\.\d+(?=\.)", ".*", module)] += count
     share = sum(plain.values()) / max(total, 1)
-    if share <= _NOTED_SHARE or not config.find(checkpoint.config):
+    if share <= thresholds.UNQUANTIZED_NOTE or not config.find(checkpoint.config):
         return
     largest = sorted(plain, key=plain.__getitem__, reverse=True)[:_LARGEST_SHOWN]
     message = (
         f"only {1 - share:.0%} of the weights in the decoder's blocks are quantized; the most in "
         f"16 bits are in {', '.join(f'{name} ({size(2 * plain[name])})' for name in largest)}"
     )
-    severity: Severity = "warning" if share > _WARNED_SHARE else "note"
+    severity: Severity = "warning" if share > thresholds.UNQUANTIZED_WARNING else "note"
     yield rules.finding("little-quantized", largest[0], message, severity=severity)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from qconvert import rules
 from qconvert.checkpoint.floats import READABLE_DTYPES, SCALE_SUFFIXES, read_floats
 from qconvert.checkpoint.read import Checkpoint
+from qconvert.checks import thresholds
 from qconvert.checks.contents import Contents, in_its_terms
 from qconvert.checks.static.scale_prefilter import unusual
 from qconvert.findings import QUANTIZE_AGAIN, Finding, Severity
@@ -20,10 +21,6 @@ _SINGLE_SCALES = (
 )
 _RECALIBRATE = "run `qconvert repair`, which calibrates it, or with --reference restores a tower"
 _NVFP4_RANGE = 448 * 6
-# The largest value that a global scale stands for. No trained layer comes near either limit.
-_PLAUSIBLE_RANGE = (2.0**-20, 2.0**30)
-# Unequal global scales shrink a part of a fused matrix. Within this, rounding costs far more.
-_NEGLIGIBLE_RATIO = 1.01
 
 
 def check_scales(checkpoint: Checkpoint) -> Iterator[Finding]:
@@ -49,16 +46,15 @@ def _check_scale(checkpoint: Checkpoint, name: str, values: np.ndarray) -> Itera
         yield finding("scale-not-finite", ~np.isfinite(values), effect)
     elif name.endswith(_SINGLE_SCALES) and values.min() <= 0:
         yield finding("scale-not-positive", values <= 0, "servers divide by it without a check")
-    elif name.endswith("_global_scale"):
-        low, high = (_NVFP4_RANGE / limit for limit in reversed(_PLAUSIBLE_RANGE))
+    elif name.endswith(("_global_scale", ".weight_scale_2", ".input_scale")):
+        limits = thresholds.LEAST_SCALE_RANGE, thresholds.MOST_SCALE_RANGE
+        # The first kind divides, and the others multiply. NVFP4's range is at most 21 times that
+        # of int8, so one pair of limits serves.
+        divides = name.endswith("_global_scale")
+        low, high = sorted(_NVFP4_RANGE / x if divides else x / _NVFP4_RANGE for x in limits)
         if (outside := (values < low) | (values > high)).any():
             found = finding("scale-implausible", outside, "it cannot have come from real data")
             yield replace(found, fix=_RECALIBRATE) if "input_global" in name else found
-    elif name.endswith((".weight_scale_2", ".input_scale")):
-        # Multipliers. NVFP4's range is at most 21 times that of int8, so one pair of limits serves.
-        low, high = (limit / _NVFP4_RANGE for limit in _PLAUSIBLE_RANGE)
-        if (outside := (values < low) | (values > high)).any():
-            yield finding("scale-implausible", outside, "it cannot have come from real data")
     elif values.min() < 0 and checkpoint.specs[name].dtype == "F8_E4M3":
         yield finding("scale-not-positive", values < 0, "tensor cores take block scales unsigned")
     elif values.min() < 0 and name.endswith((".weight_scale", "_scale_inv")):
@@ -134,5 +130,5 @@ def _mismatch(fused: str, first: Linear, scheme: Scheme, scales: dict[str, float
         alone,
         f"{odd} differs {ratios[odd]:.4g} times from {kept}; vLLM uses that one for all of "
         f"{fused}, which {'misscales these weights' if is_weight else effect}",
-        severity="error" if is_weight and ratios[odd] > _NEGLIGIBLE_RATIO else "warning",
+        severity="error" if is_weight and ratios[odd] > thresholds.FUSED_SCALE_RATIO else "warning",
     )

@@ -16,6 +16,7 @@ from torch import Tensor
 from qconvert import rules
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.tensors import read_rows
+from qconvert.checks import thresholds
 from qconvert.checks.contents import Contents
 from qconvert.checks.weights.permutation import Rows, find_order
 from qconvert.checks.weights.smoothing import imbalance_between
@@ -28,18 +29,6 @@ from qconvert.progress import progress
 from qconvert.runtime.weights import Weights
 
 _PIECE_ELEMENTS = 1 << 19
-_ALIKE = 0.9  # the cosine of most rows; 4-bit rounding leaves about 0.99
-_UNLIKE = 0.5
-_SMALL_ROW = 0.3  # of the median row's length: a shorter one may well round to nothing
-_ROW_SCALE = 1.3
-_LEAST_ROW_FACTOR = 0.25
-_MOST = 0.75
-_IN_SCALES = 0.5  # of rounding's error, only about a sixteenth lies along each group
-_GROUP_ERROR = 0.1
-_IMBALANCE = 0.04
-_FAR = 0.25  # a relative error beyond any rounding's
-_CLOSE = 0.2  # less than the error of a row that is `_ROW_SCALE` off
-_WHOLE_SCALE = 0.08
 
 
 @dataclass(frozen=True)
@@ -58,8 +47,8 @@ class WeightComparison:
     imbalance: float = 0.0
 
     @property
-    def is_far(self) -> bool:
-        return self.error > _FAR or abs(self.scale - 1) > _WHOLE_SCALE
+    def is_scaled(self) -> bool:
+        return abs(self.scale - 1) > thresholds.WEIGHT_SCALE_ERROR
 
 
 def measure(
@@ -110,7 +99,7 @@ def measure(
                 has_groups = scheme is not None and scheme.storage not in ("int8", "fp8")
                 sums, smoothing = _row_sums(*sides, (shape[0], shape[1]), has_groups)
                 found[module] = _likeness(sums, has_fixed_rows)
-                if linear and found[module].cosine > _ALIKE:
+                if linear and found[module].cosine > thresholds.ALIKE_COSINE:
                     found[module] = replace(found[module], imbalance=imbalance(linear, smoothing))
             advance(1)
     return found
@@ -183,7 +172,8 @@ def column_factors(product: Tensor, squares: Tensor) -> Tensor:
     for _ in range(2):
         rows = (product @ columns / (squares @ columns.square())).nan_to_num(0, 0, 0).abs()
         # Each row counts alike, whatever its factor; the median row's stays with the columns.
-        shares = torch.where(rows > _LEAST_ROW_FACTOR * rows.median(), rows.median() / rows, 0)
+        median = rows.median()
+        shares = torch.where(rows > thresholds.LEAST_ROW_FACTOR * median, median / rows, 0)
         columns = (shares @ product / ((shares > 0).float() @ squares)).nan_to_num(0, 0, 0).abs()
     return columns
 
@@ -191,25 +181,26 @@ def column_factors(product: Tensor, squares: Tensor) -> Tensor:
 def _likeness(sums: Tensor, has_fixed_rows: bool) -> WeightComparison:
     along, fitted, by_groups, own, plain_along, original = sums
     cosine = (along / (own * fitted).sqrt()).nan_to_num(0, 0, 0)
-    counts = original > _SMALL_ROW**2 * original.median()
+    counts = original > thresholds.SMALL_ROW**2 * original.median()
     if not counts.any():
         return WeightComparison(0.0, 1.0, 1.0, [], 0.0)
-    wrong = cosine < _UNLIKE
+    wrong = cosine < thresholds.UNLIKE_COSINE
     if has_fixed_rows:
         # A wrong scale shows in both the length and the part along the original. GPTQ may turn
         # a row far, to serve one huge token, and so change only one of them.
         sizes = torch.stack([(own / fitted).sqrt(), along / fitted])
         factors = sizes / sizes[:, counts].median(1, keepdim=True).values
-        wrong |= (factors > _ROW_SCALE).all(0) | (factors < 1 / _ROW_SCALE).all(0)
+        most = thresholds.ROW_SCALE
+        wrong |= (factors > most).all(0) | (factors < 1 / most).all(0)
     plain_error = own - 2 * plain_along + original
     # The columns' factors come from the first rows, where GPTQ may have moved a quiet column far.
-    is_close = plain_error < _CLOSE**2 * original
-    if is_close[counts].double().mean() > _MOST:  # so nothing is smoothed
+    is_close = plain_error < thresholds.CLOSE_ROW_ERROR**2 * original
+    if is_close[counts].double().mean() > thresholds.MOST_ROWS:  # so nothing is smoothed
         wrong &= ~is_close
-    is_alike = (cosine[counts] > _ALIKE).double().mean() > _MOST
+    is_alike = (cosine[counts] > thresholds.ALIKE_COSINE).double().mean() > thresholds.MOST_ROWS
     # Of what a factor for the whole row leaves unexplained, a factor for each group would explain:
     explained = ((by_groups / own).nan_to_num(0, 0, 0) - cosine.square())[counts].median()
-    is_in_scales = explained > _IN_SCALES * (1 - cosine.square())[counts].median()
+    is_in_scales = explained > thresholds.GROUP_ERROR_SHARE * (1 - cosine.square())[counts].median()
     error = plain_error.sum().clamp(min=0) / original.sum()
     return WeightComparison(
         error=error.sqrt().item(),
@@ -222,12 +213,12 @@ def _likeness(sums: Tensor, has_fixed_rows: bool) -> WeightComparison:
 
 def check_weights(likenesses: Mapping[str, WeightComparison]) -> Iterator[Finding]:
     for module, likeness in likenesses.items():
-        if likeness.group_error > _GROUP_ERROR:
+        if likeness.group_error > thresholds.GROUP_ERROR:
             message = (
                 f"the codes of {module} match the reference, but its block scales are "
                 f"{likeness.group_error:.0%} off, as if they were in another order"
             )
-        elif likeness.imbalance > _IMBALANCE:
+        elif likeness.imbalance > thresholds.SMOOTHING_MISMATCH:
             message = (
                 f"the columns of {module} and the norm before it are not smoothed alike: the "
                 f"median channel is {likeness.imbalance:.0%} off"
@@ -245,13 +236,15 @@ def check_weights(likenesses: Mapping[str, WeightComparison]) -> Iterator[Findin
 def suspect_in(likenesses: Mapping[str, WeightComparison], stage: str) -> str | None:
     """The one weight of a damaged stage that stands out from the others, if one does."""
     inside = {name: x for name, x in likenesses.items() if name.startswith(f"{stage}.")}
-    far = [name for name, x in inside.items() if x.is_far]
-    unlike = [name for name, x in inside.items() if x.cosine < _UNLIKE]
+    far = [
+        name for name, x in inside.items() if x.is_scaled or x.error > thresholds.QUANTIZED_ERROR
+    ]
+    unlike = [name for name, x in inside.items() if x.cosine < thresholds.UNLIKE_COSINE]
     if len(unlike) == 1 and len(inside) > 1:
         return f"{unlike[0]} is nothing like the reference's"
     if len(far) != 1 or len(inside) == 1:
         return None
     x = inside[far[0]]
-    is_scaled = x.cosine > _ALIKE and abs(x.scale - 1) > _WHOLE_SCALE
+    is_scaled = x.cosine > thresholds.ALIKE_COSINE and x.is_scaled
     how = f"{x.scale:.3g} times" if is_scaled else f"{x.error:.0%} off"
     return f"{far[0]} is {how} the reference's"

@@ -9,6 +9,7 @@ from qconvert.calibration.data.rows import Row
 from qconvert.calibration.tokens import Tokenizer
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.tensors import read_rows
+from qconvert.checks import thresholds
 from qconvert.checks.contents import Contents
 from qconvert.checks.reference.tokenizer_settings import differs, lost_template
 from qconvert.findings import QUANTIZE_AGAIN, Finding
@@ -16,8 +17,6 @@ from qconvert.models.names import by_neutral_name, neutral_name
 
 _CHARACTERS_COMPARED = 4000
 _ROWS_AT_ONCE = 2048
-_ROW_NOISE = 2.0**-6  # well above a cast from one 16-bit type to the other
-_SMALLEST_ROW = 1e-4  # untrained rows can be too small for float16
 
 
 def check_tokenizer(ours: Tokenizer, theirs: Tokenizer, rows: Sequence[Row]) -> Iterator[Finding]:
@@ -54,7 +53,7 @@ def check_embeddings(contents: Contents, reference: Checkpoint) -> Iterator[Find
     wrong = []
     for ids in torch.arange(contents.checkpoint.specs[name].shape[0]).split(_ROWS_AT_ONCE):
         ours, theirs = (read_rows(*side, ids).float() for side in sides)
-        allowed = _ROW_NOISE * theirs.norm(dim=1) + _SMALLEST_ROW
+        allowed = thresholds.CAST_ERROR * theirs.norm(dim=1) + thresholds.TINY_NORM
         wrong += ids[(ours - theirs).norm(dim=1) > allowed].tolist()
     if wrong:
         message = f"{len(wrong)} rows of {name} are not the reference's, first row {wrong[0]}"

@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from qconvert.checks import thresholds
+
 Rows = Callable[[int, int], Tensor]
 
 _COLUMNS = 128
 _ROWS_AT_ONCE = 1024
 _FIRST_ROWS = 128
-_AGREEING = 0.5  # of the signs' products; unrelated rows stay far below it
-_MOST = 0.75
 
 
 def find_order(sides: Sequence[tuple[Rows, Rows]], width: int) -> Tensor | None:
@@ -26,12 +26,12 @@ def find_order(sides: Sequence[tuple[Rows, Rows]], width: int) -> Tensor | None:
         return torch.cat(parts, 1)
 
     first = min(width, _FIRST_ROWS)
-    if (signs(0, first) * signs(1, first)).mean(1).median() > _AGREEING:
+    if (signs(0, first) * signs(1, first)).mean(1).median() > thresholds.SIGN_AGREEMENT:
         return None
     ours, theirs = signs(0, width), signs(1, width)
     best = [(piece @ ours.T).max(1) for piece in theirs.split(_ROWS_AT_ONCE)]
     scores, places = (torch.cat(values).cpu() for values in zip(*best, strict=True))
-    if (scores > _AGREEING * ours.shape[1]).float().mean() < _MOST:
+    if (scores > thresholds.SIGN_AGREEMENT * ours.shape[1]).float().mean() < thresholds.MOST_ROWS:
         return None
     order, left = [-1] * width, []
     for channel in scores.argsort(descending=True).tolist():

@@ -5,9 +5,9 @@ from torch import Tensor
 
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.tensors import read_rows
+from qconvert.checks import thresholds
 
 _ROWS_PER_CHANNEL = 3
-_TOLERANCE = 0.05  # a rotation stored in 16 bits is off by less than 1%
 
 
 def find_rotation(
@@ -30,4 +30,4 @@ def find_rotation(
 
 
 def _is_near(found: Tensor, expected: Tensor) -> bool:
-    return bool((found - expected).norm() <= _TOLERANCE * expected.norm())
+    return bool((found - expected).norm() <= thresholds.ROTATION_ERROR * expected.norm())

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.tensors import read_tensor
+from qconvert.checks import thresholds
 from qconvert.models.layout import Linear
 from qconvert.models.names import by_neutral_name, neutral_name
 
 # The first that a block has is the one that feeds it.
 _BEFORE_ATTENTION = ("input_layernorm",)
 _BEFORE_MLP = ("pre_feedforward_layernorm", "post_attention_layernorm", "input_layernorm")
-_ENOUGH_ROWS = 64  # to tell a column's factor from its rounding
 
 
 def imbalance_between(
@@ -34,7 +34,7 @@ def imbalance_between(
 
     def imbalance(linear: Linear, columns: Tensor) -> float:
         reads_a_norm = linear.role.split == "rows" and linear.role.width != "other"
-        if linear.stack.is_tower or not reads_a_norm or linear.rows < _ENOUGH_ROWS:
+        if linear.stack.is_tower or not reads_a_norm or linear.rows < thresholds.SMOOTHING_ROWS:
             return 0.0
         norms = _BEFORE_MLP if linear.role.width == "mlp" else _BEFORE_ATTENTION
         choices = factors(f"{linear.stack.prefix}.{linear.layer}", norms)

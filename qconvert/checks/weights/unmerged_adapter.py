@@ -20,6 +20,7 @@ from torch.nn.functional import cosine_similarity, normalize, pad
 
 from qconvert import rules
 from qconvert.checkpoint.read import Checkpoint
+from qconvert.checks import thresholds
 from qconvert.checks.contents import Contents
 from qconvert.checks.weights.against_reference import column_factors, our_rows, plain_rows
 from qconvert.findings import Finding
@@ -32,18 +33,8 @@ from qconvert.runtime.weights import Weights
 _LAYERS = 8
 _TOKENS = 128
 _ELEMENTS = 1 << 22  # of a matrix: its first rows
-_LEAST_SIDE = 32
-_ALIKE = 0.9  # the cosine of a row or a column that was not moved elsewhere
-_LEAST_ERROR = 2.0**-8  # below this the weight was not rounded, but cast
 _DIRECTIONS, _RANK, _SPARE_DIRECTIONS, _ITERATIONS = 2, 16, 6, 6
 
-_SPIKE = 1.4
-_CANCELS, _FITTED = 0.7, 3.0  # an effect below the first, or above the second, is by design
-_UNSOLVED = 0.85
-_REST = (0.9, 1.04)
-_MERGE_NOISE = 0.0017  # of a weight that was rounded to bf16 after an adapter was added
-_FEW_LAYERS = 3 / 8  # some tools tune only the last layers
-_LOSS = 2.0
 _MATCHED = ("q_proj", "k_proj", "qkv_proj", "q_a_proj", "q_b_proj", "kv_b_proj")
 
 
@@ -64,8 +55,9 @@ class Spike:
 
     @property
     def is_beside_rounding(self) -> bool:
-        is_plain = self.rest_effect > _UNSOLVED and _REST[0] < self.rest < _REST[1]
-        return is_plain and self.effect < _FITTED
+        is_rounding = thresholds.LEAST_PLAIN_REST < self.rest < thresholds.MOST_PLAIN_REST
+        is_plain = self.rest_effect > thresholds.UNSOLVED_REST_EFFECT and is_rounding
+        return is_plain and self.effect < thresholds.SPIKE_FITTED
 
 
 class Inputs:
@@ -117,24 +109,26 @@ def _find_spike(ours: Tensor, theirs: Tensor, inputs: Tensor, scheme: Scheme) ->
     smoothing = torch.where(smoothing > 0, smoothing, 1)
     ours = ours / smoothing
     rows, columns = _comparable(ours, theirs), _comparable(ours.T, theirs.T)
-    if min(len(rows), len(columns)) < _LEAST_SIDE:
+    if min(len(rows), len(columns)) < thresholds.SPIKE_LEAST_SIDE:
         return None
     error = (ours - theirs)[rows][:, columns]
-    if error.square().mean() < _LEAST_ERROR**2 * theirs.square().mean():
-        return None
+    if error.square().mean() < thresholds.BF16_STEP**2 * theirs.square().mean():
+        return None  # it was not rounded, but cast
     # Where a weight was rounded to zero, the error is the weight, which has structure of its own.
     signs = error.sign() * (ours != 0)[rows][:, columns]
     directions, values = _strongest(signs, _DIRECTIONS)
     size = values[0].item() / sum(map(math.sqrt, signs.shape))
-    if size <= _SPIKE:
+    if size <= thresholds.SPIKE_SIZE:
         return None
     inputs = normalize(inputs[:, columns], dim=1)  # or a few huge tokens would decide
     # Where nothing is smoothed, the factors have only been fitted to the error, and blur its rank.
-    if (smoothing - 1).square().mean() * theirs.square().mean() < error.square().mean() / 4:
+    moved = (smoothing - 1).square().mean() * theirs.square().mean()
+    if moved < thresholds.LEAST_SMOOTHING * error.square().mean():
         error = (ours * smoothing - theirs)[rows][:, columns]
         smoothing = torch.ones(())
     nearest = (_rounded(theirs * smoothing, scheme) / smoothing - theirs)[rows][:, columns]
-    rest, noise = _without_strongest(error), _MERGE_NOISE * theirs[rows][:, columns].norm()
+    rest = _without_strongest(error)
+    noise = thresholds.MERGE_ERROR * theirs[rows][:, columns].norm()
     share = rest.norm() ** 2 / (_without_strongest(nearest).norm() ** 2 + noise**2)
     return Spike(size, _effect(directions.T @ error, inputs), share.item(), _effect(rest, inputs))
 
@@ -148,7 +142,7 @@ def _rounded(weight: Tensor, scheme: Scheme) -> Tensor:
 
 def _comparable(ours: Tensor, theirs: Tensor) -> Tensor:
     """The rows that are in place. Of equal ones only one counts, since they round alike."""
-    alike = (cosine_similarity(ours, theirs) > _ALIKE).nonzero().flatten()
+    alike = (cosine_similarity(ours, theirs) > thresholds.ALIKE_COSINE).nonzero().flatten()
     sums = (theirs * torch.linspace(1, 2, theirs.shape[1])).sum(1, dtype=torch.float64)
     distinct = dict(zip(sums[alike].tolist(), alike.tolist(), strict=True))
     return torch.tensor(sorted(distinct.values()), dtype=torch.long)
@@ -181,7 +175,7 @@ def check_fine_tuning(
         return [
             path
             for path, layers in spikes.items()
-            if sum(map(holds, filter(None, layers))) >= max(2, _FEW_LAYERS * len(layers))
+            if sum(holds(x) for x in layers if x) >= max(2, thresholds.TUNED_LAYERS * len(layers))
         ]
 
     paths = paths_where(lambda x: x.is_beside_rounding)
@@ -192,8 +186,8 @@ def check_fine_tuning(
         paths = []
     sign = "and rounding explains the rest"
     if not paths:
-        paths = paths_where(lambda x: x.effect > _CANCELS)
-        if not paths or (ratio := loss()) <= _LOSS:
+        paths = paths_where(lambda x: x.effect > thresholds.SPIKE_CANCELS)
+        if not paths or (ratio := loss()) <= thresholds.TUNED_KL_RATIO:
             return
         sign = f"and the checkpoint loses {ratio:.1f} times what nearest rounding does"
     message = (

@@ -8,6 +8,7 @@ from torch import Tensor
 from qconvert import rules
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.tensors import read_tensor
+from qconvert.checks import thresholds
 from qconvert.checks.contents import Contents
 from qconvert.findings import Finding
 from qconvert.formats.schemes import FLOAT_DTYPES
@@ -18,10 +19,6 @@ from qconvert.runtime.weights import Weights
 # They steer routing, or what linear attention forgets.
 _CORRECTION = "e_score_correction_bias"
 _STEERING = (_CORRECTION, ".A_log", ".dt_bias", ".conv1d.weight", ".sinks")
-_NOISE = 2.0**-6  # well above a cast from one 16-bit type to the other
-_QUANTIZED_NOISE = 0.25  # well above NVFP4's
-_OFFSET_NORM_NOISE = 2.0**-8  # a tool may add Gemma's 1 to a norm in 16 bits, and take it off again
-_SMALLEST = 1e-4
 
 
 def check_steering(contents: Contents, reference: Checkpoint) -> Iterator[Finding]:
@@ -38,8 +35,8 @@ def check_steering(contents: Contents, reference: Checkpoint) -> Iterator[Findin
             spread = expected.float() - expected.float().mean()
         else:
             spread = expected = expected.to(found.dtype).float()
-        error = _distance(found.float(), expected.float()) / (spread.norm() + _SMALLEST)
-        if not error <= _NOISE:  # it may be NaN
+        error = _distance(found.float(), expected.float()) / (spread.norm() + thresholds.TINY_NORM)
+        if not error <= thresholds.CAST_ERROR:  # it may be NaN
             message = f"{name} is {error:.0%} off the reference's"
             if (now := ours.specs[name].dtype) != (before := reference.specs[original].dtype):
                 message += f": it is {now}, and {before} there"
@@ -62,9 +59,11 @@ def check_projector(
         served = weights.linear(module) if suffix == "weight" else None
         found = decode(served.shares[0]) if served else read_tensor(contents.checkpoint, name)
         expected = read_tensor(reference, original).float()
-        size, distance = expected.norm() + _SMALLEST, _distance(found.float(), expected)
-        slack = _OFFSET_NORM_NOISE * expected.numel() ** 0.5 if module.endswith("norm") else 0
-        if distance > (_QUANTIZED_NOISE if served else _NOISE) * size + slack:
+        size, distance = expected.norm() + thresholds.TINY_NORM, _distance(found.float(), expected)
+        # A tool may add Gemma's 1 to a norm in 16 bits, and take it off again.
+        slack = thresholds.BF16_STEP * expected.numel() ** 0.5 if module.endswith("norm") else 0
+        allowed = thresholds.QUANTIZED_ERROR if served else thresholds.CAST_ERROR
+        if distance > allowed * size + slack:
             message = f"{name} is {distance / size:.0%} off the reference's"
             fix = "run `qconvert repair` with --reference and --restore-vision"
             yield rules.finding("layer-damaged", module, message, fix)
@@ -81,12 +80,13 @@ def check_mtp(contents: Contents, reference: Checkpoint) -> Iterator[Finding]:
             continue
         if name in stored:
             expected = read_tensor(reference, name).float()
-            error = _distance(read_tensor(ours, name).float(), expected) / (
-                expected.norm() + _SMALLEST
+            distance = _distance(read_tensor(ours, name).float(), expected)
+            is_far = (
+                distance / (expected.norm() + thresholds.TINY_NORM) > thresholds.QUANTIZED_ERROR
             )
             # A stacked gate and up that is padded cannot be cut back at its end.
             is_comparable = "gate_up" not in name or ours.specs[name] == reference.specs[name]
-            fault = "is not the reference's" if error > _QUANTIZED_NOISE and is_comparable else None
+            fault = "is not the reference's" if is_far and is_comparable else None
         elif ".experts." in name and is_split == name.endswith(".weight"):
             fault = "is missing"
         if fault:

@@ -7,24 +7,21 @@ from qconvert import rules
 from qconvert.checkpoint.borrowed import Completed
 from qconvert.checkpoint.location import Location
 from qconvert.checkpoint.read import Checkpoint
+from qconvert.checks import thresholds
 from qconvert.checks.static.files import check_files
 from qconvert.checks.static.side_files import TOKENIZER, SideFiles, read_side_files
 from qconvert.checks.static.vocabulary import check_vocabulary, embedding_rows, token_ids
 from qconvert.findings import Finding
 
-# Embeddings are padded to a round number of rows, by a few percent at most.
-_MOST_SPARE_SHARE, _MOST_SPARE_ROWS = 0.1, 1024
-_ROUND_ROWS = 8
 
-
-def why_unfit(completed: Checkpoint, lender: Location) -> str | None:
+def why_unfit(completed: Checkpoint, tokenizer: Location) -> str | None:
     assert isinstance(completed.location, Completed)
     files, borrowed = read_side_files(completed), completed.location.borrowed
     faults = (x for x in check_files(files) if x.where in borrowed)
     for fault in (x for x in (*faults, *check_vocabulary(files)) if x.severity == "error"):
         return fault.message
     own, theirs = (
-        read_side_files(replace(completed, location=x)) for x in (completed.location.own, lender)
+        read_side_files(replace(completed, location=x)) for x in (completed.location.own, tokenizer)
     )
     their_ids = token_ids(theirs)
     for text, at in token_ids(own).items():
@@ -34,7 +31,7 @@ def why_unfit(completed: Checkpoint, lender: Location) -> str | None:
     if own.vocabulary or not files.vocabulary or rows is None:
         return None
     known = set(token_ids(files).values())
-    if rows - len(known) > max(_MOST_SPARE_SHARE * rows, _MOST_SPARE_ROWS):
+    if rows - len(known) > max(thresholds.SPARE_ROWS_SHARE * rows, thresholds.SPARE_ROWS):
         return f"it has {len(known):,} tokens, and the embedding has {rows:,} rows"
     ends = files.generation.get("eos_token_id")
     for end in ends if isinstance(ends, list) else [ends]:
@@ -46,7 +43,7 @@ def why_unfit(completed: Checkpoint, lender: Location) -> str | None:
 def check_spare_rows(files: SideFiles) -> Iterator[Finding]:
     """An embedding that is no round size was resized for tokens that training added."""
     rows, count = embedding_rows(files.checkpoint), len(set(token_ids(files).values()))
-    if files.vocabulary and rows and rows > count and rows % _ROUND_ROWS:
+    if files.vocabulary and rows and rows > count and rows % thresholds.ROUND_ROWS:
         message = f"the embedding has {rows:,} rows, and the tokenizer only {count:,} tokens"
         fix = "if training added tokens, give --tokenizer the tokenizer that was saved with them"
         yield rules.finding("tokenizer-differs", TOKENIZER, message, fix, severity="warning")
