@@ -418,7 +418,7 @@ def test_local_data_is_read_offline_without_torch_and_leaves_no_copy(tmp_path):
     (data / "b.jsonl.gz").write_bytes(gzip.compress('{"text": "Ça"}'.encode()))
     pandas.DataFrame({"text": ["Ça"]}).to_parquet(data / "c.parquet")
     code = (
-        "import os, sys; from qconvert.calibration import sources;"
+        "import os, sys; from qconvert.calibration.data import sources;"
         "calls = 'socket.connect', 'socket.getaddrinfo';"
         "sys.addaudithook(lambda x, _: x in calls and os._exit(9));"
         "assert sources.calibration_rows(None, 9) and 'datasets' not in sys.modules;"

@@ -1,8 +1,8 @@
-"""Where a CSV's table begins and what separates its cells, which `datasets` must be told."""
+"""Where a CSV's table begins and what separates its cells."""
 
 import csv
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -28,9 +28,7 @@ class Header:
     separator: str
     row: int
     names: list[str]
-    width: int
     has_quoting: bool
-    faulty_line: int | None
 
 
 def find_header(path: Path, chosen: Sequence[str] | None) -> Header:
@@ -40,7 +38,9 @@ def find_header(path: Path, chosen: Sequence[str] | None) -> Header:
         head = file.read(_CHARACTERS_INSPECTED)
     known = set(map(columns.plain_name, chosen) if chosen else columns.HEADINGS)
     known |= {name.partition(".")[0] for name in known}
-    split = {x: list(islice(_reader(head, x, False), _ROWS_INSPECTED)) for x in _SEPARATORS}
+    split = {
+        x: list(islice(csv_reader(io.StringIO(head), x), _ROWS_INSPECTED)) for x in _SEPARATORS
+    }
     tables = [
         (_used(cells), -at, cells)
         for rows in split.values()
@@ -57,7 +57,8 @@ def find_header(path: Path, chosen: Sequence[str] | None) -> Header:
                 named.append(((count, -at, len(rows[at]), fits), separator, at))
     if named:
         _, separator, at = max(named, key=lambda candidate: candidate[0])
-        return _header(head, separator, split[separator], at)
+        names = split[separator][at]
+        return Header(separator, at, names, not _is_plain_tsv(head, separator, names, at))
     wanted = f"the column {' or '.join(chosen)}" if chosen else "a known column"
     _, first, names = max(tables, default=(0, 0, []))
     found = f": line {1 - first} has {', '.join(names)[:300]}" if names else ""
@@ -67,23 +68,25 @@ def find_header(path: Path, chosen: Sequence[str] | None) -> Header:
     )
 
 
-def _reader(head: str, separator: str, strict: bool) -> Any:
-    return csv.reader(io.StringIO(head), delimiter=separator, skipinitialspace=True, strict=strict)
+def csv_reader(
+    lines: Iterable[str], separator: str, strict: bool = False, has_quoting: bool = True
+) -> Any:
+    quoting: Any = csv.QUOTE_MINIMAL if has_quoting else csv.QUOTE_NONE
+    return csv.reader(
+        lines, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=strict
+    )
 
 
-def _header(head: str, separator: str, rows: list[list[str]], at: int) -> Header:
-    reader, faulty_line, end = _reader(head, separator, True), None, 0
+def _is_plain_tsv(head: str, separator: str, names: list[str], at: int) -> bool:
+    """Tab-separated values, as their standard has them, know no quoting: one line is one row."""
+    reader = csv_reader(io.StringIO(head), separator, strict=True)
     try:
-        for _ in islice(reader, _ROWS_INSPECTED):
-            end = reader.line_num
+        list(islice(reader, _ROWS_INSPECTED))
     except csv.Error:
         is_cut = len(head) == _CHARACTERS_INSPECTED and reader.line_num >= head.count("\n")
-        faulty_line = None if is_cut else end + 1
-    # Tab-separated values, as their standard has them, know no quoting: one line is one row.
-    tabs = {line.count("\t") for line in head.split("\n")[at:-1][:_ROWS_INSPECTED] if line}
-    is_plain = bool(faulty_line) and separator == "\t" and tabs == {len(rows[at]) - 1} != {0}
-    width = max(map(len, rows))
-    return Header(separator, at, rows[at], width, not is_plain, None if is_plain else faulty_line)
+        tabs = {line.count("\t") for line in head.split("\n")[at:-1][:_ROWS_INSPECTED] if line}
+        return not is_cut and separator == "\t" and tabs == {len(names) - 1} != {0}
+    return False
 
 
 def _named_rows(rows: list[list[str]], known: set[str]) -> Iterator[tuple[int, tuple[int, int]]]:

@@ -10,7 +10,7 @@ CSV = (".csv", ".tsv")
 ARROW = (".parquet", ".arrow", ".feather")
 PLAIN = (".txt", ".md")
 RECORDS = (*JSON, *CSV, *ARROW)
-# By the names that both fsspec and pandas know.
+# By the names that fsspec knows.
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd", ".zip": "zip"}
 SUFFIXES = (*RECORDS, *PLAIN, *IMAGE_SUFFIXES, *_COMPRESSIONS)
 

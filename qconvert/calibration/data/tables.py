@@ -1,83 +1,60 @@
-"""Records as `datasets` and pyarrow read them: CSV, Parquet, Arrow, and data sets of the Hub."""
+"""Records from tables: CSV, Parquet, Arrow, and data sets of the Hub."""
 
 import csv
 import json
-import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
-from qconvert.calibration.data.csv_header import Header, find_header
-from qconvert.calibration.data.file_types import unreadable
-from qconvert.calibration.data.json_records import Records
+from qconvert.calibration.data.csv_header import Header, csv_reader, find_header
+from qconvert.calibration.data.json_records import Records, opened
 from qconvert.errors import QconvertError, first_line
 
 _ROWS_AT_ONCE = 64
-_CSV_ROWS_AT_ONCE = 1024
-_SPARE_CELLS = 4  # so that a row with too many is seen whole, and can be refused
-
-
-def _tables(kind: str, path: Path, **options: Any) -> Iterator[Any]:
-    """Streams one local file through the builder of its kind.
-
-    `load_dataset` would report the use to a server, take the path for a pattern, and import torch.
-    """
-    from datasets.data_files import DataFilesDict, DataFilesList
-    from datasets.download import StreamingDownloadManager
-    from datasets.packaged_modules.arrow.arrow import Arrow
-    from datasets.packaged_modules.csv.csv import Csv
-
-    build = {"arrow": Arrow, "csv": Csv}[kind]
-    files = DataFilesDict(train=DataFilesList([str(path.absolute())], [()]))
-    with TemporaryDirectory() as scratch:  # for its lock file; streaming stores no rows
-        builder = build(data_files=files, cache_dir=scratch, **options)
-    with _unlogged():
-        (split,) = builder._split_generators(StreamingDownloadManager())
-        for _, table in builder._generate_tables(**split.gen_kwargs):
-            yield table
-
-
-@contextmanager
-def _unlogged() -> Iterator[None]:
-    """The builders log each error that they raise."""
-    logger = logging.getLogger("datasets.packaged_modules")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
-
-
-def _parquet_tables(path: Path) -> Iterator[Any]:
-    """The builder lends Arrow's threads a Python file, and they abort a process that then ends."""
-    from pyarrow import Table, parquet
-
-    with parquet.ParquetFile(path) as file:
-        for batch in file.iter_batches(_ROWS_AT_ONCE, use_threads=False):
-            yield Table.from_batches([batch])
 
 
 def arrow_records(path: Path) -> Records:
-    kind = "parquet" if path.suffix.lower() == ".parquet" else "arrow"
-    tables = _parquet_tables(path) if kind == "parquet" else _tables(kind, path)
+    kind = "Parquet" if path.suffix.lower() == ".parquet" else "Arrow"
+    batches = _parquet_batches(path) if kind == "Parquet" else _arrow_batches(path)
     try:
-        yield from _numbered(chain.from_iterable(map(_rows, tables)))
-    except Exception as error:  # datasets raises a different type for each way of failing
-        message = f"{path} is not a valid {kind.capitalize()} file: {first_line(error)}"
+        yield from _numbered(chain.from_iterable(map(_rows, batches)))
+    except Exception as error:  # pyarrow and datasets raise a type for each way of failing
+        message = f"{path} is not a valid {kind} file: {first_line(error)}"
         raise QconvertError(message, "download or export it again") from error
 
 
-def _rows(table: Any) -> Iterator[Any]:
+def _parquet_batches(path: Path) -> Iterator[Any]:
+    """Without Arrow's threads, which may abort a process that ends while they read."""
+    from pyarrow import parquet
+
+    with parquet.ParquetFile(path) as file:
+        yield from file.iter_batches(_ROWS_AT_ONCE, use_threads=False)
+
+
+def _arrow_batches(path: Path) -> Iterator[Any]:
+    """`datasets` saves a stream. A Feather file has an index instead."""
+    from pyarrow import ArrowInvalid, ipc
+
+    with path.open("rb") as file:
+        try:
+            batches = ipc.open_stream(file)
+        except (OSError, ArrowInvalid):
+            indexed = ipc.open_file(file)
+            batches = map(indexed.get_batch, range(indexed.num_record_batches))
+        for batch in batches:
+            batch.validate(full=True)  # a damaged offset would crash the process
+            yield from (
+                batch[at : at + _ROWS_AT_ONCE] for at in range(0, len(batch), _ROWS_AT_ONCE)
+            )
+
+
+def _rows(batch: Any) -> Iterator[Any]:
     """Images stay encoded."""
     from datasets import Features
 
-    features = Features.from_arrow_schema(table.schema)
-    for batch in table.to_batches(_ROWS_AT_ONCE):
-        yield from (_record(row, features) for row in batch.to_pylist())
+    features = Features.from_arrow_schema(batch.schema)
+    return (_record(row, features) for row in batch.to_pylist())
 
 
 def _record(row: Mapping[str, Any], features: Mapping[str, Any]) -> dict[str, Any]:
@@ -119,44 +96,19 @@ def csv_records(path: Path, chosen: Sequence[str] | None) -> Records:
             yield f"line {line}", dict(zip(names, own, strict=True))
 
 
-def _csv_rows(path: Path, header: Header) -> Iterator[tuple[int, tuple[str, ...]]]:
-    """Every cell is a string, as it was written. Each row comes with its first line."""
-    from datasets import Features, Value
-
-    names = [str(at) for at in range(header.width + _SPARE_CELLS)]
-    options = {
-        **{"sep": header.separator, "header": None, "names": names, "encoding": "utf-8-sig"},
-        **{"na_filter": False, "skip_blank_lines": False, "skipinitialspace": True},
-        "features": Features(dict.fromkeys(names, Value("string"))),
-        "quoting": csv.QUOTE_MINIMAL if header.has_quoting else csv.QUOTE_NONE,
-        "engine": "python",  # the other one drops stray quotes without a word
-    }
-    count, line = 0, 1
-    # A fault loses its whole chunk. One row at a time, those before it are read, and it has a line.
-    for size in (_CSV_ROWS_AT_ONCE, 1):
-        tables = _tables("csv", path, chunksize=size, **options)
+def _csv_rows(path: Path, header: Header) -> Iterator[tuple[int, list[str]]]:
+    """Each row with its first line. One that ends early is filled with empty cells."""
+    with opened(path) as file:
+        reader, line = csv_reader(file, header.separator, True, header.has_quoting), 1
         try:
-            for cells in islice(chain.from_iterable(map(_cells, tables)), count, None):
-                yield line, cells
-                count, line = count + 1, line + 1 + "".join(cells).count("\n")
-            return
-        except UnicodeError as error:
-            raise unreadable(path, error) from error
-        except Exception as error:
-            if size == 1:
-                line = header.faulty_line or line  # at the start, the reader looks ahead
-                raise QconvertError(
-                    f"{path}, line {line} is not valid CSV: {first_line(error)}",
-                    "close each quoted cell, and double the quotes inside it",
-                ) from error
-
-
-def _cells(table: Any) -> Iterator[tuple[str, ...]]:
-    """With line ends as in any text that is read."""
-    from pyarrow.compute import replace_substring_regex
-
-    columns = (replace_substring_regex(x.fill_null(""), "\r\n?", "\n") for x in table.columns)
-    return zip(*(column.to_pylist() for column in columns), strict=True)
+            for cells in reader:
+                yield line, cells + [""] * (len(header.names) - len(cells))
+                line = reader.line_num + 1
+        except csv.Error as error:
+            raise QconvertError(
+                f"{path}, line {line} is not valid CSV: {first_line(error)}",
+                "close each quoted cell, and double the quotes inside it",
+            ) from error
 
 
 def hub_records(name: str) -> Records:
