@@ -16,8 +16,8 @@ import qconvert
 from qconvert import QconvertError, retries
 from qconvert.calibration.data.rows import Row
 from qconvert.calibration.data.sources import read_rows
-from qconvert.checkpoint import hub_session
 from qconvert.checkpoint.hub import download as hub_module
+from qconvert.checkpoint.hub import session
 from qconvert.checkpoint.hub.push import check_ahead, push
 from qconvert.checkpoint.location import locate
 from qconvert.checkpoint.read import open_checkpoint
@@ -99,7 +99,7 @@ def test_a_file_that_ends_early_is_fetched_again(hub):
 
 
 def test_a_listing_that_stalls_is_asked_for_again(hub, monkeypatch):
-    monkeypatch.setattr(hub_session, "_READ_SECONDS", 0.3)
+    monkeypatch.setattr(session, "_READ_SECONDS", 0.3)
     monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 0.3)
     over = threading.Event()
     hub.intercept = once("/tree/", lambda handler: over.wait(20))

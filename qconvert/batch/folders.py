@@ -16,9 +16,9 @@ from qconvert.batch.state import (
     write_state,
 )
 from qconvert.checkpoint.location import list_files
-from qconvert.checkpoint.output.conflicting_weights import is_rival
+from qconvert.checkpoint.output.conflicting_weights import is_conflicting
 from qconvert.checkpoint.output.destination import LOCK_FILE, partial_of
-from qconvert.checkpoint.output.overwrite import shield
+from qconvert.checkpoint.output.overwrite import add_index_if_needed
 from qconvert.checkpoint.output.ownership import written_files
 from qconvert.checkpoint.output.staging import promote, recover
 from qconvert.checkpoint.record import RECORD_FILE
@@ -75,8 +75,8 @@ def as_if_served(served: Folder, candidate: Folder) -> Iterator[None]:
     try:
         if served.has_checkpoint:
             ours = written_files(served.path)
-            shield(candidate.path, served.path, ours)
-            set_aside = {x for x in list_files(served.path) if is_rival(x, ())}
+            add_index_if_needed(candidate.path, served.path, ours)
+            set_aside = {x for x in list_files(served.path) if is_conflicting(x, ())}
             for file in loaded_files(served.path) - ours - set_aside:
                 with suppress(OSError):  # the name is taken, or the disk has no links
                     (candidate.path / file).parent.mkdir(parents=True, exist_ok=True)

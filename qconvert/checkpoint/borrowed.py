@@ -9,17 +9,17 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import xxhash
 
-from qconvert.checkpoint.json_files import json_bytes, read_json
+from qconvert.checkpoint.json_files import json_bytes
 from qconvert.checkpoint.loader_files import (
     PROCESSOR_SETTINGS,
     TOKENIZER_SETTINGS,
     is_taken_unasked,
     is_vocabulary,
     needed_files,
+    settings_of,
 )
 from qconvert.checkpoint.location import Location, is_hub_id, with_linked_files
 from qconvert.errors import QconvertError
@@ -96,7 +96,7 @@ def locate_lender(name: str | Path) -> Location:
 def complete(own: Location, lender: Location, takes_images: bool) -> Location:
     """`own` itself if it lacks nothing that the lender has."""
     files = _tokenizer_files(own, lender)
-    if takes_images and "image_processor" not in _settings(own, _PROCESSOR):
+    if takes_images and "image_processor" not in settings_of(own, _PROCESSOR):
         files |= {x for x in PROCESSOR_SETTINGS if x in lender.files and x not in own.files}
     # With what they name, such as code, but no file that a loader would look for unasked.
     visible = tuple(
@@ -120,7 +120,7 @@ def can_be_borrowed(file: str) -> bool:
 
 def has_vocabulary(location: Location) -> bool:
     """A tokenizer with its own code may keep it anywhere."""
-    return any(map(is_vocabulary, location.files)) or "auto_map" in _settings(location, _SETTINGS)
+    return any(map(is_vocabulary, location.files)) or "auto_map" in settings_of(location, _SETTINGS)
 
 
 def _tokenizer_files(own: Location, lender: Location) -> set[str]:
@@ -139,13 +139,13 @@ def _made_for(own: Location, lender: Location, taken: Collection[str]) -> dict[s
     """Where one file of the lender's holds a part that is wanted, and a part that is not."""
     made = {}
     if not (_has_template(own) or _SETTINGS in taken or _TEMPLATE in taken):
-        given = _settings(lender, _SETTINGS).get("chat_template")
+        given = settings_of(lender, _SETTINGS).get("chat_template")
         for entry in given if isinstance(given, list) else [{"name": "default", "template": given}]:
             name, text = map(entry.get, ("name", "template")) if type(entry) is dict else (0, 0)
             if isinstance(text, str) and re.fullmatch(r"\w+", str(name)):
                 file = _TEMPLATE if name == "default" else f"additional_chat_templates/{name}.jinja"
                 made[file] = text.encode(errors="replace")
-    settings = _settings(lender, _PROCESSOR) if _PROCESSOR in taken else {}
+    settings = settings_of(lender, _PROCESSOR) if _PROCESSOR in taken else {}
     overriding = {key for key, file in _NESTED.items() if file in own.files}
     if overriding := (overriding | ({"chat_template"} if _has_template(own) else set())) & {
         *settings
@@ -155,14 +155,5 @@ def _made_for(own: Location, lender: Location, taken: Collection[str]) -> dict[s
 
 
 def _has_template(location: Location) -> bool:
-    inside = (_settings(location, file).get("chat_template") for file in (_SETTINGS, _PROCESSOR))
+    inside = (settings_of(location, file).get("chat_template") for file in (_SETTINGS, _PROCESSOR))
     return any(map(_TEMPLATES.fullmatch, location.files)) or any(inside)
-
-
-def _settings(location: Location, file: str) -> dict[str, Any]:
-    """Empty for a damaged file, which the checks report."""
-    path = location.path(file) if file in location.files else None
-    try:
-        return read_json(path) if path else {}
-    except QconvertError:
-        return {}

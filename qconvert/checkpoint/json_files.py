@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
+from uuid import uuid4
 
 from qconvert.errors import QconvertError, first_line
 
@@ -70,11 +71,14 @@ def json_bytes(content: Mapping[str, Any]) -> bytes:
     return f"{json.dumps(content, indent=2)}\n".encode()
 
 
-def write_at_once(path: Path, content: bytes) -> None:
-    """Replaces the file in one step, so that no reader sees half of it. It stays as private."""
-    unfinished = path.with_name(f"{path.name}.unfinished")
+def write_at_once(path: Path, content: bytes, mode: int = 0o666, is_shared: bool = False) -> None:
+    """Replaces the file in one step, so that no reader sees half of it. It stays as private.
+
+    `mode` is that of a new file. One that `is_shared` may be written by several runs at once.
+    """
+    unfinished = path.with_name(f"{path.name}.{uuid4().hex if is_shared else 'unfinished'}")
     try:
-        unfinished.touch((path.stat().st_mode | 0o600 if path.exists() else 0o666) & 0o666)
+        unfinished.touch((path.stat().st_mode | 0o600 if path.exists() else mode) & 0o666)
         unfinished.write_bytes(content)
         sync(unfinished)
         unfinished.replace(path)

@@ -11,7 +11,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from qconvert.checkpoint.card import CARD_FILE, ORIGINAL_CARD_FILE, read_metadata
-from qconvert.checkpoint.json_files import read_text
+from qconvert.checkpoint.json_files import loosely, read_json, read_text
 from qconvert.checkpoint.location import Location
 from qconvert.errors import QconvertError
 
@@ -91,16 +91,16 @@ def needed_files(location: Location, config: Mapping[str, Any]) -> list[str]:
     for card in present & {CARD_FILE, ORIGINAL_CARD_FILE}:
         link = str(read_metadata(location.path(card)).get("license_link"))
         needed |= _usable([posixpath.normpath(link)], present)
-    tokenizer = _settings(location, "tokenizer_config.json", present)
+    tokenizer = settings_of(location, "tokenizer_config.json")
     needed |= _usable(_tokenizer_files(tokenizer), present)
     if "processor_class" in tokenizer or present.intersection(PROCESSOR_SETTINGS):
         parts = {x.partition("/")[0] for x in present}  # a processor's second tokenizer, say
         needed |= _settings_in({x for x in parts if re.search("tokenizer|processor", x)}, present)
-    modules = _modules(location, present)
+    modules = _modules(location)
     needed |= _module_files([str(x.get("path")) for x in modules], present)
     code = {_file_of(x.get("type")) for x in modules} | {x for x in needed if x.endswith(".py")}
     for file in (x for x in needed if x.endswith("config.json")):
-        settings = config if file == "config.json" else _settings(location, file, present)
+        settings = config if file == "config.json" else settings_of(location, file)
         code |= {posixpath.join(posixpath.dirname(file), _file_of(x)) for x in _classes(settings)}
     return sorted(needed | _with_imports(location, code, present))
 
@@ -135,16 +135,13 @@ def _text(location: Location, file: str) -> str:
         return ""
 
 
-def _json(location: Location, file: str, present: set[str]) -> Any:
+def settings_of(location: Location, file: str) -> dict[str, Any]:
+    """Empty for one that is absent, or damaged, which the checks report."""
+    path = location.path(file) if file in location.files else None
     try:
-        return json.loads(_text(location, file)) if file in present else None
-    except (ValueError, RecursionError):
-        return None
-
-
-def _settings(location: Location, file: str, present: set[str]) -> dict[str, Any]:
-    content = _json(location, file, present)
-    return content if isinstance(content, dict) else {}
+        return read_json(path) if path else {}
+    except QconvertError:
+        return {}
 
 
 def _usable(names: Iterable[str], present: set[str]) -> set[str]:
@@ -170,13 +167,15 @@ def _settings_in(folders: Collection[str], present: set[str]) -> set[str]:
     }
 
 
-def _modules(location: Location, present: set[str]) -> list[dict[str, Any]]:
+def _modules(location: Location) -> list[dict[str, Any]]:
     """The steps of a sentence-transformers model, such as pooling and a projection."""
-    listed = _json(location, _MODULES, present)
+    try:
+        listed = json.loads(_text(location, _MODULES)) if _MODULES in location.files else None
+    except (ValueError, RecursionError):
+        listed = None
     listed = listed.get("modules") if isinstance(listed, dict) else listed
     modules = [x for x in listed if isinstance(x, dict)] if isinstance(listed, list) else []
-    routes = _settings(location, "router_config.json", present).get("types")
-    routes = routes if isinstance(routes, dict) else {}
+    routes = loosely(settings_of(location, "router_config.json"), "types", dict)
     return modules + [{"path": path, "type": kind} for path, kind in routes.items()]
 
 

@@ -12,6 +12,8 @@ from uuid import uuid4
 
 from platformdirs import user_state_path
 
+from qconvert.checkpoint.json_files import write_at_once
+
 PLACES_FORMAT = 1
 
 _KEY = re.compile(r"[0-9a-f]{32}")
@@ -22,8 +24,8 @@ def _folder() -> Path:
     return user_state_path("qconvert") / f"places-v{PLACES_FORMAT}"
 
 
-def remember(path: str) -> str:
-    """Returns its key. Thanks to the salt, that does not even confirm a guess at the path."""
+def key_for(path: str) -> str:
+    """Notes the path. Thanks to the salt, the key does not even confirm a guess at the path."""
     try:
         _folder().mkdir(mode=0o700, parents=True, exist_ok=True)
         salt = _kept("salt", uuid4().bytes)
@@ -35,7 +37,7 @@ def remember(path: str) -> str:
     return key
 
 
-def recall(key: object) -> str | None:
+def path_of(key: object) -> str | None:
     if not (isinstance(key, str) and _KEY.fullmatch(key)):
         return None
     with suppress(OSError):
@@ -47,8 +49,5 @@ def _kept(name: str, content: bytes) -> bytes:
     """What the file holds, which is `content` if it is new. Other runs may be writing it too."""
     path = _folder() / name
     if not path.exists():
-        unfinished = path.with_name(f"{name}.{uuid4().hex}")
-        unfinished.touch(mode=0o600)
-        unfinished.write_bytes(content)
-        unfinished.replace(path)
+        write_at_once(path, content, 0o600, is_shared=True)
     return path.read_bytes()

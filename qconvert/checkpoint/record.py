@@ -61,7 +61,7 @@ class Record:
     versions: dict[str, str]
     verdict: str | None = None  # None until a verification has come to one
     report: dict[str, Any] | None = None
-    repair: dict[str, Any] | None = None  # what it was mended `from`, and how
+    repair: dict[str, Any] | None = None  # what it was repaired `from`, and how
     checksums: dict[str, str] | None = None  # the SHA-256 of each shard
     files: dict[str, str] | None = None  # that of every file written, but this and the card
     names_original: bool | None = None  # `has_original`, since two folders may have one name
@@ -70,7 +70,7 @@ class Record:
 
     @property
     def has_original(self) -> bool:
-        """A repaired checkpoint whose original is not known names the mended one as its source."""
+        """A repaired checkpoint whose original is not known names its input as its source."""
         if self.names_original is not None:
             return self.names_original
         return not self.repair or self.repair.get("from") != str(self.source)
@@ -100,11 +100,11 @@ def record_in(folder: Path) -> Record | None:
 def _with_paths(record: Record) -> Record:
     """Those that this machine knows. The first release wrote them into the record itself."""
     keys, source = record.places or {}, record.source
-    if record.repair and (mended := local_sources.recall(keys.get("from"))):
-        record = replace(record, repair=record.repair | {"from": mended})
-    if (lender := local_sources.recall(keys.get("tokenizer"))) and Path(lender).exists():
-        record = replace(record, options=replace(record.options, tokenizer=lender))
-    path = None if source.model.startswith("/") else local_sources.recall(keys.get("source"))
+    if record.repair and (repaired := local_sources.path_of(keys.get("from"))):
+        record = replace(record, repair=record.repair | {"from": repaired})
+    if (tokenizer := local_sources.path_of(keys.get("tokenizer"))) and Path(tokenizer).exists():
+        record = replace(record, options=replace(record.options, tokenizer=tokenizer))
+    path = None if source.model.startswith("/") else local_sources.path_of(keys.get("source"))
     if path and (not source.revision or Path(path).exists()):  # else it was in the Hub's cache
         record = replace(record, source=replace(source, model=path, revision=None))
     return record

@@ -24,7 +24,7 @@ Core = Callable[[], Mapping[str, Any]]
 
 
 def old_spellings(settings: Mapping[str, Any], core: Core) -> dict[str, tuple[str, dict[str, Any]]]:
-    """For each key that transformers 4 gets wrong: what it does, and the values that mend it.
+    """For each key that transformers 4 gets wrong: what it does, and the values that correct it.
 
     `core` reads tokenizer.json, which is large and rarely needed.
     """
@@ -58,7 +58,7 @@ def obeyed_flags(settings: Mapping[str, Any]) -> dict[str, bool]:
 
 
 def respell_tokenizer(folder: Path) -> list[str]:
-    """In an output that is being written. Returns the keys that it mended."""
+    """In an output that is being written. Returns the keys that it changed."""
     path, core = folder / SETTINGS_FILE, folder / CORE_FILE
     try:
         settings = read_json(path)

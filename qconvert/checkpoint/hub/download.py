@@ -7,9 +7,9 @@ from pathlib import Path
 
 from huggingface_hub import HfApi, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
 
-from qconvert.checkpoint import hub_cache
-from qconvert.checkpoint.hub_errors import LOG_IN, HubFailure, Reason, failure, reason_for, remedy
-from qconvert.checkpoint.hub_session import BRIEF, PATIENT, retrying
+from qconvert.checkpoint.hub import cache
+from qconvert.checkpoint.hub.errors import LOG_IN, HubFailure, Reason, failure, reason_for, remedy
+from qconvert.checkpoint.hub.session import BRIEF, PATIENT, retrying
 from qconvert.checkpoint.location import Location
 from qconvert.checkpoint.read import open_checkpoint
 from qconvert.errors import QconvertError
@@ -46,11 +46,11 @@ def locate_on_hub(model: str, first: str = _CONFIG) -> HubLocation:
     """
     repo, _, revision = model.partition("@")
     with _explained(model, first):
-        snapshot = hub_cache.cached_snapshot(repo, revision or None, first)
+        snapshot = cache.cached_snapshot(repo, revision or None, first)
     if snapshot is None:
         return _pinned(model, first)
-    listing = hub_cache.kept_listing(repo, snapshot)
-    files = listing or hub_cache.presumed_listing(repo, snapshot)
+    listing = cache.kept_listing(repo, snapshot)
+    files = listing or cache.presumed_listing(repo, snapshot)
     cached = HubLocation(repo, snapshot, files, revision=snapshot.name)
     if listing and revision == snapshot.name and snapshot in _taken:
         return cached
@@ -98,7 +98,7 @@ def _download(model: str, file: str, revision: str | None) -> Path:
 
 def _listed(repo: str, snapshot: Path) -> HubLocation:
     files = tuple(sorted(HfApi().list_repo_files(repo, revision=snapshot.name)))
-    hub_cache.keep_listing(snapshot, files)
+    cache.keep_listing(snapshot, files)
     return HubLocation(repo, snapshot, files, revision=snapshot.name)
 
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from qconvert.checkpoint.card import CARD_FILE, ORIGINAL_CARD_FILE, is_marked
 from qconvert.checkpoint.digests import checksum
+from qconvert.checkpoint.hub.errors import HubFailure
 from qconvert.checkpoint.hub.repository import Repository, checksum_of, would_be_loaded
 from qconvert.checkpoint.hub.upload import looking_at, upload
-from qconvert.checkpoint.hub_errors import HubFailure
 from qconvert.checkpoint.json_files import read_json
 from qconvert.checkpoint.loader_files import STORAGE_SETTINGS, is_licence
 from qconvert.checkpoint.output.conflicting_weights import index_of_single, needs_index

@@ -13,7 +13,7 @@ from qconvert.checkpoint.card import CARD_FILE, ORIGINAL_CARD_FILE, is_marked, i
 from qconvert.checkpoint.digests import checksum
 from qconvert.checkpoint.json_files import loosely, read_table
 from qconvert.checkpoint.loader_files import PROCESSOR_SETTINGS, TOKENIZER_SETTINGS, is_read_by_name
-from qconvert.checkpoint.output.conflicting_weights import is_rival
+from qconvert.checkpoint.output.conflicting_weights import is_conflicting
 from qconvert.checkpoint.read import INDEX_FILE
 from qconvert.checkpoint.record import RECORD_FILE
 from qconvert.errors import QconvertError
@@ -38,7 +38,7 @@ def checksum_of(content: Path | bytes) -> str:
 
 def would_be_loaded(file: str) -> bool:
     """In place of a checkpoint's own files, or on top of them."""
-    return file in _SETTINGS or is_rival(file, ())
+    return file in _SETTINGS or is_conflicting(file, ())
 
 
 @dataclass(frozen=True)

@@ -16,14 +16,14 @@ from huggingface_hub import (
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import validate_repo_id
 
+from qconvert.checkpoint.hub.errors import LOG_IN, HubFailure, failure, reason_for, remedy
 from qconvert.checkpoint.hub.repository import (
     COMMIT_TITLE,
     Repository,
     checksum_of,
     would_be_loaded,
 )
-from qconvert.checkpoint.hub_errors import LOG_IN, HubFailure, failure, reason_for, remedy
-from qconvert.checkpoint.hub_session import PATIENT, Unconfirmed, retrying
+from qconvert.checkpoint.hub.session import PATIENT, Unconfirmed, retrying
 from qconvert.errors import QconvertError, first_line
 from qconvert.retries import Passing, retry
 

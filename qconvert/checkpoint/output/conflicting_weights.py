@@ -13,7 +13,7 @@ from qconvert.checkpoint.read import INDEX_FILE, SINGLE_FILE
 _PREFERRED = (SINGLE_FILE, INDEX_FILE, "hf_quant_config.json")
 
 
-def is_rival(file: str, ours: Collection[str]) -> bool:
+def is_conflicting(file: str, ours: Collection[str]) -> bool:
     """vLLM looks for the name of Mistral's weights in every subfolder."""
     is_mistrals = fnmatchcase(file.rpartition("/")[2], "consolidated*.safetensors")
     return file not in ours and (file in _PREFERRED or is_mistrals)
@@ -21,7 +21,7 @@ def is_rival(file: str, ours: Collection[str]) -> bool:
 
 def needs_index(ours: Collection[str], others: Iterable[str]) -> bool:
     """Without one, vLLM loads every safetensors file at the top of the folder."""
-    beside = (x for x in others if "/" not in x and x not in ours and not is_rival(x, ours))
+    beside = (x for x in others if "/" not in x and x not in ours and not is_conflicting(x, ours))
     is_single = SINGLE_FILE in ours and INDEX_FILE not in ours
     return is_single and any(x.endswith(".safetensors") for x in beside)
 

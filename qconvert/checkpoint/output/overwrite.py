@@ -16,7 +16,11 @@ from qconvert.checkpoint.card import CARD_FILE, is_marked
 from qconvert.checkpoint.digests import checksum
 from qconvert.checkpoint.json_files import sync, write_at_once
 from qconvert.checkpoint.location import list_files
-from qconvert.checkpoint.output.conflicting_weights import index_of_single, is_rival, needs_index
+from qconvert.checkpoint.output.conflicting_weights import (
+    index_of_single,
+    is_conflicting,
+    needs_index,
+)
 from qconvert.checkpoint.output.destination import check_movable, holds_files, partial_of
 from qconvert.checkpoint.output.ownership import Ownership, ownership
 from qconvert.checkpoint.output.permissions import inherit_access, spread_mode
@@ -35,7 +39,7 @@ def swap_in(new: Path, output: Path) -> None:
     owned = ownership(output)
     if output.exists():
         check_movable(output)
-        shield(new, output, owned.intact | owned.edited)
+        add_index_if_needed(new, output, owned.intact | owned.edited)
         inherit_access(new, output)
         output.rename(replaced)
     new.rename(output)
@@ -70,7 +74,7 @@ def set_aside(path: Path, place: Path) -> None:
     say(f"  Your {place.name} would not fit the new checkpoint, and is kept as {free}")
 
 
-def shield(new: Path, output: Path, ours: Collection[str]) -> None:
+def add_index_if_needed(new: Path, output: Path, ours: Collection[str]) -> None:
     """An index keeps vLLM from loading the user's safetensors files along with ours."""
     staying = {x.name for x in output.iterdir()}.difference(ours)
     record = record_in(new)
@@ -92,11 +96,11 @@ def _take_over(old: Path, output: Path, owned: Ownership) -> None:
             say(f"  {place} is yours, and stays: it may describe the earlier checkpoint")
         elif _is_copy(path, place):
             continue
-        elif os.path.lexists(place) or file in owned.edited or is_rival(file, ours):
+        elif os.path.lexists(place) or file in owned.edited or is_conflicting(file, ours):
             set_aside(path, place)
         else:
             path.rename(place)
-    for file in (x for x in list_files(output) if "/" in x and is_rival(x, ours)):
+    for file in (x for x in list_files(output) if "/" in x and is_conflicting(x, ours)):
         set_aside(output / file, output / file)  # its folder has moved whole
     sync(output)
     discard(old)

@@ -48,8 +48,8 @@ def local_paths(record: Record | None, *others: str | None) -> list[str]:
     """Those that it is known to have used, longest first."""
     named = list(others)
     if record:
-        mended = (record.repair or {}).get("from")
-        named += [record.source.model, record.options.calibration, record.options.method, mended]
+        repaired = (record.repair or {}).get("from")
+        named += [record.source.model, record.options.calibration, record.options.method, repaired]
         named.append(record.options.tokenizer)
     found = {x for x in named if isinstance(x, str) and x.startswith("/") and x.count("/") > 1}
     return sorted(found, key=len, reverse=True)
@@ -90,8 +90,8 @@ def public_record(record: Record, folder: Path, repo: str) -> Record:
     options = replace(record.options, **cleaned(asdict(record.options)) | {"columns": None})
     if data and (Path(data).exists() or not is_spelled_as_hub_id(data)):
         options = replace(options, calibration=PurePath(data).name)
-    if lender := record.options.tokenizer:
-        options = replace(options, tokenizer=str(public_source(Source(lender, None))))
+    if tokenizer := record.options.tokenizer:
+        options = replace(options, tokenizer=str(public_source(Source(tokenizer, None))))
     public = {"report": cleaned(report) or None, "repair": cleaned(record.repair)}
     source, is_known = public_source(record.source), record.has_original
     return replace(record, source=source, options=options, names_original=is_known, **public)
@@ -101,7 +101,7 @@ def store_record(folder: Path, record: Record, name: str) -> None:
     """So that any upload of the folder may hold it. The paths are noted on this machine alone."""
     named = {"source": record.source.model, "from": str((record.repair or {}).get("from"))}
     named["tokenizer"] = str(record.options.tokenizer)
-    keys = {role: local_sources.remember(x) for role, x in named.items() if x.startswith("/")}
+    keys = {role: local_sources.key_for(x) for role, x in named.items() if x.startswith("/")}
     record = replace(record, places=(record.places or {}) | keys or None)
     public, path = public_record(record, folder, name), folder / RECORD_FILE
     if not path.exists() or path.read_bytes() != record_bytes(public):

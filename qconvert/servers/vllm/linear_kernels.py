@@ -131,7 +131,7 @@ _NVFP4A16 = (
     KernelRow("sm100 sm103", replace(_FP4_MARLIN, name="FlashInfer CuTe-DSL"), _FLASHINFER),
 )
 
-DENSE_KERNELS = {
+DENSE_KERNELS: dict[str, tuple[KernelRow, ...]] = {
     "int8": _INT8,
     "fp8-dynamic": _FP8,
     "fp8-block": _FP8_BLOCK,

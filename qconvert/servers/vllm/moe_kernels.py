@@ -112,7 +112,7 @@ _NVFP4A16 = (
     KernelRow("sm90", _FP4_HUMMING, _FP4_CHOICE),
 )
 
-EXPERT_KERNELS = {
+EXPERT_KERNELS: dict[str, tuple[KernelRow, ...]] = {
     "int8": _INT8,
     "fp8-dynamic": _FP8,
     "fp8-block": _FP8_BLOCK,

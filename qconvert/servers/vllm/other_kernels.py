@@ -35,7 +35,7 @@ def kernel_rows(scheme: Scheme, experts: bool) -> tuple[KernelRow, ...]:
         return () if experts else (KernelRow(_NVIDIA, kernel, rule),)
     if experts and not _suits_experts(scheme):
         return ()
-    rows: tuple[KernelRow, ...] = (EXPERT_KERNELS if experts else DENSE_KERNELS)[scheme.family]
+    rows = (EXPERT_KERNELS if experts else DENSE_KERNELS).get(scheme.family, ())
     if scheme.dialect == "modelopt" and scheme.storage == "fp8":  # it asks for sm80
         rows = tuple(replace(row, targets=row.targets.replace("sm75", "")) for row in rows)
     if experts and has_refined_blocks(scheme):

@@ -16,7 +16,7 @@ from typing import Any
 
 from huggingface_hub import constants, get_session
 
-from qconvert.checkpoint.hub_errors import causes, quoted, said_in
+from qconvert.checkpoint.hub.errors import causes, quoted, said_in
 from qconvert.retries import Passing, Patience, asked_wait, may_pass, retry
 
 # The waits are the library's, and may add up to two of the Hub's five-minute windows.

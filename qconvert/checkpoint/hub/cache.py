@@ -8,11 +8,11 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from uuid import uuid4
 
 import huggingface_hub
 from huggingface_hub import try_to_load_from_cache
 
+from qconvert.checkpoint.json_files import write_at_once
 from qconvert.checkpoint.location import list_files
 
 _VOCABULARIES = (".model", ".tiktoken", "tokenizer.json", "tekken.json", "vocab.json", "vocab.txt")
@@ -26,14 +26,9 @@ def cached_snapshot(repo: str, revision: str | None, file: str) -> Path | None:
 
 def keep_listing(snapshot: Path, files: Sequence[str]) -> None:
     path = _listing_path(snapshot)
-    unfinished = path.with_suffix(f".{uuid4().hex}")
     with suppress(OSError):  # a shared cache may be read-only
         path.parent.mkdir(exist_ok=True)
-        try:
-            unfinished.write_text(json.dumps(files))
-            unfinished.replace(path)
-        finally:
-            unfinished.unlink(missing_ok=True)
+        write_at_once(path, json.dumps(files).encode(), is_shared=True)
 
 
 def kept_listing(repo: str, snapshot: Path) -> tuple[str, ...] | None:
