@@ -48,7 +48,7 @@ def test_nor_does_one_that_is_stopped(monkeypatch):
     def stop(*arguments):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("qconvert.batch.run.perform_job", stop)
+    monkeypatch.setattr("qconvert.batch.run.run_job", stop)
     with pytest.raises(KeyboardInterrupt):
         qconvert.run("static.yaml", output="runs", junit="report.xml", html="report.html")
     assert are_void() and not any(map(Path.exists, SUMMARIES))

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from qconvert import rules
-from qconvert.batch.health import (
-    Health,
+from qconvert.batch.model_quality import (
+    ModelQuality,
     check_degeneration,
     check_perplexity,
-    health_of,
     perplexities,
+    quality_of,
 )
 from qconvert.checkpoint.json_files import Malformed, loosely, read_table, typed
 from qconvert.checks import thresholds
@@ -42,8 +42,8 @@ class Measured:
     mode: str
     samples: dict[tuple[str, int], float]
     has_passed: bool
-    health: Health
-    standard: Health | None
+    quality: ModelQuality
+    standard: ModelQuality | None
     source_digest: str
     # These tell whether a job of another name is the same one.
     recipe: str
@@ -85,19 +85,22 @@ def measured(job: Mapping[str, Any]) -> Measured:
     if any(tokens < 1 for _, tokens in samples):
         raise Malformed("a sample has no tokens")
     sizes = loosely(report, "sizes", dict)
-    health, handed_on = health_of(report), loosely(loosely(job, "baseline", dict), "standard", dict)
+    quality, handed_on = (
+        quality_of(report),
+        loosely(loosely(job, "baseline", dict), "standard", dict),
+    )
     errors = {
         x.get("code") for x in loosely(report, "findings", list) if x.get("severity") == "error"
     }
-    own = None if errors - _NOT_OF_THE_MODEL else health
+    own = None if errors - _NOT_OF_THE_MODEL else quality
     return Measured(
         name=typed(job, "name", str),
         mode="native" if execution.get("native") else f"emulated on {where}",
         samples=samples,
         has_passed=report.get("verdict") == "pass",
-        health=health,
+        quality=quality,
         source_digest=loosely(loosely(report, "source", dict), "digest", str),
-        standard=health_of(handed_on) if handed_on else own,
+        standard=quality_of(handed_on) if handed_on else own,
         recipe=loosely(job, "recipe", str),
         line=loosely(job, "line", int),
         reference=loosely(report, "reference", str) or None,
@@ -135,21 +138,23 @@ def compare(now: Measured, earlier: Sequence[Measured], max_rise: float) -> Comp
     )
 
 
-def hand_on(now: Measured, earlier: Sequence[Measured], has_failed: bool) -> dict[str, Any]:
+def inherited_standard(
+    now: Measured, earlier: Sequence[Measured], has_failed: bool
+) -> dict[str, Any]:
     """For the `baseline` of a job that gives the next run no standard of its own."""
     standard = earlier[0].standard if len(earlier) == 1 else None
-    is_unfit = has_failed or (now.health.perplexity is None and not now.has_passed)
+    is_unfit = has_failed or (now.quality.perplexity is None and not now.has_passed)
     return {"standard": standard.stored} if is_unfit and standard and standard.perplexity else {}
 
 
 def _compare_model(now: Measured, before: Measured, limit: float) -> Comparison:
     """In any hardware mode: that moves a perplexity by far less than a limit allows."""
-    standard = before.standard or before.health
-    if now.health.perplexity is None and standard.perplexity is None:
+    standard = before.standard or before.quality
+    if now.quality.perplexity is None and standard.perplexity is None:
         return Comparison({}, [])
-    whose = "the baseline's" if standard is before.health else "the last sound baseline's"
-    findings = list(check_degeneration(now.health, standard, whose))
-    found = perplexities(now.health, standard, limit)
+    whose = "the baseline's" if standard is before.quality else "the last sound baseline's"
+    findings = list(check_degeneration(now.quality, standard, whose))
+    found = perplexities(now.quality, standard, limit)
     facts = {}
     if not isinstance(found, str):
         findings[:0] = check_perplexity(*found, limit, whose)

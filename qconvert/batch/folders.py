@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from qconvert.batch.state import (
+from qconvert.batch.fingerprints import (
     STATE_FOLDER,
     State,
     loaded_files,
@@ -53,7 +53,7 @@ def folders_of(root: Path, job: str) -> tuple[Folder, Folder]:
     )
 
 
-def take_up(served: Folder, candidate: Folder) -> None:
+def recover_folders(served: Folder, candidate: Folder) -> None:
     """Goes on from wherever an earlier run stopped."""
     recover(served.path)
     recover(candidate.path)
@@ -94,7 +94,7 @@ def _remove_links(served: Folder, candidate: Folder) -> None:
                 os.removedirs(link.parent)
 
 
-def serve(state: State, served: Folder, candidate: Folder) -> State:
+def promote_candidate(state: State, served: Folder, candidate: Folder) -> State:
     """The candidate takes the served one's place. Returns its state there."""
     candidate.write(replace(state, is_moving=True))
     promote(candidate.path, served.path)

@@ -7,7 +7,6 @@ from itertools import count, product
 from pathlib import Path
 from typing import Any
 
-from qconvert.batch.files import Matrix, read_matrices
 from qconvert.batch.overrides import overridden, read_overrides
 from qconvert.batch.recipe import (
     EITHER_KEYS,
@@ -16,6 +15,7 @@ from qconvert.batch.recipe import (
     NOT_FOR_CHECKPOINTS,
     target_name,
 )
+from qconvert.batch.recipe_files import Matrix, read_matrices
 from qconvert.calibration.data.sources import read_rows
 from qconvert.checkpoint.location import is_hub_id
 from qconvert.checks.gates import Limits

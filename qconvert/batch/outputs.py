@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from qconvert.batch.fingerprints import STATE_FOLDER, job_key, read_state
 from qconvert.batch.folders import folders_of
 from qconvert.batch.jobs import Job
-from qconvert.batch.perform import REPORT_FILE
-from qconvert.batch.state import STATE_FOLDER, job_key, read_state
+from qconvert.batch.run_job import REPORT_FILE
 from qconvert.checkpoint.json_files import json_bytes
 from qconvert.checkpoint.output.destination import check_outside, check_replaceable
 from qconvert.errors import QconvertError

@@ -8,8 +8,8 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from qconvert.batch.files import OUTER_KEYS, Matrix, explained, keys_of, without_nulls
 from qconvert.batch.recipe import NOT_FOR_CHECKPOINTS, Entry
+from qconvert.batch.recipe_files import OUTER_KEYS, Matrix, explained, keys_of, without_nulls
 from qconvert.commands.quantize import model_name
 from qconvert.errors import QconvertError, first_line
 from qconvert.yaml_files import plain_key

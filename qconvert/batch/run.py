@@ -7,13 +7,13 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from qconvert.batch.baseline import read_baseline
+from qconvert.batch.dry_run import dry_run_job
+from qconvert.batch.fingerprints import STATE_FOLDER, Sources
 from qconvert.batch.jobs import Job, load_jobs
 from qconvert.batch.outputs import check_outputs, remove_summary, write_summary
-from qconvert.batch.perform import Batch, perform_job
-from qconvert.batch.preview import preview_job
-from qconvert.batch.stale import alone_in, clear_results
-from qconvert.batch.state import STATE_FOLDER, Sources
-from qconvert.batch.twins import Twins
+from qconvert.batch.run_job import Batch, run_job
+from qconvert.batch.same_shards import Twins
+from qconvert.batch.stale import clear_results, locked
 from qconvert.batch.worker import local_worker
 from qconvert.checkpoint.output.permissions import restrict, spread_mode
 from qconvert.commands.publish import check_push
@@ -53,12 +53,12 @@ def run(options: RunOptions) -> Summary:
     twins = Twins(jobs, sources, is_local)
     batch = Batch(root, jobs, sources, earlier, _repos(jobs, push_to), is_local, twins)
     if dry_run:
-        return Summary([preview_job(job, batch) for job in jobs], dry_run=True)
+        return Summary([dry_run_job(job, batch) for job in jobs], dry_run=True)
     if ray is not None and not find_spec("ray"):
         raise QconvertError("--ray needs Ray", "install qconvert with its `ray` extra")
 
     data = [path for job in jobs for path in job.data]
-    with alone_in(root):
+    with locked(root):
         restrict(root / STATE_FOLDER, data)
         remove_summary(root)  # another run may have finished meanwhile
         summary = Summary(_here(jobs, batch) if ray is None else _on_cluster(jobs, batch, ray))
@@ -111,7 +111,7 @@ def _here(jobs: Sequence[Job], batch: Batch) -> list[JobResult]:
     with local_worker() as perform:
         for number, job in enumerate(jobs, start=1):
             say(f"[{number}/{len(jobs)}] {job.name}")
-            results.append(_told(perform_job(job, batch, perform)))
+            results.append(_told(run_job(job, batch, perform)))
     return results
 
 
@@ -120,7 +120,7 @@ def _on_cluster(jobs: Sequence[Job], batch: Batch, address: str) -> list[JobResu
 
     pool = ThreadPoolExecutor(_JOBS_IN_FLIGHT)  # they mostly wait for Ray
     with ray_cluster(address, batch.root / STATE_FOLDER, pool) as perform:
-        return list(pool.map(lambda job: _told(perform_job(job, batch, perform)), jobs))
+        return list(pool.map(lambda job: _told(run_job(job, batch, perform)), jobs))
 
 
 def _told(result: JobResult) -> JobResult:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from qconvert.batch.state import STATE_FOLDER
+from qconvert.batch.fingerprints import STATE_FOLDER
 from qconvert.errors import QconvertError
 from qconvert.reports.files import SUMMARIES, remove_report, void_pages
 
@@ -15,7 +15,7 @@ _LOCK = Path(STATE_FOLDER, "run.lock")
 
 
 @contextmanager
-def alone_in(root: Path) -> Iterator[None]:
+def locked(root: Path) -> Iterator[None]:
     (root / STATE_FOLDER).mkdir(parents=True, exist_ok=True)
     lock = FileLock(root / _LOCK, blocking=False)
     try:
@@ -46,7 +46,7 @@ def clear_results(root: Path, junit: Path | None, html: Path | None, baseline: P
 def _unless_in_use(root: Path) -> Iterator[None]:
     """A folder that no run has locked is not given a lock now."""
     if (root / _LOCK).exists():
-        with alone_in(root):
+        with locked(root):
             yield
     else:
         yield

@@ -4,14 +4,14 @@ import time
 
 from qconvert.batch.folders import folders_of
 from qconvert.batch.jobs import Job
-from qconvert.batch.perform import Batch, built_twins, could_not_run, find_built, verification
+from qconvert.batch.run_job import Batch, built_twins, could_not_run, find_built, verification
 from qconvert.checkpoint.location import locate
 from qconvert.commands.plan import decide, report_on
 from qconvert.reports.report import Report
 from qconvert.reports.summary import JobResult
 
 
-def preview_job(job: Job, batch: Batch) -> JobResult:
+def dry_run_job(job: Job, batch: Batch) -> JobResult:
     started, steps = time.monotonic(), []
     try:
         report = _planned(job)

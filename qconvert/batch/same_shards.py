@@ -6,9 +6,9 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from qconvert.batch.fingerprints import Sources
 from qconvert.batch.jobs import Job
 from qconvert.batch.recipe import target_name
-from qconvert.batch.state import Sources
 from qconvert.checkpoint.digests import digest
 from qconvert.commands.build import unrecorded
 from qconvert.commands.plan import decide, report_on

@@ -21,7 +21,7 @@ Samples = dict[tuple[str, int], float]
 
 
 @dataclass(frozen=True)
-class Health:
+class ModelQuality:
     """`losses` are in nats, by each sample's digest and count of tokens.
 
     Release 0.2.0 stored none, and no count of `degenerate` replies. `text` is then what is known
@@ -36,7 +36,7 @@ class Health:
     stored: dict[str, Any]
 
 
-def health_of(report: Mapping[str, Any]) -> Health:
+def quality_of(report: Mapping[str, Any]) -> ModelQuality:
     metrics, breakdown = loosely(report, "metrics", dict), loosely(report, "breakdown", dict)
     samples = loosely(breakdown, "perplexities", list)
     if not all(
@@ -52,7 +52,7 @@ def health_of(report: Mapping[str, Any]) -> Health:
         "breakdown": {key: breakdown.get(key, []) for key in ("samples", "perplexities")},
         "replies": [{"reply": x} for x in replies],
     }
-    return Health(
+    return ModelQuality(
         perplexity=metrics["perplexity"] if _is_perplexity(metrics.get("perplexity")) else None,
         losses=losses,
         text=((metrics.get("tokens"), metrics.get("samples")), digests),
@@ -66,7 +66,9 @@ def _is_perplexity(value: object) -> bool:
     return isinstance(value, int | float) and 0 < value < math.inf
 
 
-def perplexities(now: Health, before: Health, limit: float) -> tuple[float, float] | str:
+def perplexities(
+    now: ModelQuality, before: ModelQuality, limit: float
+) -> tuple[float, float] | str:
     """Now and then, on the same tokens; or why they cannot be compared."""
     if now.perplexity is None or before.perplexity is None:
         return f"{'it' if now.perplexity else 'this run'} has no perplexity"
@@ -96,7 +98,7 @@ def check_perplexity(now: float, before: float, limit: float, whose: str) -> Ite
         yield rules.finding("perplexity-regressed", "perplexity", message, _LOOK_AT_TRAINING)
 
 
-def check_degeneration(now: Health, before: Health, whose: str) -> Iterator[Finding]:
+def check_degeneration(now: ModelQuality, before: ModelQuality, whose: str) -> Iterator[Finding]:
     """A sound model loops on a prompt or two, so a few more are no fault. Needs no equal tokens."""
     if not (now.replies and before.replies):
         return

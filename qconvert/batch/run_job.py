@@ -9,12 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from qconvert import rules
-from qconvert.batch.baseline import Measured, compare, hand_on, measured
+from qconvert.batch.baseline import Measured, compare, inherited_standard, measured
 from qconvert.batch.baseline_match import predecessors
-from qconvert.batch.copying import NotTheSame, copy_twin
-from qconvert.batch.folders import Folder, as_if_served, folders_of, serve, take_up
-from qconvert.batch.jobs import Job
-from qconvert.batch.state import (
+from qconvert.batch.copy_checkpoint import NotTheSame, copy_twin
+from qconvert.batch.fingerprints import (
     Sources,
     State,
     build_key,
@@ -23,8 +21,16 @@ from qconvert.batch.state import (
     shards_key,
     verify_key,
 )
+from qconvert.batch.folders import (
+    Folder,
+    as_if_served,
+    folders_of,
+    promote_candidate,
+    recover_folders,
+)
+from qconvert.batch.jobs import Job
+from qconvert.batch.same_shards import Twins
 from qconvert.batch.steps import Perform, Step
-from qconvert.batch.twins import Twins
 from qconvert.checkpoint.card import CARD_FILE, base_model
 from qconvert.checkpoint.digests import checksum, digest
 from qconvert.checkpoint.json_files import json_bytes
@@ -71,7 +77,7 @@ class _Attempt:
     candidate: str | None = None
 
 
-def perform_job(job: Job, batch: Batch, perform: Perform) -> JobResult:
+def run_job(job: Job, batch: Batch, perform: Perform) -> JobResult:
     """Whatever goes wrong is in the result."""
     started, attempt = time.monotonic(), _Attempt(job, batch, perform)
     try:
@@ -82,7 +88,7 @@ def perform_job(job: Job, batch: Batch, perform: Perform) -> JobResult:
         report.source = report.source or batch.sources.described(job.source)
     if batch.baseline is not None:
         now, earlier = _paired(job, batch, report)
-        if standard := hand_on(now, earlier, report.verdict == "fail"):
+        if standard := inherited_standard(now, earlier, report.verdict == "fail"):
             unjudged = {"compared": False, "reason": "the job did not get that far"}
             attempt.against = (attempt.against or unjudged) | standard
     return JobResult(
@@ -126,7 +132,7 @@ def _make(attempt: _Attempt) -> Report:
     job, batch = attempt.job, attempt.batch
     served, candidate = folders_of(batch.root, job.name)
     with batch.twins.lock(job):
-        take_up(served, candidate)
+        recover_folders(served, candidate)
         folder = find_built(job, batch)
         if folder != served:
             _check_own(job, served)
@@ -139,7 +145,7 @@ def _make(attempt: _Attempt) -> Report:
         if report.verdict != "pass" and served.has_checkpoint:
             return report
         with batch.twins.lock(job):
-            state, attempt.candidate = serve(state, served, candidate), None
+            state, attempt.candidate = promote_candidate(state, served, candidate), None
         is_verified = loaded_files(served.path) == judged  # or the user has added one meanwhile
     else:
         state, is_verified = served.read(), False
