@@ -8,13 +8,15 @@ import math
 
 import torch
 
-from qconvert.formats.schemes import GEMM_STORAGE, SCHEMES
+from qconvert.formats.schemes import FORMATS, SCHEMES
 from qconvert.formats.weight import QuantizedWeight
+from qconvert.kernels.interface import BUNDLED_GEMMS
 from qconvert.servers.lookup import serving_kernel
 from qconvert.servers.versions import NEWEST
 from qconvert.targets.gpus import TARGETS
 
-GEMMS = list(GEMM_STORAGE)
+GEMMS = list(BUNDLED_GEMMS)
+BY_FORMAT = {scheme.storage: scheme for scheme in BUNDLED_GEMMS.values()}
 GPU_TARGETS = [name for name in TARGETS if name != "cpu"]
 
 
@@ -156,34 +158,34 @@ def random_weight(gemm, n, k, device="cpu"):
     def scales(*size):
         return (torch.rand(size, generator=generator, device=device) + 0.1) / 2000
 
-    storage = GEMM_STORAGE[gemm]
+    storage = BUNDLED_GEMMS[gemm].storage
     if storage == "nvfp4":
         scale = random_bytes(127, n, k // 16).view(torch.float8_e4m3fn)
         divisors = torch.tensor([[9000.7], [93.3]], device=device)
-        return QuantizedWeight(storage, random_bytes(256, n, k // 2), scale, *divisors)
+        return QuantizedWeight(FORMATS[storage], random_bytes(256, n, k // 2), scale, *divisors)
     codes = random_bytes(256, n, k)
     if storage == "int8":
-        return QuantizedWeight(storage, codes.view(torch.int8), scales(n, 1))
+        return QuantizedWeight(FORMATS[storage], codes.view(torch.int8), scales(n, 1))
     codes = codes.masked_fill_(codes & 0x7F == 0x7F, 0x80).view(torch.float8_e4m3fn)
     size = (-(-n // 128), -(-k // 128)) if storage == "fp8-block" else (n, 1)
-    return QuantizedWeight(storage, codes, scales(*size))
+    return QuantizedWeight(FORMATS[storage], codes, scales(*size))
 
 
 def fitting_width(gemm, k):
     """NVFP4 stores whole groups of 16 only."""
-    return k + -k % 16 if GEMM_STORAGE[gemm] == "nvfp4" else k
+    return k + -k % 16 if BUNDLED_GEMMS[gemm].storage == "nvfp4" else k
 
 
 def _identity(gemm, k, device):
     """Its product is the rounded input, so that one wrong code shows."""
-    storage, eye = GEMM_STORAGE[gemm], torch.eye(k, device=device)
+    storage, eye = BUNDLED_GEMMS[gemm].storage, torch.eye(k, device=device)
     if storage == "nvfp4":
         codes = (2 * eye[:, 0::2] + 32 * eye[:, 1::2]).to(torch.uint8)
         scale = eye.new_ones(k, k // 16).to(torch.float8_e4m3fn)
-        return QuantizedWeight(storage, codes, scale, eye.new_ones(1), eye.new_ones(1))
+        return QuantizedWeight(FORMATS[storage], codes, scale, eye.new_ones(1), eye.new_ones(1))
     scale = eye.new_ones((k // 128, k // 128) if storage == "fp8-block" else (k, 1))
     codes = eye.to(torch.int8 if storage == "int8" else torch.float8_e4m3fn)
-    return QuantizedWeight(storage, codes, scale)
+    return QuantizedWeight(FORMATS[storage], codes, scale)
 
 
 def _around_ties(magnitudes):
@@ -195,7 +197,7 @@ def _around_ties(magnitudes):
 
 def rounding_case(gemm, device="cpu"):
     """An fp32 input of ties, zero rows, and rows that meet the scales' floors and ceilings."""
-    table = {"int8": INT8, "nvfp4": E2M1}.get(GEMM_STORAGE[gemm], E4M3)
+    table = {"int8": INT8, "nvfp4": E2M1}.get(BUNDLED_GEMMS[gemm].storage, E4M3)
     values = _around_ties(table)
     values = torch.cat([values, -values])
     # The largest value leads each group of 16, which makes every scale exactly 1.

@@ -13,8 +13,8 @@ from typer.testing import CliRunner
 from qconvert.cli.bench import bench as command
 from qconvert.commands import bench as verb
 from qconvert.errors import QconvertError
-from qconvert.formats.schemes import GEMM_STORAGE
 from qconvert.kernels import cpu, plain, timing
+from qconvert.kernels.interface import BUNDLED_GEMMS
 from qconvert.kernels.shapes import SHAPES, Shape
 
 SMALL = [Shape("decode", 2, 40, 48), Shape("ragged", 20, 24, 36)]
@@ -48,7 +48,7 @@ def test_the_json_document():
     assert (result.exit_code, document["format"], document["verdict"]) == (0, 1, "pass")
     assert document["execution"]["native"] is False
     assert "emulation" in document["execution"]["kernels"]
-    assert {mean["gemm"] for mean in document["means"]} == set(GEMM_STORAGE)
+    assert {mean["gemm"] for mean in document["means"]} == set(BUNDLED_GEMMS)
     decode, prefill = (row for row in document["timings"] if row["gemm"] == "int8")
     assert decode["tflops"] == pytest.approx(2 * 2 * 40 * 48 / 1e6)
     assert decode["gb_per_second"] == pytest.approx(
@@ -113,7 +113,7 @@ def test_compile_only_shows_each_kernel(ok, monkeypatch):
     assert text.stdout.count("2 of 4 KiB") == 9 and ("too big" in text.stdout) != ok
     document = json.loads(invoke("--compile-only", "--target", "12.0", "--json").stdout)
     assert (document["target"], document["verdict"]) == ("sm120", "pass" if ok else "fail")
-    assert [kernel["gemm"] for kernel in document["kernels"]] == list(GEMM_STORAGE)
+    assert [kernel["gemm"] for kernel in document["kernels"]] == list(BUNDLED_GEMMS)
 
 
 def test_means_are_geometric_and_skip_missing_ratios():

@@ -14,6 +14,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from qconvert.formats import fp8, int8, nvfp4
 from qconvert.formats.number_types import E4M3, E4M3_FNUZ
+from qconvert.formats.schemes import FORMATS
 from qconvert.formats.weight import QuantizedWeight, decode
 from qconvert.kernels import plain
 from qconvert.kernels.cpu import direct, linear, pairs, panels
@@ -116,7 +117,7 @@ def test_int8_is_bit_identical_to_plain_where_fp32_sums_are_not_exact(dtype, eac
     generator = torch.Generator().manual_seed(0)
     x = (torch.rand(7, 29568, generator=generator) / 4 + 0.75).to(dtype)
     codes = torch.randint(-128, -100, (21, 29568), generator=generator, dtype=torch.int8)
-    weight = QuantizedWeight("int8", codes, torch.rand(21, 1, generator=generator) / 1000)
+    weight = QuantizedWeight(FORMATS["int8"], codes, torch.rand(21, 1, generator=generator) / 1000)
     bias = random_input((21,), dtype)
     assert torch.equal(linear("int8", x, weight, bias), plain.linear("int8", x, weight, bias))
 

@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 import torch
+from kernel_oracle import BY_FORMAT
 
 from qconvert.checkpoint.tensors import TORCH_DTYPES, as_bytes
-from qconvert.formats.number_types import nvfp4_divisor
+from qconvert.formats.schemes import FORMATS
 from qconvert.formats.weight import encode
 from qconvert.kernels.simd import encoders
 
@@ -18,9 +19,9 @@ def as_array(weight, dtype):
 
 def assert_same(storage, weight, dtype):
     weight = weight.to(TORCH_DTYPES[dtype])
-    array, expected = as_array(weight, dtype), encode(storage, weight)
-    divisor = nvfp4_divisor(encoders.largest_magnitude(array))
-    codes, scales = encoders.encode(storage, array, divisor)
+    array, expected = as_array(weight, dtype), encode(BY_FORMAT[storage], weight)
+    divisor = FORMATS[storage].divisor(encoders.largest_magnitude(array))
+    codes, scales = encoders.ENCODERS[storage](array, divisor)
     assert scales.shape == expected.scale.shape
     assert scales.tobytes() == as_bytes(expected.scale).tobytes()
     assert codes.tobytes() == as_bytes(expected.codes).tobytes()
@@ -59,4 +60,4 @@ def test_a_value_that_is_not_finite_shows(value, place):
     weight[place] = value
     assert not np.isfinite(encoders.largest_magnitude(as_array(weight, "BF16")))
     for storage in STORAGES[:3]:
-        assert not np.isfinite(encoders.encode(storage, as_array(weight, "BF16"))[1]).all()
+        assert not np.isfinite(encoders.ENCODERS[storage](as_array(weight, "BF16"), 1)[1]).all()

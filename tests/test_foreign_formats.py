@@ -14,12 +14,16 @@ from served import served_logits
 from tiny import altered, by_code, read_tensors
 
 import qconvert
-from qconvert.checkpoint.quantization.config import InvalidConfig, UnknownFormat, parse_raw
+from qconvert.checkpoint.quantization import packing
+from qconvert.checkpoint.quantization.declared import InvalidConfig, UnknownFormat
+from qconvert.checkpoint.quantization.dialects import DIALECTS, parse_raw
 from qconvert.checkpoint.read import open_checkpoint
 from qconvert.checks.contents import read_contents
 from qconvert.checks.self_test.kernel_choice import choose_kernels
-from qconvert.formats import foreign, packing
+from qconvert.formats import fp8, int8
+from qconvert.formats.base import Arguments
 from qconvert.formats.inputs import InputRounding, rounded
+from qconvert.formats.schemes import FORMATS, scheme_for
 from qconvert.formats.weight import decode
 from qconvert.runtime.weights import Serving, stored_weights
 from qconvert.servers.lookup import serving_kernel
@@ -292,8 +296,12 @@ def test_rows_that_end_inside_a_word_unpack(bits):
 
 def test_static_rounding_saturates_but_hides_no_infinity():
     x = torch.tensor([[0.26, -70.0, 70.0, torch.inf]])
-    assert rounded(x, InputRounding("int8", 0.5, 10)).tolist() == [[0.5, -69.0, 58.5, torch.inf]]
-    assert rounded(x, InputRounding("fp8", 0.125)).tolist() == [[0.25, -56.0, 56.0, torch.inf]]
+    assert rounded(x, InputRounding(FORMATS["int8"], 0.5, 10)).tolist() == [
+        [0.5, -69.0, 58.5, torch.inf]
+    ]
+    assert rounded(x, InputRounding(FORMATS["fp8"], 0.125)).tolist() == [
+        [0.25, -56.0, 56.0, torch.inf]
+    ]
 
 
 def test_experts_share_one_input_scale(family_of, tmp_path):
@@ -352,14 +360,19 @@ def test_a_group_cannot_lie_on_two_ranks(model_of, tmp_path):
 @pytest.mark.parametrize(
     ("scheme", "target", "experts", "runs"),
     [
-        (foreign.int8(False, True, False), "sm80", False, True),
-        (foreign.int8(False, True, False), "sm80", True, False),
-        (foreign.fp8(True, True), "sm90", True, True),
-        (foreign.fp8(True, False), "sm90", True, False),
-        (foreign.fp8_weight_only(False), "gfx942", False, False),
-        (foreign.in_dialect(foreign.fp8(True, True), "modelopt"), "sm75", False, False),
-        (foreign.packed(4, 128, True, False), "cpu", False, True),
-        (foreign.packed(8, 128, False, False), "cpu", False, False),
+        (scheme_for(int8.PER_CHANNEL, Arguments("int", 8, "tensor")), "sm80", False, True),
+        (scheme_for(int8.PER_CHANNEL, Arguments("int", 8, "tensor")), "sm80", True, False),
+        (scheme_for(fp8.PER_TENSOR, fp8.PER_TENSOR), "sm90", True, True),
+        (scheme_for(fp8.PER_TENSOR, fp8.PER_TOKEN), "sm90", True, False),
+        (scheme_for(fp8.PER_CHANNEL, None), "gfx942", False, False),
+        (
+            DIALECTS["modelopt"].own(scheme_for(fp8.PER_TENSOR, fp8.PER_TENSOR)),
+            "sm75",
+            False,
+            False,
+        ),
+        (scheme_for(Arguments("int", 4, "group", 128, symmetric=False), None), "cpu", False, True),
+        (scheme_for(Arguments("int", 8, "group", 128), None), "cpu", False, False),
     ],
 )
 def test_which_targets_have_a_kernel(scheme, target, experts, runs):

@@ -4,12 +4,14 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from kernel_oracle import BY_FORMAT
 
 from qconvert.errors import QconvertError
 from qconvert.formats import fp8, int8, minifloat, number_types, nvfp4
-from qconvert.formats.schemes import GEMM_STORAGE, SCHEMES, parse_scheme
+from qconvert.formats.schemes import SCHEMES, parse_scheme
 from qconvert.formats.weight import decode, encode
 from qconvert.kernels import plain
+from qconvert.kernels.interface import BUNDLED_GEMMS
 
 STORAGES = ["int8", "fp8", "fp8-block", "nvfp4"]
 
@@ -64,7 +66,7 @@ def test_inputs_round_as_vllm_rounds_them():
 )
 def test_decoding_gives_the_weight_back_within_the_formats_error(storage, limit):
     weight = torch.randn(1100, 272, generator=torch.Generator().manual_seed(0))  # several pieces
-    assert (decode(encode(storage, weight)) - weight).norm() / weight.norm() < limit
+    assert (decode(encode(BY_FORMAT[storage], weight)) - weight).norm() / weight.norm() < limit
 
 
 @pytest.mark.parametrize("storage", STORAGES)
@@ -74,7 +76,7 @@ def test_scales_are_finite_and_positive_for_any_mix_of_magnitudes(storage, expon
     sizes = torch.tensor([0.0 if e is None else 2.0**e for e in exponents]).view(2, 2)
     noise = torch.rand(2, 32, generator=torch.Generator().manual_seed(0)) - 0.5
     weight = noise * sizes.repeat_interleave(16, dim=1)
-    encoded = encode(storage, weight)
+    encoded = encode(BY_FORMAT[storage], weight)
     for name, tensor in encoded.tensors().items():
         assert tensor.float().isfinite().all()
         assert "scale" not in name or (tensor.float() > 0).all()
@@ -83,7 +85,9 @@ def test_scales_are_finite_and_positive_for_any_mix_of_magnitudes(storage, expon
 
 @pytest.mark.parametrize("storage", STORAGES)
 def test_a_ranks_columns_decode_to_that_slice(storage):
-    encoded = encode(storage, torch.randn(130, 512, generator=torch.Generator().manual_seed(0)))
+    encoded = encode(
+        BY_FORMAT[storage], torch.randn(130, 512, generator=torch.Generator().manual_seed(0))
+    )
     assert torch.equal(decode(encoded.columns(256, 512)), decode(encoded)[:, 256:])
 
 
@@ -105,8 +109,8 @@ def test_an_unknown_scheme_lists_the_known_ones():
         parse_scheme("int3")
 
 
-@pytest.mark.parametrize("gemm", GEMM_STORAGE)
+@pytest.mark.parametrize("gemm", BUNDLED_GEMMS)
 def test_an_input_with_no_rows_gives_an_output_with_none(gemm):
-    weight = encode(GEMM_STORAGE[gemm], torch.ones(8, 32))
+    weight = encode(BUNDLED_GEMMS[gemm], torch.ones(8, 32))
     weight = replace(weight, input_global_scale=torch.ones(1))
     assert plain.linear(gemm, torch.empty(0, 32), weight).shape == (0, 8)

@@ -13,8 +13,8 @@ from qconvert.checks.self_test import child_process, worker
 from qconvert.checks.self_test import run as machine
 from qconvert.checks.self_test.child_process import Candidate, Trial, run_trials
 from qconvert.checks.self_test.run import TOLERANCE, SelfTest, self_test
-from qconvert.formats.schemes import GEMM_STORAGE
 from qconvert.kernels import gpu, plain
+from qconvert.kernels.interface import BUNDLED_GEMMS
 from qconvert.kernels.platform import NotInThisVersion
 from qconvert.targets.gpus import TARGETS
 
@@ -106,7 +106,7 @@ def run(kernels, cases=(("fp8", 40, 72),)):
 
 
 def test_sound_kernels_raise_no_alarm():
-    cases = [(gemm, n, k) for gemm in GEMM_STORAGE for n, k in [(1, 16), (130, 272), (20, 36)]]
+    cases = [(gemm, n, k) for gemm in BUNDLED_GEMMS for n, k in [(1, 16), (130, 272), (20, 36)]]
     kernels = [ours(noisy), theirs(plain.linear), theirs(has_moved)]
     assert run(kernels, cases) == SelfTest([], trusted=True)
 

@@ -6,6 +6,7 @@ import torch
 
 import qconvert
 from qconvert.checkpoint import row_chunks
+from qconvert.checkpoint.quantization.compressed_tensors import stored_tensors
 from qconvert.checkpoint.read import open_checkpoint
 from qconvert.checkpoint.tensors import as_bytes, read_tensor
 from qconvert.commands import quantize
@@ -39,9 +40,10 @@ def test_the_bytes_are_those_of_formats(model_of, family_of, tmp_path, monkeypat
         weights = {x.name: read_padded(plan, f"{x.name}.weight") for x in group}
         shared = nvfp4.global_scale(max(map(largest_magnitude, weights.values())))
         for module in weights.keys() & plan.schemes.keys():
-            storage = plan.schemes[module].storage
-            parts = encode(storage, weights[module], shared if storage == "nvfp4" else None)
-            expected |= {f"{module}.{suffix}": x for suffix, x in parts.tensors().items()}
+            scheme = plan.schemes[module]
+            parts = encode(scheme, weights[module], shared if scheme.storage == "nvfp4" else None)
+            stored = stored_tensors(scheme, parts)
+            expected |= {f"{module}.{suffix}": x for suffix, x in stored.items()}
     found = tiny.read_tensors(tmp_path / "out")
     assert found.keys() == expected.keys()
     assert [x for x in found if (as_bytes(found[x]) != as_bytes(expected[x])).any()] == []

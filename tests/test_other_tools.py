@@ -10,9 +10,12 @@ from tiny import read_config, read_tensors
 from transformers import AutoModelForCausalLM
 
 import qconvert
-from qconvert.checkpoint.quantization import config as quantization_config
+from qconvert.checkpoint.quantization.compressed_tensors import ARGUMENT_KEYS, GROUP_KEYS
+from qconvert.checkpoint.quantization.dialects import suffixes_of
+from qconvert.checkpoint.read import open_checkpoint
 from qconvert.formats.schemes import SCHEMES
-from qconvert.formats.weight import decode, from_tensors
+from qconvert.formats.weight import decode
+from qconvert.runtime.loading import load_weight
 from scripts import llmcompressor_quantize
 
 PRESETS = {
@@ -53,18 +56,18 @@ def test_our_config_is_their_preset(written):
 def test_we_accept_exactly_the_keys_that_they_accept():
     from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
 
-    assert set(QuantizationArgs.model_fields) == quantization_config.ARGUMENT_KEYS
-    assert set(QuantizationScheme.model_fields) == quantization_config.GROUP_KEYS
+    assert set(QuantizationArgs.model_fields) == ARGUMENT_KEYS
+    assert set(QuantizationScheme.model_fields) == GROUP_KEYS
 
 
 def test_their_decoder_gives_our_weights(written):
     scheme, folder = written
     config = QuantizationConfig.model_validate(read_config(folder)["quantization_config"])
     tensors, module = read_tensors(folder), "model.layers.1.mlp.down_proj"
-    stored = {suffix: tensors[f"{module}.{suffix}"] for suffix in SCHEMES[scheme].suffixes}
+    stored = {suffix: tensors[f"{module}.{suffix}"] for suffix in suffixes_of(SCHEMES[scheme])}
     compressor = BaseCompressor.get_value_from_registry(config.format)
     theirs = compressor.decompress(stored, config.config_groups["group_0"])["weight"]
-    ours = decode(from_tensors(SCHEMES[scheme].storage, stored))
+    ours = decode(load_weight(open_checkpoint(folder), module, SCHEMES[scheme], [module], False))
     # They decode NVFP4 in bf16, rounding twice.
     torch.testing.assert_close(theirs.float(), ours, atol=0, rtol=2**-7 if "fp4" in scheme else 0)
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from qconvert.formats import nvfp4
-from qconvert.formats.schemes import GEMM_STORAGE
 from qconvert.kernels import plain, platform, samples
+from qconvert.kernels.interface import BUNDLED_GEMMS
 from qconvert.kernels.platform import NotInThisVersion, platform_kernels
 from qconvert.targets.gpus import TARGETS
 
@@ -99,7 +99,7 @@ def stand_ins(monkeypatch):
 def test_each_call_computes_the_kinds_arithmetic(kernel, dtype, stand_ins):
     n, k = (size + -size % step for size, step in zip((140, 290), kernel.needs, strict=True))
     x, bias = samples.sample_input(131, k, dtype), samples.sample_bias(n, dtype)
-    weight = samples.sample_weight(GEMM_STORAGE[kernel.gemm], n, k)
+    weight = samples.sample_weight(BUNDLED_GEMMS[kernel.gemm], n, k)
     y = pickle.loads(pickle.dumps(kernel))(kernel.gemm, x, weight, bias)
     torch.testing.assert_close(y, plain.linear(kernel.gemm, x, weight, bias), rtol=0.02, atol=0.02)
 

@@ -3,16 +3,18 @@
 import pytest
 import tiny
 import torch
+from kernel_oracle import BY_FORMAT
 
 from qconvert.checkpoint.read import open_checkpoint
-from qconvert.formats.schemes import INT8
+from qconvert.formats.base import Grid
+from qconvert.formats.schemes import FORMATS, INT8
 from qconvert.formats.weight import decode, encode
 from qconvert.methods.refine.fold_sites import FoldSite
 from qconvert.methods.refine.gradient_stats import GradientStats
-from qconvert.methods.refine.grids import round_matrix
 from qconvert.methods.refine.hessian import Hessian
+from qconvert.methods.refine.matrix import round_matrix
 from qconvert.methods.refine.smoothing import balance
-from qconvert.methods.refine.solver import BANDS, Grid, RowMetric, factorize, solve
+from qconvert.methods.refine.solver import BANDS, RowMetric, factorize, solve
 from qconvert.models.layout import Linear
 from qconvert.models.roles import DECODER
 from qconvert.runtime.gradients import backward
@@ -20,7 +22,7 @@ from qconvert.runtime.linear import watch_gradients
 from qconvert.runtime.model import Machine, Model
 from qconvert.runtime.weights import Weights
 
-WHOLE_NUMBERS = Grid(torch.round, lambda tiles, *_: torch.ones_like(tiles[:, :1, None]))
+WHOLE_NUMBERS = Grid(torch.round, lambda tiles, *_: torch.ones_like(tiles[:, :1, None]), None)
 
 
 def problem(rows, columns):
@@ -75,8 +77,10 @@ def test_each_side_lowers_the_loss_in_each_format(storage):
         error = decode(rounded) - weight
         return (dense(metric) @ error * (error @ hessian[:columns, :columns])).sum()
 
-    one, both = (loss(round_matrix(storage, weight, factors, rows)) for rows in (None, metric))
-    assert both < 0.5 * one < 0.25 * loss(encode(storage, weight))
+    one, both = (
+        loss(round_matrix(FORMATS[storage], weight, factors, rows)) for rows in (None, metric)
+    )
+    assert both < 0.5 * one < 0.25 * loss(encode(BY_FORMAT[storage], weight))
 
 
 def test_a_hessian_that_is_not_positive_definite_is_refused():

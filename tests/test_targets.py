@@ -11,7 +11,8 @@ import pytest
 
 from qconvert.errors import QconvertError
 from qconvert.findings import merge
-from qconvert.formats.schemes import GEMM_STORAGE, SCHEMES
+from qconvert.formats.schemes import SCHEMES
+from qconvert.kernels.interface import BUNDLED_GEMMS
 from qconvert.servers.faults import check_faults
 from qconvert.servers.lookup import served_gemm, serving_kernel
 from qconvert.servers.situation import Situation
@@ -113,7 +114,7 @@ def test_padding_meets_every_need_and_no_release_falls_between_rows():
         kernels = [serving_kernel(scheme, target, server, experts) for server in SERVERS]
         assert all(kernels) or not any(kernels)
         for one in filter(None, kernels):
-            assert GEMM_STORAGE[one.gemm] == scheme.storage and one.source
+            assert BUNDLED_GEMMS[one.gemm].storage == scheme.storage and one.source
             needs = (one.needs_rows, one.needs_columns, one.needs_width)
             assert all(one.prefers % need == 0 for need in needs)
 

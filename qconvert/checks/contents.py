@@ -4,13 +4,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from qconvert import rules
-from qconvert.checkpoint.quantization import config
-from qconvert.checkpoint.quantization.common_view import common_view
-from qconvert.checkpoint.quantization.declared import Quantization, UnknownFormat
-from qconvert.checkpoint.quantization.dialects import read_modelopt_file
+from qconvert.checkpoint.quantization.base import Dialect
+from qconvert.checkpoint.quantization.compressed_tensors import COMPRESSED_TENSORS
+from qconvert.checkpoint.quantization.declared import UnknownFormat
+from qconvert.checkpoint.quantization.dialects import common_view, read_declared
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.findings import QUANTIZE_AGAIN, Finding
-from qconvert.formats.schemes import FLOAT_DTYPES, Dialect, Scheme
+from qconvert.formats.schemes import FLOAT_DTYPES, Scheme
 from qconvert.models.experts import split_experts, split_fp8_experts, stacked_name
 from qconvert.models.layout import Layout
 from qconvert.models.read import read_layout
@@ -29,7 +29,7 @@ class Contents:
     layout: Layout
     schemes: dict[str, Scheme]
     kv_strategy: str | None
-    dialect: Dialect = "compressed-tensors"
+    dialect: Dialect = COMPRESSED_TENSORS
     unviewed: Checkpoint | None = None
 
     @property
@@ -38,26 +38,19 @@ class Contents:
         return any(scheme.is_read_only for scheme in self.schemes.values())
 
 
-def read_declared(stored: Checkpoint) -> Quantization:
-    """As in vLLM, ModelOpt's own file counts only if config.json says nothing."""
-    raw = config.find(stored.config) or read_modelopt_file(stored.location)
-    return config.parse_raw(raw)
-
-
 def read_contents(stored: Checkpoint) -> Contents:
     """Raises InvalidConfig, UnknownFormat or UnsupportedLayout."""
     declared = read_declared(stored)
+    declared.dialect.check_names(stored)
     split = split_experts(stored)
-    if declared.dialect == "fp8":
-        if any(name.endswith(".activation_scale") for name in stored.specs):
-            raise UnknownFormat("its scales have Mistral's names, such as activation_scale")
+    if declared.dialect.stacks_experts:
         split = split_fp8_experts(split)
-    widths = {scheme.bits for _, scheme in declared.targets if scheme.bits}
+    widths = {x.weights.bits for _, x in declared.targets if x.format.is_packed_in_words}
     checkpoint = common_view(split, declared.dialect, lambda _: min(widths, default=4))
     layout = read_layout(checkpoint.config, checkpoint.specs)
     by_config = declared_schemes(layout, checkpoint.config, declared)
     if len(widths) > 1:  # it took a layout to tell which module has which
-        bits = {module: scheme.bits for module, scheme in by_config.items()}
+        bits = {k: x.weights.bits for k, x in by_config.items() if x.format.is_packed_in_words}
         checkpoint = common_view(split, declared.dialect, lambda x: bits.get(x) or min(widths))
         layout = read_layout(checkpoint.config, checkpoint.specs)
     schemes = without_passed_over(checkpoint, layout, by_config)

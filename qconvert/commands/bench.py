@@ -14,9 +14,12 @@ from qconvert.checks.self_test import run as machine
 from qconvert.checks.self_test.child_process import Candidate, Outcome, Trial
 from qconvert.errors import QconvertError
 from qconvert.findings import Finding
-from qconvert.formats.schemes import FP8_BLOCK, GEMM_STORAGE, SCHEMES, Gemm
+from qconvert.formats.base import Gemm
+from qconvert.formats.fp8 import FP8_BLOCK
+from qconvert.formats.schemes import INT8, SCHEMES
 from qconvert.kernels import gpu, samples
 from qconvert.kernels.devices import describe_run, device_name, device_target, parse_devices
+from qconvert.kernels.interface import BUNDLED_GEMMS
 from qconvert.kernels.platform import PlatformKernel
 from qconvert.kernels.shapes import SHAPES, Shape
 from qconvert.kernels.timing import Call, best_seconds, cpu_seconds
@@ -80,7 +83,7 @@ def bench(
     own = device_target(where)
     on_cpu = where.type == "cpu"
     chosen = _target(target, where) if target or not on_cpu else None
-    if not on_cpu and not (own and gpu.supports("int8", own.name)):
+    if not on_cpu and not (own and gpu.supports(INT8.gemm, own.name)):
         _require_triton()
         raise _unknown_gpu(where)
     dtype = torch.bfloat16 if own and own.has_bf16 else torch.float16
@@ -114,8 +117,8 @@ def compile_kernels(
     from qconvert.kernels.gpu.compiling import compile_all
 
     compiled = []
-    with progress(f"compiling for {chosen.name}", len(GEMM_STORAGE)) as advance:
-        for gemm in GEMM_STORAGE:
+    with progress(f"compiling for {chosen.name}", len(BUNDLED_GEMMS)) as advance:
+        for gemm in BUNDLED_GEMMS:
             compiled += compile_all(chosen.name, [gemm])
             advance(1)
     return chosen.name, compiled
@@ -167,10 +170,10 @@ def _require_triton() -> None:
 
 def _gemms(target: Target | None) -> list[Gemm]:
     if target is None:
-        return list(GEMM_STORAGE)
+        return list(BUNDLED_GEMMS)
     kernels = (serving_kernel(scheme, target, NEWEST) for scheme in SCHEMES.values())
     served = {kernel.gemm for kernel in kernels if kernel}
-    return [gemm for gemm in GEMM_STORAGE if gemm in served]
+    return [gemm for gemm in BUNDLED_GEMMS if gemm in served]
 
 
 def _cut_for_cpu(shapes: Iterable[Shape]) -> list[Shape]:
@@ -217,7 +220,7 @@ def _is_bearable(yardstick: PlatformKernel | torch.dtype, m: int) -> bool:
     cpu = torch.device("cpu")
     if isinstance(yardstick, PlatformKernel):
         x = samples.sample_input(m, k, torch.bfloat16)
-        weight = samples.sample_weight(GEMM_STORAGE[yardstick.gemm], n, k)
+        weight = samples.sample_weight(BUNDLED_GEMMS[yardstick.gemm], n, k)
         call: Call = yardstick.prepare(yardstick.gemm, x, weight).run
     else:
         call = _float_product(m, n, k, yardstick, cpu)
@@ -245,7 +248,7 @@ def _time_the_right_ones(
                 rival = next((_platform_kernel(t.kernel) for t in theirs if t in right), None)
                 timings.append(_time(ours, rival, shape, device))
             advance(1)
-    kinds = list(GEMM_STORAGE)
+    kinds = list(BUNDLED_GEMMS)
     return sorted(
         timings, key=lambda timing: (kinds.index(timing.gemm), not timing.shape.is_decode)
     )
@@ -254,7 +257,7 @@ def _time_the_right_ones(
 def _time(ours: Trial, rival: PlatformKernel | None, shape: Shape, device: torch.device) -> Timing:
     gemm, m, n, k = ours.gemm, shape.m, shape.n, shape.k
     x = samples.sample_input(m, k, ours.dtype).to(device)
-    weight = samples.sample_weight(GEMM_STORAGE[gemm], n, k).to(device)
+    weight = samples.sample_weight(BUNDLED_GEMMS[gemm], n, k).to(device)
     calls: dict[str, Call] = {"ours": partial(ours.kernel.linear, gemm, x, weight)}
     if rival:
         calls[PLATFORM] = rival.prepare(gemm, x, weight).run

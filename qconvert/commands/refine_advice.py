@@ -6,7 +6,6 @@ from typing import Any
 
 from qconvert.options import MachineOptions, QuantizeOptions, listed, quantize_command
 from qconvert.planning.adapters import fused_widths
-from qconvert.planning.method import BALANCED
 from qconvert.planning.plan import Plan
 
 
@@ -16,7 +15,7 @@ def refine_advice(
     """`made` is the plan as carried out."""
     is_mixed = not plan.budget and (plan.prices_int8 or plan.unpadded) and len(made["shares"]) > 1
     gain = f"keeps all in {plan.scheme.name}, and so runs faster" if is_mixed else "loses less"
-    if plan.scheme.storage in BALANCED or fused_widths(plan.layout, plan.deployment):
+    if plan.scheme.format.gains_from_smoothing or fused_widths(plan.layout, plan.deployment):
         advice = f"If you serve no LoRA adapters of the original, this {gain}:"
     else:
         advice = f"This takes longer to make, and {gain}:"

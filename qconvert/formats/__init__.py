@@ -1,1 +1,1 @@
-"""Number formats: how weights are stored, and how the serving kernels round their inputs."""
+"""Number formats, one to a file: how weights are encoded, and how kernels round their inputs."""

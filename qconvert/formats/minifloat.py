@@ -1,8 +1,6 @@
 """Rounding to the small float types, in fp32 arithmetic that any device has."""
 
-import torch
-from torch import Tensor
-
+from qconvert.formats.lazy_torch import Tensor, torch
 from qconvert.formats.number_types import Minifloat
 
 _EXPONENT_BITS = 0x7F800000

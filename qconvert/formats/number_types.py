@@ -17,10 +17,3 @@ E5M2 = Minifloat(2, 2.0**-14, 57344.0)
 
 INT8_LARGEST = 127.0
 SMALLEST_SCALE = 2.0**-126  # the least normal fp32
-# Keeps the product of two global scales, which kernels invert, far inside fp32's range.
-_SMALLEST_RANGE = 2.0**-16
-
-
-def nvfp4_divisor(amax: float) -> float:
-    """The global scale under which `amax` is the largest value that can be stored."""
-    return E4M3.largest * E2M1.largest / max(amax, _SMALLEST_RANGE) if amax > 0 else 1.0

@@ -1,29 +1,106 @@
 """NVFP4: e2m1 values, an e4m3 scale for each 16, and a global divisor. Arguments are fp32."""
 
-import torch
-from torch import Tensor
+from dataclasses import replace
 
-from qconvert.formats.minifloat import round_to
-from qconvert.formats.number_types import E2M1, E4M3, nvfp4_divisor
+from qconvert.formats.base import Arguments, Format, Gemm, Grid, Product
+from qconvert.formats.lazy_torch import Tensor, torch
+from qconvert.formats.minifloat import round_to, widen_e4m3
+from qconvert.formats.number_types import E2M1, E4M3
 from qconvert.formats.scales import divide
-from qconvert.formats.schemes import NVFP4_GROUP
+from qconvert.formats.weight import QuantizedWeight, largest_magnitude
+
+NVFP4_GROUP = 16
+
+WEIGHTS = Arguments("float", 4, "tensor_group", NVFP4_GROUP)
+INPUTS = replace(WEIGHTS, dynamic=True)
 
 MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _SIGN_BIT = 8
+# Keeps the product of two global scales, which kernels invert, far inside fp32's range.
+_SMALLEST_RANGE = 2.0**-16
+# The solver puts a group's largest value at each of these, about one step of its scale apart.
+_PEAKS = (4.0, 4.4, 4.8, 5.25, 5.7, 6.2, 6.8)
+# It moves weights beyond their first range. That is free in floating point.
+_HEADROOM = 2.0
+_PIECE_ELEMENTS = 1 << 20
 
 
-def global_scale(amax: float) -> Tensor:
-    return torch.tensor([nvfp4_divisor(amax)], dtype=torch.float32)
+class Nvfp4(Format):
+    name, code_dtype, scale_dtype, largest_code = "nvfp4", "U8", "F8_E4M3", E2M1.largest
+    codes_per_byte, block, column_multiple = 2, (1, NVFP4_GROUP), NVFP4_GROUP
+    has_global_scale = gains_from_smoothing = searches_scales = True
+
+    def scheme_name(self, weights: Arguments, inputs: Arguments | None) -> str | None:
+        is_other = inputs and replace(inputs, dynamic=True, reordered=False) != INPUTS
+        if weights != WEIGHTS or is_other:
+            return None
+        return "nvfp4" if inputs else "nvfp4a16"
+
+    def snap(self, x: Tensor) -> Tensor:
+        return round_to(x, E2M1)
+
+    def to_codes(self, x: Tensor) -> Tensor:
+        return pack(self.snap(x))
+
+    def divisor(self, amax: float) -> float:
+        return E4M3.largest * E2M1.largest / max(amax, _SMALLEST_RANGE) if amax > 0 else 1.0
+
+    def encode(self, weight: Tensor, how: Arguments, divisor: Tensor | None) -> QuantizedWeight:
+        assert divisor is not None
+        groups = weight.unflatten(1, (-1, NVFP4_GROUP))
+        scale = _block_scale(divide(groups.abs().amax(2, keepdim=True), E2M1.largest) * divisor)
+        codes = self.to_codes((groups / (scale / divisor)).flatten(1))
+        return QuantizedWeight(self, codes, scale.squeeze(2).to(torch.float8_e4m3fn), divisor)
+
+    def decode(self, weight: QuantizedWeight) -> Tensor:
+        assert weight.global_scale is not None
+        return _undivided(weight) / weight.global_scale
+
+    def round_input(self, x: Tensor, divisor: Tensor | None) -> Tensor:
+        assert divisor is not None
+        return apply_scales(*round_input(x, divisor)).div_(divisor)
+
+    def product(self, gemm: Gemm, x: Tensor, weight: QuantizedWeight) -> Product:
+        assert weight.global_scale is not None and weight.input_global_scale is not None
+        rounded = apply_scales(*round_input(x, weight.input_global_scale))
+        alpha = weight.input_global_scale.reciprocal() * weight.global_scale.reciprocal()
+        # Rounding saturates, which would hide an infinity.
+        alpha = torch.where(x.abs().amax(1, keepdim=True).isfinite(), alpha, torch.nan)
+        return lambda piece: (rounded @ _undivided(piece).T).mul_(alpha)
+
+    def grid(self, weight: Tensor, column_cost: Tensor) -> Grid:
+        divisor = self.global_scale(largest_magnitude(weight) * _HEADROOM).to(weight.device)
+        peaks = weight.new_tensor(_PEAKS)[:, None]
+
+        def scales(tiles: Tensor, *_: Tensor) -> Tensor:
+            wanted = tiles.abs().amax(1)[:, None, None] * (divisor / peaks)
+            return _block_scale(wanted).div_(divisor)
+
+        def store(codes: Tensor, chosen: Tensor) -> QuantizedWeight:
+            packed = [pack(x) for x in codes.split(max(1, _PIECE_ELEMENTS // codes.shape[1]))]
+            scale = _block_scale(chosen * divisor).to(torch.float8_e4m3fn)
+            return QuantizedWeight(self, torch.cat(packed), scale, divisor)
+
+        return Grid(self.snap, scales, store)
+
+    def noise(self, squared: Tensor, cost: Tensor) -> Tensor:
+        # e2m1 steps by a twelfth of the peak at first, and a smaller value is lost whole. Further
+        # up the error is relative. The peak itself has only the error of the e4m3 scale.
+        share = squared / (squared.amax(2, keepdim=True) + 1e-20)
+        relative = 1 / (1 + share * 12**3) + 0.009 * (1 - share.square().square()) + 0.0007
+        return (squared * relative).flatten(1) @ cost.flatten()
 
 
-def encode(weight: Tensor, divisor: Tensor) -> tuple[Tensor, Tensor]:
-    """Packed codes `[N, K / 2]` and block scales `[N, K / 16]`."""
-    groups = weight.unflatten(1, (-1, NVFP4_GROUP))
-    scale = round_to(divide(groups.abs().amax(2, keepdim=True), E2M1.largest) * divisor, E4M3)
-    # Never zero, nor subnormal: Marlin would drop the block.
-    scale = scale.clamp_(min=E4M3.smallest_normal)
-    values = round_to(groups / (scale / divisor), E2M1)
-    return pack(values.flatten(1)), scale.squeeze(2).to(torch.float8_e4m3fn)
+global_scale = Nvfp4().global_scale
+
+
+def _block_scale(wanted: Tensor) -> Tensor:
+    """Never zero, nor subnormal: Marlin would drop the block."""
+    return round_to(wanted, E4M3).clamp_(min=E4M3.smallest_normal)
+
+
+def _undivided(weight: QuantizedWeight) -> Tensor:
+    return apply_scales(unpack(weight.codes), widen_e4m3(weight.scale))
 
 
 def pack(values: Tensor) -> Tensor:
@@ -55,8 +132,3 @@ def round_input(x: Tensor, divisor: Tensor) -> tuple[Tensor, Tensor]:
     scale = round_to(divisor * (groups.abs().amax(2, keepdim=True) * (1 / E2M1.largest)), E4M3)
     multiplier = torch.where(scale == 0, 0.0, (scale * divisor.reciprocal()).reciprocal())
     return round_to(groups * multiplier, E2M1).flatten(1), scale.squeeze(2)
-
-
-def through_input(x: Tensor, divisor: Tensor) -> Tensor:
-    """The values that a kernel takes `x` for."""
-    return apply_scales(*round_input(x, divisor)).div_(divisor)

@@ -1,8 +1,6 @@
 """Scales that are always finite and positive."""
 
-import torch
-from torch import Tensor
-
+from qconvert.formats.lazy_torch import Tensor, torch
 from qconvert.formats.number_types import SMALLEST_SCALE
 
 

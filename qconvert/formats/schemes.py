@@ -1,54 +1,17 @@
-"""The quantization schemes as plain data. Imports no torch."""
+"""The tables of number formats and of the schemes that qconvert writes. Imports no torch."""
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
 
 from qconvert.errors import QconvertError
+from qconvert.formats import fp8, int8, nvfp4, packed_int
+from qconvert.formats.base import Arguments, Format, Gemm
 
-NVFP4_GROUP = 16
-FP8_BLOCK = 128
-WORD_BITS = 32  # integers are packed in int32
-
-Storage = Literal["int8", "fp8", "fp8-block", "nvfp4", "packed-int"]
-# The `quant_method` that names the tensors and loads them. qconvert writes only the first.
-Dialect = Literal["compressed-tensors", "fp8", "modelopt"]
-
-# The arithmetic of a matrix product. One stored weight can meet several: the GPU decides.
-Gemm = Literal[
-    "int8",
-    "fp8",
-    "fp8-fnuz",
-    "fp8-weight-only",
-    "fp8-block",
-    "fp8-block-fnuz",
-    "fp8-block-weight-only",
-    "nvfp4",
-    "nvfp4-weight-only",
-    "int-weight-only",
-]
-
-# Those that have bundled kernels. Plain torch computes int-weight-only.
-GEMM_STORAGE: dict[Gemm, Storage] = {
-    "int8": "int8",
-    "fp8": "fp8",
-    "fp8-fnuz": "fp8",
-    "fp8-weight-only": "fp8",
-    "fp8-block": "fp8-block",
-    "fp8-block-fnuz": "fp8-block",
-    "fp8-block-weight-only": "fp8-block",
-    "nvfp4": "nvfp4",
-    "nvfp4-weight-only": "nvfp4",
-}
-
-WEIGHT_ONLY: dict[Storage, Gemm] = {
-    "int8": "int-weight-only",
-    "packed-int": "int-weight-only",
-    "fp8": "fp8-weight-only",
-    "fp8-block": "fp8-block-weight-only",
-    "nvfp4": "nvfp4-weight-only",
+FORMATS: dict[str, Format] = {
+    x.name: x
+    for x in (int8.Int8(), fp8.Fp8(), fp8.Fp8Block(), nvfp4.Nvfp4(), packed_int.PackedInt())
 }
 
 DTYPE_BYTES = {
@@ -76,26 +39,30 @@ class TensorSpec:
         return math.prod(self.shape) * DTYPE_BYTES[self.dtype]
 
 
-def words_for(count: int, bits: int) -> int:
-    return -(-count * bits // WORD_BITS)
+SCALAR = TensorSpec("F32", (1,))
 
 
 @dataclass(frozen=True)
 class Scheme:
-    """The fields after `has_input_scale` describe what other tools write: see foreign.py."""
+    """Weights in the format `storage`, and how inputs are rounded for them: None is not at all.
+
+    `dialect` is the `quant_method` that names the tensors and loads them. The name tells all this.
+    """
 
     name: str
-    storage: Storage
-    gemm: Gemm  # what it computes on a GPU that runs it as intended
-    has_input_scale: bool = False  # NVFP4's global one
-    dialect: Dialect = "compressed-tensors"
-    per_tensor: bool = False  # of an int8 or fp8 weight's scale
-    static_inputs: bool = False
-    asymmetric_inputs: bool = False
-    bits: int = 0  # this and the rest: of packed integers
-    group: int = 0
-    zero_points: bool = False
-    reordered: bool = False
+    storage: str = field(compare=False)
+    weights: Arguments = field(compare=False)
+    inputs: Arguments | None = field(compare=False)
+    dialect: str = field(default="compressed-tensors", compare=False)
+
+    @property
+    def format(self) -> Format:
+        return FORMATS[self.storage]
+
+    @property
+    def gemm(self) -> Gemm:
+        """What it computes on a GPU that runs it as intended."""
+        return self.storage if self.inputs else self.format.weight_only
 
     @property
     def is_read_only(self) -> bool:
@@ -107,76 +74,44 @@ class Scheme:
         return next((x.name for x in SCHEMES.values() if x.gemm == self.gemm), self.name)
 
     @property
-    def scale_suffix(self) -> str:
-        """`weight_scale_inv` multiplies the codes too, whatever its name says."""
-        is_inv = self.dialect == "fp8" and self.storage == "fp8-block"
-        return "weight_scale_inv" if is_inv else "weight_scale"
+    def is_sub_byte(self) -> bool:
+        return self.weights.bits < 8
 
     @property
-    def global_suffixes(self) -> tuple[str, str]:
-        """NVFP4's scales of the weight and the input. ModelOpt's multiply; the others divide."""
-        if self.dialect == "modelopt":
-            return "weight_scale_2", "input_scale"
-        return "weight_global_scale", "input_global_scale"
+    def per_tensor(self) -> bool:
+        return self.weights.strategy == "tensor"
 
     @property
-    def suffixes(self) -> list[str]:
-        return list(self.tensors(0, 0))
+    def has_input_scale(self) -> bool:
+        """A global one, which needs calibration."""
+        return self.inputs is not None and self.format.has_global_scale
 
-    def tensors(self, rows: int, columns: int) -> dict[str, TensorSpec]:
-        """What stands on disk for a `[rows, columns]` weight, by suffix. The codes come first."""
-        if self.storage == "nvfp4":
-            codes = "weight" if self.dialect == "modelopt" else "weight_packed"
-            return {
-                codes: TensorSpec("U8", (rows, columns // 2)),
-                "weight_scale": TensorSpec("F8_E4M3", (rows, -(-columns // NVFP4_GROUP))),
-                **dict.fromkeys(self.global_suffixes[: 1 + self.has_input_scale], SCALAR),
-            }
-        if self.storage == "packed-int":
-            return self._packed_tensors(rows, columns)
-        found = {
-            "weight": TensorSpec("I8" if self.storage == "int8" else "F8_E4M3", (rows, columns)),
-            self.scale_suffix: TensorSpec("F32", self._scale_shape(rows, columns)),
-        }
-        if self.static_inputs:
-            found["input_scale"] = SCALAR
-        if self.static_inputs and self.asymmetric_inputs:
-            found["input_zero_point"] = TensorSpec("I8", (1,))
-        return found
+    @property
+    def static_inputs(self) -> bool:
+        return self.inputs is not None and not self.inputs.dynamic
 
-    def _scale_shape(self, rows: int, columns: int) -> tuple[int, ...]:
-        if self.storage == "fp8-block":
-            return -(-rows // FP8_BLOCK), -(-columns // FP8_BLOCK)
-        if self.per_tensor:
-            return (1,)
-        return (rows,) if self.dialect == "modelopt" else (rows, 1)
+    @property
+    def asymmetric_inputs(self) -> bool:
+        return self.inputs is not None and not self.inputs.symmetric
 
-    def _packed_tensors(self, rows: int, columns: int) -> dict[str, TensorSpec]:
-        groups = -(-columns // self.group) if self.group else 1
-        found = {
-            "weight_packed": TensorSpec("I32", (rows, words_for(columns, self.bits))),
-            "weight_scale": TensorSpec("F32", (rows, groups)),
-            "weight_shape": TensorSpec("I64", (2,)),
-        }
-        if self.zero_points:
-            found["weight_zero_point"] = TensorSpec("I32", (words_for(rows, self.bits), groups))
-        if self.reordered:
-            found["weight_g_idx"] = TensorSpec("I32", (columns,))
-        return found
+    @property
+    def integer_inputs(self) -> bool:
+        return self.inputs is not None and self.inputs.type == "int"
+
+    def without_input_scale(self) -> "Scheme":
+        """The one in which its weights can run before their inputs have been calibrated."""
+        return scheme_for(self.weights, None) if self.has_input_scale else self
 
 
-SCALAR = TensorSpec("F32", (1,))
-
-INT8 = Scheme("int8", "int8", "int8")
-FP8_DYNAMIC = Scheme("fp8-dynamic", "fp8", "fp8")
-FP8_BLOCKWISE = Scheme("fp8-block", "fp8-block", "fp8-block")
-NVFP4 = Scheme("nvfp4", "nvfp4", "nvfp4", has_input_scale=True)
-NVFP4A16 = Scheme("nvfp4a16", "nvfp4", "nvfp4-weight-only")
+INT8 = Scheme("int8", "int8", int8.PER_CHANNEL, int8.PER_TOKEN)
+FP8_DYNAMIC = Scheme("fp8-dynamic", "fp8", fp8.PER_CHANNEL, fp8.PER_TOKEN)
+FP8_BLOCKWISE = Scheme("fp8-block", "fp8-block", fp8.PER_BLOCK, fp8.PER_GROUP)
+NVFP4 = Scheme("nvfp4", "nvfp4", nvfp4.WEIGHTS, nvfp4.INPUTS)
+NVFP4A16 = Scheme("nvfp4a16", "nvfp4", nvfp4.WEIGHTS, None)
 
 SCHEMES = {scheme.name: scheme for scheme in (INT8, FP8_DYNAMIC, NVFP4, NVFP4A16, FP8_BLOCKWISE)}
 
-_SPELLINGS = {
-    **{name.replace("-", ""): scheme for name, scheme in SCHEMES.items()},
+_OTHER_SPELLINGS = {
     **dict.fromkeys(["w8a8", "int8w8a8", "w8a8int8"], INT8),
     **dict.fromkeys(["fp8", "fp8w8a8", "w8a8fp8"], FP8_DYNAMIC),
     "nvfp4w4a4": NVFP4,
@@ -184,9 +119,18 @@ _SPELLINGS = {
 }
 
 
+def scheme_for(weights: Arguments, inputs: Arguments | None) -> Scheme:
+    """It may be one that qconvert only reads. Raises LookupError if no format takes these."""
+    for format in FORMATS.values():
+        if not weights.dynamic and (name := format.scheme_name(weights, inputs)):
+            return SCHEMES.get(name) or Scheme(name, format.name, weights, inputs)
+    raise LookupError(f"{weights} weights and {inputs or '16-bit'} inputs")
+
+
 def parse_scheme(text: str) -> Scheme | None:
     """The scheme that `text` names, in our spelling or the ecosystem's; None for `auto`."""
+    spellings = {name.replace("-", ""): x for name, x in SCHEMES.items()} | _OTHER_SPELLINGS
     key = re.sub(r"[\s_-]", "", text.lower())
-    if key != "auto" and key not in _SPELLINGS:
+    if key != "auto" and key not in spellings:
         raise QconvertError(f"unknown scheme {text!r}", f"choose auto, {', '.join(SCHEMES)}")
-    return _SPELLINGS.get(key)
+    return spellings.get(key)

@@ -1,11 +1,20 @@
-"""The one function that every backend offers."""
+"""The one function that every backend offers, and the products for which they have kernels."""
 
 from typing import Protocol
 
 from torch import Tensor
 
-from qconvert.formats.schemes import Gemm
+from qconvert.formats.base import Gemm
+from qconvert.formats.schemes import FP8_BLOCKWISE, FP8_DYNAMIC, INT8, NVFP4, Scheme
 from qconvert.formats.weight import QuantizedWeight
+
+# Each with a scheme whose weights it multiplies. `plain.linear` computes any other product.
+BUNDLED_GEMMS: dict[Gemm, Scheme] = {
+    "int8": INT8,
+    **dict.fromkeys(["fp8", "fp8-fnuz", "fp8-weight-only"], FP8_DYNAMIC),
+    **dict.fromkeys(["fp8-block", "fp8-block-fnuz", "fp8-block-weight-only"], FP8_BLOCKWISE),
+    **dict.fromkeys(["nvfp4", "nvfp4-weight-only"], NVFP4),
+}
 
 
 class LinearKernel(Protocol):

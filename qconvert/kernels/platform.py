@@ -6,6 +6,7 @@ layouts follow vLLM 0.35: model_executor/kernels/linear/.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -14,13 +15,22 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from qconvert.formats import fp8, int8, nvfp4
-from qconvert.formats.number_types import E4M3, E4M3_FNUZ
-from qconvert.formats.schemes import FP8_BLOCK, Gemm
+from qconvert.formats.base import Gemm
+from qconvert.formats.fp8 import FP8_BLOCK
+from qconvert.formats.number_types import E4M3_FNUZ
 from qconvert.formats.weight import QuantizedWeight
 from qconvert.targets.gpus import BLACKWELL, ROCM, Target
 
 _VLLM_OPS = "vllm._custom_ops"
 _VLLM_QUANTIZATION = "vllm.model_executor.layers.quantization"
+
+_BYTE_INPUTS: dict[Gemm, Callable[[Tensor], tuple[Tensor, Tensor]]] = {
+    "int8": int8.round_input,
+    "fp8": fp8.round_input,
+    "fp8-fnuz": partial(fp8.round_input, kind=E4M3_FNUZ),
+    "fp8-block": fp8.round_input_groups,
+    "fp8-block-fnuz": partial(fp8.round_input_groups, kind=E4M3_FNUZ),
+}
 
 
 class NotInThisVersion(Exception):
@@ -96,14 +106,9 @@ def _byte_operands(
     gemm: Gemm, x: Tensor, weight: QuantizedWeight
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The input's codes and scales, then the weight's, in the types that the GPU multiplies."""
-    if gemm == "int8":
-        codes, scale = int8.round_input(x.float())
-        return codes.to(torch.int8), scale, weight.codes, weight.scale
-    round_input = fp8.round_input_groups if weight.storage == "fp8-block" else fp8.round_input
-    if not gemm.endswith("fnuz"):
-        codes, scale = round_input(x.float(), E4M3)
-        return codes.to(torch.float8_e4m3fn), scale, weight.codes, weight.scale
-    codes, scale = round_input(x.float(), E4M3_FNUZ)
+    codes, scale = _BYTE_INPUTS[gemm](x.float())
+    if fp8.input_type(gemm) != E4M3_FNUZ:
+        return codes.to(weight.codes.dtype), scale, weight.codes, weight.scale
     # As fnuz the same bytes are worth half, and that of minus zero is NaN.
     stored = weight.codes.view(torch.uint8)
     halved = stored.masked_fill(stored == 0x80, 0).view(torch.float8_e4m3fnuz)
@@ -183,7 +188,7 @@ def _torch_nvfp4(gemm: Gemm, x: Tensor, weight: QuantizedWeight) -> Product:
 def _vllm_cutlass(gemm: Gemm, x: Tensor, weight: QuantizedWeight) -> Product:
     multiply = _from_vllm(_VLLM_OPS, "cutlass_scaled_mm")
     a, a_scale, b, b_scale = _byte_operands(gemm, x, weight)
-    if gemm == "fp8":  # int8 is not padded: this very function hands odd shapes to Triton
+    if a.is_floating_point():  # int8 is not padded: this very function hands odd shapes to Triton
         a, b, b_scale = _padded(a, 1, 16), _padded(b, 16, 16), _padded(b_scale, 16, 1)
     return Product(lambda: multiply(a, b.T, a_scale, b_scale, x.dtype))
 

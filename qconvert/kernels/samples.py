@@ -8,8 +8,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from qconvert.formats import nvfp4
-from qconvert.formats.schemes import FP8_BLOCK, Storage
+from qconvert.formats.schemes import Scheme
 from qconvert.formats.weight import QuantizedWeight, encode
 
 # Rows repeat with these periods. They are prime, so that no tile's rows stand in for another's.
@@ -41,14 +40,15 @@ def sample_bias(n: int, dtype: torch.dtype) -> Tensor:
     return torch.randn(n, generator=_generator(3)).to(dtype)
 
 
-def sample_weight(storage: Storage, n: int, k: int) -> QuantizedWeight:
+def sample_weight(scheme: Scheme, n: int, k: int) -> QuantizedWeight:
+    format = scheme.format
     values = torch.randn(min(n, _WEIGHT_PERIOD), k, generator=_generator(4)) / k**0.5
-    input_divisor = nvfp4.global_scale(_LARGEST_INPUT) if storage == "nvfp4" else None
-    few = encode(storage, values, input_global_scale=input_divisor)
-    codes = repeat_rows(few.codes.view(torch.uint8), n).view(few.codes.dtype)
-    if storage == "nvfp4":
-        scale = repeat_rows(few.scale.view(torch.uint8), n).view(few.scale.dtype)
-    else:
-        scale = repeat_rows(few.scale, -(-n // FP8_BLOCK) if storage == "fp8-block" else n)
+    input_divisor = format.global_scale(_LARGEST_INPUT) if scheme.has_input_scale else None
+    few = encode(scheme, values, input_global_scale=input_divisor)
+    codes, scale = (
+        repeat_rows(x.view(torch.uint8), rows).view(x.dtype)
+        for x, rows in ((few.codes, n), (few.scale, format.scale_shape(n, k)[0]))
+    )
+    if scale.dtype == torch.float32:
         scale *= _factors(5, *scale.shape)
     return replace(few, codes=codes, scale=scale)

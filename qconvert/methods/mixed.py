@@ -9,9 +9,9 @@ from torch import Tensor
 from qconvert.calibration.sample import Sample
 from qconvert.checkpoint.output.work import Work
 from qconvert.checkpoint.tensors import read_finite
-from qconvert.formats import fp8, int8, nvfp4
-from qconvert.formats.schemes import FP8_DYNAMIC, INT8, NVFP4_GROUP, Gemm, Scheme
-from qconvert.formats.weight import decode, encode, largest_magnitude
+from qconvert.formats.base import Format, is_weight_only
+from qconvert.formats.schemes import FP8_DYNAMIC, INT8, Scheme
+from qconvert.formats.weight import largest_magnitude, round_trip, storable
 from qconvert.methods.refine.backward_pass import study
 from qconvert.methods.refine.folds import Folds
 from qconvert.methods.refine.gradient_stats import GradientStats
@@ -38,7 +38,7 @@ def mix(plan: Plan, samples: Sequence[Sample], machine: Machine, work: Work) -> 
         for trace in traces.values():
             unit, in_tower = trace.linears[0].unit, trace.linears[0].stack.is_tower
             if schemes := priced.get(unit):
-                guessed = [_IN_TOWER * (x.storage == "nvfp4") for x in schemes]
+                guessed = [_IN_TOWER * x.is_sub_byte for x in schemes]
                 own = guessed if in_tower and plan.budget else _losses(plan, trace, folds, schemes)
                 found[unit] = torch.tensor(own, dtype=torch.float64) + found.get(unit, 0)
         return found
@@ -91,16 +91,16 @@ def _losses(
     found = []
     for scheme in schemes:
         gemm = plan.deployment.gemm(scheme, first.expert is not None)
-        errors = _rounded(gemm, inputs) - inputs
-        is_unbalanced = gemm == "int8" and not plan.method.balances
+        errors = (inputs if is_weight_only(gemm) else _rounded(scheme.format, inputs)) - inputs
+        is_unbalanced = scheme.integer_inputs and not plan.method.balances
         at_least = _along_gradients(plan, uncapped, errors) if is_unbalanced else 0
         found.append((trace.tokens @ errors.square_() @ columns).clamp(min=at_least))
     for linear, rows in zip(trace.linears, trace.rows.split(trace.heights), strict=True):
         weight = folds.read(plan.source, f"{linear.name}.weight").to(device, torch.float32)
         rows = axis.apply(rows, 0, -2) if (axis := folds.rows(linear.name, len(rows))) else rows
         for at, scheme in enumerate(schemes):
-            back = decode(encode(scheme.storage, _in_groups(weight)))[:, : weight.shape[1]]
-            found[at] += _left(plan, scheme) * (rows @ (back - weight).square_() @ energy)
+            errors = round_trip(scheme, weight) - weight
+            found[at] += _left(plan, scheme) * (rows @ errors.square_() @ energy)
     return [loss.item() for loss in found]
 
 
@@ -122,18 +122,9 @@ def _along_gradients(plan: Plan, trace: GradientStats, errors: Tensor) -> float:
 def _left(plan: Plan, scheme: Scheme) -> float:
     if plan.method.name != "refine":
         return 1.0
-    return LEFT_BY_SOLVER * (_OF_SEARCHED_SCALES if scheme.storage == "nvfp4" else 1)
+    return LEFT_BY_SOLVER * (_OF_SEARCHED_SCALES if scheme.format.searches_scales else 1)
 
 
-def _in_groups(x: Tensor) -> Tensor:
-    return torch.nn.functional.pad(x, (0, -x.shape[1] % NVFP4_GROUP))
-
-
-def _rounded(gemm: Gemm, x: Tensor) -> Tensor:
-    if gemm.endswith("weight-only"):
-        return x
-    if gemm == "nvfp4":
-        divisor = nvfp4.global_scale(largest_magnitude(x)).to(x.device)
-        return nvfp4.through_input(_in_groups(x), divisor)[:, : x.shape[1]]
-    codes, scale = (int8 if gemm == "int8" else fp8).round_input(x)
-    return codes.mul_(scale)
+def _rounded(format: Format, x: Tensor) -> Tensor:
+    divisor = format.global_scale(largest_magnitude(x)).to(x.device)
+    return format.round_input(storable(format, x), divisor)[:, : x.shape[1]]

@@ -12,12 +12,12 @@ import numpy as np
 
 from qconvert.checkpoint.hub.prefetch import prefetching
 from qconvert.checkpoint.output.write import ShardWriter
+from qconvert.checkpoint.quantization.compressed_tensors import COMPRESSED_TENSORS
 from qconvert.checkpoint.row_chunks import pieces
 from qconvert.errors import not_finite
 from qconvert.formats.narrowing import narrow
-from qconvert.formats.number_types import nvfp4_divisor
-from qconvert.formats.schemes import FP8_BLOCK
-from qconvert.kernels.simd.encoders import ARRAY_TYPES, encode, largest_magnitude
+from qconvert.formats.weight import encode
+from qconvert.kernels.simd.encoders import ARRAY_TYPES, ENCODERS, largest_magnitude
 from qconvert.models.experts import stacked_name
 from qconvert.models.names import natural_order
 from qconvert.planning.plan import Plan
@@ -80,7 +80,9 @@ def _tasks(plan: Plan, writer: ShardWriter) -> Iterator[_Task]:
         modules = [x.name for x in group]
         if modules[0] in plan.schemes and any(writer.lacks(f"{x}.weight_scale") for x in modules):
             reads = [f"{module}.weight" for module in modules]
-            yield _Task(reads, partial(_round_group, plan, modules, writer))
+            is_compiled = plan.schemes[modules[0]].storage in ENCODERS
+            round_group = _round_compiled if is_compiled else _round_in_torch
+            yield _Task(reads, partial(round_group, plan, modules, writer))
     for name in filter(writer.lacks, plan.copied):
         yield _Task([name], partial(_copy, plan, name, writer))
 
@@ -108,22 +110,35 @@ def _copy(plan: Plan, name: str, writer: ShardWriter) -> None:
         start += piece.nbytes
 
 
-def _round_group(plan: Plan, modules: Sequence[str], writer: ShardWriter) -> None:
-    storage, divisor = plan.schemes[modules[0]].storage, 1.0
+def _round_compiled(plan: Plan, modules: Sequence[str], writer: ShardWriter) -> None:
+    scheme, divisor = plan.schemes[modules[0]], 1.0
+    format, suffixes = scheme.format, COMPRESSED_TENSORS.suffixes(scheme)
     names = [f"{module}.weight" for module in modules]
-    if storage == "nvfp4":  # a server keeps one global scale for a fused matrix
+    if format.has_global_scale:  # a server keeps one for a fused matrix
         sizes = (_finite_magnitude(plan, x, piece) for x in names for piece in _pieces(plan, x))
-        divisor = nvfp4_divisor(max(sizes))
-        for name in names:
-            writer.put(f"{name}_global_scale", np.array([divisor], np.float32))
-    for name in names:
+        divisor = format.divisor(max(sizes))
+        for module in modules:
+            writer.put(f"{module}.{suffixes.global_scale}", np.array([divisor], np.float32))
+    for module, name in zip(modules, names, strict=True):
         written, scales = 0, []
-        for piece in _pieces(plan, name, FP8_BLOCK if storage == "fp8-block" else 1):
-            codes, scale = encode(storage, piece, divisor)
-            writer.put(f"{name}_packed" if storage == "nvfp4" else name, codes, written)
+        for piece in _pieces(plan, name, format.block_rows):
+            codes, scale = ENCODERS[format.name](piece, divisor)
+            writer.put(f"{module}.{suffixes.codes}", codes, written)
             written += codes.nbytes
             scales.append(scale)
         joined = np.concatenate(scales)
-        if storage != "nvfp4":
+        if not format.has_global_scale:
             _finite_magnitude(plan, name, joined)
-        writer.put(f"{name}_scale", joined)
+        writer.put(f"{module}.{suffixes.scale}", joined)
+
+
+def _round_in_torch(plan: Plan, modules: Sequence[str], writer: ShardWriter) -> None:
+    """For a format that has no compiled encoder."""
+    from qconvert.methods.source import put_weight, read_padded
+
+    scheme, shared = plan.schemes[modules[0]], None
+    weights = {module: read_padded(plan, f"{module}.weight") for module in modules}
+    if scheme.format.has_global_scale:
+        shared = scheme.format.global_scale(max(x.abs().max().item() for x in weights.values()))
+    for module, weight in weights.items():
+        put_weight(writer, module, scheme, encode(scheme, weight, shared))

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from qconvert.formats.schemes import Gemm, Scheme
+from qconvert.formats.base import Gemm
+from qconvert.formats.schemes import Scheme
 from qconvert.servers.lookup import served_gemm
 from qconvert.servers.versions import Release
 from qconvert.targets.gpus import Target

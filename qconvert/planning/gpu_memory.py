@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from qconvert import rules
+from qconvert.checkpoint.quantization.dialects import tensors_of
 from qconvert.findings import Finding, has_error
 from qconvert.formats.schemes import FLOAT_DTYPES, SCHEMES, Scheme, TensorSpec
 from qconvert.models.completeness import head_size
@@ -17,7 +18,7 @@ from qconvert.servers.support import native_schemes
 _USABLE_SHARE = 0.9  # vLLM's --gpu-memory-utilization is this or a little more by default
 _RESERVE_BYTES = 1 << 30  # activations and CUDA graphs
 _LEAST_CACHE_TOKENS = 2048
-_BYTES_PER_WEIGHT = {"nvfp4": 0.5 + 1 / 16}  # the others take 1
+_WIDTH = 4096  # whole groups in any scheme
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,9 @@ class Load:
     weights: int
 
     def in_scheme(self, scheme: Scheme) -> "Load":
-        quantized = int(self.weights * _BYTES_PER_WEIGHT.get(scheme.storage, 1))
+        codes, scales, *_ = tensors_of(scheme, 1, _WIDTH).values()
+        row = codes.nbytes + (scales.nbytes if scheme.weights.group else 0)  # others are too few
+        quantized = self.weights * row // _WIDTH
         return replace(self, shared=self.shared - self.quantized + quantized, quantized=quantized)
 
     def on_each_rank(self, tp: int) -> int:

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from qconvert.checkpoint.quantization import config
+from qconvert.checkpoint.quantization import compressed_tensors
 from qconvert.formats.schemes import FP8_DYNAMIC, Scheme
 from qconvert.models import roles
 from qconvert.models.layout import HEAD, Layout, Linear, Stack
@@ -32,9 +32,9 @@ def describe_quantization(
             named[scheme].append(module)
     targets = {scheme: _targets(layout, members) for scheme, members in named.items()}
     targets[main] = [*targets.pop(main, []), "Linear"]
-    described = config.build(targets, entries(layout, plain), kv_cache)
+    described = compressed_tensors.build(targets, entries(layout, plain), kv_cache)
     if _transformers_misreads_experts(layout, schemes, described):
-        described |= config.STOPS_TRANSFORMERS
+        described |= compressed_tensors.STOPS_TRANSFORMERS
     return described
 
 

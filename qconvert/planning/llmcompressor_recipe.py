@@ -11,7 +11,7 @@ import yaml
 
 from qconvert import rules
 from qconvert.checkpoint.json_files import Malformed, strings, typed
-from qconvert.checkpoint.quantization.config_groups import FORMATS, recognise
+from qconvert.checkpoint.quantization.compressed_tensors import recognise
 from qconvert.checkpoint.quantization.declared import InvalidConfig, UnknownFormat, matches
 from qconvert.errors import QconvertError
 from qconvert.findings import Finding
@@ -245,18 +245,11 @@ def _preset(name: str) -> Scheme | None:
 
 
 def _recognised(name: str, group: Mapping[str, Any]) -> tuple[Scheme | None, str]:
-    """A recipe names no file format, so each is tried."""
-    failure = InvalidConfig()
-    for file_format in dict.fromkeys(FORMATS.values()):
-        try:
-            scheme = recognise(name, {**group, "format": file_format}, None)
-        except UnknownFormat as error:
-            return None, f"a format in which {error}"
-        except InvalidConfig as error:
-            failure = error
-        else:
-            return None if scheme.is_read_only else scheme, scheme.name
-    raise failure
+    try:
+        scheme = recognise(name, {**group, "format": None})
+    except UnknownFormat as error:
+        return None, f"a format in which {error}"
+    return None if scheme.is_read_only else scheme, scheme.name
 
 
 def _tuning(arguments: Mapping[str, Any]) -> dict[str, Any]:

@@ -15,7 +15,6 @@ OWN_METHODS = ("nearest", "refine")
 LLMCOMPRESSOR_METHODS = ("gptq", "awq", "smoothquant", "autoround")
 SMOOTHING_METHODS = ("awq", "smoothquant")
 
-BALANCED = ("int8", "nvfp4")  # fp8 has the same relative noise at any size
 # `refine` takes all its samples through a block together, each in a thread.
 ONE_WAVE_BYTES, ONE_WAVE_SAMPLES = 3 << 30, 1024
 EXPERT_TOKENS_AT_ONCE = 2048  # going back through a layer of experts
@@ -70,7 +69,7 @@ def parse_method(text: str | Path) -> Method | None:
 
 def default_method(scheme: Scheme) -> Method:
     """docs/methods.md has the gains and times behind this."""
-    if scheme.storage == "nvfp4":
+    if scheme.is_sub_byte:
         return Method("refine", "its solver alone, so that the original's LoRA adapters fit")
     if scheme == INT8:
         return Method("nearest", "the matrices that int8 would damage take fp8, or else 16 bits")
@@ -82,7 +81,7 @@ def check_autoround(method: Method, schemes: set[Scheme], is_mixed: bool) -> Non
     steps = [step.modifier for step in method.recipe.steps] if method.recipe else []
     if method.name != "autoround" and "AutoRoundModifier" not in steps:
         return
-    if any(x.storage == "nvfp4" for x in schemes) and (is_mixed or schemes != {NVFP4}):
+    if any(x.weights.number == "float4" for x in schemes) and (is_mixed or schemes != {NVFP4}):
         raise QconvertError(
             "llmcompressor's AutoRound makes neither nvfp4a16 nor a mix with nvfp4",
             "use --method refine or gptq, or --scheme nvfp4 alone",

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from qconvert import rules
+from qconvert.checkpoint.quantization.dialects import tensors_of
 from qconvert.errors import QconvertError
 from qconvert.findings import Finding, has_error, merge
 from qconvert.formats.schemes import INT8, NVFP4, NVFP4A16, Scheme, TensorSpec
@@ -24,7 +25,7 @@ def plan_within(
     """The plan in the smallest scheme, with its `budget`. It fails if even that is too large."""
     target, server = deployment.target, deployment.server
     first = smallest or (NVFP4 if support(NVFP4, target, server).status == "native" else NVFP4A16)
-    schemes = [first, default_scheme(target, server)] if first.storage == "nvfp4" else [first]
+    schemes = [first, default_scheme(target, server)] if first.is_sub_byte else [first]
     plans = [plan_in(scheme) for scheme in schemes]
     usable = [x for x in plans if _is_servable(x) or x.scheme == smallest] or plans[-1:]
     plan = usable[0]
@@ -83,7 +84,7 @@ def _unit_sizes(plans: list[Plan]) -> dict[str, dict[Choice, int]]:
         choices, name = tensors[first.layout.linears[module].unit], f"{module}.weight"
         shape = first.padded.shape_of(module)
         for scheme in filter(None, (plan.schemes.get(module) for plan in plans)):
-            choices[scheme] |= {f"{module}.{k}": v for k, v in scheme.tensors(*shape).items()}
+            choices[scheme] |= {f"{module}.{k}": v for k, v in tensors_of(scheme, *shape).items()}
         choices[None][name] = TensorSpec(plain[name].dtype, shape)
     return {unit: {k: file_bytes(v) for k, v in x.items()} for unit, x in tensors.items()}
 
@@ -101,7 +102,7 @@ def _unreachable(plan: Plan, budget: Budget) -> Finding:
     )
     has_plain_tower = plan.layout.tower and not any(map(plan.layout.is_visual, plan.schemes))
     others = {
-        "choose --scheme nvfp4 or nvfp4a16": plan.scheme.storage != "nvfp4",
+        "choose --scheme nvfp4 or nvfp4a16": not plan.scheme.is_sub_byte,
         "narrow --ignore": any(plan.ignored.values()),
         "pass --quantize-vision": has_plain_tower,
     }

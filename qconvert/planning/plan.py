@@ -6,7 +6,8 @@ from functools import cache, cached_property
 from typing import Any
 
 from qconvert import rules
-from qconvert.checkpoint.quantization.config import STOPS_TRANSFORMERS
+from qconvert.checkpoint.quantization.compressed_tensors import STOPS_TRANSFORMERS
+from qconvert.checkpoint.quantization.dialects import tensors_of
 from qconvert.checkpoint.quantization.fp8_source import is_decoded
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.errors import QconvertError
@@ -18,7 +19,7 @@ from qconvert.planning.adapters import fused_widths
 from qconvert.planning.deployment import Deployment
 from qconvert.planning.gpu_memory import Load, check_fit, measure_load
 from qconvert.planning.ignore_list import describe_quantization
-from qconvert.planning.method import BALANCED, NEAREST, SMOOTHING_METHODS, Method
+from qconvert.planning.method import NEAREST, SMOOTHING_METHODS, Method
 from qconvert.planning.padding import Padding, plan_padding
 from qconvert.planning.selection import resolve_ignore, select, substitute
 from qconvert.planning.servability import check_servable
@@ -104,7 +105,7 @@ class Plan:
         if self.padding and not self.padding.fits_adapters:
             return False
         if self.method.balances:
-            return not any(scheme.storage in BALANCED for scheme in self.schemes.values())
+            return not any(x.format.gains_from_smoothing for x in self.schemes.values())
         if recipe := self.method.recipe:
             return all(step.groups for step in recipe.steps)
         return self.method.name not in SMOOTHING_METHODS
@@ -254,7 +255,7 @@ def _outputs(
     kv_scales: Iterable[str],
 ) -> dict[str, TensorSpec]:
     every = {**specs, **dict.fromkeys(kv_scales, SCALAR)}
-    stored_as = cache(Scheme.tensors)  # a hundred thousand experts have only a few shapes
+    stored_as = cache(tensors_of)  # a hundred thousand experts have only a few shapes
     outputs: dict[str, TensorSpec] = {}
     for name, spec in every.items():
         spec = padding.padded_spec(name, spec) if padding else spec

@@ -3,9 +3,9 @@
 from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 
-from qconvert.checkpoint.quantization.config import InvalidConfig, matches
+from qconvert.checkpoint.quantization.declared import InvalidConfig, matches
 from qconvert.errors import QconvertError
-from qconvert.formats.schemes import FP8_DYNAMIC, INT8, NVFP4A16, Scheme
+from qconvert.formats.schemes import FP8_DYNAMIC, INT8, SCHEMES, Scheme
 from qconvert.models import roles
 from qconvert.models.layout import Layout
 from qconvert.planning.deployment import Deployment
@@ -58,10 +58,11 @@ def substitute(
     substitutes: dict[str, tuple[Scheme | None, str]] = {}
     for unit, groups in members.items():
         first, why = groups[0][0], reasons[unit]
-        storage = schemes[first.name].storage
-        others = [FP8_DYNAMIC] * (storage == "fp8-block")
+        own = schemes[first.name]
+        others = [FP8_DYNAMIC] if own.weights.block else []
         if is_unpadded := first.width_key in withheld:
-            others = [*[NVFP4A16] * (storage == "nvfp4"), FP8_DYNAMIC, INT8]
+            weight_only = (x for x in SCHEMES.values() if x.weights == own.weights and not x.inputs)
+            others = [*weight_only, FP8_DYNAMIC, INT8]
             why += ", and the original's LoRA adapters would not fit it padded"
         fitting = (
             other

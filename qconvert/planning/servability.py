@@ -92,7 +92,7 @@ def _check_kernel(scheme: Scheme, experts: bool, deployment: Deployment) -> Iter
     elif kernel.unconfirmed:
         message = f"{pair} may not run: {kernel.unconfirmed}"
         yield rules.finding("scheme-unconfirmed", target.name, message, alternative)
-    elif kernel.mode != "native" and not scheme.gemm.endswith("weight-only"):
+    elif kernel.mode != "native" and scheme.inputs:
         message = f"{pair} saves memory but not arithmetic: it runs {kernel.mode} ({kernel.name})"
         yield rules.finding("scheme-fallback", target.name, message, f"for speed, {alternative}")
 

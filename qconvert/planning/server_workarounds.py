@@ -6,6 +6,8 @@ from typing import Any
 
 from qconvert.checkpoint.json_files import loosely
 from qconvert.checkpoint.quantization import config as quantization_config
+from qconvert.checkpoint.quantization.compressed_tensors import without_new_arguments
+from qconvert.checkpoint.quantization.dialects import parse
 from qconvert.checkpoint.rope import with_old_rope
 from qconvert.findings import Finding
 from qconvert.formats.schemes import Scheme
@@ -59,7 +61,7 @@ def has_experts_apart(
 ) -> bool:
     if not (stored := expert_schemes(layout, schemes)):
         return False
-    by_class = dict(quantization_config.parse(config).targets).get("Linear")
+    by_class = dict(parse(config).targets).get("Linear")
     return by_class is not None and stored != {by_class}
 
 
@@ -92,7 +94,7 @@ def fp8_cache_fault(config: Mapping[str, Any], deployment: Deployment) -> Findin
 def spelled_for(config: Mapping[str, Any], server: Release) -> dict[str, Any]:
     """A checkpoint's config with the same meaning, in words that the release's libraries read."""
     if STRICT_ARGUMENTS.holds(server):
-        config = quantization_config.without_new_arguments(config)
+        config = without_new_arguments(config)
     return with_old_rope(config, any_family=MAY_HAVE_TRANSFORMERS_4.holds(server))
 
 

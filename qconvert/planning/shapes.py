@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from qconvert import rules
 from qconvert.findings import Finding, Severity
-from qconvert.formats.schemes import FP8_BLOCK, NVFP4_GROUP, Scheme
+from qconvert.formats.schemes import Scheme
 from qconvert.models import roles
 from qconvert.models.layout import TOWER_WIDTH, Layout, Linear
 from qconvert.models.ranks import RankMatrix, head_counts, heads_divide, rank_matrix, ranks_of
@@ -40,7 +40,7 @@ def kernel_for(linear: Linear, scheme: Scheme, deployment: Deployment) -> Servin
 
 def width_multiples(scheme: Scheme, kernel: ServingKernel, tp: int) -> tuple[int, int]:
     """What a rank's share of an MLP's width must be a multiple of, and what is best."""
-    group = {"nvfp4": NVFP4_GROUP, "fp8-block": FP8_BLOCK}.get(scheme.storage, 1)
+    group = math.lcm(scheme.weights.group or 1, *scheme.weights.block)
     needs = math.lcm(group, kernel.needs_width, kernel.needs_rows, kernel.needs_columns)
     return needs, math.lcm(needs, kernel.prefers)
 
@@ -112,7 +112,7 @@ def _without_padding(scheme: Scheme) -> str:
 
 
 def _can_pad(layout: Layout, linear: Linear, scheme: Scheme) -> bool:
-    group = {"nvfp4": NVFP4_GROUP}.get(scheme.storage, 1)
+    group = scheme.weights.group or 1
     has_key = linear.width_key is not None
     return has_key and linear.stack.hidden % group == 0 and not scheme.is_read_only
 
@@ -122,16 +122,15 @@ def _cut_scale_group(group: Sequence[Linear], scheme: Scheme, tp: int) -> str | 
     matrix, first = rank_matrix(group, tp), group[0]
     is_split = first.role.split != "none" and ranks_of(first.stack, tp) > 1
     cuts: tuple[int, ...] = ()
-    size = NVFP4_GROUP if scheme.storage == "nvfp4" else FP8_BLOCK
+    how, by_columns = scheme.weights, first.role.split == "columns"
+    size = how.block[by_columns] if how.block else how.group
     if first.expert is not None and has_refined_blocks(scheme):
         size = REFINED_BLOCK
-    if scheme.storage == "nvfp4":
-        cuts = (matrix.columns,)
-    elif scheme.group:  # with a group index, every rank holds all the scales
-        size, cuts = scheme.group, (first.columns if scheme.reordered else matrix.columns,)
-    elif scheme.storage == "fp8-block" and first.role.split == "columns":
+    if how.group:  # with a group index, every rank holds all the scales
+        cuts = (first.columns if how.reordered else matrix.columns,)
+    elif how.block and by_columns:
         cuts = (matrix.columns,) if is_split else ()
-    elif scheme.storage == "fp8-block":
+    elif how.block:
         cuts = matrix.parts if is_split else matrix.parts[:-1]
     if not any(cut % size for cut in cuts):
         return None

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from qconvert.checkpoint.quantization.dialects import suffixes_of
 from qconvert.checkpoint.tensors import read_tensor
 from qconvert.checks.static.unexpected_tensors import QUANTIZED_SUFFIXES, find_unplaced
 from qconvert.models.names import split_block_name
@@ -41,7 +42,7 @@ def _beside_matrices(state: RepairState) -> Iterator[tuple[str, bool]]:
                 continue
             if scheme is None:
                 yield name, False
-            elif suffix in scheme.suffixes:
+            elif suffix in suffixes_of(scheme):
                 continue
             elif suffix == "weight_zero_point":
                 yield name, bool(read_tensor(checkpoint, name).float().any())

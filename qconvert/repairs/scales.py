@@ -15,7 +15,7 @@ from qconvert.checkpoint.location import Location, list_files
 from qconvert.checkpoint.tensors import read_tensor
 from qconvert.checks.static.kv_cache import check_kv_scales
 from qconvert.findings import Finding
-from qconvert.formats.schemes import NVFP4A16, SCALAR
+from qconvert.formats.schemes import SCALAR
 from qconvert.methods.calibrate import Data, calibrate
 from qconvert.planning.deployment import Deployment
 from qconvert.repairs.state import RepairState, counted, derived
@@ -88,7 +88,7 @@ def calibrate_scales(
     cached = [(x, kind) for x in layout.attention_modules for kind in kinds]
     points = [*((module, "input") for group in groups for module in group), *cached]
     # Inputs stay unrounded, so that a bad scale cannot spoil what the next layer sees.
-    schemes = {x: NVFP4A16 if s.has_input_scale else s for x, s in state.schemes.items()}
+    schemes = {x: s.without_input_scale() for x, s in state.schemes.items()}
     write_json(folder / "config.json", state.checkpoint.config)
     try:
         location = Location(state.checkpoint.name, folder, list_files(folder))

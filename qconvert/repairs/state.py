@@ -6,18 +6,17 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from qconvert.checkpoint.quantization import config
-from qconvert.checkpoint.quantization.config import InvalidConfig, Quantization, UnknownFormat
+from qconvert.checkpoint.quantization.declared import InvalidConfig, Quantization, UnknownFormat
+from qconvert.checkpoint.quantization.dialects import parse, read_declared, tensors_of
 from qconvert.checkpoint.read import Checkpoint, Derived
 from qconvert.checkpoint.tensors import as_bytes
-from qconvert.checks.contents import Contents, is_plain, read_declared
+from qconvert.checks.contents import Contents, is_plain
 from qconvert.checks.static.scales import check_scales
 from qconvert.checks.static.tensors import check_module
 from qconvert.checks.weights.finite import check_weights
 from qconvert.errors import QconvertError
 from qconvert.findings import Finding
-from qconvert.formats import schemes as known
-from qconvert.formats.schemes import Scheme, TensorSpec
+from qconvert.formats.schemes import SCHEMES, Scheme, TensorSpec
 from qconvert.models.experts import split_experts
 from qconvert.models.layout import Layout, UnsupportedLayout
 from qconvert.models.read import read_layout
@@ -121,10 +120,10 @@ def _refuse_read_only(stored: Checkpoint) -> None:
 
 def _declared(checkpoint: Checkpoint, layout: Layout) -> tuple[Quantization, dict[str, Scheme]]:
     try:
-        declared = config.parse(checkpoint.config)
+        declared = parse(checkpoint.config)
         return declared, declared_schemes(layout, checkpoint.config, declared)
     except InvalidConfig:  # it is written anew
-        return Quantization(), {}
+        return parse({}), {}
 
 
 def _disagrees(
@@ -139,23 +138,27 @@ def _disagrees(
 
 
 def _stored_scheme(checkpoint: Checkpoint, module: str, declared: Scheme | None) -> Scheme | None:
+    """Of the schemes that have such codes, the one that its scales, then its config, speak for."""
     specs = checkpoint.specs
     if is_plain(checkpoint, module):
         return None
-    if f"{module}.weight_packed" in specs:
-        found = known.NVFP4 if f"{module}.input_global_scale" in specs else known.NVFP4A16
-        return declared if declared and declared.storage == "nvfp4" else found
-    codes, scale = specs.get(f"{module}.weight"), specs.get(f"{module}.weight_scale")
-    if codes is None or codes.dtype not in ("I8", "F8_E4M3") or len(codes.shape) != 2:
+    suffix = "weight_packed" if f"{module}.weight_packed" in specs else "weight"
+    codes, scale = specs.get(f"{module}.{suffix}"), specs.get(f"{module}.weight_scale")
+    ranks: dict[Scheme, tuple[bool, ...]] = {}
+    for scheme in SCHEMES.values():
+        if codes is None or len(codes.shape) != 2:
+            break
+        rows, columns = codes.shape[0], codes.shape[1] * scheme.format.codes_per_byte
+        wanted = tensors_of(scheme, rows, columns)
+        if suffix in wanted and (suffix != "weight" or wanted[suffix].dtype == codes.dtype):
+            ranks[scheme] = (
+                scale is not None and scale.shape == wanted["weight_scale"].shape,
+                scheme == declared,
+                scheme.has_input_scale == (f"{module}.input_global_scale" in specs),
+            )
+    if not ranks:
         raise QconvertError(
             f"{module} in {checkpoint.name} is in a format that qconvert cannot repair",
             "quantize the original model",
         )
-    if codes.dtype == "I8":
-        return known.INT8
-    if scale is None and declared and declared.storage.startswith("fp8"):
-        return declared
-    in_blocks = (
-        scale and scale.shape == known.FP8_BLOCKWISE.tensors(*codes.shape)["weight_scale"].shape
-    )
-    return known.FP8_BLOCKWISE if in_blocks else known.FP8_DYNAMIC
+    return max(ranks, key=ranks.__getitem__)

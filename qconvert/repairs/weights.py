@@ -9,18 +9,21 @@ import torch
 from torch import Tensor
 
 from qconvert import rules
+from qconvert.checkpoint.quantization.compressed_tensors import stored_tensors
+from qconvert.checkpoint.quantization.dialects import suffixes_of, tensors_of
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.tensors import read_tensor
 from qconvert.findings import Finding
 from qconvert.formats.minifloat import round_to, widen_e4m3
 from qconvert.formats.number_types import E4M3
 from qconvert.formats.padding import pad_parts
-from qconvert.formats.schemes import FP8_BLOCK, SCALAR, Scheme, TensorSpec
-from qconvert.formats.weight import decode, encode, from_tensors
+from qconvert.formats.schemes import SCALAR, Scheme, TensorSpec
+from qconvert.formats.weight import decode, encode
 from qconvert.models import roles
 from qconvert.planning.deployment import Deployment
 from qconvert.planning.padding import PaddedAxis, padded_spec, plan_padding
 from qconvert.repairs.state import RepairState, counted, derived
+from qconvert.runtime.loading import load_weight
 from qconvert.servers.vllm.modules import is_always_16_bit
 
 
@@ -35,7 +38,7 @@ def decode_unservable(state: RepairState, broken: Collection[str]) -> None:
         scheme = schemes.pop(module)
         compute = partial(_decoded, source, module, scheme)
         added[f"{module}.weight"] = derived(TensorSpec("BF16", layout.shape_of(module)), compute)
-        removed += [f"{module}.{suffix}" for suffix in scheme.suffixes]
+        removed += [f"{module}.{suffix}" for suffix in suffixes_of(scheme)]
     if modules:
         state.change(added, removed)
         state.changed.append(f"decoded what vLLM cannot take quantized: {counted(modules)}")
@@ -52,13 +55,15 @@ def even_out(state: RepairState, broken: Collection[str]) -> bool:
     added, removed, odd = {}, [], []
     for members in units.values():
         used = Counter(schemes[x.name] for x in members if x.name in schemes)
-        scheme = max(used, key=lambda x: (x.storage == "nvfp4", used[x]), default=None)
+        scheme = max(used, key=lambda x: (-x.weights.bits, used[x]), default=None)
         if scheme is None or any(x.name in broken for x in members):
             continue
         for linear in (x for x in members if schemes.get(x.name) != scheme):
             old, module = schemes.get(linear.name), linear.name
-            removed += [f"{module}.{suffix}" for suffix in (old.suffixes if old else ["weight"])]
-            for suffix, spec in scheme.tensors(linear.rows, linear.columns).items():
+            removed += [
+                f"{module}.{suffix}" for suffix in (suffixes_of(old) if old else ["weight"])
+            ]
+            for suffix, spec in tensors_of(scheme, linear.rows, linear.columns).items():
                 if not suffix.startswith("input"):  # calibration adds that
                     compute = partial(_encoded, source, module, old, scheme, suffix)
                     added[f"{module}.{suffix}"] = derived(spec, compute)
@@ -74,13 +79,12 @@ def _encoded(
     source: Checkpoint, module: str, old: Scheme | None, new: Scheme, suffix: str
 ) -> Tensor:
     weight = _decoded(source, module, old) if old else read_tensor(source, f"{module}.weight")
-    return encode(new.storage, weight).tensors()[suffix]
+    return stored_tensors(new, encode(new, weight))[suffix]
 
 
 def _decoded(source: Checkpoint, module: str, scheme: Scheme) -> Tensor:
-    suffixes = [suffix for suffix in scheme.suffixes if not suffix.startswith("input")]
-    tensors = {suffix: read_tensor(source, f"{module}.{suffix}") for suffix in suffixes}
-    return decode(from_tensors(scheme.storage, tensors)).bfloat16()
+    weight = load_weight(source, module, scheme.without_input_scale(), [module], is_expert=False)
+    return decode(weight).bfloat16()
 
 
 def unify_global_scales(state: RepairState, bad: Collection[str]) -> None:
@@ -92,7 +96,7 @@ def unify_global_scales(state: RepairState, bad: Collection[str]) -> None:
     source, added, groups = state.checkpoint, {}, []
     for fused, group in state.layout.fused_groups.items():
         scheme = state.schemes.get(group[0].name)
-        for suffix in scheme.suffixes[2:] if scheme and len(group) > 1 else ():
+        for suffix in suffixes_of(scheme)[2:] if scheme and len(group) > 1 else ():
             names = [f"{linear.name}.{suffix}" for linear in group]
             if any(name in bad or name not in source.specs for name in names):
                 continue
@@ -127,8 +131,8 @@ def pad(state: RepairState, deployment: Deployment) -> list[Finding]:
         module, _, suffix = name.rpartition(".")
         scheme = state.schemes.get(module) if suffix == "weight" else None
         sizes = _stored_sizes(module, scheme, padded) if scheme else {name: padded.padded_size}
-        has_stacked_blocks = scheme and scheme.storage == "fp8-block" and padded.parts > 1
-        if has_stacked_blocks and source.specs[name].shape[0] % (padded.parts * FP8_BLOCK):
+        block = scheme.format.block_rows if scheme and padded.parts > 1 else 1
+        if block > 1 and source.specs[name].shape[0] % (padded.parts * block):
             state.left.append(f"{module} cannot be padded: a block spans its gate and up")
             return []
         for stored, size in sizes.items():
@@ -150,7 +154,7 @@ def pad(state: RepairState, deployment: Deployment) -> list[Finding]:
 
 def _stored_sizes(module: str, scheme: Scheme, padded: PaddedAxis) -> dict[str, int]:
     """The new length of the codes and of the scales, along the padded axis."""
-    codes, scales, *_ = scheme.tensors(padded.padded_size, padded.padded_size).items()
+    codes, scales, *_ = tensors_of(scheme, padded.padded_size, padded.padded_size).items()
     return {f"{module}.{suffix}": spec.shape[padded.axis] for suffix, spec in (codes, scales)}
 
 

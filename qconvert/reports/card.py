@@ -9,8 +9,9 @@ import yaml
 from qconvert.checkpoint.card import ORIGINAL_CARD_FILE
 from qconvert.checkpoint.location import is_spelled_as_hub_id
 from qconvert.checkpoint.record import Record
+from qconvert.formats.schemes import SCHEMES
 from qconvert.planning.llmcompressor_recipe import is_recipe_path
-from qconvert.planning.method import BALANCED, SMOOTHING_METHODS
+from qconvert.planning.method import SMOOTHING_METHODS
 from qconvert.reports import markdown
 from qconvert.reports.text import describe_shares, size
 
@@ -106,7 +107,8 @@ def _adapters(record: Record) -> Iterator[str]:
     """A checkpoint that was repaired, or not verified, has no plan on record."""
     options, plan = record.options, (record.report or {}).get("plan") or {}
     is_refined = options.method == "refine" and not options.from_auto
-    is_balanced = is_refined and options.scheme.startswith(BALANCED)
+    scheme = SCHEMES.get(options.scheme)
+    is_balanced = is_refined and scheme is not None and scheme.format.gains_from_smoothing
     if not plan.get("fits_adapters", not (is_balanced or options.method in SMOOTHING_METHODS)):
         yield "Its channels have been moved, so LoRA adapters of the original do not fit it."
 

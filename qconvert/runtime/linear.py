@@ -9,10 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from qconvert.formats.inputs import rounded
-from qconvert.formats.schemes import GEMM_STORAGE
 from qconvert.formats.weight import QuantizedWeight
 from qconvert.kernels import plain
-from qconvert.kernels.interface import LinearKernel
+from qconvert.kernels.interface import BUNDLED_GEMMS, LinearKernel
 from qconvert.runtime.weights import ServedWeight, Weights
 
 # Called with a module's name on disk, a point in it, and the values there.
@@ -81,7 +80,7 @@ class StreamedLinear(nn.Module):
         widths = [share.shape[1] for share in served.shares]
         if sum(widths) > x.shape[-1]:  # a padded weight in an unpadded model
             x = nn.functional.pad(x, (0, sum(widths) - x.shape[-1]))
-        kernel = self._kernel if served.gemm in GEMM_STORAGE else plain.linear
+        kernel = self._kernel if served.gemm in BUNDLED_GEMMS else plain.linear
 
         def product(part: Tensor, share: QuantizedWeight, bias: Tensor | None = None) -> Tensor:
             if served.inputs is None:

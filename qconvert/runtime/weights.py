@@ -8,11 +8,13 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from qconvert.checkpoint.quantization.dialects import dialect_of
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.tensors import read_finite, read_tensor
+from qconvert.formats.base import Gemm, is_weight_only
 from qconvert.formats.inputs import InputRounding
 from qconvert.formats.number_types import E4M3, E5M2, Minifloat
-from qconvert.formats.schemes import FP8_BLOCK, INT8, WEIGHT_ONLY, Gemm, Scheme
+from qconvert.formats.schemes import INT8, Scheme
 from qconvert.formats.weight import QuantizedWeight, with_scale
 from qconvert.models.layout import Layout
 from qconvert.models.ranks import ranks_of
@@ -85,7 +87,7 @@ def input_rounding(
     scheme: Scheme, serving: Serving, experts: bool
 ) -> Literal["static", "asymmetric"] | None:
     """The rounding that the server does and no bundled kernel can, if there is one."""
-    if serving.gemm(scheme, experts).endswith("weight-only"):
+    if is_weight_only(serving.gemm(scheme, experts)):
         return None
     if scheme.static_inputs:
         return "static"
@@ -104,14 +106,14 @@ def served_weight(
     linear, experts = layout.linears.get(module), is_expert(layout, module)
     inputs = None
     if serving.round_inputs and (how := input_rounding(scheme, serving, experts)):
-        inputs = static_inputs() if how == "static" else InputRounding("int8")
+        inputs = static_inputs() if how == "static" else InputRounding(scheme.format)
     gemm = serving.gemm(scheme, experts)
     if inputs or not serving.round_inputs:
-        gemm = WEIGHT_ONLY[scheme.storage]
+        gemm = scheme.format.weight_only
     if serving.tp == 1 or linear is None or linear.role.split != "columns":
         return ServedWeight(gemm, (weight,), inputs)
     step = linear.columns // ranks_of(linear.stack, serving.tp)
-    if scheme.storage == "fp8-block" and step % FP8_BLOCK:  # vLLM refines such blocks, and we don't
+    if (block := scheme.weights.block) and step % block[1]:  # vLLM refines these, and we don't
         step = linear.columns
     shares = (weight.columns(start, start + step) for start in range(0, linear.columns, step))
     return ServedWeight(gemm, tuple(shares), inputs)
@@ -129,10 +131,10 @@ def fused_with(layout: Layout, module: str) -> list[str]:
 
 def shares_largest_scale(scheme: Scheme, serving: Serving, experts: bool) -> bool:
     """Whether vLLM rounds the parts of a fused matrix again, under the largest of their scales."""
-    if not (scheme.storage == "fp8" and scheme.per_tensor):
+    if not (scheme.per_tensor and scheme.weights.type == "float"):
         return False
-    is_weight_only = serving.gemm(scheme, experts).endswith("weight-only")
-    return experts or scheme.dialect == "modelopt" or not is_weight_only
+    rounds_inputs = not is_weight_only(serving.gemm(scheme, experts))
+    return experts or rounds_inputs or dialect_of(scheme).always_shares_scales
 
 
 def cache_rounding(serving: Serving, scale_of: Callable[[str], Tensor]) -> CacheRounding | None:
@@ -144,7 +146,7 @@ def stored_weights(
     checkpoint: Checkpoint, layout: Layout, schemes: Mapping[str, Scheme], serving: Serving
 ) -> Weights:
     """The checkpoint's own tensors, combined as vLLM combines them."""
-    dialect = next(iter(schemes.values()), INT8).dialect  # a checkpoint has only one
+    dialect = dialect_of(next(iter(schemes.values()), INT8))  # a checkpoint has only one
     shared_inputs: dict[str, InputRounding] = {}
 
     def static_inputs(module: str, scheme: Scheme) -> InputRounding:
@@ -171,9 +173,7 @@ def stored_weights(
     def cache_scale(attention: str, kind: str) -> Tensor:
         name = kv_cache.scale_in_use(checkpoint.specs, attention, kind, dialect)
         scale = read_tensor(checkpoint, name).float().flatten() if name else torch.ones(1)
-        if (
-            len(scale) > layout.decoder.kv_heads
-        ):  # per-head query scales: the largest in each KV group
+        if len(scale) > layout.decoder.kv_heads:  # of queries, by head: each KV group's largest
             group = len(scale) // layout.decoder.kv_heads
             scale = scale.view(-1, group).amax(1).repeat_interleave(group)
         return scale

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from qconvert.formats.schemes import Gemm
+from qconvert.formats.base import Gemm
 from qconvert.servers.versions import Evidence
 
 Mode = Literal["native", "weight-only", "dequantized"]

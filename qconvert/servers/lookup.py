@@ -3,7 +3,8 @@
 from dataclasses import replace
 from functools import cache
 
-from qconvert.formats.schemes import FP8_DYNAMIC, INT8, Gemm, Scheme
+from qconvert.formats.base import Gemm
+from qconvert.formats.schemes import FP8_DYNAMIC, INT8, Scheme
 from qconvert.servers.kernel import ServingKernel
 from qconvert.servers.versions import Release
 from qconvert.servers.vllm.other_kernels import kernel_rows

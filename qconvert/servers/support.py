@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from qconvert.findings import Finding, has_error
-from qconvert.formats.foreign import packed
-from qconvert.formats.schemes import SCHEMES, Scheme
+from qconvert.formats.base import Arguments
+from qconvert.formats.schemes import SCHEMES, Scheme, scheme_for
 from qconvert.servers.faults import matching_faults
 from qconvert.servers.kernel import ServingKernel
 from qconvert.servers.lookup import serving_kernel
@@ -18,6 +18,7 @@ KnownFault = tuple[Finding, Evidence]
 
 _NONE: frozenset[str] = frozenset()
 
+_REORDERED = scheme_for(Arguments("int", 4, "group", 128, reordered=True), None)
 _PER_HEAD = {"quantization_config": {"kv_cache_scheme": {"strategy": "attn_head"}}}
 _SCALED = {
     **dict.fromkeys(["kv_stored", "kv_scaled"], frozenset("qkv")),
@@ -59,7 +60,7 @@ def support(scheme: Scheme, target: Target, server: Release, experts: bool = Fal
         return Support("flag", kernel)
     if kernel.unconfirmed:
         return Support("unconfirmed", kernel)
-    as_intended = kernel.mode == "native" or scheme.gemm.endswith("weight-only")
+    as_intended = kernel.mode == "native" or not scheme.inputs
     return Support("native" if as_intended else "fallback", kernel)
 
 
@@ -85,7 +86,7 @@ def known_faults(target: Target, server: Release) -> list[KnownFault]:
     """Every fault that some checkpoint would meet here."""
     found = [
         fault
-        for scheme in (*SCHEMES.values(), packed(4, 128, zero_points=False, reordered=True))
+        for scheme in (*SCHEMES.values(), _REORDERED)
         for fault in scheme_faults(scheme, target, server, experts=True, tower=True)
     ]
     plain = Situation(

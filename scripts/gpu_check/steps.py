@@ -89,7 +89,8 @@ def self_test(setting: Setting) -> Result:
 
     from qconvert.checks.self_test import run
     from qconvert.checks.self_test.child_process import Candidate
-    from qconvert.formats.schemes import GEMM_STORAGE, SCHEMES
+    from qconvert.formats.schemes import SCHEMES
+    from qconvert.kernels.interface import BUNDLED_GEMMS
     from qconvert.servers.lookup import served_gemm
     from qconvert.servers.versions import NEWEST
 
@@ -100,7 +101,7 @@ def self_test(setting: Setting) -> Result:
         ours = Candidate("qconvert's CPU kernel", cpu.linear, True, run.TOLERANCE)
         candidates = lambda *case: [ours]  # noqa: E731
     gemms = dict.fromkeys(served_gemm(scheme, target, NEWEST) for scheme in SCHEMES.values())
-    cases = [(x, s.n, s.k) for s in _shapes(setting) for x in gemms if x in GEMM_STORAGE]
+    cases = [(x, s.n, s.k) for s in _shapes(setting) for x in gemms if x in BUNDLED_GEMMS]
     dtype = torch.bfloat16 if target.has_bf16 else torch.float16
     test = run.self_test(torch.device(setting.device), cases, dtype, candidates)
     summary = f"{len(set(cases))} products of Llama-3-8B's shapes were right"

@@ -16,8 +16,9 @@ from rehearsal import (
 from qconvert.checks.self_test.child_process import Candidate, Trial, run_trials
 from qconvert.checks.self_test.run import TOLERANCE, SelfTest, gpu_candidates, self_test
 from qconvert.commands.bench import bench
-from qconvert.formats.schemes import GEMM_STORAGE, SCHEMES
+from qconvert.formats.schemes import SCHEMES
 from qconvert.kernels.devices import device_name, device_target, machine_versions, parse_devices
+from qconvert.kernels.interface import BUNDLED_GEMMS
 from qconvert.kernels.shapes import SHAPES
 from qconvert.servers.lookup import served_gemm
 from qconvert.servers.versions import NEWEST
@@ -55,7 +56,7 @@ def test_a_sound_machine_gets_no_finding(device, dtype):
     gemms = dict.fromkeys(served_gemm(scheme, target, NEWEST) for scheme in SCHEMES.values())
     matrices = [(3420, 1280), (1152, 4304), (1280, 1710), (1024, 4096), (1024, 29568)]
     cases = [
-        (gemm, n // CUT, k // CUT) for n, k in matrices for gemm in gemms if gemm in GEMM_STORAGE
+        (gemm, n // CUT, k // CUT) for n, k in matrices for gemm in gemms if gemm in BUNDLED_GEMMS
     ]
     ours = Candidate("the CPU's", linear, True, TOLERANCE)
     candidates = (lambda *case: [ours]) if IS_REHEARSAL else gpu_candidates

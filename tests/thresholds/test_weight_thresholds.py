@@ -184,7 +184,7 @@ def check_plain_projector(contents, reference):
 
 def check_quantized_projector(contents, reference):
     name = "multi_modal_projector.linear_1.weight"
-    weight = encode("int8", Weights(contents.checkpoint).read(contents.checkpoint, name))
+    weight = encode(INT8, Weights(contents.checkpoint).read(contents.checkpoint, name))
     served = Weights(contents.checkpoint, linear=lambda _: ServedWeight("int8", (weight,)))
     return check_projector(contents, served, reference)
 

@@ -1,22 +1,23 @@
-"""What a quantization config declares, and how each dialect's entries match a module."""
+"""What a quantization config declares, and how its patterns match a module."""
 
 import math
 import re
 import time
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
 import regex
 
-from qconvert.formats.schemes import Dialect, Scheme
+from qconvert.formats.schemes import Scheme
+
+if TYPE_CHECKING:
+    from qconvert.checkpoint.quantization.base import Dialect
 
 _PATTERN_SECONDS = 1.0
 _ALL_PATTERNS_SECONDS = 3.0
 _USUAL_MATCH_SECONDS = 5e-6
 _LARGEST_PATTERN = 100_000  # compiling writes out each counted repeat
-_EXPERT = re.compile(r"(?<=\.experts)\.\d+\.\w+$")
-_MODELOPT_SKIPS = ("vision_tower", "vision_model", "vit_large_projector")
 
 
 class InvalidConfig(ValueError):
@@ -29,17 +30,17 @@ class UnknownFormat(ValueError):
 
 @dataclass(frozen=True)
 class Quantization:
-    """What a config declares. The default is an unquantized model."""
+    """What a config declares. With no `targets`, the model is not quantized."""
 
+    dialect: "Dialect"
     targets: tuple[tuple[str, Scheme], ...] = ()
     ignore: tuple[str, ...] = ()
     kv_strategy: str | None = None
-    dialect: Dialect = "compressed-tensors"
     matcher: "Matcher" = field(default_factory=lambda: Matcher(), compare=False, repr=False)
 
     def scheme_of(self, name: str, fused_name: str, server_class: str) -> Scheme | None:
         """The scheme that vLLM builds for a module, which it knows as (part of) `fused_name`."""
-        if self._ignores(name, fused_name):
+        if self.dialect.ignores(self, name, fused_name):
             return None
         for known in (fused_name, name):
             for target, scheme in self.targets:
@@ -47,20 +48,6 @@ class Quantization:
                     return scheme
         by_class = (s for target, s in self.targets if target.lower() in server_class.lower())
         return next(by_class, None)
-
-    def _ignores(self, name: str, fused_name: str) -> bool:
-        if self.dialect == "compressed-tensors":
-            known_as = dict.fromkeys((fused_name, name))
-            return any(self.matcher.matches(x, known) for x in self.ignore for known in known_as)
-        built = _EXPERT.sub("", fused_name)  # a layer's experts are one module
-        if "experts" in built and name == fused_name:
-            is_named = any(built in entry for entry in self.ignore)
-        else:
-            is_named = name in self.ignore or fused_name in self.ignore
-        if is_named or self.dialect == "fp8":
-            return is_named
-        # Parts of names and globs are tried on the fused name alone.
-        return any(x in built or fnmatchcase(built, x) for x in (*self.ignore, *_MODELOPT_SKIPS))
 
 
 def matches(entry: str, name: str) -> bool:

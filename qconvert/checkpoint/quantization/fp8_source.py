@@ -11,7 +11,8 @@ from qconvert.checkpoint.quantization import config as quantization_config
 from qconvert.checkpoint.quantization.stale_config import holds_codes, without_stale_config
 from qconvert.checkpoint.read import Checkpoint, Derived
 from qconvert.errors import QconvertError
-from qconvert.formats.schemes import FLOAT_DTYPES, FP8_BLOCK, TensorSpec
+from qconvert.formats.fp8 import FP8_BLOCK
+from qconvert.formats.schemes import FLOAT_DTYPES, TensorSpec
 
 USE_16_BITS = "use the model's bf16, fp16, fp32 or fp8 release"
 

@@ -12,6 +12,7 @@ from qconvert.checks.contents import Contents
 from qconvert.checks.forward.cases import TRACED_TOKENS, Case
 from qconvert.checks.forward.comparison import Comparison, Reference
 from qconvert.checks.forward.metrics import score
+from qconvert.formats.base import is_weight_only
 from qconvert.runtime.model import Machine, Model
 from qconvert.runtime.passes import final_states, scored_positions
 from qconvert.runtime.weights import Serving, Weights, stored_weights
@@ -52,7 +53,7 @@ def find_causes(
     gemms = {serving.gemm(scheme) for scheme in set(contents.schemes.values())}
     if serving.cache and contents.schemes:
         runs["no cache"] = served_as("no cache", replace(serving, cache=None))
-    if not all(str(gemm).endswith("weight-only") for gemm in gemms):
+    if not all(map(is_weight_only, gemms)):
         runs["weights"] = served_as("weights", replace(serving, cache=None, round_inputs=False))
     kl = _mean_kls(runs, reference, samples, states)
 

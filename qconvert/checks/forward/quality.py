@@ -95,12 +95,12 @@ def remedy(
     worst = sorted(blocks, key=lambda stage: -stage.error)[:2]
     ignore = " ".join(f"--ignore {stage.name}" for stage in worst)
     ignore = f", or keep the worst blocks in 16 bits with {ignore}" if worst else ""
-    schemes = {scheme.name for scheme in contents.schemes.values()}
-    if "nvfp4" in schemes and cause == "activations":
+    schemes = set(contents.schemes.values())
+    if cause == "activations" and any(x.inputs and x.is_sub_byte for x in schemes):
         return f"most is due to the 4-bit inputs: use --scheme nvfp4a16 or fp8-dynamic{ignore}"
-    if "int8" in schemes and cause == "activations":
+    if cause == "activations" and any(x.integer_inputs for x in schemes):
         return f"most is due to the int8 inputs: use --scheme fp8-dynamic{ignore}"
-    if schemes <= {"int8", "fp8-dynamic", "fp8-block"}:
+    if not any(x.is_sub_byte for x in schemes):
         return f"try the other 8-bit --scheme{ignore}"
     return f"use --scheme fp8-dynamic or int8{ignore}"
 

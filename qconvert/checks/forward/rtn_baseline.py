@@ -13,12 +13,10 @@ from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.tensors import read_finite
 from qconvert.checks.contents import Contents
 from qconvert.formats.inputs import InputRounding
-from qconvert.formats.number_types import E4M3, INT8_LARGEST
 from qconvert.formats.schemes import Scheme
 from qconvert.formats.weight import (
     QuantizedWeight,
     encode,
-    encode_groups,
     encode_tensor,
     largest_magnitude,
     with_scale,
@@ -37,8 +35,6 @@ from qconvert.runtime.weights import (
     stored_weights,
 )
 from qconvert.servers.vllm.kv_cache import find_scale
-
-_LARGEST_CODE = {"int8": INT8_LARGEST, "fp8": E4M3.largest}
 
 
 def yardstick_weights(
@@ -63,7 +59,7 @@ def yardstick_weights(
         return _scale_for(largest_magnitude(weight), contents.schemes[twin])
 
     def per_tensor(weight: torch.Tensor, twin: str, scheme: Scheme) -> QuantizedWeight:
-        encoded = encode_tensor(scheme.storage, weight, tensor_scale(twin))
+        encoded = encode_tensor(scheme.format, weight, tensor_scale(twin))
         if not shares_largest_scale(scheme, serving, is_expert(layout, twin)):
             return encoded
         return with_scale(encoded, max(map(tensor_scale, fused_with(layout, twin))))
@@ -73,7 +69,7 @@ def yardstick_weights(
         if not ranges.saw(module, "input"):
             return None
         covered = ranges.largest(module, "input") * INPUT_HEADROOM
-        return InputRounding(scheme.storage, _scale_for(covered, scheme))
+        return InputRounding(scheme.format, _scale_for(covered, scheme))
 
     def linear(module: str) -> ServedWeight | None:
         if (twin := quantized.get(neutral_name(module))) is None:
@@ -85,12 +81,10 @@ def yardstick_weights(
         input_scale = None
         if scheme.has_input_scale and ranges.saw(module, "input"):  # a router's is not seen
             input_scale = ranges.input_global_scale(module)
-        if scheme.storage == "packed-int":
-            encoded = encode_groups(weight, scheme.bits, scheme.group, scheme.zero_points)
-        elif scheme.per_tensor:
+        if scheme.per_tensor:
             encoded = per_tensor(weight, twin, scheme)
         else:
-            encoded = encode(scheme.storage, weight, input_global_scale=input_scale)
+            encoded = encode(scheme, weight, input_global_scale=input_scale)
         inputs = partial(static_inputs, module, scheme)
         return served_weight(encoded, scheme, twin, layout, serving, inputs)
 
@@ -122,4 +116,4 @@ def yardstick_weights(
 
 
 def _scale_for(largest: float, scheme: Scheme) -> float:
-    return largest / _LARGEST_CODE[scheme.storage] or 1.0
+    return largest / scheme.format.largest_code or 1.0

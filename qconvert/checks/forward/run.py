@@ -132,7 +132,7 @@ def _load_reference(
     made = Reference(model, ranges, ReferenceCache(reference, trial.machine), yardstick, rotation)
     schemes = set(trial.contents.schemes.values())
     is_dynamic = not any(scheme.has_input_scale or scheme.static_inputs for scheme in schemes)
-    if not (is_dynamic and any(scheme.storage == "int8" for scheme in schemes)):
+    if not (is_dynamic and any(scheme.integer_inputs for scheme in schemes)):
         return made
     return replace(made, unrounded=cache(partial(_with_unrounded_inputs, trial)))
 

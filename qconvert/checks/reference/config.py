@@ -5,7 +5,7 @@ from typing import Any
 
 from qconvert import rules
 from qconvert.checkpoint.json_files import loosely
-from qconvert.checkpoint.quantization import config as quantization_config
+from qconvert.checkpoint.quantization.compressed_tensors import new_arguments
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks.static.config_values import Section, family_defaults, read_sections, respelled
 from qconvert.findings import Finding, Severity
@@ -169,7 +169,7 @@ def _check_moved_rope(
 
 def check_new_keys(config: Mapping[str, Any]) -> Iterator[Finding]:
     """Keys that old parsers refuse, where they say nothing and so could go."""
-    for where, value in quantization_config.new_arguments(config):
+    for where, value in new_arguments(config):
         if value is None:
             message = f"a server with compressed-tensors 0.11 or 0.12 refuses the key {where}"
             fix = "for such servers, remove scale_dtype and zp_dtype; newer ones take them"

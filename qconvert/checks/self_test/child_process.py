@@ -18,7 +18,7 @@ from typing import IO, Any, Literal
 import torch
 
 from qconvert.errors import first_line
-from qconvert.formats.schemes import Gemm
+from qconvert.formats.base import Gemm
 from qconvert.kernels.interface import LinearKernel
 
 # For each step, which may have to import vLLM or compile a kernel.

@@ -7,10 +7,11 @@ import torch
 
 from qconvert.checks.contents import Contents
 from qconvert.findings import Finding
-from qconvert.formats.schemes import GEMM_STORAGE, Gemm, Scheme
+from qconvert.formats.base import Gemm
+from qconvert.formats.schemes import Scheme
 from qconvert.kernels import plain
 from qconvert.kernels.devices import device_target
-from qconvert.kernels.interface import LinearKernel
+from qconvert.kernels.interface import BUNDLED_GEMMS, LinearKernel
 from qconvert.models.ranks import rank_matrix
 from qconvert.progress import say
 from qconvert.runtime.weights import Serving, input_rounding, is_expert
@@ -51,7 +52,7 @@ def check_ahead(
         mixes = [replace(contents, schemes=dict.fromkeys(contents.schemes, x)) for x in others]
         cases = [case for mix in (contents, *mixes) for case in _rank_cases(mix, serving)]
         for device in devices:
-            self_test(device, [case for case in cases if case[0] in GEMM_STORAGE], dtype)
+            self_test(device, [case for case in cases if case[0] in BUNDLED_GEMMS], dtype)
     kernels = choose_kernels(contents, serving, devices, dtype)
     for finding in kernels.findings:
         say(f"Self-test: {finding.message}\n  fix: {finding.fix}")
@@ -101,7 +102,7 @@ def _without_kernel(contents: Contents, serving: Serving) -> str:
     names = (
         scheme.name
         for scheme, experts in uses
-        if scheme.gemm not in GEMM_STORAGE or input_rounding(scheme, serving, experts)
+        if scheme.gemm not in BUNDLED_GEMMS or input_rounding(scheme, serving, experts)
     )
     return " or ".join(dict.fromkeys(names))
 
@@ -109,13 +110,9 @@ def _without_kernel(contents: Contents, serving: Serving) -> str:
 def _as_run(gemm: Gemm, dtype: torch.dtype, target: Target) -> str:
     """The kind's name alone would imply its own instruction, which a GPU or Triton may lack."""
     from qconvert.kernels import gpu
+    from qconvert.kernels.gpu.architectures import own_operand
 
-    if gemm.endswith("weight-only"):
-        own = {torch.float16: "fp16", torch.bfloat16: "bf16"}.get(dtype, "fp32")
-    elif gemm.startswith("fp8"):
-        own = "e4m3fnuz" if gemm.endswith("fnuz") else "e4m3"
-    else:
-        own = gemm
+    own = own_operand(gemm, dtype)
     used = gpu.operand_type(gemm, dtype, target.name)
     return gemm if used == own else f"{gemm} as {used}"
 

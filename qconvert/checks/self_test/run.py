@@ -13,9 +13,10 @@ from qconvert.checks import thresholds
 from qconvert.checks.self_test.child_process import Candidate, Outcome, Trial, run_trials
 from qconvert.checks.self_test.worker import judge_here
 from qconvert.findings import Finding, merge
-from qconvert.formats.schemes import GEMM_STORAGE, NVFP4_GROUP, Gemm
+from qconvert.formats.base import Gemm
 from qconvert.kernels import gpu
 from qconvert.kernels.devices import device_target, has_context
+from qconvert.kernels.interface import BUNDLED_GEMMS
 from qconvert.kernels.platform import platform_kernels
 from qconvert.kernels.readiness import missing_build_tools
 from qconvert.progress import progress
@@ -43,9 +44,8 @@ def platform_candidates(
     device: torch.device, gemm: Gemm, n: int, k: int, dtype: torch.dtype
 ) -> list[Candidate]:
     target = device_target(device)
-    tolerance = (
-        thresholds.FAST_FP8_KERNEL_ERROR if gemm.startswith("fp8") else thresholds.KERNEL_ERROR
-    )
+    is_fp8 = BUNDLED_GEMMS[gemm].weights.number == "float8"
+    tolerance = thresholds.FAST_FP8_KERNEL_ERROR if is_fp8 else thresholds.KERNEL_ERROR
     kernels = platform_kernels(gemm, target, n, k, dtype) if target else []
     return [Candidate(kernel.name, kernel, False, tolerance) for kernel in kernels]
 
@@ -63,7 +63,7 @@ def gpu_candidates(
 
 
 def can_store(gemm: Gemm, k: int) -> bool:
-    return GEMM_STORAGE[gemm] != "nvfp4" or k % NVFP4_GROUP == 0
+    return k % BUNDLED_GEMMS[gemm].format.column_multiple == 0
 
 
 def self_test(

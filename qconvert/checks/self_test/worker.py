@@ -14,8 +14,8 @@ from torch import Tensor
 from qconvert.checks import thresholds
 from qconvert.checks.self_test.child_process import CALLING, GIVING_UP, Outcome, Status, Trial
 from qconvert.errors import first_line, is_out_of_memory
-from qconvert.formats.schemes import GEMM_STORAGE
 from qconvert.kernels import gpu, plain, samples
+from qconvert.kernels.interface import BUNDLED_GEMMS
 from qconvert.kernels.platform import NotInThisVersion
 from qconvert.runtime.numerics import pinned_numerics
 
@@ -67,7 +67,7 @@ def _judge(trial: Trial, device: torch.device, announce: Callable[[], None]) -> 
             gpu.start()
         except Exception as error:
             return "not-run", f"Triton cannot start here: {_describe(error)}"
-    weight = _sample_weight(GEMM_STORAGE[trial.gemm], trial.n, trial.k)
+    weight = _sample_weight(BUNDLED_GEMMS[trial.gemm], trial.n, trial.k)
     x = samples.sample_input(trial.m, trial.k, trial.dtype)
     bias = samples.sample_bias(trial.n, trial.dtype) if trial.with_bias else None
     distinct = x[: samples.INPUT_PERIOD].float()

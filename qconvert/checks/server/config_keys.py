@@ -6,7 +6,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from qconvert import rules
-from qconvert.checkpoint.quantization import config as quantization_config
+from qconvert.checkpoint.quantization.compressed_tensors import new_arguments
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.rope import overlooked_rope
 from qconvert.checkpoint.tokenizer_config import old_spellings
@@ -32,7 +32,7 @@ _PREFERS_MISTRALS_CONFIG = Evidence("transformers_utils/config.py", Release(0, 1
 def misread_spellings(files: SideFiles) -> Iterator[Ruled]:
     """Each finding, with the releases that it holds for."""
     config = files.checkpoint.config
-    for where, _ in quantization_config.new_arguments(config):
+    for where, _ in new_arguments(config):
         message = f"the compressed-tensors of vLLM 0.10.2 to 0.13 refuses the key {where}"
         fix = f"remove scale_dtype and zp_dtype: {_REPAIR}"
         yield STRICT_ARGUMENTS, rules.finding("config-too-new", where, message, fix)

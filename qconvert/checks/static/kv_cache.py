@@ -22,8 +22,8 @@ def _check_kv_scales(contents: Contents, kv_cache_dtype: str) -> Iterator[Findin
     found = {place: name for place in places if (name := find_scale(specs, *place, dialect))}
     for (_, kind), name in found.items():
         yield from _check_form(contents, name, kind)
-    if kv_cache_dtype == "fp8_e5m2" and (contents.kv_strategy or dialect != "compressed-tensors"):
-        having = "a kv_cache_scheme" if dialect == "compressed-tensors" else f"{dialect}'s format"
+    if kv_cache_dtype == "fp8_e5m2" and (contents.kv_strategy or dialect.has_common_kv_loader):
+        having = f"{dialect.name}'s format" if dialect.has_common_kv_loader else "a kv_cache_scheme"
         message = f"vLLM refuses --kv-cache-dtype fp8_e5m2 for a checkpoint with {having}"
         fix = "serve with --kv-cache-dtype auto"
         yield rules.finding(
@@ -31,10 +31,9 @@ def _check_kv_scales(contents: Contents, kv_cache_dtype: str) -> Iterator[Findin
         )
     if contents.kv_strategy is None:
         yield from _check_without_scheme(list(found.values()), kv_cache_dtype)
-        # `quant_method: fp8` has no scheme: storing scales is how it declares them.
-        if not (dialect == "fp8" and found):
+        if dialect.has_kv_scheme or not found:
             return
-    elif dialect == "modelopt" and not found:  # it can export a plain cast on purpose
+    elif not (found or dialect.kv_scheme_needs_scales):
         yield from _check_without_scheme([], "fp8")
         return
     for module, kind in places:
@@ -58,7 +57,7 @@ def _missing(
     why = "kv_cache_scheme is set" if contents.kv_strategy else "other KV scales are stored"
     effect = f"silently uses {stand_in or '1.0'}"
     has_values = find_scale(contents.checkpoint.specs, module, "v", contents.dialect)
-    if kind == "k" and has_values and contents.dialect != "compressed-tensors":
+    if kind == "k" and has_values and contents.dialect.has_common_kv_loader:
         effect = "stops at an assertion if the cache is fp8"
     message = f"{why}, but {name} is missing; vLLM {effect}"
     return rules.finding("kv-scale-missing", name, message, _CALIBRATE)

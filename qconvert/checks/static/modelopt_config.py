@@ -3,26 +3,25 @@
 from collections.abc import Iterator
 
 from qconvert import rules
-from qconvert.checkpoint.quantization import config
 from qconvert.checkpoint.quantization.declared import InvalidConfig, UnknownFormat
-from qconvert.checkpoint.quantization.dialects import MODELOPT_FILE, read_modelopt_file
+from qconvert.checkpoint.quantization.dialects import parse_raw
 from qconvert.checks.contents import Contents, without_passed_over
 from qconvert.findings import Finding
 from qconvert.servers.vllm.modules import declared_schemes
 
 
 def check_second_config(contents: Contents) -> Iterator[Finding]:
-    if contents.dialect == "modelopt" and (difference := _difference(contents)):
-        message = f"vLLM follows config.json, but {MODELOPT_FILE} {difference}"
-        yield rules.finding("quantization-configs-differ", MODELOPT_FILE, message)
+    if (file := contents.dialect.config_file) and (difference := _difference(contents)):
+        message = f"vLLM follows config.json, but {file} {difference}"
+        yield rules.finding("quantization-configs-differ", file, message)
 
 
 def _difference(contents: Contents) -> str | None:
     checkpoint, layout = contents.checkpoint, contents.layout
     try:
-        if not (raw := read_modelopt_file(checkpoint.location)):
+        if not (raw := contents.dialect.read_config_file(checkpoint.location)):
             return None
-        declared = config.parse_raw(raw)
+        declared = parse_raw(raw)
     except (InvalidConfig, UnknownFormat) as error:
         return f"does not say the same: {error}"
     by_file = declared_schemes(layout, checkpoint.config, declared)

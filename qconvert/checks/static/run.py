@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from qconvert import rules
-from qconvert.checkpoint.quantization.config import InvalidConfig, UnknownFormat
+from qconvert.checkpoint.quantization.declared import InvalidConfig, UnknownFormat
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks.contents import Contents, read_contents
 from qconvert.checks.reference.config import check_new_keys

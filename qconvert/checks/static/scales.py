@@ -7,6 +7,7 @@ import numpy as np
 
 from qconvert import rules
 from qconvert.checkpoint.floats import READABLE_DTYPES, SCALE_SUFFIXES, read_floats
+from qconvert.checkpoint.quantization.dialects import suffixes_of
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks import thresholds
 from qconvert.checks.contents import Contents, in_its_terms
@@ -98,7 +99,7 @@ def _check_fused_scales(contents: Contents) -> Iterator[Finding]:
     for fused, group in contents.layout.fused_groups.items():
         if len(group) == 1 or not (scheme := contents.schemes.get(group[0].name)):
             continue
-        for suffix in scheme.suffixes:
+        for suffix in suffixes_of(scheme):
             if not suffix.endswith(("_global_scale", "_scale_2", "input_scale")):
                 continue
             names = [f"{linear.name}.{suffix}" for linear in group]
@@ -113,7 +114,7 @@ def _mismatch(fused: str, first: Linear, scheme: Scheme, scales: dict[str, float
     kept = max(names, key=scales.__getitem__)
     if is_weight and first.expert is not None:
         kept = names[0]
-    elif scheme.storage == "int8":
+    elif scheme.integer_inputs:
         kept = max(names)  # the last to be loaded
     ratios = {name: max(x / scales[kept], scales[kept] / x) for name, x in scales.items()}
     odd = max(names, key=ratios.__getitem__)

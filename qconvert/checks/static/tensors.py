@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from qconvert import rules
-from qconvert.checkpoint.quantization.common_view import packed_columns
+from qconvert.checkpoint.quantization.dialects import dialect_of, tensors_of
+from qconvert.checkpoint.quantization.packing import packed_columns
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks.contents import Contents, in_its_terms, is_plain
 from qconvert.checks.static.modelopt_config import check_second_config
@@ -52,7 +53,7 @@ def check_module(checkpoint: Checkpoint, module: str, scheme: Scheme | None) -> 
         return
     faults = list(_check_quantized(checkpoint, module, stored, scheme))
     yield from faults
-    if scheme.storage == "packed-int" and not faults:
+    if scheme.format.is_packed_in_words and not faults:
         yield from check_packed(checkpoint, module, scheme)
 
 
@@ -111,9 +112,8 @@ def _check_quantized(
         return
     if not {"weight", "weight_packed"} & stored.keys():  # stacked experts, which were not split
         return
-    expected = scheme.tensors(*_matrix_shape(checkpoint, module, stored, scheme))
-    # ModelOpt's weight-only NVFP4 may keep the input's scale, which vLLM loads and drops.
-    spare = ("input_scale",) if (scheme.dialect, scheme.storage) == ("modelopt", "nvfp4") else ()
+    expected = tensors_of(scheme, *_matrix_shape(checkpoint, module, stored, scheme))
+    spare = dialect_of(scheme).spare_suffixes(scheme)
     for suffix, spec in expected.items():
         yield from _compare(f"{module}.{suffix}", stored.get(suffix), spec, scheme)
     for suffix in stored:
@@ -136,12 +136,11 @@ def _matrix_shape(
     suffix = "weight_packed" if len(stored.get("weight_packed", _NONE).shape) > 1 else "weight"
     rows, width = stored[suffix].shape[-2:]
     if suffix == "weight_packed" and stored[suffix].dtype == "I32":
-        return rows, packed_columns(checkpoint, module, scheme.bits or 4)
-    is_halved = suffix == "weight_packed" or (scheme.dialect, scheme.storage) == (
-        "modelopt",
-        "nvfp4",
-    )
-    return rows, width * 2 if is_halved else width
+        bits = scheme.weights.bits if scheme.format.is_packed_in_words else 4
+        return rows, packed_columns(checkpoint, module, bits)
+    if suffix == dialect_of(scheme).suffixes(scheme).codes and not scheme.format.is_packed_in_words:
+        return rows, width * scheme.format.codes_per_byte
+    return rows, width * 2 if suffix == "weight_packed" else width
 
 
 def _compare(

@@ -91,7 +91,7 @@ def check_unplaced(names: Iterable[str], contents: Contents) -> Iterator[Finding
 
 
 def _is_passed_over(name: str, contents: Contents) -> bool:
-    in_fp8 = contents.dialect == "fp8" and _SKIPPED_IN_FP8.search(name)
+    in_fp8 = contents.dialect.kv_output_scales and _SKIPPED_IN_FP8.search(name)
     return bool(contents.layout.is_speculative(name) or _SKIPPED.search(name) or in_fp8)
 
 

@@ -21,7 +21,8 @@ from qconvert.checks.contents import Contents
 from qconvert.checks.weights.permutation import Rows, find_order
 from qconvert.checks.weights.smoothing import imbalance_between
 from qconvert.findings import QUANTIZE_AGAIN, Finding
-from qconvert.formats.schemes import FP8_BLOCK, NVFP4_GROUP
+from qconvert.formats.fp8 import FP8_BLOCK
+from qconvert.formats.nvfp4 import NVFP4_GROUP
 from qconvert.formats.weight import decode
 from qconvert.models.layout import Linear
 from qconvert.models.names import by_neutral_name, neutral_name
@@ -96,7 +97,7 @@ def measure(
                 theirs = _reordered(reference, original, device, order, int(has_fixed_rows))
                 sides = our_rows(weights, module, device), theirs
                 scheme = contents.schemes.get(module)
-                has_groups = scheme is not None and scheme.storage not in ("int8", "fp8")
+                has_groups = scheme is not None and not scheme.format.has_row_scales
                 sums, smoothing = _row_sums(*sides, (shape[0], shape[1]), has_groups)
                 found[module] = _likeness(sums, has_fixed_rows)
                 if linear and found[module].cosine > thresholds.ALIKE_COSINE:

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cosine_similarity, normalize, pad
+from torch.nn.functional import cosine_similarity, normalize
 
 from qconvert import rules
 from qconvert.checkpoint.read import Checkpoint
@@ -24,8 +24,8 @@ from qconvert.checks import thresholds
 from qconvert.checks.contents import Contents
 from qconvert.checks.weights.against_reference import column_factors, our_rows, plain_rows
 from qconvert.findings import Finding
-from qconvert.formats.schemes import NVFP4_GROUP, Scheme
-from qconvert.formats.weight import decode, encode, encode_groups
+from qconvert.formats.schemes import Scheme
+from qconvert.formats.weight import round_trip
 from qconvert.models import roles
 from qconvert.models.names import by_neutral_name, neutral_name
 from qconvert.runtime.weights import Weights
@@ -126,18 +126,11 @@ def _find_spike(ours: Tensor, theirs: Tensor, inputs: Tensor, scheme: Scheme) ->
     if moved < thresholds.LEAST_SMOOTHING * error.square().mean():
         error = (ours * smoothing - theirs)[rows][:, columns]
         smoothing = torch.ones(())
-    nearest = (_rounded(theirs * smoothing, scheme) / smoothing - theirs)[rows][:, columns]
+    nearest = (round_trip(scheme, theirs * smoothing) / smoothing - theirs)[rows][:, columns]
     rest = _without_strongest(error)
     noise = thresholds.MERGE_ERROR * theirs[rows][:, columns].norm()
     share = rest.norm() ** 2 / (_without_strongest(nearest).norm() ** 2 + noise**2)
     return Spike(size, _effect(directions.T @ error, inputs), share.item(), _effect(rest, inputs))
-
-
-def _rounded(weight: Tensor, scheme: Scheme) -> Tensor:
-    if scheme.storage == "packed-int":
-        return decode(encode_groups(weight, scheme.bits, scheme.group, scheme.zero_points))
-    columns = weight.shape[1]
-    return decode(encode(scheme.storage, pad(weight, (0, -columns % NVFP4_GROUP))))[:, :columns]
 
 
 def _comparable(ours: Tensor, theirs: Tensor) -> Tensor:

@@ -8,11 +8,13 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from qconvert.formats.schemes import GEMM_STORAGE, Gemm
+from qconvert.formats.base import Gemm
+from qconvert.formats.int8 import EXACT_TERMS
 from qconvert.formats.weight import QuantizedWeight
 from qconvert.kernels.cpu.inputs import Input, RoundedInput, divisors, padded_width
 from qconvert.kernels.cpu.outputs import Output
-from qconvert.kernels.cpu.weights import EXACT_TERMS, StoredWeight, Vectors
+from qconvert.kernels.cpu.weights import StoredWeight, Vectors
+from qconvert.kernels.interface import BUNDLED_GEMMS
 from qconvert.kernels.simd.jit import Kernel, register_lanes, threads_for
 from qconvert.kernels.simd.vectors import F32, F64, I64, LANES, Code, Pointer, Value, Variable
 
@@ -78,7 +80,7 @@ def _multiply(
     stride: Value,
 ) -> None:
     source = Input(gemm, x, k, global_scale, input_global_scale)
-    weight = StoredWeight(GEMM_STORAGE[gemm], codes, scale, k)
+    weight = StoredWeight(BUNDLED_GEMMS[gemm].storage, codes, scale, k)
     output = Output(weight.storage, scale, bias, y, n)
     rounded = RoundedInput(scratch + code.thread_index() * band * stride, stride)
     rounded_until = Variable(code.constant(I64, 0))

@@ -3,19 +3,15 @@
 import torch
 from torch import Tensor
 
-from qconvert.formats.schemes import FP8_BLOCK, GEMM_STORAGE, NVFP4_GROUP, Gemm
+from qconvert.checkpoint.tensors import TORCH_DTYPES
+from qconvert.formats.base import Gemm, is_weight_only
 from qconvert.formats.weight import QuantizedWeight
 from qconvert.kernels import plain
 from qconvert.kernels.cpu import direct, pairs, panels
+from qconvert.kernels.interface import BUNDLED_GEMMS
 from qconvert.kernels.simd.jit import can_compile
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
-_CODE_TYPES = {
-    "int8": torch.int8,
-    "fp8": torch.float8_e4m3fn,
-    "fp8-block": torch.float8_e4m3fn,
-    "nvfp4": torch.uint8,
-}
 
 
 def linear(gemm: Gemm, x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None) -> Tensor:
@@ -35,21 +31,14 @@ def _is_addressable(
     gemm: Gemm, x: Tensor, weight: QuantizedWeight, bias: Tensor | None, n: int, k: int
 ) -> bool:
     """Whether all is laid out as documented. The compiled loops check no bounds; torch does."""
-    storage = weight.storage
-    if storage == "nvfp4":
-        has_scales = (
-            k % NVFP4_GROUP == 0
-            and _is(weight.scale, torch.float8_e4m3fn, (n, k // NVFP4_GROUP))
-            and _is(weight.global_scale, torch.float32, (1,))
-            and (gemm != "nvfp4" or _is(weight.input_global_scale, torch.float32, (1,)))
-        )
-    else:
-        blocks = (-(-n // FP8_BLOCK), -(-k // FP8_BLOCK))
-        has_scales = _is(weight.scale, torch.float32, blocks if storage == "fp8-block" else (n, 1))
+    format, divisors = weight.format, [weight.global_scale]
+    divisors += [] if is_weight_only(gemm) else [weight.input_global_scale]
     return (
-        has_scales
-        and storage == GEMM_STORAGE[gemm]
-        and _is(weight.codes, _CODE_TYPES[storage], weight.codes.shape)
+        format.name == BUNDLED_GEMMS[gemm].storage
+        and k % format.column_multiple == 0
+        and _is(weight.codes, TORCH_DTYPES[format.code_dtype], weight.codes.shape)
+        and _is(weight.scale, TORCH_DTYPES[format.scale_dtype], format.scale_shape(n, k))
+        and (not format.has_global_scale or all(_is(x, torch.float32, (1,)) for x in divisors))
         and (bias is None or (bias.dtype in _FLOATS and _is(bias, bias.dtype, (n,))))
         and x.is_cpu
         and x.dtype in _FLOATS

@@ -1,11 +1,15 @@
 """Rounding of inputs: the functions in `formats/`, operation for operation, as one loop."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from torch import Tensor
 
+from qconvert.formats.base import Gemm, is_weight_only
+from qconvert.formats.fp8 import FP8_BLOCK
 from qconvert.formats.number_types import E2M1, E4M3, E4M3_FNUZ, INT8_LARGEST, Minifloat
-from qconvert.formats.schemes import FP8_BLOCK, NVFP4_GROUP, Gemm
+from qconvert.formats.nvfp4 import NVFP4_GROUP
 from qconvert.formats.weight import QuantizedWeight
 from qconvert.kernels.simd.floats import (
     EXPONENT_BITS,
@@ -27,9 +31,9 @@ def padded_width(columns: int) -> int:
 
 def divisors(gemm: Gemm, weight: QuantizedWeight) -> tuple[Tensor | None, Tensor | None]:
     """The global scales that `gemm` uses: the weight's and the input's."""
-    if weight.storage != "nvfp4":
+    if not weight.format.has_global_scale:
         return None, None
-    return weight.global_scale, weight.input_global_scale if gemm == "nvfp4" else None
+    return weight.global_scale, None if is_weight_only(gemm) else weight.input_global_scale
 
 
 @dataclass(frozen=True)
@@ -57,19 +61,9 @@ class Input:
     input_global_scale: Pointer | None
 
     def round_row(self, row: Value, result: RoundedInput, result_row: Value) -> None:
-        kind = E4M3_FNUZ if self.gemm.endswith("fnuz") else E4M3
         span = row.code, self.x + row * self.columns, result.row(result_row), self.columns
-        if self.gemm.endswith("weight-only"):
-            scale = _widen(*span)
-        elif self.gemm == "int8":
-            scale = _round_int8(*span)
-        elif self.gemm == "nvfp4":
-            assert self.input_global_scale is not None
-            scale = _round_nvfp4(*span, self.input_global_scale.load())
-        elif self.gemm.startswith("fp8-block"):
-            scale = _round_fp8_groups(*span, kind)
-        else:
-            scale = _round_fp8(*span, kind)
+        divisor = () if self.input_global_scale is None else (self.input_global_scale.load(),)
+        scale = (_widen if is_weight_only(self.gemm) else _ROUNDERS[self.gemm])(*span, *divisor)
         if self.global_scale is not None:
             scale *= 1.0 / self.global_scale.load()
         result.scale(result_row).store(scale)
@@ -164,3 +158,13 @@ def _round_nvfp4(
     # Rounding saturates, which would hide an infinity.
     is_finite = largest_lane(largest.get()).compare("<", EXPONENT_BITS)
     return (1.0 / divisor).where(is_finite, float("nan"))
+
+
+_ROUNDERS: dict[Gemm, Callable[..., Value]] = {
+    "int8": _round_int8,
+    "fp8": partial(_round_fp8, kind=E4M3),
+    "fp8-fnuz": partial(_round_fp8, kind=E4M3_FNUZ),
+    "fp8-block": partial(_round_fp8_groups, kind=E4M3),
+    "fp8-block-fnuz": partial(_round_fp8_groups, kind=E4M3_FNUZ),
+    "nvfp4": _round_nvfp4,
+}

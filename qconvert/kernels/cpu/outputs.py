@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from qconvert.formats.schemes import Storage
+from qconvert.formats.schemes import FORMATS
 from qconvert.kernels.cpu.inputs import RoundedInput
 from qconvert.kernels.cpu.weights import missing_factor
 from qconvert.kernels.simd.floats import load_floats, store_floats
@@ -12,7 +12,7 @@ from qconvert.kernels.simd.vectors import F32, F64, LANES, Code, Pointer, Value
 
 @dataclass(frozen=True)
 class Output:
-    storage: Storage
+    storage: str
     weight_scale: Pointer
     bias: Pointer | None
     y: Pointer
@@ -24,7 +24,7 @@ class Output:
         """Part of a row, from column `first` on. `sums` is read in whole vectors."""
         for at, available in sums.code.vectors(length):
             values = (sums + at).load(LANES).to(F32) * missing_factor(self.storage)
-            if self.storage in ("int8", "fp8"):
+            if FORMATS[self.storage].has_row_scales:
                 values *= (self.weight_scale + first + at).load(LANES, available)
             values *= row_scale
             if self.bias is not None:
@@ -35,7 +35,7 @@ class Output:
 @Kernel
 def write_panel(
     code: Code,
-    storage: Storage,
+    storage: str,
     weight_scale: Pointer,
     x: Pointer,
     x_stride: Value,

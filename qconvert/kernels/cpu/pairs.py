@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from qconvert.formats.schemes import Gemm, Storage
+from qconvert.formats.base import Gemm, is_weight_only
+from qconvert.formats.int8 import EXACT_TERMS
 from qconvert.formats.weight import QuantizedWeight
 from qconvert.kernels.cpu.inputs import RoundedInput
 from qconvert.kernels.cpu.outputs import Output
 from qconvert.kernels.cpu.panels import rounded_input
-from qconvert.kernels.cpu.weights import EXACT_TERMS, StoredWeight
+from qconvert.kernels.cpu.weights import StoredWeight
+from qconvert.kernels.interface import BUNDLED_GEMMS
 from qconvert.kernels.simd.jit import Kernel, has_fast_bf16_pairs, threads_for
 from qconvert.kernels.simd.vectors import F32, F64, I16, I32, LANES, Code, Pointer, Value, Variable
 
@@ -26,8 +28,9 @@ _DECODED_STRIDE = EXACT_TERMS + 2 * LANES
 
 
 def suits(gemm: Gemm, x: Tensor, m: int, n: int, k: int) -> bool:
-    is_exact = x.dtype == torch.bfloat16 or not gemm.endswith("weight-only")
-    is_exact &= not gemm.startswith("fp8-block")  # its scales are in the values
+    format = BUNDLED_GEMMS[gemm].format
+    is_exact = x.dtype == torch.bfloat16 or not is_weight_only(gemm)
+    is_exact &= format.has_row_scales or format.scale_dtype != "F32"  # or those are in the values
     is_large = m >= _LEAST_ROWS and m * n * k >= _LEAST_PRODUCTS
     return is_exact and is_large and has_fast_bf16_pairs()
 
@@ -64,7 +67,7 @@ def _interleaved(values: Tensor) -> Tensor:
 @Kernel
 def _multiply(
     code: Code,
-    storage: Storage,
+    storage: str,
     codes: Pointer,
     scale: Pointer,
     bias: Pointer | None,

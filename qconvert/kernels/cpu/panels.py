@@ -3,11 +3,13 @@
 import torch
 from torch import Tensor
 
-from qconvert.formats.schemes import FP8_BLOCK, Gemm
+from qconvert.formats.base import Gemm
+from qconvert.formats.fp8 import FP8_BLOCK
+from qconvert.formats.int8 import EXACT_TERMS
 from qconvert.formats.weight import QuantizedWeight
 from qconvert.kernels.cpu.inputs import divisors, padded_width, round_input
 from qconvert.kernels.cpu.outputs import accumulate, write_panel
-from qconvert.kernels.cpu.weights import EXACT_TERMS, decode_panel
+from qconvert.kernels.cpu.weights import decode_panel
 from qconvert.kernels.simd.jit import threads_for
 
 # These bound the scratch memory: 32 MB of rounded input, 4 MB of weights and 24 MB of sums.
@@ -48,7 +50,8 @@ def _multiply(y: Tensor, x: Tensor, weight: QuantizedWeight, bias: Tensor | None
     threads = threads_for(m * height)
     panel, sums = _scratch(height, depth), _scratch(m, height)
     # int8 sums are exact in fp32 within a panel, and in float64 across panels.
-    totals = _scratch(m, height, torch.float64) if weight.storage == "int8" and k > depth else sums
+    is_integer = weight.codes.dtype == torch.int8
+    totals = _scratch(m, height, torch.float64) if is_integer and k > depth else sums
     stored = weight.storage, weight.codes, weight.scale, k
     output = weight.storage, weight.scale, x, x.stride(0), bias, y, m, n
     for first in range(0, n, height):

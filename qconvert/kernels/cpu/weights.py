@@ -1,14 +1,14 @@
 """Decoding of stored weights to fp32. Row scales and global scales are left to the output."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from qconvert.formats.schemes import FP8_BLOCK, NVFP4_GROUP, Storage
+from qconvert.formats.fp8 import FP8_BLOCK
+from qconvert.formats.nvfp4 import NVFP4_GROUP
+from qconvert.formats.schemes import FORMATS
 from qconvert.kernels.simd.jit import Kernel
 from qconvert.kernels.simd.vectors import F16, F32, I16, LANES, Code, Pointer, Value
-
-# 128 x 128 x 1024 = 2^24: sums of this many int8 products are exact in fp32.
-EXACT_TERMS = 1024
 
 # A code moved into the bits of an fp16 is too small by the difference of the exponent biases.
 _E4M3_FROM_FP16 = 2.0**8
@@ -23,7 +23,7 @@ Vectors = Iterator[tuple[Value, Iterator[Value]]]
 class StoredWeight:
     """A `QuantizedWeight` as a kernel sees it."""
 
-    storage: Storage
+    storage: str
     codes: Pointer
     scale: Pointer
     columns: Value
@@ -33,9 +33,7 @@ class StoredWeight:
 
         The values are still to be multiplied by `missing_factor`.
         """
-        if self.storage == "nvfp4":
-            return self._nvfp4_vectors(rows, start, length)
-        return self._byte_vectors(rows, start, length)
+        return _DECODERS[self.storage].vectors(self, rows, start, length)
 
     def _byte_vectors(self, rows: list[Value], start: Value, length: Value) -> Vectors:
         blocks_in_row = (self.columns + FP8_BLOCK - 1) // FP8_BLOCK
@@ -43,9 +41,8 @@ class StoredWeight:
         def read(row: Value, at: Value, available: Value | None) -> Value:
             codes = self.codes + (row * self.columns + start) + at
             (codes + self.columns * _PREFETCHED_ROWS).prefetch()
-            stored = codes.load(LANES, available)
-            values = stored.to(F32) if self.storage == "int8" else _e4m3_as_fp16(stored).to(F32)
-            if self.storage != "fp8-block":
+            values = _DECODERS[self.storage].widen(codes.load(LANES, available)).to(F32)
+            if FORMATS[self.storage].has_row_scales:
                 return values
             scales = self.scale + (row // FP8_BLOCK * blocks_in_row + start // FP8_BLOCK)
             return values * (scales + at // FP8_BLOCK).load()
@@ -62,7 +59,7 @@ class StoredWeight:
         def read(group: Value, factor: Pointer) -> Value:
             packed = self.codes + group * group_bytes
             (packed + groups_in_row * (group_bytes * _PREFETCHED_ROWS)).prefetch()
-            return _e2m1_as_fp16(packed.load(group_bytes)).to(F32) * factor.load()
+            return _DECODERS[self.storage].widen(packed.load(group_bytes)).to(F32) * factor.load()
 
         for span, available in code.vectors(length // NVFP4_GROUP):
             for first, row_factors in zip(firsts, factors, strict=True):
@@ -77,11 +74,9 @@ class StoredWeight:
                 )
 
 
-def missing_factor(storage: Storage) -> float:
+def missing_factor(storage: str) -> float:
     """What decoded values lack. A power of two, so the sums can take it without a rounding."""
-    if storage == "nvfp4":
-        return _E2M1_FROM_FP16 * _E4M3_FROM_FP16
-    return 1.0 if storage == "int8" else _E4M3_FROM_FP16
+    return _DECODERS[storage].missing_factor
 
 
 def _e4m3_as_fp16(codes: Value) -> Value:
@@ -99,10 +94,26 @@ def _e2m1_as_fp16(packed: Value) -> Value:
     return ((lifted >> 3) & sign_and_magnitude).view(F16)
 
 
+class _Decoder(NamedTuple):
+    vectors: Callable[[StoredWeight, list[Value], Value, Value], Vectors]
+    widen: Callable[[Value], Value]
+    missing_factor: float
+
+
+_DECODERS = {
+    "int8": _Decoder(StoredWeight._byte_vectors, lambda codes: codes, 1.0),
+    "fp8": _Decoder(StoredWeight._byte_vectors, _e4m3_as_fp16, _E4M3_FROM_FP16),
+    "fp8-block": _Decoder(StoredWeight._byte_vectors, _e4m3_as_fp16, _E4M3_FROM_FP16),
+    "nvfp4": _Decoder(
+        StoredWeight._nvfp4_vectors, _e2m1_as_fp16, _E2M1_FROM_FP16 * _E4M3_FROM_FP16
+    ),
+}
+
+
 @Kernel
 def decode_panel(
     code: Code,
-    storage: Storage,
+    storage: str,
     codes: Pointer,
     scale: Pointer,
     columns: Value,

@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 
 from qconvert.errors import QconvertError
-from qconvert.formats.schemes import Gemm
+from qconvert.formats.base import Gemm, is_weight_only
 from qconvert.kernels.devices import architecture_name
 
 # Up to this many rows, reading the weights takes longer than multiplying them.
@@ -15,6 +15,15 @@ DECODE_ROWS = 64
 
 # The type in which codes reach the matrix instruction; fp32 stands for scalar multiply-adds.
 Operand = Literal["int8", "e4m3", "e4m3fnuz", "nvfp4", "fp16", "bf16", "fp32"]
+_FLOAT_OPERANDS: dict[torch.dtype, Operand] = {torch.float16: "fp16", torch.bfloat16: "bf16"}
+_CODE_OPERANDS: dict[Gemm, Operand] = {
+    "int8": "int8",
+    "fp8": "e4m3",
+    "fp8-fnuz": "e4m3fnuz",
+    "fp8-block": "e4m3",
+    "fp8-block-fnuz": "e4m3fnuz",
+    "nvfp4": "nvfp4",
+}
 
 
 @dataclass(frozen=True)
@@ -122,18 +131,22 @@ def architecture_named(name: str) -> Architecture:
 
 
 def operand_of(gemm: Gemm, dtype: torch.dtype, gpu: Architecture) -> Operand:
-    if gemm == "int8":
-        return "int8"
-    weight_only = gemm.endswith("weight-only")
-    if weight_only and dtype == torch.float16:
-        return "fp16"
+    """What reaches this GPU's multiplier."""
+    own = own_operand(gemm, dtype)
+    if own in ("int8", "fp16"):
+        return own
     if gpu.is_turing:
         return "fp32"
-    if weight_only:
+    if is_weight_only(gemm):
         return "bf16"
-    if gemm == "nvfp4":
-        return "nvfp4" if gpu.nvfp4_tiles else "fp16"
+    if own == "nvfp4":
+        return own if gpu.nvfp4_tiles else "fp16"
     return gpu.fp8
+
+
+def own_operand(gemm: Gemm, dtype: torch.dtype) -> Operand:
+    """What the name of `gemm` implies."""
+    return _FLOAT_OPERANDS.get(dtype, "fp32") if is_weight_only(gemm) else _CODE_OPERANDS[gemm]
 
 
 def triton_version() -> tuple[int, ...]:

@@ -11,11 +11,13 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
+from qconvert.checkpoint.tensors import TORCH_DTYPES
 from qconvert.errors import first_line
-from qconvert.formats.schemes import GEMM_STORAGE, SCHEMES, Gemm
-from qconvert.formats.weight import QuantizedWeight, from_tensors
+from qconvert.formats.base import Gemm, is_weight_only
+from qconvert.formats.weight import QuantizedWeight
 from qconvert.kernels.gpu.architectures import DECODE_ROWS, Operand, architecture_named
 from qconvert.kernels.gpu.launches import Launch, describe
+from qconvert.kernels.interface import BUNDLED_GEMMS
 from qconvert.targets.gpus import TARGETS
 
 # Aligned, so that every load is pipelined: that takes the most shared memory.
@@ -31,12 +33,6 @@ _OPERAND_MARKS: dict[Operand, str] = {
     "nvfp4": r"kind::mxf4nvf4",
     "fp16": r"\.f16\.f16|kind::f16|[\d_]f16$",
     "bf16": r"\.bf16\.bf16|kind::f16|bf16(_1k)?$",
-}
-_DTYPES = {
-    "I8": torch.int8,
-    "U8": torch.uint8,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F32": torch.float32,
 }
 
 
@@ -54,14 +50,14 @@ class Compiled:
     problem: str
 
 
-def compile_all(target_name: str, gemms: Iterable[Gemm] = tuple(GEMM_STORAGE)) -> list[Compiled]:
+def compile_all(target_name: str, gemms: Iterable[Gemm] = tuple(BUNDLED_GEMMS)) -> list[Compiled]:
     """Every kernel and tile that `linear` launches on this target."""
     gpu = architecture_named(target_name)
     usual = torch.bfloat16 if TARGETS[target_name].has_bf16 else torch.float16
     results = []
     for gemm in gemms:
         inputs = [(1, usual), (DECODE_ROWS + 1, usual)]
-        if gemm.endswith("weight-only"):
+        if is_weight_only(gemm):
             inputs.append((1, torch.float32))
         launches = {}
         for rows, dtype in inputs:
@@ -75,12 +71,14 @@ def compile_all(target_name: str, gemms: Iterable[Gemm] = tuple(GEMM_STORAGE)) -
 
 def empty_weight(gemm: Gemm, rows: int, columns: int) -> QuantizedWeight:
     """A weight with shapes and types, but no memory."""
-    scheme = next(s for s in SCHEMES.values() if s.storage == GEMM_STORAGE[gemm])
-    tensors = {
-        suffix: torch.empty(spec.shape, dtype=_DTYPES[spec.dtype], device="meta")
-        for suffix, spec in scheme.tensors(rows, columns).items()
-    }
-    return from_tensors(scheme.storage, tensors)
+    format = BUNDLED_GEMMS[gemm].format
+    specs = [
+        (format.code_dtype, (rows, columns // format.codes_per_byte)),
+        (format.scale_dtype, format.scale_shape(rows, columns)),
+        *[("F32", (1,))] * 2 * format.has_global_scale,
+    ]
+    tensors = (torch.empty(shape, dtype=TORCH_DTYPES[x], device="meta") for x, shape in specs)
+    return QuantizedWeight(format, *tensors)
 
 
 def inspect_launch(launch: Launch, gemm: Gemm, target_name: str) -> Compiled:

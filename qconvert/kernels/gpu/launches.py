@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qconvert.formats.schemes import FP8_BLOCK, GEMM_STORAGE, NVFP4_GROUP, Gemm
+from qconvert.formats.base import Gemm, is_weight_only
 from qconvert.formats.weight import QuantizedWeight
 from qconvert.kernels.gpu import gemms, quantizers, turing
 from qconvert.kernels.gpu.architectures import (
@@ -22,11 +22,20 @@ from qconvert.kernels.gpu.architectures import (
     Tile,
     operand_of,
 )
+from qconvert.kernels.interface import BUNDLED_GEMMS
 
 # Rows of activation codes are padded to this, which every tile's `k` divides.
 _PADDED_MULTIPLE = 256
 _QUANTIZER_STEP = 2048
 _QUANTIZER_WARPS = 4
+
+# By format: the kernel that rounds the input, and the one that multiplies.
+_KERNELS = {
+    "int8": (quantizers.quantize_int8, gemms.gemm_per_channel),
+    "fp8": (quantizers.quantize_fp8, gemms.gemm_per_channel),
+    "fp8-block": (quantizers.quantize_fp8_groups, gemms.gemm_blocks),
+    "nvfp4": (quantizers.quantize_nvfp4, gemms.gemm_nvfp4),
+}
 
 
 @dataclass(frozen=True)
@@ -63,7 +72,7 @@ def describe(
     flat = x.reshape(-1, k).contiguous()
     launches = []
     source = _Input(flat, k)
-    if not gemm.endswith("weight-only"):
+    if not is_weight_only(gemm):
         source, quantizer = _quantize(flat, weight)
         launches.append(quantizer)
     operand = operand_of(gemm, x.dtype, gpu)
@@ -73,20 +82,17 @@ def describe(
 def _check(gemm: Gemm, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> None:
     """A kernel would notice none of these: it would misread memory, or read someone else's."""
     n, k = weight.shape
-    if weight.storage != GEMM_STORAGE[gemm]:
+    if weight.storage != BUNDLED_GEMMS[gemm].storage:
         raise ValueError(f"a {gemm} product cannot read a weight stored as {weight.storage}")
     if x.dtype not in (torch.bfloat16, torch.float16, torch.float32):
         raise ValueError(f"the input must be bf16, fp16 or fp32, not {x.dtype}")
     if x.shape[-1] != k or (bias is not None and bias.shape != (n,)):
         raise ValueError(f"the input or the bias does not fit a weight of {n} x {k}")
-    scale_shape = {
-        "fp8-block": (-(-n // FP8_BLOCK), -(-k // FP8_BLOCK)),
-        "nvfp4": (n, k / NVFP4_GROUP),
-    }.get(weight.storage, (n, 1))
-    if weight.scale.shape != scale_shape:
+    format = weight.format
+    if weight.scale.shape != format.scale_shape(n, k) or k % format.column_multiple:
         raise ValueError(f"scales of {list(weight.scale.shape)} do not fit a weight of {n} x {k}")
-    if gemm == "nvfp4" and weight.input_global_scale is None:
-        raise ValueError("an nvfp4 product needs the input's global scale")
+    if format.has_global_scale and not is_weight_only(gemm) and weight.input_global_scale is None:
+        raise ValueError(f"an {gemm} product needs the input's global scale")
     if any(t is not None and t.device != x.device for t in (*weight.tensors().values(), bias)):
         raise ValueError(f"the weight and the bias must be on the input's device, {x.device}")
 
@@ -103,8 +109,8 @@ def _tile(source: _Input, weight: QuantizedWeight, operand: Operand, gpu: Archit
     else:
         tiles = gpu.widened_tiles
     tile = tiles.decode if len(source.values) <= DECODE_ROWS else tiles.prefill
-    if weight.storage == "fp8-block":
-        return replace(tile, n=min(tile.n, FP8_BLOCK), k=min(tile.k, FP8_BLOCK))
+    if (block := weight.format.block) and block[0] > 1:  # a tile must lie within one
+        return replace(tile, n=min(tile.n, block[0]), k=min(tile.k, block[1]))
     return tile
 
 
@@ -115,28 +121,16 @@ def _quantize(x: Tensor, weight: QuantizedWeight) -> tuple[_Input, Launch]:
     def empty(columns: int, dtype: torch.dtype) -> Tensor:
         return x.new_empty((m, columns), dtype=dtype)
 
-    buffers: dict[str, Any]
-    if weight.storage == "nvfp4":
-        kernel = quantizers.quantize_nvfp4
-        buffers = {
-            "codes": empty(padded // 2, torch.uint8),
-            "group_scales": empty(padded // NVFP4_GROUP, torch.uint8),
-            "row_scales": empty(1, torch.float32),
-            "global_scale": weight.input_global_scale,
-        }
-    elif weight.storage == "fp8-block":
-        kernel = quantizers.quantize_fp8_groups
-        buffers = {
-            "codes": empty(padded, torch.uint8),
-            "group_scales": empty(padded // FP8_BLOCK, torch.float32),
-        }
-    else:
-        is_int8 = weight.storage == "int8"
-        kernel = quantizers.quantize_int8 if is_int8 else quantizers.quantize_fp8
-        buffers = {
-            "codes": empty(padded, torch.int8 if is_int8 else torch.uint8),
-            "row_scales": empty(1, torch.float32),
-        }
+    format, kernel = weight.format, _KERNELS[weight.storage][0]
+    code_type = torch.int8 if weight.codes.dtype == torch.int8 else torch.uint8
+    buffers: dict[str, Any] = {"codes": empty(padded // format.codes_per_byte, code_type)}
+    if format.block:
+        scale_type = torch.float32 if format.scale_dtype == "F32" else torch.uint8
+        buffers["group_scales"] = empty(padded // format.block[1], scale_type)
+    if "row_scales" in kernel.arg_names:
+        buffers["row_scales"] = empty(1, torch.float32)
+    if format.has_global_scale:
+        buffers["global_scale"] = weight.input_global_scale
     sizes = {"K": k, "PADDED_K": padded, "STEP": _QUANTIZER_STEP, "num_warps": _QUANTIZER_WARPS}
     config = f"1x{_QUANTIZER_STEP}, {_QUANTIZER_WARPS} warps"
     return (
@@ -157,34 +151,23 @@ def _multiply(
     tile = _tile(source, weight, operand, gpu)
     # Below sm89 even a pointer to e4m3 is refused: pass bytes unless the instruction reads e4m3.
     e4m3 = torch.float8_e4m3fn if operand in ("e4m3", "nvfp4") else torch.uint8
-    x, w, w_scales = source.values, weight.codes.contiguous(), weight.scale.contiguous()
-    if weight.storage == "nvfp4":
-        w_scales = w_scales.view(e4m3)
-    elif weight.storage != "int8":
+    x, x_scales = source.values, source.group_scales
+    w, w_scales = weight.codes.contiguous(), weight.scale.contiguous()
+    if w.dtype == torch.float8_e4m3fn:
         x, w = x.view(e4m3) if operand == "e4m3" else x, w.view(e4m3)
-    own: dict[str, Any]
+    if w_scales.dtype == torch.float8_e4m3fn:
+        x_scales, w_scales = None if x_scales is None else x_scales.view(e4m3), w_scales.view(e4m3)
+    kernel = _KERNELS[weight.storage][1]
     if gpu.is_turing and operand != "fp32":
         kernel, x, w = turing.gemm_turing, _as_words(x), _as_words(w) if operand == "int8" else w
-        own = {
-            "x_row_scales": source.row_scales,
-            "w_global_scale": weight.global_scale,
-            "STORAGE": weight.storage,
-        }
-    elif weight.storage == "nvfp4":
-        kernel = gemms.gemm_nvfp4
-        own = {
-            "x_group_scales": None
-            if source.group_scales is None
-            else source.group_scales.view(e4m3),
-            "x_row_scales": source.row_scales,
-            "w_global_scale": weight.global_scale,
-        }
-    elif weight.storage == "fp8-block":
-        kernel, own = gemms.gemm_blocks, {"x_group_scales": source.group_scales}
-    else:
-        kernel = gemms.gemm_per_channel
-        short_sums = operand == "e4m3" and gpu.short_fp8_sums
-        own = {"x_row_scales": source.row_scales, "SHORT_SUMS": short_sums}
+    offered = {
+        "x_row_scales": source.row_scales,
+        "x_group_scales": x_scales,
+        "w_global_scale": weight.global_scale,
+        "STORAGE": weight.storage,
+        "SHORT_SUMS": operand == "e4m3" and gpu.short_fp8_sums,
+    }
+    own = {name: value for name, value in offered.items() if name in kernel.arg_names}
     arguments = {
         "x": x,
         "w": w,

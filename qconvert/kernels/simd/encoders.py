@@ -4,11 +4,13 @@ A weight is an array of fp32, fp16, or bf16 held as uint16.
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from qconvert.formats.number_types import E2M1, E4M3, INT8_LARGEST, SMALLEST_SCALE
-from qconvert.formats.schemes import FP8_BLOCK, NVFP4_GROUP, Storage
+from qconvert.formats.nvfp4 import NVFP4_GROUP
+from qconvert.formats.schemes import FORMATS
 from qconvert.kernels.simd.floats import MAGNITUDE_BITS, largest_lane, load_floats, round_to
 from qconvert.kernels.simd.jit import Kernel, can_compile
 from qconvert.kernels.simd.vectors import F32, I8, I16, I32, LANES, Code, Pointer, Value, Variable
@@ -25,24 +27,30 @@ def largest_magnitude(values: np.ndarray) -> float:
     return float(found[0])
 
 
-def encode(storage: Storage, weight: np.ndarray, divisor: float = 1.0) -> tuple[np.ndarray, ...]:
-    """The codes as bytes, and the scales. fp32 scales are finite only if the weight is.
-
-    `divisor` is NVFP4's global scale.
-    """
-    weight, (rows, columns) = _readable(weight), weight.shape
-    if storage == "nvfp4":
-        if columns % NVFP4_GROUP:
-            raise ValueError(f"{columns} columns are not whole groups of {NVFP4_GROUP}")
-        codes, groups = (np.empty((rows, columns // x), np.uint8) for x in (2, NVFP4_GROUP))
-        _encode_nvfp4(weight, weight.size, np.array([divisor], np.float32), codes, groups)
-        return codes, groups
-    height, width = (FP8_BLOCK, FP8_BLOCK) if storage == "fp8-block" else (1, columns)
+def _tiles(storage: str, weight: np.ndarray, divisor: float) -> tuple[np.ndarray, np.ndarray]:
+    weight, (rows, columns), format = _readable(weight), weight.shape, FORMATS[storage]
     codes = np.empty((rows, columns), np.uint8)
-    scales = np.empty((-(-rows // height), -(-columns // width)), np.float32)
-    kind = "int8" if storage == "int8" else "fp8"
-    _encode_tiles(kind, weight, rows, columns, height, width, codes, scales)
+    scales = np.empty(format.scale_shape(rows, columns), np.float32)
+    height, width = format.block or (1, columns)
+    _encode_tiles(format.code_dtype, weight, rows, columns, height, width, codes, scales)
     return codes, scales
+
+
+def _nvfp4(weight: np.ndarray, divisor: float) -> tuple[np.ndarray, np.ndarray]:
+    weight, (rows, columns) = _readable(weight), weight.shape
+    if columns % NVFP4_GROUP:
+        raise ValueError(f"{columns} columns are not whole groups of {NVFP4_GROUP}")
+    codes, groups = (np.empty((rows, columns // x), np.uint8) for x in (2, NVFP4_GROUP))
+    _encode_nvfp4(weight, weight.size, np.array([divisor], np.float32), codes, groups)
+    return codes, groups
+
+
+# By format. Given a weight and its global scale, each returns the codes as bytes, and the scales.
+# fp32 scales are finite only if the weight is. A format that has none here is encoded by torch.
+ENCODERS: dict[str, Callable[[np.ndarray, float], tuple[np.ndarray, np.ndarray]]] = {
+    **{storage: partial(_tiles, storage) for storage in ("int8", "fp8", "fp8-block")},
+    "nvfp4": _nvfp4,
+}
 
 
 def _readable(values: np.ndarray) -> np.ndarray:
@@ -67,7 +75,7 @@ def _measure(code: Code, values: Pointer, count: Value, found: Pointer) -> None:
 @Kernel
 def _encode_tiles(
     code: Code,
-    kind: str,
+    code_dtype: str,
     weight: Pointer,
     rows: Value,
     columns: Value,
@@ -77,7 +85,7 @@ def _encode_tiles(
     scales: Pointer,
 ) -> None:
     """Each tile has one scale. It is read twice, the second time from the cache."""
-    to_codes, largest_code = _CODES[kind]
+    to_codes, largest_code = _CODES[code_dtype]
     across = (columns + width - 1) // width
     for tile in code.range(0, (rows + height - 1) // height * across):
         band = tile // across
@@ -120,8 +128,8 @@ def _e4m3_codes(x: Value) -> Value:
 
 
 _CODES: dict[str, tuple[Callable[[Value], Value], float]] = {
-    "int8": (_int8_codes, INT8_LARGEST),
-    "fp8": (_e4m3_codes, E4M3.largest),
+    "I8": (_int8_codes, INT8_LARGEST),
+    "F8_E4M3": (_e4m3_codes, E4M3.largest),
 }
 
 

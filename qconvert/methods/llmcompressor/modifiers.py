@@ -20,13 +20,7 @@ from qconvert.models import roles
 from qconvert.planning.llmcompressor_recipe import QUANTIZERS, Group, Step
 from qconvert.planning.plan import Plan
 
-_PRESETS = {
-    "int8": "W8A8",
-    "fp8-dynamic": "FP8_DYNAMIC",
-    "fp8-block": "FP8_BLOCK",
-    "nvfp4": "NVFP4",
-    "nvfp4a16": "NVFP4A16",
-}
+_PRESETS = {"int8": "W8A8"}  # the others are spelled as ours are
 
 
 def modifiers(plan: Plan, loaded: Loaded, on_cpu: bool, findings: list[Finding]) -> list[Any]:
@@ -54,15 +48,19 @@ def modifiers(plan: Plan, loaded: Loaded, on_cpu: bool, findings: list[Finding])
 def check_arguments(plan: Plan) -> None:
     """Raises what llmcompressor would, before the model is loaded."""
     for step in _steps(plan, on_cpu=True):
-        scheme = {"scheme": _PRESETS[plan.scheme.name]} if step.modifier in QUANTIZERS else {}
+        scheme = {"scheme": _preset(plan.scheme)} if step.modifier in QUANTIZERS else {}
         _create(step.modifier, {**step.arguments, **scheme})
+
+
+def _preset(scheme: Scheme) -> str:
+    return _PRESETS.get(scheme.name, scheme.name.upper().replace("-", "_"))
 
 
 def _steps(plan: Plan, on_cpu: bool) -> tuple[Step, ...]:
     """A named method has llmcompressor's defaults, and the strength of its example for int8."""
     if plan.method.recipe:
         return plan.method.recipe.steps
-    strength = 0.8 if plan.scheme.storage == "int8" else 0.5
+    strength = 0.8 if plan.scheme.integer_inputs else 0.5
     gptq = Step("GPTQModifier", {})
     return {
         "gptq": (gptq,),
@@ -101,12 +99,12 @@ def _targets(plan: Plan, loaded: Loaded, own: Mapping[str, Group | None]) -> dic
     ignore = [name for name in linears if name not in chosen]
     first = ranked[0][0]
     if len(ranked) == 1 and not ((group := own[first]) and any(group.tuning.values())):
-        return {"scheme": _PRESETS[plan.schemes[first].name], "ignore": ignore}
+        return {"scheme": _preset(plan.schemes[first]), "ignore": ignore}
     return {"config_groups": groups, "ignore": ignore}
 
 
 def _group(scheme: Scheme, asked: Group | None, targets: list[str]) -> Any:
-    content = preset_name_to_scheme(_PRESETS[scheme.name], targets).model_dump()
+    content = preset_name_to_scheme(_preset(scheme), targets).model_dump()
     for side, tuning in asked.tuning.items() if asked and asked.scheme == scheme else ():
         content[side] |= tuning
     return QuantizationScheme.model_validate(content)

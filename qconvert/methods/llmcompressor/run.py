@@ -22,7 +22,6 @@ from qconvert.checkpoint.read import Checkpoint, Derived
 from qconvert.checkpoint.tensors import TORCH_DTYPES, as_bytes, put_tensor
 from qconvert.errors import QconvertError, first_line, is_out_of_memory
 from qconvert.findings import Finding
-from qconvert.formats.schemes import NVFP4A16
 from qconvert.methods.calibrate import Calibration, calibrated_scales, measure
 from qconvert.methods.llmcompressor.model import Loaded, load, with_padded_config
 from qconvert.methods.llmcompressor.modifiers import check_arguments, modifiers
@@ -48,7 +47,7 @@ def write_by_llmcompressor(
     if points := plan.calibrated_points:
         held = {k: Derived(plan.outputs[k], _reader(v)) for k, v in tensors.items()}
         checkpoint = padded.with_tensors(held, padded.specs)
-        schemes = {x: NVFP4A16 if s.has_input_scale else s for x, s in plan.schemes.items()}
+        schemes = {x: s.without_input_scale() for x, s in plan.schemes.items()}
         weights = stored_weights(checkpoint, plan.padded, schemes, AS_INTENDED)
         measure(weights, plan.padded, points, samples, machine, result)
     with writing(work, plan.outputs, resume=False) as writer:

@@ -24,7 +24,6 @@ from qconvert.methods.refine.smoothing import balance
 from qconvert.models import roles
 from qconvert.models.layout import Linear
 from qconvert.planning.method import (
-    BALANCED,
     EXPERT_TOKENS_AT_ONCE,
     PRICED_TOKENS,
     STUDY_LENGTH,
@@ -135,7 +134,7 @@ def _spread(samples: Sequence[Sample]) -> list[Sample]:
 
 
 def _gains(plan: Plan, linear: Linear) -> bool:
-    return linear.name in plan.schemes and plan.schemes[linear.name].storage in BALANCED
+    return linear.name in plan.schemes and plan.schemes[linear.name].format.gains_from_smoothing
 
 
 def _folds(

@@ -7,11 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from qconvert.formats import nvfp4
-from qconvert.formats.schemes import Storage
+from qconvert.formats.base import Format
 from qconvert.formats.weight import QuantizedWeight, decode
-from qconvert.methods.refine.grids import round_matrix
-from qconvert.methods.refine.solver import GROUP, ColumnMetric, RowMetric, factorize
+from qconvert.methods.refine.solver import GROUP, ColumnMetric, RowMetric, factorize, solve
 
 # Of the median diagonal. A tenth of this gains little on text like the calibration's, and on other
 # text loses more than it would to round each weight alone.
@@ -21,7 +19,7 @@ _LARGEST_GAIN = 1.03
 
 
 def column_metric(
-    hessian: Tensor, anchors: Tensor | None, width: int, storage: Storage
+    hessian: Tensor, anchors: Tensor | None, width: int, format: Format
 ) -> ColumnMetric | None:
     """Overwrites `hessian`. `width` is the padded one."""
     diagonal = hessian.diagonal()
@@ -34,7 +32,7 @@ def column_metric(
     if missing := width + -width % GROUP - len(hessian):
         hessian = pad(hessian, (0, missing, 0, missing))
     hessian.diagonal().add_(_DAMPING)
-    return factorize(hessian, storage == "nvfp4")
+    return factorize(hessian, format.searches_scales)
 
 
 def plain_metric(width: int, device: torch.device) -> ColumnMetric:
@@ -44,15 +42,26 @@ def plain_metric(width: int, device: torch.device) -> ColumnMetric:
     return metric
 
 
+def round_matrix(
+    format: Format, weight: Tensor, columns: ColumnMetric, rows: RowMetric | None
+) -> QuantizedWeight:
+    """`weight` is fp32. `columns` is as wide as it is, rounded up to a multiple of 16."""
+    width = weight.shape[1]
+    whole = pad(weight, (0, -width % GROUP)) if width % GROUP else weight
+    grid = format.grid(whole, columns.cost.flatten()[columns.order.argsort()])
+    codes, chosen = solve(whole, grid, columns, rows)
+    return grid.store(codes[:, :width].contiguous(), chosen)
+
+
 def round_parts(
-    storage: Storage,
+    format: Format,
     weight: Tensor,
     heights: Sequence[int],
     columns: ColumnMetric,
     rows: RowMetric | None,
 ) -> Iterator[QuantizedWeight]:
-    """`weight` stacks the parts. They share NVFP4's global scale, but never an fp8 block."""
-    whole = None if storage == "fp8-block" else round_matrix(storage, weight, columns, rows)
+    """`weight` stacks the parts. They share a global scale, but never a block."""
+    whole = None if format.block_rows > 1 else round_matrix(format, weight, columns, rows)
     start = 0
     for height in heights:
         own = slice(start, start + height)
@@ -60,7 +69,7 @@ def round_parts(
             yield whole.rows(own.start, own.stop)
         else:
             metric = rows and RowMetric(rows.diagonal[own], rows.factor[own])
-            yield round_matrix(storage, weight[own], columns, metric)
+            yield round_matrix(format, weight[own], columns, metric)
         start += height
 
 
@@ -75,7 +84,7 @@ def unshrunk(
     assert first.global_scale is not None
     tokens = rounded = pad(tokens, (0, weight.shape[1] - tokens.shape[1]))
     if (divisor := first.input_global_scale) is not None:
-        rounded = nvfp4.through_input(tokens, divisor)
+        rounded = first.format.round_input(tokens, divisor)
     expected = tokens @ weight.T
     found = torch.cat([rounded @ decode(part).T for part in parts], 1)
     weighted = expected if importance is None else expected * importance

@@ -24,7 +24,7 @@ from qconvert.methods.refine.sensitivity import (
     lessons_in,
 )
 from qconvert.methods.refine.solver import RowMetric
-from qconvert.methods.source import padded
+from qconvert.methods.source import padded, put_weight
 from qconvert.models.layout import Linear
 from qconvert.models.names import block_of
 from qconvert.planning.plan import Plan
@@ -91,8 +91,7 @@ class _Run:
             known = [lessons[x.name] for x in group if x.name in lessons]
             parts = self._round(group, self.moments.pop(fused), known, block.device)
             for linear, part in zip(group, parts, strict=True):
-                for suffix, tensor in part.tensors().items():
-                    put_tensor(self.writer, f"{linear.name}.{suffix}", tensor)
+                put_weight(self.writer, linear.name, plan.schemes[linear.name], part)
         self.moments.clear()
 
     def _lacks(self, module: str) -> bool:
@@ -109,7 +108,7 @@ class _Run:
         plan, names = self.plan, [f"{x.name}.weight" for x in group]
         scheme, shapes = plan.schemes[group[0].name], [plan.padded.shape_of(x.name) for x in group]
         anchors = lessons[0].anchors.to(device) if lessons else None
-        columns = column_metric(moments.mean(), anchors, shapes[0][1], scheme.storage)
+        columns = column_metric(moments.mean(), anchors, shapes[0][1], scheme.format)
         if columns is None:
             earlier = self.work.recall(_SINGULAR) or {}
             self.work.note(_SINGULAR, earlier | {group[0].fused_name: True})
@@ -117,8 +116,8 @@ class _Run:
         rows = self._row_metric(group, lessons, device) if lessons else None
         read = (padded(plan, name, self.learnt.folds.read(plan.source, name)) for name in names)
         weight = torch.cat([x.to(device, torch.float32) for x in read])
-        parts = list(round_parts(scheme.storage, weight, [x[0] for x in shapes], columns, rows))
-        if scheme.storage != "nvfp4":
+        parts = list(round_parts(scheme.format, weight, [x[0] for x in shapes], columns, rows))
+        if not scheme.format.has_global_scale:
             return parts
         if scheme.has_input_scale:
             divisor = self.seen.ranges.input_global_scale(*(x.name for x in group)).to(device)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from qconvert.formats.schemes import NVFP4_GROUP, Scheme
+from qconvert.formats.schemes import Scheme
 from qconvert.methods.refine.fold_sites import FoldSite
 from qconvert.methods.refine.folds import LARGEST_FACTOR, LEAST_FACTOR, Fold, by_column
 from qconvert.methods.refine.gradient_stats import GradientStats, squares
@@ -62,17 +62,17 @@ def balance(
     energy = shares @ torch.stack([trace.energy for trace in traces])
     inputs = torch.cat([trace.inputs for trace in traces])
     start = _first_guess(site, inputs, importance) if site.writer else torch.ones_like(energy)
-    has_groups = scheme.storage == "nvfp4"
-    order = _interleaved(energy / start.square()) if has_groups and site.moved else None
+    group = scheme.weights.group
+    order = _interleaved(energy / start.square(), group) if group and site.moved else None
     # In NVFP4 only a norm's outputs have peaks steady enough for a search to beat the guess.
-    if not site.writer or (has_groups and site.kind != "norm"):
+    if not site.writer or (group and site.kind != "norm"):
         return Fold(site, start.cpu(), None if order is None else order.cpu())
 
     generator = torch.Generator().manual_seed(0)
     sides = []
-    if not scheme.gemm.endswith("weight-only"):
+    if scheme.inputs:
         tokens = torch.cat([x.tokens * share for x, share in zip(traces, shares, strict=True)])
-        if not has_groups and site.kind == "norm" and site.readers[0].role.width == "mlp":
+        if not group and site.kind == "norm" and site.readers[0].role.width == "mlp":
             tokens = torch.where(_is_sink(inputs), tokens * _SINK_WEIGHT, tokens)
         sizes = squares(inputs) @ by_column(site, start) ** -2
         sides.append(_draw(inputs, tokens, sizes, _TOKENS_PER_STEP, importance, generator))
@@ -81,7 +81,7 @@ def balance(
     sizes = torch.linalg.vector_norm(weight, dim=1, dtype=torch.float32).square()
     sides.append(_draw(weight, rows, sizes, _ROWS_PER_STEP, energy, generator))
     prior = by_column(site, _floored(loudness.to(start.device))), importance
-    return Fold(site, _descend(site, start, sides, prior, has_groups).cpu())
+    return Fold(site, _descend(site, start, sides, prior, scheme).cpu())
 
 
 def _is_sink(inputs: Tensor) -> Tensor:
@@ -112,9 +112,9 @@ def _bounded(logs: Tensor) -> Tensor:
     return (logs - logs.median()).exp().clamp(LEAST_FACTOR, LARGEST_FACTOR)
 
 
-def _interleaved(energy: Tensor) -> Tensor:
+def _interleaved(energy: Tensor, group: int) -> Tensor:
     """Deals the channels out like cards: a group's largest value is rounded best."""
-    places = (torch.arange(len(energy), device=energy.device) % NVFP4_GROUP).argsort(stable=True)
+    places = (torch.arange(len(energy), device=energy.device) % group).argsort(stable=True)
     return energy.argsort(descending=True, stable=True)[places.argsort()]
 
 
@@ -139,14 +139,14 @@ def _descend(
     start: Tensor,
     sides: Sequence[_Side],
     prior: tuple[Tensor, Tensor],
-    has_groups: bool,
+    scheme: Scheme,
 ) -> Tensor:
     """The last of `sides` is the weights', which grow by the factors; inputs shrink by them."""
 
     def grouped(x: Tensor) -> Tensor:
-        if not has_groups:
+        if not (group := scheme.weights.group):
             return x.unsqueeze(-2)
-        return pad(x, (0, -x.shape[-1] % NVFP4_GROUP)).unflatten(-1, (-1, NVFP4_GROUP))
+        return pad(x, (0, -x.shape[-1] % group)).unflatten(-1, (-1, group))
 
     def terms(logs: Tensor, step: int) -> Tensor:
         stretch, noise = by_column(site, (2 * logs).exp()), []
@@ -154,7 +154,7 @@ def _descend(
             gain = stretch if side is sides[-1] else stretch.reciprocal()
             values = grouped(squares(side.values[step])) * grouped(gain)
             cost = grouped(side.importance / gain)
-            noise.append(side.weights[step] @ _noise(values, cost, has_groups))
+            noise.append(side.weights[step] @ scheme.format.noise(values, cost))
         feared = grouped(prior[0] / stretch).sum(-1) @ grouped(prior[1] * stretch).sum(-1)
         return torch.stack([torch.stack(noise).sum(), feared])
 
@@ -168,15 +168,3 @@ def _descend(
             optimizer.param_groups[0]["lr"] = _RATE * (1 - step / _STEPS)
             optimizer.step()
     return _bounded(logs.detach()) if logs.isfinite().all() else start
-
-
-def _noise(squared: Tensor, cost: Tensor, has_groups: bool) -> Tensor:
-    """The cost of rounding each row of `squared` `[rows, groups, channels]`."""
-    peak = squared.amax(2, keepdim=True) + 1e-20
-    if not has_groups:
-        return peak.flatten() * cost.sum()
-    # e2m1 steps by a twelfth of the peak at first, and a smaller value is lost whole. Further up
-    # the error is relative. The peak itself has only the error of the e4m3 scale.
-    share = squared / peak
-    relative = 1 / (1 + share * 12**3) + 0.009 * (1 - share.square().square()) + 0.0007
-    return (squared * relative).flatten(1) @ cost.flatten()

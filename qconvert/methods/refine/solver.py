@@ -6,30 +6,18 @@ is rounded once the tiles above it and to its left are, and aims to undo their e
 tiles of an antidiagonal are ready together, so bands add hardly any steps.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from qconvert.formats.schemes import NVFP4_GROUP
+from qconvert.formats.base import Grid
+from qconvert.formats.nvfp4 import NVFP4_GROUP
 
 GROUP = NVFP4_GROUP
 BANDS = 16
 _LEAST_BAND_ROWS = 8
-
-
-@dataclass(frozen=True)
-class Grid:
-    """The values that a weight may take: a `snap`ped code times a scale.
-
-    `scales` is given tiles `[tiles, 16, rows]`, their rows `[tiles, rows]` and their columns
-    `[tiles, 16]`. It returns the scales to try, as `[tiles, 1 or 16, tries, rows]`.
-    """
-
-    snap: Callable[[Tensor], Tensor]
-    scales: Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)

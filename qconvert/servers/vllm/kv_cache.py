@@ -2,7 +2,8 @@
 
 from collections.abc import Container
 
-from qconvert.formats.schemes import Dialect
+from qconvert.checkpoint.quantization.base import Dialect
+from qconvert.checkpoint.quantization.compressed_tensors import COMPRESSED_TENSORS
 
 KINDS = ("q", "k", "v")
 
@@ -13,7 +14,7 @@ def scale_name(attention: str, kind: str) -> str:
 
 
 def find_scale(
-    names: Container[str], attention: str, kind: str, dialect: Dialect = "compressed-tensors"
+    names: Container[str], attention: str, kind: str, dialect: Dialect = COMPRESSED_TENSORS
 ) -> str | None:
     """vLLM drops a scale under any other name without a word."""
     spellings = [scale_name(attention, kind), scale_name(f"{attention}.attn", kind)]
@@ -22,7 +23,7 @@ def find_scale(
     spellings.append(f"{attention}.{'q' if kind == 'q' else f'{kind}_cache'}.scale")
     if kind == "k":
         spellings.append(scale_name(attention, "kv"))
-    if dialect == "fp8":
+    if dialect.kv_output_scales:
         spellings.append(f"{attention}.{kind}_proj.output_scale")
     return next((name for name in spellings if name in names), None)
 
@@ -30,6 +31,6 @@ def find_scale(
 def scale_in_use(names: Container[str], attention: str, kind: str, dialect: Dialect) -> str | None:
     """Outside compressed-tensors, values with no scale of their own take that of the keys."""
     found = find_scale(names, attention, kind, dialect)
-    if found or kind != "v" or dialect == "compressed-tensors":
+    if found or kind != "v" or not dialect.has_common_kv_loader:
         return found
     return find_scale(names, attention, "k", dialect)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from qconvert.checkpoint.quantization.config import Quantization
+from qconvert.checkpoint.quantization.declared import Quantization
 from qconvert.formats.schemes import Scheme
 from qconvert.models import roles
 from qconvert.models.families import Renames, likely_renames, server_renames

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from qconvert.formats.base import Arguments
 from qconvert.formats.schemes import Scheme
 from qconvert.servers.kernel import KernelRow, ServingKernel
 from qconvert.servers.versions import NEWEST, Evidence, Release
@@ -28,7 +29,7 @@ _INT_HUMMING = replace(
 def kernel_rows(scheme: Scheme, experts: bool) -> tuple[KernelRow, ...]:
     """Empty where vLLM refuses the scheme on every target."""
     if scheme.storage == "packed-int":
-        return _packed_experts(scheme) if experts else _packed(scheme)
+        return _packed_experts(scheme.weights) if experts else _packed(scheme.weights)
     if scheme.gemm in ("fp8-weight-only", "fp8-block-weight-only"):
         kernel = replace(_INT, name="Humming or Marlin", gemm=scheme.gemm)
         rule = Evidence("model_executor/kernels/linear/__init__.py")
@@ -66,39 +67,39 @@ def _refined(row: KernelRow) -> tuple[KernelRow, KernelRow]:
     return replace(row, rule=older), KernelRow(row.targets, refined, Evidence(_FP8_EXPERTS))
 
 
-def _suits_marlin(scheme: Scheme) -> bool:
-    return scheme.group in _MARLIN_GROUPS and not (scheme.bits == 8 and scheme.zero_points)
+def _suits_marlin(weights: Arguments) -> bool:
+    return weights.group in _MARLIN_GROUPS and (weights.bits != 8 or weights.symmetric)
 
 
-def _suits_triton(scheme: Scheme) -> bool:
-    return scheme.group in _TRITON_GROUPS and not (scheme.bits == 8 and scheme.zero_points)
+def _suits_triton(weights: Arguments) -> bool:
+    return weights.group in _TRITON_GROUPS and (weights.bits != 8 or weights.symmetric)
 
 
-def _packed(scheme: Scheme) -> tuple[KernelRow, ...]:
+def _packed(weights: Arguments) -> tuple[KernelRow, ...]:
     marlin = Evidence(f"{_MIXED}/marlin.py")
     unpadded = replace(marlin, until=Release(0, 24), doubt="a slower kernel may take it")
     rows = [KernelRow(_NVIDIA, _INT_HUMMING, Evidence(f"{_MIXED}/humming.py"))]
-    if _suits_marlin(scheme):
+    if _suits_marlin(weights):
         tiled = replace(_INT, needs_rows=64, needs_columns=128)
         rows = [KernelRow(_NVIDIA, tiled, unpadded), KernelRow(_NVIDIA, _INT, marlin)]
-    if _suits_triton(scheme):
-        triton = replace(_INT, name="Triton", needs_rows=32 // scheme.bits)
+    if _suits_triton(weights):
+        triton = replace(_INT, name="Triton", needs_rows=32 // weights.bits)
         rows.append(KernelRow(ROCM, triton, Evidence(f"{_MIXED}/triton_w4a16.py")))
     else:
         conch = replace(_INT, name="Conch", unconfirmed="it needs a package that vLLM may lack")
         rows.append(KernelRow(ROCM, conch, Evidence(f"{_MIXED}/conch.py")))
-    if scheme.bits == 4:
+    if weights.bits == 4:
         cpu = replace(_INT, name="CPU WNA16", needs_rows=32, needs_columns=32)
         rows.append(KernelRow("cpu", cpu, Evidence(f"{_MIXED}/cpu.py")))
     return tuple(rows)
 
 
-def _packed_experts(scheme: Scheme) -> tuple[KernelRow, ...]:
+def _packed_experts(weights: Arguments) -> tuple[KernelRow, ...]:
     """Every backend but Marlin needs groups."""
-    if not scheme.group:
+    if not weights.group:
         marlin = replace(_INT, name="Marlin", needs_hidden=128)
         doubtful = replace(marlin, unconfirmed="only Marlin takes it, and vLLM may pick Humming")
         return KernelRow("sm90", doubtful, _INT_EXPERTS), KernelRow(_NVIDIA, marlin, _INT_EXPERTS)
     unread = replace(_INT, name="Triton or CPU", unconfirmed="its backends' limits were not read")
-    usual = replace(_INT, name="Marlin, Humming or Triton") if _suits_marlin(scheme) else unread
+    usual = replace(_INT, name="Marlin, Humming or Triton") if _suits_marlin(weights) else unread
     return KernelRow(_NVIDIA, usual, _INT_EXPERTS), KernelRow(f"{ROCM} cpu", unread, _INT_EXPERTS)

@@ -1,0 +1,127 @@
+"""A dialect: how one tool declares its schemes, and names and stores their tensors."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from qconvert.checkpoint.json_files import read_json
+from qconvert.checkpoint.location import Location
+from qconvert.checkpoint.quantization.config import method_of
+from qconvert.checkpoint.quantization.declared import InvalidConfig, Quantization
+from qconvert.checkpoint.read import Checkpoint, Derived
+from qconvert.errors import QconvertError
+from qconvert.formats.schemes import SCALAR, Scheme, TensorSpec
+from qconvert.formats.weight import QuantizedWeight
+
+_EXPERT = re.compile(r"(?<=\.experts)\.\d+\.\w+$")
+
+# The width of a module's values, if they are packed in words.
+BitsOf = Callable[[str], int]
+
+
+class Suffixes(NamedTuple):
+    """Of the tensors that hold these fields of a `QuantizedWeight`."""
+
+    codes: str = "weight"
+    scale: str = "weight_scale"
+    global_scale: str = "weight_global_scale"
+    input_global_scale: str = "input_global_scale"
+
+
+class Dialect(ABC):
+    """The defaults are those that most of vLLM's loaders share."""
+
+    name: str  # its `quant_method`
+    title: str  # in messages, after the name of a scheme
+    config_file: str | None = None  # a config of its own, beside config.json
+    stacks_experts = False  # their fp8 codes may lie in 3-D tensors
+    global_scales_multiply = False  # or else divide
+    always_shares_scales = False  # a fused matrix takes one per-tensor scale, even if weight-only
+
+    # vLLM's common loader of KV scales refuses an e5m2 cache, and gives values the keys' scale.
+    has_common_kv_loader = True
+    has_kv_scheme = True  # or else storing scales is how it declares them
+    kv_scheme_needs_scales = True
+    kv_output_scales = False  # they may be called as in `k_proj.output_scale`
+
+    @abstractmethod
+    def parse(self, raw: Mapping[str, Any]) -> Quantization:
+        """Raises InvalidConfig, UnknownFormat or Malformed."""
+
+    def claims(self, raw: Mapping[str, Any]) -> bool:
+        return method_of(raw) == self.name
+
+    def read_config_file(self, location: Location) -> dict[str, Any] | None:
+        if (file := self.config_file) is None or file not in location.files:
+            return None
+        try:
+            return read_json(location.path(file))
+        except QconvertError as error:
+            if not location.is_local(file):  # the download failed, which is no fault of it
+                raise
+            raise InvalidConfig(f"{file} is not a JSON object") from error
+
+    def own(self, scheme: Scheme) -> Scheme:
+        """The same numbers, under its names and its loader."""
+        return replace(scheme, name=f"{scheme.name} ({self.title})", dialect=self.name)
+
+    def ignores(self, declared: Quantization, name: str, fused_name: str) -> bool:
+        built = built_name(fused_name)
+        if "experts" in built and name == fused_name:
+            return any(built in entry for entry in declared.ignore)
+        return name in declared.ignore or fused_name in declared.ignore
+
+    def check_names(self, stored: Checkpoint) -> None:
+        """Raises UnknownFormat for a variant that only its tensors give away."""
+        return None
+
+    def suffixes(self, scheme: Scheme) -> Suffixes:
+        return Suffixes()
+
+    def spare_suffixes(self, scheme: Scheme) -> tuple[str, ...]:
+        """Of tensors that the scheme may have and not need, which vLLM loads and drops."""
+        return ()
+
+    def scale_shape(self, scheme: Scheme, rows: int, columns: int) -> tuple[int, ...]:
+        return (1,) if scheme.per_tensor else scheme.format.scale_shape(rows, columns)
+
+    def tensors(self, scheme: Scheme, rows: int, columns: int) -> dict[str, TensorSpec]:
+        """What is stored for a `[rows, columns]` weight, by suffix: codes, scales, the rest."""
+        format, suffixes = scheme.format, self.suffixes(scheme)
+        found = {
+            suffixes.codes: TensorSpec(format.code_dtype, (rows, columns // format.codes_per_byte)),
+            suffixes.scale: TensorSpec(format.scale_dtype, self.scale_shape(scheme, rows, columns)),
+        }
+        if format.has_global_scale:
+            found[suffixes.global_scale] = SCALAR
+        if scheme.has_input_scale:
+            found[suffixes.input_global_scale] = SCALAR
+        if scheme.static_inputs:
+            found["input_scale"] = SCALAR
+        if scheme.static_inputs and scheme.asymmetric_inputs:
+            found["input_zero_point"] = TensorSpec("I8", (1,))
+        return found
+
+    def in_view(self, stored: Checkpoint, name: str, bits_of: BitsOf) -> tuple[str, Derived] | None:
+        """The name and content of a stored matrix in `common_view`, if they are not its own."""
+        return None
+
+    def load(self, view: Checkpoint, module: str, scheme: Scheme) -> QuantizedWeight:
+        """From `common_view`. Without global scales: a server shares those between modules."""
+        from qconvert.checkpoint.tensors import read_tensor
+
+        format = scheme.format
+        codes = read_tensor(view, f"{module}.weight{'_packed' * (format.codes_per_byte > 1)}")
+        scale = read_tensor(view, f"{module}.{self.suffixes(scheme).scale}")
+        if format.scale_dtype == "F32":  # vLLM widens 16-bit scales
+            scale = scale.float()
+        if format.has_row_scales:
+            scale = scale.reshape(-1, 1).expand(len(codes), 1).contiguous()
+        return QuantizedWeight(format, codes, scale)
+
+
+def built_name(fused_name: str) -> str:
+    """vLLM builds a layer's experts as one module."""
+    return _EXPERT.sub("", fused_name)

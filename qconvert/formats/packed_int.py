@@ -1,0 +1,69 @@
+"""Weight-only integers of 4 or 8 bits. Each group of columns has a scale, perhaps a zero point.
+
+They are held unpacked, as int8. Zero points are fp32, and shaped like the scales. An index `[K]`
+gives each column its group; without one, groups are runs of equal length.
+"""
+
+from dataclasses import replace
+
+from qconvert.formats.base import Arguments, Format, named
+from qconvert.formats.lazy_torch import Tensor, torch
+from qconvert.formats.scales import weight_scale
+from qconvert.formats.weight import QuantizedWeight
+
+
+class PackedInt(Format):
+    name, code_dtype, weight_only = "packed-int", "I8", "int-weight-only"
+    has_row_scales, is_packed_in_words = False, True
+
+    def scheme_name(self, weights: Arguments, inputs: Arguments | None) -> str | None:
+        is_packed = weights.number in ("int4", "int8") and weights.strategy in ("channel", "group")
+        if inputs or not is_packed:
+            return None
+        start = f"w{weights.bits}a16-{f'g{weights.group}' if weights.group else 'channel'}"
+        return named(start, asym=not weights.symmetric, actorder=weights.reordered)
+
+    def snap(self, x: Tensor) -> Tensor:
+        return x.round_()
+
+    def to_codes(self, x: Tensor) -> Tensor:
+        return x.round_().to(torch.int8).contiguous()
+
+    def encode(self, weight: Tensor, how: Arguments, divisor: Tensor | None) -> QuantizedWeight:
+        columns, lowest, steps = weight.shape[1], -(2 ** (how.bits - 1)), 2**how.bits - 1
+        group = how.group or columns
+        groups = torch.nn.functional.pad(weight, (0, -columns % group)).unflatten(1, (-1, group))
+        low, high = groups.amin(2).clamp_(max=0), groups.amax(2).clamp_(min=0)
+        scale = weight_scale(2 * torch.maximum(high, -low) if how.symmetric else high - low, steps)
+        zero_point = None if how.symmetric else (lowest - low / scale).round_()
+        codes = self.snap(groups / scale.unsqueeze(2))
+        if zero_point is not None:
+            codes += zero_point.unsqueeze(2)
+        codes = self.to_codes(codes.clamp_(lowest, lowest + steps).flatten(1)[:, :columns])
+        index = ragged_index(columns, group)
+        return QuantizedWeight(self, codes, scale, zero_point=zero_point, group_index=index)
+
+    def decode(self, weight: QuantizedWeight) -> Tensor:
+        index = weight.group_index
+
+        def spread(per_group: Tensor) -> Tensor:
+            return (per_group if index is None else per_group[:, index]).unsqueeze(2)
+
+        groups = weight.scale.shape[1] if index is None else len(index)
+        values = weight.codes.float().unflatten(1, (groups, -1))
+        if weight.zero_point is not None:
+            values -= spread(weight.zero_point)
+        return values.mul_(spread(weight.scale)).flatten(1)
+
+    def columns(self, weight: QuantizedWeight, start: int, stop: int) -> QuantizedWeight:
+        index = weight.group_index
+        if index is None:
+            index = torch.arange(weight.shape[1], device=weight.codes.device)
+            index //= weight.shape[1] // weight.scale.shape[1]
+        codes = weight.codes[:, start:stop].contiguous()
+        return replace(weight, codes=codes, group_index=index[start:stop])
+
+
+def ragged_index(columns: int, group: int) -> Tensor | None:
+    """Each column's group, where the last group is short. None where all are alike."""
+    return torch.arange(columns) // group if columns % group else None
