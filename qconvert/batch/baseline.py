@@ -34,7 +34,7 @@ _GIVE_A_SUMMARY = f"give the {SUMMARY_FILE} of an earlier run, or what its --jso
 class Measured:
     """`samples` gives the mean KL by each one's digest and count of tokens.
 
-    `standard` is what a later run's model is held to. A job that failed hands on its own
+    `standard` is what a later run's model is held to. A job that failed passes on its own
     baseline's, or else a second diverged night would pass against the first.
     """
 

@@ -4,7 +4,7 @@ import time
 
 from qconvert.batch.folders import folders_of
 from qconvert.batch.jobs import Job
-from qconvert.batch.run_job import Batch, built_twins, could_not_run, find_built, verification
+from qconvert.batch.run_job import Batch, could_not_run, find_built, to_copy_from, verification
 from qconvert.checkpoint.location import locate
 from qconvert.commands.plan import decide, report_on
 from qconvert.reports.report import Report
@@ -35,11 +35,10 @@ def _left_to_do(job: Job, batch: Batch) -> list[str]:
     elif built := find_built(job, batch):
         folder = built
     else:
-        has_twin = any(built_twins(job, batch)) or any(
-            x.name in batch.twins.built for x in batch.twins.of(job)
-        )
-        batch.twins.built.add(job.name)  # by then
-        return ["copy" if has_twin else "quantize", "verify"]
+        same = batch.same_shards
+        is_copied = any(to_copy_from(job, batch)) or same.built & {x.name for x in same.others(job)}
+        same.built.add(job.name)  # by then
+        return ["copy" if is_copied else "quantize", "verify"]
     state = folder.read()
     if job.overwrite or not state.verified:
         return ["verify"]

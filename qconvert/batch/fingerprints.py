@@ -1,11 +1,12 @@
-"""What each job of an earlier run was made from, so that it is not done again."""
+"""Digests of all that a job's steps depend on, so that only what has changed is done again."""
 
 import os
 import re
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from qconvert import version
 from qconvert.batch.jobs import Job
@@ -17,9 +18,8 @@ from qconvert.checkpoint.borrowed import locate_lender
 from qconvert.checkpoint.card import CARD_FILE
 from qconvert.checkpoint.digests import checksum, digest, files_content
 from qconvert.checkpoint.fingerprint import source_of
-from qconvert.checkpoint.json_files import loosely, read_table, write_json
 from qconvert.checkpoint.loader_files import needed_files
-from qconvert.checkpoint.location import is_hub_id, list_files, locate, with_linked_files
+from qconvert.checkpoint.location import Location, is_hub_id, list_files, locate, with_linked_files
 from qconvert.checkpoint.read import (
     INDEX_FILE,
     is_loaders_file,
@@ -40,92 +40,56 @@ from qconvert.reports.files import PAGE_SUFFIXES
 from qconvert.servers.versions import installed_server, parse_server
 from qconvert.targets.gpus import card_memory, parse_memory
 
-STATE_FOLDER = ".state"
-STATE_FORMAT = 1
-
 _OWN_SHARD = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
 _AT_COMMIT = re.compile(r".*@[0-9a-f]{40}")  # a branch or a tag may move
 
 
-@dataclass
-class State:
-    """`built`, `verified` and `pushed` are digests of all that each depended on.
+class Pinned(NamedTuple):
+    """A Hub id at one commit, or a folder; and a digest of its content."""
 
-    `shards` is that of the output's weights. `making` and `report` are what the two steps gave,
-    before any gate. `recipe` is the file whose job made the output, and `job` tells that job from
-    others of its name. `is_moving` is set while a candidate takes the served checkpoint's place.
-    """
-
-    recipe: str = ""
-    job: str = ""
-    built: str = ""
-    shards: str = ""
-    making: dict[str, Any] = field(default_factory=dict)
-    verified: str = ""
-    report: dict[str, Any] = field(default_factory=dict)
-    pushed: str = ""
-    url: str = ""
-    is_moving: bool = False
-
-
-def read_state(path: Path) -> State:
-    """One that is damaged, or of a later release, only means that the job is done again."""
-    try:
-        stored = read_table(path)
-    except QconvertError:
-        return State()
-    if stored.get("format") != STATE_FORMAT:
-        return State()
-    return State(**{key: loosely(stored, key, type(x)) for key, x in vars(State()).items()})
-
-
-def write_state(path: Path, state: State) -> None:
-    write_json(path, {"format": STATE_FORMAT, **asdict(state)})
+    name: str
+    content: str
 
 
 class Sources:
     """Each model is looked up once in a run, so that all its jobs get the same revision."""
 
     def __init__(self) -> None:
-        self._found: dict[str, tuple[str, str]] = {}
-        self._lenders: dict[str, tuple[str, str]] = {}
+        self._models: dict[str, Pinned] = {}
+        self._tokenizers: dict[str, Pinned] = {}
 
-    def pinned(self, model: str) -> str:
-        return self._look_up(model)[0]
+    def model(self, name: str) -> Pinned:
+        if name not in self._models:
+            self._models[name] = _pin(name, locate(name), _model_files)
+        return self._models[name]
 
-    def content(self, model: str) -> str:
-        return self._look_up(model)[1]
+    def tokenizer(self, name: str) -> Pinned:
+        """It need not be a whole model."""
+        if name not in self._tokenizers:
+            self._tokenizers[name] = _pin(name, locate_lender(name), _tokenizer_files)
+        return self._tokenizers[name]
 
-    def lender(self, name: str) -> tuple[str, str]:
-        """Of a `tokenizer`: its pinned name, and its content. It need not be a whole model."""
-        if name not in self._lenders:
-            place = locate_lender(name)
-            if place.revision:
-                self._lenders[name] = f"{place.name}@{place.revision}", place.revision
-            else:
-                files = {*needed_files(place, {}), *filter(is_loaders_file, place.files)}
-                present = [file for file in files if (place.root / file).is_file()]
-                self._lenders[name] = name, files_content(place.root, present)
-        return self._lenders[name]
-
-    def described(self, model: str) -> dict[str, str] | None:
+    def described(self, name: str) -> dict[str, str] | None:
         """As a report's `source`. One that was not found in this run is not asked for again."""
-        if model not in self._found:
-            return None
-        return described(source_of(open_checkpoint(self.pinned(model), as_served=True)))
+        found = self._models.get(name)
+        return described(source_of(open_checkpoint(found.name, as_served=True))) if found else None
 
-    def _look_up(self, model: str) -> tuple[str, str]:
-        if model not in self._found:
-            place = locate(model)
-            if place.revision:
-                self._found[model] = f"{place.name}@{place.revision}", place.revision
-            else:
-                opened = open_checkpoint(place, as_served=True)
-                files = {*opened.shard_of.values(), *opened.side_files()}  # all go to the output
-                files |= set(filter(_holds_weights, place.files))  # a loader may prefer these
-                present = [file for file in files if (place.root / file).is_file()]
-                self._found[model] = model, files_content(place.root, present)
-        return self._found[model]
+
+def _pin(name: str, place: Location, files_in: Callable[[Location], set[str]]) -> Pinned:
+    if place.revision:
+        return Pinned(f"{place.name}@{place.revision}", place.revision)
+    present = [file for file in files_in(place) if (place.root / file).is_file()]
+    return Pinned(name, files_content(place.root, present))
+
+
+def _model_files(place: Location) -> set[str]:
+    """All that go to the output, and other weights that a loader may prefer."""
+    opened = open_checkpoint(place, as_served=True)
+    return {*opened.shard_of.values(), *opened.side_files(), *filter(_holds_weights, place.files)}
+
+
+def _tokenizer_files(place: Location) -> set[str]:
+    return {*needed_files(place, {}), *filter(is_loaders_file, place.files)}
 
 
 def job_key(job: Job) -> str:
@@ -140,14 +104,14 @@ def build_key(job: Job, sources: Sources) -> str:
     memory, size, method = options.gpu_memory, options.max_size, options.method
     given = {x.name: getattr(options, x.name) for x in options.declared().values() if x.in_shards}
     given |= {
-        "model": sources.content(job.source),
+        "model": sources.model(job.source).content,
         "scheme": getattr(parse_scheme(options.scheme), "name", "auto"),
         "target": resolve_target(options.target, options.device).name,
         "gpu_memory": parse_memory(memory) if memory else card_memory(options.target),
         "server": str(parse_server(options.server)),
         "max_size": size and parse_size(size),
         "method": checksum(Path(method)) if is_recipe_path(method) else parse_method(method),
-        "tokenizer": options.tokenizer and sources.lender(str(options.tokenizer))[1],
+        "tokenizer": options.tokenizer and sources.tokenizer(str(options.tokenizer)).content,
         "calibration": _data_key(options.calibration, options.num_samples, options.columns),
         "samples": options.num_samples,
         "seq_len": options.max_seq_len,
@@ -162,11 +126,11 @@ def verify_key(job: Job, folder: Path, reference: str | None, sources: Sources) 
     given = dict(job.verify)
     samples = given.get("samples", EVALUATION_SAMPLES)
     given["data"] = _data_key(given.get("data"), samples, given.get("columns"))
-    given["reference"] = reference and sources.content(reference)
+    given["reference"] = reference and sources.model(reference).content
     given["names"] = str(folder), job.source  # the report holds them
     if job.quantize is not None:
         return digest(version.versions(), _all_of(folder), given)
-    place = locate(sources.pinned(job.source))
+    place = locate(sources.model(job.source).name)
     return digest(
         version.versions(), place.revision or _all_of(place.root), given, installed_server()
     )

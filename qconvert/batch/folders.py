@@ -4,17 +4,12 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
-from qconvert.batch.fingerprints import (
-    STATE_FOLDER,
-    State,
-    loaded_files,
-    read_state,
-    shards_key,
-    write_state,
-)
+from qconvert.batch.fingerprints import loaded_files, shards_key
+from qconvert.checkpoint.json_files import loosely, read_table, write_json
 from qconvert.checkpoint.location import list_files
 from qconvert.checkpoint.output.conflicting_weights import is_conflicting
 from qconvert.checkpoint.output.destination import LOCK_FILE, partial_of
@@ -22,8 +17,42 @@ from qconvert.checkpoint.output.overwrite import add_index_if_needed
 from qconvert.checkpoint.output.ownership import written_files
 from qconvert.checkpoint.output.staging import promote, recover
 from qconvert.checkpoint.record import RECORD_FILE
+from qconvert.errors import QconvertError
+
+STATE_FOLDER = ".state"
+STATE_FORMAT = 1
+REPORT_FILE = "report.json"  # of a job that only verifies
 
 _CANDIDATE = ".candidate"
+
+
+@dataclass
+class State:
+    """`built`, `verified` and `pushed` are digests of all that each depended on.
+
+    `shards` is that of the output's weights. `making` and `report` are what the two steps gave,
+    before any gate. `recipe` is the file whose job made the output, and `job` tells that job from
+    others of its name. `is_moving` is set while a candidate takes the served checkpoint's place.
+    """
+
+    recipe: str = ""
+    job: str = ""
+    built: str = ""
+    shards: str = ""
+    making: dict[str, Any] = field(default_factory=dict)
+    verified: str = ""
+    report: dict[str, Any] = field(default_factory=dict)
+    pushed: str = ""
+    url: str = ""
+    is_moving: bool = False
+
+
+def read_state(path: Path) -> State:
+    """One that is damaged, or of a later release, only means that the job is done again."""
+    with suppress(QconvertError):
+        if (stored := read_table(path)).get("format") == STATE_FORMAT:
+            return State(**{key: loosely(stored, key, type(x)) for key, x in vars(State()).items()})
+    return State()
 
 
 @dataclass(frozen=True)
@@ -41,7 +70,7 @@ class Folder:
         return read_state(self.state_file)
 
     def write(self, state: State) -> None:
-        write_state(self.state_file, state)
+        write_json(self.state_file, {"format": STATE_FORMAT, **asdict(state)})
 
 
 def folders_of(root: Path, job: str) -> tuple[Folder, Folder]:
@@ -60,7 +89,7 @@ def recover_folders(served: Folder, candidate: Folder) -> None:
     _remove_links(served, candidate)
     if (state := candidate.read()).is_moving:
         if not candidate.path.exists() and state.shards == shards_key(served.path):
-            _hand_over(state, served, candidate)
+            _move_state(state, served, candidate)
         else:
             candidate.write(replace(state, is_moving=False))
     # Release 0.2.0 worked beside the served folder.
@@ -98,10 +127,10 @@ def promote_candidate(state: State, served: Folder, candidate: Folder) -> State:
     """The candidate takes the served one's place. Returns its state there."""
     candidate.write(replace(state, is_moving=True))
     promote(candidate.path, served.path)
-    return _hand_over(state, served, candidate)
+    return _move_state(state, served, candidate)
 
 
-def _hand_over(state: State, served: Folder, candidate: Folder) -> State:
+def _move_state(state: State, served: Folder, candidate: Folder) -> State:
     """The stored report and its serve command name the folder."""
     old, new = (json.dumps(f"/{x.path.name}")[1:-1] for x in (candidate, served))
     renamed = State(**json.loads(json.dumps(asdict(state)).replace(old, new)))

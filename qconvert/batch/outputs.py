@@ -1,12 +1,15 @@
-"""What a run writes in its output folder, checked before any work, and the summary's files."""
+"""A run's output folder: its lock, the checks before any work, and the summary's files."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from os.path import realpath
 from pathlib import Path
 
-from qconvert.batch.fingerprints import STATE_FOLDER, job_key, read_state
-from qconvert.batch.folders import folders_of
+from filelock import FileLock, Timeout
+
+from qconvert.batch.fingerprints import job_key
+from qconvert.batch.folders import REPORT_FILE, STATE_FOLDER, folders_of, read_state
 from qconvert.batch.jobs import Job
-from qconvert.batch.run_job import REPORT_FILE
 from qconvert.checkpoint.json_files import json_bytes
 from qconvert.checkpoint.output.destination import check_outside, check_replaceable
 from qconvert.errors import QconvertError
@@ -16,11 +19,43 @@ from qconvert.reports.files import (
     check_report_path,
     recorded_original,
     remove_report,
+    void_pages,
     write_report,
 )
 from qconvert.reports.github import summary_markdown
 from qconvert.reports.junit import junit_xml
 from qconvert.reports.summary import SUMMARY_FILE, Summary
+
+_LOCK = Path(STATE_FOLDER, "run.lock")
+
+
+def locked(root: Path) -> AbstractContextManager[object]:
+    (root / STATE_FOLDER).mkdir(parents=True, exist_ok=True)
+    try:
+        return FileLock(root / _LOCK, blocking=False).acquire()
+    except Timeout as error:
+        message = f"another `qconvert run` is writing {root}"
+        raise QconvertError(message, "wait for it, or choose another folder with -o") from error
+
+
+def clear_results(root: Path, junit: Path | None, html: Path | None, baseline: Path | None) -> None:
+    """An earlier run's go before anything else, or a run that cannot start would look green.
+
+    Never fails: the checks that follow say what is wrong with a path.
+    """
+    own = [x for x in (junit, html) if x and Path(realpath(x)).parent == Path(realpath(root))]
+    void_pages(None if junit in own else junit, None if html in own else html)
+    kept = {realpath(baseline), realpath(baseline / SUMMARY_FILE)} if baseline else set()
+    # A folder that no run has locked is not given a lock now.
+    with (
+        suppress(QconvertError, OSError),
+        locked(root) if (root / _LOCK).exists() else nullcontext(),
+    ):
+        void_pages(junit, html)
+        for kind, name in SUMMARIES.items():
+            if not (kind == "summary" and realpath(root / name) in kept):
+                with suppress(QconvertError):  # the user's own
+                    remove_report(root / name, kind)
 
 
 def check_outputs(root: Path, jobs: Sequence[Job], junit: Path | None, html: Path | None) -> None:

@@ -8,12 +8,18 @@ from pathlib import Path
 
 from qconvert.batch.baseline import read_baseline
 from qconvert.batch.dry_run import dry_run_job
-from qconvert.batch.fingerprints import STATE_FOLDER, Sources
+from qconvert.batch.fingerprints import Sources
+from qconvert.batch.folders import STATE_FOLDER
 from qconvert.batch.jobs import Job, load_jobs
-from qconvert.batch.outputs import check_outputs, remove_summary, write_summary
+from qconvert.batch.outputs import (
+    check_outputs,
+    clear_results,
+    locked,
+    remove_summary,
+    write_summary,
+)
 from qconvert.batch.run_job import Batch, run_job
-from qconvert.batch.same_shards import Twins
-from qconvert.batch.stale import clear_results, locked
+from qconvert.batch.same_shards import SameShards
 from qconvert.batch.worker import local_worker
 from qconvert.checkpoint.output.permissions import restrict, spread_mode
 from qconvert.commands.publish import check_push
@@ -50,8 +56,8 @@ def run(options: RunOptions) -> Summary:
         raise QconvertError(message, f"copy {root / SUMMARY_FILE} elsewhere, and give the copy")
     earlier = None if baseline is None else read_baseline(baseline)
     sources, is_local = Sources(), ray is None
-    twins = Twins(jobs, sources, is_local)
-    batch = Batch(root, jobs, sources, earlier, _repos(jobs, push_to), is_local, twins)
+    same = SameShards(jobs, sources, is_local)
+    batch = Batch(root, jobs, sources, earlier, _repos(jobs, push_to), is_local, same)
     if dry_run:
         return Summary([dry_run_job(job, batch) for job in jobs], dry_run=True)
     if ray is not None and not find_spec("ray"):
@@ -111,7 +117,7 @@ def _here(jobs: Sequence[Job], batch: Batch) -> list[JobResult]:
     with local_worker() as perform:
         for number, job in enumerate(jobs, start=1):
             say(f"[{number}/{len(jobs)}] {job.name}")
-            results.append(_told(run_job(job, batch, perform)))
+            results.append(_announced(run_job(job, batch, perform)))
     return results
 
 
@@ -120,10 +126,10 @@ def _on_cluster(jobs: Sequence[Job], batch: Batch, address: str) -> list[JobResu
 
     pool = ThreadPoolExecutor(_JOBS_IN_FLIGHT)  # they mostly wait for Ray
     with ray_cluster(address, batch.root / STATE_FOLDER, pool) as perform:
-        return list(pool.map(lambda job: _told(run_job(job, batch, perform)), jobs))
+        return list(pool.map(lambda job: _announced(run_job(job, batch, perform)), jobs))
 
 
-def _told(result: JobResult) -> JobResult:
+def _announced(result: JobResult) -> JobResult:
     is_unchanged = not result.steps and result.report.checkpoint
     say(f"{result.name}: {result.report.verdict}{', unchanged' if is_unchanged else ''}")
     return result

@@ -11,10 +11,9 @@ from typing import Any
 from qconvert import rules
 from qconvert.batch.baseline import Measured, compare, inherited_standard, measured
 from qconvert.batch.baseline_match import predecessors
-from qconvert.batch.copy_checkpoint import NotTheSame, copy_twin
+from qconvert.batch.copy_checkpoint import NotTheSame, copy_checkpoint
 from qconvert.batch.fingerprints import (
     Sources,
-    State,
     build_key,
     job_key,
     loaded_files,
@@ -22,14 +21,16 @@ from qconvert.batch.fingerprints import (
     verify_key,
 )
 from qconvert.batch.folders import (
+    REPORT_FILE,
     Folder,
+    State,
     as_if_served,
     folders_of,
     promote_candidate,
     recover_folders,
 )
 from qconvert.batch.jobs import Job
-from qconvert.batch.same_shards import Twins
+from qconvert.batch.same_shards import SameShards
 from qconvert.batch.steps import Perform, Step
 from qconvert.checkpoint.card import CARD_FILE, base_model
 from qconvert.checkpoint.digests import checksum, digest
@@ -49,8 +50,6 @@ from qconvert.reports.report import Report, conclude, report_from
 from qconvert.reports.summary import JobResult
 from qconvert.targets.gpus import parse_target
 
-REPORT_FILE = "report.json"
-
 
 @dataclass(frozen=True)
 class Batch:
@@ -62,7 +61,7 @@ class Batch:
     baseline: Mapping[str, Measured] | None
     repos: Mapping[str, str]
     is_local: bool
-    twins: Twins
+    same_shards: SameShards
 
 
 @dataclass
@@ -72,8 +71,8 @@ class _Attempt:
     job: Job
     batch: Batch
     perform: Perform
-    done: list[str] = field(default_factory=list)
-    against: dict[str, Any] | None = None
+    steps: list[str] = field(default_factory=list)
+    baseline: dict[str, Any] | None = None
     candidate: str | None = None
 
 
@@ -90,14 +89,14 @@ def run_job(job: Job, batch: Batch, perform: Perform) -> JobResult:
         now, earlier = _paired(job, batch, report)
         if standard := inherited_standard(now, earlier, report.verdict == "fail"):
             unjudged = {"compared": False, "reason": "the job did not get that far"}
-            attempt.against = (attempt.against or unjudged) | standard
+            attempt.baseline = (attempt.baseline or unjudged) | standard
     return JobResult(
         job.name,
         str(batch.root / job.name),
         report,
         time.monotonic() - started,
-        attempt.done,
-        attempt.against,
+        attempt.steps,
+        attempt.baseline,
         str(job.file),
         job.line,
         attempt.candidate,
@@ -131,7 +130,7 @@ def _only_verify(attempt: _Attempt) -> Report:
 def _make(attempt: _Attempt) -> Report:
     job, batch = attempt.job, attempt.batch
     served, candidate = folders_of(batch.root, job.name)
-    with batch.twins.lock(job):
+    with batch.same_shards.lock(job):
         recover_folders(served, candidate)
         folder = find_built(job, batch)
         if folder != served:
@@ -144,7 +143,7 @@ def _make(attempt: _Attempt) -> Report:
             report, judged = _judged(attempt, candidate, state), loaded_files(candidate.path)
         if report.verdict != "pass" and served.has_checkpoint:
             return report
-        with batch.twins.lock(job):
+        with batch.same_shards.lock(job):
             state, attempt.candidate = promote_candidate(state, served, candidate), None
         is_verified = loaded_files(served.path) == judged  # or the user has added one meanwhile
     else:
@@ -172,18 +171,19 @@ def _build(attempt: _Attempt, folder: Folder) -> Report | None:
     assert job.quantize is not None
     key, state = build_key(job, batch.sources), State(str(job.file.resolve()), job_key(job))
     folder.write(state)  # from here on, the folder is this job's to replace
-    arguments: dict[str, Any] = job.quantize | {"overwrite": True}
-    arguments["model"] = batch.sources.pinned(job.source)
-    arguments["strict"] = job.limits.strict
-    arguments["require_native"] = batch.is_local and job.verify.get("require_native", False)
+    arguments: dict[str, Any] = job.quantize | {
+        "model": batch.sources.model(job.source).name,
+        "strict": job.limits.strict,
+        "require_native": batch.is_local and job.verify.get("require_native", False),
+    }
     if "tokenizer" in arguments:
-        arguments["tokenizer"] = batch.sources.lender(arguments["tokenizer"])[0]
+        arguments["tokenizer"] = batch.sources.tokenizer(arguments["tokenizer"]).name
     copied = _copied(job, batch, folder.path)
     step = Step(job.name, "quantize", str(folder.path), None, arguments)
     if (written := copied or attempt.perform(step)).checkpoint is None:
         return written
-    attempt.done.append("copy" if copied else "quantize")
-    batch.twins.built.add(job.name)
+    attempt.steps.append("copy" if copied else "quantize")
+    batch.same_shards.built.add(job.name)
     # The verification finds any error again, if it is still there.
     notes = [asdict(x) for x in written.findings if x.severity != "error"]
     state.making = {
@@ -196,25 +196,26 @@ def _build(attempt: _Attempt, folder: Folder) -> Report | None:
     return None
 
 
-def built_twins(job: Job, batch: Batch) -> Iterator[tuple[Job, Folder, State]]:
-    """Those whose checkpoint is up to date."""
-    for twin in batch.twins.of(job):
-        if twin.name in batch.twins.built or not (job.overwrite or twin.overwrite):
+def to_copy_from(job: Job, batch: Batch) -> Iterator[tuple[Job, Folder, State]]:
+    """The jobs with the same shards whose checkpoint is up to date."""
+    for other in batch.same_shards.others(job):
+        if other.name in batch.same_shards.built or not (job.overwrite or other.overwrite):
             key = None
             with suppress(QconvertError):  # that job says why
-                key = build_key(twin, batch.sources)
-            for folder in reversed(folders_of(batch.root, twin.name)):  # the candidate is newer
+                key = build_key(other, batch.sources)
+            for folder in reversed(folders_of(batch.root, other.name)):  # the candidate is newer
                 if (state := folder.read()).built == key and folder.has_checkpoint:
-                    yield twin, folder, state
+                    yield other, folder, state
 
 
 def _copied(job: Job, batch: Batch, output: Path) -> Report | None:
-    for twin, folder, state in built_twins(job, batch):
-        say(f"{job.name}: its shards are those of {twin.name}, so they are copied")
-        notes, planned = map(finding_from, state.making["notes"]), batch.twins.planned_codes(twin)
-        model = batch.sources.pinned(job.source)
+    options = job.options(batch.sources.model(job.source).name)
+    for other, folder, state in to_copy_from(job, batch):
+        say(f"{job.name}: its shards are those of {other.name}, so they are copied")
+        of_its_gpu = batch.same_shards.planned_codes[other.name]
+        notes = [finding_from(x) for x in state.making["notes"] if x["code"] not in of_its_gpu]
         try:
-            return copy_twin(job, model, folder.path, list(notes), planned, output)
+            return copy_checkpoint(options, folder.path, notes, output)
         except (NotTheSame, QconvertError) as error:
             say(f"{job.name}: {folder.path} cannot be copied: {error}")
     return None
@@ -226,26 +227,23 @@ def verification(job: Job, batch: Batch, folder: Path, state: State) -> tuple[St
     if "endpoint" in arguments:  # the server's own verdict depends on it
         arguments["strict"] = job.limits.strict
     is_compared = not (arguments.get("static") or arguments.get("no_reference"))
+    reference = arguments.get("reference", job.source if job.quantize and is_compared else None)
+    if reference:
+        arguments["reference"] = sources.model(reference).name
     if job.quantize is not None:
-        reference = arguments.get("reference") or (job.source if is_compared else None)
-        arguments |= state.making | ({"reference": sources.pinned(reference)} if reference else {})
-        step = Step(
-            job.name, "verify written", str(folder), state.making["plan"]["target"], arguments
-        )
+        target = state.making["plan"]["target"]
+        step = Step(job.name, "verify written", str(folder), target, arguments | state.making)
         return step, verify_key(job, folder, reference, sources)
-    arguments["checkpoint"] = sources.pinned(job.source)
+    arguments["checkpoint"] = sources.model(job.source).name
     place = locate(arguments["checkpoint"])
     record, target = read_record(place), None
     with suppress(QconvertError):  # it has none, or `auto`
-        target = parse_target(
-            arguments.get("target") or (record.options.target if record else "")
-        ).name
-    if reference := arguments.get("reference"):
-        arguments["reference"] = sources.pinned(reference)
-    elif is_compared:
+        named = arguments.get("target") or (record.options.target if record else "")
+        target = parse_target(named).name
+    if is_compared and not reference:
         with suppress(QconvertError):  # `verify` says why it has none
-            named = str(record.source) if record and record.has_original else base_model(place)
-            reference = named and sources.pinned(named)
+            found = str(record.source) if record and record.has_original else base_model(place)
+            reference = found and sources.model(found).name
     step = Step(job.name, "verify", str(folder), target, arguments)
     return step, verify_key(job, folder, reference, sources)
 
@@ -257,7 +255,7 @@ def _judged(attempt: _Attempt, folder: Folder, state: State, is_verified: bool =
     if not (key and key == state.verified):
         if not is_verified:
             state.report = attempt.perform(step).to_dict()
-            attempt.done += [] if "verify" in attempt.done else ["verify"]
+            attempt.steps += [] if "verify" in attempt.steps else ["verify"]
         # What was missing for an incomplete one may be there next time.
         state.verified = key if state.report["verdict"] != "incomplete" else ""
         folder.write(state)
@@ -274,7 +272,7 @@ def _apply_gates(attempt: _Attempt, report: Report) -> None:
     findings, skipped = list(check_gates(report, job.limits)), _unapplied(report, job.limits)
     if batch.baseline is not None:
         result = compare(*_paired(job, batch, report), job.limits.max_perplexity_rise)
-        attempt.against = result.facts
+        attempt.baseline = result.facts
         findings += result.findings
         skipped += [result.skipped] if result.skipped else []
     report.findings = merge([*report.findings, *findings])
@@ -313,6 +311,6 @@ def _push(attempt: _Attempt, folder: Folder, state: State, report: Report) -> No
             report.verdict = "fail"
             return
         state.pushed = key
-        attempt.done.append("push")
+        attempt.steps.append("push")
         folder.write(state)
     report.published = state.url

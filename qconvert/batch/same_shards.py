@@ -1,10 +1,10 @@
-"""Twins: jobs whose plans give the same shards, as one scheme for two GPUs often does."""
+"""Finds jobs whose plans give the same shards, as one scheme for two GPUs often does."""
 
 import math
 import threading
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
 
 from qconvert.batch.fingerprints import Sources
 from qconvert.batch.jobs import Job
@@ -13,78 +13,66 @@ from qconvert.checkpoint.digests import digest
 from qconvert.commands.build import unrecorded
 from qconvert.commands.plan import decide, report_on
 from qconvert.formats.schemes import FP8_DYNAMIC, INT8
-from qconvert.options import MachineOptions
+from qconvert.options import MachineOptions, QuantizeOptions
 from qconvert.planning.gpu_memory import spare_bytes
 from qconvert.planning.int8_fallback import Losses, costly_units
 from qconvert.planning.plan import Plan, reassigned
 from qconvert.planning.size_budget import Choice
 
 
-@dataclass(frozen=True)
-class _Planned:
-    key: str
-    codes: frozenset[str]
+class SameShards:
+    """For one run. Under `overwrite`, only the jobs that it has `built` may be copied.
 
-
-class Twins:
-    """For one run. `built` names the jobs that it has built, the only twins under `overwrite`."""
+    `planned_codes` are those of the findings that are about a job's own GPU and server.
+    """
 
     def __init__(self, jobs: Sequence[Job], sources: Sources, is_local: bool) -> None:
-        # On a cluster, only the node knows what `auto` is.
-        known = [
-            x
-            for x in jobs
-            if x.quantize and (is_local or target_name(x.quantize["target"]) != "auto")
-        ]
-        counts = Counter(x.source for x in known)
-        self._jobs = {x.name: x for x in known if counts[x.source] > 1}
+        self._by_source: dict[str, list[Job]] = defaultdict(list)
+        for job in jobs:
+            # On a cluster, only the node knows what `auto` is.
+            if job.quantize and (is_local or target_name(job.quantize["target"]) != "auto"):
+                self._by_source[job.source].append(job)
         self._sources = sources
-        self._planned: dict[str, _Planned | None] = {}
+        self._keys: dict[str, str] = {}
         self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
         self._planning = threading.RLock()
+        self.planned_codes: dict[str, set[str]] = {}
         self.built: set[str] = set()
 
-    def of(self, job: Job) -> list[Job]:
-        if not (own := self._plan(job)):
-            return []
-        others = (x for x in self._jobs.values() if x.source == job.source and x.name != job.name)
-        return [x for x in others if (theirs := self._plan(x)) and theirs.key == own.key]
-
-    def planned_codes(self, job: Job) -> frozenset[str]:
-        """Of the findings that are about its own GPU and server."""
-        return own.codes if (own := self._plan(job)) else frozenset()
+    def others(self, job: Job) -> list[Job]:
+        key = self._key(job)
+        return [x for x in self._by_source[job.source] if x != job and self._key(x) == key]
 
     def lock(self, job: Job) -> threading.Lock:
-        """Held while a job or its twin is built, copied or moved."""
+        """Held while any job with these shards is built, copied or moved."""
         with self._planning:
-            return self._locks[own.key if (own := self._plan(job)) else job.name]
+            return self._locks[self._key(job)]
 
-    def _plan(self, job: Job) -> _Planned | None:
+    def _key(self, job: Job) -> str:
+        """The job's name, if it can share with no other."""
         with self._planning:
-            if job.name in self._jobs and job.name not in self._planned:
-                try:
-                    made = decide(job.options(self._sources.pinned(job.source)))
-                    report = report_on(made, job.options())
-                    own = _Planned(
-                        _shards_key(job, made), frozenset(x.code for x in report.findings)
-                    )
-                    self._planned[job.name] = own if report.verdict == "pass" else None
-                except Exception:  # the job's own build says what is wrong, and stops no other
-                    self._planned[job.name] = None
-            return self._planned.get(job.name)
+            related = self._by_source[job.source]
+            if job.name not in self._keys and len(related) > 1 and job in related:
+                self._keys[job.name] = job.name
+                with suppress(Exception):  # its own build says what is wrong, and stops no other
+                    options = job.options(self._sources.model(job.source).name)
+                    report = report_on(made := decide(options), options)
+                    self.planned_codes[job.name] = {x.code for x in report.findings}
+                    if report.verdict == "pass":
+                        self._keys[job.name] = _shards_key(options, made)
+            return self._keys.get(job.name, job.name)
 
 
-def _shards_key(job: Job, plan: Plan) -> str:
+def _shards_key(options: QuantizeOptions, plan: Plan) -> str:
     """All that the methods read of a plan, and the inputs that a record names."""
-    options, method = job.options(), plan.method
+    method = plan.method
     how = method.name, method.balances, method.recipe and method.recipe.path
     rows = options.calibration, options.columns, options.num_samples, options.max_seq_len
     data = (rows, options.shared_with(MachineOptions)) if plan.needs_calibration else None
     cache = plan.kv_scales, bool(plan.kv_scales) and plan.deployment.may_keep_16_bit_kv
     mix = _mix(plan) if plan.is_mixed else None
-    return digest(
-        job.source, options.tokenizer, unrecorded(options), _tensors(plan), how, data, cache, mix
-    )
+    inputs = options.model, options.tokenizer, unrecorded(options)
+    return digest(inputs, _tensors(plan), how, data, cache, mix)
 
 
 def _tensors(plan: Plan) -> str:

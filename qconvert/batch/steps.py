@@ -36,7 +36,7 @@ def _quantize(folder: Path, require_native: bool = False, **arguments: Any) -> R
     if require_native:  # before the hours of work, not after
         options = QuantizeOptions(require_native=True, **arguments)
         check_device(decide(options), options)
-    return quantize(output=folder, no_verify=True, **arguments)
+    return quantize(output=folder, no_verify=True, overwrite=True, **arguments)
 
 
 def _verify_written(folder: Path, notes: list[dict[str, Any]], **arguments: Any) -> Report:

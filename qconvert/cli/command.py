@@ -30,7 +30,7 @@ class Command(TyperCommand):
         )
         if self.name != "run":
             return void_pages(junit, html)
-        from qconvert.batch.stale import clear_results
+        from qconvert.batch.outputs import clear_results
 
         default: Any = next(x.default for x in self.params if x.name == "output")
         clear_results(output or Path(default), junit, html, baseline)

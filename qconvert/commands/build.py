@@ -101,11 +101,16 @@ def build(
             write_nearest(plan, {}, writer)
     _check_unchanged(plan, dates, begun_with)
     record = replace(record, source=source, options=options, checksums=written_checksums(work))
-    write_record(work.checkpoint, record)
-    begin_card(work.checkpoint, record, stage.output.name)
-    # Last, since without it no loader takes the folder for a model.
-    write_json(work.checkpoint / "config.json", without_noted_paths(plan.config))
+    write_metadata(stage, record, plan.config)
     return plan, merge(notes)
+
+
+def write_metadata(stage: Stage, record: Record, config: dict[str, Any]) -> None:
+    folder = stage.work.checkpoint
+    write_record(folder, record)
+    begin_card(folder, record, stage.output.name)
+    # Last, since without it no loader takes the folder for a model.
+    write_json(folder / "config.json", without_noted_paths(config))
 
 
 def _check_unchanged(plan: Plan, dates: dict[str, str], begun_with: dict[str, Any]) -> None:

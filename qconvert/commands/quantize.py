@@ -66,7 +66,7 @@ def quantize(options: QuantizeOptions) -> Report:
     if calibration and not plan.needs_calibration:
         say("  --calibration is not used: this plan has no scale that depends on data")
     check_device(plan, options)
-    request = BuildRequest(plan, _record(plan, options), rows, options)
+    request = BuildRequest(plan, planned_record(plan, options), rows, options)
     depends_on = identity(request)
 
     def carry_out(stage: Stage) -> dict[str, Any]:
@@ -121,7 +121,7 @@ def model_name(model: str | Path) -> str:
     return re.sub(r"[^\w.+-]+", "_", name).lstrip(".-") or "model"
 
 
-def _record(plan: Plan, options: QuantizeOptions) -> Record:
+def planned_record(plan: Plan, options: QuantizeOptions) -> Record:
     place = plan.source.location
     completed = place if isinstance(place, Completed) else None
     settings = RecordedOptions(

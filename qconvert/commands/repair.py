@@ -1,21 +1,19 @@
-"""`repair`: mends a quantized checkpoint into a new folder, without quantizing it again."""
+"""`repair`: fixes a quantized checkpoint into a new folder, without quantizing it again."""
 
-from dataclasses import replace
 from pathlib import Path
 
 from qconvert.calibration.data.sources import calibration_rows
 from qconvert.checkpoint.duplicate_weights import check_second_copy
 from qconvert.checkpoint.fingerprint import source_of
-from qconvert.checkpoint.json_files import write_json
 from qconvert.checkpoint.output.destination import check_output, check_outside
 from qconvert.checkpoint.output.permissions import restrict
-from qconvert.checkpoint.output.redaction import without_noted_paths
 from qconvert.checkpoint.output.staging import staged
 from qconvert.checkpoint.output.write import note_left_out, written_checksums
 from qconvert.checkpoint.read import open_checkpoint
-from qconvert.checkpoint.record import Record, RecordedOptions, Source, read_record, write_record
+from qconvert.checkpoint.record import Record, RecordedOptions, Source, read_record
+from qconvert.commands.build import write_metadata
 from qconvert.commands.device import resolve_target
-from qconvert.commands.publish import begin_card, check_push, push_if_passed
+from qconvert.commands.publish import check_push, push_if_passed
 from qconvert.commands.reference import check_same_model
 from qconvert.commands.side_files import as_recorded
 from qconvert.commands.verify_output import passed_on, record_verdict, verify_written
@@ -43,7 +41,7 @@ _ROOM_FOR_PADDING = 1.1
 
 @with_keywords(RepairOptions)
 def repair(options: RepairOptions) -> Report:
-    """Write a mended copy of `checkpoint`, and verify it. The report's `repair` says how.
+    """Write a repaired copy of `checkpoint`, and verify it. The report's `repair` says how.
 
     Where a copy would hide damage, the report fails and nothing is written.
     """
@@ -77,7 +75,7 @@ def repair(options: RepairOptions) -> Report:
     data = Data(rows, options.num_samples, options.max_seq_len, calibration is None)
     devices = tuple(parse_devices(options.device))
     machine = Machine(devices, trust_remote_code=options.trust_remote_code)
-    treatment = RepairRequest(
+    request = RepairRequest(
         deployment, options.kv_cache, original, options.restore_vision, data, machine, not no_verify
     )
     itself = Source(stored.name, stored.location.revision)
@@ -95,7 +93,7 @@ def repair(options: RepairOptions) -> Report:
         restrict(stage.work.checkpoint, inputs)
         for note in (notes := note_left_out(stored)):
             say(f"  {note.message}")
-        notes += mend(state, treatment, stage.work)
+        notes += mend(state, request, stage.work)
         settings = RecordedOptions(
             target=gpu.name,
             tp=tp,
@@ -109,13 +107,11 @@ def repair(options: RepairOptions) -> Report:
             tokenizer=earlier.options.tokenizer if earlier else None,
         )
         account = {"from": str(itself), "changed": state.changed, "not_mended": state.left}
-        checksums, new = written_checksums(stage.work), stage.work.checkpoint
-        record = Record(origin, settings, versions(), repair=account, checksums=checksums)
-        record = replace(record, borrowed=earlier.borrowed if earlier else None)
-        write_record(new, record)
-        begin_card(new, record, folder.name)
-        config = spelled_for(mended_config(state), deployment.server)
-        write_json(new / "config.json", without_noted_paths(config))
+        checksums, borrowed = written_checksums(stage.work), earlier.borrowed if earlier else None
+        record = Record(
+            origin, settings, versions(), repair=account, checksums=checksums, borrowed=borrowed
+        )
+        write_metadata(stage, record, spelled_for(mended_config(state), deployment.server))
         stage.place()
     for change in state.changed:
         say(printable(f"  {change}"))
