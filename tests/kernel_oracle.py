@@ -12,7 +12,7 @@ from qconvert.formats.schemes import FORMATS, SCHEMES
 from qconvert.formats.weight import QuantizedWeight
 from qconvert.kernels.interface import BUNDLED_GEMMS
 from qconvert.servers.lookup import serving_kernel
-from qconvert.servers.versions import NEWEST
+from qconvert.servers.vllm.versions import NEWEST
 from qconvert.targets.gpus import TARGETS
 
 GEMMS = list(BUNDLED_GEMMS)

@@ -8,7 +8,7 @@ from qconvert.kernels import cpu
 from qconvert.runtime.model import Machine, Model
 from qconvert.runtime.passes import final_states
 from qconvert.runtime.weights import Serving, stored_weights
-from qconvert.servers.versions import NEWEST
+from qconvert.servers.vllm.versions import NEWEST
 
 
 def served_logits(folder, sample, dtype):

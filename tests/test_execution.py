@@ -13,7 +13,7 @@ from qconvert.findings import Finding
 from qconvert.kernels import gpu, plain
 from qconvert.kernels.gpu import architectures
 from qconvert.runtime.weights import Serving
-from qconvert.servers.versions import NEWEST
+from qconvert.servers.vllm.versions import NEWEST
 from qconvert.targets.gpus import TARGETS
 
 GPUS = [torch.device("cuda", 0), torch.device("cuda", 1)]

@@ -27,7 +27,7 @@ from qconvert.formats.schemes import FORMATS, scheme_for
 from qconvert.formats.weight import decode
 from qconvert.runtime.weights import Serving, stored_weights
 from qconvert.servers.lookup import serving_kernel
-from qconvert.servers.versions import NEWEST
+from qconvert.servers.vllm.versions import NEWEST
 from qconvert.targets.gpus import TARGETS
 
 L = "model.layers.1"

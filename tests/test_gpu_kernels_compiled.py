@@ -20,6 +20,7 @@ from qconvert.kernels import gpu
 from qconvert.kernels.gpu import compiling
 from qconvert.kernels.gpu.architectures import (
     ARCHITECTURES,
+    GPUS,
     SCALAR_TILES,
     Tile,
     Tiles,
@@ -59,7 +60,7 @@ def _expected_words(gemm, target):
 
 def _launches(target, gemm, m, n, k, dtype=torch.bfloat16):
     x, weight = torch.empty(m, k, dtype=dtype, device="meta"), compiling.empty_weight(gemm, n, k)
-    return describe(gemm, x, weight, None, ARCHITECTURES[target])[1]
+    return describe(gemm, x, weight, None, ARCHITECTURES[GPUS[target]])[1]
 
 
 def _problems(results):
@@ -134,29 +135,29 @@ def test_int8_rounds_before_it_adds_the_bias(target):
     """The interpreter never fuses a product with a sum, so only the assembly can show this."""
     x = torch.empty(1, 4096, dtype=torch.bfloat16, device="meta")
     weight = compiling.empty_weight("int8", 4096, 4096)
-    launch = describe("int8", x, weight, x.new_empty(4096), ARCHITECTURES[target])[1][1]
+    launch = describe("int8", x, weight, x.new_empty(4096), ARCHITECTURES[GPUS[target]])[1][1]
     assembly = compiling.compile_launch(launch, target).asm["ptx"]
     assert re.search(r"\badd(\.rn)?\.f32", assembly), "no addition stands alone"
 
 
 def test_a_tile_that_is_too_large_is_reported(monkeypatch):
     deep = Tile(64, 32, 256, 4, 8)
-    changed = replace(ARCHITECTURES["sm120"], bytes_tiles=Tiles(deep, deep))
-    monkeypatch.setitem(ARCHITECTURES, "sm120", changed)
+    changed = replace(ARCHITECTURES["blackwell-rtx"], bytes_tiles=Tiles(deep, deep))
+    monkeypatch.setitem(ARCHITECTURES, "blackwell-rtx", changed)
     (problem,) = _problems(compiling.compile_all("sm120", ["int8"]))
     assert "shared memory" in problem
 
 
 def test_a_missing_instruction_is_reported(monkeypatch):
-    changed = replace(ARCHITECTURES["sm75"], is_turing=False, widened_tiles=SCALAR_TILES)
-    monkeypatch.setitem(ARCHITECTURES, "sm75", changed)
+    changed = replace(ARCHITECTURES["turing"], is_turing=False, widened_tiles=SCALAR_TILES)
+    monkeypatch.setitem(ARCHITECTURES, "turing", changed)
     launch = _launches("sm75", "fp8-weight-only", 1, 64, 64, torch.float16)[0]
     result = compiling.inspect_launch(launch, "fp8-weight-only", "sm75")
     assert not result.ok and "no fp16 matrix instruction" in result.problem
 
 
 def test_a_compiler_error_is_reported(monkeypatch):
-    monkeypatch.setitem(ARCHITECTURES, "sm80", replace(ARCHITECTURES["sm80"], fp8="e4m3"))
+    monkeypatch.setitem(ARCHITECTURES, "ampere", replace(ARCHITECTURES["ampere"], fp8="e4m3"))
     problems = _problems(compiling.compile_all("sm80", ["fp8"]))
     assert problems and all("does not compile" in p and "fp8e4nv" in p for p in problems)
 
@@ -181,7 +182,7 @@ def test_linear_launches_what_was_compiled_on_the_inputs_device(target, monkeypa
     fake.utils.load_binary.return_value = (1, 1, 0, 0, 1024)
     monkeypatch.setattr(driver, "_active", fake)
     monkeypatch.setattr(torch.cuda, "device", select)
-    monkeypatch.setattr(gpu, "architecture_of", lambda device: ARCHITECTURES[target])
+    monkeypatch.setattr(gpu, "architecture_of", lambda device: ARCHITECTURES[GPUS[target]])
 
     for gemm in oracle.served_gemms(target):
         dtype = torch.float16 if target == "sm75" else torch.bfloat16
@@ -191,7 +192,7 @@ def test_linear_launches_what_was_compiled_on_the_inputs_device(target, monkeypa
         assert gpu.linear(*arguments).shape == (1, 1, 4096)
         assert started == [
             (f"{target} meta", compiling.compile_launch(launch, target).hash, launch.programs)
-            for launch in describe(*arguments, ARCHITECTURES[target])[1]
+            for launch in describe(*arguments, ARCHITECTURES[GPUS[target]])[1]
         ]
 
 
@@ -206,7 +207,7 @@ def test_the_architecture_is_that_of_the_tensors_card(hip, properties, target, m
     second = torch.device("cuda:1")
     monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setattr(torch.cuda, "get_device_properties", {second: properties}.get)
-    assert architecture_of.__wrapped__(second) is ARCHITECTURES[target]
+    assert architecture_of.__wrapped__(second) is ARCHITECTURES[GPUS[target]]
 
 
 def test_other_devices_are_refused():
@@ -229,4 +230,4 @@ def test_arguments_that_would_be_misread_are_refused():
         ("input's device", ("nvfp4", x, weight.to("meta"), None)),
     ]:
         with pytest.raises(ValueError, match=message):
-            describe(*arguments, ARCHITECTURES["sm120"])
+            describe(*arguments, ARCHITECTURES["blackwell-rtx"])

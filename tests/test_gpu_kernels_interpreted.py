@@ -199,7 +199,7 @@ def _run_last_program(launch):
 def _linear(target, gemm, x, weight, bias=None, run=_run):
     from qconvert.kernels.gpu.launches import describe
 
-    y, launches = describe(gemm, x, weight, bias, ARCHITECTURES[target])
+    y, launches = describe(gemm, x, weight, bias, ARCHITECTURES[TARGETS[target].generation])
     for launch in launches:
         run(launch)
     return y

@@ -5,10 +5,10 @@ import qconvert
 from qconvert.checkpoint.location import Location
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.formats.schemes import SCHEMES, TensorSpec
-from qconvert.planning.deployment import Deployment
 from qconvert.planning.plan import make_plan
+from qconvert.servers.deployment import Deployment
 from qconvert.servers.lookup import default_scheme
-from qconvert.servers.versions import NEWEST
+from qconvert.servers.vllm.versions import NEWEST
 from qconvert.targets.gpus import TARGETS, parse_target
 
 

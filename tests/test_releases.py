@@ -15,10 +15,11 @@ from qconvert.batch.jobs import load_jobs
 from qconvert.checkpoint.rope import with_old_rope
 from qconvert.checkpoint.tokenizer_config import respell_tokenizer
 from qconvert.formats.schemes import SCHEMES
-from qconvert.planning.deployment import Deployment
-from qconvert.planning.server_workarounds import fp8_cache_fault, kv_scale_kinds
-from qconvert.servers.versions import Evidence, Release, parse_server
+from qconvert.servers.base import Evidence, Release
+from qconvert.servers.deployment import Deployment
+from qconvert.servers.versions import parse_server
 from qconvert.servers.vllm.linear_kernels import DENSE_KERNELS
+from qconvert.servers.vllm.workarounds import fp8_cache_fault, kv_scale_kinds
 from qconvert.targets.gpus import TARGETS
 
 SETTINGS = "tokenizer_config.json"
@@ -343,7 +344,7 @@ def test_the_default_scheme_is_that_of_the_named_release(source, monkeypatch, tm
     """No real release changes it, so one that never was is given only a weight-only kernel."""
     rows = DENSE_KERNELS["fp8-dynamic"]
     only = Evidence("a test", Release(0, 30, 7), Release(0, 30, 8))
-    added = replace(rows[-1], targets="sm90", rule=only)
+    added = replace(rows[-1], targets="sm90", evidence=only)
     monkeypatch.setitem(DENSE_KERNELS, "fp8-dynamic", (added, *rows))
     for server, scheme in (("0.30.7", "int8"), ("0.30.8", "fp8-dynamic")):
         assert qconvert.plan(source, target="sm90", server=server).schemes == [scheme]

@@ -6,6 +6,7 @@ from dataclasses import replace
 from importlib import metadata
 from itertools import product
 from pathlib import Path
+from typing import get_args
 
 import pytest
 
@@ -13,19 +14,21 @@ from qconvert.errors import QconvertError
 from qconvert.findings import merge
 from qconvert.formats.schemes import SCHEMES
 from qconvert.kernels.interface import BUNDLED_GEMMS
+from qconvert.servers.base import Release, ServedModel
 from qconvert.servers.faults import check_faults
 from qconvert.servers.lookup import served_gemm, serving_kernel
-from qconvert.servers.situation import Situation
 from qconvert.servers.support import known_faults, native_schemes
-from qconvert.servers.versions import NEWEST, Release, installed_server, parse_server
+from qconvert.servers.versions import installed_server, parse_server
 from qconvert.servers.vllm.known_faults import FAULTS
 from qconvert.servers.vllm.linear_kernels import DENSE_KERNELS
 from qconvert.servers.vllm.moe_kernels import EXPERT_KERNELS
-from qconvert.targets.gpus import TARGETS, card_memory, parse_memory, usable_memory
+from qconvert.servers.vllm.versions import NEWEST
+from qconvert.targets.gpus import TARGETS, Generation, card_memory, parse_memory, usable_memory
 
 ROOT = Path(__file__).parent.parent
 GIB = 2**30
 SERVERS = [Release(0, 9, 1), Release(0, 9, 2), *(Release(0, minor) for minor in range(10, 36))]
+ONE_OF_A_KIND = ["sm121"]  # has faults that the rest of its generation lacks
 ROWS = [row for table in (DENSE_KERNELS, EXPERT_KERNELS) for rows in table.values() for row in rows]
 
 
@@ -35,7 +38,7 @@ def kernel(scheme, target, server=None, experts=False):
 
 def faults(target, server, scheme="", tower=False, experts=False, **changes):
     names = frozenset(scheme.split())
-    situation = Situation(
+    served = ServedModel(
         target=TARGETS.get(target),
         server=parse_server(server),
         model_type="llama",
@@ -46,7 +49,7 @@ def faults(target, server, scheme="", tower=False, experts=False, **changes):
         kv_cache_dtype="bfloat16",
         has_kv_scales=False,
     )
-    return merge(check_faults(replace(situation, **changes)))
+    return merge(check_faults(replace(served, **changes)))
 
 
 def kinds(findings):
@@ -104,9 +107,9 @@ def test_the_installed_server(monkeypatch, version, server):
 
 def test_every_rule_has_a_source_known_targets_and_some_version():
     for row in (*ROWS, *FAULTS):
-        assert row.rule.source
-        assert set(row.targets.split()) <= set(TARGETS)
-        assert any(row.rule.holds(server) for server in SERVERS)
+        assert row.evidence.source
+        assert set(row.targets.split()) <= {*get_args(Generation), *ONE_OF_A_KIND}
+        assert any(row.evidence.holds(server) for server in SERVERS)
 
 
 def test_padding_meets_every_need_and_no_release_falls_between_rows():
@@ -276,7 +279,7 @@ def test_a_release_outside_the_rules_gets_a_note():
 
 def test_every_fault_can_be_listed_and_its_words_are_filled_in():
     listed = [f for t, s in product(TARGETS.values(), SERVERS) for f in known_faults(t, s)]
-    assert {rule for _, rule in listed} == {fault.rule for fault in FAULTS}
+    assert {rule for _, rule in listed} == {fault.evidence for fault in FAULTS}
     assert not [f for f, _ in listed if re.search(r"[{}]|  ", f.message + f.fix)]
 
 
@@ -360,3 +363,42 @@ def test_the_command_imports_nothing_heavy():
     log = subprocess.run(line, capture_output=True, text=True, check=True).stderr
     imported = {entry.split("|")[-1].strip() for entry in log.splitlines()}
     assert "typer" in imported and not imported & {"torch", "transformers", "numpy"}
+
+
+NEW_GPU = """
+import sys
+from importlib.util import find_spec, module_from_spec
+
+spec = find_spec("qconvert.targets.gpus")
+row = 'Target("sm122", "blackwell-rtx", 99, {"RTX 5099": 40}),'
+source = spec.loader.get_source(spec.name).replace("_ROWS = (", "_ROWS = (" + row, 1)
+sys.modules[spec.name] = module_from_spec(spec)
+exec(source, vars(sys.modules[spec.name]))
+
+import torch
+import qconvert
+from qconvert.kernels.gpu import operand_type
+from qconvert.kernels.platform import platform_kernels
+from qconvert.reports.targets import targets_document
+from qconvert.servers.versions import parse_server
+from qconvert.targets.gpus import TARGETS, card_memory
+
+def all_about(name):
+    target, model = TARGETS[name], sys.argv[1]
+    found = [operand_type("nvfp4", torch.bfloat16, name)]
+    found += platform_kernels("fp8", target, 128, 128, torch.bfloat16)
+    for server in ("0.11.2", "0.35"):
+        found.append(targets_document([target], parse_server(server))["targets"][0] | {"cards": 0})
+        plan = qconvert.plan(model, target=name, scheme="nvfp4", server=server)
+        found += [plan.verdict, plan.findings, plan.plan["groups"], plan.plan["kv_cache"]]
+    return repr(found).replace("sm122", "sm120")
+
+assert all_about("sm122") == all_about("sm120")
+assert qconvert.plan(sys.argv[1], target="rtx 5099").target == "sm122"
+assert card_memory("RTX 5099") == 40 << 30
+"""
+
+
+def test_a_new_gpu_of_a_known_generation_takes_one_row(model_of):
+    """With that row alone, it has the kernels, faults, cache and plan of its generation."""
+    subprocess.run([sys.executable, "-c", NEW_GPU, model_of()], check=True, cwd=ROOT)

@@ -62,3 +62,8 @@ def build_header(specs: Mapping[str, TensorSpec]) -> tuple[bytes, dict[str, Entr
     text += b" " * (-len(text) % 8)
     prefix = len(text).to_bytes(_LENGTH_BYTES, "little") + text
     return prefix, {name: Entry(specs[name], len(prefix) + at) for name, at in starts.items()}
+
+
+def natural_order(name: str) -> str:
+    """A sort key under which layer 2 comes before layer 10."""
+    return " ".join(part.zfill(6) if part.isdigit() else part for part in name.split("."))

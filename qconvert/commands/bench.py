@@ -25,7 +25,7 @@ from qconvert.kernels.shapes import SHAPES, Shape
 from qconvert.kernels.timing import Call, best_seconds, cpu_seconds
 from qconvert.progress import progress
 from qconvert.servers.lookup import serving_kernel
-from qconvert.servers.versions import NEWEST
+from qconvert.servers.vllm.versions import NEWEST
 from qconvert.targets.gpus import Target, parse_target
 
 if TYPE_CHECKING:

@@ -10,18 +10,19 @@ from qconvert.formats.schemes import Scheme, parse_scheme
 from qconvert.models.families import text_section
 from qconvert.models.layout import Layout
 from qconvert.options import PlanOptions, QuantizeOptions, exclude, with_keywords
-from qconvert.planning.deployment import Deployment
 from qconvert.planning.method import check_autoround, default_method, parse_method
 from qconvert.planning.mixing import plan_within
 from qconvert.planning.plan import Plan, make_plan
 from qconvert.planning.resources import estimate_needs
-from qconvert.planning.server_workarounds import fp8_cache_fault
 from qconvert.planning.size_budget import Choice, parse_size
 from qconvert.progress import say
 from qconvert.reports.plan import plan_facts
 from qconvert.reports.report import Report, conclude
+from qconvert.servers.deployment import Deployment
 from qconvert.servers.lookup import default_scheme
 from qconvert.servers.versions import parse_server
+from qconvert.servers.vllm.kv_cache import fp8_cache_support
+from qconvert.servers.vllm.workarounds import fp8_cache_fault
 from qconvert.targets.gpus import parse_memory, usable_memory
 
 
@@ -46,7 +47,8 @@ def decide(options: PlanOptions) -> Plan:
     if options.tokenizer is not None:
         source = with_tokenizer(source, options.tokenizer)
     is_latent = bool(text_section(source.config).get("kv_lora_rank"))
-    fp8_kv = kv_cache == "fp8" or (kv_cache == "auto" and gpu.fp8_kv == "yes" and not is_latent)
+    has_fp8 = fp8_cache_support(gpu) == "yes" and not is_latent
+    fp8_kv = kv_cache == "fp8" or (kv_cache == "auto" and has_fp8)
     deployment = Deployment(
         gpu, version, options.tp, fp8_kv, memory=memory, may_keep_16_bit_kv=kv_cache == "auto"
     )

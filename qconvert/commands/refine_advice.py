@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from qconvert.options import MachineOptions, QuantizeOptions, listed, quantize_command
-from qconvert.planning.adapters import fused_widths
 from qconvert.planning.plan import Plan
+from qconvert.servers.vllm.lora import fused_widths
 
 
 def refine_advice(

@@ -22,9 +22,7 @@ from qconvert.findings import Finding
 from qconvert.kernels.devices import parse_devices
 from qconvert.methods.calibrate import Data
 from qconvert.options import RepairOptions, with_keywords
-from qconvert.planning.deployment import Deployment
 from qconvert.planning.plan import refuse_latent_cache
-from qconvert.planning.server_workarounds import spelled_for
 from qconvert.planning.source_model import read_original
 from qconvert.progress import say
 from qconvert.repairs import recorded_damage
@@ -33,7 +31,9 @@ from qconvert.repairs.state import examine
 from qconvert.reports.report import Report, conclude
 from qconvert.reports.text import printable
 from qconvert.runtime.model import Machine
+from qconvert.servers.deployment import Deployment
 from qconvert.servers.versions import parse_server
+from qconvert.servers.vllm.workarounds import spelled_for
 from qconvert.version import versions
 
 _ROOM_FOR_PADDING = 1.1

@@ -4,16 +4,16 @@ from qconvert.calibration.data.sources import default_evaluation_rows, evaluatio
 from qconvert.checkpoint.hub.prefetch import prefetching
 from qconvert.checkpoint.read import Checkpoint, open_checkpoint
 from qconvert.checkpoint.record import read_record
-from qconvert.checks.contents import Contents
-from qconvert.checks.expected_outputs import ExpectedOutputs
-from qconvert.checks.gates import Limits, check_gates
-from qconvert.checks.server.compatibility import (
+from qconvert.checks.compatibility import (
     check_release,
     check_target,
     oldest_server,
     read_candidate,
     served_cache,
 )
+from qconvert.checks.contents import Contents
+from qconvert.checks.expected_outputs import ExpectedOutputs
+from qconvert.checks.gates import Limits, check_gates
 from qconvert.checks.static.checksums import check_checksums
 from qconvert.checks.static.run import check_static
 from qconvert.checks.weights.finite import check_weights
@@ -23,16 +23,18 @@ from qconvert.commands.publish import check_push, push_if_passed
 from qconvert.commands.reference import NoReference, as_reference, compare_files, find_reference
 from qconvert.findings import Finding, has_error
 from qconvert.options import VerifyOptions, with_keywords
-from qconvert.planning.deployment import Deployment
 from qconvert.planning.servability import (
     describe_support,
     server_needs,
 )
-from qconvert.planning.shapes import check_split, tower_flags
+from qconvert.planning.shapes import check_split
 from qconvert.reports.report import Report, conclude
-from qconvert.servers.versions import NEWEST, Release, installed_server, parse_server
+from qconvert.servers.base import Release
+from qconvert.servers.deployment import Deployment
+from qconvert.servers.versions import installed_server, parse_server
 from qconvert.servers.vllm.dtypes import check_dtype, serving_dtype
-from qconvert.servers.vllm.launch import serve_command
+from qconvert.servers.vllm.launch import serve_command, tower_flags
+from qconvert.servers.vllm.versions import NEWEST
 from qconvert.targets.gpus import TARGETS, Target
 
 

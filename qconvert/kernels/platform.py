@@ -76,7 +76,7 @@ def platform_kernels(
         kernel
         for kernel in _KERNELS
         if kernel.gemm == gemm
-        and target.name in kernel.targets.split()
+        and target.is_in(kernel.targets)
         and n % kernel.needs[0] == k % kernel.needs[1] == 0
         and cuda >= kernel.least_cuda
         and (has_vllm or not kernel.name.startswith("vLLM"))
@@ -222,20 +222,20 @@ _CUTLASS, _TRITON, _SCALED_MM = "vLLM CUTLASS", "vLLM Triton", "torch._scaled_mm
 
 # The weight-only kinds have no row: Marlin and Humming take weights only in layouts of their own.
 _KERNELS = (
-    PlatformKernel(_CUTLASS, _vllm_cutlass, "int8", "sm75 sm80 sm86 sm89 sm90"),
+    PlatformKernel(_CUTLASS, _vllm_cutlass, "int8", "turing ampere ada hopper"),
     PlatformKernel(_TRITON, _vllm_triton_int8, "int8", f"{BLACKWELL} {ROCM}"),
-    PlatformKernel(_CUTLASS, _vllm_cutlass, "fp8", f"sm89 sm90 {BLACKWELL}"),
-    PlatformKernel(_CUTLASS, _vllm_cutlass_block, "fp8-block", f"sm90 {BLACKWELL}", (128, 128)),
-    PlatformKernel(_TRITON, _vllm_triton_block, "fp8-block", "gfx90a gfx950", (1, 128)),
-    PlatformKernel(_TRITON, _vllm_triton_block, "fp8-block-fnuz", "gfx942", (1, 128)),
+    PlatformKernel(_CUTLASS, _vllm_cutlass, "fp8", f"ada hopper {BLACKWELL}"),
+    PlatformKernel(_CUTLASS, _vllm_cutlass_block, "fp8-block", f"hopper {BLACKWELL}", (128, 128)),
+    PlatformKernel(_TRITON, _vllm_triton_block, "fp8-block", "cdna2 cdna4", (1, 128)),
+    PlatformKernel(_TRITON, _vllm_triton_block, "fp8-block-fnuz", "cdna3", (1, 128)),
     PlatformKernel(_CUTLASS, _vllm_cutlass_nvfp4, "nvfp4", BLACKWELL, (1, 16)),
     PlatformKernel(
-        "torch._int_mm", _torch_int8, "int8", f"sm80 sm86 sm89 sm90 {BLACKWELL} gfx942 gfx950 cpu"
+        "torch._int_mm", _torch_int8, "int8", f"ampere ada hopper {BLACKWELL} cdna3 cdna4 cpu"
     ),
-    PlatformKernel(_SCALED_MM, _torch_fp8, "fp8", f"sm89 sm90 {BLACKWELL} cpu"),
-    PlatformKernel(_SCALED_MM, _torch_fp8_rocm, "fp8", "gfx950", (16, 16)),
-    PlatformKernel(_SCALED_MM, _torch_fp8_rocm, "fp8-fnuz", "gfx942", (16, 16)),
+    PlatformKernel(_SCALED_MM, _torch_fp8, "fp8", f"ada hopper {BLACKWELL} cpu"),
+    PlatformKernel(_SCALED_MM, _torch_fp8_rocm, "fp8", "cdna4", (16, 16)),
+    PlatformKernel(_SCALED_MM, _torch_fp8_rocm, "fp8-fnuz", "cdna3", (16, 16)),
     # cuBLASLt wants each row of the weight's scales to hold a multiple of four.
-    PlatformKernel(_SCALED_MM, _torch_fp8_block, "fp8-block", "sm90", (128, 512), (12, 9)),
-    PlatformKernel(_SCALED_MM, _torch_nvfp4, "nvfp4", "sm100 sm103", (1, 16), (12, 8)),
+    PlatformKernel(_SCALED_MM, _torch_fp8_block, "fp8-block", "hopper", (128, 512), (12, 9)),
+    PlatformKernel(_SCALED_MM, _torch_nvfp4, "nvfp4", "blackwell-dc", (1, 16), (12, 8)),
 )

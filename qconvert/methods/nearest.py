@@ -10,6 +10,7 @@ from functools import partial
 
 import numpy as np
 
+from qconvert.checkpoint.header import natural_order
 from qconvert.checkpoint.hub.prefetch import prefetching
 from qconvert.checkpoint.output.write import ShardWriter
 from qconvert.checkpoint.quantization.compressed_tensors import COMPRESSED_TENSORS
@@ -19,7 +20,6 @@ from qconvert.formats.narrowing import narrow
 from qconvert.formats.weight import encode
 from qconvert.kernels.simd.encoders import ARRAY_TYPES, ENCODERS, largest_magnitude
 from qconvert.models.experts import stacked_name
-from qconvert.models.names import natural_order
 from qconvert.planning.plan import Plan
 from qconvert.progress import progress
 

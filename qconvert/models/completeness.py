@@ -5,13 +5,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from qconvert import rules
+from qconvert.checkpoint.read import Checkpoint
 from qconvert.findings import Finding
 from qconvert.formats.schemes import TensorSpec
 from qconvert.models import roles
 from qconvert.models.config_limits import check_limits
-from qconvert.models.families import server_renames
 from qconvert.models.layout import Layout, Linear, Stack
-from qconvert.models.names import is_mtp, split_block_name, tower_root
+from qconvert.models.names import Renames, is_mtp, split_block_name, tower_root
 
 _GET_AGAIN = "get the checkpoint again, or make it again from the original model"
 
@@ -36,14 +36,16 @@ def wrong_shape(name: str, found: tuple[int, ...], expected: tuple[int, ...]) ->
 
 
 def check_complete(
-    config: Mapping[str, Any], specs: Mapping[str, TensorSpec], layout: Layout
+    checkpoint: Checkpoint, layout: Layout, renames: Renames | None
 ) -> Iterator[Finding]:
+    """`renames` are the server's for this family, or None if those are not known."""
+    config, specs = checkpoint.config, checkpoint.specs
     if absurd := list(check_limits(config)):
         yield from absurd
         return
     for stack in filter(None, (layout.decoder, layout.tower)):
         yield from _missing_in_blocks(specs, stack, layout.experts)
-    yield from _check_ends(config, specs, layout)
+    yield from _check_ends(config, specs, layout, renames)
     yield from _extra_layers(layout)
     head_dim = head_size(layout)
     for linear in layout.linears.values():
@@ -53,7 +55,10 @@ def check_complete(
 
 
 def _check_ends(
-    config: Mapping[str, Any], specs: Mapping[str, TensorSpec], layout: Layout
+    config: Mapping[str, Any],
+    specs: Mapping[str, TensorSpec],
+    layout: Layout,
+    renames: Renames | None,
 ) -> Iterator[Finding]:
     decoder, name = layout.decoder, f"{layout.embeddings}.weight"
     stated = [x.get("tie_word_embeddings") for x in (config, decoder.settings)]
@@ -70,12 +75,12 @@ def _check_ends(
         yield missing_tensor(
             f"{root}norm.weight", "the layers have norms, but no final one follows"
         )
-    is_known = layout.tower is not None and server_renames(config) is not None
+    is_known = layout.tower is not None and renames is not None
     if config.get("vision_config") and not any("vis" in name for name in layout.other_matrices):
         message = "config.json describes a vision tower, but none of its tensors is stored"
         fix = "run `qconvert repair` with --reference, which restores it"
         yield rules.finding("tensor-missing", "vision_config", message, fix)
-    elif server_renames(config) and not any(map(tower_root, layout.other_matrices)):
+    elif renames and not any(map(tower_root, layout.other_matrices)):
         found = next(name for name in layout.other_matrices if "vis" in name)
         message = (
             f"the vision tower's tensors have names such as {found}, which no server looks for"

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from qconvert.formats.schemes import Scheme
 from qconvert.models import roles
 from qconvert.models.names import is_mtp, split_block_name, tower_root
 from qconvert.models.roles import Role
@@ -118,6 +119,11 @@ class Layout:
         for linear in self.linears.values():
             blocks[f"{linear.stack.prefix}.{linear.layer}"].append(linear)
         return dict(blocks)
+
+    def expert_schemes(self, schemes: Mapping[str, Scheme]) -> set[Scheme | None]:
+        """The schemes of the routed experts, with None if some are in 16 bits."""
+        leaders = (group[0] for group in self.served_groups.values())
+        return {schemes.get(x.name) for x in leaders if x.expert == 0}
 
     def shape_of(self, module: str) -> tuple[int, ...]:
         linear = self.linears.get(module)

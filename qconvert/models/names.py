@@ -1,10 +1,10 @@
 """Tensor names. One module has three spellings: on disk, in transformers and in vLLM."""
 
 import re
-from collections.abc import Iterable, Mapping
-from typing import NamedTuple, TypeVar
+from collections.abc import Iterable
+from typing import NamedTuple
 
-T = TypeVar("T")
+Renames = tuple[tuple[str, str], ...]  # a prefix, and what a server puts in its place
 
 DECODER_PREFIXES = (
     "model.layers",
@@ -69,12 +69,3 @@ def spellings(name: str) -> set[str]:
 
 def by_neutral_name(names: Iterable[str]) -> dict[str, str]:
     return {neutral_name(name): name for name in names}
-
-
-def natural_order(name: str) -> str:
-    """A sort key under which layer 2 comes before layer 10."""
-    return " ".join(part.zfill(6) if part.isdigit() else part for part in name.split("."))
-
-
-def in_order(by_name: Mapping[str, T]) -> dict[str, T]:
-    return {name: by_name[name] for name in sorted(by_name, key=natural_order)}

@@ -6,12 +6,13 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
+from qconvert.checkpoint.header import natural_order
 from qconvert.formats.schemes import TensorSpec
 from qconvert.models import roles
 from qconvert.models.config_limits import EXPERT_COUNTS
 from qconvert.models.families import text_section, vision_section
 from qconvert.models.layout import TOWER_WIDTH, Layout, Linear, Stack, UnsupportedLayout
-from qconvert.models.names import DECODER_PREFIXES, natural_order, split_block_name, tower_root
+from qconvert.models.names import DECODER_PREFIXES, split_block_name, tower_root
 
 MAX_LAYERS = 1024
 MAX_EXPERT_LAYERS = 1 << 18  # experts times layers

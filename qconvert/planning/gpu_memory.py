@@ -10,12 +10,12 @@ from qconvert.findings import Finding, has_error
 from qconvert.formats.schemes import FLOAT_DTYPES, SCHEMES, Scheme, TensorSpec
 from qconvert.models.completeness import head_size
 from qconvert.models.layout import Layout
-from qconvert.planning.deployment import Deployment
 from qconvert.planning.servability import check_servable
 from qconvert.planning.shapes import LARGEST_TP, can_split
+from qconvert.servers.deployment import Deployment
 from qconvert.servers.support import native_schemes
+from qconvert.servers.vllm.launch import MEMORY_UTILIZATION
 
-_USABLE_SHARE = 0.9  # vLLM's --gpu-memory-utilization is this or a little more by default
 _RESERVE_BYTES = 1 << 30  # activations and CUDA graphs
 _LEAST_CACHE_TOKENS = 2048
 _WIDTH = 4096  # whole groups in any scheme
@@ -78,7 +78,9 @@ def cache_tokens(layout: Layout, load: Load, deployment: Deployment) -> int | No
     """None where the card is not known."""
     if deployment.memory is None:
         return None
-    room = deployment.memory * _USABLE_SHARE - _RESERVE_BYTES - load.on_each_rank(deployment.tp)
+    room = (
+        deployment.memory * MEMORY_UTILIZATION - _RESERVE_BYTES - load.on_each_rank(deployment.tp)
+    )
     return max(0, int(room // cache_bytes_per_token(layout, deployment)))
 
 

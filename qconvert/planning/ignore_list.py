@@ -38,12 +38,6 @@ def describe_quantization(
     return described
 
 
-def expert_schemes(layout: Layout, schemes: Mapping[str, Scheme]) -> set[Scheme | None]:
-    """With None if some routed experts are in 16 bits."""
-    leaders = (group[0] for group in layout.served_groups.values())
-    return {schemes.get(x.name) for x in leaders if x.expert == 0}
-
-
 def _transformers_misreads_experts(
     layout: Layout, schemes: Mapping[str, Scheme], described: Mapping[str, Any]
 ) -> bool:
@@ -52,7 +46,7 @@ def _transformers_misreads_experts(
     That is right only for fp8 with a scale for each row. It drops NVFP4's global scales, and under
     any other scheme leaves experts that are not packed, even 16-bit ones, at random values.
     """
-    if not (stored := expert_schemes(layout, schemes)):
+    if not (stored := layout.expert_schemes(schemes)):
         return False
     if layout.model_type == "qwen3_vl_moe":  # it looks only for stacked tensors
         return True

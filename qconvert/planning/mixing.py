@@ -9,10 +9,10 @@ from qconvert.checkpoint.quantization.dialects import tensors_of
 from qconvert.errors import QconvertError
 from qconvert.findings import Finding, has_error, merge
 from qconvert.formats.schemes import INT8, NVFP4, NVFP4A16, Scheme, TensorSpec
-from qconvert.planning.deployment import Deployment
 from qconvert.planning.gpu_memory import check_fit
 from qconvert.planning.plan import Plan, reassigned
 from qconvert.planning.size_budget import Budget, Choice, choose, file_bytes
+from qconvert.servers.deployment import Deployment
 from qconvert.servers.lookup import default_scheme
 from qconvert.servers.support import support
 

@@ -14,9 +14,9 @@ from qconvert.models.layout import TOWER_WIDTH, Layout
 from qconvert.models.names import split_block_name, tower_root
 from qconvert.models.ranks import ranks_of
 from qconvert.models.read import width_key
-from qconvert.planning.adapters import fused_widths
-from qconvert.planning.deployment import Deployment
 from qconvert.planning.shapes import aligned_width, kernel_for, width_multiples
+from qconvert.servers.deployment import Deployment
+from qconvert.servers.vllm.lora import fused_widths
 from qconvert.servers.vllm.modules import SIGLIP_MULTIPLE, is_siglip
 
 

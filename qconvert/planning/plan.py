@@ -6,6 +6,7 @@ from functools import cache, cached_property
 from typing import Any
 
 from qconvert import rules
+from qconvert.checkpoint.header import natural_order
 from qconvert.checkpoint.quantization.compressed_tensors import STOPS_TRANSFORMERS
 from qconvert.checkpoint.quantization.dialects import tensors_of
 from qconvert.checkpoint.quantization.fp8_source import is_decoded
@@ -14,9 +15,6 @@ from qconvert.errors import QconvertError
 from qconvert.findings import Finding, merge
 from qconvert.formats.schemes import INT8, SCALAR, Scheme, TensorSpec
 from qconvert.models.layout import Layout
-from qconvert.models.names import natural_order
-from qconvert.planning.adapters import fused_widths
-from qconvert.planning.deployment import Deployment
 from qconvert.planning.gpu_memory import Load, check_fit, measure_load
 from qconvert.planning.ignore_list import describe_quantization
 from qconvert.planning.method import NEAREST, SMOOTHING_METHODS, Method
@@ -24,11 +22,14 @@ from qconvert.planning.padding import Padding, plan_padding
 from qconvert.planning.selection import resolve_ignore, select, substitute
 from qconvert.planning.servability import check_servable
 from qconvert.planning.served_types import Cast, is_fp32, plan_cast
-from qconvert.planning.server_workarounds import check_planned, kv_scale_kinds, spelled_for
 from qconvert.planning.size_budget import Budget, Choice
 from qconvert.planning.source_model import read_original
+from qconvert.servers.deployment import Deployment
+from qconvert.servers.faults import check_planned
 from qconvert.servers.vllm.dtypes import check_dtype
 from qconvert.servers.vllm.kv_cache import scale_name
+from qconvert.servers.vllm.lora import fused_widths
+from qconvert.servers.vllm.workarounds import kv_scale_kinds, spelled_for
 
 Assignment = Callable[[Layout], Mapping[str, Choice]]
 

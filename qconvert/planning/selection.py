@@ -8,8 +8,8 @@ from qconvert.errors import QconvertError
 from qconvert.formats.schemes import FP8_DYNAMIC, INT8, SCHEMES, Scheme
 from qconvert.models import roles
 from qconvert.models.layout import Layout
-from qconvert.planning.deployment import Deployment
 from qconvert.planning.shapes import kernel_for, misfit
+from qconvert.servers.deployment import Deployment
 from qconvert.servers.vllm.modules import is_always_16_bit
 
 

@@ -7,12 +7,13 @@ from qconvert import rules
 from qconvert.findings import Finding, has_error
 from qconvert.formats.schemes import Scheme
 from qconvert.models.layout import Layout
-from qconvert.planning.deployment import Deployment
-from qconvert.planning.shapes import check_shapes, check_split, tower_flags
-from qconvert.servers.kernel import ServingKernel
+from qconvert.planning.shapes import check_shapes, check_split
+from qconvert.servers.base import Release, ServingKernel
+from qconvert.servers.deployment import Deployment
 from qconvert.servers.lookup import serving_kernel
 from qconvert.servers.support import native_schemes
-from qconvert.servers.versions import Release
+from qconvert.servers.vllm.kv_cache import check_cache_support
+from qconvert.servers.vllm.launch import tower_flags
 from qconvert.targets.gpus import Target
 
 
@@ -20,10 +21,9 @@ def check_servable(
     layout: Layout, schemes: Mapping[str, Scheme], deployment: Deployment
 ) -> Iterator[Finding]:
     """`schemes` holds the quantized modules."""
-    target = deployment.target
     reported = set()
     uses = _uses(layout, schemes)
-    kernels = {x: serving_kernel(x[0], target, deployment.server, x[1]) for x in uses}
+    kernels = {x: deployment.kernel(*x) for x in uses}
     native = {scheme for (scheme, _), x in kernels.items() if x and x.mode == "native"}
     for scheme, experts in uses:
         for finding in _check_kernel(scheme, experts, deployment):
@@ -33,12 +33,7 @@ def check_servable(
             if (scheme, finding.code) not in reported:
                 reported.add((scheme, finding.code))
                 yield finding
-    if deployment.fp8_kv:
-        yield from _check_kv_cache(target)
-    if deployment.per_head_kv and not target.per_head_kv:
-        message = f"KV scales for each head need FlashAttention 3, which {target.name} lacks"
-        fix = "quantize again with --kv-cache fp8, which writes one scale for each layer"
-        yield rules.finding("kv-cache-unsupported", target.name, message, fix)
+    yield from check_cache_support(deployment)
     split = list(check_split(layout, schemes, deployment.tp))
     yield from split
     if not has_error(split):
@@ -65,11 +60,7 @@ def server_needs(
     layout: Layout, schemes: Mapping[str, Scheme], deployment: Deployment
 ) -> tuple[list[str], list[str]]:
     """The environment variables and the flags that the server must be started with."""
-    kernels = [
-        kernel
-        for scheme, experts in _uses(layout, schemes)
-        if (kernel := serving_kernel(scheme, deployment.target, deployment.server, experts))
-    ]
+    kernels = [kernel for use in _uses(layout, schemes) if (kernel := deployment.kernel(*use))]
     flags = (*dict.fromkeys(x.server_flags for x in kernels), tower_flags(layout, deployment.tp))
     variables = dict.fromkeys(setting for kernel in kernels for setting in kernel.server_env)
     return list(variables), [word for words in flags for word in words]
@@ -77,7 +68,7 @@ def server_needs(
 
 def _check_kernel(scheme: Scheme, experts: bool, deployment: Deployment) -> Iterator[Finding]:
     target = deployment.target
-    kernel = serving_kernel(scheme, target, deployment.server, experts)
+    kernel = deployment.kernel(scheme, experts)
     pair = f"{scheme.name}{' experts' * experts} on {target.name}"
     native = " or ".join(native_schemes(target, deployment.server))
     alternative = f"quantize with --scheme {native}" if native else "upgrade vLLM"
@@ -95,17 +86,6 @@ def _check_kernel(scheme: Scheme, experts: bool, deployment: Deployment) -> Iter
     elif kernel.mode != "native" and scheme.inputs:
         message = f"{pair} saves memory but not arithmetic: it runs {kernel.mode} ({kernel.name})"
         yield rules.finding("scheme-fallback", target.name, message, f"for speed, {alternative}")
-
-
-def _check_kv_cache(target: Target) -> Iterator[Finding]:
-    sixteen_bit = "bfloat16" if target.has_bf16 else "float16"
-    fix = f"quantize with --kv-cache none, or serve with --kv-cache-dtype {sixteen_bit}"
-    if target.fp8_kv == "no":
-        message = f"vLLM has no fp8 KV cache on {target.name}, and fails at start-up"
-        yield rules.finding("kv-cache-unsupported", target.name, message, fix)
-    elif target.fp8_kv == "unconfirmed":
-        message = f"vLLM's fp8 KV cache is not known to run on every {target.name} machine"
-        yield rules.finding("kv-cache-unsupported", target.name, message, fix, severity="warning")
 
 
 def describe_support(findings: list[Finding]) -> str:

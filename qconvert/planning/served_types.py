@@ -1,6 +1,5 @@
 """Of a model in fp32, what is not quantized is stored in the type that the server casts it to."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,15 +7,11 @@ from typing import Any
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.formats.schemes import TensorSpec
 from qconvert.models.layout import Layout
-from qconvert.servers.vllm.dtypes import serving_dtype
+from qconvert.servers.vllm.dtypes import ROUTER, is_served_in_16_bits, serving_dtype
 from qconvert.targets.gpus import Target
 
 _STORED_AS = {"bfloat16": "BF16", "float16": "F16"}
 _DTYPE_KEYS = ("dtype", "torch_dtype")
-_NEVER = re.compile(r"\.(A_log|\w*inv_freq|\w*_scale|\w*correction_bias)$")
-_ROUTER = re.compile(r"\.(gate|router)\.(\w+\.)?(weight|bias)$")
-# vLLM holds the routers of many other families in fp32, such as GLM-4.5's and MiniMax-M2's.
-_16_BIT_ROUTERS = ("mixtral", "qwen", "deepseek_v2", "deepseek_v3", "granitemoe")
 
 
 @dataclass(frozen=True)
@@ -45,7 +40,7 @@ class Cast:
 
 def is_fp32(model: Checkpoint, layout: Layout) -> bool:
     """Configs are wrong about it. A 16-bit model may have small fp32 tensors on purpose."""
-    large = [layout.embeddings, *(x for x in layout.linears if not _ROUTER.search(f"{x}.weight"))]
+    large = [layout.embeddings, *(x for x in layout.linears if not ROUTER.search(f"{x}.weight"))]
     specs = (model.specs.get(f"{module}.weight") for module in large)
     return any(spec and spec.dtype == "F32" for spec in specs)
 
@@ -55,13 +50,4 @@ def plan_cast(model: Checkpoint, layout: Layout, target: Target, is_wanted: bool
     if not is_wanted or dtype not in _STORED_AS:
         return Cast(dtype)
     wide = ((name, spec) for name, spec in model.specs.items() if spec.dtype == "F32")
-    return Cast(dtype, frozenset(name for name, spec in wide if _is_cast(layout, name, spec)))
-
-
-def _is_cast(layout: Layout, name: str, spec: TensorSpec) -> bool:
-    """A vector with a name of its own, such as `D` or `sinks`, is small and may be served whole."""
-    if _NEVER.search(name):
-        return False
-    if _ROUTER.search(name) and not layout.is_visual(name):
-        return layout.model_type.startswith(_16_BIT_ROUTERS)
-    return name.endswith((".weight", ".bias")) or len(spec.shape) > 1 or layout.is_visual(name)
+    return Cast(dtype, frozenset(x for x, spec in wide if is_served_in_16_bits(layout, x, spec)))

@@ -10,14 +10,12 @@ from qconvert.formats.schemes import Scheme
 from qconvert.models import roles
 from qconvert.models.layout import TOWER_WIDTH, Layout, Linear
 from qconvert.models.ranks import RankMatrix, head_counts, heads_divide, rank_matrix, ranks_of
-from qconvert.planning.adapters import fused_widths
-from qconvert.planning.deployment import Deployment
-from qconvert.servers.kernel import ServingKernel
-from qconvert.servers.lookup import serving_kernel
+from qconvert.servers.base import ServingKernel
+from qconvert.servers.deployment import Deployment
+from qconvert.servers.vllm.kernels import REFINED_BLOCK, has_refined_blocks
+from qconvert.servers.vllm.launch import tower_flags
+from qconvert.servers.vllm.lora import fused_widths
 from qconvert.servers.vllm.modules import SIGLIP_MULTIPLE, breaks_siglip_rule
-from qconvert.servers.vllm.other_kernels import REFINED_BLOCK, has_refined_blocks
-
-WHOLE_TOWER_FLAGS = ("--mm-encoder-tp-mode", "data")
 
 LARGEST_TP = 64
 _CANNOT_PAD = "padding cannot mend this: choose another --scheme or --tp"
@@ -34,8 +32,7 @@ def aligned_width(width: int, multiple: int, tp: int) -> int:
 
 
 def kernel_for(linear: Linear, scheme: Scheme, deployment: Deployment) -> ServingKernel | None:
-    is_expert = linear.expert is not None
-    return serving_kernel(scheme, deployment.target, deployment.server, experts=is_expert)
+    return deployment.kernel(scheme, linear.expert is not None)
 
 
 def width_multiples(scheme: Scheme, kernel: ServingKernel, tp: int) -> tuple[int, int]:
@@ -43,12 +40,6 @@ def width_multiples(scheme: Scheme, kernel: ServingKernel, tp: int) -> tuple[int
     group = math.lcm(scheme.weights.group or 1, *scheme.weights.block)
     needs = math.lcm(group, kernel.needs_width, kernel.needs_rows, kernel.needs_columns)
     return needs, math.lcm(needs, kernel.prefers)
-
-
-def tower_flags(layout: Layout, tp: int) -> tuple[str, ...]:
-    """Only the Qwen families can serve a whole tower on each rank."""
-    cannot_split = layout.tower is not None and layout.tower.heads % tp != 0
-    return WHOLE_TOWER_FLAGS if cannot_split and layout.model_type.startswith("qwen") else ()
 
 
 def can_split(layout: Layout, tp: int) -> bool:

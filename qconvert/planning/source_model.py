@@ -4,10 +4,10 @@ from qconvert.checkpoint.quantization.fp8_source import USE_16_BITS, decode_fp8
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.errors import QconvertError
 from qconvert.formats.schemes import FLOAT_DTYPES
-from qconvert.models.completeness import check_complete
 from qconvert.models.experts import split_experts
 from qconvert.models.layout import Layout, UnsupportedLayout
 from qconvert.models.read import read_layout
+from qconvert.servers.vllm.families import check_loadable
 
 
 def read_original(checkpoint: Checkpoint) -> tuple[Checkpoint, Layout]:
@@ -24,6 +24,6 @@ def read_original(checkpoint: Checkpoint) -> tuple[Checkpoint, Layout]:
         spec = source.specs.get(f"{name}.weight")
         if spec is None or spec.dtype not in FLOAT_DTYPES:
             raise QconvertError(f"{name} in {source.name} is already quantized", USE_16_BITS)
-    for finding in check_complete(source.config, source.specs, layout):
+    for finding in check_loadable(source, layout):
         raise QconvertError(f"{source.name}: {finding.message}", "download the model again")
     return source, layout

@@ -6,14 +6,14 @@ from qconvert.checkpoint.record import Record
 from qconvert.checks.static.checksums import check_checksums
 from qconvert.checks.static.shards import check_shards
 from qconvert.findings import Finding
-from qconvert.models.completeness import check_complete
 from qconvert.repairs.state import RepairState
+from qconvert.servers.vllm.families import check_loadable
 
 
 def hidden_damage(state: RepairState, record: Record | None, has_reference: bool) -> list[Finding]:
     checkpoint, layout = state.checkpoint, state.layout
     # The copy's own checks find these again. Scales and leftovers are mended, or found too.
-    found_again = {x.where for x in check_complete(checkpoint.config, checkpoint.specs, layout)}
+    found_again = {x.where for x in check_loadable(checkpoint, layout)}
 
     def is_lost_for_good(name: str) -> bool:
         is_restored = has_reference and layout.is_visual(name)

@@ -6,11 +6,11 @@ from functools import partial
 
 from qconvert.checkpoint.read import Checkpoint, Derived
 from qconvert.checks.weights.unquantized import check_steering
-from qconvert.models.completeness import check_complete
 from qconvert.models.layout import Layout
 from qconvert.models.names import by_neutral_name, neutral_name
 from qconvert.models.read import read_layout
 from qconvert.repairs.state import RepairState, counted
+from qconvert.servers.vllm.families import check_loadable
 from qconvert.servers.vllm.modules import is_always_16_bit
 
 
@@ -24,7 +24,7 @@ def is_tower_faulty(state: RepairState, reference: Checkpoint) -> bool:
     is_lost = any(not name.endswith("position_ids") for name in wanted - held)
     if is_lost or any(is_always_16_bit(layout, module) for module in outer):
         return True
-    faults = [x.where for x in check_complete(checkpoint.config, checkpoint.specs, state.layout)]
+    faults = [x.where for x in check_loadable(checkpoint, state.layout)]
     places = (*faults, *state.bad_tensors())
     return any(place == "vision_config" or state.layout.is_visual(place) for place in places)
 

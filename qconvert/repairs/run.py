@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from qconvert.checkpoint.header import natural_order
 from qconvert.checkpoint.output.work import Work
 from qconvert.checkpoint.output.write import copy_side_files, writing
 from qconvert.checkpoint.quantization import config
@@ -14,11 +15,8 @@ from qconvert.checks.contents import Contents
 from qconvert.checks.self_test.kernel_choice import check_ahead
 from qconvert.findings import Finding
 from qconvert.methods.calibrate import Data
-from qconvert.models.completeness import check_complete
 from qconvert.models.families import has_vision
 from qconvert.models.layout import Layout
-from qconvert.models.names import natural_order
-from qconvert.planning.deployment import Deployment
 from qconvert.planning.ignore_list import describe_quantization
 from qconvert.planning.padding import plan_padding
 from qconvert.progress import progress
@@ -28,7 +26,9 @@ from qconvert.repairs.narrowing import store_as_served
 from qconvert.repairs.state import RepairState, counted
 from qconvert.runtime.model import Machine
 from qconvert.runtime.weights import Serving
+from qconvert.servers.deployment import Deployment
 from qconvert.servers.vllm.dtypes import serving_dtype
+from qconvert.servers.vllm.families import check_loadable
 
 
 @dataclass(frozen=True)
@@ -58,9 +58,7 @@ def mend(state: RepairState, treatment: RepairRequest, work: Work) -> list[Findi
     drop_leftovers(state)
 
     bad, checkpoint = state.bad_tensors(), state.checkpoint
-    incomplete = [
-        x.where for x in check_complete(checkpoint.config, checkpoint.specs, state.layout)
-    ]
+    incomplete = [x.where for x in check_loadable(checkpoint, state.layout)]
     beyond_data = [
         x for x in bad if not (x.endswith("input_global_scale") or scales.KV_SCALE.search(x))
     ]

@@ -17,12 +17,18 @@ from qconvert.checks.static.kv_cache import check_kv_scales
 from qconvert.findings import Finding
 from qconvert.formats.schemes import SCALAR
 from qconvert.methods.calibrate import Data, calibrate
-from qconvert.planning.deployment import Deployment
 from qconvert.repairs.state import RepairState, counted, derived
 from qconvert.runtime.memory import within_memory
 from qconvert.runtime.model import Machine
 from qconvert.runtime.weights import AS_INTENDED, stored_weights
-from qconvert.servers.vllm.kv_cache import KINDS, find_scale, scale_name
+from qconvert.servers.deployment import Deployment
+from qconvert.servers.vllm.kv_cache import (
+    KINDS,
+    PER_HEAD_SCALES,
+    find_scale,
+    fp8_cache_support,
+    scale_name,
+)
 
 KV_SCALE = re.compile(r"self_attn\..*\b([qkv]|kv|prob|key|value)_scale$")
 
@@ -31,10 +37,10 @@ def wants_kv_scales(state: RepairState, kv_cache: str, deployment: Deployment) -
     """Whether the output has an fp8 cache. `auto` gives none to a checkpoint made without one."""
     if kv_cache != "auto":
         return kv_cache == "fp8"
-    if deployment.target.fp8_kv == "unconfirmed" or state.layout.is_mla:
+    if fp8_cache_support(deployment.target) == "unconfirmed" or state.layout.is_mla:
         return state.kv_strategy is not None
     was_meant = state.kv_strategy is not None or stored_kv_strategy(state) is not None
-    return was_meant and deployment.target.fp8_kv == "yes"
+    return was_meant and fp8_cache_support(deployment.target) == "yes"
 
 
 def stored_kv_strategy(state: RepairState) -> str | None:
@@ -48,7 +54,7 @@ def stored_kv_strategy(state: RepairState) -> str | None:
 
 
 def are_kv_scales_sound(state: RepairState, bad: Collection[str], deployment: Deployment) -> bool:
-    strategies = ("tensor", *(["attn_head"] * deployment.target.per_head_kv))
+    strategies = ("tensor", *(["attn_head"] * deployment.target.is_in(PER_HEAD_SCALES)))
     return (
         state.kv_strategy in strategies
         and not any(check_kv_scales(state.contents, "auto"))

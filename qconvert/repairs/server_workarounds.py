@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from qconvert.checkpoint.tokenizer_config import SETTINGS_FILE, respell_tokenizer
-from qconvert.planning.deployment import Deployment
-from qconvert.planning.server_workarounds import fp8_cache_fault, kv_scale_kinds, spelled_for
 from qconvert.repairs.state import RepairState
+from qconvert.servers.deployment import Deployment
+from qconvert.servers.vllm.workarounds import fp8_cache_fault, kv_scale_kinds, spelled_for
 
 
 def cache_choice(state: RepairState, kv_cache: str, deployment: Deployment) -> str:

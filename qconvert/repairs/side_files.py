@@ -15,7 +15,7 @@ from qconvert.checks.static.files import check_files
 from qconvert.checks.static.generation_settings import check_generation, check_generation_file
 from qconvert.checks.static.side_files import TEMPLATE, TOKENIZER, TOKENIZER_CONFIG, read_side_files
 from qconvert.repairs.state import RepairState
-from qconvert.servers.versions import Release
+from qconvert.servers.base import Release
 
 # Any of them can add a token.
 _OF_TOKENIZER = {TOKENIZER, TOKENIZER_CONFIG, "added_tokens.json", "special_tokens_map.json"}

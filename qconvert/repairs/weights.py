@@ -20,10 +20,10 @@ from qconvert.formats.padding import pad_parts
 from qconvert.formats.schemes import SCALAR, Scheme, TensorSpec
 from qconvert.formats.weight import decode, encode
 from qconvert.models import roles
-from qconvert.planning.deployment import Deployment
 from qconvert.planning.padding import PaddedAxis, padded_spec, plan_padding
 from qconvert.repairs.state import RepairState, counted, derived
 from qconvert.runtime.loading import load_weight
+from qconvert.servers.deployment import Deployment
 from qconvert.servers.vllm.modules import is_always_16_bit
 
 

@@ -9,11 +9,12 @@ from qconvert.findings import finding_from
 from qconvert.formats.schemes import SCHEMES, Scheme
 from qconvert.reports.report import REPORT_FORMAT
 from qconvert.reports.terminal import print_findings, print_table, show
+from qconvert.servers.base import Release
 from qconvert.servers.faults import check_server
 from qconvert.servers.lookup import default_scheme
 from qconvert.servers.support import known_faults, scheme_faults, support
-from qconvert.servers.versions import Release
-from qconvert.targets.gpus import KV_RULE, Target, card_memory
+from qconvert.servers.vllm import kv_cache
+from qconvert.targets.gpus import Target, card_memory
 
 _CARDS_SHOWN = 3
 _WIDTH = 100
@@ -45,10 +46,10 @@ def _describe(target: Target, server: Release) -> dict[str, Any]:
         "default_scheme": default_scheme(target, server).name,
         "bf16": target.has_bf16,
         "kv_cache": {
-            "fp8": target.fp8_kv,
-            "fp8_queries": target.fp8_queries,
-            "per_head_scales": target.per_head_kv,
-            "source": KV_RULE.source,
+            "fp8": kv_cache.fp8_cache_support(target),
+            "fp8_queries": target.is_in(kv_cache.FP8_QUERIES),
+            "per_head_scales": target.is_in(kv_cache.PER_HEAD_SCALES),
+            "source": kv_cache.CACHE_SOURCE,
         },
         "schemes": {name: _describe_scheme(s, target, server) for name, s in SCHEMES.items()},
         "faults": [

@@ -19,9 +19,10 @@ from qconvert.formats.weight import QuantizedWeight, with_scale
 from qconvert.models.layout import Layout
 from qconvert.models.ranks import ranks_of
 from qconvert.runtime.loading import largest_scale, load_static_inputs, load_weight
+from qconvert.servers.base import Release
 from qconvert.servers.lookup import served_gemm
-from qconvert.servers.versions import NEWEST, Release
 from qconvert.servers.vllm import kv_cache
+from qconvert.servers.vllm.versions import NEWEST
 from qconvert.targets.gpus import Target
 
 CACHE_TYPES = {"fp8_e4m3": E4M3, "fp8_e5m2": E5M2}
@@ -47,8 +48,8 @@ class Serving:
     def rounded_in_attention(self) -> tuple[str, ...]:
         if self.cache is None:
             return ()
-        has_fp8_queries = self.target and self.target.fp8_queries and self.cache == E4M3
-        return kv_cache.KINDS if has_fp8_queries else ("k", "v")
+        casts_queries = self.target and self.target.is_in(kv_cache.FP8_QUERIES)
+        return kv_cache.KINDS if casts_queries and self.cache == E4M3 else ("k", "v")
 
 
 # With no target, each scheme computes as it intends, whatever the release.

@@ -5,9 +5,8 @@ from functools import cache
 
 from qconvert.formats.base import Gemm
 from qconvert.formats.schemes import FP8_DYNAMIC, INT8, Scheme
-from qconvert.servers.kernel import ServingKernel
-from qconvert.servers.versions import Release
-from qconvert.servers.vllm.other_kernels import kernel_rows
+from qconvert.servers.base import Release, ServingKernel
+from qconvert.servers.vllm.kernels import kernel_rows
 from qconvert.targets.gpus import Target
 
 
@@ -21,12 +20,12 @@ def serving_kernel(
     too old, with the version to upgrade to, and one fault should give one finding.
     """
     for row in kernel_rows(scheme, experts):
-        if target.name in row.targets.split() and row.rule.holds(server):
+        if target.is_in(row.targets) and row.evidence.holds(server):
             return replace(
                 row.kernel,
-                source=row.rule.source,
-                versions=row.rule.versions,
-                shapes_unconfirmed=row.rule.doubt_for(server),
+                source=row.evidence.source,
+                versions=row.evidence.versions,
+                shapes_unconfirmed=row.evidence.doubt_for(server),
             )
     return None
 

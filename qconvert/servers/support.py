@@ -1,16 +1,15 @@
 """How a scheme fares on a target and server, with kernels and faults taken together."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
 from qconvert.findings import Finding, has_error
 from qconvert.formats.base import Arguments
 from qconvert.formats.schemes import SCHEMES, Scheme, scheme_for
+from qconvert.servers.base import Evidence, Release, ServedModel, ServingKernel
 from qconvert.servers.faults import matching_faults
-from qconvert.servers.kernel import ServingKernel
 from qconvert.servers.lookup import serving_kernel
-from qconvert.servers.situation import Situation
-from qconvert.servers.versions import Evidence, Release
+from qconvert.servers.vllm.known_faults import EXAMPLES
 from qconvert.targets.gpus import Target
 
 Status = Literal["native", "fallback", "flag", "unconfirmed", "no"]
@@ -19,27 +18,6 @@ KnownFault = tuple[Finding, Evidence]
 _NONE: frozenset[str] = frozenset()
 
 _REORDERED = scheme_for(Arguments("int", 4, "group", 128, reordered=True), None)
-_PER_HEAD = {"quantization_config": {"kv_cache_scheme": {"strategy": "attn_head"}}}
-_SCALED = {
-    **dict.fromkeys(["kv_stored", "kv_scaled"], frozenset("qkv")),
-    **{"kv_cache_dtype": "fp8_e4m3", "has_kv_scales": True, "head_size": 128},
-}
-_FAMILIES = (
-    *("llama", "gemma", "gemma3", "glm4_moe", "olmo2", "qwen2", "qwen2_moe", "qwen3_moe"),
-    *("qwen3_next", "qwen3_vl", "qwen3_5", "qwen3_5_text"),
-)
-# Between them, these checkpoints meet each fault that no scheme meets by itself.
-_EXAMPLES: tuple[dict[str, Any], ...] = (
-    _PER_HEAD,
-    {**_PER_HEAD, "kv_cache_dtype": "fp8_e4m3"},
-    {"model_type": "qwen2_5_vl", "kv_cache_dtype": "fp8_e5m2"},
-    {"quantization_config": {"format": "mixed-precision"}},
-    {"quant_method": "torchao"},
-    {"has_experts_apart": True},
-    *({"quant_method": "modelopt", "is_tied": True, "model_type": x} for x in ("llama", "qwen3")),
-    {**_SCALED, "model_type": "phi3", "head_size": 96},
-    *({**_SCALED, "model_type": family} for family in _FAMILIES),
-)
 
 
 @dataclass(frozen=True)
@@ -79,7 +57,7 @@ def scheme_faults(
 ) -> list[KnownFault]:
     names = frozenset([scheme.family])
     towers, in_experts = (names if tower else _NONE), (names if experts else _NONE)
-    return _faults(Situation(target, server, "", None, names, towers, in_experts, "float16", False))
+    return _faults(ServedModel(target, server, "", None, names, towers, in_experts))
 
 
 def known_faults(target: Target, server: Release) -> list[KnownFault]:
@@ -89,13 +67,11 @@ def known_faults(target: Target, server: Release) -> list[KnownFault]:
         for scheme in (*SCHEMES.values(), _REORDERED)
         for fault in scheme_faults(scheme, target, server, experts=True, tower=True)
     ]
-    plain = Situation(
-        target, server, "llama", "compressed-tensors", _NONE, _NONE, _NONE, "float16", False
-    )
-    for changes in _EXAMPLES:
+    plain = ServedModel(target, server, "llama", "compressed-tensors")
+    for changes in EXAMPLES:
         found += _faults(replace(plain, **changes))
     return list({(rule, finding.where): (finding, rule) for finding, rule in found}.values())
 
 
-def _faults(situation: Situation) -> list[KnownFault]:
-    return [(finding, fault.rule) for fault, finding in matching_faults(situation)]
+def _faults(served: ServedModel) -> list[KnownFault]:
+    return [(finding, fault.evidence) for fault, finding in matching_faults(served)]

@@ -1,56 +1,87 @@
-"""The targets, their cards, and the names that people give them."""
+"""The GPUs, as hardware: one row for each, and the names that people give them."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
 from qconvert.errors import QconvertError
-from qconvert.servers.versions import Evidence
 
-KvSupport = Literal["yes", "no", "unconfirmed"]
+Generation = Literal[
+    "turing",
+    "ampere",
+    "ada",
+    "hopper",
+    "blackwell-dc",
+    "blackwell-rtx",
+    "cdna2",
+    "cdna3",
+    "cdna4",
+    "cpu",
+]
+# Groups of generations, for the tables of kernels and faults.
+BLACKWELL = "blackwell-dc blackwell-rtx"
+NVIDIA = f"turing ampere ada hopper {BLACKWELL}"
+ROCM = "cdna2 cdna3 cdna4"
 
 
 @dataclass(frozen=True)
 class Target:
-    """`fp8_queries`: whether vLLM's default attention backend also casts queries to fp8."""
+    """An architecture. All other tables know it by its `generation`.
+
+    `shared_kib` is the shared memory that one block may ask for. `cards` gives the GiB on one
+    device of each, in its largest size.
+    """
 
     name: str
-    cards: tuple[str, ...]
-    fp8_kv: KvSupport = "yes"
-    fp8_queries: bool = False
-    per_head_kv: bool = False
-    has_bf16: bool = True
+    generation: Generation
+    shared_kib: int
+    cards: Mapping[str, int] = field(compare=False)
+
+    @property
+    def has_bf16(self) -> bool:
+        return self.generation != "turing"
+
+    def is_in(self, group: str) -> bool:
+        """`group` has generations with spaces between, or a name where a fact is one GPU's."""
+        return not {self.generation, self.name}.isdisjoint(group.split())
 
 
-# Groups for the tables of kernels and faults.
-BLACKWELL = "sm100 sm103 sm120 sm121"
-ROCM = "gfx90a gfx942 gfx950"
+_ROWS = (
+    Target("sm75", "turing", 64, {"T4": 16, "RTX 2060": 12, "RTX 2070": 8, "RTX 2080": 8}),
+    Target("sm80", "ampere", 163, {"A100": 80, "A800": 80, "A30": 24}),
+    Target(
+        "sm86",
+        "ampere",
+        99,
+        {"A10": 24, "A10G": 24, "A40": 48, "RTX A4000": 16, "RTX A5000": 24, "RTX A6000": 48}
+        | {"RTX 3060": 12, "RTX 3070": 8, "RTX 3080": 12, "RTX 3090": 24},
+    ),
+    Target(
+        "sm89",
+        "ada",
+        99,
+        {"L4": 24, "L20": 48, "L40": 48, "L40S": 48, "RTX 6000 Ada": 48}
+        | {"RTX 4060": 8, "RTX 4070": 12, "RTX 4080": 16, "RTX 4090": 24},
+    ),
+    Target("sm90", "hopper", 227, {"H100": 80, "H200": 141, "H800": 80, "H20": 141, "GH200": 144}),
+    Target("sm100", "blackwell-dc", 227, {"B200": 180, "GB200": 186, "B100": 192}),
+    Target("sm103", "blackwell-dc", 227, {"B300": 288, "GB300": 288}),
+    Target(
+        "sm120",
+        "blackwell-rtx",
+        99,
+        {"RTX PRO 6000": 96, "RTX PRO 5000": 72}
+        | {"RTX 5090": 32, "RTX 5080": 16, "RTX 5070": 12, "RTX 5060": 8},
+    ),
+    Target("sm121", "blackwell-rtx", 99, {"DGX Spark": 128, "GB10": 128}),
+    Target("gfx90a", "cdna2", 64, {"MI210": 64, "MI250": 64, "MI250X": 64}),  # MI250: two devices
+    Target("gfx942", "cdna3", 64, {"MI300X": 192, "MI300A": 128, "MI325X": 256, "MI300": 192}),
+    Target("gfx950", "cdna4", 160, {"MI350X": 288, "MI355X": 288}),
+    Target("cpu", "cpu", 0, {}),
+)
+TARGETS = {target.name: target for target in _ROWS}
 
-# GiB on one device of each card, in its largest size. An MI250 shows as two devices.
-_CARDS: dict[str, dict[str, int]] = {
-    "sm75": {"T4": 16, "RTX 2060": 12, "RTX 2070": 8, "RTX 2080": 8},
-    "sm80": {"A100": 80, "A800": 80, "A30": 24},
-    "sm86": {
-        **{"A10": 24, "A10G": 24, "A40": 48, "RTX A4000": 16, "RTX A5000": 24, "RTX A6000": 48},
-        **{"RTX 3060": 12, "RTX 3070": 8, "RTX 3080": 12, "RTX 3090": 24},
-    },
-    "sm89": {
-        **{"L4": 24, "L20": 48, "L40": 48, "L40S": 48, "RTX 6000 Ada": 48},
-        **{"RTX 4060": 8, "RTX 4070": 12, "RTX 4080": 16, "RTX 4090": 24},
-    },
-    "sm90": {"H100": 80, "H200": 141, "H800": 80, "H20": 141, "GH200": 144},
-    "sm100": {"B200": 180, "GB200": 186, "B100": 192},
-    "sm103": {"B300": 288, "GB300": 288},
-    "sm120": {
-        **{"RTX PRO 6000": 96, "RTX PRO 5000": 72},
-        **{"RTX 5090": 32, "RTX 5080": 16, "RTX 5070": 12, "RTX 5060": 8},
-    },
-    "sm121": {"DGX Spark": 128, "GB10": 128},
-    "gfx90a": {"MI210": 64, "MI250": 64, "MI250X": 64},
-    "gfx942": {"MI300X": 192, "MI300A": 128, "MI325X": 256, "MI300": 192},
-    "gfx950": {"MI350X": 288, "MI355X": 288},
-    "cpu": {},
-}
 # Editions whose memory differs from the plain card's.
 _EDITIONS = {
     **{"H100 NVL": 94, "H800 NVL": 94, "RTX 2060 Super": 8, "RTX 2080 Ti": 11, "RTX 3060 Ti": 8},
@@ -63,31 +94,6 @@ _USABLE = {
     **{"T4": 15.0, "A100": 79.2, "H100": 79.2},
     **{"RTX 3090": 23.7, "RTX 4090": 23.5, "RTX 5090": 31.4, "RTX PRO 6000": 95.0, "B300": 267.7},
 }
-
-# Where the facts about the KV cache come from. Those of older releases are faults.
-KV_RULE = Evidence("v1/attention/backends/, platforms/")
-
-
-def _target(name: str, fp8_kv: KvSupport = "yes", **features: bool) -> Target:
-    return Target(name, tuple(_CARDS[name]), fp8_kv, **features)
-
-
-_ALL = (
-    _target("sm75", "no", has_bf16=False),
-    _target("sm80"),
-    _target("sm86"),
-    _target("sm89"),
-    _target("sm90", fp8_queries=True, per_head_kv=True),
-    _target("sm100", fp8_queries=True, per_head_kv=True),
-    _target("sm103", fp8_queries=True, per_head_kv=True),
-    _target("sm120"),
-    _target("sm121"),
-    _target("gfx90a", "unconfirmed"),
-    _target("gfx942", fp8_queries=True),
-    _target("gfx950", fp8_queries=True),
-    _target("cpu", "unconfirmed"),  # the cache needs AVX-512 or AMX
-)
-TARGETS = {target.name: target for target in _ALL}
 
 # Words around a card's name that do not change its architecture.
 _DECORATION = re.compile(
@@ -104,7 +110,7 @@ def _key(text: str) -> str:
     return key
 
 
-_BY_KEY = {_key(name): target for target in _ALL for name in (target.name, *target.cards)}
+_BY_KEY = {_key(name): target for target in _ROWS for name in (target.name, *target.cards)}
 
 
 def find_target(text: str) -> Target | None:
@@ -135,7 +141,9 @@ def _edition(text: str) -> tuple[str, ...]:
 
 _GIB = 2**30
 _MEMORY = {
-    _edition(name): gib for cards in (*_CARDS.values(), _EDITIONS) for name, gib in cards.items()
+    _edition(name): gib
+    for cards in (*(target.cards for target in _ROWS), _EDITIONS)
+    for name, gib in cards.items()
 }
 _UNITS = {"m": 2**20, "g": _GIB, "t": 2**40}
 _MOST_MEMORY = 4 * _UNITS["t"]  # more than this is a number of MiB or bytes with no unit

@@ -92,7 +92,7 @@ def self_test(setting: Setting) -> Result:
     from qconvert.formats.schemes import SCHEMES
     from qconvert.kernels.interface import BUNDLED_GEMMS
     from qconvert.servers.lookup import served_gemm
-    from qconvert.servers.versions import NEWEST
+    from qconvert.servers.vllm.versions import NEWEST
 
     target, candidates = _target(setting), run.gpu_candidates
     if setting.rehearse:

@@ -8,7 +8,7 @@ import qconvert
 from qconvert.formats.schemes import SCHEMES
 from qconvert.kernels.devices import device_target
 from qconvert.servers.lookup import serving_kernel
-from qconvert.servers.versions import NEWEST
+from qconvert.servers.vllm.versions import NEWEST
 from qconvert.targets.gpus import TARGETS
 
 pytestmark = needs_a_device

@@ -21,7 +21,7 @@ from qconvert.kernels.devices import device_name, device_target, machine_version
 from qconvert.kernels.interface import BUNDLED_GEMMS
 from qconvert.kernels.shapes import SHAPES
 from qconvert.servers.lookup import served_gemm
-from qconvert.servers.versions import NEWEST
+from qconvert.servers.vllm.versions import NEWEST
 
 pytestmark = needs_a_device
 

@@ -12,9 +12,9 @@ from qconvert.checks.static.scales import check_fused_scales, check_scales
 from qconvert.checks.static.side_files import read_side_files
 from qconvert.formats.schemes import INT8, NVFP4
 from qconvert.models.config_limits import check_limits
-from qconvert.planning.deployment import Deployment
 from qconvert.planning.gpu_memory import Load, check_fit
-from qconvert.servers.versions import NEWEST
+from qconvert.servers.deployment import Deployment
+from qconvert.servers.vllm.versions import NEWEST
 from qconvert.targets.gpus import TARGETS
 
 INVALID = "error config-invalid"

@@ -15,7 +15,7 @@ import numpy as np
 from qconvert import rules
 from qconvert.checkpoint.borrowed import Completed
 from qconvert.checkpoint.digests import checksum
-from qconvert.checkpoint.header import Entry, build_header
+from qconvert.checkpoint.header import Entry, build_header, natural_order
 from qconvert.checkpoint.json_files import read_json, sync, write_json
 from qconvert.checkpoint.loader_files import (
     STORAGE_SETTINGS,
@@ -32,7 +32,6 @@ from qconvert.checkpoint.read import INDEX_FILE, SINGLE_FILE, Checkpoint
 from qconvert.checkpoint.record import RECORD_FILE
 from qconvert.findings import Finding
 from qconvert.formats.schemes import TensorSpec
-from qconvert.models.names import in_order
 from qconvert.progress import say
 
 # An interruption loses the shard that is being written, so they are small while they are few.
@@ -146,7 +145,8 @@ def writing(
 ) -> Iterator[ShardWriter]:
     """`resume` is for a method whose new tensors are sure to fit those that it wrote before."""
     with ThreadPoolExecutor(_SEALING_THREADS) as pool:
-        writer = ShardWriter(work, in_order(specs), pool, resume)
+        ordered = {name: specs[name] for name in sorted(specs, key=natural_order)}
+        writer = ShardWriter(work, ordered, pool, resume)
         yield writer
         writer.finish()
 

@@ -10,7 +10,8 @@ from qconvert.checks.endpoint.address import KEY_VARIABLES, Address, parse_addre
 from qconvert.checks.endpoint.api import DIALECTS, Endpoint
 from qconvert.checks.endpoint.client import TIMEOUT_VARIABLE, History, RequestError, request
 from qconvert.errors import QconvertError
-from qconvert.servers.versions import Release, parse_server
+from qconvert.servers.base import Release
+from qconvert.servers.versions import parse_server
 
 _ANY_TOKENS = [11, 12, 13, 14]
 _NAMES_SHOWN = 5

@@ -13,7 +13,7 @@ from qconvert.checks.static.inventory import check_against
 from qconvert.checks.static.side_files import read_side_files
 from qconvert.findings import Finding
 from qconvert.models.families import has_vision
-from qconvert.servers.versions import Release
+from qconvert.servers.base import Release
 
 
 def check_original(

@@ -13,8 +13,8 @@ from qconvert.checkpoint.tokenizer_config import FLAGS, adds_token, obeyed_flags
 from qconvert.checks.reference.chat_template import find_fault
 from qconvert.checks.static.side_files import TEMPLATE, TOKENIZER, TOKENIZER_CONFIG, SideFiles
 from qconvert.findings import Finding, Severity
-from qconvert.servers.versions import Release
-from qconvert.servers.vllm.libraries import HAS_TRANSFORMERS_4
+from qconvert.servers.base import Release
+from qconvert.servers.vllm.versions import HAS_TRANSFORMERS_4
 
 COPY_TOKENIZER = "copy the reference's tokenizer files into the checkpoint"
 

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 
 from qconvert import rules
+from qconvert.checkpoint.header import natural_order
 from qconvert.checkpoint.quantization import config
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks import thresholds
@@ -17,7 +18,6 @@ from qconvert.models.families import text_section
 from qconvert.models.names import (
     DECODER_PREFIXES,
     is_mtp,
-    natural_order,
     neutral_name,
     split_block_name,
     tower_root,

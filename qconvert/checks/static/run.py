@@ -19,9 +19,9 @@ from qconvert.checks.static.shards import check_shards
 from qconvert.checks.static.side_files import SideFiles, read_side_files
 from qconvert.checks.static.tensors import check_tensors
 from qconvert.findings import Finding, has_error
-from qconvert.models.completeness import check_complete
 from qconvert.models.config_limits import check_limits
 from qconvert.models.layout import UnsupportedLayout
+from qconvert.servers.vllm.families import check_loadable
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def check_static(checkpoint: Checkpoint, kv_cache_dtype: str) -> StaticResult:
         return StaticResult(None, [*findings, *check_declaration(checkpoint), unknown], files)
     if absurd:
         return StaticResult(None, [*absurd, *findings], files)
-    findings += check_complete(checkpoint.config, contents.checkpoint.specs, contents.layout)
+    findings += check_loadable(contents.checkpoint, contents.layout)
     findings += check_tensors(contents)
     if not has_error(findings):  # it needs every global scale to be there, and positive
         findings += check_fused_scales(contents)

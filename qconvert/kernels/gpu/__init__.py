@@ -8,18 +8,13 @@ from torch import Tensor
 
 from qconvert.formats.base import Gemm
 from qconvert.formats.weight import QuantizedWeight
-from qconvert.kernels.gpu.architectures import (
-    ARCHITECTURES,
-    architecture_named,
-    architecture_of,
-    operand_of,
-)
+from qconvert.kernels.gpu.architectures import GPUS, architecture_named, architecture_of, operand_of
 from qconvert.kernels.interface import BUNDLED_GEMMS
 
 
 def supports(gemm: Gemm, target_name: str) -> bool:
     """Whether `linear` has a kernel for `gemm` on a GPU of this architecture."""
-    return gemm in BUNDLED_GEMMS and target_name in ARCHITECTURES and _has_triton()
+    return gemm in BUNDLED_GEMMS and target_name in GPUS and _has_triton()
 
 
 def operand_type(gemm: Gemm, dtype: torch.dtype, target_name: str) -> str:

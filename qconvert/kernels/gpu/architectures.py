@@ -1,4 +1,4 @@
-"""What the kernels need to know of each GPU: its tensor cores, shared memory and tile sizes."""
+"""What the kernels need to know of each generation of GPUs: its tensor cores and tile sizes."""
 
 from dataclasses import dataclass, replace
 from functools import cache
@@ -9,6 +9,7 @@ import torch
 from qconvert.errors import QconvertError
 from qconvert.formats.base import Gemm, is_weight_only
 from qconvert.kernels.devices import architecture_name
+from qconvert.targets.gpus import TARGETS, Generation
 
 # Up to this many rows, reading the weights takes longer than multiplying them.
 DECODE_ROWS = 64
@@ -50,7 +51,6 @@ class Tiles:
 class Architecture:
     """A format that the tensor cores lack is widened to 16 bits, which hold it exactly."""
 
-    shared_limit: int  # bytes that one block may ask for
     bytes_tiles: Tiles  # for 8-bit operands
     widened_tiles: Tiles  # for codes that are widened by hand
     fp32_input_tile: Tile  # weight-only with fp32 input, which takes twice the room
@@ -60,21 +60,17 @@ class Architecture:
     is_turing: bool = False  # its matrix instructions are reached by `turing.py`, not `tl.dot`
 
 
-_KIB = 1024
-
 # `turing.py` needs exactly one warp for each 16 x 8 outputs.
 _TURING_TILES = Tiles(Tile(16, 32, 128, 4, 1), Tile(64, 32, 128, 16, 1))
 # Triton unrolls scalar multiply-adds: keep these small.
 SCALAR_TILES = Tiles(Tile(16, 32, 32, 4, 1), Tile(64, 64, 32, 8, 1))
 _TURING = Architecture(
-    shared_limit=64 * _KIB,
     bytes_tiles=_TURING_TILES,
     widened_tiles=_TURING_TILES,
     fp32_input_tile=SCALAR_TILES.prefill,
     is_turing=True,
 )
 _AMPERE = Architecture(
-    shared_limit=99 * _KIB,
     bytes_tiles=Tiles(Tile(16, 32, 256, 4, 4), Tile(128, 128, 128, 8, 3)),
     widened_tiles=Tiles(Tile(16, 32, 128, 4, 4), Tile(128, 128, 64, 8, 3)),
     fp32_input_tile=Tile(64, 64, 64, 4, 2),
@@ -82,7 +78,6 @@ _AMPERE = Architecture(
 # The 8-bit instructions of sm90 and sm100 take 64 rows or more, and the block-scaled one 128.
 _HOPPER = replace(
     _AMPERE,
-    shared_limit=227 * _KIB,
     bytes_tiles=Tiles(Tile(64, 32, 256, 4, 4), Tile(128, 128, 128, 8, 4)),
     fp8="e4m3",
     short_fp8_sums=True,
@@ -97,37 +92,34 @@ _BLACKWELL_RTX = replace(
     _AMPERE, fp8="e4m3", nvfp4_tiles=Tiles(Tile(128, 64, 128, 4, 4), Tile(128, 128, 128, 8, 3))
 )
 _CDNA = Architecture(
-    shared_limit=64 * _KIB,
     bytes_tiles=Tiles(Tile(16, 64, 256, 4, 2), Tile(128, 128, 128, 8, 2)),
     widened_tiles=Tiles(Tile(16, 64, 128, 4, 2), Tile(128, 128, 64, 8, 2)),
     fp32_input_tile=Tile(64, 64, 64, 4, 2),
 )
 
-ARCHITECTURES = {
-    "sm75": _TURING,
-    "sm80": replace(_AMPERE, shared_limit=163 * _KIB),
-    "sm86": _AMPERE,
-    "sm89": replace(_AMPERE, fp8="e4m3", short_fp8_sums=True),
-    "sm90": _HOPPER,
-    "sm100": _BLACKWELL,
-    "sm103": _BLACKWELL,
-    "sm120": _BLACKWELL_RTX,
-    "sm121": _BLACKWELL_RTX,
-    "gfx90a": _CDNA,
-    "gfx942": replace(_CDNA, fp8="e4m3fnuz"),
-    "gfx950": replace(_CDNA, shared_limit=160 * _KIB, fp8="e4m3"),
+ARCHITECTURES: dict[Generation, Architecture] = {
+    "turing": _TURING,
+    "ampere": _AMPERE,
+    "ada": replace(_AMPERE, fp8="e4m3", short_fp8_sums=True),
+    "hopper": _HOPPER,
+    "blackwell-dc": _BLACKWELL,
+    "blackwell-rtx": _BLACKWELL_RTX,
+    "cdna2": _CDNA,
+    "cdna3": replace(_CDNA, fp8="e4m3fnuz"),
+    "cdna4": replace(_CDNA, fp8="e4m3"),
 }
+GPUS = {x.name: x.generation for x in TARGETS.values() if x.generation in ARCHITECTURES}
 
 
 def architecture_named(name: str) -> Architecture:
-    if name not in ARCHITECTURES:
+    if name not in GPUS:
         raise QconvertError(
-            f"there are no GPU kernels for {name}", f"they exist for {', '.join(ARCHITECTURES)}"
+            f"there are no GPU kernels for {name}", f"they exist for {', '.join(GPUS)}"
         )
     # Until 3.8, Triton gives sm121 no fp8 instruction and crashes on a block-scaled product.
     if name == "sm121" and triton_version() < (3, 8):
         return _AMPERE
-    return ARCHITECTURES[name]
+    return ARCHITECTURES[GPUS[name]]
 
 
 def operand_of(gemm: Gemm, dtype: torch.dtype, gpu: Architecture) -> Operand:

@@ -82,7 +82,7 @@ def empty_weight(gemm: Gemm, rows: int, columns: int) -> QuantizedWeight:
 
 
 def inspect_launch(launch: Launch, gemm: Gemm, target_name: str) -> Compiled:
-    gpu = architecture_named(target_name)
+    limit = TARGETS[target_name].shared_kib * 1024
     shared, instruction, problem = 0, None, ""
     try:
         binary = compile_launch(launch, target_name)
@@ -91,16 +91,14 @@ def inspect_launch(launch: Launch, gemm: Gemm, target_name: str) -> Compiled:
     else:
         shared = binary.metadata.shared
         instruction = _native_instruction(binary, launch.operand)
-        if shared > gpu.shared_limit:
-            problem = f"needs {shared} bytes of shared memory, and has {gpu.shared_limit}"
+        if shared > limit:
+            problem = f"needs {shared} bytes of shared memory, and has {limit}"
         elif (getattr(binary.metadata, "tmem_size", 0) or 0) > _TENSOR_MEMORY_COLUMNS:
             problem = f"needs more than {_TENSOR_MEMORY_COLUMNS} columns of tensor memory"
         elif launch.operand in _OPERAND_MARKS and not instruction:
             problem = f"the assembly holds no {launch.operand} matrix instruction"
     name = launch.kernel.__name__
-    return Compiled(
-        name, gemm, launch.config, shared, gpu.shared_limit, instruction, not problem, problem
-    )
+    return Compiled(name, gemm, launch.config, shared, limit, instruction, not problem, problem)
 
 
 def compile_launch(launch: Launch, target_name: str) -> Any:

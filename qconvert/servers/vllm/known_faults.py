@@ -1,16 +1,15 @@
 """The table of faults: what a release lacks or gets wrong, in the words that users see."""
 
 from collections.abc import Callable
+from typing import Any
 
-from qconvert.servers.situation import REPORTED, UPGRADE, Fault, Situation
-from qconvert.servers.versions import Evidence, Release
+from qconvert.servers.base import REPORTED, UPGRADE, Evidence, Fault, Release, ServedModel
 from qconvert.servers.vllm.kv_faults import KV_FAULTS
 from qconvert.targets.gpus import BLACKWELL, ROCM
 
-_Test = Callable[[Situation], bool]
+_Test = Callable[[ServedModel], bool]
 
 _CT = "model_executor/layers/quantization/compressed_tensors"
-_SM12X = "sm120 sm121"
 _ONLY_0_24 = Release(0, 24), Release(0, 25)
 # In that release, Qwen's classes share the module instead, and Gemma 1 and 2 build no head.
 _TIED_BY_METHOD = ("llama", "mistral", "phi3", "gemma3", "gemma4", "lfm2", "lfm2_moe", "minicpm")
@@ -36,7 +35,7 @@ def _is_tied_modelopt(by_method: bool) -> _Test:
     )
 
 
-def _is_torchao_fp8(s: Situation) -> bool:
+def _is_torchao_fp8(s: ServedModel) -> bool:
     # The type is spelled in many ways, and may differ by module. With none given, assume fp8.
     kind = str((s.quantization_config or {}).get("quant_type") or "float8").lower()
     return s.quant_method == "torchao" and ("float8" in kind or "fp8" in kind)
@@ -59,7 +58,7 @@ _DENSE = (
     Fault(
         "server-fault",
         "fp8-dynamic",
-        _SM12X,
+        "blackwell-rtx",
         _uses("fp8-dynamic"),
         Evidence("_C.abi3.so, #17280, #20221", until=Release(0, 9, 2)),
         "{server} has no CUTLASS fp8 kernel for {target} (cutlass_scaled_mm_sm120), and fails "
@@ -69,7 +68,7 @@ _DENSE = (
     Fault(
         "server-fault",
         "int8",
-        _SM12X,
+        "blackwell-rtx",
         _uses("int8"),
         Evidence("_C.abi3.so, #20221", until=Release(0, 10)),
         '{server} has no int8 kernel for {target}: it prints only "!!!!", or fails with '
@@ -87,12 +86,12 @@ _DENSE = (
             "`Int8 not supported for this architecture` or `Int8 not supported on SM...`",
             _INT8_FIX,
         )
-        for targets, since in ((_SM12X, Release(0, 10)), ("sm100 sm103", None))
+        for targets, since in (("blackwell-rtx", Release(0, 10)), ("blackwell-dc", None))
     ),
     Fault(
         "server-fault",
         "nvfp4",
-        _SM12X,
+        "blackwell-rtx",
         _uses("nvfp4"),
         Evidence("_C.abi3.so, #29711, #29715", until=Release(0, 12)),
         "the CUTLASS NVFP4 kernel of {server} runs sm100 code on {target}, and fails with "
@@ -115,7 +114,7 @@ _DENSE = (
     Fault(
         "server-fault",
         "fp8-block",
-        "sm80 sm86",
+        "ampere",
         _uses("fp8-block"),
         Evidence(f"{_CT}/schemes/compressed_tensors_w8a16_fp8.py", until=Release(0, 16)),
         "{server} has no fp8-block kernel for {target}: `Unsupported weight strategy`",
@@ -124,7 +123,7 @@ _DENSE = (
     Fault(
         "server-fault",
         "fp8 and NVFP4",
-        "sm75",
+        "turing",
         _uses("fp8-dynamic", "fp8-block", "nvfp4", "nvfp4a16"),
         Evidence(f"{_CT}/schemes/", until=Release(0, 16)),
         "{server} runs fp8 and NVFP4 weights only on sm80 and later",
@@ -174,7 +173,7 @@ _DENSE = (
     Fault(
         "server-fault",
         "fp8-block",
-        _SM12X,
+        "blackwell-rtx",
         _uses("fp8-block"),
         Evidence("platforms/cuda.py, #47130, #47436, #51884", Release(0, 24), doubt=REPORTED),
         "{server} gives fp8-block to DeepGEMM on {target}, which has crashed at start-up in 0.24 "
@@ -224,7 +223,7 @@ _TOWERS_AND_EXPERTS = (
         "server-fault-experts",
         "experts",
         "",
-        lambda s: s.is_compressed_tensors and s.has_experts_apart,
+        lambda s: s.is_compressed_tensors and s.has_mixed_experts,
         Evidence(f"{_CT}/compressed_tensors_moe.py", until=Release(0, 12)),
         "{server} builds all experts in the scheme of the target `Linear`, and some of these are "
         "in another, or in 16 bits",
@@ -241,7 +240,7 @@ _TOWERS_AND_EXPERTS = (
     Fault(
         "server-fault-experts",
         "nvfp4 experts",
-        _SM12X,
+        "blackwell-rtx",
         _experts_use("nvfp4"),
         Evidence("_C.abi3.so, #29141", until=Release(0, 12)),
         "{server} has no kernel for NVFP4 experts on {target}: `no kernel image is available`",
@@ -309,7 +308,7 @@ _TORCHAO = Fault(
     "torchao-risk",
     "quantization_config",
     "",
-    lambda s: _is_torchao_fp8(s) and (not s.target or s.target.name in BLACKWELL.split()),
+    lambda s: _is_torchao_fp8(s) and (not s.target or s.target.is_in(BLACKWELL)),
     Evidence(
         "model_executor/layers/quantization/torchao.py, unslothai/unsloth#3902", doubt=REPORTED
     ),
@@ -321,3 +320,25 @@ _TORCHAO = Fault(
 )
 
 FAULTS = (*_DENSE, *_REORDERED, *_TOWERS_AND_EXPERTS, *_FAMILIES, *KV_FAULTS, _TORCHAO)
+
+_PER_HEAD = {"quantization_config": {"kv_cache_scheme": {"strategy": "attn_head"}}}
+_SCALED = {
+    **dict.fromkeys(["kv_stored", "kv_scaled"], frozenset("qkv")),
+    **{"kv_cache_dtype": "fp8_e4m3", "has_kv_scales": True, "head_size": 128},
+}
+_KV_FAMILIES = (
+    *("llama", "gemma", "gemma3", "glm4_moe", "olmo2", "qwen2", "qwen2_moe", "qwen3_moe"),
+    *("qwen3_next", "qwen3_vl", "qwen3_5", "qwen3_5_text"),
+)
+# Between them, these checkpoints meet each fault that no scheme meets by itself.
+EXAMPLES: tuple[dict[str, Any], ...] = (
+    _PER_HEAD,
+    {**_PER_HEAD, "kv_cache_dtype": "fp8_e4m3"},
+    {"model_type": "qwen2_5_vl", "kv_cache_dtype": "fp8_e5m2"},
+    {"quantization_config": {"format": "mixed-precision"}},
+    {"quant_method": "torchao"},
+    {"has_mixed_experts": True},
+    *({"quant_method": "modelopt", "is_tied": True, "model_type": x} for x in ("llama", "qwen3")),
+    {**_SCALED, "model_type": "phi3", "head_size": 96},
+    *({**_SCALED, "model_type": family} for family in _KV_FAMILIES),
+)

@@ -2,17 +2,15 @@
 
 from collections.abc import Callable
 
-from qconvert.servers.situation import REPORTED, UPGRADE, Fault, Situation
-from qconvert.servers.versions import Evidence, Release
+from qconvert.servers.base import REPORTED, UPGRADE, Evidence, Fault, Release, ServedModel
 from qconvert.targets.gpus import BLACKWELL, ROCM
 
-_Test = Callable[[Situation], bool]
+_Test = Callable[[ServedModel], bool]
 
 _CT = "model_executor/layers/quantization/compressed_tensors/compressed_tensors.py"
 _ATTENTION = "model_executor/layers/attention/attention.py"
 _BACKENDS = "v1/attention/backends"
 _MODELS = "model_executor/models"
-_AMPERE = "sm80 sm86"
 
 # These releases cache in fp8 whenever there is a kv_cache_scheme.
 FORCED_FP8 = Evidence(_ATTENTION, Release(0, 17), Release(0, 22))
@@ -27,31 +25,31 @@ _QWEN_3_MOE = ("qwen3_moe", "qwen3_vl_moe")
 _SEE_WHOLE_IMAGES = ("gemma3", "paligemma")  # their image tokens attend both ways
 
 
-def _is_fp8(s: Situation) -> bool:
+def _is_fp8(s: ServedModel) -> bool:
     is_forced = s.kv_scheme is not None and FORCED_FP8.holds(s.server)
     return is_forced or s.kv_cache_dtype.startswith("fp8")
 
 
-def _suits_flashinfer(s: Situation) -> bool:
+def _suits_flashinfer(s: ServedModel) -> bool:
     sizes = (64, 128, 256, 512) if s.server >= Release(0, 22) else (64, 128, 256)
     return s.head_size is None or s.head_size in sizes
 
 
-def _sees_whole_images(s: Situation) -> bool:
+def _sees_whole_images(s: ServedModel) -> bool:
     return s.model_type in _SEE_WHOLE_IMAGES
 
 
-def _takes_triton(s: Situation) -> bool:
+def _takes_triton(s: ServedModel) -> bool:
     """For an fp8 cache on CUDA. Hopper has FlashAttention 3, and the others only FlashInfer."""
-    is_hopper = s.target is not None and s.target.name == "sm90"
+    is_hopper = s.target is not None and s.target.generation == "hopper"
     return _sees_whole_images(s) or not (is_hopper or _suits_flashinfer(s))
 
 
-def _scales_queries(s: Situation) -> bool:
+def _scales_queries(s: ServedModel) -> bool:
     return s.is_compressed_tensors and _is_fp8(s) and "q" in s.kv_scaled
 
 
-def _is_misread(s: Situation) -> bool:
+def _is_misread(s: ServedModel) -> bool:
     if _takes_triton(s):
         return _scales_queries(s)
     return s.is_compressed_tensors and _is_fp8(s) and bool(s.kv_scaled) and bool(s.head_size)
@@ -114,7 +112,7 @@ _SETTINGS = (
     Fault(
         "server-fault-kv",
         "kv_cache_dtype",
-        "sm80 sm86 sm89 sm120 sm121",
+        "ampere ada blackwell-rtx",
         lambda s: s.kv_cache_dtype.startswith("fp8"),
         Evidence("platforms/cuda.py", until=Release(0, 11, 1), doubt="it may fall back by itself"),
         "the default attention backend of {server} has no fp8 cache on {target}",
@@ -195,7 +193,7 @@ _IN_BACKENDS = (
     Fault(
         "server-fault-kv",
         "kv_cache_scheme",
-        f"{_AMPERE} sm89 {BLACKWELL}",
+        f"ampere ada {BLACKWELL}",
         _is_misread,
         Evidence(f"{_CT}, {_BACKENDS}/flashinfer.py, #34863", Release(0, 15), Release(0, 20)),
         "on {target}, {server} divides by the KV scales and does not multiply back, so with an "
@@ -213,7 +211,7 @@ _IN_BACKENDS = (
             "it answers with garbage or, from 0.20, stops at an assertion",
             f"{UPGRADE}, {_REWRITE}",
         )
-        for targets, since in (("sm90", Release(0, 15)), (f"sm89 {BLACKWELL}", Release(0, 20)))
+        for targets, since in (("hopper", Release(0, 15)), (f"ada {BLACKWELL}", Release(0, 20)))
     ),
     Fault(
         "server-fault-kv",
@@ -227,7 +225,7 @@ _IN_BACKENDS = (
     Fault(
         "kv-cache-unsupported",
         "head_dim",
-        _AMPERE,
+        "ampere",
         lambda s: _is_fp8(s) and not _suits_flashinfer(s),
         # Before 0.11 it could fall back on its first engine.
         Evidence(f"{_BACKENDS}/flashinfer.py, {_BACKENDS}/triton_attn.py", Release(0, 11)),
@@ -238,7 +236,7 @@ _IN_BACKENDS = (
     Fault(
         "kv-cache-unsupported",
         "vision_config",
-        _AMPERE,
+        "ampere",
         lambda s: _is_fp8(s) and _sees_whole_images(s),
         Evidence(f"config/model.py, {_BACKENDS}/flashinfer.py", Release(0, 13), Release(0, 35)),
         "on {target} only FlashInfer has an fp8 cache, and in {server} it cannot attend to "

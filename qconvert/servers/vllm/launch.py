@@ -1,9 +1,13 @@
-"""The `vllm serve` command for a checkpoint, as it was verified."""
+"""The `vllm serve` command for a checkpoint: its flags, and their defaults."""
 
 import shlex
 from collections.abc import Mapping, Sequence
 
 from qconvert.checkpoint.location import Location
+from qconvert.models.layout import Layout
+
+MEMORY_UTILIZATION = 0.9  # --gpu-memory-utilization is this or a little more by default
+_WHOLE_TOWER_FLAGS = ("--mm-encoder-tp-mode", "data")
 
 
 def serve_command(
@@ -27,3 +31,9 @@ def serve_command(
     if trust_remote_code:
         words.append("--trust-remote-code")
     return shlex.join(words)
+
+
+def tower_flags(layout: Layout, tp: int) -> tuple[str, ...]:
+    """Only the Qwen families can serve a whole tower on each rank."""
+    cannot_split = layout.tower is not None and layout.tower.heads % tp != 0
+    return _WHOLE_TOWER_FLAGS if cannot_split and layout.model_type.startswith("qwen") else ()

@@ -6,9 +6,8 @@ refuses the scheme.
 
 from dataclasses import replace
 
-from qconvert.servers.kernel import KernelRow, ServingKernel
-from qconvert.servers.versions import Evidence, Release
-from qconvert.targets.gpus import BLACKWELL, ROCM
+from qconvert.servers.base import Evidence, KernelRow, Release, ServingKernel
+from qconvert.targets.gpus import BLACKWELL, NVIDIA, ROCM
 
 _CHOICE = "model_executor/kernels/linear/__init__.py"
 _SCALED = "model_executor/kernels/linear/scaled_mm"
@@ -49,7 +48,7 @@ _INT8 = (
         replace(_INT8_TRITON, server_flags=("--linear-backend", "triton")),
         Evidence(f"{_CHOICE}, #54311", since=Release(0, 22)),
     ),
-    KernelRow(f"sm75 sm80 sm86 sm89 sm90 {BLACKWELL}", ServingKernel("CUTLASS", "int8"), _CUTLASS),
+    KernelRow(NVIDIA, ServingKernel("CUTLASS", "int8"), _CUTLASS),
     KernelRow(ROCM, _INT8_TRITON, _TRITON),
     KernelRow("cpu", ServingKernel("oneDNN", "int8"), _CPU),
 )
@@ -59,12 +58,12 @@ _FP8_TORCH = ServingKernel("torch._scaled_mm", "fp8")
 _FP8_ROCM = replace(_FP8_TORCH, needs_rows=16, needs_columns=16)
 
 _FP8 = (
-    KernelRow("sm75 sm80 sm86", _unpadded(_FP8_MARLIN), _MARLIN_UNPADDED),
-    KernelRow("sm75 sm80 sm86", _FP8_MARLIN, _MARLIN),
+    KernelRow("turing ampere", _unpadded(_FP8_MARLIN), _MARLIN_UNPADDED),
+    KernelRow("turing ampere", _FP8_MARLIN, _MARLIN),
     # No release needs 16: since 0.21 CUTLASS pads, and before that Triton took such a matrix.
-    KernelRow(f"sm89 sm90 {BLACKWELL}", ServingKernel("CUTLASS", "fp8"), _CUTLASS),
-    KernelRow("gfx942", replace(_FP8_ROCM, gemm="fp8-fnuz"), _TORCH),
-    KernelRow("gfx950", _FP8_ROCM, _TORCH),
+    KernelRow(f"ada hopper {BLACKWELL}", ServingKernel("CUTLASS", "fp8"), _CUTLASS),
+    KernelRow("cdna3", replace(_FP8_ROCM, gemm="fp8-fnuz"), _TORCH),
+    KernelRow("cdna4", _FP8_ROCM, _TORCH),
     KernelRow("cpu", replace(_FP8_TORCH, mode="dequantized", prefers=32), _CPU),
 )
 
@@ -75,29 +74,29 @@ _BLOCK_RULE = Evidence(f"{_SCALED}/deep_gemm.py, {_UTILS}/fp8_utils.py")
 
 _FP8_BLOCK = (
     KernelRow(
-        "sm89",
+        "ada",
         _BLOCK_TRITON,
         Evidence(f"{_SCALED}/marlin.py", until=Release(0, 32), unread_from=Release(0, 25)),
     ),
-    KernelRow("sm75 sm80 sm86", _unpadded(_BLOCK_MARLIN), _MARLIN_UNPADDED),
-    KernelRow("sm75 sm80 sm86 sm89", _BLOCK_MARLIN, _MARLIN),
-    KernelRow("sm90 sm100 sm103", _BLOCK, _BLOCK_RULE),
+    KernelRow("turing ampere", _unpadded(_BLOCK_MARLIN), _MARLIN_UNPADDED),
+    KernelRow("turing ampere ada", _BLOCK_MARLIN, _MARLIN),
+    KernelRow("hopper blackwell-dc", _BLOCK, _BLOCK_RULE),
     KernelRow(
-        "sm120 sm121",
+        "blackwell-rtx",
         replace(_BLOCK, name="CUTLASS", needs_rows=128),
         Evidence("platforms/cuda.py, #47990", until=Release(0, 24)),
     ),
     # DeepGEMM takes rows in multiples of 64. The rest go to CUTLASS, which crashes on them.
     KernelRow(
-        "sm120 sm121", replace(_BLOCK, needs_rows=64), Evidence("utils/deep_gemm.py, #47990")
+        "blackwell-rtx", replace(_BLOCK, needs_rows=64), Evidence("utils/deep_gemm.py, #47990")
     ),
     KernelRow(
-        "gfx90a",
+        "cdna2",
         replace(_BLOCK_TRITON, unconfirmed="vLLM picks it, but it is not known to run"),
         _TRITON,
     ),
-    KernelRow("gfx942", replace(_BLOCK_TRITON, gemm="fp8-block-fnuz"), _TRITON),
-    KernelRow("gfx950", _BLOCK_TRITON, _TRITON),
+    KernelRow("cdna3", replace(_BLOCK_TRITON, gemm="fp8-block-fnuz"), _TRITON),
+    KernelRow("cdna4", _BLOCK_TRITON, _TRITON),
     KernelRow(
         "cpu", replace(_BLOCK, name="AMX", unconfirmed="it runs only on CPUs with AMX"), _CPU
     ),
@@ -109,14 +108,14 @@ _FP4_MARLIN = replace(_FP4, name="Marlin", gemm="nvfp4-weight-only", mode="weigh
 _FP4_HUMMING = replace(_FP4_MARLIN, name="Humming", prefers=128)
 
 _NVFP4 = (
-    KernelRow("sm75 sm80 sm86 sm89 sm90", _unpadded(_FP4_MARLIN), _MARLIN_UNPADDED),
-    KernelRow("sm75 sm80 sm86 sm89", _FP4_MARLIN, _MARLIN),
-    KernelRow("sm90", _FP4_HUMMING, _HUMMING),
+    KernelRow("turing ampere ada hopper", _unpadded(_FP4_MARLIN), _MARLIN_UNPADDED),
+    KernelRow("turing ampere ada", _FP4_MARLIN, _MARLIN),
+    KernelRow("hopper", _FP4_HUMMING, _HUMMING),
     KernelRow(
         BLACKWELL, replace(_FP4, name="CUTLASS", needs_rows=32, needs_columns=32), _FP4_UNPADDED
     ),
     KernelRow(
-        "sm100 sm103",
+        "blackwell-dc",
         replace(_FP4, name="FlashInfer CuTe-DSL"),
         replace(_FLASHINFER, since=Release(0, 24)),
     ),
@@ -125,10 +124,10 @@ _NVFP4 = (
 )
 
 _NVFP4A16 = (
-    KernelRow(f"sm75 sm80 sm86 sm89 sm90 {BLACKWELL}", _unpadded(_FP4_MARLIN), _MARLIN_UNPADDED),
-    KernelRow("sm75 sm80 sm86 sm89 sm120 sm121", _FP4_MARLIN, _MARLIN),
-    KernelRow("sm90", _FP4_HUMMING, _HUMMING),
-    KernelRow("sm100 sm103", replace(_FP4_MARLIN, name="FlashInfer CuTe-DSL"), _FLASHINFER),
+    KernelRow(NVIDIA, _unpadded(_FP4_MARLIN), _MARLIN_UNPADDED),
+    KernelRow("turing ampere ada blackwell-rtx", _FP4_MARLIN, _MARLIN),
+    KernelRow("hopper", _FP4_HUMMING, _HUMMING),
+    KernelRow("blackwell-dc", replace(_FP4_MARLIN, name="FlashInfer CuTe-DSL"), _FLASHINFER),
 )
 
 DENSE_KERNELS: dict[str, tuple[KernelRow, ...]] = {

@@ -8,9 +8,9 @@ from typing import Any
 from qconvert.checkpoint.quantization.declared import Quantization
 from qconvert.formats.schemes import Scheme
 from qconvert.models import roles
-from qconvert.models.families import Renames, likely_renames, server_renames
 from qconvert.models.layout import HEAD, TOWER_WIDTH, Layout
-from qconvert.models.names import tower_root
+from qconvert.models.names import Renames, tower_root
+from qconvert.servers.vllm.families import LIKELY_RENAMES, server_renames
 
 SIGLIP_MULTIPLE = 64  # vLLM builds SigLIP's MLP in 16 bits unless both its sizes divide by this
 
@@ -71,7 +71,7 @@ def declared_schemes(
     """The modules that the config quantizes, matched under vLLM's names as vLLM matches them."""
     renames = server_renames(config)
     is_known = renames is not None
-    renames = likely_renames() if renames is None else renames
+    renames = LIKELY_RENAMES if renames is None else renames
     served = replace(
         declared,
         targets=tuple((_renamed_entry(x, renames), scheme) for x, scheme in declared.targets),

@@ -1,10 +1,9 @@
-"""The kernels of vLLM's routed experts, which are gated. Laid out like dense.py."""
+"""The kernels of vLLM's routed experts, which are gated. Laid out like linear_kernels.py."""
 
 from dataclasses import replace
 
-from qconvert.servers.kernel import KernelRow, ServingKernel
-from qconvert.servers.versions import Evidence, Release
-from qconvert.targets.gpus import BLACKWELL, ROCM
+from qconvert.servers.base import Evidence, KernelRow, Release, ServingKernel
+from qconvert.targets.gpus import BLACKWELL, NVIDIA, ROCM
 
 _MOE = "model_executor/layers/fused_moe"
 _UTILS = "model_executor/layers/quantization/utils"
@@ -19,7 +18,7 @@ _NOT_KNOWN_TO_RUN = "vLLM picks it, but it is not known to run"
 
 _INT8 = (
     KernelRow(
-        f"sm75 sm80 sm86 sm89 sm90 {BLACKWELL} {ROCM}",
+        f"{NVIDIA} {ROCM}",
         ServingKernel("Triton", "int8"),
         _INT8_CHOICE,
     ),
@@ -41,19 +40,19 @@ _FP8_MARLIN = ServingKernel("Marlin", "fp8-weight-only", "weight-only", needs_hi
 
 _FP8 = (
     KernelRow(
-        "sm75 sm80 sm86",
+        "turing ampere",
         replace(_FP8_MARLIN, needs_width=64, prefers=128),
         Evidence(f"{_UTILS}/marlin_utils_fp8.py", until=Release(0, 32), unread_from=Release(0, 25)),
     ),
-    KernelRow("sm75 sm80 sm86", _FP8_MARLIN, Evidence(f"{_UTILS}/marlin_utils_fp8.py")),
+    KernelRow("turing ampere", _FP8_MARLIN, Evidence(f"{_UTILS}/marlin_utils_fp8.py")),
     KernelRow(
-        "sm90 sm100 sm103",
+        "hopper blackwell-dc",
         ServingKernel("CUTLASS", "fp8", needs_width=16, needs_hidden=16),
         replace(_FP8_CHOICE, doubt="vLLM checks no shape here, but dense CUTLASS needs 16"),
     ),
-    KernelRow("sm89 sm120 sm121 gfx950", _FP8_TRITON, _FP8_CHOICE),
-    KernelRow("gfx942", replace(_FP8_TRITON, gemm="fp8-fnuz"), _FP8_CHOICE),
-    KernelRow("gfx90a", replace(_FP8_TRITON, unconfirmed=_NOT_KNOWN_TO_RUN), _FP8_CHOICE),
+    KernelRow("ada blackwell-rtx cdna4", _FP8_TRITON, _FP8_CHOICE),
+    KernelRow("cdna3", replace(_FP8_TRITON, gemm="fp8-fnuz"), _FP8_CHOICE),
+    KernelRow("cdna2", replace(_FP8_TRITON, unconfirmed=_NOT_KNOWN_TO_RUN), _FP8_CHOICE),
 )
 
 # The loader checks the width before any kernel could pad it.
@@ -61,15 +60,15 @@ _BLOCK = ServingKernel("Triton", "fp8-block", needs_width=128, needs_hidden=128,
 
 _FP8_BLOCK = (
     KernelRow(
-        "sm75 sm80 sm86",
+        "turing ampere",
         replace(_FP8_MARLIN, gemm="fp8-block-weight-only", needs_width=128, prefers=128),
         _BLOCK_RULE,
     ),
-    KernelRow("sm89 sm90 gfx950", _BLOCK, _BLOCK_RULE),
-    KernelRow("sm100 sm103", replace(_BLOCK, name="FlashInfer TRT-LLM"), _BLOCK_RULE),
-    KernelRow("sm120 sm121", replace(_BLOCK, name="DeepGEMM or Triton"), _BLOCK_RULE),
-    KernelRow("gfx942", replace(_BLOCK, gemm="fp8-block-fnuz"), _BLOCK_RULE),
-    KernelRow("gfx90a", replace(_BLOCK, unconfirmed=_NOT_KNOWN_TO_RUN), _BLOCK_RULE),
+    KernelRow("ada hopper cdna4", _BLOCK, _BLOCK_RULE),
+    KernelRow("blackwell-dc", replace(_BLOCK, name="FlashInfer TRT-LLM"), _BLOCK_RULE),
+    KernelRow("blackwell-rtx", replace(_BLOCK, name="DeepGEMM or Triton"), _BLOCK_RULE),
+    KernelRow("cdna3", replace(_BLOCK, gemm="fp8-block-fnuz"), _BLOCK_RULE),
+    KernelRow("cdna2", replace(_BLOCK, unconfirmed=_NOT_KNOWN_TO_RUN), _BLOCK_RULE),
     KernelRow(
         "cpu", replace(_BLOCK, name="AMX", unconfirmed="it runs only on CPUs with AMX"), _CPU
     ),
@@ -86,30 +85,30 @@ _FP4_MARLIN_RULE = Evidence(f"{_UTILS}/marlin_utils_fp4.py")
 _FP4_MARLIN_OLD = replace(_FP4_MARLIN_RULE, until=Release(0, 24))
 
 _NVFP4 = (
-    KernelRow("sm75 sm80 sm86 sm89 sm90", _FP4_MARLIN_UNPADDED, _FP4_MARLIN_OLD),
-    KernelRow("sm75 sm80 sm86 sm89", _FP4_MARLIN, _FP4_MARLIN_RULE),
-    KernelRow("sm90", _FP4_HUMMING, _FP4_CHOICE),
+    KernelRow("turing ampere ada hopper", _FP4_MARLIN_UNPADDED, _FP4_MARLIN_OLD),
+    KernelRow("turing ampere ada", _FP4_MARLIN, _FP4_MARLIN_RULE),
+    KernelRow("hopper", _FP4_HUMMING, _FP4_CHOICE),
     KernelRow(
         BLACKWELL,
         replace(_FP4_CUTLASS, name="CUTLASS"),
         Evidence(_FP4_LAYOUT, until=Release(0, 14), doubt="this release neither pads nor checks"),
     ),
     KernelRow(
-        "sm100 sm103",
+        "blackwell-dc",
         replace(_FP4_CUTLASS, name="CUTLASS or TRT-LLM"),
         Evidence(
             _FP4_LAYOUT, until=Release(0, 17), doubt="only the CUTLASS kernel checks the width"
         ),
     ),
-    KernelRow("sm100 sm103", _FP4, Evidence(_FP4_LAYOUT)),
-    KernelRow("sm120 sm121", _FP4_CUTLASS, Evidence(_FP4_LAYOUT)),
+    KernelRow("blackwell-dc", _FP4, Evidence(_FP4_LAYOUT)),
+    KernelRow("blackwell-rtx", _FP4_CUTLASS, Evidence(_FP4_LAYOUT)),
     KernelRow(ROCM, replace(_FP4, name="emulation", mode="dequantized", prefers=16), _FP4_CHOICE),
 )
 
 _NVFP4A16 = (
-    KernelRow(f"sm75 sm80 sm86 sm89 sm90 {BLACKWELL}", _FP4_MARLIN_UNPADDED, _FP4_MARLIN_OLD),
-    KernelRow(f"sm75 sm80 sm86 sm89 {BLACKWELL}", _FP4_MARLIN, _FP4_MARLIN_RULE),
-    KernelRow("sm90", _FP4_HUMMING, _FP4_CHOICE),
+    KernelRow(NVIDIA, _FP4_MARLIN_UNPADDED, _FP4_MARLIN_OLD),
+    KernelRow(f"turing ampere ada {BLACKWELL}", _FP4_MARLIN, _FP4_MARLIN_RULE),
+    KernelRow("hopper", _FP4_HUMMING, _FP4_CHOICE),
 )
 
 EXPERT_KERNELS: dict[str, tuple[KernelRow, ...]] = {

@@ -6,19 +6,18 @@ from dataclasses import dataclass, replace
 from qconvert.checkpoint.floats import read_floats
 from qconvert.checks.contents import Contents
 from qconvert.checks.reference.config import is_tied
-from qconvert.checks.server.config_keys import Ruled, misread_spellings
 from qconvert.checks.static.side_files import SideFiles
 from qconvert.findings import Finding, has_error
 from qconvert.formats.schemes import FLOAT_DTYPES
-from qconvert.models.families import is_in_registry
-from qconvert.planning.deployment import Deployment
 from qconvert.planning.servability import check_servable, kernels_used
-from qconvert.planning.server_workarounds import has_experts_apart, situation_of
-from qconvert.servers.faults import check_faults
-from qconvert.servers.situation import Situation
-from qconvert.servers.versions import NEWEST, RELEASES, Release
+from qconvert.servers.base import Release, ServedModel
+from qconvert.servers.deployment import Deployment
+from qconvert.servers.faults import check_faults, has_mixed_experts, served_model
+from qconvert.servers.vllm.config_keys import Ruled, misread_spellings
+from qconvert.servers.vllm.families import IN_REGISTRY
 from qconvert.servers.vllm.kv_cache import KINDS, find_scale
 from qconvert.servers.vllm.kv_faults import FORCED_FP8
+from qconvert.servers.vllm.versions import NEWEST, RELEASES
 from qconvert.targets.gpus import Target
 
 # With these codes, a warning is an error that could not be confirmed.
@@ -30,7 +29,7 @@ class Candidate:
     """All that a release is judged by, read once. `contents` is None if it is not understood."""
 
     contents: Contents | None
-    situation: Situation
+    served: ServedModel
     spellings: tuple[Ruled, ...]
 
 
@@ -39,29 +38,29 @@ def read_candidate(files: SideFiles, contents: Contents | None, kv_cache_dtype: 
     config, names = files.checkpoint.config, files.checkpoint.specs
     schemes = contents.schemes if contents else {}
     ends = {name[-len("self_attn.q_scale") :] for name in names}
-    situation = replace(
-        situation_of(config, schemes, None, NEWEST, kv_cache_dtype),
+    served = replace(
+        served_model(config, schemes, None, NEWEST, kv_cache_dtype),
         has_kv_scales=bool(contents and contents.kv_strategy),
         is_tied=bool(is_tied(config)),
-        has_experts_apart=bool(contents and has_experts_apart(config, contents.layout, schemes)),
+        has_mixed_experts=bool(contents and has_mixed_experts(config, contents.layout, schemes)),
         kv_stored=frozenset(kind for kind in KINDS if f"self_attn.{kind}_scale" in ends),
         kv_scaled=frozenset(kind for kind in KINDS if contents and _is_scaled(contents, kind)),
     )
-    return Candidate(contents, situation, tuple(misread_spellings(files)))
+    return Candidate(contents, served, tuple(misread_spellings(files.checkpoint, files.json)))
 
 
 def served_cache(candidate: Candidate, server: Release) -> str:
     """The type that the cache has, which is not always the one that was asked for."""
-    situation = candidate.situation
-    is_forced = situation.kv_scheme is not None and FORCED_FP8.holds(server)
-    is_overridden = is_forced and not situation.kv_cache_dtype.startswith("fp8")
-    return "fp8_e4m3" if is_overridden else situation.kv_cache_dtype
+    served = candidate.served
+    is_forced = served.kv_scheme is not None and FORCED_FP8.holds(server)
+    is_overridden = is_forced and not served.kv_cache_dtype.startswith("fp8")
+    return "fp8_e4m3" if is_overridden else served.kv_cache_dtype
 
 
 def check_release(
     candidate: Candidate, target: Target | None, server: Release
 ) -> Iterator[Finding]:
-    yield from check_faults(replace(candidate.situation, target=target, server=server))
+    yield from check_faults(replace(candidate.served, target=target, server=server))
     yield from (finding for rule, finding in candidate.spellings if rule.holds(server))
 
 
@@ -79,8 +78,8 @@ def oldest_server(candidate: Candidate, target: Target, tp: int) -> Release | No
 
     None if the newest does, or if the rules do not say when vLLM learnt the family or the format.
     """
-    contents, situation = candidate.contents, candidate.situation
-    if not (contents and situation.is_compressed_tensors and is_in_registry(situation.model_type)):
+    contents, served = candidate.contents, candidate.served
+    if not (contents and served.is_compressed_tensors and served.model_type in IN_REGISTRY):
         return None
     kernels_in = kernels_used(contents.layout, contents.schemes, target)
     by_kernels: dict[object, list[Finding]] = {}  # a model may have 100,000 shapes to check

@@ -1,19 +1,18 @@
-"""The kernels of the schemes that qconvert only reads. Laid out like dense.py."""
+"""The rows of kernels for any scheme. Those of the schemes that qconvert only reads are here."""
 
 from dataclasses import replace
 
 from qconvert.formats.base import Arguments
 from qconvert.formats.schemes import Scheme
-from qconvert.servers.kernel import KernelRow, ServingKernel
-from qconvert.servers.versions import NEWEST, Evidence, Release
+from qconvert.servers.base import Evidence, KernelRow, Release, ServingKernel
 from qconvert.servers.vllm.linear_kernels import DENSE_KERNELS
 from qconvert.servers.vllm.moe_kernels import EXPERT_KERNELS
-from qconvert.targets.gpus import BLACKWELL, ROCM
+from qconvert.servers.vllm.versions import NEWEST
+from qconvert.targets.gpus import NVIDIA, ROCM
 
 # With `quant_method: fp8`, vLLM cuts the blocks of experts down to this to fit a rank's share.
 REFINED_BLOCK = 32
 
-_NVIDIA = f"sm75 sm80 sm86 sm89 sm90 {BLACKWELL}"
 _MIXED = "model_executor/kernels/linear/mixed_precision"
 _INT_EXPERTS = Evidence("model_executor/layers/fused_moe/oracle/int_wna16.py")
 _FP8_EXPERTS = "model_executor/layers/fused_moe/oracle/fp8.py"
@@ -33,12 +32,12 @@ def kernel_rows(scheme: Scheme, experts: bool) -> tuple[KernelRow, ...]:
     if scheme.gemm in ("fp8-weight-only", "fp8-block-weight-only"):
         kernel = replace(_INT, name="Humming or Marlin", gemm=scheme.gemm)
         rule = Evidence("model_executor/kernels/linear/__init__.py")
-        return () if experts else (KernelRow(_NVIDIA, kernel, rule),)
+        return () if experts else (KernelRow(NVIDIA, kernel, rule),)
     if experts and not _suits_experts(scheme):
         return ()
     rows = (EXPERT_KERNELS if experts else DENSE_KERNELS).get(scheme.family, ())
     if scheme.dialect == "modelopt" and scheme.storage == "fp8":  # it asks for sm80
-        rows = tuple(replace(row, targets=row.targets.replace("sm75", "")) for row in rows)
+        rows = tuple(replace(row, targets=row.targets.replace("turing", "")) for row in rows)
     if experts and has_refined_blocks(scheme):
         rows = tuple(x for row in rows for x in _refined(row))
     return rows
@@ -62,9 +61,9 @@ def _suits_experts(scheme: Scheme) -> bool:
 
 
 def _refined(row: KernelRow) -> tuple[KernelRow, KernelRow]:
-    older = replace(row.rule, until=NEWEST, unread_from=Release(0, 25))
+    older = replace(row.evidence, until=NEWEST, unread_from=Release(0, 25))
     refined = replace(row.kernel, needs_width=REFINED_BLOCK)
-    return replace(row, rule=older), KernelRow(row.targets, refined, Evidence(_FP8_EXPERTS))
+    return replace(row, evidence=older), KernelRow(row.targets, refined, Evidence(_FP8_EXPERTS))
 
 
 def _suits_marlin(weights: Arguments) -> bool:
@@ -78,10 +77,10 @@ def _suits_triton(weights: Arguments) -> bool:
 def _packed(weights: Arguments) -> tuple[KernelRow, ...]:
     marlin = Evidence(f"{_MIXED}/marlin.py")
     unpadded = replace(marlin, until=Release(0, 24), doubt="a slower kernel may take it")
-    rows = [KernelRow(_NVIDIA, _INT_HUMMING, Evidence(f"{_MIXED}/humming.py"))]
+    rows = [KernelRow(NVIDIA, _INT_HUMMING, Evidence(f"{_MIXED}/humming.py"))]
     if _suits_marlin(weights):
         tiled = replace(_INT, needs_rows=64, needs_columns=128)
-        rows = [KernelRow(_NVIDIA, tiled, unpadded), KernelRow(_NVIDIA, _INT, marlin)]
+        rows = [KernelRow(NVIDIA, tiled, unpadded), KernelRow(NVIDIA, _INT, marlin)]
     if _suits_triton(weights):
         triton = replace(_INT, name="Triton", needs_rows=32 // weights.bits)
         rows.append(KernelRow(ROCM, triton, Evidence(f"{_MIXED}/triton_w4a16.py")))
@@ -99,7 +98,7 @@ def _packed_experts(weights: Arguments) -> tuple[KernelRow, ...]:
     if not weights.group:
         marlin = replace(_INT, name="Marlin", needs_hidden=128)
         doubtful = replace(marlin, unconfirmed="only Marlin takes it, and vLLM may pick Humming")
-        return KernelRow("sm90", doubtful, _INT_EXPERTS), KernelRow(_NVIDIA, marlin, _INT_EXPERTS)
+        return KernelRow("hopper", doubtful, _INT_EXPERTS), KernelRow(NVIDIA, marlin, _INT_EXPERTS)
     unread = replace(_INT, name="Triton or CPU", unconfirmed="its backends' limits were not read")
     usual = replace(_INT, name="Marlin, Humming or Triton") if _suits_marlin(weights) else unread
-    return KernelRow(_NVIDIA, usual, _INT_EXPERTS), KernelRow(f"{ROCM} cpu", unread, _INT_EXPERTS)
+    return KernelRow(NVIDIA, usual, _INT_EXPERTS), KernelRow(f"{ROCM} cpu", unread, _INT_EXPERTS)

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from qconvert.formats.base import Gemm
 from qconvert.formats.schemes import Scheme
-from qconvert.servers.lookup import served_gemm
-from qconvert.servers.versions import Release
+from qconvert.servers.base import Release, ServingKernel
+from qconvert.servers.lookup import served_gemm, serving_kernel
 from qconvert.targets.gpus import Target
 
 
@@ -23,6 +23,9 @@ class Deployment:
     per_head_kv: bool = False
     memory: int | None = None
     may_keep_16_bit_kv: bool = False
+
+    def kernel(self, scheme: Scheme, experts: bool) -> ServingKernel | None:
+        return serving_kernel(scheme, self.target, self.server, experts)
 
     def gemm(self, scheme: Scheme, experts: bool) -> Gemm:
         return served_gemm(scheme, self.target, self.server, experts)

@@ -1,19 +1,19 @@
 """Keys and files that some releases refuse, overlook, or take in another's place."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from typing import Any
 
 from qconvert import rules
 from qconvert.checkpoint.quantization.compressed_tensors import new_arguments
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.rope import overlooked_rope
-from qconvert.checkpoint.tokenizer_config import old_spellings
-from qconvert.checks.static.side_files import TOKENIZER, TOKENIZER_CONFIG, SideFiles
+from qconvert.checkpoint.tokenizer_config import CORE_FILE, SETTINGS_FILE, old_spellings
 from qconvert.findings import Finding
-from qconvert.servers.versions import Evidence, Release
-from qconvert.servers.vllm.libraries import (
+from qconvert.servers.base import Evidence, Release
+from qconvert.servers.vllm.versions import (
     HAS_TRANSFORMERS_4,
     MAY_HAVE_TRANSFORMERS_4,
     STRICT_ARGUMENTS,
@@ -29,9 +29,11 @@ _PREFERS_MISTRALS_WEIGHTS = Evidence(
 _PREFERS_MISTRALS_CONFIG = Evidence("transformers_utils/config.py", Release(0, 12), Release(0, 16))
 
 
-def misread_spellings(files: SideFiles) -> Iterator[Ruled]:
+def misread_spellings(
+    checkpoint: Checkpoint, read_json: Callable[[str], Mapping[str, Any]]
+) -> Iterator[Ruled]:
     """Each finding, with the releases that it holds for."""
-    config = files.checkpoint.config
+    config = checkpoint.config
     for where, _ in new_arguments(config):
         message = f"the compressed-tensors of vLLM 0.10.2 to 0.13 refuses the key {where}"
         fix = f"remove scale_dtype and zp_dtype: {_REPAIR}"
@@ -40,11 +42,11 @@ def misread_spellings(files: SideFiles) -> Iterator[Ruled]:
         effect = f"does not read {where}, so the model runs with other positions, or not at all"
         fix = f"write {json.dumps(lacking):.200} in its place"
         yield from _on_transformers_4("config-too-new", where, effect, fix, is_sure)
-    found = old_spellings(files.json(TOKENIZER_CONFIG), lambda: files.json(TOKENIZER))
+    found = old_spellings(read_json(SETTINGS_FILE), lambda: read_json(CORE_FILE))
     for key, (effect, values) in found.items():
-        where, fix = f"{TOKENIZER_CONFIG}: {key}", f"set {json.dumps(values):.200} there"
+        where, fix = f"{SETTINGS_FILE}: {key}", f"set {json.dumps(values):.200} there"
         yield from _on_transformers_4("tokenizer-too-new", where, effect, fix, True)
-    yield from _mistrals_files(files.checkpoint)
+    yield from _mistrals_files(checkpoint)
 
 
 def _on_transformers_4(

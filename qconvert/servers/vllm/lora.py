@@ -6,8 +6,8 @@ after the padded gate, and land on other channels with no error.
 """
 
 from qconvert.models.layout import Layout, Linear
-from qconvert.planning.deployment import Deployment
-from qconvert.servers.versions import Release
+from qconvert.servers.base import Release
+from qconvert.servers.deployment import Deployment
 
 # vLLM's `is_3d_moe_weight`. It splits their adapters rightly only when it cuts them for ranks.
 _STACKED_EXPERTS = ("qwen3_vl_moe", "qwen3_5_moe")

@@ -1,1 +1,0 @@
-"""Checks of a stored checkpoint against one release of a server."""

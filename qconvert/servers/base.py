@@ -1,0 +1,166 @@
+"""The types of a server's tables: releases, kernels and faults."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from qconvert.findings import Severity, Subject
+from qconvert.formats.base import Gemm
+from qconvert.targets.gpus import Target
+
+Mode = Literal["native", "weight-only", "dequantized"]
+
+UPGRADE = "upgrade to vLLM {until} or later"
+REPORTED = "it is known from public reports alone"
+
+
+@dataclass(frozen=True, order=True)
+class Release:
+    """A release of vLLM. A development build or release candidate counts as its number."""
+
+    major: int
+    minor: int
+    patch: int = 0
+    is_preview: bool = field(default=False, compare=False)
+
+    @property
+    def version(self) -> str:
+        return f"{self.major}.{self.minor}.{self.patch}"
+
+    def __str__(self) -> str:
+        return f"vllm=={self.version}"
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """Where a fact comes from, and the releases it holds for: `since` <= server < `until`.
+
+    `source` names files of the vllm package, or issues and pull requests (`#123`) of
+    vllm-project/vllm. `doubt` says why the fact is unconfirmed, if it is. The releases from
+    `unread_from` up to `until` were not read, so any of them may be the one that ended it.
+    """
+
+    source: str
+    since: Release | None = None
+    until: Release | None = None
+    doubt: str = ""
+    unread_from: Release | None = None
+
+    def holds(self, server: Release) -> bool:
+        return (not self.since or self.since <= server) and (not self.until or server < self.until)
+
+    def doubt_for(self, server: Release) -> str:
+        """Empty where the rule is confirmed for `server`."""
+        if self.unread_from and self.until and server >= self.unread_from and not self.doubt:
+            return f"it ended in a release from {self.unread_from.version} to {self.until.version}"
+        return self.doubt
+
+    @property
+    def versions(self) -> str:
+        """As a pip specifier, or `all`."""
+        bounds = ((">=", self.since), ("<", self.until))
+        return ",".join(sign + server.version for sign, server in bounds if server) or "all"
+
+
+@dataclass(frozen=True)
+class ServingKernel:
+    """Multiples apply to one rank's share, and a shape that misses a `needs_*` cannot run.
+
+    Dense kernels state their needs for each fused matrix (rows, columns). Expert kernels state
+    them for an expert's width and for the hidden size. `prefers` is the multiple to which a
+    width is padded: it meets every need, and spares the server a slower kernel or a copy on each
+    pass. `unconfirmed` says why the kernel may not run at all, and `shapes_unconfirmed` why its
+    needs may not hold. `server_env` holds `NAME=value` settings that the server must be given.
+    """
+
+    name: str
+    gemm: Gemm
+    mode: Mode = "native"
+    needs_rows: int = 1
+    needs_columns: int = 1
+    prefers: int = 16
+    server_flags: tuple[str, ...] = ()
+    unconfirmed: str = ""
+    source: str = ""
+    needs_width: int = 1
+    needs_hidden: int = 1
+    shapes_unconfirmed: str = ""
+    server_env: tuple[str, ...] = ()
+    versions: str = "all"
+
+
+@dataclass(frozen=True)
+class KernelRow:
+    """`targets` is a group for `Target.is_in`. The evidence's doubt is about the kernel's needs."""
+
+    targets: str
+    kernel: ServingKernel
+    evidence: Evidence
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    """A checkpoint on a server, as far as a known fault can depend on it.
+
+    `schemes` holds those of towers and experts too. `kv_cache_dtype` is never `auto`.
+    Of q, k and v, `kv_stored` are those with a tensor named as `self_attn.q_scale` is, and
+    `kv_scaled` those with a scale other than 1.0 under any name. A latent has no `head_size`.
+    """
+
+    target: Target | None
+    server: Release
+    model_type: str
+    quant_method: str | None = None
+    schemes: frozenset[str] = frozenset()
+    tower_schemes: frozenset[str] = frozenset()
+    expert_schemes: frozenset[str] = frozenset()
+    kv_cache_dtype: str = "float16"
+    has_kv_scales: bool = False
+    quantization_config: Mapping[str, Any] | None = None
+    text_type: str = ""
+    head_size: int | None = None
+    is_tied: bool = False
+    has_mixed_experts: bool = False  # some are not in the scheme of the target `Linear`
+    kv_stored: frozenset[str] = frozenset()
+    kv_scaled: frozenset[str] = frozenset()
+
+    @property
+    def family(self) -> str:
+        """The decoder's: `qwen2` in a LLaVA that is built on it, `gemma3` for `gemma3_text`."""
+        return (self.text_type or self.model_type).removesuffix("_text")
+
+    @property
+    def is_compressed_tensors(self) -> bool:
+        """Other formats have loaders of their own. A plan has schemes, and may name no method."""
+        method = self.quant_method
+        return method == "compressed-tensors" or (not method and bool(self.schemes))
+
+    @property
+    def kv_scheme(self) -> Mapping[str, Any] | None:
+        if self.quantization_config is None:
+            return {} if self.has_kv_scales else None
+        scheme = self.quantization_config.get("kv_cache_scheme")
+        return scheme if isinstance(scheme, Mapping) else None
+
+    def with_kv_scales(self, kinds: Collection[str]) -> "ServedModel":
+        stored = frozenset(kinds)
+        return replace(self, has_kv_scales=bool(stored), kv_stored=stored, kv_scaled=stored)
+
+
+@dataclass(frozen=True)
+class Fault:
+    """`message` and `fix` may name {server}, {target}, {model_type}, {head_size} and {until}.
+
+    `targets` is a group for `Target.is_in`; none means any target, or no target. `severity` is
+    that of the confirmed fault: an unconfirmed one is a warning.
+    """
+
+    code: str
+    where: str
+    targets: str
+    applies: Callable[[ServedModel], bool]
+    evidence: Evidence
+    message: str
+    fix: str = UPGRADE
+    severity: Severity = "error"
+    subject: Subject = "server"

@@ -1,0 +1,43 @@
+"""What to write so that a release of vLLM loads it rightly."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+from qconvert.checkpoint.quantization.compressed_tensors import without_new_arguments
+from qconvert.checkpoint.rope import with_old_rope
+from qconvert.findings import Finding
+from qconvert.servers.base import Release
+from qconvert.servers.deployment import Deployment
+from qconvert.servers.faults import matching_faults, served_model
+from qconvert.servers.vllm.kv_cache import KINDS
+from qconvert.servers.vllm.kv_faults import KV_FAULTS, Q_SCALE
+from qconvert.servers.vllm.versions import MAY_HAVE_TRANSFORMERS_4, STRICT_ARGUMENTS
+
+
+def kv_scale_kinds(config: Mapping[str, Any], deployment: Deployment) -> tuple[str, ...]:
+    """Those that an fp8 cache gets. Without a scale of their own, queries take 1.0."""
+    fails_on_q = any(x.where == Q_SCALE for x in _cache_faults(config, deployment, KINDS))
+    return ("k", "v") if fails_on_q else KINDS
+
+
+def fp8_cache_fault(config: Mapping[str, Any], deployment: Deployment) -> Finding | None:
+    """Why this release would not serve the model rightly with our fp8 cache, or might not."""
+    faults = _cache_faults(config, deployment, kv_scale_kinds(config, deployment))
+    return next((fault for fault in faults if fault.code != "kv-flag-needed"), None)
+
+
+def spelled_for(config: Mapping[str, Any], server: Release) -> dict[str, Any]:
+    """A checkpoint's config with the same meaning, in words that the release's libraries read."""
+    if STRICT_ARGUMENTS.holds(server):
+        config = without_new_arguments(config)
+    return with_old_rope(config, any_family=MAY_HAVE_TRANSFORMERS_4.holds(server))
+
+
+def _cache_faults(
+    config: Mapping[str, Any], deployment: Deployment, kinds: Collection[str]
+) -> list[Finding]:
+    served = served_model(config, {}, deployment.target, deployment.server, "fp8_e4m3")
+    ours = replace(served, quant_method="compressed-tensors", quantization_config=None)
+    found = matching_faults(ours.with_kv_scales(kinds))
+    return [finding for fault, finding in found if fault in KV_FAULTS]
