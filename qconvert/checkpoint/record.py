@@ -1,9 +1,10 @@
 """qconvert.json: how a checkpoint was made, and what its verification found."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, is_dataclass, replace
 from pathlib import Path
-from typing import Any
+from types import UnionType
+from typing import Any, get_args, get_origin, get_type_hints
 
 from qconvert.checkpoint import local_sources
 from qconvert.checkpoint.json_files import (
@@ -21,6 +22,7 @@ RECORD_FILE = "qconvert.json"
 RECORD_FORMAT = 1
 
 _LARGEST_TP = 1 << 16
+_ONLY_CARRIED = ("calibration", "samples", "seq_len", "verdict", "report")  # taken as they are
 
 
 @dataclass(frozen=True)
@@ -111,42 +113,28 @@ def _with_paths(record: Record) -> Record:
 
 
 def _parse(content: Mapping[str, Any]) -> Record:
-    source, options = typed(content, "source", dict), typed(content, "options", dict)
-    if not 1 <= (tp := typed(options, "tp", int)) <= _LARGEST_TP:
-        raise Malformed(f"tp is {tp!r:.60}")
-    return Record(
-        Source(
-            typed(source, "model", str),
-            typed(source, "revision", str, "") or None,
-            typed(content, "fingerprint", str, "") or None,
-        ),
-        RecordedOptions(
-            target=typed(options, "target", str),
-            tp=tp,
-            ignore=strings(options, "ignore", []),
-            scheme=typed(options, "scheme", str),
-            kv_cache=typed(options, "kv_cache", str),
-            method=typed(options, "method", str),
-            calibration=options.get("calibration"),
-            samples=options.get("samples"),
-            seq_len=options.get("seq_len"),
-            server=typed(options, "server", str, "") or None,
-            quantize_vision=typed(options, "quantize_vision", bool, False),
-            max_size=typed(options, "max_size", int, 0) or None,
-            columns=strings(options, "columns", []) or None,
-            from_auto=typed(options, "from_auto", bool, False),
-            tokenizer=typed(options, "tokenizer", str, "") or None,
-        ),
-        typed(content, "versions", dict, {}),
-        content.get("verdict"),
-        content.get("report"),
-        typed(content, "repair", dict, {}) or None,
-        typed(content, "checksums", dict, {}) or None,
-        typed(content, "files", dict, {}) or None,
-        None if content.get("names_original") is None else typed(content, "names_original", bool),
-        typed(content, "places", dict, {}) or None,
-        typed(content, "borrowed", str, "") or None,
-    )
+    source = typed(content, "source", dict) | {"fingerprint": content.get("fingerprint")}
+    options = RecordedOptions(**_checked(RecordedOptions, typed(content, "options", dict)))
+    if not 1 <= options.tp <= _LARGEST_TP:
+        raise Malformed(f"tp is {options.tp!r:.60}")
+    return Record(Source(**_checked(Source, source)), options, **_checked(Record, content))
+
+
+def _checked(kind: type, content: Mapping[str, Any]) -> dict[str, Any]:
+    """Each plain field of a dataclass, by its annotation. An optional one that is empty is None."""
+    values = {}
+    for name, annotation in get_type_hints(kind).items():
+        is_optional = isinstance(annotation, UnionType)
+        base = get_args(annotation)[0] if is_optional else annotation
+        base = get_origin(base) or base
+        if name in _ONLY_CARRIED or (is_optional and content.get(name) is None):
+            values[name] = content.get(name)
+        elif base is list:
+            values[name] = strings(content, name, []) or (None if is_optional else [])
+        elif not is_dataclass(base):
+            value = typed(content, name, base, None if base in (str, int) else base())
+            values[name] = (value or None) if is_optional and base is not bool else value
+    return values
 
 
 def record_bytes(record: Record) -> bytes:
