@@ -197,6 +197,15 @@ def test_what_quantize_cached_serves_without_the_hub(hub, command, monkeypatch, 
     assert open_checkpoint("again").location.files == open_checkpoint("first").location.files
 
 
+@pytest.mark.parametrize("file", ["tokenizer.json", "model.safetensors"])
+def test_a_failed_download_does_not_change_the_method(hub, file, tmp_path):
+    """`auto` rounds to nearest a model that cannot be run, but this one could be in a minute."""
+    hub.intercept = once(f"GET .*{file}$", *[status(503)] * session.PATIENT.tries)
+    options = {"target": "a100", "kv_cache": "none", "no_verify": True}
+    with pytest.raises(QconvertError, match=f"could not fetch {file}"):
+        qconvert.quantize(MODEL, output=tmp_path / "out", **options)
+
+
 def test_a_run_works_from_the_cache(hub, tmp_path, monkeypatch):
     fetch_all()
     limit_rate(hub, monkeypatch)

@@ -118,3 +118,14 @@ def test_the_scheduled_workflow_promotes_only_a_pass(training, tmp_path):
 
     assert [night(1, 0), night(2, 0), night(3, 1)] == [(False, "1"), (True, "2"), (True, "2")]
     assert {x.name for x in (releases / "current").iterdir()} == {"job", "summary.json"}
+
+
+def test_a_pull_request_leaves_mains_folder_baseline_and_queue_alone():
+    workflow = yaml.safe_load((DOCS / "examples/quantize.yml").read_text())
+    (job,) = workflow["jobs"].values()
+    (keep,) = (x for x in job["steps"] if "mv " in x.get("run", ""))
+    assert "${{ github.ref }}" in workflow["concurrency"]["group"]
+    assert "== 'pull_request'" in workflow["concurrency"]["cancel-in-progress"]
+    assert "== 'push' && 'runs' || format('pulls/{0}', github.event.number)" in job["env"]["RUNS"]
+    assert keep["if"] == "github.event_name == 'push'"
+    assert workflow[True]["push"] == {"branches": ["main"]}  # YAML reads `on` as true

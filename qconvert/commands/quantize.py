@@ -103,10 +103,13 @@ def _unless_unrunnable(plan: Plan, trust_remote_code: bool) -> Plan:
     plain = replace(plan, method=NEAREST)
     if plain.needs_calibration or not plan.needs_calibration:
         return plan
+    from qconvert.checkpoint.hub.errors import HubFailure
     from qconvert.methods.calibrate import check_runnable
 
     try:
         check_runnable(plan.source, trust_remote_code)
+    except HubFailure:  # no fault of the model's
+        raise
     except QconvertError as error:
         message = f"all was rounded to nearest, since the model cannot be run: {error.message}"
         note = rules.finding("method-substituted", "--method", message, error.hint)
