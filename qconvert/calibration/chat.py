@@ -29,7 +29,7 @@ from qconvert.errors import QconvertError, first_line
 Tokenizer = Any
 
 _REFUSALS = (TemplateError, TypeError, ValueError, LookupError)
-_TRIAL = "Is this shown"
+_PROBE_TEXT = "Is this shown"
 _IMAGE = {"type": "image"}
 _FIXED_DAY = datetime(2025, 6, 2)
 
@@ -63,7 +63,7 @@ def render(row: Row, owner: Tokenizer, open_reply: bool, placeholder: str = "") 
         turns = [f"{x['role'].capitalize()}: {_joined(x['content'], placeholder)}" for x in spelled]
         return Rendered("\n\n".join([*turns, *(["Assistant:"] if open_reply else [])]), True)
     # Some templates of vision models render a plain string as an empty turn, without a word.
-    needs_parts = not _shown(owner, _TRIAL) and _shown(owner, [text_part(_TRIAL)])
+    needs_parts = not _shown(owner, _PROBE_TEXT) and _shown(owner, [text_part(_PROBE_TEXT)])
     writes_images = bool(row.images) and _writes_images(owner)
 
     def as_understood(parts: list[Part]) -> str | list[Part]:
@@ -163,8 +163,8 @@ def _tool(name: str) -> dict[str, Any]:
 
 
 def _writes_images(owner: Tokenizer) -> bool:
-    with_image = _shown(owner, [_IMAGE, text_part(_TRIAL)])
-    return with_image is not None and with_image != _shown(owner, [text_part(_TRIAL)])
+    with_image = _shown(owner, [_IMAGE, text_part(_PROBE_TEXT)])
+    return with_image is not None and with_image != _shown(owner, [text_part(_PROBE_TEXT)])
 
 
 def _shown(owner: Tokenizer, content: object) -> str | None:
@@ -174,7 +174,7 @@ def _shown(owner: Tokenizer, content: object) -> str | None:
     except _REFUSALS:
         return None
     # A template that expects a string prints a list as Python does, quotes and all.
-    return text if _TRIAL in text and repr(_TRIAL) not in text else None
+    return text if _PROBE_TEXT in text and repr(_PROBE_TEXT) not in text else None
 
 
 def _parts(row: Row, turn: int) -> list[Part]:

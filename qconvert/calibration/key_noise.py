@@ -43,7 +43,7 @@ class KeyNoise:
         return {name: median(x.item() for x in shares) for name, shares in self._shares.items()}
 
 
-def drowned_keys(noise: Mapping[str, float]) -> Finding | None:
+def check_key_noise(noise: Mapping[str, float]) -> Finding | None:
     """Why `--kv-cache auto` keeps a 16-bit cache, given `KeyNoise.by_module`."""
     worst = max(noise, key=noise.__getitem__)
     if noise[worst] <= _MOST_NOISE:

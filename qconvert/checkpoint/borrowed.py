@@ -53,7 +53,6 @@ class Completed(Location):
         return self.own.tensor_specs(file)
 
     def gathered(self, files: Collection[str]) -> Path:
-        """A temporary folder that holds them all, as transformers wants it."""
         folder = Path(self._folder.name)
         for file in (x for x in files if not (folder / x).is_symlink()):
             (folder / file).parent.mkdir(parents=True, exist_ok=True)

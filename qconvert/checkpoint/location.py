@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +25,12 @@ class Location:
 
     def path(self, file: str) -> Path:
         return self.root / file
+
+    def gathered(self, files: Collection[str]) -> Path:
+        """A local folder that holds them all, as transformers wants it."""
+        for file in files:
+            self.path(file)
+        return self.root
 
     def is_local(self, file: str) -> bool:
         return (self.root / file).exists()

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from qconvert.checkpoint.borrowed import Completed
 from qconvert.checkpoint.header import Entry, read_header
 from qconvert.checkpoint.json_files import read_json, read_table
 from qconvert.checkpoint.loader_files import needed_files
@@ -116,11 +115,7 @@ class Checkpoint:
 
     def fetch_side_files(self) -> Path:
         """A local folder that holds the config, the tokenizer and any custom code."""
-        if isinstance(self.location, Completed):
-            return self.location.gathered(self.side_files())
-        for file in self.side_files():
-            self.location.path(file)
-        return self.location.root
+        return self.location.gathered(self.side_files())
 
     def _find(self, name: str) -> tuple[Path, Entry]:
         shard = self.shard_of[name]

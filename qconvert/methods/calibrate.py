@@ -26,7 +26,7 @@ from qconvert.findings import Finding
 from qconvert.models.families import has_vision
 from qconvert.models.layout import Layout
 from qconvert.models.names import block_of
-from qconvert.planning.method import BORROWED_TOKENS, ONE_WAVE_BYTES, ONE_WAVE_SAMPLES
+from qconvert.planning.method import ONE_WAVE_BYTES, ONE_WAVE_SAMPLES, RARE_EXPERT_TOKENS
 from qconvert.planning.plan import Plan
 from qconvert.progress import say
 from qconvert.runtime.block import Block
@@ -141,7 +141,7 @@ def measure(
             routed[expert.name] = routed.get(expert.name, 0) + count
             if routed[expert.name] < ENOUGH_ROUTED_TOKENS:
                 # A visit holds them for all the experts of a layer, so it takes fewer.
-                expert(_widest_choice(tokens, BORROWED_TOKENS if visit else _TOKENS_FOR_A_RANGE))
+                expert(_widest_choice(tokens, RARE_EXPERT_TOKENS if visit else _TOKENS_FOR_A_RANGE))
 
     unvisited = defaultdict(list)
     for point in points:

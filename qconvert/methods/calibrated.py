@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from qconvert import rules
-from qconvert.calibration.key_noise import KEY_NOISE_SAMPLES, drowned_keys
+from qconvert.calibration.key_noise import KEY_NOISE_SAMPLES, check_key_noise
 from qconvert.calibration.sample import Sample
 from qconvert.checkpoint.output.work import Work
 from qconvert.checkpoint.output.write import writing
@@ -40,7 +40,7 @@ def write_calibrated(
     plan: Plan, data: Data, machine: Machine, work: Work
 ) -> tuple[Plan, Calibration]:
     """Writes the shards. The plan that it returns has the mix and the cache that were chosen."""
-    if plan.method.is_peer:  # it holds the whole model, whatever the batch
+    if plan.method.uses_llmcompressor:  # it holds the whole model, whatever the batch
         with pinned_numerics():
             return _write(plan, data, work, machine)
     return within_memory(machine, partial(_write, plan, data, work))
@@ -66,7 +66,7 @@ def _write(plan: Plan, data: Data, work: Work, machine: Machine) -> tuple[Plan, 
         plan = mix(plan, samples, machine, work)
     if plan.method.name == "refine":
         refine(plan, samples, machine, work, result)
-    elif plan.method.is_peer:
+    elif plan.method.uses_llmcompressor:
         with redirect_stdout(sys.stderr):  # llmcompressor prints, even as it is imported
             from qconvert.methods.llmcompressor.run import write_by_llmcompressor
 
@@ -104,7 +104,7 @@ def _with_sound_cache(
         measure(Weights(plan.source), plan.layout, points, few, machine, seen)
         return seen.key_noise.by_module()
 
-    if not (note := drowned_keys(work.remember(_KEY_NOISE, measured))):
+    if not (note := check_key_noise(work.remember(_KEY_NOISE, measured))):
         return plan
     result.findings.append(note)
     return with_16_bit_cache(plan)

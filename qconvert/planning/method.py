@@ -18,10 +18,10 @@ SMOOTHING_METHODS = ("awq", "smoothquant")
 # `refine` takes all its samples through a block together, each in a thread.
 ONE_WAVE_BYTES, ONE_WAVE_SAMPLES = 3 << 30, 1024
 EXPERT_TOKENS_AT_ONCE = 2048  # going back through a layer of experts
-BORROWED_TOKENS = 1024  # that a rarely routed expert is shown
-STUDY_LENGTH = 512  # the backward pass cuts longer samples into pieces, so as to see several
-PRICED_TOKENS = 2048  # enough for one number a matrix, where nothing else is learnt
-_STUDIED_TOKENS = range(4096, 8193)
+RARE_EXPERT_TOKENS = 1024  # that a rarely routed expert is shown
+BACKWARD_LENGTH = 512  # the backward pass cuts longer samples into pieces, so as to see several
+PRICED_TOKENS = 2048  # enough for one number a matrix, where nothing else is measured
+_BACKWARD_TOKENS = range(4096, 8193)
 _LARGEST_RANK = 512
 _TOKENS_PER_DIRECTION = 16
 
@@ -35,7 +35,7 @@ class Method:
     recipe: LlmcompressorRecipe | None = None
 
     @property
-    def is_peer(self) -> bool:
+    def uses_llmcompressor(self) -> bool:
         return self.name not in OWN_METHODS
 
     @property
@@ -88,10 +88,10 @@ def check_autoround(method: Method, schemes: set[Scheme], is_mixed: bool) -> Non
         )
 
 
-def studied_tokens(calibration_tokens: int) -> int:
-    return min(max(calibration_tokens // 4, _STUDIED_TOKENS[0]), _STUDIED_TOKENS[-1])
+def backward_tokens(calibration_tokens: int) -> int:
+    return min(max(calibration_tokens // 4, _BACKWARD_TOKENS[0]), _BACKWARD_TOKENS[-1])
 
 
-def lesson_rank(hidden: int, tokens: int, rows: int) -> int:
+def sensitivity_rank(hidden: int, tokens: int, rows: int) -> int:
     """How many directions of a matrix's output gradient `refine` keeps."""
     return max(1, min(hidden // 3, _LARGEST_RANK, tokens // _TOKENS_PER_DIRECTION, rows // 2))

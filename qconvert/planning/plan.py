@@ -118,7 +118,7 @@ class Plan:
 
     @property
     def needs_calibration(self) -> bool:
-        return bool(self.calibrated_points or self.is_mixed or self.method.is_peer)
+        return bool(self.calibrated_points or self.is_mixed or self.method.uses_llmcompressor)
 
 
 def make_plan(

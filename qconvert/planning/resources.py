@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 from qconvert.models.layout import Linear
 from qconvert.planning.method import (
-    BORROWED_TOKENS,
+    BACKWARD_LENGTH,
     EXPERT_TOKENS_AT_ONCE,
     ONE_WAVE_BYTES,
     PRICED_TOKENS,
-    STUDY_LENGTH,
-    lesson_rank,
-    studied_tokens,
+    RARE_EXPERT_TOKENS,
+    backward_tokens,
+    sensitivity_rank,
 )
 from qconvert.planning.plan import Plan
 
@@ -47,7 +47,7 @@ def estimate_needs(plan: Plan, tokens: int, verifies: bool) -> Needs:
         phases.append(_RUNTIME_BYTES + _refining_bytes(plan, tokens))
     elif plan.prices_int8:
         phases.append(_RUNTIME_BYTES + _backward_bytes(plan, min(tokens, PRICED_TOKENS)))
-    if plan.method.is_peer:  # it holds the whole model, on a CPU in fp32
+    if plan.method.uses_llmcompressor:  # it holds the whole model, on a CPU in fp32
         phases.append(_RUNTIME_BYTES + 4 * _weights(plan) + _refining_bytes(plan, tokens))
     if verifies:  # comparing holds both heads and three forms of a block; generating, some blocks
         head = specs[f"{layout.embeddings}.weight"].nbytes
@@ -62,12 +62,12 @@ def work_bytes(plan: Plan, tokens: int) -> int:
     output = max(plan.output_bytes, plan.budget.nbytes if plan.budget else 0)
     if plan.method.name != "refine" and not plan.budget:
         return output
-    decoder, studied = plan.layout.decoder, min(tokens, studied_tokens(tokens))
-    lessons = sum(
-        2 * x.rows * lesson_rank(x.stack.hidden, _routed(plan, x, studied), x.rows)
+    decoder, backward = plan.layout.decoder, min(tokens, backward_tokens(tokens))
+    sensitivities = sum(
+        2 * x.rows * sensitivity_rank(x.stack.hidden, _routed(plan, x, backward), x.rows)
         for x in plan.layout.linears.values()
     )
-    return max(output, 2 * decoder.layers * studied * decoder.hidden) + lessons
+    return max(output, 2 * decoder.layers * backward * decoder.hidden) + sensitivities
 
 
 def _decoding_bytes(plan: Plan) -> int:
@@ -99,18 +99,18 @@ def _refining_bytes(plan: Plan, tokens: int) -> int:
             2 * first.columns * min(_routed(plan, first, tokens), 4 * first.columns)
         )
         if first.expert is not None:
-            held[first.layer] += first.columns * BORROWED_TOKENS  # for half of the experts
+            held[first.layer] += first.columns * RARE_EXPERT_TOKENS  # for half of the experts
         weights = first.columns * sum(x.rows for x in (first, *rest))
         solving = max(solving, 12 * first.columns**2, 4 * first.columns**2 + 16 * weights)
     rounding = 6 * tokens * layout.decoder.hidden + max(held.values()) + solving
-    return max(rounding, _backward_bytes(plan, studied_tokens(tokens)))
+    return max(rounding, _backward_bytes(plan, backward_tokens(tokens)))
 
 
 def _backward_bytes(plan: Plan, tokens: int) -> int:
     graph: Counter[int] = Counter()
     for first, *rest in plan.layout.fused_groups.values():
         sides = first.columns + sum(x.rows for x in (first, *rest))
-        at_once = STUDY_LENGTH if first.expert is None else EXPERT_TOKENS_AT_ONCE
+        at_once = BACKWARD_LENGTH if first.expert is None else EXPERT_TOKENS_AT_ONCE
         graph[first.layer] += sides * (
             2 * _routed(plan, first, tokens) + 8 * _routed(plan, first, at_once)
         )

@@ -18,7 +18,7 @@ from qconvert.servers.vllm.lora import fused_widths
 from qconvert.servers.vllm.modules import SIGLIP_MULTIPLE, breaks_siglip_rule
 
 LARGEST_TP = 64
-_CANNOT_PAD = "padding cannot mend this: choose another --scheme or --tp"
+_CANNOT_PAD = "padding cannot fix this: choose another --scheme or --tp"
 
 
 @dataclass(frozen=True)

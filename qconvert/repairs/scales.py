@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from qconvert.calibration.key_noise import drowned_keys
+from qconvert.calibration.key_noise import check_key_noise
 from qconvert.checkpoint.json_files import write_json
 from qconvert.checkpoint.location import Location, list_files
 from qconvert.checkpoint.tensors import read_tensor
@@ -106,7 +106,7 @@ def calibrate_scales(
     finally:
         (folder / "config.json").unlink()  # it is written last, when the folder is whole
 
-    if kv_cache == "auto" and (note := drowned_keys(result.key_noise.by_module())):
+    if kv_cache == "auto" and (note := check_key_noise(result.key_noise.by_module())):
         cached = []
         result.findings.append(note)
         state.changed.append("turned the fp8 cache off, since it would drown a layer's keys")

@@ -15,7 +15,6 @@ from qconvert.targets.gpus import Target
 Status = Literal["native", "fallback", "flag", "unconfirmed", "no"]
 KnownFault = tuple[Finding, Evidence]
 
-_NONE: frozenset[str] = frozenset()
 
 _REORDERED = scheme_for(Arguments("int", 4, "group", 128, reordered=True), None)
 
@@ -55,8 +54,8 @@ def native_schemes(target: Target, server: Release) -> list[str]:
 def scheme_faults(
     scheme: Scheme, target: Target, server: Release, experts: bool = False, tower: bool = False
 ) -> list[KnownFault]:
-    names = frozenset([scheme.family])
-    towers, in_experts = (names if tower else _NONE), (names if experts else _NONE)
+    names, none = frozenset([scheme.family]), frozenset[str]()
+    towers, in_experts = (names if tower else none), (names if experts else none)
     return _faults(ServedModel(target, server, "", None, names, towers, in_experts))
 
 

@@ -1,15 +1,16 @@
 """A model on the Hugging Face Hub: pinned to one commit, each file fetched when first needed."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from huggingface_hub import HfApi, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
 
 from qconvert.checkpoint.hub import cache
 from qconvert.checkpoint.hub.errors import LOG_IN, HubFailure, Reason, failure, reason_for, remedy
-from qconvert.checkpoint.hub.session import BRIEF, PATIENT, retrying
+from qconvert.checkpoint.hub.session import BRIEF, PATIENT, explained, retrying
 from qconvert.checkpoint.location import Location
 from qconvert.checkpoint.read import open_checkpoint
 from qconvert.errors import QconvertError
@@ -150,16 +151,8 @@ def _refusal_of_data_set(name: str) -> Exception | None:
     return None
 
 
-@contextmanager
-def _explained(model: str, file: str, patience: Patience = PATIENT) -> Iterator[None]:
-    try:
-        with retrying(patience):
-            yield
-    except HubFailure:
-        raise
-    except Exception as error:  # the Hub's client lets its HTTP library's errors through too
-        reason = reason_for(error)
-        raise failure(reason, *_explain(model, file, reason)) from error
+def _explained(model: str, file: str, patience: Patience = PATIENT) -> AbstractContextManager[None]:
+    return explained(partial(_explain, model, file), patience)
 
 
 def _explain(model: str, file: str, reason: Reason) -> tuple[str, str]:

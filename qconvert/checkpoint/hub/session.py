@@ -16,7 +16,8 @@ from typing import Any
 
 from huggingface_hub import constants, get_session
 
-from qconvert.checkpoint.hub.errors import causes, quoted, said_in
+from qconvert.checkpoint.hub.errors import Reason, causes, failure, quoted, reason_for, said_in
+from qconvert.errors import QconvertError
 from qconvert.retries import Passing, Patience, asked_wait, may_pass, retry
 
 # The waits are the library's, and may add up to two of the Hub's five-minute windows.
@@ -52,6 +53,21 @@ def retrying(patience: Patience = PATIENT) -> Iterator[None]:
     finally:
         _calls.pop()
         _patience.reset(earlier)
+
+
+@contextmanager
+def explained(
+    explain: Callable[[Reason], tuple[str, str]], patience: Patience = PATIENT
+) -> Iterator[None]:
+    """As `retrying`. What still fails gets the message and the hint that `explain` gives."""
+    try:
+        with retrying(patience):
+            yield
+    except QconvertError:
+        raise
+    except Exception as error:  # the Hub's client lets its HTTP library's errors through too
+        reason = reason_for(error)
+        raise failure(reason, *explain(reason)) from error
 
 
 def _send(send: Callable[..., Any], request: Any, **options: Any) -> Any:

@@ -1,7 +1,7 @@
 """Puts a checkpoint's files on the Hugging Face Hub."""
 
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,14 +16,14 @@ from huggingface_hub import (
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import validate_repo_id
 
-from qconvert.checkpoint.hub.errors import LOG_IN, HubFailure, failure, reason_for, remedy
+from qconvert.checkpoint.hub.errors import LOG_IN, HubFailure, remedy
 from qconvert.checkpoint.hub.repository import (
     COMMIT_TITLE,
     Repository,
     checksum_of,
     would_be_loaded,
 )
-from qconvert.checkpoint.hub.session import PATIENT, Unconfirmed, retrying
+from qconvert.checkpoint.hub.session import PATIENT, Unconfirmed, explained
 from qconvert.errors import QconvertError, first_line
 from qconvert.retries import Passing, retry
 
@@ -122,14 +122,6 @@ def _refuse_changes(repo: str, changed: set[str], touched: set[str]) -> None:
         )
 
 
-@contextmanager
-def _explained(repo: str) -> Iterator[None]:
-    try:
-        with retrying():
-            yield
-    except QconvertError:
-        raise
-    except Exception as error:  # the Hub's client lets its HTTP library's errors through too
-        reason = reason_for(error)
-        hint = remedy(reason, f"{LOG_IN}, with write access to {repo.partition('/')[0]}")
-        raise failure(reason, f"the Hub did not take {repo}: {reason.text}", hint) from error
+def _explained(repo: str) -> AbstractContextManager[None]:
+    access = f"{LOG_IN}, with write access to {repo.partition('/')[0]}"
+    return explained(lambda why: (f"the Hub did not take {repo}: {why.text}", remedy(why, access)))

@@ -13,10 +13,13 @@ from qconvert.checkpoint.read import INDEX_FILE, SINGLE_FILE
 _PREFERRED = (SINGLE_FILE, INDEX_FILE, "hf_quant_config.json")
 
 
+def is_mistrals_weights(file: str) -> bool:
+    """vLLM looks for that name in every subfolder."""
+    return fnmatchcase(file.rpartition("/")[2], "consolidated*.safetensors")
+
+
 def is_conflicting(file: str, ours: Collection[str]) -> bool:
-    """vLLM looks for the name of Mistral's weights in every subfolder."""
-    is_mistrals = fnmatchcase(file.rpartition("/")[2], "consolidated*.safetensors")
-    return file not in ours and (file in _PREFERRED or is_mistrals)
+    return file not in ours and (file in _PREFERRED or is_mistrals_weights(file))
 
 
 def needs_index(ours: Collection[str], others: Iterable[str]) -> bool:

@@ -41,7 +41,7 @@ class Work:
         write_json(path, seen | {now: True})
         return [x for x in seen if x != now]
 
-    def recall(self, name: str) -> dict[str, Any] | None:
+    def read_note(self, name: str) -> dict[str, Any] | None:
         path = self.notes / f"{name}.json"
         return read_table(path) if path.exists() else None
 
@@ -50,7 +50,7 @@ class Work:
 
     def remember(self, name: str, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         """What an earlier run computed, or else this one; either way as JSON gives it back."""
-        if (known := self.recall(name)) is None:
+        if (known := self.read_note(name)) is None:
             known = json.loads(json.dumps(compute()))
             self.note(name, known)
         return known

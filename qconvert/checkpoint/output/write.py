@@ -67,7 +67,7 @@ class ShardWriter:
         self._sealing: list[Future[None]] = []
         self._checksums: dict[str, str] = {}
         self._shard_of: dict[str, _Shard] = {}
-        earlier = (work.recall(_CHECKSUMS) if resume else None) or {}
+        earlier = (work.read_note(_CHECKSUMS) if resume else None) or {}
         groups = _split(specs)
         names = [f"model-{x + 1:05}-of-{len(groups):05}.safetensors" for x in range(len(groups))]
         names = names if len(groups) > 1 else [SINGLE_FILE]
@@ -152,7 +152,7 @@ def writing(
 
 
 def written_checksums(work: Work) -> dict[str, str]:
-    return work.recall(_CHECKSUMS) or {}
+    return work.read_note(_CHECKSUMS) or {}
 
 
 def _write_at(path: Path, values: np.ndarray, offset: int) -> None:

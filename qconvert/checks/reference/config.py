@@ -9,13 +9,11 @@ from qconvert.checkpoint.quantization.compressed_tensors import new_arguments
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks.static.config_values import Section, family_defaults, read_sections, respelled
 from qconvert.findings import Finding, Severity
+from qconvert.servers.vllm.config_keys import SERVER_DEFAULTS, SERVER_KEYS
 
 _UNSTATED = object()
 # Where one side is silent these follow from the shapes, which are checked.
 _OF_SHAPES = ("head_dim", "num_key_value_heads")
-# vLLM reads these, whether or not transformers' class has them.
-_SERVER_DEFAULTS = {"sliding_window": None, "logit_scale": 1, "is_causal": True}
-_SERVER_KEYS = ("scoring_func", "topk_method", "moe_layer_freq", "attention_chunk_size")
 
 
 def check_config(ours: Checkpoint, theirs: Checkpoint) -> Iterator[Finding]:
@@ -58,10 +56,10 @@ def _check_section(ours: Section, theirs: Section, skipped: set[str]) -> Iterato
     if ours.prefix and ours.kind and theirs.kind and ours.kind != theirs.kind:
         yield _changed(f"{ours.prefix}model_type", ours.kind, theirs.kind, "error")
     # Newer releases write out every default, so a new key says nothing unless its default is known.
-    assumed = _SERVER_DEFAULTS if theirs.kind else {}
+    assumed = SERVER_DEFAULTS if theirs.kind else {}
     mine, original = assumed | ours.values, assumed | theirs.values
     effective = {key for row in family_defaults().values() for key in row["values"]}
-    effective |= {*_SERVER_DEFAULTS, *_SERVER_KEYS, *_OF_SHAPES, "layer_types"}
+    effective |= {*SERVER_DEFAULTS, *SERVER_KEYS, *_OF_SHAPES, "layer_types"}
     for key in sorted((mine.keys() | original.keys()) - skipped):
         value, before = mine.get(key, _UNSTATED), original.get(key, _UNSTATED)
         is_rope = key.startswith("rope.")
@@ -76,7 +74,7 @@ def _check_section(ours: Section, theirs: Section, skipped: set[str]) -> Iterato
             is_default = key in ours.values and not (key in ours.given or is_rope)
             effect = effect or ("the file leaves it to the default" if is_default else "")
             yield _changed(where, value, before, severity, effect)
-        elif key in _SERVER_KEYS or (not ours.kind and (is_rope or key in effective)):
+        elif key in SERVER_KEYS or (not ours.kind and (is_rope or key in effective)):
             yield _changed(
                 where, value, before, "warning", "that is sound only if it is the default"
             )

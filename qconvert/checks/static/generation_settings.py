@@ -7,22 +7,8 @@ from qconvert import rules
 from qconvert.checks import thresholds
 from qconvert.checks.static.side_files import COPY_FILE, GENERATION, SideFiles
 from qconvert.findings import Finding, Severity
+from qconvert.servers.vllm.config_keys import SAMPLING_DEFAULTS, SAMPLING_RANGES
 
-# What vLLM takes from the file, with the value that leaves sampling alone.
-_SAMPLING = {
-    **dict.fromkeys(["temperature", "top_p", "repetition_penalty"], 1),
-    **dict.fromkeys(["top_k", "min_p", "presence_penalty", "frequency_penalty"], 0),
-    "max_new_tokens": None,
-}
-_RANGES = {
-    **dict.fromkeys(["presence_penalty", "frequency_penalty"], (-2, 2)),
-    "temperature": (0, 1e9),
-    "top_p": (1e-30, 1),
-    "min_p": (0, 1),
-    "top_k": (-1, 1e18),
-    "repetition_penalty": (1e-30, 1e9),
-    "max_new_tokens": (1, 1e18),
-}
 _TRANSFORMERS_4_TOP_K = 50  # its default, which it leaves out when it saves
 _EOS = "eos_token_id"
 
@@ -32,7 +18,7 @@ def check_generation_file(files: SideFiles) -> Iterator[Finding]:
     settings = files.json(GENERATION)
     wrong = [
         key
-        for key, (least, most) in _RANGES.items()
+        for key, (least, most) in SAMPLING_RANGES.items()
         if (value := settings.get(key)) is not None
         and not (isinstance(value, int | float) and least <= value <= most)
     ]
@@ -99,7 +85,7 @@ def _check_stops(ours: SideFiles, theirs: SideFiles) -> Iterator[Finding]:
 
 
 def _check_sampling(ours: SideFiles, theirs: SideFiles) -> Iterator[Finding]:
-    for key, neutral in _SAMPLING.items():
+    for key, neutral in SAMPLING_DEFAULTS.items():
         given = [x.generation.get(key) for x in (ours, theirs)]
         unset = (None, neutral, *([_TRANSFORMERS_4_TOP_K, -1] if key == "top_k" else []))
         if given[0] != given[1] and not all(value in unset for value in given):

@@ -14,6 +14,7 @@ from qconvert.findings import Finding
 from qconvert.models.families import has_vision
 from qconvert.models.layout import HEAD
 from qconvert.models.names import neutral_name, split_block_name
+from qconvert.servers.vllm.modules import SKIPPED_IN_FP8, SKIPPED_TENSORS
 
 QUANTIZED_SUFFIXES = (
     *("weight_packed", "weight_scale", "weight_scale_inv", "weight_scale_2", "weight_global_scale"),
@@ -21,12 +22,6 @@ QUANTIZED_SUFFIXES = (
     *("input_scale", "input_global_scale", "input_zero_point"),
 )
 _OF_A_MATRIX = {"weight", "bias", "e_score_correction_bias", *QUANTIZED_SUFFIXES}
-# What vLLM takes as a KV scale, or passes over.
-_SKIPPED = re.compile(
-    r"\.([qkv]|kv|prob)_(scale|zero_point)$|\.(q|[kv]_cache)\.scale$"
-    r"|\.bias$|rotary_emb\.|position_ids$"
-)
-_SKIPPED_IN_FP8 = re.compile(r"\.([qkv]_proj\.|prob_)output_scale$")
 # Left by a quantizer or by PEFT, in a model of any family.
 _OF_A_TOOL = re.compile(
     r"smooth_scale|_observer\.|_quantizer\.|pre_quant_scale$|_proj\.lora_[AB]\."
@@ -91,8 +86,8 @@ def check_unplaced(names: Iterable[str], contents: Contents) -> Iterator[Finding
 
 
 def _is_passed_over(name: str, contents: Contents) -> bool:
-    in_fp8 = contents.dialect.kv_output_scales and _SKIPPED_IN_FP8.search(name)
-    return bool(contents.layout.is_speculative(name) or _SKIPPED.search(name) or in_fp8)
+    in_fp8 = contents.dialect.kv_output_scales and SKIPPED_IN_FP8.search(name)
+    return bool(contents.layout.is_speculative(name) or SKIPPED_TENSORS.search(name) or in_fp8)
 
 
 def _unexpected(name: str, is_refused: bool) -> Finding:

@@ -24,10 +24,10 @@ from qconvert.methods.refine.smoothing import balance
 from qconvert.models import roles
 from qconvert.models.layout import Linear
 from qconvert.planning.method import (
+    BACKWARD_LENGTH,
     EXPERT_TOKENS_AT_ONCE,
     PRICED_TOKENS,
-    STUDY_LENGTH,
-    studied_tokens,
+    backward_tokens,
 )
 from qconvert.planning.plan import Plan
 from qconvert.runtime.block import Block
@@ -62,7 +62,7 @@ def study(
     """Goes on from the notes called `name`. Only a method that balances gets folds."""
     notes = SavedState(work.notes / name)
     mark = notes.bookmark()
-    wanted = studied_tokens(sum(map(len, samples)))
+    wanted = backward_tokens(sum(map(len, samples)))
     wanted = wanted if plan.method.name == "refine" or plan.budget else PRICED_TOKENS
     samples = _studied(samples, any(map(plan.layout.is_visual, plan.schemes)), wanted)
     if not mark.is_finished:
@@ -111,7 +111,7 @@ def _go_back(
 def _studied(samples: Sequence[Sample], has_tower: bool, wanted: int) -> list[Sample]:
     images: list[Sample] = [x for x in samples if isinstance(x, ImageSample)]
     texts = [with_opening_of(x, _OPENING) for x in samples if not isinstance(x, ImageSample)]
-    texts = _spread([x[at : at + STUDY_LENGTH] for x in texts for at in _starts(len(x))])
+    texts = _spread([x[at : at + BACKWARD_LENGTH] for x in texts for at in _starts(len(x))])
     chosen = images[: _IMAGES if has_tower else 1]
     count = 0
     for sample in [*texts, *images[len(chosen) :]]:
@@ -124,7 +124,7 @@ def _studied(samples: Sequence[Sample], has_tower: bool, wanted: int) -> list[Sa
 
 def _starts(length: int) -> range:
     """A short last piece would be mostly tokens without context."""
-    return range(0, max(1, length - STUDY_LENGTH // 2), STUDY_LENGTH)
+    return range(0, max(1, length - BACKWARD_LENGTH // 2), BACKWARD_LENGTH)
 
 
 def _spread(samples: Sequence[Sample]) -> list[Sample]:

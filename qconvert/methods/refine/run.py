@@ -51,8 +51,8 @@ def refine(
         visit = Visit("Refining", run.observe, run.round_block)
         weights = Weights(plan.source, learnt.folds.read)
         measure(weights, plan.layout, plan.calibrated_points, samples, machine, result, visit)
-    result.findings += map(_fell_back, work.recall(_SINGULAR) or {})
-    if cut := work.recall(_CUT):  # perhaps by an earlier run, on a fuller GPU
+    result.findings += map(_fell_back, work.read_note(_SINGULAR) or {})
+    if cut := work.read_note(_CUT):  # perhaps by an earlier run, on a fuller GPU
         result.findings = [x for x in result.findings if x.code != cut["code"]]
         result.findings.append(finding_from(cut))
 
@@ -110,7 +110,7 @@ class _Run:
         anchors = lessons[0].anchors.to(device) if lessons else None
         columns = column_metric(moments.mean(), anchors, shapes[0][1], scheme.format)
         if columns is None:
-            earlier = self.work.recall(_SINGULAR) or {}
+            earlier = self.work.read_note(_SINGULAR) or {}
             self.work.note(_SINGULAR, earlier | {group[0].fused_name: True})
             columns = plain_metric(shapes[0][1], device)
         rows = self._row_metric(group, lessons, device) if lessons else None

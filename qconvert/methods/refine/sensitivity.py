@@ -8,7 +8,7 @@ from torch import Tensor
 from qconvert.methods.refine.folds import Folds
 from qconvert.methods.refine.gradient_stats import GradientStats, squares
 from qconvert.models.layout import Linear
-from qconvert.planning.method import lesson_rank
+from qconvert.planning.method import sensitivity_rank
 
 # Each row keeps this much of its own importance beside the shared directions, which are
 # estimated from few tokens of one kind of text.
@@ -68,7 +68,7 @@ def _row_metric(trace: GradientStats) -> tuple[Tensor, Tensor]:
     size = gradients.square().sum(0)
     size = size + _LEAST_ROW * size.mean()
     gradients /= size.sqrt()
-    rank = lesson_rank(trace.linears[0].stack.hidden, *gradients.shape)
+    rank = sensitivity_rank(trace.linears[0].stack.hidden, *gradients.shape)
     start = torch.randn(len(gradients), rank, generator=torch.Generator().manual_seed(0))
     directions = torch.linalg.qr(gradients.T @ start.to(gradients.device)).Q
     among_tokens = torch.linalg.qr(gradients @ directions).Q

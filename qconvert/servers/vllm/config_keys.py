@@ -1,12 +1,12 @@
-"""Keys and files that some releases refuse, overlook, or take in another's place."""
+"""The keys and files that vLLM reads, and those that some releases refuse or overlook."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from fnmatch import fnmatchcase
 from typing import Any
 
 from qconvert import rules
+from qconvert.checkpoint.output.conflicting_weights import is_mistrals_weights
 from qconvert.checkpoint.quantization.compressed_tensors import new_arguments
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.rope import overlooked_rope
@@ -20,6 +20,25 @@ from qconvert.servers.vllm.versions import (
 )
 
 Ruled = tuple[Evidence, Finding]
+
+# vLLM reads these, whether or not transformers' class has them.
+SERVER_DEFAULTS = {"sliding_window": None, "logit_scale": 1, "is_causal": True}
+SERVER_KEYS = ("scoring_func", "topk_method", "moe_layer_freq", "attention_chunk_size")
+# What vLLM takes from generation_config.json, with the value that leaves sampling alone.
+SAMPLING_DEFAULTS = {
+    **dict.fromkeys(["temperature", "top_p", "repetition_penalty"], 1),
+    **dict.fromkeys(["top_k", "min_p", "presence_penalty", "frequency_penalty"], 0),
+    "max_new_tokens": None,
+}
+SAMPLING_RANGES = {
+    **dict.fromkeys(["presence_penalty", "frequency_penalty"], (-2, 2)),
+    "temperature": (0, 1e9),
+    "top_p": (1e-30, 1),
+    "min_p": (0, 1),
+    "top_k": (-1, 1e18),
+    "repetition_penalty": (1e-30, 1e9),
+    "max_new_tokens": (1, 1e18),
+}
 
 _REPAIR = "`qconvert repair` with this --server does so"
 _EITHER = replace(MAY_HAVE_TRANSFORMERS_4, since=HAS_TRANSFORMERS_4.until)
@@ -67,12 +86,12 @@ def _on_transformers_4(
 
 
 def _mistrals_files(checkpoint: Checkpoint) -> Iterator[Ruled]:
-    """vLLM looks for the weights' names in subfolders too, and then finds nothing to load."""
+    """For weights in a subfolder, vLLM then finds nothing to load."""
     checked, fix = set(checkpoint.shard_of.values()), "move it out of the folder"
     for file in checkpoint.location.files:
         if file in checked:
             continue
-        if fnmatchcase(file.rpartition("/")[2], "consolidated*.safetensors"):
+        if is_mistrals_weights(file):
             message = f"because of {file}, vLLM loads Mistral's format and not what was checked"
             yield _PREFERS_MISTRALS_WEIGHTS, rules.finding("file-stray", file, message, fix)
         elif file == "params.json":

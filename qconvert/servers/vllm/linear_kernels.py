@@ -11,19 +11,17 @@ from qconvert.targets.gpus import BLACKWELL, NVIDIA, ROCM
 
 _CHOICE = "model_executor/kernels/linear/__init__.py"
 _SCALED = "model_executor/kernels/linear/scaled_mm"
-_UTILS = "model_executor/layers/quantization/utils"
+UTILS = "model_executor/layers/quantization/utils"
 
 _CUTLASS = Evidence(f"{_SCALED}/cutlass.py, _custom_ops.py")
 _TRITON = Evidence(f"{_SCALED}/triton.py")
 _CPU = Evidence(f"{_SCALED}/cpu.py")
 _TORCH = Evidence(f"{_SCALED}/pytorch.py")
-_MARLIN = Evidence(f"{_CHOICE}, {_UTILS}/marlin_utils.py")
-_HUMMING = Evidence(f"{_UTILS}/humming/priority.py")
-_FLASHINFER = Evidence(
-    f"model_executor/kernels/linear/nvfp4/flashinfer.py, {_UTILS}/nvfp4_utils.py"
-)
-_MARLIN_UNPADDED = Evidence(f"{_UTILS}/marlin_utils.py, #45295", until=Release(0, 24))
-_FP4_UNPADDED = Evidence(f"{_UTILS}/nvfp4_utils.py, #31099", until=Release(0, 16))
+_MARLIN = Evidence(f"{_CHOICE}, {UTILS}/marlin_utils.py")
+_HUMMING = Evidence(f"{UTILS}/humming/priority.py")
+_FLASHINFER = Evidence(f"model_executor/kernels/linear/nvfp4/flashinfer.py, {UTILS}/nvfp4_utils.py")
+_MARLIN_UNPADDED = Evidence(f"{UTILS}/marlin_utils.py, #45295", until=Release(0, 24))
+_FP4_UNPADDED = Evidence(f"{UTILS}/nvfp4_utils.py, #31099", until=Release(0, 16))
 
 
 def _unpadded(marlin: ServingKernel) -> ServingKernel:
@@ -70,7 +68,7 @@ _FP8 = (
 _BLOCK = ServingKernel("DeepGEMM or CUTLASS", "fp8-block", needs_columns=128, prefers=128)
 _BLOCK_TRITON = replace(_BLOCK, name="Triton")
 _BLOCK_MARLIN = replace(_FP8_MARLIN, gemm="fp8-block-weight-only")
-_BLOCK_RULE = Evidence(f"{_SCALED}/deep_gemm.py, {_UTILS}/fp8_utils.py")
+_BLOCK_RULE = Evidence(f"{_SCALED}/deep_gemm.py, {UTILS}/fp8_utils.py")
 
 _FP8_BLOCK = (
     KernelRow(

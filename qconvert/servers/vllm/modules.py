@@ -33,6 +33,12 @@ _PLAIN = re.compile(
     r"shared_expert_gate$|\.eh_proj$|\.indexer\.weights_proj$|\.connector\."
     r"|pos_embed|embedding|patch_embed"
 )
+# What the loader takes as a KV scale, or passes over.
+SKIPPED_TENSORS = re.compile(
+    r"\.([qkv]|kv|prob)_(scale|zero_point)$|\.(q|[kv]_cache)\.scale$"
+    r"|\.bias$|rotary_emb\.|position_ids$"
+)
+SKIPPED_IN_FP8 = re.compile(r"\.([qkv]_proj\.|prob_)output_scale$")
 
 
 def is_siglip(layout: Layout) -> bool:

@@ -3,16 +3,16 @@
 from dataclasses import replace
 
 from qconvert.servers.base import Evidence, KernelRow, Release, ServingKernel
+from qconvert.servers.vllm.linear_kernels import UTILS
 from qconvert.targets.gpus import BLACKWELL, NVIDIA, ROCM
 
 _MOE = "model_executor/layers/fused_moe"
-_UTILS = "model_executor/layers/quantization/utils"
 
 _INT8_CHOICE = Evidence(f"{_MOE}/oracle/int8.py")
 _FP8_CHOICE = Evidence(f"{_MOE}/oracle/fp8.py")
 _FP4_CHOICE = Evidence(f"{_MOE}/oracle/nvfp4.py")
-_BLOCK_RULE = Evidence(f"{_MOE}/oracle/fp8.py, {_UTILS}/fp8_utils.py")
-_FP4_LAYOUT = f"{_UTILS}/flashinfer_fp4_moe.py"
+_BLOCK_RULE = Evidence(f"{_MOE}/oracle/fp8.py, {UTILS}/fp8_utils.py")
+_FP4_LAYOUT = f"{UTILS}/flashinfer_fp4_moe.py"
 _CPU = Evidence(f"{_MOE}/experts/cpu_moe.py")
 _NOT_KNOWN_TO_RUN = "vLLM picks it, but it is not known to run"
 
@@ -42,9 +42,9 @@ _FP8 = (
     KernelRow(
         "turing ampere",
         replace(_FP8_MARLIN, needs_width=64, prefers=128),
-        Evidence(f"{_UTILS}/marlin_utils_fp8.py", until=Release(0, 32), unread_from=Release(0, 25)),
+        Evidence(f"{UTILS}/marlin_utils_fp8.py", until=Release(0, 32), unread_from=Release(0, 25)),
     ),
-    KernelRow("turing ampere", _FP8_MARLIN, Evidence(f"{_UTILS}/marlin_utils_fp8.py")),
+    KernelRow("turing ampere", _FP8_MARLIN, Evidence(f"{UTILS}/marlin_utils_fp8.py")),
     KernelRow(
         "hopper blackwell-dc",
         ServingKernel("CUTLASS", "fp8", needs_width=16, needs_hidden=16),
@@ -81,7 +81,7 @@ _FP4_WEIGHTS = replace(_FP4, gemm="nvfp4-weight-only", mode="weight-only")
 _FP4_HUMMING = replace(_FP4_WEIGHTS, name="Humming", prefers=128)
 _FP4_MARLIN = replace(_FP4_WEIGHTS, name="Marlin", needs_hidden=64)
 _FP4_MARLIN_UNPADDED = replace(_FP4_MARLIN, needs_width=64, prefers=128)
-_FP4_MARLIN_RULE = Evidence(f"{_UTILS}/marlin_utils_fp4.py")
+_FP4_MARLIN_RULE = Evidence(f"{UTILS}/marlin_utils_fp4.py")
 _FP4_MARLIN_OLD = replace(_FP4_MARLIN_RULE, until=Release(0, 24))
 
 _NVFP4 = (
