@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -192,6 +193,12 @@ def test_the_tests_are_counted(tmp_path, body, status, counts):
     assert (found.get("status"), found["counts"]) == (status, counts)
     assert found["missing"] == ["no_such_library"] * (status == "blocked")
     assert status or found["running"].endswith("test_a")
+
+
+def test_the_few_slow_cases_do_not_keep_the_many_quick_ones_waiting(tmp_path):
+    items = [SimpleNamespace(function=name) for name in "ssqqqqqq"]
+    steps._Tally(steps.Setting(tmp_path, 0, True)).pytest_collection_modifyitems(items)
+    assert "".join(item.function for item in items) == "sqqqsqqq"
 
 
 def test_a_rehearsal_runs_the_gpu_tests_and_does_not_skip_them(tmp_path):

@@ -19,6 +19,7 @@ import qconvert
 from qconvert import options
 from qconvert.commands import bench
 from qconvert.kernels.shapes import Shape
+from scripts.gpu_check import runner
 
 ROOT = Path(__file__).parent.parent
 PAGES = {x: x.read_text(encoding="utf-8") for x in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
@@ -74,6 +75,7 @@ def readers_folder(model_of, checkpoint_of, tmp_path, monkeypatch):
 
 def test_no_command_is_overlooked():
     known = {"qconvert", "scripts/run", ".venv/bin/python", "python", "scripts/test", "export"}
+    known.add("scripts/check_gpu")
     assert {x.split()[0] for block in blocks("sh") for x in block.splitlines()} <= known
     assert not [x for x in blocks("") if re.search(r"^(qconvert|scripts/run) \w", x, re.M)]
 
@@ -115,6 +117,11 @@ def test_a_benchmark_takes_its_arguments(line, monkeypatch):
             runpy.run_module(words[1], run_name="__main__")
         else:
             runpy.run_path(str(ROOT / words[0]), run_name="__main__")
+
+
+@pytest.mark.parametrize("line", commands("scripts/check_gpu"))
+def test_the_gpu_check_takes_its_arguments(line):
+    assert not runner._parser().parse_known_args(shlex.split(line)[1:])[1]
 
 
 @pytest.mark.parametrize("text", blocks("yaml"), ids=lambda text: text.partition(":")[0])

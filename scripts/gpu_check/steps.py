@@ -180,12 +180,13 @@ class _Tally:
         return found | {"missing": sorted(self.missing)}
 
     def pytest_collection_modifyitems(self, items: list[Any]) -> None:
-        """The functions take turns, so that each has had some of its cases if time runs out."""
+        """If time runs out, each function has had a case, and a like share of the rest."""
+        cases = Counter(item.function for item in items)
         seen: Counter[Any] = Counter()
 
-        def turn(item: Any) -> int:
+        def turn(item: Any) -> float:
             seen[item.function] += 1
-            return seen[item.function]
+            return (seen[item.function] - 1) / cases[item.function]
 
         items.sort(key=turn)
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from rehearsal import CUT, DEVICE, IS_EXCLUSIVE, IS_REHEARSAL, needs_a_device
+from rehearsal import CUT, DEVICE, IS_EXCLUSIVE, IS_REHEARSAL, needs_a_device, needs_a_real_gpu
 
 import qconvert
 from qconvert.formats.schemes import SCHEMES
@@ -14,6 +14,11 @@ from qconvert.targets.gpus import TARGETS
 pytestmark = needs_a_device
 
 QUICK = {"samples": 4, "seq_len": 64 if IS_REHEARSAL else 256}
+
+
+def slow(*families):
+    """A rehearsal would spend minutes comparing the CPU with itself."""
+    return [pytest.param(family, marks=needs_a_real_gpu) for family in families]
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +77,7 @@ def test_blocks_spread_over_two_cards_give_the_same_result(checkpoint_of, target
     assert two.metrics["kl_mean"] == pytest.approx(one.metrics["kl_mean"], rel=0.01)
 
 
-@pytest.mark.parametrize("family", ["qwen3_5_moe", "gemma3", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["gemma3", *slow("qwen3_5_moe", "deepseek_v3")])
 def test_towers_experts_and_hybrids_fare_as_on_the_cpu(family_of, target, tmp_path, family):
     source, output = family_of(family), tmp_path / "out"
     options = {"quantize_vision": family != "deepseek_v3", "kv_cache": "none", **QUICK}
@@ -82,7 +87,7 @@ def test_towers_experts_and_hybrids_fare_as_on_the_cpu(family_of, target, tmp_pa
     assert on_gpu.metrics["kl_mean"] == pytest.approx(on_cpu.metrics["kl_mean"], rel=0.3)
 
 
-@pytest.mark.parametrize("family", ["qwen3_5_moe", "gemma3"])
+@pytest.mark.parametrize("family", ["gemma3", *slow("qwen3_5_moe")])
 def test_refine_and_a_mix_fare_as_on_the_cpu(family_of, target, tmp_path, family):
     source, losses = family_of(family), []
     least = qconvert.plan(source, target="sm100", max_size="1kB").plan["max_size"]["least_bytes"]
