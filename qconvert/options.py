@@ -82,7 +82,7 @@ class Options:
     __dataclass_fields__: dict[str, Any]
 
     def __init_subclass__(cls) -> None:
-        dataclass(frozen=True, kw_only=True)(cls)
+        dataclass(frozen=True, kw_only=True, eq=False, repr=False)(cls)  # these would slow --help
 
     def __post_init__(self) -> None:
         for name, about in self.declared().items():

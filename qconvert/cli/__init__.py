@@ -1,4 +1,7 @@
-"""The command line: it parses, calls the library and prints."""
+"""The command line: it parses, calls the library and prints.
+
+A command imports what it needs as it runs, so that --help is quick.
+"""
 
 import gc
 import os

@@ -10,19 +10,15 @@ import qconvert
 from qconvert import options
 from qconvert.cli.flags import Json, Verbose, with_flags
 from qconvert.cli.output import print_json
-from qconvert.reports.files import check_pages, recorded_original, void_pages, write_pages
 from qconvert.reports.report import EXIT_STATUS, Report
-from qconvert.reports.terminal import print_report
 
 
 @with_flags(options.PlanOptions, options.PageOptions)
 def plan(*, verbose: Verbose = False, as_json: Json = False, **given: Any) -> None:
     """Say what quantize would do and need. Reads only the config and the tensors' headers."""
-    from qconvert.reports.plan import print_plan
-
     report = _report(qconvert.plan, given, given["model"], None)
     command = options.quantize_command(given["model"], options.PlanOptions(**given).changed())
-    _finish(report, as_json, verbose, lambda *_: print_plan(report, command, verbose))
+    _finish(report, as_json, verbose, command)
 
 
 @with_flags(options.QuantizeOptions, options.PageOptions)
@@ -50,6 +46,8 @@ def _report(
     checkpoint: str | Path | None,
 ) -> Report:
     """Takes the pages out of `given`, and writes them. `checkpoint` is written, or verified."""
+    from qconvert.reports.files import check_pages, recorded_original, void_pages, write_pages
+
     junit, html = given.pop("junit"), given.pop("html")
     if junit or html:
         originals = [recorded_original(x) for x in (source, checkpoint) if x is not None]
@@ -61,11 +59,16 @@ def _report(
     return report
 
 
-def _finish(
-    report: Report, as_json: bool, verbose: bool, show: Callable[..., None] = print_report
-) -> NoReturn:
+def _finish(report: Report, as_json: bool, verbose: bool, planned: str | None = None) -> NoReturn:
+    """`planned` is the command that carries a plan out."""
     if as_json:
         print_json(report.to_dict())
+    elif planned:
+        from qconvert.reports.plan import print_plan
+
+        print_plan(report, planned, verbose)
     else:
-        show(report, verbose)
+        from qconvert.reports.terminal import print_report
+
+        print_report(report, verbose)
     raise typer.Exit(EXIT_STATUS[report.verdict])

@@ -6,8 +6,6 @@ from typing import Any
 from typer import Abort, Exit
 from typer.core import TyperCommand
 
-from qconvert.reports.files import void_pages
-
 
 class Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -29,6 +27,8 @@ class Command(TyperCommand):
             for key in ("junit", "html", "baseline", "output")
         )
         if self.name != "run":
+            from qconvert.reports.files import void_pages
+
             return void_pages(junit, html)
         from qconvert.batch.outputs import clear_results
 

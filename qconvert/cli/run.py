@@ -8,8 +8,6 @@ import qconvert
 from qconvert.cli.flags import Json, Verbose, with_flags
 from qconvert.cli.output import print_json
 from qconvert.options import RunOptions
-from qconvert.reports import github
-from qconvert.reports.summary import Summary, print_summary
 
 
 def _print_schema(asked: bool) -> None:
@@ -34,11 +32,17 @@ def run(
     **given: Any,
 ) -> None:
     """Quantize and verify what has changed in some recipes, going on past any job that fails."""
+    from qconvert.reports import github
+    from qconvert.reports.summary import print_summary
+
     summary = qconvert.run(**given)
     if as_json:
         print_json(summary.to_dict())
     elif github.is_in_actions():
-        _print_as_text(summary, verbose)
+        # Messages quote the checkpoint's files, and the runner would obey commands in them.
+        print(f"::stop-commands::{(token := uuid4().hex)}")
+        print_summary(summary, verbose)
+        print(f"::{token}::")
     else:
         print_summary(summary, verbose)
     if github.is_in_actions():
@@ -46,11 +50,3 @@ def run(
             print(line, file=sys.stderr if as_json else sys.stdout)
         github.add_step_summary(summary)
     raise Exit(0 if summary.verdict == "pass" else 1)
-
-
-def _print_as_text(summary: Summary, verbose: bool) -> None:
-    """Messages quote the checkpoint's files, and the runner would obey commands in them."""
-    token = uuid4().hex
-    print(f"::stop-commands::{token}")
-    print_summary(summary, verbose)
-    print(f"::{token}::")
