@@ -7,8 +7,8 @@ import torch
 from tiny import QUICK, altered, but_for_loops, by_code, foreign
 
 import qconvert
-from qconvert.checks.forward import metrics as divergence
 from qconvert.checks.forward.generation import check_endings
+from qconvert.checks.forward.metrics import metrics, score
 from qconvert.checks.weights import against_reference
 
 L = "model.layers.1"
@@ -219,15 +219,15 @@ def test_statistics_equal_their_definitions():
         ((theirs := torch.randn(50, 9, generator=generator)) + noise * theirs.roll(1, 1), theirs)
         for noise in (0.1, 0.3, 0.5, 0.2)
     ]
-    scores = [divergence.score(*pair, torch.zeros(49, dtype=torch.long)) for pair in pairs]
+    scores = [score(*pair, torch.zeros(49, dtype=torch.long)) for pair in pairs]
     each = torch.stack([sample["kl"] for sample in scores])
-    metrics = divergence.metrics(scores)
-    assert metrics["kl_stderr"] == pytest.approx(each.mean(1).std().item() / 2)
-    assert metrics["kl_stderr"] > 3 * each.std().item() / 200**0.5  # tokens alone would flatter
-    assert metrics["kl_median"] == pytest.approx(each.flatten().sort().values[99:101].mean().item())
-    assert each.flatten().sort().values[-3] <= metrics["kl_p99"] < metrics["kl_max"] == each.max()
-    ratio = metrics["perplexity"] / metrics["reference_perplexity"]
-    assert metrics["perplexity_ratio"] == pytest.approx(ratio)
+    found = metrics(scores)
+    assert found["kl_stderr"] == pytest.approx(each.mean(1).std().item() / 2)
+    assert found["kl_stderr"] > 3 * each.std().item() / 200**0.5  # tokens alone would flatter
+    assert found["kl_median"] == pytest.approx(each.flatten().sort().values[99:101].mean().item())
+    assert each.flatten().sort().values[-3] <= found["kl_p99"] < found["kl_max"] == each.max()
+    ratio = found["perplexity"] / found["reference_perplexity"]
+    assert found["perplexity_ratio"] == pytest.approx(ratio)
 
 
 def test_a_damaged_tower_or_projector_is_named(family_of, tmp_path):

@@ -208,7 +208,7 @@ def test_the_record_says_how_it_was_made_and_how_it_fared(model_of, tmp_path):
 
 def test_a_crash_of_the_verifier_keeps_the_checkpoint(model_of, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("qconvert.commands.verify_forward.run_checks", lambda trial: 1 / 0)
+        patch.setattr("qconvert.commands.verify_forward.run_checks", lambda *_: 1 / 0)
         report = quantize(model_of(), tmp_path / "out")
     assert (report.verdict, list(by_code(report))) == ("incomplete", ["verifier-crashed"])
     assert qconvert.verify(tmp_path / "out", **QUICK).verdict == "pass"

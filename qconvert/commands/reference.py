@@ -16,7 +16,7 @@ from qconvert.checkpoint.read import Checkpoint, open_checkpoint
 from qconvert.checkpoint.record import Record, Source
 from qconvert.checks.contents import Contents
 from qconvert.checks.reference.run import check_original
-from qconvert.checks.reference.same_model import shares_embeddings, why_another
+from qconvert.checks.reference.same_model import another_model, shares_embeddings, why_another
 from qconvert.checks.static.config_values import is_known_family
 from qconvert.commands.side_files import as_recorded, changed_since, completed_by
 from qconvert.errors import QconvertError, first_line
@@ -194,10 +194,3 @@ def check_same_model(reference: Checkpoint, original: Layout, layout: Layout) ->
         if theirs[what] != ours[what]:
             why = f"{what}: {theirs[what]}, and {ours[what]} in the checkpoint"
             raise another_model(reference.name, why)
-
-
-def another_model(reference_name: str, why: str) -> QconvertError:
-    return QconvertError(
-        f"the reference {reference_name} is another model ({why})",
-        "pass the model that the checkpoint was made from as --reference",
-    )

@@ -111,10 +111,8 @@ def verify(options: VerifyOptions) -> Report:
         report.skipped.append(f"the forward pass: {why}")
         return finish(complete=True)
 
-    from qconvert.commands.verify_forward import (  # torch and transformers load slowly
-        Request,
-        verify_forward,
-    )
+    from qconvert.checks.forward.reference_run import ReferenceRun  # torch loads slowly
+    from qconvert.commands.verify_forward import verify_forward
 
     if original:
         original, remarks = as_reference(original, contents)
@@ -122,10 +120,9 @@ def verify(options: VerifyOptions) -> Report:
         report.findings += remarks
     else:
         report.skipped.append(f"the comparison with a reference: {no_comparison}")
+    run = ReferenceRun(original) if original else None
     with prefetching(original or opened):
-        complete, expectation = verify_forward(
-            report, contents, original, Request(gpu, rows, options)
-        )
+        complete, expectation = verify_forward(report, contents, run, rows, options)
     report.findings += check_gates(report, Limits(options.max_kl))
     return finish(complete and (no_reference or original is not None), expectation)
 

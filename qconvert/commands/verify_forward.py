@@ -1,7 +1,7 @@
-"""The half of `verify` that runs the model: sets the trial up, and reports its outcome."""
+"""The half of `verify` that runs the model: loads the text, and chooses the kernels."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 
@@ -16,11 +16,11 @@ from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks.contents import Contents
 from qconvert.checks.expected_outputs import ExpectedOutputs
 from qconvert.checks.forward.context import ForwardContext
-from qconvert.checks.forward.run import AnotherModel, run_checks
+from qconvert.checks.forward.reference_run import ReferenceRun
+from qconvert.checks.forward.run import run_checks, stop_at
+from qconvert.checks.forward.tokenizer import check_tokenizer
 from qconvert.checks.self_test.kernel_choice import choose_kernels
 from qconvert.checks.static.files import damaged_file
-from qconvert.checks.weights.embeddings import check_tokenizer
-from qconvert.commands.reference import another_model
 from qconvert.commands.self_test import demand_native
 from qconvert.errors import QconvertError, UntrustedCode
 from qconvert.findings import Finding, has_error
@@ -34,71 +34,72 @@ from qconvert.runtime.meta_model import Unbuildable, build_skeleton, load_config
 from qconvert.runtime.model import Machine
 from qconvert.runtime.weights import CACHE_TYPES, Serving
 from qconvert.servers.versions import parse_server
-from qconvert.targets.gpus import Target
-
-
-@dataclass(frozen=True)
-class Request:
-    target: Target | None
-    rows: Sequence[Row]
-    options: VerifyOptions
+from qconvert.targets.gpus import TARGETS
 
 
 def verify_forward(
-    report: Report, contents: Contents, reference: Checkpoint | None, request: Request
+    report: Report,
+    contents: Contents,
+    run: ReferenceRun | None,
+    rows: Sequence[Row],
+    options: VerifyOptions,
 ) -> tuple[bool, ExpectedOutputs | None]:
     """Fills in the report. Gives False if something was skipped that the user did not ask to
     skip, and what a server of the checkpoint must say.
     """
     assert report.dtype and report.kv_cache_dtype
-    checkpoint, options = contents.checkpoint, request.options
+    checkpoint, reference = contents.checkpoint, run.checkpoint if run else None
     if not has_tokenizer(checkpoint):
         report.skipped.append("the forward pass: there is no tokenizer")
         return False, None
-    loaded = _load(report, checkpoint, reference, request)
+    loaded = _load(report, checkpoint, reference, rows, options.trust_remote_code)
     if loaded is None:
-        report.skipped.append("the forward pass: the errors above come first")
-        return True, None
+        return stop_at([], report, "the forward pass: the errors above come first")
     tokenizer, processor = loaded
     asked = frozenset(options.changed().keys() & {"samples", "seq_len"})
     sizes = options.num_samples, options.max_seq_len, asked
-    taken, shortfalls = evaluation_samples(request.rows, tokenizer, checkpoint, *sizes, processor)
+    taken, shortfalls = evaluation_samples(rows, tokenizer, checkpoint, *sizes, processor)
     say(account("Evaluation data", taken))
     samples, kinds = [x.sample for x in taken], [_kind(x.row) for x in taken]
 
+    target = TARGETS[report.target] if report.target else None
     server = parse_server(report.server)
-    serving = Serving(request.target, server, report.tp, CACHE_TYPES.get(report.kv_cache_dtype))
+    serving = Serving(target, server, report.tp, CACHE_TYPES.get(report.kv_cache_dtype))
     devices = parse_devices(options.device)
     kernels = choose_kernels(contents, serving, devices, getattr(torch, report.dtype))
     if options.require_native:
         demand_native(kernels)
     machine = Machine(tuple(devices), kernels.linear, options.trust_remote_code)
-    trial = ForwardContext(
-        contents, reference, serving, report.dtype, machine, tokenizer, samples, kinds, processor
+    context = ForwardContext(
+        report, contents, serving, report.dtype, machine, tokenizer, samples, kinds, processor
     )
+    findings, skipped = [*report.findings, *kernels.findings], report.skipped
+
+    def attempt(sized: Machine) -> tuple[bool, ExpectedOutputs | None]:
+        # One that ran out of memory has added to these lists.
+        report.findings, report.skipped, report.replies = [*findings], [*skipped], []
+        return run_checks(replace(context, machine=sized), run)
+
     try:
-        outcome = within_memory(machine, lambda sized: run_checks(replace(trial, machine=sized)))
-    except AnotherModel as error:
-        raise another_model(str(report.reference), str(error)) from error
+        complete, expected = within_memory(machine, attempt)
     except Unbuildable as error:
         if error.root != checkpoint.location.root:
             raise
-        report.findings.append(_refused_config(error, reference, options.trust_remote_code))
-        report.skipped.append("the forward pass: the model cannot be built")
-        return True, None
+        refused = _refused_config(error, reference, options.trust_remote_code)
+        return stop_at([refused], report, "the forward pass: the model cannot be built")
     report.execution = describe_run(devices, kernels.native, kernels.description)
-    report.findings += [*kernels.findings, *outcome.findings]
-    report.skipped += [*outcome.skipped, *(x.what for x in shortfalls)]
-    report.metrics, report.layers, report.replies = outcome.metrics, outcome.layers, outcome.replies
-    report.answers, report.breakdown = outcome.answers, outcome.breakdown
-    return outcome.complete and not any(x.matters for x in shortfalls), outcome.expectation
+    report.skipped += [x.what for x in shortfalls]
+    return complete and not any(x.matters for x in shortfalls), expected
 
 
 def _load(
-    report: Report, checkpoint: Checkpoint, reference: Checkpoint | None, request: Request
+    report: Report,
+    checkpoint: Checkpoint,
+    reference: Checkpoint | None,
+    rows: Sequence[Row],
+    trusted: bool,
 ) -> tuple[Tokenizer, Processor | None] | None:
     """None, with an error in the report, if a server could not load them or gets other tokens."""
-    trusted = request.options.trust_remote_code
     # The reference goes first: what fails for both is no fault of the checkpoint's.
     original = (
         load_tokenizer(reference, trusted) if reference and has_tokenizer(reference) else None
@@ -122,7 +123,7 @@ def _load(
             load_processor(reference, trusted)
         report.findings.append(damaged_file(file, error.message))
         return None
-    report.findings += check_tokenizer(tokenizer, original, request.rows) if original else []
+    report.findings += check_tokenizer(tokenizer, original, rows) if original else []
     return None if has_error(report.findings) else (tokenizer, processor)
 
 

@@ -2,9 +2,9 @@
 
 import pytest
 from handmade import found
+from qconvert.batch.health import check_perplexity
 
 from qconvert.batch.baseline import compare, measured
-from qconvert.batch.health import check_perplexity
 from qconvert.checks import thresholds
 
 

@@ -260,7 +260,7 @@ def test_how_many_layers_make_a_fine_tune(tuned, solved, clean, expected):
 def spike_of(sides):
     def find(ours, theirs):
         contents, reference = sides({f"{OUT}.weight": ours}, {f"{OUT}.weight": theirs}, {OUT: INT8})
-        inputs = Inputs(contents)
+        inputs = Inputs(contents.layout)
         inputs(OUT, "input", signs(1, 128, 128, seed=5))
         ((only,),) = measure_spikes(
             inputs, contents, Weights(contents.checkpoint), reference

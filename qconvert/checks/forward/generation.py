@@ -14,64 +14,59 @@ from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks import thresholds
 from qconvert.checks.expected_outputs import Prompted
 from qconvert.checks.forward import quality
-from qconvert.checks.forward.comparison import Reference
-from qconvert.checks.forward.context import ForwardContext, Outcome
+from qconvert.checks.forward.comparison import Comparison
+from qconvert.checks.forward.context import ForwardContext
+from qconvert.checks.forward.reference_run import ReferenceRun
 from qconvert.checks.replies import REPLY_TOKENS, check_reference, check_replies, degeneration
 from qconvert.findings import Finding
 from qconvert.models.families import text_section
 from qconvert.runtime.generation import generate, is_resident
-from qconvert.runtime.model import Model
 
 
-def speak(
-    trial: ForwardContext,
-    subject: Model,
-    reference: Reference | None,
-    rows: Sequence[Row],
-    prompts: Sequence[Sample],
-    outcome: Outcome,
+def check_generation(
+    context: ForwardContext, comparison: Comparison, rows: Sequence[Row], prompts: Sequence[Sample]
 ) -> list[Prompted]:
-    """Adds the replies and their faults to `outcome`."""
+    """Adds the replies and their faults to the report."""
+    report, tokenizer, damaged = context.report, context.tokenizer, context.first_damaged
+    subject, reference = comparison.subject, comparison.reference and comparison.reference.run
     texts = [
         "".join(f"[{picture.name}] " for picture in row.images) + row.messages[-1]["content"]
         for row in rows
     ]
-    stop = stop_tokens(subject.checkpoint, trial.tokenizer)
+    stop = stop_tokens(subject.checkpoint, tokenizer)
     label = "Generating from images" if rows[0].images else "Generating"
     if reference:
         reference.model.unload_head()
     replies = generate(subject, prompts, REPLY_TOKENS, stop, label)
     if replies.non_finite:
-        outcome.findings.append(quality.non_finite(replies.non_finite, trial.dtype))
+        report.findings.append(quality.non_finite(replies.non_finite, context.dtype))
     sides = {"reply": replies.tokens}
-    # Each token costs a pass over the weights, from the disk unless they stay loaded.
-    is_cheap = reference and is_resident(reference.model) and not outcome.first_damaged
-    if reference and (is_cheap or any(map(degeneration, replies.tokens))):
-        sides["reference_reply"] = _ask(reference, prompts, trial.tokenizer)
-    for number, text in enumerate(texts):
-        said = {side: trial.tokenizer.decode(tokens[number]) for side, tokens in sides.items()}
-        outcome.replies.append({"prompt": text, **said})
-    metrics, vocabulary = outcome.metrics, subject.text_config.vocab_size
     degenerate = sum(degeneration(reply) is not None for reply in replies.tokens)
+    # Each token costs a pass over the weights, from the disk unless they stay loaded.
+    if reference and (degenerate or (is_resident(reference.model) and not damaged)):
+        sides["reference_reply"] = _ask(reference, prompts, tokenizer)
+    for number, text in enumerate(texts):
+        said = {side: tokenizer.decode(tokens[number]) for side, tokens in sides.items()}
+        report.replies.append({"prompt": text, **said})
+    metrics, vocabulary = report.metrics, subject.text_config.vocab_size
     metrics["degenerate_replies"] = metrics.get("degenerate_replies", 0) + degenerate
-    skill = quality.skill(metrics, vocabulary)
-    expected = sides.get("reference_reply")
-    outcome.findings += check_replies(texts, replies.tokens, expected, outcome.first_damaged, skill)
+    skill, expected = quality.skill(metrics, vocabulary), sides.get("reference_reply")
+    report.findings += check_replies(texts, replies.tokens, expected, damaged, skill)
     if reference and not rows[0].images:
         perplexity = metrics["reference_perplexity"]
-        outcome.findings += check_reference(expected or [], perplexity, vocabulary, skill)
+        report.findings += check_reference(expected or [], perplexity, vocabulary, skill)
     return [Prompted(*each) for each in zip(texts, prompts, replies.tokens, strict=True)]
 
 
-def _ask(reference: Reference, prompts: Sequence[Sample], tokenizer: Tokenizer) -> list[list[int]]:
-    model, stop = reference.model, stop_tokens(reference.model.checkpoint, tokenizer)
+def _ask(run: ReferenceRun, prompts: Sequence[Sample], tokenizer: Tokenizer) -> list[list[int]]:
+    stop = stop_tokens(run.checkpoint, tokenizer)
 
     def replies() -> list[Tensor]:
-        asked = generate(model, prompts, REPLY_TOKENS, stop, "Asking the reference")
+        asked = generate(run.model, prompts, REPLY_TOKENS, stop, "Asking the reference")
         return [torch.tensor(reply, dtype=torch.long) for reply in asked.tokens]
 
-    key = reference.recall.key(model, prompts, "replies", sorted(stop), REPLY_TOKENS)
-    return [reply.tolist() for reply in reference.recall.remember(key, model.device, replies)]
+    found = run.remember(replies, prompts, "replies", sorted(stop), REPLY_TOKENS)
+    return [reply.tolist() for reply in found]
 
 
 def check_endings(

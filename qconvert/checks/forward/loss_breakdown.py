@@ -2,34 +2,30 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from qconvert.calibration.sample import ContinuedSample, Sample, context_of
-from qconvert.checks.contents import Contents
 from qconvert.checks.forward.cases import TRACED_TOKENS, Case
 from qconvert.checks.forward.comparison import Comparison, Reference
+from qconvert.checks.forward.context import ForwardContext
 from qconvert.checks.forward.metrics import score
+from qconvert.checks.forward.reference_run import ReferenceRun
 from qconvert.formats.base import is_weight_only
-from qconvert.runtime.model import Machine, Model
+from qconvert.runtime.model import Model
 from qconvert.runtime.passes import final_states, scored_positions
-from qconvert.runtime.weights import Serving, Weights, stored_weights
+from qconvert.runtime.weights import Weights
 
 
 def find_causes(
-    comparison: Comparison,
-    contents: Contents,
-    serving: Serving,
-    models: tuple[Model, Reference],
-    machine: Machine,
+    context: ForwardContext, comparison: Comparison, run: ReferenceRun
 ) -> tuple[dict[str, float], float | None]:
     """The KL that each cause adds to those before it, and the noise floor. Empty without text.
 
     The floor is the reference's KL from itself, between 16-bit and 32-bit arithmetic.
     """
-    subject, reference, recall = models[0], models[1].model, models[1].recall
+    contents, serving, reference = context.contents, context.serving, run.model
     texts = [case for case in comparison.reference_states if not case.has_images]
     if not texts:
         return {}, None
@@ -40,21 +36,17 @@ def find_causes(
     def traced(name: str, model: Model) -> list[Tensor]:
         return list(final_states(model, samples, f"Tracing the loss ({name})"))
 
-    def served_as(name: str, changed: Serving) -> tuple[list[Tensor], Model]:
-        weights = stored_weights(contents.checkpoint, contents.layout, contents.schemes, changed)
-        return traced(name, Model(weights, subject.dtype, machine)), subject
-
     def floor() -> list[Tensor]:
         other_type = torch.bfloat16 if reference.dtype == torch.float32 else torch.float32
-        return traced("floor", Model(Weights(reference.checkpoint), other_type, machine))
+        return traced("floor", Model(Weights(reference.checkpoint), other_type, context.machine))
 
-    key = recall.key(reference, samples, "floor")
-    runs = {"floor": (recall.remember(key, reference.device, floor), reference)}
+    runs = {"floor": (run.remember(floor, samples, "floor"), reference)}
     gemms = {serving.gemm(scheme) for scheme in set(contents.schemes.values())}
     if serving.cache and contents.schemes:
-        runs["no cache"] = served_as("no cache", replace(serving, cache=None))
+        runs["no cache"] = traced("no cache", context.served_with(cache=None)), comparison.subject
     if not all(map(is_weight_only, gemms)):
-        runs["weights"] = served_as("weights", replace(serving, cache=None, round_inputs=False))
+        finals = traced("weights", context.served_with(cache=None, round_inputs=False))
+        runs["weights"] = finals, comparison.subject
     kl = _mean_kls(runs, reference, samples, states)
 
     whole = torch.cat([_kls(comparison, case)[:length] for case in texts]).mean().item()
@@ -67,14 +59,14 @@ def find_causes(
 
 
 def loss_over_nearest(comparison: Comparison, reference: Reference) -> float:
-    """The checkpoint's KL over the yardstick's, on the first samples. 0 if there is no text."""
+    """The checkpoint's KL over nearest rounding's, on the first samples. 0 without text."""
     states = {x: state for x, state in comparison.reference_states.items() if not x.has_images}
     if not states:
         return 0.0
     samples = [case.sample for case in states]
-    finals = list(final_states(reference.yardstick, samples, "Tracing the loss (nearest)"))
-    runs = {"nearest": (finals, reference.model)}
-    nearest = _mean_kls(runs, reference.model, samples, list(states.values()))["nearest"]
+    finals = list(final_states(reference.rtn, samples, "Tracing the loss (nearest)"))
+    model = reference.run.model
+    nearest = _mean_kls({"rtn": (finals, model)}, model, samples, list(states.values()))["rtn"]
     ours = torch.cat([_kls(comparison, case) for case in states]).mean().item()
     return ours / nearest if nearest > 0 else 0.0
 

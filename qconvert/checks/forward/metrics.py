@@ -1,7 +1,8 @@
 """How far the checkpoint's predictions are from the reference's, over the whole vocabulary."""
 
+import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -99,6 +100,14 @@ def by_sample(samples: Sequence[Scores], inputs: Sequence[Sample]) -> list[dict[
         }
         for x, given in zip(_counted(samples), inputs, strict=True)
     ]
+
+
+def perplexities(samples: Sequence[Scores], inputs: Sequence[Sample]) -> Iterator[dict[str, Any]]:
+    """The same, of the checkpoint alone. A sample of one token has none."""
+    for x, given in zip(_counted(samples), inputs, strict=True):
+        if math.isfinite(perplexity := _perplexity(x["loss"])):
+            digest = sample_digest(given)[:16]
+            yield {"digest": digest, "tokens": len(x["top"]), "perplexity": perplexity}
 
 
 def breakdown(samples: Sequence[Scores], kinds: Sequence[str]) -> dict[str, Any]:

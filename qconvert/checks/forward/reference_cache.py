@@ -1,7 +1,11 @@
 """The reference's results, kept in the cache: every checkpoint of one model needs the same."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TypeVar
+from uuid import uuid4
 
 import torch
 import xxhash
@@ -10,46 +14,48 @@ from torch import Tensor
 
 from qconvert import cache
 from qconvert.calibration.sample import ImageSample, Sample, context_of
-from qconvert.checkpoint.digests import content, digest
-from qconvert.checkpoint.read import Checkpoint
+from qconvert.checkpoint.digests import digest
 from qconvert.checkpoint.tensors import as_bytes
-from qconvert.kernels.devices import device_name
-from qconvert.runtime.model import Machine, Model
-from qconvert.version import versions
+
+T = TypeVar("T")
 
 
 class ReferenceCache:
-    """A result belongs to the reference's content, the arithmetic, and the very tokens."""
+    """If it `is_shared`, it also keeps all in a temporary folder, however small the cache is."""
 
-    def __init__(self, reference: Checkpoint, machine: Machine) -> None:
-        self._reference, self._machine = reference, machine
+    def __init__(self, is_shared: bool) -> None:
+        self.is_shared = is_shared
+        if is_shared:
+            self._folder = TemporaryDirectory(prefix="qconvert-")  # it goes with this object
 
-    @cached_property
-    def _source(self) -> str:
-        hardware = [device_name(device) for device in self._machine.devices]
-        code = versions(), self._machine.trust_remote_code
-        return digest(content(self._reference), hardware, code) if cache.most_bytes() else ""
+    def read(self, key: str) -> bytes | None:
+        if self.is_shared and self._path(key).exists():
+            return self._path(key).read_bytes()
+        return cache.read(key)
 
-    def key(self, model: Model, samples: Sequence[Sample], *what: object) -> str:
-        return digest(self._source, model.dtype, list(map(sample_digest, samples)), what)
+    def write(self, key: str, value: bytes) -> None:
+        if self.is_shared:
+            self._path(key).write_bytes(value)
+        cache.write(key, value)
 
     def get(self, key: str, device: torch.device) -> list[Tensor] | None:
-        if (stored := cache.read(key)) is None:
+        if (stored := self.read(key)) is None:
             return None
         tensors = load(stored)
         return [tensors[str(at)].to(device, copy=True) for at in range(len(tensors))]
 
     def put(self, key: str, tensors: Sequence[Tensor]) -> None:
-        if sum(x.nbytes for x in tensors) < cache.most_bytes():
+        if self.is_shared or sum(x.nbytes for x in tensors) < cache.most_bytes():
             own = {str(at): x.cpu().contiguous().clone() for at, x in enumerate(tensors)}
-            cache.write(key, save(own))
+            self.write(key, save(own))
 
-    def remember(
-        self, key: str, device: torch.device, compute: Callable[[], list[Tensor]]
-    ) -> list[Tensor]:
-        if (found := self.get(key, device)) is None:
-            self.put(key, found := compute())
-        return found
+    def spill(self, value: T) -> Callable[[], T]:
+        """A function that reads it back. It is a pickle, so it never goes to the lasting cache."""
+        torch.save(value, path := self._path(uuid4().hex))
+        return partial(torch.load, path, weights_only=False)
+
+    def _path(self, name: str) -> Path:
+        return Path(self._folder.name, name)
 
 
 def sample_digest(sample: Sample) -> str:

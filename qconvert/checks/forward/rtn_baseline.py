@@ -1,4 +1,4 @@
-"""The yardstick: the reference rounded to nearest, which shows what a scheme must cost on it.
+"""The reference rounded to nearest (RTN), which shows what a scheme must cost on it.
 
 It takes only the schemes and shapes from the checkpoint. All its numbers are the reference's.
 """
@@ -37,14 +37,14 @@ from qconvert.runtime.weights import (
 from qconvert.servers.vllm.kv_cache import find_scale
 
 
-def yardstick_weights(
+def rtn_weights(
     reference: Checkpoint,
     contents: Contents,
     serving: Serving,
     ranges: Ranges,
     device: torch.device,
 ) -> Weights:
-    """`ranges` observes the reference, which must run each block before the yardstick does."""
+    """`ranges` observes the reference, which must run each block before these weights do."""
     layout = contents.layout
     # The two may spell a name differently.
     quantized = {neutral_name(module): module for module in contents.schemes}
@@ -54,15 +54,15 @@ def yardstick_weights(
         return by_neutral_name(reference.specs)
 
     @cache
-    def tensor_scale(twin: str) -> float:
-        weight = read_finite(reference, originals()[neutral_name(f"{twin}.weight")])
-        return _scale_for(largest_magnitude(weight), contents.schemes[twin])
+    def tensor_scale(ours: str) -> float:
+        weight = read_finite(reference, originals()[neutral_name(f"{ours}.weight")])
+        return _scale_for(largest_magnitude(weight), contents.schemes[ours])
 
-    def per_tensor(weight: torch.Tensor, twin: str, scheme: Scheme) -> QuantizedWeight:
-        encoded = encode_tensor(scheme.format, weight, tensor_scale(twin))
-        if not shares_largest_scale(scheme, serving, is_expert(layout, twin)):
+    def per_tensor(weight: torch.Tensor, ours: str, scheme: Scheme) -> QuantizedWeight:
+        encoded = encode_tensor(scheme.format, weight, tensor_scale(ours))
+        if not shares_largest_scale(scheme, serving, is_expert(layout, ours)):
             return encoded
-        return with_scale(encoded, max(map(tensor_scale, fused_with(layout, twin))))
+        return with_scale(encoded, max(map(tensor_scale, fused_with(layout, ours))))
 
     def static_inputs(module: str, scheme: Scheme) -> InputRounding | None:
         """Symmetric for any scheme: a zero point can only make it finer."""
@@ -72,21 +72,21 @@ def yardstick_weights(
         return InputRounding(scheme.format, _scale_for(covered, scheme))
 
     def linear(module: str) -> ServedWeight | None:
-        if (twin := quantized.get(neutral_name(module))) is None:
+        if (ours := quantized.get(neutral_name(module))) is None:
             return None
-        scheme = contents.schemes[twin]
+        scheme = contents.schemes[ours]
         weight = read_finite(reference, f"{module}.weight").to(device)
-        if padded := layout.linears.get(twin):  # so that groups and ranks cut it in the same places
+        if padded := layout.linears.get(ours):  # so that groups and ranks cut it in the same places
             weight = pad(weight, (0, max(0, padded.columns - weight.shape[1])))
         input_scale = None
         if scheme.has_input_scale and ranges.saw(module, "input"):  # a router's is not seen
             input_scale = ranges.input_global_scale(module)
         if scheme.per_tensor:
-            encoded = per_tensor(weight, twin, scheme)
+            encoded = per_tensor(weight, ours, scheme)
         else:
             encoded = encode(scheme, weight, input_global_scale=input_scale)
         inputs = partial(static_inputs, module, scheme)
-        return served_weight(encoded, scheme, twin, layout, serving, inputs)
+        return served_weight(encoded, scheme, ours, layout, serving, inputs)
 
     has_kv_scales = any(
         find_scale(contents.checkpoint.specs, attention, "k", contents.dialect)

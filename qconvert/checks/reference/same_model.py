@@ -8,6 +8,7 @@ import numpy as np
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks import thresholds
 from qconvert.checks.static.config_values import read_sections
+from qconvert.errors import QconvertError
 from qconvert.formats.schemes import FLOAT_DTYPES, TensorSpec
 from qconvert.models.names import tower_root
 
@@ -15,6 +16,13 @@ _ROWS_COMPARED = 64
 # A config can lie about these without any tensor's shape showing it.
 _INVISIBLE = ("attention heads", "kind")
 _COUNTS = ("layers", "vocabulary", "experts", "tower layers", "MLP width", "expert width")
+
+
+def another_model(reference_name: str, why: str) -> QconvertError:
+    return QconvertError(
+        f"the reference {reference_name} is another model ({why})",
+        "pass the model that the checkpoint was made from as --reference",
+    )
 
 
 def why_another(ours: Checkpoint, theirs: Checkpoint, is_consistent: bool) -> str | None:

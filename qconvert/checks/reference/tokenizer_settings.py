@@ -1,7 +1,7 @@
 """The tokenizer's files against the reference's, without loading either.
 
 transformers 5 rebuilds the normalizer and the pre-tokenizer when it saves, so those are left to
-`fidelity`, which compares the tokens that come out.
+`forward/tokenizer.py`, which compares the tokens that come out.
 """
 
 from collections.abc import Iterator

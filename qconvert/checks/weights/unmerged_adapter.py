@@ -27,6 +27,7 @@ from qconvert.findings import Finding
 from qconvert.formats.schemes import Scheme
 from qconvert.formats.weight import round_trip
 from qconvert.models import roles
+from qconvert.models.layout import Layout
 from qconvert.models.names import by_neutral_name, neutral_name
 from qconvert.runtime.weights import Weights
 
@@ -63,13 +64,12 @@ class Spike:
 class Inputs:
     """An observer of the reference. It keeps the first tokens that some layers' linears read."""
 
-    def __init__(self, contents: Contents) -> None:
-        layout = contents.layout
+    def __init__(self, layout: Layout) -> None:
         layers = set(torch.linspace(0, layout.decoder.layers - 1, _LAYERS).round().int().tolist())
         self.linears = {
-            neutral_name(x.name): x
+            neutral_name(x.name)
             for x in layout.linears.values()
-            if x.layer in layers and x.name in contents.schemes and not x.stack.is_tower
+            if x.layer in layers and not x.stack.is_tower
             if x.role.group not in (roles.EXPERTS, roles.GATES)
         }
         self.seen: dict[str, list[Tensor]] = defaultdict(list)
@@ -86,10 +86,12 @@ def measure(
 ) -> dict[str, list[Spike | None]]:
     """By the linear's path in a block, for each layer."""
     originals = by_neutral_name(x for x in reference.specs if ".experts." not in x)
+    linears = contents.layout.linears
+    quantized = {neutral_name(x): linears[x] for x in contents.schemes if x in linears}
     found, cpu = defaultdict(list), torch.device("cpu")
     for name, seen in inputs.seen.items():
-        linear, original = inputs.linears[name], originals.get(f"{name}.weight")
-        if original is None:
+        linear, original = quantized.get(name), originals.get(f"{name}.weight")
+        if linear is None or original is None:
             continue
         rows, columns = reference.specs[original].shape
         if rows > linear.rows or columns > linear.columns:
