@@ -12,7 +12,8 @@ from qconvert.formats.schemes import FLOAT_DTYPES
 from qconvert.planning.servability import check_servable, kernels_used
 from qconvert.servers.base import Release, ServedModel
 from qconvert.servers.deployment import Deployment
-from qconvert.servers.faults import check_faults, has_mixed_experts, served_model
+from qconvert.servers.faults import check_faults
+from qconvert.servers.served_model import has_mixed_experts, served_model
 from qconvert.servers.vllm.config_keys import Ruled, misread_spellings
 from qconvert.servers.vllm.families import IN_REGISTRY
 from qconvert.servers.vllm.kv_cache import KINDS, find_scale

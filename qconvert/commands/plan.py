@@ -21,7 +21,7 @@ from qconvert.reports.report import Report, conclude
 from qconvert.servers.deployment import Deployment
 from qconvert.servers.lookup import default_scheme
 from qconvert.servers.versions import parse_server
-from qconvert.servers.vllm.kv_cache import fp8_cache_support
+from qconvert.servers.vllm.kv_support import fp8_cache_support
 from qconvert.servers.vllm.workarounds import fp8_cache_fault
 from qconvert.targets.gpus import parse_memory, usable_memory
 

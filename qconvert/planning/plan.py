@@ -25,7 +25,7 @@ from qconvert.planning.served_types import Cast, is_fp32, plan_cast
 from qconvert.planning.size_budget import Budget, Choice
 from qconvert.planning.source_model import read_original
 from qconvert.servers.deployment import Deployment
-from qconvert.servers.faults import check_planned
+from qconvert.servers.served_model import check_planned
 from qconvert.servers.vllm.dtypes import check_dtype
 from qconvert.servers.vllm.kv_cache import scale_name
 from qconvert.servers.vllm.lora import fused_widths

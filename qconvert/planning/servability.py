@@ -12,7 +12,7 @@ from qconvert.servers.base import Release, ServingKernel
 from qconvert.servers.deployment import Deployment
 from qconvert.servers.lookup import serving_kernel
 from qconvert.servers.support import native_schemes
-from qconvert.servers.vllm.kv_cache import check_cache_support
+from qconvert.servers.vllm.kv_support import check_cache_support
 from qconvert.servers.vllm.launch import tower_flags
 from qconvert.targets.gpus import Target
 

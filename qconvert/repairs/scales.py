@@ -22,13 +22,8 @@ from qconvert.runtime.memory import within_memory
 from qconvert.runtime.model import Machine
 from qconvert.runtime.weights import AS_INTENDED, stored_weights
 from qconvert.servers.deployment import Deployment
-from qconvert.servers.vllm.kv_cache import (
-    KINDS,
-    PER_HEAD_SCALES,
-    find_scale,
-    fp8_cache_support,
-    scale_name,
-)
+from qconvert.servers.vllm.kv_cache import KINDS, find_scale, scale_name
+from qconvert.servers.vllm.kv_support import PER_HEAD_SCALES, fp8_cache_support
 
 KV_SCALE = re.compile(r"self_attn\..*\b([qkv]|kv|prob|key|value)_scale$")
 

@@ -13,7 +13,7 @@ from qconvert.servers.base import Release
 from qconvert.servers.faults import check_server
 from qconvert.servers.lookup import default_scheme
 from qconvert.servers.support import known_faults, scheme_faults, support
-from qconvert.servers.vllm import kv_cache
+from qconvert.servers.vllm import kv_support
 from qconvert.targets.gpus import Target, card_memory
 
 _CARDS_SHOWN = 3
@@ -46,10 +46,10 @@ def _describe(target: Target, server: Release) -> dict[str, Any]:
         "default_scheme": default_scheme(target, server).name,
         "bf16": target.has_bf16,
         "kv_cache": {
-            "fp8": kv_cache.fp8_cache_support(target),
-            "fp8_queries": target.is_in(kv_cache.FP8_QUERIES),
-            "per_head_scales": target.is_in(kv_cache.PER_HEAD_SCALES),
-            "source": kv_cache.CACHE_SOURCE,
+            "fp8": kv_support.fp8_cache_support(target),
+            "fp8_queries": target.is_in(kv_support.FP8_QUERIES),
+            "per_head_scales": target.is_in(kv_support.PER_HEAD_SCALES),
+            "source": kv_support.CACHE_SOURCE,
         },
         "schemes": {name: _describe_scheme(s, target, server) for name, s in SCHEMES.items()},
         "faults": [

@@ -22,6 +22,7 @@ from qconvert.runtime.loading import largest_scale, load_static_inputs, load_wei
 from qconvert.servers.base import Release
 from qconvert.servers.lookup import served_gemm
 from qconvert.servers.vllm import kv_cache
+from qconvert.servers.vllm.kv_support import FP8_QUERIES
 from qconvert.servers.vllm.versions import NEWEST
 from qconvert.targets.gpus import Target
 
@@ -48,7 +49,7 @@ class Serving:
     def rounded_in_attention(self) -> tuple[str, ...]:
         if self.cache is None:
             return ()
-        casts_queries = self.target and self.target.is_in(kv_cache.FP8_QUERIES)
+        casts_queries = self.target and self.target.is_in(FP8_QUERIES)
         return kv_cache.KINDS if casts_queries and self.cache == E4M3 else ("k", "v")
 
 

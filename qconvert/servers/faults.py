@@ -1,25 +1,14 @@
 """Findings for the known faults that a checkpoint would meet on a server."""
 
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import replace
-from typing import Any
+from collections.abc import Iterator
 
 from qconvert import rules
-from qconvert.checkpoint.json_files import loosely
-from qconvert.checkpoint.quantization import config as quantization_config
-from qconvert.checkpoint.quantization.dialects import parse
 from qconvert.findings import Finding
-from qconvert.formats.schemes import SCHEMES, Scheme
-from qconvert.models.families import attention_head_size, text_section
-from qconvert.models.layout import Layout
-from qconvert.models.names import tower_root
+from qconvert.formats.schemes import SCHEMES
 from qconvert.servers.base import Fault, Release, ServedModel
-from qconvert.servers.deployment import Deployment
 from qconvert.servers.lookup import serving_kernel
-from qconvert.servers.vllm.dtypes import serving_dtype
 from qconvert.servers.vllm.known_faults import FAULTS
 from qconvert.servers.vllm.versions import NEWEST, OLDEST
-from qconvert.targets.gpus import Target
 
 
 def check_faults(served: ServedModel) -> Iterator[Finding]:
@@ -99,54 +88,3 @@ def check_server(server: Release) -> Iterator[Finding]:
     else:
         return
     yield rules.finding("server-unknown", str(server), message, fix)
-
-
-def served_model(
-    config: Mapping[str, Any],
-    schemes: Mapping[str, Scheme],
-    target: Target | None,
-    server: Release,
-    kv_cache_dtype: str,
-) -> ServedModel:
-    """But for its KV scales. Needs no layout, so it serves formats that qconvert cannot run."""
-    declared = quantization_config.find(config)
-    declared = declared if isinstance(declared, dict) else None
-    method = (declared or {}).get("quant_method") or next((x.dialect for x in schemes.values()), "")
-    return ServedModel(
-        target=target,
-        server=server,
-        model_type=str(config.get("model_type")),
-        quant_method=str(method) or None,
-        schemes=frozenset(scheme.family for scheme in schemes.values()),
-        tower_schemes=frozenset(
-            s.family for module, s in schemes.items() if "vis" in module and tower_root(module)
-        ),
-        expert_schemes=frozenset(s.family for name, s in schemes.items() if ".experts." in name),
-        kv_cache_dtype=kv_cache_dtype,
-        quantization_config=declared,
-        text_type=str(loosely(config, "text_config", dict).get("model_type") or ""),
-        head_size=attention_head_size(text_section(config)),
-    )
-
-
-def has_mixed_experts(
-    config: Mapping[str, Any], layout: Layout, schemes: Mapping[str, Scheme]
-) -> bool:
-    if not (stored := layout.expert_schemes(schemes)):
-        return False
-    by_class = dict(parse(config).targets).get("Linear")
-    return by_class is not None and stored != {by_class}
-
-
-def check_planned(
-    config: Mapping[str, Any],
-    layout: Layout,
-    schemes: Mapping[str, Scheme],
-    deployment: Deployment,
-    kv_kinds: Collection[str],
-) -> Iterator[Finding]:
-    """The release's faults for a checkpoint with this config, and KV scales of these kinds."""
-    cache = "fp8_e4m3" if kv_kinds else serving_dtype(config, deployment.target)
-    served = served_model(config, schemes, deployment.target, deployment.server, cache)
-    served = replace(served, has_mixed_experts=has_mixed_experts(config, layout, schemes))
-    return check_faults(served.with_kv_scales(kv_kinds))

@@ -9,7 +9,8 @@ from qconvert.checkpoint.rope import with_old_rope
 from qconvert.findings import Finding
 from qconvert.servers.base import Release
 from qconvert.servers.deployment import Deployment
-from qconvert.servers.faults import matching_faults, served_model
+from qconvert.servers.faults import matching_faults
+from qconvert.servers.served_model import served_model
 from qconvert.servers.vllm.kv_cache import KINDS
 from qconvert.servers.vllm.kv_faults import KV_FAULTS, Q_SCALE
 from qconvert.servers.vllm.versions import MAY_HAVE_TRANSFORMERS_4, STRICT_ARGUMENTS
