@@ -19,7 +19,7 @@ from qconvert.calibration.sample import context_of
 from qconvert.calibration.shared_prefix import for_calibration, repeated_tokens
 from qconvert.calibration.tokens import tokenize
 from qconvert.checkpoint.read import open_checkpoint
-from qconvert.methods.refine.backward_pass import _studied
+from qconvert.methods.refine.backward_pass import _backward_samples
 from qconvert.planning.method import PRICED_TOKENS
 
 
@@ -144,7 +144,7 @@ def test_calibration_counts_an_opening_once_where_all_rows_are_cut(samples_of):
 @pytest.mark.parametrize("repeats", [1, 200])
 def test_the_backward_pass_sees_the_users_turns(samples_of, repeats):
     samples, _ = samples_of(chats(topics=[x * repeats for x in TOPICS]))
-    pieces = _studied(for_calibration(samples, 512), False, PRICED_TOKENS)
+    pieces = _backward_samples(for_calibration(samples, 512), False, PRICED_TOKENS)
     texts = tiny.make_tokenizer().batch_decode(pieces)
     seen = {topic for topic in TOPICS for text in texts if f"[user]{topic}" in text}
     assert len(seen) == len(pieces) == (8 if repeats == 1 else 4)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from kernel_oracle import BY_FORMAT
 
 from qconvert.errors import QconvertError
-from qconvert.formats import fp8, int8, minifloat, number_types, nvfp4
+from qconvert.formats import fp8, int8, number_types, nvfp4
 from qconvert.formats.schemes import SCHEMES, parse_scheme
 from qconvert.formats.weight import decode, encode
 from qconvert.kernels import plain
@@ -32,14 +32,14 @@ def every_finite_bf16():
 def test_rounding_equals_torchs_cast(kind, dtype):
     values = every_finite_bf16()
     expected = values.clamp(-kind.largest, kind.largest).to(dtype).float()
-    assert torch.equal(minifloat.round_to(values, kind), expected)
+    assert torch.equal(number_types.round_to(values, kind), expected)
 
 
 def test_e2m1_ties_go_to_even_and_large_values_saturate():
     values = torch.tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0, 5.01, 100.0])
     expected = torch.tensor([0.0, 1.0, 1.0, 2.0, 2.0, 4.0, 4.0, 6.0, 6.0])
-    assert torch.equal(minifloat.round_to(values, number_types.E2M1), expected)
-    assert torch.equal(minifloat.round_to(-values, number_types.E2M1), -expected)
+    assert torch.equal(number_types.round_to(values, number_types.E2M1), expected)
+    assert torch.equal(number_types.round_to(-values, number_types.E2M1), -expected)
 
 
 def test_the_even_column_is_the_low_nibble():

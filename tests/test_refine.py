@@ -14,8 +14,7 @@ from qconvert.calibration.tokens import load_tokenizer, tokenize
 from qconvert.checkpoint.output.work import Work
 from qconvert.commands.plan import decide
 from qconvert.methods import calibrate
-from qconvert.methods.refine import backward_pass as studying
-from qconvert.methods.refine import hessian
+from qconvert.methods.refine import backward_pass, hessian
 from qconvert.options import PlanOptions
 from qconvert.runtime.model import Machine, Model
 from qconvert.runtime.passes import final_states
@@ -38,10 +37,12 @@ def samples_for(plan, seed):
     return samples
 
 
-def studied(plan, folder):
+def passed_back(plan, folder):
     work = Work(folder)
     work.notes.mkdir(), work.scratch.mkdir()
-    return studying.study(plan, samples_for(plan, 0), CPU, work, "test", lambda *_: {})
+    return backward_pass.run_backward_pass(
+        plan, samples_for(plan, 0), CPU, work, "test", lambda *_: {}
+    )
 
 
 def assert_same_function(plan, folds):
@@ -62,7 +63,7 @@ def test_every_fold_leaves_the_function_alone(family, model_of, family_of, tmp_p
     monkeypatch.setattr("qconvert.methods.refine.smoothing._LEAST_TOKENS", 8)
     model = family_of(family) if family in families.ALL else model_of(family)
     plan = plan_of(model, quantize_vision=family in families.VISION)
-    result = studied(plan, tmp_path)
+    result = passed_back(plan, tmp_path)
     assert not result.findings
     assert_same_function(plan, result.folds)
     # Nothing scalable comes before these.
@@ -84,7 +85,7 @@ def test_every_fold_leaves_the_function_alone(family, model_of, family_of, tmp_p
 )
 def test_a_fold_that_is_not_exact_is_skipped(family, changes, kept, model_of, tmp_path):
     plan = plan_of(model_of(family, **changes), "int8")
-    result = studied(plan, tmp_path)
+    result = passed_back(plan, tmp_path)
     assert scaled_paths(plan, result.folds) == kept
     assert {x.code for x in result.findings} == {"balance-skipped"}
     assert_same_function(plan, result.folds)
@@ -247,9 +248,9 @@ def test_the_plan_says_whether_adapters_still_fit(scheme, method, fits, model_of
 def test_the_backward_pass_sees_all_parts_of_the_data():
     in_turn = [[kind] * 512 for _ in range(8) for kind in range(6)]
     for rows in (in_turn, sorted(in_turn)):
-        assert {x[0] for x in studying._studied(rows, False, 6144)} == set(range(6))
+        assert {x[0] for x in backward_pass._backward_samples(rows, False, 6144)} == set(range(6))
     after_one_prompt = [[0] * 512 + [number] * 3584 for number in range(1, 5)]
-    chosen = studying._studied(after_one_prompt, False, 4096)
+    chosen = backward_pass._backward_samples(after_one_prompt, False, 4096)
     assert sum(map(len, chosen)) == 4096 and {x[0] for x in chosen} >= {1, 2, 3, 4}
 
 

@@ -51,7 +51,7 @@ def counting(monkeypatch, module, name, fail_at=None, error=KeyboardInterrupt):
     return calls
 
 
-def interrupt(model, output, module=nearest, name="_round_group", at=13, **options):
+def interrupt(model, output, module=nearest, name="_round_compiled", at=13, **options):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(os, "cpu_count", lambda: 1)
         counting(patch, module, name, at)
@@ -116,7 +116,7 @@ def test_a_stop_at_any_step_leaves_the_old_output_or_the_new(
 def test_finished_shards_and_scales_are_not_made_again(deep, tmp_path, monkeypatch):
     qconvert.quantize(deep, output=tmp_path / "whole", **FAST)
     interrupt(deep, tmp_path / "out")
-    rounded = counting(monkeypatch, nearest, "_round_group")
+    rounded = counting(monkeypatch, nearest, "_round_compiled")
     measured = counting(monkeypatch, calibrated, "measure")
     qconvert.quantize(deep, output=tmp_path / "out", **FAST)
     assert (len(rounded), len(measured)) == (4, 0)  # the last block's four matrices
@@ -128,7 +128,7 @@ def test_finished_shards_and_scales_are_not_made_again(deep, tmp_path, monkeypat
     [
         ({"scheme": "nvfp4", "method": "refine"}, (backward_pass, "_folds")),
         ({"max_size": "800kB", "method": "refine"}, (backward_pass, "_folds")),
-        ({"scheme": "nvfp4"}, (refining, "learn_lessons")),
+        ({"scheme": "nvfp4"}, (refining, "sensitivities")),
     ],
 )
 def test_refine_goes_on_in_either_pass(deep, tmp_path, monkeypatch, options, step):
@@ -201,7 +201,7 @@ def test_a_change_is_noticed(deep, tmp_path, capsys, changed):
 def test_a_slip_in_an_option_does_not_cost_the_earlier_work(deep, tmp_path, monkeypatch):
     interrupt(deep, tmp_path / "out")
     interrupt(deep, tmp_path / "out", at=1, seq_len=32)
-    rounded = counting(monkeypatch, nearest, "_round_group")
+    rounded = counting(monkeypatch, nearest, "_round_compiled")
     qconvert.quantize(deep, output=tmp_path / "out", **FAST)
     assert len(rounded) == 4
 
@@ -212,7 +212,7 @@ def test_a_copy_of_the_source_goes_on_whatever_lies_beside_it(deep, tmp_path, mo
     shutil.rmtree(source)
     shutil.copytree(deep, source, copy_function=shutil.copyfile)
     (source / "README.md").write_text("New words.")
-    rounded = counting(monkeypatch, nearest, "_round_group")
+    rounded = counting(monkeypatch, nearest, "_round_compiled")
     report = qconvert.quantize(source, output=tmp_path / "out", **FAST)
     assert len(rounded) == 4 and not report.findings
 
@@ -267,7 +267,7 @@ def test_a_stopped_verification_is_taken_up_without_overwrite(deep, tmp_path, mo
         qconvert.quantize(deep, **options)
     with pytest.raises(qconvert.QconvertError, match="already holds"):
         qconvert.quantize(deep, **options | {"seq_len": 32})
-    rounded = counting(monkeypatch, nearest, "_round_group")
+    rounded = counting(monkeypatch, nearest, "_round_compiled")
     assert qconvert.quantize(deep, **options).metrics["kl_mean"] > 0 and not rounded
     with pytest.raises(qconvert.QconvertError, match="already holds"):
         qconvert.quantize(deep, **options)

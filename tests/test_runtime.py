@@ -87,7 +87,10 @@ def test_a_failure_on_either_side_of_a_walk_leaves_no_thread(model_of):
     with pytest.raises(KeyError), walk([ours.job(sample) for sample in SAMPLES]) as passes:
         for _ in passes:
             raise KeyError
-    with pytest.raises(ZeroDivisionError), walk([ours.job(SAMPLES[0]), lambda: 1 / 0]) as passes:
+    with (
+        pytest.raises(ZeroDivisionError),
+        walk([ours.job(SAMPLES[0]), lambda: 1 / 0]) as passes,
+    ):
         list(passes)
     assert threading.active_count() == before
 

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from qconvert.formats import nvfp4
-from qconvert.formats.number_types import E4M3
-from qconvert.formats.scales import weight_scale
+from qconvert.formats.number_types import E4M3, weight_scale
 
 # Unseen text goes beyond what calibration saw, and clipping costs far more than spare range does
 # in a floating-point format. docs/quantize.md has the measurements.

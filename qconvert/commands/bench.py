@@ -44,7 +44,7 @@ PLATFORM = "platform"
 
 @dataclass(frozen=True)
 class Timing:
-    """`ratios` are our speed over each yardstick's: above 1, ours is the faster."""
+    """`ratios` are our speed over each baseline's: above 1, ours is the faster."""
 
     gemm: Gemm
     shape: Shape
@@ -214,16 +214,16 @@ def _float_product(m: int, n: int, k: int, dtype: torch.dtype, device: torch.dev
 
 
 @cache
-def _is_bearable(yardstick: PlatformKernel | torch.dtype, m: int) -> bool:
-    """Whether this CPU runs a yardstick at a useful speed, judged on a small matrix."""
+def _is_bearable(baseline: PlatformKernel | torch.dtype, m: int) -> bool:
+    """Whether this CPU runs a baseline at a useful speed, judged on a small matrix."""
     n = k = _PROBE_WIDTH
     cpu = torch.device("cpu")
-    if isinstance(yardstick, PlatformKernel):
+    if isinstance(baseline, PlatformKernel):
         x = samples.sample_input(m, k, torch.bfloat16)
-        weight = samples.sample_weight(BUNDLED_GEMMS[yardstick.gemm], n, k)
-        call: Call = yardstick.prepare(yardstick.gemm, x, weight).run
+        weight = samples.sample_weight(BUNDLED_GEMMS[baseline.gemm], n, k)
+        call: Call = baseline.prepare(baseline.gemm, x, weight).run
     else:
-        call = _float_product(m, n, k, yardstick, cpu)
+        call = _float_product(m, n, k, baseline, cpu)
     calls = call, _float_product(m, n, k, torch.float32, cpu)
     try:
         theirs, fp32 = (min(cpu_seconds(call) for _ in range(3)) for call in calls)
@@ -245,8 +245,8 @@ def _time_the_right_ones(
     with progress("timing", len(cases)) as advance:
         for (shape, _), (ours, *theirs) in cases.items():
             if ours in right:
-                rival = next((_platform_kernel(t.kernel) for t in theirs if t in right), None)
-                timings.append(_time(ours, rival, shape, device))
+                platform = next((_platform_kernel(t.kernel) for t in theirs if t in right), None)
+                timings.append(_time(ours, platform, shape, device))
             advance(1)
     kinds = list(BUNDLED_GEMMS)
     return sorted(
@@ -254,13 +254,13 @@ def _time_the_right_ones(
     )
 
 
-def _time(ours: Trial, rival: PlatformKernel | None, shape: Shape, device: torch.device) -> Timing:
+def _time(ours: Trial, other: PlatformKernel | None, shape: Shape, device: torch.device) -> Timing:
     gemm, m, n, k = ours.gemm, shape.m, shape.n, shape.k
     x = samples.sample_input(m, k, ours.dtype).to(device)
     weight = samples.sample_weight(BUNDLED_GEMMS[gemm], n, k).to(device)
     calls: dict[str, Call] = {"ours": partial(ours.kernel.linear, gemm, x, weight)}
-    if rival:
-        calls[PLATFORM] = rival.prepare(gemm, x, weight).run
+    if other:
+        calls[PLATFORM] = other.prepare(gemm, x, weight).run
     if device.type != "cpu" or _is_bearable(ours.dtype, m):
         calls[_FLOAT_NAMES[ours.dtype]] = _float_product(m, n, k, ours.dtype, device)
     if device.type == "cpu":
@@ -275,5 +275,5 @@ def _time(ours: Trial, rival: PlatformKernel | None, shape: Shape, device: torch
         tflops=2 * m * n * k / seconds / 1e12,
         gb_per_second=moved / seconds / 1e9,
         ratios={name: theirs / seconds for name, theirs in best.items()},
-        platform_kernel=rival.name if rival else None,
+        platform_kernel=other.name if other else None,
     )

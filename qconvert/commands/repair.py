@@ -26,8 +26,8 @@ from qconvert.planning.plan import refuse_latent_cache
 from qconvert.planning.source_model import read_original
 from qconvert.progress import say
 from qconvert.repairs import recorded_damage
-from qconvert.repairs.run import RepairRequest, mend, mended_config
-from qconvert.repairs.state import examine
+from qconvert.repairs.run import RepairRequest, repair_files, repaired_config
+from qconvert.repairs.state import read_state
 from qconvert.reports.report import Report, conclude
 from qconvert.reports.text import printable
 from qconvert.runtime.model import Machine
@@ -66,7 +66,7 @@ def repair(options: RepairOptions) -> Report:
         inputs.append(original[0].location.root)
     check_output(folder, options.overwrite, stored.location.root, inputs)
 
-    state = examine(stored)
+    state = read_state(stored)
     if original:
         check_same_model(*original, state.layout)
     if options.kv_cache == "fp8":
@@ -93,7 +93,7 @@ def repair(options: RepairOptions) -> Report:
         restrict(stage.work.checkpoint, inputs)
         for note in (notes := note_left_out(stored)):
             say(f"  {note.message}")
-        notes += mend(state, request, stage.work)
+        notes += repair_files(state, request, stage.work)
         settings = RecordedOptions(
             target=gpu.name,
             tp=tp,
@@ -111,7 +111,7 @@ def repair(options: RepairOptions) -> Report:
         record = Record(
             origin, settings, versions(), repair=account, checksums=checksums, borrowed=borrowed
         )
-        write_metadata(stage, record, spelled_for(mended_config(state), deployment.server))
+        write_metadata(stage, record, spelled_for(repaired_config(state), deployment.server))
         stage.place()
     for change in state.changed:
         say(printable(f"  {change}"))

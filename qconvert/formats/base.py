@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from qconvert.formats.lazy_torch import Tensor, torch
-from qconvert.formats.scales import divide, weight_scale
+from qconvert.formats.number_types import divide, weight_scale
 from qconvert.formats.weight import QuantizedWeight
 
 # The arithmetic of a matrix product. One stored weight can meet several: the GPU decides. It is the

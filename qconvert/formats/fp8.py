@@ -2,9 +2,7 @@
 
 from qconvert.formats.base import Arguments, Format, Gemm, Product, is_per_row, named
 from qconvert.formats.lazy_torch import Tensor, torch
-from qconvert.formats.minifloat import round_to, widen_e4m3
-from qconvert.formats.number_types import E4M3, E4M3_FNUZ, Minifloat
-from qconvert.formats.scales import divide
+from qconvert.formats.number_types import E4M3, E4M3_FNUZ, Minifloat, divide, round_to, widen_e4m3
 from qconvert.formats.weight import QuantizedWeight
 
 FP8_BLOCK = 128

@@ -2,8 +2,7 @@
 
 from qconvert.formats.base import Arguments, Format, Gemm, Product, is_per_row, named
 from qconvert.formats.lazy_torch import Tensor, torch
-from qconvert.formats.number_types import INT8_LARGEST
-from qconvert.formats.scales import divide
+from qconvert.formats.number_types import INT8_LARGEST, divide
 from qconvert.formats.weight import QuantizedWeight
 
 PER_CHANNEL = Arguments("int", 8, "channel")

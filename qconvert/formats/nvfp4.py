@@ -4,9 +4,7 @@ from dataclasses import replace
 
 from qconvert.formats.base import Arguments, Format, Gemm, Grid, Product
 from qconvert.formats.lazy_torch import Tensor, torch
-from qconvert.formats.minifloat import round_to, widen_e4m3
-from qconvert.formats.number_types import E2M1, E4M3
-from qconvert.formats.scales import divide
+from qconvert.formats.number_types import E2M1, E4M3, divide, round_to, widen_e4m3
 from qconvert.formats.weight import QuantizedWeight, largest_magnitude
 
 NVFP4_GROUP = 16

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from qconvert.formats.base import Arguments, Format, named
 from qconvert.formats.lazy_torch import Tensor, torch
-from qconvert.formats.scales import weight_scale
+from qconvert.formats.number_types import weight_scale
 from qconvert.formats.weight import QuantizedWeight
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from qconvert.formats.lazy_torch import Tensor, torch
-from qconvert.formats.scales import divide
+from qconvert.formats.number_types import divide
 
 if TYPE_CHECKING:
     from qconvert.formats.base import Format

@@ -66,7 +66,7 @@ class Calibration:
 
 
 @dataclass(frozen=True)
-class Visit:
+class BlockHook:
     """A method that works on each block, once `observe` has seen all the samples pass it."""
 
     label: str
@@ -118,7 +118,7 @@ def measure(
     samples: Sequence[Sample],
     machine: Machine,
     result: Calibration,
-    visit: Visit | None = None,
+    hook: BlockHook | None = None,
 ) -> None:
     """Adds to `result`. Refuses, rather than let a scale be written that saw no data."""
     source, ranges = weights.checkpoint, result.ranges
@@ -127,39 +127,39 @@ def measure(
     def observe(module: str, point: str, values: Tensor) -> None:
         ranges(module, point, values)
         result.key_noise(module, point, values)
-        if visit:
+        if hook:
             # An opening that rows share counts once, or it would outweigh what differs.
             skipped = repeated.get(values.shape[1], 0) if values.ndim == 3 else 0
-            visit.observe(module, point, values[:, skipped:] if skipped else values)
+            hook.observe(module, point, values[:, skipped:] if skipped else values)
 
     model = whole_model(weights, dtype, machine, observe)
     routed: dict[str, int] = {}
     with_scales = {module.rpartition(".")[0] for module, point in points if point == "input"}
 
-    def top_up(expert: Expert, tokens: Tensor, count: int) -> None:
+    def show_more_tokens(expert: Expert, tokens: Tensor, count: int) -> None:
         if expert.name in with_scales:
             routed[expert.name] = routed.get(expert.name, 0) + count
             if routed[expert.name] < ENOUGH_ROUTED_TOKENS:
-                # A visit holds them for all the experts of a layer, so it takes fewer.
-                expert(_widest_choice(tokens, RARE_EXPERT_TOKENS if visit else _TOKENS_FOR_A_RANGE))
+                # A hook holds them for all the experts of a layer, so it takes fewer.
+                expert(_widest_choice(tokens, RARE_EXPERT_TOKENS if hook else _TOKENS_FOR_A_RANGE))
 
     unvisited = defaultdict(list)
     for point in points:
         unvisited[block_of(point[0])].append(point)
 
     def after_block(block: Block) -> None:
-        if visit and (own := unvisited.pop(block.name, None)):
+        if hook and (own := unvisited.pop(block.name, None)):
             _check_ranges(source, layout, own, ranges, dtype)
-            visit.after_block(block)
+            hook.after_block(block)
 
-    model.visit_experts(top_up)
-    samples = _one_wave(model, samples, result) if visit else samples
+    model.visit_experts(show_more_tokens)
+    samples = _one_wave(model, samples, result) if hook else samples
     repeated = repeated_tokens(samples)
     size = f"{len(samples)} samples, {sum(map(len, samples)):,} tokens"
-    label = f"{visit.label if visit else 'Calibrating'} on {size}"
-    deque(final_states(model, samples, label, after_block if visit else None), maxlen=0)
+    label = f"{hook.label if hook else 'Calibrating'} on {size}"
+    deque(final_states(model, samples, label, after_block if hook else None), maxlen=0)
     _check_ranges(source, layout, points, ranges, dtype)
-    result.findings += _starved(routed)
+    result.findings += _rarely_routed(routed)
 
 
 def _one_wave(model: Model, samples: Sequence[Sample], result: Calibration) -> Sequence[Sample]:
@@ -227,7 +227,7 @@ def _check_ranges(
             )
 
 
-def _starved(routed: dict[str, int]) -> Iterator[Finding]:
+def _rarely_routed(routed: dict[str, int]) -> Iterator[Finding]:
     for expert, count in routed.items():
         if count < ENOUGH_ROUTED_TOKENS:
             message = (

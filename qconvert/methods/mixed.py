@@ -12,7 +12,7 @@ from qconvert.checkpoint.tensors import read_finite
 from qconvert.formats.base import Format, is_weight_only
 from qconvert.formats.schemes import FP8_DYNAMIC, INT8, Scheme
 from qconvert.formats.weight import largest_magnitude, round_trip, storable
-from qconvert.methods.refine.backward_pass import study
+from qconvert.methods.refine.backward_pass import run_backward_pass
 from qconvert.methods.refine.folds import Folds
 from qconvert.methods.refine.gradient_stats import GradientStats
 from qconvert.methods.refine.smoothing import LEFT_BY_SOLVER
@@ -32,23 +32,23 @@ def mix(plan: Plan, samples: Sequence[Sample], machine: Machine, work: Work) -> 
     """The plan that loses least within `plan.budget`, and that keeps int8 from doing damage."""
     priced = _priced_schemes(plan)
 
-    def learn(traces: dict[str, GradientStats], folds: Folds) -> dict[str, Tensor]:
+    def summarize(by_matrix: dict[str, GradientStats], folds: Folds) -> dict[str, Tensor]:
         """For each unit, a loss for each of its schemes."""
         found: dict[str, Tensor] = {}
-        for trace in traces.values():
-            unit, in_tower = trace.linears[0].unit, trace.linears[0].stack.is_tower
+        for stats in by_matrix.values():
+            unit, in_tower = stats.linears[0].unit, stats.linears[0].stack.is_tower
             if schemes := priced.get(unit):
                 guessed = [_IN_TOWER * x.is_sub_byte for x in schemes]
-                own = guessed if in_tower and plan.budget else _losses(plan, trace, folds, schemes)
+                own = guessed if in_tower and plan.budget else _losses(plan, stats, folds, schemes)
                 found[unit] = torch.tensor(own, dtype=torch.float64) + found.get(unit, 0)
         return found
 
     # A method of llmcompressor's is measured as if it rounded to nearest.
-    studied = study(plan, samples, machine, work, "mix", learn)
+    backward = run_backward_pass(plan, samples, machine, work, "mix", summarize)
     losses: dict[str, dict[Choice, float]] = defaultdict(lambda: defaultdict(float))
-    for block in studied.blocks:
-        for unit, own in studied.notes.learnt(block).items():
-            as_kl = own / (2 * studied.tokens)
+    for block in backward.blocks:
+        for unit, own in backward.saved.summary(block).items():
+            as_kl = own / (2 * backward.tokens)
             losses[unit].update(zip(priced[unit], as_kl.tolist(), strict=True))
     in_int8 = {unit: own for unit, own in losses.items() if INT8 in own}
     finer = costly_units(plan, in_int8) if plan.prices_int8 else {}
@@ -65,16 +65,16 @@ def _priced_schemes(plan: Plan) -> dict[str, list[Scheme]]:
     return {unit: x + [FP8_DYNAMIC] * (plan.prices_int8 and INT8 in x) for unit, x in own.items()}
 
 
-def _capped(trace: GradientStats) -> GradientStats:
+def _capped(stats: GradientStats) -> GradientStats:
     """No token's gradient counts for more than the 99th percentile's.
 
     In the first blocks a few tokens have nearly all of it, and their effect is far from linear:
     taken as it is, it predicts seven times the real KL, and the budget goes to 16 bits there.
     """
-    kept = (trace.tokens.quantile(0.99) / trace.tokens).nan_to_num(1.0).clamp(max=1)
-    gradients = (trace.gradients * kept.sqrt()[:, None]).bfloat16()
+    kept = (stats.tokens.quantile(0.99) / stats.tokens).nan_to_num(1.0).clamp(max=1)
+    gradients = (stats.gradients * kept.sqrt()[:, None]).bfloat16()
     return GradientStats(
-        trace.linears, trace.inputs, gradients, trace.columns * (kept @ trace.tokens)
+        stats.linears, stats.inputs, gradients, stats.columns * (kept @ stats.tokens)
     )
 
 
@@ -82,9 +82,9 @@ def _losses(
     plan: Plan, uncapped: GradientStats, folds: Folds, schemes: Sequence[Scheme]
 ) -> list[float]:
     """Each rounding error, squared, times the squared gradient where it falls."""
-    trace = _capped(uncapped)
-    first, device = trace.linears[0], trace.inputs.device
-    inputs, columns, energy = trace.inputs.float(), trace.columns, trace.energy
+    stats = _capped(uncapped)
+    first, device = stats.linears[0], stats.inputs.device
+    inputs, columns, energy = stats.inputs.float(), stats.columns, stats.energy
     if axis := folds.columns(first.name):
         inputs = axis.apply(inputs, 1, -1)
         columns, energy = axis.apply(columns, 0, 2), axis.apply(energy, 0, -2)
@@ -94,8 +94,8 @@ def _losses(
         errors = (inputs if is_weight_only(gemm) else _rounded(scheme.format, inputs)) - inputs
         is_unbalanced = scheme.integer_inputs and not plan.method.balances
         at_least = _along_gradients(plan, uncapped, errors) if is_unbalanced else 0
-        found.append((trace.tokens @ errors.square_() @ columns).clamp(min=at_least))
-    for linear, rows in zip(trace.linears, trace.rows.split(trace.heights), strict=True):
+        found.append((stats.tokens @ errors.square_() @ columns).clamp(min=at_least))
+    for linear, rows in zip(stats.linears, stats.rows.split(stats.heights), strict=True):
         weight = folds.read(plan.source, f"{linear.name}.weight").to(device, torch.float32)
         rows = axis.apply(rows, 0, -2) if (axis := folds.rows(linear.name, len(rows))) else rows
         for at, scheme in enumerate(schemes):
@@ -104,7 +104,7 @@ def _losses(
     return [loss.item() for loss in found]
 
 
-def _along_gradients(plan: Plan, trace: GradientStats, errors: Tensor) -> float:
+def _along_gradients(plan: Plan, stats: GradientStats, errors: Tensor) -> float:
     """The loss from these very errors of the inputs, which need not be independent noise.
 
     Beside a huge channel int8 rounds most others to zero, so their errors add up. In one MLP of
@@ -112,7 +112,7 @@ def _along_gradients(plan: Plan, trace: GradientStats, errors: Tensor) -> float:
     """
     along = errors.new_zeros(len(errors))
     for linear, gradients in zip(
-        trace.linears, trace.gradients.split(trace.heights, 1), strict=True
+        stats.linears, stats.gradients.split(stats.heights, 1), strict=True
     ):
         weight = read_finite(plan.source, f"{linear.name}.weight").to(errors.device)
         along += dense_linear(errors, weight, None).mul_(gradients).sum(1)

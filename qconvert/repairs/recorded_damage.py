@@ -12,7 +12,7 @@ from qconvert.servers.vllm.families import check_loadable
 
 def hidden_damage(state: RepairState, record: Record | None, has_reference: bool) -> list[Finding]:
     checkpoint, layout = state.checkpoint, state.layout
-    # The copy's own checks find these again. Scales and leftovers are mended, or found too.
+    # The copy's own checks find these again. Scales and leftovers are repaired, or found too.
     found_again = {x.where for x in check_loadable(checkpoint, layout)}
 
     def is_lost_for_good(name: str) -> bool:

@@ -61,9 +61,9 @@ def restore_steering(state: RepairState, reference: Checkpoint) -> None:
     if not names:
         return
     originals = by_neutral_name(reference.specs)
-    twins = {name: originals[neutral_name(name)] for name in names}
-    copies = _copies(reference, twins.values())
-    state.change({name: copies[twin] for name, twin in twins.items()}, names)
+    named = {name: originals[neutral_name(name)] for name in names}
+    copies = _copies(reference, named.values())
+    state.change({name: copies[original] for name, original in named.items()}, names)
     state.changed.append(f"restored from the reference: {counted(names)}")
 
 

@@ -42,15 +42,15 @@ class RepairRequest:
     is_verified: bool = False
 
 
-def mend(state: RepairState, treatment: RepairRequest, work: Work) -> list[Finding]:
+def repair_files(state: RepairState, request: RepairRequest, work: Work) -> list[Finding]:
     """Writes all but config.json, and returns what the checks of the copy may not find."""
     folder = work.checkpoint
     copy_side_files(state.checkpoint, folder)
-    if treatment.original:
-        reference, layout = treatment.original
-        side_files.restore_files(state, reference, folder, treatment.deployment.server)
+    if request.original:
+        reference, layout = request.original
+        side_files.restore_files(state, reference, folder, request.deployment.server)
         if has_vision(reference.config) and (
-            treatment.restore_vision or restore.is_tower_faulty(state, reference)
+            request.restore_vision or restore.is_tower_faulty(state, reference)
         ):
             restore.restore_tower(state, reference)
         restore.restore_mtp(state, reference, layout)
@@ -69,28 +69,28 @@ def mend(state: RepairState, treatment: RepairRequest, work: Work) -> list[Findi
     if weights.even_out(state, damaged):
         bad = state.bad_tensors()
     weights.unify_global_scales(state, bad)
-    notes = _mend_scales(state, treatment, bad, can_run=not broken, folder=folder)
-    server_workarounds.suit_release(state, treatment.deployment, folder)
+    notes = _repair_scales(state, request, bad, can_run=not broken, folder=folder)
+    server_workarounds.suit_release(state, request.deployment, folder)
     if broken:
         state.left.append("padding was not looked at, because of that damage")
     else:
-        notes += weights.pad(state, treatment.deployment)
-    store_as_served(state, treatment.original, treatment.deployment.target)
+        notes += weights.pad(state, request.deployment)
+    store_as_served(state, request.original, request.deployment.target)
     _write_tensors(state.checkpoint, work)
     return [*notes, *state.not_finite.values()]
 
 
-def _mend_scales(
-    state: RepairState, treatment: RepairRequest, bad: set[str], can_run: bool, folder: Path
+def _repair_scales(
+    state: RepairState, request: RepairRequest, bad: set[str], can_run: bool, folder: Path
 ) -> list[Finding]:
-    kv_cache = server_workarounds.cache_choice(state, treatment.kv_cache, treatment.deployment)
-    wanted = scales.wants_kv_scales(state, kv_cache, treatment.deployment)
+    kv_cache = server_workarounds.cache_choice(state, request.kv_cache, request.deployment)
+    wanted = scales.wants_kv_scales(state, kv_cache, request.deployment)
     if not wanted and scales.drop_kv_scales(state):
         state.changed.append("removed the KV scales, so that the cache is 16-bit")
     is_undeclared = wanted and state.kv_strategy is None
     if is_undeclared:
         state.kv_strategy = scales.stored_kv_strategy(state)
-    is_sound = state.layout.is_mla or scales.are_kv_scales_sound(state, bad, treatment.deployment)
+    is_sound = state.layout.is_mla or scales.are_kv_scales_sound(state, bad, request.deployment)
     if is_undeclared and is_sound:
         state.changed.append("set kv_cache_scheme, so that the stored KV scales are used")
     elif is_undeclared:
@@ -104,22 +104,22 @@ def _mend_scales(
         return []
     if needs_kv:
         scales.drop_kv_scales(state)
-    if treatment.is_verified:
-        _self_test(state, treatment)
+    if request.is_verified:
+        _self_test(state, request)
     return scales.calibrate_scales(
-        state, inputs, kv_cache if needs_kv else "none", treatment.data, treatment.machine, folder
+        state, inputs, kv_cache if needs_kv else "none", request.data, request.machine, folder
     )
 
 
-def _self_test(state: RepairState, treatment: RepairRequest) -> None:
+def _self_test(state: RepairState, request: RepairRequest) -> None:
     """Of the shapes that the copy will have, before calibration takes the GPU."""
-    deployment, source = treatment.deployment, state.checkpoint
+    deployment, source = request.deployment, state.checkpoint
     padding = plan_padding(state.layout, source, state.schemes, deployment)
     layout = state.layout.with_widths(padding.padded_widths) if padding else state.layout
     serving = Serving(deployment.target, deployment.server, deployment.tp, None)
     dtype = getattr(torch, serving_dtype(source.config, deployment.target))
     contents = Contents(source, layout, state.schemes, None)
-    check_ahead(contents, serving, treatment.machine.devices, dtype)
+    check_ahead(contents, serving, request.machine.devices, dtype)
 
 
 def _write_tensors(checkpoint: Checkpoint, work: Work) -> None:
@@ -130,7 +130,7 @@ def _write_tensors(checkpoint: Checkpoint, work: Work) -> None:
             advance(spec.nbytes)
 
 
-def mended_config(state: RepairState) -> dict[str, Any]:
+def repaired_config(state: RepairState) -> dict[str, Any]:
     """The quantization config is written anew, from what the files now hold."""
     described = describe_quantization(
         state.layout, state.schemes, state.main_scheme, bool(state.kv_strategy)

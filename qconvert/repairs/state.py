@@ -1,4 +1,4 @@
-"""A checkpoint that is being mended, described by what it stores rather than by its config."""
+"""A checkpoint that is being repaired, described by what it stores rather than by its config."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -70,7 +70,7 @@ def counted(names: list[str]) -> str:
     return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
 
 
-def examine(stored: Checkpoint) -> RepairState:
+def read_state(stored: Checkpoint) -> RepairState:
     checkpoint, new_names = tensor_forms.unwrap(stored)
     try:
         _refuse_read_only(stored)

@@ -14,8 +14,7 @@ from qconvert.checkpoint.quantization.dialects import suffixes_of, tensors_of
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.tensors import read_tensor
 from qconvert.findings import Finding
-from qconvert.formats.minifloat import round_to, widen_e4m3
-from qconvert.formats.number_types import E4M3
+from qconvert.formats.number_types import E4M3, round_to, widen_e4m3
 from qconvert.formats.padding import pad_parts
 from qconvert.formats.schemes import SCALAR, Scheme, TensorSpec
 from qconvert.formats.weight import decode, encode

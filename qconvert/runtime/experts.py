@@ -39,7 +39,7 @@ class Expert(nn.Module):
 
 
 class Experts(nn.ModuleList):
-    """Inside a walk it pauses, so that the tokens of all samples reach each expert together."""
+    """Under a scheduler it pauses, so that the tokens of all samples reach each expert together."""
 
     visitor: Visitor | None = None
     stay_loaded = False

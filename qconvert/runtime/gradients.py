@@ -18,7 +18,7 @@ from torch import Tensor
 from qconvert.calibration.sample import Sample
 from qconvert.progress import Advance, progress
 from qconvert.runtime.block import Block, hidden_of
-from qconvert.runtime.model import Model
+from qconvert.runtime.model import Model, batched
 from qconvert.runtime.passes import count_steps, run_block, scored_positions
 from qconvert.runtime.scheduler import Call, walk
 
@@ -29,7 +29,7 @@ AfterBlock = Callable[[Block, Call], None]
 
 
 @dataclass
-class Reached:
+class BackwardProgress:
     """The blocks that are done, last first, and each job's gradient at the input of the latest."""
 
     blocks: list[str] = field(default_factory=list)
@@ -43,13 +43,13 @@ def backward(
     label: str,
     after_block: AfterBlock,
     tokens_at_once: int,
-    reached: Reached | None = None,
+    reached: BackwardProgress | None = None,
 ) -> None:
     """The linears tell their `on_gradient`. The blocks' inputs wait in `scratch`.
 
     It goes on from `reached`, which is up to date whenever `after_block` is called.
     """
-    reached, generator = reached or Reached(), torch.Generator(model.device).manual_seed(0)
+    reached, generator = reached or BackwardProgress(), torch.Generator(model.device).manual_seed(0)
     with progress(label, count_steps(model, samples) * (1 + _BACKWARD_COST)) as advance:
         steps, at_end = _forward(model, samples, scratch, generator, advance)
         given = reached.gradients if reached.blocks else at_end
@@ -65,7 +65,8 @@ def backward(
             if block.name not in reached.blocks:  # a tower may be run once for each image
                 generator.manual_seed(1 + len(reached.blocks))
                 # Experts are read again for each batch, and a batch's graph is held whole.
-                for some in _batches(calls, tokens_at_once if block.experts else 0):
+                room = tokens_at_once if block.experts else 0
+                for some in batched(calls, lambda call: call.hidden[..., 0].numel(), room):
                     step = partial(_step_back, block, some, reached.gradients, generator)
                     if block.experts:
                         _on_a_new_thread(step)
@@ -86,19 +87,6 @@ def _on_a_new_thread(step: Callable[[], None]) -> None:
     """
     with ThreadPoolExecutor(1) as thread:
         thread.submit(step).result()
-
-
-def _batches(calls: Sequence[Call], tokens: int) -> list[list[Call]]:
-    batches: list[list[Call]] = []
-    room = 0
-    for call in calls:
-        size = call.hidden[..., 0].numel()
-        if size > room:
-            batches.append([])
-            room = tokens
-        batches[-1].append(call)
-        room -= size
-    return batches
 
 
 def _forward(

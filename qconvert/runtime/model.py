@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +28,8 @@ from qconvert.runtime.names import disk_names
 from qconvert.runtime.scheduler import pause
 from qconvert.runtime.weights import Weights
 
+T = TypeVar("T")
+
 # Paused samples hold their activations. Past either limit they go through in several waves.
 _CPU_WAVE_BYTES = 1 << 30
 _WAVE_SHARE_OF_GPU = 0.25
@@ -44,6 +46,21 @@ class Machine:
     kernel: LinearKernel = plain.linear
     trust_remote_code: bool = False
     room: float = 1.0
+
+
+def batched(
+    items: Sequence[T], size: Callable[[T], int], room: int, most: int = 0
+) -> list[list[T]]:
+    """In order, as many to a batch as fit `room`, but at least one and at most any `most`."""
+    batches: list[list[T]] = []
+    held = 0
+    for item in items:
+        held += size(item)
+        if not batches or held > room or len(batches[-1]) == most:
+            batches.append([])
+            held = size(item)
+        batches[-1].append(item)
+    return batches
 
 
 class _FinalStates(BaseModelOutputWithPast):
@@ -97,7 +114,7 @@ class Model:
         }
 
     def job(self, sample: Sample) -> Callable[[], Tensor]:
-        """Work for a walk. It gives the final hidden states `[tokens, hidden]`."""
+        """Work for a scheduler. It gives the final hidden states `[tokens, hidden]`."""
 
         def work() -> Tensor:
             ids = torch.tensor([sample], device=self.device)
@@ -139,16 +156,7 @@ class Model:
         if self.device.type != "cpu":  # of all its memory, so that runs are alike
             room = int(torch.cuda.mem_get_info(self.device)[1] * _WAVE_SHARE_OF_GPU)
         room = int((room or _CPU_WAVE_BYTES) * self.room)
-        waves: list[list[Sample]] = []
-        held = 0
-        for sample in samples:
-            size = self._paused_bytes(sample)
-            if not waves or held + size > room or len(waves[-1]) == most:
-                waves.append([])
-                held = 0
-            waves[-1].append(sample)
-            held += size
-        return waves
+        return batched(samples, self._paused_bytes, room, most)
 
     def _paused_bytes(self, sample: Sample) -> int:
         config = self.text_config

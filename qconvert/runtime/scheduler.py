@@ -95,7 +95,7 @@ def is_walking() -> bool:
 
 def pause(block: int, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
     job = threading.current_thread()
-    assert isinstance(job, _Job), "a streamed model runs only inside a walk"
+    assert isinstance(job, _Job), "a streamed model runs only under a scheduler"
     return job.pause(Call(block, hidden_states, args, kwargs, job.number))
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from qconvert.checkpoint.json_files import loosely
 from qconvert.checkpoint.quantization import config as quantization_config
 from qconvert.checkpoint.quantization.stale_config import holds_codes, without_stale_config
 from qconvert.checkpoint.read import Checkpoint, Derived
@@ -63,10 +64,8 @@ def is_decoded(source: Checkpoint) -> bool:
 
 def _block_size(declared: Mapping[str, Any]) -> tuple[int, int]:
     size = declared.get("weight_block_size")
-    groups = declared.get("config_groups")
-    for group in groups.values() if isinstance(groups, dict) else ():
-        if isinstance(group, dict) and isinstance(group.get("weights"), dict):
-            size = size or group["weights"].get("block_structure")
+    for name in (groups := loosely(declared, "config_groups", dict)):
+        size = size or loosely(loosely(groups, name, dict), "weights", dict).get("block_structure")
     if isinstance(size, list) and len(size) == 2 and all(type(x) is int and x > 0 for x in size):
         return size[0], size[1]
     return FP8_BLOCK, FP8_BLOCK
@@ -94,7 +93,7 @@ def _decode(
     import torch
 
     from qconvert.checkpoint.tensors import as_bytes, read_tensor
-    from qconvert.formats.minifloat import widen_e4m3
+    from qconvert.formats.number_types import widen_e4m3
 
     *stack, rows, columns = source.specs[name].shape
     raw = source.read(name) if item is None else source.read_item(name, item)

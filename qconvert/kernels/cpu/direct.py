@@ -38,15 +38,9 @@ def _tallest_band(k: int) -> int:
 
 
 def linear_into(
-    y: Tensor,
-    gemm: Gemm,
-    x: Tensor,
-    weight: QuantizedWeight,
-    bias: Tensor | None,
-    m: int,
-    n: int,
-    k: int,
+    y: Tensor, gemm: Gemm, x: Tensor, weight: QuantizedWeight, bias: Tensor | None
 ) -> None:
+    (n, k), m = weight.shape, x.numel() // x.shape[-1]
     threads, band, batch = threads_for((m + n) * k), m, 1
     if m > _LEAST_BAND and (bands := -(-m // _tallest_band(k))) > 1:
         band = -(-m // (bands * _INPUT_ROWS)) * _INPUT_ROWS

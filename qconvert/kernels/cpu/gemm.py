@@ -23,7 +23,7 @@ def linear(gemm: Gemm, x: Tensor, weight: QuantizedWeight, bias: Tensor | None =
         m = x.numel() // k
         method = direct if direct.suits(m, n, k) else panels
         method = pairs if pairs.suits(gemm, x, m, n, k) else method
-        method.linear_into(y, gemm, x, weight, bias, m, n, k)
+        method.linear_into(y, gemm, x, weight, bias)
     return y
 
 

@@ -36,15 +36,9 @@ def suits(gemm: Gemm, x: Tensor, m: int, n: int, k: int) -> bool:
 
 
 def linear_into(
-    y: Tensor,
-    gemm: Gemm,
-    x: Tensor,
-    weight: QuantizedWeight,
-    bias: Tensor | None,
-    m: int,
-    n: int,
-    k: int,
+    y: Tensor, gemm: Gemm, x: Tensor, weight: QuantizedWeight, bias: Tensor | None
 ) -> None:
+    (n, k), m = weight.shape, x.numel() // x.shape[-1]
     threads = threads_for((m + n) * k)
     decoded = x.new_empty(threads * _STRIP * _DECODED_STRIDE, dtype=torch.bfloat16)
     totals = x.new_empty(threads * _STRIP * _MOST_ROWS, dtype=torch.float64)

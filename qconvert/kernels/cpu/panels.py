@@ -19,15 +19,9 @@ _PANEL_ROWS = 1024
 
 
 def linear_into(
-    y: Tensor,
-    gemm: Gemm,
-    x: Tensor,
-    weight: QuantizedWeight,
-    bias: Tensor | None,
-    m: int,
-    n: int,
-    k: int,
+    y: Tensor, gemm: Gemm, x: Tensor, weight: QuantizedWeight, bias: Tensor | None
 ) -> None:
+    (n, k), m = weight.shape, x.numel() // x.shape[-1]
     pieces = -(-m // max(1, min(_MOST_INPUT_ROWS, _MOST_INPUT_ELEMENTS // k)))
     for x_piece, y_piece in zip(
         x.reshape(m, k).chunk(pieces), y.view(m, n).chunk(pieces), strict=True

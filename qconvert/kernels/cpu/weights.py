@@ -1,8 +1,7 @@
 """Decoding of stored weights to fp32. Row scales and global scales are left to the output."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from qconvert.formats.fp8 import FP8_BLOCK
 from qconvert.formats.nvfp4 import NVFP4_GROUP
@@ -33,16 +32,18 @@ class StoredWeight:
 
         The values are still to be multiplied by `missing_factor`.
         """
-        return _DECODERS[self.storage].vectors(self, rows, start, length)
+        return _DECODERS[self.storage][0](self, rows, start, length)
 
     def _byte_vectors(self, rows: list[Value], start: Value, length: Value) -> Vectors:
+        format = FORMATS[self.storage]
         blocks_in_row = (self.columns + FP8_BLOCK - 1) // FP8_BLOCK
 
         def read(row: Value, at: Value, available: Value | None) -> Value:
             codes = self.codes + (row * self.columns + start) + at
             (codes + self.columns * _PREFETCHED_ROWS).prefetch()
-            values = _DECODERS[self.storage].widen(codes.load(LANES, available)).to(F32)
-            if FORMATS[self.storage].has_row_scales:
+            stored = codes.load(LANES, available)
+            values = (_e4m3_as_fp16(stored) if format.code_dtype == "F8_E4M3" else stored).to(F32)
+            if format.has_row_scales:
                 return values
             scales = self.scale + (row // FP8_BLOCK * blocks_in_row + start // FP8_BLOCK)
             return values * (scales + at // FP8_BLOCK).load()
@@ -59,7 +60,7 @@ class StoredWeight:
         def read(group: Value, factor: Pointer) -> Value:
             packed = self.codes + group * group_bytes
             (packed + groups_in_row * (group_bytes * _PREFETCHED_ROWS)).prefetch()
-            return _DECODERS[self.storage].widen(packed.load(group_bytes)).to(F32) * factor.load()
+            return _e2m1_as_fp16(packed.load(group_bytes)).to(F32) * factor.load()
 
         for span, available in code.vectors(length // NVFP4_GROUP):
             for first, row_factors in zip(firsts, factors, strict=True):
@@ -74,9 +75,18 @@ class StoredWeight:
                 )
 
 
+# By format: the loop that reads it, and its `missing_factor`.
+_DECODERS = {
+    "int8": (StoredWeight._byte_vectors, 1.0),
+    "fp8": (StoredWeight._byte_vectors, _E4M3_FROM_FP16),
+    "fp8-block": (StoredWeight._byte_vectors, _E4M3_FROM_FP16),
+    "nvfp4": (StoredWeight._nvfp4_vectors, _E2M1_FROM_FP16 * _E4M3_FROM_FP16),
+}
+
+
 def missing_factor(storage: str) -> float:
     """What decoded values lack. A power of two, so the sums can take it without a rounding."""
-    return _DECODERS[storage].missing_factor
+    return _DECODERS[storage][1]
 
 
 def _e4m3_as_fp16(codes: Value) -> Value:
@@ -92,22 +102,6 @@ def _e2m1_as_fp16(packed: Value) -> Value:
     lifted = doubled * packed.code.constant(I16, *[1 << 12, 1] * (LANES // 2))
     sign_and_magnitude = 0x8E00 - (1 << 16)
     return ((lifted >> 3) & sign_and_magnitude).view(F16)
-
-
-class _Decoder(NamedTuple):
-    vectors: Callable[[StoredWeight, list[Value], Value, Value], Vectors]
-    widen: Callable[[Value], Value]
-    missing_factor: float
-
-
-_DECODERS = {
-    "int8": _Decoder(StoredWeight._byte_vectors, lambda codes: codes, 1.0),
-    "fp8": _Decoder(StoredWeight._byte_vectors, _e4m3_as_fp16, _E4M3_FROM_FP16),
-    "fp8-block": _Decoder(StoredWeight._byte_vectors, _e4m3_as_fp16, _E4M3_FROM_FP16),
-    "nvfp4": _Decoder(
-        StoredWeight._nvfp4_vectors, _e2m1_as_fp16, _E2M1_FROM_FP16 * _E4M3_FROM_FP16
-    ),
-}
 
 
 @Kernel

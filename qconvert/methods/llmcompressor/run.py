@@ -74,11 +74,11 @@ def _quantized(
             f"llmcompressor always takes the first GPU, and cannot run on {machine.devices[0]}",
             "drop --device, and choose with CUDA_VISIBLE_DEVICES (empty for the CPU)",
         )
-    with _hosting(plan, on_cpu, findings):
+    with _calling(plan, on_cpu, findings):
         check_arguments(plan)
     loaded = load(plan, padded, dtype, machine.trust_remote_code)
     batches: Any = [_batch(sample, dtype) for sample in samples]
-    with _hosting(plan, on_cpu, findings):
+    with _calling(plan, on_cpu, findings):
         oneshot(
             model=loaded.network,
             processor=object(),  # the samples are tokenized, and it must not load one
@@ -98,7 +98,7 @@ def _batch(sample: Sample, dtype: torch.dtype) -> dict[str, Tensor]:
 
 
 @contextmanager
-def _hosting(plan: Plan, on_cpu: bool, findings: list[Finding]) -> Iterator[None]:
+def _calling(plan: Plan, on_cpu: bool, findings: list[Finding]) -> Iterator[None]:
     """Silences its log, and turns what matters in it into findings and errors."""
 
     def watch(entry: Any) -> None:

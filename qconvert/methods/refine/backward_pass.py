@@ -1,4 +1,4 @@
-"""The first pass of `refine`: goes back through the model, and learns what matters where."""
+"""The first pass of `refine`: goes back through the model, to measure each layer's sensitivity."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -41,74 +41,77 @@ _IMAGES = 2
 _OPENING = 64  # tokens of a long opening, so that the pieces hold what differs between rows
 _GOLDEN_RATIO = (1 + 5**0.5) / 2  # its multiples fall in step with no period
 
-# Given a block's traces by fused name, and folds with its own among them. Its result is noted.
-Learner = Callable[[dict[str, GradientStats], Folds], dict[str, Tensor]]
+# Given a block's statistics by fused name, and folds with its own among them. Its result is saved.
+Summarizer = Callable[[dict[str, GradientStats], Folds], dict[str, Tensor]]
 
 
 @dataclass
 class BackwardPass:
-    """`blocks` are in the order in which they were studied, each on `tokens` tokens."""
+    """`blocks` are in the order in which they were passed, each on `tokens` tokens."""
 
-    notes: SavedState
+    saved: SavedState
     blocks: list[str]
     tokens: int
     folds: Folds = field(default_factory=Folds)
     findings: list[Finding] = field(default_factory=list)
 
 
-def study(
-    plan: Plan, samples: Sequence[Sample], machine: Machine, work: Work, name: str, learn: Learner
+def run_backward_pass(
+    plan: Plan,
+    samples: Sequence[Sample],
+    machine: Machine,
+    work: Work,
+    name: str,
+    summarize: Summarizer,
 ) -> BackwardPass:
-    """Goes on from the notes called `name`. Only a method that balances gets folds."""
-    notes = SavedState(work.notes / name)
-    mark = notes.bookmark()
+    """Goes on from the saved state called `name`. Only a method that balances gets folds."""
+    saved = SavedState(work.notes / name)
+    resume = saved.resume_point()
     wanted = backward_tokens(sum(map(len, samples)))
     wanted = wanted if plan.method.name == "refine" or plan.budget else PRICED_TOKENS
-    samples = _studied(samples, any(map(plan.layout.is_visual, plan.schemes)), wanted)
-    if not mark.is_finished:
-        _go_back(plan, samples, machine, work.scratch, notes, mark, learn)
-        notes.save_bookmark(replace(mark, is_finished=True))
-    result = BackwardPass(notes, mark.reached.blocks, sum(map(len, samples)))
+    samples = _backward_samples(samples, any(map(plan.layout.is_visual, plan.schemes)), wanted)
+    if not resume.is_finished:
+        _run(plan, samples, machine, work.scratch, saved, resume, summarize)
+        saved.save_resume_point(replace(resume, is_finished=True))
+    result = BackwardPass(saved, resume.reached.blocks, sum(map(len, samples)))
     for block in result.blocks:
-        folds, findings = notes.folds(block, plan.layout)
+        folds, findings = saved.folds(block, plan.layout)
         result.folds.add(*folds)
         result.findings += findings
     return result
 
 
-def _go_back(
+def _run(
     plan: Plan,
     samples: Sequence[Sample],
     machine: Machine,
     scratch: Path,
-    notes: SavedState,
-    mark: ResumePoint,
-    learn: Learner,
+    saved: SavedState,
+    resume: ResumePoint,
+    summarize: Summarizer,
 ) -> None:
-    tracer, trials = (
-        GradientRecorder(plan.layout),
-        FoldCheck(plan.source, plan.layout, mark.verdicts),
-    )
-    model = whole_model(Weights(plan.source, trials.folds.read), torch.float32, machine)
-    watch_gradients(model.network, tracer)
+    recorder = GradientRecorder(plan.layout)
+    check = FoldCheck(plan.source, plan.layout, resume.verdicts)
+    model = whole_model(Weights(plan.source, check.folds.read), torch.float32, machine)
+    watch_gradients(model.network, recorder)
 
     def after_block(block: Block, call: Call) -> None:
-        traces, own = tracer.take(), Folds()
+        stats, own = recorder.take(), Folds()
         linears = plan.layout.by_block.get(block.name, [])
         if plan.method.balances and any(_gains(plan, x) for x in linears):
             findings: list[Finding] = []
-            folds = _folds(plan, trials, block, call, traces, findings)
-            notes.save_folds(block.name, folds, findings)
+            folds = _folds(plan, check, block, call, stats, findings)
+            saved.save_folds(block.name, folds, findings)
             own.add(*folds)
-        notes.save_learnt(block.name, learn(traces, own))
-        notes.save_bookmark(mark)
+        saved.save_summary(block.name, summarize(stats, own))
+        saved.save_resume_point(resume)
 
-    label = f"Measuring what matters on {sum(map(len, samples)):,} tokens"
+    label = f"Measuring sensitivity on {sum(map(len, samples)):,} tokens"
     at_once = int(EXPERT_TOKENS_AT_ONCE * machine.room)
-    backward(model, samples, scratch, label, after_block, at_once, mark.reached)
+    backward(model, samples, scratch, label, after_block, at_once, resume.reached)
 
 
-def _studied(samples: Sequence[Sample], has_tower: bool, wanted: int) -> list[Sample]:
+def _backward_samples(samples: Sequence[Sample], has_tower: bool, wanted: int) -> list[Sample]:
     images: list[Sample] = [x for x in samples if isinstance(x, ImageSample)]
     texts = [with_opening_of(x, _OPENING) for x in samples if not isinstance(x, ImageSample)]
     texts = _spread([x[at : at + BACKWARD_LENGTH] for x in texts for at in _starts(len(x))])
@@ -139,19 +142,19 @@ def _gains(plan: Plan, linear: Linear) -> bool:
 
 def _folds(
     plan: Plan,
-    trials: FoldCheck,
+    check: FoldCheck,
     block: Block,
     call: Call,
-    traces: dict[str, GradientStats],
+    stats: dict[str, GradientStats],
     findings: list[Finding],
 ) -> list[Fold]:
     expected = output_of(block, call)
     folds: list[Fold] = []
-    for reader, sites in trials.sites(block, plan.layout.by_block[block.name], call, expected):
+    for reader, sites in check.sites(block, plan.layout.by_block[block.name], call, expected):
         if not sites and _gains(plan, reader):
             findings.append(_skipped(reader.name))
-        folds += filter(None, (_fold(plan, site, traces, block.device) for site in sites))
-    if folds and not trials.holds(block, call, expected, folds):
+        folds += filter(None, (_fold(plan, site, stats, block.device) for site in sites))
+    if folds and not check.holds(block, call, expected, folds):
         findings.append(_skipped(block.name))
         return []
     return folds
@@ -163,27 +166,27 @@ def _skipped(where: str) -> Finding:
 
 
 def _fold(
-    plan: Plan, site: FoldSite, traces: dict[str, GradientStats], device: torch.device
+    plan: Plan, site: FoldSite, stats: dict[str, GradientStats], device: torch.device
 ) -> Fold | None:
     """A router must follow its norm. Any other linear that stays in 16 bits stays as it is."""
     linears = filter(None, map(plan.layout.linears.get, site.modules))
     if any(x.name not in plan.schemes and x.role.group != roles.GATES for x in linears):
         return None
-    gaining = [x for x in site.readers if _gains(plan, x) and x.fused_name in traces]
+    gaining = [x for x in site.readers if _gains(plan, x) and x.fused_name in stats]
     if not gaining:
         return None
-    own = [traces[name] for name in dict.fromkeys(x.fused_name for x in gaining)]
+    own = [stats[name] for name in dict.fromkeys(x.fused_name for x in gaining)]
     read = partial(_weight, plan, device)
-    fold = balance(site, plan.schemes[gaining[0].name], own, read, _loudness(plan, site))
+    fold = balance(site, plan.schemes[gaining[0].name], own, read, _prior_energy(plan, site))
     return fold and Fold(site, storable(site, fold.factors, plan.source), fold.order)
 
 
-def _weight(plan: Plan, device: torch.device, trace: GradientStats) -> Tensor:
-    parts = [read_finite(plan.source, f"{linear.name}.weight") for linear in trace.linears]
+def _weight(plan: Plan, device: torch.device, stats: GradientStats) -> Tensor:
+    parts = [read_finite(plan.source, f"{linear.name}.weight") for linear in stats.linears]
     return torch.cat(parts).to(device)
 
 
-def _loudness(plan: Plan, site: FoldSite) -> Tensor:
+def _prior_energy(plan: Plan, site: FoldSite) -> Tensor:
     """The squared size of what makes each channel: a norm's weight, v's row, or gate's by up's."""
     if site.kind == "norm":
         return (read_finite(plan.source, f"{site.writer}.weight").float() + site.offset).square()

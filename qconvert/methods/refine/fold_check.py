@@ -19,7 +19,7 @@ _TOLERANCE = 5e-3
 
 @dataclass
 class FoldCheck:
-    """The model must read its tensors through `folds`, which is empty between trials."""
+    """The model must read its tensors through `folds`, which is empty between checks."""
 
     source: Checkpoint
     layout: Layout

@@ -1,6 +1,6 @@
 """The places in a block where channels might be scaled or reordered without changing its function.
 
-These are only candidates, found by name. `exactness.py` tries each on the block itself.
+These are only candidates, found by name. `fold_check.py` tries each on the block itself.
 """
 
 from collections.abc import Iterator, Mapping, Sequence

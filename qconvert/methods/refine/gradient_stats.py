@@ -39,16 +39,16 @@ class GradientStats:
 
     @cached_property
     def energy(self) -> Tensor:
-        """Each input's mean square: half by the tokens' shares, half with huge tokens tamed."""
+        """Each input's mean square: half by the tokens' shares, half with huge tokens clipped."""
         squared = squares(self.inputs)
-        return (self.tokens + tamed(squared.sum(1)) / len(squared)) @ squared / 2
+        return (self.tokens + clipping_weights(squared.sum(1)) / len(squared)) @ squared / 2
 
 
 def squares(x: Tensor) -> Tensor:
     return x.to(torch.float32, copy=True).square_()
 
 
-def tamed(sizes: Tensor) -> Tensor:
+def clipping_weights(sizes: Tensor) -> Tensor:
     """Weights under which no token is larger than the median, or a few would own the Hessian."""
     return (sizes.median() / sizes).nan_to_num(1.0).clamp(max=1)
 
@@ -80,15 +80,15 @@ class GradientRecorder:
             self._gradients[fused].append(torch.cat([parts[part.name][1] for part in group], 1))
 
     def take(self) -> dict[str, GradientStats]:
-        """By fused name, those whose traces are of use. It forgets them."""
-        traces = {}
+        """By fused name, the statistics that are of use. It forgets them."""
+        found = {}
         for fused in sorted(self._inputs):
             inputs, gradients = (torch.cat(x.pop(fused)) for x in (self._inputs, self._gradients))
-            trace = GradientStats(
+            stats = GradientStats(
                 self._layout.fused_groups[fused], inputs, gradients, self._columns[fused]
             )
-            if all(0 < x.sum() < torch.inf for x in (trace.columns, trace.energy)):
-                traces[fused] = trace
+            if all(0 < x.sum() < torch.inf for x in (stats.columns, stats.energy)):
+                found[fused] = stats
         self._parts.clear()
         self._columns.clear()
-        return traces
+        return found

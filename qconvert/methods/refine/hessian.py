@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from qconvert.methods.refine.gradient_stats import tamed
+from qconvert.methods.refine.gradient_stats import clipping_weights
 
 _ROWS_AT_ONCE = 4096
 _PANEL = 4096
@@ -24,7 +24,8 @@ class Hessian:
 
     def add(self, inputs: Tensor) -> None:
         x = inputs.flatten(0, -2).float()
-        x = (x * tamed(torch.linalg.vector_norm(x, dim=1).square()).sqrt()[:, None]).bfloat16()
+        sizes = torch.linalg.vector_norm(x, dim=1).square()
+        x = (x * clipping_weights(sizes).sqrt()[:, None]).bfloat16()
         self._count += len(x)
         self._waiting.append(x)
         if sum(map(len, self._kept)) < _KEPT_ROWS:

@@ -1,4 +1,4 @@
-"""One fused matrix, from what was learnt about it to the tensors that are stored."""
+"""One fused matrix, from its Hessian and sensitivities to the tensors that are stored."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace

@@ -14,15 +14,11 @@ from qconvert.checkpoint.output.write import ShardWriter, writing
 from qconvert.checkpoint.tensors import TORCH_DTYPES, put_tensor
 from qconvert.findings import Finding, finding_from
 from qconvert.formats.weight import QuantizedWeight
-from qconvert.methods.calibrate import Calibration, Visit, measure
-from qconvert.methods.refine.backward_pass import BackwardPass, study
+from qconvert.methods.calibrate import BlockHook, Calibration, measure
+from qconvert.methods.refine.backward_pass import BackwardPass, run_backward_pass
 from qconvert.methods.refine.hessian import Hessian
 from qconvert.methods.refine.matrix import column_metric, plain_metric, round_parts, unshrunk
-from qconvert.methods.refine.sensitivity import (
-    Sensitivity,
-    learn_lessons,
-    lessons_in,
-)
+from qconvert.methods.refine.sensitivity import Sensitivity, read_sensitivities, sensitivities
 from qconvert.methods.refine.solver import RowMetric
 from qconvert.methods.source import padded, put_weight
 from qconvert.models.layout import Linear
@@ -32,25 +28,24 @@ from qconvert.runtime.block import Block
 from qconvert.runtime.model import Machine
 from qconvert.runtime.weights import Weights
 
-_SINGULAR, _CUT = "singular", "cut"
+_SAVED_STATE, _SINGULAR, _CUT = "study", "singular", "cut"  # names in the work folder
 
 
 def refine(
     plan: Plan, samples: Sequence[Sample], machine: Machine, work: Work, result: Calibration
 ) -> None:
     """Writes the shards. Resumed, it runs through the finished blocks without rounding them."""
-    learnt = study(plan, samples, machine, work, "study", learn_lessons)
-    result.findings += learnt.findings
+    backward = run_backward_pass(plan, samples, machine, work, _SAVED_STATE, sensitivities)
+    result.findings += backward.findings
     with writing(work, plan.outputs) as writer:
         for name in filter(writer.lacks, plan.copied):  # first, or no shard would be finished
             dtype = TORCH_DTYPES[plan.source.specs[name].dtype]
-            put_tensor(
-                writer, name, padded(plan, name, learnt.folds.read(plan.source, name).to(dtype))
-            )
-        run = _Run(plan, learnt, work, result, writer)
-        visit = Visit("Refining", run.observe, run.round_block)
-        weights = Weights(plan.source, learnt.folds.read)
-        measure(weights, plan.layout, plan.calibrated_points, samples, machine, result, visit)
+            folded = backward.folds.read(plan.source, name).to(dtype)
+            put_tensor(writer, name, padded(plan, name, folded))
+        run = _Run(plan, backward, work, result, writer)
+        hook = BlockHook("Refining", run.observe, run.round_block)
+        weights = Weights(plan.source, backward.folds.read)
+        measure(weights, plan.layout, plan.calibrated_points, samples, machine, result, hook)
     result.findings += map(_fell_back, work.read_note(_SINGULAR) or {})
     if cut := work.read_note(_CUT):  # perhaps by an earlier run, on a fuller GPU
         result.findings = [x for x in result.findings if x.code != cut["code"]]
@@ -60,11 +55,11 @@ def refine(
 @dataclass
 class _Run:
     plan: Plan
-    learnt: BackwardPass
+    backward: BackwardPass
     work: Work
     seen: Calibration
     writer: ShardWriter
-    moments: dict[str, Hessian] = field(default_factory=lambda: defaultdict(Hessian))
+    hessians: dict[str, Hessian] = field(default_factory=lambda: defaultdict(Hessian))
     has_rounded: bool = False
 
     def observe(self, module: str, point: str, values: Tensor) -> None:
@@ -72,7 +67,7 @@ class _Run:
         if point == "input" and module in self.plan.schemes and self._lacks(module):
             fused = layout.linears[module].fused_name
             if module == layout.fused_groups[fused][0].name:
-                self.moments[fused].add(values)
+                self.hessians[fused].add(values)
 
     def round_block(self, block: Block) -> None:
         plan, layout = self.plan, self.plan.layout
@@ -85,14 +80,14 @@ class _Run:
             self.has_rounded = True
             if cuts := [x for x in self.seen.findings if x.code == "calibration-cut"]:
                 self.work.note(_CUT, asdict(cuts[-1]))
-        lessons = lessons_in(self.learnt.notes.learnt(block.name), linears) if linears else {}
+        saved = read_sensitivities(self.backward.saved.summary(block.name), linears)
         for fused in dict.fromkeys(x.fused_name for x in linears):
             group = layout.fused_groups[fused]
-            known = [lessons[x.name] for x in group if x.name in lessons]
-            parts = self._round(group, self.moments.pop(fused), known, block.device)
+            known = [saved[x.name] for x in group if x.name in saved]
+            parts = self._round(group, self.hessians.pop(fused), known, block.device)
             for linear, part in zip(group, parts, strict=True):
                 put_weight(self.writer, linear.name, plan.schemes[linear.name], part)
-        self.moments.clear()
+        self.hessians.clear()
 
     def _lacks(self, module: str) -> bool:
         """Alike for the parts of a fused matrix, which are in one shard."""
@@ -101,20 +96,20 @@ class _Run:
     def _round(
         self,
         group: list[Linear],
-        moments: Hessian,
-        lessons: list[Sensitivity],
+        hessian: Hessian,
+        known: list[Sensitivity],
         device: torch.device,
     ) -> list[QuantizedWeight]:
         plan, names = self.plan, [f"{x.name}.weight" for x in group]
         scheme, shapes = plan.schemes[group[0].name], [plan.padded.shape_of(x.name) for x in group]
-        anchors = lessons[0].anchors.to(device) if lessons else None
-        columns = column_metric(moments.mean(), anchors, shapes[0][1], scheme.format)
+        anchors = known[0].anchors.to(device) if known else None
+        columns = column_metric(hessian.mean(), anchors, shapes[0][1], scheme.format)
         if columns is None:
             earlier = self.work.read_note(_SINGULAR) or {}
             self.work.note(_SINGULAR, earlier | {group[0].fused_name: True})
             columns = plain_metric(shapes[0][1], device)
-        rows = self._row_metric(group, lessons, device) if lessons else None
-        read = (padded(plan, name, self.learnt.folds.read(plan.source, name)) for name in names)
+        rows = self._row_metric(group, known, device) if known else None
+        read = (padded(plan, name, self.backward.folds.read(plan.source, name)) for name in names)
         weight = torch.cat([x.to(device, torch.float32) for x in read])
         parts = list(round_parts(scheme.format, weight, [x[0] for x in shapes], columns, rows))
         if not scheme.format.has_global_scale:
@@ -122,16 +117,16 @@ class _Run:
         if scheme.has_input_scale:
             divisor = self.seen.ranges.input_global_scale(*(x.name for x in group)).to(device)
             parts = [replace(part, input_global_scale=divisor) for part in parts]
-        return unshrunk(parts, weight, moments.some_tokens(), rows.diagonal if rows else None)
+        return unshrunk(parts, weight, hessian.some_tokens(), rows.diagonal if rows else None)
 
     def _row_metric(
-        self, group: list[Linear], lessons: list[Sensitivity], device: torch.device
+        self, group: list[Linear], known: list[Sensitivity], device: torch.device
     ) -> RowMetric:
         """Padded rows share no direction with the others, so they stay zero."""
 
         def stacked(key: str) -> Iterator[Tensor]:
-            for linear, lesson in zip(group, lessons, strict=True):
-                values = getattr(lesson, key).to(device, torch.float32)
+            for linear, own in zip(group, known, strict=True):
+                values = getattr(own, key).to(device, torch.float32)
                 has_rows = linear.role.split != "columns"
                 yield padded(self.plan, f"{linear.name}.weight", values) if has_rows else values
 

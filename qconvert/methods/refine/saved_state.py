@@ -1,4 +1,4 @@
-"""What the backward pass has learnt, on disk: a few files for each block, and a bookmark."""
+"""The backward pass's results on disk: a few files for each block, and where to resume."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -15,16 +15,16 @@ from qconvert.findings import Finding, finding_from
 from qconvert.methods.refine.fold_sites import FoldSite
 from qconvert.methods.refine.folds import Fold
 from qconvert.models.layout import Layout
-from qconvert.runtime.gradients import Reached
+from qconvert.runtime.gradients import BackwardProgress
 
-_BOOKMARK = "bookmark"
+_RESUME_POINT = "bookmark"
 
 
 @dataclass
 class ResumePoint:
-    """A block's notes count only once it is here. `verdicts` are those of `Trials`."""
+    """A block's files count only once it is here. `verdicts` are those of `FoldCheck`."""
 
-    reached: Reached = field(default_factory=Reached)
+    reached: BackwardProgress = field(default_factory=BackwardProgress)
     verdicts: dict[str, bool] = field(default_factory=dict)
     is_finished: bool = False
 
@@ -33,23 +33,22 @@ class ResumePoint:
 class SavedState:
     folder: Path
 
-    def bookmark(self) -> ResumePoint:
-        tensors, facts = self._load(_BOOKMARK)
+    def resume_point(self) -> ResumePoint:
+        tensors, facts = self._load(_RESUME_POINT)
         if not facts:
             return ResumePoint()
-        reached = Reached(facts["blocks"], {int(job): x for job, x in tensors.items()})
+        reached = BackwardProgress(facts["blocks"], {int(job): x for job, x in tensors.items()})
         return ResumePoint(reached, facts["verdicts"], facts["is_finished"])
 
-    def save_bookmark(self, mark: ResumePoint) -> None:
-        gradients = {} if mark.is_finished else mark.reached.gradients
-        facts = {"blocks": mark.reached.blocks, "verdicts": mark.verdicts}
-        facts_and_end = {**facts, "is_finished": mark.is_finished}
-        self._save(_BOOKMARK, {str(job): x for job, x in gradients.items()}, facts_and_end)
+    def save_resume_point(self, at: ResumePoint) -> None:
+        gradients = {} if at.is_finished else at.reached.gradients
+        facts = dict(blocks=at.reached.blocks, verdicts=at.verdicts, is_finished=at.is_finished)
+        self._save(_RESUME_POINT, {str(job): x for job, x in gradients.items()}, facts)
 
-    def learnt(self, block: str) -> dict[str, Tensor]:
+    def summary(self, block: str) -> dict[str, Tensor]:
         return self._load(block)[0]
 
-    def save_learnt(self, block: str, tensors: Mapping[str, Tensor]) -> None:
+    def save_summary(self, block: str, tensors: Mapping[str, Tensor]) -> None:
         self._save(block, tensors, {})
 
     def folds(self, block: str, layout: Layout) -> tuple[list[Fold], list[Finding]]:

@@ -22,7 +22,7 @@ _MOST_ANCHORS = 32
 class Sensitivity:
     """`diagonal` and `factor` are a `RowMetric`'s, for one linear's rows.
 
-    `anchors` are the huge tokens of its input, such as the first, which the Hessian tames. Each is
+    `anchors` are the huge tokens of its input, such as the first, which the Hessian clips. Each is
     scaled by how much it really matters.
     """
 
@@ -31,22 +31,22 @@ class Sensitivity:
     anchors: Tensor
 
 
-def learn_lessons(traces: dict[str, GradientStats], folds: Folds) -> dict[str, Tensor]:
+def sensitivities(by_matrix: dict[str, GradientStats], folds: Folds) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
-    for trace in traces.values():
-        anchors = _anchors(trace)
-        if columns := folds.columns(trace.linears[0].name):
+    for stats in by_matrix.values():
+        anchors = _anchors(stats)
+        if columns := folds.columns(stats.linears[0].name):
             anchors = columns.apply(anchors, 1, -1)
-        parts = (x.split(trace.heights) for x in _row_metric(trace))
-        for linear, diagonal, factor in zip(trace.linears, *parts, strict=True):
+        parts = (x.split(stats.heights) for x in _row_metric(stats))
+        for linear, diagonal, factor in zip(stats.linears, *parts, strict=True):
             if rows := folds.rows(linear.name, linear.rows):
                 diagonal, factor = rows.apply(diagonal, 0, -2), rows.apply(factor, 0, -1)
-            lesson = Sensitivity(diagonal, factor.bfloat16(), anchors)
-            tensors |= {f"{linear.name}.{key}": x for key, x in vars(lesson).items()}
+            found = Sensitivity(diagonal, factor.bfloat16(), anchors)
+            tensors |= {f"{linear.name}.{key}": x for key, x in vars(found).items()}
     return tensors
 
 
-def lessons_in(tensors: dict[str, Tensor], linears: list[Linear]) -> dict[str, Sensitivity]:
+def read_sensitivities(tensors: dict[str, Tensor], linears: list[Linear]) -> dict[str, Sensitivity]:
     return {
         x.name: Sensitivity(*(tensors[f"{x.name}.{key}"] for key in Sensitivity.__annotations__))
         for x in linears
@@ -54,21 +54,21 @@ def lessons_in(tensors: dict[str, Tensor], linears: list[Linear]) -> dict[str, S
     }
 
 
-def _anchors(trace: GradientStats) -> Tensor:
-    sizes = squares(trace.inputs).sum(1)
-    excess = torch.where(sizes > _HUGE * sizes.median(), sizes * trace.tokens, 0)
+def _anchors(stats: GradientStats) -> Tensor:
+    sizes = squares(stats.inputs).sum(1)
+    excess = torch.where(sizes > _HUGE * sizes.median(), sizes * stats.tokens, 0)
     chosen = excess.topk(min(_MOST_ANCHORS, int(excess.count_nonzero()))).indices
-    return trace.inputs[chosen] * trace.tokens[chosen, None].sqrt()
+    return stats.inputs[chosen] * stats.tokens[chosen, None].sqrt()
 
 
-def _row_metric(trace: GradientStats) -> tuple[Tensor, Tensor]:
+def _row_metric(stats: GradientStats) -> tuple[Tensor, Tensor]:
     """The gradients' main directions, by a randomized subspace iteration."""
     # Halfway to tokens of one size: a few tokens hold most of the gradient.
-    gradients = trace.gradients * trace.tokens.clamp(min=1e-20)[:, None] ** -0.25
+    gradients = stats.gradients * stats.tokens.clamp(min=1e-20)[:, None] ** -0.25
     size = gradients.square().sum(0)
     size = size + _LEAST_ROW * size.mean()
     gradients /= size.sqrt()
-    rank = sensitivity_rank(trace.linears[0].stack.hidden, *gradients.shape)
+    rank = sensitivity_rank(stats.linears[0].stack.hidden, *gradients.shape)
     start = torch.randn(len(gradients), rank, generator=torch.Generator().manual_seed(0))
     directions = torch.linalg.qr(gradients.T @ start.to(gradients.device)).Q
     among_tokens = torch.linalg.qr(gradients @ directions).Q

@@ -23,9 +23,9 @@ _LEAST_TOKENS = 64
 _MOST_READERS = 8  # of a layer's experts, the busiest stand for all
 _STEPS, _RATE = 30, 0.15
 _TOKENS_PER_STEP, _ROWS_PER_STEP = 256, 128
-# Other text wakes channels that were quiet in calibration, above all an MLP's. This much weight
-# goes to a token in which each channel is as loud as the weights that make it suggest.
-_DOUBT = {"norm": 0.3, "values": 0.3, "width": 2.0}
+# Other text has large values in channels that calibration left small, above all an MLP's. This
+# much weight goes to a token whose channels are as large as the weights that make them suggest.
+_PRIOR_WEIGHT = {"norm": 0.3, "values": 0.3, "width": 2.0}
 # int8 rounds most channels of a sink to zero. That is no noise but a loss all in one direction,
 # and where an MLP undoes the sink it costs far more than the gradient foresees.
 _SINK_CREST, _SINK_WEIGHT = 4, 16
@@ -46,21 +46,21 @@ class _Side:
 def balance(
     site: FoldSite,
     scheme: Scheme,
-    traces: Sequence[GradientStats],
+    readers: Sequence[GradientStats],
     weight_of: Callable[[GradientStats], Tensor],
-    loudness: Tensor,
+    prior_energy: Tensor,
 ) -> Fold | None:
-    """`loudness` is each channel's mean square as the weights suggest it, up to a constant."""
-    traces = sorted(traces, key=lambda trace: -trace.columns.sum())
-    importance = sum((trace.columns for trace in traces[1:]), traces[0].columns)
-    traces = traces[:_MOST_READERS]
-    if sum(len(trace.inputs) for trace in traces) < _LEAST_TOKENS:
+    """`prior_energy` is each channel's mean square as the weights suggest it, up to a constant."""
+    readers = sorted(readers, key=lambda stats: -stats.columns.sum())
+    importance = sum((stats.columns for stats in readers[1:]), readers[0].columns)
+    readers = readers[:_MOST_READERS]
+    if sum(len(stats.inputs) for stats in readers) < _LEAST_TOKENS:
         return None
-    shares = torch.stack([trace.columns.sum() for trace in traces])
+    shares = torch.stack([stats.columns.sum() for stats in readers])
     held = shares.sum()
     shares /= held
-    energy = shares @ torch.stack([trace.energy for trace in traces])
-    inputs = torch.cat([trace.inputs for trace in traces])
+    energy = shares @ torch.stack([stats.energy for stats in readers])
+    inputs = torch.cat([stats.inputs for stats in readers])
     start = _first_guess(site, inputs, importance) if site.writer else torch.ones_like(energy)
     group = scheme.weights.group
     order = _interleaved(energy / start.square(), group) if group and site.moved else None
@@ -71,16 +71,16 @@ def balance(
     generator = torch.Generator().manual_seed(0)
     sides = []
     if scheme.inputs:
-        tokens = torch.cat([x.tokens * share for x, share in zip(traces, shares, strict=True)])
+        tokens = torch.cat([x.tokens * share for x, share in zip(readers, shares, strict=True)])
         if not group and site.kind == "norm" and site.readers[0].role.width == "mlp":
             tokens = torch.where(_is_sink(inputs), tokens * _SINK_WEIGHT, tokens)
         sizes = squares(inputs) @ by_column(site, start) ** -2
         sides.append(_draw(inputs, tokens, sizes, _TOKENS_PER_STEP, importance, generator))
-    weight = torch.cat([weight_of(trace) for trace in traces])
-    rows = torch.cat([trace.rows for trace in traces]) * (LEFT_BY_SOLVER * importance.sum() / held)
+    weight = torch.cat([weight_of(stats) for stats in readers])
+    rows = torch.cat([stats.rows for stats in readers]) * (LEFT_BY_SOLVER * importance.sum() / held)
     sizes = torch.linalg.vector_norm(weight, dim=1, dtype=torch.float32).square()
     sides.append(_draw(weight, rows, sizes, _ROWS_PER_STEP, energy, generator))
-    prior = by_column(site, _floored(loudness.to(start.device))), importance
+    prior = by_column(site, _floored(prior_energy.to(start.device))), importance
     return Fold(site, _descend(site, start, sides, prior, scheme).cpu())
 
 
@@ -155,13 +155,13 @@ def _descend(
             values = grouped(squares(side.values[step])) * grouped(gain)
             cost = grouped(side.importance / gain)
             noise.append(side.weights[step] @ scheme.format.noise(values, cost))
-        feared = grouped(prior[0] / stretch).sum(-1) @ grouped(prior[1] * stretch).sum(-1)
-        return torch.stack([torch.stack(noise).sum(), feared])
+        of_prior = grouped(prior[0] / stretch).sum(-1) @ grouped(prior[1] * stretch).sum(-1)
+        return torch.stack([torch.stack(noise).sum(), of_prior])
 
     with torch.enable_grad():
         logs = start.log().requires_grad_()
         optimizer = torch.optim.Adam([logs], betas=(0.8, 0.95), eps=1e-12)
-        weights = start.new_tensor([1, _DOUBT[site.kind]]) / terms(logs, 0).detach()
+        weights = start.new_tensor([1, _PRIOR_WEIGHT[site.kind]]) / terms(logs, 0).detach()
         for step in range(_STEPS):
             optimizer.zero_grad()
             (weights @ terms(logs, step)).log().backward()
