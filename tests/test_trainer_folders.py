@@ -74,19 +74,19 @@ def test_the_base_model_is_suggested(trained, tmp_path):
 
 
 def test_a_borrowed_tokenizer_is_written_verified_and_repaired(trained, base, tmp_path):
-    lender, out = copy_of(base, tmp_path / "secret place/base"), tmp_path / "out"
-    (lender / "LICENSE").write_text("not the source's")
-    before = tiny.snapshot(trained), tiny.snapshot(lender)
-    report = qconvert.quantize(trained, output=out, tokenizer=lender, **SMALL)
+    other, out = copy_of(base, tmp_path / "secret place/base"), tmp_path / "out"
+    (other / "LICENSE").write_text("not the source's")
+    before = tiny.snapshot(trained), tiny.snapshot(other)
+    report = qconvert.quantize(trained, output=out, tokenizer=other, **SMALL)
     assert report.verdict == "pass" and report.metrics["kl_mean"] < 0.02
     assert ", ".join(BORROWED) in tiny.by_code(report)["files-borrowed"].message
-    assert before == (tiny.snapshot(trained), tiny.snapshot(lender))
+    assert before == (tiny.snapshot(trained), tiny.snapshot(other))
     own = ["README.md", "config.json", "generation_config.json", "model.safetensors"]
     assert {x.name for x in out.iterdir()} == {*own, *BORROWED, "qconvert.json"}
     assert not any(b"secret place" in content for content in tiny.snapshot(out).values())
     assert json.loads((out / "qconvert.json").read_text())["options"]["tokenizer"] == "base"
     words = shlex.split(report.refine["command"])
-    assert words[words.index("--tokenizer") + 1] == str(lender)
+    assert words[words.index("--tokenizer") + 1] == str(other)
 
     (out / "chat_template.jinja").unlink()
     lost = tiny.by_code(qconvert.verify(out, samples=1, seq_len=8))["file-missing"]
@@ -94,8 +94,8 @@ def test_a_borrowed_tokenizer_is_written_verified_and_repaired(trained, base, tm
     mended = tmp_path / "mended"
     qconvert.repair(out, target="sm120", output=mended, reference=trained, no_verify=True)
     assert (mended / "chat_template.jinja").read_text() == tiny.TEMPLATE
-    # What becomes of the lender later says nothing about the checkpoint.
-    edit(lender / "tokenizer_config.json", lambda x: x.update(eos_token="<pad>"))
+    # What becomes of that folder later says nothing about the checkpoint.
+    edit(other / "tokenizer_config.json", lambda x: x.update(eos_token="<pad>"))
     assert qconvert.verify(mended, samples=1, seq_len=8).verdict == "pass"
     unjudged = qconvert.verify(out, samples=1, seq_len=8)
     assert unjudged.verdict == "incomplete"
@@ -103,15 +103,13 @@ def test_a_borrowed_tokenizer_is_written_verified_and_repaired(trained, base, tm
 
 
 def test_what_the_source_has_stays_and_the_rest_is_borrowed(base, tmp_path, capsys):
-    lender = copy_of(base, tmp_path / "lender", ["config.json", "*.jinja", "*.safetensors"])
+    other = copy_of(base, tmp_path / "other", ["config.json", "*.jinja", "*.safetensors"])
     changes = {"chat_template": "{{ messages[0].content }}", "eos_token": "<pad>"}
-    edit(lender / "tokenizer_config.json", lambda x: x.update(changes))
+    edit(other / "tokenizer_config.json", lambda x: x.update(changes))
 
     def made(name, *without):
         source, out = copy_of(base, tmp_path / name, without), tmp_path / f"{name}-out"
-        assert (
-            qconvert.quantize(source, output=out, tokenizer=lender, **DATA_FREE).verdict == "pass"
-        )
+        assert qconvert.quantize(source, output=out, tokenizer=other, **DATA_FREE).verdict == "pass"
         assert (out / "tokenizer.json").exists()
         end = json.loads((out / "tokenizer_config.json").read_text())["eos_token"]
         return end, (out / "chat_template.jinja").read_text()
@@ -124,22 +122,22 @@ def test_what_the_source_has_stays_and_the_rest_is_borrowed(base, tmp_path, caps
 
 
 def test_a_tokenizers_code_comes_with_it_but_not_the_models(trained, base, tmp_path):
-    lender = copy_of(base, tmp_path / "lender")
+    other = copy_of(base, tmp_path / "other")
     classes = {"AutoTokenizer": ["tokenization_x.X", None]}
-    edit(lender / "tokenizer_config.json", lambda x: x.update(auto_map=classes))
-    edit(lender / "config.json", lambda x: x.update(auto_map={"AutoModel": "modeling_x.X"}))
+    edit(other / "tokenizer_config.json", lambda x: x.update(auto_map=classes))
+    edit(other / "config.json", lambda x: x.update(auto_map={"AutoModel": "modeling_x.X"}))
     for file in ("tokenization_x.py", "modeling_x.py"):
-        (lender / file).write_text('FILES = "pieces.txt", "model.safetensors", "config.json"')
-    (lender / "pieces.txt").touch()
-    report = qconvert.plan(trained, target="sm120", tokenizer=lender)
+        (other / file).write_text('FILES = "pieces.txt", "model.safetensors", "config.json"')
+    (other / "pieces.txt").touch()
+    report = qconvert.plan(trained, target="sm120", tokenizer=other)
     taken = tiny.by_code(report)["files-borrowed"].message.rpartition(": ")[2].split(", ")
     assert set(taken) == {*BORROWED, "tokenization_x.py", "pieces.txt"}
 
 
 def test_a_tokenizer_that_does_not_fit_is_refused_by_plan(trained, base, model_of, tmp_path):
-    def refusal(source, lender):
+    def refusal(source, other):
         with pytest.raises(QconvertError) as error:
-            qconvert.plan(source, target="sm120", tokenizer=lender)
+            qconvert.plan(source, target="sm120", tokenizer=other)
         return error.value.message
 
     larger = tiny.make_tokenizer()
@@ -168,9 +166,9 @@ def test_work_resumes_only_with_the_same_tokenizer(trained, base, tmp_path, monk
     moved, changed = (copy_of(base, tmp_path / name) for name in ("moved", "changed"))
     (changed / "chat_template.jinja").write_text("{{ messages[0].content }}")
 
-    def stopped_with(lender):
+    def stopped_with(other):
         with pytest.raises(KeyboardInterrupt):
-            qconvert.quantize(trained, output=tmp_path / "out", tokenizer=lender, **DATA_FREE)
+            qconvert.quantize(trained, output=tmp_path / "out", tokenizer=other, **DATA_FREE)
         return capsys.readouterr().err
 
     def stop(*_):

@@ -14,7 +14,7 @@ from qconvert.batch.recipe import MACHINE_KEYS
 from qconvert.calibration.data.columns import Columns
 from qconvert.calibration.data.rows import rows_digest
 from qconvert.calibration.data.sources import read_rows
-from qconvert.checkpoint.borrowed import locate_lender
+from qconvert.checkpoint.borrowed_files import locate_tokenizer
 from qconvert.checkpoint.card import CARD_FILE
 from qconvert.checkpoint.digests import checksum, digest, files_content
 from qconvert.checkpoint.fingerprint import source_of
@@ -66,7 +66,7 @@ class Sources:
     def tokenizer(self, name: str) -> Pinned:
         """It need not be a whole model."""
         if name not in self._tokenizers:
-            self._tokenizers[name] = _pin(name, locate_lender(name), _tokenizer_files)
+            self._tokenizers[name] = _pin(name, locate_tokenizer(name), _tokenizer_files)
         return self._tokenizers[name]
 
     def described(self, name: str) -> dict[str, str] | None:

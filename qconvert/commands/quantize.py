@@ -8,7 +8,7 @@ from typing import Any
 from qconvert import cache, rules
 from qconvert.calibration.data.columns import parse_columns
 from qconvert.calibration.data.sources import calibration_rows
-from qconvert.checkpoint.borrowed import Completed
+from qconvert.checkpoint.borrowed_files import CompletedLocation
 from qconvert.checkpoint.output.destination import check_output
 from qconvert.checkpoint.output.staging import Stage, staged
 from qconvert.checkpoint.record import Record, RecordedOptions, Source
@@ -126,7 +126,7 @@ def model_name(model: str | Path) -> str:
 
 def planned_record(plan: Plan, options: QuantizeOptions) -> Record:
     place = plan.source.location
-    completed = place if isinstance(place, Completed) else None
+    completed = place if isinstance(place, CompletedLocation) else None
     settings = RecordedOptions(
         target=plan.deployment.target.name,
         tp=plan.deployment.tp,
@@ -138,7 +138,7 @@ def planned_record(plan: Plan, options: QuantizeOptions) -> Record:
         quantize_vision=plan.quantize_vision,
         max_size=plan.budget.nbytes if plan.budget else None,
         from_auto=plan.is_only_auto,
-        tokenizer=completed.lender_name if completed else None,
+        tokenizer=completed.tokenizer_name if completed else None,
     )
     if plan.needs_calibration:
         settings = replace(

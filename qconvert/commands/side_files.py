@@ -8,12 +8,12 @@ from pathlib import Path
 
 from qconvert import rules
 from qconvert.calibration.image_samples import has_processor
-from qconvert.checkpoint.borrowed import (
-    Completed,
+from qconvert.checkpoint.borrowed_files import (
+    CompletedLocation,
     can_be_borrowed,
     complete,
     has_vocabulary,
-    locate_lender,
+    locate_tokenizer,
 )
 from qconvert.checkpoint.card import parent_model
 from qconvert.checkpoint.digests import checksum
@@ -33,16 +33,16 @@ _TRAINED_WITH = "give --tokenizer the model that this one was trained from"
 
 def with_tokenizer(source: Checkpoint, name: str | Path) -> Checkpoint:
     """Refuses one that leaves the source incomplete, or is another model's."""
-    lender = locate_lender(name)
-    completed = completed_by(source, lender)
+    tokenizer = locate_tokenizer(name)
+    completed = completed_by(source, tokenizer)
     if not has_vocabulary(completed.location):
         raise QconvertError(f"--tokenizer {name} holds no tokenizer", _TRAINED_WITH)
     if has_vision(source.config) and not has_processor(completed):
         message = f"--tokenizer {name} holds no image processor, which {source.name} needs"
         raise QconvertError(message, _TRAINED_WITH)
-    if not isinstance(completed.location, Completed):
+    if not isinstance(completed.location, CompletedLocation):
         say(f"--tokenizer is not used: {source.name} lacks nothing that {name} has")
-    elif why := why_unfit(completed, lender):
+    elif why := why_unfit(completed, tokenizer):
         raise QconvertError(f"--tokenizer {name} does not fit {source.name}: {why}", _TRAINED_WITH)
     return completed
 
@@ -52,8 +52,11 @@ def as_recorded(reference: Checkpoint, record: Record | None) -> Checkpoint | No
     if not (record and record.options.tokenizer):
         return reference
     with suppress(QconvertError, OSError, ValueError):  # the name comes from a file
-        found = completed_by(reference, locate_lender(record.options.tokenizer))
-        if not isinstance(found.location, Completed) or found.location.digest == record.borrowed:
+        found = completed_by(reference, locate_tokenizer(record.options.tokenizer))
+        if (
+            not isinstance(found.location, CompletedLocation)
+            or found.location.digest == record.borrowed
+        ):
             return found
     return None
 
@@ -70,9 +73,9 @@ def changed_since(checkpoint: Checkpoint, record: Record, reference: Checkpoint)
 
 def file_notes(source: Checkpoint, may_fetch: bool = True) -> list[Finding]:
     notes = [*check_lacking(source), *note_left_out(source, may_fetch)]
-    if not isinstance(place := source.location, Completed):
+    if not isinstance(place := source.location, CompletedLocation):
         return notes
-    message = f"taken from {place.lender.name}: {', '.join(place.borrowed)}"
+    message = f"taken from {place.tokenizer.name}: {', '.join(place.borrowed)}"
     borrowed = rules.finding("files-borrowed", "--tokenizer", message)
     is_own = has_vocabulary(place.own)
     return [borrowed, *([] if is_own else check_spare_rows(read_side_files(source))), *notes]
@@ -87,17 +90,17 @@ def check_lacking(source: Checkpoint) -> Iterator[Finding]:
     if parts := [part for part in lacks if lacks[part]]:
         message = f"{source.name} has no {' and no '.join(parts)}, so quantize needs --tokenizer"
         fix = "pass --tokenizer with the folder or Hub id of the model that it was trained from"
-        if likely := _likely_lender(source):
+        if likely := _likely_tokenizer(source):
             fix += f", probably --tokenizer {shlex.quote(likely)}"
         where = TOKENIZER if lacks["tokenizer"] else IMAGE_PROCESSOR
         yield rules.finding("tokenizer-needed", where, message, fix)
 
 
-def completed_by(source: Checkpoint, lender: Location) -> Checkpoint:
-    return replace(source, location=complete(source.location, lender, has_vision(source.config)))
+def completed_by(source: Checkpoint, tokenizer: Location) -> Checkpoint:
+    return replace(source, location=complete(source.location, tokenizer, has_vision(source.config)))
 
 
-def _likely_lender(source: Checkpoint) -> str | None:
+def _likely_tokenizer(source: Checkpoint) -> str | None:
     """A Trainer's own folder holds its checkpoints, and often the tokenizer and the card."""
     place = source.location
     places = [place]

@@ -8,7 +8,7 @@ from handmade import found, signs, store
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
-from qconvert.checkpoint.borrowed import complete
+from qconvert.checkpoint.borrowed_files import complete
 from qconvert.checkpoint.read import Checkpoint, open_checkpoint
 from qconvert.checkpoint.record import read_record
 from qconvert.checks.reference.borrowed_tokenizer import check_spare_rows, why_unfit

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from qconvert import rules
-from qconvert.checkpoint.borrowed import Completed
+from qconvert.checkpoint.borrowed_files import CompletedLocation
 from qconvert.checkpoint.digests import checksum
 from qconvert.checkpoint.header import Entry, build_header, natural_order
 from qconvert.checkpoint.json_files import read_json, sync, write_json
@@ -203,7 +203,11 @@ def copy_side_files(source: Checkpoint, folder: Path, files: Iterable[str] | Non
     root, files = source.location.root, carried_files(source) if files is None else list(files)
     roots = [
         root,
-        *([source.location.lender.root] if isinstance(source.location, Completed) else []),
+        *(
+            [source.location.tokenizer.root]
+            if isinstance(source.location, CompletedLocation)
+            else []
+        ),
     ]
     weights = (root / file for file in ("config.json", *set(source.shard_of.values())))
     restrict(folder, [*roots, *weights, *map(source.location.path, files)])

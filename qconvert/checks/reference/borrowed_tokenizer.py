@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from qconvert import rules
-from qconvert.checkpoint.borrowed import Completed
+from qconvert.checkpoint.borrowed_files import CompletedLocation
 from qconvert.checkpoint.location import Location
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks import thresholds
@@ -15,7 +15,7 @@ from qconvert.findings import Finding
 
 
 def why_unfit(completed: Checkpoint, tokenizer: Location) -> str | None:
-    assert isinstance(completed.location, Completed)
+    assert isinstance(completed.location, CompletedLocation)
     files, borrowed = read_side_files(completed), completed.location.borrowed
     faults = (x for x in check_files(files) if x.where in borrowed)
     for fault in (x for x in (*faults, *check_vocabulary(files)) if x.severity == "error"):

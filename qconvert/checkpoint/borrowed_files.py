@@ -33,11 +33,11 @@ _TEMPLATES = re.compile(r"chat_template\.(jinja|json)|additional_chat_templates/
 
 
 @dataclass(frozen=True, kw_only=True)
-class Completed(Location):
-    """`borrowed` holds the files that are not in `own`: the lender's, or content made from them."""
+class CompletedLocation(Location):
+    """`tokenizer` is where `--tokenizer` points. `borrowed` are its files, or made from them."""
 
     own: Location
-    lender: Location
+    tokenizer: Location
     borrowed: dict[str, Path | bytes]
     _folder: TemporaryDirectory[str] = field(default_factory=TemporaryDirectory)
 
@@ -63,9 +63,9 @@ class Completed(Location):
         return folder
 
     @property
-    def lender_name(self) -> str:
+    def tokenizer_name(self) -> str:
         """What finds it again."""
-        name, revision = self.lender.name, self.lender.revision
+        name, revision = self.tokenizer.name, self.tokenizer.revision
         return f"{name}@{revision}" if revision else name
 
     @cached_property
@@ -77,7 +77,7 @@ class Completed(Location):
         return found.hexdigest()
 
 
-def locate_lender(name: str | Path) -> Location:
+def locate_tokenizer(name: str | Path) -> Location:
     """Unlike a model's folder, it need not have a config.json."""
     root = Path(name).expanduser().resolve()
     if isinstance(name, str) and is_hub_id(name):
@@ -92,23 +92,29 @@ def locate_lender(name: str | Path) -> Location:
     return Location(str(root), root, with_linked_files(root))
 
 
-def complete(own: Location, lender: Location, takes_images: bool) -> Location:
-    """`own` itself if it lacks nothing that the lender has."""
-    files = _tokenizer_files(own, lender)
+def complete(own: Location, tokenizer: Location, takes_images: bool) -> Location:
+    """`own` itself if it lacks nothing that `tokenizer` has."""
+    files = _tokenizer_files(own, tokenizer)
     if takes_images and "image_processor" not in settings_of(own, _PROCESSOR):
-        files |= {x for x in PROCESSOR_SETTINGS if x in lender.files and x not in own.files}
+        files |= {x for x in PROCESSOR_SETTINGS if x in tokenizer.files and x not in own.files}
     # With what they name, such as code, but no file that a loader would look for unasked.
     visible = tuple(
-        x for x in lender.files if x in files or not (x in own.files or is_taken_unasked(x))
+        x for x in tokenizer.files if x in files or not (x in own.files or is_taken_unasked(x))
     )
-    files |= set(needed_files(replace(lender, files=visible), {}))
-    borrowed: dict[str, Path | bytes] = {file: lender.path(file) for file in sorted(files)}
-    borrowed |= _made_for(own, lender, files)
+    files |= set(needed_files(replace(tokenizer, files=visible), {}))
+    borrowed: dict[str, Path | bytes] = {file: tokenizer.path(file) for file in sorted(files)}
+    borrowed |= _made_for(own, tokenizer, files)
     if not borrowed:
         return own
     everything = tuple(sorted({*own.files, *borrowed}))
-    return Completed(
-        own.name, own.root, everything, own.revision, own=own, lender=lender, borrowed=borrowed
+    return CompletedLocation(
+        own.name,
+        own.root,
+        everything,
+        own.revision,
+        own=own,
+        tokenizer=tokenizer,
+        borrowed=borrowed,
     )
 
 
@@ -122,29 +128,29 @@ def has_vocabulary(location: Location) -> bool:
     return any(map(is_vocabulary, location.files)) or "auto_map" in settings_of(location, _SETTINGS)
 
 
-def _tokenizer_files(own: Location, lender: Location) -> set[str]:
+def _tokenizer_files(own: Location, tokenizer: Location) -> set[str]:
     """Each part is taken whole or not at all, since one file of it overrides another."""
     files: set[str] = set()
     if not has_vocabulary(own):
-        files |= set(filter(is_vocabulary, lender.files))
+        files |= set(filter(is_vocabulary, tokenizer.files))
     if _SETTINGS not in own.files:
-        files |= set(TOKENIZER_SETTINGS).intersection(lender.files)
+        files |= set(TOKENIZER_SETTINGS).intersection(tokenizer.files)
     if not _has_template(own):
-        files |= set(filter(_TEMPLATES.fullmatch, lender.files))
+        files |= set(filter(_TEMPLATES.fullmatch, tokenizer.files))
     return files - set(own.files)
 
 
-def _made_for(own: Location, lender: Location, taken: Collection[str]) -> dict[str, bytes]:
-    """Where one file of the lender's holds a part that is wanted, and a part that is not."""
+def _made_for(own: Location, tokenizer: Location, taken: Collection[str]) -> dict[str, bytes]:
+    """Where one file of `tokenizer` holds a part that is wanted, and a part that is not."""
     made = {}
     if not (_has_template(own) or _SETTINGS in taken or _TEMPLATE in taken):
-        given = settings_of(lender, _SETTINGS).get("chat_template")
+        given = settings_of(tokenizer, _SETTINGS).get("chat_template")
         for entry in given if isinstance(given, list) else [{"name": "default", "template": given}]:
             name, text = map(entry.get, ("name", "template")) if type(entry) is dict else (0, 0)
             if isinstance(text, str) and re.fullmatch(r"\w+", str(name)):
                 file = _TEMPLATE if name == "default" else f"additional_chat_templates/{name}.jinja"
                 made[file] = text.encode(errors="replace")
-    settings = settings_of(lender, _PROCESSOR) if _PROCESSOR in taken else {}
+    settings = settings_of(tokenizer, _PROCESSOR) if _PROCESSOR in taken else {}
     overriding = {key for key, file in _NESTED.items() if file in own.files}
     if overriding := (overriding | ({"chat_template"} if _has_template(own) else set())) & {
         *settings
