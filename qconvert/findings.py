@@ -14,7 +14,7 @@ QUANTIZE_AGAIN = "quantize the original model again"
 
 @dataclass(frozen=True)
 class Finding:
-    """`code` is stable, and has an entry in docs/findings.md.
+    """`code` is stable, and has a rule in rules.toml.
 
     A fault seen in `count` places is one finding: `where` and `message` describe the first,
     and `also` names the next few.

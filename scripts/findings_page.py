@@ -4,6 +4,7 @@
 """
 
 import argparse
+import re
 from pathlib import Path
 
 from qconvert import rules
@@ -26,7 +27,8 @@ exact than the general one below. An error fails the checkpoint, a warning fails
 def _row(code: str, rule: rules.Rule) -> str:
     *others, last = rule.severity
     severities = " or ".join(filter(None, (", ".join(others), last)))
-    return f"| `{code}` | {severities} | {rule.meaning} | {rule.fix[0].upper()}{rule.fix[1:]} |"
+    fix = re.sub(r"(`.*?`)|--[\w-]+", lambda found: found[1] or f"`{found[0]}`", rule.fix)
+    return f"| `{code}` | {severities} | {rule.meaning} | {fix[0].upper()}{fix[1:]} |"
 
 
 def page() -> str:

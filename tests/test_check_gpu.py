@@ -148,11 +148,11 @@ def test_a_library_that_is_missed_in_mid_step(error, status, tmp_path, monkeypat
 
 
 def test_the_steps_run_on_the_cpu(tmp_path, monkeypatch):
-    def in_this_process(device, trials):
-        return [worker.judge_here(trial, device) for trial in trials]
+    def in_this_process(device, tests):
+        return [worker.judge_here(test, device) for test in tests]
 
     shapes = steps._shapes
-    monkeypatch.setattr(self_test, "run_trials", in_this_process)
+    monkeypatch.setattr(self_test, "run_tests", in_this_process)
     monkeypatch.setattr(steps, "_options", lambda _: {"device": "cpu", "samples": 2, "seq_len": 32})
     monkeypatch.setattr(steps, "_shapes", lambda setting: shapes(setting)[:1])
     monkeypatch.setattr(steps, "_CUT", 32)

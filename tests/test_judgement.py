@@ -255,4 +255,4 @@ def test_a_quiet_column_that_gptq_moved_does_not_accuse_another_row():
     sums, _ = against_reference._row_sums(
         lambda *span: ours[slice(*span)], lambda *span: theirs[slice(*span)], (512, 4096), False
     )
-    assert against_reference._likeness(sums, has_fixed_rows=True).wrong_rows == []
+    assert against_reference._summarise(sums, has_fixed_rows=True).wrong_rows == []

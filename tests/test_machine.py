@@ -11,8 +11,9 @@ import torch
 
 from qconvert.checks.self_test import child_process, worker
 from qconvert.checks.self_test import run as machine
-from qconvert.checks.self_test.child_process import Candidate, Trial, run_trials
-from qconvert.checks.self_test.run import TOLERANCE, SelfTest, self_test
+from qconvert.checks.self_test.child_process import Candidate, KernelTest, run_tests
+from qconvert.checks.self_test.run import SelfTest, self_test
+from qconvert.checks.thresholds import KERNEL_ERROR
 from qconvert.kernels import gpu, plain
 from qconvert.kernels.interface import BUNDLED_GEMMS
 from qconvert.kernels.platform import NotInThisVersion
@@ -94,7 +95,7 @@ def hangs(gemm, x, weight, bias=None):
 
 
 def ours(linear):
-    return Candidate(linear.__name__, linear, True, TOLERANCE)
+    return Candidate(linear.__name__, linear, True, KERNEL_ERROR)
 
 
 def theirs(linear):
@@ -125,9 +126,9 @@ def test_each_kind_of_fault_is_told_apart():
         spoils_the_device: "refused",
         plain.linear: "right",
     }
-    trials = [Trial(ours(f), "fp8", 300, 64, 3420, BF16, with_bias=True) for f in expected]
-    outcomes = list(run_trials(CPU, trials))
-    assert {outcome.trial.kernel.linear: outcome.status for outcome in outcomes} == expected
+    tests = [KernelTest(ours(f), "fp8", 300, 64, 3420, BF16, with_bias=True) for f in expected]
+    outcomes = list(run_tests(CPU, tests))
+    assert {outcome.test.kernel.linear: outcome.status for outcome in outcomes} == expected
     assert outcomes[0].detail.startswith("1 of 19,200 outputs are off, the first at [299, 63]")
 
 
@@ -187,7 +188,7 @@ def test_a_kernel_that_hangs_is_stopped(monkeypatch):
 
     monkeypatch.setattr(child_process, "SimpleQueue", ImpatientOnceCalled)
     monkeypatch.setattr(child_process.subprocess, "Popen", recorded)
-    (outcome,) = run_trials(CPU, [Trial(ours(hangs), "int8", 1, 16, 16, BF16)])
+    (outcome,) = run_tests(CPU, [KernelTest(ours(hangs), "int8", 1, 16, 16, BF16)])
     assert (outcome.status, outcome.detail) == ("refused", "no answer within 120 s")
     assert children[0].returncode == -signal.SIGKILL  # gone, and with it its hold on a GPU
 
@@ -237,7 +238,7 @@ def test_a_triton_that_cannot_start_is_the_machines_fault(lacks, said, monkeypat
 
     monkeypatch.setattr(gpu, "start", start)
     monkeypatch.setattr(machine, "missing_build_tools", lambda: lacks)
-    outcome = worker.judge_here(Trial(ours(gpu.linear), "int8", 3, 16, 16, BF16), CPU)
+    outcome = worker.judge_here(KernelTest(ours(gpu.linear), "int8", 3, 16, 16, BF16), CPU)
     (finding,) = machine.findings_of([outcome], CPU, "emulation is used")
     assert finding.subject == "machine" and said in finding.message
 
@@ -246,5 +247,5 @@ def test_tritons_want_of_memory_is_no_fault_of_the_kernel():
     def full(gemm, x, weight, bias=None):
         raise RuntimeError("Triton Error [CUDA]: out of memory")
 
-    outcome = worker.judge_here(Trial(ours(full), "int8", 3, 16, 16, BF16), CPU)
+    outcome = worker.judge_here(KernelTest(ours(full), "int8", 3, 16, 16, BF16), CPU)
     assert outcome.status == "not-run"

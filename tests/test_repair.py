@@ -180,7 +180,7 @@ def test_what_cannot_be_mended_is_listed_and_fails(checkpoint_of, tmp_path, comm
     bad = altered(checkpoint_of(), tmp_path / "bad", lambda t: t[name].fill_(torch.nan))
     result = command("repair", bad, "--target", "sm120", "-o", tmp_path / "out")
     assert result.status == 1
-    assert any(line.startswith("not mended") and name in line for line in result.out.splitlines())
+    assert any(line.startswith("not fixed") and name in line for line in result.out.splitlines())
     assert json.loads((tmp_path / "out/qconvert.json").read_text())["verdict"] == "fail"
 
 

@@ -22,7 +22,6 @@ from qconvert.reports.report import REPORT_FORMAT
 from qconvert.reports.summary import SUMMARY_FILE
 
 _LAST_BITS = 1e-9  # of the KL: a mean that was summed in another order is no change
-_TAKE_THIS_RUN = "take this run as the next baseline"
 # A job that fails only for these has a perplexity that later runs can be held to.
 _NOT_OF_THE_MODEL = {
     *("kl-regressed", "kl-above-limit", "top1-below-limit", "size-above-limit", "push-failed")
@@ -188,8 +187,7 @@ def _compare_kl(now: Measured, before: Measured) -> Comparison:
         f"on the {len(shared)} samples that both have, KL rose from {whose} {then:.4g} to "
         f"{kl:.4g}, by more than {errors:g} paired standard errors of {error:.2g}"
     )
-    fix = f"undo the change; or, if the loss is meant, {_TAKE_THIS_RUN}"
-    return Comparison(facts, [rules.finding("kl-regressed", "kl_mean", message, fix)])
+    return Comparison(facts, [rules.finding("kl-regressed", "kl_mean", message)])
 
 
 def _has_other_weights(now: Measured, before: Measured) -> bool:
@@ -199,7 +197,7 @@ def _has_other_weights(now: Measured, before: Measured) -> bool:
 
 
 def _not_compared(
-    now: Measured, why: str, fix: str = _TAKE_THIS_RUN, is_due: bool = True
+    now: Measured, why: str, fix: str | None = None, is_due: bool = True
 ) -> Comparison:
     message = f"not compared with the baseline: {why}"
     note = rules.finding("baseline-not-compared", now.name, message, fix)

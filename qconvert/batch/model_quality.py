@@ -10,10 +10,6 @@ from qconvert.checkpoint.json_files import Malformed, loosely, typed
 from qconvert.checks.replies import reads_as_degenerate
 from qconvert.findings import Finding
 
-_LOOK_AT_TRAINING = (
-    "look at the training run, and go back to an earlier save; if the change is meant, run once "
-    "without --baseline, and take that as the next baseline"
-)
 # What a standard keeps of a report, beside its replies and the lists of samples.
 _METRICS = ("perplexity", "tokens", "samples", "degenerate_replies")
 
@@ -95,7 +91,7 @@ def check_perplexity(now: float, before: float, limit: float, whose: str) -> Ite
             f"the model itself has become worse: its perplexity rose from {whose} {before:.4g} to "
             f"{now:.4g}, which is {now / before:.3g} times; max_perplexity_rise is {limit:g}"
         )
-        yield rules.finding("perplexity-regressed", "perplexity", message, _LOOK_AT_TRAINING)
+        yield rules.finding("perplexity-regressed", "perplexity", message)
 
 
 def check_degeneration(now: ModelQuality, before: ModelQuality, whose: str) -> Iterator[Finding]:
@@ -111,4 +107,4 @@ def check_degeneration(now: ModelQuality, before: ModelQuality, whose: str) -> I
             f"the model's replies have become degenerate: {count} of {len(now.replies)} repeat a "
             f"few tokens or are empty, against {then} of {whose}"
         )
-        yield rules.finding("replies-regressed", "generation", message, _LOOK_AT_TRAINING)
+        yield rules.finding("replies-regressed", "generation", message)

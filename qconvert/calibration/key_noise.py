@@ -52,8 +52,7 @@ def check_key_noise(noise: Mapping[str, float]) -> Finding | None:
         f"the KV cache stays in 16 bits: fp8 would change the attention scores of {worst} by "
         f"{noise[worst]:.0%}, since its keys are large and differ little, as under a large bias"
     )
-    fix = "nothing; do not serve it with an fp8 --kv-cache-dtype"
-    return rules.finding("kv-cache-kept", worst, message, fix)
+    return rules.finding("kv-cache-kept", worst, message)
 
 
 def noise_share(queries: Tensor, keys: Tensor) -> Tensor:

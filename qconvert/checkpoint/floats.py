@@ -24,13 +24,15 @@ _E4M3 = _e4m3_values()
 
 def read_floats(checkpoint: Checkpoint, name: str) -> np.ndarray:
     """A tensor of one of READABLE_DTYPES, as fp32."""
-    spec, raw = checkpoint.specs[name], checkpoint.read(name)
-    if spec.dtype == "F8_E4M3":
-        values = _E4M3[raw]
-    elif spec.dtype == "F8_E8M0":
-        values = np.where(raw == 0xFF, np.nan, 2.0 ** (raw - 127.0)).astype(np.float32)
-    elif spec.dtype == "BF16":
-        values = (raw.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
-    else:
-        values = raw.view(np.float16 if spec.dtype == "F16" else np.float32).astype(np.float32)
-    return values.reshape(spec.shape or (1,))
+    spec = checkpoint.specs[name]
+    return as_floats(checkpoint.read(name), spec.dtype).reshape(spec.shape or (1,))
+
+
+def as_floats(raw: np.ndarray, dtype: str) -> np.ndarray:
+    if dtype == "F8_E4M3":
+        return _E4M3[raw]
+    if dtype == "F8_E8M0":
+        return np.where(raw == 0xFF, np.nan, 2.0 ** (raw - 127.0)).astype(np.float32)
+    if dtype == "BF16":
+        return (raw.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    return raw.view(np.float16 if dtype == "F16" else np.float32).astype(np.float32)

@@ -9,8 +9,6 @@ from qconvert.findings import Finding
 from qconvert.reports.report import Report
 from qconvert.reports.text import size
 
-_LOSE_LESS = "use a finer --scheme, --kv-cache none, or --ignore the layers that lose most"
-
 
 @dataclass(frozen=True)
 class Limits:
@@ -29,7 +27,7 @@ def check_gates(report: Report, limits: Limits) -> Iterator[Finding]:
         yield rules.finding("kl-above-limit", "kl_mean", message)
     if limits.min_top1 is not None and top1 is not None and top1 < limits.min_top1:
         message = f"top-1 agreement is {top1:.2%}, below min_top1 {limits.min_top1:.2%}"
-        yield rules.finding("top1-below-limit", "top1_agreement", message, _LOSE_LESS)
+        yield rules.finding("top1-below-limit", "top1_agreement", message)
     if limits.max_bytes and (nbytes := report.sizes.get("checkpoint", 0)) > limits.max_bytes:
         message = (
             f"the tensors take {size(nbytes)}, {nbytes - limits.max_bytes:,} bytes over max_size"

@@ -7,7 +7,7 @@ from typing import Literal
 
 from qconvert import rules
 from qconvert.checks import thresholds
-from qconvert.findings import QUANTIZE_AGAIN, Finding
+from qconvert.findings import Finding
 
 REPLY_TOKENS = 40
 _REPEATED_TEXT = re.compile(r"(.{1,48}?)\1{3,}", re.S)
@@ -55,8 +55,7 @@ def check_reference(
             message += (
                 f", and {count} of its {len(replies)} replies repeat a few tokens or are empty"
             )
-        fix = "quantizing is not the cause: if its training diverged, take an earlier save"
-        yield rules.finding("reference-degenerate", "reference", message, fix)
+        yield rules.finding("reference-degenerate", "reference", message)
 
 
 def check_replies(
@@ -82,11 +81,5 @@ def check_replies(
             fails = is_widespread or skill != "chance"
         else:
             fails = is_widespread and (reference_replies is not None or skill == "poor")
-        fix = f"{QUANTIZE_AGAIN}, with a finer --scheme if no layer is damaged"
-        yield rules.finding(
-            code,
-            first_damaged or "generation",
-            message,
-            fix,
-            severity="error" if fails else "warning",
-        )
+        where = first_damaged or "generation"
+        yield rules.finding(code, where, message, severity="error" if fails else "warning")

@@ -11,7 +11,8 @@ import torch
 from torch.nn.functional import linear as float_linear
 
 from qconvert.checks.self_test import run as machine
-from qconvert.checks.self_test.child_process import Candidate, Outcome, Trial
+from qconvert.checks.self_test.child_process import Candidate, KernelTest, Outcome
+from qconvert.checks.thresholds import KERNEL_ERROR
 from qconvert.errors import QconvertError
 from qconvert.findings import Finding
 from qconvert.formats.base import Gemm
@@ -88,13 +89,13 @@ def bench(
         raise _unknown_gpu(where)
     dtype = torch.bfloat16 if own and own.has_bf16 else torch.float16
     cases = {
-        (shape, gemm): _trials(where, gemm, shape, dtype)
+        (shape, gemm): _tests(where, gemm, shape, dtype)
         for shape in (_cut_for_cpu(shapes) if on_cpu else shapes)
         for gemm in _gemms(chosen)
         if machine.can_store(gemm, shape.k)
     }
-    trials = [trial for case in cases.values() for trial in case]
-    outcomes = machine.run_with_progress("checking", where, trials)
+    tests = [test for case in cases.values() for test in case]
+    outcomes = machine.run_with_progress("checking", where, tests)
     timings = _time_the_right_ones(cases, outcomes, where)
     findings = machine.findings_of(outcomes, where, "it was not timed")
     return Benchmark(
@@ -195,17 +196,17 @@ def _execution(device: torch.device, native: bool) -> dict[str, Any]:
     return describe_run([device], native, kernels)
 
 
-def _trials(device: torch.device, gemm: Gemm, shape: Shape, dtype: torch.dtype) -> list[Trial]:
+def _tests(device: torch.device, gemm: Gemm, shape: Shape, dtype: torch.dtype) -> list[KernelTest]:
     """Ours first, then the platform's."""
     if device.type == "cpu":
         from qconvert.kernels import cpu
 
-        ours = Candidate("qconvert's CPU kernel", cpu.linear, True, machine.TOLERANCE)
+        ours = Candidate("qconvert's CPU kernel", cpu.linear, True, KERNEL_ERROR)
         theirs = machine.platform_candidates(device, gemm, shape.n, shape.k, dtype)
         kernels = [ours, *(c for c in theirs if _is_bearable(_platform_kernel(c), shape.m))]
     else:
         kernels = machine.gpu_candidates(device, gemm, shape.n, shape.k, dtype)
-    return [Trial(kernel, gemm, shape.m, shape.n, shape.k, dtype) for kernel in kernels]
+    return [KernelTest(kernel, gemm, shape.m, shape.n, shape.k, dtype) for kernel in kernels]
 
 
 def _float_product(m: int, n: int, k: int, dtype: torch.dtype, device: torch.device) -> Call:
@@ -238,9 +239,9 @@ def _platform_kernel(candidate: Candidate) -> PlatformKernel:
 
 
 def _time_the_right_ones(
-    cases: dict[tuple[Shape, Gemm], list[Trial]], outcomes: list[Outcome], device: torch.device
+    cases: dict[tuple[Shape, Gemm], list[KernelTest]], outcomes: list[Outcome], device: torch.device
 ) -> list[Timing]:
-    right = {outcome.trial for outcome in outcomes if outcome.status == "right"}
+    right = {outcome.test for outcome in outcomes if outcome.status == "right"}
     timings = []
     with progress("timing", len(cases)) as advance:
         for (shape, _), (ours, *theirs) in cases.items():
@@ -254,7 +255,9 @@ def _time_the_right_ones(
     )
 
 
-def _time(ours: Trial, other: PlatformKernel | None, shape: Shape, device: torch.device) -> Timing:
+def _time(
+    ours: KernelTest, other: PlatformKernel | None, shape: Shape, device: torch.device
+) -> Timing:
     gemm, m, n, k = ours.gemm, shape.m, shape.n, shape.k
     x = samples.sample_input(m, k, ours.dtype).to(device)
     weight = samples.sample_weight(BUNDLED_GEMMS[gemm], n, k).to(device)

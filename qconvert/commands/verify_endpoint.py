@@ -78,7 +78,9 @@ def add_endpoint(
     }
     findings: list[Finding] = []
     try:
-        expectation = expectation if expectation and expectation.scored else _blind(probing)
+        expectation = (
+            expectation if expectation and expectation.scored else _from_tokenizer(probing)
+        )
     except QconvertError as error:
         report.skipped.append(f"the server's probes: {error.message}")
         complete = False
@@ -113,7 +115,7 @@ def _vocabulary(config: dict[str, Any]) -> int:
     return next((x for x in sizes if isinstance(x, int) and 0 < x < 1 << 24), _LARGEST_VOCABULARY)
 
 
-def _blind(probing: Probing) -> ExpectedOutputs:
+def _from_tokenizer(probing: Probing) -> ExpectedOutputs:
     """Probes from the tokenizer alone."""
     checkpoint = probing.checkpoint
     tokenizer = load_tokenizer(checkpoint, probing.trust_remote_code)

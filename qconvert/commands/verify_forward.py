@@ -20,7 +20,6 @@ from qconvert.checks.forward.reference_run import ReferenceRun
 from qconvert.checks.forward.run import run_checks, stop_at
 from qconvert.checks.forward.tokenizer import check_tokenizer
 from qconvert.checks.self_test.kernel_choice import choose_kernels
-from qconvert.checks.static.files import damaged_file
 from qconvert.commands.self_test import demand_native
 from qconvert.errors import QconvertError, UntrustedCode
 from qconvert.findings import Finding, has_error
@@ -121,7 +120,7 @@ def _load(
             raise
         if reference and file == "preprocessor_config.json":
             load_processor(reference, trusted)
-        report.findings.append(damaged_file(file, error.message))
+        report.findings.append(rules.finding("file-damaged", file, error.message))
         return None
     report.findings += check_tokenizer(tokenizer, original, rows) if original else []
     return None if has_error(report.findings) else (tokenizer, processor)
@@ -130,8 +129,7 @@ def _load(
 def _refused_config(error: Unbuildable, reference: Checkpoint | None, trusted: bool) -> Finding:
     if reference:  # if it is refused too, this raises: the installed transformers is at fault
         build_skeleton(reference, torch.float32, trusted)
-    fix = "restore the original model's values"
-    return rules.finding("config-invalid", "config.json", error.message, fix)
+    return rules.finding("config-invalid", "config.json", error.message)
 
 
 def _kind(row: Row) -> str:

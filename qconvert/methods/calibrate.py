@@ -197,10 +197,7 @@ def calibration_samples(
         images = images[:: _IMAGES[0]]
     elif not data.is_bundled:
         message = f"the calibration data has no images, so {count} bundled ones were added"
-        fix = "to calibrate on your own, put images in --calibration"
-        result.findings.append(
-            rules.finding("calibration-images-added", "--calibration", message, fix)
-        )
+        result.findings.append(rules.finding("calibration-images-added", "--calibration", message))
     return samples + tokenize(images, tokenizer, source, count, data.seq_len, processor)
 
 
@@ -234,5 +231,4 @@ def _rarely_routed(routed: dict[str, int]) -> Iterator[Finding]:
                 f"{expert} was routed {count} calibration tokens, fewer than "
                 f"{ENOUGH_ROUTED_TOKENS}, so it is also shown others of the layer's tokens"
             )
-            fix = "nothing; more --samples would reach more experts"
-            yield rules.finding("expert-rarely-routed", expert, message, fix)
+            yield rules.finding("expert-rarely-routed", expert, message)

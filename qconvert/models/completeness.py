@@ -13,8 +13,6 @@ from qconvert.models.config_limits import check_limits
 from qconvert.models.layout import Layout, Linear, Stack
 from qconvert.models.names import Renames, is_mtp, split_block_name, tower_root
 
-_GET_AGAIN = "get the checkpoint again, or make it again from the original model"
-
 # A block has one part of each line. Blocks with the same part hold the same tensors in it.
 _ATTENTION_PARTS = ("self_attn", "linear_attn", "attn")
 _MLP_PARTS = ("mlp", "block_sparse_moe")
@@ -27,12 +25,12 @@ _SHARED_EXPERTS = {
 
 
 def missing_tensor(name: str, why: str) -> Finding:
-    return rules.finding("tensor-missing", name, f"{name} is missing: {why}", _GET_AGAIN)
+    return rules.finding("tensor-missing", name, f"{name} is missing: {why}")
 
 
 def wrong_shape(name: str, found: tuple[int, ...], expected: tuple[int, ...]) -> Finding:
     message = f"{name} has the shape {list(found)}, where config.json implies {list(expected)}"
-    return rules.finding("tensor-shape", name, message, f"correct config.json, or {_GET_AGAIN}")
+    return rules.finding("tensor-shape", name, message)
 
 
 def check_complete(

@@ -52,7 +52,7 @@ def check_limits(config: Mapping[str, Any]) -> Iterator[Finding]:
     ]
     for key, value, wanted in faults or _contradictions(text, inside):
         message = f"{key} in config.json is {value!r:.60}, not {wanted}"
-        yield rules.finding("config-invalid", key, message, "restore the original model's value")
+        yield rules.finding("config-invalid", key, message)
 
 
 _Fault = tuple[str, object, str]

@@ -60,9 +60,8 @@ def with_finer(plan: Plan, units: Mapping[str, Choice]) -> Plan:
         f"int8 would lose much in {len(units)} fused matrices, which hold {share:.1%} of the "
         f"weights to be quantized, so they are in {others}"
     )
-    fix = "nothing; with no LoRA adapters to serve, --method refine keeps all in int8"
     first, *rest = units
-    note = rules.finding("scheme-mixed", first, message, fix, also=tuple(rest[:20]))
+    note = rules.finding("scheme-mixed", first, message, also=tuple(rest[:20]))
     return replace(mixed, findings=[*mixed.findings, replace(note, count=len(units))])
 
 

@@ -235,8 +235,7 @@ def _remarks(
     """What was decided without being asked for."""
     for unit, (other, why) in substitutes.items():
         message = f"{why}; it {f'takes {other.name}' if other else 'stays in 16 bits'}"
-        fix = "nothing, unless one scheme is needed throughout: then choose another --scheme"
-        yield rules.finding("scheme-substituted", unit, message, fix)
+        yield rules.finding("scheme-substituted", unit, message)
     for module in layout.unknown_matrices():
         message = f"qconvert does not know what {module} is for, so it stays in 16 bits"
         yield rules.finding("layer-unknown", module, message)
@@ -245,8 +244,7 @@ def _remarks(
         yield rules.finding("vllm-only", "experts", message)
     if is_decoded(source):
         message = "the source is in fp8, so its weights are rounded twice; KL is measured from it"
-        fix = "if the model has a 16-bit release, quantize that"
-        yield rules.finding("source-quantized", source.name, message, fix)
+        yield rules.finding("source-quantized", source.name, message)
 
 
 def _outputs(

@@ -27,8 +27,8 @@ def figure_lines(report: Report) -> Iterator[tuple[str, str]]:
         "p99": "kl_p99",
         "max": "kl_max",
         "bf16 floor": "noise_floor_kl",
+        "after images": "image_kl_mean",
     }
-    names["after images"] = "image_kl_mean"
     yield "", ", ".join(f"{x} {metrics[key]:.2g}" for x, key in names.items() if key in metrics)
     causes = report.breakdown.get("causes", {})
     if total := sum(causes.values()):

@@ -17,7 +17,28 @@ from qconvert.version import __version__
 # Marks that reorder the text around them, and so could make one name read as another.
 _BIDI = {x: f"\\u{x:04x}" for x in (*range(0x202A, 0x202F), *range(0x2066, 0x206A))}
 
-_Tile = tuple[str, str, str]
+# By metric: its label, and the wording of other metrics to show beneath it.
+_Tiles = dict[str, tuple[str, dict[str, str]]]
+_TOP1 = "top-1 agreement", {"confident_agreement": "{} where confident"}
+_TILES: _Tiles = {
+    "kl_mean": ("mean KL, nats", {"kl_stderr": "± {}", "tokens": "over {} tokens"}),
+    "kl_median": ("median KL", {"kl_p99": "p99 {}", "kl_max": "max {}"}),
+    "top1_agreement": _TOP1,
+    "perplexity": (
+        "perplexity",
+        {"reference_perplexity": "reference {}", "perplexity_ratio": "ratio {}"},
+    ),
+    "noise_floor_kl": ("noise floor", {"noise_floor_kl": "the KL of 16-bit rounding"}),
+    "image_kl_mean": ("KL after images", {"image_top1_agreement": "top-1 {}"}),
+    "fp16_headroom": ("fp16 headroom", {"fp16_headroom": "times the peak activation"}),
+}
+_SERVER_TILES: _Tiles = {
+    "gap": ("gap from the files, nats", {"gap_limit": "limit {}", "tokens": "{} tokens"}),
+    "top1_agreement": _TOP1,
+    "perplexity": ("perplexity", {"checkpoint_perplexity": "files {}"}),
+    "batch_gap": ("gap in a batch", {"batch_gap": "against the same text alone"}),
+    "decoding_gap": ("gap in decoding", {"decoding_gap": "writing against reading"}),
+}
 
 
 def render(reports: Mapping[str, Report], created: str | None = None) -> str:
@@ -44,23 +65,19 @@ def _as_text(value: Any) -> Any:
 def _view(name: str, report: Report) -> dict[str, Any]:
     causes = report.breakdown.get("causes") or {}
     kinds = report.breakdown.get("kinds") or []
-    by_support: dict[str, list[str]] = {}
-    for target, support in report.targets.items():
-        by_support.setdefault(support, []).append(target)
     return {
         "name": name,
         "report": report,
         "facts": list(_facts(report)),
-        "tiles": list(_tiles(report.metrics)),
+        "tiles": list(_tiles(report.metrics, _TILES)),
         "layer_plots": layer_plots(report.layers),
         "ranked": _ranked(report.layers),
         "has_headroom": any(x.get("fp16_headroom") is not None for x in report.layers),
         "kl_plots": kl_plots(report.breakdown),
         "kinds": _with_shares([(x, x.get("kl_mean")) for x in kinds]),
         "causes": _with_shares([(CAUSES.get(key, key), kl) for key, kl in causes.items()]),
-        "server_tiles": list(_server_tiles((report.endpoint or {}).get("metrics") or {})),
+        "server_tiles": list(_tiles((report.endpoint or {}).get("metrics") or {}, _SERVER_TILES)),
         "plan": describe_plan(report.plan) if report.plan else None,
-        "targets": by_support,
     }
 
 
@@ -72,7 +89,7 @@ def _with_shares(rows: Sequence[tuple[Any, Any]]) -> list[tuple[Any, Any, float]
 
 
 def _ranked(layers: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """Damaged layers first, by how far beyond the yardstick; then blocks, then the rest, by error.
+    """Damaged layers first, by how far beyond nearest rounding; then blocks, then the rest.
 
     A part's error is relative to its own output, so it cannot be ranked among the blocks'.
     """
@@ -117,50 +134,11 @@ def _facts(report: Report) -> Iterator[tuple[str, str]]:
         yield "ran", "the model was not run"
 
 
-def _aside(metrics: Mapping[str, float], **wordings: str) -> str:
-    """Those of the wordings whose metric is there, with its value in place of {}."""
-    return ", ".join(
-        wording.format((percent if "agreement" in key else figure)(metrics[key]))
-        for key, wording in wordings.items()
-        if key in metrics
-    )
+def _tiles(metrics: Mapping[str, float], tiles: _Tiles) -> Iterator[tuple[str, str, str]]:
+    def shown(key: str) -> str:
+        return (percent if "agreement" in key else figure)(metrics[key])
 
-
-def _tiles_of(metrics: Mapping[str, float], *rows: tuple[str, str, str]) -> Iterator[_Tile]:
-    for key, label, aside in rows:
+    for key, (label, asides) in tiles.items():
         if key in metrics:
-            yield label, _aside(metrics, **{key: "{}"}), aside
-
-
-def _tiles(metrics: Mapping[str, float]) -> Iterator[_Tile]:
-    def aside(**wordings: str) -> str:
-        return _aside(metrics, **wordings)
-
-    return _tiles_of(
-        metrics,
-        ("kl_mean", "mean KL, nats", aside(kl_stderr="± {}", tokens="over {} tokens")),
-        ("kl_median", "median KL", aside(kl_p99="p99 {}", kl_max="max {}")),
-        ("top1_agreement", "top-1 agreement", aside(confident_agreement="{} where confident")),
-        (
-            "perplexity",
-            "perplexity",
-            aside(reference_perplexity="reference {}", perplexity_ratio="ratio {}"),
-        ),
-        ("noise_floor_kl", "noise floor", "the KL of 16-bit rounding"),
-        ("image_kl_mean", "KL after images", aside(image_top1_agreement="top-1 {}")),
-        ("fp16_headroom", "fp16 headroom", "times the peak activation"),
-    )
-
-
-def _server_tiles(metrics: Mapping[str, float]) -> Iterator[_Tile]:
-    def aside(**wordings: str) -> str:
-        return _aside(metrics, **wordings)
-
-    return _tiles_of(
-        metrics,
-        ("gap", "gap from the files, nats", aside(gap_limit="limit {}", tokens="{} tokens")),
-        ("top1_agreement", "top-1 agreement", aside(confident_agreement="{} where confident")),
-        ("perplexity", "perplexity", aside(checkpoint_perplexity="files {}")),
-        ("batch_gap", "gap in a batch", "against the same text alone"),
-        ("decoding_gap", "gap in decoding", "writing against reading"),
-    )
+            aside = (text.format(shown(x)) for x, text in asides.items() if x in metrics)
+            yield label, shown(key), ", ".join(aside)

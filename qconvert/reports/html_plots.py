@@ -11,7 +11,7 @@ _MOST_DECADES = 6
 
 @dataclass(frozen=True)
 class Column:
-    """`mark` is the height of a line across it: the yardstick."""
+    """`mark` is the height of a line across it: the error of nearest rounding."""
 
     tip: str
     height: float
@@ -96,7 +96,7 @@ def _layer_plot(name: str, layers: Sequence[Mapping[str, Any]]) -> Plot:
     ]
     columns = [
         Column(
-            f"{x['name']}: {percent(x.get('error'))}, yardstick {percent(x.get('yardstick'))}",
+            f"{x['name']}: {percent(x.get('error'))}, nearest {percent(x.get('yardstick'))}",
             height(x.get("error")),
             label,
             height(x["yardstick"]) if x.get("yardstick") else None,

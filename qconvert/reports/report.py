@@ -1,4 +1,4 @@
-"""The result of a verb. docs/report.md describes its JSON."""
+"""The result of a command. docs/report.md describes its JSON."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
@@ -60,6 +60,13 @@ class Report:
     def for_record(self) -> dict[str, Any]:
         """Without the time, so that the same work gives the same checkpoint, file for file."""
         return self.to_dict() | {"created": None}
+
+    @property
+    def targets_by_support(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for target, support in self.targets.items():
+            found.setdefault(support, []).append(target)
+        return found
 
     @property
     def origin(self) -> dict[str, str]:

@@ -1,14 +1,12 @@
 """Reports for people. Every line reads the same without colour."""
 
 import os
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from rich.console import Console
 from rich.text import Text
 
 from qconvert.findings import Finding
-from qconvert.reports.endpoint import endpoint_figures, endpoint_lines
 from qconvert.reports.figures import blame_lines, figure_lines
 from qconvert.reports.loss import loss_lines
 from qconvert.reports.report import Report
@@ -90,16 +88,15 @@ def _outcome(report: Report) -> Iterator[tuple[str, str]]:
         yield "checkpoint", report.checkpoint
     if report.reference:
         yield "original", report.reference
-    by_support = defaultdict(list)
-    for target, support in report.targets.items():
-        by_support[support].append(target)
-    for support, targets in by_support.items():
+    for support, targets in report.targets_by_support.items():
         yield "targets", f"{support}: {' '.join(targets)}"
-    if report.endpoint:
-        yield from endpoint_lines(report.endpoint)
+    if server := report.endpoint:
+        engine = " ".join(filter(None, (server.get("engine"), server.get("version"))))
+        yield "server", f"{server['url']} serves {server['model']}" + f" ({engine})" * bool(engine)
+        yield "verdicts", f"files {server['files_verdict']}, server {server['verdict']}"
     if report.repair:
         yield from (("changed", change) for change in report.repair["changed"] or ["nothing"])
-        yield from (("not mended", fault) for fault in report.repair["not_mended"])
+        yield from (("not fixed", fault) for fault in report.repair["not_mended"])
     if report.published:
         yield "published", report.published
     for skipped in report.skipped:
@@ -116,8 +113,12 @@ def _details(report: Report) -> Iterator[tuple[str, str]]:
         yield "images", ", ".join(f"{x['probe']}: {x['answer']}" for x in report.answers)
     for exchange in report.replies[:1]:
         yield "reply", f"{exchange['prompt']!r} -> {exchange['reply'][:_REPLY_CHARACTERS]!r}"
-    if report.endpoint:
-        yield from endpoint_figures(report.endpoint)
+    served = (report.endpoint or {}).get("metrics", {})
+    if "gap" in served:
+        apart = f"{served['gap']:.3f} nats a token from ours (limit {served['gap_limit']:.3f})"
+        yield "server gap", f"{apart}, over {served['tokens']:,} tokens"
+    elif "perplexity" in served:
+        yield "server ppl", f"{served['perplexity']:.2f} over {served['tokens']:,} tokens"
 
 
 def verdict_line(report: Report) -> str:

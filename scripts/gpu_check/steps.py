@@ -89,6 +89,7 @@ def self_test(setting: Setting) -> Result:
 
     from qconvert.checks.self_test import run
     from qconvert.checks.self_test.child_process import Candidate
+    from qconvert.checks.thresholds import KERNEL_ERROR
     from qconvert.formats.schemes import SCHEMES
     from qconvert.kernels.interface import BUNDLED_GEMMS
     from qconvert.servers.lookup import served_gemm
@@ -98,7 +99,7 @@ def self_test(setting: Setting) -> Result:
     if setting.rehearse:
         from qconvert.kernels import cpu
 
-        ours = Candidate("qconvert's CPU kernel", cpu.linear, True, run.TOLERANCE)
+        ours = Candidate("qconvert's CPU kernel", cpu.linear, True, KERNEL_ERROR)
         candidates = lambda *case: [ours]  # noqa: E731
     gemms = dict.fromkeys(served_gemm(scheme, target, NEWEST) for scheme in SCHEMES.values())
     cases = [(x, s.n, s.k) for s in _shapes(setting) for x in gemms if x in BUNDLED_GEMMS]

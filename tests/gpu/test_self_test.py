@@ -13,8 +13,9 @@ from rehearsal import (
     needs_a_shared_gpu,
 )
 
-from qconvert.checks.self_test.child_process import Candidate, Trial, run_trials
-from qconvert.checks.self_test.run import TOLERANCE, SelfTest, gpu_candidates, self_test
+from qconvert.checks.self_test.child_process import Candidate, KernelTest, run_tests
+from qconvert.checks.self_test.run import SelfTest, gpu_candidates, self_test
+from qconvert.checks.thresholds import KERNEL_ERROR
 from qconvert.commands.bench import bench
 from qconvert.formats.schemes import SCHEMES
 from qconvert.kernels.devices import device_name, device_target, machine_versions, parse_devices
@@ -58,16 +59,16 @@ def test_a_sound_machine_gets_no_finding(device, dtype):
     cases = [
         (gemm, n // CUT, k // CUT) for n, k in matrices for gemm in gemms if gemm in BUNDLED_GEMMS
     ]
-    ours = Candidate("the CPU's", linear, True, TOLERANCE)
+    ours = Candidate("the CPU's", linear, True, KERNEL_ERROR)
     candidates = (lambda *case: [ours]) if IS_REHEARSAL else gpu_candidates
     assert self_test(device, cases, dtype, candidates) == SelfTest([], trusted=True)
 
 
 @needs_a_shared_gpu
 def test_a_dead_context_costs_only_its_own_trial(device):
-    kernels = [Candidate(f.__name__, f, True, TOLERANCE) for f in (kills_the_context, linear)]
-    trials = [Trial(kernel, "int8", 3, 64, 64, torch.float16) for kernel in kernels]
-    assert [outcome.status for outcome in run_trials(device, trials)] == ["refused", "right"]
+    kernels = [Candidate(f.__name__, f, True, KERNEL_ERROR) for f in (kills_the_context, linear)]
+    tests = [KernelTest(kernel, "int8", 3, 64, 64, torch.float16) for kernel in kernels]
+    assert [outcome.status for outcome in run_tests(device, tests)] == ["refused", "right"]
     assert torch.ones(1, device=device).item() == 1
 
 

@@ -7,9 +7,9 @@ from handmade import found
 
 from qconvert.checks.endpoint import api
 from qconvert.checks.endpoint.address import Address
-from qconvert.checks.endpoint.api import Endpoint, Reply, Scores, Sight
+from qconvert.checks.endpoint.api import Endpoint, ImageReply, Reply, Scores
 from qconvert.checks.endpoint.client import RequestError
-from qconvert.checks.endpoint.images import Seen, show_images
+from qconvert.checks.endpoint.images import ImageAnswer, show_images
 from qconvert.checks.endpoint.judge import Case, judge
 from qconvert.checks.endpoint.probes import ALONE, BATCH, LONG_PROMPT, Observed
 from qconvert.checks.endpoint.scoring import measure, rounding_noise
@@ -203,7 +203,7 @@ def test_going_on_past_the_end_of_short_replies(length, replies, expected):
 
 @pytest.mark.parametrize(("flipped", "severity"), [(1, "warning"), (2, "error")])
 def test_how_many_misread_images_fail(flipped, severity):
-    images = [Seen("flat red", "blue", "blue", "red", True, False)] * flipped
+    images = [ImageAnswer("flat red", "blue", "blue", "red", True, False)] * flipped
     assert verdict(Observed([], []), images=images) == f"{severity} server-answer-flipped"
 
 
@@ -218,14 +218,14 @@ def test_how_many_misread_images_fail(flipped, severity):
 )
 def test_what_counts_as_a_misread_image(monkeypatch, ours, token, chance, is_flipped):
     """The reply is right, so only the likeliest choice for its first token can be wrong."""
-    monkeypatch.setattr(api, "look", lambda *_: Sight("red", True, {token: math.log(chance)}))
+    monkeypatch.setattr(api, "chat", lambda *_: ImageReply("red", True, {token: math.log(chance)}))
     seen, answer = Observed([], []), {"probe": "flat red", "answer": "red", "probability": ours}
     images = show_images(ENDPOINT, seen, [answer], "!")
     assert verdict(seen, images=images) == ("warning server-answer-flipped" if is_flipped else None)
 
 
 @pytest.mark.parametrize(("faults", "severity"), [(1, "note"), (2, "warning")])
-def test_how_many_faults_that_a_retry_mended_are_a_warning(faults, severity):
+def test_how_many_faults_that_a_retry_hid_are_a_warning(faults, severity):
     endpoint = Endpoint(Address("http://127.0.0.1"), "served")
     endpoint.history.recovered += [RequestError("broken", "it failed")] * faults
     assert verdict(Observed([], []), endpoint=endpoint) == f"{severity} server-retried"

@@ -7,7 +7,7 @@ import pytest
 import torch
 from handmade import found
 
-from qconvert.checks.self_test.child_process import Candidate, Trial
+from qconvert.checks.self_test.child_process import Candidate, KernelTest
 from qconvert.checks.self_test.run import findings_of, gpu_candidates
 from qconvert.checks.self_test.worker import judge_here
 from qconvert.kernels.plain import linear
@@ -17,7 +17,7 @@ CPU = torch.device("cpu")
 
 
 def judge(kernel, gemm, dtype):
-    outcome = judge_here(Trial(kernel, gemm, 16, 64, 64, dtype), CPU)
+    outcome = judge_here(KernelTest(kernel, gemm, 16, 64, 64, dtype), CPU)
     return found(findings_of([outcome], CPU, ""))
 
 

@@ -150,8 +150,8 @@ def test_smoothing_that_the_norm_does_not_undo(judge, spread, rows, cosine, expe
     ],
 )
 def test_which_weight_of_a_damaged_block_is_named(compare, scale, error, is_named):
-    likenesses = compare(OUT, ORIGINAL * (scale + error * chequers()))
-    assert (OUT in str(suspect_in(likenesses, BLOCK))) is is_named
+    comparisons = compare(OUT, ORIGINAL * (scale + error * chequers()))
+    assert (OUT in str(suspect_in(comparisons, BLOCK))) is is_named
 
 
 @pytest.mark.parametrize(

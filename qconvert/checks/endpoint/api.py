@@ -65,7 +65,7 @@ class Reply:
 
 
 @dataclass(frozen=True)
-class Sight:
+class ImageReply:
     """A reply about an image, and the logprobs of the likeliest first tokens."""
 
     text: str
@@ -92,7 +92,9 @@ def generate(
         return [_reply(choice, length, endpoint.address) for choice in choices]
 
 
-def look(endpoint: Endpoint, image: str, question: str, lead: str | None, length: int) -> Sight:
+def chat(
+    endpoint: Endpoint, image: str, question: str, lead: str | None, length: int
+) -> ImageReply:
     """`image` is a data: URI. The reply goes on from `lead`."""
     parts = [{"type": "image_url", "image_url": {"url": image}}, {"type": "text", "text": question}]
     body: dict[str, Any] = {"messages": [{"role": "user", "content": parts}]}
@@ -111,7 +113,7 @@ def look(endpoint: Endpoint, image: str, question: str, lead: str | None, length
         for x in (steps[0].get("top_logprobs") or []) if steps else []:
             first.setdefault(str(x["token"]), _logprob(x["logprob"]))
         text = _text(choice["message"].get("content"), endpoint.address)
-        return Sight(text, choice.get("finish_reason") != "length", first)
+        return ImageReply(text, choice.get("finish_reason") != "length", first)
 
 
 def _complete(endpoint: Endpoint, prompts: Sequence[list[int]], settings: dict[str, Any]) -> Any:

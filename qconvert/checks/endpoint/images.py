@@ -12,7 +12,7 @@ from typing import Any
 from qconvert.calibration.image_probes import ImageProbe, image_probes
 from qconvert.checks import thresholds
 from qconvert.checks.endpoint import api
-from qconvert.checks.endpoint.api import Endpoint, Sight
+from qconvert.checks.endpoint.api import Endpoint, ImageReply
 from qconvert.checks.endpoint.client import RequestError
 from qconvert.checks.endpoint.probes import Observed
 
@@ -22,7 +22,7 @@ _TOKENS = 12
 
 
 @dataclass(frozen=True)
-class Seen:
+class ImageAnswer:
     """`answer` is None if the reply names none of the probe's choices."""
 
     probe: str
@@ -35,30 +35,30 @@ class Seen:
 
 def show_images(
     endpoint: Endpoint, seen: Observed, answers: Sequence[Mapping[str, Any]], zero: str
-) -> list[Seen]:
+) -> list[ImageAnswer]:
     """`answers` are the checkpoint's, and `zero` is the text of token 0."""
     expected = {answer["probe"]: answer for answer in answers}
     results = []
     for probe in image_probes():
-        sight = seen.attempt(WITH_IMAGE, 0, partial(_look, endpoint, probe))
-        if sight is None:
+        reply = seen.attempt(WITH_IMAGE, 0, partial(_ask, endpoint, probe))
+        if reply is None:
             continue
-        ours, answer = expected.get(probe.name, {}), _answer(probe, sight)
+        ours, answer = expected.get(probe.name, {}), _answer(probe, reply)
         is_right = ours.get("answer") == probe.answer
         is_sure = is_right and ours["probability"] >= thresholds.CONFIDENT_ANSWER
-        is_blank = not sight.stopped and not sight.text.replace(zero, "").strip()
+        is_blank = not reply.stopped and not reply.text.replace(zero, "").strip()
         is_flipped = is_sure and answer != probe.answer
         results.append(
-            Seen(probe.name, sight.text, answer, ours.get("answer"), is_flipped, is_blank)
+            ImageAnswer(probe.name, reply.text, answer, ours.get("answer"), is_flipped, is_blank)
         )
     return results
 
 
-def _look(endpoint: Endpoint, probe: ImageProbe) -> Sight:
+def _ask(endpoint: Endpoint, probe: ImageProbe) -> ImageReply:
     file = io.BytesIO()
     probe.row.images[0].open().save(file, "PNG")
     uri = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
-    ask = partial(api.look, endpoint, uri, probe.row.messages[-1]["content"])
+    ask = partial(api.chat, endpoint, uri, probe.row.messages[-1]["content"])
     try:
         return ask(probe.lead, _TOKENS)
     except RequestError as error:
@@ -67,12 +67,12 @@ def _look(endpoint: Endpoint, probe: ImageProbe) -> Sight:
     return ask(None, 3 * _TOKENS)  # not every chat template can go on with a reply
 
 
-def _answer(probe: ImageProbe, sight: Sight) -> str | None:
+def _answer(probe: ImageProbe, reply: ImageReply) -> str | None:
     """The likeliest choice for the first token, as we judge the files; or else the first named."""
-    for token, logprob in sorted(sight.first.items(), key=lambda item: -item[1]):
+    for token, logprob in sorted(reply.first.items(), key=lambda item: -item[1]):
         start = token.strip().lower()
         fitting = [x for x in probe.choices if len(start) > 1 and x.startswith(start)]
         if len(fitting) == 1 and logprob > math.log(thresholds.SERVED_CHOICE_MASS):
             return fitting[0]
-    named = re.search(rf"\b({'|'.join(probe.choices)})", sight.text.lower())
+    named = re.search(rf"\b({'|'.join(probe.choices)})", reply.text.lower())
     return named[1] if named else None

@@ -8,8 +8,7 @@ from qconvert import rules
 from qconvert.checks import thresholds
 from qconvert.checks.endpoint import scoring
 from qconvert.checks.endpoint.api import Endpoint, Reply
-from qconvert.checks.endpoint.client import TIMEOUT_VARIABLE
-from qconvert.checks.endpoint.images import WITH_IMAGE, Seen
+from qconvert.checks.endpoint.images import WITH_IMAGE, ImageAnswer
 from qconvert.checks.endpoint.probes import ALONE, LONG_PROMPT, MODES, Failure, Observed
 from qconvert.checks.expected_outputs import ExpectedOutputs
 from qconvert.checks.replies import REPLY_TOKENS, degeneration
@@ -17,9 +16,13 @@ from qconvert.findings import Finding, Severity
 from qconvert.reports.report import Verdict
 
 _ZERO = "reply-token-zero"
-_TRY = "try --enforce-eager, another kernel backend or another release of the server"
-_SAME_SETTINGS = "check that it loaded this folder, with the same --dtype and --kv-cache-dtype"
-_NO_USE = "the files are sound, so quantizing again will not help"
+# How the fix of an error begins, by the verdict of the files.
+_WHOSE_FAULT = {
+    "pass": "the files are sound, so quantizing again will not help:",
+    "fail": "the files fail too, so correct them first; then",
+    "incomplete": "no fault was found in the files, though they were not checked in full; if they "
+    "are sound, quantizing again will not help:",
+}
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Case:
     endpoint: Endpoint
     expectation: ExpectedOutputs
     seen: Observed
-    images: Sequence[Seen]
+    images: Sequence[ImageAnswer]
     files: Verdict
     noise: float
     vocabulary: int
@@ -43,27 +46,17 @@ def judge(case: Case) -> list[Finding]:
 
 
 def _finding(
-    code: str, case: Case, message: str, advice: str = _TRY, severity: Severity = "error"
+    code: str, case: Case, message: str, severity: Severity = "error", fix: str | None = None
 ) -> Finding:
-    if severity == "error" and case.files == "pass":
-        advice = f"{_NO_USE}: {advice}"
-    elif severity == "error" and case.files == "fail":
-        advice = f"the files fail too, so mend them first; then {advice}"
-    elif severity == "error":
-        advice = (
-            "no fault was found in the files, though they were not checked in full; if they are "
-            f"sound, quantizing again will not help: {advice}"
-        )
-    return rules.finding(
-        code, case.endpoint.address.root, message, advice, severity=severity, subject="server"
-    )
+    if severity == "error":
+        fix = f"{_WHOSE_FAULT[case.files]} {rules.table()[code].fix}"
+    return rules.finding(code, case.endpoint.address.root, message, fix, severity=severity)
 
 
 def _other_model(case: Case, why: str) -> Finding:
     name = case.endpoint.weights or case.endpoint.address.hide(case.endpoint.model)
     message = f"the server seems to serve another model, {name!r}: {why}"
-    advice = "start the server on this checkpoint, or verify the one that it serves"
-    return _finding("server-other-model", case, message, advice)
+    return _finding("server-other-model", case, message)
 
 
 def _when(case: Case, faults: Sequence[tuple[str, int]]) -> str:
@@ -87,22 +80,16 @@ def _failures(case: Case) -> Iterator[Finding]:
 
     if failures := of("not-finite"):
         message = f"the server computes NaN{when(failures)} ({failures[0].error})"
-        advice = f"if it runs in float16, serve with --dtype bfloat16; else {_TRY}"
-        yield _finding("server-not-finite", case, message, advice)
+        yield _finding("server-not-finite", case, message)
     if failures := of("broken", "gone"):
         message = f"the server fails on {len(failures)} of the requests: {failures[0].error}"
         message += f" (asked {failures[0].mode})"
-        advice = "read its log; if it ran out of memory, lower its --gpu-memory-utilization"
-        yield _finding("server-request-failed", case, message, advice)
+        yield _finding("server-request-failed", case, message)
     if failures := of("slow", "busy", "denied", "redirected", "refused"):
         message = f"not every probe was answered: {failures[0].error} (asked {failures[0].mode})"
         is_late = failures[0].error.kind in ("slow", "busy")
-        advice = (
-            f"try when the server is idle, or raise {TIMEOUT_VARIABLE} (seconds)"
-            if is_late
-            else "allow such requests on the server; if they are too long, lower --seq-len"
-        )
-        yield _finding("server-unanswered", case, message, advice, "warning")
+        allow = "allow such requests on the server; if they are too long, lower --seq-len"
+        yield _finding("server-unanswered", case, message, "warning", None if is_late else allow)
 
 
 def _retries(case: Case) -> Iterator[Finding]:
@@ -115,12 +102,8 @@ def _retries(case: Case) -> Iterator[Finding]:
         f"{len(history.recovered)} of {history.requests} requests were answered only when sent "
         f"again: {(broken or history.recovered)[0]}"
     )
-    advice = (
-        "read its log: if the engine failed, and not the network, it may do so in service too"
-        if broken
-        else "none is needed, unless the server should have been idle"
-    )
-    yield _finding("server-retried", case, message, advice, "warning" if broken[1:] else "note")
+    fix = None if broken else "none is needed, unless the server should have been idle"
+    yield _finding("server-retried", case, message, "warning" if broken[1:] else "note", fix)
 
 
 def _logprobs(case: Case) -> Iterator[Finding]:
@@ -131,16 +114,15 @@ def _logprobs(case: Case) -> Iterator[Finding]:
         yield _other_model(case, why)
     elif ALONE in found:
         message = f"the server's logprobs differ from the checkpoint's {found[ALONE].text}"
-        yield _finding("server-differs", case, message, f"{_SAME_SETTINGS}; then {_TRY}")
+        yield _finding("server-differs", case, message)
     elif found:
         first, modes = next(iter(found.values())), " or ".join(found)
         message = f"asked {modes}, but not alone, the server's logprobs are off {first.text}"
-        advice = f"serve with --max-num-seqs 1 to confirm it; then {_TRY}"
-        yield _finding("server-batch-differs", case, message, advice)
+        yield _finding("server-batch-differs", case, message)
     elif scoring.is_the_original(seen, case.noise):
         message = "the server is far closer to the reference than the checkpoint is"
-        advice = "check that it serves the checkpoint, and not the original model"
-        yield _finding("server-other-model", case, message, advice, "warning")
+        fix = "check that it serves the checkpoint, and not the original model"
+        yield _finding("server-other-model", case, message, "warning", fix)
 
 
 def _perplexity(case: Case) -> float | None:
@@ -161,8 +143,7 @@ def _alone(case: Case) -> Iterator[Finding]:
         )
         is_wrong = perplexity > thresholds.CHANCE_FACTOR * case.vocabulary
         is_wrong |= scoring.is_overconfident(case.seen, case.expectation.decode)
-        advice = f"{_SAME_SETTINGS}; then {_TRY}"
-        yield _finding("server-collapse", case, message, advice, "error" if is_wrong else "warning")
+        yield _finding("server-collapse", case, message, "error" if is_wrong else "warning")
 
 
 def _decoding(case: Case) -> Iterator[Finding]:
@@ -174,8 +155,7 @@ def _decoding(case: Case) -> Iterator[Finding]:
             f": their logprobs differ by {max(gaps.values()):.3g} nats, where rounding explains "
             f"{limit:.3g}"
         )
-        advice = f"suspect its KV cache, CUDA graphs or speculative decoding; {_TRY}"
-        yield _finding("server-decoding-differs", case, message, advice)
+        yield _finding("server-decoding-differs", case, message)
 
 
 def _tokens(reply: Reply, zero: str) -> list[int]:
@@ -192,7 +172,7 @@ def _tokens(reply: Reply, zero: str) -> list[int]:
 
 
 def _replies(case: Case) -> Iterator[Finding]:
-    """As with the files, a fault counts only where the yardstick's reply is sound."""
+    """As with the files, a fault counts only where the checkpoint's own reply is sound."""
     seen, zero = case.seen, case.expectation.decode([0])
     zeros: list[tuple[str, int]] = []
     widespread: dict[str, str] = {}
@@ -217,15 +197,13 @@ def _replies(case: Case) -> Iterator[Finding]:
     if widespread:
         when = _when(case, [(mode, 0) for mode in widespread])
         message = f"{next(iter(widespread.values()))} replies of the server loop or are empty{when}"
-        has_yardstick = ALONE not in widespread or any(x.reply is not None for x in seen.prompts)
+        has_control = ALONE not in widespread or any(x.reply is not None for x in seen.prompts)
         # A model at chance loops or not as rounding has it.
         perplexity, factor = _perplexity(case) or 0, thresholds.CHANCE_FACTOR
         is_chance = case.vocabulary / factor < perplexity < factor * case.vocabulary
         is_poor = perplexity > math.sqrt(case.vocabulary)
-        fails = (has_yardstick or is_poor) and not is_chance
-        yield _finding(
-            "server-reply-degenerate", case, message, _TRY, "error" if fails else "warning"
-        )
+        fails = (has_control or is_poor) and not is_chance
+        yield _finding("server-reply-degenerate", case, message, "error" if fails else "warning")
 
 
 def _stopping(case: Case) -> Iterator[Finding]:
@@ -239,8 +217,7 @@ def _stopping(case: Case) -> Iterator[Finding]:
     ]
     if len(short) > 1 and not any(reply.stopped for reply in short):
         message = f"the server goes on past the end of all {len(short)} of the short replies"
-        advice = "check its --generation-config and --tokenizer: they name the end tokens"
-        yield _finding("server-never-stops", case, message, advice)
+        yield _finding("server-never-stops", case, message)
 
 
 def _images(case: Case) -> Iterator[Finding]:
@@ -254,7 +231,6 @@ def _images(case: Case) -> Iterator[Finding]:
             f"{first.probe!r}, the checkpoint says {first.checkpoint_answer!r}, and the server "
             f"{first.reply!r}"
         )
-        advice = f"serve with --kv-cache-dtype bfloat16 to rule the cache out; then {_TRY}"
         # The server may cut an image into other tiles than we do, which can tip one answer.
         severity: Severity = "error" if len(flipped) > 1 else "warning"
-        yield _finding("server-answer-flipped", case, message, advice, severity)
+        yield _finding("server-answer-flipped", case, message, severity)

@@ -46,7 +46,7 @@ def window_limit(noise: float) -> float:
     return thresholds.WINDOW_GAP_RATIO * noise + thresholds.WINDOW_GAP_FLOOR
 
 
-def _yardsticks(seen: Observed, mode: str) -> Iterator[tuple[int, list[float], list[float]]]:
+def _pairs(seen: Observed, mode: str) -> Iterator[tuple[int, list[float], list[float]]]:
     """Each text's number, its logprobs from the server, and ours, or else the server's alone."""
     for number, scores in seen.scores.get(mode, {}).items():
         alone = seen.scores[ALONE].get(number) if mode != ALONE else None
@@ -55,7 +55,7 @@ def _yardsticks(seen: Observed, mode: str) -> Iterator[tuple[int, list[float], l
 
 
 def _joined(seen: Observed, mode: str) -> tuple[list[float], list[float]]:
-    rows = list(_yardsticks(seen, mode))
+    rows = list(_pairs(seen, mode))
     return [x for row in rows for x in row[1]], [x for row in rows for x in row[2]]
 
 
@@ -97,7 +97,7 @@ class _Window:
 
 def _windows(seen: Observed, mode: str, noise: float) -> Iterator[_Window]:
     size = thresholds.WINDOW_TOKENS
-    for number, theirs, ours in _yardsticks(seen, mode):
+    for number, theirs, ours in _pairs(seen, mode):
         original = seen.texts[number].reference_logprobs
         for start in range(0, len(ours), size):
             start = max(0, min(start, len(ours) - size))  # so that the last is whole too

@@ -24,7 +24,6 @@ Use = Literal["evaluation", "image probe", "ending"]
 class Case:
     sample: Sample
     use: Use
-    kind: str = ""
     is_blamed: bool = False
     is_traced: bool = False
 
@@ -39,23 +38,22 @@ def _is_blamed(sample: Sample, start: int) -> bool:
 
 def make_cases(
     samples: Sequence[Sample],
-    kinds: Sequence[str],
     tokenizer: Tokenizer,
     processor: Processor | None,
     checkpoint: Checkpoint,
 ) -> list[Case]:
     starts = accumulate(map(len, samples[:-1]), initial=0)
     cases, counted = [], 0
-    for sample, kind, start in zip(samples, kinds, starts, strict=True):
+    for sample, start in zip(samples, starts, strict=True):
         is_blamed = _is_blamed(sample, start)
         # After a long opening, the first sample alone may have only a few tokens that count.
         is_needed = counted < TRACED_TOKENS and start + len(sample) <= _TRACED_WITH_OPENINGS
-        cases.append(Case(sample, "evaluation", kind, is_blamed, is_blamed or is_needed))
+        cases.append(Case(sample, "evaluation", is_blamed, is_blamed or is_needed))
         counted += len(sample) - context_of(sample)
     cases += [Case(finished_reply_tokens(row, tokenizer), "ending") for row in finished_exchanges()]
     probes = image_probes() if processor else []
     # The last probe is not flat, so its patches differ from each other.
     return cases + [
-        Case(probe_sample(probe, processor, checkpoint), "image probe", "", probe is probes[-1])
+        Case(probe_sample(probe, processor, checkpoint), "image probe", probe is probes[-1])
         for probe in probes
     ]

@@ -10,10 +10,8 @@ from qconvert import rules
 from qconvert.checks import thresholds
 from qconvert.checks.contents import Contents
 from qconvert.checks.forward.layer_error import StageError
-from qconvert.findings import QUANTIZE_AGAIN, Finding
+from qconvert.findings import Finding
 from qconvert.models.names import block_of
-
-AGAIN = f"{QUANTIZE_AGAIN}, or check that --reference is the model that it was made from"
 
 _WORDING = {"head": "{} with the final norm", "scores": "the product of q and k in {}"}
 
@@ -61,7 +59,7 @@ def check_stages(
             message = f"given the reference's input, {what} {faults[stage]}"
             if suspect := suspect_in(stage.name):
                 message += f"; {suspect}"
-            yield rules.finding("layer-damaged", stage.name if few else block, message, AGAIN)
+            yield rules.finding("layer-damaged", stage.name if few else block, message)
 
 
 def list_layers(

@@ -29,10 +29,11 @@ Kind = Literal["embeddings", "block", "part", "scores", "gate", "expert", "head"
 
 @dataclass(frozen=True)
 class StageError:
-    """A stage's relative error, and the yardstick's. A part is a block's attention, or its MLP.
+    """A stage's relative error. A part is a block's attention, or its MLP.
 
-    `gain` is how much stronger than the yardstick's the stage's output is, along the reference's,
-    and `yardstick_gain` the same of the yardstick against the reference: rounding shrinks a little.
+    The fields are keys of a report: `yardstick` is the error of nearest rounding (RTN) there.
+    `gain` is how much stronger than RTN's the stage's output is, along the reference's, and
+    `yardstick_gain` the same of RTN against the reference: rounding shrinks a little.
     `error_of_weights` is the error with unrounded inputs, where that was measured.
     """
 
@@ -103,7 +104,7 @@ def _scores(queries: Tensor, keys: Tensor) -> Tensor:
 
 def blame_block(
     block: Block,
-    yardstick: Block,
+    rtn: Block,
     calls: Sequence[Call],
     reference_calls: Sequence[Call],
     reference_inner: Inner,
@@ -116,7 +117,7 @@ def blame_block(
         candidate: Block, contexts: Sequence[Call], turn: Tensor | None
     ) -> tuple[Tensor, Inner]:
         pairs = zip(contexts, reference_calls, strict=True)
-        fed = [replace(x, hidden=turned(theirs.hidden, turn).to(dtype)) for x, theirs in pairs]
+        fed = [replace(x, hidden=rotated(theirs.hidden, turn).to(dtype)) for x, theirs in pairs]
         with looking_inside(candidate, len(fed)) as inner:
             outputs = candidate.run(fed)
         candidate.unload()
@@ -124,16 +125,16 @@ def blame_block(
 
     back = None if rotation is None else rotation.T
     ours, our_inner = outputs_of(block, calls, rotation)
-    # The yardstick gets the reference's positions and masks, in case the checkpoint's are wrong.
-    rounded, rounded_inner = outputs_of(yardstick, [x.cast(dtype) for x in reference_calls], None)
+    # RTN gets the reference's positions and masks, in case the checkpoint's are wrong.
+    rounded, rounded_inner = outputs_of(rtn, [x.cast(dtype) for x in reference_calls], None)
     before = _tokens([call.hidden for call in reference_calls])
     after = _tokens([hidden_of(call.output) for call in reference_calls])
-    stages = [_stage(block.name, "block", turned(ours, back), rounded, after, after - before)]
+    stages = [_stage(block.name, "block", rotated(ours, back), rounded, after, after - before)]
     for key, (name, kind) in our_inner.stages.items():
         sides = our_inner, rounded_inner, reference_inner
         count = 1 if kind == "scores" else None  # their width depends on the sample's length
         found, nearest, expected = (_tokens(side.outputs[key][:count]) for side in sides)
-        found = found if kind in ("scores", "gate") else turned(found, back)
+        found = found if kind in ("scores", "gate") else rotated(found, back)
         expected = expected[: len(found)]
         stages.append(_stage(name, kind, found, nearest, expected, expected))
     return stages
@@ -147,16 +148,16 @@ def _stage(
     Inside it, the median: a token may be routed otherwise, or be given next to nothing.
     """
     average = torch.mean if kind == "block" else torch.median
-    error, yardstick = (average(_token_errors(x, expected)).item() for x in (ours, rounded))
+    error, rtn_error = (average(_token_errors(x, expected)).item() for x in (ours, rounded))
     gains = _gain(ours - rounded, added), _gain(rounded - expected, added)
-    return StageError(name, error, yardstick, gains[0], kind, gains[1])
+    return StageError(name, error, rtn_error, gains[0], kind, gains[1])
 
 
 def blame_embeddings(
     name: str, call: Call, reference_call: Call, rotation: Tensor | None
 ) -> StageError:
     """From the first block's input for a sample of text."""
-    expected = turned(_tokens([reference_call.hidden]), rotation)
+    expected = rotated(_tokens([reference_call.hidden]), rotation)
     error = _token_errors(_tokens([call.hidden]), expected).mean().item()
     return StageError(name, error, kind="embeddings")
 
@@ -167,7 +168,7 @@ def blame_head(
     """The final norm and the head alone: every block is skipped, and gives the reference's last."""
 
     def logits(model: Model, turn: Tensor | None) -> Tensor:
-        hidden = turned(hidden_of(output), turn).to(model.dtype)
+        hidden = rotated(hidden_of(output), turn).to(model.dtype)
         with walk([model.job(list(sample))]) as passes:  # as a plain list, it has no images
             for (call,) in passes:
                 call.output = hidden if isinstance(output, Tensor) else (hidden,)
@@ -178,7 +179,7 @@ def blame_head(
     return StageError(name, errors.mean().item(), kind="head")
 
 
-def turned(values: Tensor, rotation: Tensor | None) -> Tensor:
+def rotated(values: Tensor, rotation: Tensor | None) -> Tensor:
     if rotation is None:
         return values
     return (values.float() @ rotation.to(values.device)).to(values.dtype)

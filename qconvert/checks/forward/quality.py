@@ -6,24 +6,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from qconvert import rules
 from qconvert.checks import thresholds
 from qconvert.checks.contents import Contents
-from qconvert.checks.forward.layer_damage import AGAIN
 from qconvert.checks.forward.layer_error import StageError
 from qconvert.checks.replies import Skill
-from qconvert.findings import QUANTIZE_AGAIN, Finding
+from qconvert.findings import Finding
 from qconvert.models.layout import HEAD
 from qconvert.models.names import block_of, tower_root
 from qconvert.runtime.weights import Serving
 
 
 def non_finite(stage: str, dtype: str) -> Finding:
-    return rules.finding(
-        "output-not-finite",
-        stage,
-        f'NaN or infinity first appears in {stage}, in {dtype}; replies will be empty or "!!!!"',
-        "serve with --dtype bfloat16, on a GPU that has it"
-        if dtype == "float16"
-        else f"look at that layer's scales, or {QUANTIZE_AGAIN}",
-    )
+    where = f"in {stage}, in {dtype}"
+    message = f'NaN or infinity first appears {where}; replies will be empty or "!!!!"'
+    fix = "serve with --dtype bfloat16, on a GPU that has it" if dtype == "float16" else None
+    return rules.finding("output-not-finite", stage, message, fix)
 
 
 def has_collapsed(metrics: Mapping[str, float]) -> bool:
@@ -62,7 +57,8 @@ def check_collapse(
             else "no layer is worse than nearest rounding, so the scheme is too coarse for it"
         )
         lost = f"{when}the checkpoint no longer predicts as the reference does"
-        message, fix = f"{lost}: {_seen(metrics)}; {cause}", AGAIN if first_damaged else fix
+        message = f"{lost}: {_seen(metrics)}; {cause}"
+        fix = rules.table()["layer-damaged"].fix if first_damaged else fix
         yield rules.finding("output-collapse", first_damaged or HEAD, message, fix)
 
 

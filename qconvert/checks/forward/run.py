@@ -59,9 +59,7 @@ def run_checks(
     subject = Model(weights, getattr(torch, context.dtype), context.machine, peaks)
     if subject.faults:
         return stop_at(subject.faults, report, "the forward pass: the model cannot be loaded")
-    cases = make_cases(
-        context.samples, context.kinds, context.tokenizer, context.processor, contents.checkpoint
-    )
+    cases = make_cases(context.samples, context.tokenizer, context.processor, contents.checkpoint)
     with run.loaded(layout, context.dtype, context.machine) if run else nullcontext():
         reference = _reference_for(context, run) if run else None
         comparison = Comparison(subject, reference, layout, cases, peaks)

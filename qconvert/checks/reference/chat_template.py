@@ -62,8 +62,8 @@ class _Prompt(NamedTuple):
 def find_fault(ours: SideFiles, theirs: SideFiles, file: str) -> str | None:
     """What the template in `file` gets wrong, as the end of a sentence. None if it is reworded."""
     probes = list(_probes(has_vision(theirs.checkpoint.config)))
-    twin = theirs.templates.get(file) or next(iter(theirs.templates.values()))
-    expected = _render(twin, theirs, probes)
+    template = theirs.templates.get(file) or next(iter(theirs.templates.values()))
+    expected = _render(template, theirs, probes)
     if expected is None:
         message = f"the chat template of the reference {theirs.checkpoint.name} cannot be rendered"
         raise QconvertError(message, "download it again")

@@ -8,7 +8,6 @@ from qconvert import rules
 from qconvert.checkpoint.json_files import loosely
 from qconvert.checks import thresholds
 from qconvert.checks.static.side_files import (
-    COPY_FILE,
     IMAGE_PROCESSOR,
     PROCESSOR,
     VIDEO_PROCESSOR,
@@ -51,13 +50,13 @@ def check_processor(ours: SideFiles, theirs: SideFiles) -> Iterator[Finding]:
         elif original and (part == "image" or theirs.has(file)):
             message = f"the reference's settings for {part}s ({file}) are absent"
             severity: Severity = "error" if part == "image" else "warning"
-            yield rules.finding("file-missing", file, message, COPY_FILE, severity=severity)
+            yield rules.finding("file-missing", file, message, severity=severity)
     before = theirs.json(PROCESSOR)
     stated = {key: before[key] for key in _OF_PROCESSOR if before.get(key) is not None}
     changes = list(_compare(PROCESSOR, _OF_PROCESSOR | ours.json(PROCESSOR), stated))
     if changes and not ours.has(PROCESSOR):
         message = f"{PROCESSOR} is absent, so an image gets the wrong number of tokens"
-        changes = [rules.finding("file-missing", PROCESSOR, message, COPY_FILE)]
+        changes = [rules.finding("file-missing", PROCESSOR, message)]
     yield from changes
 
 
@@ -83,9 +82,7 @@ def _compare(file: str, ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> I
         else:
             continue
         message = f"{key} in {file} is {now}, and {before!r:.60} in the reference"
-        yield rules.finding(
-            "processor-changed", f"{file}: {key}", message, COPY_FILE, severity=severity
-        )
+        yield rules.finding("processor-changed", f"{file}: {key}", message, severity=severity)
 
 
 def _same(ours: object, theirs: object) -> bool:

@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from qconvert.checkpoint.floats import as_floats
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks import thresholds
 from qconvert.checks.static.config_values import read_sections
+from qconvert.checks.static.vocabulary import find_embeddings
 from qconvert.errors import QconvertError
-from qconvert.formats.schemes import FLOAT_DTYPES, TensorSpec
+from qconvert.formats.schemes import FLOAT_DTYPES
 from qconvert.models.names import tower_root
 
 _ROWS_COMPARED = 64
@@ -79,15 +81,8 @@ def _has_tower(checkpoint: Checkpoint) -> bool:
     return any(map(tower_root, checkpoint.specs))
 
 
-def _embeddings(checkpoint: Checkpoint) -> tuple[str, TensorSpec] | None:
-    names = (name for name in checkpoint.specs if name.endswith("embed_tokens.weight"))
-    name = min(names, key=len, default=None)  # an MTP layer may hold a copy
-    spec = checkpoint.specs[name] if name else None
-    return (name, spec) if name and spec and len(spec.shape) == 2 and spec.size else None
-
-
 def _same_embedding_shape(ours: Checkpoint, theirs: Checkpoint) -> bool:
-    mine, original = _embeddings(ours), _embeddings(theirs)
+    mine, original = find_embeddings(ours), find_embeddings(theirs)
     return not (mine and original) or mine[1].shape == original[1].shape
 
 
@@ -96,7 +91,7 @@ def shares_embeddings(ours: Checkpoint, theirs: Checkpoint, fetch: bool = False)
 
     None if it cannot be told, or not without a download that `fetch` does not allow.
     """
-    mine, original = _embeddings(ours), _embeddings(theirs)
+    mine, original = find_embeddings(ours), find_embeddings(theirs)
     if not (mine and original):
         return None
     if mine[1].shape[1] != original[1].shape[1]:
@@ -109,12 +104,6 @@ def shares_embeddings(ours: Checkpoint, theirs: Checkpoint, fetch: bool = False)
     last = min(mine[1].shape[0], original[1].shape[0]) - 1
     rows = np.linspace(0, last, _ROWS_COMPARED).astype(np.int64)
     with np.errstate(all="ignore"):
-        found, expected = (_floats(x.read_rows(name, rows), spec.dtype) for x, name, spec in sides)
+        found, expected = (as_floats(x.read_rows(key, rows), spec.dtype) for x, key, spec in sides)
         error, length = (np.linalg.norm(x, axis=1) for x in (found - expected, expected))
         return bool((error <= thresholds.SAME_EMBEDDING_ERROR * length).mean() > 0.5)
-
-
-def _floats(raw: np.ndarray, dtype: str) -> np.ndarray:
-    if dtype == "BF16":
-        return (raw.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
-    return raw.view(np.float16 if dtype == "F16" else np.float32).astype(np.float32)

@@ -16,8 +16,6 @@ from qconvert.findings import Finding, Severity
 from qconvert.servers.base import Release
 from qconvert.servers.vllm.versions import HAS_TRANSFORMERS_4
 
-COPY_TOKENIZER = "copy the reference's tokenizer files into the checkpoint"
-
 _VOCABULARIES = (TOKENIZER, "tokenizer.model", "vocab.json", "tekken.json", "tiktoken.model")
 
 
@@ -30,18 +28,18 @@ class _Framing(NamedTuple):
 
 
 def differs(where: str, message: str, severity: Severity = "error") -> Finding:
-    return rules.finding("tokenizer-differs", where, message, COPY_TOKENIZER, severity=severity)
+    return rules.finding("tokenizer-differs", where, message, severity=severity)
 
 
 def lost_template() -> Finding:
     message = "the reference has a chat template and the checkpoint none, so chat requests fail"
-    return rules.finding("file-missing", TEMPLATE, message, COPY_TOKENIZER)
+    return rules.finding("file-missing", TEMPLATE, message)
 
 
 def check_tokenizer_files(ours: SideFiles, theirs: SideFiles, server: Release) -> Iterator[Finding]:
     if lost := _lost_file(ours, theirs):
         message = f"the checkpoint has no {lost}, so a server cannot set up the tokenizer"
-        yield rules.finding("file-missing", lost, message, COPY_TOKENIZER)
+        yield rules.finding("file-missing", lost, message)
     if lost or ours.unreadable or theirs.unreadable:
         return
     yield from _check_template(ours, theirs)

@@ -28,7 +28,7 @@ _EXIT_SECONDS = 30.0
 # `refused`: it raised, crashed or hung. `not-run`: the trouble was not the kernel's.
 Status = Literal["right", "wrong", "refused", "absent", "not-run"]
 
-# The worker reports this just before it calls a kernel, and then the trial's `Status`.
+# The worker reports this just before it calls a kernel, and then the test's `Status`.
 CALLING = "calling"
 # Its last report, when a kernel has left the device unusable.
 GIVING_UP = "giving-up"
@@ -45,7 +45,7 @@ class Candidate:
 
 
 @dataclass(frozen=True)
-class Trial:
+class KernelTest:
     kernel: Candidate
     gemm: Gemm
     m: int
@@ -57,45 +57,45 @@ class Trial:
 
 @dataclass(frozen=True)
 class Outcome:
-    trial: Trial
+    test: KernelTest
     status: Status
     detail: str = ""
 
 
-def run_trials(
-    device: torch.device, trials: Sequence[Trial], time_limit: float = TIME_LIMIT_SECONDS
+def run_tests(
+    device: torch.device, tests: Sequence[KernelTest], time_limit: float = TIME_LIMIT_SECONDS
 ) -> Iterator[Outcome]:
-    """One outcome for each trial, in order. A new child takes over from one that dies."""
+    """One outcome for each test, in order. A new child takes over from one that dies."""
     done = 0
-    while done < len(trials):
+    while done < len(tests):
         started_at, calling = done, False
         try:
-            with closing(_reports(device, trials[done:], time_limit)) as reports:
+            with closing(_reports(device, tests[done:], time_limit)) as reports:
                 for event, detail in reports:
                     calling = event == CALLING
                     if event == GIVING_UP:
                         break
                     if not calling:
-                        yield Outcome(trials[done], event, detail)
+                        yield Outcome(tests[done], event, detail)
                         done += 1
-                    if done == len(trials):
+                    if done == len(tests):
                         return
         except OSError as error:
             if calling:
-                yield Outcome(trials[done], "refused", str(error))
+                yield Outcome(tests[done], "refused", str(error))
                 done += 1
             elif done == started_at:  # it cannot even start, so another would not either
-                yield from (Outcome(trial, "not-run", first_line(error)) for trial in trials[done:])
+                yield from (Outcome(test, "not-run", first_line(error)) for test in tests[done:])
                 return
 
 
 def _reports(
-    device: torch.device, trials: Sequence[Trial], time_limit: float
+    device: torch.device, tests: Sequence[KernelTest], time_limit: float
 ) -> Generator[tuple[Any, str], None, None]:
     """What one child says, until it dies or falls silent: then a `ChildProcessError`."""
     with tempfile.TemporaryDirectory(prefix="qconvert-") as folder:
-        order, log = Path(folder, "trials"), Path(folder, "log")
-        order.write_bytes(pickle.dumps((device, list(trials))))
+        order, log = Path(folder, "tests"), Path(folder, "log")
+        order.write_bytes(pickle.dumps((device, list(tests))))
         with log.open("wb") as stderr:
             child = subprocess.Popen(
                 [sys.executable, "-P", "-m", "qconvert.checks.self_test.worker", order],

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from qconvert.checks import thresholds
-from qconvert.checks.self_test.child_process import CALLING, GIVING_UP, Outcome, Status, Trial
+from qconvert.checks.self_test.child_process import CALLING, GIVING_UP, KernelTest, Outcome, Status
 from qconvert.errors import first_line, is_out_of_memory
 from qconvert.kernels import gpu, plain, samples
 from qconvert.kernels.interface import BUNDLED_GEMMS
@@ -30,13 +30,13 @@ def main(order: Path) -> None:
     def report(event: str, detail: str = "") -> None:
         print("\n" + json.dumps([event, detail]), file=pipe, flush=True)
 
-    device, trials = pickle.loads(order.read_bytes())
+    device, tests = pickle.loads(order.read_bytes())
     if device.type == "cuda":
         torch.cuda.set_device(device.index or 0)
     _touch(device)
-    for trial in trials:
+    for test in tests:
         try:
-            report(*_judge(trial, device, lambda: report(CALLING)))
+            report(*_judge(test, device, lambda: report(CALLING)))
         except Exception as error:
             report("not-run", _describe(error))
         try:
@@ -46,13 +46,13 @@ def main(order: Path) -> None:
             return
 
 
-def judge_here(trial: Trial, device: torch.device) -> Outcome:
+def judge_here(test: KernelTest, device: torch.device) -> Outcome:
     """In the calling process, for when no child can have the device."""
     try:
         with pinned_numerics():
-            return Outcome(trial, *_judge(trial, device, lambda: None))
+            return Outcome(test, *_judge(test, device, lambda: None))
     except Exception as error:
-        return Outcome(trial, "not-run", _describe(error))
+        return Outcome(test, "not-run", _describe(error))
     finally:
         _sample_weight.cache_clear()
 
@@ -61,30 +61,32 @@ def _touch(device: torch.device) -> None:
     torch.ones(1, device=device).item()
 
 
-def _judge(trial: Trial, device: torch.device, announce: Callable[[], None]) -> tuple[Status, str]:
-    if trial.kernel.linear is gpu.linear:
+def _judge(
+    test: KernelTest, device: torch.device, announce: Callable[[], None]
+) -> tuple[Status, str]:
+    if test.kernel.linear is gpu.linear:
         try:
             gpu.start()
         except Exception as error:
             return "not-run", f"Triton cannot start here: {_describe(error)}"
-    weight = _sample_weight(BUNDLED_GEMMS[trial.gemm], trial.n, trial.k)
-    x = samples.sample_input(trial.m, trial.k, trial.dtype)
-    bias = samples.sample_bias(trial.n, trial.dtype) if trial.with_bias else None
+    weight = _sample_weight(BUNDLED_GEMMS[test.gemm], test.n, test.k)
+    x = samples.sample_input(test.m, test.k, test.dtype)
+    bias = samples.sample_bias(test.n, test.dtype) if test.with_bias else None
     distinct = x[: samples.INPUT_PERIOD].float()
-    expected = plain.linear(trial.gemm, distinct, weight, bias)
+    expected = plain.linear(test.gemm, distinct, weight, bias)
     size = expected.abs() + (0 if bias is None else bias.abs())
     typical = distinct.square().mean(1, keepdim=True).sqrt()
-    rounding = thresholds.RESULT_STEPS * torch.finfo(trial.dtype).eps * size
-    allowed = trial.kernel.tolerance * typical + rounding
+    rounding = thresholds.RESULT_STEPS * torch.finfo(test.dtype).eps * size
+    allowed = test.kernel.tolerance * typical + rounding
     operands = x.to(device), weight.to(device), None if bias is None else bias.to(device)
     announce()
     try:
-        y = trial.kernel.linear(trial.gemm, *operands).cpu()
+        y = test.kernel.linear(test.gemm, *operands).cpu()
     except NotInThisVersion as error:
         return "absent", str(error)
     except Exception as error:
         return "not-run" if is_out_of_memory(error) else "refused", _describe(error)
-    if y.shape != (trial.m, trial.n) or y.dtype != trial.dtype:
+    if y.shape != (test.m, test.n) or y.dtype != test.dtype:
         return "wrong", f"the result is {list(y.shape)} of {y.dtype}"
     return _compare(y, expected, allowed)
 

@@ -6,12 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from qconvert import rules
 from qconvert.checkpoint.digests import checksum
 from qconvert.checkpoint.read import Checkpoint
-from qconvert.checkpoint.record import RECORD_FILE, Record
+from qconvert.checkpoint.record import Record
 from qconvert.findings import Finding
 from qconvert.progress import progress
 
 _THREADS = 4
-_IF_MEANT = f"if the change was meant, remove `checksums` from {RECORD_FILE}"
 
 
 def check_checksums(checkpoint: Checkpoint, record: Record | None) -> Iterator[Finding]:
@@ -20,7 +19,7 @@ def check_checksums(checkpoint: Checkpoint, record: Record | None) -> Iterator[F
     shards = sorted(set(checkpoint.shard_of.values()))
     for shard in (x for x in shards if x not in record.checksums):
         message = f"{shard} is not one of the files that qconvert wrote, and has no checksum"
-        yield rules.finding("checksum-absent", shard, message, _IF_MEANT)
+        yield rules.finding("checksum-absent", shard, message)
     paths = {x: checkpoint.location.path(x) for x in shards if x in record.checksums}
     with (
         progress("Comparing checksums", len(paths)) as advance,
@@ -29,6 +28,5 @@ def check_checksums(checkpoint: Checkpoint, record: Record | None) -> Iterator[F
         for shard, found in zip(paths, pool.map(checksum, paths.values()), strict=True):
             if found != record.checksums[shard]:
                 message = f"{shard} has changed since qconvert wrote it: its SHA-256 is another"
-                fix = f"copy or download it again; {_IF_MEANT}"
-                yield rules.finding("checksum-mismatch", shard, message, fix)
+                yield rules.finding("checksum-mismatch", shard, message)
             advance(1)

@@ -91,7 +91,7 @@ def _section(prefix: str, kind: str, content: Mapping[str, Any]) -> Section:
     else:  # only these types use it
         uses = values["rope.rope_type"] in ("llama3", "yarn", "longrope")
         values.setdefault("rope.original_max_position_embeddings", longest if uses else None)
-    if kind == "gemma" and values.get("hidden_act") == "gelu":  # a known slip, which loaders mend
+    if kind == "gemma" and values.get("hidden_act") == "gelu":  # a known slip, which loaders fix
         values["hidden_act"] = "gelu_pytorch_tanh"
     _resolve_windows(values)
     return Section(prefix, kind if defaults else None, given, values)

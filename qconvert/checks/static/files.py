@@ -12,7 +12,6 @@ from qconvert.calibration.tokens import has_tokenizer
 from qconvert.checkpoint.json_files import loosely, read_text
 from qconvert.checks.static.config_values import is_known_family
 from qconvert.checks.static.side_files import (
-    COPY_FILE,
     IMAGE_PROCESSOR,
     PROCESSOR,
     TEMPLATE,
@@ -31,14 +30,10 @@ _RELATIVE_IMPORT = re.compile(r"^[ \t]*from[ \t]+\.(\w+)[ \t]+import", re.MULTIL
 _LONGEST_TEMPLATE = 1 << 18
 
 
-def damaged_file(file: str, message: str, severity: Severity = "error") -> Finding:
-    return rules.finding("file-damaged", file, message, COPY_FILE, severity=severity)
-
-
 def check_files(files: SideFiles) -> Iterator[Finding]:
     for file, why in files.unreadable.items():
         is_spare = file in _SLOW_TOKENIZER_FILES and files.has(TOKENIZER)
-        yield damaged_file(file, why, "warning" if is_spare else "error")
+        yield rules.finding("file-damaged", file, why, severity="warning" if is_spare else "error")
     yield from _check_tokenizer(files)
     yield from check_vocabulary(files)
     yield from _check_templates(files)
@@ -63,7 +58,8 @@ def _check_tokenizer(files: SideFiles) -> Iterator[Finding]:
     except (KeyboardInterrupt, SystemExit):
         raise
     except BaseException as error:  # a panic in the library is no Exception
-        yield damaged_file(TOKENIZER, f"{TOKENIZER} does not load: {first_line(error)}")
+        message = f"{TOKENIZER} does not load: {first_line(error)}"
+        yield rules.finding("file-damaged", TOKENIZER, message)
         return
     for key in ("truncation", "padding"):
         if setting := files.json(TOKENIZER).get(key):
@@ -73,26 +69,26 @@ def _check_tokenizer(files: SideFiles) -> Iterator[Finding]:
                 f"{key} was left on in {TOKENIZER}: transformers turns it off for each call, "
                 f"but a server or router that reads the file itself {effect}"
             )
-            fix = f'set "{key}" to null there'
-            yield rules.finding("tokenizer-setting", f"{TOKENIZER}: {key}", message, fix)
+            yield rules.finding("tokenizer-setting", f"{TOKENIZER}: {key}", message)
 
 
 def _check_templates(files: SideFiles) -> Iterator[Finding]:
     """Parsed, never run."""
     if TEMPLATE in files.texts and TEMPLATE not in files.templates:
-        yield damaged_file(TEMPLATE, f"{TEMPLATE} is empty, so chat requests fail")
+        yield rules.finding("file-damaged", TEMPLATE, f"{TEMPLATE} is empty, so chat requests fail")
     parser = environment()
     for file, template in files.templates.items():
         try:
             if len(template) <= _LONGEST_TEMPLATE:
                 parser.parse(in_plain_jinja(template))
         except (TemplateSyntaxError, RecursionError, ValueError) as error:
-            yield damaged_file(file, f"the chat template in {file} is invalid: {first_line(error)}")
+            message = f"the chat template in {file} is invalid: {first_line(error)}"
+            yield rules.finding("file-damaged", file, message)
 
 
 def lost_code(file: str, severity: Severity) -> Finding:
     message = f"auto_map needs {file}, which is absent: with --trust-remote-code no server starts"
-    fix = f"{COPY_FILE}; if transformers knows the model, you may remove auto_map instead"
+    fix = "copy it from the original model, or remove auto_map if transformers knows the family"
     return rules.finding("file-missing", file, message, fix, severity=severity)
 
 

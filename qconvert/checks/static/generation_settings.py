@@ -5,7 +5,7 @@ from typing import Any
 
 from qconvert import rules
 from qconvert.checks import thresholds
-from qconvert.checks.static.side_files import COPY_FILE, GENERATION, SideFiles
+from qconvert.checks.static.side_files import GENERATION, SideFiles
 from qconvert.findings import Finding, Severity
 from qconvert.servers.vllm.config_keys import SAMPLING_DEFAULTS, SAMPLING_RANGES
 
@@ -25,7 +25,7 @@ def check_generation_file(files: SideFiles) -> Iterator[Finding]:
     wrong += [_EOS] * any(type(token) is not int for token in _listed(settings))
     for key in wrong:
         message = f"{key} in {GENERATION} is {settings[key]!r:.60}, which a server cannot use"
-        yield rules.finding("config-invalid", f"{GENERATION}: {key}", message, COPY_FILE)
+        yield rules.finding("config-invalid", f"{GENERATION}: {key}", message)
 
 
 def check_generation(ours: SideFiles, theirs: SideFiles) -> Iterator[Finding]:
@@ -37,14 +37,11 @@ def check_generation(ours: SideFiles, theirs: SideFiles) -> Iterator[Finding]:
         effect = "" if changes else ", but a server finds the same settings in the other files"
         message = f"the reference's {GENERATION} is absent{effect}"
         severity: Severity = "warning" if changes else "note"
-        yield rules.finding("file-missing", GENERATION, message, COPY_FILE, severity=severity)
+        yield rules.finding("file-missing", GENERATION, message, severity=severity)
 
 
 def _changed(key: str, severity: Severity, message: str) -> Finding:
-    fix = f"copy the original model's {GENERATION}"
-    return rules.finding(
-        "generation-changed", f"{GENERATION}: {key}", message, fix, severity=severity
-    )
+    return rules.finding("generation-changed", f"{GENERATION}: {key}", message, severity=severity)
 
 
 def _listed(settings: Mapping[str, Any]) -> list[Any]:

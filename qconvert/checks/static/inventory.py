@@ -170,4 +170,4 @@ def _check_vectors(
         is_free = ".mlp." in name or ".experts." in name or _DISPENSABLE.search(name)
         if len(expected) == 1 and found != expected and not is_free:
             message = f"{name} has the shape {found}, and {expected} in the reference"
-            yield rules.finding("tensor-shape", name, message, QUANTIZE_AGAIN)
+            yield rules.finding("tensor-shape", name, message)

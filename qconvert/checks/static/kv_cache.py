@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from qconvert import rules
 from qconvert.checkpoint.floats import read_floats
-from qconvert.checks.contents import Contents, in_its_terms
+from qconvert.checks.contents import Contents
 from qconvert.findings import Finding
 from qconvert.formats.schemes import FLOAT_DTYPES
 from qconvert.servers.vllm.kv_cache import KINDS, find_scale, scale_in_use, scale_name
@@ -13,10 +13,6 @@ _CALIBRATE = "run `qconvert repair` with --kv-cache fp8, which calibrates them"
 
 
 def check_kv_scales(contents: Contents, kv_cache_dtype: str) -> Iterator[Finding]:
-    return in_its_terms(_check_kv_scales(contents, kv_cache_dtype), contents)
-
-
-def _check_kv_scales(contents: Contents, kv_cache_dtype: str) -> Iterator[Finding]:
     specs, dialect = contents.checkpoint.specs, contents.dialect
     places = [(module, kind) for module in contents.layout.attention_modules for kind in KINDS]
     found = {place: name for place in places if (name := find_scale(specs, *place, dialect))}
@@ -44,7 +40,7 @@ def _check_kv_scales(contents: Contents, kv_cache_dtype: str) -> Iterator[Findin
     readable = [name for name in found.values() if specs[name].dtype in FLOAT_DTYPES]
     if readable and all((read_floats(contents.checkpoint, name) == 1).all() for name in readable):
         message = "every KV scale is 1.0, so they were probably never calibrated"
-        yield rules.finding("kv-scale-uncalibrated", readable[0], message, _CALIBRATE)
+        yield rules.finding("kv-scale-uncalibrated", readable[0], message)
 
 
 def _missing(
@@ -60,7 +56,7 @@ def _missing(
     if kind == "k" and has_values and contents.dialect.has_common_kv_loader:
         effect = "stops at an assertion if the cache is fp8"
     message = f"{why}, but {name} is missing; vLLM {effect}"
-    return rules.finding("kv-scale-missing", name, message, _CALIBRATE)
+    return rules.finding("kv-scale-missing", name, message)
 
 
 def _check_form(contents: Contents, name: str, kind: str) -> Iterator[Finding]:
@@ -81,4 +77,4 @@ def _check_without_scheme(scales: list[str], kv_cache_dtype: str) -> Iterator[Fi
         yield rules.finding("kv-scale-unused", scales[0], message)
     elif not scales and kv_cache_dtype.startswith("fp8"):
         message = "the checkpoint has no KV scales, so an fp8 cache uses 1.0 for all"
-        yield rules.finding("kv-scale-uncalibrated", "kv_cache_scheme", message, _CALIBRATE)
+        yield rules.finding("kv-scale-uncalibrated", "kv_cache_scheme", message)

@@ -7,7 +7,7 @@ import numpy as np
 from qconvert import rules
 from qconvert.checkpoint.quantization.packing import packed_columns, stated_shape
 from qconvert.checkpoint.read import Checkpoint
-from qconvert.findings import QUANTIZE_AGAIN, Finding
+from qconvert.findings import Finding
 from qconvert.formats.schemes import DTYPE_BYTES, Scheme
 
 
@@ -18,7 +18,7 @@ def check_packed(stored: Checkpoint, module: str, scheme: Scheme) -> Iterator[Fi
     if (stated := stated_shape(stored, module)) != shape:
         name = f"{module}.weight_shape"
         message = f"{name} says {list(stated or ())}, but {codes} holds {list(shape)} values"
-        yield rules.finding("tensor-shape", name, message, QUANTIZE_AGAIN)
+        yield rules.finding("tensor-shape", name, message)
     name = f"{module}.weight_zero_point"
     if not scheme.weights.symmetric and not stored.read(name).any() and stored.read(codes).any():
         message = f"every bit of {name} is 0, as if never written: no weight could be negative"

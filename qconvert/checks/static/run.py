@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from qconvert import rules
 from qconvert.checkpoint.quantization.declared import InvalidConfig, UnknownFormat
 from qconvert.checkpoint.read import Checkpoint
-from qconvert.checks.contents import Contents, read_contents
+from qconvert.checks.contents import Contents, in_its_terms, read_contents
 from qconvert.checks.reference.config import check_new_keys
 from qconvert.checks.static.config_values import is_known_family
 from qconvert.checks.static.files import check_files
@@ -38,7 +38,7 @@ def check_static(checkpoint: Checkpoint, kv_cache_dtype: str) -> StaticResult:
     findings = [*check_shards(checkpoint), *check_files(files), *check_generation_file(files)]
     if "model_type" not in checkpoint.config:
         message = "config.json has no model_type, so a server cannot tell what to build"
-        findings.append(rules.finding("config-invalid", "model_type", message, "restore it"))
+        findings.append(rules.finding("config-invalid", "model_type", message))
     absurd = list(check_limits(checkpoint.config))
     if absurd and is_known_family(checkpoint.config):  # another kind of model may mean -1 as "none"
         return StaticResult(None, [*absurd, *findings], files)
@@ -48,7 +48,7 @@ def check_static(checkpoint: Checkpoint, kv_cache_dtype: str) -> StaticResult:
         contents = read_contents(checkpoint)
     except InvalidConfig as error:
         message = f"a server refuses the quantization config: {error}"
-        invalid = rules.finding("config-invalid", "config.json", message, "correct that entry")
+        invalid = rules.finding("config-invalid", "config.json", message)
         return StaticResult(None, [*findings, *check_declaration(checkpoint), invalid], files)
     except (UnknownFormat, UnsupportedLayout) as error:
         unknown = rules.finding(
@@ -58,9 +58,9 @@ def check_static(checkpoint: Checkpoint, kv_cache_dtype: str) -> StaticResult:
     if absurd:
         return StaticResult(None, [*absurd, *findings], files)
     findings += check_loadable(contents.checkpoint, contents.layout)
-    findings += check_tensors(contents)
+    findings += in_its_terms(check_tensors(contents), contents)
     if not has_error(findings):  # it needs every global scale to be there, and positive
-        findings += check_fused_scales(contents)
-    findings += check_kv_scales(contents, kv_cache_dtype)
+        findings += in_its_terms(check_fused_scales(contents), contents)
+    findings += in_its_terms(check_kv_scales(contents, kv_cache_dtype), contents)
     findings += check_share(contents)
     return StaticResult(contents, findings, files)

@@ -10,9 +10,9 @@ from qconvert.checkpoint.floats import READABLE_DTYPES, SCALE_SUFFIXES, read_flo
 from qconvert.checkpoint.quantization.dialects import suffixes_of
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks import thresholds
-from qconvert.checks.contents import Contents, in_its_terms
+from qconvert.checks.contents import Contents
 from qconvert.checks.static.scale_prefilter import unusual
-from qconvert.findings import QUANTIZE_AGAIN, Finding, Severity
+from qconvert.findings import Finding, Severity
 from qconvert.formats.schemes import Scheme
 from qconvert.models.layout import Linear
 
@@ -40,7 +40,7 @@ def _check_scale(checkpoint: Checkpoint, name: str, values: np.ndarray) -> Itera
         first = np.argwhere(bad)[0].tolist()
         count = f" (and {bad.sum() - 1} more)" if bad.sum() > 1 else ""
         message = f"{name}{first} is {values[tuple(first)]:g}{count}: {effect}"
-        return rules.finding(code, name, message, QUANTIZE_AGAIN, severity=severity)
+        return rules.finding(code, name, message, severity=severity)
 
     if not np.isfinite(values).all():
         effect = 'the logits become NaN, and replies empty or "!!!!"'
@@ -92,10 +92,6 @@ def _erases_codes(checkpoint: Checkpoint, name: str, is_zero: np.ndarray) -> np.
 
 def check_fused_scales(contents: Contents) -> Iterator[Finding]:
     """vLLM keeps one global or input scale of a fused matrix, and rescales nothing."""
-    return in_its_terms(_check_fused_scales(contents), contents)
-
-
-def _check_fused_scales(contents: Contents) -> Iterator[Finding]:
     for fused, group in contents.layout.fused_groups.items():
         if len(group) == 1 or not (scheme := contents.schemes.get(group[0].name)):
             continue

@@ -7,7 +7,6 @@ from qconvert.checkpoint.read import INDEX_FILE, SINGLE_FILE, Checkpoint, read_i
 from qconvert.findings import Finding
 from qconvert.models.names import is_mtp
 
-_REWRITE = "get the checkpoint again, or write the index anew from the shards' headers"
 # An index that is copied from the original lists these, though no server needs them.
 _DISPENSABLE = ("lm_head.weight", "inv_freq", "position_ids")
 
@@ -19,7 +18,8 @@ def check_shards(checkpoint: Checkpoint) -> Iterator[Finding]:
         yield from _check_index(checkpoint)
     elif shards and SINGLE_FILE not in shards:
         message = f"there is no {INDEX_FILE}: vLLM loads the shards, but transformers cannot"
-        yield rules.finding("file-missing", INDEX_FILE, message, _REWRITE, severity="warning")
+        fix = rules.table()["index-mismatch"].fix
+        yield rules.finding("file-missing", INDEX_FILE, message, fix, severity="warning")
     for file in checkpoint.location.files:
         is_stray = file.endswith(".safetensors") and "/" not in file and file not in shards
         if is_stray and not (has_index and file.startswith("consolidated")):  # see `spellings`
@@ -51,18 +51,16 @@ def _check_index(checkpoint: Checkpoint) -> Iterator[Finding]:
 
 
 def _stray(file: str, has_index: bool) -> Finding:
-    fix = "move it out of the folder"
     if file.startswith("."):  # such as macOS leaves on other file systems
-        return rules.finding(
-            "file-stray", file, f"{file} is hidden, so no loader reads it", fix, severity="note"
-        )
+        message = f"{file} is hidden, so no loader reads it"
+        return rules.finding("file-stray", file, message, severity="note")
     if not has_index:
         message = f"with no index, vLLM loads {file} as well as {SINGLE_FILE}, in any order"
-        return rules.finding("file-stray", file, message, fix)
+        return rules.finding("file-stray", file, message)
     if file == SINGLE_FILE:
         message = f"transformers loads {file}, and vLLM the shards that were checked"
         return rules.finding(
             "file-stray", file, message, "remove the one that is out of date", severity="warning"
         )
     message = f"the index does not list {file}, so no loader reads it"
-    return rules.finding("file-stray", file, message, f"{fix}, or list it", severity="note")
+    return rules.finding("file-stray", file, message, "list it, or move it away", severity="note")

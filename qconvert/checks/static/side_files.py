@@ -17,7 +17,6 @@ TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 IMAGE_PROCESSOR = "preprocessor_config.json"
 VIDEO_PROCESSOR = "video_preprocessor_config.json"
 PROCESSOR = "processor_config.json"
-COPY_FILE = "copy that file from the original model"
 
 _TABLES = (TOKENIZER, "vocab.json")
 _SETTINGS = (

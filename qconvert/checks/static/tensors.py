@@ -7,11 +7,11 @@ from qconvert import rules
 from qconvert.checkpoint.quantization.dialects import dialect_of, tensors_of
 from qconvert.checkpoint.quantization.packing import packed_columns
 from qconvert.checkpoint.read import Checkpoint
-from qconvert.checks.contents import Contents, in_its_terms, is_plain
+from qconvert.checks.contents import Contents, is_plain
 from qconvert.checks.static.modelopt_config import check_second_config
 from qconvert.checks.static.packed import check_packed
 from qconvert.checks.static.unexpected_tensors import QUANTIZED_SUFFIXES, check_placement
-from qconvert.findings import QUANTIZE_AGAIN, Finding
+from qconvert.findings import Finding
 from qconvert.formats.schemes import FLOAT_DTYPES, Scheme, TensorSpec
 from qconvert.models import roles
 from qconvert.models.completeness import wrong_shape
@@ -29,10 +29,6 @@ _OTHER_TYPES = {
 
 
 def check_tensors(contents: Contents) -> Iterator[Finding]:
-    return in_its_terms(_check_tensors(contents), contents)
-
-
-def _check_tensors(contents: Contents) -> Iterator[Finding]:
     stored = contents.unviewed or contents.checkpoint
     for module in (*contents.layout.linears, *contents.layout.other_matrices):
         yield from check_module(stored, module, contents.schemes.get(module))
@@ -152,12 +148,10 @@ def _compare(
         message = f"{name} is missing; vLLM starts without a word and uses uninitialised memory"
         yield rules.finding("scale-missing", name, message)
     elif found is None:
-        yield rules.finding("tensor-missing", name, f"{scheme.name} needs {name}", QUANTIZE_AGAIN)
+        yield rules.finding("tensor-missing", name, f"{scheme.name} needs {name}")
     elif found.dtype not in (*types, *_OTHER_TYPES.get(suffix, ())):
         message = f"{name} is {found.dtype}, where {scheme.name} stores {expected.dtype}"
-        yield rules.finding(
-            "tensor-dtype", name, message, f"correct the config, or {QUANTIZE_AGAIN}"
-        )
+        yield rules.finding("tensor-dtype", name, message)
     elif (found.shape or (1,)) != expected.shape:
         yield wrong_shape(name, found.shape, expected.shape)
 
@@ -169,9 +163,5 @@ def _check_fused_schemes(contents: Contents) -> Iterator[Finding]:
     for name, schemes in units.items():
         if len(set(schemes.values())) > 1:
             parts = ", ".join(f"{x} is {s.name if s else '16-bit'}" for x, s in schemes.items())
-            yield rules.finding(
-                "fused-scheme-mismatch",
-                name,
-                f"vLLM gives these one scheme, but {parts}",
-                f"run `qconvert repair`, or {QUANTIZE_AGAIN}, treating all of them alike",
-            )
+            message = f"vLLM gives these one scheme, but {parts}"
+            yield rules.finding("fused-scheme-mismatch", name, message)

@@ -95,7 +95,5 @@ def _unexpected(name: str, is_refused: bool) -> Finding:
         "tensor-unexpected",
         name,
         f"the model has no place for {name}, and vLLM refuses tensors that it cannot place",
-        "if it is a leftover, `qconvert repair` drops it; if the model should use it, correct "
-        "config.json, or merge the adapter that it belongs to",
         severity="error" if is_refused else "warning",
     )

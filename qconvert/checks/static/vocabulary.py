@@ -8,6 +8,7 @@ from qconvert.checkpoint.json_files import loosely
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks.static.side_files import TOKENIZER, TOKENIZER_CONFIG, SideFiles
 from qconvert.findings import Finding
+from qconvert.formats.schemes import TensorSpec
 from qconvert.models.families import text_section
 
 # It stands for an image or a sound, and is never looked up: a model that takes those puts their
@@ -52,9 +53,15 @@ def _named_tokens(files: SideFiles) -> Iterator[str]:
         yield from (text for text in listed if isinstance(text, str))
 
 
-def embedding_rows(checkpoint: Checkpoint) -> int | None:
+def find_embeddings(checkpoint: Checkpoint) -> tuple[str, TensorSpec] | None:
     names = (name for name in checkpoint.specs if name.endswith("embed_tokens.weight"))
-    if (name := min(names, key=len, default=None)) and len(checkpoint.specs[name].shape) == 2:
-        return checkpoint.specs[name].shape[0]
+    name = min(names, key=len, default=None)  # an MTP layer may hold a copy
+    spec = checkpoint.specs[name] if name else None
+    return (name, spec) if name and spec and len(spec.shape) == 2 and spec.size else None
+
+
+def embedding_rows(checkpoint: Checkpoint) -> int | None:
+    if found := find_embeddings(checkpoint):
+        return found[1].shape[0]
     stated = text_section(checkpoint.config).get("vocab_size")
     return stated if type(stated) is int and stated > 0 else None

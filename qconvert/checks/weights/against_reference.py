@@ -20,7 +20,7 @@ from qconvert.checks import thresholds
 from qconvert.checks.contents import Contents
 from qconvert.checks.weights.permutation import Rows, find_order
 from qconvert.checks.weights.smoothing import imbalance_between
-from qconvert.findings import QUANTIZE_AGAIN, Finding
+from qconvert.findings import Finding
 from qconvert.formats.fp8 import FP8_BLOCK
 from qconvert.formats.nvfp4 import NVFP4_GROUP
 from qconvert.formats.weight import decode
@@ -99,7 +99,7 @@ def measure(
                 scheme = contents.schemes.get(module)
                 has_groups = scheme is not None and not scheme.format.has_row_scales
                 sums, smoothing = _row_sums(*sides, (shape[0], shape[1]), has_groups)
-                found[module] = _likeness(sums, has_fixed_rows)
+                found[module] = _summarise(sums, has_fixed_rows)
                 if linear and found[module].cosine > thresholds.ALIKE_COSINE:
                     found[module] = replace(found[module], imbalance=imbalance(linear, smoothing))
             advance(1)
@@ -179,7 +179,7 @@ def column_factors(product: Tensor, squares: Tensor) -> Tensor:
     return columns
 
 
-def _likeness(sums: Tensor, has_fixed_rows: bool) -> WeightComparison:
+def _summarise(sums: Tensor, has_fixed_rows: bool) -> WeightComparison:
     along, fitted, by_groups, own, plain_along, original = sums
     cosine = (along / (own * fitted).sqrt()).nan_to_num(0, 0, 0)
     counts = original > thresholds.SMALL_ROW**2 * original.median()
@@ -212,31 +212,31 @@ def _likeness(sums: Tensor, has_fixed_rows: bool) -> WeightComparison:
     )
 
 
-def check_weights(likenesses: Mapping[str, WeightComparison]) -> Iterator[Finding]:
-    for module, likeness in likenesses.items():
-        if likeness.group_error > thresholds.GROUP_ERROR:
+def check_weights(comparisons: Mapping[str, WeightComparison]) -> Iterator[Finding]:
+    for module, found in comparisons.items():
+        if found.group_error > thresholds.GROUP_ERROR:
             message = (
                 f"the codes of {module} match the reference, but its block scales are "
-                f"{likeness.group_error:.0%} off, as if they were in another order"
+                f"{found.group_error:.0%} off, as if they were in another order"
             )
-        elif likeness.imbalance > thresholds.SMOOTHING_MISMATCH:
+        elif found.imbalance > thresholds.SMOOTHING_MISMATCH:
             message = (
                 f"the columns of {module} and the norm before it are not smoothed alike: the "
-                f"median channel is {likeness.imbalance:.0%} off"
+                f"median channel is {found.imbalance:.0%} off"
             )
-        elif rows := likeness.wrong_rows:
+        elif rows := found.wrong_rows:
             message = (
                 f"{len(rows)} rows of {module} are not the reference's, though the others are; "
                 f"the first is row {rows[0]}"
             )
         else:
             continue
-        yield rules.finding("weight-damaged", module, message, QUANTIZE_AGAIN)
+        yield rules.finding("weight-damaged", module, message)
 
 
-def suspect_in(likenesses: Mapping[str, WeightComparison], stage: str) -> str | None:
+def suspect_in(comparisons: Mapping[str, WeightComparison], stage: str) -> str | None:
     """The one weight of a damaged stage that stands out from the others, if one does."""
-    inside = {name: x for name, x in likenesses.items() if name.startswith(f"{stage}.")}
+    inside = {name: x for name, x in comparisons.items() if name.startswith(f"{stage}.")}
     far = [
         name for name, x in inside.items() if x.is_scaled or x.error > thresholds.QUANTIZED_ERROR
     ]

@@ -9,7 +9,7 @@ from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.tensors import read_rows
 from qconvert.checks import thresholds
 from qconvert.checks.contents import Contents
-from qconvert.findings import QUANTIZE_AGAIN, Finding
+from qconvert.findings import Finding
 from qconvert.models.names import by_neutral_name, neutral_name
 
 _ROWS_AT_ONCE = 2048
@@ -26,4 +26,4 @@ def check_embeddings(contents: Contents, reference: Checkpoint) -> Iterator[Find
         wrong += ids[(ours - theirs).norm(dim=1) > allowed].tolist()
     if wrong:
         message = f"{len(wrong)} rows of {name} are not the reference's, first row {wrong[0]}"
-        yield rules.finding("layer-damaged", module, message, QUANTIZE_AGAIN)
+        yield rules.finding("layer-damaged", module, message)

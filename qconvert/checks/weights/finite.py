@@ -7,7 +7,7 @@ import numpy as np
 from qconvert import rules
 from qconvert.checkpoint.floats import SCALE_SUFFIXES
 from qconvert.checkpoint.read import Checkpoint
-from qconvert.findings import QUANTIZE_AGAIN, Finding
+from qconvert.findings import Finding
 from qconvert.progress import progress
 
 _PIECE_BYTES = 1 << 22
@@ -38,6 +38,5 @@ def check_weights(checkpoint: Checkpoint) -> Iterator[Finding]:
                     "weight-not-finite",
                     name,
                     f"{name} holds NaN or infinity ({bad} of {spec.size} values)",
-                    f"download the checkpoint again, or {QUANTIZE_AGAIN}",
                 )
             advance(spec.nbytes)

@@ -4,7 +4,7 @@ A LoRA update can be far smaller than rounding, in every weight and every block.
 rank, and rounding errors are independent. The signs of independent errors in an m by n matrix have
 no singular value much above sqrt(m) + sqrt(n), however their sizes vary; an update stands out.
 
-GPTQ, AutoRound and their kin also make errors that depend on each other. So a part that stands out
+GPTQ, AutoRound and the like also make errors that depend on each other. So a part that stands out
 is held against a checkpoint only if plain rounding explains all the rest, or if the checkpoint
 loses far more than plain rounding does. docs/verify.md gives the limits.
 """

@@ -136,5 +136,4 @@ class _Run:
 
 def _fell_back(where: str) -> Finding:
     message = f"the Hessian of {where} is singular, so each of its weights was rounded alone"
-    fix = "nothing, if the layer is unused; otherwise calibrate on more varied data"
-    return rules.finding("hessian-singular", where, message, fix)
+    return rules.finding("hessian-singular", where, message)
