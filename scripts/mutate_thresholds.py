@@ -1,4 +1,4 @@
-"""Moves each limit of checks/thresholds.py both ways, and requires tests/thresholds/ to notice.
+"""Moves each limit of thresholds.py both ways, and requires tests/thresholds/ to notice.
 
 .venv/bin/python scripts/mutate_thresholds.py
 
@@ -14,7 +14,7 @@ from types import ModuleType
 import pytest
 from _pytest.runner import runtestprotocol
 
-from qconvert.checks import thresholds
+from qconvert import thresholds
 
 TESTS = Path(__file__).parent.parent / "tests/thresholds"
 CHANGE = 0.1

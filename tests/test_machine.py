@@ -13,11 +13,11 @@ from qconvert.checks.self_test import child_process, worker
 from qconvert.checks.self_test import run as machine
 from qconvert.checks.self_test.child_process import Candidate, KernelTest, run_tests
 from qconvert.checks.self_test.run import SelfTest, self_test
-from qconvert.checks.thresholds import KERNEL_ERROR
 from qconvert.kernels import gpu, plain
 from qconvert.kernels.interface import BUNDLED_GEMMS
 from qconvert.kernels.platform import NotInThisVersion
 from qconvert.targets.gpus import TARGETS
+from qconvert.thresholds import KERNEL_ERROR
 
 CPU = torch.device("cpu")
 BF16 = torch.bfloat16

@@ -11,8 +11,8 @@ import pytest
 
 import qconvert
 from qconvert import QconvertError, options
-from qconvert.checks.thresholds import SMALL_KL
 from qconvert.commands.verify_output import passed_on
+from qconvert.thresholds import SMALL_KL
 
 ROOT = Path(__file__).parent.parent
 SOURCE = ROOT / "tests/released/source"

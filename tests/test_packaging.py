@@ -8,6 +8,7 @@ import subprocess
 import sys
 import sysconfig
 import venv
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -83,3 +84,8 @@ def test_a_terminal_gets_colour_unless_no_color_is_set(checkpoint_of, no_colour,
     shown = os.read(ours, 1 << 16)
     os.close(ours), os.close(theirs)
     assert (b"PASS" in shown, b"\x1b[" in shown) == (True, is_green)
+
+
+def test_no_folder_of_the_package_has_over_20_python_files():
+    counts = Counter(x.parent for x in Path(qconvert.__file__).parent.rglob("*.py"))
+    assert counts and not {folder: count for folder, count in counts.items() if count > 20}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from qconvert import rules
+from qconvert import rules, thresholds
 from qconvert.batch.model_quality import (
     ModelQuality,
     check_degeneration,
@@ -14,7 +14,6 @@ from qconvert.batch.model_quality import (
     quality_of,
 )
 from qconvert.checkpoint.json_files import Malformed, loosely, read_table, typed
-from qconvert.checks import thresholds
 from qconvert.checks.statistics import standard_error
 from qconvert.errors import QconvertError
 from qconvert.findings import Finding

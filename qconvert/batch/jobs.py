@@ -19,7 +19,6 @@ from qconvert.batch.recipe_files import Matrix, read_matrices
 from qconvert.calibration.data.sources import read_rows
 from qconvert.checkpoint.location import is_hub_id
 from qconvert.checks.gates import Limits
-from qconvert.checks.thresholds import MAX_PERPLEXITY_RISE
 from qconvert.commands.quantize import model_name
 from qconvert.errors import QconvertError
 from qconvert.formats.schemes import parse_scheme
@@ -29,6 +28,7 @@ from qconvert.planning.size_budget import parse_size
 from qconvert.servers.lookup import default_scheme
 from qconvert.servers.versions import parse_server
 from qconvert.targets.gpus import TARGETS, is_same_gpu
+from qconvert.thresholds import MAX_PERPLEXITY_RISE
 
 MAX_JOBS = 1000
 

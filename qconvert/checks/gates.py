@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from qconvert import rules
-from qconvert.checks.thresholds import MAX_PERPLEXITY_RISE
 from qconvert.findings import Finding
 from qconvert.reports.report import Report
 from qconvert.reports.text import size
+from qconvert.thresholds import MAX_PERPLEXITY_RISE
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Literal
 
-from qconvert import rules
-from qconvert.checks import thresholds
+from qconvert import rules, thresholds
 from qconvert.findings import Finding
 
 REPLY_TOKENS = 40

@@ -12,7 +12,6 @@ from torch.nn.functional import linear as float_linear
 
 from qconvert.checks.self_test import run as machine
 from qconvert.checks.self_test.child_process import Candidate, KernelTest, Outcome
-from qconvert.checks.thresholds import KERNEL_ERROR
 from qconvert.errors import QconvertError
 from qconvert.findings import Finding
 from qconvert.formats.base import Gemm
@@ -28,6 +27,7 @@ from qconvert.progress import progress
 from qconvert.servers.lookup import serving_kernel
 from qconvert.servers.vllm.versions import NEWEST
 from qconvert.targets.gpus import Target, parse_target
+from qconvert.thresholds import KERNEL_ERROR
 
 if TYPE_CHECKING:
     from qconvert.kernels.gpu.compiling import Compiled

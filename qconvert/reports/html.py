@@ -6,7 +6,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from qconvert.checks import thresholds
+from qconvert import thresholds
 from qconvert.reports.figures import CAUSES
 from qconvert.reports.html_plots import figure, is_number, kl_plots, layer_plots, percent
 from qconvert.reports.plan import describe_plan

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from qconvert.checks import thresholds
+from qconvert import thresholds
 from qconvert.findings import has_error
 from qconvert.reports.report import Report
 

@@ -89,11 +89,11 @@ def self_test(setting: Setting) -> Result:
 
     from qconvert.checks.self_test import run
     from qconvert.checks.self_test.child_process import Candidate
-    from qconvert.checks.thresholds import KERNEL_ERROR
     from qconvert.formats.schemes import SCHEMES
     from qconvert.kernels.interface import BUNDLED_GEMMS
     from qconvert.servers.lookup import served_gemm
     from qconvert.servers.vllm.versions import NEWEST
+    from qconvert.thresholds import KERNEL_ERROR
 
     target, candidates = _target(setting), run.gpu_candidates
     if setting.rehearse:

@@ -15,7 +15,6 @@ from rehearsal import (
 
 from qconvert.checks.self_test.child_process import Candidate, KernelTest, run_tests
 from qconvert.checks.self_test.run import SelfTest, gpu_candidates, self_test
-from qconvert.checks.thresholds import KERNEL_ERROR
 from qconvert.commands.bench import bench
 from qconvert.formats.schemes import SCHEMES
 from qconvert.kernels.devices import device_name, device_target, machine_versions, parse_devices
@@ -23,6 +22,7 @@ from qconvert.kernels.interface import BUNDLED_GEMMS
 from qconvert.kernels.shapes import SHAPES
 from qconvert.servers.lookup import served_gemm
 from qconvert.servers.vllm.versions import NEWEST
+from qconvert.thresholds import KERNEL_ERROR
 
 pytestmark = needs_a_device
 

@@ -4,8 +4,8 @@ import pytest
 from handmade import found
 from qconvert.batch.health import check_perplexity
 
+from qconvert import thresholds
 from qconvert.batch.baseline import compare, measured
-from qconvert.checks import thresholds
 
 
 def job(kls, weights):

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from qconvert import thresholds
 from qconvert.calibration.image_probes import ImageProbe, image_probes
-from qconvert.checks import thresholds
 from qconvert.checks.endpoint import api
 from qconvert.checks.endpoint.api import Endpoint, ImageReply
 from qconvert.checks.endpoint.client import RequestError

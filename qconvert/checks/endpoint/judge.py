@@ -4,8 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from qconvert import rules
-from qconvert.checks import thresholds
+from qconvert import rules, thresholds
 from qconvert.checks.endpoint import scoring
 from qconvert.checks.endpoint.api import Endpoint, Reply
 from qconvert.checks.endpoint.images import WITH_IMAGE, ImageAnswer

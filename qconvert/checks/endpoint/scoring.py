@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean, pstdev
 
-from qconvert.checks import thresholds
+from qconvert import thresholds
 from qconvert.checks.endpoint.api import Scores
 from qconvert.checks.endpoint.probes import ALONE, Observed
 

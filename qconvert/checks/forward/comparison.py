@@ -7,9 +7,9 @@ from functools import cached_property
 
 from torch import Tensor
 
+from qconvert import thresholds
 from qconvert.calibration.ranges import Ranges
 from qconvert.calibration.sample import context_of
-from qconvert.checks import thresholds
 from qconvert.checks.forward import layer_error
 from qconvert.checks.forward.cases import Case
 from qconvert.checks.forward.layer_error import StageError

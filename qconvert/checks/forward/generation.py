@@ -5,13 +5,12 @@ from collections.abc import Collection, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from qconvert import rules
+from qconvert import rules, thresholds
 from qconvert.calibration.data.rows import Row
 from qconvert.calibration.sample import Sample
 from qconvert.calibration.tokens import Tokenizer
 from qconvert.checkpoint.json_files import read_json
 from qconvert.checkpoint.read import Checkpoint
-from qconvert.checks import thresholds
 from qconvert.checks.expected_outputs import Prompted
 from qconvert.checks.forward import quality
 from qconvert.checks.forward.comparison import Comparison

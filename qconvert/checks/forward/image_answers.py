@@ -5,10 +5,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from qconvert import rules
+from qconvert import rules, thresholds
 from qconvert.calibration.image_probes import ImageProbe, choice_tokens
 from qconvert.calibration.tokens import Tokenizer
-from qconvert.checks import thresholds
 from qconvert.findings import Finding
 
 

@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from qconvert import rules
-from qconvert.checks import thresholds
+from qconvert import rules, thresholds
 from qconvert.checks.contents import Contents
 from qconvert.checks.forward.layer_error import StageError
 from qconvert.findings import Finding

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qconvert import thresholds
 from qconvert.calibration.sample import Sample
-from qconvert.checks import thresholds
 from qconvert.checks.forward.reference_cache import sample_digest
 from qconvert.checks.statistics import standard_error
 

@@ -3,8 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from qconvert import rules
-from qconvert.checks import thresholds
+from qconvert import rules, thresholds
 from qconvert.checks.contents import Contents
 from qconvert.checks.forward.layer_error import StageError
 from qconvert.checks.replies import Skill

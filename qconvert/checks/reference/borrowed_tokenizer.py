@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from qconvert import rules
+from qconvert import rules, thresholds
 from qconvert.checkpoint.borrowed_files import CompletedLocation
 from qconvert.checkpoint.location import Location
 from qconvert.checkpoint.read import Checkpoint
-from qconvert.checks import thresholds
 from qconvert.checks.static.files import check_files
 from qconvert.checks.static.side_files import TOKENIZER, SideFiles, read_side_files
 from qconvert.checks.static.vocabulary import check_vocabulary, embedding_rows, token_ids

@@ -4,9 +4,8 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from qconvert import rules
+from qconvert import rules, thresholds
 from qconvert.checkpoint.json_files import loosely
-from qconvert.checks import thresholds
 from qconvert.checks.static.side_files import (
     IMAGE_PROCESSOR,
     PROCESSOR,

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from qconvert import thresholds
 from qconvert.checkpoint.floats import as_floats
 from qconvert.checkpoint.read import Checkpoint
-from qconvert.checks import thresholds
 from qconvert.checks.static.config_values import read_sections
 from qconvert.checks.static.vocabulary import find_embeddings
 from qconvert.errors import QconvertError

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from qconvert import rules
-from qconvert.checks import thresholds
+from qconvert import rules, thresholds
 from qconvert.checks.self_test.child_process import Candidate, KernelTest, Outcome, run_tests
 from qconvert.checks.self_test.worker import judge_here
 from qconvert.findings import Finding, merge

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from qconvert.checks import thresholds
+from qconvert import thresholds
 from qconvert.checks.self_test.child_process import CALLING, GIVING_UP, KernelTest, Outcome, Status
 from qconvert.errors import first_line, is_out_of_memory
 from qconvert.kernels import gpu, plain, samples

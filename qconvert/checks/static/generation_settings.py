@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from qconvert import rules
-from qconvert.checks import thresholds
+from qconvert import rules, thresholds
 from qconvert.checks.static.side_files import GENERATION, SideFiles
 from qconvert.findings import Finding, Severity
 from qconvert.servers.vllm.config_keys import SAMPLING_DEFAULTS, SAMPLING_RANGES

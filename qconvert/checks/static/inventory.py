@@ -5,11 +5,10 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 
-from qconvert import rules
+from qconvert import rules, thresholds
 from qconvert.checkpoint.header import natural_order
 from qconvert.checkpoint.quantization import config
 from qconvert.checkpoint.read import Checkpoint
-from qconvert.checks import thresholds
 from qconvert.checks.contents import Contents, is_plain
 from qconvert.checks.static.unexpected_tensors import check_unplaced
 from qconvert.findings import QUANTIZE_AGAIN, Finding, Severity

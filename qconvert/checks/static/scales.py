@@ -5,11 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from qconvert import rules
+from qconvert import rules, thresholds
 from qconvert.checkpoint.floats import READABLE_DTYPES, SCALE_SUFFIXES, read_floats
 from qconvert.checkpoint.quantization.dialects import suffixes_of
 from qconvert.checkpoint.read import Checkpoint
-from qconvert.checks import thresholds
 from qconvert.checks.contents import Contents
 from qconvert.checks.static.scale_prefilter import unusual
 from qconvert.findings import Finding, Severity

@@ -13,10 +13,9 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from qconvert import rules
+from qconvert import rules, thresholds
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.tensors import read_rows
-from qconvert.checks import thresholds
 from qconvert.checks.contents import Contents
 from qconvert.checks.weights.permutation import Rows, find_order
 from qconvert.checks.weights.smoothing import imbalance_between

@@ -4,10 +4,9 @@ from collections.abc import Iterator
 
 import torch
 
-from qconvert import rules
+from qconvert import rules, thresholds
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.tensors import read_rows
-from qconvert.checks import thresholds
 from qconvert.checks.contents import Contents
 from qconvert.findings import Finding
 from qconvert.models.names import by_neutral_name, neutral_name

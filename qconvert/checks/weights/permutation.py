@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from qconvert.checks import thresholds
+from qconvert import thresholds
 
 Rows = Callable[[int, int], Tensor]
 

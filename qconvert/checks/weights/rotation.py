@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from qconvert import thresholds
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.tensors import read_rows
-from qconvert.checks import thresholds
 
 _ROWS_PER_CHANNEL = 3
 

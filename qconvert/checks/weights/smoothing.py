@@ -5,9 +5,9 @@ from functools import lru_cache
 
 from torch import Tensor
 
+from qconvert import thresholds
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.tensors import read_tensor
-from qconvert.checks import thresholds
 from qconvert.models.layout import Linear
 from qconvert.models.names import by_neutral_name, neutral_name
 

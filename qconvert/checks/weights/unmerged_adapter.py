@@ -18,9 +18,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cosine_similarity, normalize
 
-from qconvert import rules
+from qconvert import rules, thresholds
 from qconvert.checkpoint.read import Checkpoint
-from qconvert.checks import thresholds
 from qconvert.checks.contents import Contents
 from qconvert.checks.weights.against_reference import column_factors, our_rows, plain_rows
 from qconvert.findings import Finding

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from qconvert import rules
+from qconvert import rules, thresholds
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.tensors import read_tensor
-from qconvert.checks import thresholds
 from qconvert.checks.contents import Contents
 from qconvert.findings import Finding
 from qconvert.formats.schemes import FLOAT_DTYPES
