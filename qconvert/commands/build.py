@@ -99,7 +99,7 @@ def build(
     else:
         with writing(work, plan.outputs) as writer:
             write_nearest(plan, {}, writer)
-    _check_unchanged(plan, dates, begun_with)
+    _check_unchanged(request.plan, dates, begun_with)  # `plan` may no longer need calibration
     record = replace(record, source=source, options=options, checksums=written_checksums(work))
     write_metadata(stage, record, plan.config)
     return plan, merge(notes)
