@@ -1,5 +1,6 @@
 """Rows that open alike, as chats with one system prompt do: a sample is what comes after that."""
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -15,11 +16,8 @@ _REPEATED_LENGTHS = 2
 
 
 def common_length(one: Sequence[Any], other: Sequence[Any]) -> int:
-    low, high = 0, min(len(one), len(other))
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if one[low:middle] == other[low:middle] else (low, middle - 1)
-    return low
+    ends = range(1, min(len(one), len(other)) + 1)
+    return bisect_left(ends, True, key=lambda end: one[:end] != other[:end])
 
 
 def _shared(items: Sequence[Any], least: int) -> list[list[int]]:

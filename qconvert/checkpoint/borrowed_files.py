@@ -107,15 +107,8 @@ def complete(own: Location, tokenizer: Location, takes_images: bool) -> Location
     if not borrowed:
         return own
     everything = tuple(sorted({*own.files, *borrowed}))
-    return CompletedLocation(
-        own.name,
-        own.root,
-        everything,
-        own.revision,
-        own=own,
-        tokenizer=tokenizer,
-        borrowed=borrowed,
-    )
+    where = own.name, own.root, everything, own.revision
+    return CompletedLocation(*where, own=own, tokenizer=tokenizer, borrowed=borrowed)
 
 
 def can_be_borrowed(file: str) -> bool:
@@ -152,9 +145,8 @@ def _made_for(own: Location, tokenizer: Location, taken: Collection[str]) -> dic
                 made[file] = text.encode(errors="replace")
     settings = settings_of(tokenizer, _PROCESSOR) if _PROCESSOR in taken else {}
     overriding = {key for key, file in _NESTED.items() if file in own.files}
-    if overriding := (overriding | ({"chat_template"} if _has_template(own) else set())) & {
-        *settings
-    }:
+    overriding |= {"chat_template"} if _has_template(own) else set()
+    if overriding & settings.keys():
         made[_PROCESSOR] = json_bytes({k: x for k, x in settings.items() if k not in overriding})
     return made
 

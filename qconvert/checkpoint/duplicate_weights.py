@@ -5,13 +5,7 @@ import re
 import numpy as np
 
 from qconvert.checkpoint.fingerprint import fingerprint
-from qconvert.checkpoint.read import (
-    INDEX_FILE,
-    SINGLE_FILE,
-    Checkpoint,
-    open_shards,
-    read_index,
-)
+from qconvert.checkpoint.read import INDEX_FILE, SINGLE_FILE, Checkpoint, open_shards, read_index
 from qconvert.errors import BadSource
 from qconvert.progress import progress
 
@@ -23,7 +17,8 @@ _TIED = {"lm_head.weight"}  # one save may leave it out
 def check_second_copy(source: Checkpoint, thorough: bool = False) -> None:
     """Refuses if the two differ. Unless `thorough`, it reads a sample, and downloads nothing."""
     single = source.stored
-    if not (shards := _other_shards(single)):
+    shards, is_whole = _other_shards(single)
+    if not shards:
         return
     other = open_shards(single.location, single.config, shards)
     shared = [name for name in other.specs if name in single.specs]
@@ -33,7 +28,7 @@ def check_second_copy(source: Checkpoint, thorough: bool = False) -> None:
     is_local = not (single.bytes_to_download or other.bytes_to_download)
     if (
         unlike
-        or (_is_listed_whole(other) and single.specs.keys() - other.specs.keys() - _TIED)
+        or (is_whole and single.specs.keys() - other.specs.keys() - _TIED)
         or (is_local and fingerprint(single, shared) != fingerprint(other, shared))
         or (thorough and not _are_equal(single, other, shared))
     ):
@@ -44,20 +39,18 @@ def check_second_copy(source: Checkpoint, thorough: bool = False) -> None:
         )
 
 
-def _other_shards(single: Checkpoint) -> list[str]:
-    """An index whose shards are gone is only a leftover: no loader gets weights from it."""
-    files, own = single.location.files, set(single.shard_of.values())
+def _other_shards(single: Checkpoint) -> tuple[list[str], bool]:
+    """And whether an index says that they are all there are.
+
+    An index whose shards are gone is only a leftover: no loader gets weights from it.
+    """
+    files, own = set(single.location.files), set(single.shard_of.values())
     if SINGLE_FILE not in own or sum(x.endswith(".safetensors") for x in files) == 1:
-        return []
-    listed = read_index(single.location).values() if INDEX_FILE in files else None
-    others = set(filter(_SHARD.fullmatch, files) if listed is None else listed)
-    return sorted(others.intersection(files) - own)
-
-
-def _is_listed_whole(other: Checkpoint) -> bool:
-    location = other.location
-    is_indexed = INDEX_FILE in location.files
-    return is_indexed and set(read_index(location).values()) <= set(location.files)
+        return [], False
+    if INDEX_FILE not in files:
+        return sorted(set(filter(_SHARD.fullmatch, files)) - own), False
+    listed = set(read_index(single.location).values())
+    return sorted(listed & files - own), listed <= files
 
 
 def _are_equal(single: Checkpoint, other: Checkpoint, names: list[str]) -> bool:

@@ -43,11 +43,8 @@ def pieces(
         elif axis:
             yield _widened(rows(start, stop).reshape(-1, *shape), axis, parts, size)
         else:
-            piece, real, padded = (
-                np.zeros((stop - start, width), np.uint8),
-                height // parts,
-                size // parts,
-            )
+            piece = np.zeros((stop - start, width), np.uint8)
+            real, padded = height // parts, size // parts
             for part in range(parts):
                 first, last = max(start, part * padded), min(stop, part * padded + real)
                 if first < last:

@@ -13,11 +13,11 @@ from qconvert.planning.servability import check_servable, kernels_used
 from qconvert.servers.base import Release, ServedModel
 from qconvert.servers.deployment import Deployment
 from qconvert.servers.faults import check_faults
-from qconvert.servers.served_model import has_mixed_experts, served_model
+from qconvert.servers.served_model import served_model
 from qconvert.servers.vllm.config_keys import Ruled, misread_spellings
 from qconvert.servers.vllm.families import IN_REGISTRY
 from qconvert.servers.vllm.kv_cache import KINDS, find_scale
-from qconvert.servers.vllm.kv_faults import FORCED_FP8
+from qconvert.servers.vllm.kv_faults import served_cache
 from qconvert.servers.vllm.versions import NEWEST, RELEASES
 from qconvert.targets.gpus import Target
 
@@ -37,25 +37,16 @@ class Candidate:
 def read_candidate(files: SideFiles, contents: Contents | None, kv_cache_dtype: str) -> Candidate:
     """`kv_cache_dtype` is what the server is asked for, and never `auto`."""
     config, names = files.checkpoint.config, files.checkpoint.specs
-    schemes = contents.schemes if contents else {}
+    layout, schemes = (contents.layout, contents.schemes) if contents else (None, {})
     ends = {name[-len("self_attn.q_scale") :] for name in names}
     served = replace(
-        served_model(config, schemes, None, NEWEST, kv_cache_dtype),
+        served_model(config, layout, schemes, None, NEWEST, kv_cache_dtype),
         has_kv_scales=bool(contents and contents.kv_strategy),
         is_tied=bool(is_tied(config)),
-        has_mixed_experts=bool(contents and has_mixed_experts(config, contents.layout, schemes)),
         kv_stored=frozenset(kind for kind in KINDS if f"self_attn.{kind}_scale" in ends),
         kv_scaled=frozenset(kind for kind in KINDS if contents and _is_scaled(contents, kind)),
     )
     return Candidate(contents, served, tuple(misread_spellings(files.checkpoint, files.json)))
-
-
-def served_cache(candidate: Candidate, server: Release) -> str:
-    """The type that the cache has, which is not always the one that was asked for."""
-    served = candidate.served
-    is_forced = served.kv_scheme is not None and FORCED_FP8.holds(server)
-    is_overridden = is_forced and not served.kv_cache_dtype.startswith("fp8")
-    return "fp8_e4m3" if is_overridden else served.kv_cache_dtype
 
 
 def check_release(
@@ -69,7 +60,7 @@ def check_target(candidate: Candidate, target: Target, server: Release, tp: int)
     """The kernels, and the shapes that they take."""
     if (contents := candidate.contents) is None:
         return []
-    is_fp8 = served_cache(candidate, server).startswith("fp8")
+    is_fp8 = served_cache(candidate.served, server).startswith("fp8")
     deployment = Deployment(target, server, tp, is_fp8, contents.kv_strategy == "attn_head")
     return list(check_servable(contents.layout, contents.schemes, deployment))
 
@@ -86,7 +77,7 @@ def oldest_server(candidate: Candidate, target: Target, tp: int) -> Release | No
     by_kernels: dict[object, list[Finding]] = {}  # a model may have 100,000 shapes to check
     oldest, lasting = None, None
     for server in reversed(RELEASES):
-        if (key := (kernels_in(server), served_cache(candidate, server))) not in by_kernels:
+        if (key := (kernels_in(server), served_cache(candidate.served, server))) not in by_kernels:
             by_kernels[key] = check_target(candidate, target, server, tp)
         findings = [*check_release(candidate, target, server), *by_kernels[key]]
         lasting = _doubts(findings) if lasting is None else lasting

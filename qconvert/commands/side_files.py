@@ -53,10 +53,8 @@ def as_recorded(reference: Checkpoint, record: Record | None) -> Checkpoint | No
         return reference
     with suppress(QconvertError, OSError, ValueError):  # the name comes from a file
         found = completed_by(reference, locate_tokenizer(record.options.tokenizer))
-        if (
-            not isinstance(found.location, CompletedLocation)
-            or found.location.digest == record.borrowed
-        ):
+        place = found.location
+        if not isinstance(place, CompletedLocation) or place.digest == record.borrowed:
             return found
     return None
 

@@ -4,13 +4,7 @@ from qconvert.calibration.data.sources import default_evaluation_rows, evaluatio
 from qconvert.checkpoint.hub.prefetch import prefetching
 from qconvert.checkpoint.read import Checkpoint, open_checkpoint
 from qconvert.checkpoint.record import read_record
-from qconvert.checks.compatibility import (
-    check_release,
-    check_target,
-    oldest_server,
-    read_candidate,
-    served_cache,
-)
+from qconvert.checks.compatibility import check_release, check_target, oldest_server, read_candidate
 from qconvert.checks.contents import Contents
 from qconvert.checks.expected_outputs import ExpectedOutputs
 from qconvert.checks.gates import Limits, check_gates
@@ -33,6 +27,7 @@ from qconvert.servers.base import Release
 from qconvert.servers.deployment import Deployment
 from qconvert.servers.versions import installed_server, parse_server
 from qconvert.servers.vllm.dtypes import check_dtype, serving_dtype
+from qconvert.servers.vllm.kv_faults import served_cache
 from qconvert.servers.vllm.launch import serve_command, tower_flags
 from qconvert.servers.vllm.versions import NEWEST
 from qconvert.targets.gpus import TARGETS, Target
@@ -148,7 +143,7 @@ def _check_files(
     if contents is None:
         return None
     report.schemes = [scheme.name for scheme in dict.fromkeys(schemes.values())]
-    report.dtype, report.kv_cache_dtype = served_dtype, served_cache(candidate, server)
+    report.dtype, report.kv_cache_dtype = served_dtype, served_cache(candidate.served, server)
     report.findings += check_dtype(config, target, dtype, bool(schemes))
     if target:
         report.findings += check_target(candidate, target, server, report.tp)

@@ -84,7 +84,9 @@ class LlmcompressorRecipe:
         found = {}
         for unit, members in units.items():
             if len(each := list(filter(None, members))) == len(members):
-                self._refuse_split(unit, {group.described for _, group in each})
+                if len({group.described for _, group in each}) > 1:
+                    why = f"gives the parts of {unit} different formats, and vLLM fuses them"
+                    raise QconvertError(f"{self.path} {why}", "put them in one group")
                 found[unit] = each[0]
         if not found:
             raise QconvertError(
@@ -121,13 +123,6 @@ class LlmcompressorRecipe:
                 fix = "nothing, or ignore none of it"
             message = f"{module} stays in 16 bits, though the recipe covers it: {why}"
             yield rules.finding("recipe-narrowed", module, message, fix)
-
-    def _refuse_split(self, unit: str, formats: set[str]) -> None:
-        if len(formats) > 1:
-            raise QconvertError(
-                f"{self.path} gives the parts of {unit} different formats, and vLLM fuses them",
-                "put them in one group",
-            )
 
 
 def _group_for(step: Step, names: set[str]) -> Group | None:

@@ -165,10 +165,8 @@ def check_shapes(
         first, scheme = group[0], schemes.get(group[0].name)
         if not scheme or not (kernel := kernel_for(first, scheme, deployment)):
             continue
-        tp, width = (
-            ranks_of(first.stack, deployment.tp),
-            layout.widths.get(first.width_key or "", 0),
-        )
+        tp = ranks_of(first.stack, deployment.tp)
+        width = layout.widths.get(first.width_key or "", 0)
         _, prefers = width_multiples(scheme, kernel, tp)
         padded = aligned_width(width, prefers, tp)
         pad = (

@@ -1,7 +1,6 @@
 """A plan or a checkpoint, described for the table of faults."""
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 from qconvert.checkpoint.json_files import loosely
@@ -21,15 +20,18 @@ from qconvert.targets.gpus import Target
 
 def served_model(
     config: Mapping[str, Any],
+    layout: Layout | None,
     schemes: Mapping[str, Scheme],
     target: Target | None,
     server: Release,
     kv_cache_dtype: str,
 ) -> ServedModel:
-    """But for its KV scales. Needs no layout, so it serves formats that qconvert cannot run."""
+    """But for its KV scales. A format that qconvert cannot run has no layout."""
     declared = quantization_config.find(config)
     declared = declared if isinstance(declared, dict) else None
     method = (declared or {}).get("quant_method") or next((x.dialect for x in schemes.values()), "")
+    experts = layout.expert_schemes(schemes) if layout else None
+    by_class = dict(parse(config).targets).get("Linear") if experts else None
     return ServedModel(
         target=target,
         server=server,
@@ -44,16 +46,8 @@ def served_model(
         quantization_config=declared,
         text_type=str(loosely(config, "text_config", dict).get("model_type") or ""),
         head_size=attention_head_size(text_section(config)),
+        has_mixed_experts=by_class is not None and experts != {by_class},
     )
-
-
-def has_mixed_experts(
-    config: Mapping[str, Any], layout: Layout, schemes: Mapping[str, Scheme]
-) -> bool:
-    if not (stored := layout.expert_schemes(schemes)):
-        return False
-    by_class = dict(parse(config).targets).get("Linear")
-    return by_class is not None and stored != {by_class}
 
 
 def check_planned(
@@ -65,6 +59,5 @@ def check_planned(
 ) -> Iterator[Finding]:
     """The release's faults for a checkpoint with this config, and KV scales of these kinds."""
     cache = "fp8_e4m3" if kv_kinds else serving_dtype(config, deployment.target)
-    served = served_model(config, schemes, deployment.target, deployment.server, cache)
-    served = replace(served, has_mixed_experts=has_mixed_experts(config, layout, schemes))
+    served = served_model(config, layout, schemes, deployment.target, deployment.server, cache)
     return check_faults(served.with_kv_scales(kv_kinds))

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from qconvert.calibration.data.images import IMAGE_SUFFIXES
-from qconvert.errors import QconvertError, first_line
 
 JSON = (".jsonl", ".ndjson", ".json")
 CSV = (".csv", ".tsv")
@@ -25,19 +24,3 @@ def kind_of(path: Path) -> str | None:
         inner = Path(path.stem).suffix.lower()
         return inner if inner in (*JSON, *CSV, *PLAIN) else None
     return suffix if (suffix := path.suffix.lower()) in SUFFIXES else None
-
-
-def unknown_kind(path: Path) -> QconvertError:
-    return QconvertError(
-        f"{path} is not a kind of file that qconvert reads",
-        f"unpack it, or save it as one of {', '.join((*RECORDS, *PLAIN, *IMAGE_SUFFIXES))}",
-    )
-
-
-def unreadable(path: Path | str, error: Exception) -> QconvertError:
-    if isinstance(error, UnicodeError):
-        return QconvertError(f"{path} is not UTF-8 text", "save it again as UTF-8")
-    return QconvertError(
-        f"{path} cannot be read: {first_line(error)}",
-        "check that it is whole and yours to read, and that its suffix says what it is",
-    )

@@ -14,8 +14,8 @@ from typing import IO, Any
 from zipfile import ZipFile
 
 from qconvert.calibration.data import columns
-from qconvert.calibration.data.file_types import compression_of, unreadable
-from qconvert.errors import QconvertError
+from qconvert.calibration.data.file_types import compression_of
+from qconvert.errors import QconvertError, first_line
 
 # The most that is read in one piece: a JSON document, or one line of JSON Lines.
 MAX_JSON_CHARACTERS = 1 << 28
@@ -38,8 +38,11 @@ def opened(path: Path) -> Iterator[IO[str]]:
             yield file
     except QconvertError:
         raise
+    except UnicodeError as error:
+        raise QconvertError(f"{path} is not UTF-8 text", "save it again as UTF-8") from error
     except Exception as error:  # each kind of compression has its own errors
-        raise unreadable(path, error) from error
+        hint = "check that it is whole and yours to read, and that its suffix says what it is"
+        raise QconvertError(f"{path} cannot be read: {first_line(error)}", hint) from error
 
 
 def _check_one_file(path: Path) -> None:

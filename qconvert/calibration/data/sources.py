@@ -128,7 +128,9 @@ def _file_rows(path: Path, chosen: _Chosen, is_alone: bool = False) -> Iterator[
         if text:
             yield Row(text=text, continuous=is_alone, origin=origin)
     else:
-        raise file_types.unknown_kind(path)
+        kinds = ", ".join((*file_types.RECORDS, *file_types.PLAIN, *IMAGE_SUFFIXES))
+        message = f"{path} is not a kind of file that qconvert reads"
+        raise QconvertError(message, f"unpack it, or save it as one of {kinds}")
 
 
 def _to_rows(records: Records, file: str, folder: Path | None, chosen: _Chosen) -> Iterator[Row]:

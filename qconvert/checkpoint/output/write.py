@@ -201,14 +201,9 @@ def carried_files(source: Checkpoint) -> list[str]:
 def copy_side_files(source: Checkpoint, folder: Path, files: Iterable[str] | None = None) -> None:
     """`folder` becomes as private as the source is."""
     root, files = source.location.root, carried_files(source) if files is None else list(files)
-    roots = [
-        root,
-        *(
-            [source.location.tokenizer.root]
-            if isinstance(source.location, CompletedLocation)
-            else []
-        ),
-    ]
+    roots = [root]
+    if isinstance(source.location, CompletedLocation):
+        roots.append(source.location.tokenizer.root)
     weights = (root / file for file in ("config.json", *set(source.shard_of.values())))
     restrict(folder, [*roots, *weights, *map(source.location.path, files)])
     known = local_paths(None, *map(str, roots), str(Path.home()))

@@ -25,9 +25,14 @@ _QWEN_3_MOE = ("qwen3_moe", "qwen3_vl_moe")
 _SEE_WHOLE_IMAGES = ("gemma3", "paligemma")  # their image tokens attend both ways
 
 
+def served_cache(s: ServedModel, server: Release) -> str:
+    """The type that the cache has, which is not always the one that was asked for."""
+    is_forced = s.kv_scheme is not None and FORCED_FP8.holds(server)
+    return "fp8_e4m3" if is_forced and not s.kv_cache_dtype.startswith("fp8") else s.kv_cache_dtype
+
+
 def _is_fp8(s: ServedModel) -> bool:
-    is_forced = s.kv_scheme is not None and FORCED_FP8.holds(s.server)
-    return is_forced or s.kv_cache_dtype.startswith("fp8")
+    return served_cache(s, s.server).startswith("fp8")
 
 
 def _suits_flashinfer(s: ServedModel) -> bool:

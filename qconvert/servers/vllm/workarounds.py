@@ -38,7 +38,7 @@ def spelled_for(config: Mapping[str, Any], server: Release) -> dict[str, Any]:
 def _cache_faults(
     config: Mapping[str, Any], deployment: Deployment, kinds: Collection[str]
 ) -> list[Finding]:
-    served = served_model(config, {}, deployment.target, deployment.server, "fp8_e4m3")
+    served = served_model(config, None, {}, deployment.target, deployment.server, "fp8_e4m3")
     ours = replace(served, quant_method="compressed-tensors", quantization_config=None)
     found = matching_faults(ours.with_kv_scales(kinds))
     return [finding for fault, finding in found if fault in KV_FAULTS]
