@@ -2,10 +2,10 @@
 
 import pytest
 from handmade import found
-from qconvert.batch.health import check_perplexity
 
 from qconvert import thresholds
 from qconvert.batch.baseline import compare, measured
+from qconvert.batch.model_quality import check_perplexity
 
 
 def job(kls, weights):
