@@ -7,10 +7,10 @@ from transformers import AutoModelForCausalLM, DynamicCache
 
 from qconvert.checkpoint.read import open_checkpoint
 from qconvert.runtime import generation, model
-from qconvert.runtime.meta_model import build_skeleton
+from qconvert.runtime.meta_model import build_meta_model
 from qconvert.runtime.model import Machine, Model
 from qconvert.runtime.passes import final_states
-from qconvert.runtime.scheduler import walk
+from qconvert.runtime.scheduler import schedule
 from qconvert.runtime.weights import Weights
 
 CPU = Machine((torch.device("cpu"),))
@@ -84,12 +84,12 @@ def test_waves_bound_the_paused_samples_and_change_nothing(model_of, monkeypatch
 
 def test_a_failure_on_either_side_of_a_walk_leaves_no_thread(model_of):
     ours, before = streamed(model_of()), threading.active_count()
-    with pytest.raises(KeyError), walk([ours.job(sample) for sample in SAMPLES]) as passes:
+    with pytest.raises(KeyError), schedule([ours.job(sample) for sample in SAMPLES]) as passes:
         for _ in passes:
             raise KeyError
     with (
         pytest.raises(ZeroDivisionError),
-        walk([ours.job(SAMPLES[0]), lambda: 1 / 0]) as passes,
+        schedule([ours.job(SAMPLES[0]), lambda: 1 / 0]) as passes,
     ):
         list(passes)
     assert threading.active_count() == before
@@ -110,5 +110,5 @@ def test_a_model_far_larger_than_memory_is_built(model_of, tmp_path):
         config["intermediate_size"] = 1 << 36
 
     huge = open_checkpoint(tiny.altered(model_of("qwen2"), tmp_path / "huge", config=enlarge))
-    network = build_skeleton(huge, torch.float32, False)
+    network = build_meta_model(huge, torch.float32, False)
     assert network.model.layers[0].mlp.up_proj.weight.shape == (1 << 36, 128)

@@ -29,7 +29,7 @@ from qconvert.options import VerifyOptions
 from qconvert.progress import say
 from qconvert.reports.report import Report
 from qconvert.runtime.memory import within_memory
-from qconvert.runtime.meta_model import Unbuildable, build_skeleton, load_config
+from qconvert.runtime.meta_model import Unbuildable, build_meta_model, load_config
 from qconvert.runtime.model import Machine
 from qconvert.runtime.weights import CACHE_TYPES, Serving
 from qconvert.servers.versions import parse_server
@@ -128,7 +128,7 @@ def _load(
 
 def _refused_config(error: Unbuildable, reference: Checkpoint | None, trusted: bool) -> Finding:
     if reference:  # if it is refused too, this raises: the installed transformers is at fault
-        build_skeleton(reference, torch.float32, trusted)
+        build_meta_model(reference, torch.float32, trusted)
     return rules.finding("config-invalid", "config.json", error.message)
 
 

@@ -19,6 +19,7 @@ E5M2 = Minifloat(2, 2.0**-14, 57344.0)
 
 INT8_LARGEST = 127.0
 SMALLEST_SCALE = 2.0**-126  # the least normal fp32
+
 _EXPONENT_BITS = 0x7F800000
 _FP32_MANTISSA_BITS = 23
 

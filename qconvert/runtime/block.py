@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 from qconvert.models.names import tower_root
 from qconvert.runtime.experts import Experts
 from qconvert.runtime.linear import StreamedLinear, unload_linears
-from qconvert.runtime.scheduler import Call, walk
+from qconvert.runtime.scheduler import Call, schedule
 
 
 class Block:
@@ -52,7 +52,7 @@ class Block:
             self._is_loaded = True
         if not self.experts or len(calls) == 1:
             return [self._run_one(call) for call in calls]
-        with walk([partial(self._run_one, call) for call in calls]) as passes:
+        with schedule([partial(self._run_one, call) for call in calls]) as passes:
             for waiting in passes:
                 with torch.set_grad_enabled(waiting[0].hidden.requires_grad):
                     _mix_together(waiting)

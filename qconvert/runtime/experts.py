@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from qconvert.models.roles import GATED, MIXTRAL_GATED
 from qconvert.runtime.linear import StreamedLinear, unload_linears
-from qconvert.runtime.scheduler import is_walking, pause
+from qconvert.runtime.scheduler import is_scheduled, pause
 
 # Called with each expert while it is loaded, all the layer's tokens, and how many it was routed.
 Visitor = Callable[["Expert", Tensor, int], None]
@@ -45,7 +45,7 @@ class Experts(nn.ModuleList):
     stay_loaded = False
 
     def forward(self, tokens: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        if is_walking():
+        if is_scheduled():
             return pause(0, tokens, self, chosen, weights)
         return self.mix(tokens, chosen, weights)
 

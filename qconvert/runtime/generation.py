@@ -14,7 +14,7 @@ from qconvert.progress import progress
 from qconvert.runtime.block import Block, hidden_of
 from qconvert.runtime.model import Model
 from qconvert.runtime.passes import run_block
-from qconvert.runtime.scheduler import walk
+from qconvert.runtime.scheduler import schedule
 
 _RESIDENT_CPU_BYTES = 2 << 30
 _RESIDENT_SHARE_OF_GPU = 0.7
@@ -63,7 +63,7 @@ def generate(
     resident = _blocks_that_fit(decoder, model.room)
     for block in resident:
         block.keep_experts_loaded()
-    with progress(label, length * len(decoder)) as advance, walk([job]) as passes:
+    with progress(label, length * len(decoder)) as advance, schedule([job]) as passes:
         for calls in passes:
             block = model.blocks[calls[0].block]
             run_block(block, calls)

@@ -20,7 +20,7 @@ from qconvert.progress import Advance, progress
 from qconvert.runtime.block import Block, hidden_of
 from qconvert.runtime.model import Model, batched
 from qconvert.runtime.passes import count_steps, run_block, scored_positions
-from qconvert.runtime.scheduler import Call, walk
+from qconvert.runtime.scheduler import Call, schedule
 
 _BACKWARD_COST = 4  # in forward steps, with the work that follows it
 
@@ -99,7 +99,7 @@ def _forward(
     """Each block's calls without their tensors, and each job's gradient at the last output."""
     steps: list[list[Call]] = []
     last: dict[int, Tensor] = {}
-    with walk([partial(_with_gradients, model.job(sample)) for sample in samples]) as passes:
+    with schedule([partial(_with_gradients, model.job(sample)) for sample in samples]) as passes:
         for calls in passes:
             block = model.blocks[calls[0].block]
             steps.append([replace(call, hidden=call.hidden.to("meta")) for call in calls])

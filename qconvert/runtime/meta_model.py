@@ -53,7 +53,7 @@ def load_config(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
         return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
 
 
-def build_skeleton(checkpoint: Checkpoint, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+def build_meta_model(checkpoint: Checkpoint, dtype: torch.dtype, trust_remote_code: bool) -> Any:
     config = load_config(checkpoint, trust_remote_code)
     with _explained(checkpoint):
         # Left over from training, these would change what the forward pass returns.

@@ -23,7 +23,7 @@ from qconvert.runtime import attention
 from qconvert.runtime.block import Block
 from qconvert.runtime.experts import Visitor, replace_experts
 from qconvert.runtime.linear import Observer, StreamedLinear, unload_linears
-from qconvert.runtime.meta_model import build_skeleton, held_type
+from qconvert.runtime.meta_model import build_meta_model, held_type
 from qconvert.runtime.names import disk_names
 from qconvert.runtime.scheduler import pause
 from qconvert.runtime.weights import Weights
@@ -87,7 +87,7 @@ class Model:
         self.checkpoint = weights.checkpoint
         self.dtype = dtype
         self.device, self.room = machine.devices[0], machine.room
-        self.network = build_skeleton(self.checkpoint, dtype, machine.trust_remote_code)
+        self.network = build_meta_model(self.checkpoint, dtype, machine.trust_remote_code)
         self.text_config = self.network.config.get_text_config()
         self._weights = weights
         self._on_disk = disk_names(self.network, self.checkpoint.specs)

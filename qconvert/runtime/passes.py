@@ -9,7 +9,7 @@ from qconvert.calibration.sample import ImageSample, Sample
 from qconvert.progress import progress
 from qconvert.runtime.block import Block
 from qconvert.runtime.model import Model
-from qconvert.runtime.scheduler import Call, walk
+from qconvert.runtime.scheduler import Call, schedule
 
 _POSITIONS_AT_ONCE = 128  # logits are the largest tensors of a pass
 
@@ -49,7 +49,7 @@ def final_states(
     """
     with progress(label, count_steps(model, samples)) as advance:
         for wave in [list(samples)] if after_block else model.waves(samples):
-            with walk([model.job(sample) for sample in wave]) as passes:
+            with schedule([model.job(sample) for sample in wave]) as passes:
                 for calls in passes:
                     block = model.blocks[calls[0].block]
                     run_block(block, calls)

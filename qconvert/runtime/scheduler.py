@@ -1,7 +1,7 @@
 """Takes many forward passes through a model together, so that each block is loaded once.
 
 Every job runs the model's ordinary forward in a thread of its own. A block's forward is replaced
-by `pause`, which hands the arguments to the caller of `walk` and waits for the output. Only one
+by `pause`, which hands the arguments to the caller of `schedule` and waits for the output. Only one
 thread runs at any time. Nothing is traced or replayed, so no family needs code of its own.
 """
 
@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 @dataclass
 class Call:
-    """A job waiting at a block. `job` is its place in the walk, whose owner sets `output`."""
+    """A job waiting at a block. `job` is its place in the schedule, whose owner sets `output`."""
 
     block: int
     hidden: Tensor
@@ -40,7 +40,7 @@ class Call:
 
 
 class _Abandoned(BaseException):
-    """Unwinds a paused job whose walk has ended."""
+    """Unwinds a paused job whose schedule has ended."""
 
 
 class _Job(threading.Thread):
@@ -89,7 +89,7 @@ class _Job(threading.Thread):
             raise _Abandoned
 
 
-def is_walking() -> bool:
+def is_scheduled() -> bool:
     return isinstance(threading.current_thread(), _Job)
 
 
@@ -127,7 +127,7 @@ class Scheduler(Generic[T]):
 
 
 @contextmanager
-def walk(work: Sequence[Callable[[], T]]) -> Iterator[Scheduler[T]]:
+def schedule(work: Sequence[Callable[[], T]]) -> Iterator[Scheduler[T]]:
     jobs: list[_Job] = []
     try:
         for number, function in enumerate(work):

@@ -10,6 +10,7 @@ from qconvert.checkpoint.json_files import read_json
 from qconvert.checkpoint.location import Location
 from qconvert.checkpoint.quantization.config import method_of
 from qconvert.checkpoint.quantization.declared import InvalidConfig, Quantization
+from qconvert.checkpoint.quantization.packing import packed_columns
 from qconvert.checkpoint.read import Checkpoint, Derived
 from qconvert.errors import QconvertError
 from qconvert.formats.schemes import SCALAR, Scheme, TensorSpec
@@ -103,6 +104,19 @@ class Dialect(ABC):
         if scheme.static_inputs and scheme.asymmetric_inputs:
             found["input_zero_point"] = TensorSpec("I8", (1,))
         return found
+
+    def matrix_shape(
+        self, stored: Checkpoint, module: str, scheme: Scheme
+    ) -> tuple[int, int] | None:
+        """What its codes stand for, even if they are not those that the scheme wants."""
+        packed, plain = (stored.specs.get(f"{module}.{x}") for x in ("weight_packed", "weight"))
+        if packed and len(packed.shape) > 1:
+            if packed.dtype != "I32":
+                return packed.shape[-2], 2 * packed.shape[-1]
+            bits = scheme.weights.bits if scheme.format.is_packed_in_words else 4
+            return packed.shape[-2], packed_columns(stored, module, bits)
+        per_byte = scheme.format.codes_per_byte if self.suffixes(scheme).codes == "weight" else 1
+        return (plain.shape[-2], per_byte * plain.shape[-1]) if plain else None
 
     def in_view(self, stored: Checkpoint, name: str, bits_of: BitsOf) -> tuple[str, Derived] | None:
         """The name and content of a stored matrix in `common_view`, if they are not its own."""

@@ -21,7 +21,7 @@ from qconvert.progress import Advance, progress
 from qconvert.runtime.block import hidden_of
 from qconvert.runtime.model import Model
 from qconvert.runtime.passes import count_steps, run_block, scored_positions
-from qconvert.runtime.scheduler import Call, walk
+from qconvert.runtime.scheduler import Call, schedule
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class Comparison:
     def _run_wave(self, wave: Sequence[Case], advance: Advance) -> None:
         subject, reference, is_first = self.subject, self.reference, not self.stages
         with ExitStack() as stack:
-            ours = stack.enter_context(walk([subject.job(case.sample) for case in wave]))
+            ours = stack.enter_context(schedule([subject.job(case.sample) for case in wave]))
             if reference:
                 theirs = reference.run.start(wave)
                 stack.enter_context(closing(theirs.traces))

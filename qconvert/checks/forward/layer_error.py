@@ -17,7 +17,7 @@ from qconvert.runtime.attention import tap_of
 from qconvert.runtime.block import Block, hidden_of
 from qconvert.runtime.experts import Expert
 from qconvert.runtime.model import Model
-from qconvert.runtime.scheduler import Call, walk
+from qconvert.runtime.scheduler import Call, schedule
 
 _HEAD_POSITIONS = 128
 _EXPERT_TOKENS = 32
@@ -169,7 +169,7 @@ def blame_head(
 
     def logits(model: Model, turn: Tensor | None) -> Tensor:
         hidden = rotated(hidden_of(output), turn).to(model.dtype)
-        with walk([model.job(list(sample))]) as passes:  # as a plain list, it has no images
+        with schedule([model.job(list(sample))]) as passes:  # as a plain list, it has no images
             for (call,) in passes:
                 call.output = hidden if isinstance(output, Tensor) else (hidden,)
         return model.logits(passes.finish()[0][-_HEAD_POSITIONS:])

@@ -24,7 +24,7 @@ from qconvert.progress import say
 from qconvert.runtime.block import hidden_of
 from qconvert.runtime.model import Machine, Model
 from qconvert.runtime.passes import run_block
-from qconvert.runtime.scheduler import Call, walk
+from qconvert.runtime.scheduler import Call, schedule
 from qconvert.runtime.weights import Weights
 from qconvert.servers.vllm.dtypes import serving_dtype
 from qconvert.version import versions
@@ -107,7 +107,7 @@ class ReferenceRun:
         self, live: Sequence[Case], key: Callable[[str], str], finals: list[Tensor]
     ) -> Generator[Trace, None, None]:
         looked_into, kept = _looked_into(live), []
-        with walk([self.model.job(case.sample) for case in live]) as passes:
+        with schedule([self.model.job(case.sample) for case in live]) as passes:
             for calls in passes:
                 block = self.model.blocks[calls[0].block]
                 with looking_inside(block, sum(live[x.job].is_blamed for x in calls)) as inner:

@@ -4,8 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from qconvert import rules
-from qconvert.checkpoint.quantization.dialects import dialect_of, tensors_of
-from qconvert.checkpoint.quantization.packing import packed_columns
+from qconvert.checkpoint.quantization.dialects import dialect_of
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks.contents import Contents, is_plain
 from qconvert.checks.static.modelopt_config import check_second_config
@@ -18,7 +17,6 @@ from qconvert.models.completeness import wrong_shape
 from qconvert.models.names import split_block_name, tower_root
 from qconvert.servers.vllm.modules import is_always_16_bit
 
-_NONE = TensorSpec("", ())
 # A loader casts these as it copies them, so the type that their writer chose is not the only one.
 _OTHER_TYPES = {
     "weight_shape": ("I32",),
@@ -106,12 +104,13 @@ def _check_quantized(
             f'add "{module}" to `ignore` and drop its scales, as `qconvert repair` does',
         )
         return
-    if not {"weight", "weight_packed"} & stored.keys():  # stacked experts, which were not split
-        return
-    expected = tensors_of(scheme, *_matrix_shape(checkpoint, module, stored, scheme))
-    spare = dialect_of(scheme).spare_suffixes(scheme)
+    dialect = dialect_of(scheme)
+    if not (shape := dialect.matrix_shape(checkpoint, module, scheme)):
+        return  # stacked experts, which were not split
+    expected, spare = dialect.tensors(scheme, *shape), dialect.spare_suffixes(scheme)
     for suffix, spec in expected.items():
-        yield from _compare(f"{module}.{suffix}", stored.get(suffix), spec, scheme)
+        name = f"{module}.{suffix}"
+        yield from _compare(name, checkpoint.specs.get(name), spec, scheme)
     for suffix in stored:
         if suffix not in expected and suffix not in spare:
             name = f"{module}.{suffix}"
@@ -123,20 +122,6 @@ def _check_quantized(
                 "run `qconvert repair`, which drops it if it changes nothing; otherwise correct "
                 "the config",
             )
-
-
-def _matrix_shape(
-    checkpoint: Checkpoint, module: str, stored: Mapping[str, TensorSpec], scheme: Scheme
-) -> tuple[int, int]:
-    """What the codes stand for, even if they are not those that the scheme wants."""
-    suffix = "weight_packed" if len(stored.get("weight_packed", _NONE).shape) > 1 else "weight"
-    rows, width = stored[suffix].shape[-2:]
-    if suffix == "weight_packed" and stored[suffix].dtype == "I32":
-        bits = scheme.weights.bits if scheme.format.is_packed_in_words else 4
-        return rows, packed_columns(checkpoint, module, bits)
-    if suffix == dialect_of(scheme).suffixes(scheme).codes and not scheme.format.is_packed_in_words:
-        return rows, width * scheme.format.codes_per_byte
-    return rows, width * 2 if suffix == "weight_packed" else width
 
 
 def _compare(

@@ -20,7 +20,7 @@ from qconvert.models.config_limits import MTP_COUNTS
 from qconvert.models.names import by_neutral_name, neutral_name
 from qconvert.planning.plan import Plan
 from qconvert.progress import progress
-from qconvert.runtime.meta_model import build_skeleton, held_type
+from qconvert.runtime.meta_model import build_meta_model, held_type
 from qconvert.runtime.names import disk_names
 
 
@@ -47,7 +47,7 @@ def with_padded_config(plan: Plan, folder: Path) -> Checkpoint:
 
 def load(plan: Plan, padded: Checkpoint, dtype: torch.dtype, trust_remote_code: bool) -> Loaded:
     """Filled from our reader, which also knows fp8 sources and every layout of experts."""
-    network = build_skeleton(padded, dtype, trust_remote_code)
+    network = build_meta_model(padded, dtype, trust_remote_code)
     if network._supports_sdpa:
         network.set_attn_implementation("sdpa")
     text = network.config.get_text_config()
