@@ -285,7 +285,7 @@ def test_a_server_that_cannot_be_used_is_status_2_before_the_model_runs(
     monkeypatch.setenv(client.TIMEOUT_VARIABLE, "1")
     monkeypatch.setenv("QCONVERT_DEBUG", "1")
     monkeypatch.setattr(client, "MAX_BYTES", 10_000)
-    monkeypatch.setattr("qconvert.commands.verify_forward.run_trial", None)
+    monkeypatch.setattr("qconvert.commands.verify_forward.run_checks", None)
     with serving(fake := Fake(engine, **settings)) as url:
         result = command("verify", checkpoint_of(), "--endpoint", url, "--json")
     assert (result.status, cause in json.loads(result.out)["error"]["message"]) == (2, True)

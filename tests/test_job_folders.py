@@ -68,7 +68,7 @@ def test_what_was_not_judged_replaces_nothing(run, tmp_path, monkeypatch, cause)
         raise MemoryError
 
     if cause == "verifier":
-        monkeypatch.setattr(verify_forward, "run_trial", crash)
+        monkeypatch.setattr(verify_forward, "run_checks", crash)
     elif cause == "worker":
         monkeypatch.setitem(steps._STEPS, "verify written", crash)
     else:  # it has no KL

@@ -169,7 +169,10 @@ _Combinations: Any = _one_or_more(Combination, Combination, 0)
 
 
 class Entry(Gates, _QuantizeKeys, Combination):
-    """A list under `model`, `checkpoint`, `scheme`, `target` or `tp` is a matrix."""
+    """A list under `model`, `checkpoint`, `scheme`, `target` or `tp` is a matrix.
+
+    Beside `checkpoint`, `samples` and `seq_len` are those of the evaluation.
+    """
 
     name: Annotated[str, Field(pattern=r"^\w[\w.+-]{0,99}$")] | None = _key(
         "Starts the jobs' names, in place of the model's."
