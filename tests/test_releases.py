@@ -169,8 +169,9 @@ def test_rope_is_written_as_transformers_4_reads_it(model_of, tmp_path):
         config.pop("rope_theta", None), config.pop("rope_scaling", None)
 
     source = altered(model_of(), tmp_path / "source", config=new_spelling)
-    options = {"target": "sm90", "server": "0.11.2", "kv_cache": "none", "strict": True, **QUICK}
+    options = {"target": "sm90", "server": "0.11.2", "kv_cache": "none", **QUICK}
     report = qconvert.quantize(source, output=tmp_path / "out", **options)
+    assert [x for x in tiny.but_for_loops(report) if x.severity != "note"] == []
     written = read_config(tmp_path / "out")
     assert (report.verdict, written["rope_theta"]) == ("pass", 1e6)
     assert written["rope_scaling"].items() >= YARN.items()

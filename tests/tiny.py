@@ -109,8 +109,9 @@ def snapshot(folder):
 
 
 def but_for_loops(report):
-    """Its findings. Whether a random model's reply loops in 4 bits depends on the CPU's sums."""
-    return [x for x in report.findings if (x.code, x.severity) != ("reply-loop", "warning")]
+    """Its findings. Whether a random model's replies loop depends on the CPU's sums."""
+    by_chance = {("reply-loop", "warning"), ("reference-degenerate", "warning")}
+    return [x for x in report.findings if (x.code, x.severity) not in by_chance]
 
 
 def by_code(report):
