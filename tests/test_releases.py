@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from tiny import QUICK, altered, by_code, make_tokenizer, read_config, read_tensors
+from tiny import QUICK, altered, but_for_loops, by_code, make_tokenizer, read_config, read_tensors
 from transformers import AutoConfig, AutoTokenizer
 
 import qconvert
@@ -171,7 +171,7 @@ def test_rope_is_written_as_transformers_4_reads_it(model_of, tmp_path):
     source = altered(model_of(), tmp_path / "source", config=new_spelling)
     options = {"target": "sm90", "server": "0.11.2", "kv_cache": "none", **QUICK}
     report = qconvert.quantize(source, output=tmp_path / "out", **options)
-    assert [x for x in tiny.but_for_loops(report) if x.severity != "note"] == []
+    assert [x for x in but_for_loops(report) if x.severity != "note"] == []
     written = read_config(tmp_path / "out")
     assert (report.verdict, written["rope_theta"]) == ("pass", 1e6)
     assert written["rope_scaling"].items() >= YARN.items()
