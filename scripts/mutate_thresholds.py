@@ -39,7 +39,7 @@ def passes(test: pytest.Item) -> bool:
 
 class Mutation:
     def pytest_runtestloop(self, session: pytest.Session) -> None:
-        readers, faults = defaultdict(list), []
+        readers, faults = defaultdict(list), ["a file of tests does not load"] * session.testsfailed
         thresholds.__class__ = Watched
         for test in session.items:
             read.clear()

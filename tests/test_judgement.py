@@ -137,7 +137,7 @@ def test_smoothing_that_left_the_norm_out_is_found_below_the_noise(model_of, tmp
             tensors[f"{L}.mlp.{part}_proj.weight"] *= factors
 
     bad = quantized(altered(model_of(), tmp_path / "changed", smooth_weights), tmp_path / "bad")
-    (finding,) = verify(bad, reference=model_of()).findings
+    (finding,) = but_for_loops(verify(bad, reference=model_of()))
     assert (finding.where, "smoothed" in finding.message) == (f"{L}.mlp.gate_proj", True)
 
 
@@ -161,7 +161,7 @@ def test_values_beyond_float16_warn_and_name_the_layer(checkpoint_of, tmp_path):
         tensors[f"{L}.mlp.down_proj.weight_scale"] /= 2.0**20
 
     report = verify(altered(checkpoint_of(), tmp_path / "wide", rebalance))
-    assert [(x.code, x.severity, x.where) for x in report.findings] == [
+    assert [(x.code, x.severity, x.where) for x in but_for_loops(report)] == [
         ("fp16-overflow", "warning", L)
     ]
     first, second = (x["fp16_headroom"] for x in report.layers if x["kind"] == "block")

@@ -37,7 +37,8 @@ def test_no_check_goes_round_the_table():
 
 def test_a_known_fault_may_be_confirmed_or_not():
     for fault in FAULTS:
-        assert {fault.severity, "warning"} <= set(rules.table()[fault.code].severity), fault.code
+        gravest = "warning" if fault.evidence.doubt else fault.severity
+        assert {gravest, "warning"} <= set(rules.table()[fault.code].severity), fault.code
 
 
 def test_a_finding_takes_what_is_not_given_from_its_rule():

@@ -302,7 +302,7 @@ LOOP = [9, 8, *[3, 4] * (replies.REPLY_TOKENS // 2 - 1)]
     ("ours", "theirs", "expected"),
     [
         ([SOUND] * 6, None, []),
-        ([LOOP] * 6, [LOOP] * 6, []),
+        ([LOOP] * 6, [LOOP] * 6, [("reference-degenerate", "warning")]),
         ([LOOP] + [SOUND] * 5, [SOUND] * 6, [("reply-loop", "warning")]),
         ([LOOP] * 6, [SOUND] * 6, [("reply-loop", "error")]),
         ([[]] * 6, [SOUND] * 6, [("reply-empty", "error")]),

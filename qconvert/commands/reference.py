@@ -172,8 +172,7 @@ def as_reference(opened: Checkpoint, contents: Contents) -> tuple[Checkpoint, li
             "pass the original model as --reference, or --no-reference",
         )
     message = "the reference is itself in fp8: KL is measured from it, not from a 16-bit model"
-    fix = "if the model has a 16-bit release, use that"
-    return reference, [rules.finding("source-quantized", reference.name, message, fix)]
+    return reference, [rules.finding("source-quantized", reference.name, message)]
 
 
 def check_same_model(reference: Checkpoint, original: Layout, layout: Layout) -> None:

@@ -228,8 +228,7 @@ def note_left_out(source: Checkpoint, may_fetch: bool = True) -> list[Finding]:
     if not (others := left_out(source.location, {*rewritten, *taken})):
         return []
     message = f"left out of the output, since no loader needs them: {others}"
-    fix = "copy in any that you want there: --overwrite keeps them"
-    return [rules.finding("files-left-out", source.name, message, fix)]
+    return [rules.finding("files-left-out", source.name, message)]
 
 
 def drop_unneeded(folder: Path) -> None:

@@ -34,9 +34,6 @@ def check_weights(checkpoint: Checkpoint) -> Iterator[Finding]:
             starts = range(0, spec.nbytes, _PIECE_BYTES)
             pieces = (checkpoint.read(name, start, _PIECE_BYTES).view(integer) for start in starts)
             if bad := sum(np.count_nonzero(piece & magnitude >= least) for piece in pieces):
-                yield rules.finding(
-                    "weight-not-finite",
-                    name,
-                    f"{name} holds NaN or infinity ({bad} of {spec.size} values)",
-                )
+                message = f"{name} holds NaN or infinity ({bad} of {spec.size} values)"
+                yield rules.finding("weight-not-finite", name, message)
             advance(spec.nbytes)
