@@ -150,7 +150,8 @@ def test_with_no_forward_pass_the_server_is_judged_against_itself(ask, damaged):
 def test_a_length_that_the_server_was_not_shown_is_no_pass(first_run, engine):
     *_, files, probing, expectation = first_run
     with serving(Fake(engine)) as url:
-        probing = replace(probing, endpoint=connect(url, "any"), seq_len=32768)
+        options = replace(probing.options, seq_len=32768)
+        probing = replace(probing, endpoint=connect(url, "any"), options=options)
         report = verb.add_endpoint(copy.deepcopy(files), probing, expectation, False)
     assert (report.verdict, report.endpoint["verdict"]) == ("incomplete", "incomplete")
     assert report.skipped[-1].startswith("the server beyond")

@@ -377,3 +377,12 @@ def test_scales_for_each_head_run_only_where_vllm_takes_them(checkpoint_of, tmp_
     folder = altered(checkpoint_of(), tmp_path / "heads", per_head, declare)
     assert verify(folder, target="sm90").metrics == verify(checkpoint_of(), target="sm90").metrics
     assert list(by_code(verify(folder))) == ["kv-cache-unsupported"]
+
+
+def test_a_tokenizer_with_code_of_its_own_needs_consent_and_is_not_damaged(checkpoint_of, tmp_path):
+    custom = altered(checkpoint_of(), tmp_path / "custom")
+    (custom / "own.py").write_text("raise SystemExit('it was run')")
+    settings = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", None]}}
+    (custom / "tokenizer_config.json").write_text(json.dumps(settings))
+    with pytest.raises(qconvert.QconvertError, match="pass --trust-remote-code"):
+        qconvert.verify(custom, no_reference=True)

@@ -41,9 +41,7 @@ class Probing:
     endpoint: Endpoint
     checkpoint: Checkpoint
     rows: Sequence[Row]
-    samples: int
-    seq_len: int
-    trust_remote_code: bool
+    options: VerifyOptions
 
     @property
     def release(self) -> str | None:
@@ -52,9 +50,9 @@ class Probing:
 
 def prepare(url: str, checkpoint: Checkpoint, options: VerifyOptions) -> Probing:
     """Raises QconvertError if the server cannot be used."""
-    endpoint, sizes = connect(url, checkpoint.name), (options.num_samples, options.max_seq_len)
+    endpoint = connect(url, checkpoint.name)
     rows = evaluation_rows(options.data, options.num_samples, options.columns)
-    return Probing(endpoint, checkpoint, rows, *sizes, options.trust_remote_code)
+    return Probing(endpoint, checkpoint, rows, options)
 
 
 def add_endpoint(
@@ -91,7 +89,7 @@ def add_endpoint(
         part["replies"] = _replies(case.seen, expectation)
         part["answers"] = [asdict(answer) for answer in case.images]
         complete = _note_skips(report, case, part["compared"])
-        complete &= _note_length(report, case, probing.seq_len)
+        complete &= _note_length(report, case, probing.options.max_seq_len)
     part["verdict"] = conclude(Report(findings=findings), complete, strict).verdict
     report.endpoint = part
     report.findings += findings
@@ -117,15 +115,16 @@ def _vocabulary(config: dict[str, Any]) -> int:
 
 def _from_tokenizer(probing: Probing) -> ExpectedOutputs:
     """Probes from the tokenizer alone."""
-    checkpoint = probing.checkpoint
-    tokenizer = load_tokenizer(checkpoint, probing.trust_remote_code)
-    rows = [row for row in probing.rows if not row.images] or evaluation_rows(None, probing.samples)
-    taken = take_samples(rows, tokenizer, checkpoint, probing.samples, probing.seq_len)
+    checkpoint, options = probing.checkpoint, probing.options
+    count, length = options.num_samples, options.max_seq_len
+    tokenizer = load_tokenizer(checkpoint, options.trust_remote_code)
+    rows = [row for row in probing.rows if not row.images] or evaluation_rows(None, count)
+    taken = take_samples(rows, tokenizer, checkpoint, count, length)
     say(account("The server's probes", taken))
     texts = [x.sample for x in taken]
     # Some kernels go wrong only on long prompts.
     joined = Row(text="\n\n".join(row.plain_text for row in rows))
-    texts += tokenize([joined], tokenizer, checkpoint, 1, max(LONG_TOKENS, probing.seq_len))
+    texts += tokenize([joined], tokenizer, checkpoint, 1, max(LONG_TOKENS, length))
     prompts = [
         Prompted(row.messages[-1]["content"], prompt_tokens(row, tokenizer))
         for row in generation_prompts()

@@ -155,13 +155,8 @@ def _check_moved_rope(
                 "without a word, and answers worse as prompts grow"
             )
             fix = "for such servers, add the reference's rope_theta and rope_scaling beside it"
-            yield rules.finding(
-                "config-too-new",
-                f"{decoder.prefix}rope_parameters",
-                message,
-                fix,
-                severity="warning",
-            )
+            where = f"{decoder.prefix}rope_parameters"
+            yield rules.finding("config-too-new", where, message, fix, severity="warning")
             return
 
 

@@ -46,15 +46,12 @@ def check_static(checkpoint: Checkpoint, kv_cache_dtype: str) -> StaticResult:
     findings += [*check_wrappers(checkpoint), *check_scales(checkpoint)]
     try:
         contents = read_contents(checkpoint)
-    except InvalidConfig as error:
-        message = f"a server refuses the quantization config: {error}"
-        invalid = rules.finding("config-invalid", "config.json", message)
-        return StaticResult(None, [*findings, *check_declaration(checkpoint), invalid], files)
-    except (UnknownFormat, UnsupportedLayout) as error:
-        unknown = rules.finding(
-            "format-unknown", "config.json", f"qconvert cannot run this checkpoint: {error}"
-        )
-        return StaticResult(None, [*findings, *check_declaration(checkpoint), unknown], files)
+    except (InvalidConfig, UnknownFormat, UnsupportedLayout) as error:
+        code, why = "format-unknown", "qconvert cannot run this checkpoint"
+        if isinstance(error, InvalidConfig):
+            code, why = "config-invalid", "a server refuses the quantization config"
+        unread = rules.finding(code, "config.json", f"{why}: {error}")
+        return StaticResult(None, [*findings, *check_declaration(checkpoint), unread], files)
     if absurd:
         return StaticResult(None, [*absurd, *findings], files)
     findings += check_loadable(contents.checkpoint, contents.layout)

@@ -82,13 +82,9 @@ def _check_choice(module: str, contents: Contents) -> Iterator[Finding]:
 def _check_unquantized(module: str, stored: Mapping[str, TensorSpec]) -> Iterator[Finding]:
     for suffix, spec in stored.items():
         if suffix != "weight" or spec.dtype not in FLOAT_DTYPES:
-            yield rules.finding(
-                "quantized-but-undeclared",
-                f"{module}.{suffix}",
-                f"the config leaves {module} unquantized, but the file holds its {suffix} "
-                f"as {spec.dtype}",
-                f"run `qconvert repair`, or make `targets` match {module}, and `ignore` not",
-            )
+            name = f"{module}.{suffix}"
+            message = f"the config leaves {module} unquantized, but {name} is {spec.dtype}"
+            yield rules.finding("quantized-but-undeclared", name, message)
             return
 
 
@@ -115,13 +111,7 @@ def _check_quantized(
         if suffix not in expected and suffix not in spare:
             name = f"{module}.{suffix}"
             message = f"{scheme.name} has no place for {name}, so a server refuses it"
-            yield rules.finding(
-                "tensor-unexpected",
-                name,
-                message,
-                "run `qconvert repair`, which drops it if it changes nothing; otherwise correct "
-                "the config",
-            )
+            yield rules.finding("tensor-unexpected", name, message)
 
 
 def _compare(

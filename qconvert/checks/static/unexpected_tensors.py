@@ -10,7 +10,7 @@ from typing import Any
 from qconvert import rules
 from qconvert.checks.contents import Contents
 from qconvert.checks.static.config_values import read_sections
-from qconvert.findings import Finding
+from qconvert.findings import Finding, Severity
 from qconvert.models.families import has_vision
 from qconvert.models.layout import HEAD
 from qconvert.models.names import neutral_name, split_block_name
@@ -91,9 +91,6 @@ def _is_passed_over(name: str, contents: Contents) -> bool:
 
 
 def _unexpected(name: str, is_refused: bool) -> Finding:
-    return rules.finding(
-        "tensor-unexpected",
-        name,
-        f"the model has no place for {name}, and vLLM refuses tensors that it cannot place",
-        severity="error" if is_refused else "warning",
-    )
+    message = f"the model has no place for {name}, and vLLM refuses tensors that it cannot place"
+    severity: Severity = "error" if is_refused else "warning"
+    return rules.finding("tensor-unexpected", name, message, severity=severity)
