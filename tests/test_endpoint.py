@@ -20,7 +20,7 @@ from qconvert.checks.endpoint.images import show_images
 from qconvert.checks.endpoint.judge import Case, judge
 from qconvert.checks.endpoint.probes import ALONE, Observed
 from qconvert.checks.expected_outputs import ExpectedOutputs, Prompted, Scored
-from qconvert.commands import verify_endpoint as verb
+from qconvert.commands import verify_endpoint
 
 QUICK = {"samples": 2, "seq_len": 64}
 KEY = "sk-very-secret"
@@ -59,27 +59,29 @@ def damaged(model_of):
 @pytest.fixture(scope="module")
 def first_run(checkpoint_of, engine):
     """One whole run, and the state in which it came to the server."""
-    kept, add = [], verb.add_endpoint
+    kept, add = [], verify_endpoint.add_endpoint
 
-    def keep(report, probing, expectation, strict):
-        kept.extend([copy.deepcopy(report), probing, expectation])
-        return add(report, probing, expectation, strict)
+    def keep(report, endpoint, *rest):
+        kept.extend([endpoint, copy.deepcopy(report), rest])
+        return add(report, endpoint, *rest)
 
     with pytest.MonkeyPatch.context() as patch, serving(fake := Fake(engine)) as url:
-        patch.setattr(verb, "add_endpoint", keep)
+        patch.setattr(verify_endpoint, "add_endpoint", keep)
         return qconvert.verify(checkpoint_of(), endpoint=f"{url}/v1/", **QUICK), fake, *kept
 
 
 @pytest.fixture
 def ask(first_run, engine):
     """The verdict on a server, without running the files again."""
-    *_, files, probing, expectation = first_run
+    *_, files, (checkpoint, expectation, options) = first_run
 
     def run(blind=False, verdict="pass", **settings):
         with serving(Fake(**{"engine": engine} | settings)) as url:
             report = replace(copy.deepcopy(files), verdict=verdict)
-            again = replace(probing, endpoint=connect(url, "any"))
-            return verb.add_endpoint(report, again, None if blind else expectation, False)
+            expected = None if blind else expectation
+            return verify_endpoint.add_endpoint(
+                report, connect(url, "any"), checkpoint, expected, options
+            )
 
     return run
 
@@ -148,11 +150,10 @@ def test_with_no_forward_pass_the_server_is_judged_against_itself(ask, damaged):
 
 
 def test_a_length_that_the_server_was_not_shown_is_no_pass(first_run, engine):
-    *_, files, probing, expectation = first_run
+    *_, files, (checkpoint, expectation, options) = first_run
     with serving(Fake(engine)) as url:
-        options = replace(probing.options, seq_len=32768)
-        probing = replace(probing, endpoint=connect(url, "any"), options=options)
-        report = verb.add_endpoint(copy.deepcopy(files), probing, expectation, False)
+        report, options = copy.deepcopy(files), replace(options, seq_len=32768)
+        verify_endpoint.add_endpoint(report, connect(url, "any"), checkpoint, expectation, options)
     assert (report.verdict, report.endpoint["verdict"]) == ("incomplete", "incomplete")
     assert report.skipped[-1].startswith("the server beyond")
 
@@ -368,7 +369,7 @@ def codes(endpoint, seen, images=()):
 
 
 def test_loops_lost_ends_and_other_tokenizers(first_run):
-    endpoint, prompts = first_run[3].endpoint, [Prompted("?", [1], [2, 3])] * 3
+    endpoint, prompts = first_run[2], [Prompted("?", [1], [2, 3])] * 3
 
     def replying(ids):
         reply = Reply("cd", False, len(ids), ids, [], [])

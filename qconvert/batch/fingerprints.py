@@ -29,7 +29,6 @@ from qconvert.checkpoint.read import (
 )
 from qconvert.checkpoint.record import RECORD_FILE, record_in
 from qconvert.commands.device import resolve_target
-from qconvert.commands.origin import described
 from qconvert.errors import QconvertError
 from qconvert.formats.schemes import parse_scheme
 from qconvert.options import EVALUATION_SAMPLES
@@ -71,8 +70,9 @@ class Sources:
 
     def described(self, name: str) -> dict[str, str] | None:
         """As a report's `source`. One that was not found in this run is not asked for again."""
-        found = self._models.get(name)
-        return described(source_of(open_checkpoint(found.name, as_served=True))) if found else None
+        if name not in self._models:
+            return None
+        return source_of(open_checkpoint(self._models[name].name, as_served=True)).for_report()
 
 
 def _pin(name: str, place: Location, files_in: Callable[[Location], set[str]]) -> Pinned:

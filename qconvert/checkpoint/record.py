@@ -34,6 +34,10 @@ class Source:
     def __str__(self) -> str:
         return f"{self.model}@{self.revision}" if self.revision else self.model
 
+    def for_report(self) -> dict[str, str] | None:
+        digest = self.revision or self.fingerprint
+        return {"model": self.model, "digest": digest} if digest else None
+
 
 @dataclass(frozen=True)
 class RecordedOptions:

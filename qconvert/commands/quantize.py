@@ -95,7 +95,7 @@ def check_device(plan: Plan, options: QuantizeOptions) -> None:
     if require_native or (plan.needs_calibration and not options.no_verify):
         from qconvert.commands.self_test import before_quantizing
 
-        before_quantizing(plan, device, require_native)
+        before_quantizing(plan, options)
 
 
 def _unless_unrunnable(plan: Plan, trust_remote_code: bool) -> Plan:

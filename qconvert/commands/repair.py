@@ -11,6 +11,7 @@ from qconvert.checkpoint.output.staging import staged
 from qconvert.checkpoint.output.write import note_left_out, written_checksums
 from qconvert.checkpoint.read import open_checkpoint
 from qconvert.checkpoint.record import Record, RecordedOptions, Source, read_record
+from qconvert.checks.static.shards import check_shards
 from qconvert.commands.build import write_metadata
 from qconvert.commands.device import resolve_target
 from qconvert.commands.publish import check_push, push_if_passed
@@ -75,9 +76,7 @@ def repair(options: RepairOptions) -> Report:
     data = Data(rows, options.num_samples, options.max_seq_len, calibration is None)
     devices = tuple(parse_devices(options.device))
     machine = Machine(devices, trust_remote_code=options.trust_remote_code)
-    request = RepairRequest(
-        deployment, options.kv_cache, original, options.restore_vision, data, machine, not no_verify
-    )
+    request = RepairRequest(options, deployment, original, data, machine)
     itself = Source(stored.name, stored.location.revision)
     origin = earlier.source if earlier and earlier.has_original else itself
     if original:
@@ -85,7 +84,7 @@ def repair(options: RepairOptions) -> Report:
 
     if damage := recorded_damage.hidden_damage(state, earlier, original is not None):
         return _refusal(damage, itself, deployment)
-    if strays := recorded_damage.stray_files(stored):
+    if strays := [x.where for x in check_shards(stored) if x.code == "file-stray"]:
         state.changed.append(f"left out weight files that are not shards: {', '.join(strays)}")
 
     with staged(folder, options.overwrite, None) as stage:

@@ -1,6 +1,7 @@
 """`verify`: judges any checkpoint from its files alone."""
 
 from qconvert.calibration.data.sources import default_evaluation_rows, evaluation_rows
+from qconvert.checkpoint.fingerprint import source_of
 from qconvert.checkpoint.hub.prefetch import prefetching
 from qconvert.checkpoint.read import Checkpoint, open_checkpoint
 from qconvert.checkpoint.record import read_record
@@ -12,15 +13,11 @@ from qconvert.checks.static.checksums import check_checksums
 from qconvert.checks.static.run import check_static
 from qconvert.checks.weights.finite import check_weights
 from qconvert.commands.device import check_machine, resolve_target
-from qconvert.commands.origin import origin_of
 from qconvert.commands.publish import check_push, push_if_passed
 from qconvert.commands.reference import NoReference, as_reference, compare_files, find_reference
 from qconvert.findings import Finding, has_error
 from qconvert.options import VerifyOptions, with_keywords
-from qconvert.planning.servability import (
-    describe_support,
-    server_needs,
-)
+from qconvert.planning.servability import describe_support, server_needs
 from qconvert.planning.shapes import check_split
 from qconvert.reports.report import Report, conclude
 from qconvert.servers.base import Release
@@ -36,7 +33,7 @@ from qconvert.targets.gpus import TARGETS, Target
 @with_keywords(VerifyOptions)
 def verify(options: VerifyOptions) -> Report:
     """Judge `checkpoint`. A broken one gives a failing report; bad input raises QconvertError."""
-    static, no_reference, strict = options.static, options.no_reference, options.strict
+    static, no_reference = options.static, options.no_reference
     if options.push_to is not None:
         check_push(options.push_to, options.checkpoint, options.reference)
 
@@ -44,12 +41,12 @@ def verify(options: VerifyOptions) -> Report:
     record = read_record(opened.location)
     target = options.target or (record.options.target if record else None)
     gpu = resolve_target(target, options.device) if target else None
-    server, probing = options.server, None
+    server, endpoint = options.server, None
     if options.endpoint is not None:  # first, so that a wrong address does not cost a forward pass
-        from qconvert.commands.verify_endpoint import prepare
+        from qconvert.checks.endpoint.connect import connect, release
 
-        probing = prepare(options.endpoint, opened, options)
-        server = server or probing.release
+        endpoint = connect(options.endpoint, opened.name)
+        server = server or release(endpoint)
     server = server or (record.options.server if record else None)
     version = parse_server(server) if server else installed_server() or NEWEST
     if not static:
@@ -65,24 +62,26 @@ def verify(options: VerifyOptions) -> Report:
         except NoReference as error:
             no_comparison = str(error)
 
+    # With no original to name, the checkpoint is all that the report was made from.
+    source = (record and record.source.for_report()) or source_of(original or opened).for_report()
     report = Report(
         target=gpu.name if gpu else None,
         tp=options.tp or (record.options.tp if record else 1),
         server=str(version),
         checkpoint=opened.name,
         sizes={"checkpoint": opened.nbytes},
-        source=origin_of(opened, record, original),
+        source=source,
     )
 
     changed: list[Finding] = []
 
     def finish(complete: bool, expectation: ExpectedOutputs | None = None) -> Report:
         report.findings += changed  # last: the forward pass says more of what a change does
-        conclude(report, complete, strict)
-        if probing:
+        conclude(report, complete, options.strict)
+        if endpoint:
             from qconvert.commands.verify_endpoint import add_endpoint
 
-            add_endpoint(report, probing, expectation, strict)
+            add_endpoint(report, endpoint, opened, expectation, options)
         return push_if_passed(opened.location.root, options.push_to, report)
 
     contents = _check_files(report, opened, gpu, version, options)
@@ -92,7 +91,7 @@ def verify(options: VerifyOptions) -> Report:
     if contents and is_sound and not static:  # before the weights are downloaded and scanned
         from qconvert.commands.self_test import before_verifying
 
-        before_verifying(report, contents, gpu, options.device, options.require_native)
+        before_verifying(report, contents, gpu, options)
     if not static and (is_sound or not opened.bytes_to_download):
         with prefetching(opened):
             report.findings += check_weights(opened) if is_sound else []

@@ -1,7 +1,6 @@
 """The part of `verify` that judges a running server, once the files have their verdict."""
 
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import Any
 
 from qconvert.calibration.data.rows import Row
@@ -12,7 +11,6 @@ from qconvert.calibration.tokens import load_tokenizer, prompt_tokens, take_samp
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks.endpoint import scoring
 from qconvert.checks.endpoint.api import Endpoint
-from qconvert.checks.endpoint.connect import connect, release
 from qconvert.checks.endpoint.images import WITH_IMAGE, show_images
 from qconvert.checks.endpoint.judge import Case, judge
 from qconvert.checks.endpoint.probes import (
@@ -34,32 +32,15 @@ from qconvert.reports.report import Report, conclude
 _LARGEST_VOCABULARY = 1 << 18
 
 
-@dataclass(frozen=True)
-class Probing:
-    """The server, and the makings of probes in case the forward pass leaves none."""
-
-    endpoint: Endpoint
-    checkpoint: Checkpoint
-    rows: Sequence[Row]
-    options: VerifyOptions
-
-    @property
-    def release(self) -> str | None:
-        return release(self.endpoint)
-
-
-def prepare(url: str, checkpoint: Checkpoint, options: VerifyOptions) -> Probing:
-    """Raises QconvertError if the server cannot be used."""
-    endpoint = connect(url, checkpoint.name)
-    rows = evaluation_rows(options.data, options.num_samples, options.columns)
-    return Probing(endpoint, checkpoint, rows, options)
-
-
 def add_endpoint(
-    report: Report, probing: Probing, expectation: ExpectedOutputs | None, strict: bool
+    report: Report,
+    endpoint: Endpoint,
+    checkpoint: Checkpoint,
+    expectation: ExpectedOutputs | None,
+    options: VerifyOptions,
 ) -> Report:
     """`report` has been concluded for the files. It passes in the end only if both do."""
-    endpoint, files = probing.endpoint, report.verdict
+    files, config, strict = report.verdict, checkpoint.config, options.strict
     part: dict[str, Any] = {
         "url": endpoint.address.root,
         "model": endpoint.address.hide(endpoint.model),
@@ -76,35 +57,29 @@ def add_endpoint(
     }
     findings: list[Finding] = []
     try:
-        expectation = (
-            expectation if expectation and expectation.scored else _from_tokenizer(probing)
-        )
+        if not (expectation and expectation.scored):
+            expectation = _from_tokenizer(checkpoint, options)
     except QconvertError as error:
         report.skipped.append(f"the server's probes: {error.message}")
         complete = False
     else:
-        case = _probe(report, probing, expectation, part["compared"])
+        seen = observe(endpoint, expectation)
+        answers, zero = expectation.answers, expectation.decode([0])
+        images = show_images(endpoint, seen, answers, zero) if has_vision(config) else []
+        is_coarse = not report.schemes or any("4" in scheme for scheme in report.schemes)
+        noise = scoring.rounding_noise(seen, expectation.kl, is_coarse)
+        known = files if part["compared"] or files == "fail" else "incomplete"
+        case = Case(endpoint, expectation, seen, images, known, noise, _vocabulary(config))
         findings = judge(case)
-        part["metrics"] = scoring.measure(case.seen, case.noise, expectation.decode)
-        part["replies"] = _replies(case.seen, expectation)
-        part["answers"] = [asdict(answer) for answer in case.images]
+        part["metrics"] = scoring.measure(seen, noise, expectation.decode)
+        part["replies"] = _replies(seen, expectation)
+        part["answers"] = [asdict(answer) for answer in images]
         complete = _note_skips(report, case, part["compared"])
-        complete &= _note_length(report, case, probing.options.max_seq_len)
+        complete &= _note_length(report, case, options.max_seq_len)
     part["verdict"] = conclude(Report(findings=findings), complete, strict).verdict
     report.endpoint = part
     report.findings += findings
     return conclude(report, complete and files != "incomplete", strict)
-
-
-def _probe(report: Report, probing: Probing, expectation: ExpectedOutputs, compared: bool) -> Case:
-    endpoint, config = probing.endpoint, probing.checkpoint.config
-    seen = observe(endpoint, expectation)
-    zero = expectation.decode([0])
-    images = show_images(endpoint, seen, expectation.answers, zero) if has_vision(config) else []
-    is_coarse = not report.schemes or any("4" in scheme for scheme in report.schemes)
-    noise = scoring.rounding_noise(seen, expectation.kl, is_coarse)
-    files = report.verdict if compared or report.verdict == "fail" else "incomplete"
-    return Case(endpoint, expectation, seen, images, files, noise, _vocabulary(config))
 
 
 def _vocabulary(config: dict[str, Any]) -> int:
@@ -113,18 +88,18 @@ def _vocabulary(config: dict[str, Any]) -> int:
     return next((x for x in sizes if isinstance(x, int) and 0 < x < 1 << 24), _LARGEST_VOCABULARY)
 
 
-def _from_tokenizer(probing: Probing) -> ExpectedOutputs:
-    """Probes from the tokenizer alone."""
-    checkpoint, options = probing.checkpoint, probing.options
-    count, length = options.num_samples, options.max_seq_len
+def _from_tokenizer(checkpoint: Checkpoint, options: VerifyOptions) -> ExpectedOutputs:
+    """Probes from the tokenizer alone, for when the forward pass has left none."""
+    samples, seq_len = options.num_samples, options.max_seq_len
     tokenizer = load_tokenizer(checkpoint, options.trust_remote_code)
-    rows = [row for row in probing.rows if not row.images] or evaluation_rows(None, count)
-    taken = take_samples(rows, tokenizer, checkpoint, count, length)
+    rows = [x for x in evaluation_rows(options.data, samples, options.columns) if not x.images]
+    rows = rows or evaluation_rows(None, samples)
+    taken = take_samples(rows, tokenizer, checkpoint, samples, seq_len)
     say(account("The server's probes", taken))
     texts = [x.sample for x in taken]
     # Some kernels go wrong only on long prompts.
     joined = Row(text="\n\n".join(row.plain_text for row in rows))
-    texts += tokenize([joined], tokenizer, checkpoint, 1, max(LONG_TOKENS, length))
+    texts += tokenize([joined], tokenizer, checkpoint, 1, max(LONG_TOKENS, seq_len))
     prompts = [
         Prompted(row.messages[-1]["content"], prompt_tokens(row, tokenizer))
         for row in generation_prompts()

@@ -20,7 +20,7 @@ from qconvert.checks.forward.reference_run import ReferenceRun
 from qconvert.checks.forward.run import run_checks, stop_at
 from qconvert.checks.forward.tokenizer import check_tokenizer
 from qconvert.checks.self_test.kernel_choice import choose_kernels
-from qconvert.commands.self_test import demand_native
+from qconvert.commands.self_test import check_native
 from qconvert.errors import QconvertError, UntrustedCode
 from qconvert.findings import Finding, has_error
 from qconvert.kernels.devices import describe_run, parse_devices
@@ -66,8 +66,7 @@ def verify_forward(
     serving = Serving(target, server, report.tp, CACHE_TYPES.get(report.kv_cache_dtype))
     devices = parse_devices(options.device)
     kernels = choose_kernels(contents, serving, devices, getattr(torch, report.dtype))
-    if options.require_native:
-        demand_native(kernels)
+    check_native(kernels, options)
     machine = Machine(tuple(devices), kernels.linear, options.trust_remote_code)
     context = ForwardContext(
         report, contents, serving, report.dtype, machine, tokenizer, samples, kinds, processor

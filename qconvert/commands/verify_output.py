@@ -9,7 +9,6 @@ from qconvert import rules
 from qconvert.checkpoint.location import locate
 from qconvert.checkpoint.output.redaction import store_record
 from qconvert.checkpoint.record import read_record
-from qconvert.commands.origin import described
 from qconvert.commands.publish import update_card
 from qconvert.commands.verify import verify
 from qconvert.errors import QconvertError, explain
@@ -50,7 +49,7 @@ def verify_written(
         crash = rules.finding("verifier-crashed", str(folder), message, fix)
         report = Report(target=record.options.target, tp=record.options.tp, findings=[crash])
         report.checkpoint, report.skipped = str(folder), ["verification: it crashed"]
-    report.source = report.source or described(record.source)
+    report.source = report.source or record.source.for_report()
     if report.sizes:
         report.sizes["source"] = source_bytes
     found = {finding.code for finding in report.findings}
@@ -71,7 +70,8 @@ def record_verdict(folder: Path, report: Report, is_static: bool) -> None:
     assert record is not None
     if is_static and report.verdict == "pass":
         judged = replace(record, verdict=None, report=None)
-    else:
-        judged = replace(record, verdict=report.verdict, report=report.for_record())
+    else:  # without the time, so that the same work gives the same checkpoint, file for file
+        timeless = report.to_dict() | {"created": None}
+        judged = replace(record, verdict=report.verdict, report=timeless)
     update_card(folder, judged)
     store_record(folder, judged, folder.name)

@@ -22,7 +22,7 @@ def drop_leftovers(state: RepairState) -> None:
     if idle := [name for name, is_used in spare if not is_used]:
         state.change({}, idle)
         state.layout = read_layout(state.checkpoint.config, state.checkpoint.specs)
-        state.changed.append(f"dropped tensors that nothing uses: {counted(idle)}")
+        state.note("dropped tensors that nothing uses", idle)
     if used := [name for name, is_used in spare if is_used]:
         state.left.append(f"no server takes it, but the model may need it: {counted(used)}")
 

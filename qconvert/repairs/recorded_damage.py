@@ -1,7 +1,6 @@
 """Damage that only the old record or index shows. A copy gets new ones, which would hide it."""
 
 from qconvert.checkpoint.json_files import loosely
-from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.record import Record
 from qconvert.checks.static.checksums import check_checksums
 from qconvert.checks.static.shards import check_shards
@@ -23,10 +22,6 @@ def hidden_damage(state: RepairState, record: Record | None, has_reference: bool
     faults = (x for x in check_shards(checkpoint.stored) if x.severity == "error")
     lost = [x for x in faults if x.code == "index-mismatch" and is_lost_for_good(x.where)]
     return [*check_checksums(checkpoint.stored, record), *lost]
-
-
-def stray_files(stored: Checkpoint) -> list[str]:
-    return [x.where for x in check_shards(stored) if x.code == "file-stray"]
 
 
 def is_failure_open(record: Record | None, no_verify: bool, was_compared: bool) -> bool:

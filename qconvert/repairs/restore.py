@@ -1,6 +1,5 @@
 """What is taken from the original model: a tower, MTP layers, and what steers a block."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 
@@ -9,7 +8,7 @@ from qconvert.checks.weights.unquantized import check_steering
 from qconvert.models.layout import Layout
 from qconvert.models.names import by_neutral_name, neutral_name
 from qconvert.models.read import read_layout
-from qconvert.repairs.state import RepairState, counted
+from qconvert.repairs.state import RepairState
 from qconvert.servers.vllm.families import check_loadable
 from qconvert.servers.vllm.modules import is_always_16_bit
 
@@ -32,10 +31,8 @@ def is_tower_faulty(state: RepairState, reference: Checkpoint) -> bool:
 def restore_tower(state: RepairState, reference: Checkpoint) -> None:
     """With the projector, and the config's section, since the old tower may have been padded."""
     is_visual = state.layout.is_visual
-    state.change(
-        _copies(reference, filter(is_visual, reference.specs)),
-        filter(is_visual, state.checkpoint.specs),
-    )
+    tower = {name: _copy(reference, name) for name in filter(is_visual, reference.specs)}
+    state.change(tower, filter(is_visual, state.checkpoint.specs))
     config = state.checkpoint.config | {"vision_config": reference.config["vision_config"]}
     state.checkpoint = replace(state.checkpoint, config=config)
     state.layout = read_layout(config, state.checkpoint.specs)
@@ -50,22 +47,18 @@ def restore_mtp(state: RepairState, reference: Checkpoint, original: Layout) -> 
     if any(state.layout.widths.get(key) != width for key, width in original.widths.items()):
         state.left.append("the MTP layers are lost, and the reference's have another width")
         return
-    state.change(_copies(reference, lost))
+    state.change({name: _copy(reference, name) for name in lost})
     state.layout = read_layout(state.checkpoint.config, state.checkpoint.specs)
-    state.changed.append(f"restored the MTP layers from the reference: {counted(lost)}")
+    state.note("restored the MTP layers from the reference", lost)
 
 
 def restore_steering(state: RepairState, reference: Checkpoint) -> None:
     """A router's correction and the like. No method changes them, so the reference's are right."""
     names = [fault.where for fault in check_steering(state.contents, reference)]
-    if not names:
-        return
     originals = by_neutral_name(reference.specs)
-    named = {name: originals[neutral_name(name)] for name in names}
-    copies = _copies(reference, named.values())
-    state.change({name: copies[original] for name, original in named.items()}, names)
-    state.changed.append(f"restored from the reference: {counted(names)}")
+    state.change({x: _copy(reference, originals[neutral_name(x)]) for x in names}, names)
+    state.note("restored from the reference", names)
 
 
-def _copies(source: Checkpoint, names: Iterable[str]) -> dict[str, Derived]:
-    return {name: Derived(source.specs[name], partial(source.read, name)) for name in names}
+def _copy(source: Checkpoint, name: str) -> Derived:
+    return Derived(source.specs[name], partial(source.read, name))

@@ -17,12 +17,12 @@ from qconvert.findings import Finding
 from qconvert.methods.calibrate import Data
 from qconvert.models.families import has_vision
 from qconvert.models.layout import Layout
+from qconvert.options import RepairOptions
 from qconvert.planning.ignore_list import describe_quantization
 from qconvert.planning.padding import plan_padding
 from qconvert.progress import progress
 from qconvert.repairs import restore, scales, server_workarounds, side_files, weights
 from qconvert.repairs.extra_tensors import drop_leftovers
-from qconvert.repairs.narrowing import store_as_served
 from qconvert.repairs.state import RepairState, counted
 from qconvert.runtime.model import Machine
 from qconvert.runtime.weights import Serving
@@ -33,13 +33,11 @@ from qconvert.servers.vllm.families import check_loadable
 
 @dataclass(frozen=True)
 class RepairRequest:
+    options: RepairOptions
     deployment: Deployment
-    kv_cache: str
     original: tuple[Checkpoint, Layout] | None
-    restore_vision: bool
     data: Data
     machine: Machine
-    is_verified: bool = False
 
 
 def repair_files(state: RepairState, request: RepairRequest, work: Work) -> list[Finding]:
@@ -50,7 +48,7 @@ def repair_files(state: RepairState, request: RepairRequest, work: Work) -> list
         reference, layout = request.original
         side_files.restore_files(state, reference, folder, request.deployment.server)
         if has_vision(reference.config) and (
-            request.restore_vision or restore.is_tower_faulty(state, reference)
+            request.options.restore_vision or restore.is_tower_faulty(state, reference)
         ):
             restore.restore_tower(state, reference)
         restore.restore_mtp(state, reference, layout)
@@ -66,7 +64,7 @@ def repair_files(state: RepairState, request: RepairRequest, work: Work) -> list
         state.left.append(f"missing or damaged, and only quantizing again helps: {counted(broken)}")
     damaged = {name.rpartition(".")[0] for name in broken}
     weights.decode_unservable(state, damaged)
-    if weights.even_out(state, damaged):
+    if weights.unify_schemes(state, damaged):
         bad = state.bad_tensors()
     weights.unify_global_scales(state, bad)
     notes = _repair_scales(state, request, bad, can_run=not broken, folder=folder)
@@ -75,7 +73,7 @@ def repair_files(state: RepairState, request: RepairRequest, work: Work) -> list
         state.left.append("padding was not looked at, because of that damage")
     else:
         notes += weights.pad(state, request.deployment)
-    store_as_served(state, request.original, request.deployment.target)
+    weights.store_as_served(state, request.original, request.deployment.target)
     _write_tensors(state.checkpoint, work)
     return [*notes, *state.not_finite.values()]
 
@@ -83,7 +81,7 @@ def repair_files(state: RepairState, request: RepairRequest, work: Work) -> list
 def _repair_scales(
     state: RepairState, request: RepairRequest, bad: set[str], can_run: bool, folder: Path
 ) -> list[Finding]:
-    kv_cache = server_workarounds.cache_choice(state, request.kv_cache, request.deployment)
+    kv_cache = server_workarounds.cache_choice(state, request.options.kv_cache, request.deployment)
     wanted = scales.wants_kv_scales(state, kv_cache, request.deployment)
     if not wanted and scales.drop_kv_scales(state):
         state.changed.append("removed the KV scales, so that the cache is 16-bit")
@@ -104,7 +102,7 @@ def _repair_scales(
         return []
     if needs_kv:
         scales.drop_kv_scales(state)
-    if request.is_verified:
+    if not request.options.no_verify:
         _self_test(state, request)
     return scales.calibrate_scales(
         state, inputs, kv_cache if needs_kv else "none", request.data, request.machine, folder

@@ -90,14 +90,16 @@ def calibrate_scales(
     points = [*((module, "input") for group in groups for module in group), *cached]
     # Inputs stay unrounded, so that a bad scale cannot spoil what the next layer sees.
     schemes = {x: s.without_input_scale() for x, s in state.schemes.items()}
+    if machine.devices[0].type == "cpu":
+        from qconvert.kernels import cpu
+
+        machine = replace(machine, kernel=cpu.linear)
     write_json(folder / "config.json", state.checkpoint.config)
     try:
         location = Location(state.checkpoint.name, folder, list_files(folder))
         checkpoint = replace(state.checkpoint.with_tensors({}), location=location)
         weights = stored_weights(checkpoint, layout, schemes, AS_INTENDED)
-        result = within_memory(
-            _with_kernel(machine), partial(calibrate, weights, layout, points, data)
-        )
+        result = within_memory(machine, partial(calibrate, weights, layout, points, data))
     finally:
         (folder / "config.json").unlink()  # it is written last, when the folder is whole
 
@@ -118,11 +120,3 @@ def calibrate_scales(
         state.kv_strategy = "tensor"
         state.changed.append(f"calibrated fp8 KV scales for {len(cached) // len(KINDS)} layers")
     return result.findings
-
-
-def _with_kernel(machine: Machine) -> Machine:
-    if machine.devices[0].type != "cpu":
-        return machine
-    from qconvert.kernels import cpu
-
-    return replace(machine, kernel=cpu.linear)

@@ -58,10 +58,7 @@ def _broken_files(
     checkpoint: Checkpoint, reference: Checkpoint, folder: Path, server: Release
 ) -> set[str]:
     location = Location(checkpoint.name, folder, list_files(folder))
-    ours, theirs = (
-        read_side_files(replace(checkpoint, location=location)),
-        read_side_files(reference),
-    )
+    ours, theirs = map(read_side_files, (replace(checkpoint, location=location), reference))
     alone = (x for check in (check_files, check_generation_file) for x in check(ours))
     checks = partial(check_tokenizer_files, server=server), check_generation, check_processor
     faults = [*alone, *(x for check in checks for x in check(ours, theirs))]

@@ -1,7 +1,7 @@
 """A checkpoint that is being repaired, described by what it stores rather than by its config."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -54,6 +54,11 @@ class RepairState:
         self.checkpoint = self.checkpoint.with_tensors(added, gone)
         self.not_finite = {name: x for name, x in self.not_finite.items() if name not in gone}
 
+    def note(self, what: str, names: Collection[str]) -> None:
+        """Tells the user what was done to `names`, if there are any."""
+        if names:
+            self.changed.append(f"{what}: {counted(names)}")
+
     def bad_tensors(self) -> set[str]:
         """Those that are missing, misshapen, or hold a value that cannot be right."""
         faults = [*check_scales(self.checkpoint)]
@@ -66,8 +71,8 @@ def derived(spec: TensorSpec, compute: Callable[[], Tensor]) -> Derived:
     return Derived(spec, lambda: as_bytes(compute()))
 
 
-def counted(names: list[str]) -> str:
-    return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+def counted(names: Collection[str]) -> str:
+    return next(iter(names)) + (f" and {len(names) - 1} more" if len(names) > 1 else "")
 
 
 def read_state(stored: Checkpoint) -> RepairState:
@@ -75,9 +80,8 @@ def read_state(stored: Checkpoint) -> RepairState:
     try:
         _refuse_read_only(stored)
         checkpoint = checkpoint.with_tensors(codes := tensor_forms.cast_codes(checkpoint))
-        checkpoint = split_experts(
-            checkpoint.with_tensors(scales := tensor_forms.flat_scales(checkpoint))
-        )
+        checkpoint = checkpoint.with_tensors(scales := tensor_forms.flat_scales(checkpoint))
+        checkpoint = split_experts(checkpoint)
         layout = read_layout(checkpoint.config, checkpoint.specs)
         declared, by_config = _declared(checkpoint, layout)
     except (UnknownFormat, UnsupportedLayout) as error:
@@ -85,25 +89,19 @@ def read_state(stored: Checkpoint) -> RepairState:
             f"qconvert cannot repair {stored.name}: {error}",
             "quantize the original model; docs/repair.md lists what can be repaired",
         ) from error
-    schemes = {
-        module: scheme
-        for module in (*layout.linears, *layout.other_matrices)
-        if (scheme := _stored_scheme(checkpoint, module, by_config.get(module)))
-    }
+    modules = (*layout.linears, *layout.other_matrices)
+    quantized = [x for x in modules if not is_plain(checkpoint, x)]
+    schemes = {x: _stored_scheme(checkpoint, x, by_config.get(x)) for x in quantized}
     if not schemes:
         raise QconvertError(f"{stored.name} holds no quantized layer", "use `qconvert quantize`")
     not_finite = {new_names.get(x.where, x.where): x for x in check_weights(stored)}
     state = RepairState(checkpoint, layout, schemes, declared.kv_strategy, not_finite)
-    for names, what in (
-        (list(new_names), "took the extra prefix off the names"),
-        (list(codes), "stored codes that had been cast to 16 bits as codes again"),
-        (list(scales), "stored the scales of rows as a column"),
-    ):
-        if names:
-            state.changed.append(f"{what}: {counted(names)}")
-    modules = (*layout.linears, *layout.other_matrices)
-    if wrong := [x for x in modules if _disagrees(checkpoint, layout, x, schemes, by_config)]:
-        state.changed.append(f"made `ignore` and `targets` agree with the files: {counted(wrong)}")
+    state.note("took the extra prefix off the names", new_names)
+    state.note("stored codes that had been cast to 16 bits as codes again", codes)
+    state.note("stored the scales of rows as a column", scales)
+    listed = [x for x in modules if x in schemes or not needs_no_entry(layout, x)]
+    wrong = [x for x in listed if schemes.get(x) != by_config.get(x)]
+    state.note("made `ignore` and `targets` agree with the files", wrong)
     return state
 
 
@@ -126,22 +124,9 @@ def _declared(checkpoint: Checkpoint, layout: Layout) -> tuple[Quantization, dic
         return parse({}), {}
 
 
-def _disagrees(
-    checkpoint: Checkpoint,
-    layout: Layout,
-    module: str,
-    stored: Mapping[str, Scheme],
-    declared: Mapping[str, Scheme],
-) -> bool:
-    is_passed_over = is_plain(checkpoint, module) and needs_no_entry(layout, module)
-    return stored.get(module) != declared.get(module) and not is_passed_over
-
-
-def _stored_scheme(checkpoint: Checkpoint, module: str, declared: Scheme | None) -> Scheme | None:
+def _stored_scheme(checkpoint: Checkpoint, module: str, declared: Scheme | None) -> Scheme:
     """Of the schemes that have such codes, the one that its scales, then its config, speak for."""
     specs = checkpoint.specs
-    if is_plain(checkpoint, module):
-        return None
     suffix = "weight_packed" if f"{module}.weight_packed" in specs else "weight"
     codes, scale = specs.get(f"{module}.{suffix}"), specs.get(f"{module}.weight_scale")
     ranks: dict[Scheme, tuple[bool, ...]] = {}

@@ -5,25 +5,31 @@ from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from qconvert import rules
 from qconvert.checkpoint.quantization.compressed_tensors import stored_tensors
 from qconvert.checkpoint.quantization.dialects import suffixes_of, tensors_of
-from qconvert.checkpoint.read import Checkpoint
+from qconvert.checkpoint.read import Checkpoint, Derived
+from qconvert.checkpoint.row_chunks import pieces
 from qconvert.checkpoint.tensors import read_tensor
 from qconvert.findings import Finding
+from qconvert.formats.narrowing import narrow
 from qconvert.formats.number_types import E4M3, round_to, widen_e4m3
 from qconvert.formats.padding import pad_parts
 from qconvert.formats.schemes import SCALAR, Scheme, TensorSpec
 from qconvert.formats.weight import decode, encode
 from qconvert.models import roles
+from qconvert.models.layout import Layout
 from qconvert.planning.padding import PaddedAxis, padded_spec, plan_padding
-from qconvert.repairs.state import RepairState, counted, derived
+from qconvert.planning.served_types import is_fp32, plan_cast
+from qconvert.repairs.state import RepairState, derived
 from qconvert.runtime.loading import load_weight
 from qconvert.servers.deployment import Deployment
 from qconvert.servers.vllm.modules import is_always_16_bit
+from qconvert.targets.gpus import Target
 
 
 def decode_unservable(state: RepairState, broken: Collection[str]) -> None:
@@ -38,12 +44,11 @@ def decode_unservable(state: RepairState, broken: Collection[str]) -> None:
         compute = partial(_decoded, source, module, scheme)
         added[f"{module}.weight"] = derived(TensorSpec("BF16", layout.shape_of(module)), compute)
         removed += [f"{module}.{suffix}" for suffix in suffixes_of(scheme)]
-    if modules:
-        state.change(added, removed)
-        state.changed.append(f"decoded what vLLM cannot take quantized: {counted(modules)}")
+    state.change(added, removed)
+    state.note("decoded what vLLM cannot take quantized", modules)
 
 
-def even_out(state: RepairState, broken: Collection[str]) -> bool:
+def unify_schemes(state: RepairState, broken: Collection[str]) -> bool:
     """A server gives a fused matrix, or a layer's experts, one scheme. False if all have one.
 
     The odd members are rounded to the coarsest, since the others' loss cannot be undone.
@@ -59,18 +64,15 @@ def even_out(state: RepairState, broken: Collection[str]) -> bool:
             continue
         for linear in (x for x in members if schemes.get(x.name) != scheme):
             old, module = schemes.get(linear.name), linear.name
-            removed += [
-                f"{module}.{suffix}" for suffix in (suffixes_of(old) if old else ["weight"])
-            ]
+            removed += [f"{module}.{x}" for x in (suffixes_of(old) if old else ["weight"])]
             for suffix, spec in tensors_of(scheme, linear.rows, linear.columns).items():
                 if not suffix.startswith("input"):  # calibration adds that
                     compute = partial(_encoded, source, module, old, scheme, suffix)
                     added[f"{module}.{suffix}"] = derived(spec, compute)
             schemes[module] = scheme
             odd.append(module)
-    if odd:
-        state.change(added, removed)
-        state.changed.append(f"rounded to the scheme of its fused group: {counted(odd)}")
+    state.change(added, removed)
+    state.note("rounded to the scheme of its fused group", odd)
     return bool(odd)
 
 
@@ -108,9 +110,8 @@ def unify_global_scales(state: RepairState, bad: Collection[str]) -> None:
                 if blocks != name and blocks in source.specs:
                     compute = partial(_rescaled, source, blocks, least / values[name])
                     added[blocks] = derived(source.specs[blocks], compute)
-    if added:
-        state.change(added)
-        state.changed.append(f"unified global scales: {counted(list(dict.fromkeys(groups)))}")
+    state.change(added)
+    state.note("unified global scales", dict.fromkeys(groups))
 
 
 def _rescaled(source: Checkpoint, name: str, factor: Tensor) -> Tensor:
@@ -162,3 +163,24 @@ def _padded(source: Checkpoint, name: str, padded: PaddedAxis) -> Tensor:
     return pad_parts(
         read_tensor(source, name), padded.axis, padded.parts, padded.padded_size, value
     )
+
+
+def store_as_served(
+    state: RepairState, original: tuple[Checkpoint, Layout] | None, target: Target
+) -> None:
+    """What is left in fp32, or was restored in it, takes the type in which it is served."""
+    source = state.checkpoint
+    is_wanted = is_fp32(source, state.layout) or bool(original and is_fp32(*original))
+    cast = plan_cast(source, state.layout, target, is_wanted)
+    specs = cast.specs(source.specs)
+    # Damage stays as it is, for the verification to report.
+    if names := sorted(cast.names - state.not_finite.keys()):
+        read = partial(_narrowed, source)
+        state.change({x: Derived(specs[x], partial(read, x, specs[x].dtype)) for x in names})
+        state.checkpoint = replace(state.checkpoint, config=cast.config(source.config))
+        state.note(f"stored in {cast.dtype}, as it is served", names)
+
+
+def _narrowed(source: Checkpoint, name: str, dtype: str) -> np.ndarray:
+    parts = (narrow(name, x.view(np.float32), dtype) for x in pieces(source, name, None))
+    return np.concatenate([np.empty(0, np.uint8), *(x.view(np.uint8).ravel() for x in parts)])

@@ -57,10 +57,6 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         return {"format": REPORT_FORMAT, **asdict(self)}
 
-    def for_record(self) -> dict[str, Any]:
-        """Without the time, so that the same work gives the same checkpoint, file for file."""
-        return self.to_dict() | {"created": None}
-
     @property
     def targets_by_support(self) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {}
