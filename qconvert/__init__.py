@@ -27,13 +27,10 @@ __all__ = [
     "verify",
 ]
 
-# Imported when first used, so that `--help` is quick and the kernels need only torch.
-_COMMANDS = {name: f"commands.{name}" for name in ("plan", "quantize", "repair", "verify")} | {
-    "run": "batch.run"
-}
-
 
 def __getattr__(name: str) -> Any:
-    if name not in _COMMANDS:
+    """A command is imported on first use, so `--help` is quick and the kernels need only torch."""
+    if name not in __all__:
         raise AttributeError(f"module 'qconvert' has no attribute {name!r}")
-    return getattr(import_module(f"qconvert.{_COMMANDS[name]}"), name)
+    package = "batch" if name == "run" else "commands"
+    return getattr(import_module(f"qconvert.{package}.{name}"), name)

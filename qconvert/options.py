@@ -75,6 +75,15 @@ def option(help: str, *, default: Any = REQUIRED, kw_only: bool = True, **detail
     return field(default=default, kw_only=kw_only, metadata={"option": about})
 
 
+def _count(help: str, usual: int, least: int) -> Any:
+    return option(f"{help}; {usual} by default.", default=None, least=least, most=_MOST_COUNTED)
+
+
+def _columns(data: str, needs: str) -> Any:
+    help = f"The columns of the {data} data that hold the text, in order."
+    return option(help, default=None, metavar="A,B", needs=needs)
+
+
 @dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(option,))
 class Options:
     """A subclass is a frozen dataclass that refuses bad values as it is made."""
@@ -199,24 +208,9 @@ class WriteOptions(Options):
     calibration: str | Path | None = option(
         "A file of rows or text, a folder of texts or images, or a Hub data set.", default=None
     )
-    columns: str | Sequence[str] | None = option(
-        "The columns of the calibration data that hold the text, in order.",
-        default=None,
-        metavar="A,B",
-        needs="calibration",
-    )
-    samples: int | None = option(
-        f"Calibrate on this many rows; {CALIBRATION_SAMPLES} by default.",
-        default=None,
-        least=1,
-        most=_MOST_COUNTED,
-    )
-    seq_len: int | None = option(
-        f"Cut each calibration row to this many tokens; {DEFAULT_SEQ_LEN} by default.",
-        default=None,
-        least=2,
-        most=_MOST_COUNTED,
-    )
+    columns: str | Sequence[str] | None = _columns("calibration", needs="calibration")
+    samples: int | None = _count("Calibrate on this many rows", CALIBRATION_SAMPLES, 1)
+    seq_len: int | None = _count("Cut each calibration row to this many tokens", DEFAULT_SEQ_LEN, 2)
     no_verify: bool = option(
         "Do not run the result; only check its files.",
         default=False,
@@ -297,24 +291,9 @@ class VerifyOptions(CheckpointOptions, GateOptions, PushOptions, MachineOptions)
     data: str | Path | None = option(
         "Evaluation text or images in place of the bundled probes.", default=None
     )
-    columns: str | Sequence[str] | None = option(
-        "The columns of the evaluation data that hold the text, in order.",
-        default=None,
-        metavar="A,B",
-        needs="data",
-    )
-    samples: int | None = option(
-        f"Evaluate on this many rows; {EVALUATION_SAMPLES} by default.",
-        default=None,
-        least=1,
-        most=_MOST_COUNTED,
-    )
-    seq_len: int | None = option(
-        f"Cut each evaluation row to this many tokens; {DEFAULT_SEQ_LEN} by default.",
-        default=None,
-        least=2,
-        most=_MOST_COUNTED,
-    )
+    columns: str | Sequence[str] | None = _columns("evaluation", needs="data")
+    samples: int | None = _count("Evaluate on this many rows", EVALUATION_SAMPLES, 1)
+    seq_len: int | None = _count("Cut each evaluation row to this many tokens", DEFAULT_SEQ_LEN, 2)
     kv_cache_dtype: str = option(
         "As for vLLM: auto, fp8, fp8_e4m3, fp8_e5m2, bfloat16 or float16.",
         default="auto",

@@ -83,13 +83,9 @@ def measured(job: Mapping[str, Any]) -> Measured:
     if any(tokens < 1 for _, tokens in samples):
         raise Malformed("a sample has no tokens")
     sizes = loosely(report, "sizes", dict)
-    quality, handed_on = (
-        quality_of(report),
-        loosely(loosely(job, "baseline", dict), "standard", dict),
-    )
-    errors = {
-        x.get("code") for x in loosely(report, "findings", list) if x.get("severity") == "error"
-    }
+    quality, findings = quality_of(report), loosely(report, "findings", list)
+    handed_on = loosely(loosely(job, "baseline", dict), "standard", dict)
+    errors = {x.get("code") for x in findings if x.get("severity") == "error"}
     own = None if errors - _NOT_OF_THE_MODEL else quality
     return Measured(
         name=typed(job, "name", str),

@@ -1,10 +1,8 @@
 """`run --dry-run`: a job's plan, and what of it is left to do. Nothing is written."""
 
-import time
-
 from qconvert.batch.folders import folders_of
 from qconvert.batch.jobs import Job
-from qconvert.batch.run_job import Batch, could_not_run, find_built, to_copy_from, verification
+from qconvert.batch.run_job import Batch, find_built, recording, to_copy_from, verification
 from qconvert.checkpoint.location import locate
 from qconvert.commands.plan import decide, report_on
 from qconvert.reports.report import Report
@@ -12,21 +10,14 @@ from qconvert.reports.summary import JobResult
 
 
 def dry_run_job(job: Job, batch: Batch) -> JobResult:
-    started, steps = time.monotonic(), []
-    try:
-        report = _planned(job)
-        steps = _left_to_do(job, batch) if report.verdict == "pass" else []
-    except Exception as error:
-        report = Report(verdict="fail", findings=[could_not_run(job, error)])
-    report.skipped.append("all the work: this is a dry run")
-    folder, seconds = str(batch.root / job.name), time.monotonic() - started
-    return JobResult(job.name, folder, report, seconds, steps, None, str(job.file), job.line)
-
-
-def _planned(job: Job) -> Report:
-    if job.quantize is None:
-        return Report(verdict="pass", checkpoint=locate(job.source).name)
-    return report_on(decide(job.options()), job.options())
+    with recording(job, batch) as result:
+        if job.quantize is None:
+            result.report = Report(verdict="pass", checkpoint=locate(job.source).name)
+        else:
+            result.report = report_on(decide(job.options()), job.options())
+        result.steps = _left_to_do(job, batch) if result.report.verdict == "pass" else []
+    result.report.skipped.append("all the work: this is a dry run")
+    return result
 
 
 def _left_to_do(job: Job, batch: Batch) -> list[str]:

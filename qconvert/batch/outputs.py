@@ -100,11 +100,6 @@ def _check_number(root: Path, job: Job, jobs: Sequence[Job]) -> None:
         )
 
 
-def remove_summary(root: Path) -> None:
-    for kind, name in SUMMARIES.items():
-        remove_report(root / name, kind)
-
-
 def write_summary(root: Path, summary: Summary) -> None:
     contents = {
         "summary": json_bytes(summary.to_dict()),

@@ -71,6 +71,12 @@ def _as_share(value: object) -> object:
     return float(str(value).strip()[:-1]) / 100 if is_percent else value
 
 
+def _not_empty(gate: object) -> object:
+    if gate is None:
+        raise ValueError("it has no value, which would drop the gate")
+    return gate
+
+
 def _as_names(value: object) -> object:
     try:
         return parse_columns(value) if isinstance(value, str) else value
@@ -141,24 +147,14 @@ class Gates(_GateKeys):
     max_perplexity_rise: Annotated[float, Field(ge=1)] | None = _key(
         "Under --baseline, fail if the perplexity is over this many times the baseline's: 1.5."
     )
-
-    @field_validator(*GateOptions.declared(), "min_top1", "max_perplexity_rise")
-    @classmethod
-    def _not_left_empty(cls, value: object) -> object:
-        if value is None:
-            raise ValueError("it has no value, which would drop the gate")
-        return value
+    _given = field_validator(*GateOptions.declared(), "min_top1", "max_perplexity_rise")(_not_empty)
 
 
 class Verification(Gates, _VerifyKeys):
     max_size: Annotated[str, _read_by(parse_size)] | None = _key(
         "Fail if the tensors are larger than this, such as 18GB."
     )
-
-    @field_validator("max_size")
-    @classmethod
-    def _size_not_left_empty(cls, value: object) -> object:
-        return cls._not_left_empty(value)
+    _size_given = field_validator("max_size")(_not_empty)
 
 
 class Combination(_MatrixKeys):

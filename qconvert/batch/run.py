@@ -11,13 +11,7 @@ from qconvert.batch.dry_run import dry_run_job
 from qconvert.batch.fingerprints import Sources
 from qconvert.batch.folders import STATE_FOLDER
 from qconvert.batch.jobs import Job, load_jobs
-from qconvert.batch.outputs import (
-    check_outputs,
-    clear_results,
-    locked,
-    remove_summary,
-    write_summary,
-)
+from qconvert.batch.outputs import check_outputs, clear_results, locked, write_summary
 from qconvert.batch.run_job import Batch, run_job
 from qconvert.batch.same_shards import SameShards
 from qconvert.batch.worker import local_worker
@@ -26,7 +20,7 @@ from qconvert.commands.publish import check_push
 from qconvert.errors import QconvertError
 from qconvert.options import MachineOptions, RunOptions, exclude, listed, with_keywords
 from qconvert.progress import say
-from qconvert.reports.files import write_pages
+from qconvert.reports.files import SUMMARIES, remove_report, write_pages
 from qconvert.reports.summary import SUMMARY_FILE, JobResult, Summary
 
 _JOBS_IN_FLIGHT = 128
@@ -66,8 +60,9 @@ def run(options: RunOptions) -> Summary:
     data = [path for job in jobs for path in job.data]
     with locked(root):
         restrict(root / STATE_FOLDER, data)
-        remove_summary(root)  # another run may have finished meanwhile
-        summary = Summary(_here(jobs, batch) if ray is None else _on_cluster(jobs, batch, ray))
+        for kind, name in SUMMARIES.items():  # another run may have finished meanwhile
+            remove_report(root / name, kind)
+        summary = Summary(_run_jobs(batch, ray))
         write_summary(root, summary)
         restrict(root / SUMMARY_FILE, data)
         spread_mode(root / STATE_FOLDER)
@@ -104,32 +99,22 @@ def _repos(jobs: Sequence[Job], push_to: str | None) -> dict[str, str]:
         raise QconvertError(message, "give only the owner, or put {name} in it")
     repos = {job.name: pattern.replace("{name}", job.name) for job in pushed}
     for job in pushed:
-        unchecked = {
-            f"`{x}`, in {job.name},": job.verify.get(x) for x in ("static", "no_reference")
-        }
-        exclude("--push-to", unchecked)
+        for key in ("static", "no_reference"):
+            exclude("--push-to", {f"`{key}`, in {job.name},": job.verify.get(key)})
         check_push(repos[job.name], job.source)
     return repos
 
 
-def _here(jobs: Sequence[Job], batch: Batch) -> list[JobResult]:
+def _run_jobs(batch: Batch, ray: str | None) -> list[JobResult]:
+    if ray is not None:
+        from qconvert.batch.cluster import ray_cluster
+
+        pool = ThreadPoolExecutor(_JOBS_IN_FLIGHT)  # they mostly wait for Ray
+        with ray_cluster(ray, batch.root / STATE_FOLDER, pool) as perform:
+            return list(pool.map(lambda job: run_job(job, batch, perform), batch.jobs))
     results = []
     with local_worker() as perform:
-        for number, job in enumerate(jobs, start=1):
-            say(f"[{number}/{len(jobs)}] {job.name}")
-            results.append(_announced(run_job(job, batch, perform)))
+        for number, job in enumerate(batch.jobs, start=1):
+            say(f"[{number}/{len(batch.jobs)}] {job.name}")
+            results.append(run_job(job, batch, perform))
     return results
-
-
-def _on_cluster(jobs: Sequence[Job], batch: Batch, address: str) -> list[JobResult]:
-    from qconvert.batch.cluster import ray_cluster
-
-    pool = ThreadPoolExecutor(_JOBS_IN_FLIGHT)  # they mostly wait for Ray
-    with ray_cluster(address, batch.root / STATE_FOLDER, pool) as perform:
-        return list(pool.map(lambda job: _announced(run_job(job, batch, perform)), jobs))
-
-
-def _announced(result: JobResult) -> JobResult:
-    is_unchanged = not result.steps and result.report.checkpoint
-    say(f"{result.name}: {result.report.verdict}{', unchanged' if is_unchanged else ''}")
-    return result

@@ -2,9 +2,9 @@
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from copy import deepcopy
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -64,46 +64,44 @@ class Batch:
     same_shards: SameShards
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Attempt:
-    """What a job has got to, which is reported even if it goes no further."""
-
     job: Job
     batch: Batch
     perform: Perform
-    steps: list[str] = field(default_factory=list)
-    baseline: dict[str, Any] | None = None
-    candidate: str | None = None
+    result: JobResult
+
+
+@contextmanager
+def recording(job: Job, batch: Batch) -> Iterator[JobResult]:
+    """The result holds what the job has got to, and whatever went wrong."""
+    started, output = time.monotonic(), str(batch.root / job.name)
+    result = JobResult(job.name, output, Report(), 0.0, recipe=str(job.file), line=job.line)
+    try:
+        yield result
+    except Exception as error:
+        result.report = Report(verdict="fail", findings=[_could_not_run(job, error)])
+    result.seconds = time.monotonic() - started
 
 
 def run_job(job: Job, batch: Batch, perform: Perform) -> JobResult:
-    """Whatever goes wrong is in the result."""
-    started, attempt = time.monotonic(), _Attempt(job, batch, perform)
-    try:
-        report = _only_verify(attempt) if job.quantize is None else _make(attempt)
-    except Exception as error:
-        report = Report(verdict="fail", findings=[could_not_run(job, error)])
+    with recording(job, batch) as result:
+        attempt = _Attempt(job, batch, perform, result)
+        result.report = _only_verify(attempt) if job.quantize is None else _make(attempt)
+    report = result.report
     with suppress(QconvertError, OSError):  # the report says why it cannot be read
         report.source = report.source or batch.sources.described(job.source)
     if batch.baseline is not None:
         now, earlier = _paired(job, batch, report)
         if standard := inherited_standard(now, earlier, report.verdict == "fail"):
             unjudged = {"compared": False, "reason": "the job did not get that far"}
-            attempt.baseline = (attempt.baseline or unjudged) | standard
-    return JobResult(
-        job.name,
-        str(batch.root / job.name),
-        report,
-        time.monotonic() - started,
-        attempt.steps,
-        attempt.baseline,
-        str(job.file),
-        job.line,
-        attempt.candidate,
-    )
+            result.baseline = (result.baseline or unjudged) | standard
+    is_unchanged = not result.steps and report.checkpoint
+    say(f"{job.name}: {report.verdict}{', unchanged' if is_unchanged else ''}")
+    return result
 
 
-def could_not_run(job: Job, error: Exception) -> Finding:
+def _could_not_run(job: Job, error: Exception) -> Finding:
     problem = explain(error)
     return rules.finding("job-error", job.name, problem.message, problem.hint)
 
@@ -138,13 +136,13 @@ def _make(attempt: _Attempt) -> Report:
         if folder is None and (failed_plan := _build(attempt, candidate)):
             return failed_plan
     if folder != served:
-        attempt.candidate, state = str(candidate.path), candidate.read()
+        attempt.result.candidate, state = str(candidate.path), candidate.read()
         with as_if_served(served, candidate):
             report, judged = _judged(attempt, candidate, state), loaded_files(candidate.path)
         if report.verdict != "pass" and served.has_checkpoint:
             return report
         with batch.same_shards.lock(job):
-            state, attempt.candidate = promote_candidate(state, served, candidate), None
+            state, attempt.result.candidate = promote_candidate(state, served, candidate), None
         is_verified = loaded_files(served.path) == judged  # or the user has added one meanwhile
     else:
         state, is_verified = served.read(), False
@@ -182,15 +180,12 @@ def _build(attempt: _Attempt, folder: Folder) -> Report | None:
     step = Step(job.name, "quantize", str(folder.path), None, arguments)
     if (written := copied or attempt.perform(step)).checkpoint is None:
         return written
-    attempt.steps.append("copy" if copied else "quantize")
+    attempt.result.steps.append("copy" if copied else "quantize")
     batch.same_shards.built.add(job.name)
     # The verification finds any error again, if it is still there.
     notes = [asdict(x) for x in written.findings if x.severity != "error"]
-    state.making = {
-        "source_bytes": written.sizes.get("source", 0),
-        "notes": notes,
-        "plan": written.plan,
-    }
+    source_bytes = written.sizes.get("source", 0)
+    state.making = {"source_bytes": source_bytes, "notes": notes, "plan": written.plan}
     state.built, state.shards = key, shards_key(folder.path)
     folder.write(state)
     return None
@@ -250,12 +245,12 @@ def verification(job: Job, batch: Batch, folder: Path, state: State) -> tuple[St
 
 def _judged(attempt: _Attempt, folder: Folder, state: State, is_verified: bool = False) -> Report:
     """`is_verified` says that the stored report is this run's, of the same checkpoint."""
-    job = attempt.job
+    job, result = attempt.job, attempt.result
     step, key = verification(job, attempt.batch, folder.path, state)
     if not (key and key == state.verified):
         if not is_verified:
             state.report = attempt.perform(step).to_dict()
-            attempt.steps += [] if "verify" in attempt.steps else ["verify"]
+            result.steps += [] if "verify" in result.steps else ["verify"]
         # What was missing for an incomplete one may be there next time.
         state.verified = key if state.report["verdict"] != "incomplete" else ""
         folder.write(state)
@@ -271,10 +266,10 @@ def _apply_gates(attempt: _Attempt, report: Report) -> None:
     job, batch = attempt.job, attempt.batch
     findings, skipped = list(check_gates(report, job.limits)), _unapplied(report, job.limits)
     if batch.baseline is not None:
-        result = compare(*_paired(job, batch, report), job.limits.max_perplexity_rise)
-        attempt.baseline = result.facts
-        findings += result.findings
-        skipped += [result.skipped] if result.skipped else []
+        compared = compare(*_paired(job, batch, report), job.limits.max_perplexity_rise)
+        attempt.result.baseline = compared.facts
+        findings += compared.findings
+        skipped += [compared.skipped] if compared.skipped else []
     report.findings = merge([*report.findings, *findings])
     if report.verdict != "fail":
         report.skipped += skipped
@@ -306,11 +301,11 @@ def _push(attempt: _Attempt, folder: Folder, state: State, report: Report) -> No
         try:
             state.url = publish(folder.path, repo, report)
         except QconvertError as error:
-            problem = could_not_run(attempt.job, error)
+            problem = _could_not_run(attempt.job, error)
             report.findings.insert(0, replace(problem, code="push-failed"))
             report.verdict = "fail"
             return
         state.pushed = key
-        attempt.steps.append("push")
+        attempt.result.steps.append("push")
         folder.write(state)
     report.published = state.url

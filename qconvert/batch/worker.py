@@ -53,11 +53,9 @@ class _Worker:
 
 
 def _crashed(status: int) -> QconvertError:
-    how = (
-        f"by signal {-status} ({signal.strsignal(-status)})"
-        if status < 0
-        else f"with status {status}"
-    )
+    how = f"with status {status}"
+    if status < 0:
+        how = f"by signal {-status} ({signal.strsignal(-status)})"
     hint = "it may have run out of memory" if status == -signal.SIGKILL else "see its log above"
     return QconvertError(f"the job's process ended {how}", f"{hint}; the next run resumes the job")
 

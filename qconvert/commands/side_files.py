@@ -62,9 +62,7 @@ def as_recorded(reference: Checkpoint, record: Record | None) -> Checkpoint | No
 def changed_since(checkpoint: Checkpoint, record: Record, reference: Checkpoint) -> list[str]:
     """The borrowed files that are no longer as they were written."""
     place, written = checkpoint.location, record.files or {}
-    files = {x for x in (*written, *place.files) if can_be_borrowed(x)} - {
-        *reference.location.files
-    }
+    files = set(filter(can_be_borrowed, {*written, *place.files} - {*reference.location.files}))
     now = {file: checksum(place.path(file)) for file in files if file in place.files}
     return sorted(file for file in files if now.get(file) != written.get(file))
 
@@ -87,7 +85,7 @@ def check_lacking(source: Checkpoint) -> Iterator[Finding]:
     }
     if parts := [part for part in lacks if lacks[part]]:
         message = f"{source.name} has no {' and no '.join(parts)}, so quantize needs --tokenizer"
-        fix = "pass --tokenizer with the folder or Hub id of the model that it was trained from"
+        fix = rules.table()["tokenizer-needed"].fix
         if likely := _likely_tokenizer(source):
             fix += f", probably --tokenizer {shlex.quote(likely)}"
         where = TOKENIZER if lacks["tokenizer"] else IMAGE_PROCESSOR

@@ -27,6 +27,7 @@ _FIGURES = {
     "reference_perplexity": ("The original's perplexity", ".2f"),
     "tokens": ("Tokens of evaluation text", ",.0f"),
 }
+_SIZES = {"checkpoint": "Size", "source": "The original's size"}
 
 
 def model_card(record: Record, name: str, original: Mapping[str, Any] | None) -> str:
@@ -38,11 +39,8 @@ def model_card(record: Record, name: str, original: Mapping[str, Any] | None) ->
     metadata["base_model_relation"] = "quantized"
     metadata |= {k: x for k in _CARRIED_KEYS if _is_plain(x := (original or {}).get(k))}
     metadata["tags"] = ["compressed-tensors", "vllm", "qconvert", scheme.replace(" ", "-")]
-    source = (
-        f"[{markdown.text(model)}](https://huggingface.co/{model})"
-        if is_on_hub
-        else markdown.text(model)
-    )
+    source = markdown.text(model)
+    source = f"[{source}](https://huggingface.co/{model})" if is_on_hub else source
     cache = "a calibrated fp8" if options.kv_cache == "fp8" else "a 16-bit"
     made = "mended" if record.repair else "quantized"
     opening = (
@@ -78,18 +76,9 @@ def _measured(report: Mapping[str, Any] | None) -> Iterator[str]:
         how = "The model was not run."
     target = markdown.text(str(report["target"]))
     yield f"The verdict for {target} at tp {report['tp']} is **{report['verdict']}**. {how}"
-    figures = report["metrics"]
-    rows = [
-        (label, format(figures[key], form))
-        for key, (label, form) in _FIGURES.items()
-        if key in figures
-    ]
-    sizes = {"checkpoint": "Size", "source": "The original's size"}
-    rows += [
-        (label, size(report["sizes"][key]))
-        for key, label in sizes.items()
-        if key in report["sizes"]
-    ]
+    figures, sizes = report["metrics"], report["sizes"]
+    rows = [(name, f"{figures[x]:{form}}") for x, (name, form) in _FIGURES.items() if x in figures]
+    rows += [(name, size(sizes[x])) for x, name in _SIZES.items() if x in sizes]
     yield markdown.table(("Measure", "Value"), rows, 1)
     if problems := [x for x in report["findings"] if x["severity"] != "note"]:
         yield "\n".join(f"- **{x['severity']}** {markdown.text(x['message'])}" for x in problems)

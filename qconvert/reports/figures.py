@@ -1,14 +1,37 @@
 """A report's measurements, in a few lines."""
 
 from collections.abc import Iterator
-from typing import Any
 
+from qconvert import thresholds
+from qconvert.findings import has_error
 from qconvert.reports.report import Report
-from qconvert.reports.text import table_lines
 
 CAUSES = {"weights": "weights", "activations": "activations", "kv_cache": "KV cache"}
 _KINDS_SHOWN = 8
 _LAYERS_SHOWN = 3
+
+
+def grade(kl: float) -> str:
+    limits = thresholds.TINY_KL, thresholds.SMALL_KL, thresholds.LARGE_KL
+    grades = zip(("very small", "small", "moderate"), limits, strict=True)
+    return next((word for word, most in grades if kl <= most), "large")
+
+
+def loss_lines(report: Report) -> Iterator[str]:
+    """How much the checkpoint loses, in plain words."""
+    metrics = report.metrics
+    if "kl_mean" not in metrics:
+        if "perplexity" in metrics:
+            yield "not measured, since it was compared with no original"
+        return
+    # A damaged layer may cost little on a few thousand tokens, and much on others.
+    doubt = " on the text tried, but see the errors" if has_error(report.findings) else ""
+    kl, small, large = metrics["kl_mean"], thresholds.SMALL_KL, thresholds.LARGE_KL
+    scale = f"0 is identical, up to {small} is small, and over {large} is large"
+    yield f"{grade(kl)}{doubt}: KL {kl:.3g}, where {scale}"
+    same = f"it picks the original's next token {metrics['top1_agreement']:.1%} of the time"
+    confident = metrics.get("confident_agreement")
+    yield same if confident is None else f"{same}, and {confident:.1%} where that is confident"
 
 
 def figure_lines(report: Report) -> Iterator[tuple[str, str]]:
@@ -41,23 +64,15 @@ def figure_lines(report: Report) -> Iterator[tuple[str, str]]:
     confident = metrics.get("confident_agreement")
     aside = "" if confident is None else f" ({confident:.1%} where the reference is confident)"
     yield "top-1", f"{metrics['top1_agreement']:.1%}{aside}"
-    ratio = f"{metrics['perplexity_ratio']:.3f} times the reference's"
-    yield (
-        "perplexity",
-        f"{metrics['perplexity']:.2f}, {ratio} {metrics['reference_perplexity']:.2f}",
-    )
+    perplexity, theirs = metrics["perplexity"], metrics["reference_perplexity"]
+    ratio = f"{metrics['perplexity_ratio']:.3f} times the reference's {theirs:.2f}"
+    yield "perplexity", f"{perplexity:.2f}, {ratio}"
 
 
-def blame_lines(report: Report) -> list[str]:
-    """The blocks that are damaged, or else those that lose most."""
+def worst_blocks(report: Report) -> Iterator[tuple[str, ...]]:
+    """Rows for the blocks that are damaged, or else for those that lose most."""
     blocks = [x for x in report.layers if x["kind"] == "block" and x["error"]]
-    blocks.sort(key=lambda x: (not x["damaged"], -x["error"]))
-    titles = ("worst blocks", "", "error", "nearest rounding", "fp16 headroom")
-    rows = [_blame_row(block) for block in blocks[:_LAYERS_SHOWN]]
-    return list(table_lines(titles, rows, 2)) if rows else []
-
-
-def _blame_row(block: dict[str, Any]) -> tuple[str, ...]:
-    errors = (f"{100 * block[key]:.3g}%" for key in ("error", "yardstick"))
-    headroom = f"{block['fp16_headroom']:,.1f}x" if block["fp16_headroom"] else "-"
-    return block["name"], "damaged" if block["damaged"] else "", *errors, headroom
+    for block in sorted(blocks, key=lambda x: (not x["damaged"], -x["error"]))[:_LAYERS_SHOWN]:
+        errors = (f"{100 * block[key]:.3g}%" for key in ("error", "yardstick"))
+        headroom = f"{block['fp16_headroom']:,.1f}x" if block["fp16_headroom"] else "-"
+        yield block["name"], "damaged" if block["damaged"] else "", *errors, headroom

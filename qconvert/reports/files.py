@@ -62,10 +62,7 @@ def check_pages(
     if junit and html and _resolved(junit) == _resolved(html) and not _is_stream(html):
         raise QconvertError(f"--junit and --html both name {html}", "give each its own file")
     sources, folders = list(sources), _folders(checkpoints)
-    pages: dict[Kind, Path | None] = {"junit": junit, "html": html}
-    for kind, path in pages.items():
-        if path is None:
-            continue
+    for kind, path in _pages(junit, html):
         check_report_path(path, kind, sources)
         place = _resolved(path)
         for folder in folders:
@@ -93,10 +90,9 @@ def void_pages(
     """
     unfinished = {"qconvert": Report(skipped=["all: the command did not start, or did not finish"])}
     sources = list(sources)
-    pages: dict[Kind, Path | None] = {"junit": junit, "html": html}
-    for kind, path in pages.items():
+    for kind, path in _pages(junit, html):
         with suppress(QconvertError, OSError):
-            if path and not _is_stream(path) and path.stat().st_size:
+            if not _is_stream(path) and path.stat().st_size:
                 check_report_path(path, kind, sources)
                 write_report(path, kind, _page(kind, unfinished, None))
 
@@ -104,10 +100,13 @@ def void_pages(
 def write_pages(
     reports: Mapping[str, Report], junit: Path | None, html: Path | None, created: str | None = None
 ) -> None:
-    if junit:
-        write_report(junit, "junit", _page("junit", reports, created))
-    if html:
-        write_report(html, "html", _page("html", reports, created))
+    for kind, path in _pages(junit, html):
+        write_report(path, kind, _page(kind, reports, created))
+
+
+def _pages(junit: Path | None, html: Path | None) -> list[tuple[Kind, Path]]:
+    given: dict[Kind, Path | None] = {"junit": junit, "html": html}
+    return [(kind, path) for kind, path in given.items() if path]
 
 
 def _page(kind: Kind, reports: Mapping[str, Report], created: str | None) -> bytes:

@@ -73,7 +73,7 @@ def _view(name: str, report: Report) -> dict[str, Any]:
         "layer_plots": layer_plots(report.layers),
         "ranked": _ranked(report.layers),
         "has_headroom": any(x.get("fp16_headroom") is not None for x in report.layers),
-        "kl_plots": kl_plots(report.breakdown),
+        "kl_plots": list(kl_plots(report.breakdown)),
         "kinds": _with_shares([(x, x.get("kl_mean")) for x in kinds]),
         "causes": _with_shares([(CAUSES.get(key, key), kl) for key, kl in causes.items()]),
         "server_tiles": list(_tiles((report.endpoint or {}).get("metrics") or {}, _SERVER_TILES)),

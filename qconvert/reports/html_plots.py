@@ -1,7 +1,7 @@
 """The geometry of the HTML page's plots, in per cent. The template draws them and escapes."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -107,38 +107,25 @@ def _layer_plot(name: str, layers: Sequence[Mapping[str, Any]]) -> Plot:
     return Plot(name, "", columns, ticks)
 
 
-def kl_plots(breakdown: Mapping[str, Any]) -> list[Plot]:
-    plots = []
+def kl_plots(breakdown: Mapping[str, Any]) -> Iterator[Plot]:
     if bins := breakdown.get("histogram"):
         height, ticks = _linear([x["tokens"] for x in bins])
         edges = [_edge(x["low"]) for x in bins]
-        decades = [
-            edge if edge.lstrip("0.").partition("e")[0] in ("1", "10") else "" for edge in edges
-        ]
+        decades = [x if x.lstrip("0.").partition("e")[0] in ("1", "10") else "" for x in edges]
         labels = decades if 1 < sum(map(bool, decades)) <= 8 else _thinned(edges, 7)
-        columns = [
-            Column(
-                f"KL {figure(x['low'])} to {figure(x['high'])}: {figure(x['tokens'])} tokens",
-                height(x["tokens"]),
-                label,
-            )
-            for x, label in zip(bins, labels, strict=True)
-        ]
-        plots.append(Plot("Tokens by KL", "KL of one token, in nats", columns, ticks, True))
+        columns = []
+        for x, label in zip(bins, labels, strict=True):
+            tip = f"KL {figure(x['low'])} to {figure(x['high'])}: {figure(x['tokens'])} tokens"
+            columns.append(Column(tip, height(x["tokens"]), label))
+        yield Plot("Tokens by KL", "KL of one token, in nats", columns, ticks, True)
     if spans := breakdown.get("positions"):
         height, ticks = _linear([x["kl_mean"] for x in spans])
-        labels = _thinned([figure(x["start"]) for x in spans], 8)
-        columns = [
-            Column(
-                f"tokens {x['start']} to {x['stop']}: KL {figure(x['kl_mean'])}, over "
-                f"{figure(x['tokens'])} tokens",
-                height(x["kl_mean"]),
-                label,
-            )
-            for x, label in zip(spans, labels, strict=True)
-        ]
-        plots.append(Plot("KL by position", "position in the text", columns, ticks, True))
-    return plots
+        columns = []
+        for x, label in zip(spans, _thinned([figure(x["start"]) for x in spans], 8), strict=True):
+            kl = f"KL {figure(x['kl_mean'])}, over {figure(x['tokens'])} tokens"
+            tip = f"tokens {x['start']} to {x['stop']}: {kl}"
+            columns.append(Column(tip, height(x["kl_mean"]), label))
+        yield Plot("KL by position", "position in the text", columns, ticks, True)
 
 
 def _edge(value: Any) -> str:

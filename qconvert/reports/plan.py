@@ -142,15 +142,11 @@ def _details(facts: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     if facts["fits"] is None:
         yield "serving", f"{held}; name a card, or pass --gpu-memory, to see whether that fits"
     else:
-        room = f"with room for {facts['cache_tokens']:,} tokens of cache" if facts["fits"] else ""
-        verdict = (
-            f"{'fits' if facts['fits'] else 'does not fit'} {facts['gpu_memory'] / 2**30:.3g} GiB"
-        )
-        yield "serving", f"{held}: {verdict} {room}".rstrip()
+        room = f" with room for {facts['cache_tokens']:,} tokens of cache" if facts["fits"] else ""
+        verdict = "fits" if facts["fits"] else "does not fit"
+        yield "serving", f"{held}: {verdict} {facts['gpu_memory'] / 2**30:.3g} GiB{room}"
     yield "tp sizes", ", ".join(map(str, facts["tp_sizes"])) or "none"
     needs = facts["needs"]
     download = f", {size(needs['download'])} of it to download" if needs["download"] else ""
-    yield (
-        "this run",
-        f"about {size(needs['memory'])} of memory; {size(needs['disk'])} of disk{download}",
-    )
+    disk = f"{size(needs['disk'])} of disk{download}"
+    yield "this run", f"about {size(needs['memory'])} of memory; {disk}"

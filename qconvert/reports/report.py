@@ -67,10 +67,10 @@ class Report:
     @property
     def origin(self) -> dict[str, str]:
         """When it was made and from what, in words."""
-        source = self.source and f"{self.source['model']}, digest {self.source['digest']}"
-        return {"made": self.created or "by an earlier run"} | (
-            {"source": source} if source else {}
-        )
+        facts = {"made": self.created or "by an earlier run"}
+        if self.source:
+            facts["source"] = f"{self.source['model']}, digest {self.source['digest']}"
+        return facts
 
 
 def report_from(content: Mapping[str, Any]) -> Report:

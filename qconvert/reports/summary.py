@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from qconvert.reports.loss import grade
+from qconvert.reports.figures import grade
 from qconvert.reports.report import REPORT_FORMAT, Report, Verdict, now
 from qconvert.reports.terminal import print_details, print_findings, print_table, show
 from qconvert.reports.text import size
@@ -12,7 +12,7 @@ SUMMARY_FILE = "summary.json"
 TEXT_COLUMNS = 4
 
 
-@dataclass(frozen=True)
+@dataclass
 class JobResult:
     """`steps` were done in this run, or in a dry run would be. `recipe` and `line` define it.
 

@@ -86,7 +86,7 @@ def print_overview(document: Mapping[str, Any]) -> None:
     ]
     titles = ["target", *SCHEMES, "fp8 KV", "cards"]
     print_table(titles, rows, len(titles))
-    _print_notes(document)
+    print_findings(map(finding_from, document["findings"]))
     show(_LEGEND)
 
 
@@ -114,7 +114,7 @@ def print_details(document: Mapping[str, Any]) -> None:
             show(f"{fault['severity']}[{fault['code']}]: {fault['message']}", fault["severity"])
             show(f"  fix: {fault['fix']}")
             show(f"  source: {fault['source']} (versions: {fault['versions']})\n")
-    _print_notes(document)
+    print_findings(map(finding_from, document["findings"]))
 
 
 def _print_kernels(schemes: Mapping[str, Any]) -> None:
@@ -148,10 +148,6 @@ def _remarks(kernel: Mapping[str, Any]) -> Iterable[str]:
         yield kernel["unconfirmed"]
     if kernel["shapes_unconfirmed"]:
         yield f"the needs are unconfirmed: {kernel['shapes_unconfirmed']}"
-
-
-def _print_notes(document: Mapping[str, Any]) -> None:
-    print_findings(map(finding_from, document["findings"]))
 
 
 def _fact(label: str, value: str) -> None:

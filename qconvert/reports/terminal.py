@@ -7,8 +7,7 @@ from rich.console import Console
 from rich.text import Text
 
 from qconvert.findings import Finding
-from qconvert.reports.figures import blame_lines, figure_lines
-from qconvert.reports.loss import loss_lines
+from qconvert.reports.figures import figure_lines, loss_lines, worst_blocks
 from qconvert.reports.report import Report
 from qconvert.reports.text import describe_shares, finding_lines, printable, size, table_lines
 from qconvert.servers.versions import parse_server
@@ -54,8 +53,8 @@ def print_report(report: Report, verbose: bool = False) -> None:
 
 def print_details(report: Report) -> None:
     print_facts(_details(report))
-    if ranking := blame_lines(report):
-        show("\n".join([*ranking, ""]))
+    if rows := list(worst_blocks(report)):
+        print_table(("worst blocks", "", "error", "nearest rounding", "fp16 headroom"), rows, 2)
 
 
 def print_facts(facts: Iterable[tuple[str, str]]) -> None:

@@ -19,7 +19,7 @@ from qconvert.checks.forward.quality import check_alone, check_loss, is_another_
 from qconvert.checks.gates import Limits, check_gates
 from qconvert.checks.replies import check_reference, check_replies
 from qconvert.formats.schemes import INT8
-from qconvert.reports.loss import grade
+from qconvert.reports.figures import grade
 from qconvert.reports.report import Report
 
 DAMAGED, COLLAPSE = "error layer-damaged", "error output-collapse"
