@@ -1,6 +1,8 @@
 """The exception that qconvert raises on purpose."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 # As the driver, Triton and cuBLAS say it.
 _NO_GPU_MEMORY = re.compile(r"(error|Triton Error \[\w+\]):.*out of memory|_STATUS_ALLOC_FAILED")
@@ -50,6 +52,17 @@ def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote in ours."""
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__
+
+
+@contextmanager
+def failing_as(message: str, hint: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Another's error of these `kinds` becomes ours, and is quoted after `message`."""
+    try:
+        yield
+    except QconvertError:
+        raise
+    except kinds as error:
+        raise QconvertError(f"{message}: {first_line(error)}", hint) from error
 
 
 def is_out_of_gpu_memory(error: Exception) -> bool:

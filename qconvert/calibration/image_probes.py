@@ -28,24 +28,19 @@ class ImageProbe:
     answer: str
 
 
-@dataclass(frozen=True)
-class _Question:
-    text: str
-    lead: str
-    choices: tuple[str, ...]  # with different initials, for tokenizers that spell them out
-
-
-_COLOUR = _Question(
+# Each: the question, the lead, and choices with different initials, for tokenizers that spell them.
+_Question = tuple[str, str, tuple[str, ...]]
+_COLOUR = (
     "What color is this image? Answer in one word.",
     "The color is",
     ("red", "green", "blue", "yellow", "white", "purple", "orange"),
 )
-_SHAPE = _Question(
+_SHAPE = (
     "What shape is in this image?",
     "The shape in the image is a",
     ("circle", "square", "triangle", "heart"),
 )
-_WORD = _Question(
+_WORD = (
     "Read the word in this image. What does it refer to?",
     "The word refers to",  # after "the word is", models open a quotation
     ("house", "water", "music", "garden"),
@@ -79,8 +74,9 @@ def choice_tokens(probe: ImageProbe, tokenizer: Tokenizer) -> list[int]:
 
 
 def _probe(name: str, draw: Callable[[], Any], question: _Question, answer: str) -> ImageProbe:
-    row = image_row(Picture(f"the probe {name!r}", draw), question.text)
-    return ImageProbe(name, row, question.lead, question.choices, answer)
+    text, lead, choices = question
+    row = image_row(Picture(f"the probe {name!r}", draw), text)
+    return ImageProbe(name, row, lead, choices, answer)
 
 
 def _lead_and_choices(probe: ImageProbe, tokenizer: Tokenizer) -> tuple[str, list[int]]:

@@ -10,7 +10,7 @@ from qconvert.calibration.data.rows import Row
 from qconvert.calibration.limits import CHARACTERS_PER_TOKEN, check_vocabulary, context_length
 from qconvert.calibration.sample import ImageSample
 from qconvert.checkpoint.read import Checkpoint
-from qconvert.errors import QconvertError, first_line, load_failure
+from qconvert.errors import QconvertError, failing_as, first_line, load_failure
 
 Processor = Any
 
@@ -118,14 +118,10 @@ def _process(
     images = [picture.open(longest_side) for picture in row.images]
     settings = {key: value for key, value in _ONE_TILE.items() if hasattr(image_processor, key)}
     settings |= {"add_special_tokens": add_special_tokens}
-    try:
+    message = f"the processor of {checkpoint.name} refuses the row with {row.images[0].name}"
+    hint = f"keep images in the user's messages; if every row fails, {_COPY_IT}"
+    with failing_as(message, hint, Exception):  # too many placeholders end in a StopIteration
         return dict(processor(text=[text], images=[images], return_tensors="pt", **settings))
-    except Exception as error:  # too many placeholders, for one, end in a StopIteration
-        raise QconvertError(
-            f"the processor of {checkpoint.name} refuses the row with {row.images[0].name}: "
-            f"{first_line(error)}",
-            f"keep images in the user's messages; if every row fails, {_COPY_IT}",
-        ) from error
 
 
 def _image_id(processor: Processor, checkpoint: Checkpoint) -> int | None:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import time
 from collections.abc import Iterable
+from io import BytesIO
 from pathlib import Path
 
 import xxhash
@@ -17,9 +18,9 @@ _WORTH_REMEMBERING_BYTES = 1 << 24
 _SETTLED_SECONDS = 3  # a file system's clock is coarse: a second write may leave the same date
 
 
-def checksum(path: Path) -> str:
+def checksum(content: Path | bytes) -> str:
     """As `sha256sum` and the Hub give it."""
-    with path.open("rb") as file:
+    with BytesIO(content) if isinstance(content, bytes) else content.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from qconvert.checkpoint.json_files import refuse_pointer
-from qconvert.errors import QconvertError, first_line
+from qconvert.errors import failing_as
 from qconvert.formats.schemes import DTYPE_BYTES, TensorSpec
 
 _LENGTH_BYTES = 8
@@ -23,7 +23,9 @@ class Entry:
 
 
 def read_header(path: Path) -> dict[str, Entry]:
-    try:
+    # The library takes a list where an entry should be an object, hence TypeError.
+    kinds = SafetensorError, OSError, ValueError, TypeError, RecursionError
+    with failing_as(f"{path} is truncated or damaged", "download or copy it again", *kinds):
         with path.open("rb") as file:
             start = file.read(64)
             refuse_pointer(path, start)
@@ -38,12 +40,6 @@ def read_header(path: Path) -> dict[str, Entry]:
             name: Entry(_shared_spec(x["dtype"], tuple(x["shape"])), data + x["data_offsets"][0])
             for name, x in header.items()
         }
-    # The library takes a list where an entry should be an object, hence TypeError.
-    except (SafetensorError, OSError, ValueError, TypeError, RecursionError) as error:
-        raise QconvertError(
-            f"{path} is truncated or damaged: {first_line(error)}",
-            "download or copy it again",
-        ) from error
 
 
 def build_header(specs: Mapping[str, TensorSpec]) -> tuple[bytes, dict[str, Entry]]:

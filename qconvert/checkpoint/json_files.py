@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 from uuid import uuid4
 
-from qconvert.errors import QconvertError, first_line
+from qconvert.errors import QconvertError, failing_as
 
 T = TypeVar("T")
 
@@ -22,14 +22,12 @@ _GET_AGAIN = "correct it, or download it again"
 
 def read_text(path: Path, most: int = SETTINGS_BYTES) -> str:
     """As transformers reads it: UTF-8, in which a byte-order mark is a character."""
-    try:
+    with failing_as(f"{path} cannot be read", _GET_AGAIN, OSError, UnicodeDecodeError):
         if path.stat().st_size > most:
             raise QconvertError(f"{path} is over {most >> 20} MiB, as no real one is", _GET_AGAIN)
         content = path.read_bytes()
         refuse_pointer(path, content)
         return content.decode("utf-8")
-    except (OSError, UnicodeDecodeError) as error:
-        raise QconvertError(f"{path} cannot be read: {first_line(error)}", _GET_AGAIN) from error
 
 
 def refuse_pointer(path: Path, start: bytes) -> None:
@@ -54,10 +52,8 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def _parse(path: Path, text: str) -> dict[str, Any]:
-    try:
+    with failing_as(f"{path} is not valid JSON", _GET_AGAIN, ValueError, RecursionError):
         content = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise QconvertError(f"{path} is not valid JSON: {first_line(error)}", _GET_AGAIN) from error
     if not isinstance(content, dict):
         raise QconvertError(f"{path} is not a JSON object", _GET_AGAIN)
     return content

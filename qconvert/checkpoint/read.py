@@ -144,7 +144,8 @@ def open_checkpoint(model: str | Path | Location, as_served: bool = False) -> Ch
     config = read_json(location.path("config.json"))
     is_single = SINGLE_FILE in location.files and not as_served
     has_weights = any(file.endswith(".safetensors") for file in location.files)
-    if as_served and not has_weights and _is_pickled(config):
+    is_pickled = quantization_config.find_object(config).get("quant_method") == "torchao"
+    if as_served and not has_weights and is_pickled:
         return Checkpoint(location, config, {}, {})  # its config can still be judged
     shards = _with_single(location) if is_single else _find_shards(location)
     return open_shards(location, config, shards)
@@ -176,11 +177,6 @@ def open_shards(location: Location, config: dict[str, Any], shards: list[str]) -
                 _check_tensor(name, spec, shard, shard_of.get(name))
                 specs[name], shard_of[name] = spec, shard
     return Checkpoint(location, config, specs, shard_of, _opened=opened)
-
-
-def _is_pickled(config: Mapping[str, Any]) -> bool:
-    declared = quantization_config.find(config)
-    return isinstance(declared, dict) and declared.get("quant_method") == "torchao"
 
 
 def is_weight_file(name: str) -> bool:

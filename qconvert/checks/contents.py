@@ -11,7 +11,7 @@ from qconvert.checkpoint.quantization.dialects import common_view, read_declared
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.findings import QUANTIZE_AGAIN, Finding
 from qconvert.formats.schemes import FLOAT_DTYPES, Scheme
-from qconvert.models.experts import split_experts, split_fp8_experts, stacked_name
+from qconvert.models.experts import split_experts, stacked_name
 from qconvert.models.layout import Layout
 from qconvert.models.read import read_layout
 from qconvert.servers.vllm.modules import declared_schemes, needs_no_entry
@@ -44,7 +44,7 @@ def read_contents(stored: Checkpoint) -> Contents:
     declared.dialect.check_names(stored)
     split = split_experts(stored)
     if declared.dialect.stacks_experts:
-        split = split_fp8_experts(split)
+        split = split_experts(split, in_fp8=True)
     widths = {x.weights.bits for _, x in declared.targets if x.format.is_packed_in_words}
     checkpoint = common_view(split, declared.dialect, lambda _: min(widths, default=4))
     layout = read_layout(checkpoint.config, checkpoint.specs)

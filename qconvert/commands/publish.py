@@ -17,8 +17,12 @@ from qconvert.checkpoint.loader_files import left_out
 from qconvert.checkpoint.location import locate
 from qconvert.checkpoint.output.overwrite import set_aside
 from qconvert.checkpoint.output.permissions import restrict
-from qconvert.checkpoint.output.redaction import local_paths, public_content, public_record
-from qconvert.checkpoint.output.secrets import find_secret
+from qconvert.checkpoint.output.redaction import (
+    find_secret,
+    local_paths,
+    public_content,
+    public_record,
+)
 from qconvert.checkpoint.read import INDEX_FILE, open_checkpoint
 from qconvert.checkpoint.record import RECORD_FILE, Record, read_record, record_bytes
 from qconvert.errors import QconvertError

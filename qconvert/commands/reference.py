@@ -11,7 +11,7 @@ from qconvert.checkpoint.duplicate_weights import check_second_copy
 from qconvert.checkpoint.fingerprint import fingerprint
 from qconvert.checkpoint.location import Location, is_spelled_as_hub_id, locate
 from qconvert.checkpoint.output.redaction import without_noted_paths
-from qconvert.checkpoint.quantization.fp8_source import is_decoded
+from qconvert.checkpoint.quantization.quantized_source import is_decoded
 from qconvert.checkpoint.read import Checkpoint, open_checkpoint
 from qconvert.checkpoint.record import Record, Source
 from qconvert.checks.contents import Contents

@@ -13,22 +13,15 @@ from qconvert.models.names import is_mtp
 
 GATE_UP, DOWN = "mlp.experts.gate_up_proj", "mlp.experts.down_proj"
 
-_FP8 = "F8_E4M3"
-_BLOCK_SCALES = "_scale_inv"
 _SLICE = re.compile(r"(.*\.)mlp\.experts\.\d+\.(gate|up|down)_proj\.weight(\w*)")
 
 
-def split_experts(checkpoint: Checkpoint) -> Checkpoint:
-    """A view in which each of the decoder's experts has a gate, an up and a down `weight`."""
-    return _split(checkpoint, FLOAT_DTYPES, ("",))
+def split_experts(checkpoint: Checkpoint, in_fp8: bool = False) -> Checkpoint:
+    """A view in which each of the decoder's experts has a gate, an up and a down `weight`.
 
-
-def split_fp8_experts(checkpoint: Checkpoint) -> Checkpoint:
-    """The same for fp8 codes, and their block scales. Scales that cannot be cut are left out."""
-    return _split(checkpoint, (_FP8,), ("", _BLOCK_SCALES))
-
-
-def _split(checkpoint: Checkpoint, dtypes: tuple[str, ...], ends: tuple[str, ...]) -> Checkpoint:
+    `in_fp8` splits codes and their block scales instead. Scales that cannot be cut are left out.
+    """
+    dtypes, ends = (("F8_E4M3",), ("", "_scale_inv")) if in_fp8 else (FLOAT_DTYPES, ("",))
     hidden = text_section(checkpoint.config).get("hidden_size")
     added: dict[str, Derived] = {}
     removed = []

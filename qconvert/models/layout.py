@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -106,19 +106,16 @@ class Layout:
     @cached_property
     def fused_groups(self) -> dict[str, list[Linear]]:
         """The linears that a server joins into one matrix, in its order, by that matrix's name."""
-        return _fuse(self.linears.values())
+        return grouped(self.linears.values(), lambda x: x.fused_name)
 
     @cached_property
     def served_groups(self) -> dict[str, list[Linear]]:
         """The fused groups, with the first expert of a layer standing for them all."""
-        return _fuse(linear for linear in self.linears.values() if not linear.expert)
+        return grouped((x for x in self.linears.values() if not x.expert), lambda x: x.fused_name)
 
     @cached_property
     def by_block(self) -> dict[str, list[Linear]]:
-        blocks = defaultdict(list)
-        for linear in self.linears.values():
-            blocks[f"{linear.stack.prefix}.{linear.layer}"].append(linear)
-        return dict(blocks)
+        return grouped(self.linears.values(), lambda x: f"{x.stack.prefix}.{x.layer}")
 
     def expert_schemes(self, schemes: Mapping[str, Scheme]) -> set[Scheme | None]:
         """The schemes of the routed experts, with None if some are in 16 bits."""
@@ -173,8 +170,8 @@ class Layout:
         return replace(self, widths={**self.widths, **widths}, linears=linears)
 
 
-def _fuse(linears: Iterable[Linear]) -> dict[str, list[Linear]]:
+def grouped(linears: Iterable[Linear], key: Callable[[Linear], str]) -> dict[str, list[Linear]]:
     groups = defaultdict(list)
     for linear in linears:
-        groups[linear.fused_name].append(linear)
+        groups[key(linear)].append(linear)
     return dict(groups)

@@ -80,9 +80,8 @@ def entries(layout: Layout, modules: Collection[str]) -> list[str]:
 
 def _has_several_spellings(layout: Layout) -> bool:
     groups = {linear.role.group for linear in layout.linears.values()}
-    return groups - {roles.ATTENTION, roles.MLP} != set() or any(
-        map(tower_root, layout.other_matrices)
-    )
+    has_tower = any(map(tower_root, layout.other_matrices))
+    return has_tower or not groups <= {roles.ATTENTION, roles.MLP}
 
 
 def _blocks(layout: Layout, stack: Stack) -> str:

@@ -61,8 +61,8 @@ def with_finer(plan: Plan, units: Mapping[str, Choice]) -> Plan:
         f"weights to be quantized, so they are in {others}"
     )
     first, *rest = units
-    note = rules.finding("scheme-mixed", first, message, also=tuple(rest[:20]))
-    return replace(mixed, findings=[*mixed.findings, replace(note, count=len(units))])
+    note = rules.finding("scheme-mixed", first, message, count=len(units), also=tuple(rest[:20]))
+    return replace(mixed, findings=[*mixed.findings, note])
 
 
 def _weights(plan: Plan, modules: list[str]) -> int:

@@ -1,8 +1,8 @@
 """An llmcompressor recipe file: what it asks for, read without importing llmcompressor."""
 
 import re
-from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,11 +13,11 @@ from qconvert import rules
 from qconvert.checkpoint.json_files import Malformed, strings, typed
 from qconvert.checkpoint.quantization.compressed_tensors import recognise
 from qconvert.checkpoint.quantization.declared import InvalidConfig, UnknownFormat, matches
-from qconvert.errors import QconvertError
+from qconvert.errors import QconvertError, failing_as
 from qconvert.findings import Finding
 from qconvert.formats.schemes import SCHEMES, Scheme, parse_scheme
 from qconvert.models import roles
-from qconvert.models.layout import Layout
+from qconvert.models.layout import Layout, grouped
 from qconvert.models.names import spellings
 from qconvert.planning.size_budget import Choice
 from qconvert.yaml_files import read_yaml
@@ -78,12 +78,9 @@ class LlmcompressorRecipe:
 
     def groups_of(self, layout: Layout) -> dict[str, tuple[Step, Group]]:
         """For each unit of which it quantizes every module."""
-        asked, units = self.asked_of(layout), defaultdict(list)
-        for linear in layout.linears.values():
-            units[linear.unit].append(asked.get(linear.name))
-        found = {}
-        for unit, members in units.items():
-            if len(each := list(filter(None, members))) == len(members):
+        asked, found = self.asked_of(layout), {}
+        for unit, members in grouped(layout.linears.values(), lambda x: x.unit).items():
+            if len(each := [asked[x.name] for x in members if x.name in asked]) == len(members):
                 if len({group.described for _, group in each}) > 1:
                     why = f"gives the parts of {unit} different formats, and vLLM fuses them"
                     raise QconvertError(f"{self.path} {why}", "put them in one group")
@@ -97,14 +94,12 @@ class LlmcompressorRecipe:
     def asked_of(self, layout: Layout) -> dict[str, tuple[Step, Group]]:
         """By module. A name wins over a class, and a later step over an earlier one."""
         found = {}
-        try:
+        with failing_as(str(self.path), "correct the pattern", InvalidConfig):
             for module in (*layout.linears, layout.head):
                 names = spellings(module)
                 for step in self.steps:
                     if group := _group_for(step, names):
                         found[module] = step, group
-        except InvalidConfig as error:
-            raise QconvertError(f"{self.path}: {error}", "correct the pattern") from error
         return found
 
     def remarks(self, layout: Layout, kept: Container[str]) -> Iterator[Finding]:
@@ -169,11 +164,9 @@ def read_llmcompressor_recipe(path: Path) -> LlmcompressorRecipe:
     if not path.is_file():
         raise QconvertError(f"--method: {path} does not exist", "give an llmcompressor recipe")
     content = read_yaml(path, _Loader)
-    try:
+    with failing_as(f"{path} is not a valid recipe", "correct it", Malformed, InvalidConfig):
         modifiers = list(_modifiers(content)) if isinstance(content, dict) else []
         steps = tuple(step for name, given in modifiers for step in _steps(path, name, given))
-    except (Malformed, InvalidConfig) as error:
-        raise QconvertError(f"{path} is not a valid recipe: {error}", "correct it") from error
     if not any(step.groups for step in steps):
         raise QconvertError(
             f"{path} has no llmcompressor modifier that quantizes weights",
@@ -231,12 +224,9 @@ def _groups(given: Mapping[str, Any]) -> Iterator[Group]:
 
 def _preset(name: str) -> Scheme | None:
     """llmcompressor's FP8 has static scales, unlike what the option of that name stands for."""
-    if name.upper() == "FP8":
-        return None
-    try:
-        return parse_scheme(name)
-    except QconvertError:
-        return None
+    with suppress(QconvertError):
+        return None if name.upper() == "FP8" else parse_scheme(name)
+    return None
 
 
 def _recognised(name: str, group: Mapping[str, Any]) -> tuple[Scheme | None, str]:

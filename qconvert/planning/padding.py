@@ -119,7 +119,7 @@ def _widening(
     for linear in users:
         scheme = schemes.get(linear.name)
         if scheme and (kernel := kernel_for(linear, scheme, deployment)):
-            needs, prefers = width_multiples(scheme, kernel, tp)
+            needs, prefers = width_multiples(scheme, kernel)
             where = "on each rank"
             rules.append((needs * tp, True, f"{kernel.name} needs multiples of {needs} {where}"))
             faster = f"{kernel.name} is faster on multiples of {prefers} {where}"
@@ -131,7 +131,7 @@ def _widening(
     if not unmet:
         return None
     _, needed, reason = max(unmet, key=lambda rule: (rule[1], rule[0]))
-    padded = aligned_width(width, math.lcm(*(rule[0] for rule in rules)), 1)
+    padded = aligned_width(width, math.lcm(*(rule[0] for rule in rules)))
     return Widening(width, padded, reason, needed)
 
 

@@ -9,7 +9,7 @@ from qconvert import rules
 from qconvert.checkpoint.header import natural_order
 from qconvert.checkpoint.quantization.compressed_tensors import STOPS_TRANSFORMERS
 from qconvert.checkpoint.quantization.dialects import tensors_of
-from qconvert.checkpoint.quantization.fp8_source import is_decoded
+from qconvert.checkpoint.quantization.quantized_source import is_decoded
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.errors import QconvertError
 from qconvert.findings import Finding, merge

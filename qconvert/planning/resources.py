@@ -48,7 +48,8 @@ def estimate_needs(plan: Plan, tokens: int, verifies: bool) -> Needs:
     elif plan.prices_int8:
         phases.append(_RUNTIME_BYTES + _backward_bytes(plan, min(tokens, PRICED_TOKENS)))
     if plan.method.uses_llmcompressor:  # it holds the whole model, on a CPU in fp32
-        phases.append(_RUNTIME_BYTES + 4 * _weights(plan) + _refining_bytes(plan, tokens))
+        weights = sum(spec.size for spec in specs.values())
+        phases.append(_RUNTIME_BYTES + 4 * weights + _refining_bytes(plan, tokens))
     if verifies:  # comparing holds both heads and three forms of a block; generating, some blocks
         head = specs[f"{layout.embeddings}.weight"].nbytes
         resident = min(_RESIDENT_BYTES, plan.source.nbytes)
@@ -75,10 +76,6 @@ def _decoding_bytes(plan: Plan) -> int:
     source = plan.source
     is_fp8 = any(spec.dtype.startswith("F8") for spec in source.stored.specs.values())
     return _DECODING_BYTES * is_fp8 + 4 * source.largest_derived
-
-
-def _weights(plan: Plan) -> int:
-    return sum(spec.size for spec in plan.source.specs.values())
 
 
 def _routed(plan: Plan, linear: Linear, tokens: int) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from qconvert.checkpoint.quantization.declared import InvalidConfig, matches
-from qconvert.errors import QconvertError
+from qconvert.errors import QconvertError, failing_as
 from qconvert.formats.schemes import FP8_DYNAMIC, INT8, SCHEMES, Scheme
 from qconvert.models import roles
 from qconvert.models.layout import Layout
@@ -52,12 +52,10 @@ def substitute(
                 reasons[group[0].unit] = f"vLLM builds {name} in 16 bits"
             elif found and found.is_confirmed:
                 reasons[group[0].unit] = f"{name} {found.why}"
-    members = {
-        unit: [g for g in padded.served_groups.values() if g[0].unit == unit] for unit in reasons
-    }
     substitutes: dict[str, tuple[Scheme | None, str]] = {}
-    for unit, groups in members.items():
-        first, why = groups[0][0], reasons[unit]
+    for unit, why in reasons.items():
+        groups = [g for g in padded.served_groups.values() if g[0].unit == unit]
+        first = groups[0][0]
         own = schemes[first.name]
         others = [FP8_DYNAMIC] if own.weights.block else []
         if is_unpadded := first.width_key in withheld:
@@ -81,7 +79,8 @@ def resolve_ignore(layout: Layout, patterns: Sequence[str]) -> dict[str, list[st
     modules = [*layout.linears, *layout.other_matrices, layout.head]
     resolved = {}
     for pattern in patterns:
-        hits = [module for module in modules if _selects(pattern, module)]
+        with failing_as("--ignore", "correct the pattern", InvalidConfig):
+            hits = [module for module in modules if _selects(pattern, module)]
         if not hits and pattern != "lm_head":
             raise QconvertError(
                 f"--ignore {pattern!r} matches no module",
@@ -94,9 +93,6 @@ def resolve_ignore(layout: Layout, patterns: Sequence[str]) -> dict[str, list[st
 
 
 def _selects(pattern: str, module: str) -> bool:
-    if not pattern.startswith("re:"):
-        return fnmatchcase(module, pattern) or fnmatchcase(module, f"{pattern}.*")
-    try:
+    if pattern.startswith("re:"):
         return matches(pattern, module)
-    except InvalidConfig as error:
-        raise QconvertError(f"--ignore: {error}", "correct the pattern") from error
+    return fnmatchcase(module, pattern) or fnmatchcase(module, f"{pattern}.*")

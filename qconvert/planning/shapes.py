@@ -18,7 +18,6 @@ from qconvert.servers.vllm.lora import fused_widths
 from qconvert.servers.vllm.modules import SIGLIP_MULTIPLE, breaks_siglip_rule
 
 LARGEST_TP = 64
-_CANNOT_PAD = "padding cannot fix this: choose another --scheme or --tp"
 
 
 @dataclass(frozen=True)
@@ -27,15 +26,15 @@ class Misfit:
     is_confirmed: bool = True
 
 
-def aligned_width(width: int, multiple: int, tp: int) -> int:
-    return width + -width % (multiple * tp)
+def aligned_width(width: int, multiple: int) -> int:
+    return width + -width % multiple
 
 
 def kernel_for(linear: Linear, scheme: Scheme, deployment: Deployment) -> ServingKernel | None:
     return deployment.kernel(scheme, linear.expert is not None)
 
 
-def width_multiples(scheme: Scheme, kernel: ServingKernel, tp: int) -> tuple[int, int]:
+def width_multiples(scheme: Scheme, kernel: ServingKernel) -> tuple[int, int]:
     """What a rank's share of an MLP's width must be a multiple of, and what is best."""
     group = math.lcm(scheme.weights.group or 1, *scheme.weights.block)
     needs = math.lcm(group, kernel.needs_width, kernel.needs_rows, kernel.needs_columns)
@@ -54,10 +53,9 @@ def check_split(layout: Layout, schemes: Mapping[str, Scheme], tp: int) -> Itera
     if not can_split(layout, tp):
         yield _indivisible_heads(layout, tp)
         return
-    if layout.tower and (flags := " ".join(tower_flags(layout, tp))):
+    if layout.tower and tower_flags(layout, tp):
         message = f"the tower's {layout.tower.heads} heads cannot be split over {tp} ranks"
-        fix = f"start vLLM with `{flags}`"
-        yield rules.finding("tower-unsplit", "vision_config", message, fix)
+        yield rules.finding("tower-unsplit", "vision_config", message)
     uneven = False
     for key, width in layout.widths.items():
         stack = layout.tower if key == TOWER_WIDTH and layout.tower else layout.decoder
@@ -99,7 +97,7 @@ def _siglip_finding(layout: Layout, name: str) -> Finding:
 def _without_padding(scheme: Scheme) -> str:
     if scheme.is_read_only:
         return "serve it with another --tp or on another GPU, or quantize the original model again"
-    return _CANNOT_PAD
+    return "padding cannot fix this: choose another --scheme or --tp"
 
 
 def _can_pad(layout: Layout, linear: Linear, scheme: Scheme) -> bool:
@@ -167,8 +165,8 @@ def check_shapes(
             continue
         tp = ranks_of(first.stack, deployment.tp)
         width = layout.widths.get(first.width_key or "", 0)
-        _, prefers = width_multiples(scheme, kernel, tp)
-        padded = aligned_width(width, prefers, tp)
+        _, prefers = width_multiples(scheme, kernel)
+        padded = aligned_width(width, prefers * tp)
         pad = (
             f"run `qconvert repair`, or quantize, with --target {deployment.target.name} "
             f"--tp {deployment.tp}, which pads the MLP to {padded}"

@@ -1,8 +1,8 @@
 """A model that must be whole and unquantized, or in fp8: a source, or a reference."""
 
-from qconvert.checkpoint.quantization.fp8_source import USE_16_BITS, decode_fp8
+from qconvert.checkpoint.quantization.quantized_source import USE_16_BITS, decode_fp8
 from qconvert.checkpoint.read import Checkpoint
-from qconvert.errors import QconvertError
+from qconvert.errors import QconvertError, failing_as
 from qconvert.formats.schemes import FLOAT_DTYPES
 from qconvert.models.experts import split_experts
 from qconvert.models.layout import Layout, UnsupportedLayout
@@ -13,13 +13,9 @@ from qconvert.servers.vllm.families import check_loadable
 def read_original(checkpoint: Checkpoint) -> tuple[Checkpoint, Layout]:
     """A view in which every linear has a 2-D float `weight`, and its layout."""
     source = split_experts(decode_fp8(checkpoint))
-    try:
+    hint = "docs/models.md lists the families and layer names that qconvert knows"
+    with failing_as(f"{source.name} is not supported", hint, UnsupportedLayout):
         layout = read_layout(source.config, source.specs)
-    except UnsupportedLayout as error:
-        raise QconvertError(
-            f"{source.name} is not supported: {error}",
-            "docs/models.md lists the families and layer names that qconvert knows",
-        ) from error
     for name in layout.linears:
         spec = source.specs.get(f"{name}.weight")
         if spec is None or spec.dtype not in FLOAT_DTYPES:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from qconvert.findings import Severity, Subject
+from qconvert.findings import Severity
 from qconvert.formats.base import Gemm
 from qconvert.targets.gpus import Target
 
@@ -157,10 +157,9 @@ class Fault:
 
     code: str
     where: str
-    targets: str
     applies: Callable[[ServedModel], bool]
     evidence: Evidence
     message: str
     fix: str = UPGRADE
+    targets: str = ""
     severity: Severity = "error"
-    subject: Subject = "server"

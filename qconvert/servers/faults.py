@@ -51,15 +51,8 @@ def _finding(fault: Fault, served: ServedModel, doubt: str) -> Finding:
         "until": fault.evidence.until.version if fault.evidence.until else "",
     }
     message = fault.message.format_map(words) + (f" (unconfirmed: {doubt})" if doubt else "")
-    severity = "warning" if doubt else fault.severity
-    return rules.finding(
-        fault.code,
-        fault.where,
-        message,
-        fault.fix.format_map(words),
-        severity=severity,
-        subject=fault.subject,
-    )
+    fix, severity = fault.fix.format_map(words), "warning" if doubt else fault.severity
+    return rules.finding(fault.code, fault.where, message, fix, severity=severity, subject="server")
 
 
 def _check_environment(served: ServedModel) -> Iterator[Finding]:
@@ -82,9 +75,7 @@ def check_server(server: Release) -> Iterator[Finding]:
     if server < OLDEST:
         message = f"vLLM {server.version} is older than {OLDEST.version}, where the rules begin"
         fix = "upgrade vLLM: this release may have faults that qconvert does not know"
+        yield rules.finding("server-unknown", str(server), message, fix)
     elif Release(server.major, server.minor) > NEWEST:
         message = f"vLLM {server.version} is newer than {NEWEST.version}, whose rules were applied"
-        fix = "upgrade qconvert, or try the checkpoint on that server"
-    else:
-        return
-    yield rules.finding("server-unknown", str(server), message, fix)
+        yield rules.finding("server-unknown", str(server), message)

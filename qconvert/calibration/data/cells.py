@@ -4,8 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from qconvert.calibration.data import columns
-from qconvert.calibration.data.chat_logs import branch_of, logged_reply
-from qconvert.calibration.data.messages import is_conversation
+from qconvert.calibration.data.messages import CALL_KEYS, REASONING_KEYS, is_conversation
 from qconvert.calibration.data.values import is_blank, unpacked
 
 # Batch files and logs wrap a request's own fields in one of these.
@@ -14,6 +13,8 @@ _ENVELOPES = (
     *("model_input", "item"),
 )
 _RESPONSES = ("response", "response_body", "result", "completion", "output", "outputs")
+
+_WRAPPERS = ("body", "message", "output")
 
 
 class Cells:
@@ -49,7 +50,7 @@ class Cells:
 def _flattened(record: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, str, Any]]:
     for key in ("choices", "candidates", "message", "content", "output"):  # it may be a response
         own = {x: record[x] for x in (key, "role", "object", "tool_calls") if x in record}
-        if key in own and (reply := logged_reply(own)):
+        if key in own and (reply := _logged_reply(own)):
             yield "response", prefix + key, reply
             record = {x: value for x, value in record.items() if x not in own}
             break
@@ -66,7 +67,7 @@ def _flattened(record: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, st
         elif _is_settings(name, value):
             yield f"{name}_config", path, value
         elif name == "mapping" and "current_node" in record and isinstance(value, Mapping):
-            yield "messages", path, branch_of(value, record["current_node"])
+            yield "messages", path, _branch_of(value, record["current_node"])
         else:
             # pandas flattens an envelope into columns such as `body.messages`.
             outer, _, leaf = name.rpartition(".")
@@ -81,7 +82,7 @@ def _is_settings(name: str, value: object) -> bool:
 
 
 def _reply(value: object) -> list[Any] | None:
-    reply = logged_reply(unpacked(value))
+    reply = _logged_reply(unpacked(value))
     # A model's own reply may be JSON with an `error`.
     return reply if reply or not isinstance(value, str) else None
 
@@ -111,3 +112,35 @@ def at_path(record: Mapping[str, Any], path: str) -> tuple[str, Any] | None:
         if isinstance(inner, Mapping) and (deeper := at_path(inner, rest)):
             return found[0], deeper[1]
     return None
+
+
+def _logged_reply(value: object) -> list[Any] | None:
+    """The messages in an API's response: none if the request failed. None if it is no response."""
+    if not isinstance(value, Mapping):
+        return None
+    for key in ("choices", "candidates"):
+        if isinstance(found := value.get(key), list) and found and isinstance(found[0], Mapping):
+            choice = found[0]
+            if isinstance(message := choice.get("message") or choice.get("content"), Mapping):
+                return [{"role": "assistant", **message}]
+            if "text" in choice and choice.keys() & {"index", "finish_reason"}:
+                return [{"role": "assistant", "content": choice["text"]}]
+    if value.get("role") == "assistant" and not value.keys().isdisjoint(("content", *CALL_KEYS)):
+        kept = ("role", "content", *CALL_KEYS, *REASONING_KEYS)
+        return [{key: value[key] for key in kept if key in value}]
+    if value.get("object") == "response" and isinstance(value.get("output"), list):
+        return value["output"]
+    replies = (_logged_reply(value.get(key)) for key in _WRAPPERS)
+    failed: list[Any] | None = [] if value.get("error") else None
+    return next((reply for reply in replies if reply is not None), failed)
+
+
+def _branch_of(nodes: Mapping[str, Any], last: object) -> list[Any]:
+    """ChatGPT exports a chat as a tree, in which each edit opens a branch. This one is shown."""
+    left, messages = dict(nodes), []
+    while isinstance(node := left.pop(str(last), None), Mapping):
+        message, last = node.get("message"), node.get("parent")
+        content = message.get("content") if isinstance(message, Mapping) else None
+        if isinstance(content, Mapping) and content.get("parts") not in ([], [""]):
+            messages.append({"author": node["message"].get("author"), "content": content})
+    return messages[::-1]

@@ -1,6 +1,6 @@
-"""The conversation that a record's columns make, by what their names mean."""
+"""The conversation that a record's columns make, by what their names mean or by `--columns`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import cycle
 from typing import Any
 
@@ -15,6 +15,7 @@ from qconvert.calibration.data.values import (
     as_json,
     has_words,
     holds,
+    is_blank,
     strings_in,
     unpacked,
 )
@@ -51,10 +52,37 @@ def turns_by_name(cells: Cells, has_images: bool, where: str) -> list[Turn]:
         turns, is_reply = [{"role": "user", "content": DESCRIBE}], True
         text = text or _caption(cells.take_first(["caption"]), where)
     if text:
-        add_turn(turns, "assistant" if is_reply else "user", text)
+        _add_turn(turns, "assistant" if is_reply else "user", text)
     for name in answering:
         _add_reply(turns, cells.take(name), where)
     return _with_system(turns, system)
+
+
+def turns_by_choice(texts: Sequence[tuple[str, Any]], has_images: bool, where: str) -> list[Turn]:
+    """`texts` are the names and values of those in `--columns`."""
+    turns: list[Turn] = []
+    for role, (_, value) in zip(_roles(texts, has_images), texts, strict=True):
+        if _is_messages(value) or (isinstance(value, list) and is_conversation(value)):
+            turns += to_turns(value, where)
+        elif not is_blank(value):
+            _add_turn(turns, role, _as_content(value, where))
+    return [{"role": "user", "content": DESCRIBE}] if has_images and not turns else turns
+
+
+def _roles(texts: Sequence[tuple[str, Any]], has_images: bool) -> list[str]:
+    """Columns make one text, unless a name or a value shows that they are a conversation."""
+    known = {
+        **dict.fromkeys(columns.SYSTEM, "system"),
+        **dict.fromkeys((*columns.PROMPT, *columns.REQUEST, *columns.SPEAKER), "user"),
+        **dict.fromkeys((*columns.REPLY, *columns.EXPECTED), "assistant"),
+    }
+    roles = [known.get(name, "") for name, _ in texts]
+    if not (any(roles) or has_images or any(_is_messages(value) for _, value in texts)):
+        return ["text"] * len(roles)
+    for at in (at for at, role in enumerate(roles) if not role):
+        is_last = at == len(roles) - 1 and "user" in roles[:at]
+        roles[at] = "assistant" if is_last or "assistant" in roles[:at] else "user"
+    return roles
 
 
 def _without_settings(cells: Cells, names: list[str], is_given: bool) -> list[str]:
@@ -110,7 +138,7 @@ def _with_system(turns: list[Turn], system: list[str]) -> list[Turn]:
         return turns
     head: list[Turn] = []
     for content in (*new, *opening):
-        add_turn(head, "system", content)
+        _add_turn(head, "system", content)
     return head + turns[len(opening) :]
 
 
@@ -121,7 +149,8 @@ def _conversation(cells: Cells, where: str) -> list[Turn]:
             turns += to_turns(cells.take(name), where)
     for name in cells.present(columns.ALTERNATING):
         said = unpacked(cells.values[name])
-        if isinstance(said, list) and all(map(_is_bare, said)) and not cells.present(["messages"]):
+        is_bare = isinstance(said, list) and all(isinstance(unpacked(x), str) for x in said)
+        if is_bare and not cells.present(["messages"]):
             cells.take(name)
             roles = cycle(("user", "assistant"))
             return turns + [{"role": next(roles), "content": x} for x in said]
@@ -130,10 +159,6 @@ def _conversation(cells: Cells, where: str) -> list[Turn]:
     # Under these names even what is no conversation was meant as one, and gets its error.
     found += [x for x in names if x in columns.CONVERSATION[:3] and _is_structured(cells.values[x])]
     return turns + (to_turns(cells.take(found[0]), where) if found else [])
-
-
-def _is_bare(item: object) -> bool:
-    return isinstance(unpacked(item), str)
 
 
 def _is_structured(value: object) -> bool:
@@ -194,17 +219,14 @@ def _words(value: Any, where: str) -> str:
     return "\n".join(dict.fromkeys(_words(x, where) for x in value if x is not None))
 
 
-def as_content(value: Any, where: str) -> Any:
+def _as_content(value: Any, where: str) -> Any:
     """As `_words`, but the parts of a message stay parts: some may be images."""
     is_parts = isinstance(value, list) and all(isinstance(x, Mapping) for x in value)
-    return (
-        value
-        if is_parts and any("image" in str(x.get("type")) for x in value)
-        else _words(value, where)
-    )
+    has_images = is_parts and any("image" in str(x.get("type")) for x in value)
+    return value if has_images else _words(value, where)
 
 
-def add_turn(turns: list[Turn], role: str, content: Any) -> None:
+def _add_turn(turns: list[Turn], role: str, content: Any) -> None:
     if turns and turns[-1]["role"] == role:
         _extend(turns[-1], content)
     else:
@@ -218,17 +240,17 @@ def _extend(turn: Turn, content: Any) -> None:
 
 def _add_request(turns: list[Turn], value: Any, is_new_turn: bool, where: str) -> None:
     requests = [turn for turn in turns if turn["role"] == "user"]
-    if is_messages(value):
+    if _is_messages(value):
         turns += to_turns(value, where)
     elif requests and not is_new_turn:
-        _extend(requests[-1], as_content(value, where))
+        _extend(requests[-1], _as_content(value, where))
     else:
-        add_turn(turns, "user", as_content(value, where))
+        _add_turn(turns, "user", _as_content(value, where))
 
 
 def _add_reply(turns: list[Turn], value: Any, where: str) -> None:
     last = turns[-1:] if turns and turns[-1]["role"] == "assistant" else []
-    if is_messages(value):
+    if _is_messages(value):
         more = to_turns(value, where)
         if last and _says_all(turns, more):
             return
@@ -237,14 +259,14 @@ def _add_reply(turns: list[Turn], value: Any, where: str) -> None:
         is_whole = has_request and _says_all(more, turns)
         turns[0 if is_whole else len(turns) :] = more
     elif (text := _words(value, where)) and not holds([x["content"] for x in last], text):
-        add_turn(turns, "assistant", text)
+        _add_turn(turns, "assistant", text)
 
 
 def _says_all(turns: list[Turn], others: list[Turn]) -> bool:
     return all(holds(turns, x) for x in set(strings_in(others)) - set(strings_in(turns)))
 
 
-def is_messages(value: object) -> bool:
+def _is_messages(value: object) -> bool:
     """A string counts only if it spells a list with roles: other JSON is a prompt's own text."""
     found = unpacked(value)
     if not isinstance(value, str):

@@ -8,7 +8,7 @@ from qconvert.calibration.data import file_types
 from qconvert.calibration.data.tables import training_split
 from qconvert.checkpoint.json_files import read_json
 from qconvert.checkpoint.location import list_files
-from qconvert.errors import QconvertError, first_line
+from qconvert.errors import QconvertError, failing_as
 
 _ABOUT_THE_DATA = re.compile(
     r"(readme|licen[cs]e)([_-][\w-]*|\.[a-z]{2}([_-]\w+)?)?(\.md|\.txt|\.rst)?"
@@ -36,17 +36,14 @@ def data_files(folder: Path) -> tuple[list[Path], tuple[str, ...]]:
 
 def _saved(folder: Path) -> list[str]:
     """The shards that `save_to_disk` lists. Beside them may lie the cache of a later `map`."""
-    split = "."
-    try:
+    split, message = ".", f"{folder} is not a whole saved data set"
+    with failing_as(message, "run its save_to_disk again", LookupError, TypeError, AttributeError):
         if (folder / "dataset_dict.json").is_file():
             split = training_split(read_json(folder / "dataset_dict.json")["splits"])
         elif not all((folder / x).is_file() for x in ("state.json", "dataset_info.json")):
             return []
         shards = read_json(folder / split / "state.json")["_data_files"]
         return [str(PurePosixPath(split, shard["filename"])) for shard in shards]
-    except (LookupError, TypeError, AttributeError) as error:
-        message = f"{folder} is not a whole saved data set: {first_line(error)}"
-        raise QconvertError(message, "run its save_to_disk again") from error
 
 
 def _declared(folder: Path, files: list[str]) -> list[str]:
@@ -57,7 +54,8 @@ def _declared(folder: Path, files: list[str]) -> list[str]:
     from fsspec.utils import glob_translate
     from huggingface_hub import metadata_load
 
-    try:
+    message = f"the `configs` of {folder / _CARD} cannot be read"
+    with failing_as(message, "correct them, or give the data file itself", Exception):  # any YAML
         configs = (metadata_load(folder / _CARD) or {}).get("configs") or []
         is_default = (x for x in configs if x.get("default") or x.get("config_name") == "default")
         config: Mapping[str, str] = next(is_default, configs[0]) if configs else {}
@@ -67,9 +65,6 @@ def _declared(folder: Path, files: list[str]) -> list[str]:
         patterns = [
             PurePosixPath(config.get("data_dir") or "", x) for x in splits[training_split(splits)]
         ]
-    except Exception as error:  # YAML of any shape can stand there
-        message = f"the `configs` of {folder / _CARD} cannot be read: {first_line(error)}"
-        raise QconvertError(message, "correct them, or give the data file itself") from error
     found = [x for pattern in patterns for x in files if re.match(glob_translate(str(pattern)), x)]
     if not found:
         raise QconvertError(

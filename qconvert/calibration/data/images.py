@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote, urlsplit
 
-from qconvert.errors import QconvertError, first_line
+from qconvert.errors import QconvertError, failing_as, first_line
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -72,10 +72,8 @@ def to_picture(value: Any, folder: Path | None, where: str) -> Picture:
     value = value.strip()
     scheme = value.partition(":")[0].lower()
     if scheme == "data":
-        try:
+        with failing_as(f"{name} is not valid base64", "encode it again", ValueError):
             return Picture(name, base64.b64decode(value.partition(",")[2]))
-        except ValueError as error:
-            raise QconvertError(f"{name} is not valid base64", "encode it again") from error
     if scheme == "file":
         value = unquote(urlsplit(value).path)
     elif "://" in value:

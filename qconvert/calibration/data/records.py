@@ -8,22 +8,10 @@ from typing import Any
 from qconvert.calibration.data import columns
 from qconvert.calibration.data.cells import Cells, at_path
 from qconvert.calibration.data.content_parts import place_images
-from qconvert.calibration.data.conversation import (
-    add_turn,
-    as_content,
-    is_messages,
-    repeats,
-    turns_by_name,
-)
+from qconvert.calibration.data.conversation import repeats, turns_by_choice, turns_by_name
 from qconvert.calibration.data.images import IMAGE_SUFFIXES, to_picture
-from qconvert.calibration.data.messages import (
-    REASONING_KEYS,
-    Turn,
-    is_conversation,
-    to_tools,
-    to_turns,
-)
-from qconvert.calibration.data.rows import DESCRIBE, Origin, Row
+from qconvert.calibration.data.messages import REASONING_KEYS, Turn, to_tools
+from qconvert.calibration.data.rows import Origin, Row
 from qconvert.calibration.data.values import (
     PHRASE,
     SENTENCE,
@@ -102,9 +90,8 @@ def _is_lost(name: str, value: object, turns: list[Turn]) -> bool:
     """Whether a column that was not read holds text, and is not just a label or a repeat."""
     roles = [turn["role"] for turn in turns]
     lacks_request = roles == ["assistant"]  # which a `title` or a `source` may then be
-    if (columns.is_metadata(name) and not lacks_request) or (
-        len(turns) > 1 and repeats(value, turns)
-    ):
+    is_label = columns.is_metadata(name) and not lacks_request
+    if is_label or (len(turns) > 1 and repeats(value, turns)):
         return False
     is_whole = roles[-1:] in (["assistant"], ["text"]) and not lacks_request
     new = [text for text in strings_in(unpacked(value)) if not holds(turns, text)]
@@ -123,15 +110,12 @@ def _assembled(
     if not turns:
         return None
     messages, placed = place_images(turns, pictures, folder, where)
-    extras = any(turn.get(key) for turn in messages for key in ("tool_calls", *REASONING_KEYS))
-    if not (placed or extras or any(turn["content"].strip() for turn in messages)):
+    keys = "tool_calls", *REASONING_KEYS
+    is_only_text = not (placed or any(turn.get(key) for turn in messages for key in keys))
+    if is_only_text and not any(turn["content"].strip() for turn in messages):
         return None
     # A reply with no request, as in a batch's results, is no conversation for a template.
-    if (
-        len(messages) == 1
-        and messages[0]["role"] in ("text", "assistant")
-        and not (placed or extras)
-    ):
+    if is_only_text and len(messages) == 1 and messages[0]["role"] in ("text", "assistant"):
         return Row(text=messages[0]["content"])
     tools = cells.take_first(columns.TOOLS)
     return Row(messages=messages, tools=tools and to_tools(tools, where), images=placed)
@@ -153,32 +137,9 @@ def _by_choice(
     named = [(columns.plain_name(x.rpartition(".")[2]), cell[1]) for x, cell in found.items()]
     images = next((value for name, value in named if name in (*columns.IMAGES, "file_name")), None)
     texts = [x for x in named if x[0] not in (*columns.IMAGES, "file_name", *columns.TOOLS)]
-    turns: list[Turn] = []
-    for role, (_, value) in zip(_roles(texts, not is_blank(images)), texts, strict=True):
-        if is_messages(value) or (isinstance(value, list) and is_conversation(value)):
-            turns += to_turns(value, where)
-        elif not is_blank(value):
-            add_turn(turns, role, as_content(value, where))
-    if not (turns or is_blank(images)):
-        turns = [{"role": "user", "content": DESCRIBE}]
+    turns = turns_by_choice(texts, not is_blank(images), where)
     row = _assembled(turns, cells, images, folder, where)
     taken = {key for key, _ in found.values()} | set(cells.paths(cells.read))
     unread = tuple(str(x) for x in record if x not in taken and not is_blank(record[x]))
     read = tuple(dict.fromkeys((*found, *cells.paths(cells.read))))
     return row and replace(row, origin=replace(origin, columns=read, unread=unread))
-
-
-def _roles(texts: Sequence[tuple[str, Any]], has_images: bool) -> list[str]:
-    """Columns make one text, unless a name or a value shows that they are a conversation."""
-    known = {
-        **dict.fromkeys(columns.SYSTEM, "system"),
-        **dict.fromkeys((*columns.PROMPT, *columns.REQUEST, *columns.SPEAKER), "user"),
-        **dict.fromkeys((*columns.REPLY, *columns.EXPECTED), "assistant"),
-    }
-    roles = [known.get(name, "") for name, _ in texts]
-    if not (any(roles) or has_images or any(is_messages(value) for _, value in texts)):
-        return ["text"] * len(roles)
-    for at in (at for at, role in enumerate(roles) if not role):
-        is_last = at == len(roles) - 1 and "user" in roles[:at]
-        roles[at] = "assistant" if is_last or "assistant" in roles[:at] else "user"
-    return roles

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from qconvert.calibration.data import file_types, tables
 from qconvert.calibration.data.columns import HINT, Columns, parse_columns
+from qconvert.calibration.data.csv_records import csv_records
 from qconvert.calibration.data.file_types import SUFFIXES, kind_of
 from qconvert.calibration.data.folders import data_files
 from qconvert.calibration.data.images import IMAGE_SUFFIXES, Picture
@@ -14,7 +15,7 @@ from qconvert.calibration.data.json_records import Records, json_records, opened
 from qconvert.calibration.data.records import to_row
 from qconvert.calibration.data.rows import BUNDLED, Origin, Row, image_row
 from qconvert.checkpoint.location import is_hub_id
-from qconvert.errors import QconvertError
+from qconvert.errors import QconvertError, failing_as
 
 _BUNDLED = Path(__file__).parent.parent / "text"
 
@@ -117,7 +118,7 @@ def _file_rows(path: Path, chosen: _Chosen, is_alone: bool = False) -> Iterator[
     if kind in file_types.JSON:
         yield from _to_rows(json_records(path), str(path), path.parent, chosen)
     elif kind in file_types.CSV:
-        yield from _to_rows(tables.csv_records(path, chosen), str(path), path.parent, chosen)
+        yield from _to_rows(csv_records(path, chosen), str(path), path.parent, chosen)
     elif kind in file_types.ARROW:
         yield from _to_rows(tables.arrow_records(path), str(path), path.parent, chosen)
     elif kind in IMAGE_SUFFIXES:
@@ -135,11 +136,8 @@ def _file_rows(path: Path, chosen: _Chosen, is_alone: bool = False) -> Iterator[
 
 def _to_rows(records: Records, file: str, folder: Path | None, chosen: _Chosen) -> Iterator[Row]:
     for place, record in records:
-        try:
-            row = to_row(record, Origin(file, place), folder, chosen)
-        except RecursionError as error:
-            raise QconvertError(
-                f"{file}, {place} is nested too deeply", "correct that row"
-            ) from error
+        origin = Origin(file, place)
+        with failing_as(f"{origin} is nested too deeply", "correct that row", RecursionError):
+            row = to_row(record, origin, folder, chosen)
         if row:
             yield row

@@ -1,15 +1,13 @@
-"""Records from tables: CSV, Parquet, Arrow, and data sets of the Hub."""
+"""Records from Parquet and Arrow files, and data sets of the Hub."""
 
-import csv
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain, islice
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from qconvert.calibration.data.csv_header import Header, csv_reader, find_header
-from qconvert.calibration.data.json_records import Records, opened
-from qconvert.errors import QconvertError, first_line
+from qconvert.calibration.data.json_records import Records
+from qconvert.errors import failing_as
 
 _ROWS_AT_ONCE = 64
 
@@ -17,11 +15,9 @@ _ROWS_AT_ONCE = 64
 def arrow_records(path: Path) -> Records:
     kind = "Parquet" if path.suffix.lower() == ".parquet" else "Arrow"
     batches = _parquet_batches(path) if kind == "Parquet" else _arrow_batches(path)
-    try:
+    # pyarrow and datasets raise a type for each way of failing.
+    with failing_as(f"{path} is not a valid {kind} file", "download or export it again", Exception):
         yield from _numbered(chain.from_iterable(map(_rows, batches)))
-    except Exception as error:  # pyarrow and datasets raise a type for each way of failing
-        message = f"{path} is not a valid {kind} file: {first_line(error)}"
-        raise QconvertError(message, "download or export it again") from error
 
 
 def _parquet_batches(path: Path) -> Iterator[Any]:
@@ -77,46 +73,14 @@ def _numbered(rows: Iterable[Any], prefix: str = "") -> Records:
     return ((f"{prefix}row {number}", row) for number, row in enumerate(rows, 1))
 
 
-def csv_records(path: Path, chosen: Sequence[str] | None) -> Records:
-    header = find_header(path, chosen)
-    names: list[str] = []
-    for at, name in enumerate(header.names, 1):
-        is_own = name.strip() and name not in names
-        names.append(name if is_own else f"{name} (column {at})".strip())
-    for line, cells in islice(_csv_rows(path, header), header.row + 1, None):
-        own, extra = cells[: len(names)], cells[len(names) :]
-        if "".join(extra).strip():
-            raise QconvertError(
-                f"{path}, line {line} has more cells than the header",
-                f"put quotes around text that holds {header.separator!r}",
-            )
-        # Files that were joined repeat their header.
-        is_header = len(own) > 1 and [own[0].removeprefix("\ufeff"), *own[1:]] == header.names
-        if any(own) and not is_header:
-            yield f"line {line}", dict(zip(names, own, strict=True))
-
-
-def _csv_rows(path: Path, header: Header) -> Iterator[tuple[int, list[str]]]:
-    """Each row with its first line. One that ends early is filled with empty cells."""
-    with opened(path) as file:
-        reader, line = csv_reader(file, header.separator, True, header.has_quoting), 1
-        try:
-            for cells in reader:
-                yield line, cells + [""] * (len(header.names) - len(cells))
-                line = reader.line_num + 1
-        except csv.Error as error:
-            raise QconvertError(
-                f"{path}, line {line} is not valid CSV: {first_line(error)}",
-                "close each quoted cell, and double the quotes inside it",
-            ) from error
-
-
 def hub_records(name: str) -> Records:
     import datasets
 
     repo, _, revision = name.partition("@")
     options = {"revision": revision or None, "streaming": True}
-    try:
+    message = f"{name} is not a file here, and failed as a Hub data set"
+    hint = "check the spelling and your access, or export the rows to a .jsonl file"
+    with failing_as(message, hint, Exception):
         try:
             subset, splits = "", datasets.load_dataset(repo, **options)
         except ValueError:  # it has several subsets and no default, as GSM8K does
@@ -125,11 +89,6 @@ def hub_records(name: str) -> Records:
         split = training_split(splits)
         rows = (_record(row, {}) for row in splits[split])
         yield from _numbered(rows, f"{subset} {split} ".lstrip())
-    except Exception as error:
-        raise QconvertError(
-            f"{name} is not a file here, and failed as a Hub data set: {first_line(error)}",
-            "check the spelling and your access, or export the rows to a .jsonl file",
-        ) from error
 
 
 def training_split(splits: Iterable[str]) -> str:

@@ -31,8 +31,6 @@ class HubLocation(Location):
         return _download(self.name, file, self.revision)
 
     def tensor_specs(self, file: str) -> dict[str, TensorSpec]:
-        if self.is_local(file):
-            return super().tensor_specs(file)
         with _explained(self.name, file):
             header = HfApi().parse_safetensors_file_metadata(
                 self.name, file, revision=self.revision
@@ -70,7 +68,13 @@ def locate_on_hub(model: str, first: str = _CONFIG) -> HubLocation:
         if not is_usable and not isinstance(reason.error, errors.OfflineModeIsEnabled):
             message = f"the cache lacks some weights of {model}, and the Hub failed: {reason.text}"
             raise failure(reason, message, error.hint) from error
-        _announce(cached, reason, is_listed=bool(listing))
+        _taken.add(snapshot)
+        say(f"Using {repo}@{snapshot.name} from the cache, not the Hub: {reason.text}")
+        if not listing:
+            say(
+                "  warning: the cache has no list of that commit's files, so any that was never "
+                "downloaded, such as a licence or a chat template, is left out"
+            )
         return cached
     return _pinned(model, first)
 
@@ -109,16 +113,6 @@ def _has_weights(cached: HubLocation) -> bool:
     except (QconvertError, OSError):
         return False
     return True
-
-
-def _announce(cached: HubLocation, reason: Reason, is_listed: bool) -> None:
-    _taken.add(cached.root)
-    say(f"Using {cached.name}@{cached.revision} from the cache, not the Hub: {reason.text}")
-    if not is_listed:
-        say(
-            "  warning: the cache has no list of that commit's files, so any that was never "
-            "downloaded, such as a licence or a chat template, is left out"
-        )
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from pathlib import Path
 from qconvert.checkpoint.card import CARD_FILE, ORIGINAL_CARD_FILE, is_marked
 from qconvert.checkpoint.digests import checksum
 from qconvert.checkpoint.hub.errors import HubFailure
-from qconvert.checkpoint.hub.repository import Repository, checksum_of, would_be_loaded
+from qconvert.checkpoint.hub.repository import Repository, would_be_loaded
 from qconvert.checkpoint.hub.upload import looking_at, upload
 from qconvert.checkpoint.json_files import read_json
 from qconvert.checkpoint.loader_files import STORAGE_SETTINGS, is_licence
@@ -45,14 +45,14 @@ def push(
         if needs_index(files, foreign):
             files = files | {INDEX_FILE: index_of_single(folder)}
         files = _around_documents(there, files)
-        same = {x for x in foreign & files.keys() if there.checksum(x) == checksum_of(files[x])}
+        same = {x for x in foreign & files.keys() if there.checksum(x) == checksum(files[x])}
         taken = {*files, *listing({})}
         there.refuse({x for x in foreign - same if x in taken or would_be_loaded(x)})
         stale = sorted(there.ours - taken - {CARD_FILE})
         if CARD_FILE not in taken and there.has_our_card:
             stale.append(CARD_FILE)  # it describes another checkpoint
     files = {file: x for file, x in files.items() if file not in same}
-    files |= listing({file: checksum_of(x) for file, x in files.items()})
+    files |= listing({file: checksum(x) for file, x in files.items()})
     say(f"Uploading {len(files)} files to {repo}")
     return upload(there, files, stale)
 
@@ -73,7 +73,7 @@ def _around_documents(there: Repository, files: Files) -> Files:
 
 def _may_replace(there: Repository, file: str, content: Path | bytes) -> bool:
     if file not in there.ours:
-        return there.checksum(file) == checksum_of(content)
+        return there.checksum(file) == checksum(content)
     # A card that the user wrote, and we only carried, gives way to a newer one of theirs alone.
     is_generated = file == CARD_FILE and isinstance(content, bytes) and is_marked(content)
     return not is_generated or there.has_our_card

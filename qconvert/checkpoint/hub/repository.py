@@ -1,7 +1,7 @@
 """What a Hub repository holds before a push: which files are ours, and which stand in the way."""
 
-import hashlib
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -30,10 +30,6 @@ _SETTINGS = (
     *("additional_chat_templates/default.jinja", "additional_chat_templates/tool_use.jinja"),
     "params.json",
 )
-
-
-def checksum_of(content: Path | bytes) -> str:
-    return checksum(content) if isinstance(content, Path) else hashlib.sha256(content).hexdigest()
 
 
 def would_be_loaded(file: str) -> bool:
@@ -90,10 +86,9 @@ class Repository:
 
     def _read(self, file: str) -> dict[str, Any]:
         path = self.fetch(file)
-        try:
+        with suppress(QconvertError):
             return read_table(path)
-        except QconvertError:
-            return {}
+        return {}
 
     def _is_of_first_release(self, file: str, has_record: bool) -> bool:
         """It listed only the shards, so the others are told by their last commit."""

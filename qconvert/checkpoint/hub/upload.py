@@ -16,27 +16,19 @@ from huggingface_hub import (
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import validate_repo_id
 
+from qconvert.checkpoint.digests import checksum
 from qconvert.checkpoint.hub.errors import LOG_IN, HubFailure, remedy
-from qconvert.checkpoint.hub.repository import (
-    COMMIT_TITLE,
-    Repository,
-    checksum_of,
-    would_be_loaded,
-)
+from qconvert.checkpoint.hub.repository import COMMIT_TITLE, Repository, would_be_loaded
 from qconvert.checkpoint.hub.session import PATIENT, Unconfirmed, explained
-from qconvert.errors import QconvertError, first_line
+from qconvert.errors import QconvertError, failing_as
 from qconvert.retries import Passing, retry
 
 _CONFLICTS = (409, 412)  # another commit is under way, or came first
 
 
 def check_repo(repo: str) -> None:
-    try:
+    with failing_as(f"--push-to cannot be {repo!r}", "give OWNER/NAME", errors.HFValidationError):
         validate_repo_id(repo)
-    except errors.HFValidationError as error:
-        raise QconvertError(
-            f"--push-to cannot be {repo!r}: {first_line(error)}", "give OWNER/NAME"
-        ) from error
     if "/" not in repo:
         raise QconvertError(f"--push-to {repo} names no owner", "give OWNER/NAME")
 
@@ -82,7 +74,7 @@ def upload(seen: Repository, files: Mapping[str, Path | bytes], stale: Collectio
 
     def is_applied(there: Repository) -> bool:
         is_all_there = files.keys() <= there.files.keys() and there.files.keys().isdisjoint(stale)
-        return is_all_there and all(there.checksum(x) == checksum_of(files[x]) for x in files)
+        return is_all_there and all(there.checksum(x) == checksum(files[x]) for x in files)
 
     def commit() -> None:
         nonlocal must_look

@@ -22,7 +22,7 @@ from qconvert.checkpoint.output.conflicting_weights import (
     needs_index,
 )
 from qconvert.checkpoint.output.destination import check_movable, holds_files, partial_of
-from qconvert.checkpoint.output.ownership import Ownership, ownership
+from qconvert.checkpoint.output.ownership import ownership
 from qconvert.checkpoint.output.permissions import inherit_access, spread_mode
 from qconvert.checkpoint.output.redaction import store_record
 from qconvert.checkpoint.read import INDEX_FILE
@@ -39,7 +39,7 @@ def swap_in(new: Path, output: Path) -> None:
     owned = ownership(output)
     if output.exists():
         check_movable(output)
-        add_index_if_needed(new, output, owned.intact | owned.edited)
+        add_index_if_needed(new, output, owned)
         inherit_access(new, output)
         output.rename(replaced)
     new.rename(output)
@@ -85,7 +85,7 @@ def add_index_if_needed(new: Path, output: Path, ours: Collection[str]) -> None:
         store_record(new, replace(record, files=files), output.name)
 
 
-def _take_over(old: Path, output: Path, owned: Ownership) -> None:
+def _take_over(old: Path, output: Path, owned: dict[str, bool]) -> None:
     ours = [x.name for x in output.iterdir()]
     for path in _of_the_user(old, old, output, owned):
         file = path.relative_to(old).as_posix()
@@ -96,7 +96,7 @@ def _take_over(old: Path, output: Path, owned: Ownership) -> None:
             say(f"  {place} is yours, and stays: it may describe the earlier checkpoint")
         elif _is_copy(path, place):
             continue
-        elif os.path.lexists(place) or file in owned.edited or is_conflicting(file, ours):
+        elif os.path.lexists(place) or file in owned or is_conflicting(file, ours):
             set_aside(path, place)
         else:
             path.rename(place)
@@ -106,16 +106,14 @@ def _take_over(old: Path, output: Path, owned: Ownership) -> None:
     discard(old)
 
 
-def _of_the_user(folder: Path, old: Path, output: Path, owned: Ownership) -> Iterator[Path]:
+def _of_the_user(folder: Path, old: Path, output: Path, owned: dict[str, bool]) -> Iterator[Path]:
     """A folder moves whole, unless one of the two checkpoints has files in it."""
     for path in sorted(folder.iterdir()):
         file = path.relative_to(old).as_posix()
-        if file in owned.intact:
+        if owned.get(file):  # it is ours, and intact
             continue
         is_folder = path.is_dir() and not path.is_symlink()
-        holds_ours = is_folder and any(
-            x.startswith(f"{file}/") for x in owned.intact | owned.edited
-        )
+        holds_ours = is_folder and any(x.startswith(f"{file}/") for x in owned)
         if holds_ours or (is_folder and (output / file).is_dir()):
             yield from _of_the_user(path, old, output, owned)
         else:

@@ -3,7 +3,8 @@
 import filecmp
 import os
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from qconvert.checkpoint.card import CARD_FILE, ORIGINAL_CARD_FILE, is_marked, is_unedited
@@ -21,14 +22,6 @@ _WORTH_MENTIONING_BYTES = 10**9
 _MOMENT_NS = 2 * 10**9
 
 
-@dataclass(frozen=True)
-class Ownership:
-    """Any other file is the user's own."""
-
-    intact: frozenset[str] = frozenset()
-    edited: frozenset[str] = frozenset()
-
-
 def record_files(folder: Path, name: str) -> None:
     """Of a new checkpoint, in which everything is ours. The card carries its own checksum."""
     if record := record_in(folder):
@@ -38,9 +31,10 @@ def record_files(folder: Path, name: str) -> None:
         store_record(folder, replace(record, files=sums), name)
 
 
-def ownership(folder: Path) -> Ownership:
+def ownership(folder: Path) -> dict[str, bool]:
+    """Each file that qconvert wrote, and whether it is intact. Any other is the user's own."""
     if (record := _sound_record(folder)) is None:
-        return Ownership()
+        return {}
     present = [x for x in list_files(folder) if _is_plain_file(folder, x)]
     sums = (record.checksums or {}) | (record.files or {})
     listed = [x for x in present if x in sums and x != CARD_FILE]
@@ -56,23 +50,20 @@ def ownership(folder: Path) -> Ownership:
     if is_marked(card):
         is_old = record.files is None and _is_as_old_as_record(folder, CARD_FILE)
         is_intact[CARD_FILE] = is_unedited(card) or is_old
-    intact = frozenset(file for file, x in is_intact.items() if x)
-    return Ownership(intact, frozenset(is_intact) - intact)
+    return is_intact
 
 
 def written_files(folder: Path) -> frozenset[str]:
     """Edited since or not. Where the record lists them all, none is read."""
     if (record := _sound_record(folder)) and record.files:
         return frozenset({*record.files, RECORD_FILE})
-    owned = ownership(folder)
-    return owned.intact | owned.edited
+    return frozenset(ownership(folder))
 
 
 def _sound_record(folder: Path) -> Record | None:
-    try:
+    with suppress(QconvertError):  # a damaged record vouches for nothing
         return record_in(folder)
-    except QconvertError:  # a damaged record vouches for nothing
-        return None
+    return None
 
 
 def _is_plain_file(folder: Path, file: str) -> bool:

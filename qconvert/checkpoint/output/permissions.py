@@ -39,7 +39,5 @@ def spread_mode(folder: Path) -> None:
 def _keep_only(path: Path, allowed: int) -> None:
     mode = stat.S_IMODE(path.stat().st_mode)
     if mode & ~allowed:
-        try:
+        with suppress(PermissionError):  # a mount with fixed modes, such as FAT or a bucket
             path.chmod(mode & allowed)
-        except PermissionError:  # a mount with fixed modes, such as FAT or a bucket
-            return

@@ -2,8 +2,9 @@
 
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
+from io import BytesIO
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -33,6 +34,10 @@ _OWN_KINDS = (
     *("tools", "long", "text", "images"),
 )
 _PRIVATE_FINDINGS = ("files-left-out",)
+
+_PIECE_BYTES = 1 << 22
+_OVERLAP_BYTES = 1 << 13  # more than the longest path
+_LENGTH_BYTES = 8
 
 
 def public_source(source: Source) -> Source:
@@ -84,7 +89,7 @@ def public_record(record: Record, folder: Path, repo: str) -> Record:
         ]
         report |= {"checkpoint": repo, "endpoint": None, "findings": findings}
         report["refine"] = None  # its command repeats the user's own words
-        report["serve_command"] = served_from(report["serve_command"], repo)
+        report["serve_command"] = _served_from(report["serve_command"], repo)
         report["breakdown"] = _without_kinds(report.get("breakdown") or {})
     data = record.options.calibration
     options = replace(record.options, **cleaned(asdict(record.options)) | {"columns": None})
@@ -140,9 +145,31 @@ def _without_kinds(breakdown: dict[str, Any]) -> dict[str, Any]:
     return breakdown | {"kinds": kinds} if kinds else breakdown
 
 
-def served_from(command: str | None, model: str) -> str | None:
+def _served_from(command: str | None, model: str) -> str | None:
     if not command:
         return None
     words = shlex.split(command)
     words[words.index("serve") + 1] = model
     return shlex.join(words)
+
+
+def find_secret(file: str, content: Path | bytes, known: Sequence[str]) -> str | None:
+    """Says what the first one is. `known` are paths that must not be in it."""
+    for text in _pieces(file, content):
+        if TOKEN.search(text):
+            return f"{file} holds an access token or a private key"
+        for local in (*(x for x in known if x in text), *IN_HOME.findall(text)):
+            return f"{file} holds {local}"
+    return None
+
+
+def _pieces(file: str, content: Path | bytes) -> Iterator[str]:
+    """Of a safetensors file only the header is text."""
+    with BytesIO(content) if isinstance(content, bytes) else content.open("rb") as opened:
+        left = 1 << 62
+        if file.endswith(".safetensors"):
+            left = int.from_bytes(opened.read(_LENGTH_BYTES), "little")
+        before = b""
+        while piece := opened.read(min(_PIECE_BYTES, left)):
+            yield (before + piece).decode(errors="replace")
+            before, left = piece[-_OVERLAP_BYTES:], left - len(piece)

@@ -28,7 +28,7 @@ from qconvert.checkpoint.output.work import WORK_FORMAT, Work
 from qconvert.checkpoint.output.write import drop_unneeded, written_checksums
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.record import record_in
-from qconvert.errors import BadSource, QconvertError, explain
+from qconvert.errors import BadSource, QconvertError, explain, failing_as
 from qconvert.progress import say
 
 _WORK_FILE = "work.json"
@@ -110,37 +110,26 @@ def recover(output: Path) -> None:
 
 @contextmanager
 def _alone_with(output: Path) -> Iterator[None]:
-    try:
-        with _locked(output):
+    partial = partial_of(output)
+    hint = "check the free space and the permissions, then run the same command again"
+    with failing_as(f"could not write {output}", hint, OSError):
+        partial.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(partial / LOCK_FILE, blocking=False)
+        try:
+            lock.acquire()
+        except Timeout as error:
+            message = f"another qconvert is writing {output}"
+            raise QconvertError(message, "wait for it, or choose another folder with -o") from error
+        try:
             _tidy(output)
             yield
-    except OSError as error:
-        raise QconvertError(
-            f"could not write {output}: {error}",
-            "check the free space and the permissions, then run the same command again",
-        ) from error
-
-
-@contextmanager
-def _locked(output: Path) -> Iterator[None]:
-    partial = partial_of(output)
-    partial.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(partial / LOCK_FILE, blocking=False)
-    try:
-        lock.acquire()
-    except Timeout as error:
-        raise QconvertError(
-            f"another qconvert is writing {output}", "wait for it, or choose another folder with -o"
-        ) from error
-    try:
-        yield
-    finally:
-        with suppress(OSError):
-            _tidy(output)
-            if [x.name for x in partial.iterdir()] == [LOCK_FILE]:  # it marks the folder as ours
-                (partial / LOCK_FILE).unlink()
-                partial.rmdir()
-        lock.release()
+        finally:
+            with suppress(OSError):
+                _tidy(output)
+                if [x.name for x in partial.iterdir()] == [LOCK_FILE]:  # it marks the folder ours
+                    (partial / LOCK_FILE).unlink()
+                    partial.rmdir()
+            lock.release()
 
 
 def _open(stage: Stage, identity: Mapping[str, Any] | None) -> None:

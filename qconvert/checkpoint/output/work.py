@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,24 +10,14 @@ from qconvert.checkpoint.json_files import read_table, write_json
 WORK_FORMAT = 1
 
 
-@dataclass(frozen=True)
 class Work:
-    folder: Path
-
-    @property
-    def checkpoint(self) -> Path:
-        """Becomes the output."""
-        return self.folder / "checkpoint"
-
-    @property
-    def notes(self) -> Path:
-        """Results that a resumed run takes over. Each file is written in one step."""
-        return self.folder / "notes"
-
-    @property
-    def scratch(self) -> Path:
-        """Emptied at each start. The system's temporary folder may be small, or in memory."""
-        return self.folder / "scratch"
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.checkpoint = folder / "checkpoint"  # becomes the output
+        # Results that a resumed run takes over. Each file is written in one step.
+        self.notes = folder / "notes"
+        # Emptied at each start. The system's temporary folder may be small, or in memory.
+        self.scratch = folder / "scratch"
 
     @property
     def has_results(self) -> bool:

@@ -25,8 +25,7 @@ from qconvert.checkpoint.loader_files import (
 )
 from qconvert.checkpoint.location import Location, list_files
 from qconvert.checkpoint.output.permissions import restrict, spread_mode
-from qconvert.checkpoint.output.redaction import local_paths, public_content
-from qconvert.checkpoint.output.secrets import find_secret
+from qconvert.checkpoint.output.redaction import find_secret, local_paths, public_content
 from qconvert.checkpoint.output.work import Work
 from qconvert.checkpoint.read import INDEX_FILE, SINGLE_FILE, Checkpoint
 from qconvert.checkpoint.record import RECORD_FILE
@@ -66,7 +65,6 @@ class ShardWriter:
         self._counting, self._noting = threading.Lock(), threading.Lock()
         self._sealing: list[Future[None]] = []
         self._checksums: dict[str, str] = {}
-        self._shard_of: dict[str, _Shard] = {}
         earlier = (work.read_note(_CHECKSUMS) if resume else None) or {}
         groups = _split(specs)
         names = [f"model-{x + 1:05}-of-{len(groups):05}.safetensors" for x in range(len(groups))]
@@ -75,8 +73,7 @@ class ShardWriter:
             (work.checkpoint / stale).unlink()
         (work.checkpoint / INDEX_FILE).unlink(missing_ok=True)  # it may list other shards
         self._shards = list(pool.map(self._begin, names, groups, map(earlier.get, names)))
-        for shard in self._shards:
-            self._shard_of.update(dict.fromkeys(shard.entries, shard))
+        self._shard_of = {name: shard for shard in self._shards for name in shard.entries}
         if self._checksums:
             say(f"  {len(self._checksums)} of {len(groups)} shards are finished already")
 

@@ -12,7 +12,7 @@ import numpy as np
 from qconvert.checkpoint.json_files import loosely, strings, typed
 from qconvert.checkpoint.quantization import packing
 from qconvert.checkpoint.quantization.base import BitsOf, Dialect, Suffixes
-from qconvert.checkpoint.quantization.config import find
+from qconvert.checkpoint.quantization.config import find_object
 from qconvert.checkpoint.quantization.declared import InvalidConfig, Quantization, UnknownFormat
 from qconvert.checkpoint.read import Checkpoint, Derived
 from qconvert.formats.base import Arguments
@@ -186,9 +186,8 @@ def without_new_arguments(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _sides(config: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
-    raw = find(config)
-    is_ours = isinstance(raw, dict) and COMPRESSED_TENSORS.claims(raw)
-    groups = loosely(raw, "config_groups", dict) if is_ours else {}
+    raw = find_object(config)
+    groups = loosely(raw, "config_groups", dict) if COMPRESSED_TENSORS.claims(raw) else {}
     for name, side in product(groups, ("weights", "input_activations")):
         yield f"config_groups.{name}.{side}", loosely(loosely(groups, name, dict), side, dict)
 

@@ -3,14 +3,20 @@
 from collections.abc import Mapping
 from typing import Any
 
+from qconvert.checkpoint.json_files import loosely
+
 _CONFIG_KEYS = ("quantization_config", "compression_config")
 
 
 def find(config: Mapping[str, Any]) -> Any:
     """The raw quantization config of a model's config, or None."""
-    text_config = config.get("text_config")
-    nested = text_config.get("quantization_config") if isinstance(text_config, dict) else None
+    nested = loosely(config, "text_config", dict).get("quantization_config")
     return config.get("quantization_config") or nested or config.get("compression_config")
+
+
+def find_object(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Empty if there is none, or it is of another type."""
+    return raw if isinstance(raw := find(config), dict) else {}
 
 
 def without(config: Mapping[str, Any]) -> dict[str, Any]:

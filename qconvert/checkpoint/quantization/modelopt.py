@@ -51,7 +51,8 @@ class ModelOpt(Dialect):
             if groups and all(lack_inputs):
                 scheme = NVFP4A16
         key = "ignore" if "ignore" in raw and not is_nested else "exclude_modules"
-        ignore = [x for entry in _entries(settings, key) for x in _expanded(entry)]
+        entries = strings(settings, key) if key in settings else []  # null is refused
+        ignore = [x for entry in entries for x in _expanded(entry)]
         targets = tuple((kind, self.own(scheme)) for kind in ("Linear", "ParallelLMHead"))
         return Quantization(self, targets, tuple(ignore), _kv_strategy(raw, settings))
 
@@ -85,10 +86,6 @@ def _check_nvfp4(raw: Mapping[str, Any], settings: Mapping[str, Any], is_nested:
         raise InvalidConfig(f"group_size is {settings['group_size']!r:.60}, but NVFP4's is 16")
     if raw.get("weight_scale_encoding") or settings.get("weight_scale_encoding"):
         raise UnknownFormat("its block scales are compressed (weight_scale_encoding)")
-
-
-def _entries(settings: Mapping[str, Any], key: str) -> list[str]:
-    return strings(settings, key) if key in settings else []  # null is refused
 
 
 def _expanded(entry: str) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from qconvert import rules
 from qconvert.checkpoint.json_files import loosely
 from qconvert.checkpoint.quantization import config
-from qconvert.checkpoint.quantization.stale_config import (
+from qconvert.checkpoint.quantization.quantized_source import (
     declared_method,
     holds_codes,
     is_uncompressed,

@@ -73,27 +73,23 @@ def _on_transformers_4(
 ) -> Iterator[Ruled]:
     fix = f"{fix}: {_REPAIR}"
     message = f"vLLM before 0.19.1 comes with transformers 4, which {effect}"
-    if is_sure:
-        yield HAS_TRANSFORMERS_4, rules.finding(code, where, message, fix, severity="error")
-    else:
-        message += " (unconfirmed: qconvert does not know this family)"
-        yield HAS_TRANSFORMERS_4, rules.finding(code, where, message, fix, severity="warning")
+    message += "" if is_sure else " (unconfirmed: qconvert does not know this family)"
+    found = rules.finding(code, where, message, fix, severity="error" if is_sure else "warning")
+    yield HAS_TRANSFORMERS_4, found
     message = f"vLLM 0.19.1 to 0.23 may be installed with transformers 4, which {effect}"
-    yield (
-        _EITHER,
-        rules.finding(code, where, message, f"use transformers 5, or {fix}", severity="warning"),
-    )
+    fix = f"use transformers 5, or {fix}"
+    yield _EITHER, replace(found, message=message, fix=fix, severity="warning")
 
 
 def _mistrals_files(checkpoint: Checkpoint) -> Iterator[Ruled]:
     """For weights in a subfolder, vLLM then finds nothing to load."""
-    checked, fix = set(checkpoint.shard_of.values()), "move it out of the folder"
+    checked = set(checkpoint.shard_of.values())
     for file in checkpoint.location.files:
         if file in checked:
             continue
         if is_mistrals_weights(file):
             message = f"because of {file}, vLLM loads Mistral's format and not what was checked"
-            yield _PREFERS_MISTRALS_WEIGHTS, rules.finding("file-stray", file, message, fix)
+            yield _PREFERS_MISTRALS_WEIGHTS, rules.finding("file-stray", file, message)
         elif file == "params.json":
             message = f"vLLM 0.12 to 0.15 take {file} for Mistral's, and never read config.json"
-            yield _PREFERS_MISTRALS_CONFIG, rules.finding("file-stray", file, message, fix)
+            yield _PREFERS_MISTRALS_CONFIG, rules.finding("file-stray", file, message)

@@ -53,11 +53,9 @@ def _suits_experts(scheme: Scheme) -> bool:
         return not (scheme.per_tensor or scheme.static_inputs)
     if scheme.storage != "fp8" or scheme.dialect == "fp8":
         return True
-    return (
-        scheme.static_inputs
-        if scheme.dialect == "modelopt"
-        else (scheme.per_tensor == scheme.static_inputs)
-    )
+    if scheme.dialect == "modelopt":
+        return scheme.static_inputs
+    return scheme.per_tensor == scheme.static_inputs
 
 
 def _refined(row: KernelRow) -> tuple[KernelRow, KernelRow]:
@@ -66,22 +64,18 @@ def _refined(row: KernelRow) -> tuple[KernelRow, KernelRow]:
     return replace(row, evidence=older), KernelRow(row.targets, refined, Evidence(_FP8_EXPERTS))
 
 
-def _suits_marlin(weights: Arguments) -> bool:
-    return weights.group in _MARLIN_GROUPS and (weights.bits != 8 or weights.symmetric)
-
-
-def _suits_triton(weights: Arguments) -> bool:
-    return weights.group in _TRITON_GROUPS and (weights.bits != 8 or weights.symmetric)
+def _suits(weights: Arguments, groups: tuple[int, ...]) -> bool:
+    return weights.group in groups and (weights.bits != 8 or weights.symmetric)
 
 
 def _packed(weights: Arguments) -> tuple[KernelRow, ...]:
     marlin = Evidence(f"{_MIXED}/marlin.py")
     unpadded = replace(marlin, until=Release(0, 24), doubt="a slower kernel may take it")
     rows = [KernelRow(NVIDIA, _INT_HUMMING, Evidence(f"{_MIXED}/humming.py"))]
-    if _suits_marlin(weights):
+    if _suits(weights, _MARLIN_GROUPS):
         tiled = replace(_INT, needs_rows=64, needs_columns=128)
         rows = [KernelRow(NVIDIA, tiled, unpadded), KernelRow(NVIDIA, _INT, marlin)]
-    if _suits_triton(weights):
+    if _suits(weights, _TRITON_GROUPS):
         triton = replace(_INT, name="Triton", needs_rows=32 // weights.bits)
         rows.append(KernelRow(ROCM, triton, Evidence(f"{_MIXED}/triton_w4a16.py")))
     else:
@@ -100,5 +94,6 @@ def _packed_experts(weights: Arguments) -> tuple[KernelRow, ...]:
         doubtful = replace(marlin, unconfirmed="only Marlin takes it, and vLLM may pick Humming")
         return KernelRow("hopper", doubtful, _INT_EXPERTS), KernelRow(NVIDIA, marlin, _INT_EXPERTS)
     unread = replace(_INT, name="Triton or CPU", unconfirmed="its backends' limits were not read")
-    usual = replace(_INT, name="Marlin, Humming or Triton") if _suits_marlin(weights) else unread
+    known = replace(_INT, name="Marlin, Humming or Triton")
+    usual = known if _suits(weights, _MARLIN_GROUPS) else unread
     return KernelRow(NVIDIA, usual, _INT_EXPERTS), KernelRow(f"{ROCM} cpu", unread, _INT_EXPERTS)

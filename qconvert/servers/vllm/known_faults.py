@@ -1,6 +1,7 @@
 """The table of faults: what a release lacks or gets wrong, in the words that users see."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from qconvert.servers.base import REPORTED, UPGRADE, Evidence, Fault, Release, ServedModel
@@ -14,13 +15,23 @@ _ONLY_0_24 = Release(0, 24), Release(0, 25)
 # In that release, Qwen's classes share the module instead, and Gemma 1 and 2 build no head.
 _TIED_BY_METHOD = ("llama", "mistral", "phi3", "gemma3", "gemma4", "lfm2", "lfm2_moe", "minicpm")
 
+_fault = partial(Fault, "server-fault")
+
 
 def _uses(*schemes: str) -> _Test:
     return lambda s: s.is_compressed_tensors and not s.schemes.isdisjoint(schemes)
 
 
-def _experts_use(scheme: str) -> _Test:
-    return lambda s: s.is_compressed_tensors and scheme in s.expert_schemes
+def _in_scheme(scheme: str, targets: str, evidence: Evidence, message: str, fix: str) -> Fault:
+    return _fault(scheme, _uses(scheme), evidence, message, fix, targets)
+
+
+def _in_experts(scheme: str, targets: str, evidence: Evidence, message: str) -> Fault:
+    def applies(s: ServedModel) -> bool:
+        return s.is_compressed_tensors and scheme in s.expert_schemes
+
+    where = f"{scheme} experts"
+    return Fault("server-fault-experts", where, applies, evidence, message, targets=targets)
 
 
 def _is_one_of(families: str) -> _Test:
@@ -47,40 +58,32 @@ _INT8_FIX = (
 )
 
 _DENSE = (
-    Fault(
-        "server-fault",
+    _fault(
         "mixed-precision",
-        "",
         lambda s: (s.quantization_config or {}).get("format") == "mixed-precision",
         Evidence("#22468", until=Release(0, 10, 1)),
         "{server} reads one format for a whole checkpoint, and this one mixes several",
     ),
-    Fault(
-        "server-fault",
+    _in_scheme(
         "fp8-dynamic",
         "blackwell-rtx",
-        _uses("fp8-dynamic"),
         Evidence("_C.abi3.so, #17280, #20221", until=Release(0, 9, 2)),
         "{server} has no CUTLASS fp8 kernel for {target} (cutlass_scaled_mm_sm120), and fails "
         "with `Expected a.dtype() == torch::kInt8`",
         UPGRADE + "; the checkpoint need not change",
     ),
-    Fault(
-        "server-fault",
+    _in_scheme(
         "int8",
         "blackwell-rtx",
-        _uses("int8"),
         Evidence("_C.abi3.so, #20221", until=Release(0, 10)),
         '{server} has no int8 kernel for {target}: it prints only "!!!!", or fails with '
         "`Int8 not supported for this architecture`",
         _INT8_FIX,
     ),
     *(
-        Fault(
-            "server-fault",
+        _in_scheme(
             "int8",
             targets,
-            _uses("int8"),
             Evidence("_C.abi3.so, #28856", since, Release(0, 13)),
             "{server} has no int8 kernel for {target}, and fails with "
             "`Int8 not supported for this architecture` or `Int8 not supported on SM...`",
@@ -88,21 +91,17 @@ _DENSE = (
         )
         for targets, since in (("blackwell-rtx", Release(0, 10)), ("blackwell-dc", None))
     ),
-    Fault(
-        "server-fault",
+    _in_scheme(
         "nvfp4",
         "blackwell-rtx",
-        _uses("nvfp4"),
         Evidence("_C.abi3.so, #29711, #29715", until=Release(0, 12)),
         "the CUTLASS NVFP4 kernel of {server} runs sm100 code on {target}, and fails with "
         "`Error Internal` unless FlashInfer takes its place",
         UPGRADE + ", or quantize with --scheme nvfp4a16",
     ),
-    Fault(
-        "server-fault",
+    _in_scheme(
         "fp8-block",
         "",
-        _uses("fp8-block"),
         Evidence(
             f"{_CT}/schemes/compressed_tensors_w8a8_fp8.py",
             until=Release(0, 11),
@@ -111,47 +110,38 @@ _DENSE = (
         "{server} cannot load fp8-block from a compressed-tensors checkpoint",
         UPGRADE + ", or quantize with --scheme fp8-dynamic",
     ),
-    Fault(
-        "server-fault",
+    _in_scheme(
         "fp8-block",
         "ampere",
-        _uses("fp8-block"),
         Evidence(f"{_CT}/schemes/compressed_tensors_w8a16_fp8.py", until=Release(0, 16)),
         "{server} has no fp8-block kernel for {target}: `Unsupported weight strategy`",
         UPGRADE + ", or quantize with --scheme int8",
     ),
-    Fault(
-        "server-fault",
+    _fault(
         "fp8 and NVFP4",
-        "turing",
         _uses("fp8-dynamic", "fp8-block", "nvfp4", "nvfp4a16"),
         Evidence(f"{_CT}/schemes/", until=Release(0, 16)),
         "{server} runs fp8 and NVFP4 weights only on sm80 and later",
         UPGRADE + ", or quantize with --scheme int8",
+        targets="turing",
     ),
-    Fault(
-        "server-fault",
+    _in_scheme(
         "nvfp4",
         ROCM,
-        _uses("nvfp4"),
         Evidence("model_executor/layers/quantization/utils/nvfp4_utils.py", until=Release(0, 20)),
         "{server} picks no NVFP4 kernel on {target}",
         UPGRADE + ", which emulates it, or quantize with --scheme auto",
     ),
-    Fault(
-        "server-fault",
+    _in_scheme(
         "fp8-block",
         "cpu",
-        _uses("fp8-block"),
         Evidence("model_executor/kernels/linear/__init__.py", until=Release(0, 21)),
         "{server} has no fp8-block kernel for CPUs",
         UPGRADE + ", or quantize with --scheme int8",
     ),
-    Fault(
-        "server-fault",
+    _in_scheme(
         "fp8-dynamic",
         "cpu",
-        _uses("fp8-dynamic"),
         Evidence(
             "model_executor/kernels/linear/__init__.py",
             until=Release(0, 15),
@@ -160,32 +150,26 @@ _DENSE = (
         "{server} may have no fp8 kernel for CPUs",
         UPGRADE + ", or quantize with --scheme int8",
     ),
-    Fault(
-        "server-fault",
+    _in_scheme(
         "fp8-dynamic",
         "sm121",
-        _uses("fp8-dynamic"),
         Evidence("#35568, #40934", Release(0, 9, 2), Release(0, 22), REPORTED),
         "the fp8 kernels in some builds of {server} fail on {target} with "
         "`This kernel only supports sm120` or `Error Internal`",
         "use a recent vLLM that was built for sm121",
     ),
-    Fault(
-        "server-fault",
+    _in_scheme(
         "fp8-block",
         "blackwell-rtx",
-        _uses("fp8-block"),
         Evidence("platforms/cuda.py, #47130, #47436, #51884", Release(0, 24), doubt=REPORTED),
         "{server} gives fp8-block to DeepGEMM on {target}, which has crashed at start-up in 0.24 "
         "and 0.27 (`Unknown recipe`, `Unknown SF transformation`)",
         "if it does, serve with VLLM_USE_DEEP_GEMM=0 (every matrix then needs rows in multiples "
         "of 128), or quantize with --scheme fp8-dynamic",
     ),
-    Fault(
-        "server-fault",
+    _in_scheme(
         "fp8-block",
         "sm121",
-        _uses("fp8-block"),
         Evidence("#40758, #43367", Release(0, 11), Release(0, 24), REPORTED),
         "the fp8-block kernel in some builds of {server} fails on {target} with `Error Internal`",
         "use a recent vLLM that was built for sm121",
@@ -193,10 +177,8 @@ _DENSE = (
 )
 
 _REORDERED = tuple(
-    Fault(
-        "server-fault",
+    _fault(
         "actorder",
-        "",
         lambda s: any(name.endswith("-actorder") for name in s.schemes),
         Evidence(f"{_CT}/schemes/compressed_tensors_wNa16.py", since, until, doubt),
         "{server} no longer loads weights with a group index: `actorder='group' has been removed`",
@@ -212,52 +194,43 @@ _TOWERS_AND_EXPERTS = (
     Fault(
         "server-fault-tower",
         "vision tower",
-        BLACKWELL,  # elsewhere Marlin runs it, which keeps the shape
         lambda s: s.is_compressed_tensors and "nvfp4" in s.tower_schemes,
         Evidence(f"{_CT}/schemes/compressed_tensors_w4a4_nvfp4.py, #29715", until=Release(0, 12)),
         "the NVFP4 layers of {server} drop a dimension of the 3-D input that a vision tower gives "
         "them, and it fails with `expected 3, got 2`",
         UPGRADE + ", or keep the tower in 16 bits: quantize without --quantize-vision",
+        targets=BLACKWELL,  # elsewhere Marlin runs it, which keeps the shape
     ),
     Fault(
         "server-fault-experts",
         "experts",
-        "",
         lambda s: s.is_compressed_tensors and s.has_mixed_experts,
         Evidence(f"{_CT}/compressed_tensors_moe.py", until=Release(0, 12)),
         "{server} builds all experts in the scheme of the target `Linear`, and some of these are "
         "in another, or in 16 bits",
         UPGRADE + ", or quantize all experts in the main scheme",
     ),
-    Fault(
-        "server-fault-experts",
-        "nvfp4 experts",
+    _in_experts(
+        "nvfp4",
         "",
-        _experts_use("nvfp4"),
         Evidence(f"{_CT}/compressed_tensors_moe.py", until=Release(0, 9, 2)),
         "{server} cannot load NVFP4 experts",
     ),
-    Fault(
-        "server-fault-experts",
-        "nvfp4 experts",
+    _in_experts(
+        "nvfp4",
         "blackwell-rtx",
-        _experts_use("nvfp4"),
         Evidence("_C.abi3.so, #29141", until=Release(0, 12)),
         "{server} has no kernel for NVFP4 experts on {target}: `no kernel image is available`",
     ),
-    Fault(
-        "server-fault-experts",
-        "nvfp4a16 experts",
+    _in_experts(
+        "nvfp4a16",
         "",
-        _experts_use("nvfp4a16"),
         Evidence(f"{_CT}/compressed_tensors_moe.py", until=Release(0, 14)),
         "{server} cannot load nvfp4a16 experts",
     ),
-    Fault(
-        "server-fault-experts",
-        "int8 experts",
+    _in_experts(
+        "int8",
         "cpu",
-        _experts_use("int8"),
         Evidence(
             "model_executor/layers/fused_moe/oracle/int8.py",
             until=Release(0, 32),
@@ -269,10 +242,8 @@ _TOWERS_AND_EXPERTS = (
 
 _FAMILIES = (
     *(
-        Fault(
-            "server-fault",
+        _fault(
             "architectures",
-            "",
             _is_one_of(families),
             Evidence("model_executor/models/registry.py", until=until, unread_from=unread_from),
             "{server} has no class for {model_type} models",
@@ -286,10 +257,8 @@ _FAMILIES = (
         )
     ),
     *(
-        Fault(
-            "server-fault",
+        _fault(
             "tie_word_embeddings",
-            "",
             _is_tied_modelopt(by_method),
             Evidence(
                 "model_executor/layers/quantization/base_config.py, #48238", *_ONLY_0_24, doubt
@@ -307,7 +276,6 @@ _FAMILIES = (
 _TORCHAO = Fault(
     "torchao-risk",
     "quantization_config",
-    "",
     lambda s: _is_torchao_fp8(s) and (not s.target or s.target.is_in(BLACKWELL)),
     Evidence(
         "model_executor/layers/quantization/torchao.py, unslothai/unsloth#3902", doubt=REPORTED

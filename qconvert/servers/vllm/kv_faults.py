@@ -1,6 +1,7 @@
 """The faults of the KV cache: its settings, the loading of its scales, and the backends."""
 
 from collections.abc import Callable
+from functools import partial
 
 from qconvert.servers.base import REPORTED, UPGRADE, Evidence, Fault, Release, ServedModel
 from qconvert.targets.gpus import BLACKWELL, ROCM
@@ -23,6 +24,8 @@ _16_BITS = "give it a 16-bit cache: quantize or repair with --kv-cache none"
 _DENSE_QWEN = ("qwen2", "qwen3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl")
 _QWEN_3_MOE = ("qwen3_moe", "qwen3_vl_moe")
 _SEE_WHOLE_IMAGES = ("gemma3", "paligemma")  # their image tokens attend both ways
+
+_kv_fault = partial(Fault, "server-fault-kv")
 
 
 def served_cache(s: ServedModel, server: Release) -> str:
@@ -72,7 +75,6 @@ _SETTINGS = (
     Fault(
         "kv-e5m2-risk",
         "kv_cache_dtype",
-        "",
         lambda s: (
             s.kv_cache_dtype == "fp8_e5m2"
             and s.model_type.removesuffix("_text") in ("qwen2_vl", "qwen2_5_vl")
@@ -82,10 +84,8 @@ _SETTINGS = (
         '"II..." or, fluently, with the wrong colour',
         "serve with --kv-cache-dtype fp8_e4m3 and calibrated scales, or with a 16-bit cache",
     ),
-    Fault(
-        "server-fault-kv",
+    _kv_fault(
         "kv_cache_dtype",
-        "",
         # With a kv_cache_scheme every release refuses, which the checks of the checkpoint report.
         lambda s: (
             s.kv_cache_dtype == "fp8_e5m2" and s.is_compressed_tensors and s.kv_scheme is None
@@ -95,38 +95,32 @@ _SETTINGS = (
         "`fp8_e5m2 kv-cache is not supported with fp8 checkpoints`",
         "serve with --kv-cache-dtype fp8_e4m3, or " + UPGRADE,
     ),
-    Fault(
-        "server-fault-kv",
+    _kv_fault(
         "kv_cache_scheme",
-        "",
         lambda s: (s.kv_scheme or {}).get("strategy") == "attn_head",
         Evidence(_CT, until=Release(0, 15)),
         "{server} cannot load KV scales for each head",
         UPGRADE + ", or quantize with --kv-cache fp8, which writes one scale for each layer",
     ),
-    Fault(
-        "server-fault-kv",
+    _kv_fault(
         "kv_cache_dtype",
-        "",
         lambda s: s.kv_scheme is not None and not s.kv_cache_dtype.startswith("fp8"),
         FORCED_FP8,
         "{server} ignores --kv-cache-dtype when there is a kv_cache_scheme, and caches in fp8",
         "for a 16-bit cache, quantize with --kv-cache none, or " + UPGRADE,
         severity="warning",
     ),
-    Fault(
-        "server-fault-kv",
+    _kv_fault(
         "kv_cache_dtype",
-        "ampere ada blackwell-rtx",
         lambda s: s.kv_cache_dtype.startswith("fp8"),
         Evidence("platforms/cuda.py", until=Release(0, 11, 1), doubt="it may fall back by itself"),
         "the default attention backend of {server} has no fp8 cache on {target}",
         "serve with VLLM_ATTENTION_BACKEND=FLASHINFER, or upgrade to vLLM 0.11.2 or later",
+        targets="ampere ada blackwell-rtx",
     ),
     Fault(
         "kv-flag-needed",
         "kv_cache_scheme",
-        "",
         lambda s: s.kv_scheme is not None and s.kv_cache_dtype == "fp8_e4m3",
         Evidence(_ATTENTION, until=Release(0, 17)),
         "{server} does not turn the fp8 cache on for a checkpoint with KV scales",
@@ -139,10 +133,8 @@ _SKIP_Q_SOONER = (*_DENSE_QWEN, "qwen3_next")
 
 _LOADING = (
     *(
-        Fault(
-            "server-fault-kv",
+        _kv_fault(
             Q_SCALE,
-            "",
             applies,
             Evidence(source, until=until),
             "{server} has no place for the q_scale of a {model_type} model, and stops with a "
@@ -160,10 +152,8 @@ _LOADING = (
         )
     ),
     *(
-        Fault(
-            "server-fault-kv",
+        _kv_fault(
             "k_scale",
-            "",
             _stores("k", family),
             Evidence(f"{_MODELS}/{family}.py", until=until),
             "{server} has no place for the KV scales of a {model_type} model, and stops with a "
@@ -177,10 +167,8 @@ _LOADING = (
         )
     ),
     *(
-        Fault(
-            "server-fault-kv",
+        _kv_fault(
             "k_scale",
-            "",
             _caches_with_scales(*families),
             Evidence(f"{_MODELS}/{families[0]}.py", since, until),
             "{server} does not load the KV scales of a {model_type} model, so its fp8 cache "
@@ -195,58 +183,55 @@ _LOADING = (
 )
 
 _IN_BACKENDS = (
-    Fault(
-        "server-fault-kv",
+    _kv_fault(
         "kv_cache_scheme",
-        f"ampere ada {BLACKWELL}",
         _is_misread,
         Evidence(f"{_CT}, {_BACKENDS}/flashinfer.py, #34863", Release(0, 15), Release(0, 20)),
         "on {target}, {server} divides by the KV scales and does not multiply back, so with an "
         "fp8 cache it answers with garbage and no error",
         f"{UPGRADE}, or {_16_BITS}",
+        targets=f"ampere ada {BLACKWELL}",
     ),
     *(
-        Fault(
-            "server-fault-kv",
+        _kv_fault(
             Q_SCALE,
-            targets,
             lambda s: _takes_triton(s) and _scales_queries(s),
             Evidence(f"{_BACKENDS}/triton_attn.py", since, Release(0, 22)),
             "on {target}, {server} gives this model Triton's attention, which takes no q_scale: "
             "it answers with garbage or, from 0.20, stops at an assertion",
             f"{UPGRADE}, {_REWRITE}",
+            targets=targets,
         )
         for targets, since in (("hopper", Release(0, 15)), (f"ada {BLACKWELL}", Release(0, 20)))
     ),
-    Fault(
-        "server-fault-kv",
+    _kv_fault(
         Q_SCALE,
-        ROCM,
         lambda s: _scales_queries(s) and bool(s.head_size),
         Evidence(f"{_BACKENDS}/rocm_attn.py", Release(0, 20), Release(0, 24)),
         "on {target}, the attention of {server} asserts that q_scale is 1.0",
         f"{UPGRADE}, {_REWRITE}",
+        targets=ROCM,
     ),
     Fault(
         "kv-cache-unsupported",
         "head_dim",
-        "ampere",
         lambda s: _is_fp8(s) and not _suits_flashinfer(s),
         # Before 0.11 it could fall back on its first engine.
         Evidence(f"{_BACKENDS}/flashinfer.py, {_BACKENDS}/triton_attn.py", Release(0, 11)),
         "on {target} only FlashInfer has an fp8 cache, and in {server} it takes no heads of "
         "size {head_size}",
         _16_BITS,
+        targets="ampere",
     ),
     Fault(
         "kv-cache-unsupported",
         "vision_config",
-        "ampere",
         lambda s: _is_fp8(s) and _sees_whole_images(s),
         Evidence(f"config/model.py, {_BACKENDS}/flashinfer.py", Release(0, 13), Release(0, 35)),
         "on {target} only FlashInfer has an fp8 cache, and in {server} it cannot attend to "
         "images as a {model_type} model does",
         f"{UPGRADE}, or {_16_BITS}",
+        targets="ampere",
     ),
 )
 

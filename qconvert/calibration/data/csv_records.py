@@ -1,17 +1,16 @@
-"""Where a CSV's table begins and what separates its cells."""
+"""Records from CSV, whose header and separator have to be found first."""
 
 import csv
 import io
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from qconvert.calibration.data import columns
-from qconvert.calibration.data.json_records import opened
+from qconvert.calibration.data.json_records import Records, opened
 from qconvert.calibration.data.values import SENTENCE, has_words
-from qconvert.errors import QconvertError
+from qconvert.errors import QconvertError, first_line
 
 _SEPARATORS = ",;\t|"
 _LABELS = ("label", "labels", "class", "sentiment", "lang", "language", "split", "index")
@@ -21,26 +20,53 @@ _CHARACTERS_INSPECTED = 1 << 20
 _CELL_CHARACTERS = 1 << 24
 
 
-@dataclass(frozen=True)
-class Header:
-    """`row` counts the rows above it. The rest is as seen in the file's first rows."""
-
-    separator: str
-    row: int
-    names: list[str]
-    has_quoting: bool
-
-
-def find_header(path: Path, chosen: Sequence[str] | None) -> Header:
-    """The row that names most columns; of equals, the first under which the rows fit."""
+def csv_records(path: Path, chosen: Sequence[str] | None) -> Records:
     csv.field_size_limit(_CELL_CHARACTERS)
     with opened(path) as file:
         head = file.read(_CHARACTERS_INSPECTED)
+    separator, above, header = _find_header(path, head, chosen)
+    has_quoting = not _is_plain_tsv(head, separator, header, above)
+    names: list[str] = []
+    for at, name in enumerate(header, 1):
+        is_own = name.strip() and name not in names
+        names.append(name if is_own else f"{name} (column {at})".strip())
+    for line, cells in islice(_rows(path, separator, has_quoting), above + 1, None):
+        cells += [""] * (len(names) - len(cells))  # a row may end early
+        own, extra = cells[: len(names)], cells[len(names) :]
+        if "".join(extra).strip():
+            raise QconvertError(
+                f"{path}, line {line} has more cells than the header",
+                f"put quotes around text that holds {separator!r}",
+            )
+        # Files that were joined repeat their header.
+        is_header = len(own) > 1 and [own[0].removeprefix("\ufeff"), *own[1:]] == header
+        if any(own) and not is_header:
+            yield f"line {line}", dict(zip(names, own, strict=True))
+
+
+def _rows(path: Path, separator: str, has_quoting: bool) -> Iterator[tuple[int, list[str]]]:
+    """Each with its first line."""
+    with opened(path) as file:
+        reader, line = _reader(file, separator, True, has_quoting), 1
+        try:
+            for cells in reader:
+                yield line, cells
+                line = reader.line_num + 1
+        except csv.Error as error:
+            raise QconvertError(
+                f"{path}, line {line} is not valid CSV: {first_line(error)}",
+                "close each quoted cell, and double the quotes inside it",
+            ) from error
+
+
+def _find_header(path: Path, head: str, chosen: Sequence[str] | None) -> tuple[str, int, list[str]]:
+    """The separator, how many rows are above the header, and its names.
+
+    It is the row that names most columns; of equals, the first under which the rows fit.
+    """
     known = set(map(columns.plain_name, chosen) if chosen else columns.HEADINGS)
     known |= {name.partition(".")[0] for name in known}
-    split = {
-        x: list(islice(csv_reader(io.StringIO(head), x), _ROWS_INSPECTED)) for x in _SEPARATORS
-    }
+    split = {x: list(islice(_reader(io.StringIO(head), x), _ROWS_INSPECTED)) for x in _SEPARATORS}
     tables = [
         (_used(cells), -at, cells)
         for rows in split.values()
@@ -57,8 +83,7 @@ def find_header(path: Path, chosen: Sequence[str] | None) -> Header:
                 named.append(((count, -at, len(rows[at]), fits), separator, at))
     if named:
         _, separator, at = max(named, key=lambda candidate: candidate[0])
-        names = split[separator][at]
-        return Header(separator, at, names, not _is_plain_tsv(head, separator, names, at))
+        return separator, at, split[separator][at]
     wanted = f"the column {' or '.join(chosen)}" if chosen else "a known column"
     _, first, names = max(tables, default=(0, 0, []))
     found = f": line {1 - first} has {', '.join(names)[:300]}" if names else ""
@@ -68,7 +93,7 @@ def find_header(path: Path, chosen: Sequence[str] | None) -> Header:
     )
 
 
-def csv_reader(
+def _reader(
     lines: Iterable[str], separator: str, strict: bool = False, has_quoting: bool = True
 ) -> Any:
     quoting: Any = csv.QUOTE_MINIMAL if has_quoting else csv.QUOTE_NONE
@@ -79,7 +104,7 @@ def csv_reader(
 
 def _is_plain_tsv(head: str, separator: str, names: list[str], at: int) -> bool:
     """Tab-separated values, as their standard has them, know no quoting: one line is one row."""
-    reader = csv_reader(io.StringIO(head), separator, strict=True)
+    reader = _reader(io.StringIO(head), separator, strict=True)
     try:
         list(islice(reader, _ROWS_INSPECTED))
     except csv.Error:

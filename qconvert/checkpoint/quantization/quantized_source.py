@@ -1,5 +1,9 @@
-"""A model that is published in fp8, seen as the 16-bit one that its codes and scales stand for."""
+"""A source that has a quantization config, seen as the 16-bit model that it stands for.
 
+It may be published in fp8. Or its config outlived its codes, or was saved before there were any.
+"""
+
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -9,7 +13,6 @@ import numpy as np
 
 from qconvert.checkpoint.json_files import loosely
 from qconvert.checkpoint.quantization import config as quantization_config
-from qconvert.checkpoint.quantization.stale_config import holds_codes, without_stale_config
 from qconvert.checkpoint.read import Checkpoint, Derived
 from qconvert.errors import QconvertError
 from qconvert.formats.fp8 import FP8_BLOCK
@@ -25,18 +28,23 @@ _OTHER_SCALES = (
     *(".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".prob_scale"),
 )
 
+# What a quantizer keeps beside a weight that it has not turned into codes.
+_SETTING = re.compile(
+    r"\.(weight|input|output|[qkv]|kv|prob)_(global_)?(scale|scale_2|zero_point|g_idx|shape)$"
+)
+_SCALES_OF_CODES = (".weight_scale", "_scale_inv")
+
 
 def decode_fp8(source: Checkpoint) -> Checkpoint:
     """`source` itself if it is not quantized, less any config that says so. Any
     quantization but fp8 is refused.
     """
-    declared = quantization_config.find(source.config)
     coded = [name for name, spec in source.specs.items() if spec.dtype == "F8_E4M3"]
-    if not declared and not coded:
+    if not quantization_config.find(source.config) and not coded:
         return source
     if not holds_codes(source):
-        return without_stale_config(source)
-    declared = declared if isinstance(declared, dict) else {}
+        return _without_stale_config(source)
+    declared = quantization_config.find_object(source.config)
     is_packed = any(name.endswith(("_packed", "_scale_2")) for name in source.specs)
     method = declared.get("quant_method", "fp8")
     if not coded or is_packed or method not in _METHODS or declared.get("transform_config"):
@@ -108,3 +116,42 @@ def _decode(
             piece = slice(start, start + FP8_BLOCK)
             decoded[index, piece] = widen_e4m3(codes[index, piece]) * factors
     return as_bytes(decoded)
+
+
+def declared_method(config: Mapping[str, Any]) -> str | None:
+    """Early bitsandbytes configs name none."""
+    declared = quantization_config.find_object(config)
+    is_bnb = declared.get("load_in_4bit") or declared.get("load_in_8bit")
+    method = declared.get("quant_method") or ("bitsandbytes" if is_bnb else None)
+    return str(method).lower().replace("_", "-") if method else None
+
+
+def holds_codes(checkpoint: Checkpoint) -> bool:
+    """bitsandbytes can disguise its codes as floats, but not the state that it stores with them."""
+    return any(
+        spec.dtype not in FLOAT_DTYPES and not (_SETTING.search(name) or name.endswith("_ids"))
+        for name, spec in checkpoint.specs.items()
+    )
+
+
+def is_uncompressed(config: Mapping[str, Any]) -> bool:
+    """As llmcompressor saves with save_compressed=False: 16-bit weights, beside their scales."""
+    stored = quantization_config.find_object(config).get("format")
+    return declared_method(config) == "compressed-tensors" and stored in ("dense", "fakequant")
+
+
+def _without_stale_config(source: Checkpoint) -> Checkpoint:
+    """The 16-bit model that a checkpoint without codes is, whatever its config says."""
+    if quantization_config.find_object(source.config).get("transform_config"):
+        message = f"the weights of {source.name} need the run-time transforms of its config"
+        raise QconvertError(message, "use the model that it was made from")
+    scale = next((name for name in source.specs if name.endswith(_SCALES_OF_CODES)), None)
+    if scale and not is_uncompressed(source.config):
+        raise QconvertError(
+            f"{source.name} holds {scale} beside 16-bit weights, which may be codes that were cast",
+            "use the model that it was made from; or, if the weights were decoded, remove the "
+            "scales and quantization_config",
+        )
+    settings = filter(_SETTING.search, source.specs)
+    config = quantization_config.without(source.config)
+    return replace(source.with_tensors({}, settings), config=config)
