@@ -86,7 +86,7 @@ TUNED_KL_RATIO = 2.0  # times RTN's KL: no solver loses so much
 
 # The files.
 LEAST_SCALE_RANGE = 2.0**-20  # the largest value that a global scale stands for lies between these
-MOST_SCALE_RANGE = 2.0**30  # no trained layer is near either. static/scale_prefilter.py follows
+MOST_SCALE_RANGE = 2.0**30  # no trained layer is near either. scales.py's _ORDINARY follows
 FUSED_SCALE_RATIO = 1.01  # between a fused matrix's global scales: within it, rounding costs more
 UNQUANTIZED_NOTE = 0.25  # of the decoder's weights in 16 bits: a mix may mean that
 UNQUANTIZED_WARNING = 0.5  # but hardly this

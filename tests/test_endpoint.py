@@ -16,9 +16,8 @@ from qconvert.checks.endpoint import client, scoring
 from qconvert.checks.endpoint.address import KEY_VARIABLES, parse_address
 from qconvert.checks.endpoint.api import Reply, Scores
 from qconvert.checks.endpoint.connect import connect
-from qconvert.checks.endpoint.images import show_images
 from qconvert.checks.endpoint.judge import Case, judge
-from qconvert.checks.endpoint.probes import ALONE, Observed
+from qconvert.checks.endpoint.probes import ALONE, Observed, show_images
 from qconvert.checks.expected_outputs import ExpectedOutputs, Prompted, Scored
 from qconvert.commands import verify_endpoint
 

@@ -15,7 +15,7 @@ from qconvert.checkpoint.quantization.dialects import suffixes_of
 from qconvert.checkpoint.read import open_checkpoint
 from qconvert.formats.schemes import SCHEMES
 from qconvert.formats.weight import decode
-from qconvert.runtime.loading import load_weight
+from qconvert.runtime.weights import load_weight
 from scripts import llmcompressor_quantize
 
 PRESETS = {

@@ -14,6 +14,7 @@ from qconvert.calibration.tokens import load_tokenizer, tokenize
 from qconvert.checkpoint.output.work import Work
 from qconvert.commands.plan import decide
 from qconvert.methods import calibrate
+from qconvert.methods.calibrate import Calibration, MethodContext
 from qconvert.methods.refine import backward_pass, hessian
 from qconvert.options import PlanOptions
 from qconvert.runtime.model import Machine, Model
@@ -40,9 +41,8 @@ def samples_for(plan, seed):
 def passed_back(plan, folder):
     work = Work(folder)
     work.notes.mkdir(), work.scratch.mkdir()
-    return backward_pass.run_backward_pass(
-        plan, samples_for(plan, 0), CPU, work, "test", lambda *_: {}
-    )
+    context = MethodContext(plan, samples_for(plan, 0), CPU, work, Calibration())
+    return backward_pass.run_backward_pass(context, "test", lambda *_: {})
 
 
 def assert_same_function(plan, folds):

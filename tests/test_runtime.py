@@ -98,7 +98,7 @@ def test_a_failure_on_either_side_of_a_walk_leaves_no_thread(model_of):
 def test_legacy_names_are_mapped_as_from_pretrained_maps_them():
     from transformers import BertConfig, BertModel
 
-    from qconvert.runtime.names import disk_names
+    from qconvert.runtime.meta_model import disk_names
 
     bert = BertModel(BertConfig(hidden_size=12, num_hidden_layers=1, vocab_size=8))
     names = disk_names(bert, ["embeddings.LayerNorm.gamma"])

@@ -18,7 +18,7 @@ from qconvert.methods.refine.solver import BANDS, RowMetric, factorize, solve
 from qconvert.models.layout import Linear
 from qconvert.models.roles import DECODER
 from qconvert.runtime.gradients import backward
-from qconvert.runtime.linear import watch_gradients
+from qconvert.runtime.linear import linears_in
 from qconvert.runtime.model import Machine, Model
 from qconvert.runtime.weights import Weights
 
@@ -105,7 +105,8 @@ def test_gradients_predict_the_kl_of_a_small_change(family, model_of, family_of,
     name, samples = "model.layers.0.self_attn.o_proj", [tiny.sample_ids(64, x) for x in range(12)]
     machine, gradients = Machine((torch.device("cpu"),)), []
     model = Model(Weights(open_checkpoint(folder)), torch.float32, machine)
-    watch_gradients(model.network, lambda x, _, found, __: x == name and gradients.append(found))
+    for linear in linears_in(model.network):
+        linear.on_gradient = lambda x, _, found, __: x == name and gradients.append(found)
     backward(model, samples, tmp_path, "test", lambda *_: None, 256)
     noise = 1e-4
     predicted = torch.cat(gradients, 1).square().sum(2).mean() * noise**2 / 2

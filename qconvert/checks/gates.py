@@ -29,7 +29,6 @@ def check_gates(report: Report, limits: Limits) -> Iterator[Finding]:
         message = f"top-1 agreement is {top1:.2%}, below min_top1 {limits.min_top1:.2%}"
         yield rules.finding("top1-below-limit", "top1_agreement", message)
     if limits.max_bytes and (nbytes := report.sizes.get("checkpoint", 0)) > limits.max_bytes:
-        message = (
-            f"the tensors take {size(nbytes)}, {nbytes - limits.max_bytes:,} bytes over max_size"
-        )
+        excess = nbytes - limits.max_bytes
+        message = f"the tensors take {size(nbytes)}, {excess:,} bytes over max_size"
         yield rules.finding("size-above-limit", "size", message)

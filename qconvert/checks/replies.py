@@ -50,10 +50,8 @@ def check_reference(
             f"the original model itself is degenerate: its perplexity is {perplexity:.4g}, where "
             f"blind guessing gives {vocabulary}"
         )
-        if count:
-            message += (
-                f", and {count} of its {len(replies)} replies repeat a few tokens or are empty"
-            )
+        looping = f", and {count} of its {len(replies)} replies repeat a few tokens or are empty"
+        message += looping if count else ""
         yield rules.finding("reference-degenerate", "reference", message)
 
 

@@ -9,8 +9,8 @@ from qconvert.checks.compatibility import check_release, check_target, oldest_se
 from qconvert.checks.contents import Contents
 from qconvert.checks.expected_outputs import ExpectedOutputs
 from qconvert.checks.gates import Limits, check_gates
-from qconvert.checks.static.checksums import check_checksums
 from qconvert.checks.static.run import check_static
+from qconvert.checks.static.shards import check_checksums
 from qconvert.checks.weights.finite import check_weights
 from qconvert.commands.device import check_machine, resolve_target
 from qconvert.commands.publish import check_push, push_if_passed

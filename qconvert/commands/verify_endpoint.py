@@ -11,15 +11,16 @@ from qconvert.calibration.tokens import load_tokenizer, prompt_tokens, take_samp
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks.endpoint import scoring
 from qconvert.checks.endpoint.api import Endpoint
-from qconvert.checks.endpoint.images import WITH_IMAGE, show_images
 from qconvert.checks.endpoint.judge import Case, judge
 from qconvert.checks.endpoint.probes import (
     ALONE,
     BATCH,
     LONG_PROMPT,
     LONG_TOKENS,
+    WITH_IMAGE,
     Observed,
     observe,
+    show_images,
 )
 from qconvert.checks.expected_outputs import ExpectedOutputs, Prompted, Scored
 from qconvert.errors import QconvertError

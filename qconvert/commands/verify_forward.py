@@ -18,7 +18,7 @@ from qconvert.checks.expected_outputs import ExpectedOutputs
 from qconvert.checks.forward.context import ForwardContext
 from qconvert.checks.forward.reference_run import ReferenceRun
 from qconvert.checks.forward.run import run_checks, stop_at
-from qconvert.checks.forward.tokenizer import check_tokenizer
+from qconvert.checks.reference.tokenizer_settings import check_tokenizer
 from qconvert.checks.self_test.kernel_choice import choose_kernels
 from qconvert.commands.self_test import check_native
 from qconvert.errors import QconvertError, UntrustedCode

@@ -51,9 +51,8 @@ class Fp8(Format):
 
     def solver_scales(self, weight: Tensor, column_cost: Tensor) -> Tensor:
         """Any scale in an octave covers a row: the best puts its costliest weights near codes."""
-        shifts = _HEADROOM * 2 ** (
-            torch.arange(_TRIED_SCALES, device=weight.device) / _TRIED_SCALES
-        )
+        steps = torch.arange(_TRIED_SCALES, device=weight.device) / _TRIED_SCALES
+        shifts = _HEADROOM * 2**steps
         found = []
         for piece in weight.split(max(1, _PIECE_ELEMENTS // weight.shape[1])):
             tried = self.scales(piece) * shifts

@@ -82,9 +82,8 @@ def encode(
 def encode_tensor(format: "Format", weight: Tensor, scale: float) -> QuantizedWeight:
     """Round with one given scale, which every channel then carries."""
     scaled = divide(weight.float(), scale)
-    return QuantizedWeight(
-        format, format.to_codes(scaled), scaled.new_full((len(weight), 1), scale)
-    )
+    scales = scaled.new_full((len(weight), 1), scale)
+    return QuantizedWeight(format, format.to_codes(scaled), scales)
 
 
 def with_scale(weight: QuantizedWeight, scale: float) -> QuantizedWeight:

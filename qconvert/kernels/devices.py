@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -122,10 +123,8 @@ def machine_versions(device: torch.device) -> dict[str, str]:
 
 def _installed_version(names: tuple[str, ...]) -> str:
     for name in names:
-        try:
+        with suppress(metadata.PackageNotFoundError):
             return metadata.version(name)
-        except metadata.PackageNotFoundError:
-            continue
     return ""
 
 

@@ -202,8 +202,7 @@ def _vllm_triton_int8(gemm: Gemm, x: Tensor, weight: QuantizedWeight) -> Product
 
 def _vllm_cutlass_block(gemm: Gemm, x: Tensor, weight: QuantizedWeight) -> Product:
     multiply = _from_vllm(_VLLM_OPS, "cutlass_scaled_mm")
-    operands = _block_operands(gemm, x, weight)
-    return Product(lambda: multiply(*operands, x.dtype))
+    return Product(partial(multiply, *_block_operands(gemm, x, weight), x.dtype))
 
 
 def _vllm_triton_block(gemm: Gemm, x: Tensor, weight: QuantizedWeight) -> Product:
@@ -214,8 +213,7 @@ def _vllm_triton_block(gemm: Gemm, x: Tensor, weight: QuantizedWeight) -> Produc
 
 def _vllm_cutlass_nvfp4(gemm: Gemm, x: Tensor, weight: QuantizedWeight) -> Product:
     multiply = _from_vllm(_VLLM_OPS, "cutlass_scaled_fp4_mm")
-    operands = _nvfp4_operands(x, weight)
-    return Product(lambda: multiply(*operands, x.dtype))
+    return Product(partial(multiply, *_nvfp4_operands(x, weight), x.dtype))
 
 
 _CUTLASS, _TRITON, _SCALED_MM = "vLLM CUTLASS", "vLLM Triton", "torch._scaled_mm"

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from operator import itemgetter
 
@@ -19,6 +19,7 @@ from qconvert.calibration.ranges import Ranges
 from qconvert.calibration.sample import ImageSample, Sample
 from qconvert.calibration.shared_prefix import for_calibration, repeated_tokens
 from qconvert.calibration.tokens import load_tokenizer, take_samples, tokenize
+from qconvert.checkpoint.output.work import Work
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.tensors import read_finite
 from qconvert.errors import BadSource, QconvertError
@@ -65,11 +66,21 @@ class Calibration:
     findings: list[Finding] = field(default_factory=list)
 
 
+@dataclass
+class MethodContext:
+    """What a method works with. `plan` changes as the cache and the mix are chosen."""
+
+    plan: Plan
+    samples: Sequence[Sample]
+    machine: Machine
+    work: Work
+    result: Calibration
+
+
 @dataclass(frozen=True)
 class BlockHook:
-    """A method that works on each block, once `observe` has seen all the samples pass it."""
+    """How `refine` works on each block, once `observe` has seen all the samples pass it."""
 
-    label: str
     observe: Observer
     after_block: Callable[[Block], None]
 
@@ -156,10 +167,16 @@ def measure(
     samples = _one_wave(model, samples, result) if hook else samples
     repeated = repeated_tokens(samples)
     size = f"{len(samples)} samples, {sum(map(len, samples)):,} tokens"
-    label = f"{hook.label if hook else 'Calibrating'} on {size}"
+    label = f"{'Refining' if hook else 'Calibrating'} on {size}"
     deque(final_states(model, samples, label, after_block if hook else None), maxlen=0)
     _check_ranges(source, layout, points, ranges, dtype)
-    result.findings += _rarely_routed(routed)
+    for expert, count in routed.items():
+        if count < ENOUGH_ROUTED_TOKENS:
+            message = (
+                f"{expert} was routed {count} calibration tokens, fewer than "
+                f"{ENOUGH_ROUTED_TOKENS}, so it is also shown others of the layer's tokens"
+            )
+            result.findings.append(rules.finding("expert-rarely-routed", expert, message))
 
 
 def _one_wave(model: Model, samples: Sequence[Sample], result: Calibration) -> Sequence[Sample]:
@@ -173,7 +190,7 @@ def _one_wave(model: Model, samples: Sequence[Sample], result: Calibration) -> S
         why = "which is its limit" if is_count else "as many as memory holds at once"
         message = f"refine used {len(wave)} of the {len(samples)} samples, {why}"
         message += ", once the GPU had run out of memory" * (model.room < 1)
-        fix = "nothing" if is_count else "nothing; for more samples, lower --seq-len"
+        fix = "nothing" if is_count else None
         result.samples = min(result.samples, len(wave))
         result.findings.append(rules.finding("calibration-cut", "--samples", message, fix))
     return wave
@@ -222,13 +239,3 @@ def _check_ranges(
                 f"the model overflows in {dtype}: the {point} of {module} is not finite",
                 "if its config.json says float16, change that to bfloat16",
             )
-
-
-def _rarely_routed(routed: dict[str, int]) -> Iterator[Finding]:
-    for expert, count in routed.items():
-        if count < ENOUGH_ROUTED_TOKENS:
-            message = (
-                f"{expert} was routed {count} calibration tokens, fewer than "
-                f"{ENOUGH_ROUTED_TOKENS}, so it is also shown others of the layer's tokens"
-            )
-            yield rules.finding("expert-rarely-routed", expert, message)

@@ -1,7 +1,7 @@
 """Carries out a plan that needs data, by its method."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import redirect_stdout
 from dataclasses import asdict
 from functools import partial
@@ -11,7 +11,6 @@ import torch
 
 from qconvert import rules
 from qconvert.calibration.key_noise import KEY_NOISE_SAMPLES, check_key_noise
-from qconvert.calibration.sample import Sample
 from qconvert.checkpoint.output.work import Work
 from qconvert.checkpoint.output.write import writing
 from qconvert.findings import Finding, finding_from
@@ -19,6 +18,7 @@ from qconvert.kernels.devices import device_name
 from qconvert.methods.calibrate import (
     Calibration,
     Data,
+    MethodContext,
     calibrated_scales,
     calibration_samples,
     measure,
@@ -59,20 +59,22 @@ def check_conditions(work: Work, machine: Machine) -> Iterator[Finding]:
 def _write(plan: Plan, data: Data, work: Work, machine: Machine) -> tuple[Plan, Calibration]:
     result = Calibration()
     samples = calibration_samples(plan.source, data, machine.trust_remote_code, result)
+    context = MethodContext(plan, samples, machine, work, result)
     if plan.method.name == "nearest" and not plan.is_mixed:  # its one pass also shows the keys
-        _scales(plan, samples, machine, work)
-    plan = _with_sound_cache(plan, samples, machine, work, result)
-    if plan.is_mixed:
-        plan = mix(plan, samples, machine, work)
+        _scales(context)
+    _choose_cache(context)
+    if context.plan.is_mixed:
+        context.plan = mix(context)
+    plan = context.plan
     if plan.method.name == "refine":
-        refine(plan, samples, machine, work, result)
+        refine(context)
     elif plan.method.uses_llmcompressor:
         with redirect_stdout(sys.stderr):  # llmcompressor prints, even as it is imported
             from qconvert.methods.llmcompressor.run import write_by_llmcompressor
 
-            write_by_llmcompressor(plan, samples, machine, work, result)
+            write_by_llmcompressor(context)
     else:
-        measured = _scales(plan, samples, machine, work)
+        measured = _scales(context)
         result.findings += map(finding_from, measured["findings"])
         scales = {name: x for name, x in measured["scales"].items() if name in plan.outputs}
         with writing(work, plan.outputs) as writer:
@@ -80,31 +82,28 @@ def _write(plan: Plan, data: Data, work: Work, machine: Machine) -> tuple[Plan, 
     return plan, result
 
 
-def _scales(plan: Plan, samples: Sequence[Sample], machine: Machine, work: Work) -> dict[str, Any]:
+def _scales(context: MethodContext) -> dict[str, Any]:
     def measured() -> dict[str, Any]:
-        seen = Calibration()
+        plan, samples, seen = context.plan, context.samples, Calibration()
         if points := plan.calibrated_points:
-            measure(Weights(plan.source), plan.layout, points, samples, machine, seen)
-            work.remember(_KEY_NOISE, seen.key_noise.by_module)
+            measure(Weights(plan.source), plan.layout, points, samples, context.machine, seen)
+            context.work.remember(_KEY_NOISE, seen.key_noise.by_module)
         scales = {name: x.item() for name, x in calibrated_scales(plan, seen.ranges).items()}
         return {"scales": scales, "findings": list(map(asdict, seen.findings))}
 
-    return work.remember("scales", measured)
+    return context.work.remember("scales", measured)
 
 
-def _with_sound_cache(
-    plan: Plan, samples: Sequence[Sample], machine: Machine, work: Work, result: Calibration
-) -> Plan:
+def _choose_cache(context: MethodContext) -> None:
     """Under `--kv-cache auto`, the cache stays in 16 bits if fp8 would drown a layer's keys."""
-    if not (plan.kv_scales and plan.deployment.may_keep_16_bit_kv):
-        return plan
+    plan, few = context.plan, context.samples[:KEY_NOISE_SAMPLES]
 
     def measured() -> dict[str, Any]:
-        seen, points, few = Calibration(), [*plan.kv_scales.values()], samples[:KEY_NOISE_SAMPLES]
-        measure(Weights(plan.source), plan.layout, points, few, machine, seen)
+        seen, points = Calibration(), [*plan.kv_scales.values()]
+        measure(Weights(plan.source), plan.layout, points, few, context.machine, seen)
         return seen.key_noise.by_module()
 
-    if not (note := check_key_noise(work.remember(_KEY_NOISE, measured))):
-        return plan
-    result.findings.append(note)
-    return with_16_bit_cache(plan)
+    has_choice = plan.kv_scales and plan.deployment.may_keep_16_bit_kv
+    if has_choice and (note := check_key_noise(context.work.remember(_KEY_NOISE, measured))):
+        context.result.findings.append(note)
+        context.plan = with_16_bit_cache(plan)

@@ -2,16 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from qconvert.calibration.sample import Sample
-from qconvert.checkpoint.output.work import Work
 from qconvert.checkpoint.tensors import read_finite
 from qconvert.formats.base import Format, is_weight_only
 from qconvert.formats.schemes import FP8_DYNAMIC, INT8, Scheme
 from qconvert.formats.weight import largest_magnitude, round_trip, storable
+from qconvert.methods.calibrate import MethodContext
 from qconvert.methods.refine.backward_pass import run_backward_pass
 from qconvert.methods.refine.folds import Folds
 from qconvert.methods.refine.gradient_stats import GradientStats
@@ -21,16 +21,15 @@ from qconvert.planning.mixing import best_mix
 from qconvert.planning.plan import Plan
 from qconvert.planning.size_budget import Choice
 from qconvert.runtime.linear import dense_linear
-from qconvert.runtime.model import Machine
 
 # Where the gradient says nothing of the KL, a unit is kept in the finer scheme if there is room.
 _IN_TOWER = 1e9
 _OF_SEARCHED_SCALES = 0.7  # NVFP4's noise, against that under a scale from the group's maximum
 
 
-def mix(plan: Plan, samples: Sequence[Sample], machine: Machine, work: Work) -> Plan:
+def mix(context: MethodContext) -> Plan:
     """The plan that loses least within `plan.budget`, and that keeps int8 from doing damage."""
-    priced = _priced_schemes(plan)
+    plan, priced = context.plan, _priced_schemes(context.plan)
 
     def summarize(by_matrix: dict[str, GradientStats], folds: Folds) -> dict[str, Tensor]:
         """For each unit, a loss for each of its schemes."""
@@ -44,7 +43,7 @@ def mix(plan: Plan, samples: Sequence[Sample], machine: Machine, work: Work) -> 
         return found
 
     # A method of llmcompressor's is measured as if it rounded to nearest.
-    backward = run_backward_pass(plan, samples, machine, work, "mix", summarize)
+    backward = run_backward_pass(context, "mix", summarize)
     losses: dict[str, dict[Choice, float]] = defaultdict(lambda: defaultdict(float))
     for block in backward.blocks:
         for unit, own in backward.saved.summary(block).items():
@@ -59,9 +58,8 @@ def _priced_schemes(plan: Plan) -> dict[str, list[Scheme]]:
     if plan.budget:
         own = {unit: [x for x in sizes if x] for unit, sizes in plan.budget.sizes.items()}
     else:
-        own = {
-            plan.layout.linears[name].unit: [INT8] for name, x in plan.schemes.items() if x == INT8
-        }
+        in_int8 = (name for name, x in plan.schemes.items() if x == INT8)
+        own = {plan.layout.linears[name].unit: [INT8] for name in in_int8}
     return {unit: x + [FP8_DYNAMIC] * (plan.prices_int8 and INT8 in x) for unit, x in own.items()}
 
 
@@ -73,9 +71,7 @@ def _capped(stats: GradientStats) -> GradientStats:
     """
     kept = (stats.tokens.quantile(0.99) / stats.tokens).nan_to_num(1.0).clamp(max=1)
     gradients = (stats.gradients * kept.sqrt()[:, None]).bfloat16()
-    return GradientStats(
-        stats.linears, stats.inputs, gradients, stats.columns * (kept @ stats.tokens)
-    )
+    return replace(stats, gradients=gradients, columns=stats.columns * (kept @ stats.tokens))
 
 
 def _losses(
@@ -110,10 +106,8 @@ def _along_gradients(plan: Plan, stats: GradientStats, errors: Tensor) -> float:
     Beside a huge channel int8 rounds most others to zero, so their errors add up. In one MLP of
     SmolLM2-1.7B that is nearly all of the model's loss, and as noise it would be a twentieth.
     """
-    along = errors.new_zeros(len(errors))
-    for linear, gradients in zip(
-        stats.linears, stats.gradients.split(stats.heights, 1), strict=True
-    ):
+    along, parts = errors.new_zeros(len(errors)), stats.gradients.split(stats.heights, 1)
+    for linear, gradients in zip(stats.linears, parts, strict=True):
         weight = read_finite(plan.source, f"{linear.name}.weight").to(errors.device)
         along += dense_linear(errors, weight, None).mul_(gradients).sum(1)
     return along.square().sum().item()

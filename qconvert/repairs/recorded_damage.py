@@ -2,8 +2,7 @@
 
 from qconvert.checkpoint.json_files import loosely
 from qconvert.checkpoint.record import Record
-from qconvert.checks.static.checksums import check_checksums
-from qconvert.checks.static.shards import check_shards
+from qconvert.checks.static.shards import check_checksums, check_shards
 from qconvert.findings import Finding
 from qconvert.repairs.state import RepairState
 from qconvert.servers.vllm.families import check_loadable

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qconvert.checkpoint.read import Checkpoint, Derived
 from qconvert.checkpoint.tensors import TORCH_DTYPES, as_bytes, read_tensor
-from qconvert.checks.static.name_prefixes import unwrapped_names
+from qconvert.checks.static.unexpected_tensors import unwrapped_names
 from qconvert.errors import QconvertError
 from qconvert.formats.schemes import FLOAT_DTYPES, TensorSpec
 from qconvert.formats.weight import largest_magnitude

@@ -26,7 +26,7 @@ from qconvert.models.layout import Layout
 from qconvert.planning.padding import PaddedAxis, padded_spec, plan_padding
 from qconvert.planning.served_types import is_fp32, plan_cast
 from qconvert.repairs.state import RepairState, derived
-from qconvert.runtime.loading import load_weight
+from qconvert.runtime.weights import load_weight
 from qconvert.servers.deployment import Deployment
 from qconvert.servers.vllm.modules import is_always_16_bit
 from qconvert.targets.gpus import Target

@@ -51,13 +51,13 @@ class AttentionTap:
 
 
 def install(
-    network: Any, blocks: Sequence[Block], weights: Weights, observe: Observer | None
+    network: Any, decoder: Sequence[Block], weights: Weights, observe: Observer | None
 ) -> list[AttentionTap]:
     """A tower has no cache, and so no taps."""
     taps = []
-    for block in blocks:
+    for block in decoder:
         module: Any = getattr(block.module, "self_attn", None)
-        if module is not None and not block.in_tower:
+        if module is not None:
             module.qconvert_tap = AttentionTap(f"{block.name}.self_attn", weights, observe)
             taps.append(module.qconvert_tap)
     # The fused function has no soft cap (Gemma 2), and such families declare that.
@@ -85,14 +85,11 @@ def _attend(
         tap.peek(q, k)
     if attention_mask is not None and attention_mask.is_floating_point():
         attention_mask = attention_mask.to(dtype)
-    output, _ = _function_for(module)(module, q, k, v, attention_mask, **rest)
+    attend = sdpa_attention_forward
+    if module.config._attn_implementation != _FUSED:
+        attend = sys.modules[type(module).__module__].eager_attention_forward
+    output, _ = attend(module, q, k, v, attention_mask, **rest)
     return output.to(query.dtype), None
-
-
-def _function_for(module: nn.Module) -> Any:
-    if module.config._attn_implementation == _FUSED:  # type: ignore[union-attr]
-        return sdpa_attention_forward
-    return sys.modules[type(module).__module__].eager_attention_forward
 
 
 # Without its own kind of mask, each function silently loses padding and sliding windows.

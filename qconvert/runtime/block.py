@@ -1,6 +1,7 @@
 """One block of a decoder or a tower, whose weights are in memory only while they are needed."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -10,44 +11,39 @@ from torch.utils._pytree import tree_map_only
 
 from qconvert.models.names import tower_root
 from qconvert.runtime.experts import Experts
-from qconvert.runtime.linear import StreamedLinear, unload_linears
+from qconvert.runtime.linear import linears_in, unload_linears
 from qconvert.runtime.scheduler import Call, schedule
 
 
+@dataclass(eq=False, repr=False)
 class Block:
     """`name` is the one on disk. `read_state` gives its small tensors; its linears load alone.
 
     `parts` are its attention and its MLP, by their names on disk.
     """
 
-    def __init__(
-        self,
-        name: str,
-        module: nn.Module,
-        device: torch.device,
-        nbytes: int,
-        read_state: Callable[[], dict[str, Tensor]],
-    ) -> None:
-        self.name = name
-        self.device = device
-        self.nbytes = nbytes
-        self.module = module
+    name: str
+    module: nn.Module
+    device: torch.device
+    nbytes: int
+    read_state: Callable[[], dict[str, Tensor]]
+
+    def __post_init__(self) -> None:
+        name, module = self.name, self.module
         self.in_tower = tower_root(name) is not None
         self.experts = [x for x in module.modules() if isinstance(x, Experts)]
         self.parts = {
             f"{name}.{inner[0].name.removeprefix(f'{name}.').partition('.')[0]}": child
             for child in module.children()
-            if (inner := [x for x in child.modules() if isinstance(x, StreamedLinear)])
-            and child is not inner[0]
+            if (inner := linears_in(child)) and child is not inner[0]
         }
         self._forward = module.forward
-        self._read_state = read_state
         self._is_loaded = False
 
     def run(self, calls: Sequence[Call]) -> list[Any]:
         """The block's output for each call. It has a gradient if the call's input asks for one."""
         if not self._is_loaded:
-            self.module.load_state_dict(self._read_state(), strict=False, assign=True)
+            self.module.load_state_dict(self.read_state(), strict=False, assign=True)
             self.module.to(self.device)  # raises if any parameter was left without data
             self._is_loaded = True
         if not self.experts or len(calls) == 1:

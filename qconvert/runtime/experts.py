@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from qconvert.models.roles import GATED, MIXTRAL_GATED
-from qconvert.runtime.linear import StreamedLinear, unload_linears
+from qconvert.runtime.linear import linears_in, unload_linears
 from qconvert.runtime.scheduler import is_scheduled, pause
 
 # Called with each expert while it is loaded, all the layer's tokens, and how many it was routed.
@@ -21,7 +21,6 @@ class Expert(nn.Module):
         self, names: tuple[str, ...], hidden: int, width: int, gate: Callable[[Tensor], Tensor]
     ) -> None:
         super().__init__()
-        self._names = names
         self._gate = gate
         shapes = ((hidden, width), (hidden, width), (width, hidden))
         for name, shape in zip(names, shapes, strict=True):
@@ -29,12 +28,10 @@ class Expert(nn.Module):
 
     @property
     def name(self) -> str:
-        first = self.get_submodule(self._names[0])
-        assert isinstance(first, StreamedLinear)
-        return first.name.rpartition(".")[0]
+        return linears_in(self)[0].name.rpartition(".")[0]
 
     def forward(self, x: Tensor) -> Tensor:
-        gate, up, down = map(self.get_submodule, self._names)
+        gate, up, down = self.children()
         return down(self._gate(torch.cat([gate(x), up(x)], dim=-1)))
 
 

@@ -1,8 +1,8 @@
 """Greedy generation: all prompts in one batch, so each token costs one pass over the weights."""
 
-from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 import torch
 from torch import Tensor
@@ -13,7 +13,6 @@ from qconvert.models.layout import HEAD
 from qconvert.progress import progress
 from qconvert.runtime.block import Block, hidden_of
 from qconvert.runtime.model import Model
-from qconvert.runtime.passes import run_block
 from qconvert.runtime.scheduler import schedule
 
 _RESIDENT_CPU_BYTES = 2 << 30
@@ -59,14 +58,12 @@ def generate(
             ids, attention_mask=mask, logits_processor=[watch_logits], **model.inputs(prompts)
         )
 
-    decoder = [block for block in model.blocks if not block.in_tower]
-    resident = _blocks_that_fit(decoder, model.room)
+    resident = _blocks_that_fit(model)
     for block in resident:
         block.keep_experts_loaded()
-    with progress(label, length * len(decoder)) as advance, schedule([job]) as passes:
+    with progress(label, length * len(model.decoder)) as advance, schedule([job]) as passes:
         for calls in passes:
-            block = model.blocks[calls[0].block]
-            run_block(block, calls)
+            block = model.run_block(calls)
             if not hidden_of(calls[0].output)[:, -1].isfinite().all():
                 non_finite.append(block.name)
             if block not in resident:
@@ -75,28 +72,23 @@ def generate(
     for block in resident:
         block.unload()
     model.unload_head()
-    replies = [_until_stop(row, stop) for row in passes.finish()[0][:, width:].tolist()]
+    rows = passes.finish()[0][:, width:].tolist()
+    replies = [list(takewhile(lambda token: token not in stop, row)) for row in rows]
     return Replies(replies, non_finite[0] if non_finite else None)
-
-
-def _until_stop(tokens: list[int], stop: Collection[int]) -> list[int]:
-    return tokens[: next((at for at, token in enumerate(tokens) if token in stop), len(tokens))]
 
 
 def is_resident(model: Model) -> bool:
     """Whether all the decoder's blocks stay loaded while it generates."""
-    decoder = [block for block in model.blocks if not block.in_tower]
-    return len(_blocks_that_fit(decoder, model.room)) == len(decoder)
+    return len(_blocks_that_fit(model)) == len(model.decoder)
 
 
-def _blocks_that_fit(blocks: Sequence[Block], share: float) -> set[Block]:
+def _blocks_that_fit(model: Model) -> set[Block]:
     """These stay loaded from token to token. The others are read again for each."""
-    room = {device: share * _room(device) for device in {block.device for block in blocks}}
-    used: Counter[torch.device] = Counter()
+    room = {device: model.room * _room(device) for device in {x.device for x in model.decoder}}
     resident = set()
-    for block in blocks:
-        used[block.device] += block.nbytes
-        if used[block.device] <= room[block.device]:
+    for block in model.decoder:
+        room[block.device] -= block.nbytes
+        if room[block.device] >= 0:
             resident.add(block)
     return resident
 

@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors.torch import load_file, save
@@ -19,7 +18,7 @@ from qconvert.calibration.sample import Sample
 from qconvert.progress import Advance, progress
 from qconvert.runtime.block import Block, hidden_of
 from qconvert.runtime.model import Model, batched
-from qconvert.runtime.passes import count_steps, run_block, scored_positions
+from qconvert.runtime.passes import count_steps, scored_positions
 from qconvert.runtime.scheduler import Call, schedule
 
 _BACKWARD_COST = 4  # in forward steps, with the work that follows it
@@ -57,9 +56,8 @@ def backward(
         while steps:
             path = scratch / f"inputs-{len(steps)}.safetensors"
             stored, calls = load_file(path), steps.pop()
-            calls = [
-                replace(x, hidden=stored[str(x.job)].to(model.device, model.dtype)) for x in calls
-            ]
+            for call in calls:
+                call.hidden = stored[str(call.job)].to(model.device, model.dtype)
             path.unlink()
             block = model.blocks[calls[0].block]
             if block.name not in reached.blocks:  # a tower may be run once for each image
@@ -99,13 +97,12 @@ def _forward(
     """Each block's calls without their tensors, and each job's gradient at the last output."""
     steps: list[list[Call]] = []
     last: dict[int, Tensor] = {}
-    with schedule([partial(_with_gradients, model.job(sample)) for sample in samples]) as passes:
+    with schedule([torch.enable_grad()(model.job(sample)) for sample in samples]) as passes:
         for calls in passes:
-            block = model.blocks[calls[0].block]
             steps.append([replace(call, hidden=call.hidden.to("meta")) for call in calls])
             narrow = {str(x.job): x.hidden.to("cpu", torch.bfloat16).contiguous() for x in calls}
             (scratch / f"inputs-{len(steps)}.safetensors").write_bytes(save(narrow))
-            run_block(block, calls)
+            block = model.run_block(calls)
             block.unload()
             if block is model.blocks[-1]:
                 last = {call.job: hidden_of(call.output).requires_grad_() for call in calls}
@@ -116,11 +113,6 @@ def _forward(
             final.backward(_from_logits(model, sample, final.detach(), generator))
     model.unload_head()
     return steps, {job: x.grad for job, x in last.items() if x.grad is not None}
-
-
-def _with_gradients(work: Callable[[], Any]) -> Any:
-    with torch.enable_grad():
-        return work()
 
 
 def _from_logits(model: Model, sample: Sample, final: Tensor, generator: torch.Generator) -> Tensor:

@@ -43,9 +43,6 @@ class StreamedLinear(nn.Module):
         self._observe = observe
         self._loaded: Tensor | ServedWeight | None = None
 
-    def unload(self) -> None:
-        self._loaded = None
-
     def forward(self, x: Tensor) -> Tensor:
         if x.requires_grad and torch.is_grad_enabled():
             return _Differentiable.apply(x, self)
@@ -109,16 +106,13 @@ class _Differentiable(torch.autograd.Function):
         return context.linear.backward(*context.saved_tensors, *at_output), None
 
 
-def watch_gradients(module: nn.Module, observer: GradientObserver) -> None:
-    for member in module.modules():
-        if isinstance(member, StreamedLinear):
-            member.on_gradient = observer
+def linears_in(module: nn.Module) -> list[StreamedLinear]:
+    return [x for x in module.modules() if isinstance(x, StreamedLinear)]
 
 
 def unload_linears(module: nn.Module) -> None:
-    for member in module.modules():
-        if isinstance(member, StreamedLinear):
-            member.unload()
+    for linear in linears_in(module):
+        linear._loaded = None
 
 
 def _rows_at_once(weight: Tensor) -> int:

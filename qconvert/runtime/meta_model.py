@@ -1,6 +1,6 @@
 """transformers' model for a checkpoint, with real buffers and no parameters."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,6 +13,8 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
 )
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.errors import QconvertError, UntrustedCode, first_line, is_out_of_memory, load_failure
@@ -106,3 +108,18 @@ def _is_the_configs_fault(checkpoint: Checkpoint, error: Exception) -> bool:
     kinds = [x["model_type"] for x in sections if isinstance(x, dict) and "model_type" in x]
     is_known = all(str(kind) in CONFIG_MAPPING for kind in kinds)
     return is_known and "Unrecognized configuration class" not in str(error)
+
+
+def disk_names(network: Any, stored: Iterable[str]) -> dict[str, str]:
+    """For each in-memory name, the stored tensor that `from_pretrained` would put there.
+
+    This is the only user of transformers' private mapping between the two.
+    """
+    mapping = get_model_conversion_mapping(network)
+    renamings = [rule for rule in mapping if isinstance(rule, WeightRenaming)]
+    names = {rename_source_key(name, renamings, [])[0]: name for name in stored}
+    # A stored copy of a tied weight wins, in vLLM as in transformers.
+    for copy, original in network.get_expanded_tied_weights_keys().items():
+        if original in names and f"{copy}_packed" not in names:
+            names.setdefault(copy, names[original])
+    return names

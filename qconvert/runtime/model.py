@@ -23,9 +23,8 @@ from qconvert.runtime import attention
 from qconvert.runtime.block import Block
 from qconvert.runtime.experts import Visitor, replace_experts
 from qconvert.runtime.linear import Observer, StreamedLinear, unload_linears
-from qconvert.runtime.meta_model import build_meta_model, held_type
-from qconvert.runtime.names import disk_names
-from qconvert.runtime.scheduler import pause
+from qconvert.runtime.meta_model import build_meta_model, disk_names, held_type
+from qconvert.runtime.scheduler import Call, pause
 from qconvert.runtime.weights import Weights
 
 T = TypeVar("T")
@@ -99,15 +98,14 @@ class Model:
             return
         self._replace_linears(machine.kernel, observe)
         self.blocks = self._make_blocks(machine.devices)
-        self.attention_taps = attention.install(self.network, self.blocks, weights, observe)
+        self.decoder = [block for block in self.blocks if not block.in_tower]
+        self.attention_taps = attention.install(self.network, self.decoder, weights, observe)
         self._load_rest()
 
     def inputs(self, samples: Sequence[Sample]) -> dict[str, Tensor]:
         """What goes with the tokens of samples that are alike in shape: pixels, token types."""
         given = [sample.inputs for sample in samples if isinstance(sample, ImageSample)]
-        joined = (
-            {key: torch.cat([each[key] for each in given]) for key in given[0]} if given else {}
-        )
+        joined = {key: torch.cat([x[key] for x in given]) for key in (given[0] if given else ())}
         return {
             key: value.to(self.device, self.dtype if value.is_floating_point() else value.dtype)
             for key, value in joined.items()
@@ -117,14 +115,18 @@ class Model:
         """Work for a scheduler. It gives the final hidden states `[tokens, hidden]`."""
 
         def work() -> Tensor:
-            ids = torch.tensor([sample], device=self.device)
+            ids, inputs = torch.tensor([sample], device=self.device), self.inputs([sample])
             self.forget_positions()
-            output = self.network.base_model(
-                input_ids=ids, use_cache=False, **self.inputs([sample])
-            )
-            return output[0][0]
+            return self.network.base_model(input_ids=ids, use_cache=False, **inputs)[0][0]
 
         return work
+
+    def run_block(self, calls: Sequence[Call]) -> Block:
+        """Gives the calls their outputs, and returns the block at which they wait, still loaded."""
+        block = self.blocks[calls[0].block]
+        for call, output in zip(calls, block.run(calls), strict=True):
+            call.output = output
+        return block
 
     def forget_positions(self) -> None:
         """Qwen-VL keeps the last image's offset of positions, and would apply it to any text."""
@@ -199,12 +201,10 @@ class Model:
             if place := split_block_name(key):
                 stored[f"{place.prefix}.{place.layer}"].append(disk)
         found = [
-            (name, module)
-            for name, module in self.network.named_modules()
+            (name, x)
+            for name, x in self.network.named_modules()
             if name in stored
-            and (
-                isinstance(module, GradientCheckpointingLayer) or name.startswith(DECODER_PREFIXES)
-            )
+            if isinstance(x, GradientCheckpointingLayer) or name.startswith(DECODER_PREFIXES)
         ]
         found.sort(key=lambda item: tower_root(item[0]) is None)
         blocks = []

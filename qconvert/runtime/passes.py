@@ -9,21 +9,16 @@ from qconvert.calibration.sample import ImageSample, Sample
 from qconvert.progress import progress
 from qconvert.runtime.block import Block
 from qconvert.runtime.model import Model
-from qconvert.runtime.scheduler import Call, schedule
+from qconvert.runtime.scheduler import schedule
 
 _POSITIONS_AT_ONCE = 128  # logits are the largest tensors of a pass
 
 
-def run_block(block: Block, calls: Sequence[Call]) -> None:
-    for call, output in zip(calls, block.run(calls), strict=True):
-        call.output = output
-
-
 def count_steps(model: Model, samples: Sequence[Sample]) -> int:
     """One for each block that each sample meets."""
-    in_tower = sum(block.in_tower for block in model.blocks)
+    in_tower = len(model.blocks) - len(model.decoder)
     with_images = sum(isinstance(sample, ImageSample) for sample in samples)
-    return len(samples) * (len(model.blocks) - in_tower) + with_images * in_tower
+    return len(samples) * len(model.decoder) + with_images * in_tower
 
 
 def scored_positions(sample: Sample) -> Iterator[tuple[Tensor, Tensor]]:
@@ -51,8 +46,7 @@ def final_states(
         for wave in [list(samples)] if after_block else model.waves(samples):
             with schedule([model.job(sample) for sample in wave]) as passes:
                 for calls in passes:
-                    block = model.blocks[calls[0].block]
-                    run_block(block, calls)
+                    block = model.run_block(calls)
                     block.unload()
                     if after_block:
                         after_block(block)

@@ -9,9 +9,15 @@ from qconvert.checks.endpoint import api
 from qconvert.checks.endpoint.address import Address
 from qconvert.checks.endpoint.api import Endpoint, ImageReply, Reply, Scores
 from qconvert.checks.endpoint.client import RequestError
-from qconvert.checks.endpoint.images import ImageAnswer, show_images
 from qconvert.checks.endpoint.judge import Case, judge
-from qconvert.checks.endpoint.probes import ALONE, BATCH, LONG_PROMPT, Observed
+from qconvert.checks.endpoint.probes import (
+    ALONE,
+    BATCH,
+    LONG_PROMPT,
+    ImageAnswer,
+    Observed,
+    show_images,
+)
 from qconvert.checks.endpoint.scoring import measure, rounding_noise
 from qconvert.checks.expected_outputs import ExpectedOutputs, Prompted, Scored
 

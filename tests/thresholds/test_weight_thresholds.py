@@ -16,12 +16,15 @@ from qconvert.checks.weights.against_reference import (
     measure,
     suspect_in,
 )
-from qconvert.checks.weights.embeddings import check_embeddings
-from qconvert.checks.weights.permutation import find_order
-from qconvert.checks.weights.rotation import find_rotation
+from qconvert.checks.weights.transforms import find_order, find_rotation
 from qconvert.checks.weights.unmerged_adapter import Inputs, Spike, check_fine_tuning
 from qconvert.checks.weights.unmerged_adapter import measure as measure_spikes
-from qconvert.checks.weights.unquantized import check_mtp, check_projector, check_steering
+from qconvert.checks.weights.unquantized import (
+    check_embeddings,
+    check_mtp,
+    check_projector,
+    check_steering,
+)
 from qconvert.formats.schemes import INT8, NVFP4
 from qconvert.formats.weight import encode
 from qconvert.runtime.weights import ServedWeight, Weights

@@ -68,8 +68,7 @@ def _key() -> str:
     for variable in KEY_VARIABLES:
         if key := os.environ.get(variable, "").strip():
             if not (key.isascii() and key.isprintable()):
-                raise QconvertError(
-                    f"{variable} holds characters that a header cannot", "set it to the key alone"
-                )
+                message = f"{variable} holds characters that a header cannot"
+                raise QconvertError(message, "set it to the key alone")
             return key
     return ""

@@ -1,6 +1,5 @@
 """The first contact, made before the forward pass so that a wrong address costs seconds."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any
@@ -81,8 +80,9 @@ def _choose(address: Address, listed: Any, checkpoint: str) -> dict[str, Any]:
             fitting = bases
     if fitting:
         return fitting[0]
+    names = ", ".join(repr(_name(address, card["id"])) for card in cards[:_NAMES_SHOWN])
     raise QconvertError(
-        f"the endpoint {address.root} serves {_listing(address, cards)}",
+        f"the endpoint {address.root} serves {names}{', ...' * (len(cards) > _NAMES_SHOWN)}",
         "name the one to test after a #, as in --endpoint http://localhost:8000#NAME",
     )
 
@@ -90,11 +90,6 @@ def _choose(address: Address, listed: Any, checkpoint: str) -> dict[str, Any]:
 def _is_named(card: dict[str, Any], checkpoint: str) -> bool:
     names = (PurePosixPath(str(card.get(key))).name for key in ("id", "root"))
     return PurePosixPath(checkpoint.partition("@")[0]).name in names
-
-
-def _listing(address: Address, cards: Sequence[dict[str, Any]]) -> str:
-    names = ", ".join(repr(_name(address, card["id"])) for card in cards[:_NAMES_SHOWN])
-    return names + ", ..." * (len(cards) > _NAMES_SHOWN)
 
 
 def _greet(endpoint: Endpoint) -> None:

@@ -7,8 +7,15 @@ from dataclasses import dataclass
 from qconvert import rules, thresholds
 from qconvert.checks.endpoint import scoring
 from qconvert.checks.endpoint.api import Endpoint, Reply
-from qconvert.checks.endpoint.images import WITH_IMAGE, ImageAnswer
-from qconvert.checks.endpoint.probes import ALONE, LONG_PROMPT, MODES, Failure, Observed
+from qconvert.checks.endpoint.probes import (
+    ALONE,
+    LONG_PROMPT,
+    MODES,
+    WITH_IMAGE,
+    Failure,
+    ImageAnswer,
+    Observed,
+)
 from qconvert.checks.expected_outputs import ExpectedOutputs
 from qconvert.checks.replies import REPLY_TOKENS, degeneration
 from qconvert.findings import Finding, Severity
@@ -124,22 +131,14 @@ def _logprobs(case: Case) -> Iterator[Finding]:
         yield _finding("server-other-model", case, message, "warning", fix)
 
 
-def _perplexity(case: Case) -> float | None:
-    alone = case.seen.scores.get(ALONE, {})
-    logprobs = [x for scores in alone.values() for x in scores.logprobs]
-    return math.exp(-sum(logprobs) / len(logprobs)) if logprobs else None
-
-
 def _alone(case: Case) -> Iterator[Finding]:
     """With nothing to compare it to."""
-    perplexity = _perplexity(case)
+    perplexity = scoring.perplexity_alone(case.seen)
     if perplexity is None or any(text.logprobs for text in case.seen.texts):
         return
     if perplexity > math.sqrt(case.vocabulary):
-        message = (
-            f"the server's perplexity is {perplexity:.4g}, where blind guessing gives "
-            f"{case.vocabulary}"
-        )
+        guessing = f"where blind guessing gives {case.vocabulary}"
+        message = f"the server's perplexity is {perplexity:.4g}, {guessing}"
         is_wrong = perplexity > thresholds.CHANCE_FACTOR * case.vocabulary
         is_wrong |= scoring.is_overconfident(case.seen, case.expectation.decode)
         yield _finding("server-collapse", case, message, "error" if is_wrong else "warning")
@@ -198,7 +197,7 @@ def _replies(case: Case) -> Iterator[Finding]:
         message = f"{next(iter(widespread.values()))} replies of the server loop or are empty{when}"
         has_control = ALONE not in widespread or any(x.reply is not None for x in seen.prompts)
         # A model at chance loops or not as rounding has it.
-        perplexity, factor = _perplexity(case) or 0, thresholds.CHANCE_FACTOR
+        perplexity, factor = scoring.perplexity_alone(case.seen) or 0, thresholds.CHANCE_FACTOR
         is_chance = case.vocabulary / factor < perplexity < factor * case.vocabulary
         is_poor = perplexity > math.sqrt(case.vocabulary)
         fails = (has_control or is_poor) and not is_chance

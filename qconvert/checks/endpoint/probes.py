@@ -1,20 +1,27 @@
-"""Puts the probes to a server alone, in a batch and concurrently, and keeps what came back."""
+"""Puts the probes to a server alone, in a batch, concurrently and with an image."""
 
-from collections.abc import Callable, Sequence
+import base64
+import io
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import cycle, islice
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from qconvert import thresholds
+from qconvert.calibration.image_probes import ImageProbe, image_probes
 from qconvert.checks.endpoint import api
-from qconvert.checks.endpoint.api import Endpoint, Reply, Scores
+from qconvert.checks.endpoint.api import Endpoint, ImageReply, Reply, Scores
 from qconvert.checks.endpoint.client import RequestError
 from qconvert.checks.expected_outputs import ExpectedOutputs, Prompted, Scored
 from qconvert.checks.replies import REPLY_TOKENS
 from qconvert.progress import progress
 
 ALONE, BATCH, CONCURRENT = MODES = ("alone", "in a batch", "concurrently")
+WITH_IMAGE = "with an image"
 LONG_PROMPT = "(the evaluation texts, joined)"
 LONG_TOKENS = 1500
 
@@ -23,6 +30,7 @@ _MOST_TEXTS = 9
 _MOST_TOKENS = 4096
 _THREADS = 8
 _SPARE = 2  # SGLang wants the prompt and reply strictly shorter than its context
+_IMAGE_REPLY_TOKENS = 12
 
 T = TypeVar("T")
 
@@ -148,3 +156,60 @@ def _rescore(endpoint: Endpoint, seen: Observed) -> None:
                 known[tuple(whole)] = seen.attempt(ALONE, len(whole), ask)
             if scores := known[tuple(whole)]:
                 seen.rescored.setdefault(mode, {})[number] = scores[0].logprobs[-len(reply.ids) :]
+
+
+@dataclass(frozen=True)
+class ImageAnswer:
+    """`answer` is None if the reply names none of the probe's choices."""
+
+    probe: str
+    reply: str
+    answer: str | None
+    checkpoint_answer: str | None
+    is_flipped: bool
+    is_blank: bool
+
+
+def show_images(
+    endpoint: Endpoint, seen: Observed, answers: Sequence[Mapping[str, Any]], zero: str
+) -> list[ImageAnswer]:
+    """`answers` are the checkpoint's, and `zero` is the text of token 0."""
+    expected = {answer["probe"]: answer for answer in answers}
+    results = []
+    for probe in image_probes():
+        reply = seen.attempt(WITH_IMAGE, 0, partial(_ask_about, endpoint, probe))
+        if reply is None:
+            continue
+        ours, answer = expected.get(probe.name, {}), _answer(probe, reply)
+        is_right = ours.get("answer") == probe.answer
+        is_sure = is_right and ours["probability"] >= thresholds.CONFIDENT_ANSWER
+        is_blank = not reply.stopped and not reply.text.replace(zero, "").strip()
+        is_flipped = is_sure and answer != probe.answer
+        results.append(
+            ImageAnswer(probe.name, reply.text, answer, ours.get("answer"), is_flipped, is_blank)
+        )
+    return results
+
+
+def _ask_about(endpoint: Endpoint, probe: ImageProbe) -> ImageReply:
+    file = io.BytesIO()
+    probe.row.images[0].open().save(file, "PNG")
+    uri = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+    ask = partial(api.chat, endpoint, uri, probe.row.messages[-1]["content"])
+    try:
+        return ask(probe.lead, _IMAGE_REPLY_TOKENS)
+    except RequestError as error:
+        if error.kind != "refused":
+            raise
+    return ask(None, 3 * _IMAGE_REPLY_TOKENS)  # not every chat template can go on with a reply
+
+
+def _answer(probe: ImageProbe, reply: ImageReply) -> str | None:
+    """The likeliest choice for the first token, as we judge the files; or else the first named."""
+    for token, logprob in sorted(reply.first.items(), key=lambda item: -item[1]):
+        start = token.strip().lower()
+        fitting = [x for x in probe.choices if len(start) > 1 and x.startswith(start)]
+        if len(fitting) == 1 and logprob > math.log(thresholds.SERVED_CHOICE_MASS):
+            return fitting[0]
+    named = re.search(rf"\b({'|'.join(probe.choices)})", reply.text.lower())
+    return named[1] if named else None

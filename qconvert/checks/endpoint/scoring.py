@@ -67,10 +67,9 @@ def difference(seen: Observed, mode: str, noise: float, kl: float | None) -> Dif
     loss = fmean(losses)
     doubt = thresholds.LOSS_STANDARD_ERRORS * pstdev(losses) / math.sqrt(len(losses))
     perplexities = f"perplexity {_perplexity(theirs):.4g} against {_perplexity(ours):.4g}"
-    is_as_good = (
-        loss < thresholds.OTHER_MODEL_LOSS * apart and fmean(ours) > thresholds.SKILLED_LOGPROB
-    )
-    is_other = is_as_good and apart > thresholds.OTHER_MODEL_GAP
+    is_as_good = loss < thresholds.OTHER_MODEL_LOSS * apart
+    is_skilled = fmean(ours) > thresholds.SKILLED_LOGPROB
+    is_other = is_as_good and is_skilled and apart > thresholds.OTHER_MODEL_GAP
     windows = list(_windows(seen, mode, noise))
     if apart > gap_limit(noise):
         limit = f"where rounding explains {gap_limit(noise):.3g}"
@@ -122,6 +121,11 @@ def _perplexity(logprobs: Sequence[float]) -> float:
     return math.exp(min(-fmean(logprobs), 100))
 
 
+def perplexity_alone(seen: Observed) -> float | None:
+    logprobs = [x for scores in seen.scores.get(ALONE, {}).values() for x in scores.logprobs]
+    return _perplexity(logprobs) if logprobs else None
+
+
 def is_the_original(seen: Observed, noise: float) -> bool:
     """Far closer to the reference than the checkpoint can be."""
     pairs = [
@@ -148,13 +152,11 @@ def has_other_tokenizer(seen: Observed, decode: Decode) -> bool:
     return is_respelled or any("vocab" in refusal.lower() for refusal in refusals)
 
 
-def _is_same(top: int | str, token: int, decode: Decode) -> bool:
-    return top == token if isinstance(top, int) else top.strip() == decode([token]).strip()
-
-
 def _hits(scores: Scores, tokens: Sequence[int] | None, decode: Decode) -> list[bool]:
-    pairs = zip(scores.top, tokens or [], strict=False)
-    return [_is_same(top, token, decode) for (top, _), token in pairs]
+    return [
+        top == token if isinstance(top, int) else top.strip() == decode([token]).strip()
+        for (top, _), token in zip(scores.top, tokens or [], strict=False)
+    ]
 
 
 def is_overconfident(seen: Observed, decode: Decode) -> bool:
@@ -189,18 +191,13 @@ def measure(seen: Observed, noise: float, decode: Decode) -> dict[str, float]:
     theirs, ours = _joined(seen, ALONE)
     if ours:
         metrics |= {"gap": gap(theirs, ours), "checkpoint_perplexity": _perplexity(ours)}
-    judged = [
-        (hit, confidence >= thresholds.SURE_TOKEN)
-        for number, scores in alone.items()
-        for hit, confidence in zip(
-            _hits(scores, seen.texts[number].top, decode),
-            seen.texts[number].confidence or [],
-            strict=False,
-        )
-    ]
+    judged: list[tuple[bool, float]] = []
+    for number, scores in alone.items():
+        text = seen.texts[number]
+        judged += zip(_hits(scores, text.top, decode), text.confidence or [], strict=False)
     if judged:
         metrics["top1_agreement"] = fmean(hit for hit, _ in judged)
-    if confident := [hit for hit, is_confident in judged if is_confident]:
+    if confident := [hit for hit, confidence in judged if confidence >= thresholds.SURE_TOKEN]:
         metrics["confident_agreement"] = fmean(confident)
     between = [
         gap(scores.logprobs, alone[number].logprobs)

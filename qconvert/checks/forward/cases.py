@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Literal
 
 from qconvert.calibration.data.sources import finished_exchanges
@@ -32,23 +31,19 @@ class Case:
         return isinstance(self.sample, ImageSample)
 
 
-def _is_blamed(sample: Sample, start: int) -> bool:
-    return start < BLAME_TOKENS and (start == 0 or len(sample) <= _LONGEST_BLAMED)
-
-
 def make_cases(
     samples: Sequence[Sample],
     tokenizer: Tokenizer,
     processor: Processor | None,
     checkpoint: Checkpoint,
 ) -> list[Case]:
-    starts = accumulate(map(len, samples[:-1]), initial=0)
-    cases, counted = [], 0
-    for sample, start in zip(samples, starts, strict=True):
-        is_blamed = _is_blamed(sample, start)
+    cases, start, counted = [], 0, 0
+    for sample in samples:
+        is_blamed = start < BLAME_TOKENS and (start == 0 or len(sample) <= _LONGEST_BLAMED)
         # After a long opening, the first sample alone may have only a few tokens that count.
         is_needed = counted < TRACED_TOKENS and start + len(sample) <= _TRACED_WITH_OPENINGS
         cases.append(Case(sample, "evaluation", is_blamed, is_blamed or is_needed))
+        start += len(sample)
         counted += len(sample) - context_of(sample)
     cases += [Case(finished_reply_tokens(row, tokenizer), "ending") for row in finished_exchanges()]
     probes = image_probes() if processor else []

@@ -20,7 +20,7 @@ from qconvert.models.layout import Layout
 from qconvert.progress import Advance, progress
 from qconvert.runtime.block import hidden_of
 from qconvert.runtime.model import Model
-from qconvert.runtime.passes import count_steps, run_block, scored_positions
+from qconvert.runtime.passes import count_steps, scored_positions
 from qconvert.runtime.scheduler import Call, schedule
 
 
@@ -77,8 +77,7 @@ class Comparison:
                 theirs = reference.run.start(wave)
                 stack.enter_context(closing(theirs.traces))
             for calls in ours:
-                block = subject.blocks[calls[0].block]
-                run_block(block, calls)
+                block = subject.run_block(calls)
                 if not all(hidden_of(call.output).isfinite().all() for call in calls):
                     self.non_finite = block.name
                     return
@@ -93,10 +92,8 @@ class Comparison:
                 next(theirs.traces, None)  # it ends, and gives the final states
             if reference and is_first:
                 models, last = (subject, reference.run.model), trace.calls[0].output
-                head = layer_error.blame_head(
-                    self.layout.head, models, wave[0].sample, last, reference.rotation
-                )
-                self.stages.append(head)
+                given = models, wave[0].sample, last, reference.rotation
+                self.stages.append(layer_error.blame_head(self.layout.head, *given))
             expected = theirs.finals if reference else [None] * len(wave)
             for case, final, reference_final in zip(wave, ours.finish(), expected, strict=True):
                 if not self._score(case, final, reference_final):

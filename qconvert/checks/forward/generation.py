@@ -17,6 +17,8 @@ from qconvert.checks.forward.comparison import Comparison
 from qconvert.checks.forward.context import ForwardContext
 from qconvert.checks.forward.reference_run import ReferenceRun
 from qconvert.checks.replies import REPLY_TOKENS, check_reference, check_replies, degeneration
+from qconvert.checks.static.generation_settings import listed_ends
+from qconvert.checks.static.side_files import GENERATION
 from qconvert.findings import Finding
 from qconvert.models.families import text_section
 from qconvert.runtime.generation import generate, is_resident
@@ -72,14 +74,11 @@ def check_endings(
     endings: Sequence[tuple[Tensor, Tensor | None]], stop: Collection[int], where: str
 ) -> Iterator[Finding]:
     """`endings` are the checkpoint's and the reference's logits after replies that are complete."""
-    chances = [
-        [
-            logits.softmax(0)[[x for x in stop if 0 <= x < len(logits)]].sum().item()
-            for logits in (ours, theirs)
-        ]
-        for ours, theirs in endings
-        if theirs is not None
-    ]
+
+    def chance(logits: Tensor) -> float:
+        return logits.softmax(0)[[x for x in stop if 0 <= x < len(logits)]].sum().item()
+
+    chances = [(chance(ours), chance(theirs)) for ours, theirs in endings if theirs is not None]
     counted = [(ours, theirs) for ours, theirs in chances if theirs >= thresholds.WOULD_STOP]
     lost = [(ours, theirs) for ours, theirs in counted if ours < thresholds.LOST_STOP * theirs]
     if len(counted) > 1 and 2 * len(lost) > len(counted):
@@ -92,8 +91,8 @@ def check_endings(
 
 def stop_tokens(checkpoint: Checkpoint, tokenizer: Tokenizer) -> set[int]:
     """vLLM stops at the tokenizer's end token, and at those of the generation config."""
-    file, config = "generation_config.json", text_section(checkpoint.config) | checkpoint.config
-    has_file = file in checkpoint.location.files
-    listed = (read_json(checkpoint.location.path(file)) if has_file else config).get("eos_token_id")
-    tokens = [tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])]
+    settings = text_section(checkpoint.config) | checkpoint.config
+    if GENERATION in checkpoint.location.files:
+        settings = read_json(checkpoint.location.path(GENERATION))
+    tokens = [tokenizer.eos_token_id, *listed_ends(settings)]
     return {token for token in tokens if isinstance(token, int)}

@@ -29,10 +29,8 @@ def _fault(stage: StageError, noise: float) -> str | None:
     excess = max(own_gain - max(shrinkage, 0), min(shrinkage, 0) - own_gain)
     error = min(stage.error, stage.error_of_weights or math.inf)
     if error > thresholds.RTN_ERROR_RATIO * stage.yardstick + noise:
-        return (
-            f"is {100 * stage.error:.3g}% off, where nearest rounding is "
-            f"{100 * stage.yardstick:.3g}% off"
-        )
+        own, rtn = 100 * stage.error, 100 * stage.yardstick
+        return f"is {own:.3g}% off, where nearest rounding is {rtn:.3g}% off"
     gains = {"block": thresholds.BLOCK_GAIN, "expert": thresholds.EXPERT_GAIN}
     allowed = gains.get(stage.kind, thresholds.PART_GAIN)  # embeddings and the head have no gain
     if excess > allowed + thresholds.GAIN_PER_RTN_ERROR * stage.yardstick and stage.error > noise:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -90,24 +90,19 @@ def _perplexity(losses: Tensor) -> float:
     return losses.mean().clamp(max=700).exp().item()  # JSON has no infinity
 
 
-def by_sample(samples: Sequence[Scores], inputs: Sequence[Sample]) -> list[dict[str, Any]]:
-    """For a later run to pair its own with. Equal digests mean equal tokens and images."""
-    return [
-        {
-            "digest": sample_digest(given)[:16],
-            "tokens": len(x["kl"]),
-            "kl_mean": x["kl"].mean().item(),
-        }
-        for x, given in zip(_counted(samples), inputs, strict=True)
-    ]
+def by_sample(
+    samples: Sequence[Scores], inputs: Sequence[Sample], key: str
+) -> list[dict[str, Any]]:
+    """Each one's `kl_mean` or `perplexity`, for a later run to pair its own with.
 
-
-def perplexities(samples: Sequence[Scores], inputs: Sequence[Sample]) -> Iterator[dict[str, Any]]:
-    """The same, of the checkpoint alone. A sample of one token has none."""
+    Equal digests mean equal tokens and images. A sample of one token has no perplexity.
+    """
+    rows = []
     for x, given in zip(_counted(samples), inputs, strict=True):
-        if math.isfinite(perplexity := _perplexity(x["loss"])):
-            digest = sample_digest(given)[:16]
-            yield {"digest": digest, "tokens": len(x["top"]), "perplexity": perplexity}
+        value = x["kl"].mean().item() if key == "kl_mean" else _perplexity(x["loss"])
+        if key == "kl_mean" or math.isfinite(value):
+            rows.append({"digest": sample_digest(given)[:16], "tokens": len(x["top"]), key: value})
+    return rows
 
 
 def breakdown(samples: Sequence[Scores], kinds: Sequence[str]) -> dict[str, Any]:

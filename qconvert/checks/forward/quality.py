@@ -77,10 +77,7 @@ def check_loss(
 
 
 def remedy(
-    contents: Contents,
-    serving: Serving,
-    causes: Mapping[str, float],
-    stages: Sequence[StageError],
+    contents: Contents, serving: Serving, causes: Mapping[str, float], stages: Sequence[StageError]
 ) -> str:
     """For a loss that no damaged layer explains: the option that goes to its largest cause."""
     cause = max(causes, key=causes.__getitem__, default="weights")

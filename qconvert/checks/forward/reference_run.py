@@ -23,7 +23,6 @@ from qconvert.models.layout import Layout
 from qconvert.progress import say
 from qconvert.runtime.block import hidden_of
 from qconvert.runtime.model import Machine, Model
-from qconvert.runtime.passes import run_block
 from qconvert.runtime.scheduler import Call, schedule
 from qconvert.runtime.weights import Weights
 from qconvert.servers.vllm.dtypes import serving_dtype
@@ -111,7 +110,7 @@ class ReferenceRun:
             for calls in passes:
                 block = self.model.blocks[calls[0].block]
                 with looking_inside(block, sum(live[x.job].is_blamed for x in calls)) as inner:
-                    run_block(block, calls)
+                    self.model.run_block(calls)
                 block.unload()
                 if not all(hidden_of(call.output).isfinite().all() for call in calls):
                     raise QconvertError(

@@ -8,10 +8,10 @@ from functools import cache, partial
 import torch
 from torch.nn.functional import pad
 
-from qconvert.calibration.ranges import INPUT_HEADROOM, Ranges
-from qconvert.checkpoint.read import Checkpoint
+from qconvert.calibration.ranges import INPUT_HEADROOM
 from qconvert.checkpoint.tensors import read_finite
 from qconvert.checks.contents import Contents
+from qconvert.checks.forward.reference_run import ReferenceRun
 from qconvert.formats.inputs import InputRounding
 from qconvert.formats.schemes import Scheme
 from qconvert.formats.weight import (
@@ -37,15 +37,9 @@ from qconvert.runtime.weights import (
 from qconvert.servers.vllm.kv_cache import find_scale
 
 
-def rtn_weights(
-    reference: Checkpoint,
-    contents: Contents,
-    serving: Serving,
-    ranges: Ranges,
-    device: torch.device,
-) -> Weights:
-    """`ranges` observes the reference, which must run each block before these weights do."""
-    layout = contents.layout
+def rtn_weights(run: ReferenceRun, contents: Contents, serving: Serving) -> Weights:
+    """They take `run`'s ranges, so the reference must run each block before they do."""
+    reference, ranges, layout = run.checkpoint, run.ranges, contents.layout
     # The two may spell a name differently.
     quantized = {neutral_name(module): module for module in contents.schemes}
 
@@ -75,7 +69,7 @@ def rtn_weights(
         if (ours := quantized.get(neutral_name(module))) is None:
             return None
         scheme = contents.schemes[ours]
-        weight = read_finite(reference, f"{module}.weight").to(device)
+        weight = read_finite(reference, f"{module}.weight").to(run.model.device)
         if padded := layout.linears.get(ours):  # so that groups and ranks cut it in the same places
             weight = pad(weight, (0, max(0, padded.columns - weight.shape[1])))
         input_scale = None

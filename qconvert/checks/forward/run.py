@@ -28,8 +28,7 @@ from qconvert.checks.static.side_files import TOKENIZER
 from qconvert.checks.static.unexpected_tensors import check_unplaced
 from qconvert.checks.static.vocabulary import check_ids
 from qconvert.checks.weights import against_reference, unmerged_adapter, unquantized
-from qconvert.checks.weights.embeddings import check_embeddings
-from qconvert.checks.weights.rotation import find_rotation
+from qconvert.checks.weights.transforms import find_rotation
 from qconvert.findings import Finding, has_error
 from qconvert.models.names import neutral_name
 from qconvert.reports.report import Report
@@ -68,7 +67,7 @@ def run_checks(
         if not comparison.non_finite:
             _measure(context, comparison, headroom)
         if reference:
-            _find_damage(context, comparison, reference, weights, headroom)
+            _find_damage(context, comparison, reference, weights)
         report.findings += check_unplaced(subject.unplaced, contents)
         if comparison.non_finite:
             fault = quality.non_finite(comparison.non_finite, context.dtype)
@@ -94,7 +93,7 @@ def stop_at(errors: Iterable[Finding], report: Report, skipped: str) -> tuple[bo
 
 def _reference_for(context: ForwardContext, run: ReferenceRun) -> Reference:
     contents, original = context.contents, run.checkpoint
-    rounded = rtn_weights(original, contents, context.serving, run.ranges, run.model.device)
+    rounded = rtn_weights(run, contents, context.serving)
     name = f"{contents.layout.embeddings}.weight"
     their_name = next(x for x in original.specs if neutral_name(x) == neutral_name(name))
     rotation = find_rotation(contents.checkpoint, name, original, their_name)
@@ -113,20 +112,16 @@ def _measure(context: ForwardContext, comparison: Comparison, headroom: dict[str
     report.metrics |= {"fp16_headroom": min(headroom.values())} if headroom else {}
     if comparison.reference:
         report.breakdown = metrics.breakdown(evaluated, context.kinds)
-        report.breakdown["samples"] = metrics.by_sample(evaluated, context.samples)
-    report.breakdown["perplexities"] = list(metrics.perplexities(evaluated, context.samples))
+        report.breakdown["samples"] = metrics.by_sample(evaluated, context.samples, "kl_mean")
+    report.breakdown["perplexities"] = metrics.by_sample(evaluated, context.samples, "perplexity")
 
 
 def _find_damage(
-    context: ForwardContext,
-    comparison: Comparison,
-    reference: Reference,
-    weights: Weights,
-    headroom: dict[str, float],
+    context: ForwardContext, comparison: Comparison, reference: Reference, weights: Weights
 ) -> None:
     report, contents, stages = context.report, context.contents, comparison.stages
     run, original = reference.run, reference.run.checkpoint
-    faults = layer_damage.find_faults(stages, contents)
+    faults, headroom = layer_damage.find_faults(stages, contents), fp16_headroom(comparison.peaks)
     if report.metrics and quality.is_another_model(stages, list(faults), report.metrics):
         why = "the embeddings, the head and most blocks differ, yet the checkpoint predicts as well"
         raise another_model(original.name, why)
@@ -135,7 +130,7 @@ def _find_damage(
         alike = against_reference.measure(contents, weights, original, run.model.device)
         if not any(stage.kind == "embeddings" for stage in faults):
             # First, since a head that is tied to them is only their echo.
-            report.findings += check_embeddings(contents, original)
+            report.findings += unquantized.check_embeddings(contents, original)
     suspect_in = partial(against_reference.suspect_in, alike)
     report.findings += layer_damage.check_stages(faults, contents.layout.experts, suspect_in)
     report.findings += unquantized.check_steering(contents, original)

@@ -8,6 +8,7 @@ from qconvert.checkpoint.borrowed_files import CompletedLocation
 from qconvert.checkpoint.location import Location
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks.static.files import check_files
+from qconvert.checks.static.generation_settings import listed_ends
 from qconvert.checks.static.side_files import TOKENIZER, SideFiles, read_side_files
 from qconvert.checks.static.vocabulary import check_vocabulary, embedding_rows, token_ids
 from qconvert.findings import Finding
@@ -19,10 +20,8 @@ def why_unfit(completed: Checkpoint, tokenizer: Location) -> str | None:
     faults = (x for x in check_files(files) if x.where in borrowed)
     for fault in (x for x in (*faults, *check_vocabulary(files)) if x.severity == "error"):
         return fault.message
-    own, theirs = (
-        read_side_files(replace(completed, location=x)) for x in (completed.location.own, tokenizer)
-    )
-    their_ids = token_ids(theirs)
+    own = read_side_files(replace(completed, location=completed.location.own))
+    their_ids = token_ids(read_side_files(replace(completed, location=tokenizer)))
     for text, at in token_ids(own).items():
         if their_ids.get(text, at) != at:
             return f"{text!r:.40} is token {their_ids[text]} there, and {at} in the source"
@@ -32,8 +31,7 @@ def why_unfit(completed: Checkpoint, tokenizer: Location) -> str | None:
     known = set(token_ids(files).values())
     if rows - len(known) > max(thresholds.SPARE_ROWS_SHARE * rows, thresholds.SPARE_ROWS):
         return f"it has {len(known):,} tokens, and the embedding has {rows:,} rows"
-    ends = files.generation.get("eos_token_id")
-    for end in ends if isinstance(ends, list) else [ends]:
+    for end in listed_ends(files.generation):
         if type(end) is int and 0 <= end < rows and end not in known:
             return f"the model ends its replies with token {end}, which that tokenizer lacks"
     return None

@@ -94,13 +94,11 @@ def _probes(takes_images: bool) -> Iterator[_Probe]:
         _Probe("a tool call", [chat[0], calling, result], tools),
     ]
     yield from plain
-    if takes_images:  # some of these templates read nothing but lists of parts
-        for probe in plain[:2]:
-            turns = [
-                x | {"content": [{"type": "text", "text": x["content"]}]} for x in probe.messages
-            ]
-            turns[-1]["content"].insert(0, {"type": "image"})
-            yield _Probe(f"{probe.what} with an image", turns)
+    # Some templates for images read nothing but lists of parts.
+    for what, messages, _ in plain[:2] if takes_images else ():
+        turns = [x | {"content": [{"type": "text", "text": x["content"]}]} for x in messages]
+        turns[-1]["content"].insert(0, {"type": "image"})
+        yield _Probe(f"{what} with an image", turns)
 
 
 def _render(template: str, files: SideFiles, probes: Sequence[_Probe]) -> list[_Prompt] | None:
@@ -148,12 +146,8 @@ def _faults(
     mine, original = (_headers(x.removeprefix(start or "")) for x in (found, expected))
     if [x for x in mine if x in original and x != _SYSTEM] != [x for x in original if x != _SYSTEM]:
         yield "puts the turns in another order"
-    # From the first request on: a default system prompt may come before.
-    ours_marked, theirs_marked = (
-        _marked(x[x.index(_ASKED[0]) :], marks) for x in (found, expected)
-    )
-    rest = iter(ours_marked)
-    if lost := next((part for part in theirs_marked if part not in rest), None):
+    rest = iter(_marked(found, marks))
+    if lost := next((part for part in _marked(expected, marks) if part not in rest), None):
         yield f"leaves out {lost!r:.40}"
     yield from _confused_roles(mine, original)
     opening = found.rpartition(_ASKED[-1])[2]
@@ -167,7 +161,8 @@ def _faults(
         yield f"ends the prompt with {end!r:.40}"
 
 
-def _marked(text: str, marks: Collection[str]) -> list[str]:
+def _marked(prompt: str, marks: Collection[str]) -> list[str]:
+    text = prompt[prompt.index(_ASKED[0]) :]  # a default system prompt may come before
     parts = sorted((x for x in (*marks, *_ASKED, *_REPLIED) if x in text), key=len, reverse=True)
     return re.findall("|".join(map(re.escape, parts)), text)
 

@@ -31,14 +31,10 @@ def check_config(ours: Checkpoint, theirs: Checkpoint) -> Iterator[Finding]:
     yield from _check_moved_rope(ours.config, theirs.config, mine["text_config"])
 
 
-def _changed(
-    key: str, ours: object, theirs: object, severity: Severity, effect: str = ""
-) -> Finding:
-    found = "absent" if ours is _UNSTATED else f"{ours!r:.80}"
-    message = f"{key} is {found} in config.json, and {theirs!r:.80} in the reference"
-    return rules.finding(
-        "config-changed", key, message + (effect and f": {effect}"), severity=severity
-    )
+def _changed(key: str, now: object, before: object, severity: Severity, why: str = "") -> Finding:
+    found, effect = "absent" if now is _UNSTATED else f"{now!r:.80}", why and f": {why}"
+    message = f"{key} is {found} in config.json, and {before!r:.80} in the reference{effect}"
+    return rules.finding("config-changed", key, message, severity=severity)
 
 
 def _check_class(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> Iterator[Finding]:
@@ -75,9 +71,8 @@ def _check_section(ours: Section, theirs: Section, skipped: set[str]) -> Iterato
             effect = effect or ("the file leaves it to the default" if is_default else "")
             yield _changed(where, value, before, severity, effect)
         elif key in SERVER_KEYS or (not ours.kind and (is_rope or key in effective)):
-            yield _changed(
-                where, value, before, "warning", "that is sound only if it is the default"
-            )
+            effect = "that is sound only if it is the default"
+            yield _changed(where, value, before, "warning", effect)
 
 
 def _is_harmless(key: str, value: object, before: object, ours: Section) -> bool:
@@ -113,19 +108,16 @@ def is_tied(config: Mapping[str, Any]) -> bool | None:
     """vLLM takes the top level's word. None if it is left to a default that is not known."""
     text = loosely(config, "text_config", dict)
     stated = (x["tie_word_embeddings"] for x in (config, text) if "tie_word_embeddings" in x)
-    return next(
-        map(bool, stated), family_defaults().get(str(config.get("model_type")), {}).get("tied")
-    )
+    default = family_defaults().get(str(config.get("model_type")), {}).get("tied")
+    return next(map(bool, stated), default)
 
 
 def _check_tying(ours: Checkpoint, theirs: Checkpoint) -> Iterator[Finding]:
     key, now, before = "tie_word_embeddings", is_tied(ours.config), is_tied(theirs.config)
     has_head, had_head = (any("lm_head." in name for name in x.specs) for x in (ours, theirs))
     if now and before is False and had_head:
-        effect = "servers that trust it" if has_head else "with no lm_head stored, servers"
-        yield _changed(
-            key, now, before, "error", f"{effect} put the embeddings in the head's place"
-        )
+        who = "servers that trust it" if has_head else "with no lm_head stored, servers"
+        yield _changed(key, now, before, "error", f"{who} put the embeddings in the head's place")
     is_tied_inside = loosely(ours.config, "text_config", dict).get(key)
     if now is False and before is not False and not has_head and not is_tied_inside:
         yield _changed(key, now, True, "error", "no lm_head is stored, so the head is random")

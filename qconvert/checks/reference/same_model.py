@@ -38,16 +38,12 @@ def why_another(ours: Checkpoint, theirs: Checkpoint, is_consistent: bool) -> st
     changed = [x for x in changed if not (x.endswith("width") and _is_less(original[x], mine[x]))]
     if not changed:
         return None
-    shares = shares_embeddings(ours, theirs)
+    shares, visible = shares_embeddings(ours, theirs), [x for x in changed if x not in _INVISIBLE]
     if shares is None:
-        is_damage = _same_embedding_shape(ours, theirs) and (
-            not is_consistent or all(x in _INVISIBLE for x in changed)
-        )
+        is_damage = _same_embedding_shape(ours, theirs) and not (is_consistent and visible)
     else:  # with the original's embeddings, it is the original less what a converter has lost
-        lessened = (
-            x in _INVISIBLE or (x in _COUNTS and _is_less(mine[x], original[x])) for x in changed
-        )
-        is_damage = shares and (not is_consistent or all(lessened))
+        fewer = [x for x in changed if x in _COUNTS and _is_less(mine[x], original[x])]
+        is_damage = shares and (not is_consistent or all(x in fewer for x in visible))
     is_text_half = is_consistent and _has_tower(theirs) and not _has_tower(ours)
     if is_damage and not (is_text_half and "kind" in changed):
         return None

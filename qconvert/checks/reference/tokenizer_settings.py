@@ -1,13 +1,15 @@
-"""The tokenizer's files against the reference's, without loading either.
+"""The tokenizer against the reference's. No run shows this: both models get the same tokens.
 
-transformers 5 rebuilds the normalizer and the pre-tokenizer when it saves, so those are left to
-`forward/tokenizer.py`, which compares the tokens that come out.
+transformers 5 rebuilds the normalizer and the pre-tokenizer when it saves, so in the files those
+are passed over. `check_tokenizer` compares what comes out of the loaded ones.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from qconvert import rules
+from qconvert.calibration.data.rows import Row
+from qconvert.calibration.tokens import Tokenizer
 from qconvert.checkpoint.json_files import loosely
 from qconvert.checkpoint.tokenizer_config import FLAGS, adds_token, obeyed_flags
 from qconvert.checks.reference.chat_template import find_fault
@@ -17,6 +19,8 @@ from qconvert.servers.base import Release
 from qconvert.servers.vllm.versions import HAS_TRANSFORMERS_4
 
 _VOCABULARIES = (TOKENIZER, "tokenizer.model", "vocab.json", "tekken.json", "tiktoken.model")
+
+_CHARACTERS_COMPARED = 4000
 
 
 class _Framing(NamedTuple):
@@ -31,7 +35,7 @@ def differs(where: str, message: str, severity: Severity = "error") -> Finding:
     return rules.finding("tokenizer-differs", where, message, severity=severity)
 
 
-def lost_template() -> Finding:
+def _lost_template() -> Finding:
     message = "the reference has a chat template and the checkpoint none, so chat requests fail"
     return rules.finding("file-missing", TEMPLATE, message)
 
@@ -58,7 +62,7 @@ def _lost_file(ours: SideFiles, theirs: SideFiles) -> str | None:
 
 def _check_template(ours: SideFiles, theirs: SideFiles) -> Iterator[Finding]:
     if theirs.templates and not ours.templates and not ours.has(TEMPLATE):
-        yield lost_template()
+        yield _lost_template()
     for file, template in ours.templates.items() if theirs.templates else ():
         if template in theirs.templates.values() and ours.tool_template == theirs.tool_template:
             continue
@@ -118,9 +122,8 @@ def _check_framing(ours: SideFiles, theirs: SideFiles, server: Release) -> Itera
         place, where = "starts" if end == 0 else "ends", f"{TOKENIZER_CONFIG}: {key}"
         if now.in_file not in (before.in_file, before.flag):
             does = f"now {place}" if now.in_file else f"no longer {place}"
-            yield differs(
-                f"{TOKENIZER}: post_processor", f"the tokenizer {does} a text with a special token"
-            )
+            message = f"the tokenizer {does} a text with a special token"
+            yield differs(f"{TOKENIZER}: post_processor", message)
         elif HAS_TRANSFORMERS_4.holds(server) and now.on_4 not in before:
             message = (
                 f"vLLM {server.version} comes with transformers 4, which takes {key} as "
@@ -139,3 +142,26 @@ def _framing(files: SideFiles, key: str) -> _Framing:
     settings = files.json(TOKENIZER_CONFIG)
     in_file = adds_token(files.json(TOKENIZER).get("post_processor"), FLAGS[key])
     return _Framing(in_file, settings.get(key), obeyed_flags(settings).get(key, in_file))
+
+
+def check_tokenizer(ours: Tokenizer, theirs: Tokenizer, rows: Sequence[Row]) -> Iterator[Finding]:
+    if theirs.chat_template and not ours.chat_template:
+        yield _lost_template()
+    for key in ("eos_token", "bos_token"):
+        now, before = getattr(ours, key), getattr(theirs, key)
+        is_used = key == "eos_token" or key in str(theirs.chat_template)
+        if is_used and before is not None and now != before:
+            message = f"{key} is {now!r}, and {before!r} in the reference"
+            yield differs(f"{TOKENIZER_CONFIG}: {key}", message)
+    for row in rows:
+        text = "\n".join([row.text, *(turn["content"] for turn in row.messages)])
+        text = text[:_CHARACTERS_COMPARED].strip()
+        if ours.encode(text, verbose=False) != (ids := theirs.encode(text, verbose=False)):
+            message = f"the tokenizer gives other tokens than the reference's for {text[:40]!r}"
+            yield differs(TOKENIZER, message)
+            return
+        if ours.decode(ids).strip() != theirs.decode(ids).strip():
+            message = f"the tokenizer decodes {text[:40]!r} otherwise than the reference's"
+            is_spacing = ours.clean_up_tokenization_spaces != theirs.clean_up_tokenization_spaces
+            yield differs(TOKENIZER, message, "warning" if is_spacing else "error")
+            return

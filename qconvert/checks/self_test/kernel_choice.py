@@ -6,11 +6,13 @@ from dataclasses import dataclass, replace
 import torch
 
 from qconvert.checks.contents import Contents
+from qconvert.checks.self_test import run
 from qconvert.findings import Finding
 from qconvert.formats.base import Gemm
 from qconvert.formats.schemes import Scheme
-from qconvert.kernels import plain
+from qconvert.kernels import gpu, plain
 from qconvert.kernels.devices import device_target
+from qconvert.kernels.gpu.architectures import own_operand
 from qconvert.kernels.interface import BUNDLED_GEMMS, LinearKernel
 from qconvert.models.ranks import rank_matrix
 from qconvert.progress import say
@@ -47,12 +49,10 @@ def check_ahead(
     if not is_target_hardware(devices, serving.target):
         return None
     if others:
-        from qconvert.checks.self_test.run import self_test
-
         mixes = [replace(contents, schemes=dict.fromkeys(contents.schemes, x)) for x in others]
         cases = [case for mix in (contents, *mixes) for case in _rank_cases(mix, serving)]
         for device in devices:
-            self_test(device, [case for case in cases if case[0] in BUNDLED_GEMMS], dtype)
+            run.self_test(device, [case for case in cases if case[0] in BUNDLED_GEMMS], dtype)
     kernels = choose_kernels(contents, serving, devices, dtype)
     for finding in kernels.findings:
         say(f"Self-test: {finding.message}\n  fix: {finding.fix}")
@@ -79,20 +79,15 @@ def choose_kernels(
     emulation = f"emulation in fp32 on the GPU ({gemms})"
     if not serving.target or not is_target_hardware(devices, serving.target):
         return Kernels(plain.linear, False, emulation)
-
-    from qconvert.checks.self_test.run import self_test
-    from qconvert.kernels import gpu
-
     if not all(gpu.supports(gemm, serving.target.name) for gemm in kinds):
         return Kernels(plain.linear, False, f"{emulation}, since Triton is not installed")
-    tests = [self_test(device, cases, dtype) for device in devices]
+    tests = [run.self_test(device, cases, dtype) for device in devices]
     findings = tuple(finding for test in tests for finding in test.findings)
     if all(test.trusted for test in tests):
         as_run = ", ".join(_as_run(gemm, dtype, serving.target) for gemm in kinds)
         return Kernels(gpu.linear, True, f"qconvert's Triton kernels ({as_run})", findings)
-    return Kernels(
-        plain.linear, False, f"{emulation}, since our kernels did not pass the self-test", findings
-    )
+    emulation += ", since our kernels did not pass the self-test"
+    return Kernels(plain.linear, False, emulation, findings)
 
 
 def _without_kernel(contents: Contents, serving: Serving) -> str:
@@ -109,12 +104,8 @@ def _without_kernel(contents: Contents, serving: Serving) -> str:
 
 def _as_run(gemm: Gemm, dtype: torch.dtype, target: Target) -> str:
     """The kind's name alone would imply its own instruction, which a GPU or Triton may lack."""
-    from qconvert.kernels import gpu
-    from qconvert.kernels.gpu.architectures import own_operand
-
-    own = own_operand(gemm, dtype)
     used = gpu.operand_type(gemm, dtype, target.name)
-    return gemm if used == own else f"{gemm} as {used}"
+    return gemm if used == own_operand(gemm, dtype) else f"{gemm} as {used}"
 
 
 def _rank_cases(contents: Contents, serving: Serving) -> list[tuple[Gemm, int, int]]:

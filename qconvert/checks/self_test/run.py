@@ -94,12 +94,10 @@ def _run(device: torch.device, tests: Sequence[KernelTest]) -> list[Outcome]:
     if is_held:
         torch.cuda.empty_cache()
     outcomes = run_with_progress(f"testing the kernels on {device}", device, tests)
-    return [
-        judge_here(x.test, device)
-        if is_held and x.status == "not-run" and x.test.kernel.is_ours
-        else x
-        for x in outcomes
-    ]
+    for at, outcome in enumerate(outcomes):
+        if is_held and outcome.status == "not-run" and outcome.test.kernel.is_ours:
+            outcomes[at] = judge_here(outcome.test, device)
+    return outcomes
 
 
 def run_with_progress(

@@ -74,9 +74,8 @@ def read_sections(config: Mapping[str, Any]) -> dict[str, Section]:
         # Some name the whole model's type, and transformers then takes the usual class.
         inner = usual if usual and named in ("None", kind) else named
         is_flat = key == "text_config" and not given  # as in the first Qwen-VL models
-        sections[key] = (
-            _section("", inner, config) if is_flat else _section(f"{key}.", inner, given)
-        )
+        prefix, content = ("", config) if is_flat else (f"{key}.", given)
+        sections[key] = _section(prefix, inner, content)
     return sections
 
 
@@ -133,11 +132,9 @@ def _resolve_windows(values: dict[str, Any]) -> None:
         return
     for other, step in rules.items():
         if type(step) is int and step > 0:
-            values["layer_types"] = [
-                other if (at + 1) % step else "full_attention" for at in range(layers)
-            ]
+            kinds = [other if (at + 1) % step else "full_attention" for at in range(layers)]
+            values["layer_types"] = kinds
     if type(first) is int:
         first = first if values.get("sliding_window") else layers
-        values["layer_types"] = [
-            f"{'sliding' if at >= first else 'full'}_attention" for at in range(layers)
-        ]
+        kinds = ["sliding_attention" if at >= first else "full_attention" for at in range(layers)]
+        values["layer_types"] = kinds

@@ -94,10 +94,8 @@ def lost_code(file: str, severity: Severity) -> Finding:
 
 def missing_code(files: SideFiles) -> list[str]:
     """The Python files that an `auto_map` names, or that those import. None is run."""
-    owners = [
-        files.checkpoint.config,
-        *map(files.json, (TOKENIZER_CONFIG, IMAGE_PROCESSOR, PROCESSOR)),
-    ]
+    settings = map(files.json, (TOKENIZER_CONFIG, IMAGE_PROCESSOR, PROCESSOR))
+    owners = [files.checkpoint.config, *settings]
     entries = [x for owner in owners for x in loosely(owner, "auto_map", dict).values()]
     classes = [x for entry in entries for x in (entry if isinstance(entry, list) else [entry])]
     # `org/name--module.Class` lies in another repository.

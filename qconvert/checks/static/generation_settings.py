@@ -21,7 +21,7 @@ def check_generation_file(files: SideFiles) -> Iterator[Finding]:
         if (value := settings.get(key)) is not None
         and not (isinstance(value, int | float) and least <= value <= most)
     ]
-    wrong += [_EOS] * any(type(token) is not int for token in _listed(settings))
+    wrong += [_EOS] * any(type(token) is not int for token in listed_ends(settings))
     for key in wrong:
         message = f"{key} in {GENERATION} is {settings[key]!r:.60}, which a server cannot use"
         yield rules.finding("config-invalid", f"{GENERATION}: {key}", message)
@@ -43,13 +43,13 @@ def _changed(key: str, severity: Severity, message: str) -> Finding:
     return rules.finding("generation-changed", f"{GENERATION}: {key}", message, severity=severity)
 
 
-def _listed(settings: Mapping[str, Any]) -> list[Any]:
+def listed_ends(settings: Mapping[str, Any]) -> list[Any]:
     given = settings.get(_EOS)
     return given if isinstance(given, list) else [] if given is None else [given]
 
 
 def _ids(settings: Mapping[str, Any]) -> set[int]:
-    return {token for token in _listed(settings) if type(token) is int}
+    return {token for token in listed_ends(settings) if type(token) is int}
 
 
 def _check_stops(ours: SideFiles, theirs: SideFiles) -> Iterator[Finding]:
@@ -64,12 +64,11 @@ def _check_stops(ours: SideFiles, theirs: SideFiles) -> Iterator[Finding]:
     for token in sorted(their_listed - listed):
         shown = f"{token} ({texts[token]!r:.40})" if token in texts else str(token)
         lost = f"{_EOS} no longer lists {shown}"
+        ends_a_turn = template and texts.get(token, "\0") in template
         if token in own:
             effect = "vLLM stops at it as the tokenizer's end token, but transformers does not"
             yield _changed(_EOS, "warning", f"{lost}: {effect}")
-        elif (template and texts.get(token, "\0") in template) or not (
-            own or listed & their_listed
-        ):
+        elif ends_a_turn or not (own or listed & their_listed):
             yield _changed(_EOS, "error", f"{lost}, which ends a turn: replies run on to the limit")
         else:
             yield _changed(_EOS, "warning", f"{lost}: a reply that ends with it runs on")
@@ -86,10 +85,10 @@ def _check_sampling(ours: SideFiles, theirs: SideFiles) -> Iterator[Finding]:
         unset = (None, neutral, *([_TRANSFORMERS_4_TOP_K, -1] if key == "top_k" else []))
         if given[0] != given[1] and not all(value in unset for value in given):
             now, before = ("not set" if value is None else f"{value!r:.40}" for value in given)
-            message = f"{key} is {now}, and {before} in the reference: requests that omit it differ"
-            if effect := _harm(key, *given):
-                message = f"{key} is {now}, and {before} in the reference: {effect}"
-            yield _changed(key, "error" if effect else "warning", message)
+            harm = _harm(key, *given)
+            effect = harm or "requests that omit it differ"
+            message = f"{key} is {now}, and {before} in the reference: {effect}"
+            yield _changed(key, "error" if harm else "warning", message)
 
 
 def _harm(key: str, now: object, before: object) -> str | None:

@@ -4,13 +4,14 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
+from os.path import commonprefix
 
 from qconvert import rules, thresholds
 from qconvert.checkpoint.header import natural_order
 from qconvert.checkpoint.quantization import config
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks.contents import Contents, is_plain
-from qconvert.checks.static.unexpected_tensors import check_unplaced
+from qconvert.checks.static.unexpected_tensors import check_unplaced, has_decoder_root
 from qconvert.findings import QUANTIZE_AGAIN, Finding, Severity
 from qconvert.models.config_limits import MTP_COUNTS
 from qconvert.models.families import text_section
@@ -103,9 +104,8 @@ def check_against(
     groups = defaultdict(list)
     for name in (original[x] for x in lost if original[x] not in speculative):
         place = split_block_name(name)
-        groups[tower_root(name) or (place.prefix if place else name.rpartition(".")[0])].append(
-            name
-        )
+        owner = tower_root(name) or (place.prefix if place else name.rpartition(".")[0])
+        groups[owner].append(name)
     for names in groups.values():
         # Formats that are not understood may fuse or split what the reference stores.
         is_needed = _NEEDED.match(_meaning(names[0])) and (contents or "layers" not in names[0])
@@ -113,9 +113,8 @@ def check_against(
     yield from _check_root(ours, theirs)
     if contents:
         yield from check_unplaced((x for x in new if x.endswith(".weight")), contents)
-        yield from _check_vectors(
-            ours, theirs, {mine[x]: original[x] for x in mine if x in original}
-        )
+        pairs = {mine[x]: original[x] for x in mine if x in original}
+        yield from _check_vectors(ours, theirs, pairs)
 
 
 def _meaning(name: str) -> str:
@@ -130,11 +129,7 @@ def _by_meaning(checkpoint: Checkpoint) -> dict[str, str]:
 
 
 def _prefix(names: list[str]) -> str:
-    shared = []
-    for parts in zip(*(name.split(".") for name in names), strict=False):
-        if len(set(parts)) > 1:
-            break
-        shared.append(parts[0])
+    shared = commonprefix([name.split(".") for name in names])  # noqa: RUF071 (of whole parts)
     return ".".join(shared) or names[0]
 
 
@@ -152,9 +147,7 @@ def _lost(names: list[str], new: list[str], severity: Severity) -> Finding:
 
 def _check_root(ours: Checkpoint, theirs: Checkpoint) -> Iterator[Finding]:
     """Such as model.language_model.language_model, which means the same but does not load."""
-    known = tuple(f"{prefix}." for prefix in DECODER_PREFIXES)
-    has_root, had_root = (any(name.startswith(known) for name in x.specs) for x in (ours, theirs))
-    if had_root and not has_root:
+    if has_decoder_root(theirs.specs) and not has_decoder_root(ours.specs):
         found = next((name for name in ours.specs if "layers." in name), next(iter(ours.specs)))
         message = f"the decoder's tensors have names such as {found}, which no server looks for"
         yield rules.finding("tensor-unexpected", found, message, "give them the reference's names")

@@ -12,12 +12,12 @@ from qconvert.checks.static.files import check_files
 from qconvert.checks.static.generation_settings import check_generation_file
 from qconvert.checks.static.inventory import check_inventory, check_share
 from qconvert.checks.static.kv_cache import check_kv_scales
-from qconvert.checks.static.name_prefixes import check_wrappers
 from qconvert.checks.static.quantization_kind import check_declaration
 from qconvert.checks.static.scales import check_fused_scales, check_scales
 from qconvert.checks.static.shards import check_shards
 from qconvert.checks.static.side_files import SideFiles, read_side_files
 from qconvert.checks.static.tensors import check_tensors
+from qconvert.checks.static.unexpected_tensors import check_wrappers
 from qconvert.findings import Finding, has_error
 from qconvert.models.config_limits import check_limits
 from qconvert.models.layout import UnsupportedLayout
@@ -47,11 +47,11 @@ def check_static(checkpoint: Checkpoint, kv_cache_dtype: str) -> StaticResult:
     try:
         contents = read_contents(checkpoint)
     except (InvalidConfig, UnknownFormat, UnsupportedLayout) as error:
-        code, why = "format-unknown", "qconvert cannot run this checkpoint"
+        code, what = "format-unknown", "qconvert cannot run this checkpoint"
         if isinstance(error, InvalidConfig):
-            code, why = "config-invalid", "a server refuses the quantization config"
-        unread = rules.finding(code, "config.json", f"{why}: {error}")
-        return StaticResult(None, [*findings, *check_declaration(checkpoint), unread], files)
+            code, what = "config-invalid", "a server refuses the quantization config"
+        why = rules.finding(code, "config.json", f"{what}: {error}")
+        return StaticResult(None, [*findings, *check_declaration(checkpoint), why], files)
     if absurd:
         return StaticResult(None, [*absurd, *findings], files)
     findings += check_loadable(contents.checkpoint, contents.layout)

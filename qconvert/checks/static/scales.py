@@ -1,6 +1,7 @@
 """Every stored scale, never a sample: one bad value is enough, and a server checks none."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +11,6 @@ from qconvert.checkpoint.floats import READABLE_DTYPES, SCALE_SUFFIXES, read_flo
 from qconvert.checkpoint.quantization.dialects import suffixes_of
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks.contents import Contents
-from qconvert.checks.static.scale_prefilter import unusual
 from qconvert.findings import Finding, Severity
 from qconvert.formats.schemes import Scheme
 from qconvert.models.layout import Linear
@@ -22,6 +22,16 @@ _SINGLE_SCALES = (
 _RECALIBRATE = "run `qconvert repair`, which calibrates it, or with --reference restores a tower"
 _NVFP4_RANGE = 448 * 6
 
+_BATCH_BYTES = 1 << 22
+# Positive floats are ordered as their bits are. These are the bits of 2^-18 and 2^18, between
+# which no rule here objects, or of the type's own finite limits where those are nearer.
+_ORDINARY = {
+    "F32": (np.uint32, 109 << 23, 145 << 23),
+    "BF16": (np.uint16, 109 << 7, 145 << 7),
+    "F16": (np.uint16, 0x0040, 0x7BFF),
+    "F8_E4M3": (np.uint8, 0x01, 0x7E),
+}
+
 
 def check_scales(checkpoint: Checkpoint) -> Iterator[Finding]:
     """Goes by names alone, so it also serves formats that qconvert cannot run."""
@@ -30,7 +40,7 @@ def check_scales(checkpoint: Checkpoint) -> Iterator[Finding]:
         for name, spec in checkpoint.specs.items()
         if name.endswith(SCALE_SUFFIXES) and spec.dtype in READABLE_DTYPES and spec.size
     ]
-    for name in unusual(checkpoint, names):
+    for name in _unusual(checkpoint, names):
         yield from _check_scale(checkpoint, name, read_floats(checkpoint, name))
 
 
@@ -67,14 +77,8 @@ def _check_scale(checkpoint: Checkpoint, name: str, values: np.ndarray) -> Itera
 def _erases_codes(checkpoint: Checkpoint, name: str, is_zero: np.ndarray) -> np.ndarray:
     """A zero scale is harmless over zero codes. Where the layout is unclear, it counts as harm."""
     module = name.rpartition(".")[0]
-    codes = next(
-        (
-            f"{module}.{s}"
-            for s in ("weight_packed", "weight")
-            if f"{module}.{s}" in checkpoint.specs
-        ),
-        None,
-    )
+    names = (f"{module}.weight_packed", f"{module}.weight")
+    codes = next((x for x in names if x in checkpoint.specs), None)
     if codes is None:
         return is_zero
     spec = checkpoint.specs[codes]
@@ -114,17 +118,39 @@ def _mismatch(fused: str, first: Linear, scheme: Scheme, scales: dict[str, float
     ratios = {name: max(x / scales[kept], scales[kept] / x) for name, x in scales.items()}
     odd = max(names, key=ratios.__getitem__)
     # Name the one that stands alone, even where vLLM follows it.
-    alone = (
-        kept
-        if len(names) > 2 and sum(ratio == ratios[odd] for ratio in ratios.values()) > 1
-        else odd
-    )
+    is_outvoted = len(names) > 2 and sum(x == ratios[odd] for x in ratios.values()) > 1
     is_wider = scales[kept] > scales[odd] and "global" not in kept
     effect = f"{'widens' if is_wider else 'narrows'} the input's range"
     return rules.finding(
         "fused-scale-mismatch",
-        alone,
+        kept if is_outvoted else odd,
         f"{odd} differs {ratios[odd]:.4g} times from {kept}; vLLM uses that one for all of "
         f"{fused}, which {'misscales these weights' if is_weight else effect}",
         severity="error" if is_weight and ratios[odd] > thresholds.FUSED_SCALE_RATIO else "warning",
     )
+
+
+def _unusual(checkpoint: Checkpoint, names: Sequence[str]) -> list[str]:
+    """Those that deserve a closer look, told at the speed of reading them. None may be empty."""
+    ordinary: set[str] = set()
+    for dtype, batch in _batches(checkpoint, names):
+        word, least, most = _ORDINARY[dtype]
+        parts = [checkpoint.read(name) for name in batch]
+        bits = np.concatenate(parts).view(word)
+        starts = np.cumsum([0, *map(len, parts[:-1])]) // bits.itemsize
+        lows, highs = np.minimum.reduceat(bits, starts), np.maximum.reduceat(bits, starts)
+        ordinary.update(batch[at] for at in np.flatnonzero((lows >= least) & (highs <= most)))
+    return [name for name in names if name not in ordinary]
+
+
+def _batches(checkpoint: Checkpoint, names: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
+    waiting, sizes = defaultdict[str, list[str]](list), defaultdict[str, int](int)
+    for name in names:
+        spec = checkpoint.specs[name]
+        if spec.dtype in _ORDINARY:
+            waiting[spec.dtype].append(name)
+            sizes[spec.dtype] += spec.nbytes
+            if sizes[spec.dtype] >= _BATCH_BYTES:
+                sizes[spec.dtype] = 0
+                yield spec.dtype, waiting.pop(spec.dtype)
+    yield from waiting.items()

@@ -1,14 +1,20 @@
-"""The index against the shards, and weight files that one loader reads and another does not."""
+"""The weight files: against the index, against their checksums, and those that a loader skips."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 from qconvert import rules
+from qconvert.checkpoint.digests import checksum
 from qconvert.checkpoint.read import INDEX_FILE, SINGLE_FILE, Checkpoint, read_index
-from qconvert.findings import Finding
+from qconvert.checkpoint.record import Record
+from qconvert.findings import Finding, Severity
 from qconvert.models.names import is_mtp
+from qconvert.progress import progress
 
 # An index that is copied from the original lists these, though no server needs them.
 _DISPENSABLE = ("lm_head.weight", "inv_freq", "position_ids")
+
+_THREADS = 4
 
 
 def check_shards(checkpoint: Checkpoint) -> Iterator[Finding]:
@@ -31,15 +37,12 @@ def _check_index(checkpoint: Checkpoint) -> Iterator[Finding]:
     listed, stored = read_index(checkpoint.location), checkpoint.shard_of
     if listed == stored:
         return
-    for name in listed:
-        if name in stored:
-            continue
+    for name in (x for x in listed if x not in stored):
         is_stale = f"{name}_packed" in stored or f"{name.removesuffix('weight')}qweight" in stored
         is_lost = not (is_stale or is_mtp(name) or name.endswith(_DISPENSABLE))
         message = f"the index lists {name} in {listed[name]}, but no shard holds it"
-        yield rules.finding(
-            "index-mismatch", name, message, severity="error" if is_lost else "warning"
-        )
+        severity: Severity = "error" if is_lost else "warning"
+        yield rules.finding("index-mismatch", name, message, severity=severity)
     for name, shard in stored.items():
         if listed.get(name) != shard:
             says = f"puts it in {listed[name]}" if name in listed else "leaves it out"
@@ -59,8 +62,27 @@ def _stray(file: str, has_index: bool) -> Finding:
         return rules.finding("file-stray", file, message)
     if file == SINGLE_FILE:
         message = f"transformers loads {file}, and vLLM the shards that were checked"
-        return rules.finding(
-            "file-stray", file, message, "remove the one that is out of date", severity="warning"
-        )
+        fix = "remove the one that is out of date"
+        return rules.finding("file-stray", file, message, fix, severity="warning")
     message = f"the index does not list {file}, so no loader reads it"
     return rules.finding("file-stray", file, message, "list it, or move it away", severity="note")
+
+
+def check_checksums(checkpoint: Checkpoint, record: Record | None) -> Iterator[Finding]:
+    """Shards must be the bytes that qconvert wrote. Other files are judged by what they say."""
+    if not record or not record.checksums:
+        return
+    shards = sorted(set(checkpoint.shard_of.values()))
+    for shard in (x for x in shards if x not in record.checksums):
+        message = f"{shard} is not one of the files that qconvert wrote, and has no checksum"
+        yield rules.finding("checksum-absent", shard, message)
+    paths = {x: checkpoint.location.path(x) for x in shards if x in record.checksums}
+    with (
+        progress("Comparing checksums", len(paths)) as advance,
+        ThreadPoolExecutor(_THREADS) as pool,
+    ):
+        for shard, found in zip(paths, pool.map(checksum, paths.values()), strict=True):
+            if found != record.checksums[shard]:
+                message = f"{shard} has changed since qconvert wrote it: its SHA-256 is another"
+                yield rules.finding("checksum-mismatch", shard, message)
+            advance(1)

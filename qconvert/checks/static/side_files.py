@@ -18,10 +18,11 @@ IMAGE_PROCESSOR = "preprocessor_config.json"
 VIDEO_PROCESSOR = "video_preprocessor_config.json"
 PROCESSOR = "processor_config.json"
 
+_SPECIAL_TOKENS = "special_tokens_map.json"
 _TABLES = (TOKENIZER, "vocab.json")
 _SETTINGS = (
     *(GENERATION, TOKENIZER_CONFIG, IMAGE_PROCESSOR, VIDEO_PROCESSOR, PROCESSOR),
-    *("special_tokens_map.json", "added_tokens.json", "chat_template.json", "hf_quant_config.json"),
+    *(_SPECIAL_TOKENS, "added_tokens.json", "chat_template.json", "hf_quant_config.json"),
 )
 _TEXTS = (TEMPLATE, TOOL_TEMPLATE, "merges.txt")
 
@@ -90,9 +91,7 @@ class SideFiles:
 
     def special_token(self, key: str) -> str | None:
         """The text of `eos_token`, say."""
-        given = self.json(TOKENIZER_CONFIG).get(key) or self.json("special_tokens_map.json").get(
-            key
-        )
+        given = self.json(TOKENIZER_CONFIG).get(key) or self.json(_SPECIAL_TOKENS).get(key)
         text = given.get("content") if isinstance(given, dict) else given
         return text if isinstance(text, str) else None
 

@@ -3,15 +3,17 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
+import numpy as np
+
 from qconvert import rules
 from qconvert.checkpoint.quantization.dialects import dialect_of
+from qconvert.checkpoint.quantization.packing import packed_columns, stated_shape
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks.contents import Contents, is_plain
 from qconvert.checks.static.modelopt_config import check_second_config
-from qconvert.checks.static.packed import check_packed
 from qconvert.checks.static.unexpected_tensors import QUANTIZED_SUFFIXES, check_placement
 from qconvert.findings import Finding
-from qconvert.formats.schemes import FLOAT_DTYPES, Scheme, TensorSpec
+from qconvert.formats.schemes import DTYPE_BYTES, FLOAT_DTYPES, Scheme, TensorSpec
 from qconvert.models import roles
 from qconvert.models.completeness import wrong_shape
 from qconvert.models.names import split_block_name, tower_root
@@ -48,16 +50,14 @@ def check_module(checkpoint: Checkpoint, module: str, scheme: Scheme | None) -> 
     faults = list(_check_quantized(checkpoint, module, stored, scheme))
     yield from faults
     if scheme.format.is_packed_in_words and not faults:
-        yield from check_packed(checkpoint, module, scheme)
+        yield from _check_packed(checkpoint, module, scheme)
 
 
 def _check_tower(contents: Contents) -> Iterator[Finding]:
     layout = contents.layout
     unknown = (x for x in layout.other_matrices if tower_root(x) and split_block_name(x))
     if module := next((x for x in unknown if x in contents.schemes), None):
-        message = (
-            f"{module} is quantized, but its purpose is not known, so its shape is not checked"
-        )
+        message = f"{module} is quantized, but its purpose is unknown, so its shape is not checked"
         yield rules.finding("tower-unchecked", module, message)
     elif layout.tower and "vision_tower.encoder" in layout.tower.prefix:
         message = "vLLM 0.35 looks for the tower under vision_tower.vision_model, as published"
@@ -82,9 +82,10 @@ def _check_choice(module: str, contents: Contents) -> Iterator[Finding]:
 def _check_unquantized(module: str, stored: Mapping[str, TensorSpec]) -> Iterator[Finding]:
     for suffix, spec in stored.items():
         if suffix != "weight" or spec.dtype not in FLOAT_DTYPES:
-            name = f"{module}.{suffix}"
-            message = f"the config leaves {module} unquantized, but {name} is {spec.dtype}"
-            yield rules.finding("quantized-but-undeclared", name, message)
+            held = f"the file holds its {suffix} as {spec.dtype}"
+            message = f"the config leaves {module} unquantized, but {held}"
+            fix = f"run `qconvert repair`, or make `targets` match {module}, and `ignore` not"
+            yield rules.finding("quantized-but-undeclared", f"{module}.{suffix}", message, fix)
             return
 
 
@@ -140,3 +141,30 @@ def _check_fused_schemes(contents: Contents) -> Iterator[Finding]:
             parts = ", ".join(f"{x} is {s.name if s else '16-bit'}" for x, s in schemes.items())
             message = f"vLLM gives these one scheme, but {parts}"
             yield rules.finding("fused-scheme-mismatch", name, message)
+
+
+def _check_packed(stored: Checkpoint, module: str, scheme: Scheme) -> Iterator[Finding]:
+    """Packed integers' shape, zero points and group index. Each tensor must be in good form."""
+    codes = f"{module}.weight_packed"
+    shape = stored.specs[codes].shape[0], packed_columns(stored, module, scheme.weights.bits)
+    if (stated := stated_shape(stored, module)) != shape:
+        name = f"{module}.weight_shape"
+        message = f"{name} says {list(stated or ())}, but {codes} holds {list(shape)} values"
+        yield rules.finding("tensor-shape", name, message)
+    name = f"{module}.weight_zero_point"
+    if not scheme.weights.symmetric and not stored.read(name).any() and stored.read(codes).any():
+        message = f"every bit of {name} is 0, as if never written: no weight could be negative"
+        yield rules.finding("zero-point-implausible", name, message)
+    if scheme.weights.reordered:
+        yield from _check_group_index(stored, f"{module}.weight_g_idx", scheme.weights.group)
+
+
+def _check_group_index(stored: Checkpoint, name: str, group: int) -> Iterator[Finding]:
+    """The kernels sort the columns by it, and then count on groups of one size."""
+    index = stored.read(name).view(f"i{DTYPE_BYTES[stored.specs[name].dtype]}")
+    if not np.array_equal(np.sort(index), np.arange(len(index)) // group):
+        message = (
+            f"{name} does not put {group} columns in each group: "
+            f"its values run from {index.min()} to {index.max()}"
+        )
+        yield rules.finding("group-index-invalid", name, message)

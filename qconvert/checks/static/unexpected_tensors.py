@@ -8,12 +8,13 @@ from importlib.resources import files
 from typing import Any
 
 from qconvert import rules
+from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks.contents import Contents
 from qconvert.checks.static.config_values import read_sections
 from qconvert.findings import Finding, Severity
 from qconvert.models.families import has_vision
 from qconvert.models.layout import HEAD
-from qconvert.models.names import neutral_name, split_block_name
+from qconvert.models.names import DECODER_PREFIXES, neutral_name, split_block_name
 from qconvert.servers.vllm.modules import SKIPPED_IN_FP8, SKIPPED_TENSORS
 
 QUANTIZED_SUFFIXES = (
@@ -27,6 +28,14 @@ _OF_A_TOOL = re.compile(
     r"smooth_scale|_observer\.|_quantizer\.|pre_quant_scale$|_proj\.lora_[AB]\."
 )
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
+
+# torch.compile, DDP, FSDP, activation checkpointing and PEFT.
+_WRAPPER = re.compile(
+    r"^(module\.|base_model\.model\.)+|\b(_orig_mod|_\w+_wrapped_module|base_layer)\."
+)
+_REPEATED = re.compile(r"(?<=\blanguage_model\.)(language_model\.)+")
+_TOWER_IN_DECODER = re.compile(r"^model\.language_model\.(?=visual\.)")
+_ROOTS = tuple(f"{prefix}." for prefix in DECODER_PREFIXES)
 
 
 def place_of(name: str) -> str:
@@ -94,3 +103,31 @@ def _unexpected(name: str, is_refused: bool) -> Finding:
     message = f"the model has no place for {name}, and vLLM refuses tensors that it cannot place"
     severity: Severity = "error" if is_refused else "warning"
     return rules.finding("tensor-unexpected", name, message, severity=severity)
+
+
+def has_decoder_root(names: Iterable[str]) -> bool:
+    return any(name.startswith(_ROOTS) for name in names)
+
+
+def unwrapped_names(checkpoint: Checkpoint) -> dict[str, str]:
+    """The name that a server looks for, by each stored name that is not that."""
+    if decoder_places(checkpoint.config) is None:  # another family may mean these names
+        return {}
+    names = {name: _unwrapped(name) for name in checkpoint.specs}
+    while not has_decoder_root(names.values()):
+        if not any(name.startswith("model.") for name in names.values()):
+            return {}
+        names = {stored: name.removeprefix("model.") for stored, name in names.items()}
+    return {stored: name for stored, name in names.items() if name != stored}
+
+
+def _unwrapped(name: str) -> str:
+    return _TOWER_IN_DECODER.sub("model.", _REPEATED.sub("", _WRAPPER.sub("", name)))
+
+
+def check_wrappers(checkpoint: Checkpoint) -> Iterator[Finding]:
+    if names := unwrapped_names(checkpoint):
+        stored, wanted = next(iter(names.items()))
+        message = f"no server looks for {stored}: its name should be {wanted}"
+        fix = "run `qconvert repair`, which renames them"
+        yield rules.finding("tensor-unexpected", stored, message, fix, count=len(names))

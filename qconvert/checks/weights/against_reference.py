@@ -17,8 +17,7 @@ from qconvert import rules, thresholds
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.tensors import read_rows
 from qconvert.checks.contents import Contents
-from qconvert.checks.weights.permutation import Rows, find_order
-from qconvert.checks.weights.smoothing import imbalance_between
+from qconvert.checks.weights.transforms import Rows, find_order, imbalance_between
 from qconvert.findings import Finding
 from qconvert.formats.fp8 import FP8_BLOCK
 from qconvert.formats.nvfp4 import NVFP4_GROUP
@@ -78,16 +77,12 @@ def measure(
 
     with progress("Comparing weights", len(modules)) as advance:
         for module in modules:
-            linear, original = (
-                layout.linears.get(module),
-                originals.get(neutral_name(f"{module}.weight")),
-            )
+            linear = layout.linears.get(module)
+            original = originals.get(neutral_name(f"{module}.weight"))
             shape = reference.specs[original].shape if original else ()
             # The second half of a padded, stacked matrix starts elsewhere.
             is_shifted = linear and linear.role.parts > 1 and shape[:1] != (linear.rows,)
-            fits = all(
-                theirs <= ours for theirs, ours in zip(shape, layout.shape_of(module), strict=False)
-            )
+            fits = all(map(int.__le__, shape, layout.shape_of(module)))
             if original and fits and not is_shifted:
                 # No method scales what is added to the residual stream, nor the logits.
                 has_fixed_rows = linear is None or linear.role.split == "columns"
@@ -236,9 +231,7 @@ def check_weights(comparisons: Mapping[str, WeightComparison]) -> Iterator[Findi
 def suspect_in(comparisons: Mapping[str, WeightComparison], stage: str) -> str | None:
     """The one weight of a damaged stage that stands out from the others, if one does."""
     inside = {name: x for name, x in comparisons.items() if name.startswith(f"{stage}.")}
-    far = [
-        name for name, x in inside.items() if x.is_scaled or x.error > thresholds.QUANTIZED_ERROR
-    ]
+    far = [k for k, x in inside.items() if x.is_scaled or x.error > thresholds.QUANTIZED_ERROR]
     unlike = [name for name, x in inside.items() if x.cosine < thresholds.UNLIKE_COSINE]
     if len(unlike) == 1 and len(inside) > 1:
         return f"{unlike[0]} is nothing like the reference's"

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor
 
 from qconvert import rules, thresholds
 from qconvert.checkpoint.read import Checkpoint
-from qconvert.checkpoint.tensors import read_tensor
+from qconvert.checkpoint.tensors import read_rows, read_tensor
 from qconvert.checks.contents import Contents
 from qconvert.findings import Finding
 from qconvert.formats.schemes import FLOAT_DTYPES
@@ -18,6 +19,8 @@ from qconvert.runtime.weights import Weights
 # They steer routing, or what linear attention forgets.
 _CORRECTION = "e_score_correction_bias"
 _STEERING = (_CORRECTION, ".A_log", ".dt_bias", ".conv1d.weight", ".sinks")
+
+_ROWS_AT_ONCE = 2048
 
 
 def check_steering(contents: Contents, reference: Checkpoint) -> Iterator[Finding]:
@@ -78,11 +81,9 @@ def check_mtp(contents: Contents, reference: Checkpoint) -> Iterator[Finding]:
         if module in contents.schemes or reference.specs[name].dtype not in FLOAT_DTYPES:
             continue
         if name in stored:
-            expected = read_tensor(reference, name).float()
-            distance = _distance(read_tensor(ours, name).float(), expected)
-            is_far = (
-                distance / (expected.norm() + thresholds.TINY_NORM) > thresholds.QUANTIZED_ERROR
-            )
+            found, expected = (read_tensor(x, name).float() for x in (ours, reference))
+            error = _distance(found, expected) / (expected.norm() + thresholds.TINY_NORM)
+            is_far = error > thresholds.QUANTIZED_ERROR
             # A stacked gate and up that is padded cannot be cut back at its end.
             is_comparable = "gate_up" not in name or ours.specs[name] == reference.specs[name]
             fault = "is not the reference's" if is_far and is_comparable else None
@@ -98,3 +99,18 @@ def _distance(found: Tensor, expected: Tensor) -> float:
     if found.ndim != expected.ndim or any(map(int.__lt__, found.shape, expected.shape)):
         return math.inf
     return (found[tuple(map(slice, expected.shape))] - expected).norm().item()
+
+
+def check_embeddings(contents: Contents, reference: Checkpoint) -> Iterator[Finding]:
+    """Every row, since a run reads only a few."""
+    module = contents.layout.embeddings
+    name = f"{module}.weight"
+    originals = by_neutral_name(x for x in reference.specs if ".experts." not in x)
+    sides, wrong = ((contents.checkpoint, name), (reference, originals[neutral_name(name)])), []
+    for ids in torch.arange(contents.checkpoint.specs[name].shape[0]).split(_ROWS_AT_ONCE):
+        ours, theirs = (read_rows(*side, ids).float() for side in sides)
+        allowed = thresholds.CAST_ERROR * theirs.norm(dim=1) + thresholds.TINY_NORM
+        wrong += ids[(ours - theirs).norm(dim=1) > allowed].tolist()
+    if wrong:
+        message = f"{len(wrong)} rows of {name} are not the reference's, first row {wrong[0]}"
+        yield rules.finding("layer-damaged", module, message)

@@ -20,8 +20,7 @@ from qconvert.models.config_limits import MTP_COUNTS
 from qconvert.models.names import by_neutral_name, neutral_name
 from qconvert.planning.plan import Plan
 from qconvert.progress import progress
-from qconvert.runtime.meta_model import build_meta_model, held_type
-from qconvert.runtime.names import disk_names
+from qconvert.runtime.meta_model import build_meta_model, disk_names, held_type
 
 
 @dataclass(frozen=True)

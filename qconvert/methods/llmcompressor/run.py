@@ -1,7 +1,8 @@
 """Runs llmcompressor on our samples, and writes its codes and scales as the plan lays them out."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,56 +17,38 @@ from torch.utils.data import DataLoader
 
 from qconvert import rules
 from qconvert.calibration.sample import ImageSample, Sample
-from qconvert.checkpoint.output.work import Work
 from qconvert.checkpoint.output.write import writing
 from qconvert.checkpoint.read import Checkpoint, Derived
 from qconvert.checkpoint.tensors import TORCH_DTYPES, as_bytes, put_tensor
 from qconvert.errors import QconvertError, first_line, is_out_of_memory
 from qconvert.findings import Finding
-from qconvert.methods.calibrate import Calibration, calibrated_scales, measure
+from qconvert.methods.calibrate import MethodContext, calibrated_scales, measure
 from qconvert.methods.llmcompressor.model import Loaded, load, with_padded_config
 from qconvert.methods.llmcompressor.modifiers import check_arguments, modifiers
 from qconvert.methods.source import read_padded
 from qconvert.planning.plan import Plan
-from qconvert.runtime.model import Machine
 from qconvert.runtime.weights import AS_INTENDED, stored_weights
 from qconvert.servers.vllm.dtypes import serving_dtype
 
-_INPUT_SCALE = "input_global_scale"
 
-
-def write_by_llmcompressor(
-    plan: Plan,
-    samples: Sequence[Sample],
-    machine: Machine,
-    work: Work,
-    result: Calibration,
-) -> None:
+def write_by_llmcompressor(context: MethodContext) -> None:
     """The scales of activations are ours, measured on its result: they leave headroom."""
-    padded = with_padded_config(plan, work.scratch / "padded")
-    tensors = _quantized(plan, padded, samples, machine, result.findings)
+    plan, result = context.plan, context.result
+    padded = with_padded_config(plan, context.work.scratch / "padded")
+    tensors = _quantized(context, padded)
     if points := plan.calibrated_points:
-        held = {k: Derived(plan.outputs[k], _reader(v)) for k, v in tensors.items()}
+        held = {k: Derived(plan.outputs[k], partial(as_bytes, v)) for k, v in tensors.items()}
         checkpoint = padded.with_tensors(held, padded.specs)
         schemes = {x: s.without_input_scale() for x, s in plan.schemes.items()}
         weights = stored_weights(checkpoint, plan.padded, schemes, AS_INTENDED)
-        measure(weights, plan.padded, points, samples, machine, result)
-    with writing(work, plan.outputs, resume=False) as writer:
+        measure(weights, plan.padded, points, context.samples, context.machine, result)
+    with writing(context.work, plan.outputs, resume=False) as writer:
         for name, tensor in (tensors | calibrated_scales(plan, result.ranges)).items():
             put_tensor(writer, name, tensor)
 
 
-def _reader(tensor: Tensor) -> Any:
-    return lambda: as_bytes(tensor)
-
-
-def _quantized(
-    plan: Plan,
-    padded: Checkpoint,
-    samples: Sequence[Sample],
-    machine: Machine,
-    findings: list[Finding],
-) -> dict[str, Tensor]:
+def _quantized(context: MethodContext, padded: Checkpoint) -> dict[str, Tensor]:
+    plan, machine, findings = context.plan, context.machine, context.result.findings
     on_cpu = not torch.accelerator.is_available()
     # Most CPUs multiply 16-bit numbers ten times slower.
     dtype = torch.float32 if on_cpu else getattr(torch, serving_dtype(padded.config))
@@ -77,7 +60,7 @@ def _quantized(
     with _calling(plan, on_cpu, findings):
         check_arguments(plan)
     loaded = load(plan, padded, dtype, machine.trust_remote_code)
-    batches: Any = [_batch(sample, dtype) for sample in samples]
+    batches: Any = [_batch(sample, dtype) for sample in context.samples]
     with _calling(plan, on_cpu, findings):
         oneshot(
             model=loaded.network,
@@ -136,7 +119,7 @@ def _calling(plan: Plan, on_cpu: bool, findings: list[Finding]) -> Iterator[None
 def _stored(plan: Plan, loaded: Loaded) -> Iterator[tuple[str, Tensor]]:
     for name, spec in plan.outputs.items():
         module, _, suffix = name.rpartition(".")
-        if name in plan.kv_scales or suffix == _INPUT_SCALE:
+        if name in plan.kv_scales or suffix == "input_global_scale":
             continue
         if module in plan.schemes:
             owner = loaded.module_name(module)

@@ -1,9 +1,8 @@
 """The first pass of `refine`: goes back through the model, to measure each layer's sensitivity."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -11,10 +10,9 @@ from torch import Tensor
 from qconvert import rules
 from qconvert.calibration.sample import ImageSample, Sample
 from qconvert.calibration.shared_prefix import with_opening_of
-from qconvert.checkpoint.output.work import Work
 from qconvert.checkpoint.tensors import read_finite
 from qconvert.findings import Finding
-from qconvert.methods.calibrate import whole_model
+from qconvert.methods.calibrate import MethodContext, whole_model
 from qconvert.methods.refine.fold_check import FoldCheck, output_of
 from qconvert.methods.refine.fold_sites import FoldSite
 from qconvert.methods.refine.folds import Fold, Folds, storable
@@ -32,8 +30,7 @@ from qconvert.planning.method import (
 from qconvert.planning.plan import Plan
 from qconvert.runtime.block import Block
 from qconvert.runtime.gradients import backward
-from qconvert.runtime.linear import watch_gradients
-from qconvert.runtime.model import Machine
+from qconvert.runtime.linear import linears_in
 from qconvert.runtime.scheduler import Call
 from qconvert.runtime.weights import Weights
 
@@ -56,24 +53,17 @@ class BackwardPass:
     findings: list[Finding] = field(default_factory=list)
 
 
-def run_backward_pass(
-    plan: Plan,
-    samples: Sequence[Sample],
-    machine: Machine,
-    work: Work,
-    name: str,
-    summarize: Summarizer,
-) -> BackwardPass:
+def run_backward_pass(context: MethodContext, name: str, summarize: Summarizer) -> BackwardPass:
     """Goes on from the saved state called `name`. Only a method that balances gets folds."""
-    saved = SavedState(work.notes / name)
+    plan, samples, saved = context.plan, context.samples, SavedState(context.work.notes / name)
     resume = saved.resume_point()
     wanted = backward_tokens(sum(map(len, samples)))
     wanted = wanted if plan.method.name == "refine" or plan.budget else PRICED_TOKENS
     samples = _backward_samples(samples, any(map(plan.layout.is_visual, plan.schemes)), wanted)
     if not resume.is_finished:
-        _run(plan, samples, machine, work.scratch, saved, resume, summarize)
+        _run(replace(context, samples=samples), saved, resume, summarize)
         saved.save_resume_point(replace(resume, is_finished=True))
-    result = BackwardPass(saved, resume.reached.blocks, sum(map(len, samples)))
+    result = BackwardPass(saved, resume.blocks, sum(map(len, samples)))
     for block in result.blocks:
         folds, findings = saved.folds(block, plan.layout)
         result.folds.add(*folds)
@@ -82,25 +72,20 @@ def run_backward_pass(
 
 
 def _run(
-    plan: Plan,
-    samples: Sequence[Sample],
-    machine: Machine,
-    scratch: Path,
-    saved: SavedState,
-    resume: ResumePoint,
-    summarize: Summarizer,
+    context: MethodContext, saved: SavedState, resume: ResumePoint, summarize: Summarizer
 ) -> None:
+    plan, samples, machine = context.plan, context.samples, context.machine
     recorder = GradientRecorder(plan.layout)
     check = FoldCheck(plan.source, plan.layout, resume.verdicts)
     model = whole_model(Weights(plan.source, check.folds.read), torch.float32, machine)
-    watch_gradients(model.network, recorder)
+    for linear in linears_in(model.network):
+        linear.on_gradient = recorder
 
     def after_block(block: Block, call: Call) -> None:
         stats, own = recorder.take(), Folds()
         linears = plan.layout.by_block.get(block.name, [])
         if plan.method.balances and any(_gains(plan, x) for x in linears):
-            findings: list[Finding] = []
-            folds = _folds(plan, check, block, call, stats, findings)
+            folds, findings = _folds(plan, check, block, call, stats)
             saved.save_folds(block.name, folds, findings)
             own.add(*folds)
         saved.save_summary(block.name, summarize(stats, own))
@@ -108,7 +93,7 @@ def _run(
 
     label = f"Measuring sensitivity on {sum(map(len, samples)):,} tokens"
     at_once = int(EXPERT_TOKENS_AT_ONCE * machine.room)
-    backward(model, samples, scratch, label, after_block, at_once, resume.reached)
+    backward(model, samples, context.work.scratch, label, after_block, at_once, resume)
 
 
 def _backward_samples(samples: Sequence[Sample], has_tower: bool, wanted: int) -> list[Sample]:
@@ -141,23 +126,17 @@ def _gains(plan: Plan, linear: Linear) -> bool:
 
 
 def _folds(
-    plan: Plan,
-    check: FoldCheck,
-    block: Block,
-    call: Call,
-    stats: dict[str, GradientStats],
-    findings: list[Finding],
-) -> list[Fold]:
-    expected = output_of(block, call)
+    plan: Plan, check: FoldCheck, block: Block, call: Call, stats: dict[str, GradientStats]
+) -> tuple[list[Fold], list[Finding]]:
+    expected, findings = output_of(block, call), []
     folds: list[Fold] = []
     for reader, sites in check.sites(block, plan.layout.by_block[block.name], call, expected):
         if not sites and _gains(plan, reader):
             findings.append(_skipped(reader.name))
         folds += filter(None, (_fold(plan, site, stats, block.device) for site in sites))
     if folds and not check.holds(block, call, expected, folds):
-        findings.append(_skipped(block.name))
-        return []
-    return folds
+        return [], [*findings, _skipped(block.name)]
+    return folds, findings
 
 
 def _skipped(where: str) -> Finding:
@@ -190,11 +169,9 @@ def _prior_energy(plan: Plan, site: FoldSite) -> Tensor:
     """The squared size of what makes each channel: a norm's weight, v's row, or gate's by up's."""
     if site.kind == "norm":
         return (read_finite(plan.source, f"{site.writer}.weight").float() + site.offset).square()
-
-    def sizes() -> Iterator[Tensor]:
-        for module in [x.name for x in site.moved] or [str(site.writer)]:
-            weight = read_finite(plan.source, f"{module}.weight")
-            rows = torch.linalg.vector_norm(weight, dim=1, dtype=torch.float32).square()
-            yield from rows.split(site.channels) if site.moved else [rows[-site.channels :]]
-
-    return torch.stack(list(sizes())).prod(0)
+    sizes: list[Tensor] = []
+    for module in [x.name for x in site.moved] or [str(site.writer)]:
+        weight = read_finite(plan.source, f"{module}.weight")
+        rows = torch.linalg.vector_norm(weight, dim=1, dtype=torch.float32).square()
+        sizes += rows.split(site.channels) if site.moved else [rows[-site.channels :]]
+    return torch.stack(sizes).prod(0)

@@ -84,9 +84,8 @@ class GradientRecorder:
         found = {}
         for fused in sorted(self._inputs):
             inputs, gradients = (torch.cat(x.pop(fused)) for x in (self._inputs, self._gradients))
-            stats = GradientStats(
-                self._layout.fused_groups[fused], inputs, gradients, self._columns[fused]
-            )
+            linears, columns = self._layout.fused_groups[fused], self._columns[fused]
+            stats = GradientStats(linears, inputs, gradients, columns)
             if all(0 < x.sum() < torch.inf for x in (stats.columns, stats.energy)):
                 found[fused] = stats
         self._parts.clear()

@@ -29,9 +29,8 @@ class Hessian:
         self._count += len(x)
         self._waiting.append(x)
         if sum(map(len, self._kept)) < _KEPT_ROWS:
-            self._kept.append(
-                x[:: max(1, min(len(x), _KEPT_ROWS) // _KEPT_OF_EACH)][:_KEPT_ROWS].clone()
-            )
+            step = max(1, min(len(x), _KEPT_ROWS) // _KEPT_OF_EACH)
+            self._kept.append(x[::step][:_KEPT_ROWS].clone())
         if sum(map(len, self._waiting)) >= max(2 * x.shape[1], _ROWS_AT_ONCE):
             self._add_up()
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
@@ -62,15 +63,12 @@ def round_parts(
 ) -> Iterator[QuantizedWeight]:
     """`weight` stacks the parts. They share a global scale, but never a block."""
     whole = None if format.block_rows > 1 else round_matrix(format, weight, columns, rows)
-    start = 0
-    for height in heights:
-        own = slice(start, start + height)
+    for start, stop in pairwise(accumulate(heights, initial=0)):
         if whole:
-            yield whole.rows(own.start, own.stop)
+            yield whole.rows(start, stop)
         else:
-            metric = rows and RowMetric(rows.diagonal[own], rows.factor[own])
-            yield round_matrix(format, weight[own], columns, metric)
-        start += height
+            metric = rows and RowMetric(rows.diagonal[start:stop], rows.factor[start:stop])
+            yield round_matrix(format, weight[start:stop], columns, metric)
 
 
 def unshrunk(

@@ -1,20 +1,19 @@
 """The second pass of `refine`: runs the balanced model, and rounds each block as it is passed."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 from qconvert import rules
-from qconvert.calibration.sample import Sample
 from qconvert.checkpoint.output.work import Work
 from qconvert.checkpoint.output.write import ShardWriter, writing
 from qconvert.checkpoint.tensors import TORCH_DTYPES, put_tensor
-from qconvert.findings import Finding, finding_from
+from qconvert.findings import finding_from
 from qconvert.formats.weight import QuantizedWeight
-from qconvert.methods.calibrate import BlockHook, Calibration, measure
+from qconvert.methods.calibrate import BlockHook, Calibration, MethodContext, measure
 from qconvert.methods.refine.backward_pass import BackwardPass, run_backward_pass
 from qconvert.methods.refine.hessian import Hessian
 from qconvert.methods.refine.matrix import column_metric, plain_metric, round_parts, unshrunk
@@ -25,17 +24,15 @@ from qconvert.models.layout import Linear
 from qconvert.models.names import block_of
 from qconvert.planning.plan import Plan
 from qconvert.runtime.block import Block
-from qconvert.runtime.model import Machine
 from qconvert.runtime.weights import Weights
 
 _SAVED_STATE, _SINGULAR, _CUT = "study", "singular", "cut"  # names in the work folder
 
 
-def refine(
-    plan: Plan, samples: Sequence[Sample], machine: Machine, work: Work, result: Calibration
-) -> None:
+def refine(context: MethodContext) -> None:
     """Writes the shards. Resumed, it runs through the finished blocks without rounding them."""
-    backward = run_backward_pass(plan, samples, machine, work, _SAVED_STATE, sensitivities)
+    plan, work, result = context.plan, context.work, context.result
+    backward = run_backward_pass(context, _SAVED_STATE, sensitivities)
     result.findings += backward.findings
     with writing(work, plan.outputs) as writer:
         for name in filter(writer.lacks, plan.copied):  # first, or no shard would be finished
@@ -43,10 +40,12 @@ def refine(
             folded = backward.folds.read(plan.source, name).to(dtype)
             put_tensor(writer, name, padded(plan, name, folded))
         run = _Run(plan, backward, work, result, writer)
-        hook = BlockHook("Refining", run.observe, run.round_block)
-        weights = Weights(plan.source, backward.folds.read)
-        measure(weights, plan.layout, plan.calibrated_points, samples, machine, result, hook)
-    result.findings += map(_fell_back, work.read_note(_SINGULAR) or {})
+        hook = BlockHook(run.observe, run.round_block)
+        weights, points = Weights(plan.source, backward.folds.read), plan.calibrated_points
+        measure(weights, plan.layout, points, context.samples, context.machine, result, hook)
+    for fused in work.read_note(_SINGULAR) or {}:
+        message = f"the Hessian of {fused} is singular, so each of its weights was rounded alone"
+        result.findings.append(rules.finding("hessian-singular", fused, message))
     if cut := work.read_note(_CUT):  # perhaps by an earlier run, on a fuller GPU
         result.findings = [x for x in result.findings if x.code != cut["code"]]
         result.findings.append(finding_from(cut))
@@ -80,11 +79,10 @@ class _Run:
             self.has_rounded = True
             if cuts := [x for x in self.seen.findings if x.code == "calibration-cut"]:
                 self.work.note(_CUT, asdict(cuts[-1]))
-        saved = read_sensitivities(self.backward.saved.summary(block.name), linears)
+        saved = self.backward.saved.summary(block.name)
         for fused in dict.fromkeys(x.fused_name for x in linears):
             group = layout.fused_groups[fused]
-            known = [saved[x.name] for x in group if x.name in saved]
-            parts = self._round(group, self.hessians.pop(fused), known, block.device)
+            parts = self._round(group, read_sensitivities(saved, group), block.device)
             for linear, part in zip(group, parts, strict=True):
                 put_weight(self.writer, linear.name, plan.schemes[linear.name], part)
         self.hessians.clear()
@@ -94,12 +92,9 @@ class _Run:
         return self.writer.lacks(f"{module}.weight_scale")
 
     def _round(
-        self,
-        group: list[Linear],
-        hessian: Hessian,
-        known: list[Sensitivity],
-        device: torch.device,
+        self, group: list[Linear], known: list[Sensitivity], device: torch.device
     ) -> list[QuantizedWeight]:
+        hessian = self.hessians.pop(group[0].fused_name)
         plan, names = self.plan, [f"{x.name}.weight" for x in group]
         scheme, shapes = plan.schemes[group[0].name], [plan.padded.shape_of(x.name) for x in group]
         anchors = known[0].anchors.to(device) if known else None
@@ -132,8 +127,3 @@ class _Run:
 
         diagonal = torch.cat(list(stacked("diagonal"))).clamp(min=1e-12)
         return RowMetric(diagonal, torch.cat(list(stacked("factor"))))
-
-
-def _fell_back(where: str) -> Finding:
-    message = f"the Hessian of {where} is singular, so each of its weights was rounded alone"
-    return rules.finding("hessian-singular", where, message)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +18,13 @@ from qconvert.models.layout import Layout
 from qconvert.runtime.gradients import BackwardProgress
 
 _RESUME_POINT = "bookmark"
+_LINEARS = ("readers", "moved")  # the fields of a site that are saved by name
 
 
 @dataclass
-class ResumePoint:
+class ResumePoint(BackwardProgress):
     """A block's files count only once it is here. `verdicts` are those of `FoldCheck`."""
 
-    reached: BackwardProgress = field(default_factory=BackwardProgress)
     verdicts: dict[str, bool] = field(default_factory=dict)
     is_finished: bool = False
 
@@ -35,14 +35,11 @@ class SavedState:
 
     def resume_point(self) -> ResumePoint:
         tensors, facts = self._load(_RESUME_POINT)
-        if not facts:
-            return ResumePoint()
-        reached = BackwardProgress(facts["blocks"], {int(job): x for job, x in tensors.items()})
-        return ResumePoint(reached, facts["verdicts"], facts["is_finished"])
+        return ResumePoint(gradients={int(job): x for job, x in tensors.items()}, **facts)
 
     def save_resume_point(self, at: ResumePoint) -> None:
-        gradients = {} if at.is_finished else at.reached.gradients
-        facts = dict(blocks=at.reached.blocks, verdicts=at.verdicts, is_finished=at.is_finished)
+        gradients = {} if at.is_finished else at.gradients
+        facts = dict(blocks=at.blocks, verdicts=at.verdicts, is_finished=at.is_finished)
         self._save(_RESUME_POINT, {str(job): x for job, x in gradients.items()}, facts)
 
     def summary(self, block: str) -> dict[str, Tensor]:
@@ -55,21 +52,19 @@ class SavedState:
         tensors, facts = self._load(f"{block}.folds")
         folds = []
         for at, site in enumerate(facts.get("sites", [])):
-            linears = {
-                key: tuple(layout.linears[x] for x in site[key]) for key in ("readers", "moved")
-            }
-            folds.append(
-                Fold(FoldSite(**site | linears), tensors[f"{at}"], tensors.get(f"{at}.order"))
-            )
+            site |= {key: tuple(layout.linears[x] for x in site[key]) for key in _LINEARS}
+            folds.append(Fold(FoldSite(**site), tensors[f"{at}"], tensors.get(f"{at}.order")))
         return folds, list(map(finding_from, facts.get("findings", [])))
 
     def save_folds(self, block: str, folds: Sequence[Fold], findings: Sequence[Finding]) -> None:
         tensors = {f"{at}": fold.factors for at, fold in enumerate(folds)}
         tensors |= {f"{at}.order": x.order for at, x in enumerate(folds) if x.order is not None}
-        sites = [_by_names(fold.site) for fold in folds]
-        self._save(
-            f"{block}.folds", tensors, {"sites": sites, "findings": list(map(asdict, findings))}
-        )
+        sites = [
+            vars(fold.site) | {key: [x.name for x in getattr(fold.site, key)] for key in _LINEARS}
+            for fold in folds
+        ]
+        facts = {"sites": sites, "findings": list(map(asdict, findings))}
+        self._save(f"{block}.folds", tensors, facts)
 
     def _save(self, name: str, tensors: Mapping[str, Tensor], facts: Mapping[str, Any]) -> None:
         own = {key: x.detach().cpu().contiguous().clone() for key, x in tensors.items()}
@@ -84,8 +79,3 @@ class SavedState:
             # Copied, since the rounding of a product can depend on its operands' alignment.
             tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
             return tensors, json.loads(file.metadata()["facts"])
-
-
-def _by_names(site: FoldSite) -> dict[str, Any]:
-    names = {"readers": [x.name for x in site.readers], "moved": [x.name for x in site.moved]}
-    return asdict(replace(site, readers=(), moved=())) | names

@@ -1,6 +1,6 @@
 """What the solver takes from the backward pass."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,8 +18,7 @@ _HUGE = 16  # times the median token's squared size
 _MOST_ANCHORS = 32
 
 
-@dataclass(frozen=True)
-class Sensitivity:
+class Sensitivity(NamedTuple):
     """`diagonal` and `factor` are a `RowMetric`'s, for one linear's rows.
 
     `anchors` are the huge tokens of its input, such as the first, which the Hessian clips. Each is
@@ -42,16 +41,13 @@ def sensitivities(by_matrix: dict[str, GradientStats], folds: Folds) -> dict[str
             if rows := folds.rows(linear.name, linear.rows):
                 diagonal, factor = rows.apply(diagonal, 0, -2), rows.apply(factor, 0, -1)
             found = Sensitivity(diagonal, factor.bfloat16(), anchors)
-            tensors |= {f"{linear.name}.{key}": x for key, x in vars(found).items()}
+            tensors |= {f"{linear.name}.{key}": x for key, x in found._asdict().items()}
     return tensors
 
 
-def read_sensitivities(tensors: dict[str, Tensor], linears: list[Linear]) -> dict[str, Sensitivity]:
-    return {
-        x.name: Sensitivity(*(tensors[f"{x.name}.{key}"] for key in Sensitivity.__annotations__))
-        for x in linears
-        if f"{x.name}.factor" in tensors
-    }
+def read_sensitivities(tensors: dict[str, Tensor], linears: list[Linear]) -> list[Sensitivity]:
+    known = (x.name for x in linears if f"{x.name}.factor" in tensors)
+    return [Sensitivity(*(tensors[f"{x}.{key}"] for key in Sensitivity._fields)) for x in known]
 
 
 def _anchors(stats: GradientStats) -> Tensor:

@@ -75,11 +75,11 @@ def balance(
         if not group and site.kind == "norm" and site.readers[0].role.width == "mlp":
             tokens = torch.where(_is_sink(inputs), tokens * _SINK_WEIGHT, tokens)
         sizes = squares(inputs) @ by_column(site, start) ** -2
-        sides.append(_draw(inputs, tokens, sizes, _TOKENS_PER_STEP, importance, generator))
+        sides.append(_Side(*_draw(inputs, tokens, sizes, _TOKENS_PER_STEP, generator), importance))
     weight = torch.cat([weight_of(stats) for stats in readers])
     rows = torch.cat([stats.rows for stats in readers]) * (LEFT_BY_SOLVER * importance.sum() / held)
     sizes = torch.linalg.vector_norm(weight, dim=1, dtype=torch.float32).square()
-    sides.append(_draw(weight, rows, sizes, _ROWS_PER_STEP, energy, generator))
+    sides.append(_Side(*_draw(weight, rows, sizes, _ROWS_PER_STEP, generator), energy))
     prior = by_column(site, _floored(prior_energy.to(start.device))), importance
     return Fold(site, _descend(site, start, sides, prior, scheme).cpu())
 
@@ -119,27 +119,17 @@ def _interleaved(energy: Tensor, group: int) -> Tensor:
 
 
 def _draw(
-    rows: Tensor,
-    weights: Tensor,
-    sizes: Tensor,
-    count: int,
-    importance: Tensor,
-    generator: torch.Generator,
-) -> _Side:
+    rows: Tensor, weights: Tensor, sizes: Tensor, count: int, generator: torch.Generator
+) -> tuple[Tensor, Tensor]:
     """Rows are drawn in proportion to their part in the noise."""
     chances = (weights.double() * sizes).cpu().clamp(min=1e-200)
     chances /= chances.sum()
     drawn = torch.multinomial(chances, _STEPS * count, True, generator=generator).view(_STEPS, -1)
-    stands_for = weights[drawn] / (chances[drawn] * count).to(weights)
-    return _Side(rows[drawn], stands_for, importance)
+    return rows[drawn], weights[drawn] / (chances[drawn] * count).to(weights)
 
 
 def _descend(
-    site: FoldSite,
-    start: Tensor,
-    sides: Sequence[_Side],
-    prior: tuple[Tensor, Tensor],
-    scheme: Scheme,
+    site: FoldSite, start: Tensor, sides: list[_Side], prior: tuple[Tensor, Tensor], scheme: Scheme
 ) -> Tensor:
     """The last of `sides` is the weights', which grow by the factors; inputs shrink by them."""
 

@@ -1,0 +1,107 @@
+"""What a method may do to weights and keep their function: smooth, reorder or rotate channels."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from qconvert import thresholds
+from qconvert.checkpoint.read import Checkpoint
+from qconvert.checkpoint.tensors import read_rows, read_tensor
+from qconvert.models.layout import Linear
+from qconvert.models.names import by_neutral_name, neutral_name
+
+# The first that a block has is the one that feeds it.
+_BEFORE_ATTENTION = ("input_layernorm",)
+_BEFORE_MLP = ("pre_feedforward_layernorm", "post_attention_layernorm", "input_layernorm")
+
+Rows = Callable[[int, int], Tensor]
+
+_COLUMNS = 128
+_ROWS_AT_ONCE = 1024
+_FIRST_ROWS = 128
+_ROWS_PER_CHANNEL = 3
+
+
+def imbalance_between(
+    checkpoint: Checkpoint, reference: Checkpoint
+) -> Callable[[Linear, Tensor], float]:
+    """Smoothing scales a weight's columns, and the norm before it by the inverse.
+
+    The function takes a linear's column factors, and gives the median channel's mismatch.
+    """
+    originals = by_neutral_name(x for x in reference.specs if x.endswith("layernorm.weight"))
+
+    @lru_cache(4)
+    def factors(block: str, norms: tuple[str, ...]) -> list[Tensor]:
+        names = (f"{block}.{norm}.weight" for norm in norms)
+        name = next((x for x in names if x in checkpoint.specs), "")
+        if neutral_name(name) not in originals:
+            return []
+        ours = read_tensor(checkpoint, name).float()
+        theirs = read_tensor(reference, originals[neutral_name(name)]).float()
+        return [ours / theirs, (1 + ours) / (1 + theirs)]  # Gemma's norms are stored less 1
+
+    def imbalance(linear: Linear, columns: Tensor) -> float:
+        reads_a_norm = linear.role.split == "rows" and linear.role.width != "other"
+        if linear.stack.is_tower or not reads_a_norm or linear.rows < thresholds.SMOOTHING_ROWS:
+            return 0.0
+        norms = _BEFORE_MLP if linear.role.width == "mlp" else _BEFORE_ATTENTION
+        choices = factors(f"{linear.stack.prefix}.{linear.layer}", norms)
+        products = (columns * x for x in choices if x.shape == columns.shape)
+        spreads = [(x / x.nanmedian() - 1).abs().nanmedian().nan_to_num().item() for x in products]
+        return min(spreads, default=0.0)
+
+    return imbalance
+
+
+def find_order(sides: Sequence[tuple[Rows, Rows]], width: int) -> Tensor | None:
+    """Which of the reference's channels each of an MLP's is. None if in place, or past telling.
+
+    `sides` are gate's and up's, ours first. Rows are told by their signs, which smoothing keeps.
+    """
+
+    def signs(side: int, count: int) -> Tensor:
+        spans = [(at, min(at + _ROWS_AT_ONCE, count)) for at in range(0, count, _ROWS_AT_ONCE)]
+        parts = [torch.cat([x[side](*span)[:, :_COLUMNS].sign() for span in spans]) for x in sides]
+        return torch.cat(parts, 1)
+
+    first = min(width, _FIRST_ROWS)
+    if (signs(0, first) * signs(1, first)).mean(1).median() > thresholds.SIGN_AGREEMENT:
+        return None
+    ours, theirs = signs(0, width), signs(1, width)
+    best = [(piece @ ours.T).max(1) for piece in theirs.split(_ROWS_AT_ONCE)]
+    scores, places = (torch.cat(values).cpu() for values in zip(*best, strict=True))
+    if (scores > thresholds.SIGN_AGREEMENT * ours.shape[1]).float().mean() < thresholds.MOST_ROWS:
+        return None
+    order, left = [-1] * width, []
+    for channel in scores.argsort(descending=True).tolist():
+        if order[place := int(places[channel])] < 0:
+            order[place] = channel
+        else:
+            left.append(channel)
+    return torch.tensor([left.pop() if channel < 0 else channel for channel in order])
+
+
+def find_rotation(
+    checkpoint: Checkpoint, name: str, reference: Checkpoint, reference_name: str
+) -> Tensor | None:
+    """R such that the checkpoint's embeddings are the reference's times R, unless that is 1.
+
+    SpinQuant and QuaRot fold such a matrix into the weights. Once it is known, a block can be fed
+    the reference's input, and be judged like any other.
+    """
+    count, hidden = checkpoint.specs[name].shape
+    rows = torch.linspace(0, count - 1, min(count, _ROWS_PER_CHANNEL * hidden)).long()
+    ours = read_rows(checkpoint, name, rows).float()
+    theirs = read_rows(reference, reference_name, rows).float()
+    if _is_near(ours, theirs) or not _is_near(ours.norm(dim=1), theirs.norm(dim=1)):
+        return None
+    left, _, right = torch.linalg.svd(theirs.T @ ours)
+    rotation = left @ right
+    return rotation if _is_near(theirs @ rotation, ours) else None
+
+
+def _is_near(found: Tensor, expected: Tensor) -> bool:
+    return bool((found - expected).norm() <= thresholds.ROTATION_ERROR * expected.norm())
