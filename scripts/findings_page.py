@@ -21,7 +21,8 @@ qconvert verify CHECKPOINT
 
 Each finding has a stable code, a place, a message and a fix. The fix in a report is often more
 exact than the general one below. An error fails the checkpoint, a warning fails it only under
-`--strict`, and a note never does. The same fault in many places is one finding with a count."""
+`--strict`, and a note never does. If the same fault occurs in many places, it is reported once,
+with a count. The [glossary](glossary.md) defines the terms."""
 
 
 def _row(code: str, rule: rules.Rule) -> str:

@@ -1,13 +1,16 @@
-"""The README and the docs: their commands, recipes and code run on tiny models, and links hold."""
+"""The manual: its commands, recipes and code run on tiny models, and its links and paths hold."""
 
 import argparse
 import gzip
+import importlib
 import json
 import os
 import re
 import runpy
 import shlex
 import sys
+import textwrap
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -16,13 +19,14 @@ from fake_hub import taking_uploads
 from fake_server import Engine, Fake, serving
 
 import qconvert
-from qconvert import options
+from qconvert import options, rules
 from qconvert.commands import bench
 from qconvert.kernels.shapes import Shape
 from scripts.gpu_check import runner
 
 ROOT = Path(__file__).parent.parent
-PAGES = {x: x.read_text(encoding="utf-8") for x in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+README, CHANGELOG = ROOT / "README.md", ROOT / "CHANGELOG.md"
+PAGES = {x: x.read_text("utf-8") for x in [README, CHANGELOG, *sorted(ROOT.glob("docs/*.md"))]}
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SERVER = "http://localhost:8000"
 RECIPE = """
@@ -32,22 +36,26 @@ samples: 4
 seq_len: 64
 verify: {samples: 2, seq_len: 32}
 """
-PEER_RECIPE = """
+LLMCOMPRESSOR_RECIPE = """
 quant_stage:
   quant_modifiers:
     GPTQModifier: {targets: [Linear], scheme: W8A8, ignore: [lm_head]}
 """
-# What these show is the reason for a failure.
-FAILING = {"--server vllm==0.9.1": "server-fault", "sm120 --server vllm==0.11.2": "server-fault-kv"}
+# What this shows is the reason for a failure.
+FAILING = {"--server vllm==0.9.1": "server-fault"}
 
 
-def blocks(language):
-    fence = re.compile(rf"^```{language}\n(.*?)^```", re.M | re.S)
-    return [block for page in sorted(PAGES) for block in fence.findall(PAGES[page])]
+def blocks(language, page="*"):
+    """Also those that are indented, in a list."""
+    fence = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.M | re.S)
+    found = (x for file, text in PAGES.items() if file.match(page) for x in fence.findall(text))
+    return [textwrap.dedent(block) for kind, block in found if kind == language]
 
 
 def commands(*starts):
-    lines = (shlex.split(x, comments=True) for block in blocks("sh") for x in block.splitlines())
+    """Each once. A line that runs a model costs seconds, so pages share theirs if they can."""
+    text = re.sub(r"^scripts/run ", "qconvert ", "".join(blocks("sh")), flags=re.M)
+    lines = (shlex.split(x, comments=True) for x in text.splitlines())
     return list(dict.fromkeys(shlex.join(x) for x in lines if x and x[0] in starts))
 
 
@@ -66,11 +74,12 @@ def readers_folder(model_of, checkpoint_of, tmp_path, monkeypatch):
     turns = [{"role": "user", "content": "Is it far?"}, {"role": "assistant", "content": "No."}]
     Path("chats.jsonl.gz").write_bytes(gzip.compress(json.dumps({"messages": turns}).encode()))
     Path("tickets.csv").write_text("id,subject,body\n1,Late parcel,It has not come yet.\n")
-    Path("recipe.yaml").write_text(PEER_RECIPE)
-    Path("main.json").write_text('{"format": 1, "verdict": "pass", "jobs": []}')
+    Path("recipe.yaml").write_text(LLMCOMPRESSOR_RECIPE)
     monkeypatch.setattr(options, "CALIBRATION_SAMPLES", tiny.QUICK["samples"])
     monkeypatch.setattr(options, "DEFAULT_SEQ_LEN", tiny.QUICK["seq_len"])
     monkeypatch.setattr(bench, "SHAPES", [Shape("decode", 2, 128, 128)])
+    # The kernels' own tests compile and run every kind.
+    monkeypatch.setattr(bench, "BUNDLED_GEMMS", {"fp8": bench.BUNDLED_GEMMS["fp8"]})
 
 
 def test_no_command_is_overlooked():
@@ -80,7 +89,7 @@ def test_no_command_is_overlooked():
     assert not [x for x in blocks("") if re.search(r"^(qconvert|scripts/run) \w", x, re.M)]
 
 
-@pytest.mark.parametrize("line", commands("qconvert", "scripts/run"))
+@pytest.mark.parametrize("line", commands("qconvert"))
 def test_a_command_runs(line, readers_folder, command, model_of):
     if "--compile-only" in line:
         pytest.importorskip("triton")
@@ -96,8 +105,8 @@ def test_a_command_runs(line, readers_folder, command, model_of):
 
 
 @pytest.mark.parametrize("line", [x for x in commands(".venv/bin/python") if "scripts" in x])
-def test_a_benchmark_takes_its_arguments(line, monkeypatch):
-    """They run for hours, or need vLLM."""
+def test_a_script_takes_its_arguments(line, monkeypatch):
+    """They run for hours, need vLLM, or write into the checkout."""
 
     class Parsed(Exception):
         pass
@@ -132,11 +141,24 @@ def test_a_recipe_can_start(text, readers_folder):
 
 
 def test_the_python_example_runs(readers_folder, capsys):
-    (code,) = blocks("python")
+    (code,) = blocks("python", "api.md")
     exec(code, {})
     lines = capsys.readouterr().out.splitlines()
     assert lines[0].startswith("pass ") and lines[-1].startswith("pass ")
     assert any(x.startswith("warning scheme-fallback") for x in lines)
+
+
+@pytest.mark.parametrize("code", blocks("python", "extending.md"), ids=lambda x: x.split("\n")[0])
+def test_an_extension_fits_the_file_that_it_names(code):
+    """It runs among that module's names, and copies of its tables."""
+    file = re.match(r"# (qconvert/\S+)\.py\n", code)
+    names = vars(importlib.import_module(file[1].replace("/", "."))) if file else {}
+    exec(code, {k: dict(x) if type(x) is dict else x for k, x in names.items()})
+
+
+def test_the_example_of_a_finding_is_a_rule():
+    (text,) = blocks("toml", "extending.md")
+    assert len(rules.rules_in(tomllib.loads(text)["section"])) == 1
 
 
 def test_every_link_leads_somewhere_and_the_readme_has_every_page():
@@ -148,5 +170,27 @@ def test_every_link_leads_somewhere_and_the_readme_has_every_page():
             headings = re.findall(r"^#+ (.*)", PAGES.get(target, ""), re.M)
             anchors = [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings]
             assert not anchor or anchor in anchors, (page.name, file, anchor)
-            linked |= {target} if page.name == "README.md" else set()
-    assert linked >= {page for page in PAGES if page.name != "README.md"}
+            linked |= {target} if page == README else set()
+    assert linked >= PAGES.keys() - {README}
+
+
+def test_every_path_that_a_page_names_exists():
+    path = re.compile(r"(?<![\w./-])(?:qconvert|scripts|tests)/[\w/*-]*(?:\.\w+)?")
+    named = {(page.name, x) for page, text in PAGES.items() for x in path.findall(text)}
+    assert ("extending.md", "qconvert/options.py") in named
+    assert sorted((page, x) for page, x in named if not any(ROOT.glob(x))) == []
+
+
+def test_every_page_that_the_source_names_exists():
+    patterns = "qconvert/**/*.py", "qconvert/*.toml", "scripts/**/*.py", "scripts/check_gpu"
+    text = "".join(x.read_text("utf-8") for pattern in patterns for x in ROOT.glob(pattern))
+    named = {ROOT / x for x in re.findall(r"\bdocs/[\w-]+\.md", text)}
+    assert named and named <= PAGES.keys()
+
+
+def test_the_table_of_packages_has_the_order_that_is_enforced():
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
+    layers = settings["tool"]["importlinter"]["contracts"][0]["layers"]
+    table = PAGES[ROOT / "docs/architecture.md"].split("| Under `qconvert/`")[1].split("\n\n")[0]
+    rows = [re.findall(r"`(\w+)", x.split("|")[1]) for x in table.splitlines()[2:]]
+    assert [" | ".join(x) for x in rows] == layers

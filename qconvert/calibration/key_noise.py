@@ -11,7 +11,7 @@ from torch import Tensor
 from qconvert import rules
 from qconvert.findings import Finding
 
-# Of the scores' own spread. docs/quantize.md has the measurements.
+# Of the scores' own spread. docs/benchmarks.md has the measurements.
 _MOST_NOISE = 0.15
 KEY_NOISE_SAMPLES = 4
 

@@ -9,7 +9,7 @@ from qconvert.formats import nvfp4
 from qconvert.formats.number_types import E4M3, weight_scale
 
 # Unseen text goes beyond what calibration saw, and clipping costs far more than spare range does
-# in a floating-point format. docs/quantize.md has the measurements.
+# in a floating-point format. docs/benchmarks.md has the measurements.
 KV_HEADROOM = 2.0
 INPUT_HEADROOM = 2.0
 _SMALLEST_KV_SCALE = 2.0**-24  # a loader may hold scales in fp16

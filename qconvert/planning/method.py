@@ -68,7 +68,7 @@ def parse_method(text: str | Path) -> Method | None:
 
 
 def default_method(scheme: Scheme) -> Method:
-    """docs/methods.md has the gains and times behind this."""
+    """docs/methods.md gives the reasons, and docs/benchmarks.md the gains."""
     if scheme.is_sub_byte:
         return Method("refine", "its solver alone, so that the original's LoRA adapters fit")
     if scheme == INT8:
