@@ -1,7 +1,7 @@
 """Every limit by which a checkpoint or a server is judged. Imports no torch.
 
 Checks read them as `thresholds.NAME`. tests/thresholds/ holds each from both sides, which
-scripts/mutate_thresholds.py proves. docs/benchmarks.md and docs/endpoint.md give the measurements.
+scripts/mutate_thresholds.py proves. docs/benchmarks.md gives the measurements.
 Errors are relative, as the norm of a difference over the norm of the reference's value.
 """
 

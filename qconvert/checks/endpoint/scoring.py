@@ -1,7 +1,7 @@
 """Judges a server's logprobs against ours, and against its own in other circumstances.
 
 The measure is the gap: the mean absolute difference between two sets of logprobs of the same
-tokens. docs/endpoint.md gives the measurements behind the limits.
+tokens. docs/endpoint.md explains the limits.
 """
 
 import math
