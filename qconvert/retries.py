@@ -1,4 +1,4 @@
-"""Tries a request again after a fault that may pass, and says that it waits."""
+"""Tries a request again after a transient fault, and says that it waits."""
 
 import math
 import re
@@ -19,8 +19,8 @@ _LONGEST_BACKOFF = 8.0
 _SPENT = re.compile(r";\s*r\s*=\s*0\s*;\s*t\s*=\s*(\d{1,9})")
 
 
-class Passing(Exception):
-    """A fault that may pass. Its text is fit to show; `asked` is the wait that the server named."""
+class TransientError(Exception):
+    """A retry may succeed. Its text is fit to show; `asked` is the wait that the server named."""
 
     def __init__(self, message: str, status: int | None = None, asked: float | None = None) -> None:
         super().__init__(message)
@@ -28,7 +28,7 @@ class Passing(Exception):
 
 
 @dataclass(frozen=True)
-class Patience:
+class RetryPolicy:
     """In seconds. `all_waits` bounds their sum, and no try starts after `deadline`."""
 
     tries: int
@@ -37,7 +37,7 @@ class Patience:
     deadline: float = math.inf
 
 
-def retry(attempt: Callable[[], T], patience: Patience, service: str) -> T:
+def retry(attempt: Callable[[], T], policy: RetryPolicy, service: str) -> T:
     """Raises the last fault once the tries are used up, or the next wait would be too long."""
     from tenacity import (
         RetryCallState,
@@ -47,27 +47,27 @@ def retry(attempt: Callable[[], T], patience: Patience, service: str) -> T:
         wait_random,
     )
 
-    first = patience.first_wait
+    first = policy.first_wait
     backoff = wait_exponential(first, _LONGEST_BACKOFF) + wait_random(0, first / 4)
 
-    def fault(state: RetryCallState) -> Passing:
+    def fault(state: RetryCallState) -> TransientError:
         error = state.outcome and state.outcome.exception()
-        assert isinstance(error, Passing)
+        assert isinstance(error, TransientError)
         return error
 
     def is_over(state: RetryCallState) -> bool:
         return (
-            state.attempt_number >= patience.tries
-            or state.idle_for + state.upcoming_sleep > patience.all_waits
-            or (state.seconds_since_start or 0) + state.upcoming_sleep > patience.deadline
+            state.attempt_number >= policy.tries
+            or state.idle_for + state.upcoming_sleep > policy.all_waits
+            or (state.seconds_since_start or 0) + state.upcoming_sleep > policy.deadline
         )
 
     def announce(state: RetryCallState) -> None:
-        which = f"try {state.attempt_number + 1} of {patience.tries}"
+        which = f"try {state.attempt_number + 1} of {policy.tries}"
         say(f"{service}: {fault(state)}; waiting {state.upcoming_sleep:.1f} s to retry ({which})")
 
     return Retrying(
-        retry=retry_if_exception_type(Passing),
+        retry=retry_if_exception_type(TransientError),
         wait=lambda state: max(backoff(state), fault(state).asked or 0),
         stop=is_over,
         before_sleep=announce,
@@ -76,7 +76,7 @@ def retry(attempt: Callable[[], T], patience: Patience, service: str) -> T:
     )(attempt)
 
 
-def may_pass(status: int) -> bool:
+def is_transient(status: int) -> bool:
     """501, 505 and 507 say what the server cannot do, and so will not change."""
     return status in (408, 429) or (status >= 500 and status not in (501, 505, 507))
 

@@ -58,7 +58,7 @@ def main() -> None:
     for shard in set(source.shard_of.values()):  # so that neither tool's time holds a download
         source.location.path(shard)
     model = str(source.fetch_side_files())
-    peer_script = str(Path(__file__).with_name("llmcompressor_quantize.py"))
+    their_script = str(Path(__file__).with_name("llmcompressor_quantize.py"))
 
     for scheme, preset, fp8_cache in CASES:
         with tempfile.TemporaryDirectory() as work:
@@ -73,7 +73,7 @@ def main() -> None:
                 "--kv-cache",
                 "fp8" if fp8_cache else "none",
             ]
-            their_line = [peer_script, model, str(theirs), "--scheme", preset]
+            their_line = [their_script, model, str(theirs), "--scheme", preset]
             their_line += ["--kv-cache"] if fp8_cache else []
             our_time, their_time = seconds_of(our_line + data), seconds_of(their_line + data)
             (our_kl, our_text), (their_kl, their_text) = (

@@ -127,9 +127,9 @@ def main() -> None:
             folder = write_headers(Path(work) / "model", config)
             index = json.loads((folder / "model.safetensors.index.json").read_text())
             ours = best_seconds("-m", "qconvert", "plan", str(folder), *options)
-            peer = best_seconds("-c", LIST_HEADERS, str(folder))
+            listing = best_seconds("-c", LIST_HEADERS, str(folder))
         count = len(index["weight_map"])
-        print(f"{name}: {count:,} tensors, {ours:.2f} s, {ours / peer:.1f} times listing them")
+        print(f"{name}: {count:,} tensors, {ours:.2f} s, {ours / listing:.1f} times listing them")
 
 
 if __name__ == "__main__":

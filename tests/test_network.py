@@ -200,7 +200,7 @@ def test_what_quantize_cached_serves_without_the_hub(hub, command, monkeypatch, 
 @pytest.mark.parametrize("file", ["tokenizer.json", "model.safetensors"])
 def test_a_failed_download_does_not_change_the_method(hub, file, tmp_path):
     """`auto` rounds to nearest a model that cannot be run, but this one could be in a minute."""
-    hub.intercept = once(f"GET .*{file}$", *[status(503)] * session.PATIENT.tries)
+    hub.intercept = once(f"GET .*{file}$", *[status(503)] * session.RETRIES.tries)
     options = {"target": "a100", "kv_cache": "none", "no_verify": True}
     with pytest.raises(QconvertError, match=f"could not fetch {file}"):
         qconvert.quantize(MODEL, output=tmp_path / "out", **options)

@@ -42,7 +42,7 @@ def model_card(record: Record, name: str, original: Mapping[str, Any] | None) ->
     source = markdown.text(model)
     source = f"[{source}](https://huggingface.co/{model})" if is_on_hub else source
     cache = "a calibrated fp8" if options.kv_cache == "fp8" else "a 16-bit"
-    made = "mended" if record.repair else "quantized"
+    made = "repaired" if record.repair else "quantized"
     opening = (
         f"{source}, {made} by qconvert {markdown.text(record.versions.get('qconvert', ''))}: "
         f"{markdown.text(scheme)} with {cache} KV cache, for vLLM on "
@@ -107,7 +107,7 @@ def _how_made(record: Record) -> Iterator[str]:
     yield "## Reproduce"
     if record.repair:
         words = ["qconvert", "repair", str(record.repair.get("from")), "--target", options.target]
-        yield markdown.code("sh", shlex.join([*words, "--tp", str(options.tp), "-o", "mended"]))
+        yield markdown.code("sh", shlex.join([*words, "--tp", str(options.tp), "-o", "repaired"]))
         return
     keys = {key: value for key, value in vars(options).items() if value}
     keys |= {"method": "auto"} if keys.pop("from_auto", False) else {}

@@ -103,8 +103,8 @@ def _ranked(layers: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
         return int(layer.get("kind") == "block"), error
 
     def ratio(layer: Mapping[str, Any]) -> float | None:
-        error, yardstick = layer.get("error"), layer.get("yardstick")
-        return error / yardstick if error is not None and yardstick else None
+        error, rtn = layer.get("error"), layer.get("yardstick")
+        return error / rtn if error is not None and rtn else None
 
     return [{**layer, "ratio": ratio(layer)} for layer in sorted(layers, key=blame, reverse=True)]
 

@@ -50,7 +50,7 @@ class Bench:
         self.work.mkdir(parents=True, exist_ok=True)
         self.texts = write_texts(self.work / "texts.jsonl", args.evaluation)
 
-    def peer(self, scheme: str) -> dict[str, Any]:
+    def theirs(self, scheme: str) -> dict[str, Any]:
         folder = self.work / f"peer-{scheme}"
         line = [
             str(Path(__file__).with_name("by_llmcompressor.py")),
@@ -104,7 +104,7 @@ def show(label: str, result: dict[str, Any]) -> None:
 
 
 def compare(bench: Bench, scheme: str) -> None:
-    ours, theirs = bench.ours(scheme), bench.peer(scheme)
+    ours, theirs = bench.ours(scheme), bench.theirs(scheme)
     shares = (f"{ours[x]['kl_mean'] / theirs[x]['kl_mean']:.2f} on {x}" for x in KINDS)
     speed = ours["seconds"] / theirs["seconds"]
     print(f"{scheme}: of the peer's KL, {' and '.join(shares)} text; {speed:.2f} of its time")

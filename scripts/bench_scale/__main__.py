@@ -21,7 +21,7 @@ from pathlib import Path
 GIB = 1 << 30
 QCONVERT = [sys.executable, "-m", "qconvert"]
 NO_DATA = ["--method", "nearest", "--kv-cache", "none"]
-PEER_SCHEMES = {"fp8-dynamic": "FP8_DYNAMIC", "int8": "W8A8", "nvfp4a16": "NVFP4A16"}
+PRESETS = {"fp8-dynamic": "FP8_DYNAMIC", "int8": "W8A8", "nvfp4a16": "NVFP4A16"}
 STEPS = {
     "no-data": ["--scheme", "fp8-dynamic", *NO_DATA],
     "refine": ["--scheme", "nvfp4", "--method", "refine"],
@@ -76,15 +76,15 @@ def disk(model: Path, output: Path, args: argparse.Namespace) -> None:
     copies = [copy(copying) for _ in range(3)] + [copy(f"{copying} && sync")]
     copied = min(copies, key=lambda run: run.seconds)
     print(f"  cp -r, the last with sync: {'; '.join(map(str, copies))}", flush=True)
-    for scheme, preset in PEER_SCHEMES.items():
+    for scheme, preset in PRESETS.items():
         runs = [quantize(model, output, "--scheme", scheme, *NO_DATA) for _ in range(3)]
         ours = min(runs, key=lambda run: run.seconds)
         print(f"  {scheme}: {ours}; {ours.seconds / copied.seconds:.2f} of cp's time", flush=True)
         if not args.no_peer:
             shutil.rmtree(output)
             script = Path(__file__).parents[1] / "llmcompressor_quantize.py"
-            peer = measure(sys.executable, script, model, output, "--scheme", preset)
-            print(f"    peer: {peer}; {peer.seconds / ours.seconds:.1f} times ours", flush=True)
+            theirs = measure(sys.executable, script, model, output, "--scheme", preset)
+            print(f"    peer: {theirs}; {theirs.seconds / ours.seconds:.1f} times ours", flush=True)
 
 
 def passes(model: Path, output: Path, args: argparse.Namespace) -> None:
@@ -95,7 +95,7 @@ def passes(model: Path, output: Path, args: argparse.Namespace) -> None:
         options = "--scheme", scheme, "--method", "nearest", "--samples", args.samples
         ours = quantize(model, output, *options)
         print(f"  {scheme}: {ours}; {ours.seconds / plain['calibration']:.2f} passes", flush=True)
-    # Each model reads and replies. Blame runs the checkpoint and the yardstick, and the loss is
+    # Each model reads and replies. Blame runs the checkpoint and its RTN copy, and the loss is
     # traced in three ways.
     needed = 2 * (plain["evaluation"] + plain["generation"] + plain["blame"]) + 3 * plain["tracing"]
     with tempfile.TemporaryDirectory() as cache:

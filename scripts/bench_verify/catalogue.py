@@ -253,7 +253,7 @@ FILES = [
     fault("shard-header-lies", INT8, (),
           in_last_shard(lambda x: rewrite(x, lambda b: b.replace(b"[576,1]", b"[976,1]", 1)))),
     fault("shard-stale-twin", INT8, at(0, "input_layernorm"),
-          edits.stale_twin(at(0, "input_layernorm.weight"))),
+          edits.stale_copy(at(0, "input_layernorm.weight"))),
     fault("index-omits-shard", NVFP4, INDEX, in_last_shard(edits.unlist)),
     fault("index-points-outside", INT8, INDEX, in_last_shard(edits.move_outside)),
     fault("index-cut-short", FP8, INDEX, rewrite(INDEX, lambda text: text[: len(text) // 2])),

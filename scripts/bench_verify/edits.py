@@ -57,8 +57,8 @@ def overwrite(module: str, other: str) -> Damage:
 def swap(one: str, other: str) -> Damage:
     def damage(copy: Copy) -> None:
         for name in names(copy, f"{one}*"):
-            twin = name.replace(one, other)
-            copy.tensors[name], copy.tensors[twin] = copy.tensors[twin], copy.tensors[name]
+            partner = name.replace(one, other)
+            copy.tensors[name], copy.tensors[partner] = copy.tensors[partner], copy.tensors[name]
 
     return damage
 
@@ -151,7 +151,7 @@ def move_outside(shard: str) -> Damage:
     return damage
 
 
-def stale_twin(name: str) -> Damage:
+def stale_copy(name: str) -> Damage:
     """A second, wrong tensor of this name in another shard. vLLM keeps the one it reads last."""
 
     def damage(copy: Copy) -> None:

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from .corpus import (
     BY_HAND,
+    LLMC,
     MODELOPT,
     OURS,
-    PEER,
     SMOL,
     SOUND,
     UNROUTED,
@@ -26,7 +26,7 @@ from .files import read_tensors, write_shard
 
 ROOT = Path(__file__).parents[2]
 MAKERS = {
-    PEER: "by_llmcompressor",
+    LLMC: "by_llmcompressor",
     MODELOPT: "by_modelopt",
     OURS: "by_qconvert",
     BY_HAND: "by_hand",

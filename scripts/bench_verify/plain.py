@@ -25,7 +25,7 @@ TOKENS = 24
 
 
 @dataclass
-class Trial:
+class Outcome:
     symptoms: set[str] = field(default_factory=set)
     keys: set[str] = field(default_factory=set)
     reply: str = ""
@@ -50,10 +50,10 @@ def load(folder: Path) -> tuple[Any, set[str]]:
     return model, {str(key) for kind in kinds for key in info[kind]}
 
 
-def attempt(folder: Path) -> Trial:
-    trial = Trial()
+def attempt(folder: Path) -> Outcome:
+    found = Outcome()
     try:
-        model, trial.keys = load(folder)
+        model, found.keys = load(folder)
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         inputs = tokenizer.apply_chat_template(
             [{"role": "user", "content": PROMPT}], add_generation_prompt=True, return_tensors="pt"
@@ -66,40 +66,40 @@ def attempt(folder: Path) -> Trial:
             return_dict_in_generate=True,
         )
     except Exception as error:
-        return Trial({"raises"}, trial.keys, repr(error)[:300])
+        return Outcome({"raises"}, found.keys, repr(error)[:300])
     ids = output.sequences[0, inputs["input_ids"].shape[1] :].tolist()
-    trial.reply = tokenizer.decode(ids, skip_special_tokens=True)
+    found.reply = tokenizer.decode(ids, skip_special_tokens=True)
     triples = Counter(zip(ids, ids[1:], ids[2:], strict=False))
     symptoms = {
         "not finite": not torch.cat(output.logits).isfinite().all(),
-        "empty": not trial.reply.strip(),
+        "empty": not found.reply.strip(),
         "token 0": 2 * ids.count(0) > len(ids),
         "loop": max(triples.values(), default=0) >= 4,
-        "wrong answer": WORD not in trial.reply,
+        "wrong answer": WORD not in found.reply,
     }
-    trial.symptoms = {symptom for symptom, seen in symptoms.items() if seen}
-    return trial
+    found.symptoms = {symptom for symptom, seen in symptoms.items() if seen}
+    return found
 
 
 def plain(corpus: Path, results: Path, only: list[str], shard: tuple[int, int]) -> None:
     """`revealed` is null where transformers cannot run even the sound base."""
     transformers.logging.set_verbosity_error()
-    done, bases = read_rows(results), dict[str, Trial]()
+    done, bases = read_rows(results), dict[str, Outcome]()
     for name in chosen(FAULTS, only, shard):
         if name in done:
             continue
         started, fault = time.monotonic(), FAULTS[name]
         if SOUND[fault.base].maker == MODELOPT:
-            bases[fault.base] = Trial({"raises"}, reply="transformers does not read this format")
+            bases[fault.base] = Outcome({"raises"}, reply="transformers does not read this format")
         elif fault.base not in bases:
             bases[fault.base] = attempt(corpus / fault.base)
-        base = trial = bases[fault.base]
+        base = found = bases[fault.base]
         if runs := "raises" not in base.symptoms:
             with damaged(fault, corpus) as copy:
-                trial = attempt(copy.folder)
-        symptoms = sorted(trial.symptoms - base.symptoms) + ["keys"] * bool(trial.keys - base.keys)
+                found = attempt(copy.folder)
+        symptoms = sorted(found.symptoms - base.symptoms) + ["keys"] * bool(found.keys - base.keys)
         row = {"name": name, "revealed": bool(symptoms) if runs else None, "symptoms": symptoms}
-        row |= {"reply": trial.reply, "sound_reply": base.reply}
+        row |= {"reply": found.reply, "sound_reply": base.reply}
         append_row(results, row | {"seconds": round(time.monotonic() - started, 1)})
         shown = ", ".join(symptoms) or ("nothing shows" if runs else "the base does not run")
-        print(f"{name}: {shown}: {trial.reply!r}", flush=True)
+        print(f"{name}: {shown}: {found.reply!r}", flush=True)

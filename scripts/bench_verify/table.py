@@ -5,7 +5,7 @@ from pathlib import Path
 
 from .cases import Row, read_rows
 from .catalogue import FAULTS, GROUPS
-from .corpus import PEER, SOUND
+from .corpus import LLMC, SOUND
 from .scoring import caught, named, pinpointed
 
 
@@ -31,7 +31,7 @@ def sound_line(title: str, rows: list[Row]) -> list[object]:
 
 def is_reworked(base: str) -> bool:
     """By another tool, so that its bytes are not those of nearest rounding."""
-    return SOUND[base].maker == PEER and SOUND[base].method != "nearest"
+    return SOUND[base].maker == LLMC and SOUND[base].method != "nearest"
 
 
 def table(results: Path, plain: Path | None) -> None:

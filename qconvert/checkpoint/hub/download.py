@@ -10,13 +10,13 @@ from huggingface_hub import HfApi, errors, get_hf_file_metadata, hf_hub_download
 
 from qconvert.checkpoint.hub import cache
 from qconvert.checkpoint.hub.errors import LOG_IN, HubFailure, Reason, failure, reason_for, remedy
-from qconvert.checkpoint.hub.session import BRIEF, PATIENT, explained, retrying
+from qconvert.checkpoint.hub.session import FEW_RETRIES, RETRIES, explained, retrying
 from qconvert.checkpoint.location import Location
 from qconvert.checkpoint.read import open_checkpoint
 from qconvert.errors import QconvertError
 from qconvert.formats.schemes import TensorSpec
 from qconvert.progress import say
-from qconvert.retries import Passing, Patience, retry
+from qconvert.retries import RetryPolicy, TransientError, retry
 
 _CONFIG = "config.json"
 _ACCESS = f"check the spelling; if it is private or gated, {LOG_IN}"
@@ -55,7 +55,7 @@ def locate_on_hub(model: str, first: str = _CONFIG) -> HubLocation:
         return cached
     is_usable = first != _CONFIG or _has_weights(cached)
     try:
-        with _explained(model, first, BRIEF if is_usable else PATIENT):
+        with _explained(model, first, FEW_RETRIES if is_usable else RETRIES):
             # A download would answer a refusal with the cached file, and say nothing.
             url = hf_hub_url(repo, first, revision=revision or None)
             if get_hf_file_metadata(url).commit_hash in (snapshot.name, None):
@@ -94,11 +94,11 @@ def _download(model: str, file: str, revision: str | None) -> Path:
         except HubFailure as error:
             # The library's error for a file that ended early, though the connection closed well.
             if type(cause := error.reason.error) is OSError and cause.errno is None:
-                raise Passing("the file came incomplete") from None
+                raise TransientError("the file came incomplete") from None
             raise
 
     with _explained(model, file):
-        return retry(attempt, PATIENT, "The Hub")
+        return retry(attempt, RETRIES, "The Hub")
 
 
 def _listed(repo: str, snapshot: Path) -> HubLocation:
@@ -126,7 +126,7 @@ def reading_data_set(name: str) -> Iterator[None]:
         reason = reason_for((is_refused and _refusal_of_data_set(name)) or error)
         # `datasets` looks for files that need not exist.
         is_search = isinstance(reason.error, errors.RemoteEntryNotFoundError)
-        if is_search or not isinstance(reason.error, Passing | errors.HfHubHTTPError):
+        if is_search or not isinstance(reason.error, TransientError | errors.HfHubHTTPError):
             raise
         message = f"{name} is not a file here, and failed as a Hub data set: {reason.text}"
         hint = f"{remedy(reason, _ACCESS)}; or export the rows to a .jsonl file"
@@ -138,15 +138,15 @@ def _refusal_of_data_set(name: str) -> Exception | None:
     repo, _, revision = name.partition("@")
     url = hf_hub_url(repo, "README.md", repo_type="dataset", revision=revision or None)
     try:
-        with retrying(BRIEF):
+        with retrying(FEW_RETRIES):
             get_hf_file_metadata(url)
     except Exception as error:
         return error
     return None
 
 
-def _explained(model: str, file: str, patience: Patience = PATIENT) -> AbstractContextManager[None]:
-    return explained(partial(_explain, model, file), patience)
+def _explained(name: str, file: str, policy: RetryPolicy = RETRIES) -> AbstractContextManager[None]:
+    return explained(partial(_explain, name, file), policy)
 
 
 def _explain(model: str, file: str, reason: Reason) -> tuple[str, str]:

@@ -11,7 +11,7 @@ from huggingface_hub.utils import hf_raise_for_status
 
 from qconvert.checkpoint.output.redaction import TOKEN
 from qconvert.errors import QconvertError
-from qconvert.retries import Passing
+from qconvert.retries import TransientError
 
 LOG_IN = "run `hf auth login` or set HF_TOKEN"
 
@@ -35,7 +35,7 @@ class Reason:
     @property
     def is_refusal(self) -> bool:
         """The Hub works, and says no."""
-        if isinstance(self.error, Passing) or self.is_limit:
+        if isinstance(self.error, TransientError) or self.is_limit:
             return False
         return 400 <= (self.status or 0) < 500 or isinstance(self.error, errors.HFValidationError)
 
@@ -63,7 +63,7 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
 def reason_for(error: BaseException) -> Reason:
     """The libraries wrap the Hub's answer in errors of their own, such as "not in the cache"."""
     for cause in causes(error):
-        if isinstance(cause, Passing):
+        if isinstance(cause, TransientError):
             return Reason(cause, cause.status, str(cause))
         if isinstance(cause, errors.OfflineModeIsEnabled):
             return Reason(cause, None, "HF_HUB_OFFLINE is set")
@@ -102,7 +102,7 @@ def remedy(reason: Reason, access: str) -> str:
     if isinstance(error, errors.OfflineModeIsEnabled):
         return "unset HF_HUB_OFFLINE"
     if reason.is_limit:
-        asked = error.asked if isinstance(error, Passing) else None
+        asked = error.asked if isinstance(error, TransientError) else None
         when = f"in {asked:.0f} s" if asked else "later"
         higher = "a paid account has" if get_token() else f"{LOG_IN} for"
         return f"the Hub limits your use: try again {when}; {higher} a higher limit"

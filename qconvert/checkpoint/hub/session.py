@@ -18,12 +18,12 @@ from huggingface_hub import constants, get_session
 
 from qconvert.checkpoint.hub.errors import Reason, causes, failure, quoted, reason_for, said_in
 from qconvert.errors import QconvertError
-from qconvert.retries import Passing, Patience, asked_wait, may_pass, retry
+from qconvert.retries import RetryPolicy, TransientError, asked_wait, is_transient, retry
 
 # The waits are the library's, and may add up to two of the Hub's five-minute windows.
-PATIENT = Patience(tries=6, first_wait=1, all_waits=610)
+RETRIES = RetryPolicy(tries=6, first_wait=1, all_waits=610)
 # For when the cache can answer instead.
-BRIEF = Patience(tries=3, first_wait=0.5, all_waits=5, deadline=5)
+FEW_RETRIES = RetryPolicy(tries=3, first_wait=0.5, all_waits=5, deadline=5)
 
 _READ_SECONDS, _WRITE_SECONDS = 30, 120
 # By name, since huggingface_hub 1 uses httpx, and 2 uses httpx2.
@@ -32,36 +32,36 @@ _NETWORK_ERRORS = {"TimeoutException", "NetworkError", "RemoteProtocolError", "D
 _NEEDED = re.compile(r"/api/(models|datasets|repos|validate-yaml|resolve-cache)\b|/resolve/")
 _COMMIT = re.compile(r"/api/models/[^/]+/[^/]+/commit/")
 
-_patience = ContextVar("patience", default=PATIENT)
+_policy = ContextVar("policy", default=RETRIES)
 _calls: list[None] = []  # those under way; not by thread, since the libraries start their own
 
 
-class Unconfirmed(Passing):
+class Unconfirmed(TransientError):
     """Of a commit, which is never sent again blindly: it may have been applied."""
 
 
 @contextmanager
-def retrying(patience: Patience = PATIENT) -> Iterator[None]:
+def retrying(policy: RetryPolicy = RETRIES) -> Iterator[None]:
     """The session is shared with the program that imports us, and is as before outside of this."""
     session: Any = get_session()
     if getattr(session.send, "func", None) is not _send:
         session.send = partial(_send, session.send)
-    earlier = _patience.set(patience)
+    earlier = _policy.set(policy)
     _calls.append(None)
     try:
         yield
     finally:
         _calls.pop()
-        _patience.reset(earlier)
+        _policy.reset(earlier)
 
 
 @contextmanager
 def explained(
-    explain: Callable[[Reason], tuple[str, str]], patience: Patience = PATIENT
+    explain: Callable[[Reason], tuple[str, str]], policy: RetryPolicy = RETRIES
 ) -> Iterator[None]:
     """As `retrying`. What still fails gets the message and the hint that `explain` gives."""
     try:
-        with retrying(patience):
+        with retrying(policy):
             yield
     except QconvertError:
         raise
@@ -84,15 +84,15 @@ def _send(send: Callable[..., Any], request: Any, **options: Any) -> Any:
     if request.method == "POST" and _COMMIT.search(request.url.path):
         try:
             return attempt()
-        except Passing as fault:
+        except TransientError as fault:
             raise Unconfirmed(str(fault), fault.status, fault.asked) from None
-    return retry(attempt, _patience.get(), "The Hub")
+    return retry(attempt, _policy.get(), "The Hub")
 
 
 def _send_once(send: Callable[..., Any], request: Any, options: dict[str, Any]) -> Any:
     try:
         response = send(request, **options)
-        if not may_pass(response.status_code):
+        if not is_transient(response.status_code):
             return response
         response.read()
     except Exception as error:
@@ -102,5 +102,5 @@ def _send_once(send: Callable[..., Any], request: Any, options: dict[str, Any]) 
         message = f"no answer ({quoted(str(error) or type(error).__name__)})"
         if any(isinstance(x, ssl.SSLCertVerificationError) for x in causes(error)):
             raise ConnectionError(message) from None
-        raise Passing(message) from None
-    raise Passing(said_in(response), response.status_code, asked_wait(response.headers))
+        raise TransientError(message) from None
+    raise TransientError(said_in(response), response.status_code, asked_wait(response.headers))

@@ -19,9 +19,9 @@ from huggingface_hub.utils import validate_repo_id
 from qconvert.checkpoint.digests import checksum
 from qconvert.checkpoint.hub.errors import LOG_IN, HubFailure, remedy
 from qconvert.checkpoint.hub.repository import COMMIT_TITLE, Repository, would_be_loaded
-from qconvert.checkpoint.hub.session import PATIENT, Unconfirmed, explained
+from qconvert.checkpoint.hub.session import RETRIES, Unconfirmed, explained
 from qconvert.errors import QconvertError, failing_as
-from qconvert.retries import Passing, retry
+from qconvert.retries import TransientError, retry
 
 _CONFLICTS = (409, 412)  # another commit is under way, or came first
 
@@ -48,7 +48,7 @@ def looking_at(repo: str) -> Iterator[Repository]:
             with _explained(repo):
                 commit = api.model_info(repo).sha
         except HubFailure as error:  # else the listing says what there is
-            if isinstance(error.reason.error, Passing):
+            if isinstance(error.reason.error, TransientError):
                 raise
         try:
             with _explained(repo):
@@ -94,11 +94,11 @@ def upload(seen: Repository, files: Mapping[str, Path | bytes], stale: Collectio
             if isinstance(reason.error, Unconfirmed):
                 raise reason.error from None
             if reason.status in _CONFLICTS:
-                raise Passing(reason.text, reason.status) from None
+                raise TransientError(reason.text, reason.status) from None
             raise
 
     with _explained(repo):
-        retry(commit, PATIENT, "The Hub")
+        retry(commit, RETRIES, "The Hub")
     return str(url)
 
 

@@ -15,7 +15,7 @@ import httpx2
 
 from qconvert.checks.endpoint.address import Address
 from qconvert.errors import QconvertError, first_line
-from qconvert.retries import Passing, Patience, asked_wait, may_pass, retry
+from qconvert.retries import RetryPolicy, TransientError, asked_wait, is_transient, retry
 
 TIMEOUT_VARIABLE = "QCONVERT_ENDPOINT_TIMEOUT"
 DEFAULT_SECONDS = 300.0
@@ -23,8 +23,8 @@ GREETING_SECONDS = 20.0  # for connecting, and for routes that compute nothing
 MAX_BYTES = 64 << 20
 
 # OpenAI's client waits as long, but tries once less.
-_PATIENCE = Patience(tries=4, first_wait=0.5, all_waits=120)
-_ONCE = Patience(tries=1, first_wait=0, all_waits=0)
+_RETRIES = RetryPolicy(tries=4, first_wait=0.5, all_waits=120)
+_ONCE = RetryPolicy(tries=1, first_wait=0, all_waits=0)
 
 _BUSY = (408, 429, 502, 503, 504)
 _NOT_FINITE = re.compile(r"out of range float|\bnan\b", re.IGNORECASE)
@@ -40,7 +40,7 @@ class RequestError(Exception):
 
     kind: Trouble
     message: str
-    may_pass: bool = False
+    is_transient: bool = False
     asked: float | None = None
     said: str = ""
 
@@ -57,7 +57,7 @@ class History:
     is_failing: bool = False
 
 
-def patience() -> float:
+def timeout_seconds() -> float:
     """The seconds that one request may take."""
     try:
         seconds = float(os.environ.get(TIMEOUT_VARIABLE) or DEFAULT_SECONDS)
@@ -79,15 +79,15 @@ def request(
             return _request_once(address, route, body)
         except RequestError as error:
             faults.append(error)
-            if error.may_pass:
-                raise Passing(str(error), asked=error.asked) from None
+            if error.is_transient:
+                raise TransientError(str(error), asked=error.asked) from None
             raise
 
     history.requests += 1
     try:
-        document = retry(attempt, _ONCE if history.is_failing else _PATIENCE, "The server")
-    except (Passing, RequestError):
-        history.is_failing |= faults[-1].may_pass
+        document = retry(attempt, _ONCE if history.is_failing else _RETRIES, "The server")
+    except (TransientError, RequestError):
+        history.is_failing |= faults[-1].is_transient
         is_answer = faults[-1].kind in ("refused", "denied", "redirected", "not-finite")
         raise (faults[-1] if is_answer else _gravest(faults)) from None
     history.is_failing = False
@@ -102,7 +102,7 @@ def _gravest(faults: list[RequestError]) -> RequestError:
 
 
 def _request_once(address: Address, route: str, body: dict[str, Any] | None) -> dict[str, Any]:
-    seconds = patience() if body else min(patience(), GREETING_SECONDS)
+    seconds = timeout_seconds() if body else min(timeout_seconds(), GREETING_SECONDS)
     try:
         status, headers, content = _exchange(address, route, body, seconds)
     except (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.InvalidURL, UnicodeError) as error:
@@ -123,8 +123,8 @@ def _request_once(address: Address, route: str, body: dict[str, Any] | None) -> 
         message = f"{route} gave HTTP {status}" + (f": {said}" if said else "")
         kind = _trouble(status, said)
         is_final = kind == "not-finite" or headers.get("x-should-retry") == "false"
-        is_passing = (may_pass(status) or status == 409) and not is_final
-        raise RequestError(kind, message, is_passing, asked_wait(headers), said)
+        can_retry = (is_transient(status) or status == 409) and not is_final
+        raise RequestError(kind, message, can_retry, asked_wait(headers), said)
     if not isinstance(document, dict):
         raise RequestError("broken", f"the answer of {route} is not a JSON object")
     return document

@@ -55,8 +55,8 @@ def widen_e4m3(codes: tl.tensor) -> tl.tensor:
 def halve_to_fnuz(codes: tl.tensor) -> tl.tensor:
     """e4m3fn bytes as e4m3fnuz, where they are worth half, 0x80 is NaN and 0x7F a number."""
     size = codes & 0x7F
-    mended = tl.where(size == 0x7F, 0x80, tl.where(size == 0, size, codes))
-    return mended.to(tl.float8e4b8, bitcast=True)
+    remapped = tl.where(size == 0x7F, 0x80, tl.where(size == 0, size, codes))
+    return remapped.to(tl.float8e4b8, bitcast=True)
 
 
 @triton.jit
