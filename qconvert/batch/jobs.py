@@ -18,7 +18,7 @@ from qconvert.batch.recipe import (
 from qconvert.batch.recipe_files import Matrix, read_matrices
 from qconvert.calibration.data.sources import read_rows
 from qconvert.checkpoint.location import is_hub_id
-from qconvert.checks.gates import Limits
+from qconvert.checks.gates import COMPARING, Limits, limits_in
 from qconvert.commands.quantize import model_name
 from qconvert.errors import QconvertError
 from qconvert.formats.schemes import parse_scheme
@@ -28,7 +28,6 @@ from qconvert.planning.size_budget import parse_size
 from qconvert.servers.lookup import default_scheme
 from qconvert.servers.versions import parse_server
 from qconvert.targets.gpus import TARGETS, is_same_gpu
-from qconvert.thresholds import MAX_PERPLEXITY_RISE
 
 MAX_JOBS = 1000
 
@@ -151,18 +150,17 @@ def _check_kind(given: Mapping[str, Any]) -> None:
 def _verification(given: Mapping[str, Any]) -> tuple[dict[str, Any], Limits]:
     keys = EITHER_KEYS if "checkpoint" in given else MACHINE_KEYS
     verify = _pick(given, (x for x in keys if x not in MATRIX_KEYS)) | given["verify"]
-    compared = _pick(verify, ("max_kl", "min_top1"))
+    compared = _pick(verify, COMPARING)
     if given.get("no_verify") or verify.get("static"):
         flag = "no_verify" if given.get("no_verify") else "static"
         exclude(flag, compared | _pick(verify, ("require_native",)))
         verify["static"] = True
     if verify.get("no_reference"):
         exclude("no_reference", compared)
-    size = verify.pop("max_size", None)
-    figures = verify.pop("max_kl", None), verify.pop("min_top1", None)
-    strict = verify.pop("strict", False)
-    rise = verify.pop("max_perplexity_rise", MAX_PERPLEXITY_RISE)
-    return verify, Limits(*figures, size and parse_size(size), strict, rise)
+    if size := verify.pop("max_size", None):
+        verify["max_bytes"] = parse_size(size)
+    limits = limits_in(verify)
+    return {key: x for key, x in verify.items() if key not in vars(limits)}, limits
 
 
 def _is_excluded(given: Mapping[str, Any], values: Mapping[str, Any]) -> bool:

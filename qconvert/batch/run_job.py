@@ -39,7 +39,7 @@ from qconvert.checkpoint.location import locate
 from qconvert.checkpoint.output.destination import check_output
 from qconvert.checkpoint.output.permissions import restrict
 from qconvert.checkpoint.record import read_record
-from qconvert.checks.gates import Limits, check_gates
+from qconvert.checks.gates import check_gates, unapplied
 from qconvert.commands.publish import publish
 from qconvert.commands.verify_output import record_verdict
 from qconvert.errors import QconvertError, explain
@@ -264,7 +264,7 @@ def _judged(attempt: _Attempt, folder: Folder, state: State, is_verified: bool =
 def _apply_gates(attempt: _Attempt, report: Report) -> None:
     """Changes `report`. A gate that cannot be applied makes it incomplete."""
     job, batch = attempt.job, attempt.batch
-    findings, skipped = list(check_gates(report, job.limits)), _unapplied(report, job.limits)
+    findings, skipped = list(check_gates(report, job.limits)), unapplied(report, job.limits)
     if batch.baseline is not None:
         compared = compare(*_paired(job, batch, report), job.limits.max_perplexity_rise)
         attempt.result.baseline = compared.facts
@@ -279,19 +279,6 @@ def _apply_gates(attempt: _Attempt, report: Report) -> None:
 def _paired(job: Job, batch: Batch, report: Report) -> tuple[Measured, list[Measured]]:
     now = measured({"name": job.name, "report": report.to_dict()})
     return now, predecessors(job, now, batch.jobs, batch.baseline or {})
-
-
-def _unapplied(report: Report, limits: Limits) -> list[str]:
-    gates = {
-        "max_kl": (limits.max_kl, report.metrics.get("kl_mean")),
-        "min_top1": (limits.min_top1, report.metrics.get("top1_agreement")),
-        "max_size": (limits.max_bytes, report.sizes.get("checkpoint") or None),
-    }
-    return [
-        f"the gate {name}: its figure was not measured"
-        for name, (limit, figure) in gates.items()
-        if limit is not None and figure is None
-    ]
 
 
 def _push(attempt: _Attempt, folder: Folder, state: State, report: Report) -> None:

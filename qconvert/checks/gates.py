@@ -1,7 +1,8 @@
 """The user's own limits, judged from a finished report."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
 
 from qconvert import rules
 from qconvert.findings import Finding
@@ -19,6 +20,14 @@ class Limits:
     max_perplexity_rise: float = MAX_PERPLEXITY_RISE
 
 
+# These need a run of both models.
+COMPARING = ("max_kl", "min_top1")
+
+
+def limits_in(values: Mapping[str, Any]) -> Limits:
+    return Limits(**{x.name: values[x.name] for x in fields(Limits) if x.name in values})
+
+
 def check_gates(report: Report, limits: Limits) -> Iterator[Finding]:
     """A report that lacks a figure has not passed anyway."""
     kl, top1 = report.metrics.get("kl_mean"), report.metrics.get("top1_agreement")
@@ -32,3 +41,16 @@ def check_gates(report: Report, limits: Limits) -> Iterator[Finding]:
         excess = nbytes - limits.max_bytes
         message = f"the tensors take {size(nbytes)}, {excess:,} bytes over max_size"
         yield rules.finding("size-above-limit", "size", message)
+
+
+def unapplied(report: Report, limits: Limits) -> list[str]:
+    gates = {
+        "max_kl": (limits.max_kl, report.metrics.get("kl_mean")),
+        "min_top1": (limits.min_top1, report.metrics.get("top1_agreement")),
+        "max_size": (limits.max_bytes, report.sizes.get("checkpoint") or None),
+    }
+    return [
+        f"the gate {name}: its figure was not measured"
+        for name, (limit, figure) in gates.items()
+        if limit is not None and figure is None
+    ]

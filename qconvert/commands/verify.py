@@ -8,7 +8,7 @@ from qconvert.checkpoint.record import read_record
 from qconvert.checks.compatibility import check_release, check_target, oldest_server, read_candidate
 from qconvert.checks.contents import Contents
 from qconvert.checks.expected_outputs import ExpectedOutputs
-from qconvert.checks.gates import Limits, check_gates
+from qconvert.checks.gates import check_gates, limits_in
 from qconvert.checks.static.run import check_static
 from qconvert.checks.static.shards import check_checksums
 from qconvert.checks.weights.finite import check_weights
@@ -117,7 +117,7 @@ def verify(options: VerifyOptions) -> Report:
     run = ReferenceRun(original) if original else None
     with prefetching(original or opened):
         complete, expectation = verify_forward(report, contents, run, rows, options)
-    report.findings += check_gates(report, Limits(options.max_kl))
+    report.findings += check_gates(report, limits_in(vars(options)))
     return finish(complete and (no_reference or original is not None), expectation)
 
 
