@@ -24,11 +24,17 @@ exact than the general one below. An error fails the checkpoint, a warning fails
 `--strict`, and a note never does. If the same fault occurs in many places, it is reported once,
 with a count. The [glossary](glossary.md) defines the terms."""
 
+_VALUE = (
+    r"(?:auto|none|refine|b?float16|fp8[\w-]*|\d+)"  # of a flag, which a fix gives as plain text
+)
+
 
 def _row(code: str, rule: rules.Rule) -> str:
     *others, last = rule.severity
     severities = " or ".join(filter(None, (", ".join(others), last)))
-    fix = re.sub(r"(`.*?`)|--[\w-]+", lambda found: found[1] or f"`{found[0]}`", rule.fix)
+    fix = re.sub(
+        rf"(`.*?`)|--[\w-]+(?: {_VALUE}\b)?", lambda found: found[1] or f"`{found[0]}`", rule.fix
+    )
     return f"| `{code}` | {severities} | {rule.meaning} | {fix[0].upper()}{fix[1:]} |"
 
 
