@@ -72,14 +72,14 @@ def first_run(checkpoint_of, engine):
 @pytest.fixture
 def ask(first_run, engine):
     """The verdict on a server, without running the files again."""
-    *_, files, (checkpoint, expectation, options) = first_run
+    *_, files, (*subject, expectation, options) = first_run
 
     def run(blind=False, verdict="pass", **settings):
         with serving(Fake(**{"engine": engine} | settings)) as url:
             report = replace(copy.deepcopy(files), verdict=verdict)
             expected = None if blind else expectation
             return verify_endpoint.add_endpoint(
-                report, connect(url, "any"), checkpoint, expected, options
+                report, connect(url, "any"), *subject, expected, options
             )
 
     return run
@@ -149,10 +149,10 @@ def test_with_no_forward_pass_the_server_is_judged_against_itself(ask, damaged):
 
 
 def test_a_length_that_the_server_was_not_shown_is_no_pass(first_run, engine):
-    *_, files, (checkpoint, expectation, options) = first_run
+    *_, files, (*subject, options) = first_run
     with serving(Fake(engine)) as url:
         report, options = copy.deepcopy(files), replace(options, seq_len=32768)
-        verify_endpoint.add_endpoint(report, connect(url, "any"), checkpoint, expectation, options)
+        verify_endpoint.add_endpoint(report, connect(url, "any"), *subject, options)
     assert (report.verdict, report.endpoint["verdict"]) == ("incomplete", "incomplete")
     assert report.skipped[-1].startswith("the server beyond")
 

@@ -81,7 +81,8 @@ def verify(options: VerifyOptions) -> Report:
         if endpoint:
             from qconvert.commands.verify_endpoint import add_endpoint
 
-            add_endpoint(report, endpoint, opened, expectation, options)
+            schemes = list(contents.schemes.values()) if contents else []
+            add_endpoint(report, endpoint, opened, schemes, expectation, options)
         return push_if_passed(opened.location.root, options.push_to, report)
 
     contents = _check_files(report, opened, gpu, version, options)

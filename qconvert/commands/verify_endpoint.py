@@ -25,6 +25,7 @@ from qconvert.checks.endpoint.probes import (
 from qconvert.checks.expected_outputs import ExpectedOutputs, Prompted, Scored
 from qconvert.errors import QconvertError
 from qconvert.findings import Finding
+from qconvert.formats.schemes import Scheme
 from qconvert.models.families import has_vision
 from qconvert.options import VerifyOptions
 from qconvert.progress import say
@@ -37,6 +38,7 @@ def add_endpoint(
     report: Report,
     endpoint: Endpoint,
     checkpoint: Checkpoint,
+    schemes: list[Scheme],
     expectation: ExpectedOutputs | None,
     options: VerifyOptions,
 ) -> Report:
@@ -67,8 +69,7 @@ def add_endpoint(
         seen = observe(endpoint, expectation)
         answers, zero = expectation.answers, expectation.decode([0])
         images = show_images(endpoint, seen, answers, zero) if has_vision(config) else []
-        is_coarse = not report.schemes or any("4" in scheme for scheme in report.schemes)
-        noise = scoring.rounding_noise(seen, expectation.kl, is_coarse)
+        noise = scoring.rounding_noise(seen, expectation.kl, schemes)
         known = files if part["compared"] or files == "fail" else "incomplete"
         case = Case(endpoint, expectation, seen, images, known, noise, _vocabulary(config))
         findings = judge(case)

@@ -20,6 +20,8 @@ from qconvert.checks.endpoint.probes import (
 )
 from qconvert.checks.endpoint.scoring import measure, rounding_noise
 from qconvert.checks.expected_outputs import ExpectedOutputs, Prompted, Scored
+from qconvert.formats.base import Arguments
+from qconvert.formats.schemes import scheme_for
 
 ENDPOINT = Endpoint(Address("http://127.0.0.1"), "served")
 DIFFERS, OTHER = "error server-differs", "error server-other-model"
@@ -52,13 +54,19 @@ def test_the_mean_gap(noise, sound, differs):
 
 
 @pytest.mark.parametrize(
-    ("kl", "is_coarse", "sound", "differs"),
-    [(None, False, 0.44, 0.46), (None, True, 1.03, 1.07), (0.08, False, 0.83, 0.87)],
+    ("kl", "bits", "sound", "differs"),
+    [
+        (None, [8], 0.44, 0.46),
+        (None, [8, 4], 1.03, 1.07),
+        (None, [], 1.03, 1.07),
+        (0.08, [8], 0.83, 0.87),
+    ],
 )
-def test_the_noise_that_is_assumed_without_a_reference(kl, is_coarse, sound, differs):
+def test_the_noise_that_is_assumed_without_a_reference(kl, bits, sound, differs):
+    schemes = [scheme_for(Arguments("int", x, "group", 64), None) for x in bits]
     for gap, expected in ((sound, None), (differs, DIFFERS)):
         seen = read(around(-6, gap))
-        assert verdict(seen, rounding_noise(seen, kl, is_coarse), kl) == expected
+        assert verdict(seen, rounding_noise(seen, kl, schemes), kl) == expected
 
 
 @pytest.mark.parametrize(("tokens", "expected"), [(23, None), (24, DIFFERS)])

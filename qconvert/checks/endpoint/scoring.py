@@ -12,6 +12,7 @@ from statistics import fmean, pstdev
 from qconvert import thresholds
 from qconvert.checks.endpoint.api import Scores
 from qconvert.checks.endpoint.probes import ALONE, Observed
+from qconvert.formats.schemes import Scheme
 
 Decode = Callable[[list[int]], str]
 
@@ -28,13 +29,14 @@ def gap(first: Sequence[float], second: Sequence[float]) -> float:
     return fmean(abs(a - b) for a, b in zip(first, second, strict=True))
 
 
-def rounding_noise(seen: Observed, kl: float | None, is_coarse: bool) -> float:
+def rounding_noise(seen: Observed, kl: float | None, schemes: list[Scheme]) -> float:
     """The gap that quantizing opened, which bounds that between two sound runs."""
     known = [(x.logprobs, x.reference_logprobs) for x in seen.texts]
     if apart := [abs(a - b) for x, y in known if x and y for a, b in zip(x, y, strict=True)]:
         return fmean(apart)
     if kl is not None:
         return math.sqrt(2 * max(kl, 0))
+    is_coarse = not schemes or any(x.weights.bits < 8 for x in schemes)
     return thresholds.NOISE_IN_4_BITS if is_coarse else thresholds.NOISE_IN_8_BITS
 
 
