@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from tiny import QUICK, altered, by_code, read_config, read_tensors
+from tiny import QUICK, altered, but_for_loops, read_config, read_tensors
 
 import qconvert
 from qconvert.checkpoint.read import open_checkpoint
@@ -67,7 +67,8 @@ def test_stacked_fp8_experts_are_decoded(family_of, tmp_path):
 def test_an_fp8_source_is_quantized_and_verified_with_a_warning(model_of, tmp_path):
     source = as_fp8(model_of(), tmp_path / "fp8", (128, 128))
     report = qconvert.quantize(source, output=tmp_path / "out", target="sm80", **QUICK)
-    assert (report.verdict, list(by_code(report))) == ("pass", ["source-quantized"])
+    codes = [x.code for x in but_for_loops(report)]
+    assert (report.verdict, codes) == ("pass", ["source-quantized"])
     assert not [x for x in read_tensors(tmp_path / "out") if x.endswith(("_inv", "input_scale"))]
     assert read_config(tmp_path / "out")["quantization_config"]["format"] == "int-quantized"
 
