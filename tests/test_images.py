@@ -222,7 +222,8 @@ def test_a_damaged_or_huge_image_is_named(monkeypatch):
 
 def test_reading_rows_imports_nothing_heavy(rows_of, tmp_path):
     code = (
-        "import sys; from qconvert.calibration import processing, sources, tokens;"
+        "import sys; from qconvert.calibration import image_samples, tokens;"
+        "from qconvert.calibration.data import sources;"
         "assert len(sources.read_rows(sys.argv[1], 9)) == 2;"
         "assert not {'torch', 'transformers', 'PIL'} & set(sys.modules)"
     )

@@ -107,7 +107,7 @@ def test_an_impossible_budget_says_what_is_possible(model_of, command, tmp_path)
 
 
 def test_a_budget_that_the_original_meets_is_an_error(model_of):
-    with pytest.raises(qconvert.QconvertError, match="unquantized, so it fits"):
+    with pytest.raises(qconvert.QconvertError, match="in 16 bits, so it fits"):
         qconvert.plan(model_of(), target="sm120", max_size="1GB")
 
 
