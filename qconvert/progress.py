@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 SECONDS_BETWEEN_LINES = 15
 
@@ -23,8 +22,11 @@ def progress(label: str, total: int) -> Iterator[Advance]:
     console = Console(stderr=True)
     started = time.monotonic()
     if console.is_interactive:
-        columns = TextColumn(label), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
-        with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
+        from rich import progress as bars  # `plan` shows none
+
+        shown = bars.BarColumn(), bars.TaskProgressColumn(), bars.TimeRemainingColumn()
+        columns = bars.TextColumn(label), *shown
+        with bars.Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
             task = bar.add_task(label, total=total)
             yield lambda amount: bar.advance(task, amount)
     else:

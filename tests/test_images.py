@@ -21,10 +21,10 @@ from qconvert.calibration.data.images import Picture
 from qconvert.calibration.data.rows import Row, image_row
 from qconvert.calibration.data.sources import read_rows
 from qconvert.calibration.image_probes import choice_tokens, image_probes, probe_sample
-from qconvert.calibration.image_samples import has_processor, image_sample, load_processor
+from qconvert.calibration.image_samples import image_sample, load_processor
 from qconvert.calibration.sample import ImageSample
 from qconvert.calibration.tokens import load_tokenizer, prompt_tokens, tokenize
-from qconvert.checkpoint.read import open_checkpoint
+from qconvert.checkpoint.read import has_processor, open_checkpoint
 
 RED, BLUE, WHITE = (255, 0, 0), (0, 0, 255), (255, 255, 255)
 # As LLaVA's and the first SmolVLM's: a plain string gives an empty turn.

@@ -9,12 +9,11 @@ from qconvert.calibration.data.images import LONGEST_SIDE
 from qconvert.calibration.data.rows import Row
 from qconvert.calibration.limits import CHARACTERS_PER_TOKEN, check_vocabulary, context_length
 from qconvert.calibration.sample import ImageSample
-from qconvert.checkpoint.read import Checkpoint
+from qconvert.checkpoint.read import PROCESSOR_FILES, Checkpoint, has_processor
 from qconvert.errors import QconvertError, failing_as, first_line, load_failure
 
 Processor = Any
 
-_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _COPY_IT = "copy the original model's processor and tokenizer files into its folder"
 # Tiles multiply an image's cost and show the model nothing new. Each setting is passed to the
 # image processors that have it.
@@ -27,13 +26,9 @@ _ONE_TILE = {
 _MEDIA_TOKEN_KEY = re.compile(r"(image|video|audio|vision|boi|eoi)\w*_token_(id|index)")
 
 
-def has_processor(checkpoint: Checkpoint) -> bool:
-    return any(file in checkpoint.location.files for file in _PROCESSOR_FILES)
-
-
 def load_processor(checkpoint: Checkpoint, trust_remote_code: bool) -> Processor:
     if not has_processor(checkpoint):
-        files = " or ".join(_PROCESSOR_FILES)
+        files = " or ".join(PROCESSOR_FILES)
         raise QconvertError(f"{checkpoint.name} has no image processor: no {files}", _COPY_IT)
     from transformers import AutoProcessor
 

@@ -19,6 +19,7 @@ from qconvert.checkpoint.quantization import config as quantization_config
 from qconvert.errors import QconvertError
 from qconvert.formats.schemes import DTYPE_BYTES, TensorSpec
 
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 
@@ -136,6 +137,10 @@ def _fill(buffer: memoryview, path: Path, offset: int) -> None:
             buffer, offset = buffer[count:], offset + count
     finally:
         os.close(file)
+
+
+def has_processor(checkpoint: Checkpoint) -> bool:
+    return any(file in checkpoint.location.files for file in PROCESSOR_FILES)
 
 
 def open_checkpoint(model: str | Path | Location, as_served: bool = False) -> Checkpoint:

@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from qconvert import rules
-from qconvert.calibration.image_samples import has_processor
 from qconvert.checkpoint.borrowed_files import (
     CompletedLocation,
     can_be_borrowed,
@@ -19,9 +18,8 @@ from qconvert.checkpoint.card import parent_model
 from qconvert.checkpoint.digests import checksum
 from qconvert.checkpoint.location import Location, is_hub_id
 from qconvert.checkpoint.output.write import note_left_out
-from qconvert.checkpoint.read import Checkpoint
+from qconvert.checkpoint.read import Checkpoint, has_processor
 from qconvert.checkpoint.record import Record
-from qconvert.checks.reference.borrowed_tokenizer import check_spare_rows, why_unfit
 from qconvert.checks.static.side_files import IMAGE_PROCESSOR, TOKENIZER, read_side_files
 from qconvert.errors import QconvertError
 from qconvert.findings import Finding
@@ -33,6 +31,8 @@ _TRAINED_WITH = "give --tokenizer the model that this one was trained from"
 
 def with_tokenizer(source: Checkpoint, name: str | Path) -> Checkpoint:
     """Refuses one that leaves the source incomplete, or is another model's."""
+    from qconvert.checks.reference.borrowed_tokenizer import why_unfit  # it loads slowly
+
     tokenizer = locate_tokenizer(name)
     completed = completed_by(source, tokenizer)
     if not has_vocabulary(completed.location):
@@ -71,6 +71,8 @@ def file_notes(source: Checkpoint, may_fetch: bool = True) -> list[Finding]:
     notes = [*check_lacking(source), *note_left_out(source, may_fetch)]
     if not isinstance(place := source.location, CompletedLocation):
         return notes
+    from qconvert.checks.reference.borrowed_tokenizer import check_spare_rows
+
     message = f"taken from {place.tokenizer.name}: {', '.join(place.borrowed)}"
     borrowed = rules.finding("files-borrowed", "--tokenizer", message)
     is_own = has_vocabulary(place.own)
