@@ -6,8 +6,9 @@ method: nearest
 jobs:
   - model: HuggingFaceTB/SmolLM2-135M-Instruct
     scheme: [fp8-dynamic, int8, nvfp4]
-    samples: 12
-    verify: {max_kl: 0.6, min_top1: 0.55, samples: 4}
+    samples: 8
+    seq_len: 256
+    verify: {max_kl: 0.6, min_top1: 0.55, samples: 4, seq_len: 192}
   - model: HuggingFaceTB/SmolVLM-256M-Instruct
     scheme: fp8-dynamic
     samples: 4

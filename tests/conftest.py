@@ -7,8 +7,15 @@ import pytest
 import qconvert
 
 
-def pytest_collection_modifyitems(items):
-    """The long tests go first, or one worker would be left alone with them at the end."""
+def pytest_addoption(parser):
+    parser.addoption("--sweep", action="store_true", help="also run the cases marked `sweep`")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("sweep") and not config.getoption("--sweep"):
+            item.add_marker(pytest.mark.skip(reason="needs --sweep"))
+    # The long tests go first, or one worker would be left alone with them at the end.
     items.sort(key=lambda item: item.get_closest_marker("real_model") is None)
 
 

@@ -10,7 +10,7 @@ import qconvert
 from qconvert import cache
 from qconvert.runtime.block import Block
 
-TEXT = {"samples": 12, "seq_len": 128}
+TEXT = {"samples": 12, "seq_len": 64}
 
 
 @pytest.fixture(autouse=True)
@@ -57,7 +57,7 @@ def test_with_images_and_experts(family_of, counted, tmp_path, family):
 @pytest.mark.parametrize("change", ["weights", "tokens", "dtype", "damage"])
 def test_nothing_stale_is_used(model_of, checkpoint_of, counted, tmp_path, folder, change):
     reference = shutil.copytree(model_of(), tmp_path / "model")
-    options = {"tokens": {"seq_len": 127}, "dtype": {"dtype": "float32"}}.get(change, {})
+    options = {"tokens": {"seq_len": 63}, "dtype": {"dtype": "float32"}}.get(change, {})
     counted(checkpoint_of(), reference=reference)
     if change == "weights":
         shutil.rmtree(reference)

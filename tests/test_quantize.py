@@ -19,8 +19,13 @@ def quantize(source, output, target="sm120", **options):
     return qconvert.quantize(source, output=output, target=target, **(QUICK | options))
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "scheme"),
+    [  # without --sweep, each family gets one scheme, in turn
+        pytest.param(family, x, marks=[pytest.mark.sweep] * (x != SCHEMES[at % len(SCHEMES)]))
+        for (at, family), x in product(enumerate(tiny.FAMILIES), SCHEMES)
+    ],
+)
 def test_every_family_passes_in_every_scheme_padded_for_two_ranks(
     model_of, tmp_path, family, scheme
 ):

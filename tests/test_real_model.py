@@ -73,7 +73,7 @@ def test_transformers_predicts_as_we_do(jobs, scheme):
     ("scheme", "layer", "scale", "factor"),
     [
         ("fp8-dynamic", 14, "weight_scale", 1.2),
-        ("int8", 17, "weight_scale", 1.2),
+        pytest.param("int8", 17, "weight_scale", 1.2, marks=pytest.mark.sweep),
         ("nvfp4", 14, "weight_global_scale", 2),
     ],
 )
@@ -109,7 +109,7 @@ def test_refine_loses_a_fraction_of_what_nearest_rounding_does(jobs, tmp_path):
         "scheme": "int8",
         "method": "refine",
         "kv_cache": "none",
-        "samples": 6,
+        "samples": 4,
         "seq_len": 256,
     }
     qconvert.quantize(MODEL, target="sm120", output=tmp_path / "out", no_verify=True, **settings)
