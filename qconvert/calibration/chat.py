@@ -24,6 +24,7 @@ from qconvert.calibration.data.messages import REASONING_KEYS
 from qconvert.calibration.data.rows import Row
 from qconvert.calibration.data.values import as_json
 from qconvert.checkpoint.json_files import read_json
+from qconvert.checkpoint.loader_files import PROCESSOR
 from qconvert.errors import QconvertError, first_line
 
 Tokenizer = Any
@@ -36,7 +37,7 @@ _FIXED_DAY = datetime(2025, 6, 2)
 
 def processor_template(folder: Path) -> str | None:
     """A chat template in a place where the processor looks and the tokenizer does not."""
-    files = (folder / "chat_template.json", folder / "processor_config.json")
+    files = (folder / "chat_template.json", folder / PROCESSOR)
     found = (read_json(file).get("chat_template") for file in files if file.exists())
     return next((template for template in found if isinstance(template, str)), None)
 

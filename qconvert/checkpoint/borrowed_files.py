@@ -14,8 +14,11 @@ import xxhash
 
 from qconvert.checkpoint.json_files import json_bytes
 from qconvert.checkpoint.loader_files import (
+    IMAGE_PROCESSOR,
+    PROCESSOR,
     PROCESSOR_SETTINGS,
     TOKENIZER_SETTINGS,
+    VIDEO_PROCESSOR,
     is_taken_unasked,
     is_vocabulary,
     needed_files,
@@ -26,9 +29,8 @@ from qconvert.errors import QconvertError
 from qconvert.formats.schemes import TensorSpec
 
 _SETTINGS, _TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
-_PROCESSOR, _IMAGE_PROCESSOR = "processor_config.json", "preprocessor_config.json"
 # transformers 5 saves these inside the processor's file, and looks there first.
-_NESTED = {"image_processor": _IMAGE_PROCESSOR, "video_processor": "video_preprocessor_config.json"}
+_NESTED = {"image_processor": IMAGE_PROCESSOR, "video_processor": VIDEO_PROCESSOR}
 _TEMPLATES = re.compile(r"chat_template\.(jinja|json)|additional_chat_templates/[^/]*\.jinja")
 
 
@@ -95,7 +97,7 @@ def locate_tokenizer(name: str | Path) -> Location:
 def complete(own: Location, tokenizer: Location, takes_images: bool) -> Location:
     """`own` itself if it lacks nothing that `tokenizer` has."""
     files = _tokenizer_files(own, tokenizer)
-    if takes_images and "image_processor" not in settings_of(own, _PROCESSOR):
+    if takes_images and "image_processor" not in settings_of(own, PROCESSOR):
         files |= {x for x in PROCESSOR_SETTINGS if x in tokenizer.files and x not in own.files}
     # With what they name, such as code, but no file that a loader would look for unasked.
     visible = tuple(
@@ -143,14 +145,14 @@ def _made_for(own: Location, tokenizer: Location, taken: Collection[str]) -> dic
             if isinstance(text, str) and re.fullmatch(r"\w+", str(name)):
                 file = _TEMPLATE if name == "default" else f"additional_chat_templates/{name}.jinja"
                 made[file] = text.encode(errors="replace")
-    settings = settings_of(tokenizer, _PROCESSOR) if _PROCESSOR in taken else {}
+    settings = settings_of(tokenizer, PROCESSOR) if PROCESSOR in taken else {}
     overriding = {key for key, file in _NESTED.items() if file in own.files}
     overriding |= {"chat_template"} if _has_template(own) else set()
     if overriding & settings.keys():
-        made[_PROCESSOR] = json_bytes({k: x for k, x in settings.items() if k not in overriding})
+        made[PROCESSOR] = json_bytes({k: x for k, x in settings.items() if k not in overriding})
     return made
 
 
 def _has_template(location: Location) -> bool:
-    inside = (settings_of(location, file).get("chat_template") for file in (_SETTINGS, _PROCESSOR))
+    inside = (settings_of(location, file).get("chat_template") for file in (_SETTINGS, PROCESSOR))
     return any(map(_TEMPLATES.fullmatch, location.files)) or any(inside)

@@ -16,10 +16,10 @@ from qconvert.checkpoint.location import Location
 from qconvert.errors import QconvertError
 
 TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
-PROCESSOR_SETTINGS = (
-    *("processor_config.json", "preprocessor_config.json"),
-    *("video_preprocessor_config.json", "audio_tokenizer_config.json"),
-)
+PROCESSOR = "processor_config.json"
+IMAGE_PROCESSOR = "preprocessor_config.json"
+VIDEO_PROCESSOR = "video_preprocessor_config.json"
+PROCESSOR_SETTINGS = (PROCESSOR, IMAGE_PROCESSOR, VIDEO_PROCESSOR, "audio_tokenizer_config.json")
 # Each says how the checkpoint that it came with is stored, so no new checkpoint takes it over.
 STORAGE_SETTINGS = (
     *("config.json", "hf_quant_config.json"),

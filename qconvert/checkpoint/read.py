@@ -13,13 +13,17 @@ import numpy as np
 
 from qconvert.checkpoint.header import Entry, read_header
 from qconvert.checkpoint.json_files import read_json, read_table
-from qconvert.checkpoint.loader_files import needed_files
+from qconvert.checkpoint.loader_files import (
+    IMAGE_PROCESSOR,
+    PROCESSOR,
+    needed_files,
+)
 from qconvert.checkpoint.location import Location, locate
 from qconvert.checkpoint.quantization import config as quantization_config
 from qconvert.errors import QconvertError
 from qconvert.formats.schemes import DTYPE_BYTES, TensorSpec
 
-PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+PROCESSOR_FILES = (IMAGE_PROCESSOR, PROCESSOR)
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 

@@ -16,11 +16,12 @@ from qconvert.checkpoint.borrowed_files import (
 )
 from qconvert.checkpoint.card import parent_model
 from qconvert.checkpoint.digests import checksum
+from qconvert.checkpoint.loader_files import IMAGE_PROCESSOR
 from qconvert.checkpoint.location import Location, is_hub_id
 from qconvert.checkpoint.output.write import note_left_out
 from qconvert.checkpoint.read import Checkpoint, has_processor
 from qconvert.checkpoint.record import Record
-from qconvert.checks.static.side_files import IMAGE_PROCESSOR, TOKENIZER, read_side_files
+from qconvert.checks.static.side_files import TOKENIZER, read_side_files
 from qconvert.errors import QconvertError
 from qconvert.findings import Finding
 from qconvert.models.families import has_vision

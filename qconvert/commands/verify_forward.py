@@ -12,6 +12,7 @@ from qconvert.calibration.data_summary import account
 from qconvert.calibration.evaluation import evaluation_samples
 from qconvert.calibration.image_samples import Processor, load_processor
 from qconvert.calibration.tokens import has_tokenizer, load_tokenizer
+from qconvert.checkpoint.loader_files import IMAGE_PROCESSOR
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks.contents import Contents
 from qconvert.checks.expected_outputs import ExpectedOutputs
@@ -108,7 +109,7 @@ def _load(
         load_config(checkpoint, trusted)
         file = "tokenizer_config.json"
         tokenizer = load_tokenizer(checkpoint, trusted)
-        file = "preprocessor_config.json"
+        file = IMAGE_PROCESSOR
         processor = load_processor(checkpoint, trusted) if has_vision(checkpoint.config) else None
     except Unbuildable as error:
         report.findings.append(_refused_config(error, reference, trusted))
@@ -117,7 +118,7 @@ def _load(
         is_ours = isinstance(error, UntrustedCode) or isinstance(error.__cause__, ImportError)
         if is_ours or file == "config.json":
             raise
-        if reference and file == "preprocessor_config.json":
+        if reference and file == IMAGE_PROCESSOR:
             load_processor(reference, trusted)
         report.findings.append(rules.finding("file-damaged", file, error.message))
         return None

@@ -6,10 +6,8 @@ from typing import Any
 
 from qconvert import rules, thresholds
 from qconvert.checkpoint.json_files import loosely
+from qconvert.checkpoint.loader_files import IMAGE_PROCESSOR, PROCESSOR, VIDEO_PROCESSOR
 from qconvert.checks.static.side_files import (
-    IMAGE_PROCESSOR,
-    PROCESSOR,
-    VIDEO_PROCESSOR,
     SideFiles,
 )
 from qconvert.findings import Finding, Severity

@@ -9,11 +9,10 @@ from tokenizers import Tokenizer
 from qconvert import rules
 from qconvert.calibration.tokens import has_tokenizer
 from qconvert.checkpoint.json_files import loosely, read_text
+from qconvert.checkpoint.loader_files import IMAGE_PROCESSOR, PROCESSOR
 from qconvert.checkpoint.read import has_processor
 from qconvert.checks.static.config_values import is_known_family
 from qconvert.checks.static.side_files import (
-    IMAGE_PROCESSOR,
-    PROCESSOR,
     TEMPLATE,
     TOKENIZER,
     TOKENIZER_CONFIG,

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from qconvert.checkpoint.json_files import loosely, read_json, read_table, read_text
+from qconvert.checkpoint.loader_files import IMAGE_PROCESSOR, PROCESSOR, VIDEO_PROCESSOR
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.errors import QconvertError
 from qconvert.models.families import text_section
@@ -14,9 +15,6 @@ TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 TEMPLATE = "chat_template.jinja"
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
-IMAGE_PROCESSOR = "preprocessor_config.json"
-VIDEO_PROCESSOR = "video_preprocessor_config.json"
-PROCESSOR = "processor_config.json"
 
 _SPECIAL_TOKENS = "special_tokens_map.json"
 _TABLES = (TOKENIZER, "vocab.json")
