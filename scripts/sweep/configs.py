@@ -14,14 +14,13 @@ Settings = dict[str, Any]
 # Whole blocks of 128, and all different, so that a matrix taken the wrong way round does not fit.
 WIDTH, EXPERT_WIDTH, MLP_WIDTH = 256, 384, 512
 VOCABULARY = 2304
-TEXT_DEPTH, TOWER_DEPTH = 4, 2
+LEAST_LAYERS = 2  # the time that `verify` takes grows with the layers
 PATCHES_ALONG_IMAGE = 8
 AUDIO_SECONDS = 4  # that an encoder like Whisper's takes at once
 
 _WIDTH_KEYS = ("embed_dim", "hidden_size", "hidden_dim", "d_model", "n_embd")
 _HEADS_KEY = re.compile(r"((conf_)?num|(en|de)coder)_attention_heads|num_heads|n_head")
 _DEPTH_KEY = re.compile(r"((conf_)?num_hidden|num|n|(en|de)coder)_layers|n_layer|depth")
-_TEXT_SECTIONS = ("text_config", "decoder_config", "vlm_config")
 
 # The first pattern that matches a key's whole name gives its value.
 _EXACTLY = {
@@ -58,21 +57,21 @@ _AT_MOST = {
 def tiny_config(entry: Entry) -> PreTrainedConfig:
     sections = FACTS["sections"].get(entry.model_type, {})
     added = {key: AutoConfig.for_model(model_type) for key, model_type in sections.items()}
-    return _shrunk(entry.model_class.config_class(**added), TEXT_DEPTH, {})
+    return _shrunk(entry.model_class.config_class(**added), {})
 
 
-def _shrunk(default: PreTrainedConfig, depth: int, from_parent: Settings) -> PreTrainedConfig:
+def _shrunk(default: PreTrainedConfig, from_parent: Settings) -> PreTrainedConfig:
     """Only declared fields are passed on, so the class works out the rest from the new sizes."""
     declared = {field.name for field in dataclasses.fields(default)}
     declared |= {default.attribute_map.get(name, name) for name in declared}
     old = {key: value for key, value in vars(default).items() if key in declared}
     facts = copy.deepcopy(merged(FACTS["config"].get(default.model_type, {}), from_parent))
     new = {key: _resized(key, value) for key, value in old.items()}
-    new |= _heads(old) | _layers(new, depth) | _image(old)
+    listed = [len(x) for key, x in facts.items() if re.search(r"_types?$", key)]
+    new |= _heads(old) | _layers(new, max([LEAST_LAYERS, *listed])) | _image(old)
     for key, value in old.items():
         if isinstance(value, PreTrainedConfig):
-            own_depth = depth if key in _TEXT_SECTIONS else TOWER_DEPTH
-            new[key] = _shrunk(value, own_depth, facts.pop(key, {}))
+            new[key] = _shrunk(value, facts.pop(key, {}))
     return type(default)(**merged(new, facts))
 
 
