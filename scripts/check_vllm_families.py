@@ -27,7 +27,6 @@ from qconvert.calibration.sample import Sample
 from qconvert.checkpoint.read import open_checkpoint
 from qconvert.checks.contents import Contents, is_plain, read_contents
 from qconvert.models.layout import Linear
-from qconvert.models.names import neutral_name
 from qconvert.planning.source_model import read_original
 from qconvert.runtime.model import Machine, Model
 from qconvert.runtime.passes import final_states
@@ -102,7 +101,7 @@ def written_modules(folder: Path) -> dict[str, str]:
     """By the tensors' types, so that the config has no say in which they are."""
     read = read_contents(open_checkpoint(folder))
     return {
-        neutral_name(linear.unit): read.schemes[name].storage
+        read.layout.naming.neutral(linear.unit): read.schemes[name].storage
         for name, linear in read.layout.linears.items()
         if not is_plain(read.checkpoint, name) and not is_unused(read, linear)
     }
@@ -110,7 +109,8 @@ def written_modules(folder: Path) -> dict[str, str]:
 
 def compare_modules(folder: Path, served: dict[str, Any]) -> tuple[str, list[str]]:
     written = written_modules(folder)
-    built = {neutral_name(name): storage for name, storage in served["quantized"].items()}
+    naming = read_contents(open_checkpoint(folder)).layout.naming
+    built = {naming.neutral(name): storage for name, storage in served["quantized"].items()}
     faults = [
         f"{name} is written as {written.get(name)}, and built as {built.get(name)}"
         for name in sorted(written.keys() | built.keys())

@@ -1,6 +1,7 @@
 """Every expert gets sound scales, and every expert is verified."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,8 +13,7 @@ import qconvert
 from qconvert.checkpoint.read import open_checkpoint
 from qconvert.checkpoint.tensors import read_tensor
 from qconvert.formats.schemes import TensorSpec
-from qconvert.models.experts import split_experts
-from qconvert.models.read import read_layout
+from qconvert.servers.vllm.loader import read_layout, split_experts
 from qconvert.servers.vllm.modules import needs_no_entry
 
 MLP = "model.layers.1.mlp"
@@ -173,5 +173,5 @@ def test_the_weights_of_a_sparse_attentions_indexer_need_no_entry_in_ignore(fami
     stored, indexer = open_checkpoint(family_of("deepseek_v3")), "model.layers.0.self_attn.indexer"
     modules = f"{indexer}.weights_proj", f"{indexer}.wq_b"
     added = {f"{module}.weight": TensorSpec("BF16", (4, 128)) for module in modules}
-    layout = read_layout(stored.config, stored.specs | added)
+    layout = read_layout(replace(stored, specs=stored.specs | added))
     assert [needs_no_entry(layout, module) for module in modules] == [True, False]

@@ -1,9 +1,7 @@
 """Checkpoints that load, or seem to, and are not the model that the user thinks they are."""
 
 import json
-import runpy
 import shutil
-from pathlib import Path
 
 import pytest
 import tiny
@@ -11,7 +9,6 @@ import torch
 from tiny import QUICK, TEMPLATE, altered, by_code, foreign, read_tensors
 
 import qconvert
-from qconvert.checks.static import unexpected_tensors
 from qconvert.findings import Finding
 from qconvert.reports.report import Report, conclude
 
@@ -174,13 +171,6 @@ def test_a_family_that_is_not_known_may_hold_what_it_likes_but_leftovers(checkpo
     new = altered(checkpoint_of(), tmp_path / "a", add, lambda c: c.update(model_type="llama9"))
     finding = errors(new)["tensor-unexpected"]
     assert (finding.where, finding.count) == (f"{L}.fc1_smooth_scale", 1)
-
-
-@pytest.mark.parametrize("kind", ["cohere", "gemma3_text", "qwen3_next"])
-def test_the_table_of_names_is_that_of_transformers(kind):
-    script = runpy.run_path(str(Path(__file__).parents[1] / "scripts/tensor_names.py"))
-    assert set(script["row"](kind)["places"]) == unexpected_tensors.family_places()[kind]
-    assert script["decoders"]() == list(unexpected_tensors.family_places())
 
 
 def test_an_enum_in_a_recipe_is_read_as_its_value_and_no_other_tag_is(model_of, tmp_path):

@@ -13,7 +13,6 @@ import qconvert
 from qconvert.calibration.bundled_images import calibration_image_rows
 from qconvert.calibration.image_samples import image_sample, load_processor
 from qconvert.checkpoint.read import open_checkpoint
-from qconvert.models.families import SECTION_DEFAULTS
 from qconvert.planning.source_model import read_original
 from qconvert.runtime import generation
 from qconvert.runtime.model import Machine, Model
@@ -141,13 +140,6 @@ def test_transformers_loads_each_family_and_computes_what_the_original_does(
     ours, expected = logits_of(model, sample), logits_of(loaded(source, family), sample)
     # The median, since a token that is routed otherwise is far off.
     assert 0 < ((ours - expected).norm(dim=1) / expected.norm(dim=1)).median() < 0.15
-
-
-@pytest.mark.parametrize("model_type", SECTION_DEFAULTS)
-def test_the_defaults_that_configs_leave_out_are_transformers_own(model_type):
-    config = transformers.AutoConfig.for_model(model_type)
-    defaults = SECTION_DEFAULTS[model_type]
-    assert {key: getattr(config, key) for key in defaults} == defaults
 
 
 def dropping(pattern):

@@ -95,16 +95,6 @@ def test_a_failure_on_either_side_of_a_walk_leaves_no_thread(model_of):
     assert threading.active_count() == before
 
 
-def test_legacy_names_are_mapped_as_from_pretrained_maps_them():
-    from transformers import BertConfig, BertModel
-
-    from qconvert.runtime.meta_model import disk_names
-
-    bert = BertModel(BertConfig(hidden_size=12, num_hidden_layers=1, vocab_size=8))
-    names = disk_names(bert, ["embeddings.LayerNorm.gamma"])
-    assert names == {"embeddings.LayerNorm.weight": "embeddings.LayerNorm.gamma"}
-
-
 def test_a_model_far_larger_than_memory_is_built(model_of, tmp_path):
     def enlarge(config):
         config["intermediate_size"] = 1 << 36

@@ -16,7 +16,7 @@ from qconvert.methods.refine.matrix import round_matrix
 from qconvert.methods.refine.smoothing import balance
 from qconvert.methods.refine.solver import BANDS, RowMetric, factorize, solve
 from qconvert.models.layout import Linear
-from qconvert.models.roles import DECODER
+from qconvert.models.roles import ATTENTION, MLP, Role
 from qconvert.runtime.gradients import backward
 from qconvert.runtime.linear import linears_in
 from qconvert.runtime.model import Machine, Model
@@ -136,7 +136,8 @@ def test_int8_keeps_the_body_of_a_sink_that_an_mlp_reads():
     )
 
     def lead(path):
-        reader = Linear(path, None, 0, path, DECODER[path], 96, 64)
+        role = Role(MLP, "rows", "mlp") if "mlp" in path else Role(ATTENTION, "rows", "queries")
+        reader = Linear(path, None, 0, path, role, 96, 64)
         site = FoldSite("norm", 64, "norm", (reader,))
         factors = balance(site, INT8, [trace], lambda _: weight, torch.ones(64)).factors
         return factors[5] / factors.median()

@@ -41,6 +41,7 @@ class Derived:
     spec: TensorSpec
     read: Callable[[], np.ndarray]
     read_item: Callable[[int], np.ndarray] | None = None
+    stacked_in: str | None = None  # for one expert's slice, the tensor that holds all
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,6 +75,10 @@ class Checkpoint:
     @property
     def nbytes(self) -> int:
         return sum(spec.nbytes for spec in self.stored.specs.values())
+
+    def stacked_name(self, name: str) -> str | None:
+        """The tensor on disk of which `name` is one expert's slice, if it is one."""
+        return derived.stacked_in if (derived := self.derived.get(name)) else None
 
     @property
     def largest_derived(self) -> int:

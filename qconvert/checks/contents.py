@@ -11,9 +11,8 @@ from qconvert.checkpoint.quantization.dialects import common_view, read_declared
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.findings import QUANTIZE_AGAIN, Finding
 from qconvert.formats.schemes import FLOAT_DTYPES, Scheme
-from qconvert.models.experts import split_experts, stacked_name
 from qconvert.models.layout import Layout
-from qconvert.models.read import read_layout
+from qconvert.servers.vllm.loader import read_layout, split_experts
 from qconvert.servers.vllm.modules import declared_schemes, needs_no_entry
 
 
@@ -47,12 +46,12 @@ def read_contents(stored: Checkpoint) -> Contents:
         split = split_experts(split, in_fp8=True)
     widths = {x.weights.bits for _, x in declared.targets if x.format.is_packed_in_words}
     checkpoint = common_view(split, declared.dialect, lambda _: min(widths, default=4))
-    layout = read_layout(checkpoint.config, checkpoint.specs)
+    layout = read_layout(checkpoint)
     by_config = declared_schemes(layout, checkpoint.config, declared)
     if len(widths) > 1:  # it took a layout to tell which module has which
         bits = {k: x.weights.bits for k, x in by_config.items() if x.format.is_packed_in_words}
         checkpoint = common_view(split, declared.dialect, lambda x: bits.get(x) or min(widths))
-        layout = read_layout(checkpoint.config, checkpoint.specs)
+        layout = read_layout(checkpoint)
     schemes = without_passed_over(checkpoint, layout, by_config)
     if layout.embeddings in schemes:
         raise UnknownFormat("its embeddings are quantized")
@@ -81,7 +80,7 @@ def in_its_terms(findings: Iterable[Finding], contents: Contents) -> Iterator[Fi
     for finding in findings:
         if is_read_only and rules.table()[finding.code].repairable:
             finding = replace(finding, fix=f"correct the config, or {QUANTIZE_AGAIN}")
-        if is_read_only and (name := stacked_name(contents.checkpoint.stored, finding.where)):
+        if is_read_only and (name := contents.checkpoint.stacked_name(finding.where)):
             message = finding.message.replace(finding.where, name)
             finding = replace(finding, where=name, message=message)
         yield finding

@@ -7,7 +7,6 @@ from qconvert.checkpoint.read import open_checkpoint
 from qconvert.commands.device import resolve_target
 from qconvert.commands.side_files import file_notes, with_tokenizer
 from qconvert.formats.schemes import Scheme, parse_scheme
-from qconvert.models.families import text_section
 from qconvert.models.layout import Layout
 from qconvert.options import PlanOptions, QuantizeOptions, exclude, with_keywords
 from qconvert.planning.method import check_autoround, default_method, parse_method
@@ -15,6 +14,7 @@ from qconvert.planning.mixing import plan_within
 from qconvert.planning.plan import Plan, make_plan
 from qconvert.planning.resources import estimate_needs
 from qconvert.planning.size_budget import Choice, parse_size
+from qconvert.planning.source_model import read_original
 from qconvert.progress import say
 from qconvert.reports.plan import plan_facts
 from qconvert.reports.report import Report, conclude
@@ -46,13 +46,14 @@ def decide(options: PlanOptions) -> Plan:
     check_second_copy(source)
     if options.tokenizer is not None:
         source = with_tokenizer(source, options.tokenizer)
-    is_latent = bool(text_section(source.config).get("kv_lora_rank"))
-    has_fp8 = fp8_cache_support(gpu) == "yes" and not is_latent
+    _, layout = read_original(source)
+    has_fp8 = fp8_cache_support(gpu) == "yes" and not layout.why_no_kv_scales
     fp8_kv = kv_cache == "fp8" or (kv_cache == "auto" and has_fp8)
     deployment = Deployment(
         gpu, version, options.tp, fp8_kv, memory=memory, may_keep_16_bit_kv=kv_cache == "auto"
     )
-    if kv_cache == "auto" and fp8_kv and (fault := fp8_cache_fault(source.config, deployment)):
+    is_chosen = kv_cache == "auto" and fp8_kv
+    if is_chosen and (fault := fp8_cache_fault(source.config, layout, deployment)):
         say(f"The KV cache stays in 16 bits: {fault.message}.")
         deployment = replace(deployment, fp8_kv=False)
 

@@ -21,7 +21,7 @@ from qconvert.commands.side_files import check_lacking
 from qconvert.commands.verify_output import passed_on, verify_written
 from qconvert.errors import QconvertError
 from qconvert.findings import finding_from
-from qconvert.models.families import has_vision
+from qconvert.models.sections import has_vision
 from qconvert.options import QuantizeOptions, with_keywords
 from qconvert.planning.method import NEAREST
 from qconvert.planning.plan import Plan

@@ -23,7 +23,7 @@ from qconvert.findings import Finding
 from qconvert.kernels.devices import parse_devices
 from qconvert.methods.calibrate import Data
 from qconvert.options import RepairOptions, with_keywords
-from qconvert.planning.plan import refuse_latent_cache
+from qconvert.planning.plan import require_kv_scales
 from qconvert.planning.source_model import read_original
 from qconvert.progress import say
 from qconvert.repairs import recorded_damage
@@ -71,7 +71,7 @@ def repair(options: RepairOptions) -> Report:
     if original:
         check_same_model(*original, state.layout)
     if options.kv_cache == "fp8":
-        refuse_latent_cache(state.layout)
+        require_kv_scales(state.layout)
     rows = calibration_rows(calibration, options.num_samples, options.columns)
     data = Data(rows, options.num_samples, options.max_seq_len, calibration is None)
     devices = tuple(parse_devices(options.device))
@@ -102,7 +102,7 @@ def repair(options: RepairOptions) -> Report:
             from_auto=bool(earlier and earlier.options.from_auto),
             ignore=earlier.options.ignore if earlier else [],
             server=str(deployment.server),
-            quantize_vision=any(map(state.layout.is_visual, state.schemes)),
+            quantize_vision=any(map(state.layout.is_multimodal, state.schemes)),
             tokenizer=earlier.options.tokenizer if earlier else None,
         )
         account = {"from": str(itself), "changed": state.changed, "not_mended": state.left}

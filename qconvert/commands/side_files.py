@@ -24,7 +24,7 @@ from qconvert.checkpoint.record import Record
 from qconvert.checks.static.side_files import TOKENIZER, read_side_files
 from qconvert.errors import QconvertError
 from qconvert.findings import Finding
-from qconvert.models.families import has_vision
+from qconvert.models.sections import has_vision
 from qconvert.progress import say
 
 _TRAINED_WITH = "give --tokenizer the model that this one was trained from"

@@ -26,7 +26,7 @@ from qconvert.checks.expected_outputs import ExpectedOutputs, Prompted, Scored
 from qconvert.errors import QconvertError
 from qconvert.findings import Finding
 from qconvert.formats.schemes import Scheme
-from qconvert.models.families import has_vision
+from qconvert.models.sections import has_vision
 from qconvert.options import VerifyOptions
 from qconvert.progress import say
 from qconvert.reports.report import Report, conclude

@@ -25,7 +25,7 @@ from qconvert.commands.self_test import check_native
 from qconvert.errors import QconvertError, UntrustedCode
 from qconvert.findings import Finding, has_error
 from qconvert.kernels.devices import describe_run, parse_devices
-from qconvert.models.families import has_vision
+from qconvert.models.sections import has_vision
 from qconvert.options import VerifyOptions
 from qconvert.progress import say
 from qconvert.reports.report import Report

@@ -22,11 +22,11 @@ from qconvert.calibration.tokens import load_tokenizer, take_samples, tokenize
 from qconvert.checkpoint.output.work import Work
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.tensors import read_finite
-from qconvert.errors import BadSource, QconvertError
+from qconvert.errors import BadSource
 from qconvert.findings import Finding
-from qconvert.models.families import has_vision
 from qconvert.models.layout import Layout
 from qconvert.models.names import block_of
+from qconvert.models.sections import has_vision
 from qconvert.planning.method import ONE_WAVE_BYTES, ONE_WAVE_SAMPLES, RARE_EXPERT_TOKENS
 from qconvert.planning.plan import Plan
 from qconvert.progress import say
@@ -109,17 +109,7 @@ def check_runnable(source: Checkpoint, trust_remote_code: bool) -> None:
     if has_vision(source.config):
         load_processor(source, trust_remote_code)
     machine = Machine((torch.device("cpu"),), trust_remote_code=trust_remote_code)
-    whole_model(Weights(source), torch.float32, machine)
-
-
-def whole_model(
-    weights: Weights, dtype: torch.dtype, machine: Machine, observe: Observer | None = None
-) -> Model:
-    model = Model(weights, dtype, machine, observe)
-    for fault in model.faults:
-        name = weights.checkpoint.name
-        raise QconvertError(f"{name}: {fault.message}", "download the model again")
-    return model
+    Model(Weights(source), torch.float32, machine)
 
 
 def measure(
@@ -143,7 +133,7 @@ def measure(
             skipped = repeated.get(values.shape[1], 0) if values.ndim == 3 else 0
             hook.observe(module, point, values[:, skipped:] if skipped else values)
 
-    model = whole_model(weights, dtype, machine, observe)
+    model = Model(weights, dtype, machine, observe)
     routed: dict[str, int] = {}
     with_scales = {module.rpartition(".")[0] for module, point in points if point == "input"}
 
@@ -234,7 +224,7 @@ def _check_ranges(
                 f"pass --ignore {module}" if point == "input" else "pass --kv-cache none",
             )
         if not math.isfinite(ranges.largest(module, point)):
-            read_finite(source, f"{layout.embeddings}.weight")  # the one tensor not checked so far
+            read_finite(source, layout.embedding_tensor)  # the one tensor not checked so far
             raise BadSource(
                 f"the model overflows in {dtype}: the {point} of {module} is not finite",
                 "if its config.json says float16, change that to bfloat16",

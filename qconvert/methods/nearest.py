@@ -19,7 +19,6 @@ from qconvert.errors import not_finite
 from qconvert.formats.narrowing import narrow
 from qconvert.formats.weight import encode
 from qconvert.kernels.simd.encoders import ARRAY_TYPES, ENCODERS, largest_magnitude
-from qconvert.models.experts import stacked_name
 from qconvert.planning.plan import Plan
 from qconvert.progress import progress
 
@@ -48,7 +47,7 @@ def write_nearest(plan: Plan, scales: Mapping[str, float], writer: ShardWriter) 
         return sum(source.specs[name].nbytes for name in task.reads)
 
     def shards(task: _Task) -> Iterator[str]:
-        return (source.shard_of[stacked_name(source.stored, x) or x] for x in task.reads)
+        return (source.shard_of[source.stacked_name(x) or x] for x in task.reads)
 
     with (
         prefetching(source, (shard for task in tasks for shard in shards(task))),

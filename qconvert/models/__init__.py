@@ -1,1 +1,1 @@
-"""What each tensor of a model is for, told from names and the config."""
+"""What each tensor of a model is for, derived from the model as transformers builds it."""

@@ -1,219 +1,138 @@
-"""Whether a checkpoint holds the tensors, and the shapes, that its config implies."""
+"""Whether a checkpoint holds the tensors, and the shapes, of the model that its config builds."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 from qconvert import rules
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.findings import Finding
-from qconvert.formats.schemes import TensorSpec
-from qconvert.models import roles
-from qconvert.models.config_limits import check_limits
-from qconvert.models.layout import Layout, Linear, Stack
-from qconvert.models.names import Renames, is_mtp, split_block_name, tower_root
+from qconvert.models.blueprint import Blueprint, Renaming
+from qconvert.models.config_limits import MTP_COUNTS
+from qconvert.models.experts import as_stacked, orientation
+from qconvert.models.layout import Layout
+from qconvert.models.names import is_mtp, is_within, split_block_name
+from qconvert.models.roles import GATED
 
-# A block has one part of each line. Blocks with the same part hold the same tensors in it.
-_ATTENTION_PARTS = ("self_attn", "linear_attn", "attn")
-_MLP_PARTS = ("mlp", "block_sparse_moe")
-_ROUTED = tuple(f"{part}.{leaf}." for part in _MLP_PARTS for leaf in ("gate", "experts"))
-_PARAMETERS = (".weight", ".weight_packed", ".bias", "_bias", ".A_log")
-_SHARED_EXPERTS = {
-    "n_shared_experts": "shared_experts",
-    "shared_expert_intermediate_size": "shared_expert",
-}
+Shape = tuple[int, ...]
 
 
 def missing_tensor(name: str, why: str) -> Finding:
     return rules.finding("tensor-missing", name, f"{name} is missing: {why}")
 
 
-def wrong_shape(name: str, found: tuple[int, ...], expected: tuple[int, ...]) -> Finding:
+def wrong_shape(name: str, found: Shape, expected: Shape) -> Finding:
     message = f"{name} has the shape {list(found)}, where config.json implies {list(expected)}"
     return rules.finding("tensor-shape", name, message)
 
 
-def check_complete(
-    checkpoint: Checkpoint, layout: Layout, renames: Renames | None
-) -> Iterator[Finding]:
-    """`renames` are the server's for this family, or None if those are not known."""
-    config, specs = checkpoint.config, checkpoint.specs
-    if absurd := list(check_limits(config)):
-        yield from absurd
-        return
-    for stack in filter(None, (layout.decoder, layout.tower)):
-        yield from _missing_in_blocks(specs, stack, layout.experts)
-    yield from _check_ends(config, specs, layout, renames)
-    yield from _extra_layers(layout)
-    head_dim = head_size(layout)
-    for linear in layout.linears.values():
-        expected = _expected_shape(linear, layout, head_dim)
-        if (linear.rows, linear.columns) != expected:
-            yield wrong_shape(f"{linear.name}.weight", (linear.rows, linear.columns), expected)
-
-
-def _check_ends(
-    config: Mapping[str, Any],
-    specs: Mapping[str, TensorSpec],
-    layout: Layout,
-    renames: Renames | None,
-) -> Iterator[Finding]:
-    decoder, name = layout.decoder, f"{layout.embeddings}.weight"
-    stated = [x.get("tie_word_embeddings") for x in (config, decoder.settings)]
-    is_untied = False in stated and True not in stated
-    for module in (layout.embeddings, *([layout.head] if is_untied else [])):
-        if module not in layout.other_matrices:
-            yield missing_tensor(f"{module}.weight", "the model cannot run without it")
-    expected = (decoder.settings.get("vocab_size", 0), decoder.hidden)
-    if name in specs and expected[0] and specs[name].shape != expected:
-        yield wrong_shape(name, specs[name].shape, expected)
-    root = decoder.prefix.removesuffix("layers")
-    norms = [name for name in specs if name.endswith("norm.weight") and name.startswith(root)]
-    if norms and all(map(split_block_name, norms)):
-        yield missing_tensor(
-            f"{root}norm.weight", "the layers have norms, but no final one follows"
-        )
-    is_known = layout.tower is not None and renames is not None
-    if config.get("vision_config") and not any("vis" in name for name in layout.other_matrices):
-        message = "config.json describes a vision tower, but none of its tensors is stored"
-        fix = "run `qconvert repair` with --reference, which restores it"
-        yield rules.finding("tensor-missing", "vision_config", message, fix)
-    elif renames and not any(map(tower_root, layout.other_matrices)):
-        found = next(name for name in layout.other_matrices if "vis" in name)
-        message = (
-            f"the vision tower's tensors have names such as {found}, which no server looks for"
-        )
-        yield rules.finding("tensor-unexpected", found, message, "give them the original's names")
-    elif is_known and not any("merger" in x or _is_projector(layout, x) for x in specs):
-        yield missing_tensor("multi_modal_projector", "no image can reach the decoder")
-
-
-def _is_projector(layout: Layout, name: str) -> bool:
-    return layout.is_visual(name) and not tower_root(name)
-
-
-def _extra_layers(layout: Layout) -> Iterator[Finding]:
-    for module in layout.other_matrices:
-        stack = layout.tower if tower_root(module) else layout.decoder
-        place = split_block_name(module)
-        if not (stack and place and place.prefix == stack.prefix) or is_mtp(module):
+def check_complete(checkpoint: Checkpoint, layout: Layout) -> Iterator[Finding]:
+    blueprint, stored = layout.blueprint, layout.stored
+    lost = [x for x in blueprint.multimodal if _is_lost(layout, x)]
+    yield from (_lost_part(layout, part) for part in lost)
+    at_hand = {original for copy, original in blueprint.tied.items() if copy in stored}
+    for name, shape in _expected(blueprint, stored):
+        if name in stored:
+            yield from _check_shape(checkpoint, layout, name, shape)
             continue
-        # Some families store their multi-token-prediction layers after the last block.
-        if place.layer >= stack.layers and not stack.settings.get("num_nextn_predict_layers"):
+        original = blueprint.tied.get(name, name)
+        is_spare = original != name or original in at_hand or layout.naming.is_optional(name)
+        if not (is_spare or any(is_within(name, part) for part in lost)):
+            yield missing_tensor(layout.spelled(name), "the model cannot run without it")
+    yield from _extra_layers(checkpoint, layout)
+
+
+def _is_lost(layout: Layout, part: str) -> bool:
+    """Whether it needs tensors, and has none."""
+    blueprint = layout.blueprint
+    own = [x for x in blueprint.tensors if is_within(x, part)]
+    needed = [x for x in own if x not in blueprint.tied and not layout.naming.is_optional(x)]
+    return bool(needed) and layout.stored.keys().isdisjoint(own)
+
+
+def _lost_part(layout: Layout, part: str) -> Finding:
+    stacks = layout.blueprint.stacks
+    fix = "run `qconvert repair` with --reference, which restores it"
+    if any(x.modality == "vision" and is_within(x.prefix, part) for x in stacks):
+        message = "config.json describes a vision tower, but none of its tensors is stored"
+        return rules.finding("tensor-missing", "vision_config", message, fix)
+    name = part.removeprefix(f"{layout.blueprint.base_prefix}.")
+    message = f"{name} is missing: no image or sound can reach the decoder"
+    return rules.finding("tensor-missing", name, message, fix)
+
+
+def _expected(blueprint: Blueprint, stored: dict[str, list[str]]) -> Iterator[tuple[str, Shape]]:
+    """Experts one by one, unless they are stored in stacks."""
+    stacks = {x.rpartition(".")[0] for x in stored.keys() & blueprint.tensors.keys()}
+    split = {name: form for name, form in blueprint.experts.items() if name not in stacks}
+    copies = {x.rpartition(".")[0] for x in blueprint.tied}
+    for name, shape in blueprint.tensors.items():
+        if name.rpartition(".")[0] not in split:
+            yield name, shape
+    for module, form in split.items():
+        shapes = (form.width, form.hidden), (form.width, form.hidden), (form.hidden, form.width)
+        parts = list(zip(GATED, shapes, strict=True))[not form.has_gate :]
+        for number in range(0 if module in copies else form.number):
+            for leaf, shape in parts:
+                yield f"{module}.{number}.{leaf}.weight", shape
+                if form.has_bias:
+                    yield f"{module}.{number}.{leaf}.bias", shape[:1]
+
+
+def _check_shape(
+    checkpoint: Checkpoint, layout: Layout, name: str, expected: Shape
+) -> Iterator[Finding]:
+    names, naming = layout.stored[name], layout.naming
+    shapes = [_shape_of(checkpoint, x) for x in names]
+    if shapes == [expected]:
+        return
+    first, place = names[0].removesuffix("_packed"), naming.place(names[0])
+    assert place
+    if stacked := as_stacked(naming, place):
+        if orientation(checkpoint, {names[0]: stacked}) is None:
+            yield wrong_shape(first, shapes[0], stacked.shape(stacked.form.is_transposed))
+    elif place.rule is None:
+        if shapes[0] != expected:
+            yield wrong_shape(first, shapes[0], expected)
+    elif name == place.targets[0]:
+        rule, targets = layout.blueprint.renamings[place.rule], place.targets
+        built = [layout.blueprint.tensors.get(x, ()) for x in targets]
+        if (pair := _compared(rule, shapes, built)) and pair[0] != pair[1]:
+            yield wrong_shape(" + ".join(names[:4]).removesuffix("_packed"), *pair)
+
+
+def _shape_of(checkpoint: Checkpoint, name: str) -> Shape:
+    shape = checkpoint.specs[name].shape
+    return (*shape[:-1], 2 * shape[-1]) if shape and name.endswith("_packed") else shape
+
+
+def _compared(
+    rule: Renaming, stored: list[Shape], built: list[Shape]
+) -> tuple[Shape, Shape] | None:
+    """The stored parts as one, and what that should be. None for a rule that is not known here."""
+    axis = 0
+    for operation, axes in rule.operations:
+        if operation == "Transpose" and all(len(x) == 2 for x in built):
+            built = [x[::-1] for x in built]
+        elif operation in ("Chunk", "Split", "Concatenate"):
+            axis = axes[0]
+        elif operation not in ("Interleave", "PermuteForRope"):
+            return None
+    return _joined(stored, axis), _joined(built, axis)
+
+
+def _joined(shapes: list[Shape], axis: int) -> Shape:
+    if any(len(x) != len(shapes[0]) or len(x) <= axis for x in shapes):
+        return shapes[0]
+    at = axis % len(shapes[0])
+    return (*shapes[0][:at], sum(x[at] for x in shapes), *shapes[0][at + 1 :])
+
+
+def _extra_layers(checkpoint: Checkpoint, layout: Layout) -> Iterator[Finding]:
+    """Some families store their multi-token-prediction layers after the last block."""
+    for module in layout.other_matrices:
+        stack, place = layout.stack_of(module), split_block_name(module)
+        if not (stack and place) or place.layer < stack.layers or is_mtp(module):
+            continue
+        has_mtp = any(x.get(key) for x in (stack.settings, checkpoint.config) for key in MTP_COUNTS)
+        if stack.is_tower or not (has_mtp or layout.naming.is_passed_over(module)):
             message = f"{module} is stored, but config.json gives only {stack.layers} layers"
             yield rules.finding("tensor-unexpected", module, message, "correct that number")
-
-
-def head_size(layout: Layout) -> int:
-    """Where the config is silent, the default differs by family, so the tensors decide."""
-    decoder = layout.decoder
-    if isinstance(decoder.settings.get("head_dim"), int):
-        return int(decoder.settings["head_dim"])
-    widths = Counter(x.columns for x in layout.linears.values() if x.path == "self_attn.o_proj")
-    return (widths.most_common(1)[0][0] if widths else decoder.hidden) // decoder.heads
-
-
-def _expected_shape(linear: Linear, layout: Layout, head_dim: int) -> tuple[int, int]:
-    stack, role = linear.stack, linear.role
-    if role.width == "other":  # transformers knows these, so a run checks them
-        return linear.rows, linear.columns
-    if role.width == "mlp":
-        size = linear.split_size
-        if linear.width_key:
-            width, count = layout.widths[linear.width_key], role.parts
-            if linear.path.startswith("mlp.shared_experts."):  # several of them, side by side
-                stated = stack.settings.get("n_shared_experts")
-                count = stated if type(stated) is int else max(1, size // width)
-            size = width * count
-    else:
-        heads = {"queries": stack.heads, "keys": stack.kv_heads}.get(role.width)
-        size = heads or stack.heads + 2 * stack.kv_heads
-        size *= stack.hidden // stack.heads if stack.is_tower else head_dim
-        if linear.path == "self_attn.q_proj" and "linear_num_key_heads" in stack.settings:
-            size *= 2 if linear.rows == 2 * size else 1  # the hybrids' queries carry a gate
-    return (size, stack.hidden) if role.split == "rows" else (stack.hidden, size)
-
-
-def _missing_in_blocks(
-    specs: Mapping[str, TensorSpec], stack: Stack, experts: int
-) -> Iterator[Finding]:
-    """Each block needs the weights and biases that any other with the same parts has."""
-    held: dict[int, set[str]] = defaultdict(set)
-    start = len(stack.prefix) + 1
-    for name in specs:
-        if name.startswith(stack.prefix) and name.endswith(_PARAMETERS):
-            number, _, path = name[start:].removesuffix("_packed").partition(".")
-            if number.isdecimal() and len(number) < 7 and int(number) < stack.layers:
-                held[int(number)].add(path)
-    parts = {layer: _by_part(held[layer]) for layer in range(stack.layers)}
-    wanted: dict[str, set[str]] = defaultdict(set)
-    for found in parts.values():
-        for part, paths in found.items():
-            wanted[part] |= paths
-    for part, paths in wanted.items():
-        wanted[part] = _completed(paths, stack, experts)
-    for layer, found in parts.items():
-        needed = {"block", *found}
-        for line in (_ATTENTION_PARTS, (*_MLP_PARTS, "routed")):
-            if needed.isdisjoint(line) and not stack.is_tower:
-                part = next((part for part in line if part in wanted), line[0])
-                wanted.setdefault(part, {f"{part}.{'o' if 'attn' in part else 'down'}_proj.weight"})
-                needed.add(part)
-        if stack.is_tower:
-            needed = set(wanted)
-        for path in sorted(set().union(*(wanted[part] for part in needed)) - held[layer]):
-            yield missing_tensor(f"{stack.prefix}.{layer}.{path}", "every such layer needs one")
-
-
-def _by_part(paths: set[str]) -> dict[str, set[str]]:
-    is_routed = any(path.startswith(_ROUTED) for path in paths)
-    parts = defaultdict(set)
-    for path in paths:
-        part = path.partition(".")[0]
-        if part in _MLP_PARTS and is_routed:
-            part = "routed"
-        parts[part if part in (*_ATTENTION_PARTS, *_MLP_PARTS, "routed") else "block"].add(path)
-    return parts
-
-
-def _completed(paths: set[str], stack: Stack, experts: int) -> set[str]:
-    """With what no block may lack, even if all do: every expert, and each linear's partners."""
-    generic = {roles.split_expert(path)[0] for path in paths}
-    for path in list(generic):
-        owner, _, leaf = path.removesuffix(".weight").rpartition(".")
-        if f"{owner}.{leaf}" in stack.roles:
-            generic |= {f"{owner}.{partner}.weight" for partner in _partners(leaf, stack)}
-    if "mlp.gate.weight" in paths and not any(".experts.E." in path for path in generic):
-        generic.add("mlp.experts.E.down_proj.weight")
-    generic |= set(_promised(generic, stack.settings))
-    numbered = {path for path in generic if ".experts.E." in path}
-    each = {path.replace(".E.", f".{number}.") for path in numbered for number in range(experts)}
-    return generic - numbered | each
-
-
-def _promised(paths: set[str], settings: Mapping[str, Any]) -> Iterator[str]:
-    """What the config, or another tensor of the same part, implies."""
-    owners = {path.partition(".experts.E.")[0] for path in paths if ".experts.E." in path}
-    for owner in owners:
-        if not any(path.startswith(f"{owner}.router.") for path in paths):
-            yield f"{owner}.gate.weight"
-    if "mlp" in owners:
-        if settings.get("topk_method") == "noaux_tc" or settings.get("model_type") == "glm4_moe":
-            yield "mlp.gate.e_score_correction_bias"
-        for key, shared in _SHARED_EXPERTS.items():
-            if settings.get(key) and not any(path.startswith("mlp.shared_") for path in paths):
-                yield f"mlp.{shared}.down_proj.weight"
-    if "linear_attn.out_proj.weight" in paths and "linear_num_key_heads" in settings:
-        yield from (f"linear_attn.{name}" for name in ("A_log", "dt_bias"))
-    if "self_attn.kv_a_proj_with_mqa.weight" in paths:
-        yield from ("self_attn.kv_b_proj.weight", "self_attn.o_proj.weight")
-
-
-def _partners(leaf: str, stack: Stack) -> tuple[str, ...]:
-    output = "out_proj" if stack.is_tower else "o_proj"
-    if leaf in ("q_proj", "k_proj", "v_proj") and stack.roles is not roles.MLA_DECODER:
-        return "q_proj", "k_proj", "v_proj", output
-    if leaf in roles.MIXTRAL_GATED:
-        return roles.MIXTRAL_GATED
-    mlp = {"gate_proj": roles.GATED, "up_proj": ("down_proj",), "gate_up_proj": ("down_proj",)}
-    return {"qkv_proj": (output,), **mlp}.get(leaf, ())

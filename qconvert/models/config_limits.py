@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from qconvert import rules
+from qconvert.checkpoint.json_files import loosely
 from qconvert.findings import Finding
-from qconvert.models.families import text_section, vision_section
+from qconvert.models.sections import text_section
 
 EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 MTP_COUNTS = (
@@ -17,7 +18,7 @@ MTP_COUNTS = (
 
 # The least and the most. Each limit is far beyond the largest published model.
 _COUNTS = {
-    **dict.fromkeys(["num_hidden_layers", "depth"], (1, 1 << 10)),
+    **dict.fromkeys(["num_hidden_layers", "depth", "n_layer", "num_layers"], (1, 1 << 10)),
     **dict.fromkeys(["num_attention_heads", "num_heads", "num_key_value_heads"], (1, 1 << 12)),
     **dict.fromkeys(
         ["head_dim", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"], (0, 1 << 14)
@@ -38,7 +39,8 @@ _NUMBERS = {
     "partial_rotary_factor": (0, 1),
     "factor": (1e-3, 1e6),
 }
-_NEVER_NULL = ("num_hidden_layers", "hidden_size", "vocab_size", "rms_norm_eps")
+_MOST_EXPERTS = 1 << 18
+_NEVER_NULL = ("num_hidden_layers", "hidden_size", "vocab_size")
 _OBJECTS = ("text_config", "vision_config", "rope_parameters", "rope_scaling")
 
 
@@ -48,7 +50,7 @@ def check_limits(config: Mapping[str, Any]) -> Iterator[Finding]:
     faults = [
         *_wrong_kinds(config),
         *_out_of_range(text, inside),
-        *_out_of_range(vision_section(config), "vision_config."),
+        *_out_of_range(loosely(config, "vision_config", dict), "vision_config."),
     ]
     for key, value, wanted in faults or _contradictions(text, inside):
         message = f"{key} in config.json is {value!r:.60}, not {wanted}"
@@ -93,5 +95,8 @@ def _contradictions(text: Mapping[str, Any], prefix: str) -> Iterator[_Fault]:
     if text.get("kv_lora_rank") and "qk_rope_head_dim" in text.keys() - counts.keys():
         yield f"{prefix}qk_rope_head_dim", text["qk_rope_head_dim"], "a whole number"
     experts = next(filter(None, map(counts.get, EXPERT_COUNTS)), 0)
+    if experts * counts.get("num_hidden_layers", 1) > _MOST_EXPERTS:
+        key = next(filter(counts.get, EXPERT_COUNTS))
+        yield prefix + key, experts, f"within the limit of {_MOST_EXPERTS:,} in all layers"
     if experts and not 1 <= (chosen := counts.get("num_experts_per_tok", 1)) <= experts:
         yield f"{prefix}num_experts_per_tok", chosen, f"from 1 to the {experts} experts"

@@ -1,95 +1,125 @@
 """Experts that are stacked in 3-D tensors on disk, seen as the 2-D ones that servers quantize."""
 
-import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from qconvert.checkpoint.read import Checkpoint, Derived
 from qconvert.formats.schemes import DTYPE_BYTES, FLOAT_DTYPES, TensorSpec
-from qconvert.models.families import text_section
-from qconvert.models.names import is_mtp
+from qconvert.models.blueprint import Experts
+from qconvert.models.names import Naming, Place
 
-GATE_UP, DOWN = "mlp.experts.gate_up_proj", "mlp.experts.down_proj"
-
-_SLICE = re.compile(r"(.*\.)mlp\.experts\.\d+\.(gate|up|down)_proj\.weight(\w*)")
+_STACKING = {"Transpose", "Concatenate", "Interleave"}
 
 
-def split_experts(checkpoint: Checkpoint, in_fp8: bool = False) -> Checkpoint:
-    """A view in which each of the decoder's experts has a gate, an up and a down `weight`.
+class Stacked(NamedTuple):
+    """A stored tensor with the weights, or the biases, of `parts` of each expert.
 
-    `in_fp8` splits codes and their block scales instead. Scales that cannot be cut are left out.
+    Gate, up and down are the parts 0, 1 and 2.
     """
-    dtypes, ends = (("F8_E4M3",), ("", "_scale_inv")) if in_fp8 else (FLOAT_DTYPES, ("",))
-    hidden = text_section(checkpoint.config).get("hidden_size")
-    added: dict[str, Derived] = {}
-    removed = []
-    for name in checkpoint.specs:
-        if not name.endswith(GATE_UP) or is_mtp(name):
-            continue
-        block = name.removesuffix(GATE_UP)
-        if (transposed := is_transposed(checkpoint, block, hidden, dtypes)) is None:
-            continue
-        for end in ends:
-            added.update(_slices(checkpoint, block, transposed, end))
-            removed += [name + end, block + DOWN + end]
-    return checkpoint.with_tensors(added, removed) if added else checkpoint
+
+    module: str
+    form: Experts
+    parts: tuple[int, ...]
+    is_bias: bool
+    is_interleaved: bool
+
+    def shape(self, is_transposed: bool) -> tuple[int, ...]:
+        form, count = self.form, self.form.number + self.form.identities * (2 not in self.parts)
+        matrix = (len(self.parts) * form.width, form.hidden)[:: -1 if 2 in self.parts else 1]
+        return (
+            (count, matrix[0]) if self.is_bias else (count, *matrix[:: -1 if is_transposed else 1])
+        )
 
 
-def stacked_name(stored: Checkpoint, name: str) -> str | None:
-    """The tensor on disk of which `name` is one expert's slice, if it is one."""
-    found = _SLICE.fullmatch(name)
-    codes = found and found[1] + (DOWN if found[2] == "down" else GATE_UP)
-    return f"{codes}{found[3]}" if found and codes in stored.specs else None
+def as_stacked(naming: Naming, place: Place | None) -> Stacked | None:
+    """None also for a stack that transformers rearranges in ways that are not known here."""
+    module, _, leaf = place.targets[0].rpartition(".") if place else ("", "", "")
+    if not place or not (form := naming.blueprint.experts.get(module)):
+        return None
+    rule = None if place.rule is None else naming.blueprint.renamings[place.rule]
+    operations = {name for name, _ in rule.operations} if rule else set()
+    if len(place.targets) > 1 or not operations <= _STACKING:
+        return None
+    parts = {"gate_up_proj": (0, 1), "up_proj": (1,), "down_proj": (2,)}[leaf.removesuffix("_bias")]
+    parts = (place.branch,) if "Concatenate" in operations else parts
+    is_interleaved = form.is_interleaved or "Interleave" in operations
+    return Stacked(module, form, parts, leaf.endswith("_bias"), is_interleaved)
 
 
-def is_transposed(
-    checkpoint: Checkpoint, block: str, hidden: object, dtypes: tuple[str, ...] = FLOAT_DTYPES
-) -> bool | None:
-    """Qwen3-VL-MoE stores `[experts, in, out]`, others `[experts, out, in]`. None: neither fits.
+def orientation(checkpoint: Checkpoint, stacks: dict[str, Stacked]) -> bool | None:
+    """Whether one layer's stacks are `[experts, in, out]`. None if they fit neither way round.
 
-    Both tensors are asked, since one may be square.
+    Published Qwen3-VL-MoE has them otherwise than transformers. All are asked: one may be square.
     """
-    gate_up, down = (checkpoint.specs.get(block + name) for name in (GATE_UP, DOWN))
-    # gpt-oss has biases, and interleaves gate with up.
-    if not gate_up or not down or f"{block}{GATE_UP}_bias" in checkpoint.specs:
-        return None
-    if len(down.shape) != 3 or not down.size or {gate_up.dtype, down.dtype} - set(dtypes):
-        return None
-    count, first, second = down.shape
-    if first == hidden and gate_up.shape == (count, 2 * second, hidden):
-        return False
-    if second == hidden and gate_up.shape == (count, hidden, 2 * first):
-        return True
+    usual = next(iter(stacks.values())).form.is_transposed
+    for is_transposed in (usual, not usual):
+        if all(checkpoint.specs[k].shape == x.shape(is_transposed) for k, x in stacks.items()):
+            return is_transposed
     return None
 
 
+def split_stacks(
+    checkpoint: Checkpoint, naming: Naming, leaves: Sequence[str], in_fp8: bool = False
+) -> Checkpoint:
+    """A view in which each of the decoder's experts has a gate, an up and a down `weight`.
+
+    `leaves` are the names of those three. `in_fp8` splits codes and their block scales instead.
+    Scales that cannot be cut are left out.
+    """
+    dtypes = ("F8_E4M3",) if in_fp8 else FLOAT_DTYPES
+    layers: dict[str, dict[str, Stacked]] = {}
+    for name, spec in checkpoint.specs.items() if naming.blueprint.experts else ():
+        may_be_stack = len(spec.shape) == 3 or name.endswith("_bias")
+        if may_be_stack and (stacked := as_stacked(naming, naming.place(name))):
+            layers.setdefault(stacked.module, {})[name] = stacked
+    added: dict[str, Derived] = {}
+    removed = []
+    for stacks in layers.values():
+        weights = (checkpoint.specs[name].dtype for name, x in stacks.items() if not x.is_bias)
+        is_transposed = orientation(checkpoint, stacks)
+        if is_transposed is None or not (kinds := set(weights)) or not kinds <= set(dtypes):
+            continue
+        for name, stacked in stacks.items():
+            for end in ("", "_scale_inv")[: 1 + (in_fp8 and not stacked.is_bias)]:
+                added.update(_slices(checkpoint, name, end, stacked, is_transposed, leaves))
+                removed.append(name + end)
+    return checkpoint.with_tensors(added, removed) if added else checkpoint
+
+
 def _slices(
-    checkpoint: Checkpoint, block: str, transposed: bool, end: str
+    checkpoint: Checkpoint,
+    name: str,
+    end: str,
+    stacked: Stacked,
+    is_transposed: bool,
+    leaves: Sequence[str],
 ) -> Iterator[tuple[str, Derived]]:
-    for stored, projections in ((GATE_UP, ("gate_proj", "up_proj")), (DOWN, ("down_proj",))):
-        name = block + stored + end
-        spec = checkpoint.specs.get(name)
-        if not spec or len(spec.shape) != 3 or not spec.size:
-            continue
-        count, *matrix = spec.shape
-        rows, columns = reversed(matrix) if transposed else matrix
-        if rows % len(projections):
-            continue
-        part = TensorSpec(spec.dtype, (rows // len(projections), columns))
+    spec, is_bias = checkpoint.specs.get(name + end), stacked.is_bias
+    if not spec or len(spec.shape) != 3 - is_bias or not spec.size:
+        return
+    count, *matrix = spec.shape
+    rows, *columns = reversed(matrix) if is_transposed else matrix
+    if rows % len(stacked.parts):
+        return
+    before, experts, _ = name.rpartition("experts.")
+    owner = f"{before}experts" if experts else f"{name.rsplit('.', 2)[0]}.experts"
+    suffix, height = "bias" if is_bias else f"weight{end}", rows // len(stacked.parts)
+    part = TensorSpec(spec.dtype, (height, *columns))
+    for index, number in enumerate(stacked.parts):
+        taken = slice(index * height, (index + 1) * height)
+        taken = slice(index, None, len(stacked.parts)) if stacked.is_interleaved else taken
         for expert in range(count):
-            for index, projection in enumerate(projections):
-                read = partial(_read, checkpoint, name, expert, index, part, transposed)
-                yield f"{block}mlp.experts.{expert}.{projection}.weight{end}", Derived(part, read)
+            read = partial(_read, checkpoint, name + end, expert, rows, taken, is_transposed)
+            sliced = Derived(part, read, stacked_in=name + end)
+            yield f"{owner}.{expert}.{leaves[number]}.{suffix}", sliced
 
 
 def _read(
-    checkpoint: Checkpoint, name: str, expert: int, index: int, part: TensorSpec, transposed: bool
+    checkpoint: Checkpoint, name: str, expert: int, rows: int, taken: slice, is_transposed: bool
 ) -> np.ndarray:
-    raw = checkpoint.read_item(name, expert)
-    if not transposed:
-        return raw[index * part.nbytes :][: part.nbytes]
-    words = raw.view(f"u{DTYPE_BYTES[part.dtype]}")
-    rows, columns = part.shape
-    return words.reshape(columns, -1)[:, index * rows : (index + 1) * rows].T.ravel().view(np.uint8)
+    words = checkpoint.read_item(name, expert).view(f"u{DTYPE_BYTES[checkpoint.specs[name].dtype]}")
+    matrix = words.reshape(-1, rows).T if is_transposed else words.reshape(rows, -1)
+    return matrix[taken].ravel().view(np.uint8)

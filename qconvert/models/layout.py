@@ -1,4 +1,4 @@
-"""A model's layout: the linear layers of its blocks, how a server fuses them, and all the rest."""
+"""A checkpoint's layout: its blueprint under the stored names, and what a server fuses."""
 
 import re
 from collections import defaultdict
@@ -8,42 +8,31 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from qconvert.formats.schemes import Scheme
-from qconvert.models import roles
-from qconvert.models.names import is_mtp, split_block_name, tower_root
+from qconvert.models.blueprint import Attention, Blueprint
+from qconvert.models.names import Naming, is_mtp, is_within, split_block_name, split_expert
 from qconvert.models.roles import Role
 
 HEAD = "lm_head"
 TOWER_WIDTH = "vision_config.intermediate_size"
 
-_PROJECTOR = re.compile(r"(model\.)?(multi_modal_projector|connector|mm_projector|image_newline)")
-
-
-class UnsupportedLayout(ValueError):
-    """The model is not one whose matrices qconvert can account for."""
+_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 
 
 @dataclass(frozen=True, eq=False)
 class Stack:
-    """A run of blocks: the decoder, or a vision tower. `settings` is its part of the config."""
+    """A run of blocks: the decoder, or a tower. `settings` is its part of the config."""
 
     prefix: str
     layers: int
     hidden: int
     heads: int
     kv_heads: int
-    roles: Mapping[str, Role]
+    is_tower: bool
     settings: Mapping[str, Any]
-
-    @property
-    def is_tower(self) -> bool:
-        return self.roles is roles.TOWER
 
 
 class Linear(NamedTuple):
-    """`path` is its name in a block, with `E` for the expert's number.
-
-    `width_key` is the key of the config that sets its MLP's width, where one does.
-    """
+    """`path` is its stored name in a block, with `E` for the expert's number."""
 
     name: str
     stack: Stack
@@ -53,7 +42,19 @@ class Linear(NamedTuple):
     rows: int
     columns: int
     expert: int | None = None
-    width_key: str | None = None
+
+    @property
+    def block(self) -> str:
+        return f"{self.stack.prefix}.{self.layer}"
+
+    @property
+    def width_key(self) -> str | None:
+        return self.role.width_key
+
+    @property
+    def sublayer(self) -> tuple[str, str, int | None]:
+        """Alike for the matrices of one attention, one MLP or one expert."""
+        return self.block, self.role.sublayer, self.expert
 
     @property
     def fused_name(self) -> str:
@@ -74,34 +75,97 @@ class Layout:
     """`other_matrices` are the remaining modules with a weight of two or more dimensions:
     embeddings, head, convolutions, projectors, MTP layers, and any whose purpose is not known.
 
-    `widths` gives each `width_key` its value.
+    `stacks` and `stored` are by transformers' names, and the rest by those on disk. `stored` gives
+    the tensors that fill each of the model's. `widths` gives each `width_key` its value.
     """
 
     model_type: str
-    decoder: Stack
-    tower: Stack | None
-    experts: int
+    naming: Naming
+    stacks: dict[str, Stack]
+    stored: dict[str, list[str]]
     widths: dict[str, int]
     linears: dict[str, Linear]
     other_matrices: dict[str, tuple[int, ...]]
 
     @property
+    def blueprint(self) -> Blueprint:
+        return self.naming.blueprint
+
+    @cached_property
+    def decoder(self) -> Stack:
+        return self.stacks[self.blueprint.decoder.prefix]
+
+    @cached_property
+    def tower(self) -> Stack | None:
+        """The vision tower, or the deepest of them."""
+        towers = (self.stacks[x.prefix] for x in self.blueprint.stacks if x.modality == "vision")
+        return max(towers, key=lambda stack: stack.layers, default=None)
+
+    @cached_property
+    def experts(self) -> int:
+        """In one layer."""
+        return 1 + max(-1 if x.expert is None else x.expert for x in self.linears.values())
+
+    @cached_property
+    def embedding_tensor(self) -> str:
+        """The table of token embeddings, or the first of its stored parts."""
+        return self.spelled(f"{self.blueprint.modules.embeddings}.weight")
+
+    @property
     def embeddings(self) -> str:
-        return f"{self.decoder.prefix.removesuffix('layers')}embed_tokens"
+        return self.embedding_tensor.rpartition(".")[0]
 
-    @property
+    @cached_property
     def head(self) -> str:
-        return f"language_model.{HEAD}" if self.decoder.prefix.startswith("language_") else HEAD
+        """Empty for a model without one. A tied head is named as it would be stored."""
+        if (head := self.blueprint.modules.head) is None:
+            return ""
+        if names := self.stored.get(f"{head}.weight"):
+            return names[0].rpartition(".")[0]
+        root = self.decoder.prefix.partition(".")[0]
+        return beside if self.naming.neutral(beside := f"{root}.{head}") == head else head
 
-    @property
-    def is_mla(self) -> bool:
-        return self.decoder.roles is roles.MLA_DECODER
+    @cached_property
+    def attention(self) -> dict[str, Attention]:
+        """The decoder's, by module. Linear attention is not meant."""
+        return dict(self._attention.values())
+
+    @cached_property
+    def attention_names(self) -> dict[str, str]:
+        """The name on disk of each module of `attention`, by its name in transformers."""
+        return {built: name for built, (name, _) in self._attention.items()}
+
+    @cached_property
+    def _attention(self) -> dict[str, tuple[str, Attention]]:
+        found = {}
+        for block, (stack, kind) in self.blueprint.blocks.items():
+            for path, attention in kind.attention.items() if stack.modality == "text" else ():
+                inside = (x for x in kind.roles if x.rpartition(".")[0] == path)
+                stored = filter(None, (self.stored.get(f"{block}.{x}.weight") for x in inside))
+                owners = (names[0].rsplit(".", 2)[0] for names in stored)
+                name = next(owners, f"{self.block_name(block)}.{path}")
+                found[f"{block}.{path}"] = name, attention
+        return found
 
     @cached_property
     def attention_modules(self) -> list[str]:
-        """Those with a KV cache: neither a tower's, nor linear attention."""
-        layers = {x.layer for x in self.linears.values() if x.role.group == roles.ATTENTION}
-        return [f"{self.decoder.prefix}.{layer}.self_attn" for layer in sorted(layers)]
+        """Those with a KV cache. An encoder that generates nothing has none."""
+        return [name for name, x in self.attention.items() if x.is_causal or self.head]
+
+    @property
+    def is_mla(self) -> bool:
+        return any(x.latent for x in self.attention.values())
+
+    @property
+    def why_no_kv_scales(self) -> str | None:
+        """Why no scales for an fp8 cache can be calibrated, if none can."""
+        cached = [self.attention[name] for name in self.attention_modules]
+        reasons = {
+            "has no attention with a KV cache": not cached,
+            "caches a latent (MLA), for which qconvert has no scales": self.is_mla,
+            "has attention code that hides its keys": not all(x.is_observable for x in cached),
+        }
+        return next((f"this model {why}" for why, holds in reasons.items() if holds), None)
 
     @cached_property
     def fused_groups(self) -> dict[str, list[Linear]]:
@@ -115,7 +179,47 @@ class Layout:
 
     @cached_property
     def by_block(self) -> dict[str, list[Linear]]:
-        return grouped(self.linears.values(), lambda x: f"{x.stack.prefix}.{x.layer}")
+        return grouped(self.linears.values(), lambda x: x.block)
+
+    def block_name(self, built: str) -> str:
+        prefix, _, layer = built.rpartition(".")
+        return f"{self.stacks[prefix].prefix}.{layer}"
+
+    def spelled(self, built: str) -> str:
+        """The stored name of one of the model's tensors. For one that is absent, the likeliest."""
+        if names := self.stored.get(built):
+            return names[0].removesuffix("_packed")
+        if like := self._examples.get(_NUMBER.sub("N", built)):
+            numbers = iter(_NUMBER.findall(built))
+            return _NUMBER.sub(lambda found: next(numbers, found[0]), like)
+        place = split_block_name(built)
+        if place and place.prefix in self.stacks:
+            return f"{self.block_name(place.block)}.{place.path}"
+        # As the blocks beside it are spelled.
+        for prefix, stack in self.stacks.items():
+            owner, _, run = prefix.rpartition(".")
+            if is_within(built, owner) and stack.prefix.endswith(run):
+                return stack.prefix.removesuffix(run) + built.removeprefix(f"{owner}.")
+        return built
+
+    @cached_property
+    def _examples(self) -> dict[str, str]:
+        pairs = self.stored.items()
+        return {_NUMBER.sub("N", built): names[0].removesuffix("_packed") for built, names in pairs}
+
+    def spellings(self, module: str) -> set[str]:
+        """A stored module's own name, and those that it has in transformers."""
+        place = self.naming.place(f"{module}.weight")
+        built = (place.name, *place.targets) if place else ()
+        return {module, *(name.removesuffix(".weight") for name in built)}
+
+    def norm_before(self, linear: Linear) -> str | None:
+        """The stored norm that gives its input, if only linear layers read that."""
+        if not linear.role.norm:
+            return None
+        built = next(prefix for prefix, stack in self.stacks.items() if stack is linear.stack)
+        names = self.stored.get(f"{built}.{linear.layer}.{linear.role.norm}.weight")
+        return names[0].removesuffix(".weight") if names and names[0].endswith(".weight") else None
 
     def expert_schemes(self, schemes: Mapping[str, Scheme]) -> set[Scheme | None]:
         """The schemes of the routed experts, with None if some are in 16 bits."""
@@ -126,24 +230,45 @@ class Layout:
         linear = self.linears.get(module)
         return (linear.rows, linear.columns) if linear else self.other_matrices[module]
 
+    def stack_of(self, name: str) -> Stack | None:
+        """The run of blocks that a tensor or a module lies in."""
+        place = split_block_name(f"{name}.weight")  # a block's own name counts too
+        return self._by_prefix.get(place.prefix) if place else None
+
+    @cached_property
+    def _by_prefix(self) -> dict[str, Stack]:
+        return {stack.prefix: stack for stack in self.stacks.values()}
+
     def is_speculative(self, name: str) -> bool:
         """Whether it belongs to a layer that only speculative decoding loads."""
         place = split_block_name(name)
-        in_decoder = place is not None and place.prefix == self.decoder.prefix
-        return is_mtp(name) or bool(place and in_decoder and place.layer >= self.decoder.layers)
+        if place and place.prefix == self.decoder.prefix:
+            return place.layer >= self.decoder.layers
+        return is_mtp(name) and not self.naming.place(name)
 
-    def is_visual(self, name: str) -> bool:
-        """Whether it lies in the tower, or between the tower and the decoder."""
-        return bool(tower_root(name) or _PROJECTOR.match(name))
+    def is_multimodal(self, name: str) -> bool:
+        """Whether it lies in a tower, or between a tower and the decoder."""
+        if stack := self.stack_of(name):
+            return stack.is_tower
+        return self.naming.multimodal_part(name) is not None
+
+    def is_embedding(self, module: str) -> bool:
+        return module == self.embeddings or self.naming.neutral(module) in self.blueprint.lookups
 
     def unknown_matrices(self) -> list[str]:
         """The matrices in the decoder's blocks that have no role. Convolutions are not meant."""
-        return [
-            name
-            for name, shape in self.other_matrices.items()
-            if name.startswith(f"{self.decoder.prefix}.")
-            and not (self.is_speculative(name) or (len(shape) == 3 and shape[1] == 1))
-        ]
+        in_decoder = (x for x in self.other_matrices if (s := self.stack_of(x)) and not s.is_tower)
+        return [x for x in in_decoder if not self.is_speculative(x) and self._is_unknown(x)]
+
+    def _is_unknown(self, module: str) -> bool:
+        place = self.naming.place(f"{module}.weight") or self.naming.place(module)
+        built = place and split_block_name(place.targets[0].removesuffix(".weight"))
+        if not built or built.block not in self.blueprint.blocks:
+            return self.other_matrices[module][1] > 1 and not self.naming.is_passed_over(module)
+        kind, path = self.blueprint.blocks[built.block][1], split_expert(built.path)[0]
+        is_unsplit = path.rpartition(".")[0] in kind.experts
+        has_role = path in kind.roles and kind.roles[path].is_transposed
+        return path in kind.unknown or is_unsplit or has_role
 
     def group_of(self, module: str) -> str:
         """The group of layers that a plan lists any module under."""
@@ -151,9 +276,11 @@ class Layout:
             return linear.role.group
         if self.is_speculative(module):
             return "MTP layers"
-        if module in (self.embeddings, self.head):
-            return "embeddings and head"
-        return "projector, rest of tower" if self.is_visual(module) else "other"
+        if self.is_multimodal(module):
+            return "projector, rest of tower"
+        return (
+            "embeddings and head" if module == self.head or self.is_embedding(module) else "other"
+        )
 
     def with_widths(self, widths: Mapping[str, int]) -> "Layout":
         def widened(linear: Linear) -> Linear:

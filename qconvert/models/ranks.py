@@ -1,11 +1,13 @@
 """What each GPU holds of a layer under tensor parallelism."""
 
+import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from qconvert.models.layout import Layout, Linear, Stack
 
-_LINEAR_ATTENTION_HEADS = ("linear_num_key_heads", "linear_num_value_heads")
+_MIXER_HEADS = re.compile(r"(linear|mamba)_\w*heads")
 
 
 @dataclass(frozen=True)
@@ -22,16 +24,17 @@ class RankMatrix:
 
 def head_counts(layout: Layout) -> dict[str, int]:
     """The decoder's heads that must be shared out evenly, by their key in the config."""
-    counts = {key: layout.decoder.settings.get(key) for key in _LINEAR_ATTENTION_HEADS}
-    found = {key: count for key, count in counts.items() if isinstance(count, int)}
-    return {"num_attention_heads": layout.decoder.heads, **found}
+    settings = layout.decoder.settings.items()
+    found = {k: count for k, count in settings if type(count) is int and _MIXER_HEADS.fullmatch(k)}
+    heads = math.gcd(*(x.heads for x in layout.attention.values()))
+    return {"num_attention_heads": heads, **found}
 
 
 def heads_divide(layout: Layout, tp: int) -> bool:
     """KV heads are shared out, or each is copied to several ranks."""
-    kv_heads = layout.decoder.kv_heads
+    kv_heads = {x.kv_heads for x in layout.attention.values() if not x.latent}
     divide = all(count % tp == 0 for count in head_counts(layout).values())
-    return divide and (kv_heads % tp == 0 or tp % kv_heads == 0)
+    return divide and all(count % tp == 0 or tp % count == 0 for count in kv_heads)
 
 
 def ranks_of(stack: Stack, tp: int) -> int:
@@ -48,7 +51,7 @@ def rank_matrix(group: Sequence[Linear], tp: int) -> RankMatrix:
 
 
 def _rank_rows(linear: Linear, tp: int) -> tuple[int, ...]:
-    heads, kv_heads = linear.stack.heads, linear.stack.kv_heads
+    heads, kv_heads = linear.role.heads, linear.role.kv_heads
     if linear.role.width == "keys":
         return (linear.rows // min(tp, kv_heads),)
     if linear.role.width == "queries+keys":

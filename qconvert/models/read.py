@@ -1,104 +1,189 @@
-"""Tells a model's layout from its config and the names and shapes of its tensors."""
+"""Lays a checkpoint's stored tensors over its blueprint."""
 
 import math
-from collections import Counter
-from collections.abc import Iterable, Mapping
-from functools import lru_cache
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
+from functools import cache
 
 from qconvert.checkpoint.header import natural_order
+from qconvert.checkpoint.read import Checkpoint
 from qconvert.formats.schemes import TensorSpec
 from qconvert.models import roles
-from qconvert.models.config_limits import EXPERT_COUNTS
-from qconvert.models.families import text_section, vision_section
-from qconvert.models.layout import TOWER_WIDTH, Layout, Linear, Stack, UnsupportedLayout
-from qconvert.models.names import DECODER_PREFIXES, split_block_name, tower_root
+from qconvert.models.blueprint import Blocks, Blueprint, Renaming, UnsupportedLayout
+from qconvert.models.layout import Layout, Linear, Stack
+from qconvert.models.names import Naming, Place, split_block_name, split_expert
+from qconvert.models.roles import Role
 
-MAX_LAYERS = 1024
-MAX_EXPERT_LAYERS = 1 << 18  # experts times layers
 # Matrices of unknown purpose stay in 16 bits. Past this share of a decoder, that is no default.
 _UNKNOWN_SHARE = 0.2
+_CUTS = {"Chunk", "Split", "Concatenate"}
+_ON_ROWS = {*_CUTS, "Interleave", "PermuteForRope"}
 
-# With any of these, attention has other sizes or projections from layer to layer.
-_UNEVEN_ATTENTION = ("attention_k_eq_v", "global_head_dim", "num_kv_shared_layers", "swa_head_dim")
-# By the owner of an MLP's linears: the keys that may set its width. The first one present does.
-_WIDTH_KEYS = {
-    "mlp": ("intermediate_size",),
-    "mlp.shared_expert": ("shared_expert_intermediate_size",),
-    "mlp.shared_experts": ("moe_intermediate_size",),
-    "mlp.experts.E": ("moe_intermediate_size", "intermediate_size"),
-    "block_sparse_moe.experts.E": ("intermediate_size",),
-}
+# Given the roles in one block by the stored names of its modules, says how a server holds them.
+# An expert's number is `E`.
+ServedRoles = Callable[[dict[str, Role]], dict[str, Role]]
 
 
-def read_layout(config: Mapping[str, Any], specs: Mapping[str, TensorSpec]) -> Layout:
+def lay_out(checkpoint: Checkpoint, naming: Naming, served_roles: ServedRoles) -> Layout:
     """Works on original and quantized checkpoints alike. Raises UnsupportedLayout."""
-    _refuse_other_kinds(config)
-    shapes = _matrices(specs)
-    places = {module: split_block_name(module) for module in shapes}
-    prefixes = Counter(place.prefix for place in places.values() if place)
-    decoder, tower = _decoder(config, prefixes), _tower(config, prefixes)
-    stacks = {stack.prefix: stack for stack in (decoder, tower) if stack}
-
-    linears, others = [], {}
+    blueprint, shapes = naming.blueprint, matrices(checkpoint.specs)
+    places = {name: place for name in checkpoint.specs if (place := naming.place(name))}
+    stored = defaultdict(list)
+    for name, place in places.items():
+        for target in place.targets:
+            stored[target].append(name)
+    for names in (x for x in stored.values() if len(x) > 1):
+        names.sort(key=lambda name: (places[name].branch, natural_order(name)))
+    stacks = _stacks(blueprint, stored)
+    widths = _widths(blueprint, places)
+    by_block: dict[str, list[tuple[str, Place]]] = defaultdict(list)
     for module, shape in shapes.items():
-        place = places[module]
-        if place and (stack := stacks.get(place.prefix)) and place.layer < stack.layers:
-            path, expert = roles.split_expert(place.path)
-            if (role := stack.roles.get(path)) and len(shape) == 2:
-                key = width_key(stack, path)
-                linears.append(Linear(module, stack, place.layer, path, role, *shape, expert, key))
-                continue
-        others[module] = shape
+        own = places.get(f"{module}.weight") or places.get(f"{module}.weight_packed")
+        built = own and len(shape) == 2 and split_block_name(own.name)
+        if own and built and not _is_idle_expert(blueprint, own):
+            by_block[built.block].append((module, own))
+    linears = {
+        linear.name: linear
+        for block, (stack, _) in blueprint.blocks.items()
+        for linear in _linears(
+            blueprint, block, stacks[stack.prefix], by_block[block], shapes, widths, served_roles
+        )
+    }
+    others = sorted(shapes.keys() - linears.keys(), key=natural_order)
     layout = Layout(
-        model_type=str(config.get("model_type")),
-        decoder=decoder,
-        tower=tower,
-        experts=_count_experts(decoder),
-        widths=_widths(linears),
-        linears={linear.name: linear for linear in _in_order(linears)},
-        other_matrices={name: others[name] for name in sorted(others, key=natural_order)},
+        model_type=str(checkpoint.config.get("model_type")),
+        naming=naming,
+        stacks=stacks,
+        stored=dict(stored),
+        widths={key: widths[key] for x in linears.values() if (key := x.width_key)},
+        linears=linears,
+        other_matrices={name: shapes[name] for name in others},
     )
     _refuse_mostly_unknown(layout)
     return layout
 
 
-@lru_cache(256)
-def width_key(stack: Stack, path: str) -> str | None:
-    if stack.is_tower:  # Qwen2-VL's tower has no such key, only a ratio
-        has_key = path.startswith("mlp.") and "intermediate_size" in stack.settings
-        return TOWER_WIDTH if has_key else None
-    if stack.roles[path].width != "mlp":
+def matrices(specs: Mapping[str, TensorSpec]) -> dict[str, tuple[int, ...]]:
+    """Each module that holds a matrix, with the shape that the matrix stands for."""
+    shapes = {}
+    for name, spec in specs.items():
+        if len(spec.shape) < 2:
+            continue
+        module, _, suffix = name.rpartition(".")
+        if suffix == "weight_packed":
+            shapes[module] = (*spec.shape[:-1], spec.shape[-1] * 2)
+        elif suffix == "weight" and not module.endswith("norm"):
+            shapes[module] = spec.shape
+        elif len(spec.shape) > 2 and module.endswith("experts"):  # in a form that was not split
+            shapes[name] = spec.shape
+    return shapes
+
+
+def _is_idle_expert(blueprint: Blueprint, place: Place) -> bool:
+    """transformers saves a gate and an up even for the experts that pass their input on."""
+    owner, number, *_ = place.name.rsplit(".", 3)
+    return (
+        (form := blueprint.experts.get(owner)) is not None
+        and number.isdecimal()
+        and int(number) >= form.number
+    )
+
+
+def _stacks(blueprint: Blueprint, stored: Mapping[str, list[str]]) -> dict[str, Stack]:
+    spellings: dict[str, Counter[str]] = defaultdict(Counter)
+    for name in blueprint.tensors.keys() & stored.keys():
+        built, on_disk = split_block_name(name), split_block_name(stored[name][0])
+        if built and on_disk:
+            spellings[built.prefix][on_disk.prefix] += 1
+    return {x.prefix: _stack(blueprint, x, spellings[x.prefix]) for x in blueprint.stacks}
+
+
+def _stack(blueprint: Blueprint, blocks: Blocks, spellings: Counter[str]) -> Stack:
+    prefix = max(sorted(spellings), key=spellings.__getitem__, default=blocks.prefix)
+    traced = [x for kind in blocks.kinds for x in blueprint.kinds[kind].attention.values()]
+    heads = traced[0].heads if traced else blocks.settings.get("num_attention_heads")
+    heads = heads if type(heads) is int and heads > 0 else 1
+    kv_heads = traced[0].kv_heads if traced and not traced[0].latent else heads
+    sizes = len(blocks.kinds), blocks.hidden, heads, kv_heads
+    return Stack(prefix, *sizes, blocks.modality != "text", blocks.settings)
+
+
+def _widths(blueprint: Blueprint, places: Mapping[str, Place]) -> dict[str, int]:
+    """Without those of a tensor whose rows are stored in another order than they are built."""
+    widths = dict(blueprint.widths)
+    for place in places.values():
+        if place.rule is None or not (along := blueprint.along_widths.get(place.targets[0])):
+            continue
+        is_stack = place.targets[0].rpartition(".")[0] in blueprint.experts
+        if not (is_stack or _does_only(blueprint.renamings[place.rule], _CUTS)):
+            widths.pop(along.key, None)
+    return widths
+
+
+def _does_only(rule: Renaming, operations: set[str]) -> bool:
+    return all(name in operations and not any(axes) for name, axes in rule.operations)
+
+
+def _linears(
+    blueprint: Blueprint,
+    block: str,
+    stack: Stack,
+    modules: list[tuple[str, Place]],
+    shapes: Mapping[str, tuple[int, ...]],
+    widths: Mapping[str, int],
+    served_roles: ServedRoles,
+) -> list[Linear]:
+    """Those of one block, with the parts of each fused matrix together and in its order."""
+    kind, layer = blueprint.blocks[block][1], int(block.rpartition(".")[2])
+    start, traced = f"{stack.prefix}.{layer}.", list(kind.roles)
+    found: dict[str, Role] = {}
+    order: dict[str, int] = {}
+    members = []
+    for module, place in modules:
+        generic, expert = split_expert(module)
+        if generic not in order and module.startswith(start):
+            paths = [split_expert(x[len(block) + 1 : -len(".weight")])[0] for x in place.targets]
+            parts = [kind.roles[x] for x in paths if x in kind.roles]
+            rule = None if place.rule is None else blueprint.renamings[place.rule]
+            if len(parts) == len(paths) and (role := _stored_role(parts, rule)):
+                key = role.width_key if role.width_key in widths else None
+                found[generic], order[generic] = (
+                    role._replace(width_key=key),
+                    traced.index(paths[0]),
+                )
+        if generic in found:
+            members.append((module, generic, expert))
+    found = served_roles({name: found[name] for name in sorted(found, key=order.__getitem__)})
+    firsts: dict[object, tuple[int, int]] = {}
+    ranks = {}
+    for name, role in found.items():
+        matrix = (name.rpartition(".")[0], role.fused) if role.fused else name
+        first = firsts.setdefault(matrix, (roles.IN_ORDER.index(role.group), order[name]))
+        ranks[name] = *first, role.position
+    members.sort(key=lambda x: (-1 if x[2] is None else x[2], ranks[x[1]]))
+    path_of = cache(lambda generic: generic.removeprefix(start))
+    return [
+        Linear(name, stack, layer, path_of(x), found[x], shapes[name][0], shapes[name][1], expert)
+        for name, x, expert in members
+    ]
+
+
+def _stored_role(parts: list[Role], rule: Renaming | None) -> Role | None:
+    """transformers may cut a stored matrix into several layers, or join several into one."""
+    first = parts[0]
+    if first.is_transposed or (rule and not _does_only(rule, _ON_ROWS)):
         return None
-    keys = _WIDTH_KEYS[path.rpartition(".")[0]]
-    return next((key for key in keys if stack.settings.get(key)), keys[0])
-
-
-def _widths(linears: Iterable[Linear]) -> dict[str, int]:
-    stacks = {x.width_key: x.stack for x in linears if x.width_key}
-    return {key: _count(stack.settings, key.rpartition(".")[2]) for key, stack in stacks.items()}
-
-
-def _in_order(linears: list[Linear]) -> list[Linear]:
-    tables = (roles.DECODER, roles.MLA_DECODER, roles.TOWER)
-    order = {id(table): {path: at for at, path in enumerate(table)} for table in tables}
-
-    def key(x: Linear) -> tuple[bool, int, int, int]:
-        expert = -1 if x.expert is None else x.expert
-        return x.stack.is_tower, x.layer, expert, order[id(x.stack.roles)][x.path]
-
-    return sorted(linears, key=key)
-
-
-def _refuse_other_kinds(config: Mapping[str, Any]) -> None:
-    if config.get("audio_config") or config.get("thinker_config"):
-        raise UnsupportedLayout("it takes audio, on which qconvert can neither calibrate nor test")
-    if key := next(filter(text_section(config).get, _UNEVEN_ATTENTION), None):
-        raise UnsupportedLayout(f"its attention differs from layer to layer ({key})")
-    endings = ["ForCausalLM", *(["ForConditionalGeneration"] * ("vision_config" in config))]
-    classes = config.get("architectures")
-    if classes and not any(ending in str(classes) for ending in endings):
-        raise UnsupportedLayout(f"its architectures are {classes}, not a causal language model")
+    if len(parts) == 1:
+        is_joined = rule and any(name == "Concatenate" for name, _ in rule.operations)
+        return first._replace(parts=1) if is_joined else first
+    widths = [x.width for x in parts]
+    if widths == ["queries", "keys", "keys"]:
+        return first._replace(width="queries+keys", parts=3)
+    return (
+        first._replace(parts=len(parts))
+        if set(widths) == {"mlp"}
+        else first._replace(width="other")
+    )
 
 
 def _refuse_mostly_unknown(layout: Layout) -> None:
@@ -111,71 +196,9 @@ def _refuse_mostly_unknown(layout: Layout) -> None:
             f"know, and such matrices hold {share:.0%} of its blocks' weights"
         )
     if not known:
-        raise UnsupportedLayout(f"it has no linear layers under {layout.decoder.prefix}")
-
-
-def _decoder(config: Mapping[str, Any], prefixes: Counter[str]) -> Stack:
-    prefix = max(DECODER_PREFIXES, key=prefixes.__getitem__)
-    if not prefixes[prefix]:
-        raise UnsupportedLayout(f"it has no tensors under {prefix}, as Llama-like decoders do")
-    text = text_section(config)
-    heads, kv_key = _count(text, "num_attention_heads"), "num_key_value_heads"
-    is_mla = bool(text.get("kv_lora_rank"))
-    return Stack(
-        prefix=prefix,
-        layers=_count(text, "num_hidden_layers", most=MAX_LAYERS),
-        hidden=_count(text, "hidden_size"),
-        heads=heads,
-        kv_heads=_count(text, kv_key) if text.get(kv_key) and not is_mla else heads,
-        roles=roles.MLA_DECODER if is_mla else roles.DECODER,
-        settings=text,
-    )
-
-
-def _tower(config: Mapping[str, Any], prefixes: Counter[str]) -> Stack | None:
-    """None also for a tower that is not understood: its matrices then count among the others."""
-    vision = vision_section(config)
-    prefix = next((name for name, _ in prefixes.most_common() if tower_root(name)), None)
-    choices = (
-        ("depth", "num_hidden_layers"),
-        ("embed_dim", "hidden_size"),
-        ("num_heads", "num_attention_heads"),
-    )
-    keys = [key for pair in choices if (key := next(filter(vision.get, pair), None))]
-    if prefix is None or len(keys) < len(choices):
-        return None
-    layers = _count(vision, keys[0], most=MAX_LAYERS)
-    hidden, heads = _count(vision, keys[1]), _count(vision, keys[2])
-    return Stack(prefix, layers, hidden, heads, heads, roles.TOWER, vision)
-
-
-def _count_experts(decoder: Stack) -> int:
-    key = next(filter(decoder.settings.get, EXPERT_COUNTS), None)
-    return _count(decoder.settings, key, MAX_EXPERT_LAYERS // decoder.layers) if key else 0
-
-
-def _count(config: Mapping[str, Any], key: str, most: int | None = None) -> int:
-    value = config.get(key)
-    if type(value) is not int or value < 1:
+        blocks, built = layout.decoder.prefix, layout.blueprint.architecture
+        instead = next((x for x in layout.other_matrices if split_block_name(x)), None)
         raise UnsupportedLayout(
-            f"{key} in its config is {value!r:.60}, not a positive whole number"
+            f"it has no linear layers under {blocks}, where {built} looks for them"
+            + (f", but names such as {instead}" if instead else "")
         )
-    if most and value > most:
-        raise UnsupportedLayout(f"{key} in its config is {value}, and the limit is {most}")
-    return value
-
-
-def _matrices(specs: Mapping[str, TensorSpec]) -> dict[str, tuple[int, ...]]:
-    """Each module that holds a matrix, with the shape that the matrix stands for."""
-    shapes = {}
-    for name, spec in specs.items():
-        if len(spec.shape) < 2:
-            continue
-        module, _, suffix = name.rpartition(".")
-        if suffix == "weight_packed":
-            shapes[module] = (*spec.shape[:-1], spec.shape[-1] * 2)
-        elif suffix == "weight" and not module.endswith("norm"):
-            shapes[module] = spec.shape
-        elif len(spec.shape) == 3 and module.endswith("experts"):  # in a form that was not split
-            shapes[name] = spec.shape
-    return shapes

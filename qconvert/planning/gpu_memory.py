@@ -8,7 +8,6 @@ from qconvert import rules
 from qconvert.checkpoint.quantization.dialects import tensors_of
 from qconvert.findings import Finding, has_error
 from qconvert.formats.schemes import FLOAT_DTYPES, SCHEMES, Scheme, TensorSpec
-from qconvert.models.completeness import head_size
 from qconvert.models.layout import Layout
 from qconvert.planning.servability import check_servable
 from qconvert.planning.shapes import LARGEST_TP, can_split
@@ -66,12 +65,12 @@ def measure_load(
 
 def cache_bytes_per_token(layout: Layout, deployment: Deployment) -> int:
     """On one rank. Sliding windows would need less for a long sequence."""
-    settings = layout.decoder.settings
-    if layout.is_mla:
-        values = int(settings["kv_lora_rank"]) + int(settings.get("qk_rope_head_dim", 0))
-    else:
-        values = 2 * max(1, layout.decoder.kv_heads // deployment.tp) * head_size(layout)
-    return max(1, len(layout.attention_modules) * values * (1 if deployment.fp8_kv else 2))
+    values = sum(
+        x.latent or max(1, x.kv_heads // deployment.tp) * (x.key_size + x.value_size)
+        for x in map(layout.attention.__getitem__, layout.attention_modules)
+        if not x.is_shared
+    )
+    return max(1, values * (1 if deployment.fp8_kv else 2))
 
 
 def cache_tokens(layout: Layout, load: Load, deployment: Deployment) -> int | None:

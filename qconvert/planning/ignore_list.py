@@ -12,9 +12,10 @@ from typing import Any
 from qconvert.checkpoint.quantization import compressed_tensors
 from qconvert.formats.schemes import FP8_DYNAMIC, Scheme
 from qconvert.models import roles
-from qconvert.models.layout import HEAD, Layout, Linear, Stack
-from qconvert.models.names import TOWER_ROOTS, is_mtp, split_block_name, tower_root
+from qconvert.models.layout import Layout, Linear, Stack
+from qconvert.models.names import is_mtp, is_within, split_block_name
 
+TOWER_ROOTS = ("visual", "vision_tower", "vision_model")
 _ANY_PARENT = r"(.*\.)?"
 _WRAPPER = re.compile(r"((model|language_model|text_model|vision_model)\.)*")
 
@@ -25,7 +26,10 @@ def describe_quantization(
     """The `quantization_config`, derived from what is written. `main` takes all that is left."""
     modules = [*layout.linears, *layout.other_matrices]
     # A tied head has no tensor, but servers still build it.
-    plain = [x for x in (*modules, layout.head) if x not in schemes and "embed_tokens" not in x]
+    plain = [
+        x for x in (*modules, layout.head) if x and x not in schemes and x != layout.embeddings
+    ]
+    plain = [x for x in plain if "embed_tokens" not in x]
     named: dict[Scheme, list[str]] = defaultdict(list)
     for module, scheme in schemes.items():
         if scheme != main or module == layout.head:  # the class `Linear` does not cover a head
@@ -69,25 +73,41 @@ def entries(layout: Layout, modules: Collection[str]) -> list[str]:
     if layout.decoder.prefix == "model.layers" and not _has_several_spellings(layout):
         return list(dict.fromkeys(modules))
     chosen = set(modules)
-    in_tower = [x for x in (*layout.linears, *layout.other_matrices) if tower_root(x)]
-    whole_tower = bool(in_tower) and chosen.issuperset(in_tower)
-    patterns = [rf"{_ANY_PARENT}{tower_root(in_tower[0])}\..*"] if whole_tower else []
-    left = [x for x in modules if not (whole_tower and tower_root(x))]
+    roots = {x: _tower_root(layout, x) for x in (*layout.linears, *layout.other_matrices)}
+    whole = set(filter(None, roots.values())) - {roots[x] for x in roots.keys() - chosen}
+    patterns = [rf"{_ANY_PARENT}{root}\..*" for root in sorted(whole)]
+    left = [x for x in modules if roots.get(x) not in whole]
     patterns += _for_linears(layout, [layout.linears[x] for x in left if x in layout.linears])
     patterns += [_for_other(layout, x, chosen) for x in left if x not in layout.linears]
     return [f"re:{pattern}" for pattern in dict.fromkeys(patterns)]
 
 
+def _tower_root(layout: Layout, name: str) -> str | None:
+    """The tower's own name on disk, if `name` lies in one."""
+    part = (
+        None
+        if name in layout.linears and not layout.linears[name].stack.is_tower
+        else layout.naming.multimodal_part(name)
+    )
+    if part is None or not any(is_within(x, part) for x in layout.stacks):
+        return None
+    return next(x for x in name.split(".") if x not in ("model", "vlm", "thinker"))
+
+
 def _has_several_spellings(layout: Layout) -> bool:
     groups = {linear.role.group for linear in layout.linears.values()}
-    has_tower = any(map(tower_root, layout.other_matrices))
+    has_tower = any(_tower_root(layout, x) for x in layout.other_matrices)
     return has_tower or not groups <= {roles.ATTENTION, roles.MLP}
 
 
 def _blocks(layout: Layout, stack: Stack) -> str:
+    run = stack.prefix.rpartition(".")[2]
     if stack.is_tower:
-        return rf"{_ANY_PARENT}{tower_root(stack.prefix)}\.{_ANY_PARENT}(layers|blocks)"
-    return rf"(?!.*({'|'.join(TOWER_ROOTS)}|mtp)\.).*\.layers"
+        root = _tower_root(layout, f"{stack.prefix}.0")
+        runs = "|".join(dict.fromkeys(["layers", "blocks", run]))
+        return rf"{_ANY_PARENT}{root}\.{_ANY_PARENT}({runs})"
+    before = r".*\." if "." in stack.prefix else _ANY_PARENT
+    return rf"(?!.*({'|'.join(TOWER_ROOTS)}|mtp)\.){before}{run}"
 
 
 def _for_linears(layout: Layout, linears: Iterable[Linear]) -> list[str]:
@@ -110,9 +130,11 @@ def _path(layout: Layout, linear: Linear) -> str:
     """With the fused name too: not every vLLM model declares what its matrices are made of."""
     owner, _, leaf = linear.path.rpartition(".")
     if owner.startswith("block_sparse_moe"):  # transformers calls it `mlp`
-        return r"(block_sparse_moe|mlp)\." + (leaf if linear.expert is None else "experts.*")
+        return r"(block_sparse_moe|mlp)\." + (
+            re.escape(linear.path.partition(".")[2]) if linear.expert is None else "experts.*"
+        )
     if linear.expert is not None:
-        return r"mlp\.experts.*"
+        return re.escape(linear.path.partition(".E.")[0]) + ".*"
     leaves = [x.path.rpartition(".")[2] for x in layout.served_groups[linear.fused_name]]
     # Before 0.11, vLLM called a Qwen tower's `qkv` `qkv_proj`.
     leaves += ["qkv_proj"] if leaf == "qkv" else filter(None, [linear.role.fused])
@@ -123,7 +145,7 @@ def _path(layout: Layout, linear: Linear) -> str:
 
 def _for_other(layout: Layout, module: str, chosen: Collection[str]) -> str:
     if module == layout.head:
-        return f"{_ANY_PARENT}{HEAD}$"
+        return f"{_ANY_PARENT}{module.rpartition('.')[2]}$"
     place = split_block_name(module)
     if layout.is_speculative(module):
         others = (x for x in layout.other_matrices if x not in chosen and "embed_tokens" not in x)
@@ -133,7 +155,7 @@ def _for_other(layout: Layout, module: str, chosen: Collection[str]) -> str:
             return rf"{_blocks(layout, layout.decoder)}\.{place.layer}\..*"
     if place and place.prefix == layout.decoder.prefix:
         return rf"{_blocks(layout, layout.decoder)}\.{place.layer}\.{re.escape(place.path)}$"
-    if root := tower_root(module):
+    if root := _tower_root(layout, module):
         rest = _WRAPPER.sub("", module.partition(f"{root}.")[2], count=1)
         return rf"{_ANY_PARENT}{root}\.{_ANY_PARENT}{re.escape(rest)}$"
     return f"{_ANY_PARENT}{re.escape(_WRAPPER.sub('', module, count=1))}$"

@@ -18,7 +18,6 @@ from qconvert.findings import Finding
 from qconvert.formats.schemes import SCHEMES, Scheme, parse_scheme
 from qconvert.models import roles
 from qconvert.models.layout import Layout, grouped
-from qconvert.models.names import spellings
 from qconvert.planning.size_budget import Choice
 from qconvert.yaml_files import read_yaml
 
@@ -95,8 +94,8 @@ class LlmcompressorRecipe:
         """By module. A name wins over a class, and a later step over an earlier one."""
         found = {}
         with failing_as(str(self.path), "correct the pattern", InvalidConfig):
-            for module in (*layout.linears, layout.head):
-                names = spellings(module)
+            for module in filter(None, (*layout.linears, layout.head)):
+                names = layout.spellings(module)
                 for step in self.steps:
                     if group := _group_for(step, names):
                         found[module] = step, group

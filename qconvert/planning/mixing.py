@@ -100,7 +100,7 @@ def _unreachable(plan: Plan, budget: Budget) -> Finding:
         f"the weights cannot be smaller than {_megabytes(budget.least)}, which is all in "
         f"{plan.scheme.name} but for {_megabytes(budget.fixed)} that stay in 16 bits"
     )
-    has_plain_tower = plan.layout.tower and not any(map(plan.layout.is_visual, plan.schemes))
+    has_plain_tower = plan.layout.tower and not any(map(plan.layout.is_multimodal, plan.schemes))
     others = {
         "choose --scheme nvfp4 or nvfp4a16": not plan.scheme.is_sub_byte,
         "narrow --ignore": any(plan.ignored.values()),

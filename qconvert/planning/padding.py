@@ -2,18 +2,19 @@
 
 import math
 from collections.abc import Collection, Iterator, Mapping
-from copy import deepcopy
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
+from qconvert import rules
 from qconvert.checkpoint.read import Checkpoint
+from qconvert.findings import Finding
 from qconvert.formats.schemes import Scheme, TensorSpec
-from qconvert.models import experts, roles
+from qconvert.models.experts import as_stacked, orientation
 from qconvert.models.layout import TOWER_WIDTH, Layout
-from qconvert.models.names import split_block_name, tower_root
+from qconvert.models.names import split_block_name
 from qconvert.models.ranks import ranks_of
-from qconvert.models.read import width_key
+from qconvert.models.sections import with_values
 from qconvert.planning.shapes import aligned_width, kernel_for, width_multiples
 from qconvert.servers.deployment import Deployment
 from qconvert.servers.vllm.lora import fused_widths
@@ -60,15 +61,7 @@ class Padding:
         return padded_spec(spec.dtype, spec.shape, padded) if padded else spec
 
     def padded_config(self, config: Mapping[str, Any]) -> dict[str, Any]:
-        """Some configs hold the decoder's keys twice; a key left at its default is added."""
-        changed = deepcopy(dict(config))
-        for key, width in self.padded_widths.items():
-            section, _, leaf = key.rpartition(".")
-            if isinstance(nested := changed.get(section or "text_config"), dict):
-                nested[leaf] = width
-            if not section and (leaf in changed or not isinstance(nested, dict)):
-                changed[leaf] = width
-        return changed
+        return with_values(config, self.padded_widths)
 
 
 def plan_padding(
@@ -96,7 +89,7 @@ def plan_padding(
         return None
     along = list(_along_widths(layout, checkpoint))
     for _, key, found in along:
-        if found is None:  # a norm across the width would count the zeros
+        if found is None:
             widths.pop(key, None)
 
     @cache
@@ -115,24 +108,43 @@ def _widening(
     users = [g[0] for g in layout.served_groups.values() if g[0].width_key == key]
     width, tp = layout.widths[key], ranks_of(users[0].stack, deployment.tp)
     # Each rule: the multiple of the whole width, whether the server needs it, and why.
-    rules = [(tp, True, f"it must divide by tp {tp}")]
+    multiples = [(tp, True, f"it must divide by tp {tp}")]
     for linear in users:
         scheme = schemes.get(linear.name)
         if scheme and (kernel := kernel_for(linear, scheme, deployment)):
             needs, prefers = width_multiples(scheme, kernel)
             where = "on each rank"
-            rules.append((needs * tp, True, f"{kernel.name} needs multiples of {needs} {where}"))
+            multiples.append(
+                (needs * tp, True, f"{kernel.name} needs multiples of {needs} {where}")
+            )
             faster = f"{kernel.name} is faster on multiples of {prefers} {where}"
-            rules.append((prefers * tp, False, faster))
+            multiples.append((prefers * tp, False, faster))
         if scheme and key == TOWER_WIDTH and is_siglip(layout):
             why = f"vLLM quantizes SigLIP's MLP only in multiples of {SIGLIP_MULTIPLE}"
-            rules.append((SIGLIP_MULTIPLE, True, why))
-    unmet = [rule for rule in rules if width % rule[0]]
+            multiples.append((SIGLIP_MULTIPLE, True, why))
+    unmet = [rule for rule in multiples if width % rule[0]]
     if not unmet:
         return None
     _, needed, reason = max(unmet, key=lambda rule: (rule[1], rule[0]))
-    padded = aligned_width(width, math.lcm(*(rule[0] for rule in rules)))
+    padded = aligned_width(width, math.lcm(*(rule[0] for rule in multiples)))
     return Widening(width, padded, reason, needed)
+
+
+def check_skipped_padding(
+    layout: Layout, schemes: Mapping[str, Scheme], deployment: Deployment
+) -> Iterator[Finding]:
+    """The MLPs that a kernel would prefer wider, and that no key of the config can widen."""
+    for first, *_ in layout.served_groups.values():
+        is_output = first.role.width == "mlp" and first.role.split == "columns"
+        scheme = schemes.get(first.name) if is_output and not first.width_key else None
+        if scheme and (kernel := kernel_for(first, scheme, deployment)):
+            multiple = width_multiples(scheme, kernel)[1] * ranks_of(first.stack, deployment.tp)
+            if first.columns % multiple:
+                message = (
+                    f"{first.name} is {first.columns} wide, where {kernel.name} prefers multiples "
+                    f"of {multiple}; padding it is not proved to leave this model as it is"
+                )
+                yield rules.finding("padding-skipped", first.name, message)
 
 
 def _along_widths(
@@ -142,41 +154,48 @@ def _along_widths(
 
     Quantized or not, and in MTP layers too: all take their width from the one key.
     """
+    blocks = {tuple(x.path for x in own[:99]): name for name, own in layout.by_block.items()}
+    in_decoder = [x for x in blocks.values() if not layout.is_multimodal(x)]
     for name, spec in checkpoint.specs.items():
-        module, _, suffix = name.rpartition(".")
-        if linear := layout.linears.get(module):
-            axis = int(linear.role.split == "columns")
-            is_along = suffix in ("weight", "weight_packed") or (suffix == "bias" and axis == 0)
-            if linear.width_key and is_along:
-                found = PaddedAxis(axis, linear.role.parts, linear.split_size)
-                yield name.removesuffix("_packed"), linear.width_key, found
+        like = [name]
+        if layout.is_speculative(name) and (place := split_block_name(name)):
+            like = [f"{block}.{place.path}" for block in in_decoder]  # it is built as one of these
+        suffix = name.rpartition(".")[2]
+        linear = next(filter(None, (layout.linears.get(x.rpartition(".")[0]) for x in like)), None)
+        if linear is None:
+            yield from _beside_linears(layout, checkpoint, name, like)
             continue
-        # SigLIP's pooling head has an MLP like a block's.
-        place = split_block_name(name.replace(".head.mlp.", ".layers.0.mlp."))
-        stack = layout.tower if tower_root(name) else layout.decoder
-        if not (place and stack and place.path.startswith(("mlp.", "block_sparse_moe."))):
-            continue
-        path, _, suffix = roles.split_expert(place.path)[0].rpartition(".")
-        if place.path in (experts.GATE_UP, experts.DOWN):
-            key = width_key(stack, "mlp.experts.E.down_proj") or ""
-            yield name, key, _stacked_axis(checkpoint, name, place.path, stack.hidden)
-        elif (role := stack.roles.get(path)) is None:
-            keys = (key for key in layout.widths if (key == TOWER_WIDTH) == stack.is_tower)
-            yield from ((name, key, None) for key in keys if layout.widths[key] in spec.shape)
-        elif role.width == "mlp" and (own_key := width_key(stack, path)):
-            axis = int(role.split == "columns")
-            if suffix == "weight_packed":
-                size = spec.shape[axis] * (1 + axis)
-                yield name.removesuffix("_packed"), own_key, PaddedAxis(axis, role.parts, size)
-            elif suffix == "weight" or (suffix == "bias" and axis == 0):
-                yield name, own_key, PaddedAxis(axis, role.parts, spec.shape[axis])
+        axis = int(linear.role.split == "columns")
+        is_along = suffix in ("weight", "weight_packed") or (suffix == "bias" and axis == 0)
+        if linear.width_key and is_along:
+            size = spec.shape[axis] * (2 if axis and suffix == "weight_packed" else 1)
+            found = PaddedAxis(axis, linear.role.parts, size)
+            yield name.removesuffix("_packed"), linear.width_key, found
 
 
-def _stacked_axis(checkpoint: Checkpoint, name: str, path: str, hidden: int) -> PaddedAxis | None:
-    """For the experts of an MTP layer, which stay in their 3-D tensors."""
-    transposed = experts.is_transposed(checkpoint, name.removesuffix(path), hidden)
-    if transposed is None:
-        return None
-    is_gate_up = path == experts.GATE_UP
-    axis = 2 if transposed == is_gate_up else 1
-    return PaddedAxis(axis, 2 if is_gate_up else 1, checkpoint.specs[name].shape[axis])
+def _beside_linears(
+    layout: Layout, checkpoint: Checkpoint, name: str, like: list[str]
+) -> Iterator[tuple[str, str, PaddedAxis | None]]:
+    """Such as the MLP of SigLIP's pooling head, or an MTP layer's experts that are stacked."""
+    naming, shape = layout.naming, checkpoint.specs[name].shape
+    place = next(filter(None, map(naming.place, like)), None)
+    along = place and layout.blueprint.along_widths.get(place.targets[0])
+    if along and (stacked := as_stacked(naming, place)):
+        is_transposed = orientation(checkpoint, {name: stacked})
+        axis = 1 if stacked.is_bias else 1 + (is_transposed != (2 in stacked.parts))
+        parts = 1 if stacked.is_interleaved else len(stacked.parts)
+        yield (
+            name,
+            along.key,
+            None if is_transposed is None else PaddedAxis(axis, parts, shape[axis]),
+        )
+    elif along:
+        size = shape[along.axis] * (2 if along.axis and name.endswith("_packed") else 1)
+        yield name.removesuffix("_packed"), along.key, PaddedAxis(along.axis, along.parts, size)
+    elif not (place and place.targets[0] in layout.blueprint.tensors):
+        # The built model does not have it, so nothing shows that the zeros would do it no harm.
+        owners = {x.rsplit(".", 2)[0] for x in like} | {x.rsplit(".", 3)[0] for x in like}
+        for first, *_ in layout.served_groups.values():
+            is_beside = first.unit.rpartition(".")[0] in owners - {first.block}
+            if is_beside and first.width_key and layout.widths[first.width_key] in shape:
+                yield name, first.width_key, None

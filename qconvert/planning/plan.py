@@ -18,7 +18,7 @@ from qconvert.models.layout import Layout
 from qconvert.planning.gpu_memory import Load, check_fit, measure_load
 from qconvert.planning.ignore_list import describe_quantization
 from qconvert.planning.method import NEAREST, SMOOTHING_METHODS, Method
-from qconvert.planning.padding import Padding, plan_padding
+from qconvert.planning.padding import Padding, check_skipped_padding, plan_padding
 from qconvert.planning.selection import resolve_ignore, select, substitute
 from qconvert.planning.servability import check_servable
 from qconvert.planning.served_types import Cast, is_fp32, plan_cast
@@ -133,7 +133,7 @@ def make_plan(
     """`assign` gives the units that take another choice than `scheme`."""
     source, layout = read_original(checkpoint)
     if deployment.fp8_kv:
-        refuse_latent_cache(layout)
+        require_kv_scales(layout)
     ignored = resolve_ignore(layout, ignore)
     schemes = dict.fromkeys(select(layout, ignored, quantize_vision), scheme)
     schemes = _changed(layout, schemes, assign(layout))
@@ -155,7 +155,7 @@ def make_plan(
     config = cast.config(padding.padded_config(source.config) if padding else source.config)
     config["quantization_config"] = describe_quantization(layout, schemes, main, deployment.fp8_kv)
     config = spelled_for(config, deployment.server)
-    kinds = kv_scale_kinds(config, deployment) if deployment.fp8_kv else ()
+    kinds = kv_scale_kinds(config, layout, deployment) if deployment.fp8_kv else ()
     kv_scales = {scale_name(x, kind): (x, kind) for x in layout.attention_modules for kind in kinds}
     outputs = _outputs(cast.specs(source.specs), schemes, padding, kv_scales)
     load = measure_load(padded, schemes, outputs)
@@ -167,6 +167,7 @@ def make_plan(
         ),
         *check_dtype(source.config, deployment.target, "auto", is_quantized=True),
         *check_fit(padded, scheme, load, deployment),
+        *check_skipped_padding(padded, schemes, deployment),
         *_remarks(source, config, layout, schemes, substitutes),
     ]
     if method.recipe:
@@ -217,12 +218,9 @@ def _changed(
     return {module: scheme for module, scheme in taken.items() if scheme}
 
 
-def refuse_latent_cache(layout: Layout) -> None:
-    if layout.is_mla:
-        raise QconvertError(
-            "--kv-cache fp8: this model caches a latent (MLA), for which qconvert has no scales",
-            "use --kv-cache none",
-        )
+def require_kv_scales(layout: Layout) -> None:
+    if why := layout.why_no_kv_scales:
+        raise QconvertError(f"--kv-cache fp8: {why}", "use --kv-cache none")
 
 
 def _remarks(

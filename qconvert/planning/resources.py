@@ -51,7 +51,7 @@ def estimate_needs(plan: Plan, tokens: int, verifies: bool) -> Needs:
         weights = sum(spec.size for spec in specs.values())
         phases.append(_RUNTIME_BYTES + 4 * weights + _refining_bytes(plan, tokens))
     if verifies:  # comparing holds both heads and three forms of a block; generating, some blocks
-        head = specs[f"{layout.embeddings}.weight"].nbytes
+        head = specs[layout.embedding_tensor].nbytes
         resident = min(_RESIDENT_BYTES, plan.source.nbytes)
         phases.append(_RUNTIME_BYTES + head + max(head + 3 * block, resident))
     download = plan.source.bytes_to_download
@@ -111,4 +111,4 @@ def _backward_bytes(plan: Plan, tokens: int) -> int:
         graph[first.layer] += sides * (
             2 * _routed(plan, first, tokens) + 8 * _routed(plan, first, at_once)
         )
-    return plan.source.specs[f"{plan.layout.embeddings}.weight"].nbytes + max(graph.values())
+    return plan.source.specs[plan.layout.embedding_tensor].nbytes + max(graph.values())

@@ -17,7 +17,7 @@ def select(layout: Layout, ignored: Mapping[str, list[str]], quantize_vision: bo
     """Routers and gates decide much with few weights, so they always stay in 16 bits."""
     in_tower = [x for x in layout.linears.values() if x.stack.is_tower]
     if quantize_vision and not in_tower:
-        has_tower = any("vis" in module for module in layout.other_matrices)
+        has_tower = layout.tower or any(map(layout.is_multimodal, layout.other_matrices))
         why = (
             "does not know the layers of its tower" if has_tower else "finds no vision tower in it"
         )

@@ -63,6 +63,12 @@ def check_split(layout: Layout, schemes: Mapping[str, Scheme], tp: int) -> Itera
             uneven = True
             message = f"the MLP width {width} cannot be split over {tp} ranks"
             yield rules.finding("tp-indivisible", key, message, pad)
+    for name, (first, *_) in layout.served_groups.items():
+        is_output = first.role.width == "mlp" and first.role.split == "columns"
+        if is_output and not first.width_key and first.columns % ranks_of(first.stack, tp):
+            uneven = True
+            message = f"the MLP width {first.columns} cannot be split over {tp} ranks"
+            yield rules.finding("tp-indivisible", name, message, "use another --tp")
     for name, group in layout.served_groups.items():
         if not uneven and (scheme := schemes.get(group[0].name)):
             if why := _cut_scale_group(group, scheme, tp):
@@ -76,7 +82,7 @@ def _indivisible_heads(layout: Layout, tp: int) -> Finding:
     sizes = [str(size) for size in range(1, LARGEST_TP + 1) if can_split(layout, size)]
     heads = f"{layout.decoder.heads} attention heads and {layout.decoder.kv_heads} KV heads"
     key = next((key for key, count in head_counts(layout).items() if count % tp), None)
-    if key and key.startswith("linear"):
+    if key and key != "num_attention_heads":
         heads = f"linear attention's {head_counts(layout)[key]} heads"
     elif layout.tower and heads_divide(layout, tp):
         key, heads = "vision_config", f"the tower's {layout.tower.heads} heads"

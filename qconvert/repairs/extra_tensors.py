@@ -7,8 +7,8 @@ from qconvert.checkpoint.quantization.dialects import suffixes_of
 from qconvert.checkpoint.tensors import read_tensor
 from qconvert.checks.static.unexpected_tensors import QUANTIZED_SUFFIXES, find_unplaced
 from qconvert.models.names import split_block_name
-from qconvert.models.read import read_layout
 from qconvert.repairs.state import RepairState, counted
+from qconvert.servers.vllm.loader import read_layout
 
 # A scheme without them scales its inputs as it runs, and has codes of the weight's shape.
 _IDLE = ("input_scale", "input_global_scale", "input_zero_point", "weight_shape")
@@ -21,7 +21,7 @@ def drop_leftovers(state: RepairState) -> None:
     spare += ((name, _is_used(name)) for name in find_unplaced(state.contents))
     if idle := [name for name, is_used in spare if not is_used]:
         state.change({}, idle)
-        state.layout = read_layout(state.checkpoint.config, state.checkpoint.specs)
+        state.layout = read_layout(state.checkpoint)
         state.note("dropped tensors that nothing uses", idle)
     if used := [name for name, is_used in spare if is_used]:
         state.left.append(f"no server takes it, but the model may need it: {counted(used)}")

@@ -4,17 +4,17 @@ from qconvert.checkpoint.json_files import loosely
 from qconvert.checkpoint.record import Record
 from qconvert.checks.static.shards import check_checksums, check_shards
 from qconvert.findings import Finding
+from qconvert.models.completeness import check_complete
 from qconvert.repairs.state import RepairState
-from qconvert.servers.vllm.families import check_loadable
 
 
 def hidden_damage(state: RepairState, record: Record | None, has_reference: bool) -> list[Finding]:
     checkpoint, layout = state.checkpoint, state.layout
     # The copy's own checks find these again. Scales and leftovers are repaired, or found too.
-    found_again = {x.where for x in check_loadable(checkpoint, layout)}
+    found_again = {x.where for x in check_complete(checkpoint, layout)}
 
     def is_lost_for_good(name: str) -> bool:
-        is_restored = has_reference and layout.is_visual(name)
+        is_restored = has_reference and layout.is_multimodal(name)
         is_there = name in checkpoint.specs or name in found_again
         return name.endswith((".weight", ".bias")) and not (is_there or is_restored)
 

@@ -5,38 +5,40 @@ from functools import partial
 
 from qconvert.checkpoint.read import Checkpoint, Derived
 from qconvert.checks.weights.unquantized import check_steering
+from qconvert.models.completeness import check_complete
 from qconvert.models.layout import Layout
-from qconvert.models.names import by_neutral_name, neutral_name
-from qconvert.models.read import read_layout
 from qconvert.repairs.state import RepairState
-from qconvert.servers.vllm.families import check_loadable
+from qconvert.servers.vllm.loader import read_layout
 from qconvert.servers.vllm.modules import is_always_16_bit
 
 
 def is_tower_faulty(state: RepairState, reference: Checkpoint) -> bool:
     checkpoint, layout = state.checkpoint, state.layout
     held, wanted = (
-        {neutral_name(name.removesuffix("_packed")) for name in filter(layout.is_visual, x.specs)}
+        {
+            state.layout.naming.neutral(name.removesuffix("_packed"))
+            for name in filter(layout.is_multimodal, x.specs)
+        }
         for x in (checkpoint, reference)
     )
-    outer = [x for x in state.schemes if layout.is_visual(x) and x not in layout.linears]
+    outer = [x for x in state.schemes if layout.is_multimodal(x) and x not in layout.linears]
     is_lost = any(not name.endswith("position_ids") for name in wanted - held)
     if is_lost or any(is_always_16_bit(layout, module) for module in outer):
         return True
-    faults = [x.where for x in check_loadable(checkpoint, state.layout)]
+    faults = [x.where for x in check_complete(checkpoint, state.layout)]
     places = (*faults, *state.bad_tensors())
-    return any(place == "vision_config" or state.layout.is_visual(place) for place in places)
+    return any(place == "vision_config" or state.layout.is_multimodal(place) for place in places)
 
 
 def restore_tower(state: RepairState, reference: Checkpoint) -> None:
     """With the projector, and the config's section, since the old tower may have been padded."""
-    is_visual = state.layout.is_visual
-    tower = {name: _copy(reference, name) for name in filter(is_visual, reference.specs)}
-    state.change(tower, filter(is_visual, state.checkpoint.specs))
+    is_multimodal = state.layout.is_multimodal
+    tower = {name: _copy(reference, name) for name in filter(is_multimodal, reference.specs)}
+    state.change(tower, filter(is_multimodal, state.checkpoint.specs))
     config = state.checkpoint.config | {"vision_config": reference.config["vision_config"]}
     state.checkpoint = replace(state.checkpoint, config=config)
-    state.layout = read_layout(config, state.checkpoint.specs)
-    state.schemes = {x: scheme for x, scheme in state.schemes.items() if not is_visual(x)}
+    state.layout = read_layout(state.checkpoint)
+    state.schemes = {x: scheme for x, scheme in state.schemes.items() if not is_multimodal(x)}
     state.changed.append("restored the vision tower and projector from the reference, in 16 bits")
 
 
@@ -48,15 +50,17 @@ def restore_mtp(state: RepairState, reference: Checkpoint, original: Layout) -> 
         state.left.append("the MTP layers are lost, and the reference's have another width")
         return
     state.change({name: _copy(reference, name) for name in lost})
-    state.layout = read_layout(state.checkpoint.config, state.checkpoint.specs)
+    state.layout = read_layout(state.checkpoint)
     state.note("restored the MTP layers from the reference", lost)
 
 
 def restore_steering(state: RepairState, reference: Checkpoint) -> None:
     """A router's correction and the like. No method changes them, so the reference's are right."""
     names = [fault.where for fault in check_steering(state.contents, reference)]
-    originals = by_neutral_name(reference.specs)
-    state.change({x: _copy(reference, originals[neutral_name(x)]) for x in names}, names)
+    originals = state.layout.naming.by_neutral(reference.specs)
+    state.change(
+        {x: _copy(reference, originals[state.layout.naming.neutral(x)]) for x in names}, names
+    )
     state.note("restored from the reference", names)
 
 

@@ -15,8 +15,9 @@ from qconvert.checks.contents import Contents
 from qconvert.checks.self_test.kernel_choice import check_ahead
 from qconvert.findings import Finding
 from qconvert.methods.calibrate import Data
-from qconvert.models.families import has_vision
+from qconvert.models.completeness import check_complete
 from qconvert.models.layout import Layout
+from qconvert.models.sections import has_vision
 from qconvert.options import RepairOptions
 from qconvert.planning.ignore_list import describe_quantization
 from qconvert.planning.padding import plan_padding
@@ -28,7 +29,6 @@ from qconvert.runtime.model import Machine
 from qconvert.runtime.weights import Serving
 from qconvert.servers.deployment import Deployment
 from qconvert.servers.vllm.dtypes import serving_dtype
-from qconvert.servers.vllm.families import check_loadable
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def repair_files(state: RepairState, request: RepairRequest, work: Work) -> list
     drop_leftovers(state)
 
     bad, checkpoint = state.bad_tensors(), state.checkpoint
-    incomplete = [x.where for x in check_loadable(checkpoint, state.layout)]
+    incomplete = [x.where for x in check_complete(checkpoint, state.layout)]
     beyond_data = [
         x for x in bad if not (x.endswith("input_global_scale") or scales.KV_SCALE.search(x))
     ]

@@ -10,7 +10,9 @@ from qconvert.servers.vllm.workarounds import fp8_cache_fault, kv_scale_kinds, s
 
 def cache_choice(state: RepairState, kv_cache: str, deployment: Deployment) -> str:
     """`auto` becomes `none` where the release does not serve an fp8 cache rightly."""
-    is_faulty = kv_cache == "auto" and fp8_cache_fault(state.checkpoint.config, deployment)
+    is_faulty = kv_cache == "auto" and fp8_cache_fault(
+        state.checkpoint.config, state.layout, deployment
+    )
     return "none" if is_faulty else kv_cache
 
 
@@ -18,7 +20,7 @@ def suit_release(state: RepairState, deployment: Deployment, folder: Path) -> No
     """`folder` holds the side files. config.json is respelled as it is written."""
     config, server = state.checkpoint.config, deployment.server
     queries = [name for name in state.checkpoint.specs if name.endswith(".q_scale")]
-    if queries and "q" not in kv_scale_kinds(config, deployment):
+    if queries and "q" not in kv_scale_kinds(config, state.layout, deployment):
         state.change({}, queries)
         state.changed.append(f"removed the scales of queries, which vLLM {server.version} fails on")
     if spelled_for(config, server) != config:

@@ -17,10 +17,10 @@ from qconvert.checks.weights.finite import check_weights
 from qconvert.errors import QconvertError
 from qconvert.findings import Finding
 from qconvert.formats.schemes import SCHEMES, Scheme, TensorSpec
-from qconvert.models.experts import split_experts
-from qconvert.models.layout import Layout, UnsupportedLayout
-from qconvert.models.read import read_layout
+from qconvert.models.blueprint import UnsupportedLayout
+from qconvert.models.layout import Layout
 from qconvert.repairs import tensor_forms
+from qconvert.servers.vllm.loader import read_layout, split_experts
 from qconvert.servers.vllm.modules import declared_schemes, needs_no_entry
 
 _FOREIGN_SUFFIXES = (".input_scale", "_scale_inv", ".weight_scale_2", ".weight_shape")
@@ -82,7 +82,7 @@ def read_state(stored: Checkpoint) -> RepairState:
         checkpoint = checkpoint.with_tensors(codes := tensor_forms.cast_codes(checkpoint))
         checkpoint = checkpoint.with_tensors(scales := tensor_forms.flat_scales(checkpoint))
         checkpoint = split_experts(checkpoint)
-        layout = read_layout(checkpoint.config, checkpoint.specs)
+        layout = read_layout(checkpoint)
         declared, by_config = _declared(checkpoint, layout)
     except (UnknownFormat, UnsupportedLayout) as error:
         raise QconvertError(

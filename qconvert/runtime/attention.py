@@ -4,7 +4,7 @@ transformers calls it after the norms and RoPE, so it sees the very values that 
 """
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -16,13 +16,15 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask, sdpa_mask
 
 from qconvert.formats.fp8 import through_cache
-from qconvert.runtime.block import Block
+from qconvert.models.derive.build import AttentionName, use_attention
+from qconvert.models.layout import Layout
 from qconvert.runtime.linear import Observer
 from qconvert.runtime.weights import CacheRounding, Weights
 
 # These names must hold neither "flash" nor "sdpa", which set off checks in transformers.
-_FUSED = "qconvert_fused"
-_EAGER = "qconvert_eager"
+_FUSED = AttentionName("qconvert_fused")
+_FUSED.wraps = "sdpa"
+_EAGER = AttentionName("qconvert_eager")
 
 
 @dataclass
@@ -51,17 +53,16 @@ class AttentionTap:
 
 
 def install(
-    network: Any, decoder: Sequence[Block], weights: Weights, observe: Observer | None
+    network: Any, layout: Layout, weights: Weights, observe: Observer | None
 ) -> list[AttentionTap]:
     """A tower has no cache, and so no taps."""
     taps = []
-    for block in decoder:
-        module: Any = getattr(block.module, "self_attn", None)
-        if module is not None:
-            module.qconvert_tap = AttentionTap(f"{block.name}.self_attn", weights, observe)
-            taps.append(module.qconvert_tap)
+    for built, name in layout.attention_names.items():
+        taps.append(AttentionTap(name, weights, observe))
+        network.get_submodule(built).qconvert_tap = taps[-1]
     # The fused function has no soft cap (Gemma 2), and such families declare that.
-    network.config._attn_implementation = _FUSED if network._supports_sdpa else _EAGER
+    is_fused = network._supports_sdpa
+    use_attention(network, lambda part: _FUSED if is_fused and part._supports_sdpa else _EAGER)
     return taps
 
 

@@ -1,5 +1,6 @@
 """One block of a decoder or a tower, whose weights are in memory only while they are needed."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -9,17 +10,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from qconvert.models.names import tower_root
 from qconvert.runtime.experts import Experts
 from qconvert.runtime.linear import linears_in, unload_linears
-from qconvert.runtime.scheduler import Call, schedule
+from qconvert.runtime.scheduler import Call, pause, schedule
 
 
 @dataclass(eq=False, repr=False)
 class Block:
     """`name` is the one on disk. `read_state` gives its small tensors; its linears load alone.
 
-    `parts` are its attention and its MLP, by their names on disk.
+    `parts` are its attention and its MLP, and `gates` its routers and gates, by name on disk.
     """
 
     name: str
@@ -27,18 +27,26 @@ class Block:
     device: torch.device
     nbytes: int
     read_state: Callable[[], dict[str, Tensor]]
+    in_tower: bool
+    parts: dict[str, nn.Module]
+    gates: dict[str, nn.Module]
 
     def __post_init__(self) -> None:
-        name, module = self.name, self.module
-        self.in_tower = tower_root(name) is not None
-        self.experts = [x for x in module.modules() if isinstance(x, Experts)]
-        self.parts = {
-            f"{name}.{inner[0].name.removeprefix(f'{name}.').partition('.')[0]}": child
-            for child in module.children()
-            if (inner := linears_in(child)) and child is not inner[0]
-        }
-        self._forward = module.forward
+        self.experts = [x for x in self.module.modules() if isinstance(x, Experts)]
+        self._forward = self.module.forward
         self._is_loaded = False
+        for linear in linears_in(self.module):
+            linear.device = self.device
+
+    def pause_at(self, index: int) -> None:
+        """From now on a model that calls it waits, with each argument under its name."""
+        first, *others = inspect.signature(self._forward).parameters
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            kwargs |= zip((first, *others), args, strict=False)
+            return pause(index, kwargs.pop(first), **kwargs)
+
+        self.module.forward = forward
 
     def run(self, calls: Sequence[Call]) -> list[Any]:
         """The block's output for each call. It has a gradient if the call's input asks for one."""

@@ -1,12 +1,15 @@
 """A layer's experts, in place of transformers' 3-D parameters: each is loaded alone."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from qconvert.models.roles import GATED, MIXTRAL_GATED
+from qconvert.models import blueprint
+from qconvert.models.derive.experts import activate, finish, read_experts
+from qconvert.models.roles import GATED
 from qconvert.runtime.linear import linears_in, unload_linears
 from qconvert.runtime.scheduler import is_scheduled, pause
 
@@ -15,66 +18,70 @@ Visitor = Callable[["Expert", Tensor, int], None]
 
 
 class Expert(nn.Module):
-    """Its linears have the names that they have on disk."""
+    """`stack` is transformers' module, which knows the activation."""
 
-    def __init__(
-        self, names: tuple[str, ...], hidden: int, width: int, gate: Callable[[Tensor], Tensor]
-    ) -> None:
+    def __init__(self, stack: Any, form: blueprint.Experts) -> None:
         super().__init__()
-        self._gate = gate
-        shapes = ((hidden, width), (hidden, width), (width, hidden))
-        for name, shape in zip(names, shapes, strict=True):
-            self.add_module(name, nn.Linear(*shape, bias=False, device="meta"))
+        self._activate, self._finish = partial(activate, stack, form), partial(finish, stack)
+        shapes = (form.hidden, form.width), (form.hidden, form.width), (form.width, form.hidden)
+        for name, shape in list(zip(GATED, shapes, strict=True))[not form.has_gate :]:
+            self.add_module(name, nn.Linear(*shape, form.has_bias, "meta", stack.down_proj.dtype))
 
     @property
     def name(self) -> str:
         return linears_in(self)[0].name.rpartition(".")[0]
 
     def forward(self, x: Tensor) -> Tensor:
-        gate, up, down = self.children()
-        return down(self._gate(torch.cat([gate(x), up(x)], dim=-1)))
+        *first, down = self.children()
+        return self._finish(down(self._activate(*(linear(x) for linear in first))))
 
 
-class Experts(nn.ModuleList):
+class Experts(nn.Module):
     """Under a scheduler it pauses, so that the tokens of all samples reach each expert together."""
 
     visitor: Visitor | None = None
     stay_loaded = False
 
-    def forward(self, tokens: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+    def __init__(self, stack: Any) -> None:
+        super().__init__()
+        self.form = read_experts(stack)
+        self.members = [Expert(stack, self.form) for _ in range(self.form.number)]
+        for name, child in (*enumerate(self.members), *stack.named_children()):
+            self.add_module(str(name), child)
+
+    def forward(self, tokens: Tensor, *routing: Tensor, **named: Tensor) -> Tensor:
+        if self.form.is_routed_outside:
+            return self._run_routed(tokens)
+        return self._run(tokens, *routing, *named.values())
+
+    def _run(self, tokens: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         if is_scheduled():
             return pause(0, tokens, self, chosen, weights)
         return self.mix(tokens, chosen, weights)
 
+    def _run_routed(self, copies: Tensor) -> Tensor:
+        """`copies` has all the tokens for each expert in turn, and zeros for those not routed."""
+        shape, rows = copies.shape, copies.any(1).nonzero()[:, 0]
+        tokens, chosen = copies[rows], rows[:, None] // (len(copies) // len(self.members))
+        if not copies.requires_grad:
+            # It is not read again, and too large for every paused sample to hold.
+            copies.data = copies.new_empty(0)
+        outputs = self._run(tokens, chosen, torch.ones_like(tokens[:, :1]))
+        return outputs.new_zeros(shape).index_copy(0, rows, outputs)
+
     def mix(self, tokens: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         """`chosen` and `weights` are `[tokens, experts for each token]`."""
         total = torch.zeros(tokens.shape, dtype=torch.float32, device=tokens.device)
-        counts = chosen.flatten().bincount(minlength=len(self)).tolist()
+        counts = chosen.flatten().bincount(minlength=len(self.members)).tolist()
         slots_of = chosen.flatten().argsort(stable=True).split(counts)
-        for expert, slots in zip(self, slots_of, strict=False):
+        for expert, slots in zip(self.members, slots_of, strict=False):
             if len(slots):
                 rows = slots // chosen.shape[1]
                 total[rows] += expert(tokens[rows]).float() * weights.flatten()[slots, None]
             if self.visitor:
-                self.visitor(expert, tokens, len(slots))  # type: ignore[arg-type]
+                self.visitor(expert, tokens, len(slots))
             if not self.stay_loaded:
                 unload_linears(expert)
+        if self.form.identities:
+            total += tokens * (weights * (chosen >= len(self.members))).sum(1, keepdim=True)
         return total.to(tokens.dtype)
-
-
-def replace_experts(network: nn.Module, stored: Container[str]) -> None:
-    """`stored` holds the in-memory names of the checkpoint's tensors."""
-    for name, module in list(network.named_modules()):
-        if _is_plain_experts(module):
-            count, hidden, width = module.down_proj.shape
-            is_mixtral = any(f"{name}.0.w1.weight{end}" in stored for end in ("", "_packed"))
-            names = MIXTRAL_GATED if is_mixtral else GATED
-            experts = (Expert(names, hidden, width, module._apply_gate) for _ in range(count))
-            network.set_submodule(name, Experts(experts))
-
-
-def _is_plain_experts(module: Any) -> bool:
-    """Any other kind keeps its 3-D parameters, which the files then do not match."""
-    unusual = ("is_transposed", "has_bias", "has_post_expert_norm")
-    is_gated = getattr(module, "has_gate", False) and getattr(module, "is_concatenated", False)
-    return is_gated and not any(getattr(module, flag, False) for flag in unusual)

@@ -9,7 +9,6 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from qconvert.calibration.sample import Sample
-from qconvert.models.layout import HEAD
 from qconvert.progress import progress
 from qconvert.runtime.block import Block, hidden_of
 from qconvert.runtime.model import Model
@@ -36,8 +35,10 @@ def generate(
     mask = torch.tensor(
         [[0] * (width - len(p)) + [1] * len(p) for p in prompts], device=model.device
     )
+    inputs = model.inputs(prompts)
+    network = model.taking(inputs)
     # In place of the model's own, which would fill in whatever these leave unset.
-    model.network.generation_config = GenerationConfig(
+    network.generation_config = GenerationConfig(
         max_new_tokens=length,
         do_sample=False,
         use_cache=True,
@@ -49,14 +50,13 @@ def generate(
 
     def watch_logits(_: Tensor, logits: Tensor) -> Tensor:
         if not logits.isfinite().all():
-            non_finite.append(HEAD)
+            non_finite.append(model.layout.head)
         return logits
 
     def job() -> Tensor:
         model.forget_positions()
-        return model.network.generate(
-            ids, attention_mask=mask, logits_processor=[watch_logits], **model.inputs(prompts)
-        )
+        given = {"input_ids": ids, "attention_mask": mask, **inputs}
+        return network.generate(**given, logits_processor=[watch_logits])
 
     resident = _blocks_that_fit(model)
     for block in resident:

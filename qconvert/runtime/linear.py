@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from qconvert.formats.inputs import rounded
-from qconvert.formats.weight import QuantizedWeight
+from qconvert.formats.weight import QuantizedWeight, decode
 from qconvert.kernels import plain
 from qconvert.kernels.interface import BUNDLED_GEMMS, LinearKernel
+from qconvert.runtime.lazy_weight import LazyWeight
 from qconvert.runtime.weights import ServedWeight, Weights
 
 # Called with a module's name on disk, a point in it, and the values there.
@@ -24,24 +25,38 @@ _PIECE_ELEMENTS = 1 << 20
 
 
 class StreamedLinear(nn.Module):
+    """`like` is its weight without values."""
+
     on_gradient: GradientObserver | None = None
+    device = torch.device("cpu")
 
     def __init__(
         self,
         name: str,
-        original: nn.Linear,
+        like: Tensor,
+        bias: Tensor | None,
         weights: Weights,
         kernel: LinearKernel,
         observe: Observer | None,
     ) -> None:
         super().__init__()
         self.name = name
-        self.bias = original.bias
-        self.weight = original.weight.data  # has no values: some models ask for its type
+        self.bias = bias
+        self._like = like
         self._weights = weights
         self._kernel = kernel
         self._observe = observe
         self._loaded: Tensor | ServedWeight | None = None
+
+    @property
+    def weight(self) -> Tensor:
+        def read(rows: Tensor | None) -> Tensor:
+            whole = self._load(torch.empty(0, device=self.device))
+            if not isinstance(whole, Tensor):
+                whole = torch.cat([decode(share) for share in whole.shares], dim=1)
+            return whole if rows is None else whole[rows]
+
+        return LazyWeight(self._like, self.device, read)
 
     def forward(self, x: Tensor) -> Tensor:
         if x.requires_grad and torch.is_grad_enabled():
@@ -90,6 +105,41 @@ class StreamedLinear(nn.Module):
         for part, share in zip(slices[1:], served.shares[1:], strict=True):
             y += product(part, share)
         return y
+
+
+class StoredProduct(nn.Module):
+    """The outputs of stored matrices that transformers cuts into several layers, or joins in one.
+
+    It is computed once for all those layers.
+    """
+
+    def __init__(self, linears: list[StreamedLinear], readers: int) -> None:
+        super().__init__()
+        self.linears = nn.ModuleList(linears)
+        self._readers = readers
+        self._kept: list[tuple[Tensor, Tensor]] = []
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self._kept or self._kept[-1][0] is not x:
+            self._kept = [
+                (x, torch.cat([linear(x) for linear in self.linears], -1))
+            ] * self._readers
+        return self._kept.pop()[1]
+
+
+class RowsOfProduct(nn.Module):
+    """One of transformers' layers, whose weight is these `rows` of the stored matrices."""
+
+    def __init__(self, product: StoredProduct, rows: Tensor, original: nn.Linear) -> None:
+        super().__init__()
+        self.product = product
+        self.bias = original.bias
+        self.weight = original.weight.data  # has no values: some models ask for its type
+        self.register_buffer("rows", rows, persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.product(x).index_select(-1, self.rows)
+        return y if self.bias is None else y + self.bias
 
 
 class _Differentiable(torch.autograd.Function):

@@ -1,31 +1,32 @@
 """A model that runs from its files: transformers' modules around our linears and attention."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+import inspect
+import threading
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from transformers.modeling_layers import GradientCheckpointingLayer
-from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from qconvert.calibration.sample import ImageSample, Sample
-from qconvert.checkpoint.tensors import read_rows
-from qconvert.findings import Finding
-from qconvert.formats.weight import decode
+from qconvert.errors import QconvertError
 from qconvert.kernels import plain
 from qconvert.kernels.interface import LinearKernel
-from qconvert.models.completeness import missing_tensor, wrong_shape
-from qconvert.models.names import DECODER_PREFIXES, split_block_name, tower_root
+from qconvert.models.derive.build import HiddenStates
+from qconvert.models.names import block_of
 from qconvert.runtime import attention
 from qconvert.runtime.block import Block
-from qconvert.runtime.experts import Visitor, replace_experts
-from qconvert.runtime.linear import Observer, StreamedLinear, unload_linears
-from qconvert.runtime.meta_model import build_meta_model, disk_names, held_type
-from qconvert.runtime.scheduler import Call, pause
+from qconvert.runtime.experts import Visitor
+from qconvert.runtime.linear import Observer, StreamedLinear, linears_in, unload_linears
+from qconvert.runtime.loading import Loader
+from qconvert.runtime.meta_model import build_meta_model
+from qconvert.runtime.scheduler import Call
+from qconvert.runtime.streaming import parts_and_gates, stream_embeddings, stream_linears
 from qconvert.runtime.weights import Weights
+from qconvert.servers.vllm.loader import read_layout
 
 T = TypeVar("T")
 
@@ -62,19 +63,20 @@ def batched(
     return batches
 
 
-class _FinalStates(BaseModelOutputWithPast):
-    """Each family's head passes on other fields of its base model's output."""
+class _Final(BaseException):
+    """Ends a job's forward pass with the final hidden states, before the head."""
 
-    def __getattr__(self, name: str) -> None:
-        if name.startswith("_"):
-            raise AttributeError(name)
+
+_job = threading.local()
+
+
+def _stop_a_job(module: nn.Module, given: Any, output: Any) -> None:
+    if getattr(_job, "stops", False):
+        raise _Final(output[0][0])
 
 
 class Model:
-    """Use it only if `faults` is empty: they are the tensors that are missing or misshapen.
-
-    `unplaced` are the stored tensors that the unquantized model has no place for.
-    """
+    """The checkpoint must be complete, and its experts split."""
 
     def __init__(
         self,
@@ -86,20 +88,32 @@ class Model:
         self.checkpoint = weights.checkpoint
         self.dtype = dtype
         self.device, self.room = machine.devices[0], machine.room
-        self.network = build_meta_model(self.checkpoint, dtype, machine.trust_remote_code)
-        self.text_config = self.network.config.get_text_config()
-        self._weights = weights
-        self._on_disk = disk_names(self.network, self.checkpoint.specs)
-        replace_experts(self.network, self._on_disk)
-        built = self.network.state_dict()
-        self.unplaced = [disk for name, disk in self._on_disk.items() if name not in built]
-        self.faults = list(self._compare_with_files())
-        if self.faults:
-            return
-        self._replace_linears(machine.kernel, observe)
-        self.blocks = self._make_blocks(machine.devices)
+        self.network = network = build_meta_model(self.checkpoint, dtype, machine.trust_remote_code)
+        self.layout = layout = read_layout(self.checkpoint)
+        if why := layout.blueprint.why_guessed:
+            hint = "check its config.json; --method nearest with --kv-cache none needs no run"
+            raise QconvertError(f"{self.checkpoint.name} cannot be run: {why}", hint)
+        self.text_config = network.config.get_text_config()
+        names = layout.blueprint.modules
+        self.entry, self._body, self._head_owner = map(network.get_submodule, names[2:])
+        self._body.register_forward_hook(_stop_a_job)
+        self._loader = Loader(network, layout, weights)
+        make = partial(StreamedLinear, weights=weights, kernel=machine.kernel, observe=observe)
+        stream_linears(network, layout, self._loader, make)
+        for linear in linears_in(network):
+            linear.device = self.device
+        built = [
+            x for x in layout.blueprint.blocks if layout.blueprint.blocks[x][0].modality != "text"
+        ]
+        built += [x for x in layout.blueprint.blocks if x not in built]
+        devices = {
+            x: machine.devices[at * len(machine.devices) // len(built)]
+            for at, x in enumerate(built)
+        }
+        stream_embeddings(network, self._loader, lambda x: devices.get(block_of(x), self.device))
+        self.blocks = self._make_blocks(devices)
         self.decoder = [block for block in self.blocks if not block.in_tower]
-        self.attention_taps = attention.install(self.network, self.decoder, weights, observe)
+        self.attention_taps = attention.install(network, layout, weights, observe)
         self._load_rest()
 
     def inputs(self, samples: Sequence[Sample]) -> dict[str, Tensor]:
@@ -117,9 +131,19 @@ class Model:
         def work() -> Tensor:
             ids, inputs = torch.tensor([sample], device=self.device), self.inputs([sample])
             self.forget_positions()
-            return self.network.base_model(input_ids=ids, use_cache=False, **inputs)[0][0]
+            _job.stops = True
+            try:
+                self.taking(inputs)(input_ids=ids, use_cache=False, **inputs)
+            except _Final as final:
+                return final.args[0]
+            raise AssertionError("the model never called its body")
 
         return work
+
+    def taking(self, inputs: Mapping[str, Tensor]) -> Any:
+        """The part of the model to call. One that insists on an image has another for text."""
+        takes_images = any("pixel" in x for x in inspect.signature(self.entry.forward).parameters)
+        return self.entry if takes_images or not inputs else self.network
 
     def run_block(self, calls: Sequence[Call]) -> Block:
         """Gives the calls their outputs, and returns the block at which they wait, still loaded."""
@@ -130,8 +154,8 @@ class Model:
 
     def forget_positions(self) -> None:
         """Qwen-VL keeps the last image's offset of positions, and would apply it to any text."""
-        if hasattr(self.network.base_model, "rope_deltas"):
-            self.network.base_model.rope_deltas = None
+        if hasattr(self._body, "rope_deltas"):
+            self._body.rope_deltas = None
 
     def visit_experts(self, visitor: Visitor | None) -> None:
         for block in self.blocks:
@@ -140,16 +164,18 @@ class Model:
 
     def logits(self, final: Tensor) -> Tensor:
         """fp32 logits for a few rows of final hidden states, soft-capped or scaled as usual."""
-        output = _FinalStates(last_hidden_state=final.unsqueeze(0))
-        self.network.base_model.forward = lambda *args, **kwargs: output
+        output = HiddenStates(last_hidden_state=final.unsqueeze(0))
+        self._body.forward = lambda *args, **kwargs: output
         try:
-            return self.network().logits[0].float()
+            ids = torch.zeros((1, len(final)), dtype=torch.long, device=self.device)
+            return self._head_owner(input_ids=ids).logits[0].float()
         finally:
-            del self.network.base_model.forward
+            del self._body.forward
 
     def unload_head(self) -> None:
         """It is as large as several blocks, and loads again when it is needed."""
-        unload_linears(self.network.get_output_embeddings())
+        if head := self.layout.blueprint.modules.head:
+            unload_linears(self.network.get_submodule(head))
 
     def waves(
         self, samples: Sequence[Sample], room: int | None = None, most: int = _WAVE_SAMPLES
@@ -161,98 +187,42 @@ class Model:
         return batched(samples, self._paused_bytes, room, most)
 
     def _paused_bytes(self, sample: Sample) -> int:
-        config = self.text_config
         # A square mask is built for eager attention, and for samples longer than a window.
-        window = getattr(config, "sliding_window", None) if self.network._supports_sdpa else 1
+        window = (
+            self.layout.decoder.settings.get("sliding_window") if self.network._supports_sdpa else 1
+        )
         mask = len(sample) if window and len(sample) >= window else 0
         # Waiting at the experts, a sample holds as much again.
         tensors = _TENSORS_PER_PAUSED_SAMPLE * (1 + any(block.experts for block in self.blocks))
         pixels = sample.inputs.values() if isinstance(sample, ImageSample) else ()
         images = _IMAGE_BYTES_PER_PIXEL_BYTE * sum(tensor.nbytes for tensor in pixels)
-        return len(sample) * (config.hidden_size * tensors + mask) * self.dtype.itemsize + images
+        return (
+            len(sample) * (self.layout.decoder.hidden * tensors + mask) * self.dtype.itemsize
+            + images
+        )
 
-    def _stored_as(self, name: str) -> str | None:
-        return self._on_disk.get(f"{name}_packed") or self._on_disk.get(name)
-
-    def _compare_with_files(self) -> Iterator[Finding]:
-        for name, parameter in self.network.named_parameters(remove_duplicate=False):
-            stored = self._stored_as(name)
-            if stored is None:
-                yield missing_tensor(name, "the model cannot run without it")
-                continue
-            shape = self.checkpoint.specs[stored].shape
-            shape = (*shape[:-1], shape[-1] * 2) if stored.endswith("_packed") else shape
-            if shape != parameter.shape:
-                yield wrong_shape(stored, shape, tuple(parameter.shape))
-
-    def _replace_linears(self, kernel: LinearKernel, observe: Observer | None) -> None:
-        for name, module in list(self.network.named_modules()):
-            # torch's own attention, in SigLIP's pooling head, reads its projection's weight.
-            is_plain = type(module).forward is nn.Linear.forward  # Phi-MoE's router is not
-            if is_plain and not name.endswith("head.attention.out_proj"):
-                disk_name = str(self._stored_as(f"{name}.weight")).rpartition(".")[0]
-                linear = StreamedLinear(disk_name, module, self._weights, kernel, observe)
-                self.network.set_submodule(name, linear)
-
-    def _make_blocks(self, devices: Sequence[torch.device]) -> list[Block]:
+    def _make_blocks(self, devices: Mapping[str, torch.device]) -> list[Block]:
         """In the order in which a sample meets them: a tower's come first."""
-        stored = defaultdict(list)
-        for key, disk in self._on_disk.items():
-            if place := split_block_name(key):
-                stored[f"{place.prefix}.{place.layer}"].append(disk)
-        found = [
-            (name, x)
-            for name, x in self.network.named_modules()
-            if name in stored
-            if isinstance(x, GradientCheckpointingLayer) or name.startswith(DECODER_PREFIXES)
-        ]
-        found.sort(key=lambda item: tower_root(item[0]) is None)
+        sizes: Counter[str] = Counter()
+        for name, spec in self.checkpoint.specs.items():
+            sizes[block_of(name)] += spec.nbytes
         blocks = []
-        for index, (name, module) in enumerate(found):
-            device = devices[index * len(devices) // len(found)]
-            nbytes = sum(self.checkpoint.specs[disk].nbytes for disk in stored[name])
-            read_state = partial(self._read_state, f"{name}.", module.state_dict(), device)
-            place = split_block_name(stored[name][0])
-            disk_name = f"{place.prefix}.{place.layer}" if place else name
-            blocks.append(Block(disk_name, module, device, nbytes, read_state))
-            module.forward = partial(pause, index)
-        self._block_prefixes = tuple(f"{name}." for name, _ in found)
+        for index, (built, device) in enumerate(devices.items()):
+            name, module = self.layout.block_name(built), self.network.get_submodule(built)
+            read_state = partial(self._loader.state, f"{built}.", module.state_dict(), device)
+            in_tower = self.layout.blueprint.blocks[built][0].modality != "text"
+            inside = parts_and_gates(self.layout, built, module)
+            blocks.append(Block(name, module, device, sizes[name], read_state, in_tower, *inside))
+            blocks[-1].pause_at(index)
         return blocks
 
-    def _read_state(
-        self, prefix: str, empty: dict[str, Tensor], device: torch.device
-    ) -> dict[str, Tensor]:
-        return {
-            key: self._read(stored).to(device, held_type(stored, like.dtype))
-            for key, like in empty.items()
-            if (stored := self._stored_as(prefix + key))
-        }
-
-    def _read(self, stored: str) -> Tensor:
-        """A router is no `nn.Linear` in transformers, though a checkpoint may quantize it."""
-        module, _, suffix = stored.rpartition(".")
-        if suffix in ("weight", "weight_packed") and (served := self._weights.linear(module)):
-            return torch.cat([decode(share) for share in served.shares], dim=1)
-        return self._weights.read(self.checkpoint, stored)
-
     def _load_rest(self) -> None:
-        """What lies outside the blocks. Of the embeddings, only the rows in use are ever read."""
-        embeddings = self.network.get_input_embeddings()
-        name = next(key for key, module in self.network.named_modules() if module is embeddings)
-        skipped = (f"{name}.", *self._block_prefixes)
-        empty = {k: v for k, v in self.network.state_dict().items() if not k.startswith(skipped)}
-        state = self._read_state("", empty, self.device)
+        """What lies outside the blocks."""
+        blocks = self.layout.blueprint.blocks
+        empty = {k: v for k, v in self.network.state_dict().items() if block_of(k) not in blocks}
+        state = self._loader.state("", empty, self.device)
         self.network.load_state_dict(state, strict=False, assign=True)
         for key, buffer in list(self.network.named_buffers()):
-            owner, _, leaf = key.rpartition(".")
-            setattr(self.network.get_submodule(owner), leaf, buffer.to(self.device))
-
-        def load_rows(module: Any, args: tuple[Tensor]) -> tuple[Tensor]:
-            ids, positions = args[0].unique(return_inverse=True)
-            rows = read_rows(self.checkpoint, self._on_disk[f"{name}.weight"], ids)
-            module.weight = nn.Parameter(rows.to(self.device, self.dtype), requires_grad=False)
-            return (positions,)
-
-        embeddings.padding_idx = None
-        embeddings.register_forward_pre_hook(load_rows)
-        load_rows(embeddings, (torch.zeros(1, dtype=torch.long),))  # `generate` asks for its device
+            if not buffer.is_meta:
+                owner, _, leaf = key.rpartition(".")
+                setattr(self.network.get_submodule(owner), leaf, buffer.to(self.device))

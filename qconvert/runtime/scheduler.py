@@ -6,7 +6,7 @@ thread runs at any time. Nothing is traced or replayed, so no family needs code 
 """
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -30,12 +30,16 @@ class Call:
     output: Any = None
 
     def cast(self, dtype: torch.dtype) -> "Call":
-        """The same call, for a model that computes in another type."""
+        """The same call, for a model that computes in another type.
+
+        It has its own copy of any table through which blocks pass values on, such as shared keys.
+        """
 
         def convert(tensor: Tensor) -> Tensor:
             return tensor.to(dtype) if tensor.dtype == self.hidden.dtype else tensor
 
-        hidden, args, kwargs = tree_map_only(Tensor, convert, (self.hidden, self.args, self.kwargs))
+        named = {key: dict(x) if isinstance(x, Mapping) else x for key, x in self.kwargs.items()}
+        hidden, args, kwargs = tree_map_only(Tensor, convert, (self.hidden, self.args, named))
         return Call(self.block, hidden, args, kwargs, self.job)
 
 
@@ -93,7 +97,7 @@ def is_scheduled() -> bool:
     return isinstance(threading.current_thread(), _Job)
 
 
-def pause(block: int, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+def pause(block: int, hidden_states: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     job = threading.current_thread()
     assert isinstance(job, _Job), "a streamed model runs only under a scheduler"
     return job.pause(Call(block, hidden_states, args, kwargs, job.number))

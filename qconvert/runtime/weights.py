@@ -174,8 +174,9 @@ def stored_weights(
     def cache_scale(attention: str, kind: str) -> Tensor:
         name = kv_cache.scale_in_use(checkpoint.specs, attention, kind, dialect)
         scale = read_tensor(checkpoint, name).float().flatten() if name else torch.ones(1)
-        if len(scale) > layout.decoder.kv_heads:  # of queries, by head: each KV group's largest
-            group = len(scale) // layout.decoder.kv_heads
+        kv_heads = layout.attention[attention].kv_heads
+        if len(scale) > kv_heads:  # of queries, by head: each KV group's largest
+            group = len(scale) // kv_heads
             scale = scale.view(-1, group).amax(1).repeat_interleave(group)
         return scale
 

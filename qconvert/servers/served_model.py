@@ -8,9 +8,10 @@ from qconvert.checkpoint.quantization import config as quantization_config
 from qconvert.checkpoint.quantization.dialects import parse
 from qconvert.findings import Finding
 from qconvert.formats.schemes import Scheme
-from qconvert.models.families import attention_head_size, text_section
+from qconvert.models.blueprint import Blueprint
 from qconvert.models.layout import Layout
-from qconvert.models.names import tower_root
+from qconvert.models.lookup import blueprint_of
+from qconvert.models.sections import text_section
 from qconvert.servers.base import Release, ServedModel
 from qconvert.servers.deployment import Deployment
 from qconvert.servers.faults import check_faults
@@ -39,15 +40,25 @@ def served_model(
         quant_method=str(method) or None,
         schemes=frozenset(scheme.family for scheme in schemes.values()),
         tower_schemes=frozenset(
-            s.family for module, s in schemes.items() if "vis" in module and tower_root(module)
+            s.family for module, s in schemes.items() if layout and layout.is_multimodal(module)
         ),
         expert_schemes=frozenset(s.family for name, s in schemes.items() if ".experts." in name),
         kv_cache_dtype=kv_cache_dtype,
         quantization_config=declared,
         text_type=str(loosely(config, "text_config", dict).get("model_type") or ""),
-        head_size=attention_head_size(text_section(config)),
+        head_size=_head_size(config, layout),
         has_mixed_experts=by_class is not None and experts != {by_class},
     )
+
+
+def _head_size(config: Mapping[str, Any], layout: Layout | None) -> int | None:
+    """The first layer's. None for latent attention, or if nothing tells."""
+    blueprint = layout.blueprint if layout else blueprint_of(config)
+    if not isinstance(blueprint, Blueprint):
+        return loosely(text_section(config), "head_dim", int) or None
+    kinds = (blueprint.kinds[kind] for kind in blueprint.decoder.kinds)
+    first = next((x for kind in kinds for x in kind.attention.values()), None)
+    return first.key_size if first and not first.latent else None
 
 
 def check_planned(

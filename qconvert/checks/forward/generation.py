@@ -20,7 +20,7 @@ from qconvert.checks.replies import REPLY_TOKENS, check_reference, check_replies
 from qconvert.checks.static.generation_settings import listed_ends
 from qconvert.checks.static.side_files import GENERATION
 from qconvert.findings import Finding
-from qconvert.models.families import text_section
+from qconvert.models.sections import text_section
 from qconvert.runtime.generation import generate, is_resident
 
 

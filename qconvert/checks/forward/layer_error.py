@@ -8,11 +8,10 @@ from functools import partial
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from qconvert.calibration.sample import Sample
-from qconvert.models.names import neutral_name
 from qconvert.runtime.attention import tap_of
 from qconvert.runtime.block import Block, hidden_of
 from qconvert.runtime.experts import Expert
@@ -22,7 +21,6 @@ from qconvert.runtime.scheduler import Call, schedule
 _HEAD_POSITIONS = 128
 _EXPERT_TOKENS = 32
 _SCORED_TOKENS = 64
-_GATES = ("gate", "router", "shared_expert_gate", "in_proj_ba", "in_proj_b", "in_proj_a")
 
 Kind = Literal["embeddings", "block", "part", "scores", "gate", "expert", "head"]
 
@@ -59,32 +57,34 @@ def looking_inside(block: Block, calls: int) -> Iterator[Inner]:
     """For the first `calls`. Each expert is shown the first tokens, routed to it or not."""
     inner = Inner()
 
-    def keep(name: str, kind: Kind, output: Tensor) -> None:
-        key = f"{neutral_name(name)} {kind}"
+    places = {module: place for place, module in block.module.named_modules()}
+
+    def keep(module: nn.Module, name: str, kind: Kind, output: Tensor) -> None:
+        key = f"{places[module]} {kind}"
         inner.stages[key] = name, kind
         if len(inner.outputs[key]) < calls:
             inner.outputs[key].append(output.flatten(0, -2).cpu())
 
-    def after(name: str, kind: Kind, module: object, inputs: object, output: Any) -> None:
+    def after(name: str, kind: Kind, module: nn.Module, inputs: object, output: Any) -> None:
         # A router also gives its choices.
         values = (x for x in tree_leaves(output) if isinstance(x, Tensor) and x.is_floating_point())
-        keep(name, kind, next(values))
+        if (first := next(values, None)) is not None and first.numel():
+            keep(module, name, kind, first)
 
-    def peek(name: str, queries: Tensor, keys: Tensor) -> None:
-        keep(name, "scores", _scores(queries, keys))
+    def peek(module: nn.Module, name: str, queries: Tensor, keys: Tensor) -> None:
+        keep(module, name, "scores", _scores(queries, keys))
 
     def ask(expert: Expert, tokens: Tensor, _: int) -> None:
-        keep(expert.name, "expert", expert(tokens[:_EXPERT_TOKENS]))
+        keep(expert, expert.name, "expert", expert(tokens[:_EXPERT_TOKENS]))
 
     with ExitStack() as undo:
-        for name, part in block.parts.items() if calls else ():
-            undo.enter_context(part.register_forward_hook(partial(after, name, "part")))
-            for leaf, gate in part.named_children():
-                if leaf in _GATES:
-                    hook = partial(after, f"{name}.{leaf}", "gate")
-                    undo.enter_context(gate.register_forward_hook(hook))
-            if tap := tap_of(part):
-                tap.peek = partial(peek, name)
+        hooked: dict[Kind, dict[str, nn.Module]] = {"part": block.parts, "gate": block.gates}
+        for kind, modules in hooked.items() if calls else ():
+            for name, module in modules.items():
+                undo.enter_context(module.register_forward_hook(partial(after, name, kind)))
+        for module in places if calls else ():
+            if tap := tap_of(module):
+                tap.peek = partial(peek, module, tap.name)
                 undo.callback(setattr, tap, "peek", None)
         for experts in block.experts if calls else ():
             experts.visitor = ask
@@ -117,7 +117,7 @@ def blame_block(
         candidate: Block, contexts: Sequence[Call], turn: Tensor | None
     ) -> tuple[Tensor, Inner]:
         pairs = zip(contexts, reference_calls, strict=True)
-        fed = [replace(x, hidden=rotated(theirs.hidden, turn).to(dtype)) for x, theirs in pairs]
+        fed = [_fed(own, theirs, turn, dtype) for own, theirs in pairs]
         with looking_inside(candidate, len(fed)) as inner:
             outputs = candidate.run(fed)
         candidate.unload()
@@ -138,6 +138,13 @@ def blame_block(
         expected = expected[: len(found)]
         stages.append(_stage(name, kind, found, nearest, expected, expected))
     return stages
+
+
+def _fed(own: Call, theirs: Call, turn: Tensor | None, dtype: torch.dtype) -> Call:
+    """The reference's activations, with the block's own positions and masks."""
+    kept = {key: x for key, x in own.kwargs.items() if "position" in key or "mask" in key}
+    kwargs = own.kwargs | theirs.cast(dtype).kwargs | kept
+    return replace(own, hidden=rotated(theirs.hidden, turn).to(dtype), kwargs=kwargs)
 
 
 def _stage(
@@ -171,7 +178,7 @@ def blame_head(
         hidden = rotated(hidden_of(output), turn).to(model.dtype)
         with schedule([model.job(list(sample))]) as passes:  # as a plain list, it has no images
             for (call,) in passes:
-                call.output = hidden if isinstance(output, Tensor) else (hidden,)
+                call.output = hidden if isinstance(output, Tensor) else (hidden, *output[1:])
         return model.logits(passes.finish()[0][-_HEAD_POSITIONS:])
 
     subject, reference = models

@@ -8,8 +8,8 @@ from qconvert.checks.contents import Contents
 from qconvert.checks.forward.layer_error import StageError
 from qconvert.checks.replies import Skill
 from qconvert.findings import Finding
-from qconvert.models.layout import HEAD
-from qconvert.models.names import block_of, tower_root
+from qconvert.models.layout import HEAD, Layout
+from qconvert.models.names import block_of
 from qconvert.runtime.weights import Serving
 
 
@@ -27,13 +27,16 @@ def has_collapsed(metrics: Mapping[str, float]) -> bool:
 
 
 def is_another_model(
-    stages: Sequence[StageError], damaged: Sequence[StageError], metrics: Mapping[str, float]
+    layout: Layout,
+    stages: Sequence[StageError],
+    damaged: Sequence[StageError],
+    metrics: Mapping[str, float],
 ) -> bool:
     """It predicts as well as the reference, from other embeddings, blocks and head.
 
     No converter's fault does that; a fine-tune or a sibling of the same size does.
     """
-    decoder = {block_of(x.name) for x in stages if x.kind == "block" and not tower_root(x.name)}
+    decoder = {x.name for x in stages if x.kind == "block" and not layout.is_multimodal(x.name)}
     differing = decoder & {block_of(stage.name) for stage in damaged}
     return (
         {"embeddings", "head"} <= {stage.kind for stage in damaged}
@@ -83,7 +86,8 @@ def remedy(
     cause = max(causes, key=causes.__getitem__, default="weights")
     if cause == "kv_cache" or (serving.cache and not contents.schemes):
         return _cache_remedy(contents)
-    blocks = [x for x in stages if x.kind == "block" and x.yardstick and not tower_root(x.name)]
+    blocks = [x for x in stages if x.kind == "block" and x.yardstick]
+    blocks = [x for x in blocks if not contents.layout.is_multimodal(x.name)]
     worst = sorted(blocks, key=lambda stage: -stage.error)[:2]
     ignore = " ".join(f"--ignore {stage.name}" for stage in worst)
     ignore = f", or keep the worst blocks in 16 bits with {ignore}" if worst else ""
@@ -100,7 +104,7 @@ def remedy(
 def image_remedy(contents: Contents, serving: Serving, for_text: str) -> str:
     if serving.cache and not contents.kv_strategy:
         return _cache_remedy(contents)
-    if any(tower_root(module) for module in contents.schemes):
+    if any(map(contents.layout.is_multimodal, contents.schemes)):
         return "leave the tower in 16 bits: drop --quantize-vision, or repair with --restore-vision"
     return for_text
 

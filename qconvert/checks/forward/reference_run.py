@@ -69,9 +69,6 @@ class ReferenceRun:
         self.ranges, self.inputs, self._machine = Ranges(), Inputs(layout), machine
         self.model = Model(Weights(self.checkpoint), getattr(torch, dtype), machine, self._observe)
         try:
-            for fault in self.model.faults:
-                message = f"the reference is damaged: {fault.message}"
-                raise QconvertError(message, "download it again")
             yield
         finally:
             del self.model, self.ranges, self.inputs

@@ -21,7 +21,6 @@ from qconvert.formats.weight import (
     largest_magnitude,
     with_scale,
 )
-from qconvert.models.names import by_neutral_name, neutral_name
 from qconvert.runtime.weights import (
     CacheRounding,
     ServedWeight,
@@ -41,15 +40,15 @@ def rtn_weights(run: ReferenceRun, contents: Contents, serving: Serving) -> Weig
     """They take `run`'s ranges, so the reference must run each block before they do."""
     reference, ranges, layout = run.checkpoint, run.ranges, contents.layout
     # The two may spell a name differently.
-    quantized = {neutral_name(module): module for module in contents.schemes}
+    quantized = {layout.naming.neutral(module): module for module in contents.schemes}
 
     @cache
     def originals() -> dict[str, str]:
-        return by_neutral_name(reference.specs)
+        return layout.naming.by_neutral(reference.specs)
 
     @cache
     def tensor_scale(ours: str) -> float:
-        weight = read_finite(reference, originals()[neutral_name(f"{ours}.weight")])
+        weight = read_finite(reference, originals()[layout.naming.neutral(f"{ours}.weight")])
         return _scale_for(largest_magnitude(weight), contents.schemes[ours])
 
     def per_tensor(weight: torch.Tensor, ours: str, scheme: Scheme) -> QuantizedWeight:
@@ -66,7 +65,7 @@ def rtn_weights(run: ReferenceRun, contents: Contents, serving: Serving) -> Weig
         return InputRounding(scheme.format, _scale_for(covered, scheme))
 
     def linear(module: str) -> ServedWeight | None:
-        if (ours := quantized.get(neutral_name(module))) is None:
+        if (ours := quantized.get(layout.naming.neutral(module))) is None:
             return None
         scheme = contents.schemes[ours]
         weight = read_finite(reference, f"{module}.weight").to(run.model.device)
@@ -87,13 +86,13 @@ def rtn_weights(run: ReferenceRun, contents: Contents, serving: Serving) -> Weig
         for attention in layout.attention_modules
     )
 
-    attentions = by_neutral_name(layout.attention_modules)
+    built = {name: x for x, name in run.model.layout.attention_names.items()}
     stored_cache = stored_weights(contents.checkpoint, layout, contents.schemes, serving).cache
 
     def kv_cache(attention: str) -> CacheRounding | None:
         if not has_kv_scales:  # the server's 1.0 may cost much, but is no fault of the files
             return cache_rounding(serving, lambda kind: torch.ones(1))
-        stored = stored_cache(attentions.get(neutral_name(attention), attention))
+        stored = stored_cache(layout.attention_names[built[attention]])
 
         def scale_of(kind: str) -> torch.Tensor:
             """On the checkpoint's grid, but with the range that the reference needs.

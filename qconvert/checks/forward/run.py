@@ -25,12 +25,10 @@ from qconvert.checks.forward.reference_run import ReferenceRun
 from qconvert.checks.forward.rtn_baseline import rtn_weights
 from qconvert.checks.reference.same_model import another_model
 from qconvert.checks.static.side_files import TOKENIZER
-from qconvert.checks.static.unexpected_tensors import check_unplaced
 from qconvert.checks.static.vocabulary import check_ids
 from qconvert.checks.weights import against_reference, unmerged_adapter, unquantized
 from qconvert.checks.weights.transforms import find_rotation
 from qconvert.findings import Finding, has_error
-from qconvert.models.names import neutral_name
 from qconvert.reports.report import Report
 from qconvert.runtime.model import Model
 from qconvert.runtime.weights import Weights, stored_weights
@@ -56,8 +54,6 @@ def run_checks(
         return stop_at(past, report, "the forward pass: the errors above come first")
     peaks = Ranges()
     subject = Model(weights, getattr(torch, context.dtype), context.machine, peaks)
-    if subject.faults:
-        return stop_at(subject.faults, report, "the forward pass: the model cannot be loaded")
     cases = make_cases(context.samples, context.tokenizer, context.processor, contents.checkpoint)
     with run.loaded(layout, context.dtype, context.machine) if run else nullcontext():
         reference = _reference_for(context, run) if run else None
@@ -68,7 +64,6 @@ def run_checks(
             _measure(context, comparison, headroom)
         if reference:
             _find_damage(context, comparison, reference, weights)
-        report.findings += check_unplaced(subject.unplaced, contents)
         if comparison.non_finite:
             fault = quality.non_finite(comparison.non_finite, context.dtype)
             return stop_at([fault], report, "KL and generation: the outputs are not finite")
@@ -94,8 +89,7 @@ def stop_at(errors: Iterable[Finding], report: Report, skipped: str) -> tuple[bo
 def _reference_for(context: ForwardContext, run: ReferenceRun) -> Reference:
     contents, original = context.contents, run.checkpoint
     rounded = rtn_weights(run, contents, context.serving)
-    name = f"{contents.layout.embeddings}.weight"
-    their_name = next(x for x in original.specs if neutral_name(x) == neutral_name(name))
+    name, their_name = contents.layout.embedding_tensor, run.model.layout.embedding_tensor
     rotation = find_rotation(contents.checkpoint, name, original, their_name)
     schemes, unrounded = set(contents.schemes.values()), None
     is_dynamic = not any(scheme.has_input_scale or scheme.static_inputs for scheme in schemes)
@@ -122,7 +116,9 @@ def _find_damage(
     report, contents, stages = context.report, context.contents, comparison.stages
     run, original = reference.run, reference.run.checkpoint
     faults, headroom = layer_damage.find_faults(stages, contents), fp16_headroom(comparison.peaks)
-    if report.metrics and quality.is_another_model(stages, list(faults), report.metrics):
+    if report.metrics and quality.is_another_model(
+        contents.layout, stages, list(faults), report.metrics
+    ):
         why = "the embeddings, the head and most blocks differ, yet the checkpoint predicts as well"
         raise another_model(original.name, why)
     report.layers, alike = layer_damage.list_layers(stages, faults, headroom), {}

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from qconvert.checks import template_worker
 from qconvert.checks.static.side_files import SideFiles
 from qconvert.errors import QconvertError
-from qconvert.models.families import has_vision
+from qconvert.models.sections import has_vision
 
 _Message = dict[str, Any]
 _SYSTEM = "Speak as the keeper of Skerry Light would, and keep it under forty words."

@@ -12,7 +12,7 @@ from qconvert.checks.static.generation_settings import check_generation
 from qconvert.checks.static.inventory import check_against
 from qconvert.checks.static.side_files import read_side_files
 from qconvert.findings import Finding
-from qconvert.models.families import has_vision
+from qconvert.models.sections import has_vision
 from qconvert.servers.base import Release
 
 

@@ -12,7 +12,7 @@ from qconvert.checks.static.config_values import read_sections
 from qconvert.checks.static.vocabulary import find_embeddings
 from qconvert.errors import QconvertError
 from qconvert.formats.schemes import FLOAT_DTYPES
-from qconvert.models.names import tower_root
+from qconvert.models.lookup import any_naming
 
 _ROWS_COMPARED = 64
 # A config can lie about these without any tensor's shape showing it.
@@ -74,7 +74,7 @@ def _is_less(first: object, second: object) -> bool:
 
 
 def _has_tower(checkpoint: Checkpoint) -> bool:
-    return any(map(tower_root, checkpoint.specs))
+    return any(map(any_naming(checkpoint).multimodal_part, checkpoint.specs))
 
 
 def _same_embedding_shape(ours: Checkpoint, theirs: Checkpoint) -> bool:

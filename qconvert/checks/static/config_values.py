@@ -9,7 +9,7 @@ from importlib.resources import files
 from typing import Any
 
 from qconvert.checkpoint.json_files import loosely
-from qconvert.models.families import has_vision
+from qconvert.models.sections import has_vision
 
 SECTIONS = ("text_config", "vision_config")
 

@@ -22,7 +22,7 @@ from qconvert.checks.static.vocabulary import check_vocabulary
 from qconvert.checks.template_worker import environment, in_plain_jinja
 from qconvert.errors import QconvertError, first_line
 from qconvert.findings import Finding, Severity
-from qconvert.models.families import has_vision
+from qconvert.models.sections import has_vision
 
 _SLOW_TOKENIZER_FILES = ("vocab.json", "merges.txt")  # not read if there is a tokenizer.json
 _RELATIVE_IMPORT = re.compile(r"^[ \t]*from[ \t]+\.(\w+)[ \t]+import", re.MULTILINE)

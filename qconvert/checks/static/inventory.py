@@ -14,26 +14,17 @@ from qconvert.checks.contents import Contents, is_plain
 from qconvert.checks.static.unexpected_tensors import check_unplaced, has_decoder_root
 from qconvert.findings import QUANTIZE_AGAIN, Finding, Severity
 from qconvert.models.config_limits import MTP_COUNTS
-from qconvert.models.families import text_section
-from qconvert.models.names import (
-    DECODER_PREFIXES,
-    is_mtp,
-    neutral_name,
-    split_block_name,
-    tower_root,
-)
+from qconvert.models.lookup import any_naming
+from qconvert.models.names import Naming, is_mtp, split_block_name
+from qconvert.models.sections import text_section
 from qconvert.reports.text import size
 
 _CODES = re.compile(r"\.(weight_packed|qweight)$")
 _STACKED_CODES = ("experts.gate_up_proj_packed", "experts.down_proj_packed")
-# Scales of a quantized reference, buffers, a head that may be tied, and the parts of a tower
-# that only its own training used.
+# Scales of a quantized reference, buffers, and a head that may be tied.
 _DISPENSABLE = re.compile(
     r"(scale(s|_inv|_ub|_2)?|_zero_point|_shape|g_idx|qzeros)$"
-    r"|inv_freq$|position_ids$|attn\.(masked_)?bias$|lm_head\.|^tower\.head\."
-)
-_NEEDED = re.compile(
-    r"layers\.|tower\.|norm\.|embed_tokens\.|.*(projector|connector|image_newline)"
+    r"|inv_freq$|position_ids$|attn\.(masked_)?bias$|lm_head\."
 )
 _LARGEST_SHOWN = 3
 
@@ -58,11 +49,16 @@ def _lost_mtp(where: str, what: str) -> Finding:
 def _speculative(checkpoint: Checkpoint) -> set[str]:
     text = text_section(checkpoint.config)
     first, count = text.get("num_hidden_layers"), text.get("num_nextn_predict_layers")
-    after: tuple[str, ...] = ()
+    after = range(0)
     if type(first) is int:  # some families store them after the last block
-        numbers = range(first, first + (min(count, 16) if type(count) is int else 0))
-        after = tuple(f"{prefix}.{at}." for prefix in DECODER_PREFIXES for at in numbers)
-    return {name for name in checkpoint.specs if is_mtp(name) or name.startswith(after)}
+        after = range(first, first + (min(count, 16) if type(count) is int else 0))
+    naming, numbers = any_naming(checkpoint), tuple(f".{at}." for at in after)
+
+    def is_after(name: str) -> bool:
+        place = any(x in name for x in numbers) and split_block_name(name)
+        return bool(place and place.layer in after and not naming.multimodal_part(name))
+
+    return {name for name in checkpoint.specs if is_mtp(name) or is_after(name)}
 
 
 def check_share(contents: Contents) -> Iterator[Finding]:
@@ -92,8 +88,9 @@ def check_against(
     """`reported` are the places of the findings so far."""
     if not ours.specs:
         return
-    mine, original = _by_meaning(ours), _by_meaning(theirs)
-    said = {_meaning(name) for name in reported}
+    naming = any_naming(theirs)
+    mine, original = _by_meaning(ours, naming), _by_meaning(theirs, naming)
+    said = {_meaning(name, naming) for name in reported}
     lost = [x for x in original if x not in mine and x not in said and not _DISPENSABLE.search(x)]
     new = [mine[x] for x in mine if x not in original and not _DISPENSABLE.search(x)]
     speculative = _speculative(theirs)
@@ -104,28 +101,32 @@ def check_against(
     groups = defaultdict(list)
     for name in (original[x] for x in lost if original[x] not in speculative):
         place = split_block_name(name)
-        owner = tower_root(name) or (place.prefix if place else name.rpartition(".")[0])
+        owner = naming.multimodal_part(name) or (place.prefix if place else name.rpartition(".")[0])
         groups[owner].append(name)
     for names in groups.values():
         # Formats that are not understood may fuse or split what the reference stores.
-        is_needed = _NEEDED.match(_meaning(names[0])) and (contents or "layers" not in names[0])
+        needed = (x for x in map(naming.place, names) if x and not naming.is_optional(x.name))
+        is_needed = any(needed) and (contents or not split_block_name(names[0]))
         yield _lost(sorted(names, key=natural_order), new, "error" if is_needed else "warning")
-    yield from _check_root(ours, theirs)
+    yield from _check_root(ours, theirs, naming)
     if contents:
         yield from check_unplaced((x for x in new if x.endswith(".weight")), contents)
-        pairs = {mine[x]: original[x] for x in mine if x in original}
+        padded = naming.blueprint.along_widths
+        pairs = {mine[x]: original[x] for x in mine if x in original and x not in padded}
         yield from _check_vectors(ours, theirs, pairs)
 
 
-def _meaning(name: str) -> str:
+def _meaning(name: str, naming: Naming) -> str:
     """Experts count as one: tools stack and split them, and `completeness` counts them."""
-    owner, experts, _ = name.partition(".experts.")
-    return neutral_name(f"{owner}.experts" if experts else _CODES.sub(".weight", name))
+    name = _CODES.sub(".weight", name)
+    place = naming.place(name) or naming.place(f"{name.rpartition('.')[0]}.weight")
+    owner, experts, _ = (place.targets[0] if place else naming.neutral(name)).partition(".experts.")
+    return f"{owner}.experts" if experts else naming.neutral(name)
 
 
-def _by_meaning(checkpoint: Checkpoint) -> dict[str, str]:
+def _by_meaning(checkpoint: Checkpoint, naming: Naming) -> dict[str, str]:
     firsts = {name.partition(".experts.")[0]: name for name in reversed(checkpoint.specs)}
-    return {_meaning(name): name for name in firsts.values()}
+    return {_meaning(name, naming): name for name in firsts.values()}
 
 
 def _prefix(names: list[str]) -> str:
@@ -145,10 +146,12 @@ def _lost(names: list[str], new: list[str], severity: Severity) -> Finding:
     return rules.finding("tensor-missing", where, message, fix, severity=severity, count=len(names))
 
 
-def _check_root(ours: Checkpoint, theirs: Checkpoint) -> Iterator[Finding]:
+def _check_root(ours: Checkpoint, theirs: Checkpoint, naming: Naming) -> Iterator[Finding]:
     """Such as model.language_model.language_model, which means the same but does not load."""
-    if has_decoder_root(theirs.specs) and not has_decoder_root(ours.specs):
-        found = next((name for name in ours.specs if "layers." in name), next(iter(ours.specs)))
+    if has_decoder_root(theirs.specs, naming) and not has_decoder_root(ours.specs, naming):
+        found = next(
+            (name for name in ours.specs if split_block_name(name)), next(iter(ours.specs))
+        )
         message = f"the decoder's tensors have names such as {found}, which no server looks for"
         yield rules.finding("tensor-unexpected", found, message, "give them the reference's names")
 

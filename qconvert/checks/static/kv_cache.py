@@ -16,8 +16,8 @@ def check_kv_scales(contents: Contents, kv_cache_dtype: str) -> Iterator[Finding
     specs, dialect = contents.checkpoint.specs, contents.dialect
     places = [(module, kind) for module in contents.layout.attention_modules for kind in KINDS]
     found = {place: name for place in places if (name := find_scale(specs, *place, dialect))}
-    for (_, kind), name in found.items():
-        yield from _check_form(contents, name, kind)
+    for (module, kind), name in found.items():
+        yield from _check_form(contents, module, name, kind)
     if kv_cache_dtype == "fp8_e5m2" and (contents.kv_strategy or dialect.has_common_kv_loader):
         having = f"{dialect.name}'s format" if dialect.has_common_kv_loader else "a kv_cache_scheme"
         message = f"vLLM refuses --kv-cache-dtype fp8_e5m2 for a checkpoint with {having}"
@@ -45,7 +45,7 @@ def _missing(
     contents: Contents, module: str, kind: str, stand_in: str | None, others: list[str]
 ) -> Finding:
     # Spell it as the checkpoint spells the others.
-    ends = (x.partition(".self_attn.")[2] for x in others)
+    ends = (x.partition(f".{module.rpartition('.')[2]}.")[2] for x in others)
     end = next((end for end in ends if end.startswith(f"{kind}_")), None)
     name = f"{module}.{end}" if end else scale_name(module, kind)
     why = "kv_cache_scheme is set" if contents.kv_strategy else "other KV scales are stored"
@@ -57,9 +57,9 @@ def _missing(
     return rules.finding("kv-scale-missing", name, message)
 
 
-def _check_form(contents: Contents, name: str, kind: str) -> Iterator[Finding]:
-    spec, decoder = contents.checkpoint.specs[name], contents.layout.decoder
-    heads = decoder.heads if kind == "q" else decoder.kv_heads
+def _check_form(contents: Contents, module: str, name: str, kind: str) -> Iterator[Finding]:
+    spec, attention = contents.checkpoint.specs[name], contents.layout.attention[module]
+    heads = attention.heads if kind == "q" else attention.kv_heads
     wanted = heads if contents.kv_strategy == "attn_head" else 1
     if spec.dtype not in FLOAT_DTYPES:
         message = f"{name} is {spec.dtype}, not a 16-bit or 32-bit float"

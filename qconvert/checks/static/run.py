@@ -19,9 +19,10 @@ from qconvert.checks.static.side_files import SideFiles, read_side_files
 from qconvert.checks.static.tensors import check_tensors
 from qconvert.checks.static.unexpected_tensors import check_wrappers
 from qconvert.findings import Finding, has_error
+from qconvert.models.blueprint import UnsupportedLayout
+from qconvert.models.completeness import check_complete
 from qconvert.models.config_limits import check_limits
-from qconvert.models.layout import UnsupportedLayout
-from qconvert.servers.vllm.families import check_loadable
+from qconvert.models.lookup import InvalidModel
 
 
 @dataclass(frozen=True)
@@ -50,11 +51,13 @@ def check_static(checkpoint: Checkpoint, kv_cache_dtype: str) -> StaticResult:
         code, what = "format-unknown", "qconvert cannot run this checkpoint"
         if isinstance(error, InvalidConfig):
             code, what = "config-invalid", "a server refuses the quantization config"
+        elif isinstance(error, InvalidModel):
+            code, what = "config-invalid", "a server cannot start"
         why = rules.finding(code, "config.json", f"{what}: {error}")
         return StaticResult(None, [*findings, *check_declaration(checkpoint), why], files)
     if absurd:
         return StaticResult(None, [*absurd, *findings], files)
-    findings += check_loadable(contents.checkpoint, contents.layout)
+    findings += check_complete(contents.checkpoint, contents.layout)
     findings += in_its_terms(check_tensors(contents), contents)
     if not has_error(findings):  # it needs every global scale to be there, and positive
         findings += in_its_terms(check_fused_scales(contents), contents)

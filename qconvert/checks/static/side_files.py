@@ -8,7 +8,7 @@ from qconvert.checkpoint.json_files import loosely, read_json, read_table, read_
 from qconvert.checkpoint.loader_files import IMAGE_PROCESSOR, PROCESSOR, VIDEO_PROCESSOR
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.errors import QconvertError
-from qconvert.models.families import text_section
+from qconvert.models.sections import text_section
 
 GENERATION = "generation_config.json"
 TOKENIZER = "tokenizer.json"

@@ -16,7 +16,6 @@ from qconvert.findings import Finding
 from qconvert.formats.schemes import DTYPE_BYTES, FLOAT_DTYPES, Scheme, TensorSpec
 from qconvert.models import roles
 from qconvert.models.completeness import wrong_shape
-from qconvert.models.names import split_block_name, tower_root
 from qconvert.servers.vllm.modules import is_always_16_bit
 
 # A loader casts these as it copies them, so the type that their writer chose is not the only one.
@@ -55,7 +54,7 @@ def check_module(checkpoint: Checkpoint, module: str, scheme: Scheme | None) -> 
 
 def _check_tower(contents: Contents) -> Iterator[Finding]:
     layout = contents.layout
-    unknown = (x for x in layout.other_matrices if tower_root(x) and split_block_name(x))
+    unknown = (x for x in layout.other_matrices if (stack := layout.stack_of(x)) and stack.is_tower)
     if module := next((x for x in unknown if x in contents.schemes), None):
         message = f"{module} is quantized, but its purpose is unknown, so its shape is not checked"
         yield rules.finding("tower-unchecked", module, message)

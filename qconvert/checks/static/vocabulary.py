@@ -9,7 +9,8 @@ from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks.static.side_files import TOKENIZER, TOKENIZER_CONFIG, SideFiles
 from qconvert.findings import Finding
 from qconvert.formats.schemes import TensorSpec
-from qconvert.models.families import text_section
+from qconvert.models.lookup import any_naming
+from qconvert.models.sections import text_section
 
 # It stands for an image or a sound, and is never looked up: a model that takes those puts their
 # features in its place. Gemma 3 1B takes none, and has such a token from its larger siblings.
@@ -54,7 +55,11 @@ def _named_tokens(files: SideFiles) -> Iterator[str]:
 
 
 def find_embeddings(checkpoint: Checkpoint) -> tuple[str, TensorSpec] | None:
-    names = (name for name in checkpoint.specs if name.endswith("embed_tokens.weight"))
+    naming = any_naming(checkpoint)
+    built = f"{naming.blueprint.modules.embeddings}.weight"
+    end = ".".join(built.split(".")[-2:])  # under a wrong prefix it is still the table
+    tables = (x for x, spec in checkpoint.specs.items() if "experts." not in x and spec.shape[1:])
+    names = (x for x in tables if x.endswith(end) or naming.neutral(x) == built)
     name = min(names, key=len, default=None)  # an MTP layer may hold a copy
     spec = checkpoint.specs[name] if name else None
     return (name, spec) if name and spec and len(spec.shape) == 2 and spec.size else None
@@ -63,5 +68,8 @@ def find_embeddings(checkpoint: Checkpoint) -> tuple[str, TensorSpec] | None:
 def embedding_rows(checkpoint: Checkpoint) -> int | None:
     if found := find_embeddings(checkpoint):
         return found[1].shape[0]
+    blueprint = any_naming(checkpoint).blueprint
+    if shape := blueprint.tensors.get(f"{blueprint.modules.embeddings}.weight"):
+        return shape[0]
     stated = text_section(checkpoint.config).get("vocab_size")
     return stated if type(stated) is int and stated > 0 else None

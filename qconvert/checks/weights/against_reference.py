@@ -23,7 +23,6 @@ from qconvert.formats.fp8 import FP8_BLOCK
 from qconvert.formats.nvfp4 import NVFP4_GROUP
 from qconvert.formats.weight import decode
 from qconvert.models.layout import Linear
-from qconvert.models.names import by_neutral_name, neutral_name
 from qconvert.progress import progress
 from qconvert.runtime.weights import Weights
 
@@ -54,19 +53,19 @@ def measure(
     contents: Contents, weights: Weights, reference: Checkpoint, device: torch.device
 ) -> dict[str, WeightComparison]:
     layout, found = contents.layout, {}
-    originals = by_neutral_name(reference.specs)
+    originals = layout.naming.by_neutral(reference.specs)
     modules = [*layout.linears, *([layout.head] * (layout.head in layout.other_matrices))]
-    imbalance = imbalance_between(contents.checkpoint, reference)
-    widening: dict[str, list[Linear]] = {}
+    imbalance = imbalance_between(contents.checkpoint, layout, reference)
+    widening: dict[object, list[Linear]] = {}
     for x in layout.linears.values():
         if x.role.width == "mlp" and x.role.split == "rows":
-            widening.setdefault(x.name.rpartition(".")[0], []).append(x)
+            widening.setdefault(x.sublayer, []).append(x)
 
     @lru_cache(1)
-    def order_of(mlp: str) -> Tensor | None:
+    def order_of(mlp: object) -> Tensor | None:
         sides, widths = [], set()
         for x in widening.get(mlp, []):
-            name = originals.get(neutral_name(f"{x.name}.weight"))
+            name = originals.get(layout.naming.neutral(f"{x.name}.weight"))
             shape = reference.specs[name].shape if name else ()
             if not name or shape[1:] != (x.columns,) or shape[0] > x.rows:
                 return None
@@ -78,7 +77,7 @@ def measure(
     with progress("Comparing weights", len(modules)) as advance:
         for module in modules:
             linear = layout.linears.get(module)
-            original = originals.get(neutral_name(f"{module}.weight"))
+            original = originals.get(layout.naming.neutral(f"{module}.weight"))
             shape = reference.specs[original].shape if original else ()
             # The second half of a padded, stacked matrix starts elsewhere.
             is_shifted = linear and linear.role.parts > 1 and shape[:1] != (linear.rows,)
@@ -87,7 +86,7 @@ def measure(
                 # No method scales what is added to the residual stream, nor the logits.
                 has_fixed_rows = linear is None or linear.role.split == "columns"
                 in_mlp = linear and linear.role.width == "mlp"
-                order = order_of(module.rpartition(".")[0]) if in_mlp else None
+                order = order_of(linear.sublayer) if linear and in_mlp else None
                 theirs = _reordered(reference, original, device, order, int(has_fixed_rows))
                 sides = our_rows(weights, module, device), theirs
                 scheme = contents.schemes.get(module)

@@ -27,7 +27,6 @@ from qconvert.formats.schemes import Scheme
 from qconvert.formats.weight import round_trip
 from qconvert.models import roles
 from qconvert.models.layout import Layout
-from qconvert.models.names import by_neutral_name, neutral_name
 from qconvert.runtime.weights import Weights
 
 _LAYERS = 8
@@ -66,15 +65,16 @@ class Inputs:
     def __init__(self, layout: Layout) -> None:
         layers = set(torch.linspace(0, layout.decoder.layers - 1, _LAYERS).round().int().tolist())
         self.linears = {
-            neutral_name(x.name)
+            layout.naming.neutral(x.name)
             for x in layout.linears.values()
             if x.layer in layers and not x.stack.is_tower
             if x.role.group not in (roles.EXPERTS, roles.GATES)
         }
+        self.naming = layout.naming
         self.seen: dict[str, list[Tensor]] = defaultdict(list)
 
     def __call__(self, module: str, point: str, values: Tensor) -> None:
-        if point == "input" and (name := neutral_name(module)) in self.linears:
+        if point == "input" and (name := self.naming.neutral(module)) in self.linears:
             room = _TOKENS - sum(map(len, self.seen[name]))
             if room > 0:
                 self.seen[name].append(values.flatten(0, -2)[:room].to("cpu", copy=True))
@@ -84,9 +84,13 @@ def measure(
     inputs: Inputs, contents: Contents, weights: Weights, reference: Checkpoint
 ) -> dict[str, list[Spike | None]]:
     """By the linear's path in a block, for each layer."""
-    originals = by_neutral_name(x for x in reference.specs if ".experts." not in x)
+    originals = contents.layout.naming.by_neutral(
+        x for x in reference.specs if ".experts." not in x
+    )
     linears = contents.layout.linears
-    quantized = {neutral_name(x): linears[x] for x in contents.schemes if x in linears}
+    quantized = {
+        contents.layout.naming.neutral(x): linears[x] for x in contents.schemes if x in linears
+    }
     found, cpu = defaultdict(list), torch.device("cpu")
     for name, seen in inputs.seen.items():
         linear, original = quantized.get(name), originals.get(f"{name}.weight")

@@ -13,7 +13,6 @@ from qconvert.checks.contents import Contents
 from qconvert.findings import Finding
 from qconvert.formats.schemes import FLOAT_DTYPES
 from qconvert.formats.weight import decode
-from qconvert.models.names import by_neutral_name, neutral_name, split_block_name
 from qconvert.runtime.weights import Weights
 
 # They steer routing, or what linear attention forgets.
@@ -25,9 +24,15 @@ _ROWS_AT_ONCE = 2048
 
 def check_steering(contents: Contents, reference: Checkpoint) -> Iterator[Finding]:
     ours = contents.checkpoint
-    originals = by_neutral_name(x for x in reference.specs if x.endswith(_STEERING))
+    originals = contents.layout.naming.by_neutral(
+        x for x in reference.specs if x.endswith(_STEERING)
+    )
     for name in ours.specs:
-        original = originals.get(neutral_name(name)) if name.endswith(_STEERING) else None
+        original = (
+            originals.get(contents.layout.naming.neutral(name))
+            if name.endswith(_STEERING)
+            else None
+        )
         if not original or contents.layout.is_speculative(name):
             continue
         found, expected = read_tensor(ours, name), read_tensor(reference, original)
@@ -51,12 +56,12 @@ def check_projector(
 ) -> Iterator[Finding]:
     """What lies around a tower's blocks."""
     layout = contents.layout
-    originals = by_neutral_name(filter(layout.is_visual, reference.specs))
-    for stored in filter(layout.is_visual, contents.checkpoint.specs):
+    originals = contents.layout.naming.by_neutral(filter(layout.is_multimodal, reference.specs))
+    for stored in filter(layout.is_multimodal, contents.checkpoint.specs):
         name = stored.removesuffix("_packed")
         module, _, suffix = name.rpartition(".")
-        original = originals.get(neutral_name(name))
-        if not original or split_block_name(name):
+        original = originals.get(contents.layout.naming.neutral(name))
+        if not original or layout.stack_of(name):
             continue
         served = weights.linear(module) if suffix == "weight" else None
         found = decode(served.shares[0]) if served else read_tensor(contents.checkpoint, name)
@@ -103,10 +108,14 @@ def _distance(found: Tensor, expected: Tensor) -> float:
 
 def check_embeddings(contents: Contents, reference: Checkpoint) -> Iterator[Finding]:
     """Every row, since a run reads only a few."""
-    module = contents.layout.embeddings
-    name = f"{module}.weight"
-    originals = by_neutral_name(x for x in reference.specs if ".experts." not in x)
-    sides, wrong = ((contents.checkpoint, name), (reference, originals[neutral_name(name)])), []
+    module, name = contents.layout.embeddings, contents.layout.embedding_tensor
+    originals = contents.layout.naming.by_neutral(
+        x for x in reference.specs if ".experts." not in x
+    )
+    sides, wrong = (
+        ((contents.checkpoint, name), (reference, originals[contents.layout.naming.neutral(name)])),
+        [],
+    )
     for ids in torch.arange(contents.checkpoint.specs[name].shape[0]).split(_ROWS_AT_ONCE):
         ours, theirs = (read_rows(*side, ids).float() for side in sides)
         allowed = thresholds.CAST_ERROR * theirs.norm(dim=1) + thresholds.TINY_NORM

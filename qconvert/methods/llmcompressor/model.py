@@ -17,10 +17,11 @@ from qconvert.checkpoint.read import Checkpoint
 from qconvert.errors import QconvertError
 from qconvert.methods.source import read_padded
 from qconvert.models.config_limits import MTP_COUNTS
-from qconvert.models.names import by_neutral_name, neutral_name
 from qconvert.planning.plan import Plan
 from qconvert.progress import progress
-from qconvert.runtime.meta_model import build_meta_model, disk_names, held_type
+from qconvert.runtime.loading import Loader, held_type
+from qconvert.runtime.meta_model import build_meta_model
+from qconvert.runtime.weights import Weights
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ def with_padded_config(plan: Plan, folder: Path) -> Checkpoint:
 def load(plan: Plan, padded: Checkpoint, dtype: torch.dtype, trust_remote_code: bool) -> Loaded:
     """Filled from our reader, which also knows fp8 sources and every layout of experts."""
     network = build_meta_model(padded, dtype, trust_remote_code)
+    loader = Loader(network, plan.layout, Weights(plan.source))
     if network._supports_sdpa:
         network.set_attn_implementation("sdpa")
     text = network.config.get_text_config()
@@ -56,22 +58,20 @@ def load(plan: Plan, padded: Checkpoint, dtype: torch.dtype, trust_remote_code: 
         with init_empty_weights():
             kind = LinearExperts2D.get_linear_experts_cls(type(module))
             network.set_submodule(name, kind(text))
-    on_disk = disk_names(network, plan.source.specs)
-    known = by_neutral_name(on_disk)
     state: dict[str, torch.Tensor] = {}
     in_memory: dict[str, str] = {}
     empty = network.state_dict()
     with progress("Loading the whole model", len(empty)) as advance:
         for name, like in empty.items():
-            stored = on_disk.get(name) or on_disk.get(known.get(neutral_name(name), ""))
-            if stored is None:
-                message = f"{plan.source.name} lacks {name}, which llmcompressor needs"
+            stored = next(iter(loader.sources(name)), None)
+            if stored is None or loader.is_converted(name):
+                message = f"{plan.source.name} does not store {name} as llmcompressor needs it"
                 raise QconvertError(message, "use --method refine")
             if stored in in_memory:  # tied
                 state[name] = state[in_memory[stored]]
             else:
                 wanted = dtype if like.is_floating_point() else like.dtype
-                state[name] = read_padded(plan, stored).to(held_type(stored, wanted))
+                state[name] = read_padded(plan, stored).to(held_type(name, wanted))
                 in_memory[stored] = name
             advance(1)
     network.load_state_dict(state, assign=True)

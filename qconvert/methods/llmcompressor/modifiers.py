@@ -112,12 +112,10 @@ def _group(scheme: Scheme, asked: Group | None, targets: list[str]) -> Any:
 
 def _smoothed(plan: Plan, loaded: Loaded, findings: list[Finding]) -> Iterator[list[Any]]:
     """Each norm and its readers. llmcompressor's own table takes the wrong norm in Gemma."""
-    unknown = plan.layout.unknown_matrices()
     for block, linears in plan.layout.by_block.items():
-        sites = [x[0] for x in norm_guesses(block, linears, plan.source.specs) if x]
-        # Without the first, norms follow their layers, as in OLMo 2. Or one norm feeds both halves.
-        is_plain = f"{block}.input_layernorm.weight" in plan.source.specs and len(sites) > 1
-        is_plain &= not any(name.startswith(f"{block}.") for name in unknown)
+        guesses = [x for _, x in norm_guesses(plan.layout, linears)]
+        # In OLMo 2, norms follow their layers.
+        sites, is_plain = [x[0] for x in guesses if x], all(guesses)
         # A router is no linear layer in transformers.
         usable = [x for x in sites if all(y.role.group != roles.EXPERTS for y in x.readers)]
         for site in usable if is_plain else ():

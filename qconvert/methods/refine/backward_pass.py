@@ -12,7 +12,7 @@ from qconvert.calibration.sample import ImageSample, Sample
 from qconvert.calibration.shared_prefix import with_opening_of
 from qconvert.checkpoint.tensors import read_finite
 from qconvert.findings import Finding
-from qconvert.methods.calibrate import MethodContext, whole_model
+from qconvert.methods.calibrate import MethodContext
 from qconvert.methods.refine.fold_check import FoldCheck, output_of
 from qconvert.methods.refine.fold_sites import FoldSite
 from qconvert.methods.refine.folds import Fold, Folds, storable
@@ -31,6 +31,7 @@ from qconvert.planning.plan import Plan
 from qconvert.runtime.block import Block
 from qconvert.runtime.gradients import backward
 from qconvert.runtime.linear import linears_in
+from qconvert.runtime.model import Model
 from qconvert.runtime.scheduler import Call
 from qconvert.runtime.weights import Weights
 
@@ -59,7 +60,7 @@ def run_backward_pass(context: MethodContext, name: str, summarize: Summarizer) 
     resume = saved.resume_point()
     wanted = backward_tokens(sum(map(len, samples)))
     wanted = wanted if plan.method.name == "refine" or plan.budget else PRICED_TOKENS
-    samples = _backward_samples(samples, any(map(plan.layout.is_visual, plan.schemes)), wanted)
+    samples = _backward_samples(samples, any(map(plan.layout.is_multimodal, plan.schemes)), wanted)
     if not resume.is_finished:
         _run(replace(context, samples=samples), saved, resume, summarize)
         saved.save_resume_point(replace(resume, is_finished=True))
@@ -77,7 +78,7 @@ def _run(
     plan, samples, machine = context.plan, context.samples, context.machine
     recorder = GradientRecorder(plan.layout)
     check = FoldCheck(plan.source, plan.layout, resume.verdicts)
-    model = whole_model(Weights(plan.source, check.folds.read), torch.float32, machine)
+    model = Model(Weights(plan.source, check.folds.read), torch.float32, machine)
     for linear in linears_in(model.network):
         linear.on_gradient = recorder
 

@@ -40,13 +40,10 @@ class FoldCheck:
                 self.verdicts[key] = self.holds(block, call, expected, _hardest(sites))
             return self.verdicts[key]
 
-        # An unknown matrix may read a norm with no effect on a short sample, as an indexer does.
-        has_unknown = any(x.startswith(f"{block.name}.") for x in self.layout.unknown_matrices())
-        for guesses in filter(None, norm_guesses(block.name, linears, self.source.specs)):
-            found = next(([x] for x in guesses if not has_unknown and is_exact([x])), [])
-            yield guesses[0].readers[0], found
+        for reader, guesses in norm_guesses(self.layout, linears):
+            yield reader, next(([x] for x in guesses if is_exact([x])), [])
         families: dict[object, list[FoldSite]] = {}
-        for site in inner_sites(linears):
+        for site in inner_sites(self.layout, linears):
             families.setdefault(site.family, []).append(site)
         for sites in families.values():
             yield sites[0].readers[0], sites if is_exact(sites) else []

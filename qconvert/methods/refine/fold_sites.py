@@ -1,22 +1,14 @@
 """The places in a block where channels might be scaled or reordered without changing its function.
 
-These are only candidates, found by name. `fold_check.py` tries each on the block itself.
+These are only candidates, found by the trace. `fold_check.py` tries each on the block itself.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from qconvert.formats.schemes import TensorSpec
-from qconvert.models import roles
-from qconvert.models.layout import Linear
+from qconvert.models.layout import Layout, Linear
 
-_BEFORE_ATTENTION: tuple[str, ...] = ("input_layernorm", "norm1", "layer_norm1")
-_BEFORE_MLP = ("pre_feedforward_layernorm", "post_attention_layernorm", "norm2", "layer_norm2")
-_INNER_NORMS = {
-    "self_attn.q_b_proj": "self_attn.q_a_layernorm",
-    "self_attn.kv_b_proj": "self_attn.kv_a_layernorm",
-}
 _OFFSETS = (0.0, 1.0)  # Gemma's norms, and some of Qwen's, are stored less 1
 
 
@@ -49,39 +41,34 @@ class FoldSite:
 
 
 def norm_guesses(
-    block: str, linears: Sequence[Linear], specs: Mapping[str, TensorSpec]
-) -> Iterator[list[FoldSite]]:
-    """For each set of linears that read one input, the norms that may give it."""
-    readers: dict[tuple[str, ...], list[Linear]] = {}
+    layout: Layout, linears: Sequence[Linear]
+) -> Iterator[tuple[Linear, list[FoldSite]]]:
+    """For each set of linears that read one input: the first, and its norm with each offset."""
+    readers: dict[str, list[Linear]] = {}
     for linear in (x for x in linears if x.role.split != "columns"):
-        in_mlp = linear.path.startswith(("mlp.", "block_sparse_moe."))
-        inner = _INNER_NORMS.get(linear.path)
-        norms = (inner,) if inner else _BEFORE_MLP if in_mlp else _BEFORE_ATTENTION
-        readers.setdefault(norms, []).append(linear)
-    for norms, members in readers.items():
-        shape = (members[0].columns,)
-        yield [
-            FoldSite("norm", shape[0], f"{block}.{norm}", tuple(members), offset=offset)
-            for norm in norms
-            if (spec := specs.get(f"{block}.{norm}.weight")) and spec.shape == shape
-            for offset in _OFFSETS
-        ]
+        readers.setdefault(linear.role.norm or linear.role.source, []).append(linear)
+    for members in readers.values():
+        first, norm = members[0], layout.norm_before(members[0])
+        site = FoldSite("norm", first.columns, norm, tuple(members))
+        yield first, [replace(site, offset=offset) for offset in _OFFSETS if norm]
 
 
-def inner_sites(linears: Sequence[Linear]) -> Iterator[FoldSite]:
+def inner_sites(layout: Layout, linears: Sequence[Linear]) -> Iterator[FoldSite]:
     """Between v and o, and inside each MLP."""
-    by_owner: dict[str, list[Linear]] = {}
+    by_sublayer: dict[object, list[Linear]] = {}
     for linear in (x for x in linears if x.role.width != "other"):
-        by_owner.setdefault(linear.name.rpartition(".")[0], []).append(linear)
-    for *before, reader in by_owner.values():
+        by_sublayer.setdefault(linear.sublayer, []).append(linear)
+    # A later layer that reads the same cache would see the scaled values, and no block shows that.
+    shares_values = any(x.is_shared for x in layout.attention.values())
+    for *before, reader in by_sublayer.values():
         if not before or reader.role.split != "columns":
             continue
         if reader.role.width == "mlp":
             is_gated = sum(x.role.parts for x in before) == 2
             writer = before[-1].name if is_gated else None
             yield FoldSite("width", reader.columns, writer, (reader,), tuple(before))
-        elif reader.role.group in (roles.ATTENTION, roles.TOWER_ATTENTION):
-            heads, kv_heads = reader.stack.heads, reader.stack.kv_heads
+        elif reader.stack.is_tower or not shares_values:
+            heads, kv_heads = reader.role.heads, reader.role.kv_heads
             size = reader.columns // heads
             if size * heads == reader.columns and heads % kv_heads == 0:
                 sharing = {"head_size": size, "repeats": heads // kv_heads}

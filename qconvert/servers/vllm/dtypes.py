@@ -48,6 +48,6 @@ def is_served_in_16_bits(layout: Layout, name: str, spec: TensorSpec) -> bool:
     """A vector with a name of its own, such as `D` or `sinks`, is small and may be served whole."""
     if _NEVER.search(name):
         return False
-    if ROUTER.search(name) and not layout.is_visual(name):
+    if ROUTER.search(name) and not layout.is_multimodal(name):
         return layout.model_type.startswith(_16_BIT_ROUTERS)
-    return name.endswith((".weight", ".bias")) or len(spec.shape) > 1 or layout.is_visual(name)
+    return name.endswith((".weight", ".bias")) or len(spec.shape) > 1 or layout.is_multimodal(name)

@@ -1,14 +1,12 @@
 """What vLLM knows of each model family: whether it has a class, and how that renames tensors."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from qconvert.checkpoint.read import Checkpoint
-from qconvert.findings import Finding
-from qconvert.models.completeness import check_complete
-from qconvert.models.families import QWEN_3_FAMILIES, has_vision
-from qconvert.models.layout import Layout
-from qconvert.models.names import Renames
+from qconvert.models.sections import has_vision
+
+Renames = tuple[tuple[str, str], ...]  # a prefix, and what a server puts in its place
+QWEN_3_FAMILIES = ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
 
 # The families that were looked up in the registry of each release of vLLM.
 IN_REGISTRY = (
@@ -44,8 +42,3 @@ def server_renames(config: Mapping[str, Any]) -> Renames | None:
     if not has_vision(config):
         return ()
     return _SERVER_RENAMES.get(str(config.get("model_type")))
-
-
-def check_loadable(checkpoint: Checkpoint, layout: Layout) -> Iterator[Finding]:
-    """Whether it holds all that its config implies, under names that vLLM looks for."""
-    return check_complete(checkpoint, layout, server_renames(checkpoint.config))

@@ -9,8 +9,7 @@ from qconvert.checkpoint.quantization.declared import Quantization
 from qconvert.formats.schemes import Scheme
 from qconvert.models import roles
 from qconvert.models.layout import HEAD, TOWER_WIDTH, Layout
-from qconvert.models.names import Renames, tower_root
-from qconvert.servers.vllm.families import LIKELY_RENAMES, server_renames
+from qconvert.servers.vllm.families import LIKELY_RENAMES, Renames, server_renames
 
 SIGLIP_MULTIPLE = 64  # vLLM builds SigLIP's MLP in 16 bits unless both its sizes divide by this
 
@@ -100,21 +99,26 @@ def declared_schemes(
             of_first_expert[key] = scheme_of(first, first, "ParallelLinear")
         schemes[name] = of_first_expert[key]
     for name in layout.other_matrices:
-        schemes[name] = scheme_of(name, _fused_name(name), _server_class(name))
+        schemes[name] = scheme_of(name, _fused_name(layout, name), _server_class(layout, name))
     return {name: scheme for name, scheme in schemes.items() if scheme}
 
 
-def _fused_name(module: str) -> str:
+def _fused_name(layout: Layout, module: str) -> str:
     """For the layers of an MTP block, which have no place in the layout."""
-    table = roles.TOWER if tower_root(module) else roles.DECODER
-    role = table.get(".".join(module.split(".")[-2:]))
+    end = ".".join(module.split(".")[-2:])
+    alike = (
+        (x for x in layout.by_block[f"{layout.decoder.prefix}.0"][:20] if x.path == end)
+        if f"{layout.decoder.prefix}.0" in layout.by_block
+        else iter(())
+    )
+    role = next((x.role for x in alike), None)
     return f"{module.rpartition('.')[0]}.{role.fused}" if role and role.fused else module
 
 
-def _server_class(module: str) -> str:
-    if "embed_tokens" in module:
+def _server_class(layout: Layout, module: str) -> str:
+    if "embed_tokens" in module or layout.is_embedding(module):
         return "VocabParallelEmbedding"
-    is_head = module.endswith((HEAD, "shared_head.head"))
+    is_head = module == layout.head or module.endswith((HEAD, "shared_head.head"))
     return "ParallelLMHead" if is_head else "ReplicatedLinear"
 
 

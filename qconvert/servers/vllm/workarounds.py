@@ -7,6 +7,7 @@ from typing import Any
 from qconvert.checkpoint.quantization.compressed_tensors import without_new_arguments
 from qconvert.checkpoint.rope import with_old_rope
 from qconvert.findings import Finding
+from qconvert.models.layout import Layout
 from qconvert.servers.base import Release
 from qconvert.servers.deployment import Deployment
 from qconvert.servers.faults import matching_faults
@@ -16,15 +17,19 @@ from qconvert.servers.vllm.kv_faults import KV_FAULTS, Q_SCALE
 from qconvert.servers.vllm.versions import MAY_HAVE_TRANSFORMERS_4, STRICT_ARGUMENTS
 
 
-def kv_scale_kinds(config: Mapping[str, Any], deployment: Deployment) -> tuple[str, ...]:
+def kv_scale_kinds(
+    config: Mapping[str, Any], layout: Layout, deployment: Deployment
+) -> tuple[str, ...]:
     """Those that an fp8 cache gets. Without a scale of their own, queries take 1.0."""
-    fails_on_q = any(x.where == Q_SCALE for x in _cache_faults(config, deployment, KINDS))
+    fails_on_q = any(x.where == Q_SCALE for x in _cache_faults(config, layout, deployment, KINDS))
     return ("k", "v") if fails_on_q else KINDS
 
 
-def fp8_cache_fault(config: Mapping[str, Any], deployment: Deployment) -> Finding | None:
+def fp8_cache_fault(
+    config: Mapping[str, Any], layout: Layout, deployment: Deployment
+) -> Finding | None:
     """Why this release would not serve the model rightly with our fp8 cache, or might not."""
-    faults = _cache_faults(config, deployment, kv_scale_kinds(config, deployment))
+    faults = _cache_faults(config, layout, deployment, kv_scale_kinds(config, layout, deployment))
     return next((fault for fault in faults if fault.code != "kv-flag-needed"), None)
 
 
@@ -36,9 +41,9 @@ def spelled_for(config: Mapping[str, Any], server: Release) -> dict[str, Any]:
 
 
 def _cache_faults(
-    config: Mapping[str, Any], deployment: Deployment, kinds: Collection[str]
+    config: Mapping[str, Any], layout: Layout, deployment: Deployment, kinds: Collection[str]
 ) -> list[Finding]:
-    served = served_model(config, None, {}, deployment.target, deployment.server, "fp8_e4m3")
+    served = served_model(config, layout, {}, deployment.target, deployment.server, "fp8_e4m3")
     ours = replace(served, quant_method="compressed-tensors", quantization_config=None)
     found = matching_faults(ours.with_kv_scales(kinds))
     return [finding for fault, finding in found if fault in KV_FAULTS]

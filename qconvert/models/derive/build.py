@@ -1,0 +1,128 @@
+"""transformers' model for a config, with real buffers and no parameters."""
+
+import json
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+import transformers
+from accelerate import init_empty_weights
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedModel
+from transformers.modeling_outputs import BaseModelOutputWithPast
+
+from qconvert.errors import first_line
+
+_LARGE = 1 << 18  # values. Buffers are smaller, or not made empty
+_MOST_TENSORS = 1 << 19
+_FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.randn)
+# Left over from training, these would change what the forward pass returns.
+_PLAIN_OUTPUT = {
+    **dict.fromkeys(["output_hidden_states", "output_attentions", "output_router_logits"], False),
+    "return_dict": True,
+}
+_USUAL_CLASSES = ("ImageTextToText", "CausalLM", "SpeechSeq2Seq", "")
+
+
+class _NoLargeTensors(TorchFunctionMode):
+    """accelerate allocates a parameter before it drops it.
+
+    A layer's experts may take 30 GB, and smaller ones leave holes in the heap for each block.
+    """
+
+    made = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _FACTORIES:
+            self.made += 1
+            if self.made > _MOST_TENSORS:
+                raise OverflowError(f"it has over {_MOST_TENSORS:,} tensors")
+            unallocated = func(*args, **(kwargs or {}) | {"device": "meta"})
+            is_weight = func is torch.empty or unallocated.ndim == 3
+            if is_weight and unallocated.is_floating_point() and unallocated.numel() >= _LARGE:
+                return unallocated
+        return func(*args, **kwargs or {})
+
+
+class HiddenStates(BaseModelOutputWithPast):
+    """An output that stands in for a part's. Each family passes on other fields of it."""
+
+    def __getattr__(self, name: str) -> None:
+        if name.startswith("_"):
+            raise AttributeError(name)
+
+
+def parse_config(content: Mapping[str, Any], code: Path | None = None) -> Any:
+    """`code` is the folder of a model whose own code the user has allowed to run."""
+    if code:
+        usual = AutoConfig.from_pretrained(code, trust_remote_code=True)
+        return type(usual).from_dict(dict(content), name_or_path=str(code))
+    with TemporaryDirectory(prefix="qconvert-") as folder:  # AutoConfig reads only files
+        Path(folder, "config.json").write_text(json.dumps(content))
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
+def build(config: Any, dtype: torch.dtype, trust_remote_code: bool = False) -> Any:
+    for section in (config, config.get_text_config()):
+        section.update(_PLAIN_OUTPUT)
+    make = _constructor(config, trust_remote_code)
+    # On the meta device proper, RoPE's frequencies would have no values.
+    with init_empty_weights(include_buffers=False), _NoLargeTensors():
+        network = make(config, dtype=dtype, attn_implementation="eager")
+    return network.eval().requires_grad_(False)
+
+
+def _constructor(config: Any, trust_remote_code: bool) -> Callable[..., Any]:
+    """The class that the config names, or else the usual one of its family."""
+    own_classes = getattr(config, "auto_map", {}) if trust_remote_code else {}
+    autos = [getattr(transformers, f"AutoModel{x and 'For'}{x}") for x in _USUAL_CLASSES]
+    if auto := next((x for x in autos if x.__name__ in own_classes), None):
+        return lambda *args, **rest: auto.from_config(*args, trust_remote_code=True, **rest)
+    for name in config.architectures or ():
+        named: Any = getattr(transformers, name, None)
+        is_model = isinstance(named, type) and issubclass(named, PreTrainedModel)
+        if is_model and type(config) is named.config_class:
+            return named._from_config
+    return next((x for x in autos if type(config) in x._model_mapping), autos[-1]).from_config
+
+
+def cause_of(error: Exception) -> str:
+    """A failed validation has its reason on the second line, and a KeyError has only the key."""
+    text = first_line(error.__cause__ or error)
+    return f"it does not know {text}" if isinstance(error, KeyError) else text
+
+
+def is_the_configs_fault(config: Mapping[str, Any], error: Exception) -> bool:
+    """Whether transformers knows the family, and refuses this config of it."""
+    if isinstance(error, ImportError | OSError) or "auto_map" in config:
+        return False
+    sections = [config, *(x for key, x in config.items() if key.endswith("_config"))]
+    kinds = [x["model_type"] for x in sections if isinstance(x, dict) and "model_type" in x]
+    is_known = all(str(kind) in CONFIG_MAPPING for kind in kinds)
+    return "model_type" in config and is_known and "Unrecognized config" not in str(error)
+
+
+class AttentionName(str):
+    """The name of an attention function of ours, which passes for the one that it wraps.
+
+    Sparse attention asks whether the name is `eager` or `sdpa`, and only then builds its mask.
+    """
+
+    __hash__ = str.__hash__
+    wraps = "eager"
+
+    def __eq__(self, other: object) -> bool:
+        return str.__eq__(self, other) is True or self.wraps == other
+
+
+def use_attention(network: nn.Module, name_for: Callable[[Any], AttentionName]) -> None:
+    """In each part of the model that lets its attention function be chosen."""
+    for part in network.modules():
+        if isinstance(part, PreTrainedModel):
+            files = {sys.modules[type(x).__module__] for x in part.modules()}
+            has_choice = any(hasattr(x, "ALL_ATTENTION_FUNCTIONS") for x in files)
+            part.config._attn_implementation = name_for(part) if has_choice else "eager"
