@@ -1,8 +1,8 @@
 """Measures a model's activations, block by block."""
 
 import math
-from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import itemgetter
 
@@ -32,7 +32,7 @@ from qconvert.planning.plan import Plan
 from qconvert.progress import say
 from qconvert.runtime.block import Block
 from qconvert.runtime.experts import Expert
-from qconvert.runtime.linear import Observer
+from qconvert.runtime.linear import Observer, linears_in
 from qconvert.runtime.model import Machine, Model
 from qconvert.runtime.passes import final_states
 from qconvert.runtime.weights import Weights
@@ -79,10 +79,14 @@ class MethodContext:
 
 @dataclass(frozen=True)
 class BlockHook:
-    """How `refine` works on each block, once `observe` has seen all the samples pass it."""
+    """How `refine` works on each block, once `observe` has seen every use of its weights.
+
+    `runs` is by block, where the model runs some more than once.
+    """
 
     observe: Observer
     after_block: Callable[[Block], None]
+    runs: Mapping[str, int]
 
 
 def calibrate(
@@ -148,10 +152,16 @@ def measure(
     for point in points:
         unvisited[block_of(point[0])].append(point)
 
+    owners = _owners(model.blocks) if hook else {}
+    runs = hook.runs if hook else {}
+    uses = Counter(x for block, own in owners.items() for x in own * runs.get(block.name, 1))
+
     def after_block(block: Block) -> None:
-        if hook and (own := unvisited.pop(block.name, None)):
-            _check_ranges(source, layout, own, ranges, dtype)
-            hook.after_block(block)
+        uses.subtract(owners[block])
+        for owner in owners[block]:
+            if hook and not uses[owner] and (own := unvisited.pop(owner.name, None)):
+                _check_ranges(source, layout, own, ranges, dtype)
+                hook.after_block(owner)
 
     model.visit_experts(show_more_tokens)
     samples = _one_wave(model, samples, result) if hook else samples
@@ -167,6 +177,13 @@ def measure(
                 f"{ENOUGH_ROUTED_TOKENS}, so it is also shown others of the layer's tokens"
             )
             result.findings.append(rules.finding("expert-rarely-routed", expert, message))
+
+
+def _owners(blocks: Sequence[Block]) -> dict[Block, list[Block]]:
+    """For each block, those whose weights it uses: itself, and any that it is tied to."""
+    by_name = {block.name: block for block in blocks}
+    used = {x: [x.name, *(block_of(y.name) for y in linears_in(x.module))] for x in blocks}
+    return {x: [by_name[y] for y in dict.fromkeys(own) if y in by_name] for x, own in used.items()}
 
 
 def _one_wave(model: Model, samples: Sequence[Sample], result: Calibration) -> Sequence[Sample]:

@@ -47,8 +47,10 @@ def mix(context: MethodContext) -> Plan:
     losses: dict[str, dict[Choice, float]] = defaultdict(lambda: defaultdict(float))
     for block in backward.blocks:
         for unit, own in backward.saved.summary(block).items():
-            as_kl = own / (2 * backward.tokens)
-            losses[unit].update(zip(priced[unit], as_kl.tolist(), strict=True))
+            # A unit loses at each use: blocks may share it, and a block may run again.
+            as_kl = own * backward.runs.get(block, 1) / (2 * backward.tokens)
+            for scheme, loss in zip(priced[unit], as_kl.tolist(), strict=True):
+                losses[unit][scheme] += loss
     in_int8 = {unit: own for unit, own in losses.items() if INT8 in own}
     finer = costly_units(plan, in_int8) if plan.prices_int8 else {}
     return best_mix(plan, losses, finer) if plan.budget else with_finer(plan, finer)

@@ -4,6 +4,7 @@ The gradient is that of a random function of the logits, drawn so that for any s
 activation, the mean square of the function's change is twice the KL divergence that it causes.
 """
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -29,10 +30,14 @@ AfterBlock = Callable[[Block, Call], None]
 
 @dataclass
 class BackwardProgress:
-    """The blocks that are done, last first, and each job's gradient at the input of the latest."""
+    """The blocks that are done, last first, and each job's gradient at the input of the latest.
+
+    `runs` says how often a sample passes each of the decoder's blocks. Only the last is followed.
+    """
 
     blocks: list[str] = field(default_factory=list)
     gradients: dict[int, Tensor] = field(default_factory=dict)
+    runs: dict[str, int] = field(default_factory=dict)
 
 
 def backward(
@@ -51,6 +56,8 @@ def backward(
     reached, generator = reached or BackwardProgress(), torch.Generator(model.device).manual_seed(0)
     with progress(label, count_steps(model, samples) * (1 + _BACKWARD_COST)) as advance:
         steps, at_end = _forward(model, samples, scratch, generator, advance)
+        passed = (model.blocks[calls[0].block] for calls in steps)
+        reached.runs = dict(Counter(block.name for block in passed if not block.in_tower))
         given = reached.gradients if reached.blocks else at_end
         reached.gradients = {job: given.pop(job).to(model.device) for job in list(given)}
         while steps:
@@ -97,14 +104,18 @@ def _forward(
     """Each block's calls without their tensors, and each job's gradient at the last output."""
     steps: list[list[Call]] = []
     last: dict[int, Tensor] = {}
+    # Where several runs of blocks take turns, any of them may be the last.
+    ends = {block.name.rpartition(".")[0]: block for block in model.decoder}.values()
     with schedule([torch.enable_grad()(model.job(sample)) for sample in samples]) as passes:
         for calls in passes:
+            for call in calls:
+                call.hidden = call.hidden.detach()
             steps.append([replace(call, hidden=call.hidden.to("meta")) for call in calls])
             narrow = {str(x.job): x.hidden.to("cpu", torch.bfloat16).contiguous() for x in calls}
             (scratch / f"inputs-{len(steps)}.safetensors").write_bytes(save(narrow))
             block = model.run_block(calls)
             block.unload()
-            if block is model.blocks[-1]:
+            if block in ends:
                 last = {call.job: hidden_of(call.output).requires_grad_() for call in calls}
             advance(len(calls))
         finals = passes.finish()

@@ -13,7 +13,7 @@ from qconvert.calibration.shared_prefix import with_opening_of
 from qconvert.checkpoint.tensors import read_finite
 from qconvert.findings import Finding
 from qconvert.methods.calibrate import MethodContext
-from qconvert.methods.refine.fold_check import FoldCheck, output_of
+from qconvert.methods.refine.fold_check import FoldCheck, outputs_of
 from qconvert.methods.refine.fold_sites import FoldSite
 from qconvert.methods.refine.folds import Fold, Folds, storable
 from qconvert.methods.refine.gradient_stats import GradientRecorder, GradientStats
@@ -45,11 +45,15 @@ Summarizer = Callable[[dict[str, GradientStats], Folds], dict[str, Tensor]]
 
 @dataclass
 class BackwardPass:
-    """`blocks` are in the order in which they were passed, each on `tokens` tokens."""
+    """`blocks` are in the order in which they were passed, each on `tokens` tokens.
+
+    `runs` says how often the model runs each of the decoder's.
+    """
 
     saved: SavedState
     blocks: list[str]
     tokens: int
+    runs: dict[str, int]
     folds: Folds = field(default_factory=Folds)
     findings: list[Finding] = field(default_factory=list)
 
@@ -64,7 +68,7 @@ def run_backward_pass(context: MethodContext, name: str, summarize: Summarizer) 
     if not resume.is_finished:
         _run(replace(context, samples=samples), saved, resume, summarize)
         saved.save_resume_point(replace(resume, is_finished=True))
-    result = BackwardPass(saved, resume.blocks, sum(map(len, samples)))
+    result = BackwardPass(saved, resume.blocks, sum(map(len, samples)), resume.runs)
     for block in result.blocks:
         folds, findings = saved.folds(block, plan.layout)
         result.folds.add(*folds)
@@ -129,7 +133,7 @@ def _gains(plan: Plan, linear: Linear) -> bool:
 def _folds(
     plan: Plan, check: FoldCheck, block: Block, call: Call, stats: dict[str, GradientStats]
 ) -> tuple[list[Fold], list[Finding]]:
-    expected, findings = output_of(block, call), []
+    expected, findings = outputs_of(block, call), []
     folds: list[Fold] = []
     for reader, sites in check.sites(block, plan.layout.by_block[block.name], call, expected):
         if not sites and _gains(plan, reader):

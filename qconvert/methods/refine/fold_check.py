@@ -1,19 +1,26 @@
 """Which folds leave a block's function as it is. The block itself is asked, in fp32."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from qconvert.checkpoint.read import Checkpoint
-from qconvert.methods.refine.fold_sites import FoldSite, inner_sites, norm_guesses
+from qconvert.methods.refine.fold_sites import (
+    FoldSite,
+    inner_sites,
+    norm_guesses,
+    reaches_other_blocks,
+)
 from qconvert.methods.refine.folds import LARGEST_FACTOR, LEAST_FACTOR, Fold, Folds
 from qconvert.models.layout import Layout, Linear
-from qconvert.runtime.block import Block, hidden_of
+from qconvert.runtime.block import Block
 from qconvert.runtime.scheduler import Call
 
-# Of what the block adds. It allows for one token in hundreds that a tie routes otherwise.
+# Of each output, or of what the block adds. It allows for one token in hundreds that a tie routes otherwise.
 _TOLERANCE = 5e-3
 
 
@@ -27,13 +34,15 @@ class FoldCheck:
     folds: Folds = field(default_factory=Folds)
 
     def sites(
-        self, block: Block, linears: Sequence[Linear], call: Call, expected: Tensor
+        self, block: Block, linears: Sequence[Linear], call: Call, expected: list[Tensor]
     ) -> Iterator[tuple[Linear, list[FoldSite]]]:
         """For each family of sites, its first reader and those that are exact, if any are."""
         kind_of_block = tuple(x.path for x in linears if not x.expert)
 
         def is_exact(sites: list[FoldSite]) -> bool:
             first = sites[0]
+            if reaches_other_blocks(self.layout, first):
+                return False
             writer = (first.writer or "").rpartition(".")[2]
             key = repr((kind_of_block, first.family, writer, first.offset))
             if key not in self.verdicts:
@@ -48,21 +57,47 @@ class FoldCheck:
         for sites in families.values():
             yield sites[0].readers[0], sites if is_exact(sites) else []
 
-    def holds(self, block: Block, call: Call, expected: Tensor, folds: Sequence[Fold]) -> bool:
+    def holds(
+        self, block: Block, call: Call, expected: list[Tensor], folds: Sequence[Fold]
+    ) -> bool:
         self.folds.add(*folds)
         block.unload()
         try:
-            found = output_of(block, call)
+            found = outputs_of(block, call)
         finally:
             self.folds.clear()
             block.unload()
-        added = (expected - call.hidden).norm(dim=-1) + 1e-4 * expected.norm(dim=-1)
-        return bool(((found - expected).norm(dim=-1) / added.clamp(min=1e-30)).mean() < _TOLERANCE)
+        pairs = zip(found, expected, strict=True)
+        return all(_error(*pair, call.hidden) < _TOLERANCE for pair in pairs)
 
 
-def output_of(block: Block, call: Call) -> Tensor:
-    with torch.no_grad():
-        return hidden_of(block.run([call])[0])
+def outputs_of(block: Block, call: Call) -> list[Tensor]:
+    """All that no fold may change: what the block returns, or leaves in a table for later ones.
+
+    Also the outputs of its parts and gates: a weak branch, or an indexer, hardly shows in those.
+    """
+    inner: list[object] = []
+    own = call.cast(call.hidden.dtype)
+    with torch.no_grad(), ExitStack() as undo:
+        for module in (*block.parts.values(), *block.gates.values()):
+            hook = module.register_forward_hook(lambda _, __, x: inner.extend(_floats(x)[:1]))
+            undo.enter_context(hook)
+        returned = block.run([own])
+    tables = [x for x in own.kwargs.values() if isinstance(x, Mapping)]
+    return _floats([returned, tables, inner])
+
+
+def _floats(tree: object) -> list[Tensor]:
+    tensors = (x for x in tree_leaves(tree) if isinstance(x, Tensor))
+    return [x.nan_to_num(0, 0, 0) for x in tensors if x.is_floating_point() and x.numel()]
+
+
+def _error(found: Tensor, expected: Tensor, given: Tensor) -> float:
+    size = expected.norm(dim=-1)
+    if expected.shape == given.shape:  # it may hold the residual stream
+        added = (expected - given.to(expected.device)).norm(dim=-1)
+        size = size.minimum(added + 1e-4 * size)
+    return ((found - expected).norm(dim=-1) / size.clamp(min=1e-30)).mean().item()
 
 
 def _hardest(sites: Sequence[FoldSite]) -> list[Fold]:

@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from qconvert.models.layout import Layout, Linear
+from qconvert.models.names import block_of, split_expert
+from qconvert.models.roles import GATES
 
 _OFFSETS = (0.0, 1.0)  # Gemma's norms, and some of Qwen's, are stored less 1
 
@@ -43,14 +45,38 @@ class FoldSite:
 def norm_guesses(
     layout: Layout, linears: Sequence[Linear]
 ) -> Iterator[tuple[Linear, list[FoldSite]]]:
-    """For each set of linears that read one input: the first, and its norm with each offset."""
+    """For each set of linears that read one input: one of them, and its norm with each offset."""
     readers: dict[str, list[Linear]] = {}
     for linear in (x for x in linears if x.role.split != "columns"):
         readers.setdefault(linear.role.norm or linear.role.source, []).append(linear)
     for members in readers.values():
-        first, norm = members[0], layout.norm_before(members[0])
+        first = min(members, key=lambda x: x.role.group == GATES)  # a router is never quantized
+        norm = _foldable_norm(layout, members)
         site = FoldSite("norm", first.columns, norm, tuple(members))
         yield first, [replace(site, offset=offset) for offset in _OFFSETS if norm]
+
+
+def _foldable_norm(layout: Layout, readers: Sequence[Linear]) -> str | None:
+    """It must have a weight for each channel, and no reader that is stored in another form."""
+    if (norm := layout.norm_before(readers[0])) is None:
+        return None
+    built = min(x for x in layout.spellings(norm) if f"{x}.weight" in layout.stored)
+    block, role = block_of(built), readers[0].role
+    traced = layout.blueprint.blocks[block][1].roles
+    wanted = {f"{block}.{path}" for path, x in traced.items() if x.norm == role.norm}
+    held = {split_expert(x)[0] for y in readers if not y.expert for x in layout.spellings(y.name)}
+    fits = {(x.columns,) for x in readers} == {layout.blueprint.tensors[f"{built}.weight"]}
+    return norm if fits and wanted <= held else None
+
+
+def reaches_other_blocks(layout: Layout, site: FoldSite) -> bool:
+    """Through tied weights, or through values that a later layer reads from the cache."""
+    is_cached = site.kind == "values" and not site.readers[0].stack.is_tower
+    if is_cached and any(x.is_shared for x in layout.attention.values()):
+        return True
+    tied = layout.blueprint.tied
+    names = {f"{x}.weight" for module in site.modules for x in layout.spellings(module)}
+    return not names.isdisjoint({*tied, *tied.values()})
 
 
 def inner_sites(layout: Layout, linears: Sequence[Linear]) -> Iterator[FoldSite]:
@@ -58,8 +84,6 @@ def inner_sites(layout: Layout, linears: Sequence[Linear]) -> Iterator[FoldSite]
     by_sublayer: dict[object, list[Linear]] = {}
     for linear in (x for x in linears if x.role.width != "other"):
         by_sublayer.setdefault(linear.sublayer, []).append(linear)
-    # A later layer that reads the same cache would see the scaled values, and no block shows that.
-    shares_values = any(x.is_shared for x in layout.attention.values())
     for *before, reader in by_sublayer.values():
         if not before or reader.role.split != "columns":
             continue
@@ -67,9 +91,10 @@ def inner_sites(layout: Layout, linears: Sequence[Linear]) -> Iterator[FoldSite]
             is_gated = sum(x.role.parts for x in before) == 2
             writer = before[-1].name if is_gated else None
             yield FoldSite("width", reader.columns, writer, (reader,), tuple(before))
-        elif reader.stack.is_tower or not shares_values:
+        else:
             heads, kv_heads = reader.role.heads, reader.role.kv_heads
             size = reader.columns // heads
-            if size * heads == reader.columns and heads % kv_heads == 0:
+            is_even = size * heads == reader.columns and heads % kv_heads == 0
+            if is_even and size * kv_heads <= before[-1].rows:
                 sharing = {"head_size": size, "repeats": heads // kv_heads}
                 yield FoldSite("values", size * kv_heads, before[-1].name, (reader,), (), **sharing)

@@ -40,7 +40,7 @@ def refine(context: MethodContext) -> None:
             folded = backward.folds.read(plan.source, name).to(dtype)
             put_tensor(writer, name, padded(plan, name, folded))
         run = _Run(plan, backward, work, result, writer)
-        hook = BlockHook(run.observe, run.round_block)
+        hook = BlockHook(run.observe, run.round_block, backward.runs)
         weights, points = Weights(plan.source, backward.folds.read), plan.calibrated_points
         measure(weights, plan.layout, points, context.samples, context.machine, result, hook)
     for fused in work.read_note(_SINGULAR) or {}:
@@ -60,13 +60,15 @@ class _Run:
     writer: ShardWriter
     hessians: dict[str, Hessian] = field(default_factory=lambda: defaultdict(Hessian))
     has_rounded: bool = False
+    passed: set[str] = field(default_factory=set)
 
     def observe(self, module: str, point: str, values: Tensor) -> None:
         layout = self.plan.layout
         if point == "input" and module in self.plan.schemes and self._lacks(module):
-            fused = layout.linears[module].fused_name
-            if module == layout.fused_groups[fused][0].name:
-                self.hessians[fused].add(values)
+            linear = layout.linears[module]
+            is_first = linear is layout.fused_groups[linear.fused_name][0]
+            if is_first and linear.block not in self.passed:  # a tower may run for each image
+                self.hessians[linear.fused_name].add(values)
 
     def round_block(self, block: Block) -> None:
         plan, layout = self.plan, self.plan.layout
@@ -85,7 +87,7 @@ class _Run:
             parts = self._round(group, read_sensitivities(saved, group), block.device)
             for linear, part in zip(group, parts, strict=True):
                 put_weight(self.writer, linear.name, plan.schemes[linear.name], part)
-        self.hessians.clear()
+        self.passed.add(block.name)
 
     def _lacks(self, module: str) -> bool:
         """Alike for the parts of a fused matrix, which are in one shard."""

@@ -39,7 +39,7 @@ class SavedState:
 
     def save_resume_point(self, at: ResumePoint) -> None:
         gradients = {} if at.is_finished else at.gradients
-        facts = dict(blocks=at.blocks, verdicts=at.verdicts, is_finished=at.is_finished)
+        facts = {key: x for key, x in vars(at).items() if key != "gradients"}
         self._save(_RESUME_POINT, {str(job): x for job, x in gradients.items()}, facts)
 
     def summary(self, block: str) -> dict[str, Tensor]:
