@@ -12,6 +12,7 @@ _NO_BUILD_TOOLS = re.compile(r"Failed to find C compiler|Command .*(cuda|hip)_ut
 _UNSUPPORTED_GPU = re.compile(
     r"no kernel image is available|invalid device function|with an unsupported toolchain"
 )
+TRUST_IT = "if you trust its code, pass --trust-remote-code"
 
 
 class QconvertError(Exception):
@@ -37,7 +38,7 @@ class UntrustedCode(QconvertError):
 def load_failure(error: Exception, message: str, hint: str) -> QconvertError:
     """For what transformers raised. It refuses a model's own code with a plain ValueError."""
     if "trust_remote_code" in str(error):
-        return UntrustedCode(message, "if you trust its code, pass --trust-remote-code")
+        return UntrustedCode(message, TRUST_IT)
     return QconvertError(message, hint)
 
 

@@ -264,13 +264,13 @@ class SchemeOptions(Options):
 # The commands.
 
 
-class PlanOptions(TargetOptions, SchemeOptions, VerdictOptions, DeviceOptions):
+class PlanOptions(TargetOptions, SchemeOptions, VerdictOptions, MachineOptions):
     model: str | Path = option(
         "A folder, or a Hub id: org/name or org/name@revision.", kw_only=False
     )
 
 
-class QuantizeOptions(PlanOptions, WriteOptions, GateOptions, PushOptions, MachineOptions):
+class QuantizeOptions(PlanOptions, WriteOptions, GateOptions, PushOptions):
     output: str | Path | None = option(
         "By default ./NAME-SCHEME-TARGET.",
         default=None,

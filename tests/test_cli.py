@@ -156,7 +156,8 @@ def test_code_that_comes_with_a_model_runs_only_when_asked(command, model_of, tm
 
     source = tiny.altered(model_of(), tmp_path / "source", config=custom)
     (source / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    assert_refused(command("quantize", source, "--target", "sm120"), "--trust-remote-code")
+    result = command("quantize", source, "--target", "sm120")
+    assert (result.status, "--trust-remote-code" in result.out) == (3, True)
     assert not (tmp_path / "ran").exists()
 
 

@@ -100,5 +100,5 @@ def test_a_model_far_larger_than_memory_is_built(model_of, tmp_path):
         config["intermediate_size"] = 1 << 36
 
     huge = open_checkpoint(tiny.altered(model_of("qwen2"), tmp_path / "huge", config=enlarge))
-    network = build_meta_model(huge, torch.float32, False)
+    network = build_meta_model(huge, torch.float32)
     assert network.model.layers[0].mlp.up_proj.weight.shape == (1 << 36, 128)

@@ -46,19 +46,26 @@ class Derived:
 
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
-    """A view, made by `with_tensors`, shows other tensors than `stored`, whose files it reads."""
+    """A view, made by `with_tensors`, shows other tensors than `stored`, whose files it reads.
+
+    It `is_trusted` if the user has allowed its own code to run.
+    """
 
     location: Location
     config: dict[str, Any]
     specs: dict[str, TensorSpec]
     shard_of: dict[str, str]
     derived: dict[str, Derived] = field(default_factory=dict)
+    is_trusted: bool = False
     _stored: "Checkpoint | None" = None
     _opened: dict[str, tuple[Path, dict[str, Entry]]] = field(default_factory=dict)
 
     @property
     def stored(self) -> "Checkpoint":
         return self._stored or self
+
+    def trusting(self, is_trusted: bool) -> "Checkpoint":
+        return replace(self, is_trusted=is_trusted)
 
     def with_tensors(
         self, added: Mapping[str, Derived], removed: Iterable[str] = ()

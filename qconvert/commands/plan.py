@@ -2,14 +2,16 @@
 
 from dataclasses import replace
 
+from qconvert import rules
 from qconvert.checkpoint.duplicate_weights import check_second_copy
 from qconvert.checkpoint.read import open_checkpoint
 from qconvert.commands.device import resolve_target
 from qconvert.commands.side_files import file_notes, with_tokenizer
+from qconvert.errors import QconvertError
 from qconvert.formats.schemes import Scheme, parse_scheme
 from qconvert.models.layout import Layout
 from qconvert.options import PlanOptions, QuantizeOptions, exclude, with_keywords
-from qconvert.planning.method import check_autoround, default_method, parse_method
+from qconvert.planning.method import NEAREST, check_autoround, default_method, parse_method
 from qconvert.planning.mixing import plan_within
 from qconvert.planning.plan import Plan, make_plan
 from qconvert.planning.resources import estimate_needs
@@ -42,7 +44,7 @@ def decide(options: PlanOptions) -> Plan:
     if recipe:
         exclude("a recipe as --method", {"--max-size": budget})
         kv_cache = "none" if kv_cache == "auto" and not recipe.has_kv_cache else kv_cache
-    source = open_checkpoint(options.model)
+    source = open_checkpoint(options.model).trusting(options.trust_remote_code)
     check_second_copy(source)
     if options.tokenizer is not None:
         source = with_tokenizer(source, options.tokenizer)
@@ -69,7 +71,23 @@ def decide(options: PlanOptions) -> Plan:
     else:
         made = plan_in(chosen or (recipe.scheme if recipe else default_scheme(gpu, version)))
     check_autoround(made.method, set(made.schemes.values()), bool(budget))
-    return made
+    return _without_a_run(made) if layout.blueprint.why_guessed else made
+
+
+def _without_a_run(made: Plan) -> Plan:
+    why, remedy = made.layout.blueprint.why_guessed, made.layout.blueprint.remedy
+    plain = replace(made, method=NEAREST) if made.method.is_auto else made
+    if plain.needs_calibration:
+        other = "a scheme that needs no data (nvfp4a16 for nvfp4), without --method or --max-size"
+        message = f"this plan must run {made.source.name}, which cannot be done: {why}"
+        raise QconvertError(message, f"choose {other}; or, {remedy}")
+    return as_nearest(made, why, remedy) if made.needs_calibration else made
+
+
+def as_nearest(made: Plan, why: str, remedy: str) -> Plan:
+    message = f"all is rounded to nearest, since the model cannot be run: {why}"
+    note = rules.finding("method-substituted", "--method", message, remedy)
+    return replace(made, method=NEAREST, findings=[*made.findings, note])
 
 
 def report_on(made: Plan, options: QuantizeOptions) -> Report:

@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from qconvert import cache, rules
+from qconvert import cache
 from qconvert.calibration.data.columns import parse_columns
 from qconvert.calibration.data.sources import calibration_rows
 from qconvert.checkpoint.borrowed_files import CompletedLocation
@@ -14,7 +14,7 @@ from qconvert.checkpoint.output.staging import Stage, staged
 from qconvert.checkpoint.record import Record, RecordedOptions, Source
 from qconvert.commands.build import BuildRequest, build, identity
 from qconvert.commands.device import check_machine
-from qconvert.commands.plan import decide, report_on
+from qconvert.commands.plan import as_nearest, decide, report_on
 from qconvert.commands.publish import check_push, push_if_passed
 from qconvert.commands.refine_advice import refine_advice
 from qconvert.commands.side_files import check_lacking
@@ -111,9 +111,7 @@ def _unless_unrunnable(plan: Plan, trust_remote_code: bool) -> Plan:
     except HubFailure:  # no fault of the model's
         raise
     except QconvertError as error:
-        message = f"all was rounded to nearest, since the model cannot be run: {error.message}"
-        note = rules.finding("method-substituted", "--method", message, error.hint)
-        return replace(plain, findings=[*plan.findings, note])
+        return as_nearest(plan, error.message, error.hint)
     return plan
 
 

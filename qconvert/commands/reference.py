@@ -40,7 +40,7 @@ class NoReference(Exception):
 def find_reference(
     given: str | Path | None, record: Record | None, checkpoint: Checkpoint
 ) -> Checkpoint:
-    reference = _find(given, record, checkpoint)
+    reference = _find(given, record, checkpoint).trusting(checkpoint.is_trusted)
     check_second_copy(reference)
     if completed := as_recorded(reference, record):
         return completed
@@ -117,7 +117,8 @@ def _from_card(name: str, checkpoint: Checkpoint) -> Checkpoint:
     """A card that was copied from the original names the model that *it* was tuned from."""
     from qconvert.checkpoint.hub.download import locate_on_hub
 
-    reference = _unasked(name, locate_on_hub)  # never a folder, even if one has that name
+    # Never a folder, even if one has that name.
+    reference = _unasked(name, locate_on_hub).trusting(checkpoint.is_trusted)
     try:
         read_original(reference)
         why = why_another(checkpoint, reference, is_consistent=False)

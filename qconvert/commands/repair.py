@@ -52,13 +52,13 @@ def repair(options: RepairOptions) -> Report:
     if options.restore_vision and reference is None:
         raise QconvertError("--restore-vision needs the original model", "pass it as --reference")
     gpu = resolve_target(options.target, options.device)
-    stored = open_checkpoint(options.checkpoint, as_served=True)
+    stored = open_checkpoint(options.checkpoint, as_served=True).trusting(options.trust_remote_code)
     earlier = read_record(stored.location)
     tp = options.tp or (earlier.options.tp if earlier else 1)
     server = options.server or (earlier.options.server if earlier else None)
     deployment = Deployment(gpu, parse_server(server), tp, False)
     folder = Path(options.output).expanduser().resolve()
-    opened = open_checkpoint(reference) if reference else None
+    opened = open_checkpoint(reference).trusting(stored.is_trusted) if reference else None
     original = read_original(as_recorded(opened, earlier) or opened) if opened else None
     inputs = [Path(calibration).expanduser().resolve()] if calibration else []
     if original:

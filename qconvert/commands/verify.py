@@ -37,7 +37,7 @@ def verify(options: VerifyOptions) -> Report:
     if options.push_to is not None:
         check_push(options.push_to, options.checkpoint, options.reference)
 
-    opened = open_checkpoint(options.checkpoint, as_served=True)
+    opened = open_checkpoint(options.checkpoint, as_served=True).trusting(options.trust_remote_code)
     record = read_record(opened.location)
     target = options.target or (record.options.target if record else None)
     gpu = resolve_target(target, options.device) if target else None
@@ -101,10 +101,11 @@ def verify(options: VerifyOptions) -> Report:
         report.skipped.append("all but the scan of stored values: the checkpoint is not understood")
         return finish(complete=False)
     report.serve_command = _serve_command(report, contents, gpu, version, options)
+    why_unrun = contents.layout.blueprint.why_guessed
     if static or has_error(report.findings):
         why = "as asked" if static else "the errors above come first"
         report.skipped.append(f"the forward pass: {why}")
-        return finish(complete=True)
+        return finish(complete=not why_unrun)
 
     from qconvert.checks.forward.reference_run import ReferenceRun  # torch loads slowly
     from qconvert.commands.verify_forward import verify_forward
@@ -115,6 +116,14 @@ def verify(options: VerifyOptions) -> Report:
         report.findings += remarks
     else:
         report.skipped.append(f"the comparison with a reference: {no_comparison}")
+    if why_unrun:
+        from qconvert.commands.verify_weights import verify_weights
+
+        report.skipped.append(f"the forward pass: {why_unrun}")
+        if original:
+            with prefetching(original):
+                verify_weights(report, contents, original)
+        return finish(complete=False)
     run = ReferenceRun(original) if original else None
     with prefetching(original or opened):
         complete, expectation = verify_forward(report, contents, run, rows, options)

@@ -22,6 +22,7 @@ from qconvert.checks.forward.run import run_checks, stop_at
 from qconvert.checks.reference.tokenizer_settings import check_tokenizer
 from qconvert.checks.self_test.kernel_choice import choose_kernels
 from qconvert.commands.self_test import check_native
+from qconvert.commands.verify_weights import verify_weights
 from qconvert.errors import QconvertError, UntrustedCode
 from qconvert.findings import Finding, has_error
 from qconvert.kernels.devices import describe_run, parse_devices
@@ -52,7 +53,16 @@ def verify_forward(
     if not has_tokenizer(checkpoint):
         report.skipped.append("the forward pass: there is no tokenizer")
         return False, None
-    loaded = _load(report, checkpoint, reference, rows, options.trust_remote_code)
+    try:
+        loaded = _load(report, checkpoint, reference, rows, options.trust_remote_code)
+    except UntrustedCode as error:
+        if "auto_map" not in checkpoint.config:
+            raise
+        # transformers has the model's class, but not its tokenizer's.
+        report.skipped.append(f"the forward pass: its tokenizer needs its own code; {error.hint}")
+        if reference:
+            verify_weights(report, contents, reference)
+        return False, None
     if loaded is None:
         return stop_at([], report, "the forward pass: the errors above come first")
     tokenizer, processor = loaded
@@ -84,7 +94,7 @@ def verify_forward(
     except Unbuildable as error:
         if error.root != checkpoint.location.root:
             raise
-        refused = _refused_config(error, reference, options.trust_remote_code)
+        refused = _refused_config(error, reference)
         return stop_at([refused], report, "the forward pass: the model cannot be built")
     report.execution = describe_run(devices, kernels.native, kernels.description)
     report.skipped += [x.what for x in shortfalls]
@@ -106,13 +116,13 @@ def _load(
     checkpoint.fetch_side_files()
     file = "config.json"
     try:
-        load_config(checkpoint, trusted)
+        load_config(checkpoint)
         file = "tokenizer_config.json"
         tokenizer = load_tokenizer(checkpoint, trusted)
         file = IMAGE_PROCESSOR
         processor = load_processor(checkpoint, trusted) if has_vision(checkpoint.config) else None
     except Unbuildable as error:
-        report.findings.append(_refused_config(error, reference, trusted))
+        report.findings.append(_refused_config(error, reference))
         return None
     except QconvertError as error:
         is_ours = isinstance(error, UntrustedCode) or isinstance(error.__cause__, ImportError)
@@ -126,9 +136,9 @@ def _load(
     return None if has_error(report.findings) else (tokenizer, processor)
 
 
-def _refused_config(error: Unbuildable, reference: Checkpoint | None, trusted: bool) -> Finding:
+def _refused_config(error: Unbuildable, reference: Checkpoint | None) -> Finding:
     if reference:  # if it is refused too, this raises: the installed transformers is at fault
-        build_meta_model(reference, torch.float32, trusted)
+        build_meta_model(reference, torch.float32)
     return rules.finding("config-invalid", "config.json", error.message)
 
 

@@ -92,7 +92,10 @@ class Modules(NamedTuple):
 
 @dataclass(frozen=True)
 class Blueprint:
-    """`why_guessed` is set if the model could not be built, so that all comes from stored names."""
+    """`why_guessed` is set if the model could not be built, so that all comes from stored names.
+
+    `remedy` then says what the user can do about it.
+    """
 
     architecture: str
     tensors: dict[str, tuple[int, ...]]
@@ -109,6 +112,8 @@ class Blueprint:
     widths: dict[str, int] = field(default_factory=dict)
     along_widths: dict[str, Along] = field(default_factory=dict)
     why_guessed: str = ""
+    remedy: str = ""
+    has_own_code: bool = False  # it was built by code that came with it
 
     @cached_property
     def blocks(self) -> dict[str, tuple[Blocks, BlockKind]]:

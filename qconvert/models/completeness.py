@@ -24,6 +24,12 @@ def wrong_shape(name: str, found: Shape, expected: Shape) -> Finding:
     return rules.finding("tensor-shape", name, message)
 
 
+def check_guessed(layout: Layout) -> Iterator[Finding]:
+    if why := layout.blueprint.why_guessed:
+        message = f"its layers are told by their names alone, and it cannot be run: {why}"
+        yield rules.finding("model-unbuilt", "config.json", message, layout.blueprint.remedy)
+
+
 def check_complete(checkpoint: Checkpoint, layout: Layout) -> Iterator[Finding]:
     blueprint, stored = layout.blueprint, layout.stored
     lost = [x for x in blueprint.multimodal if _is_lost(layout, x)]

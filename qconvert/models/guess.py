@@ -6,6 +6,7 @@ It is enough to round the weights. Nothing in it is proved, so it allows no padd
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from qconvert.checkpoint.header import natural_order
@@ -20,6 +21,7 @@ from qconvert.models.blueprint import (
     Modules,
     UnsupportedLayout,
 )
+from qconvert.models.config_limits import EXPERT_COUNTS
 from qconvert.models.names import is_mtp, is_within, split_block_name, split_expert
 from qconvert.models.read import matrices
 from qconvert.models.roles import Role, Width
@@ -28,13 +30,15 @@ from qconvert.models.sections import text_section
 _MOST_LAYERS = 1024
 _NARROW = 128
 _TOWER = re.compile(r"vis(ion|ual)|audio|speech|image|project(or|ion)|connector|vit\b|resampler")
+_LEARNT = re.compile(r"(\.weight|bias|A_log)$")
 _OUTPUT = re.compile(r"down|out|dense$|2$|^(o|c|wo)(_proj)?$|^proj$|to_h$")
 _OF_ATTENTION: dict[Width, str] = {"queries": "w?q(uery|_proj)?", "keys": "w?[kv](ey|alue|_proj)?"}
 
 Shapes = Mapping[str, tuple[int, ...]]
 
 
-def guess_blueprint(checkpoint: Checkpoint, why: str) -> Blueprint:
+@lru_cache(4)
+def guess_blueprint(checkpoint: Checkpoint, why: str, remedy: str) -> Blueprint:
     shapes = {k: x for k, x in matrices(checkpoint.specs).items() if not is_mtp(k)}
     runs: Counter[str] = Counter()
     for name, shape in shapes.items():
@@ -42,7 +46,9 @@ def guess_blueprint(checkpoint: Checkpoint, why: str) -> Blueprint:
             runs[place.prefix] += shape[0] * shape[1]
     outside = {k: x for k, x in shapes.items() if not (split_block_name(k) or _TOWER.search(k))}
     if not runs or not outside:
-        raise UnsupportedLayout(f"{why}, and its tensors' names show no blocks or no embeddings")
+        raise UnsupportedLayout(f"{why} ({remedy}), and its names show no blocks or no embeddings")
+    if 2 * max(runs.values()) <= runs.total():
+        raise UnsupportedLayout(f"{why} ({remedy}), and its blocks lie under {', '.join(runs)}")
     prefix, settings = max(runs, key=runs.__getitem__), text_section(checkpoint.config)
     # The table lies beside the blocks, and a head further out.
     near = [x for x in outside if is_within(x, prefix.rpartition(".")[0])] or list(outside)
@@ -63,16 +69,57 @@ def guess_blueprint(checkpoint: Checkpoint, why: str) -> Blueprint:
         if not is_mtp(name := stored.removesuffix("_packed"))
         if not (place := split_block_name(name)) or place.prefix != prefix or place.layer < layers
     }
+    tensors |= _lacking(tensors, prefix, layers, settings)
+    head = next(heads, "lm_head")
+    is_untied = checkpoint.config.get("tie_word_embeddings") is False
+    if (
+        is_untied
+        and "CausalLM" in str(checkpoint.config.get("architectures"))
+        and len(outside) == 1
+    ):
+        tensors[f"{head}.weight"] = outside[embeddings]
     towers = (re.match(rf".*?({_TOWER.pattern})\w*", name) for name in tensors)
     return Blueprint(
         architecture=str(next(iter(checkpoint.config.get("architectures") or ()), "its class")),
         tensors=tensors,
         stacks=[Blocks(prefix, "text", hidden, list(range(layers)), settings)],
         kinds=kinds,
-        modules=Modules(embeddings, next(heads, "lm_head")),
+        modules=Modules(embeddings, head),
         multimodal=sorted({x[0] for x in towers if x and not x[0].startswith(prefix)}),
         why_guessed=why,
+        remedy=remedy,
     )
+
+
+def _lacking(
+    tensors: Shapes, prefix: str, layers: int, settings: Mapping[str, Any]
+) -> dict[str, tuple[int, ...]]:
+    """What a block lacks that has only part of another's tensors, and is like no other.
+
+    A kind of layer that does without some, such as one that shares its keys, comes more than once.
+    """
+    held: list[dict[str, tuple[int, ...]]] = [{} for _ in range(layers)]
+    numbers = [0] * layers
+    for name, shape in tensors.items():
+        if (place := split_block_name(name)) and place.prefix == prefix and _LEARNT.search(name):
+            path, expert = split_expert(place.path)
+            held[place.layer][path] = shape
+            numbers[place.layer] = max(numbers[place.layer], 0 if expert is None else expert + 1)
+    kinds = Counter(map(frozenset, held))
+    stated = max(_count(settings, key) for key in EXPERT_COUNTS)
+    wanted: dict[str, tuple[int, ...]] = {}
+    for layer, own in enumerate(held):
+        larger = (x for x in held if own.keys() < x.keys() and kinds[frozenset(own)] == 1)
+        whole = min(larger, key=len, default=own)
+        lost = [whole[x] for x in whole if x not in own]
+        # Some first blocks do without a norm, or without what later ones read from the first.
+        is_usual = layer == 0 and own and (len(lost) > 1 or all(len(x) == 1 for x in lost))
+        for path, shape in (own if is_usual else whole).items():
+            count = max(numbers[layer], stated, 1) if "experts.E." in path else 1
+            paths = (path.replace("experts.E.", f"experts.{x}.") for x in range(count))
+            wanted |= {f"{prefix}.{layer}.{x}": shape for x in paths}
+    scaled = (x.removesuffix("_scale") for x in tensors if x.endswith(".weight_scale"))
+    return {k: x for k, x in (dict.fromkeys(scaled, ()) | wanted).items() if k not in tensors}
 
 
 def _count(settings: Mapping[str, Any], key: str) -> int:
@@ -116,12 +163,21 @@ def _roles(
 ) -> dict[str, Role]:
     """Of the matrices in one module."""
     outputs = [x for x, shape in members.items() if shape[0] == hidden and _OUTPUT.search(x)]
+    if any(_OUTPUT.search(x) and shape[0] != hidden == shape[1] for x, shape in members.items()):
+        return {}  # they are stored as [in, out]
     if not outputs or len(members) < 2:  # such as a router, which has a row for each expert
-        is_gate = "gate" in owner or "router" in owner
-        narrow = (
-            x for x in members if members[x][0] < _NARROW or is_gate or x in ("gate", "router")
-        )
-        return dict.fromkeys(narrow, Role(roles.GATES, "none"))
+
+        def steers(leaf: str) -> bool:
+            is_named = re.search(r"(gate|router)\b", f"{owner}.{leaf}")
+            return min(members[leaf]) < min(_NARROW, hidden) or bool(is_named and len(members) < 3)
+
+        group = roles.EXPERTS if owner.endswith(".E") else roles.PROJECTIONS
+        plain = Role(group, "none", sublayer=owner, source=owner)
+        return {
+            leaf: Role(roles.GATES, "none") if steers(leaf) and group != roles.EXPERTS else plain
+            for leaf, shape in members.items()
+            if hidden in shape or steers(leaf)
+        }
     output, width = outputs[-1], members[outputs[-1]][1]
     readers = {x: shape for x, shape in members.items() if x != output}
     role = Role(roles.LINEAR_ATTENTION, "rows", sublayer=owner, source=owner)

@@ -161,6 +161,7 @@ class Layout:
         """Why no scales for an fp8 cache can be calibrated, if none can."""
         cached = [self.attention[name] for name in self.attention_modules]
         reasons = {
+            f"cannot be run: {self.blueprint.why_guessed}": self.blueprint.why_guessed,
             "has no attention with a KV cache": not cached,
             "caches a latent (MLA), for which qconvert has no scales": self.is_mla,
             "has attention code that hides its keys": not all(x.is_observable for x in cached),

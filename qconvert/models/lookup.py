@@ -4,32 +4,44 @@ import json
 from collections.abc import Mapping
 from functools import cache, lru_cache
 from importlib import metadata
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from qconvert import cache as disk_cache
-from qconvert.checkpoint.digests import checksum, digest
+from qconvert.checkpoint.digests import checksum, digest, files_content
+from qconvert.checkpoint.json_files import loosely
 from qconvert.checkpoint.quantization import config as quantization_config
 from qconvert.checkpoint.read import Checkpoint
+from qconvert.errors import TRUST_IT
 from qconvert.models.blueprint import Blueprint, Modules, UnsupportedLayout, blueprint_from
 from qconvert.models.config_limits import check_limits
 from qconvert.models.guess import guess_blueprint
-from qconvert.models.names import Naming
+from qconvert.models.names import Naming, split_block_name
 
 # They differ between a model and its checkpoints, and change nothing that a blueprint holds.
 _NO_EFFECT = ("dtype", "torch_dtype", "transformers_version", "_name_or_path")
+_NAMES_TRIED = 256
 
 
 class Unbuilt(NamedTuple):
     """Why a config has no blueprint. It `is_invalid` if transformers knows the family."""
 
     why: str
+    remedy: str = "test the checkpoint on a server before you rely on it"
     is_invalid: bool = False
     lacks_library: bool = False
 
 
 class InvalidModel(UnsupportedLayout):
     """transformers knows the family, and refuses this config of it."""
+
+
+class _Code(NamedTuple):
+    """A model's own. It has no `digest` if part of it lies in another repository."""
+
+    folder: Path
+    digest: str | None
 
 
 def naming_of(checkpoint: Checkpoint) -> Naming:
@@ -39,7 +51,7 @@ def naming_of(checkpoint: Checkpoint) -> Naming:
         return Naming(found)
     if found.is_invalid:
         raise InvalidModel(found.why)
-    return Naming(guess_blueprint(checkpoint, found.why))
+    return Naming(guess_blueprint(checkpoint, found.why, found.remedy))
 
 
 def any_naming(checkpoint: Checkpoint) -> Naming:
@@ -48,17 +60,44 @@ def any_naming(checkpoint: Checkpoint) -> Naming:
     if isinstance(found, Blueprint):
         return Naming(found)
     try:
-        return Naming(guess_blueprint(checkpoint, found.why))
+        return Naming(guess_blueprint(checkpoint, found.why, found.remedy))
     except UnsupportedLayout:
         return Naming(Blueprint("", {}, [], [], Modules("", None), why_guessed=found.why))
 
 
 def find_blueprint(checkpoint: Checkpoint) -> Blueprint | Unbuilt:
-    return blueprint_of(checkpoint.config)
+    """A class of transformers' goes before the model's own code, which no server runs then."""
+    config = checkpoint.config
+    found, classes = blueprint_of(config), loosely(config, "auto_map", dict)
+    if not any(x.startswith(("AutoConfig", "AutoModel")) for x in classes):
+        return found
+    if any(check_limits(config)) or (isinstance(found, Blueprint) and _fits(checkpoint, found)):
+        return found
+    if not checkpoint.is_trusted:
+        is_enough = isinstance(found, Unbuilt) and found.lacks_library
+        return found if is_enough else Unbuilt("it needs code of its own to be built", TRUST_IT)
+    folder = checkpoint.fetch_side_files()
+    own = files_content(folder, (x for x in checkpoint.side_files() if x.endswith(".py")))
+    return _find(_as_text(config), _Code(folder, None if "--" in str(classes) else own))
+
+
+def _fits(checkpoint: Checkpoint, blueprint: Blueprint) -> bool:
+    """A class may share its name with one that came with the model, and have other tensors."""
+    naming = Naming(blueprint)
+    paths = {x.path for x in map(split_block_name, blueprint.tensors) if x}
+    weights = (x for x in checkpoint.stored.specs if x.endswith(".weight"))
+    in_blocks = ((x, place.path) for x in weights if (place := split_block_name(x)))
+    known = [path in paths or bool(naming.place(x)) for x, path in islice(in_blocks, _NAMES_TRIED)]
+    return 2 * sum(known) >= len(known)
 
 
 def blueprint_of(config: Mapping[str, Any]) -> Blueprint | Unbuilt:
-    return _find(json.dumps(_essential(quantization_config.without(config)), sort_keys=True))
+    """By transformers' own classes."""
+    return _find(_as_text(config), None)
+
+
+def _as_text(config: Mapping[str, Any]) -> str:
+    return json.dumps(_essential(quantization_config.without(config)), sort_keys=True)
 
 
 def _essential(section: Mapping[str, Any]) -> dict[str, Any]:
@@ -70,19 +109,20 @@ def _essential(section: Mapping[str, Any]) -> dict[str, Any]:
 
 
 @lru_cache(64)
-def _find(text: str) -> Blueprint | Unbuilt:
+def _find(text: str, code: _Code | None) -> Blueprint | Unbuilt:
     config = json.loads(text)
     for fault in check_limits(config):
         return Unbuilt(fault.message)
-    key = digest("blueprint", text, _deriver())
+    key = digest("blueprint", text, _deriver(), code and [code.digest])
     if (stored := disk_cache.read(key)) is None:
         from qconvert.models.derive.run import derive
 
-        made = derive(config)
-        if isinstance(made, Unbuilt) and made.lacks_library:  # the user may yet install it
+        made = derive(config, code.folder if code else None)
+        if isinstance(made, Unbuilt) and (made.lacks_library or code):  # the user may yet mend it
             return made
         stored = (json.dumps(made) if isinstance(made, Unbuilt) else made.to_json()).encode()
-        disk_cache.write(key, stored)
+        if not code or code.digest:
+            disk_cache.write(key, stored)
     is_unbuilt = stored.startswith(b"[")
     return Unbuilt(*json.loads(stored)) if is_unbuilt else blueprint_from(stored.decode())
 

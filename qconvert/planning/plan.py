@@ -14,6 +14,7 @@ from qconvert.checkpoint.read import Checkpoint
 from qconvert.errors import QconvertError
 from qconvert.findings import Finding, merge
 from qconvert.formats.schemes import INT8, SCALAR, Scheme, TensorSpec
+from qconvert.models.completeness import check_guessed
 from qconvert.models.layout import Layout
 from qconvert.planning.gpu_memory import Load, check_fit, measure_load
 from qconvert.planning.ignore_list import describe_quantization
@@ -220,7 +221,8 @@ def _changed(
 
 def require_kv_scales(layout: Layout) -> None:
     if why := layout.why_no_kv_scales:
-        raise QconvertError(f"--kv-cache fp8: {why}", "use --kv-cache none")
+        hint = "; or, ".join(filter(None, ("use --kv-cache none", layout.blueprint.remedy)))
+        raise QconvertError(f"--kv-cache fp8: {why}", hint)
 
 
 def _remarks(
@@ -231,6 +233,7 @@ def _remarks(
     substitutes: Mapping[str, tuple[Scheme | None, str]],
 ) -> Iterator[Finding]:
     """What was decided without being asked for."""
+    yield from check_guessed(layout)
     for unit, (other, why) in substitutes.items():
         message = f"{why}; it {f'takes {other.name}' if other else 'stays in 16 bits'}"
         yield rules.finding("scheme-substituted", unit, message)

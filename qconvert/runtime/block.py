@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from qconvert.runtime.experts import Experts
+from qconvert.runtime.experts import ExpertList, Experts
 from qconvert.runtime.linear import linears_in, unload_linears
 from qconvert.runtime.scheduler import Call, pause, schedule
 
@@ -32,7 +32,7 @@ class Block:
     gates: dict[str, nn.Module]
 
     def __post_init__(self) -> None:
-        self.experts = [x for x in self.module.modules() if isinstance(x, Experts)]
+        self.experts = [x for x in self.module.modules() if isinstance(x, Experts | ExpertList)]
         self._forward = self.module.forward
         self._is_loaded = False
         for linear in linears_in(self.module):
@@ -54,12 +54,21 @@ class Block:
             self.module.load_state_dict(self.read_state(), strict=False, assign=True)
             self.module.to(self.device)  # raises if any parameter was left without data
             self._is_loaded = True
+        outputs = self._run_all(calls)
+        for experts in self.experts:
+            if isinstance(experts, ExpertList):
+                experts.visit()
+        return outputs
+
+    def _run_all(self, calls: Sequence[Call]) -> list[Any]:
         if not self.experts or len(calls) == 1:
             return [self._run_one(call) for call in calls]
         with schedule([partial(self._run_one, call) for call in calls]) as passes:
             for waiting in passes:
                 with torch.set_grad_enabled(waiting[0].hidden.requires_grad):
-                    _mix_together(waiting)
+                    outputs = waiting[0].args[0].run_together(waiting)
+                for call, output in zip(waiting, outputs, strict=True):
+                    call.output = output
         return passes.finish()
 
     def _run_one(self, call: Call) -> Any:
@@ -79,15 +88,6 @@ class Block:
         empty = {name: tensor.to("meta") for name, tensor in self.module.named_parameters()}
         self.module.load_state_dict(empty, strict=False, assign=True)
         self._is_loaded = False
-
-
-def _mix_together(calls: Sequence[Call]) -> None:
-    experts = calls[0].args[0]
-    tokens = torch.cat([call.hidden for call in calls])
-    chosen, weights = (torch.cat([call.args[at] for call in calls]) for at in (1, 2))
-    outputs = experts.mix(tokens, chosen, weights).split([len(call.hidden) for call in calls])
-    for call, output in zip(calls, outputs, strict=True):
-        call.output = output
 
 
 def hidden_of(output: Any) -> Tensor:

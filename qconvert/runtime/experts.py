@@ -1,6 +1,8 @@
 """A layer's experts, in place of transformers' 3-D parameters: each is loaded alone."""
 
-from collections.abc import Callable
+import inspect
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,7 +13,7 @@ from qconvert.models import blueprint
 from qconvert.models.derive.experts import activate, finish, read_experts
 from qconvert.models.roles import GATED
 from qconvert.runtime.linear import linears_in, unload_linears
-from qconvert.runtime.scheduler import is_scheduled, pause
+from qconvert.runtime.scheduler import Call, is_scheduled, pause
 
 # Called with each expert while it is loaded, all the layer's tokens, and how many it was routed.
 Visitor = Callable[["Expert", Tensor, int], None]
@@ -85,3 +87,63 @@ class Experts(nn.Module):
         if self.form.identities:
             total += tokens * (weights * (chosen >= len(self.members))).sum(1, keepdim=True)
         return total.to(tokens.dtype)
+
+    def run_together(self, calls: Sequence[Call]) -> Sequence[Tensor]:
+        tokens = torch.cat([call.hidden for call in calls])
+        chosen, weights = (torch.cat([call.args[at] for call in calls]) for at in (1, 2))
+        return self.mix(tokens, chosen, weights).split([len(call.hidden) for call in calls])
+
+
+class ExpertList(nn.ModuleList):
+    """Experts that are modules already, as in a model's own code, whose `owner` calls each.
+
+    Under a scheduler each pauses, so that it is loaded once for the tokens of all samples.
+    """
+
+    visitor: Visitor | None = None
+    stay_loaded = _can_visit = False
+
+    def __init__(self, experts: Iterable[Any], owner: nn.Module) -> None:
+        super().__init__(experts)
+        self._forwards = [expert.forward for expert in self]
+        self._given: list[Tensor] = []
+        self._counts: Counter[int] = Counter()
+        expert: Any
+        for number, expert in enumerate(self):
+            expert.name = linears_in(expert)[0].name.rpartition(".")[0]
+            if len(inspect.signature(expert.forward).parameters) == 1:
+                expert.forward = partial(self._call, number)
+                self._can_visit = True
+        owner.register_forward_pre_hook(self._note)
+
+    def _note(self, owner: nn.Module, given: tuple[Tensor, ...]) -> None:
+        if self.visitor and self._can_visit and given:
+            self._given.append(given[0].detach().flatten(0, -2))
+
+    def _call(self, number: int, tokens: Tensor) -> Tensor:
+        if not tokens.numel():
+            return tokens
+        return pause(number, tokens, self) if is_scheduled() else self._run(number, tokens)
+
+    def _run(self, number: int, tokens: Tensor) -> Tensor:
+        self._counts[number] += tokens[..., 0].numel()
+        output = self._forwards[number](tokens)
+        if not self.stay_loaded:
+            unload_linears(self[number])
+        return output
+
+    def run_together(self, calls: Sequence[Call]) -> Sequence[Tensor]:
+        rows = [call.hidden.reshape(-1, call.hidden.shape[-1]) for call in calls]
+        outputs = self._run(calls[0].block, torch.cat(rows)).split(list(map(len, rows)))
+        # Copies, since the owner may change them in place.
+        return [x.view_as(call.hidden).clone() for x, call in zip(outputs, calls, strict=True)]
+
+    def visit(self) -> None:
+        """Once the block has run."""
+        given, counts, self._given = self._given, self._counts.copy(), []
+        if given and self.visitor:
+            tokens = torch.cat(given)
+            expert: Any
+            for number, expert in enumerate(self):
+                self.visitor(expert, tokens, counts[number])
+        self._counts.clear()

@@ -6,6 +6,7 @@ from itertools import takewhile
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 
 from qconvert.calibration.sample import Sample
@@ -53,11 +54,23 @@ def generate(
             non_finite.append(model.layout.head)
         return logits
 
-    def job() -> Tensor:
+    def cached() -> list[list[int]]:
         model.forget_positions()
         given = {"input_ids": ids, "attention_mask": mask, **inputs}
-        return network.generate(**given, logits_processor=[watch_logits])
+        return network.generate(**given, logits_processor=[watch_logits])[:, width:].tolist()
 
+    def uncached() -> list[list[int]]:
+        """Padded on the right, which no earlier token sees."""
+        rows = [list(prompt) for prompt in prompts]
+        for _ in range(length):
+            padded = pad_sequence([torch.tensor(x) for x in rows], batch_first=True)
+            logits = network(input_ids=padded.to(model.device), use_cache=False).logits
+            for row, own in zip(rows, logits, strict=True):
+                row.append(int(watch_logits(ids, own[len(row) - 1]).argmax()))
+        return [row[-length:] for row in rows]
+
+    # A model's own code is written for the cache of one release of transformers.
+    job = uncached if model.layout.blueprint.has_own_code and not inputs else cached
     resident = _blocks_that_fit(model)
     for block in resident:
         block.keep_experts_loaded()
@@ -72,7 +85,7 @@ def generate(
     for block in resident:
         block.unload()
     model.unload_head()
-    rows = passes.finish()[0][:, width:].tolist()
+    rows = passes.finish()[0]
     replies = [list(takewhile(lambda token: token not in stop, row)) for row in rows]
     return Replies(replies, non_finite[0] if non_finite else None)
 

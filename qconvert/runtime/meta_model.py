@@ -5,11 +5,12 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from transformers import AutoConfig
 
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.errors import QconvertError, UntrustedCode, is_out_of_memory, load_failure
-from qconvert.models.derive.build import build, cause_of, is_the_configs_fault
+from qconvert.models.blueprint import Blueprint
+from qconvert.models.derive.build import build, cause_of, is_the_configs_fault, read_config
+from qconvert.models.lookup import find_blueprint
 
 
 class Unbuildable(QconvertError):
@@ -20,16 +21,22 @@ class Unbuildable(QconvertError):
         self.root = checkpoint.location.root
 
 
-def load_config(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
+def load_config(checkpoint: Checkpoint) -> Any:
     folder = checkpoint.fetch_side_files()
     with _explained(checkpoint):
-        return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        return read_config(folder, _has_own_code(checkpoint))
 
 
-def build_meta_model(checkpoint: Checkpoint, dtype: torch.dtype, trust_remote_code: bool) -> Any:
-    config = load_config(checkpoint, trust_remote_code)
+def build_meta_model(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
+    config = load_config(checkpoint)
     with _explained(checkpoint):
-        return build(config, dtype, trust_remote_code)
+        return build(config, dtype, _has_own_code(checkpoint))
+
+
+def _has_own_code(checkpoint: Checkpoint) -> bool:
+    """Never so without the user's consent."""
+    found = find_blueprint(checkpoint)
+    return isinstance(found, Blueprint) and found.has_own_code
 
 
 @contextmanager

@@ -88,11 +88,12 @@ class Model:
         self.checkpoint = weights.checkpoint
         self.dtype = dtype
         self.device, self.room = machine.devices[0], machine.room
-        self.network = network = build_meta_model(self.checkpoint, dtype, machine.trust_remote_code)
         self.layout = layout = read_layout(self.checkpoint)
         if why := layout.blueprint.why_guessed:
-            hint = "check its config.json; --method nearest with --kv-cache none needs no run"
-            raise QconvertError(f"{self.checkpoint.name} cannot be run: {why}", hint)
+            raise QconvertError(
+                f"{self.checkpoint.name} cannot be run: {why}", layout.blueprint.remedy
+            )
+        self.network = network = build_meta_model(self.checkpoint, dtype)
         self.text_config = network.config.get_text_config()
         names = layout.blueprint.modules
         self.entry, self._body, self._head_owner = map(network.get_submodule, names[2:])
@@ -136,6 +137,8 @@ class Model:
                 self.taking(inputs)(input_ids=ids, use_cache=False, **inputs)
             except _Final as final:
                 return final.args[0]
+            finally:
+                _job.stops = False
             raise AssertionError("the model never called its body")
 
         return work

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from qconvert.models import roles
 from qconvert.models.derive.roles import is_plain_linear
 from qconvert.models.layout import Layout
-from qconvert.runtime.experts import Experts
+from qconvert.runtime.experts import ExpertList, Experts
 from qconvert.runtime.lazy_weight import LazyWeight
 from qconvert.runtime.linear import RowsOfProduct, StoredProduct, StreamedLinear, linears_in
 from qconvert.runtime.loading import Loader
@@ -40,6 +40,11 @@ def stream_linears(network: nn.Module, layout: Layout, loader: Loader, make: Mak
                 products[sources[0]] = StoredProduct(linears, len(place.targets) if place else 1)
             rows = _rows_of(weight, sources, layout, loader)
             network.set_submodule(name, RowsOfProduct(products[sources[0]], rows, module))
+    for name, module in list(network.named_modules()):
+        is_listed = isinstance(module, nn.ModuleList) and name.endswith("experts")
+        if is_listed and len(module) and all(x is not None and linears_in(x) for x in module):
+            owner = network.get_submodule(name.rpartition(".")[0])
+            network.set_submodule(name, ExpertList(module, owner))
 
 
 def _rows_of(weight: str, sources: list[str], layout: Layout, loader: Loader) -> Tensor:

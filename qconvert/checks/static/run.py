@@ -20,7 +20,7 @@ from qconvert.checks.static.tensors import check_tensors
 from qconvert.checks.static.unexpected_tensors import check_wrappers
 from qconvert.findings import Finding, has_error
 from qconvert.models.blueprint import UnsupportedLayout
-from qconvert.models.completeness import check_complete
+from qconvert.models.completeness import check_complete, check_guessed
 from qconvert.models.config_limits import check_limits
 from qconvert.models.lookup import InvalidModel
 
@@ -62,5 +62,5 @@ def check_static(checkpoint: Checkpoint, kv_cache_dtype: str) -> StaticResult:
     if not has_error(findings):  # it needs every global scale to be there, and positive
         findings += in_its_terms(check_fused_scales(contents), contents)
     findings += in_its_terms(check_kv_scales(contents, kv_cache_dtype), contents)
-    findings += check_share(contents)
+    findings += [*check_share(contents), *check_guessed(contents.layout)]
     return StaticResult(contents, findings, files)

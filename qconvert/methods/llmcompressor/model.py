@@ -45,10 +45,13 @@ def with_padded_config(plan: Plan, folder: Path) -> Checkpoint:
     return replace(plan.source.with_tensors({}), location=location, config=config)
 
 
-def load(plan: Plan, padded: Checkpoint, dtype: torch.dtype, trust_remote_code: bool) -> Loaded:
+def load(plan: Plan, padded: Checkpoint, dtype: torch.dtype) -> Loaded:
     """Filled from our reader, which also knows fp8 sources and every layout of experts."""
-    network = build_meta_model(padded, dtype, trust_remote_code)
+    network = build_meta_model(padded, dtype)
     loader = Loader(network, plan.layout, Weights(plan.source))
+    if not network._no_split_modules:  # a model's own code need not name its blocks
+        blocks = map(network.get_submodule, plan.layout.blueprint.blocks)
+        network._no_split_modules = sorted({type(x).__name__ for x in blocks})
     if network._supports_sdpa:
         network.set_attn_implementation("sdpa")
     text = network.config.get_text_config()

@@ -59,10 +59,11 @@ def _quantized(context: MethodContext, padded: Checkpoint) -> dict[str, Tensor]:
         )
     with _calling(plan, on_cpu, findings):
         check_arguments(plan)
-    loaded = load(plan, padded, dtype, machine.trust_remote_code)
+    loaded = load(plan, padded, dtype)
     batches: Any = [_batch(sample, dtype) for sample in context.samples]
     with _calling(plan, on_cpu, findings):
         oneshot(
+            trust_remote_code_model=plan.layout.blueprint.has_own_code,
             model=loaded.network,
             processor=object(),  # the samples are tokenized, and it must not load one
             dataset=DataLoader(batches, batch_size=None),

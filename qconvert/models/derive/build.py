@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -14,7 +14,9 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPast
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
+from qconvert.checkpoint.json_files import loosely, read_json
 from qconvert.errors import first_line
 
 _LARGE = 1 << 18  # values. Buffers are smaller, or not made empty
@@ -59,11 +61,35 @@ class HiddenStates(BaseModelOutputWithPast):
 def parse_config(content: Mapping[str, Any], code: Path | None = None) -> Any:
     """`code` is the folder of a model whose own code the user has allowed to run."""
     if code:
-        usual = AutoConfig.from_pretrained(code, trust_remote_code=True)
+        usual = read_config(code, trust_remote_code=True)
         return type(usual).from_dict(dict(content), name_or_path=str(code))
     with TemporaryDirectory(prefix="qconvert-") as folder:  # AutoConfig reads only files
         Path(folder, "config.json").write_text(json.dumps(content))
-        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        return read_config(Path(folder), trust_remote_code=False)
+
+
+def read_config(folder: Path, trust_remote_code: bool) -> Any:
+    content = read_json(folder / "config.json")
+    own, named = loosely(content, "auto_map", dict), _named_class(content.get("architectures"))
+    if not trust_remote_code and any(x.startswith(("AutoConfig", "AutoModel")) for x in own):
+        if not named and content.get("architectures"):
+            raise LookupError("its class is not one of transformers'")
+        # Kimi-K2 comes with a copy of DeepSeek-V3's classes, and vLLM reads it as that.
+        is_copy = named and str(own.get("AutoConfig")).endswith(f".{named.config_class.__name__}")
+        if is_copy and content.get("model_type") not in CONFIG_MAPPING_NAMES:
+            kind = named.config_class
+            return kind.from_dict(content | {"model_type": kind.model_type})
+    return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+
+
+def _named_class(architectures: Sequence[str] | None) -> Any:
+    """transformers has changed the case of some names, as from PhiMoE to Phimoe."""
+    for given in architectures or ():
+        spellings = (x for x in dir(transformers) if x.lower() == given.lower())
+        named = getattr(transformers, given, None) or getattr(transformers, next(spellings, ""), 0)
+        if isinstance(named, type) and issubclass(named, PreTrainedModel):
+            return named
+    return None
 
 
 def build(config: Any, dtype: torch.dtype, trust_remote_code: bool = False) -> Any:
@@ -82,11 +108,9 @@ def _constructor(config: Any, trust_remote_code: bool) -> Callable[..., Any]:
     autos = [getattr(transformers, f"AutoModel{x and 'For'}{x}") for x in _USUAL_CLASSES]
     if auto := next((x for x in autos if x.__name__ in own_classes), None):
         return lambda *args, **rest: auto.from_config(*args, trust_remote_code=True, **rest)
-    for name in config.architectures or ():
-        named: Any = getattr(transformers, name, None)
-        is_model = isinstance(named, type) and issubclass(named, PreTrainedModel)
-        if is_model and type(config) is named.config_class:
-            return named._from_config
+    named = _named_class(config.architectures)
+    if named and (trust_remote_code or type(config) is named.config_class):
+        return named._from_config
     return next((x for x in autos if type(config) in x._model_mapping), autos[-1]).from_config
 
 

@@ -36,7 +36,8 @@ def block_kind(block: nn.Module, trace: BlockTrace, settings: dict[str, Any]) ->
     stacks = {name: read_experts(x) for name, x in modules.items() if is_stack(x)}
     experts = {name: x for name, x in stacks.items() if computes_as_assumed(modules[name], x)}
     reader = _Reader(trace, modules, settings)
-    found = reader.read(has_experts=bool(stacks))
+    is_listed = any(split_expert(x)[1] is not None for x in modules)
+    found = reader.read(has_experts=bool(stacks) or is_listed)
     for name, form in experts.items():
         found |= _expert_roles(name, form, trace)
 

@@ -1,6 +1,7 @@
 """Builds the model of a config, traces it, and writes down what was found."""
 
 import inspect
+import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -13,6 +14,7 @@ import torch
 import transformers
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import __version__ as version
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.initialization import no_init_weights
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -34,6 +36,9 @@ from qconvert.models.lookup import Unbuilt
 from qconvert.models.names import block_of, is_within, split_expert
 from qconvert.models.roles import Role
 
+_LACKING_LIBRARY = re.compile(
+    r"(?:requires the (?=\w+ library)|No module named '|environment: )(\w+)"
+)
 _LEAST_LINEARS = 4  # in a numbered module that is a block without being declared one
 # Each family has its own names for these, and its config class knows them.
 _COMMON_KEYS = (
@@ -54,9 +59,23 @@ def derive(content: Mapping[str, Any], code: Path | None = None) -> Blueprint | 
             raise
         if network is not None:
             return Unbuilt(f"text cannot be followed through the model: {cause_of(error)}")
-        why = f"transformers cannot build it: {cause_of(error)}"
-        is_passing = isinstance(error, ImportError | OSError)
-        return Unbuilt(why, is_the_configs_fault(content, error), is_passing)
+        return _unbuilt(content, error, bool(code))
+
+
+def _unbuilt(content: Mapping[str, Any], error: Exception, has_own_code: bool) -> Unbuilt:
+    why = f"transformers cannot build it: {cause_of(error)}"
+    library = isinstance(error, ImportError) and _LACKING_LIBRARY.search(str(error))
+    if library and library[1] != "transformers":
+        return Unbuilt(why, f"install {library[1]}, which the model needs", lacks_library=True)
+    if has_own_code:
+        return Unbuilt(f"its own code fails on transformers {version}: {cause_of(error)}")
+    if (kind := content.get("model_type")) not in transformers.CONFIG_MAPPING:
+        why = f"transformers {version} does not know the model_type {kind!r:.60}"
+        return Unbuilt(why, "upgrade transformers, or else test the checkpoint on a server")
+    is_invalid, is_passing = is_the_configs_fault(content, error), isinstance(error, OSError)
+    return Unbuilt(
+        why, is_invalid=is_invalid, lacks_library=is_passing or isinstance(error, ImportError)
+    )
 
 
 @contextmanager
@@ -80,6 +99,8 @@ def _describe(content: Mapping[str, Any], network: Any, code: Path | None) -> Bl
     with tracer:
         entry = _pass_text(network, tracer)
     text = list(tracer.traces)
+    if code and tracer.traces[text[0]].shape[:-1] != (1, TOKENS):
+        raise ValueError("its blocks do not take [batch, tokens, hidden]")
     modules = _find_modules(network, entry, text, tracer)
     multimodal = list(_multimodal(network, blocks, text, tracer))
     stacks, kinds, sections, paddable = _read_stacks(network, blocks, tracer)
@@ -99,6 +120,7 @@ def _describe(content: Mapping[str, Any], network: Any, code: Path | None) -> Bl
         renamings=list(map(_renaming, get_model_conversion_mapping(network))),
         widths=widths,
         along_widths=along,
+        has_own_code=bool(code),
     )
     examples = {id(kind): block for block, (_, kind) in made.blocks.items()}
     return replace(made, kinds=[_with_keys(made, examples[id(x)], x) for x in kinds])
@@ -151,17 +173,27 @@ def _pass_text(network: nn.Module, tracer: Tracer) -> str:
 
 def _find_modules(network: Any, entry: str, blocks: list[str], tracer: Tracer) -> Modules:
     part, names = network.get_submodule(entry), {x: name for name, x in network.named_modules()}
-    embeddings = names[part.get_input_embeddings()]
+    try:
+        embeddings = names[part.get_input_embeddings()]
+    except NotImplementedError:  # a model's own code need not say
+        embeddings = next(
+            x for x in tracer.called if isinstance(network.get_submodule(x), nn.Embedding)
+        )
     around = [x for x in tracer.called if all(is_within(block, x) for block in blocks)]
     last = next(x for x in reversed(tracer.called) if hasattr(network.get_submodule(x), "weight"))
-    head = names.get(part.get_output_embeddings(), last) if part.can_generate() else None
-    if head is None and network.can_generate():
+    head = names.get(part.get_output_embeddings(), last) if _generates(part) else None
+    if head is None and _generates(network):
         raise ValueError("it does not reach the head")
     if head is None:
         base = names[part.base_model]
         return Modules(embeddings, None, entry, base if base in around else entry, entry)
     body = next(x for x in around if not is_within(head, x))
     return Modules(embeddings, head, entry, body, around[around.index(body) - 1])
+
+
+def _generates(model: Any) -> bool:
+    """A model's own code may leave generating to the server."""
+    return model.can_generate() or type(model).__name__.endswith("ForCausalLM")
 
 
 def _multimodal(

@@ -70,6 +70,7 @@ class BlockTrace:
     entangled: set[str] = field(default_factory=set)
     leaky: set[Hashable] = field(default_factory=set)
     output: Any = None
+    shape: tuple[int, ...] = ()  # of its input
 
 
 def _key(tensor: Tensor) -> StorageWeakRef:
@@ -134,7 +135,7 @@ class Tracer(TorchDispatchMode):
             given = _tensors(args, rest)
             for tensor in given:
                 self._origins[_key(tensor)] = frozenset()
-            self._now = trace = BlockTrace(name, given[0].shape[-1])
+            self._now = trace = BlockTrace(name, given[0].shape[-1], shape=given[0].shape)
             try:
                 trace.output = forward(*args, **rest)
             finally:
