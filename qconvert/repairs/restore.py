@@ -1,10 +1,12 @@
-"""What is taken from the original model: a tower, MTP layers, and what steers a block."""
+"""What is taken from the original model: a tower, MTP layers, and what no method changes."""
 
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 from qconvert.checkpoint.read import Checkpoint, Derived
-from qconvert.checks.weights.unquantized import check_steering
+from qconvert.checks.weights.copied import check_fixed, is_fixed
+from qconvert.checks.weights.transforms import find_rotation
 from qconvert.models.completeness import check_complete
 from qconvert.models.layout import Layout
 from qconvert.repairs.state import RepairState
@@ -54,14 +56,26 @@ def restore_mtp(state: RepairState, reference: Checkpoint, original: Layout) -> 
     state.note("restored the MTP layers from the reference", lost)
 
 
-def restore_steering(state: RepairState, reference: Checkpoint) -> None:
+def restore_fixed(state: RepairState, reference: Checkpoint, original: Layout) -> None:
     """A router's correction and the like. No method changes them, so the reference's are right."""
-    names = [fault.where for fault in check_steering(state.contents, reference)]
-    originals = state.layout.naming.by_neutral(reference.specs)
-    state.change(
-        {x: _copy(reference, originals[state.layout.naming.neutral(x)]) for x in names}, names
-    )
-    state.note("restored from the reference", names)
+    layout, checkpoint = state.layout, state.checkpoint
+    tables = (checkpoint, layout.embedding_tensor), (reference, original.embedding_tensor)
+    if len({x.specs[name].shape if name in x.specs else None for x, name in tables}) > 1:
+        return  # then nothing tells whether it is rotated
+    is_rotated = find_rotation(*tables[0], *tables[1]) is not None
+    originals = layout.naming.by_neutral(reference.specs)
+    faults = check_fixed(state.contents, reference, is_rotated), check_complete(checkpoint, layout)
+    restored = {
+        name: _copy(reference, theirs)
+        for name in (fault.where for fault in chain(*faults))
+        if (theirs := originals.get(layout.naming.neutral(name)))
+        and name.removesuffix(".weight") not in state.schemes
+        and is_fixed(layout, name, reference.specs[theirs].shape, is_rotated)
+    }
+    if restored:
+        state.change(restored, restored)
+        state.layout = read_layout(state.checkpoint)
+    state.note("restored from the reference", restored)
 
 
 def _copy(source: Checkpoint, name: str) -> Derived:

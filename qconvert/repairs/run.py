@@ -52,13 +52,15 @@ def repair_files(state: RepairState, request: RepairRequest, work: Work) -> list
         ):
             restore.restore_tower(state, reference)
         restore.restore_mtp(state, reference, layout)
-        restore.restore_steering(state, reference)
+        restore.restore_fixed(state, reference, layout)
     drop_leftovers(state)
 
     bad, checkpoint = state.bad_tensors(), state.checkpoint
     incomplete = [x.where for x in check_complete(checkpoint, state.layout)]
     beyond_data = [
-        x for x in bad if not (x.endswith("input_global_scale") or scales.KV_SCALE.search(x))
+        x
+        for x in bad
+        if not (x.endswith("input_global_scale") or scales.is_kv_scale(state.layout, x))
     ]
     if broken := sorted({*incomplete, *beyond_data}, key=natural_order):
         state.left.append(f"missing or damaged, and only quantizing again helps: {counted(broken)}")
@@ -88,7 +90,8 @@ def _repair_scales(
     is_undeclared = wanted and state.kv_strategy is None
     if is_undeclared:
         state.kv_strategy = scales.stored_kv_strategy(state)
-    is_sound = state.layout.is_mla or scales.are_kv_scales_sound(state, bad, request.deployment)
+    is_sound = bool(state.layout.why_no_kv_scales)  # qconvert could make no better ones
+    is_sound = is_sound or scales.are_kv_scales_sound(state, bad, request.deployment)
     if is_undeclared and is_sound:
         state.changed.append("set kv_cache_scheme, so that the stored KV scales are used")
     elif is_undeclared:

@@ -17,6 +17,7 @@ from qconvert.checks.static.kv_cache import check_kv_scales
 from qconvert.findings import Finding
 from qconvert.formats.schemes import SCALAR
 from qconvert.methods.calibrate import Data, calibrate
+from qconvert.models.layout import Layout
 from qconvert.repairs.state import RepairState, counted, derived
 from qconvert.runtime.memory import within_memory
 from qconvert.runtime.model import Machine
@@ -25,14 +26,19 @@ from qconvert.servers.deployment import Deployment
 from qconvert.servers.vllm.kv_cache import KINDS, find_scale, scale_name
 from qconvert.servers.vllm.kv_support import PER_HEAD_SCALES, fp8_cache_support
 
-KV_SCALE = re.compile(r"self_attn\..*\b([qkv]|kv|prob|key|value)_scale$")
+_KV_SCALE = re.compile(r"\.(([qkv]|kv|prob|key|value)_|(q|[kv]_cache)\.)scale$")
+
+
+def is_kv_scale(layout: Layout, name: str) -> bool:
+    """A model may have a parameter of its own with such a name."""
+    return bool(_KV_SCALE.search(name)) and not layout.naming.place(name)
 
 
 def wants_kv_scales(state: RepairState, kv_cache: str, deployment: Deployment) -> bool:
     """Whether the output has an fp8 cache. `auto` gives none to a checkpoint made without one."""
     if kv_cache != "auto":
         return kv_cache == "fp8"
-    if fp8_cache_support(deployment.target) == "unconfirmed" or state.layout.is_mla:
+    if fp8_cache_support(deployment.target) == "unconfirmed" or state.layout.why_no_kv_scales:
         return state.kv_strategy is not None
     was_meant = state.kv_strategy is not None or stored_kv_strategy(state) is not None
     return was_meant and fp8_cache_support(deployment.target) == "yes"
@@ -53,13 +59,13 @@ def are_kv_scales_sound(state: RepairState, bad: Collection[str], deployment: De
     return (
         state.kv_strategy in strategies
         and not any(check_kv_scales(state.contents, "auto"))
-        and not any(map(KV_SCALE.search, bad))
+        and not any(is_kv_scale(state.layout, name) for name in bad)
     )
 
 
 def drop_kv_scales(state: RepairState) -> bool:
     """False if there was nothing to drop."""
-    names = list(filter(KV_SCALE.search, state.checkpoint.specs))
+    names = [name for name in state.checkpoint.specs if is_kv_scale(state.layout, name)]
     had_any = bool(names or state.kv_strategy)
     state.change({}, names)
     state.kv_strategy = None

@@ -16,6 +16,7 @@ from qconvert.checks.weights.against_reference import (
     measure,
     suspect_in,
 )
+from qconvert.checks.weights.copied import check_fixed, check_lone_changes
 from qconvert.checks.weights.transforms import find_order, find_rotation
 from qconvert.checks.weights.unmerged_adapter import Inputs, Spike, check_fine_tuning
 from qconvert.checks.weights.unmerged_adapter import measure as measure_spikes
@@ -23,7 +24,6 @@ from qconvert.checks.weights.unquantized import (
     check_embeddings,
     check_mtp,
     check_projector,
-    check_steering,
 )
 from qconvert.formats.schemes import INT8, NVFP4
 from qconvert.formats.weight import encode
@@ -200,8 +200,8 @@ PROJECTOR, LAYER = "multi_modal_projector", "error layer-damaged"
     [
         (check_embeddings, EMBEDDINGS, 1, 1.0152, 1.016, LAYER),
         (check_embeddings, EMBEDDINGS, 0, 0.97e-4, 1.03e-4, LAYER),
-        (check_steering, f"{BLOCK}.self_attn.sinks", 1, 1.0152, 1.016, DAMAGED),
-        (check_steering, f"{BLOCK}.self_attn.sinks", 0, 1.52e-6, 1.6e-6, DAMAGED),
+        (check_fixed, f"{BLOCK}.self_attn.sinks", 1, 1.0152, 1.016, DAMAGED),
+        (check_fixed, f"{BLOCK}.self_attn.sinks", 0, 1.52e-6, 1.6e-6, DAMAGED),
         (check_plain_projector, f"{PROJECTOR}.linear_1.weight", 1, 1.0152, 1.016, LAYER),
         (check_plain_projector, f"{PROJECTOR}.norm.weight", 0, 0.0038, 0.004, LAYER),
         (check_quantized_projector, f"{PROJECTOR}.linear_1.weight", 1, 1.245, 1.255, LAYER),
@@ -222,6 +222,25 @@ def test_a_tensor_that_is_copied(sides, check, name, original, sound, damaged, e
 def test_a_norms_slack_is_for_each_of_its_values(sides, error, expected):
     tensors = ({f"{PROJECTOR}.norm.weight": torch.full((64,), x)} for x in (error, 0.0))
     assert found(check_plain_projector(*sides(*tensors))) == expected
+
+
+NORM = f"{BLOCK}.input_layernorm.weight"
+
+
+@pytest.mark.parametrize(
+    ("weight", "norm", "expected"),
+    [
+        *((1.28, 1, None), (1.32, 1, DAMAGED), (1 / 1.28, 1, None), (1 / 1.32, 1, DAMAGED)),
+        *((1, 1.58, None), (1, 1.62, DAMAGED), (1, 0, DAMAGED)),  # the norm may be stored less 1
+        (2, 0.5, None),
+        *((1 + 0.078 * chequers(1), 2, DAMAGED), (1 + 0.082 * chequers(1), 2, None)),
+    ],
+)
+def test_a_change_that_nothing_makes_up_for(sides, weight, norm, expected):
+    ours = {f"{Q}.weight": ORIGINAL * weight, NORM: torch.full((128,), float(norm))}
+    contents, reference = sides(ours, {})
+    measured = measure(contents, Weights(contents.checkpoint), reference, torch.device("cpu"))
+    assert found(check_lone_changes(contents, reference, measured)) == expected
 
 
 def spike(**changes):

@@ -26,7 +26,7 @@ from qconvert.checks.forward.rtn_baseline import rtn_weights
 from qconvert.checks.reference.same_model import another_model
 from qconvert.checks.static.side_files import TOKENIZER
 from qconvert.checks.static.vocabulary import check_ids
-from qconvert.checks.weights import against_reference, unmerged_adapter, unquantized
+from qconvert.checks.weights import against_reference, copied, unmerged_adapter, unquantized
 from qconvert.checks.weights.transforms import find_rotation
 from qconvert.findings import Finding, has_error
 from qconvert.reports.report import Report
@@ -129,13 +129,15 @@ def _find_damage(
             report.findings += unquantized.check_embeddings(contents, original)
     suspect_in = partial(against_reference.suspect_in, alike)
     report.findings += layer_damage.check_stages(faults, contents.layout.experts, suspect_in)
-    report.findings += unquantized.check_steering(contents, original)
+    report.findings += copied.check_fixed(contents, original, reference.rotation is not None)
     if reference.rotation is not None:
         report.skipped.append("the comparison of single weights: the checkpoint is rotated")
         return
     report.findings += unquantized.check_projector(contents, weights, original)
     report.findings += unquantized.check_mtp(contents, original)
     report.findings += against_reference.check_weights(alike)
+    if not has_error(report.findings):
+        report.findings += copied.check_lone_changes(contents, original, alike)
     if not has_error(report.findings):
         spikes = unmerged_adapter.measure(run.inputs, contents, weights, original)
         loss = partial(loss_over_nearest, comparison, reference)

@@ -34,6 +34,7 @@ class WeightComparison:
     """`cosine` and `scale` are the median row's. `wrong_rows` differ though most do not.
 
     `group_error` is the relative error that lies in the size of groups of 16, if most does.
+    `smoothing` is how far the median column's factor is from 1.
     `imbalance` is the part of its columns' smoothing that the norm before it does not undo.
     """
 
@@ -43,10 +44,17 @@ class WeightComparison:
     wrong_rows: list[int]
     group_error: float
     imbalance: float = 0.0
+    smoothing: float = 0.0
 
     @property
     def is_scaled(self) -> bool:
         return abs(self.scale - 1) > thresholds.WEIGHT_SCALE_ERROR
+
+    @property
+    def is_changed(self) -> bool:
+        """By more than rounding."""
+        is_smoothed = self.smoothing > thresholds.WEIGHT_SCALE_ERROR
+        return self.is_scaled or is_smoothed or self.error > thresholds.QUANTIZED_ERROR
 
 
 def measure(
@@ -55,6 +63,9 @@ def measure(
     layout, found = contents.layout, {}
     originals = layout.naming.by_neutral(reference.specs)
     modules = [*layout.linears, *([layout.head] * (layout.head in layout.other_matrices))]
+    # Other tools also quantize what lies outside the blocks.
+    outside = (x for x in contents.schemes if x != layout.head and not layout.stack_of(x))
+    modules += [x for x in outside if not (layout.is_multimodal(x) or layout.is_speculative(x))]
     imbalance = imbalance_between(contents.checkpoint, layout, reference)
     widening: dict[object, list[Linear]] = {}
     for x in layout.linears.values():
@@ -81,7 +92,7 @@ def measure(
             shape = reference.specs[original].shape if original else ()
             # The second half of a padded, stacked matrix starts elsewhere.
             is_shifted = linear and linear.role.parts > 1 and shape[:1] != (linear.rows,)
-            fits = all(map(int.__le__, shape, layout.shape_of(module)))
+            fits = len(shape) == 2 and all(map(int.__le__, shape, layout.shape_of(module)))
             if original and fits and not is_shifted:
                 # No method scales what is added to the residual stream, nor the logits.
                 has_fixed_rows = linear is None or linear.role.split == "columns"
@@ -92,7 +103,8 @@ def measure(
                 scheme = contents.schemes.get(module)
                 has_groups = scheme is not None and not scheme.format.has_row_scales
                 sums, smoothing = _row_sums(*sides, (shape[0], shape[1]), has_groups)
-                found[module] = _summarise(sums, has_fixed_rows)
+                spread = (smoothing - 1).abs().median().item()
+                found[module] = replace(_summarise(sums, has_fixed_rows), smoothing=spread)
                 if linear and found[module].cosine > thresholds.ALIKE_COSINE:
                     found[module] = replace(found[module], imbalance=imbalance(linear, smoothing))
             advance(1)

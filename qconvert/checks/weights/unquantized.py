@@ -1,4 +1,4 @@
-"""Tensors that every method copies, and that no stage shows well, against the reference's."""
+"""The projector, MTP layers and embeddings against the reference's. No stage shows them well."""
 
 import math
 from collections.abc import Iterator
@@ -15,40 +15,7 @@ from qconvert.formats.schemes import FLOAT_DTYPES
 from qconvert.formats.weight import decode
 from qconvert.runtime.weights import Weights
 
-# They steer routing, or what linear attention forgets.
-_CORRECTION = "e_score_correction_bias"
-_STEERING = (_CORRECTION, ".A_log", ".dt_bias", ".conv1d.weight", ".sinks")
-
 _ROWS_AT_ONCE = 2048
-
-
-def check_steering(contents: Contents, reference: Checkpoint) -> Iterator[Finding]:
-    ours = contents.checkpoint
-    originals = contents.layout.naming.by_neutral(
-        x for x in reference.specs if x.endswith(_STEERING)
-    )
-    for name in ours.specs:
-        original = (
-            originals.get(contents.layout.naming.neutral(name))
-            if name.endswith(_STEERING)
-            else None
-        )
-        if not original or contents.layout.is_speculative(name):
-            continue
-        found, expected = read_tensor(ours, name), read_tensor(reference, original)
-        if name.endswith(_CORRECTION):
-            # Only differences between experts count. They may be so much smaller than the values
-            # that a cast to 16 bits erases them.
-            spread = expected.float() - expected.float().mean()
-        else:
-            spread = expected = expected.to(found.dtype).float()
-        error = _distance(found.float(), expected.float()) / (spread.norm() + thresholds.TINY_NORM)
-        if not error <= thresholds.CAST_ERROR:  # it may be NaN
-            message = f"{name} is {error:.0%} off the reference's"
-            if (now := ours.specs[name].dtype) != (before := reference.specs[original].dtype):
-                message += f": it is {now}, and {before} there"
-            fix = "run `qconvert repair` with --reference, which restores it"
-            yield rules.finding("weight-damaged", name, message, fix)
 
 
 def check_projector(
@@ -66,12 +33,12 @@ def check_projector(
         served = weights.linear(module) if suffix == "weight" else None
         found = decode(served.shares[0]) if served else read_tensor(contents.checkpoint, name)
         expected = read_tensor(reference, original).float()
-        size, distance = expected.norm() + thresholds.TINY_NORM, _distance(found.float(), expected)
+        size, off = expected.norm() + thresholds.TINY_NORM, distance(found.float(), expected)
         # A tool may add Gemma's 1 to a norm in 16 bits, and take it off again.
         slack = thresholds.BF16_STEP * expected.numel() ** 0.5 if module.endswith("norm") else 0
         allowed = thresholds.QUANTIZED_ERROR if served else thresholds.CAST_ERROR
-        if distance > allowed * size + slack:
-            message = f"{name} is {distance / size:.0%} off the reference's"
+        if off > allowed * size + slack:
+            message = f"{name} is {off / size:.0%} off the reference's"
             fix = "run `qconvert repair` with --reference and --restore-vision"
             yield rules.finding("layer-damaged", module, message, fix)
 
@@ -87,7 +54,7 @@ def check_mtp(contents: Contents, reference: Checkpoint) -> Iterator[Finding]:
             continue
         if name in stored:
             found, expected = (read_tensor(x, name).float() for x in (ours, reference))
-            error = _distance(found, expected) / (expected.norm() + thresholds.TINY_NORM)
+            error = distance(found, expected) / (expected.norm() + thresholds.TINY_NORM)
             is_far = error > thresholds.QUANTIZED_ERROR
             # A stacked gate and up that is padded cannot be cut back at its end.
             is_comparable = "gate_up" not in name or ours.specs[name] == reference.specs[name]
@@ -99,7 +66,7 @@ def check_mtp(contents: Contents, reference: Checkpoint) -> Iterator[Finding]:
             yield rules.finding("mtp-damaged", name, message)
 
 
-def _distance(found: Tensor, expected: Tensor) -> float:
+def distance(found: Tensor, expected: Tensor) -> float:
     """`found` may be padded."""
     if found.ndim != expected.ndim or any(map(int.__lt__, found.shape, expected.shape)):
         return math.inf
@@ -108,18 +75,19 @@ def _distance(found: Tensor, expected: Tensor) -> float:
 
 def check_embeddings(contents: Contents, reference: Checkpoint) -> Iterator[Finding]:
     """Every row, since a run reads only a few."""
-    module, name = contents.layout.embeddings, contents.layout.embedding_tensor
-    originals = contents.layout.naming.by_neutral(
-        x for x in reference.specs if ".experts." not in x
-    )
-    sides, wrong = (
-        ((contents.checkpoint, name), (reference, originals[contents.layout.naming.neutral(name)])),
-        [],
-    )
-    for ids in torch.arange(contents.checkpoint.specs[name].shape[0]).split(_ROWS_AT_ONCE):
+    layout, name = contents.layout, contents.layout.embedding_tensor
+    originals = layout.naming.by_neutral(x for x in reference.specs if ".experts." not in x)
+    original = originals[layout.naming.neutral(name)]
+    if wrong := wrong_rows((contents.checkpoint, name), (reference, original)):
+        message = f"{len(wrong)} rows of {name} are not the reference's, first row {wrong[0]}"
+        yield rules.finding("layer-damaged", layout.embeddings, message)
+
+
+def wrong_rows(*sides: tuple[Checkpoint, str]) -> list[int]:
+    """Of a table, ours first. Few rows are in memory at a time."""
+    count, wrong = min(x.specs[name].shape[0] for x, name in sides), []
+    for ids in torch.arange(count).split(_ROWS_AT_ONCE):
         ours, theirs = (read_rows(*side, ids).float() for side in sides)
         allowed = thresholds.CAST_ERROR * theirs.norm(dim=1) + thresholds.TINY_NORM
         wrong += ids[(ours - theirs).norm(dim=1) > allowed].tolist()
-    if wrong:
-        message = f"{len(wrong)} rows of {name} are not the reference's, first row {wrong[0]}"
-        yield rules.finding("layer-damaged", module, message)
+    return wrong

@@ -20,7 +20,7 @@ from qconvert.models.layout import Layout, Linear
 from qconvert.runtime.block import Block
 from qconvert.runtime.scheduler import Call
 
-# Of each output, or of what the block adds. It allows for one token in hundreds that a tie routes otherwise.
+# Of each output, or of what the block adds. A tie may route one token in hundreds otherwise.
 _TOLERANCE = 5e-3
 
 
