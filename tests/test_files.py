@@ -1,7 +1,6 @@
 """All that a server reads besides the quantized tensors, alone and against the reference."""
 
 import json
-import runpy
 import shutil
 import subprocess
 import sys
@@ -15,7 +14,9 @@ from safetensors.torch import save_file
 from tiny import QUICK, altered, by_code, read_tensors
 
 import qconvert
-from qconvert.checks.static import config_values
+from qconvert.checkpoint.read import open_checkpoint
+from qconvert.checks.reference.config import check_config
+from qconvert.models.config_limits import check_limits
 
 ROOT = Path(__file__).parents[1]
 INDEX = "model.safetensors.index.json"
@@ -228,11 +229,23 @@ def test_saving_through_transformers_at_most_moves_rope(family_of, tmp_path, fam
     assert found(tmp_path, original) == ({"warning config-too-new"} if moved else set())
 
 
-def test_the_table_of_defaults_is_that_of_transformers():
-    table = runpy.run_path(str(ROOT / "scripts/config_defaults.py"))["table"]()
-    for row in map(json.loads, table.splitlines()):
-        stored = config_values.family_defaults()[row["model_type"]]["values"]
-        assert {key: row["values"].get(key, value) for key, value in stored.items()} == stored
+@pytest.mark.parametrize(
+    ("key", "value", "is_refused"),
+    [
+        *(("n_layers", 1024, False), ("n_layers", 1025, True), ("num_labels", 10**9, True)),
+        *(("audio_config", {"encoder_layers": 10**9}, True), ("moe_num_groups", 10**9, True)),
+        *(("num_experts", -1, False), ("intermediate_size", [256, None, -1], False)),
+    ],
+)
+def test_any_absurd_count_is_refused_and_none_is_no_count(key, value, is_refused):
+    assert any(check_limits({key: value}, allows_none=True)) == is_refused
+
+
+def test_a_width_may_grow_under_any_name(model_of):
+    narrow, wide = (model_of("opt", ffn_dim=x, word_embed_proj_dim=128) for x in (200, 256))
+    assert not list(check_config(open_checkpoint(wide), open_checkpoint(narrow)))
+    (finding,) = check_config(open_checkpoint(narrow), open_checkpoint(wide))
+    assert (finding.where, finding.severity) == ("ffn_dim", "error")
 
 
 def test_a_damaged_config_is_not_excused_as_another_model(checkpoint_of, model_of, tmp_path):

@@ -37,11 +37,11 @@ def source(tmp_path_factory):
     classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnForCausalLM"}
     config = tiny.SIZES | {
         "n_routed_experts": 4,
-        "use_cache": True,
         "moe_intermediate_size": 128,
         "auto_map": classes,
     }
     config |= {"model_type": "own", "architectures": ["OwnForCausalLM"], "torch_dtype": "bfloat16"}
+    config["use_cache"] = True
     torch.manual_seed(0)
     state = own_code.OwnForCausalLM(own_code.OwnConfig(**config)).state_dict()
     state[f"{BLOCK}.ffn.gate.weight"].normal_(0, 0.1)

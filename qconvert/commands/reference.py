@@ -17,7 +17,6 @@ from qconvert.checkpoint.record import Record, Source
 from qconvert.checks.contents import Contents
 from qconvert.checks.reference.run import check_original
 from qconvert.checks.reference.same_model import another_model, shares_embeddings, why_another
-from qconvert.checks.static.config_values import is_known_family
 from qconvert.commands.side_files import as_recorded, changed_since, completed_by
 from qconvert.errors import QconvertError, first_line
 from qconvert.findings import Finding, has_error
@@ -138,7 +137,7 @@ def compare_files(
     report: Report, checkpoint: Checkpoint, reference: Checkpoint, contents: Contents | None
 ) -> None:
     """Adds what the reference's config, small files and headers show."""
-    for fault in check_limits(reference.config) if is_known_family(reference.config) else ():
+    for fault in check_limits(reference.config, allows_none=True):
         raise QconvertError(f"the reference is damaged: {fault.message}", "download it again")
     is_broken = has_error(report.findings)
     if why := why_another(checkpoint, reference, contents is not None and not is_broken):

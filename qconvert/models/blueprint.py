@@ -80,6 +80,18 @@ class Blocks(NamedTuple):
     settings: dict[str, Any]  # its section of the config, with the defaults filled in
 
 
+class Settings(NamedTuple):
+    """A section of the config as transformers reads it, with the defaults filled in.
+
+    Its class declares the `known` keys, and has `aliases` for the usual names of some.
+    """
+
+    values: dict[str, Any]
+    known: list[str]
+    aliases: dict[str, str]
+    default_theta: Any
+
+
 class Modules(NamedTuple):
     """The modules that a run needs to know. An empty name is the whole model's."""
 
@@ -113,6 +125,7 @@ class Blueprint:
     along_widths: dict[str, Along] = field(default_factory=dict)
     why_guessed: str = ""
     remedy: str = ""
+    settings: dict[str, Settings] = field(default_factory=dict)  # by prefix, as `text_config.`
     has_own_code: bool = False  # it was built by code that came with it
 
     @cached_property
@@ -149,6 +162,7 @@ def blueprint_from(text: str) -> Blueprint:
     raw["stacks"] = [Blocks(*row) for row in raw["stacks"]]
     raw["modules"] = Modules(*raw["modules"])
     raw["renamings"] = [Renaming(*row) for row in raw["renamings"]]
+    raw["settings"] = each(Settings, raw["settings"])
     raw["along_widths"] = each(Along, raw["along_widths"])
     tables = {"roles": Role, "attention": Attention, "experts": Experts}
     raw["kinds"] = [

@@ -1,5 +1,6 @@
 """Values of a config that no model can have, found before anything is sized by them."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -39,19 +40,29 @@ _NUMBERS = {
     "partial_rotary_factor": (0, 1),
     "factor": (1e-3, 1e6),
 }
+# For any other key, in any section: what building the model would count to, or allocate.
+_MOST_BY_NAME = {
+    r"(^|_)(n|num)_(\w+_)?(layers?|blocks?)$|^((en|de)coder_)?(layers|depths?)$": 1 << 10,
+    r"(^|_)(n|num)_\w*(experts?|heads?|groups?|codebooks|streams)$|_heads$|_mult$": 1 << 16,
+    r"^num_(labels|classes)$": 1 << 20,
+    r"^d_|_(dim|rank|width|(hidden|vocab|intermediate|ffn)_size|positions)$|^n_(embd|inner)$": 1
+    << 32,
+}
 _MOST_EXPERTS = 1 << 18
 _NEVER_NULL = ("num_hidden_layers", "hidden_size", "vocab_size")
+_NEVER_NONE = (*_NEVER_NULL, "n_layer", "rope_theta", "factor", "rms_norm_eps", "layer_norm_eps")
 _OBJECTS = ("text_config", "vision_config", "rope_parameters", "rope_scaling")
 
 
-def check_limits(config: Mapping[str, Any]) -> Iterator[Finding]:
+def check_limits(config: Mapping[str, Any], allows_none: bool = False) -> Iterator[Finding]:
+    """Some families write 0 or -1 for "none", and only building the model tells which."""
     text = text_section(config)
     inside = "text_config." if config.get("text_config") else ""
     faults = [
         *_wrong_kinds(config),
-        *_out_of_range(text, inside),
-        *_out_of_range(loosely(config, "vision_config", dict), "vision_config."),
-    ]
+        *_out_of_range(text, inside, allows_none),
+        *_out_of_range(loosely(config, "vision_config", dict), "vision_config.", allows_none),
+    ] or list(_too_large(config, ""))
     for key, value, wanted in faults or _contradictions(text, inside):
         message = f"{key} in config.json is {value!r:.60}, not {wanted}"
         yield rules.finding("config-invalid", key, message)
@@ -74,21 +85,33 @@ def _wrong_kinds(config: Mapping[str, Any]) -> Iterator[_Fault]:
             yield key, config[key], "an object"
 
 
-def _out_of_range(section: Mapping[str, Any], prefix: str) -> Iterator[_Fault]:
+def _out_of_range(section: Mapping[str, Any], prefix: str, allows_none: bool) -> Iterator[_Fault]:
     for key, value in section.items():
         if isinstance(value, dict) and ("rope" in key or "rope" in prefix):
-            yield from _out_of_range(value, f"{prefix}{key}.")
+            yield from _out_of_range(value, f"{prefix}{key}.", allows_none)
         limits = _COUNTS.get(key) or _NUMBERS.get(key)
         if limits is None or (value is None and key not in _NEVER_NULL):
             continue
         kinds, noun = ((int,), "whole number") if key in _COUNTS else ((int, float), "number")
         values = value if isinstance(value, list) and value else [value]  # one for each layer
+        if allows_none and (values is value or key not in _NEVER_NONE or "vision" in prefix):
+            values = [x for x in values if x not in (None, 0, -1)]
         if not all(type(x) in kinds and limits[0] <= x <= limits[1] for x in values):
             yield prefix + key, value, f"a {noun} from {limits[0]:,} to {limits[1]:,.0f}"
 
 
+def _too_large(section: Mapping[str, Any], prefix: str) -> Iterator[_Fault]:
+    for key, value in section.items():
+        if isinstance(value, dict) and key.endswith(("_config", "_configs", "_cfg")):
+            yield from _too_large(value, f"{prefix}{key}.")
+        numbers = [x for x in (value if isinstance(value, list) else [value]) if type(x) is int]
+        limits = (most for pattern, most in _MOST_BY_NAME.items() if re.search(pattern, key))
+        if numbers and (most := next(limits, None)) and max(numbers) > most:
+            yield prefix + key, value, f"within the limit of {most:,}"
+
+
 def _contradictions(text: Mapping[str, Any], prefix: str) -> Iterator[_Fault]:
-    counts = {key: value for key, value in text.items() if type(value) is int}
+    counts = {key: value for key, value in text.items() if type(value) is int and value >= 0}
     heads, kv_heads = counts.get("num_attention_heads"), counts.get("num_key_value_heads")
     if heads and kv_heads and heads % kv_heads and not text.get("kv_lora_rank"):
         yield f"{prefix}num_key_value_heads", kv_heads, f"a divisor of the {heads} attention heads"
@@ -98,5 +121,5 @@ def _contradictions(text: Mapping[str, Any], prefix: str) -> Iterator[_Fault]:
     if experts * counts.get("num_hidden_layers", 1) > _MOST_EXPERTS:
         key = next(filter(counts.get, EXPERT_COUNTS))
         yield prefix + key, experts, f"within the limit of {_MOST_EXPERTS:,} in all layers"
-    if experts and not 1 <= (chosen := counts.get("num_experts_per_tok", 1)) <= experts:
+    if experts > 1 and not 1 <= (chosen := counts.get("num_experts_per_tok", 1)) <= experts:
         yield f"{prefix}num_experts_per_tok", chosen, f"from 1 to the {experts} experts"

@@ -31,6 +31,7 @@ class Unbuilt(NamedTuple):
     remedy: str = "test the checkpoint on a server before you rely on it"
     is_invalid: bool = False
     lacks_library: bool = False
+    was_built: bool = False  # but it could not be run
 
 
 class InvalidModel(UnsupportedLayout):
@@ -71,7 +72,8 @@ def find_blueprint(checkpoint: Checkpoint) -> Blueprint | Unbuilt:
     found, classes = blueprint_of(config), loosely(config, "auto_map", dict)
     if not any(x.startswith(("AutoConfig", "AutoModel")) for x in classes):
         return found
-    if any(check_limits(config)) or (isinstance(found, Blueprint) and _fits(checkpoint, found)):
+    is_absurd = any(check_limits(config, allows_none=True))
+    if is_absurd or (isinstance(found, Blueprint) and _fits(checkpoint, found)):
         return found
     if not checkpoint.is_trusted:
         is_enough = isinstance(found, Unbuilt) and found.lacks_library
@@ -111,7 +113,7 @@ def _essential(section: Mapping[str, Any]) -> dict[str, Any]:
 @lru_cache(64)
 def _find(text: str, code: _Code | None) -> Blueprint | Unbuilt:
     config = json.loads(text)
-    for fault in check_limits(config):
+    for fault in check_limits(config, allows_none=True):
         return Unbuilt(fault.message)
     key = digest("blueprint", text, _deriver(), code and [code.digest])
     if (stored := disk_cache.read(key)) is None:
@@ -120,6 +122,10 @@ def _find(text: str, code: _Code | None) -> Blueprint | Unbuilt:
         made = derive(config, code.folder if code else None)
         if isinstance(made, Unbuilt) and (made.lacks_library or code):  # the user may yet mend it
             return made
+        if isinstance(made, Unbuilt) and (doubt := next(check_limits(config), None)):
+            # In a family that transformers knows, a 0 or a -1 that it cannot run is no "none".
+            is_known = made.is_invalid or made.was_built
+            made = Unbuilt(doubt.message, is_invalid=True) if is_known else made
         stored = (json.dumps(made) if isinstance(made, Unbuilt) else made.to_json()).encode()
         if not code or code.digest:
             disk_cache.write(key, stored)
@@ -131,5 +137,10 @@ def _find(text: str, code: _Code | None) -> Blueprint | Unbuilt:
 def _deriver() -> list[str]:
     """All but the config that a blueprint depends on, so that no stale one is ever read."""
     here = Path(__file__).parent
-    code = [here / "blueprint.py", here / "roles.py", *sorted(here.glob("derive/*.py"))]
+    code = [
+        here / "blueprint.py",
+        here / "roles.py",
+        here / "config_limits.py",
+        *sorted(here.glob("derive/*.py")),
+    ]
     return [metadata.version("transformers"), *map(checksum, code)]

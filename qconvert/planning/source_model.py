@@ -18,7 +18,7 @@ from qconvert.servers.vllm.loader import read_layout, split_experts
 def read_original(checkpoint: Checkpoint) -> tuple[Checkpoint, Layout]:
     """A view in which every linear has a 2-D float `weight`, and its layout."""
     decoded = decode_fp8(checkpoint)
-    for fault in check_limits(decoded.config):
+    for fault in check_limits(decoded.config, allows_none=True):
         raise QconvertError(f"{decoded.name}: {fault.message}", "download the model again")
     hint = "docs/models.md says which models qconvert takes"
     with (

@@ -1,5 +1,6 @@
 """config.json against the reference's: what it means, not how it is spelled."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -7,18 +8,27 @@ from qconvert import rules
 from qconvert.checkpoint.json_files import loosely
 from qconvert.checkpoint.quantization.compressed_tensors import new_arguments
 from qconvert.checkpoint.read import Checkpoint
-from qconvert.checks.static.config_values import Section, family_defaults, read_sections, respelled
+from qconvert.checks.static.config_values import Section, read_sections, respelled
 from qconvert.findings import Finding, Severity
+from qconvert.models.blueprint import Blueprint
+from qconvert.models.lookup import any_naming, blueprint_of
 from qconvert.servers.vllm.config_keys import SERVER_DEFAULTS, SERVER_KEYS
 
 _UNSTATED = object()
 # Where one side is silent these follow from the shapes, which are checked.
 _OF_SHAPES = ("head_dim", "num_key_value_heads")
+# In a family that transformers does not know, keys with these words surely count.
+_LIKELY_READ = re.compile(
+    r"^(num|n)_|_(size|dim|rank|eps|epsilon|act|bias|multiplier|softcapping|scale|factor)$"
+    r"|^(hidden_activation|layer_types|norm_topk_prob)$"
+)
 
 
 def check_config(ours: Checkpoint, theirs: Checkpoint) -> Iterator[Finding]:
     yield from _check_class(ours.config, theirs.config)
-    mine, original = read_sections(ours.config), read_sections(theirs.config)
+    mine, original = read_sections(ours), read_sections(theirs)
+    if mine["text_config"].kind is None:  # without our defaults, compare only what both files say
+        original = read_sections(theirs, as_stated=True)
     in_text = {*mine["text_config"].given, *original["text_config"].given}
     tokens = {key for key in in_text if key.endswith("_token_id")} if "whole" in mine else set()
     # Some releases repeat the decoder's keys at the top, or the image tokens among the decoder's.
@@ -54,8 +64,12 @@ def _check_section(ours: Section, theirs: Section, skipped: set[str]) -> Iterato
     # Newer releases write out every default, so a new key says nothing unless its default is known.
     assumed = SERVER_DEFAULTS if theirs.kind else {}
     mine, original = assumed | ours.values, assumed | theirs.values
-    effective = {key for row in family_defaults().values() for key in row["values"]}
-    effective |= {*SERVER_DEFAULTS, *SERVER_KEYS, *_OF_SHAPES, "layer_types"}
+    known = (x for side in (ours, theirs) if side.settings for x in side.settings.known)
+    effective = {*respelled(dict.fromkeys(known)), *SERVER_DEFAULTS, *SERVER_KEYS, *_OF_SHAPES}
+    effective |= {x for x in mine | original if not ours.kind and _LIKELY_READ.search(x)}
+    effective |= {"layer_types"}
+    widths = ((theirs.widths[x], ours.widths[x]) for x in theirs.widths.keys() & ours.widths)
+    padded = [(before, now) for before, now in widths if now > before]
     for key in sorted((mine.keys() | original.keys()) - skipped):
         value, before = mine.get(key, _UNSTATED), original.get(key, _UNSTATED)
         is_rope = key.startswith("rope.")
@@ -63,6 +77,8 @@ def _check_section(ours: Section, theirs: Section, skipped: set[str]) -> Iterato
             before = None
         if value == before or before is _UNSTATED or _is_harmless(key, value, before, ours):
             continue
+        if (before, value) in padded or (key in ours.widths and None in (before, value)):
+            continue  # under any of its names, or in place of a default; the shapes are checked
         is_scaling = is_rope and not key.endswith(("rope_theta", "partial_rotary_factor"))
         where = ours.prefix + key.replace("rope.", "rope_scaling." if is_scaling else "", 1)
         if value is not _UNSTATED or (is_rope and ours.kind):
@@ -108,13 +124,30 @@ def is_tied(config: Mapping[str, Any]) -> bool | None:
     """vLLM takes the top level's word. None if it is left to a default that is not known."""
     text = loosely(config, "text_config", dict)
     stated = (x["tie_word_embeddings"] for x in (config, text) if "tie_word_embeddings" in x)
-    default = family_defaults().get(str(config.get("model_type")), {}).get("tied")
-    return next(map(bool, stated), default)
+    if (said := next(map(bool, stated), None)) is not None:
+        return said
+    found = blueprint_of(config)
+    return (
+        found.settings[""].values.get("tie_word_embeddings")
+        if isinstance(found, Blueprint)
+        else None
+    )
+
+
+def _has_head(checkpoint: Checkpoint) -> bool:
+    naming = any_naming(checkpoint)
+    names = (
+        x for x in checkpoint.specs if x.endswith((".weight", "_packed")) and "experts." not in x
+    )
+    head = f"{naming.blueprint.modules.head}."
+    return any("lm_head." in x or naming.neutral(x).startswith(head) for x in names)
 
 
 def _check_tying(ours: Checkpoint, theirs: Checkpoint) -> Iterator[Finding]:
+    if any_naming(theirs).blueprint.modules.head is None:
+        return
     key, now, before = "tie_word_embeddings", is_tied(ours.config), is_tied(theirs.config)
-    has_head, had_head = (any("lm_head." in name for name in x.specs) for x in (ours, theirs))
+    has_head, had_head = (_has_head(x) for x in (ours, theirs))
     if now and before is False and had_head:
         who = "servers that trust it" if has_head else "with no lm_head stored, servers"
         yield _changed(key, now, before, "error", f"{who} put the embeddings in the head's place")
@@ -137,8 +170,9 @@ def _check_moved_rope(
     text, before = (loosely(x, "text_config", dict) or x for x in (ours, theirs))
     if not text.get("rope_parameters") or before.get("rope_parameters"):
         return
-    defaults = family_defaults().get(decoder.kind or "", {}).get("values", {})
-    seen = {"rope.rope_theta": 10000} | defaults | respelled({**text, "rope_parameters": None})
+    theta = (decoder.settings and decoder.settings.default_theta) or 10000
+    theta = theta.get("global", 10000) if isinstance(theta, dict) else theta
+    seen = {"rope.rope_theta": theta} | respelled({**text, "rope_parameters": None})
     for key in ("rope.rope_theta", "rope.rope_type"):
         if (value := decoder.values.get(key, seen[key])) != seen[key]:
             message = (

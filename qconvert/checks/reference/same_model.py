@@ -1,6 +1,6 @@
 """Whether a reference is the checkpoint's original, as far as can be told without running it."""
 
-from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -33,7 +33,7 @@ def why_another(ours: Checkpoint, theirs: Checkpoint, is_consistent: bool) -> st
     `is_consistent` says that the checkpoint's tensors were found to fit its own config.
     """
     # A key that the checkpoint has lost is no sign of another model.
-    mine, original = _facts(ours.config, stated=True), _facts(theirs.config, stated=False)
+    mine, original = _facts(ours, stated=True), _facts(theirs, stated=False)
     changed = [x for x in original if x in mine and mine[x] != original[x]]
     changed = [x for x in changed if not (x.endswith("width") and _is_less(original[x], mine[x]))]
     if not changed:
@@ -51,20 +51,20 @@ def why_another(ours: Checkpoint, theirs: Checkpoint, is_consistent: bool) -> st
     return f"{what}: {original[what]!s:.60}, and {mine[what]!s:.60} in the checkpoint"
 
 
-def _facts(config: Mapping[str, Any], stated: bool) -> dict[str, Any]:
-    sections = read_sections(config)
-    text = sections["text_config"].given if stated else sections["text_config"].values
+def _facts(checkpoint: Checkpoint, stated: bool) -> dict[str, Any]:
+    sections = read_sections(checkpoint)
+    text = partial(sections["text_config"].get, is_stated=stated)
     tower = sections["vision_config"].given if "vision_config" in sections else {}
     facts = {
-        "layers": text.get("num_hidden_layers"),
-        "hidden size": text.get("hidden_size"),
-        "attention heads": text.get("num_attention_heads"),
-        "vocabulary": text.get("vocab_size"),
-        "experts": text.get("num_experts"),
+        "layers": text("num_hidden_layers"),
+        "hidden size": text("hidden_size"),
+        "attention heads": text("num_attention_heads"),
+        "vocabulary": text("vocab_size"),
+        "experts": text("num_experts"),
         "tower layers": tower.get("depth") or tower.get("num_hidden_layers"),
-        "kind": config.get("model_type"),
-        "MLP width": text.get("intermediate_size"),
-        "expert width": text.get("moe_intermediate_size"),
+        "kind": checkpoint.config.get("model_type"),
+        "MLP width": text("intermediate_size"),
+        "expert width": text("moe_intermediate_size"),
     }
     return {what: value for what, value in facts.items() if value is not None}
 

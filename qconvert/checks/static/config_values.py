@@ -1,18 +1,16 @@
 """What a config means, in one spelling, however a release of transformers has written it."""
 
-import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache
-from importlib.resources import files
 from typing import Any
 
 from qconvert.checkpoint.json_files import loosely
-from qconvert.models.sections import has_vision
+from qconvert.checkpoint.read import Checkpoint
+from qconvert.models.blueprint import Blueprint, Settings
+from qconvert.models.lookup import find_blueprint
 
-SECTIONS = ("text_config", "vision_config")
-
+_DECODERS = ("text_config.", "llm_config.", "language_config.")
 _ALIASES = {
     **dict.fromkeys(["num_local_experts", "n_routed_experts"], "num_experts"),
     **{f"{x}_token_index": f"{x}_token_id" for x in ("image", "video", "boi", "eoi")},
@@ -30,6 +28,8 @@ _ROPE_DEFAULTS = {
     "beta_fast": 32,
     "beta_slow": 1,
 }
+# Older files give a rule, from which transformers lists each layer's kind.
+_LAYER_RULES = ("max_window_layers", "sliding_window_pattern", "full_attention_interval")
 _ROPE_AT_TOP = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
 # Of training, of the tools, or judged by another check.
 _NO_EFFECT = re.compile(
@@ -38,62 +38,89 @@ _NO_EFFECT = re.compile(
     r"|(torch_)?dtype|architectures|pretraining_tp|.*attn_implementation|ep_size|num_labels"
     r"|(bos|eos|pad|sep|unk)_token_id|num_nextn_predict_layers|(num_)?mtp_.*|model_type"
     r"|temperature|top_p|do_sample|repetition_penalty|m(ax|in)_length|num_beams|projection_dim"
+    r"|.*suppress_tokens|forced_.*|summary_.*|gradient_checkpointing"
+    r"|init_.*|mask_(time|feature)_.*"
 )
 
 
 @dataclass(frozen=True)
 class Section:
-    """`given` is what the file says, and `values` that with the family's defaults, if known."""
+    """`given` is what the file says, and `values` what transformers makes of it.
+
+    Without `settings`, the model could not be built, and the two are alike. `widths` are the
+    values of the keys that padding may raise.
+    """
 
     prefix: str
-    kind: str | None
     given: dict[str, Any]
     values: dict[str, Any]
+    settings: Settings | None
+    widths: dict[str, int]
+
+    @property
+    def kind(self) -> str | None:
+        return self.settings.values.get("model_type") if self.settings else None
+
+    def get(self, key: str, is_stated: bool = False) -> Any:
+        """By the usual name, such as `num_hidden_layers` for GPT-2's `n_layer`."""
+        values, aliases = (
+            self.given if is_stated else self.values,
+            self.settings and self.settings.aliases,
+        )
+        return values.get(key, values.get((aliases or {}).get(key, key)))
 
 
-@cache
-def family_defaults() -> dict[str, dict[str, Any]]:
-    """By model_type. scripts/config_defaults.py takes them from transformers' classes."""
-    lines = (files(__package__) / "config_defaults.jsonl").read_text("utf-8").splitlines()
-    return {row["model_type"]: row for row in map(json.loads, lines)}
-
-
-def is_known_family(config: Mapping[str, Any]) -> bool:
-    return str(config.get("model_type")) in family_defaults()
-
-
-def read_sections(config: Mapping[str, Any]) -> dict[str, Section]:
-    """The decoder's settings, and of a vision model those of its tower and of the whole."""
-    kind = str(config.get("model_type"))
-    if not has_vision(config) and not config.get("text_config"):
-        return {"text_config": _section("", kind, config)}
-    sections = {"whole": _section("", kind, config)}
-    for key in SECTIONS:
-        given = loosely(config, key, dict)
-        named, usual = str(given.get("model_type")), family_defaults().get(kind, {}).get(key)
-        # Some name the whole model's type, and transformers then takes the usual class.
-        inner = usual if usual and named in ("None", kind) else named
-        is_flat = key == "text_config" and not given  # as in the first Qwen-VL models
-        prefix, content = ("", config) if is_flat else (f"{key}.", given)
-        sections[key] = _section(prefix, inner, content)
+def read_sections(checkpoint: Checkpoint, as_stated: bool = False) -> dict[str, Section]:
+    """By their paths. The decoder's is `text_config`, and the top of a nested config `whole`."""
+    found = None if as_stated else find_blueprint(checkpoint)
+    given = dict(_nested(checkpoint.config, ""))
+    read, widths = (found.settings, found.widths) if isinstance(found, Blueprint) else ({}, {})
+    prefixes = list(read or given)
+    decoder = min((x for x in prefixes if x.endswith(_DECODERS)), key=_talks, default="")
+    sections = {}
+    for prefix in prefixes:
+        # The first Qwen-VL models keep the decoder's keys at the top.
+        stated = "" if prefix == decoder and prefix not in given else prefix
+        content, settings = given.get(stated, {}), read.get(prefix)
+        own = {k.rpartition(".")[2]: x for k, x in widths.items() if _owner(k, decoder) == prefix}
+        values = _completed(settings.values if settings else content)
+        name = "text_config" if prefix == decoder else prefix.removesuffix(".") or "whole"
+        sections[name] = Section(stated, respelled(content), values, settings, own)
     return sections
 
 
-def _section(prefix: str, kind: str, content: Mapping[str, Any]) -> Section:
-    defaults = family_defaults().get(kind)
-    given = respelled(content)
-    values = {f"rope.{key}": value for key, value in _ROPE_DEFAULTS.items()}
-    values |= (defaults["values"] if defaults else {}) | given
-    longest = values.get("max_position_embeddings")
+def _talks(prefix: str) -> bool:
+    """An omni model has a second decoder, for speech."""
+    return "talker" in prefix
+
+
+def _owner(key: str, decoder: str) -> str:
+    return key[: key.rfind(".") + 1] or decoder
+
+
+def _nested(section: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    yield prefix, section
+    for key, value in section.items():
+        is_section = key.endswith("_config") and not key.startswith(("quant", "compression"))
+        if is_section and isinstance(value, dict) and value:
+            yield from _nested(value, f"{prefix}{key}.")
+
+
+def _completed(content: Mapping[str, Any]) -> dict[str, Any]:
+    values = {f"rope.{key}": value for key, value in _ROPE_DEFAULTS.items()} | respelled(content)
     if values["rope.rope_type"] == "default":
         values["rope.original_max_position_embeddings"] = None
     else:  # only these types use it
         uses = values["rope.rope_type"] in ("llama3", "yarn", "longrope")
-        values.setdefault("rope.original_max_position_embeddings", longest if uses else None)
-    if kind == "gemma" and values.get("hidden_act") == "gelu":  # a known slip, which loaders fix
-        values["hidden_act"] = "gelu_pytorch_tanh"
-    _resolve_windows(values)
-    return Section(prefix, kind if defaults else None, given, values)
+        longest = values.get("max_position_embeddings") if uses else None
+        values.setdefault("rope.original_max_position_embeddings", longest)
+    if content.get("model_type") == "gemma" and values.get("hidden_act") == "gelu":
+        values["hidden_act"] = "gelu_pytorch_tanh"  # a known slip, which loaders fix
+    if values.pop("use_sliding_window", None) is False:
+        values["sliding_window"] = values["max_window_layers"] = None
+    for rule in _LAYER_RULES if values.get("layer_types") else ():
+        values.pop(rule, None)
+    return values
 
 
 def respelled(content: Mapping[str, Any]) -> dict[str, Any]:
@@ -117,24 +144,3 @@ def respelled(content: Mapping[str, Any]) -> dict[str, Any]:
     kind = str(rope.get("rope_type") or older or "default")
     rope["rope_type"] = _SAME_ROPE.get(kind, kind)
     return values | {f"rope.{key}": value for key, value in rope.items() if value is not None}
-
-
-def _resolve_windows(values: dict[str, Any]) -> None:
-    """Newer files list each layer's kind, where older ones give the rule."""
-    layers, first = values.get("num_hidden_layers"), values.pop("max_window_layers", None)
-    if values.pop("use_sliding_window", None) is False:
-        values["sliding_window"] = None
-    rules = {
-        "sliding_attention": values.pop("sliding_window_pattern", None),
-        "linear_attention": values.pop("full_attention_interval", None),
-    }
-    if values.get("layer_types") or type(layers) is not int or not 0 < layers <= 1024:
-        return
-    for other, step in rules.items():
-        if type(step) is int and step > 0:
-            kinds = [other if (at + 1) % step else "full_attention" for at in range(layers)]
-            values["layer_types"] = kinds
-    if type(first) is int:
-        first = first if values.get("sliding_window") else layers
-        kinds = ["sliding_attention" if at >= first else "full_attention" for at in range(layers)]
-        values["layer_types"] = kinds

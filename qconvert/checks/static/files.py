@@ -11,7 +11,6 @@ from qconvert.calibration.tokens import has_tokenizer
 from qconvert.checkpoint.json_files import loosely, read_text
 from qconvert.checkpoint.loader_files import IMAGE_PROCESSOR, PROCESSOR
 from qconvert.checkpoint.read import has_processor
-from qconvert.checks.static.config_values import is_known_family
 from qconvert.checks.static.side_files import (
     TEMPLATE,
     TOKENIZER,
@@ -22,6 +21,8 @@ from qconvert.checks.static.vocabulary import check_vocabulary
 from qconvert.checks.template_worker import environment, in_plain_jinja
 from qconvert.errors import QconvertError, first_line
 from qconvert.findings import Finding, Severity
+from qconvert.models.blueprint import Blueprint
+from qconvert.models.lookup import blueprint_of
 from qconvert.models.sections import has_vision
 
 _SLOW_TOKENIZER_FILES = ("vocab.json", "merges.txt")  # not read if there is a tokenizer.json
@@ -36,7 +37,7 @@ def check_files(files: SideFiles) -> Iterator[Finding]:
     yield from _check_tokenizer(files)
     yield from check_vocabulary(files)
     yield from _check_templates(files)
-    is_native = is_known_family(files.checkpoint.config)
+    is_native = isinstance(blueprint_of(files.checkpoint.config), Blueprint)
     for file in missing_code(files):
         yield lost_code(file, "warning" if is_native else "error")
     if not has_tokenizer(files.checkpoint):

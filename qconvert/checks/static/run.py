@@ -7,7 +7,6 @@ from qconvert.checkpoint.quantization.declared import InvalidConfig, UnknownForm
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks.contents import Contents, in_its_terms, read_contents
 from qconvert.checks.reference.config import check_new_keys
-from qconvert.checks.static.config_values import is_known_family
 from qconvert.checks.static.files import check_files
 from qconvert.checks.static.generation_settings import check_generation_file
 from qconvert.checks.static.inventory import check_inventory, check_share
@@ -40,8 +39,7 @@ def check_static(checkpoint: Checkpoint, kv_cache_dtype: str) -> StaticResult:
     if "model_type" not in checkpoint.config:
         message = "config.json has no model_type, so a server cannot tell what to build"
         findings.append(rules.finding("config-invalid", "model_type", message))
-    absurd = list(check_limits(checkpoint.config))
-    if absurd and is_known_family(checkpoint.config):  # another kind of model may mean -1 as "none"
+    if absurd := list(check_limits(checkpoint.config, allows_none=True)):
         return StaticResult(None, [*absurd, *findings], files)
     findings += [*check_inventory(checkpoint), *check_new_keys(checkpoint.config)]
     findings += [*check_wrappers(checkpoint), *check_scales(checkpoint)]
@@ -55,12 +53,11 @@ def check_static(checkpoint: Checkpoint, kv_cache_dtype: str) -> StaticResult:
             code, what = "config-invalid", "a server cannot start"
         why = rules.finding(code, "config.json", f"{what}: {error}")
         return StaticResult(None, [*findings, *check_declaration(checkpoint), why], files)
-    if absurd:
-        return StaticResult(None, [*absurd, *findings], files)
     findings += check_complete(contents.checkpoint, contents.layout)
     findings += in_its_terms(check_tensors(contents), contents)
     if not has_error(findings):  # it needs every global scale to be there, and positive
         findings += in_its_terms(check_fused_scales(contents), contents)
     findings += in_its_terms(check_kv_scales(contents, kv_cache_dtype), contents)
-    findings += [*check_share(contents), *check_guessed(contents.layout)]
+    findings += check_share(contents)
+    findings += () if has_error(findings) else check_guessed(contents.layout)
     return StaticResult(contents, findings, files)

@@ -6,7 +6,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from qconvert.errors import is_out_of_memory
 from qconvert.models import roles
-from qconvert.models.blueprint import BlockKind, Blocks, Blueprint, Modules, Renaming
+from qconvert.models.blueprint import BlockKind, Blocks, Blueprint, Modules, Renaming, Settings
 from qconvert.models.derive.build import (
     HiddenStates,
     build,
@@ -52,13 +52,16 @@ def derive(content: Mapping[str, Any], code: Path | None = None) -> Blueprint | 
     network = None
     try:
         with _undisturbed():
-            network = build(parse_config(content, code), torch.float32, bool(code))
-            return _describe(content, network, code)
+            config = parse_config(content, code)
+            settings = read_settings(config)  # building changes some
+            network = build(config, torch.float32, bool(code))
+            return replace(_describe(content, network, code), settings=settings)
     except Exception as error:  # each family validates its config in its own way
         if is_out_of_memory(error):
             raise
         if network is not None:
-            return Unbuilt(f"text cannot be followed through the model: {cause_of(error)}")
+            why = f"text cannot be followed through the model: {cause_of(error)}"
+            return Unbuilt(why, was_built=True)
         return _unbuilt(content, error, bool(code))
 
 
@@ -262,6 +265,17 @@ def _sections(config: Any, prefix: str) -> Iterator[tuple[str, Any]]:
     for key, value in vars(config).items():
         if isinstance(value, PreTrainedConfig):
             yield from _sections(value, f"{prefix}{key}.")
+
+
+def read_settings(config: Any) -> dict[str, Settings]:
+    found = {}
+    for prefix, section in _sections(config, ""):
+        inner = {key for key, x in vars(section).items() if isinstance(x, PreTrainedConfig)}
+        values = {key: x for key, x in section.to_dict().items() if key not in inner}
+        known = {x.name for x in fields(section)} | {*inspect.signature(type(section)).parameters}
+        theta = getattr(section, "default_theta", None)
+        found[prefix] = Settings(values, sorted(known), dict(section.attribute_map), theta)
+    return found
 
 
 def _config_of(network: nn.Module, name: str) -> Any:
