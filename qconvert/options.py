@@ -204,21 +204,17 @@ class CheckpointOptions(Options):
     )
 
 
-class WriteOptions(Options):
+class CalibrationOptions(Options):
     calibration: str | Path | None = option(
-        "A file of rows or text, a folder of texts or images, or a Hub data set.", default=None
+        "A file of rows or text, a folder of texts, images or audio, or a Hub data set.",
+        default=None,
     )
     columns: str | Sequence[str] | None = _columns("calibration", needs="calibration")
     samples: int | None = _count("Calibrate on this many rows", CALIBRATION_SAMPLES, 1)
     seq_len: int | None = _count("Cut each calibration row to this many tokens", DEFAULT_SEQ_LEN, 2)
-    no_verify: bool = option(
-        "Do not run the result; only check its files.",
+    without_audio: bool = option(
+        "The server will be sent no audio, so calibrate a model that takes it on the rest alone.",
         default=False,
-        excludes=("max_kl", "require_native"),
-        in_shards=False,
-    )
-    overwrite: bool = option(
-        "Replace an earlier output, once the new one is whole.", default=False, in_shards=False
     )
 
     @property
@@ -228,6 +224,18 @@ class WriteOptions(Options):
     @property
     def max_seq_len(self) -> int:
         return self.seq_len or DEFAULT_SEQ_LEN
+
+
+class WriteOptions(CalibrationOptions):
+    no_verify: bool = option(
+        "Do not run the result; only check its files.",
+        default=False,
+        excludes=("max_kl", "require_native"),
+        in_shards=False,
+    )
+    overwrite: bool = option(
+        "Replace an earlier output, once the new one is whole.", default=False, in_shards=False
+    )
 
 
 class SchemeOptions(Options):
@@ -264,7 +272,7 @@ class SchemeOptions(Options):
 # The commands.
 
 
-class PlanOptions(TargetOptions, SchemeOptions, VerdictOptions, MachineOptions):
+class PlanOptions(TargetOptions, SchemeOptions, CalibrationOptions, VerdictOptions, MachineOptions):
     model: str | Path = option(
         "A folder, or a Hub id: org/name or org/name@revision.", kw_only=False
     )
@@ -289,7 +297,7 @@ class VerifyOptions(CheckpointOptions, GateOptions, PushOptions, MachineOptions)
         excludes=("max_kl", "require_native"),
     )
     data: str | Path | None = option(
-        "Evaluation text or images in place of the bundled probes.", default=None
+        "Evaluation text, images or audio in place of the bundled probes.", default=None
     )
     columns: str | Sequence[str] | None = _columns("evaluation", needs="data")
     samples: int | None = _count("Evaluate on this many rows", EVALUATION_SAMPLES, 1)

@@ -31,7 +31,7 @@ Tokenizer = Any
 
 _REFUSALS = (TemplateError, TypeError, ValueError, LookupError)
 _PROBE_TEXT = "Is this shown"
-_IMAGE = {"type": "image"}
+_IMAGE, _AUDIO = {"type": "image"}, {"type": "audio"}
 _FIXED_DAY = datetime(2025, 6, 2)
 
 
@@ -54,7 +54,7 @@ def render(row: Row, owner: Tokenizer, open_reply: bool, placeholder: str = "") 
     """The row's text, with the fewest rewrites under which the template shows all of it.
 
     `owner` holds the template: a tokenizer or a processor. `placeholder` stands for each image
-    where the template does not write its own.
+    or recording where the template does not write its own.
     """
     if not row.messages:
         return Rendered(row.text, True)
@@ -65,10 +65,11 @@ def render(row: Row, owner: Tokenizer, open_reply: bool, placeholder: str = "") 
         return Rendered("\n\n".join([*turns, *(["Assistant:"] if open_reply else [])]), True)
     # Some templates of vision models render a plain string as an empty turn, without a word.
     needs_parts = not _shown(owner, _PROBE_TEXT) and _shown(owner, [text_part(_PROBE_TEXT)])
-    writes_images = bool(row.images) and _writes_images(owner)
+    medium = _AUDIO if row.sounds else _IMAGE
+    writes_media = row.has_media and _writes(owner, medium)
 
     def as_understood(parts: list[Part]) -> str | list[Part]:
-        if writes_images and _IMAGE in parts:
+        if writes_media and medium in parts:
             return parts
         text = _joined(parts, placeholder)
         return [text_part(text)] if needs_parts else text
@@ -144,7 +145,7 @@ def _marked(chat: Chat) -> tuple[Chat, dict[str, str]]:
     turns = []
     for number, turn in enumerate(chat.turns, 1):
         what = f"message {number} ({turn['role']})"
-        content = [x if x == _IMAGE else text_part(mark(what)) for x in turn["content"]]
+        content = [x if x in (_IMAGE, _AUDIO) else text_part(mark(what)) for x in turn["content"]]
         turns.append(with_functions(turn | {"content": content}, partial(marked_function, number)))
     if thoughts := [key for key in REASONING_KEYS if turns[-1].get(key)]:
         turns[-1] |= dict.fromkeys(thoughts, mark("the reasoning"))
@@ -163,9 +164,9 @@ def _tool(name: str) -> dict[str, Any]:
     return {"type": "function", "function": function}
 
 
-def _writes_images(owner: Tokenizer) -> bool:
-    with_image = _shown(owner, [_IMAGE, text_part(_PROBE_TEXT)])
-    return with_image is not None and with_image != _shown(owner, [text_part(_PROBE_TEXT)])
+def _writes(owner: Tokenizer, medium: Part) -> bool:
+    with_it = _shown(owner, [medium, text_part(_PROBE_TEXT)])
+    return with_it is not None and with_it != _shown(owner, [text_part(_PROBE_TEXT)])
 
 
 def _shown(owner: Tokenizer, content: object) -> str | None:
@@ -181,8 +182,8 @@ def _shown(owner: Tokenizer, content: object) -> str | None:
 def _parts(row: Row, turn: int) -> list[Part]:
     content, start = row.messages[turn]["content"], 0
     parts = []
-    for offset in (picture.offset for picture in row.images if picture.turn == turn):
-        parts += [text_part(content[start:offset]), _IMAGE]
+    for offset in (x.offset for x in row.sounds or row.images if x.turn == turn):
+        parts += [text_part(content[start:offset]), _AUDIO if row.sounds else _IMAGE]
         start = offset
     parts.append(text_part(content[start:]))
     return [part for part in parts if part != text_part("")]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from qconvert.calibration.sample import ImageSample, context_of
+from qconvert.calibration.sample import AudioSample, MediaSample, Sample, context_of
 from qconvert.calibration.tokens import Taken
 
 _NAMES_SHOWN = 8
@@ -11,7 +11,7 @@ _NAMES_SHOWN = 8
 def account(title: str, taken: Sequence[Taken]) -> str:
     origins = [x.row.origin for x in taken]
     rows = len({id(x.row) for x in taken})
-    lengths = [len(x.sample) - context_of(x.sample) for x in taken]
+    lengths = [_length(x.sample) for x in taken]
     counts = _count(rows, "row")
     counts += f" as {_count(len(taken), 'sample')}" * (len(taken) != rows)
     counts += f", {_count(sum(lengths), 'token')}"
@@ -34,11 +34,20 @@ def _details(taken: Sequence[Taken], lengths: Sequence[int]) -> Iterator[tuple[s
     if contexts := [length for x in taken if (length := context_of(x.sample))]:
         opening = f"a long opening, of up to {max(contexts):,} tokens"
         yield "context", f"{_count(len(contexts), 'row')} with {opening}; the tokens after it count"
-    texts = [tuple(x.sample) for x in taken if not isinstance(x.sample, ImageSample)]
+    if heard := [x.sample for x in taken if isinstance(x.sample, AudioSample)]:
+        bare = sum(x.reply.given is None for x in heard)
+        own = f"; {bare} with no transcript that fits, and so with the model's own" * bool(bare)
+        yield "audio", _count(len(heard), "sample") + own
+    texts = [tuple(x.sample) for x in taken if not isinstance(x.sample, MediaSample)]
     if repeats := len(texts) - len(set(texts)):
         yield "repeats", f"{_count(repeats, 'sample')} with the very tokens of another"
     if spelled := _listed(part for x in taken for part in x.as_text):
         yield "as text", f"{spelled}, which the model's chat template has no place for"
+
+
+def _length(sample: Sample) -> int:
+    given = sample.reply.given if isinstance(sample, AudioSample) else None
+    return len(sample) - context_of(sample) + len(given or ())
 
 
 def _count(number: int, noun: str) -> str:

@@ -1,6 +1,7 @@
 """Rows with images as samples, through the model's own processor."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,12 +10,15 @@ from qconvert.calibration.data.images import LONGEST_SIDE
 from qconvert.calibration.data.rows import Row
 from qconvert.calibration.limits import CHARACTERS_PER_TOKEN, check_vocabulary, context_length
 from qconvert.calibration.sample import ImageSample
+from qconvert.checkpoint.loader_files import AUDIO_PARTS
 from qconvert.checkpoint.read import PROCESSOR_FILES, Checkpoint, has_processor
 from qconvert.errors import QconvertError, failing_as, first_line, load_failure
+from qconvert.models.lookup import takes_audio
+from qconvert.models.sections import has_vision
 
 Processor = Any
 
-_COPY_IT = "copy the original model's processor and tokenizer files into its folder"
+COPY_IT = "copy the original model's processor and tokenizer files into its folder"
 # Tiles multiply an image's cost and show the model nothing new. Each setting is passed to the
 # image processors that have it.
 _ONE_TILE = {
@@ -26,10 +30,27 @@ _ONE_TILE = {
 _MEDIA_TOKEN_KEY = re.compile(r"(image|video|audio|vision|boi|eoi)\w*_token_(id|index)")
 
 
-def load_processor(checkpoint: Checkpoint, trust_remote_code: bool) -> Processor:
+def processor_for(
+    checkpoint: Checkpoint, rows: Sequence[Row], trust_remote_code: bool
+) -> Processor | None:
+    """A vision model's always, since it is always shown images. Another's only for audio."""
+    if any(row.sounds for row in rows) and takes_audio(checkpoint):
+        return load_processor(checkpoint, trust_remote_code, "audio")
+    return load_processor(checkpoint, trust_remote_code) if has_vision(checkpoint.config) else None
+
+
+def feature_extractor(processor: Processor) -> Any:
+    """The part of it that takes audio, if it has one."""
+    parts = (getattr(processor, x, None) for x in AUDIO_PARTS)
+    return next(filter(None, parts), None)
+
+
+def load_processor(
+    checkpoint: Checkpoint, trust_remote_code: bool, medium: str = "image"
+) -> Processor:
     if not has_processor(checkpoint):
         files = " or ".join(PROCESSOR_FILES)
-        raise QconvertError(f"{checkpoint.name} has no image processor: no {files}", _COPY_IT)
+        raise QconvertError(f"{checkpoint.name} has no {medium} processor: no {files}", COPY_IT)
     from transformers import AutoProcessor
 
     folder = checkpoint.fetch_side_files()
@@ -37,16 +58,19 @@ def load_processor(checkpoint: Checkpoint, trust_remote_code: bool) -> Processor
         processor = AutoProcessor.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except ImportError as error:
         message = f"the processor of {checkpoint.name} needs a package: {first_line(error)}"
-        raise QconvertError(message, "install it beside qconvert") from error
+        extra = ", as `pip install qconvert[audio]` does" * takes_audio(checkpoint)
+        raise QconvertError(message, f"install it beside qconvert{extra}") from error
     except Exception as error:  # as with tokenizers, any type can come
         message = f"the processor of {checkpoint.name} does not load: {first_line(error)}"
-        raise load_failure(error, message, _COPY_IT) from error
+        raise load_failure(error, message, COPY_IT) from error
     # Where it knows no processor, AutoProcessor returns whichever half it can load.
-    if not all(hasattr(processor, half) for half in ("image_processor", "tokenizer")):
+    is_audio = medium == "audio"
+    half = feature_extractor(processor) if is_audio else hasattr(processor, "image_processor")
+    if not (half and hasattr(processor, "tokenizer")):
         raise QconvertError(
             f"the processor of {checkpoint.name} is a {type(processor).__name__}, which does not "
-            "take images with text",
-            _COPY_IT,
+            f"take {'audio' if is_audio else 'images'} with text",
+            COPY_IT,
         )
     return processor
 
@@ -84,7 +108,7 @@ def image_sample(
         raise QconvertError(
             f"the prompt for {row.images[0].name} lacks the image token ({image_id}) of "
             f"{checkpoint.name}",
-            f"put the image in a user's message, or {_COPY_IT}",
+            f"put the image in a user's message, or {COPY_IT}",
         )
     needed = len(ids) if open_reply else len(ids) - is_image[::-1].index(True)
     if needed > (context := context_length(checkpoint)):
@@ -114,7 +138,7 @@ def _process(
     settings = {key: value for key, value in _ONE_TILE.items() if hasattr(image_processor, key)}
     settings |= {"add_special_tokens": add_special_tokens}
     message = f"the processor of {checkpoint.name} refuses the row with {row.images[0].name}"
-    hint = f"keep images in the user's messages; if every row fails, {_COPY_IT}"
+    hint = f"keep images in the user's messages; if every row fails, {COPY_IT}"
     with failing_as(message, hint, Exception):  # too many placeholders end in a StopIteration
         return dict(processor(text=[text], images=[images], return_tensors="pt", **settings))
 

@@ -4,13 +4,15 @@ import sys
 
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.errors import QconvertError
+from qconvert.models.sections import text_section
 
 # No token of real text is longer on average, so the rest of a long row need not be tokenized.
 CHARACTERS_PER_TOKEN = 32
 
 
 def context_length(checkpoint: Checkpoint) -> int:
-    return _decoder_size(checkpoint, "max_position_embeddings")
+    keys = "max_position_embeddings", "max_target_positions"  # the second is Whisper's
+    return min(_decoder_size(checkpoint, key) for key in keys)
 
 
 def check_vocabulary(largest_token: int, checkpoint: Checkpoint) -> None:
@@ -24,7 +26,7 @@ def check_vocabulary(largest_token: int, checkpoint: Checkpoint) -> None:
 
 def _decoder_size(checkpoint: Checkpoint, key: str) -> int:
     """Where a vision model gives both, its decoder is built from `text_config`."""
-    for config in (checkpoint.config.get("text_config"), checkpoint.config):
-        if isinstance(config, dict) and isinstance(size := config.get(key), int) and size > 1:
+    for config in (text_section(checkpoint.config), checkpoint.config):
+        if isinstance(size := config.get(key), int) and size > 1:
             return size
     return sys.maxsize

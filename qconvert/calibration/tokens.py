@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
+from qconvert.calibration.audio_samples import audio_samples
 from qconvert.calibration.chat import Rendered, Tokenizer, processor_template, render
 from qconvert.calibration.data.rows import Row
 from qconvert.calibration.image_samples import Processor, image_sample
@@ -12,6 +13,8 @@ from qconvert.calibration.sample import Sample
 from qconvert.calibration.shared_prefix import after_opening, common_length, common_starts, openings
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.errors import QconvertError, first_line, load_failure
+from qconvert.models.lookup import any_naming, takes_audio
+from qconvert.progress import say
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tokenizer_config.json")
 _LONGEST_OPENING = 1 << 20  # characters
@@ -74,8 +77,8 @@ def take_samples(
     Each is cut `seq_len` after its last image, or after a long opening that it shares with others.
     """
     room = context_length(checkpoint)
-    rows = list(rows)
-    rendered = {at: render(x, tokenizer, False) for at, x in enumerate(rows) if not x.images}
+    rows = _usable(list(rows), checkpoint)
+    rendered = {at: render(x, tokenizer, False) for at, x in enumerate(rows) if not x.has_media}
     # The bundled rows are varied, and stay the same tokens whatever else is read.
     own = {at: x for at, x in rendered.items() if not (rows[at].is_bundled or rows[at].continuous)}
     continued = _continued(rows, own, tokenizer, min(seq_len, room), room)
@@ -84,10 +87,14 @@ def take_samples(
         length = min(row.seq_len or seq_len, room)
         if at in continued:
             yield Taken(row, *continued[at], rendered[at].as_text)
+        elif row.sounds:
+            pieces = -(-count // len(rows))
+            for heard, is_cut in audio_samples(row, processor, checkpoint, length, pieces):
+                yield Taken(row, heard, is_cut)
         elif not row.images:
             for sample, is_cut in _windows(rendered[at], row.continuous, tokenizer, count, length):
                 yield Taken(row, sample, is_cut, rendered[at].as_text)
-        elif processor is None:
+        elif not hasattr(processor, "image_processor"):
             raise QconvertError(
                 f"the data holds images ({row.images[0].name}), but {checkpoint.name} takes none",
                 "give data with only text, or a vision model with its processor files",
@@ -95,11 +102,27 @@ def take_samples(
         else:
             yield Taken(row, image_sample(row, processor, checkpoint, length))
 
-    found = (x for at, row in enumerate(rows) for x in taken_from(at, row) if len(x.sample) > 1)
+    every = (x for at, row in enumerate(rows) for x in taken_from(at, row))
+    found = (x for x in every if len(x.sample) > 1 or x.row.sounds)
     if not (taken := list(islice(found, count))):
         raise QconvertError("no row is longer than one token", "use longer texts")
     check_vocabulary(max(max(x.sample) for x in taken), checkpoint)
     return taken
+
+
+def _usable(rows: list[Row], checkpoint: Checkpoint) -> list[Row]:
+    """Beside audio, an encoder-decoder gets no text: it would have nothing to listen to."""
+    if not (heard := [row for row in rows if row.sounds]):
+        return rows
+    if not takes_audio(checkpoint):
+        raise QconvertError(
+            f"the data holds audio ({heard[0].sounds[0].name}), but {checkpoint.name} takes none",
+            "give data without audio, or name only the text in --columns",
+        )
+    if len(heard) == len(rows) or not any_naming(checkpoint).blueprint.encoded:
+        return rows
+    say(f"Rows without audio are left out, {len(rows) - len(heard):,} in all")
+    return heard
 
 
 def _continued(

@@ -14,6 +14,7 @@ import xxhash
 
 from qconvert.checkpoint.json_files import json_bytes
 from qconvert.checkpoint.loader_files import (
+    AUDIO_PARTS,
     IMAGE_PROCESSOR,
     PROCESSOR,
     PROCESSOR_SETTINGS,
@@ -31,6 +32,7 @@ from qconvert.formats.schemes import TensorSpec
 _SETTINGS, _TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
 # transformers 5 saves these inside the processor's file, and looks there first.
 _NESTED = {"image_processor": IMAGE_PROCESSOR, "video_processor": VIDEO_PROCESSOR}
+_PARTS = {"image_processor", *AUDIO_PARTS}
 _TEMPLATES = re.compile(r"chat_template\.(jinja|json)|additional_chat_templates/[^/]*\.jinja")
 
 
@@ -94,10 +96,10 @@ def locate_tokenizer(name: str | Path) -> Location:
     return Location(str(root), root, with_linked_files(root))
 
 
-def complete(own: Location, tokenizer: Location, takes_images: bool) -> Location:
+def complete(own: Location, tokenizer: Location, takes_media: bool) -> Location:
     """`own` itself if it lacks nothing that `tokenizer` has."""
     files = _tokenizer_files(own, tokenizer)
-    if takes_images and "image_processor" not in settings_of(own, PROCESSOR):
+    if takes_media and _PARTS.isdisjoint(settings_of(own, PROCESSOR)):
         files |= {x for x in PROCESSOR_SETTINGS if x in tokenizer.files and x not in own.files}
     # With what they name, such as code, but no file that a loader would look for unasked.
     visible = tuple(

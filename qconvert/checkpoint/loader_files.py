@@ -19,6 +19,7 @@ TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added
 PROCESSOR = "processor_config.json"
 IMAGE_PROCESSOR = "preprocessor_config.json"
 VIDEO_PROCESSOR = "video_preprocessor_config.json"
+AUDIO_PARTS = ("feature_extractor", "audio_processor")  # a processor has either name for it
 PROCESSOR_SETTINGS = (PROCESSOR, IMAGE_PROCESSOR, VIDEO_PROCESSOR, "audio_tokenizer_config.json")
 # Each says how the checkpoint that it came with is stored, so no new checkpoint takes it over.
 STORAGE_SETTINGS = (

@@ -58,6 +58,7 @@ class RecordedOptions:
     columns: list[str] | None = None
     from_auto: bool = False  # `--method auto` gave what naming `method` does not
     tokenizer: str | None = None  # named as `Source.model` is; None if nothing was taken from it
+    without_audio: bool = False  # its scales hold only if the server is sent no audio
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,8 @@ def identity(request: BuildRequest) -> dict[str, Any]:
     """All that the shards depend on, under the names that a user knows."""
     plan, options = request.plan, asdict(request.record.options)
     del options["columns"]  # the rows' digest shows what it did
+    if not options["without_audio"]:  # as in the work of releases that lacked the option
+        del options["without_audio"]
     options["tokenizer"] = request.record.borrowed
     if plan.needs_calibration:
         options["calibration"] = rows_digest(request.rows)

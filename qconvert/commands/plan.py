@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from qconvert import rules
+from qconvert.calibration.data.sources import calibration_rows
 from qconvert.checkpoint.duplicate_weights import check_second_copy
 from qconvert.checkpoint.read import open_checkpoint
 from qconvert.commands.device import resolve_target
@@ -11,6 +12,7 @@ from qconvert.errors import QconvertError
 from qconvert.formats.schemes import Scheme, parse_scheme
 from qconvert.models.layout import Layout
 from qconvert.options import PlanOptions, QuantizeOptions, exclude, with_keywords
+from qconvert.planning.audio import NEAREST_WITHOUT_AUDIO, audio_status
 from qconvert.planning.method import NEAREST, check_autoround, default_method, parse_method
 from qconvert.planning.mixing import plan_within
 from qconvert.planning.plan import Plan, make_plan
@@ -49,10 +51,23 @@ def decide(options: PlanOptions) -> Plan:
     if options.tokenizer is not None:
         source = with_tokenizer(source, options.tokenizer)
     _, layout = read_original(source)
-    has_fp8 = fp8_cache_support(gpu) == "yes" and not layout.why_no_kv_scales
+    is_read = layout.blueprint.takes_audio and options.calibration
+    rows = (
+        calibration_rows(options.calibration, options.num_samples, options.columns)
+        if is_read
+        else []
+    )
+    audio = audio_status(layout, any(row.sounds for row in rows), options.without_audio)
+    has_fp8 = fp8_cache_support(gpu) == "yes" and not layout.why_no_kv_scales and audio != "missing"
     fp8_kv = kv_cache == "fp8" or (kv_cache == "auto" and has_fp8)
     deployment = Deployment(
-        gpu, version, options.tp, fp8_kv, memory=memory, may_keep_16_bit_kv=kv_cache == "auto"
+        gpu,
+        version,
+        options.tp,
+        fp8_kv,
+        memory=memory,
+        may_keep_16_bit_kv=kv_cache == "auto",
+        audio=audio,
     )
     is_chosen = kv_cache == "auto" and fp8_kv
     if is_chosen and (fault := fp8_cache_fault(source.config, layout, deployment)):
@@ -64,6 +79,8 @@ def decide(options: PlanOptions) -> Plan:
 
     def plan_in(main: Scheme) -> Plan:
         taken, patterns = how or default_method(main), list(options.ignore)
+        if audio == "missing" and layout.blueprint.encoded and not how and taken.name == "refine":
+            taken = NEAREST_WITHOUT_AUDIO
         return make_plan(source, main, deployment, patterns, options.quantize_vision, taken, assign)
 
     if budget:

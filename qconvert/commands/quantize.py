@@ -7,6 +7,7 @@ from typing import Any
 
 from qconvert import cache
 from qconvert.calibration.data.columns import parse_columns
+from qconvert.calibration.data.rows import Row
 from qconvert.calibration.data.sources import calibration_rows
 from qconvert.checkpoint.borrowed_files import CompletedLocation
 from qconvert.checkpoint.output.destination import check_output
@@ -22,7 +23,7 @@ from qconvert.commands.verify_output import passed_on, verify_written
 from qconvert.errors import QconvertError
 from qconvert.findings import finding_from
 from qconvert.models.sections import has_vision
-from qconvert.options import QuantizeOptions, with_keywords
+from qconvert.options import DEFAULT_SEQ_LEN, EVALUATION_SAMPLES, QuantizeOptions, with_keywords
 from qconvert.planning.method import NEAREST
 from qconvert.planning.plan import Plan
 from qconvert.progress import say
@@ -64,7 +65,10 @@ def quantize(options: QuantizeOptions) -> Report:
     is_read = calibration or plan.needs_calibration
     rows = calibration_rows(calibration, options.num_samples, options.columns) if is_read else []
     if calibration and not plan.needs_calibration:
-        say("  --calibration is not used: this plan has no scale that depends on data")
+        use = "used only to verify" if any(row.sounds for row in rows) else "not used"
+        say(f"  --calibration is {use}: this plan has no scale that depends on data")
+    if any(row.sounds for row in rows) and not plan.needs_calibration and not options.no_verify:
+        _check_audio(plan, rows, options.trust_remote_code)
     check_device(plan, options)
     request = BuildRequest(plan, planned_record(plan, options), rows, options)
     depends_on = identity(request)
@@ -80,7 +84,8 @@ def quantize(options: QuantizeOptions) -> Report:
         if any(result["plan"][key] != planned.plan[key] for key in ("groups", "kv_cache")):
             say(f"\n{describe_plan(result['plan'])}\n")
         notes = list(map(finding_from, result["notes"]))
-        report = verify_written(folder, source.nbytes, notes, result["plan"], **passed_on(options))
+        settings = passed_on(options, rows)
+        report = verify_written(folder, source.nbytes, notes, result["plan"], **settings)
     push_if_passed(folder, options.push_to, report)
     if plan.method.is_auto and report.verdict == "pass":
         report.refine = refine_advice(plan, result["plan"], options, output)
@@ -96,6 +101,17 @@ def check_device(plan: Plan, options: QuantizeOptions) -> None:
         from qconvert.commands.self_test import before_quantizing
 
         before_quantizing(plan, options)
+
+
+def _check_audio(plan: Plan, rows: list[Row], trust_remote_code: bool) -> None:
+    """What would stop the verification must not surface only once all is written."""
+    from qconvert.calibration.image_samples import processor_for
+    from qconvert.calibration.tokens import load_tokenizer, tokenize
+
+    source, count = plan.source, EVALUATION_SAMPLES
+    tokenizer = load_tokenizer(source, trust_remote_code)
+    processor = processor_for(source, rows, trust_remote_code)
+    tokenize(rows[:count], tokenizer, source, count, DEFAULT_SEQ_LEN, processor)
 
 
 def _unless_unrunnable(plan: Plan, trust_remote_code: bool) -> Plan:
@@ -136,6 +152,7 @@ def planned_record(plan: Plan, options: QuantizeOptions) -> Record:
         quantize_vision=plan.quantize_vision,
         max_size=plan.budget.nbytes if plan.budget else None,
         from_auto=plan.is_only_auto,
+        without_audio=plan.deployment.audio == "not served",
         tokenizer=completed.tokenizer_name if completed else None,
     )
     if plan.needs_calibration:

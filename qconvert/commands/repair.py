@@ -1,5 +1,6 @@
 """`repair`: fixes a quantized checkpoint into a new folder, without quantizing it again."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from qconvert.calibration.data.sources import calibration_rows
@@ -23,6 +24,7 @@ from qconvert.findings import Finding
 from qconvert.kernels.devices import parse_devices
 from qconvert.methods.calibrate import Data
 from qconvert.options import RepairOptions, with_keywords
+from qconvert.planning.audio import audio_status
 from qconvert.planning.plan import require_kv_scales
 from qconvert.planning.source_model import read_original
 from qconvert.progress import say
@@ -73,6 +75,9 @@ def repair(options: RepairOptions) -> Report:
     if options.kv_cache == "fp8":
         require_kv_scales(state.layout)
     rows = calibration_rows(calibration, options.num_samples, options.columns)
+    is_not_served = options.without_audio or bool(earlier and earlier.options.without_audio)
+    audio = audio_status(state.layout, any(row.sounds for row in rows), is_not_served)
+    deployment = replace(deployment, audio=audio)
     data = Data(rows, options.num_samples, options.max_seq_len, calibration is None)
     devices = tuple(parse_devices(options.device))
     machine = Machine(devices, trust_remote_code=options.trust_remote_code)
@@ -104,6 +109,7 @@ def repair(options: RepairOptions) -> Report:
             server=str(deployment.server),
             quantize_vision=any(map(state.layout.is_multimodal, state.schemes)),
             tokenizer=earlier.options.tokenizer if earlier else None,
+            without_audio=is_not_served and state.layout.blueprint.takes_audio,
         )
         account = {"from": str(itself), "changed": state.changed, "not_mended": state.left}
         checksums, borrowed = written_checksums(stage.work), earlier.borrowed if earlier else None
@@ -114,7 +120,7 @@ def repair(options: RepairOptions) -> Report:
         stage.place()
     for change in state.changed:
         say(printable(f"  {change}"))
-    report = verify_written(folder, stored.nbytes, notes, **passed_on(options))
+    report = verify_written(folder, stored.nbytes, notes, **passed_on(options, rows))
     is_open = recorded_damage.is_failure_open(earlier, no_verify, report.reference is not None)
     if is_open and report.verdict == "pass":
         report.skipped.append(

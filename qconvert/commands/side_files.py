@@ -21,9 +21,11 @@ from qconvert.checkpoint.location import Location, is_hub_id
 from qconvert.checkpoint.output.write import note_left_out
 from qconvert.checkpoint.read import Checkpoint, has_processor
 from qconvert.checkpoint.record import Record
+from qconvert.checks.static.files import check_processor_files
 from qconvert.checks.static.side_files import TOKENIZER, read_side_files
 from qconvert.errors import QconvertError
 from qconvert.findings import Finding
+from qconvert.models.lookup import takes_audio
 from qconvert.models.sections import has_vision
 from qconvert.progress import say
 
@@ -70,6 +72,7 @@ def changed_since(checkpoint: Checkpoint, record: Record, reference: Checkpoint)
 
 def file_notes(source: Checkpoint, may_fetch: bool = True) -> list[Finding]:
     notes = [*check_lacking(source), *note_left_out(source, may_fetch)]
+    notes += check_processor_files(source) if takes_audio(source) else []
     if not isinstance(place := source.location, CompletedLocation):
         return notes
     from qconvert.checks.reference.borrowed_tokenizer import check_spare_rows
@@ -84,7 +87,8 @@ def check_lacking(source: Checkpoint) -> Iterator[Finding]:
     """A warning, since the rest of a plan holds without them."""
     lacks = {
         "tokenizer": not has_vocabulary(source.location),
-        "image processor": has_vision(source.config) and not has_processor(source),
+        "image processor": has_vision(source.config)
+        and not (has_processor(source) or takes_audio(source)),
     }
     if parts := [part for part in lacks if lacks[part]]:
         message = f"{source.name} has no {' and no '.join(parts)}, so quantize needs --tokenizer"
@@ -96,7 +100,8 @@ def check_lacking(source: Checkpoint) -> Iterator[Finding]:
 
 
 def completed_by(source: Checkpoint, tokenizer: Location) -> Checkpoint:
-    return replace(source, location=complete(source.location, tokenizer, has_vision(source.config)))
+    takes_media = has_vision(source.config) or takes_audio(source)
+    return replace(source, location=complete(source.location, tokenizer, takes_media))
 
 
 def _likely_tokenizer(source: Checkpoint) -> str | None:

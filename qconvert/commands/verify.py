@@ -15,7 +15,9 @@ from qconvert.checks.weights.finite import check_weights
 from qconvert.commands.device import check_machine, resolve_target
 from qconvert.commands.publish import check_push, push_if_passed
 from qconvert.commands.reference import NoReference, as_reference, compare_files, find_reference
+from qconvert.errors import QconvertError
 from qconvert.findings import Finding, has_error
+from qconvert.models.lookup import any_naming
 from qconvert.options import VerifyOptions, with_keywords
 from qconvert.planning.servability import describe_support, server_needs
 from qconvert.planning.shapes import check_split
@@ -25,7 +27,7 @@ from qconvert.servers.deployment import Deployment
 from qconvert.servers.versions import installed_server, parse_server
 from qconvert.servers.vllm.dtypes import check_dtype, serving_dtype
 from qconvert.servers.vllm.kv_faults import served_cache
-from qconvert.servers.vllm.launch import serve_command, tower_flags
+from qconvert.servers.vllm.launch import NO_AUDIO_FLAG, serve_command, tower_flags
 from qconvert.servers.vllm.versions import NEWEST
 from qconvert.targets.gpus import TARGETS, Target
 
@@ -45,6 +47,9 @@ def verify(options: VerifyOptions) -> Report:
     if options.endpoint is not None:  # first, so that a wrong address does not cost a forward pass
         from qconvert.checks.endpoint.connect import connect, release
 
+        if any_naming(opened).blueprint.encoded:
+            message = f"--endpoint sends text, and a server of {opened.name} takes only audio"
+            raise QconvertError(message, "drop --endpoint")
         endpoint = connect(options.endpoint, opened.name)
         server = server or release(endpoint)
     server = server or (record.options.server if record else None)
@@ -101,6 +106,8 @@ def verify(options: VerifyOptions) -> Report:
         report.skipped.append("all but the scan of stored values: the checkpoint is not understood")
         return finish(complete=False)
     report.serve_command = _serve_command(report, contents, gpu, version, options)
+    if record and record.options.without_audio:
+        report.serve_command += f" {NO_AUDIO_FLAG}"
     why_unrun = contents.layout.blueprint.why_guessed
     if static or has_error(report.findings):
         why = "as asked" if static else "the errors above come first"

@@ -94,7 +94,7 @@ def _from_tokenizer(checkpoint: Checkpoint, options: VerifyOptions) -> ExpectedO
     """Probes from the tokenizer alone, for when the forward pass has left none."""
     samples, seq_len = options.num_samples, options.max_seq_len
     tokenizer = load_tokenizer(checkpoint, options.trust_remote_code)
-    rows = [x for x in evaluation_rows(options.data, samples, options.columns) if not x.images]
+    rows = [x for x in evaluation_rows(options.data, samples, options.columns) if not x.has_media]
     rows = rows or evaluation_rows(None, samples)
     taken = take_samples(rows, tokenizer, checkpoint, samples, seq_len)
     say(account("The server's probes", taken))

@@ -10,10 +10,10 @@ from qconvert.calibration.chat import Tokenizer
 from qconvert.calibration.data.rows import Row
 from qconvert.calibration.data_summary import account
 from qconvert.calibration.evaluation import evaluation_samples
-from qconvert.calibration.image_samples import Processor, load_processor
+from qconvert.calibration.image_samples import Processor, processor_for
 from qconvert.calibration.tokens import has_tokenizer, load_tokenizer
 from qconvert.checkpoint.loader_files import IMAGE_PROCESSOR
-from qconvert.checkpoint.read import Checkpoint
+from qconvert.checkpoint.read import Checkpoint, has_processor
 from qconvert.checks.contents import Contents
 from qconvert.checks.expected_outputs import ExpectedOutputs
 from qconvert.checks.forward.context import ForwardContext
@@ -26,6 +26,7 @@ from qconvert.commands.verify_weights import verify_weights
 from qconvert.errors import QconvertError, UntrustedCode
 from qconvert.findings import Finding, has_error
 from qconvert.kernels.devices import describe_run, parse_devices
+from qconvert.models.lookup import takes_audio
 from qconvert.models.sections import has_vision
 from qconvert.options import VerifyOptions
 from qconvert.progress import say
@@ -79,6 +80,7 @@ def verify_forward(
     kernels = choose_kernels(contents, serving, devices, getattr(torch, report.dtype))
     check_native(kernels, options)
     machine = Machine(tuple(devices), kernels.linear, options.trust_remote_code)
+    processor = processor if has_vision(checkpoint.config) else None
     context = ForwardContext(
         report, contents, serving, report.dtype, machine, tokenizer, samples, kinds, processor
     )
@@ -120,7 +122,7 @@ def _load(
         file = "tokenizer_config.json"
         tokenizer = load_tokenizer(checkpoint, trusted)
         file = IMAGE_PROCESSOR
-        processor = load_processor(checkpoint, trusted) if has_vision(checkpoint.config) else None
+        processor = _load_processor(report, checkpoint, rows, trusted)
     except Unbuildable as error:
         report.findings.append(_refused_config(error, reference))
         return None
@@ -129,11 +131,25 @@ def _load(
         if is_ours or file == "config.json":
             raise
         if reference and file == IMAGE_PROCESSOR:
-            load_processor(reference, trusted)
+            processor_for(reference, rows, trusted)
         report.findings.append(rules.finding("file-damaged", file, error.message))
         return None
     report.findings += check_tokenizer(tokenizer, original, rows) if original else []
     return None if has_error(report.findings) else (tokenizer, processor)
+
+
+def _load_processor(
+    report: Report, checkpoint: Checkpoint, rows: Sequence[Row], trusted: bool
+) -> Processor | None:
+    """One for both audio and images may be absent, or need a package. Text can do without it."""
+    try:
+        return processor_for(checkpoint, rows, trusted)
+    except QconvertError as error:
+        is_absent = isinstance(error.__cause__, ImportError) or not has_processor(checkpoint)
+        if not (is_absent and takes_audio(checkpoint)) or any(row.has_media for row in rows):
+            raise
+        report.skipped.append(f"images and the vision tower: {error.message}")
+        return None
 
 
 def _refused_config(error: Unbuildable, reference: Checkpoint | None) -> Finding:
@@ -143,4 +159,5 @@ def _refused_config(error: Unbuildable, reference: Checkpoint | None) -> Finding
 
 
 def _kind(row: Row) -> str:
-    return row.kind or ("images" if row.images else "chat" if row.messages else "text")
+    medium = "audio" if row.sounds else "images" if row.images else ""
+    return row.kind or medium or ("chat" if row.messages else "text")

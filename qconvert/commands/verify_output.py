@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from qconvert import rules
+from qconvert.calibration.data.rows import Row
 from qconvert.checkpoint.location import locate
 from qconvert.checkpoint.output.redaction import store_record
 from qconvert.checkpoint.record import read_record
@@ -17,9 +18,14 @@ from qconvert.options import VerifyOptions, WriteOptions
 from qconvert.reports.report import Report, conclude
 
 
-def passed_on(options: WriteOptions) -> dict[str, Any]:
-    """The options of `verify` among those of the command that writes. It pushes for itself."""
+def passed_on(options: WriteOptions, rows: Sequence[Row]) -> dict[str, Any]:
+    """The options of `verify` among those of the command that writes. It pushes for itself.
+
+    No audio is bundled, so calibration `rows` that have some are what it is verified on.
+    """
     shared = options.shared_with(VerifyOptions) | {"static": options.no_verify}
+    if any(row.sounds for row in rows) and not options.no_verify:
+        shared |= {"data": options.calibration, "columns": options.columns}
     return {key: x for key, x in shared.items() if key not in ("checkpoint", "push_to")}
 
 

@@ -13,10 +13,10 @@ from qconvert import rules
 from qconvert.calibration.bundled_images import calibration_image_rows
 from qconvert.calibration.data.rows import Row
 from qconvert.calibration.data_summary import account
-from qconvert.calibration.image_samples import load_processor
+from qconvert.calibration.image_samples import load_processor, processor_for
 from qconvert.calibration.key_noise import KeyNoise
 from qconvert.calibration.ranges import Ranges
-from qconvert.calibration.sample import ImageSample, Sample
+from qconvert.calibration.sample import AudioSample, MediaSample, Sample
 from qconvert.calibration.shared_prefix import for_calibration, repeated_tokens
 from qconvert.calibration.tokens import load_tokenizer, take_samples, tokenize
 from qconvert.checkpoint.output.work import Work
@@ -35,6 +35,7 @@ from qconvert.runtime.experts import Expert
 from qconvert.runtime.linear import Observer, linears_in
 from qconvert.runtime.model import Machine, Model
 from qconvert.runtime.passes import final_states
+from qconvert.runtime.transcription import with_replies
 from qconvert.runtime.weights import Weights
 from qconvert.servers.vllm.dtypes import serving_dtype
 
@@ -93,7 +94,7 @@ def calibrate(
     weights: Weights, layout: Layout, points: Sequence[Point], data: Data, machine: Machine
 ) -> Calibration:
     result = Calibration()
-    samples = calibration_samples(weights.checkpoint, data, machine.trust_remote_code, result)
+    samples = calibration_samples(weights, data, machine, result)
     measure(weights, layout, points, samples, machine, result)
     return result
 
@@ -187,8 +188,8 @@ def _owners(blocks: Sequence[Block]) -> dict[Block, list[Block]]:
 
 
 def _one_wave(model: Model, samples: Sequence[Sample], result: Calibration) -> Sequence[Sample]:
-    """As many as memory holds at once, with their share of the images."""
-    kinds = [[x for x in samples if isinstance(x, ImageSample) == has] for has in (True, False)]
+    """As many as memory holds at once, with their share of the images and the audio."""
+    kinds = [[x for x in samples if isinstance(x, MediaSample) == has] for has in (True, False)]
     places = [(at / len(kind), x) for kind in kinds for at, x in enumerate(kind)]
     ordered = [sample for _, sample in sorted(places, key=itemgetter(0))]
     wave = model.waves(ordered, ONE_WAVE_BYTES, ONE_WAVE_SAMPLES)[0]
@@ -204,16 +205,22 @@ def _one_wave(model: Model, samples: Sequence[Sample], result: Calibration) -> S
 
 
 def calibration_samples(
-    source: Checkpoint, data: Data, trust_remote_code: bool, result: Calibration
+    weights: Weights, data: Data, machine: Machine, result: Calibration
 ) -> list[Sample]:
     """Image tokens pass through the decoder, so a vision model's scales always see some."""
-    tokenizer = load_tokenizer(source, trust_remote_code)
-    processor = load_processor(source, trust_remote_code) if has_vision(source.config) else None
+    source, trusted = weights.checkpoint, machine.trust_remote_code
+    tokenizer, processor = (
+        load_tokenizer(source, trusted),
+        processor_for(source, data.rows, trusted),
+    )
     taken = take_samples(data.rows, tokenizer, source, data.samples, data.seq_len, processor)
     say(account("Calibration data", taken))
     samples = for_calibration([x.sample for x in taken], data.seq_len)
+    if any(isinstance(x, AudioSample) for x in samples):
+        dtype = getattr(torch, serving_dtype(source.config))
+        samples = with_replies(Model(weights, dtype, machine), samples)
     result.samples = len(samples)
-    if processor is None:
+    if not has_vision(source.config):
         return samples
     count = min(max(len(samples) // _ROWS_PER_IMAGE, _IMAGES[0]), _IMAGES[-1])
     images = calibration_image_rows(count)

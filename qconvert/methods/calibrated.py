@@ -58,7 +58,7 @@ def check_conditions(work: Work, machine: Machine) -> Iterator[Finding]:
 
 def _write(plan: Plan, data: Data, work: Work, machine: Machine) -> tuple[Plan, Calibration]:
     result = Calibration()
-    samples = calibration_samples(plan.source, data, machine.trust_remote_code, result)
+    samples = calibration_samples(Weights(plan.source), data, machine, result)
     context = MethodContext(plan, samples, machine, work, result)
     if plan.method.name == "nearest" and not plan.is_mixed:  # its one pass also shows the keys
         _scales(context)

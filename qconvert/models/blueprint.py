@@ -127,6 +127,8 @@ class Blueprint:
     remedy: str = ""
     settings: dict[str, Settings] = field(default_factory=dict)  # by prefix, as `text_config.`
     has_own_code: bool = False  # it was built by code that came with it
+    takes_audio: bool = False
+    encoded: int = 0  # of an encoder-decoder, the width of the encoder's output
 
     @cached_property
     def blocks(self) -> dict[str, tuple[Blocks, BlockKind]]:

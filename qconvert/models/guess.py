@@ -88,6 +88,7 @@ def guess_blueprint(checkpoint: Checkpoint, why: str, remedy: str) -> Blueprint:
         multimodal=sorted({x[0] for x in towers if x and not x[0].startswith(prefix)}),
         why_guessed=why,
         remedy=remedy,
+        takes_audio=any("audio" in name or "speech" in name for name in tensors),
     )
 
 

@@ -253,6 +253,12 @@ class Layout:
             return stack.is_tower
         return self.naming.multimodal_part(name) is not None
 
+    def in_copied_tower(self, name: str) -> bool:
+        """Whether it lies in a block that no plan quantizes, as those of an audio tower."""
+        stack = self.stack_of(name)
+        others = (x.prefix for x in self.blueprint.stacks if x.modality == "other")
+        return any(self.stacks[prefix] is stack for prefix in others)
+
     def is_embedding(self, module: str) -> bool:
         return module == self.embeddings or self.naming.neutral(module) in self.blueprint.lookups
 

@@ -32,6 +32,7 @@ class Unbuilt(NamedTuple):
     is_invalid: bool = False
     lacks_library: bool = False
     was_built: bool = False  # but it could not be run
+    is_refused: bool = False  # it is built, and of a kind that qconvert does not take
 
 
 class InvalidModel(UnsupportedLayout):
@@ -52,6 +53,8 @@ def naming_of(checkpoint: Checkpoint) -> Naming:
         return Naming(found)
     if found.is_invalid:
         raise InvalidModel(found.why)
+    if found.is_refused:
+        raise UnsupportedLayout(found.why)
     return Naming(guess_blueprint(checkpoint, found.why, found.remedy))
 
 
@@ -64,6 +67,10 @@ def any_naming(checkpoint: Checkpoint) -> Naming:
         return Naming(guess_blueprint(checkpoint, found.why, found.remedy))
     except UnsupportedLayout:
         return Naming(Blueprint("", {}, [], [], Modules("", None), why_guessed=found.why))
+
+
+def takes_audio(checkpoint: Checkpoint) -> bool:
+    return any_naming(checkpoint).blueprint.takes_audio
 
 
 def find_blueprint(checkpoint: Checkpoint) -> Blueprint | Unbuilt:

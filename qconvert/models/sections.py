@@ -8,12 +8,18 @@ from qconvert.checkpoint.json_files import loosely
 
 
 def has_vision(config: Mapping[str, Any]) -> bool:
-    return bool(config.get("vision_config"))
+    return bool(_served_part(config).get("vision_config"))
 
 
 def text_section(config: Mapping[str, Any]) -> dict[str, Any]:
     """The decoder's settings. Text models and the first Qwen-VL ones keep them at the top."""
-    return dict(loosely(config, "text_config", dict) or config)
+    part = _served_part(config)
+    return dict(loosely(part, "text_config", dict) or loosely(part, "decoder_config", dict) or part)
+
+
+def _served_part(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Of a model that also speaks, a server runs only the half that writes text."""
+    return loosely(config, "thinker_config", dict) or config
 
 
 def with_values(config: Mapping[str, Any], values: Mapping[str, int]) -> dict[str, Any]:

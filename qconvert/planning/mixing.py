@@ -24,7 +24,8 @@ def plan_within(
 ) -> Plan:
     """The plan in the smallest scheme, with its `budget`. It fails if even that is too large."""
     target, server = deployment.target, deployment.server
-    first = smallest or (NVFP4 if support(NVFP4, target, server).status == "native" else NVFP4A16)
+    is_native = support(NVFP4, target, server).status == "native"
+    first = smallest or (NVFP4 if is_native and deployment.audio != "missing" else NVFP4A16)
     schemes = [first, default_scheme(target, server)] if first.is_sub_byte else [first]
     plans = [plan_in(scheme) for scheme in schemes]
     usable = [x for x in plans if _is_servable(x) or x.scheme == smallest] or plans[-1:]

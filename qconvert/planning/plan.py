@@ -16,6 +16,7 @@ from qconvert.findings import Finding, merge
 from qconvert.formats.schemes import INT8, SCALAR, Scheme, TensorSpec
 from qconvert.models.completeness import check_guessed
 from qconvert.models.layout import Layout
+from qconvert.planning.audio import check_audio
 from qconvert.planning.gpu_memory import Load, check_fit, measure_load
 from qconvert.planning.ignore_list import describe_quantization
 from qconvert.planning.method import NEAREST, SMOOTHING_METHODS, Method
@@ -161,6 +162,7 @@ def make_plan(
     outputs = _outputs(cast.specs(source.specs), schemes, padding, kv_scales)
     load = measure_load(padded, schemes, outputs)
     findings = [
+        *check_audio(layout, schemes.values(), deployment, method),
         *check_planned(config, layout, schemes, deployment, kinds if kv_scales else ()),
         *(
             replace(x, fix=_PADDED_BY_NAME) if x.where in unpadded else x

@@ -24,6 +24,7 @@ def is_tower_faulty(state: RepairState, reference: Checkpoint) -> bool:
         for x in (checkpoint, reference)
     )
     outer = [x for x in state.schemes if layout.is_multimodal(x) and x not in layout.linears]
+    outer = [x for x in outer if not layout.in_copied_tower(x)]
     is_lost = any(not name.endswith("position_ids") for name in wanted - held)
     if is_lost or any(is_always_16_bit(layout, module) for module in outer):
         return True
@@ -37,11 +38,13 @@ def restore_tower(state: RepairState, reference: Checkpoint) -> None:
     is_multimodal = state.layout.is_multimodal
     tower = {name: _copy(reference, name) for name in filter(is_multimodal, reference.specs)}
     state.change(tower, filter(is_multimodal, state.checkpoint.specs))
-    config = state.checkpoint.config | {"vision_config": reference.config["vision_config"]}
+    sections = {key: x for key, x in reference.config.items() if key == "vision_config"}
+    config = state.checkpoint.config | sections
     state.checkpoint = replace(state.checkpoint, config=config)
     state.layout = read_layout(state.checkpoint)
     state.schemes = {x: scheme for x, scheme in state.schemes.items() if not is_multimodal(x)}
-    state.changed.append("restored the vision tower and projector from the reference, in 16 bits")
+    kind = "vision" if sections else "audio"
+    state.changed.append(f"restored the {kind} tower and projector from the reference, in 16 bits")
 
 
 def restore_mtp(state: RepairState, reference: Checkpoint, original: Layout) -> None:

@@ -19,6 +19,7 @@ from qconvert.models.completeness import check_complete
 from qconvert.models.layout import Layout
 from qconvert.models.sections import has_vision
 from qconvert.options import RepairOptions
+from qconvert.planning.audio import needs_audio
 from qconvert.planning.ignore_list import describe_quantization
 from qconvert.planning.padding import plan_padding
 from qconvert.progress import progress
@@ -47,7 +48,7 @@ def repair_files(state: RepairState, request: RepairRequest, work: Work) -> list
     if request.original:
         reference, layout = request.original
         side_files.restore_files(state, reference, folder, request.deployment.server)
-        if has_vision(reference.config) and (
+        if (has_vision(reference.config) or layout.blueprint.takes_audio) and (
             request.options.restore_vision or restore.is_tower_faulty(state, reference)
         ):
             restore.restore_tower(state, reference)
@@ -98,6 +99,17 @@ def _repair_scales(
         state.kv_strategy = None
     needs_kv = wanted and not is_sound
     inputs = [x for x in state.schemes if f"{x}.input_global_scale" in bad]
+    if request.deployment.audio == "missing":
+        if inputs:
+            what = f"the input scale of {counted(inputs)} must be calibrated"
+            raise needs_audio(what, "quantize the original with --scheme nvfp4a16", state.layout)
+        if needs_kv and kv_cache == "fp8":
+            what = "an fp8 KV cache needs calibrated scales"
+            raise needs_audio(what, "use --kv-cache none", state.layout)
+        if needs_kv:
+            scales.drop_kv_scales(state)
+            state.changed.append("turned the fp8 cache off: new scales would need audio")
+        return []
     if not (needs_kv or inputs):
         return []
     if not can_run:

@@ -22,6 +22,7 @@ _FIGURES = {
     "kl_mean": ("Mean KL from the original, in nats", ".4f"),
     "kl_stderr": ("Its standard error", ".4f"),
     "image_kl_mean": ("Mean KL after images", ".4f"),
+    "transcript_wer": ("Word error rate against the original's transcripts", ".1%"),
     "top1_agreement": ("Top-1 agreement", ".1%"),
     "perplexity": ("Perplexity", ".2f"),
     "reference_perplexity": ("The original's perplexity", ".2f"),

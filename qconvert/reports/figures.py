@@ -53,6 +53,8 @@ def figure_lines(report: Report) -> Iterator[tuple[str, str]]:
         "after images": "image_kl_mean",
     }
     yield "", ", ".join(f"{x} {metrics[key]:.2g}" for x, key in names.items() if key in metrics)
+    if "transcript_wer" in metrics:
+        yield "  audio", f"word error rate {metrics['transcript_wer']:.1%} against the reference"
     causes = report.breakdown.get("causes", {})
     if total := sum(causes.values()):
         yield "  due to", ", ".join(f"{CAUSES[x]} {kl / total:.0%}" for x, kl in causes.items())

@@ -30,6 +30,7 @@ _TILES: _Tiles = {
     ),
     "noise_floor_kl": ("noise floor", {"noise_floor_kl": "the KL of 16-bit rounding"}),
     "image_kl_mean": ("KL after images", {"image_top1_agreement": "top-1 {}"}),
+    "transcript_wer": ("word error rate", {"transcript_wer": "against the reference"}),
     "fp16_headroom": ("fp16 headroom", {"fp16_headroom": "times the peak activation"}),
 }
 _SERVER_TILES: _Tiles = {
@@ -136,7 +137,7 @@ def _facts(report: Report) -> Iterator[tuple[str, str]]:
 
 def _tiles(metrics: Mapping[str, float], tiles: _Tiles) -> Iterator[tuple[str, str, str]]:
     def shown(key: str) -> str:
-        return (percent if "agreement" in key else figure)(metrics[key])
+        return (percent if key.endswith(("agreement", "wer")) else figure)(metrics[key])
 
     for key, (label, asides) in tiles.items():
         if key in metrics:

@@ -79,8 +79,11 @@ def _attend(
     **rest: Any,
 ) -> tuple[Tensor, None]:
     dtype = torch.float32 if query.device.type == "cpu" else query.dtype
-    inputs = zip("qkv", (query, key, value), strict=True)
     tap = tap_of(module)
+    # Whisper scales its queries first. A server leaves that to the kernel, after any rounding.
+    if tap and rest.get("scaling") == 1 and (scaling := getattr(module, "scaling", 1)) != 1:
+        query, rest["scaling"] = query / scaling, scaling
+    inputs = zip("qkv", (query, key, value), strict=True)
     q, k, v = ((tap(kind, values) if tap else values).to(dtype) for kind, values in inputs)
     if tap and tap.peek:
         tap.peek(q, k)

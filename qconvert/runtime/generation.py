@@ -1,8 +1,9 @@
 """Greedy generation: all prompts in one batch, so each token costs one pass over the weights."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +15,8 @@ from qconvert.progress import progress
 from qconvert.runtime.block import Block, hidden_of
 from qconvert.runtime.model import Model
 from qconvert.runtime.scheduler import schedule
+
+T = TypeVar("T")
 
 _RESIDENT_CPU_BYTES = 2 << 30
 _RESIDENT_SHARE_OF_GPU = 0.7
@@ -71,10 +74,19 @@ def generate(
 
     # A model's own code is written for the cache of one release of transformers.
     job = uncached if model.layout.blueprint.has_own_code and not inputs else cached
-    resident = _blocks_that_fit(model)
+    (rows,), in_blocks = run_generation(model, [job], length, label)
+    replies = [list(takewhile(lambda token: token not in stop, row)) for row in rows]
+    return Replies(replies, next(iter([*in_blocks, *non_finite]), None))
+
+
+def run_generation(
+    model: Model, jobs: Sequence[Callable[[], T]], length: int, label: str
+) -> tuple[list[T], list[str]]:
+    """The results of jobs that generate `length` tokens, and the blocks that were not finite."""
+    resident, non_finite = _blocks_that_fit(model), []
     for block in resident:
         block.keep_experts_loaded()
-    with progress(label, length * len(model.decoder)) as advance, schedule([job]) as passes:
+    with progress(label, length * len(model.decoder)) as advance, schedule(jobs) as passes:
         for calls in passes:
             block = model.run_block(calls)
             if not hidden_of(calls[0].output)[:, -1].isfinite().all():
@@ -85,9 +97,7 @@ def generate(
     for block in resident:
         block.unload()
     model.unload_head()
-    rows = passes.finish()[0]
-    replies = [list(takewhile(lambda token: token not in stop, row)) for row in rows]
-    return Replies(replies, non_finite[0] if non_finite else None)
+    return passes.finish(), non_finite
 
 
 def is_resident(model: Model) -> bool:

@@ -23,6 +23,7 @@ from qconvert.runtime.passes import count_steps, scored_positions
 from qconvert.runtime.scheduler import Call, schedule
 
 _BACKWARD_COST = 4  # in forward steps, with the work that follows it
+_ENCODED = "encoder_hidden_states"
 
 # Called when all the samples have gone back through a block, with one of their calls to it.
 AfterBlock = Callable[[Block, Call], None]
@@ -110,9 +111,12 @@ def _forward(
         for calls in passes:
             for call in calls:
                 call.hidden = call.hidden.detach()
-            steps.append([replace(call, hidden=call.hidden.to("meta")) for call in calls])
-            narrow = {str(x.job): x.hidden.to("cpu", torch.bfloat16).contiguous() for x in calls}
-            (scratch / f"inputs-{len(steps)}.safetensors").write_bytes(save(narrow))
+            if not model.layout.in_copied_tower(model.blocks[calls[0].block].name):
+                steps.append([replace(call, hidden=call.hidden.to("meta")) for call in calls])
+                narrow = {
+                    str(x.job): x.hidden.to("cpu", torch.bfloat16).contiguous() for x in calls
+                }
+                (scratch / f"inputs-{len(steps)}.safetensors").write_bytes(save(narrow))
             block = model.run_block(calls)
             block.unload()
             if block in ends:
@@ -153,6 +157,10 @@ def _step_back(
     """Replaces the jobs' gradients at the block's output by those at its input."""
     inputs = [call.hidden.detach().requires_grad_() for call in calls]
     traced = [replace(call, hidden=x) for call, x in zip(calls, inputs, strict=True)]
+    for call in (x for x in traced if x.kwargs.get(_ENCODED) is not None):
+        # Only so does the gradient pass through the keys and values of cross-attention.
+        inputs.append(call.kwargs[_ENCODED].detach().requires_grad_())
+        call.kwargs = call.kwargs | {_ENCODED: inputs[-1]}
     outputs = [hidden_of(output) for output in block.run(traced)]
     given = []
     for call, output in zip(calls, outputs, strict=True):
@@ -162,5 +170,5 @@ def _step_back(
             gradient = torch.empty_like(output).normal_(generator=generator)
             gradient /= output.detach().norm(dim=-1, keepdim=True).clamp(min=1e-12)
         given.append(gradient)
-    found = torch.autograd.grad(outputs, inputs, given)
+    found = torch.autograd.grad(outputs, inputs, given)[: len(calls)]
     gradients.update({call.job: x for call, x in zip(calls, found, strict=True)})

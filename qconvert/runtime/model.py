@@ -4,14 +4,16 @@ import inspect
 import threading
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from qconvert.calibration.sample import ImageSample, Sample
+from qconvert.calibration.sample import AudioSample, MediaSample, Sample
 from qconvert.errors import QconvertError
 from qconvert.kernels import plain
 from qconvert.kernels.interface import LinearKernel
@@ -36,6 +38,7 @@ _WAVE_SHARE_OF_GPU = 0.25
 _WAVE_SAMPLES = 256
 _TENSORS_PER_PAUSED_SAMPLE = 3
 _IMAGE_BYTES_PER_PIXEL_BYTE = 8  # a tower's activations, some of them kept for the decoder
+_ENCODED_NOISE = 64  # positions
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,20 @@ def batched(
             held = size(item)
         batches[-1].append(item)
     return batches
+
+
+class FixedNoise(TorchFunctionMode):
+    """Some audio towers add noise to their output. In this thread it is the same at each run."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in (torch.randn, torch.randn_like):
+            return func(*args, **kwargs or {})
+        like = (torch.empty if func is torch.randn else torch.empty_like)(*args, **kwargs or {})
+        return _noise(*like.shape).to(like)
+
+
+def _noise(*shape: int) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
 
 
 class _Final(BaseException):
@@ -118,13 +135,22 @@ class Model:
         self._load_rest()
 
     def inputs(self, samples: Sequence[Sample]) -> dict[str, Tensor]:
-        """What goes with the tokens of samples that are alike in shape: pixels, token types."""
-        given = [sample.inputs for sample in samples if isinstance(sample, ImageSample)]
+        """What goes with the tokens of samples that are alike in shape: pixels, audio features."""
+        given = [sample.inputs for sample in samples if isinstance(sample, MediaSample)]
         joined = {key: torch.cat([x[key] for x in given]) for key in (given[0] if given else ())}
         return {
             key: value.to(self.device, self.dtype if value.is_floating_point() else value.dtype)
             for key, value in joined.items()
         }
+
+    def arguments(self, ids: Tensor, inputs: Mapping[str, Tensor]) -> dict[str, Any]:
+        """Without audio, an encoder-decoder attends to noise in place of its encoder's output."""
+        if not (width := self.layout.blueprint.encoded):
+            return {"input_ids": ids, **inputs}
+        if inputs:
+            return {"decoder_input_ids": ids, **inputs}
+        noise = _noise(1, _ENCODED_NOISE, width).to(self.device, self.dtype)
+        return {"decoder_input_ids": ids, "encoder_outputs": HiddenStates(last_hidden_state=noise)}
 
     def job(self, sample: Sample) -> Callable[[], Tensor]:
         """Work for a scheduler. It gives the final hidden states `[tokens, hidden]`."""
@@ -134,7 +160,8 @@ class Model:
             self.forget_positions()
             _job.stops = True
             try:
-                self.taking(inputs)(input_ids=ids, use_cache=False, **inputs)
+                with FixedNoise() if isinstance(sample, AudioSample) else nullcontext():
+                    self.taking(inputs)(**self.arguments(ids, inputs), use_cache=False)
             except _Final as final:
                 return final.args[0]
             finally:
@@ -171,7 +198,7 @@ class Model:
         self._body.forward = lambda *args, **kwargs: output
         try:
             ids = torch.zeros((1, len(final)), dtype=torch.long, device=self.device)
-            return self._head_owner(input_ids=ids).logits[0].float()
+            return self._head_owner(**self.arguments(ids, {})).logits[0].float()
         finally:
             del self._body.forward
 
@@ -197,7 +224,7 @@ class Model:
         mask = len(sample) if window and len(sample) >= window else 0
         # Waiting at the experts, a sample holds as much again.
         tensors = _TENSORS_PER_PAUSED_SAMPLE * (1 + any(block.experts for block in self.blocks))
-        pixels = sample.inputs.values() if isinstance(sample, ImageSample) else ()
+        pixels = sample.inputs.values() if isinstance(sample, MediaSample) else ()
         images = _IMAGE_BYTES_PER_PIXEL_BYTE * sum(tensor.nbytes for tensor in pixels)
         return (
             len(sample) * (self.layout.decoder.hidden * tensors + mask) * self.dtype.itemsize

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from qconvert.calibration.sample import ImageSample, Sample
+from qconvert.calibration.sample import AudioSample, ImageSample, MediaSample, Sample
 from qconvert.progress import progress
 from qconvert.runtime.block import Block
 from qconvert.runtime.model import Model
@@ -17,8 +17,8 @@ _POSITIONS_AT_ONCE = 128  # logits are the largest tensors of a pass
 def count_steps(model: Model, samples: Sequence[Sample]) -> int:
     """One for each block that each sample meets."""
     in_tower = len(model.blocks) - len(model.decoder)
-    with_images = sum(isinstance(sample, ImageSample) for sample in samples)
-    return len(samples) * len(model.decoder) + with_images * in_tower
+    with_media = sum(isinstance(sample, MediaSample) for sample in samples)
+    return len(samples) * len(model.decoder) + with_media * in_tower
 
 
 def scored_positions(sample: Sample) -> Iterator[tuple[Tensor, Tensor]]:
@@ -28,6 +28,8 @@ def scored_positions(sample: Sample) -> Iterator[tuple[Tensor, Tensor]]:
         # No model learns to predict what follows within an image, or what leads into one.
         in_image = torch.tensor([*sample.is_image, False])
         positions = positions[~(in_image[:-1] | in_image[1:])]
+    if isinstance(sample, AudioSample):
+        positions = positions[sample.prompt - 1 :]
     for some in positions.split(_POSITIONS_AT_ONCE):
         yield some, tokens[some[some < len(sample) - 1] + 1]
 

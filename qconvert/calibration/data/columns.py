@@ -43,6 +43,13 @@ LAST_RESORT = (
 )
 TOOLS = ("tools", "functions")
 IMAGES = ("images", "image", "image_path", "image_url")
+AUDIO = ("audio", "audios", "audio_path", "audio_filepath", "audio_file", "audio_url", "wav")
+FILES = ("file_name", "filename", "file", "file_path", "path")  # audio, if they end as audio does
+TRANSCRIPT = (
+    *("raw_transcription", "transcription", "transcript", "sentence", "text", "raw_text"),
+    *("normalized_text", "caption"),
+)
+LANGUAGE = ("language", "lang", "locale", "source_lang")
 KIND = ("kind", "category", "domain")
 
 KNOWN = frozenset(

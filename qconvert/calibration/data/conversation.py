@@ -220,10 +220,10 @@ def _words(value: Any, where: str) -> str:
 
 
 def _as_content(value: Any, where: str) -> Any:
-    """As `_words`, but the parts of a message stay parts: some may be images."""
+    """As `_words`, but the parts of a message stay parts: some may be images or audio."""
     is_parts = isinstance(value, list) and all(isinstance(x, Mapping) for x in value)
-    has_images = is_parts and any("image" in str(x.get("type")) for x in value)
-    return value if has_images else _words(value, where)
+    types = " ".join(str(x.get("type")) for x in value) if is_parts else ""
+    return value if "image" in types or "audio" in types else _words(value, where)
 
 
 def _add_turn(turns: list[Turn], role: str, content: Any) -> None:

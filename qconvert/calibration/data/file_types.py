@@ -3,15 +3,19 @@
 from pathlib import Path
 
 from qconvert.calibration.data.images import IMAGE_SUFFIXES
+from qconvert.calibration.data.sounds import (
+    AUDIO_SUFFIXES,
+)
 
 JSON = (".jsonl", ".ndjson", ".json")
 CSV = (".csv", ".tsv")
 ARROW = (".parquet", ".arrow", ".feather")
 PLAIN = (".txt", ".md")
+MEDIA = (*IMAGE_SUFFIXES, *AUDIO_SUFFIXES)
 RECORDS = (*JSON, *CSV, *ARROW)
 # By the names that fsspec knows.
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd", ".zip": "zip"}
-SUFFIXES = (*RECORDS, *PLAIN, *IMAGE_SUFFIXES, *_COMPRESSIONS)
+SUFFIXES = (*RECORDS, *PLAIN, *MEDIA, *_COMPRESSIONS)
 
 
 def compression_of(path: Path) -> str | None:

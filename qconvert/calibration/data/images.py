@@ -1,15 +1,14 @@
 """An image of a row: found when the row is read, and decoded only when it is needed."""
 
-import base64
 import io
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from urllib.parse import unquote, urlsplit
 
-from qconvert.errors import QconvertError, failing_as, first_line
+from qconvert.calibration.data.media import forms_hint, locate
+from qconvert.errors import QconvertError, first_line
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -19,7 +18,6 @@ LONGEST_SIDE = 512
 # Processors refuse an image thinner than a patch, or 200 times as long as it is wide.
 _SHORTEST_SIDE = 32
 _FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF")
-_FORMS_HINT = "give the path of an image file, relative to the data file, or a data: URI"
 
 
 @dataclass(frozen=True)
@@ -68,35 +66,8 @@ def to_picture(value: Any, folder: Path | None, where: str) -> Picture:
     if hasattr(value, "getbands"):  # decoded by datasets: keep only a small copy
         return Picture(name, Picture(name, lambda: value).open().copy)
     if not isinstance(value, str):
-        raise QconvertError(f"{name} is neither a path nor image data", _FORMS_HINT)
-    value = value.strip()
-    scheme = value.partition(":")[0].lower()
-    if scheme == "data":
-        with failing_as(f"{name} is not valid base64", "encode it again", ValueError):
-            return Picture(name, base64.b64decode(value.partition(",")[2]))
-    if scheme == "file":
-        value = unquote(urlsplit(value).path)
-    elif "://" in value:
-        raise QconvertError(
-            f"{name} is at {value[:100]}, and qconvert does not fetch images",
-            f"download it, then {_FORMS_HINT}; or name only the text in --columns",
-        )
-    return _from_file(value, folder, where)
-
-
-def _from_file(name: str, folder: Path | None, where: str) -> Picture:
-    if folder is None:
-        raise QconvertError(
-            f"{where} names the image {name[:100]} but does not hold it",
-            "download the data set and its images, and give its data file",
-        )
-    try:
-        path = folder / Path(name).expanduser()
-        if path.is_file():
-            return Picture(str(path), path)
-    except (OSError, RuntimeError):  # too long for a path, as bare base64 is, or an unknown ~user
-        pass
-    raise QconvertError(f"{where} names the image {name[:200]}, which does not exist", _FORMS_HINT)
+        raise QconvertError(f"{name} is neither a path nor image data", forms_hint("image"))
+    return Picture(*locate(value, folder, where, "image"))
 
 
 def _prepared(image: "Image", longest_side: int) -> "Image":

@@ -6,9 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from qconvert.calibration.data.images import Picture
+from qconvert.calibration.data.sounds import (
+    Sound,
+)
 from qconvert.checkpoint.digests import digest
 
 DESCRIBE = "Describe this image."
+TRANSCRIBE = "Transcribe this audio."
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,7 @@ BUNDLED = Origin("the bundled rows")
 class Row:
     """Either `text` or `messages`. A `continuous` text is cut into many samples, not just one.
 
-    A row with `images` is always a conversation, whose contents are still plain text.
+    A row with `images` or `sounds` is always a conversation, whose contents are still plain text.
     """
 
     text: str = ""
@@ -42,11 +46,22 @@ class Row:
     images: tuple[Picture, ...] = ()
     kind: str = ""  # a report gives its figures for each
     seq_len: int | None = None  # in place of the run's own limit
+    sounds: tuple[Sound, ...] = ()
     origin: Origin = field(default=Origin(), compare=False, repr=False)
 
     @property
     def is_bundled(self) -> bool:
         return self.origin == BUNDLED
+
+    @property
+    def has_media(self) -> bool:
+        return bool(self.images or self.sounds)
+
+    @property
+    def is_transcription(self) -> bool:
+        """Whether it is one recording with no request of its own, and perhaps its transcript."""
+        is_asked = len(self.sounds) == 1 and self.messages[0]["content"] == TRANSCRIBE
+        return is_asked and len(self.messages) <= 2
 
     @property
     def plain_text(self) -> str:
@@ -60,13 +75,20 @@ def rows_digest(rows: Iterable[Row]) -> str:
 
 
 def _content(row: Row) -> dict[str, Any]:
-    fields = {key: value for key, value in vars(row).items() if key != "origin"}
+    fields = {key: value for key, value in vars(row).items() if key not in ("origin", "sounds")}
+    # Stored digests of rows without audio have no such key.
+    fields |= {"sounds": [sound.content() for sound in row.sounds]} if row.sounds else {}
     return fields | {"images": list(map(_pixels, row.images))}
 
 
 def _pixels(picture: Picture) -> tuple[object, ...]:
     image = picture.open()
     return picture.turn, picture.offset, image.size, hashlib.sha256(image.tobytes()).hexdigest()
+
+
+def transcription(transcript: str) -> list[dict[str, Any]]:
+    turns = [{"role": "user", "content": TRANSCRIBE}, {"role": "assistant", "content": transcript}]
+    return turns if transcript else turns[:1]
 
 
 def image_row(picture: Picture, question: str = DESCRIBE, answer: str = "") -> Row:

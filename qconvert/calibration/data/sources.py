@@ -13,7 +13,11 @@ from qconvert.calibration.data.folders import data_files
 from qconvert.calibration.data.images import IMAGE_SUFFIXES, Picture
 from qconvert.calibration.data.json_records import Records, json_records, opened
 from qconvert.calibration.data.records import to_row
-from qconvert.calibration.data.rows import BUNDLED, Origin, Row, image_row
+from qconvert.calibration.data.rows import BUNDLED, Origin, Row, image_row, transcription
+from qconvert.calibration.data.sounds import (
+    AUDIO_SUFFIXES,
+    Sound,
+)
 from qconvert.checkpoint.location import is_hub_id
 from qconvert.errors import QconvertError, failing_as
 
@@ -76,7 +80,7 @@ def read_rows(data: str | Path, limit: int | None, columns: Columns = None) -> l
     else:
         raise QconvertError(f"{data} does not exist", "give a file, a folder or a Hub data set")
     if not (rows := list(islice(found, limit))):
-        raise QconvertError(f"{data} holds no text or images", HINT)
+        raise QconvertError(f"{data} holds no text, images or audio", HINT)
     # Some rows may lack a column. One that all lack is a slip.
     seen = {name for row in rows for name in row.origin.columns}
     if missing := [name for name in chosen or () if name not in seen]:
@@ -100,17 +104,29 @@ def _in_turn(*kinds: list[Row]) -> list[Row]:
 
 def _folder_rows(folder: Path, limit: int | None, chosen: _Chosen) -> list[Row]:
     files, left_out = data_files(folder)
-    images = [file for file in files if kind_of(file) in IMAGE_SUFFIXES]
-    texts = (_file_rows(file, chosen) for file in files if kind_of(file) not in IMAGE_SUFFIXES)
+    media = [file for file in files if kind_of(file) in file_types.MEDIA]
+    transcripts = (_transcript_of(file) for file in media if kind_of(file) in AUDIO_SUFFIXES)
+    no_rows = {*media, *transcripts}
+    texts = (_file_rows(file, chosen) for file in files if file not in no_rows)
     rows = list(islice(chain.from_iterable(texts), limit))
-    sources = [picture.source for row in rows for picture in row.images]
+    sources = [x.source for row in rows for x in row.images]
+    sources += [x.source for row in rows for x in row.sounds]
     named = {source.resolve() for source in sources if isinstance(source, Path)}
-    unnamed = islice((file for file in images if file.resolve() not in named), limit)
+    unnamed = islice((file for file in media if file.resolve() not in named), limit)
     bare = [row for file in unnamed for row in _file_rows(file, chosen)]
-    # Where rows name images, the others may belong to rows that were not read.
+    # Where rows name images or audio, the others may belong to rows that were not read.
     rows = rows + bare if named else _in_turn(rows, bare)
-    left_out = tuple(x for x in left_out if not (named and x.lower().endswith(IMAGE_SUFFIXES)))
+    left_out = tuple(x for x in left_out if not (named and x.lower().endswith(file_types.MEDIA)))
     return [replace(row, origin=replace(row.origin, left_out=left_out)) for row in rows]
+
+
+def _transcript_of(recording: Path) -> Path:
+    return recording.with_suffix(".txt")
+
+
+def _read_text(path: Path) -> str:
+    with opened(path) as file:
+        return file.read(_TEXT_CHARACTERS).strip()
 
 
 def _file_rows(path: Path, chosen: _Chosen, is_alone: bool = False) -> Iterator[Row]:
@@ -123,13 +139,16 @@ def _file_rows(path: Path, chosen: _Chosen, is_alone: bool = False) -> Iterator[
         yield from _to_rows(tables.arrow_records(path), str(path), path.parent, chosen)
     elif kind in IMAGE_SUFFIXES:
         yield replace(image_row(Picture(str(path), path)), origin=origin)
+    elif kind in AUDIO_SUFFIXES:
+        said = _read_text(beside) if (beside := _transcript_of(path)).is_file() else ""
+        yield Row(
+            messages=tuple(transcription(said)), sounds=(Sound(str(path), path),), origin=origin
+        )
     elif kind in file_types.PLAIN:
-        with opened(path) as file:
-            text = file.read(_TEXT_CHARACTERS).strip()
-        if text:
+        if text := _read_text(path):
             yield Row(text=text, continuous=is_alone, origin=origin)
     else:
-        kinds = ", ".join((*file_types.RECORDS, *file_types.PLAIN, *IMAGE_SUFFIXES))
+        kinds = ", ".join((*file_types.RECORDS, *file_types.PLAIN, *file_types.MEDIA))
         message = f"{path} is not a kind of file that qconvert reads"
         raise QconvertError(message, f"unpack it, or save it as one of {kinds}")
 

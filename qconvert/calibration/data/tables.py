@@ -46,7 +46,7 @@ def _arrow_batches(path: Path) -> Iterator[Any]:
 
 
 def _rows(batch: Any) -> Iterator[Any]:
-    """Images stay encoded."""
+    """Images and audio stay encoded."""
     from datasets import Features
 
     features = Features.from_arrow_schema(batch.schema)
@@ -87,8 +87,23 @@ def hub_records(name: str) -> Records:
             subset = datasets.get_dataset_config_names(repo, revision=revision or None)[0]
             splits = datasets.load_dataset(repo, subset, **options)
         split = training_split(splits)
-        rows = (_record(row, {}) for row in splits[split])
-        yield from _numbered(rows, f"{subset} {split} ".lstrip())
+        yield from _numbered(_streamed(splits[split]), f"{subset} {split} ".lstrip())
+
+
+def _streamed(data: Any) -> Iterator[dict[str, Any]]:
+    """`datasets` would decode audio, for which it needs FFmpeg. Its Arrow tables hold the files."""
+    from datasets.utils.file_utils import xopen
+
+    features = getattr(data, "features", None) or {}
+    if not (audio := [key for key, x in features.items() if type(x).__name__ == "Audio"]):
+        yield from (_record(row, {}) for row in data)
+        return
+    for row in chain.from_iterable(map(_rows, data.with_format("arrow").iter(1))):
+        for cell in filter(None, map(row.get, audio)):
+            if "bytes" not in cell and cell.get("path", "").startswith("hf://"):
+                with xopen(cell["path"], "rb") as file:  # a folder of files in the repository
+                    cell["bytes"] = file.read()
+        yield row
 
 
 def training_split(splits: Iterable[str]) -> str:

@@ -31,7 +31,7 @@ _PATH_KEYS = ("name_or_path", "_file")
 # Those of the bundled texts, and of rows that have none. Any other is a value of the user's data.
 _OWN_KINDS = (
     *("chat", "code", "explanation", "fact", "languages", "maths", "prose", "story", "technical"),
-    *("tools", "long", "text", "images"),
+    *("tools", "long", "text", "images", "audio"),
 )
 _PRIVATE_FINDINGS = ("files-left-out",)
 

@@ -7,7 +7,7 @@ from typing import Literal
 from qconvert.calibration.data.sources import finished_exchanges
 from qconvert.calibration.image_probes import image_probes, probe_sample
 from qconvert.calibration.image_samples import Processor
-from qconvert.calibration.sample import ImageSample, Sample, context_of
+from qconvert.calibration.sample import MediaSample, Sample, context_of
 from qconvert.calibration.tokens import Tokenizer, finished_reply_tokens
 from qconvert.checkpoint.read import Checkpoint
 
@@ -27,8 +27,8 @@ class Case:
     is_traced: bool = False
 
     @property
-    def has_images(self) -> bool:
-        return isinstance(self.sample, ImageSample)
+    def has_media(self) -> bool:
+        return isinstance(self.sample, MediaSample)
 
 
 def make_cases(

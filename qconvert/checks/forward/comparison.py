@@ -106,12 +106,12 @@ class Comparison:
     ) -> list[StageError]:
         """The errors of the block at which `calls` wait, and of its stages."""
         count = sum(wave[call.job].is_blamed for call in calls)  # they come first
-        if not count:
-            return []
         number, stages = calls[0].block, []
         ours, rtn = self.subject.blocks[number], reference.rtn.blocks[number]
+        if not count or self.layout.in_copied_tower(ours.name):  # its tensors are compared
+            return []
         rotation = None if ours.in_tower else reference.rotation
-        texts = [at for at, call in enumerate(calls) if not wave[call.job].has_images]
+        texts = [at for at, call in enumerate(calls) if not wave[call.job].has_media]
         if ours.name == f"{self.layout.decoder.prefix}.0" and texts:
             pair = calls[texts[0]], trace.calls[texts[0]]
             stages.append(layer_error.blame_embeddings(self.layout.embeddings, *pair, rotation))

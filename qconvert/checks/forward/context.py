@@ -19,7 +19,10 @@ _DAMAGE = ("layer-damaged", "weight-damaged", "mtp-damaged")
 
 @dataclass(frozen=True)
 class ForwardContext:
-    """`dtype` is the server's. `kinds` names each sample's. A vision model has a `processor`."""
+    """`dtype` is the server's. `kinds` names each sample's. A vision model has a `processor`.
+
+    `transcripts` are the reference's replies to the samples with audio.
+    """
 
     report: Report
     contents: Contents
@@ -30,6 +33,7 @@ class ForwardContext:
     samples: Sequence[Sample]
     kinds: Sequence[str]
     processor: Processor | None
+    transcripts: Sequence[Sample] = ()
 
     @property
     def first_damaged(self) -> str | None:

@@ -26,7 +26,7 @@ def find_causes(
     The floor is the reference's KL from itself, between 16-bit and 32-bit arithmetic.
     """
     contents, serving, reference = context.contents, context.serving, run.model
-    texts = [case for case in comparison.reference_states if not case.has_images]
+    texts = [case for case in comparison.reference_states if not case.has_media]
     if not texts:
         return {}, None
     length = TRACED_TOKENS // len(texts) + 1
@@ -60,7 +60,7 @@ def find_causes(
 
 def loss_over_nearest(comparison: Comparison, reference: Reference) -> float:
     """The checkpoint's KL over nearest rounding's, on the first samples. 0 without text."""
-    states = {x: state for x, state in comparison.reference_states.items() if not x.has_images}
+    states = {x: state for x, state in comparison.reference_states.items() if not x.has_media}
     if not states:
         return 0.0
     samples = [case.sample for case in states]

@@ -13,7 +13,7 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from qconvert import cache
-from qconvert.calibration.sample import ImageSample, Sample, context_of
+from qconvert.calibration.sample import MediaSample, Sample, context_of
 from qconvert.checkpoint.digests import digest
 from qconvert.checkpoint.tensors import as_bytes
 
@@ -59,7 +59,7 @@ class ReferenceCache:
 
 
 def sample_digest(sample: Sample) -> str:
-    inputs = sample.inputs if isinstance(sample, ImageSample) else {}
+    inputs = sample.inputs if isinstance(sample, MediaSample) else {}
     pixels = {k: (x.shape, xxhash.xxh3_128_hexdigest(as_bytes(x).data)) for k, x in inputs.items()}
     context = context_of(sample)
     return digest(sample, pixels, context) if context else digest(sample, pixels)

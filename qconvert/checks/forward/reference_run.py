@@ -143,5 +143,5 @@ class ReferenceRun:
 def _looked_into(wave: Sequence[Case]) -> int:
     """How many of the first cases have their traces compared: the blamed, and one of text."""
     blamed = sum(case.is_blamed for case in wave)
-    first_text = next((at for at, case in enumerate(wave) if not case.has_images), 0)
+    first_text = next((at for at, case in enumerate(wave) if not case.has_media), 0)
     return max(blamed, first_text + 1) if blamed else 0

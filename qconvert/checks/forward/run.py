@@ -11,9 +11,11 @@ from qconvert.calibration.data.sources import generation_prompts
 from qconvert.calibration.image_probes import image_probes
 from qconvert.calibration.image_samples import image_sample
 from qconvert.calibration.ranges import Ranges
+from qconvert.calibration.sample import ImageSample
 from qconvert.calibration.tokens import prompt_tokens
 from qconvert.checks.expected_outputs import ExpectedOutputs, Scored
 from qconvert.checks.forward import layer_damage, metrics, quality
+from qconvert.checks.forward.audio import check_transcripts, with_transcripts
 from qconvert.checks.forward.cases import Case, make_cases
 from qconvert.checks.forward.comparison import Comparison, Reference
 from qconvert.checks.forward.context import ForwardContext
@@ -52,6 +54,7 @@ def run_checks(
     ids = {} if TOKENIZER in contents.checkpoint.location.files else context.tokenizer.get_vocab()
     if past := list(check_ids(ids, contents.checkpoint)):
         return stop_at(past, report, "the forward pass: the errors above come first")
+    context = with_transcripts(context, run.checkpoint if run else None)
     peaks = Ranges()
     subject = Model(weights, getattr(torch, context.dtype), context.machine, peaks)
     cases = make_cases(context.samples, context.tokenizer, context.processor, contents.checkpoint)
@@ -134,6 +137,9 @@ def _find_damage(
         report.skipped.append("the comparison of single weights: the checkpoint is rotated")
         return
     report.findings += unquantized.check_projector(contents, weights, original)
+    if smoothed := set(unquantized.smoothed_blocks(contents, original)):
+        what = f"the weights of {len(smoothed)} blocks of the audio tower"
+        report.skipped.append(f"{what}: they are smoothed, so only the loss on audio judges them")
     report.findings += unquantized.check_mtp(contents, original)
     report.findings += against_reference.check_weights(alike)
     if not has_error(report.findings):
@@ -150,7 +156,13 @@ def _judge_loss(context: ForwardContext, comparison: Comparison) -> str:
     report, contents, damaged = context.report, context.contents, context.first_damaged
     if comparison.reference is None:
         vocabulary = comparison.subject.text_config.vocab_size
-        report.findings += quality.check_alone(report.metrics, vocabulary)
+        # Text beside noise, in place of speech, is as unlikely to a sound decoder as to any.
+        if (
+            context.transcripts
+            or not contents.layout.blueprint.encoded
+            or report.metrics["flat_share"]
+        ):
+            report.findings += quality.check_alone(report.metrics, vocabulary)
         return ""
     causes: dict[str, float] = {}
     if not has_error(report.findings):  # a fault would be the only cause
@@ -160,7 +172,9 @@ def _judge_loss(context: ForwardContext, comparison: Comparison) -> str:
     fix = quality.remedy(contents, context.serving, causes, comparison.stages)
     report.findings += quality.check_loss(report.metrics, damaged, fix)
     fix = quality.image_remedy(contents, context.serving, fix)
-    if with_images := [comparison.scores[x] for x in comparison.cases if x.has_images]:
+    if with_images := [
+        comparison.scores[x] for x in comparison.cases if isinstance(x.sample, ImageSample)
+    ]:
         seen = metrics.metrics(with_images)
         report.metrics |= {f"image_{key}": seen[key] for key in ("kl_mean", "top1_agreement")}
         report.findings += quality.check_collapse(seen, damaged, fix, "given images, ")
@@ -173,6 +187,9 @@ def _judge_replies(
     """The probes' answers, and generation."""
     report, tokenizer, cases = context.report, context.tokenizer, comparison.cases
     checkpoint, reference = context.contents.checkpoint, comparison.reference
+    check_transcripts(context, comparison.subject, reference is not None)
+    if context.contents.layout.blueprint.encoded:  # it replies to nothing but audio
+        return ExpectedOutputs([], [], [], tokenizer.decode, report.metrics.get("kl_mean"))
     last = {
         use: [comparison.last_logits[case] for case in cases if case.use == use]
         for use in ("ending", "image probe")
@@ -191,7 +208,7 @@ def _judge_replies(
         rows = [probe.row for probe in probes[:_IMAGE_REPLIES]]
         shown = [image_sample(x, context.processor, checkpoint, 0, True) for x in rows]
         check_generation(context, comparison, rows, shown)
-    texts = [case for case in cases if case.use == "evaluation" and not case.has_images]
+    texts = [case for case in cases if case.use == "evaluation" and not case.has_media]
     scored = [_as_scored(case, comparison.scores[case]) for case in texts]
     kl = report.metrics.get("kl_mean")
     return ExpectedOutputs(scored, prompted, report.answers, tokenizer.decode, kl)

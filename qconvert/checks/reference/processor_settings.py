@@ -1,16 +1,24 @@
-"""How images are prepared, against the reference. The probes show both models the same pixels."""
+"""How images and audio are prepared, against the reference. A run gives both the same input."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from qconvert import rules, thresholds
 from qconvert.checkpoint.json_files import loosely
-from qconvert.checkpoint.loader_files import IMAGE_PROCESSOR, PROCESSOR, VIDEO_PROCESSOR
+from qconvert.checkpoint.loader_files import (
+    AUDIO_PARTS,
+    IMAGE_PROCESSOR,
+    PROCESSOR,
+    VIDEO_PROCESSOR,
+)
 from qconvert.checks.static.side_files import (
     SideFiles,
 )
 from qconvert.findings import Finding, Severity
+from qconvert.models.lookup import takes_audio
+from qconvert.models.sections import has_vision
 
 # The model was trained with these. The rest only trade detail for time.
 _FIXED = (
@@ -23,6 +31,11 @@ _FIXED = (
 _DETAIL = (
     *("size.shortest_edge", "size.longest_edge", "resample"),
     *("do_image_splitting", "do_pan_and_scan"),
+)
+# Each feature extractor has its own names for the rate, the frames and the filters.
+_OF_AUDIO = re.compile(
+    r"sampl(e|ing)_rate|downsample|feature_size|mel|fft|hop_|win(dow)?_|frame_|chunk_length"
+    r"|frequency|preemphasis|normalize|padding_value|projector_"
 )
 _USUAL = {"do_rescale": True, "do_normalize": True, "do_resize": True, "rescale_factor": 1 / 255}
 # A processor's own settings, with the defaults of its class.
@@ -37,7 +50,9 @@ _OF_PROCESSOR = {
 def check_processor(ours: SideFiles, theirs: SideFiles) -> Iterator[Finding]:
     if {IMAGE_PROCESSOR, VIDEO_PROCESSOR, PROCESSOR} & {*ours.unreadable, *theirs.unreadable}:
         return
-    for part, file in (("image", IMAGE_PROCESSOR), ("video", VIDEO_PROCESSOR)):
+    yield from _check_audio(ours, theirs)
+    parts = ("image", IMAGE_PROCESSOR), ("video", VIDEO_PROCESSOR)
+    for part, file in parts if has_vision(theirs.checkpoint.config) else ():
         # transformers 5 moves both files into the processor's, and looks there first.
         nested = [loosely(x.json(PROCESSOR), f"{part}_processor", dict) for x in (ours, theirs)]
         mine, original = nested[0] or ours.json(file), nested[1] or theirs.json(file)
@@ -55,6 +70,27 @@ def check_processor(ours: SideFiles, theirs: SideFiles) -> Iterator[Finding]:
         message = f"{PROCESSOR} is absent, so an image gets the wrong number of tokens"
         changes = [rules.finding("file-missing", PROCESSOR, message)]
     yield from changes
+
+
+def _check_audio(ours: SideFiles, theirs: SideFiles) -> Iterator[Finding]:
+    (file, mine), (their_file, original) = map(_audio_settings, (ours, theirs))
+    if original and not mine:
+        message = f"the reference's settings for audio ({their_file}) are absent"
+        yield rules.finding("file-missing", their_file, message)
+        return
+    for key, before in original.items():
+        # Newer releases save some settings no longer, since they follow from the others.
+        if before is not None and not _same(mine.get(key, before), before):
+            message = f"{key} in {file} is {mine[key]!r:.60}, and {before!r:.60} in the reference"
+            yield rules.finding("processor-changed", f"{file}: {key}", message)
+
+
+def _audio_settings(files: SideFiles) -> tuple[str, dict[str, Any]]:
+    """transformers 5 moves them into the processor's file, and looks there first."""
+    nested = next(filter(None, (loosely(files.json(PROCESSOR), x, dict) for x in AUDIO_PARTS)), {})
+    settings = nested or files.json(IMAGE_PROCESSOR)
+    found = {key: value for key, value in settings.items() if _OF_AUDIO.search(key)}
+    return PROCESSOR if nested else IMAGE_PROCESSOR, found if takes_audio(files.checkpoint) else {}
 
 
 def _flat(settings: Mapping[str, Any]) -> dict[str, Any]:

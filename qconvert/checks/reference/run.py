@@ -12,6 +12,7 @@ from qconvert.checks.static.generation_settings import check_generation
 from qconvert.checks.static.inventory import check_against
 from qconvert.checks.static.side_files import read_side_files
 from qconvert.findings import Finding
+from qconvert.models.lookup import takes_audio
 from qconvert.models.sections import has_vision
 from qconvert.servers.base import Release
 
@@ -29,6 +30,6 @@ def check_original(
     yield from check_against(checkpoint, reference, contents, reported)
     yield from check_tokenizer_files(ours, theirs, server)
     yield from check_generation(ours, theirs)
-    if has_vision(reference.config):
+    if has_vision(reference.config) or takes_audio(reference):
         yield from (x for x in check_processor(ours, theirs) if x.where not in reported)
     yield from (lost_code(file, "error") for file in missing_code(ours) if theirs.has(file))

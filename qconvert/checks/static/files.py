@@ -10,7 +10,7 @@ from qconvert import rules
 from qconvert.calibration.tokens import has_tokenizer
 from qconvert.checkpoint.json_files import loosely, read_text
 from qconvert.checkpoint.loader_files import IMAGE_PROCESSOR, PROCESSOR
-from qconvert.checkpoint.read import has_processor
+from qconvert.checkpoint.read import Checkpoint, has_processor
 from qconvert.checks.static.side_files import (
     TEMPLATE,
     TOKENIZER,
@@ -22,7 +22,7 @@ from qconvert.checks.template_worker import environment, in_plain_jinja
 from qconvert.errors import QconvertError, first_line
 from qconvert.findings import Finding, Severity
 from qconvert.models.blueprint import Blueprint
-from qconvert.models.lookup import blueprint_of
+from qconvert.models.lookup import blueprint_of, takes_audio
 from qconvert.models.sections import has_vision
 
 _SLOW_TOKENIZER_FILES = ("vocab.json", "merges.txt")  # not read if there is a tokenizer.json
@@ -44,7 +44,18 @@ def check_files(files: SideFiles) -> Iterator[Finding]:
         message = "there are no tokenizer files"
         fix = "copy them from the original model, or serve with --tokenizer"
         yield rules.finding("file-missing", TOKENIZER, message, fix, severity="warning")
-    if has_vision(files.checkpoint.config) and not has_processor(files.checkpoint):
+    yield from check_processor_files(files.checkpoint)
+
+
+def check_processor_files(checkpoint: Checkpoint) -> Iterator[Finding]:
+    """A model for audio can be quantized without them. Its reference shows if they were lost."""
+    if has_processor(checkpoint):
+        return
+    if takes_audio(checkpoint):
+        message = "there are no processor files, without which a server takes no audio"
+        fix = "copy them from the model that it was trained from, or quantize with --tokenizer"
+        yield rules.finding("file-missing", PROCESSOR, message, fix, severity="warning")
+    elif has_vision(checkpoint.config):
         message = "there are no processor files, so a server cannot start"
         fix = "copy them from the original model, as `qconvert repair --reference` does"
         yield rules.finding("file-missing", IMAGE_PROCESSOR, message, fix)

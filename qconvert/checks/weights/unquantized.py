@@ -13,6 +13,7 @@ from qconvert.checks.contents import Contents
 from qconvert.findings import Finding
 from qconvert.formats.schemes import FLOAT_DTYPES
 from qconvert.formats.weight import decode
+from qconvert.models.names import block_of
 from qconvert.runtime.weights import Weights
 
 _ROWS_AT_ONCE = 2048
@@ -21,14 +22,16 @@ _ROWS_AT_ONCE = 2048
 def check_projector(
     contents: Contents, weights: Weights, reference: Checkpoint
 ) -> Iterator[Finding]:
-    """What lies around a tower's blocks."""
+    """What lies around a tower's blocks, and those blocks that no run judges: an audio tower's."""
     layout = contents.layout
     originals = contents.layout.naming.by_neutral(filter(layout.is_multimodal, reference.specs))
+    settled = set(smoothed_blocks(contents, reference))
     for stored in filter(layout.is_multimodal, contents.checkpoint.specs):
         name = stored.removesuffix("_packed")
         module, _, suffix = name.rpartition(".")
         original = originals.get(contents.layout.naming.neutral(name))
-        if not original or layout.stack_of(name):
+        block = block_of(name) if layout.stack_of(name) else None
+        if not original or (block and (block in settled or not layout.in_copied_tower(name))):
             continue
         served = weights.linear(module) if suffix == "weight" else None
         found = decode(served.shares[0]) if served else read_tensor(contents.checkpoint, name)
@@ -41,6 +44,24 @@ def check_projector(
             message = f"{name} is {off / size:.0%} off the reference's"
             fix = "run `qconvert repair` with --reference and --restore-vision"
             yield rules.finding("layer-damaged", module, message, fix)
+            settled |= {block} if block else set()
+
+
+def smoothed_blocks(contents: Contents, reference: Checkpoint) -> Iterator[str]:
+    """Those of an audio tower that another tool quantized after moving scales into their norms."""
+    layout, ours = contents.layout, contents.checkpoint
+    blocks = {block_of(x) for x in contents.schemes if layout.in_copied_tower(x)}
+    originals = (
+        layout.naming.by_neutral(filter(layout.is_multimodal, reference.specs)) if blocks else {}
+    )
+    for name in (x for x in ours.specs if x.endswith("norm.weight") and block_of(x) in blocks):
+        if original := originals.get(layout.naming.neutral(name)):
+            found, expected = (
+                read_tensor(ours, name).float(),
+                read_tensor(reference, original).float(),
+            )
+            if distance(found, expected) > thresholds.CAST_ERROR * expected.norm():
+                yield block_of(name)
 
 
 def check_mtp(contents: Contents, reference: Checkpoint) -> Iterator[Finding]:

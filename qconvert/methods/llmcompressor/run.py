@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from qconvert import rules
-from qconvert.calibration.sample import ImageSample, Sample
+from qconvert.calibration.sample import MediaSample, Sample
 from qconvert.checkpoint.output.write import writing
 from qconvert.checkpoint.read import Checkpoint, Derived
 from qconvert.checkpoint.tensors import TORCH_DTYPES, as_bytes, put_tensor
@@ -60,7 +60,7 @@ def _quantized(context: MethodContext, padded: Checkpoint) -> dict[str, Tensor]:
     with _calling(plan, on_cpu, findings):
         check_arguments(plan)
     loaded = load(plan, padded, dtype)
-    batches: Any = [_batch(sample, dtype) for sample in context.samples]
+    batches: Any = [_batch(sample, dtype, plan) for sample in context.samples]
     with _calling(plan, on_cpu, findings):
         oneshot(
             trust_remote_code_model=plan.layout.blueprint.has_own_code,
@@ -74,10 +74,12 @@ def _quantized(context: MethodContext, padded: Checkpoint) -> dict[str, Tensor]:
         return dict(_stored(plan, loaded))
 
 
-def _batch(sample: Sample, dtype: torch.dtype) -> dict[str, Tensor]:
+def _batch(sample: Sample, dtype: torch.dtype, plan: Plan) -> dict[str, Tensor]:
     ids = torch.tensor([sample])
-    given = sample.inputs if isinstance(sample, ImageSample) else {}
+    given = sample.inputs if isinstance(sample, MediaSample) else {}
     cast = {key: x.to(dtype) if x.is_floating_point() else x for key, x in given.items()}
+    if plan.layout.blueprint.encoded:
+        return {"decoder_input_ids": ids, **cast}
     return {"input_ids": ids, "attention_mask": torch.ones_like(ids), **cast}
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from qconvert import rules
-from qconvert.calibration.sample import ImageSample, Sample
+from qconvert.calibration.sample import MediaSample, Sample
 from qconvert.calibration.shared_prefix import with_opening_of
 from qconvert.checkpoint.tensors import read_finite
 from qconvert.findings import Finding
@@ -102,8 +102,8 @@ def _run(
 
 
 def _backward_samples(samples: Sequence[Sample], has_tower: bool, wanted: int) -> list[Sample]:
-    images: list[Sample] = [x for x in samples if isinstance(x, ImageSample)]
-    texts = [with_opening_of(x, _OPENING) for x in samples if not isinstance(x, ImageSample)]
+    images: list[Sample] = [x for x in samples if isinstance(x, MediaSample)]
+    texts = [with_opening_of(x, _OPENING) for x in samples if not isinstance(x, MediaSample)]
     texts = _spread([x[at : at + BACKWARD_LENGTH] for x in texts for at in _starts(len(x))])
     chosen = images[: _IMAGES if has_tower else 1]
     count = 0

@@ -27,7 +27,7 @@ _PLAIN_OUTPUT = {
     **dict.fromkeys(["output_hidden_states", "output_attentions", "output_router_logits"], False),
     "return_dict": True,
 }
-_USUAL_CLASSES = ("ImageTextToText", "CausalLM", "SpeechSeq2Seq", "")
+_USUAL_CLASSES = ("ImageTextToText", "CausalLM", "SpeechSeq2Seq", "MultimodalLM", "")
 
 
 class _NoLargeTensors(TorchFunctionMode):

@@ -55,6 +55,8 @@ def derive(content: Mapping[str, Any], code: Path | None = None) -> Blueprint | 
             config = parse_config(content, code)
             settings = read_settings(config)  # building changes some
             network = build(config, torch.float32, bool(code))
+            if why := _why_refused(network):
+                return Unbuilt(why, is_refused=True)
             return replace(_describe(content, network, code), settings=settings)
     except Exception as error:  # each family validates its config in its own way
         if is_out_of_memory(error):
@@ -79,6 +81,31 @@ def _unbuilt(content: Mapping[str, Any], error: Exception, has_own_code: bool) -
     return Unbuilt(
         why, is_invalid=is_invalid, lacks_library=is_passing or isinstance(error, ImportError)
     )
+
+
+def _why_refused(network: Any) -> str | None:
+    name = type(network).__name__
+    if network.config.is_encoder_decoder and not _takes_audio(network):
+        return f"{name} is an encoder-decoder, and qconvert takes only those for speech"
+    parts = (x for x in network.modules() if isinstance(x, PreTrainedModel))
+    asked = {key for x in parts for key in inspect.signature(x.forward).parameters}
+    if network.main_input_name != "input_ids" and "input_ids" not in asked:
+        return f"{name} takes {network.main_input_name} and no tokens, so it is no language model"
+    return None
+
+
+def _takes_audio(network: Any) -> bool:
+    """Some classes have an audio tower only if their config has a section for it."""
+    sections = [x for _, x in _sections(network.config, "") if hasattr(x, "audio_config")]
+    return (
+        any(x.audio_config for x in sections) if sections else "audio" in network.input_modalities
+    )
+
+
+def _encoded_width(config: Any) -> int:
+    if not config.is_encoder_decoder:
+        return 0
+    return (getattr(config, "encoder_config", None) or config).hidden_size
 
 
 @contextmanager
@@ -124,6 +151,8 @@ def _describe(content: Mapping[str, Any], network: Any, code: Path | None) -> Bl
         widths=widths,
         along_widths=along,
         has_own_code=bool(code),
+        takes_audio=_takes_audio(network),
+        encoded=_encoded_width(network.get_submodule(entry).config),
     )
     examples = {id(kind): block for block, (_, kind) in made.blocks.items()}
     return replace(made, kinds=[_with_keys(made, examples[id(x)], x) for x in kinds])
@@ -156,9 +185,7 @@ def _pass_text(network: nn.Module, tracer: Tracer) -> str:
         given: dict[str, Any] = {"input_ids": ids}
         asked = inspect.signature(part.forward).parameters
         if part.config.is_encoder_decoder and "encoder_outputs" in asked:
-            hidden = part.config.get_text_config(decoder=True).hidden_size
-            encoder = getattr(part.config, "encoder_config", None)
-            states = torch.randn(1, ENCODER_TOKENS, encoder.hidden_size if encoder else hidden)
+            states = torch.randn(1, ENCODER_TOKENS, _encoded_width(part.config))
             encoded = HiddenStates(last_hidden_state=states)
             given = {"decoder_input_ids": ids, "encoder_outputs": encoded}
         elif "input_ids" not in asked:

@@ -7,6 +7,7 @@ from qconvert.checkpoint.location import Location
 from qconvert.models.layout import Layout
 
 MEMORY_UTILIZATION = 0.9  # --gpu-memory-utilization is this or a little more by default
+NO_AUDIO_FLAG = "--limit-mm-per-prompt.audio 0"
 _WHOLE_TOWER_FLAGS = ("--mm-encoder-tp-mode", "data")
 
 
