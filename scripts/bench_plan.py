@@ -50,11 +50,12 @@ DEEPSEEK_V3 = {
 CASES = {
     "Qwen2.5-72B": (QWEN_72B, ["--target", "h200"]),
     "DeepSeek-V3": (DEEPSEEK_V3, ["--target", "b200", "--scheme", "nvfp4", "--tp", "8"]),
-    "the same with 570 experts of width 2000": (
-        DEEPSEEK_V3 | {"n_routed_experts": 570, "moe_intermediate_size": 2000},
+    "the same with 576 experts of width 2000": (
+        DEEPSEEK_V3 | {"n_routed_experts": 576, "moe_intermediate_size": 2000},
         ["--target", "b200", "--scheme", "nvfp4", "--tp", "8"],
     ),
 }
+_BIASES = {"gate": "e_score_correction_bias", **{f"{x}_proj": "bias" for x in "qkv"}}
 LIST_HEADERS = """import sys, pathlib, safetensors
 for shard in pathlib.Path(sys.argv[1]).glob('*.safetensors'):
     with safetensors.safe_open(shard, 'numpy') as file:
@@ -72,6 +73,8 @@ def _block(config: dict[str, Any], layer: int) -> Shapes:
     hidden, heads = config["hidden_size"], config["num_attention_heads"]
     yield from ((f"{name}_layernorm", (hidden,)) for name in ("input", "post_attention"))
     if latent := config.get("kv_lora_rank"):
+        yield "self_attn.q_a_layernorm", (config["q_lora_rank"],)
+        yield "self_attn.kv_a_layernorm", (latent,)
         yield "self_attn.q_a_proj", (config["q_lora_rank"], hidden)
         yield "self_attn.q_b_proj", (heads * 192, config["q_lora_rank"])
         yield "self_attn.kv_a_proj_with_mqa", (latent + 64, hidden)
@@ -102,6 +105,9 @@ def write_headers(folder: Path, config: dict[str, Any]) -> Path:
     weight_map: dict[str, str] = {}
     for number, shapes in enumerate(shards):
         specs = {f"{name}.weight": TensorSpec("BF16", shape) for name, shape in shapes.items()}
+        for name, (rows, *_) in shapes.items():
+            if bias := _BIASES.get(name.rpartition(".")[2]):
+                specs[f"{name}.{bias}"] = TensorSpec("BF16", (rows,))
         header, _ = build_header(specs)
         with (folder / f"{number}.safetensors").open("wb") as file:
             file.write(header)

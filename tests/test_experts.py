@@ -64,7 +64,8 @@ def test_a_lost_expert_is_named(idle, tmp_path):
             del tensors[name]
 
     report = qconvert.verify(altered(idle[1], tmp_path / "bad", lose), static=True)
-    assert by_code(report)["tensor-missing"].where == f"{IDLE}.down_proj.weight"
+    assert by_code(report)["tensor-missing"].where == f"{IDLE}.gate_proj.weight"
+    assert by_code(report)["tensor-missing"].count == 3
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl_moe", "qwen3_5_moe"])

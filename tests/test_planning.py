@@ -13,7 +13,7 @@ from qconvert.targets.gpus import TARGETS, parse_target
 
 
 def headers(hidden=8192, width=29568, heads=64, kv_heads=8, **extra):
-    """One layer of Qwen2.5-72B, as headers alone."""
+    """One layer of a Llama with the sizes of Qwen2.5-72B, as headers alone."""
     keys = hidden // heads * kv_heads
     shapes = {
         "self_attn.q_proj": (hidden, hidden),
@@ -23,12 +23,17 @@ def headers(hidden=8192, width=29568, heads=64, kv_heads=8, **extra):
         "mlp.gate_proj": (width, hidden),
         "mlp.up_proj": (width, hidden),
         "mlp.down_proj": (hidden, width),
+        "input_layernorm": (hidden,),
+        "post_attention_layernorm": (hidden,),
         **extra,
     }
     specs = {f"model.layers.0.{k}.weight": TensorSpec("BF16", v) for k, v in shapes.items()}
     specs["model.embed_tokens.weight"] = TensorSpec("BF16", (1000, hidden))
     specs["model.norm.weight"] = TensorSpec("BF16", (hidden,))
     config = {
+        "model_type": "llama",
+        "vocab_size": 1000,
+        "tie_word_embeddings": True,
         "num_hidden_layers": 1,
         "hidden_size": hidden,
         "intermediate_size": width,

@@ -85,7 +85,9 @@ class Checkpoint:
 
     def stacked_name(self, name: str) -> str | None:
         """The tensor on disk of which `name` is one expert's slice, if it is one."""
-        return derived.stacked_in if (derived := self.derived.get(name)) else None
+        module, weight, end = name.partition(".weight")  # a scale may be absent
+        derived = self.derived.get(module + weight)
+        return derived.stacked_in + end if derived and derived.stacked_in else None
 
     @property
     def largest_derived(self) -> int:

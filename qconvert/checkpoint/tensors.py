@@ -48,8 +48,8 @@ def read_rows(checkpoint: Checkpoint, name: str, rows: Tensor) -> Tensor:
 def read_finite(source: Checkpoint, name: str) -> Tensor:
     """A tensor of the original model, which must hold no NaN or infinity."""
     tensor = read_tensor(source, name)
-    is_float = source.specs[name].dtype in FLOAT_DTYPES
-    if is_float and tensor.numel() and not math.isfinite(largest_magnitude(tensor)):
+    must_be_finite = source.specs[name].dtype in FLOAT_DTYPES and not source.specs[name].is_bound
+    if must_be_finite and tensor.numel() and not math.isfinite(largest_magnitude(tensor)):
         raise not_finite(name, source.name)
     return tensor
 
@@ -63,7 +63,7 @@ def put_tensor(writer: ShardWriter, name: str, tensor: Tensor) -> None:
     spec = writer.specs[name]
     if spec.dtype in ("BF16", "F16") and tensor.numel():
         tensor = tensor.to(TORCH_DTYPES[spec.dtype]) if tensor.dtype == torch.float32 else tensor
-        if math.isinf(largest_magnitude(tensor)):
+        if math.isinf(largest_magnitude(tensor)) and not spec.is_bound:
             raise too_large(name, spec.dtype)
     if (tensor.dtype, tensor.shape) != (TORCH_DTYPES[spec.dtype], spec.shape):
         raise ValueError(f"{name} is {tensor.dtype} {tensor.shape}, but planned as {spec}")

@@ -34,6 +34,11 @@ class TensorSpec:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def is_bound(self) -> bool:
+        """A lone number may be a limit that values are clipped to, and infinite for no limit."""
+        return not self.shape
+
     @cached_property
     def nbytes(self) -> int:
         return math.prod(self.shape) * DTYPE_BYTES[self.dtype]

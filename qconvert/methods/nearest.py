@@ -101,7 +101,7 @@ def _finite_magnitude(plan: Plan, name: str, values: np.ndarray) -> float:
 def _copy(plan: Plan, name: str, writer: ShardWriter) -> None:
     start, dtype = 0, plan.outputs[name].dtype
     for piece in _pieces(plan, name):
-        if piece.dtype != np.uint8:
+        if piece.dtype != np.uint8 and not plan.outputs[name].is_bound:
             _finite_magnitude(plan, name, piece)
         if name in plan.cast.names:
             piece = narrow(name, piece, dtype)

@@ -50,4 +50,5 @@ def plan_cast(model: Checkpoint, layout: Layout, target: Target, is_wanted: bool
     if not is_wanted or dtype not in _STORED_AS:
         return Cast(dtype)
     wide = ((name, spec) for name, spec in model.specs.items() if spec.dtype == "F32")
+    wide = ((name, spec) for name, spec in wide if not spec.is_bound)
     return Cast(dtype, frozenset(x for x, spec in wide if is_served_in_16_bits(layout, x, spec)))

@@ -1,6 +1,7 @@
 """One block of a decoder or a tower, whose weights are in memory only while they are needed."""
 
 import inspect
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -35,6 +36,7 @@ class Block:
         self.experts = [x for x in self.module.modules() if isinstance(x, Experts | ExpertList)]
         self._forward = self.module.forward
         self._is_loaded = False
+        self._running = threading.local()
         for linear in linears_in(self.module):
             linear.device = self.device
 
@@ -62,16 +64,24 @@ class Block:
 
     def _run_all(self, calls: Sequence[Call]) -> list[Any]:
         if not self.experts or len(calls) == 1:
-            return [self._run_one(call) for call in calls]
-        with schedule([partial(self._run_one, call) for call in calls]) as passes:
+            return [self._run_one(*numbered) for numbered in enumerate(calls)]
+        with schedule([partial(self._run_one, *numbered) for numbered in enumerate(calls)]) as passes:
             for waiting in passes:
-                with torch.set_grad_enabled(waiting[0].hidden.requires_grad):
-                    outputs = waiting[0].args[0].run_together(waiting)
-                for call, output in zip(waiting, outputs, strict=True):
-                    call.output = output
+                for module in dict.fromkeys(call.args[0] for call in waiting):
+                    own = [call for call in waiting if call.args[0] is module]
+                    with torch.set_grad_enabled(own[0].hidden.requires_grad):
+                        outputs = module.run_together(own)
+                    for call, output in zip(own, outputs, strict=True):
+                        call.output = output
         return passes.finish()
 
-    def _run_one(self, call: Call) -> Any:
+    @property
+    def running(self) -> int:
+        """For a hook inside the block: the place, among the calls of `run`, of this thread's."""
+        return self._running.place
+
+    def _run_one(self, place: int, call: Call) -> Any:
+        self._running.place = place
         with torch.set_grad_enabled(call.hidden.requires_grad):
             first, args, kwargs = _moved((call.hidden, call.args, call.kwargs), self.device)
             return _moved(self._forward(first, *args, **kwargs), call.hidden.device)

@@ -46,9 +46,9 @@ class StageError:
 
 @dataclass
 class Inner:
-    """The outputs of a block's parts and experts. The keys are alike for any spelling on disk."""
+    """The outputs of a block's parts and experts, by call. The keys suit any spelling on disk."""
 
-    outputs: dict[str, list[Tensor]] = field(default_factory=lambda: defaultdict(list))
+    outputs: dict[str, dict[int, Tensor]] = field(default_factory=lambda: defaultdict(dict))
     stages: dict[str, tuple[str, Kind]] = field(default_factory=dict)
 
 
@@ -60,10 +60,10 @@ def looking_inside(block: Block, calls: int) -> Iterator[Inner]:
     places = {module: place for place, module in block.module.named_modules()}
 
     def keep(module: nn.Module, name: str, kind: Kind, output: Tensor) -> None:
-        key = f"{places[module]} {kind}"
-        inner.stages[key] = name, kind
-        if len(inner.outputs[key]) < calls:
-            inner.outputs[key].append(output.flatten(0, -2).cpu())
+        key, call = f"{places[module]} {kind}", 0 if kind == "expert" else block.running
+        if call < calls and call not in inner.outputs[key]:
+            inner.stages[key] = name, kind
+            inner.outputs[key][call] = output.flatten(0, -2).cpu()
 
     def after(name: str, kind: Kind, module: nn.Module, inputs: object, output: Any) -> None:
         # A router also gives its choices.
@@ -133,7 +133,8 @@ def blame_block(
     for key, (name, kind) in our_inner.stages.items():
         sides = our_inner, rounded_inner, reference_inner
         count = 1 if kind == "scores" else None  # their width depends on the sample's length
-        found, nearest, expected = (_tokens(side.outputs[key][:count]) for side in sides)
+        taken = sorted(our_inner.outputs[key])[:count]
+        found, nearest, expected = (_tokens([x.outputs[key][at] for at in taken]) for x in sides)
         found = found if kind in ("scores", "gate") else rotated(found, back)
         expected = expected[: len(found)]
         stages.append(_stage(name, kind, found, nearest, expected, expected))

@@ -31,6 +31,7 @@ def check_weights(checkpoint: Checkpoint) -> Iterator[Finding]:
     with progress("Scanning weights", sum(spec.nbytes for spec in specs.values())) as advance:
         for name, spec in specs.items():
             integer, magnitude, least = _NOT_FINITE[spec.dtype]
+            least += spec.is_bound and spec.dtype != "F8_E4M3"  # then only NaN counts
             starts = range(0, spec.nbytes, _PIECE_BYTES)
             pieces = (checkpoint.read(name, start, _PIECE_BYTES).view(integer) for start in starts)
             if bad := sum(np.count_nonzero(piece & magnitude >= least) for piece in pieces):

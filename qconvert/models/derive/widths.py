@@ -58,7 +58,7 @@ def _candidates(
         for key, value in settings.items():
             if not _LIKELY_KEY.search(key):
                 continue
-            if type(value) is int and value > 1 and any(size % value == 0 for size in sizes):
+            if type(value) is int and value in sizes:
                 yield prefix + key, value
             elif value is None and len(sizes) == 1:  # left to a multiple of the hidden size
                 yield prefix + key, min(sizes)
