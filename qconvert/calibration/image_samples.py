@@ -97,6 +97,8 @@ def image_sample(
         text += f" {lead}" if text.endswith(":") else lead
     elif not open_reply and placeholder and placeholder in text:
         text = text[: text.rindex(placeholder) + len(placeholder) + seq_len * CHARACTERS_PER_TOKEN]
+    if getattr(processor, "num_query_tokens", None):  # BLIP's puts the image's tokens first itself
+        text = text.replace(placeholder, "")
     inputs = _process(row, text, add_special_tokens, processor, checkpoint)
     ids = inputs.pop("input_ids")[0].tolist()
     inputs.pop("attention_mask", None)
@@ -146,7 +148,7 @@ def _process(
 def _image_id(processor: Processor, checkpoint: Checkpoint) -> int | None:
     """The token that the model replaces. Gemma 3's processor gives this name to another."""
     config = checkpoint.config
-    found = [config.get("image_token_id"), config.get("image_token_index")]
+    found = [config.get(f"image_{key}") for key in ("token_id", "token_index", "patch_id")]
     found += [getattr(owner, "image_token_id", None) for owner in (processor.tokenizer, processor)]
     return next((token for token in found if isinstance(token, int)), None)
 

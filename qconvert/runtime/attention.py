@@ -87,6 +87,8 @@ def _attend(
     q, k, v = ((tap(kind, values) if tap else values).to(dtype) for kind, values in inputs)
     if tap and tap.peek:
         tap.peek(q, k)
+    if (bias := rest.get("position_bias")) is not None:
+        rest["position_bias"] = bias.to(dtype)
     if attention_mask is not None and attention_mask.is_floating_point():
         attention_mask = attention_mask.to(dtype)
     attend = sdpa_attention_forward

@@ -138,6 +138,10 @@ class Model:
         """What goes with the tokens of samples that are alike in shape: pixels, audio features."""
         given = [sample.inputs for sample in samples if isinstance(sample, MediaSample)]
         joined = {key: torch.cat([x[key] for x in given]) for key in (given[0] if given else ())}
+        asked = inspect.signature(self.network.forward).parameters
+        if given and "mm_token_type_ids" in asked:  # some processors give it only on request
+            kinds = [x.is_image for x in samples if isinstance(x, ImageSample)]
+            joined.setdefault("mm_token_type_ids", torch.tensor(kinds).long())
         return {
             key: value.to(self.device, self.dtype if value.is_floating_point() else value.dtype)
             for key, value in joined.items()
@@ -194,7 +198,7 @@ class Model:
 
     def logits(self, final: Tensor) -> Tensor:
         """fp32 logits for a few rows of final hidden states, soft-capped or scaled as usual."""
-        output = HiddenStates(last_hidden_state=final.unsqueeze(0))
+        output = HiddenStates(last_hidden_state=final.unsqueeze(0).to(self.dtype))
         self._body.forward = lambda *args, **kwargs: output
         try:
             ids = torch.zeros((1, len(final)), dtype=torch.long, device=self.device)

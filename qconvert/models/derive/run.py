@@ -192,10 +192,13 @@ def _pass_text(network: nn.Module, tracer: Tracer) -> str:
             continue
         tracer.called.clear()
         try:
-            part(**given, **{"use_cache": False} if "use_cache" in asked else {})
+            output = part(**given, **{"use_cache": False} if "use_cache" in asked else {})
         except Exception as error:  # it may insist on an image, and hold a part that does not
             failure = failure or error
         else:
+            logits = getattr(output, "logits", None)
+            if logits is not None and logits.ndim == 3 and logits.shape[1] != TOKENS:
+                raise ValueError("it does not predict the token that follows each of its inputs")
             if tracer.traces:
                 return name
     raise failure or ValueError("no block of it takes text")
