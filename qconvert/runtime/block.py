@@ -65,7 +65,9 @@ class Block:
     def _run_all(self, calls: Sequence[Call]) -> list[Any]:
         if not self.experts or len(calls) == 1:
             return [self._run_one(*numbered) for numbered in enumerate(calls)]
-        with schedule([partial(self._run_one, *numbered) for numbered in enumerate(calls)]) as passes:
+        with schedule(
+            [partial(self._run_one, *numbered) for numbered in enumerate(calls)]
+        ) as passes:
             for waiting in passes:
                 for module in dict.fromkeys(call.args[0] for call in waiting):
                     own = [call for call in waiting if call.args[0] is module]
