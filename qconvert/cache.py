@@ -21,7 +21,7 @@ _DIGEST_BYTES = 16
 _OWN_FILE = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]{32})?")
 
 
-def _folder() -> Path:
+def folder() -> Path:
     chosen = os.environ.get("QCONVERT_CACHE")
     return (
         Path(chosen).expanduser() if chosen else user_cache_path("qconvert")
@@ -40,12 +40,12 @@ def read(key: str) -> bytes | None:
     if not most_bytes():
         return None
     try:
-        stored = (_folder() / key).read_bytes()
+        stored = (folder() / key).read_bytes()
     except OSError:
         return None
     _close()
     with suppress(OSError):
-        os.utime(_folder() / key)
+        os.utime(folder() / key)
     value = stored[_DIGEST_BYTES:]
     return value if stored[:_DIGEST_BYTES] == xxhash.xxh3_128_digest(value) else None
 
@@ -54,14 +54,14 @@ def write(key: str, value: bytes) -> None:
     room = most_bytes() - len(value) - _DIGEST_BYTES
     if room < 0:
         return
-    unfinished = _folder() / f"{key}.{uuid4().hex}"
+    unfinished = folder() / f"{key}.{uuid4().hex}"
     try:
-        _folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder().mkdir(mode=0o700, parents=True, exist_ok=True)
         _close()
         _shrink_to(room)
         unfinished.touch(mode=0o600)
         unfinished.write_bytes(xxhash.xxh3_128_digest(value) + value)
-        unfinished.replace(_folder() / key)
+        unfinished.replace(folder() / key)
     except OSError:
         with suppress(OSError):
             unfinished.unlink()
@@ -70,11 +70,11 @@ def write(key: str, value: bytes) -> None:
 def _close() -> None:
     """Entries are made from private models and data. The first release left its folder open."""
     with suppress(OSError):
-        _folder().chmod(0o700)
+        folder().chmod(0o700)
 
 
 def _shrink_to(room: int) -> None:
-    files = {x: x.stat() for x in _folder().iterdir() if _OWN_FILE.fullmatch(x.name)}
+    files = {x: x.stat() for x in folder().iterdir() if _OWN_FILE.fullmatch(x.name)}
     for path in sorted(files, key=lambda x: -files[x].st_mtime_ns):
         room -= files[path].st_size
         if room < 0:

@@ -17,6 +17,7 @@ import qconvert
 from qconvert.checkpoint.read import open_checkpoint
 from qconvert.checks.reference.config import check_config
 from qconvert.models.config_limits import check_limits
+from qconvert.options import listed
 
 ROOT = Path(__file__).parents[1]
 INDEX = "model.safetensors.index.json"
@@ -170,7 +171,7 @@ TWICE_THE_HEADS = [
         ("llama", TWICE_THE_HEADS, CHANGED),
         ("llama", [edit(CONFIG, "max_position_embeddings", 128)], DOUBTED),
         ("llama", [edit(CONFIG, "dtype", "float16")], DOUBTED),
-        ("qwen2", [edit(CONFIG, "tie_word_embeddings", GONE)], CHANGED),
+        ("qwen2", [edit(CONFIG, "tie_word_embeddings", GONE)], (CHANGED, "error tensor-missing")),
         ("gemma2", [edit(CONFIG, "final_logit_softcapping", GONE)], CHANGED),
         ("mixtral", [edit(CONFIG, "num_experts_per_tok", 1)], CHANGED),
         ("qwen3_vl", [edit(CONFIG, "text_config/rope_theta", GONE)], CHANGED),
@@ -200,7 +201,7 @@ TWICE_THE_HEADS = [
 )
 def test_faults_that_the_reference_shows(model_of, family_of, tmp_path, family, changes, expected):
     original = (model_of if family in ("llama", "qwen2", "gemma2") else family_of)(family)
-    assert found(changed(original, tmp_path / "bad", changes), original) == {expected} - {None}
+    assert found(changed(original, tmp_path / "bad", changes), original) == set(listed(expected))
 
 
 def test_losing_the_token_that_ends_a_turn_fails(model_of, tmp_path):

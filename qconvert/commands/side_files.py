@@ -25,6 +25,7 @@ from qconvert.checks.static.files import check_processor_files
 from qconvert.checks.static.side_files import TOKENIZER, read_side_files
 from qconvert.errors import QconvertError
 from qconvert.findings import Finding
+from qconvert.models.drafts import draft_method
 from qconvert.models.lookup import takes_audio
 from qconvert.models.sections import has_vision
 from qconvert.progress import say
@@ -90,7 +91,7 @@ def check_lacking(source: Checkpoint) -> Iterator[Finding]:
         "image processor": has_vision(source.config)
         and not (has_processor(source) or takes_audio(source)),
     }
-    if parts := [part for part in lacks if lacks[part]]:
+    if (parts := [part for part in lacks if lacks[part]]) and not draft_method(source.stored):
         message = f"{source.name} has no {' and no '.join(parts)}, so quantize needs --tokenizer"
         fix = rules.table()["tokenizer-needed"].fix
         if likely := _likely_tokenizer(source):

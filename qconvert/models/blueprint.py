@@ -126,6 +126,7 @@ class Blueprint:
     why_guessed: str = ""
     remedy: str = ""
     settings: dict[str, Settings] = field(default_factory=dict)  # by prefix, as `text_config.`
+    draft: str = ""  # the method of speculative decoding that it is for
     has_own_code: bool = False  # it was built by code that came with it
     takes_audio: bool = False
     encoded: int = 0  # of an encoder-decoder, the width of the encoder's output

@@ -25,7 +25,7 @@ def wrong_shape(name: str, found: Shape, expected: Shape) -> Finding:
 
 
 def check_guessed(layout: Layout) -> Iterator[Finding]:
-    if why := layout.blueprint.why_guessed:
+    if (why := layout.blueprint.why_guessed) and not layout.blueprint.draft:
         message = f"its layers are told by their names alone, and it cannot be run: {why}"
         yield rules.finding("model-unbuilt", "config.json", message, layout.blueprint.remedy)
 

@@ -59,17 +59,17 @@ def guess_blueprint(checkpoint: Checkpoint, why: str, remedy: str) -> Blueprint:
     for name in sorted(shapes, key=natural_order):
         if (place := split_block_name(name)) and place.prefix == prefix:
             blocks[place.layer][split_expert(place.path)[0]] = shapes[name]
-    layers = _count(settings, "num_hidden_layers") or max(blocks) + 1
+    layers = count_of(settings, "num_hidden_layers") or max(blocks) + 1
     if layers > _MOST_LAYERS:
         raise UnsupportedLayout(f"it has {layers} layers, and the limit is {_MOST_LAYERS}")
-    kinds = [_kind(blocks[layer], hidden, settings) for layer in range(layers)]
+    kinds = [guess_kind(blocks[layer], hidden, settings) for layer in range(layers)]
     tensors = {
         name: shapes.get(name.removesuffix(".weight"), spec.shape)
         for stored, spec in checkpoint.specs.items()
         if not is_mtp(name := stored.removesuffix("_packed"))
         if not (place := split_block_name(name)) or place.prefix != prefix or place.layer < layers
     }
-    tensors |= _lacking(tensors, prefix, layers, settings)
+    tensors |= lacking_tensors(tensors, prefix, layers, settings)
     head = next(heads, "lm_head")
     is_untied = checkpoint.config.get("tie_word_embeddings") is False
     if (
@@ -92,7 +92,7 @@ def guess_blueprint(checkpoint: Checkpoint, why: str, remedy: str) -> Blueprint:
     )
 
 
-def _lacking(
+def lacking_tensors(
     tensors: Shapes, prefix: str, layers: int, settings: Mapping[str, Any]
 ) -> dict[str, tuple[int, ...]]:
     """What a block lacks that has only part of another's tensors, and is like no other.
@@ -107,7 +107,7 @@ def _lacking(
             held[place.layer][path] = shape
             numbers[place.layer] = max(numbers[place.layer], 0 if expert is None else expert + 1)
     kinds = Counter(map(frozenset, held))
-    stated = max(_count(settings, key) for key in EXPERT_COUNTS)
+    stated = max(count_of(settings, key) for key in EXPERT_COUNTS)
     wanted: dict[str, tuple[int, ...]] = {}
     for layer, own in enumerate(held):
         larger = (x for x in held if own.keys() < x.keys() and kinds[frozenset(own)] == 1)
@@ -123,12 +123,12 @@ def _lacking(
     return {k: x for k, x in (dict.fromkeys(scaled, ()) | wanted).items() if k not in tensors}
 
 
-def _count(settings: Mapping[str, Any], key: str) -> int:
+def count_of(settings: Mapping[str, Any], key: str) -> int:
     value = settings.get(key)
     return value if type(value) is int and value > 0 else 0
 
 
-def _kind(shapes: Shapes, hidden: int, settings: Mapping[str, Any]) -> BlockKind:
+def guess_kind(shapes: Shapes, hidden: int, settings: Mapping[str, Any]) -> BlockKind:
     kind, owners = BlockKind(), defaultdict[str, dict[str, tuple[int, ...]]](dict)
     for path, shape in shapes.items():
         owner, _, leaf = path.rpartition(".")
@@ -144,8 +144,8 @@ def _kind(shapes: Shapes, hidden: int, settings: Mapping[str, Any]) -> BlockKind
         kind.roles.update({f"{owner}.{leaf}".lstrip("."): role for leaf, role in found.items()})
         kind.unknown.extend(f"{owner}.{leaf}".lstrip(".") for leaf in members if leaf not in found)
         if role := next((x for x in found.values() if x.group == roles.ATTENTION), None):
-            size = _count(settings, "head_dim") or hidden // role.heads
-            latent = _count(settings, "kv_lora_rank") + _count(settings, "qk_rope_head_dim")
+            size = count_of(settings, "head_dim") or hidden // role.heads
+            latent = count_of(settings, "kv_lora_rank") + count_of(settings, "qk_rope_head_dim")
             sizes = role.heads, role.kv_heads, size, size, latent
             kind.attention[owner] = Attention(*sizes, is_observable=False)
     return kind
@@ -189,8 +189,8 @@ def _roles(
         found = {x: role._replace(parts=shape[0] // width) for x, shape in readers.items()}
         return found | {output: role._replace(split="columns", source=output)}
     if "att" in owner and "linear" not in owner:
-        heads = _count(settings, "num_attention_heads") or 1
-        kv_heads = _count(settings, "num_key_value_heads") or heads
+        heads = count_of(settings, "num_attention_heads") or 1
+        kv_heads = count_of(settings, "num_key_value_heads") or heads
         role = role._replace(group=roles.ATTENTION, heads=heads, kv_heads=kv_heads)
     found = {}
     for leaf, (rows, columns) in readers.items():

@@ -16,6 +16,7 @@ from qconvert.checkpoint.read import Checkpoint
 from qconvert.errors import TRUST_IT
 from qconvert.models.blueprint import Blueprint, Modules, UnsupportedLayout, blueprint_from
 from qconvert.models.config_limits import check_limits
+from qconvert.models.drafts import draft_blueprint, draft_method
 from qconvert.models.guess import guess_blueprint
 from qconvert.models.names import Naming, split_block_name
 
@@ -49,13 +50,11 @@ class _Code(NamedTuple):
 def naming_of(checkpoint: Checkpoint) -> Naming:
     """With the derived blueprint, or else a guessed one. Raises UnsupportedLayout."""
     found = find_blueprint(checkpoint)
-    if isinstance(found, Blueprint):
-        return Naming(found)
-    if found.is_invalid:
+    if isinstance(found, Unbuilt) and found.is_invalid:
         raise InvalidModel(found.why)
-    if found.is_refused:
+    if isinstance(found, Unbuilt) and found.is_refused:
         raise UnsupportedLayout(found.why)
-    return Naming(guess_blueprint(checkpoint, found.why, found.remedy))
+    return Naming(found if isinstance(found, Blueprint) else _guessed(checkpoint, found))
 
 
 def any_naming(checkpoint: Checkpoint) -> Naming:
@@ -64,7 +63,7 @@ def any_naming(checkpoint: Checkpoint) -> Naming:
     if isinstance(found, Blueprint):
         return Naming(found)
     try:
-        return Naming(guess_blueprint(checkpoint, found.why, found.remedy))
+        return Naming(_guessed(checkpoint, found))
     except UnsupportedLayout:
         return Naming(Blueprint("", {}, [], [], Modules("", None), why_guessed=found.why))
 
@@ -73,8 +72,18 @@ def takes_audio(checkpoint: Checkpoint) -> bool:
     return any_naming(checkpoint).blueprint.takes_audio
 
 
+def _guessed(checkpoint: Checkpoint, found: Unbuilt) -> Blueprint:
+    if any(check_limits(checkpoint.config, allows_none=True)):
+        raise UnsupportedLayout(found.why)
+    if method := draft_method(checkpoint.stored):
+        return draft_blueprint(checkpoint, method)
+    return guess_blueprint(checkpoint, found.why, found.remedy)
+
+
 def find_blueprint(checkpoint: Checkpoint) -> Blueprint | Unbuilt:
     """A class of transformers' goes before the model's own code, which no server runs then."""
+    if draft_method(checkpoint.stored):
+        return Unbuilt("it is a draft model")
     config = checkpoint.config
     found, classes = blueprint_of(config), loosely(config, "auto_map", dict)
     if not any(x.startswith(("AutoConfig", "AutoModel")) for x in classes):
@@ -87,7 +96,9 @@ def find_blueprint(checkpoint: Checkpoint) -> Blueprint | Unbuilt:
         return found if is_enough else Unbuilt("it needs code of its own to be built", TRUST_IT)
     folder = checkpoint.fetch_side_files()
     own = files_content(folder, (x for x in checkpoint.side_files() if x.endswith(".py")))
-    return _find(_as_text(config), _Code(folder, None if "--" in str(classes) else own))
+    return _find(
+        _as_text(config), _Code(folder, None if "--" in str(classes) else own), disk_cache.folder()
+    )
 
 
 def _fits(checkpoint: Checkpoint, blueprint: Blueprint) -> bool:
@@ -102,7 +113,7 @@ def _fits(checkpoint: Checkpoint, blueprint: Blueprint) -> bool:
 
 def blueprint_of(config: Mapping[str, Any]) -> Blueprint | Unbuilt:
     """By transformers' own classes."""
-    return _find(_as_text(config), None)
+    return _find(_as_text(config), None, disk_cache.folder())
 
 
 def _as_text(config: Mapping[str, Any]) -> str:
@@ -118,7 +129,8 @@ def _essential(section: Mapping[str, Any]) -> dict[str, Any]:
 
 
 @lru_cache(64)
-def _find(text: str, code: _Code | None) -> Blueprint | Unbuilt:
+def _find(text: str, code: _Code | None, _cache: Path) -> Blueprint | Unbuilt:
+    """A process that changes to another `_cache` must fill that one too."""
     config = json.loads(text)
     for fault in check_limits(config, allows_none=True):
         return Unbuilt(fault.message)

@@ -141,7 +141,8 @@ def _linears(
     members = []
     for module, place in modules:
         generic, expert = split_expert(module)
-        if generic not in order and module.startswith(start):
+        # A draft's only block may be stored without a number.
+        if generic not in order and (module.startswith(start) or blueprint.draft):
             paths = [split_expert(x[len(block) + 1 : -len(".weight")])[0] for x in place.targets]
             parts = [kind.roles[x] for x in paths if x in kind.roles]
             rule = None if place.rule is None else blueprint.renamings[place.rule]

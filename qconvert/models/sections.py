@@ -6,6 +6,8 @@ from typing import Any
 
 from qconvert.checkpoint.json_files import loosely
 
+DRAFT_LAYERS = "transformer_layer_config"  # in the format of the speculators library
+
 
 def has_vision(config: Mapping[str, Any]) -> bool:
     return bool(_served_part(config).get("vision_config"))
@@ -14,7 +16,8 @@ def has_vision(config: Mapping[str, Any]) -> bool:
 def text_section(config: Mapping[str, Any]) -> dict[str, Any]:
     """The decoder's settings. Text models and the first Qwen-VL ones keep them at the top."""
     part = _served_part(config)
-    return dict(loosely(part, "text_config", dict) or loosely(part, "decoder_config", dict) or part)
+    inside = (loosely(part, key, dict) for key in ("text_config", "decoder_config", DRAFT_LAYERS))
+    return dict(next(filter(None, inside), part))
 
 
 def _served_part(config: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -9,8 +9,15 @@ from qconvert.checkpoint.json_files import loosely
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.models.blueprint import Blueprint, Settings
 from qconvert.models.lookup import find_blueprint
+from qconvert.models.sections import DRAFT_LAYERS
 
-_DECODERS = ("text_config.", "llm_config.", "language_config.")
+_DECODERS = (
+    "text_config.",
+    "decoder_config.",
+    "llm_config.",
+    "language_config.",
+    f"{DRAFT_LAYERS}.",
+)
 _ALIASES = {
     **dict.fromkeys(["num_local_experts", "n_routed_experts"], "num_experts"),
     **{f"{x}_token_index": f"{x}_token_id" for x in ("image", "video", "boi", "eoi")},

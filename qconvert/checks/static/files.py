@@ -22,6 +22,7 @@ from qconvert.checks.template_worker import environment, in_plain_jinja
 from qconvert.errors import QconvertError, first_line
 from qconvert.findings import Finding, Severity
 from qconvert.models.blueprint import Blueprint
+from qconvert.models.drafts import draft_method
 from qconvert.models.lookup import blueprint_of, takes_audio
 from qconvert.models.sections import has_vision
 
@@ -37,6 +38,8 @@ def check_files(files: SideFiles) -> Iterator[Finding]:
     yield from _check_tokenizer(files)
     yield from check_vocabulary(files)
     yield from _check_templates(files)
+    if draft_method(files.checkpoint.stored):  # the target brings the tokenizer, and vLLM the code
+        return
     is_native = isinstance(blueprint_of(files.checkpoint.config), Blueprint)
     for file in missing_code(files):
         yield lost_code(file, "warning" if is_native else "error")

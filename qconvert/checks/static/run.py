@@ -36,7 +36,7 @@ class StaticResult:
 def check_static(checkpoint: Checkpoint, kv_cache_dtype: str) -> StaticResult:
     files = read_side_files(checkpoint)
     findings = [*check_shards(checkpoint), *check_files(files), *check_generation_file(files)]
-    if "model_type" not in checkpoint.config:
+    if not checkpoint.config.keys() & {"model_type", "speculators_config"}:
         message = "config.json has no model_type, so a server cannot tell what to build"
         findings.append(rules.finding("config-invalid", "model_type", message))
     if absurd := list(check_limits(checkpoint.config, allows_none=True)):

@@ -12,16 +12,15 @@ import torch
 
 from qconvert import rules, thresholds
 from qconvert.checkpoint.read import Checkpoint
-from qconvert.checkpoint.tensors import read_rows, read_tensor
+from qconvert.checkpoint.tensors import read_tensor
 from qconvert.checks.contents import Contents
 from qconvert.checks.weights import against_reference
 from qconvert.checks.weights.against_reference import WeightComparison
+from qconvert.checks.weights.unquantized import distance, wrong_rows
 from qconvert.findings import Finding
 from qconvert.formats.schemes import FLOAT_DTYPES
-from qconvert.models.names import block_of
+from qconvert.models.names import split_block_name
 from qconvert.runtime.weights import Serving, stored_weights
-
-_ROWS_AT_ONCE = 2048
 
 
 class Compared(NamedTuple):
@@ -34,19 +33,25 @@ class Compared(NamedTuple):
 def compare_tensors(contents: Contents, reference: Checkpoint, serving: Serving) -> Compared:
     layout = contents.layout
     weights = stored_weights(contents.checkpoint, layout, contents.schemes, serving)
-    alike = against_reference.measure(contents, weights, reference, torch.device("cpu"))
+    measured = against_reference.measure(contents, weights, reference, torch.device("cpu"))
+    alike = {module: x for module, x in measured.items() if module in contents.schemes}
     far = {f"{k}.weight": how for k, x in alike.items() if (how := _how_far(x))}
-    far |= dict(_changed_copies(contents, reference, alike))
+    far |= dict(_changed_copies(contents, reference))
+
+    def block(name: str) -> str:
+        place = split_block_name(layout.naming.neutral(name))
+        return place.block if place else ""
+
     by_block = defaultdict(list)
     for name in far:
-        by_block[block_of(name) if layout.stack_of(name) else ""].append(name)
+        by_block[block(name)].append(name)
 
     def may_offset(one: str, other: str) -> bool:
         """Factors pass between a norm and a matrix, or between the matrices of one sublayer."""
         first, second = (layout.linears.get(x.removesuffix(".weight")) for x in (one, other))
         if first and second:
             return first.sublayer == second.sublayer and first.role.split != second.role.split
-        return one != other and bool(first or second or not layout.stack_of(one))
+        return one != other and bool(first or second or not block(one))
 
     result = Compared(list(against_reference.check_weights(alike)), [])
     is_rotated = layout.embedding_tensor in far and 2 * len(far) > len(alike)
@@ -57,7 +62,11 @@ def compare_tensors(contents: Contents, reference: Checkpoint, serving: Serving)
             else:
                 where, message = name.removesuffix(".weight"), f"{name} is {far[name]}"
                 result.findings.append(rules.finding("weight-damaged", where, message))
-    result.unjudged.extend(f"{x}.weight" for x in contents.schemes if x not in alike)
+    for module, scheme in contents.schemes.items():
+        # Rounding to 8 bits leaves less. A solver may move the weights further, and do no harm.
+        most = thresholds.QUANTIZED_ERROR if scheme.is_sub_byte else thresholds.WEIGHT_SCALE_ERROR
+        if f"{module}.weight" not in far and (module not in alike or alike[module].error > most):
+            result.unjudged.append(f"{module}.weight")
     return result
 
 
@@ -68,15 +77,13 @@ def _how_far(x: WeightComparison) -> str | None:
     return None if is_near else f"{x.error:.0%} off the reference's"
 
 
-def _changed_copies(
-    contents: Contents, reference: Checkpoint, measured: dict[str, WeightComparison]
-) -> Iterator[tuple[str, str]]:
+def _changed_copies(contents: Contents, reference: Checkpoint) -> Iterator[tuple[str, str]]:
     """Of the tensors that are not quantized."""
     ours, naming = contents.checkpoint, contents.layout.naming
     originals = naming.by_neutral(reference.specs)
     for name, spec in ours.specs.items():
         module, _, suffix = name.rpartition(".")
-        is_matrix = suffix != "bias" and (module in measured or module in contents.schemes)
+        is_matrix = suffix != "bias" and module in contents.schemes
         original = None if is_matrix else originals.get(naming.neutral(name))
         if not original or not spec.size or contents.layout.is_speculative(name):
             continue
@@ -91,11 +98,8 @@ def _changed_copies(
 
 def _is_cast(*sides: tuple[Checkpoint, str]) -> bool:
     """Whether each row is the same but for a change of type."""
-    shape = sides[0][0].specs[sides[0][1]].shape
-    for rows in torch.arange(shape[0]).split(_ROWS_AT_ONCE) if len(shape) == 2 else [None]:
-        read = (read_tensor(*x).view(1, -1) if rows is None else read_rows(*x, rows) for x in sides)
-        found, expected = (x.float() for x in read)
-        allowed = thresholds.CAST_ERROR * expected.norm(dim=1) + thresholds.TINY_NORM
-        if ((found - expected).norm(dim=1) > allowed).any():
-            return False
-    return True
+    if len(sides[0][0].specs[sides[0][1]].shape) == 2:
+        return not wrong_rows(*sides)
+    found, expected = (read_tensor(*x).float() for x in sides)
+    allowed = thresholds.CAST_ERROR * expected.norm().item() + thresholds.TINY_NORM
+    return distance(found, expected) <= allowed

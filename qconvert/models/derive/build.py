@@ -83,9 +83,10 @@ def read_config(folder: Path, trust_remote_code: bool) -> Any:
 
 
 def _named_class(architectures: Sequence[str] | None) -> Any:
-    """transformers has changed the case of some names, as from PhiMoE to Phimoe."""
+    """transformers spells some otherwise than their makers, as Phimoe for PhiMoE."""
     for given in architectures or ():
-        spellings = (x for x in dir(transformers) if x.lower() == given.lower())
+        plain = given.lower().replace("_", "")
+        spellings = (x for x in dir(transformers) if x.lower().replace("_", "") == plain)
         named = getattr(transformers, given, None) or getattr(transformers, next(spellings, ""), 0)
         if isinstance(named, type) and issubclass(named, PreTrainedModel):
             return named
