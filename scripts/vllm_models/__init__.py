@@ -1,0 +1,1 @@
+"""Ask a release of vLLM how it builds and loads each architecture."""
