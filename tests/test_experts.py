@@ -12,7 +12,6 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 import qconvert
 from qconvert.checkpoint.read import open_checkpoint
 from qconvert.checkpoint.tensors import read_tensor
-from qconvert.formats.schemes import TensorSpec
 from qconvert.servers.vllm.loader import read_layout, split_experts
 from qconvert.servers.vllm.modules import needs_no_entry
 
@@ -172,7 +171,6 @@ def test_transformers_loads_experts_rightly_or_not_at_all(
 
 def test_the_weights_of_a_sparse_attentions_indexer_need_no_entry_in_ignore(family_of):
     stored, indexer = open_checkpoint(family_of("deepseek_v3")), "model.layers.0.self_attn.indexer"
+    layout = replace(read_layout(stored), architectures=("DeepseekV32ForCausalLM",))
     modules = f"{indexer}.weights_proj", f"{indexer}.wq_b"
-    added = {f"{module}.weight": TensorSpec("BF16", (4, 128)) for module in modules}
-    layout = read_layout(replace(stored, specs=stored.specs | added))
     assert [needs_no_entry(layout, module) for module in modules] == [True, False]

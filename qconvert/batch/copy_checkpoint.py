@@ -66,7 +66,9 @@ def _as_carried_out(plan: Plan, other: Checkpoint, record: Record) -> Plan:
         if units := {plan.layout.linears[x].unit: contents.schemes.get(x) for x in moved}:
             plan = reassigned(plan, units)
     was_calibrated = record.options.samples is not None
-    if plan.outputs != other.stored.specs or (plan.is_mixed and not was_calibrated):
+    if plan.arrangement.stored_specs(plan.outputs) != other.stored.specs or (
+        plan.is_mixed and not was_calibrated
+    ):
         raise NotTheSame("it was not made as planned")
     if not plan.method.recipe and plan.method.name != record.options.method:
         raise NotTheSame("it was made by another method")

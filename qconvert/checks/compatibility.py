@@ -4,21 +4,24 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from qconvert.checkpoint.floats import read_floats
+from qconvert.checkpoint.quantization.compressed_tensors import COMPRESSED_TENSORS
 from qconvert.checks.contents import Contents
 from qconvert.checks.reference.config import is_tied
 from qconvert.checks.static.side_files import SideFiles
 from qconvert.findings import Finding, has_error
 from qconvert.formats.schemes import FLOAT_DTYPES
+from qconvert.models.sections import architectures_in
 from qconvert.planning.servability import check_servable, kernels_used
 from qconvert.servers.base import Release, ServedModel
 from qconvert.servers.deployment import Deployment
 from qconvert.servers.faults import check_faults
 from qconvert.servers.served_model import served_model
+from qconvert.servers.vllm import loadable
+from qconvert.servers.vllm.architectures.table import Architecture, architecture_named
 from qconvert.servers.vllm.config_keys import Ruled, misread_spellings
-from qconvert.servers.vllm.families import IN_REGISTRY
-from qconvert.servers.vllm.kv_cache import KINDS, find_scale
+from qconvert.servers.vllm.kv_cache import KINDS, find_scale, scale_name
 from qconvert.servers.vllm.kv_faults import served_cache
-from qconvert.servers.vllm.versions import NEWEST, RELEASES
+from qconvert.servers.vllm.versions import DATED_FAMILIES, NEWEST, RELEASES
 from qconvert.targets.gpus import Target
 
 # With these codes, a warning is an error that could not be confirmed.
@@ -32,21 +35,37 @@ class Candidate:
     contents: Contents | None
     served: ServedModel
     spellings: tuple[Ruled, ...]
+    architecture: Architecture
+    of_loader: tuple[Finding, ...]
 
 
 def read_candidate(files: SideFiles, contents: Contents | None, kv_cache_dtype: str) -> Candidate:
     """`kv_cache_dtype` is what the server is asked for, and never `auto`."""
     config, names = files.checkpoint.config, files.checkpoint.specs
     layout, schemes = (contents.layout, contents.schemes) if contents else (None, {})
-    ends = {name[-len("self_attn.q_scale") :] for name in names}
+    modules = layout.attention_modules if layout else ()
     served = replace(
         served_model(config, layout, schemes, None, NEWEST, kv_cache_dtype),
         has_kv_scales=bool(contents and contents.kv_strategy),
         is_tied=bool(is_tied(config)),
-        kv_stored=frozenset(kind for kind in KINDS if f"self_attn.{kind}_scale" in ends),
+        kv_stored=frozenset(
+            kind for kind in KINDS for x in modules if scale_name(x, kind) in names
+        ),
         kv_scaled=frozenset(kind for kind in KINDS if contents and _is_scaled(contents, kind)),
     )
-    return Candidate(contents, served, tuple(misread_spellings(files.checkpoint, files.json)))
+    spellings = tuple(misread_spellings(files.checkpoint, files.json))
+    of_loader = tuple(_check_loading(contents)) if contents else ()
+    architecture = architecture_named(layout.architectures if layout else architectures_in(config))
+    return Candidate(contents, served, spellings, architecture, of_loader)
+
+
+def _check_loading(contents: Contents) -> Iterator[Finding]:
+    checkpoint, layout = contents.checkpoint, contents.layout
+    yield from loadable.check_names(checkpoint, layout)
+    if contents.dialect is COMPRESSED_TENSORS:  # other formats have loaders of their own
+        yield from loadable.check_loader(layout, contents.schemes, bool(contents.kv_strategy))
+        yield from loadable.check_stored_experts(checkpoint.stored.specs, layout)
+        yield from loadable.check_stored_kv_scales(checkpoint.specs, layout)
 
 
 def check_release(
@@ -54,6 +73,8 @@ def check_release(
 ) -> Iterator[Finding]:
     yield from check_faults(replace(candidate.served, target=target, server=server))
     yield from (finding for rule, finding in candidate.spellings if rule.holds(server))
+    yield from loadable.check_listed(candidate.architecture, server)
+    yield from candidate.of_loader
 
 
 def check_target(candidate: Candidate, target: Target, server: Release, tp: int) -> list[Finding]:
@@ -71,7 +92,7 @@ def oldest_server(candidate: Candidate, target: Target, tp: int) -> Release | No
     None if the newest does, or if the rules do not say when vLLM learnt the family or the format.
     """
     contents, served = candidate.contents, candidate.served
-    if not (contents and served.is_compressed_tensors and served.model_type in IN_REGISTRY):
+    if not (contents and served.is_compressed_tensors and served.model_type in DATED_FAMILIES):
         return None
     kernels_in = kernels_used(contents.layout, contents.schemes, target)
     by_kernels: dict[object, list[Finding]] = {}  # a model may have 100,000 shapes to check

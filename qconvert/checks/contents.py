@@ -47,7 +47,7 @@ def read_contents(stored: Checkpoint) -> Contents:
     widths = {x.weights.bits for _, x in declared.targets if x.format.is_packed_in_words}
     checkpoint = common_view(split, declared.dialect, lambda _: min(widths, default=4))
     layout = read_layout(checkpoint)
-    by_config = declared_schemes(layout, checkpoint.config, declared)
+    by_config = declared_schemes(layout, declared)
     if len(widths) > 1:  # it took a layout to tell which module has which
         bits = {k: x.weights.bits for k, x in by_config.items() if x.format.is_packed_in_words}
         checkpoint = common_view(split, declared.dialect, lambda x: bits.get(x) or min(widths))

@@ -99,7 +99,7 @@ def build(
         options = replace(options, samples=seen.samples, kv_cache=kv_cache)
         notes += seen.findings
     else:
-        with writing(work, plan.outputs) as writer:
+        with writing(work, plan.outputs, plan.arrangement) as writer:
             write_nearest(plan, {}, writer)
     _check_unchanged(request.plan, dates, begun_with)  # `plan` may no longer need calibration
     record = replace(record, source=source, options=options, checksums=written_checksums(work))

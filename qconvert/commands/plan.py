@@ -25,6 +25,7 @@ from qconvert.reports.report import Report, conclude
 from qconvert.servers.deployment import Deployment
 from qconvert.servers.lookup import default_scheme
 from qconvert.servers.versions import parse_server
+from qconvert.servers.vllm.kv_cache import why_no_kv_scales
 from qconvert.servers.vllm.kv_support import fp8_cache_support
 from qconvert.servers.vllm.workarounds import fp8_cache_fault
 from qconvert.targets.gpus import parse_memory, usable_memory
@@ -58,7 +59,9 @@ def decide(options: PlanOptions) -> Plan:
         else []
     )
     audio = audio_status(layout, any(row.sounds for row in rows), options.without_audio)
-    has_fp8 = fp8_cache_support(gpu) == "yes" and not layout.why_no_kv_scales and audio != "missing"
+    has_fp8 = (
+        fp8_cache_support(gpu) == "yes" and not why_no_kv_scales(layout) and audio != "missing"
+    )
     fp8_kv = kv_cache == "fp8" or (kv_cache == "auto" and has_fp8)
     deployment = Deployment(
         gpu,

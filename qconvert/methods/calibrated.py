@@ -77,7 +77,7 @@ def _write(plan: Plan, data: Data, work: Work, machine: Machine) -> tuple[Plan, 
         measured = _scales(context)
         result.findings += map(finding_from, measured["findings"])
         scales = {name: x for name, x in measured["scales"].items() if name in plan.outputs}
-        with writing(work, plan.outputs) as writer:
+        with writing(work, plan.outputs, plan.arrangement) as writer:
             write_nearest(plan, scales, writer)
     return plan, result
 

@@ -88,6 +88,9 @@ def _check_shape(
 ) -> Iterator[Finding]:
     names, naming = layout.stored[name], layout.naming
     shapes = [_shape_of(checkpoint, x) for x in names]
+    linear = layout.linears.get(names[0].removesuffix("_packed").removesuffix(".weight"))
+    if linear and linear.role.is_transposed:  # it is seen as `[out, in]`
+        expected = expected[::-1]
     if shapes == [expected]:
         return
     first, place = names[0].removesuffix("_packed"), naming.place(names[0])

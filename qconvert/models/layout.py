@@ -80,6 +80,7 @@ class Layout:
     """
 
     model_type: str
+    architectures: tuple[str, ...]
     naming: Naming
     stacks: dict[str, Stack]
     stored: dict[str, list[str]]

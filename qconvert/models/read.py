@@ -13,6 +13,7 @@ from qconvert.models.blueprint import Blocks, Blueprint, Renaming, UnsupportedLa
 from qconvert.models.layout import Layout, Linear, Stack
 from qconvert.models.names import Naming, Place, split_block_name, split_expert
 from qconvert.models.roles import Role
+from qconvert.models.sections import architectures_in
 
 # Matrices of unknown purpose stay in 16 bits. Past this share of a decoder, that is no default.
 _UNKNOWN_SHARE = 0.2
@@ -20,7 +21,7 @@ _CUTS = {"Chunk", "Split", "Concatenate"}
 _ON_ROWS = {*_CUTS, "Interleave", "PermuteForRope"}
 
 # Given the roles in one block by the stored names of its modules, says how a server holds them.
-# An expert's number is `E`.
+# It leaves out those that it takes for no linear layer. An expert's number is `E`.
 ServedRoles = Callable[[dict[str, Role]], dict[str, Role]]
 
 
@@ -52,6 +53,7 @@ def lay_out(checkpoint: Checkpoint, naming: Naming, served_roles: ServedRoles) -
     others = sorted(shapes.keys() - linears.keys(), key=natural_order)
     layout = Layout(
         model_type=str(checkpoint.config.get("model_type")),
+        architectures=architectures_in(checkpoint.config, blueprint.architecture),
         naming=naming,
         stacks=stacks,
         stored=dict(stored),
@@ -161,6 +163,7 @@ def _linears(
         matrix = (name.rpartition(".")[0], role.fused) if role.fused else name
         first = firsts.setdefault(matrix, (roles.IN_ORDER.index(role.group), order[name]))
         ranks[name] = *first, role.position
+    members = [x for x in members if x[1] in found]
     members.sort(key=lambda x: (-1 if x[2] is None else x[2], ranks[x[1]]))
     path_of = cache(lambda generic: generic.removeprefix(start))
     return [
@@ -172,7 +175,7 @@ def _linears(
 def _stored_role(parts: list[Role], rule: Renaming | None) -> Role | None:
     """transformers may cut a stored matrix into several layers, or join several into one."""
     first = parts[0]
-    if first.is_transposed or (rule and not _does_only(rule, _ON_ROWS)):
+    if rule and (first.is_transposed or not _does_only(rule, _ON_ROWS)):
         return None
     if len(parts) == 1:
         is_joined = rule and any(name == "Concatenate" for name, _ in rule.operations)

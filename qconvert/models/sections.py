@@ -38,3 +38,7 @@ def with_values(config: Mapping[str, Any], values: Mapping[str, int]) -> dict[st
         if not path and (leaf in changed or not isinstance(nested, dict)):
             changed[leaf] = value
     return changed
+
+
+def architectures_in(config: Mapping[str, Any], default: str = "") -> tuple[str, ...]:
+    return tuple(map(str, loosely(config, "architectures", list))) or (default,)

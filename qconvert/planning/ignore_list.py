@@ -1,7 +1,8 @@
 """The entries of `ignore` and `targets`, spelled so that vLLM and transformers both match them.
 
 A dense text model has one spelling, so plain names do. Other models get patterns that start with
-a wildcard or a bracket, which no loader's renaming touches.
+a wildcard or a bracket, which few loaders' renamings touch. Either way, exact_entries.py then
+holds them against every name of every module, and corrects them.
 """
 
 import re
@@ -14,8 +15,10 @@ from qconvert.formats.schemes import FP8_DYNAMIC, Scheme
 from qconvert.models import roles
 from qconvert.models.layout import Layout, Linear, Stack
 from qconvert.models.names import is_mtp, is_within, split_block_name
+from qconvert.planning.exact_entries import all_names, exact, unlisted
+from qconvert.servers.vllm.modules import is_table
 
-TOWER_ROOTS = ("visual", "vision_tower", "vision_model")
+_USUAL_TOWERS = ("visual", "vision_tower", "vision_model")
 _ANY_PARENT = r"(.*\.)?"
 _WRAPPER = re.compile(r"((model|language_model|text_model|vision_model)\.)*")
 
@@ -26,20 +29,33 @@ def describe_quantization(
     """The `quantization_config`, derived from what is written. `main` takes all that is left."""
     modules = [*layout.linears, *layout.other_matrices]
     # A tied head has no tensor, but servers still build it.
-    plain = [
-        x for x in (*modules, layout.head) if x and x not in schemes and x != layout.embeddings
-    ]
-    plain = [x for x in plain if "embed_tokens" not in x]
+    plain = [x for x in (*modules, layout.head) if x and x not in schemes]
+    plain = [x for x in plain if x in layout.linears or not is_table(layout, x)]
     named: dict[Scheme, list[str]] = defaultdict(list)
     for module, scheme in schemes.items():
         if scheme != main or module == layout.head:  # the class `Linear` does not cover a head
             named[scheme].append(module)
-    targets = {scheme: _targets(layout, members) for scheme, members in named.items()}
+    names = all_names(layout)
+    targets = {x: exact(_targets(layout, members), members, names) for x, members in named.items()}
     targets[main] = [*targets.pop(main, []), "Linear"]
-    described = compressed_tensors.build(targets, entries(layout, plain), kv_cache)
-    if _transformers_misreads_experts(layout, schemes, described):
+    ignore = exact(_entries(layout, plain), [*plain, *unlisted(layout, schemes, names)], names)
+    described = compressed_tensors.build(targets, ignore, kv_cache)
+    if _transformers_misreads_linears(layout, schemes) or _transformers_misreads_experts(
+        layout, schemes, described
+    ):
         described |= compressed_tensors.STOPS_TRANSFORMERS
     return described
+
+
+def _transformers_misreads_linears(layout: Layout, schemes: Mapping[str, Scheme]) -> bool:
+    """It loses the scales of a Conv1D, and of a matrix that it cuts, joins or ties to another."""
+    tied = {name for pair in layout.blueprint.tied.items() for name in pair}
+    dense = (x for group in layout.served_groups.values() for x in group if x.expert is None)
+    for linear in (x for x in dense if x.name in schemes):
+        place = layout.naming.place(f"{linear.name}.weight")
+        if linear.role.is_transposed or (place and (place.rule is not None or place.name in tied)):
+            return True
+    return False
 
 
 def _transformers_misreads_experts(
@@ -52,8 +68,9 @@ def _transformers_misreads_experts(
     """
     if not (stored := layout.expert_schemes(schemes)):
         return False
-    if layout.model_type == "qwen3_vl_moe":  # it looks only for stacked tensors
-        return True
+    operations = (name for rule in layout.blueprint.renamings for name, _ in rule.operations)
+    if "MergeModulelist" not in operations and not layout.blueprint.why_guessed:
+        return True  # it looks only for stacked tensors
     groups = list(described["config_groups"].values())
     naming = (x for x in groups if any(y[:3] == "re:" and "experts" in y for y in x["targets"]))
     by_class = (x for x in groups if any(y[:3] != "re:" for y in x["targets"]))
@@ -64,12 +81,12 @@ def _transformers_misreads_experts(
 
 def _targets(layout: Layout, modules: list[str]) -> list[str]:
     """With the fused names: older releases of vLLM try the class before a matrix's parts."""
-    found = entries(layout, modules)
+    found = _entries(layout, modules)
     fused = (layout.linears[x].fused_name for x in found if x in layout.linears)
     return list(dict.fromkeys([*found, *fused]))
 
 
-def entries(layout: Layout, modules: Collection[str]) -> list[str]:
+def _entries(layout: Layout, modules: Collection[str]) -> list[str]:
     if layout.decoder.prefix == "model.layers" and not _has_several_spellings(layout):
         return list(dict.fromkeys(modules))
     chosen = set(modules)
@@ -107,7 +124,7 @@ def _blocks(layout: Layout, stack: Stack) -> str:
         runs = "|".join(dict.fromkeys(["layers", "blocks", run]))
         return rf"{_ANY_PARENT}{root}\.{_ANY_PARENT}({runs})"
     before = r".*\." if "." in stack.prefix else _ANY_PARENT
-    return rf"(?!.*({'|'.join(TOWER_ROOTS)}|mtp)\.){before}{run}"
+    return rf"(?!.*({'|'.join(_USUAL_TOWERS)}|mtp)\.){before}{run}"
 
 
 def _for_linears(layout: Layout, linears: Iterable[Linear]) -> list[str]:
@@ -148,7 +165,7 @@ def _for_other(layout: Layout, module: str, chosen: Collection[str]) -> str:
         return f"{_ANY_PARENT}{module.rpartition('.')[2]}$"
     place = split_block_name(module)
     if layout.is_speculative(module):
-        others = (x for x in layout.other_matrices if x not in chosen and "embed_tokens" not in x)
+        others = (x for x in layout.other_matrices if x not in chosen and not is_table(layout, x))
         if not any(map(layout.is_speculative, others)):
             if is_mtp(module) or place is None:
                 return rf"{_ANY_PARENT}mtp.*"

@@ -6,6 +6,7 @@ from functools import cache, cached_property
 from typing import Any
 
 from qconvert import rules
+from qconvert.checkpoint.arrangement import Arrangement
 from qconvert.checkpoint.header import natural_order
 from qconvert.checkpoint.quantization.compressed_tensors import STOPS_TRANSFORMERS
 from qconvert.checkpoint.quantization.dialects import tensors_of
@@ -29,8 +30,10 @@ from qconvert.planning.source_model import read_original
 from qconvert.servers.deployment import Deployment
 from qconvert.servers.served_model import check_planned
 from qconvert.servers.vllm.dtypes import check_dtype
-from qconvert.servers.vllm.kv_cache import scale_name
+from qconvert.servers.vllm.kv_cache import why_no_kv_scales, written_scales
+from qconvert.servers.vllm.loadable import check_names, check_stored_experts
 from qconvert.servers.vllm.lora import fused_widths
+from qconvert.servers.vllm.stored_forms import written_arrangement
 from qconvert.servers.vllm.workarounds import kv_scale_kinds, spelled_for
 
 Assignment = Callable[[Layout], Mapping[str, Choice]]
@@ -73,6 +76,11 @@ class Plan:
     @cached_property
     def output_bytes(self) -> int:
         return sum(spec.nbytes for spec in self.outputs.values())
+
+    @cached_property
+    def arrangement(self) -> Arrangement:
+        """How `outputs` lie in the files."""
+        return written_arrangement(self.layout, self.outputs)
 
     @cached_property
     def calibrated_points(self) -> list[tuple[str, str]]:
@@ -158,7 +166,7 @@ def make_plan(
     config["quantization_config"] = describe_quantization(layout, schemes, main, deployment.fp8_kv)
     config = spelled_for(config, deployment.server)
     kinds = kv_scale_kinds(config, layout, deployment) if deployment.fp8_kv else ()
-    kv_scales = {scale_name(x, kind): (x, kind) for x in layout.attention_modules for kind in kinds}
+    kv_scales = written_scales(layout, kinds)
     outputs = _outputs(cast.specs(source.specs), schemes, padding, kv_scales)
     load = measure_load(padded, schemes, outputs)
     findings = [
@@ -168,6 +176,8 @@ def make_plan(
             replace(x, fix=_PADDED_BY_NAME) if x.where in unpadded else x
             for x in check_servable(padded, schemes, deployment)
         ),
+        *check_names(source, layout),
+        *check_stored_experts(written_arrangement(layout, outputs).stored_specs(outputs), layout),
         *check_dtype(source.config, deployment.target, "auto", is_quantized=True),
         *check_fit(padded, scheme, load, deployment),
         *check_skipped_padding(padded, schemes, deployment),
@@ -222,7 +232,7 @@ def _changed(
 
 
 def require_kv_scales(layout: Layout) -> None:
-    if why := layout.why_no_kv_scales:
+    if why := why_no_kv_scales(layout):
         hint = "; or, ".join(filter(None, ("use --kv-cache none", layout.blueprint.remedy)))
         raise QconvertError(f"--kv-cache fp8: {why}", hint)
 
@@ -243,8 +253,9 @@ def _remarks(
         message = f"qconvert does not know what {module} is for, so it stays in 16 bits"
         yield rules.finding("layer-unknown", module, message)
     if STOPS_TRANSFORMERS.keys() <= config["quantization_config"].keys():
-        message = "transformers 5 would load these experts wrongly, so the config makes it refuse"
-        yield rules.finding("vllm-only", "experts", message)
+        what = "experts" if layout.experts else "layers"
+        message = f"transformers 5 would load these {what} wrongly, so the config makes it refuse"
+        yield rules.finding("vllm-only", what, message)
     if is_decoded(source):
         message = "the source is in fp8, so its weights are rounded twice; KL is measured from it"
         yield rules.finding("source-quantized", source.name, message)

@@ -1,5 +1,6 @@
 """Which linears are quantized, and in which scheme."""
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 
@@ -7,10 +8,13 @@ from qconvert.checkpoint.quantization.declared import InvalidConfig, matches
 from qconvert.errors import QconvertError, failing_as
 from qconvert.formats.schemes import FP8_DYNAMIC, INT8, SCHEMES, Scheme
 from qconvert.models import roles
-from qconvert.models.layout import Layout
+from qconvert.models.layout import Layout, Linear
 from qconvert.planning.shapes import kernel_for, misfit
 from qconvert.servers.deployment import Deployment
-from qconvert.servers.vllm.modules import is_always_16_bit
+from qconvert.servers.vllm.architectures.table import LINEAR
+from qconvert.servers.vllm.modules import is_always_16_bit, loads, served_module
+
+Substitutes = dict[str, tuple[Scheme | None, str]]
 
 
 def select(layout: Layout, ignored: Mapping[str, list[str]], quantize_vision: bool) -> list[str]:
@@ -37,27 +41,32 @@ def select(layout: Layout, ignored: Mapping[str, list[str]], quantize_vision: bo
 
 def substitute(
     padded: Layout, schemes: Mapping[str, Scheme], deployment: Deployment, withheld: Collection[str]
-) -> dict[str, tuple[Scheme | None, str]]:
+) -> Substitutes:
     """For each unit that its scheme does not fit even when padded: another scheme, and why.
 
     fp8-block gives way to fp8-dynamic, which is as large and nearly as exact. A tower's layer may
-    stay in 16 bits. One whose padding is `withheld` takes the smallest scheme that fits. Anything
-    else is left as it is, and so fails the plan.
+    stay in 16 bits. One whose padding is `withheld` takes the smallest scheme that fits, and
+    one that vLLM cannot load takes any that it can. Anything else is left as it is, and so fails
+    the plan.
     """
     reasons = {}
     for name, group in padded.served_groups.items():
         if scheme := schemes.get(group[0].name):
             found = misfit(group, scheme, deployment)
-            if is_always_16_bit(padded, group[0].name):
+            if _stays_16_bit(padded, group[0]):
                 reasons[group[0].unit] = f"vLLM builds {name} in 16 bits"
+            elif not all(loads(padded, x.name, scheme) for x in group):
+                reasons[group[0].unit] = f"vLLM cannot load {group[0].unit} in {scheme.name}"
             elif found and found.is_confirmed:
                 reasons[group[0].unit] = f"{name} {found.why}"
-    substitutes: dict[str, tuple[Scheme | None, str]] = {}
+    substitutes: Substitutes = {}
     for unit, why in reasons.items():
         groups = [g for g in padded.served_groups.values() if g[0].unit == unit]
         first = groups[0][0]
         own = schemes[first.name]
         others = [FP8_DYNAMIC] if own.weights.block else []
+        is_refused = _stays_16_bit(padded, first) or not _all_load(padded, groups, own)
+        others = [FP8_DYNAMIC, INT8] if is_refused else others
         if is_unpadded := first.width_key in withheld:
             weight_only = (x for x in SCHEMES.values() if x.weights == own.weights and not x.inputs)
             others = [*weight_only, FP8_DYNAMIC, INT8]
@@ -66,12 +75,43 @@ def substitute(
             other
             for other in others
             if kernel_for(first, other, deployment)
-            and not is_always_16_bit(padded, first.name)
+            and not _stays_16_bit(padded, first)
+            and _all_load(padded, groups, other)
             and not any(misfit(group, other, deployment) for group in groups)
         )
-        if (other := next(fitting, None)) or is_unpadded or first.stack.is_tower:
+        if (other := next(fitting, None)) or is_unpadded or is_refused or first.stack.is_tower:
             substitutes[unit] = other, why
-    return substitutes
+    return substitutes | _namesakes(padded, schemes, substitutes)
+
+
+def _all_load(layout: Layout, groups: list[list[Linear]], scheme: Scheme) -> bool:
+    return all(loads(layout, x.name, scheme) for group in groups for x in group)
+
+
+def _namesakes(
+    layout: Layout, schemes: Mapping[str, Scheme], substitutes: Substitutes
+) -> Substitutes:
+    """Some classes look several layers up under one name, so no config can tell them apart."""
+    by_name: dict[str, dict[str, Scheme | None]] = defaultdict(dict)
+    for first, *_ in layout.served_groups.values():
+        if first.expert is None and (served := served_module(layout, first.name)).is_seen:
+            own = (
+                substitutes[first.unit][0] if first.unit in substitutes else schemes.get(first.name)
+            )
+            by_name[served.name][first.unit] = own
+    return {
+        unit: (None, f"vLLM cannot tell {unit} from a layer that is stored otherwise")
+        for units in by_name.values()
+        for unit, scheme in units.items()
+        if scheme and len(set(units.values())) > 1
+    }
+
+
+def _stays_16_bit(layout: Layout, linear: Linear) -> bool:
+    """So does a class that the target `Linear` does not match, and a layer of uncertain name."""
+    served = served_module(layout, linear.name) if linear.expert is None else None
+    is_special = served is not None and (served.kind != LINEAR or bool(served.also))
+    return is_special or is_always_16_bit(layout, linear.name)
 
 
 def resolve_ignore(layout: Layout, patterns: Sequence[str]) -> dict[str, list[str]]:

@@ -30,6 +30,7 @@ from qconvert.runtime.model import Machine
 from qconvert.runtime.weights import Serving
 from qconvert.servers.deployment import Deployment
 from qconvert.servers.vllm.dtypes import serving_dtype
+from qconvert.servers.vllm.stored_forms import written_arrangement
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ def repair_files(state: RepairState, request: RepairRequest, work: Work) -> list
     else:
         notes += weights.pad(state, request.deployment)
     weights.store_as_served(state, request.original, request.deployment.target)
-    _write_tensors(state.checkpoint, work)
+    _write_tensors(state.checkpoint, state.layout, work)
     return [*notes, *state.not_finite.values()]
 
 
@@ -135,9 +136,13 @@ def _self_test(state: RepairState, request: RepairRequest) -> None:
     check_ahead(contents, serving, request.machine.devices, dtype)
 
 
-def _write_tensors(checkpoint: Checkpoint, work: Work) -> None:
+def _write_tensors(checkpoint: Checkpoint, layout: Layout, work: Work) -> None:
     total = sum(spec.nbytes for spec in checkpoint.specs.values())
-    with writing(work, checkpoint.specs) as writer, progress("Writing", total) as advance:
+    arrangement = written_arrangement(layout, checkpoint.specs)
+    with (
+        writing(work, checkpoint.specs, arrangement) as writer,
+        progress("Writing", total) as advance,
+    ):
         for name, spec in writer.specs.items():
             writer.put(name, checkpoint.read(name))
             advance(spec.nbytes)

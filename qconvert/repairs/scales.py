@@ -14,7 +14,7 @@ from qconvert.checkpoint.json_files import write_json
 from qconvert.checkpoint.location import Location, list_files
 from qconvert.checkpoint.tensors import read_tensor
 from qconvert.checks.static.kv_cache import check_kv_scales
-from qconvert.findings import Finding
+from qconvert.findings import Finding, has_error
 from qconvert.formats.schemes import SCALAR
 from qconvert.methods.calibrate import Data, calibrate
 from qconvert.models.layout import Layout
@@ -23,8 +23,9 @@ from qconvert.runtime.memory import within_memory
 from qconvert.runtime.model import Machine
 from qconvert.runtime.weights import AS_INTENDED, stored_weights
 from qconvert.servers.deployment import Deployment
-from qconvert.servers.vllm.kv_cache import KINDS, find_scale, scale_name
+from qconvert.servers.vllm.kv_cache import KINDS, find_scale, why_no_kv_scales, written_scales
 from qconvert.servers.vllm.kv_support import PER_HEAD_SCALES, fp8_cache_support
+from qconvert.servers.vllm.loadable import check_stored_kv_scales
 
 _KV_SCALE = re.compile(r"\.(([qkv]|kv|prob|key|value)_|(q|[kv]_cache)\.)scale$")
 
@@ -38,7 +39,7 @@ def wants_kv_scales(state: RepairState, kv_cache: str, deployment: Deployment) -
     """Whether the output has an fp8 cache. `auto` gives none to a checkpoint made without one."""
     if kv_cache != "auto":
         return kv_cache == "fp8"
-    if fp8_cache_support(deployment.target) == "unconfirmed" or state.layout.why_no_kv_scales:
+    if fp8_cache_support(deployment.target) == "unconfirmed" or why_no_kv_scales(state.layout):
         return state.kv_strategy is not None
     was_meant = state.kv_strategy is not None or stored_kv_strategy(state) is not None
     return was_meant and fp8_cache_support(deployment.target) == "yes"
@@ -59,6 +60,7 @@ def are_kv_scales_sound(state: RepairState, bad: Collection[str], deployment: De
     return (
         state.kv_strategy in strategies
         and not any(check_kv_scales(state.contents, "auto"))
+        and not has_error(check_stored_kv_scales(state.checkpoint.specs, state.layout))
         and not any(is_kv_scale(state.layout, name) for name in bad)
     )
 
@@ -92,8 +94,8 @@ def calibrate_scales(
         for name in inputs
     ]
     kinds = () if kv_cache == "none" else KINDS
-    cached = [(x, kind) for x in layout.attention_modules for kind in kinds]
-    points = [*((module, "input") for group in groups for module in group), *cached]
+    cached = written_scales(layout, kinds)
+    points = [*((module, "input") for group in groups for module in group), *cached.values()]
     # Inputs stay unrounded, so that a bad scale cannot spoil what the next layer sees.
     schemes = {x: s.without_input_scale() for x, s in state.schemes.items()}
     if machine.devices[0].type == "cpu":
@@ -110,12 +112,10 @@ def calibrate_scales(
         (folder / "config.json").unlink()  # it is written last, when the folder is whole
 
     if kv_cache == "auto" and (note := check_key_noise(result.key_noise.by_module())):
-        cached = []
+        cached = {}
         result.findings.append(note)
         state.changed.append("turned the fp8 cache off, since it would drown a layer's keys")
-    added = {
-        scale_name(*at): derived(SCALAR, partial(result.ranges.kv_scale, *at)) for at in cached
-    }
+    added = {x: derived(SCALAR, partial(result.ranges.kv_scale, *at)) for x, at in cached.items()}
     for group in groups:
         shared = derived(SCALAR, partial(result.ranges.input_global_scale, *group))
         added |= {f"{module}.input_global_scale": shared for module in group}

@@ -119,7 +119,7 @@ def _refuse_read_only(stored: Checkpoint) -> None:
 def _declared(checkpoint: Checkpoint, layout: Layout) -> tuple[Quantization, dict[str, Scheme]]:
     try:
         declared = parse(checkpoint.config)
-        return declared, declared_schemes(layout, checkpoint.config, declared)
+        return declared, declared_schemes(layout, declared)
     except InvalidConfig:  # it is written anew
         return parse({}), {}
 

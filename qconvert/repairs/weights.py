@@ -37,7 +37,9 @@ def decode_unservable(state: RepairState, broken: Collection[str]) -> None:
     layout, schemes = state.layout, state.schemes
     is_paddable = {x.name for x in layout.linears.values() if x.role.group == roles.TOWER_MLP}
     candidates = (x for x in schemes if x not in is_paddable and x not in broken)
-    modules = [module for module in candidates if is_always_16_bit(layout, module)]
+    modules = [
+        module for module in candidates if is_always_16_bit(layout, module, only_if_sure=True)
+    ]
     source, added, removed = state.checkpoint, {}, []
     for module in modules:
         scheme = schemes.pop(module)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from qconvert.models import roles
 from qconvert.models.derive.roles import is_plain_linear
@@ -26,12 +27,15 @@ def stream_linears(network: nn.Module, layout: Layout, loader: Loader, make: Mak
             network.set_submodule(name, Experts(network.get_submodule(name)))
     products: dict[str, StoredProduct] = {}
     for name, module in list(network.named_modules()):
-        if not (isinstance(module, nn.Linear) and is_plain_linear(module)):
+        if not (isinstance(module, nn.Linear | Conv1D) and is_plain_linear(module)):
             continue
         weight = f"{name}.weight"
         if not (sources := [x.rpartition(".")[0] for x in loader.sources(weight)]):
             continue
-        if not loader.is_converted(weight):
+        if isinstance(module, Conv1D):
+            if sources[0] in layout.linears:
+                network.set_submodule(name, make(sources[0], module.weight.data.T, module.bias))
+        elif not loader.is_converted(weight):
             network.set_submodule(name, make(sources[0], module.weight.data, module.bias))
         elif all(source in layout.linears for source in sources):
             if sources[0] not in products:

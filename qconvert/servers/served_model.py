@@ -16,6 +16,8 @@ from qconvert.servers.base import Release, ServedModel
 from qconvert.servers.deployment import Deployment
 from qconvert.servers.faults import check_faults
 from qconvert.servers.vllm.dtypes import serving_dtype
+from qconvert.servers.vllm.loadable import check_listed, check_loader
+from qconvert.servers.vllm.modules import architecture_of
 from qconvert.targets.gpus import Target
 
 
@@ -52,13 +54,13 @@ def served_model(
 
 
 def _head_size(config: Mapping[str, Any], layout: Layout | None) -> int | None:
-    """The first layer's. None for latent attention, or if nothing tells."""
+    """Of several, the one that fewest kernels take. None for a latent, or if nothing tells."""
     blueprint = layout.blueprint if layout else blueprint_of(config)
     if not isinstance(blueprint, Blueprint):
         return loosely(text_section(config), "head_dim", int) or None
     kinds = (blueprint.kinds[kind] for kind in blueprint.decoder.kinds)
-    first = next((x for kind in kinds for x in kind.attention.values()), None)
-    return first.key_size if first and not first.latent else None
+    sizes = {x.key_size for kind in kinds for x in kind.attention.values() if not x.latent}
+    return max(sizes, key=lambda size: (size.bit_count() > 1, size), default=None)
 
 
 def check_planned(
@@ -71,4 +73,6 @@ def check_planned(
     """The release's faults for a checkpoint with this config, and KV scales of these kinds."""
     cache = "fp8_e4m3" if kv_kinds else serving_dtype(config, deployment.target)
     served = served_model(config, layout, schemes, deployment.target, deployment.server, cache)
-    return check_faults(served.with_kv_scales(kv_kinds))
+    yield from check_faults(served.with_kv_scales(kv_kinds))
+    yield from check_listed(architecture_of(layout), deployment.server)
+    yield from check_loader(layout, schemes, bool(kv_kinds))

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from qconvert import rules
+from qconvert.checkpoint.arrangement import AS_SEEN, Arrangement, Assembly
 from qconvert.checkpoint.borrowed_files import CompletedLocation
 from qconvert.checkpoint.digests import checksum
 from qconvert.checkpoint.header import Entry, build_header, natural_order
@@ -58,15 +59,21 @@ class ShardWriter:
     """
 
     def __init__(
-        self, work: Work, specs: Mapping[str, TensorSpec], pool: ThreadPoolExecutor, resume: bool
+        self,
+        work: Work,
+        specs: Mapping[str, TensorSpec],
+        arrangement: Arrangement,
+        pool: ThreadPoolExecutor,
+        resume: bool,
     ) -> None:
-        self.specs = specs
+        self.specs, self._stored = specs, arrangement.stored_specs(specs)
+        self._arrangement, self._assembly = arrangement, Assembly(arrangement, specs)
         self._work, self._pool = work, pool
         self._counting, self._noting = threading.Lock(), threading.Lock()
         self._sealing: list[Future[None]] = []
         self._checksums: dict[str, str] = {}
         earlier = (work.read_note(_CHECKSUMS) if resume else None) or {}
-        groups = _split(specs)
+        groups = _split(self._stored)
         names = [f"model-{x + 1:05}-of-{len(groups):05}.safetensors" for x in range(len(groups))]
         names = names if len(groups) > 1 else [SINGLE_FILE]
         for stale in {x.name for x in work.checkpoint.glob("model*.safetensors")} - set(names):
@@ -78,13 +85,21 @@ class ShardWriter:
             say(f"  {len(self._checksums)} of {len(groups)} shards are finished already")
 
     def lacks(self, name: str) -> bool:
+        name = self._arrangement.stored_name(name)
         return name in self._shard_of[name].missing
 
     def put(self, name: str, values: np.ndarray, start: int = 0) -> None:
         """`start` counts bytes. What an earlier run has finished is left as it is."""
-        shard = self._shard_of[name]
-        if shard.is_taken_over or not values.size:
+        stored = self._arrangement.stored_name(name)
+        if self._shard_of[stored].is_taken_over or not values.size:
             return
+        if name not in self._arrangement.pieces:
+            self._put_stored(name, values, start)
+        elif ready := self._assembly.add(name, values, start):
+            self._put_stored(stored, *ready)
+
+    def _put_stored(self, name: str, values: np.ndarray, start: int) -> None:
+        shard = self._shard_of[name]
         entry = shard.entries[name]
         if values.nbytes > min(shard.missing.get(name, 0), entry.spec.nbytes - start):
             raise ValueError(f"{name} is given twice, or is larger than planned: {entry.spec}")
@@ -106,7 +121,7 @@ class ShardWriter:
         self._work.note(_CHECKSUMS, dict(sorted(self._checksums.items())))
         if len(self._shards) > 1:
             metadata = {"total_size": sum(spec.nbytes for spec in self.specs.values())}
-            weight_map = {name: self._shard_of[name].name for name in self.specs}
+            weight_map = {name: self._shard_of[name].name for name in self._stored}
             index = {"metadata": metadata, "weight_map": weight_map}
             write_json(self._work.checkpoint / INDEX_FILE, index)
 
@@ -138,12 +153,15 @@ class ShardWriter:
 
 @contextmanager
 def writing(
-    work: Work, specs: Mapping[str, TensorSpec], resume: bool = True
+    work: Work,
+    specs: Mapping[str, TensorSpec],
+    arrangement: Arrangement = AS_SEEN,
+    resume: bool = True,
 ) -> Iterator[ShardWriter]:
     """`resume` is for a method whose new tensors are sure to fit those that it wrote before."""
     with ThreadPoolExecutor(_SEALING_THREADS) as pool:
         ordered = {name: specs[name] for name in sorted(specs, key=natural_order)}
-        writer = ShardWriter(work, ordered, pool, resume)
+        writer = ShardWriter(work, ordered, arrangement, pool, resume)
         yield writer
         writer.finish()
 

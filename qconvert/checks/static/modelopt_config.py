@@ -24,7 +24,7 @@ def _difference(contents: Contents) -> str | None:
         declared = parse_raw(raw)
     except (InvalidConfig, UnknownFormat) as error:
         return f"does not say the same: {error}"
-    by_file = declared_schemes(layout, checkpoint.config, declared)
+    by_file = declared_schemes(layout, declared)
     schemes = without_passed_over(checkpoint, layout, by_file)
     for module in (*layout.linears, *layout.other_matrices):
         if (scheme := schemes.get(module)) != contents.schemes.get(module):

@@ -16,7 +16,7 @@ from qconvert.findings import Finding
 from qconvert.formats.schemes import DTYPE_BYTES, FLOAT_DTYPES, Scheme, TensorSpec
 from qconvert.models import roles
 from qconvert.models.completeness import wrong_shape
-from qconvert.servers.vllm.modules import is_always_16_bit
+from qconvert.servers.vllm.modules import breaks_siglip_rule, is_always_16_bit
 
 # A loader casts these as it copies them, so the type that their writer chose is not the only one.
 _OTHER_TYPES = {
@@ -58,19 +58,17 @@ def _check_tower(contents: Contents) -> Iterator[Finding]:
     if module := next((x for x in unknown if x in contents.schemes), None):
         message = f"{module} is quantized, but its purpose is unknown, so its shape is not checked"
         yield rules.finding("tower-unchecked", module, message)
-    elif layout.tower and "vision_tower.encoder" in layout.tower.prefix:
-        message = "vLLM 0.35 looks for the tower under vision_tower.vision_model, as published"
-        fix = "give its tensors the published names"
-        yield rules.finding("tower-unchecked", layout.tower.prefix, message, fix)
 
 
 def _check_choice(module: str, contents: Contents) -> Iterator[Finding]:
     """Layers that the server cannot take quantized, or that are better left alone."""
     linear = contents.layout.linears.get(module)
     group = linear.role.group if linear else None
-    if is_plain(contents.checkpoint, module) or group not in (None, roles.GATES):
+    if is_plain(contents.checkpoint, module) or (linear and linear.expert):
         return
-    if is_always_16_bit(contents.layout, module):
+    # SigLIP's MLP has a finding of its own, since padding cures it.
+    is_for_its_size = group == roles.TOWER_MLP and breaks_siglip_rule(contents.layout)
+    if is_always_16_bit(contents.layout, module, only_if_sure=True) and not is_for_its_size:
         message = f"{module} is quantized, but vLLM builds it in 16 bits whatever the config says"
         yield rules.finding("layer-not-quantizable", module, message)
     elif group == roles.GATES:

@@ -10,7 +10,7 @@ from qconvert.findings import Finding, Severity
 from qconvert.models.layout import HEAD, Layout
 from qconvert.models.lookup import any_naming
 from qconvert.models.names import Naming, block_of
-from qconvert.servers.vllm.modules import SKIPPED_IN_FP8, SKIPPED_TENSORS
+from qconvert.servers.vllm.modules import SKIPPED_IN_FP8, SKIPPED_TENSORS, architecture_of
 
 QUANTIZED_SUFFIXES = (
     *("weight_packed", "weight_scale", "weight_scale_inv", "weight_scale_2", "weight_global_scale"),
@@ -62,6 +62,7 @@ def _is_passed_over(name: str, contents: Contents) -> bool:
     # The head that an encoder was trained with is often stored, and never loaded.
     is_spare_head = f"{HEAD}." in name or not (layout.head or layout.stack_of(name))
     is_skipped = SKIPPED_TENSORS.search(name) or layout.naming.is_passed_over(name)
+    is_skipped = is_skipped or architecture_of(layout).drops(name)
     return bool(layout.is_speculative(name) or is_skipped or in_fp8 or is_spare_head)
 
 

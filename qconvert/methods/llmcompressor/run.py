@@ -42,7 +42,7 @@ def write_by_llmcompressor(context: MethodContext) -> None:
         schemes = {x: s.without_input_scale() for x, s in plan.schemes.items()}
         weights = stored_weights(checkpoint, plan.padded, schemes, AS_INTENDED)
         measure(weights, plan.padded, points, context.samples, context.machine, result)
-    with writing(context.work, plan.outputs, resume=False) as writer:
+    with writing(context.work, plan.outputs, plan.arrangement, resume=False) as writer:
         for name, tensor in (tensors | calibrated_scales(plan, result.ranges)).items():
             put_tensor(writer, name, tensor)
 

@@ -34,7 +34,7 @@ def refine(context: MethodContext) -> None:
     plan, work, result = context.plan, context.work, context.result
     backward = run_backward_pass(context, _SAVED_STATE, sensitivities)
     result.findings += backward.findings
-    with writing(work, plan.outputs) as writer:
+    with writing(work, plan.outputs, plan.arrangement) as writer:
         for name in filter(writer.lacks, plan.copied):  # first, or no shard would be finished
             dtype = TORCH_DTYPES[plan.source.specs[name].dtype]
             folded = backward.folds.read(plan.source, name).to(dtype)

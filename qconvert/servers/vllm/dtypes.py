@@ -8,19 +8,19 @@ from qconvert import rules
 from qconvert.findings import Finding
 from qconvert.formats.schemes import TensorSpec
 from qconvert.models.layout import Layout
+from qconvert.servers.vllm.architectures.table import read_table
+from qconvert.servers.vllm.modules import architecture_of
 from qconvert.targets.gpus import Target
 
-_OVERFLOW_IN_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4", "shieldgemma2")
 _NEVER = re.compile(r"\.(A_log|\w*inv_freq|\w*_scale|\w*correction_bias)$")
 ROUTER = re.compile(r"\.(gate|router)\.(\w+\.)?(weight|bias)$")
-# vLLM holds the routers of many other families in fp32, such as GLM-4.5's and MiniMax-M2's.
-_16_BIT_ROUTERS = ("mixtral", "qwen", "deepseek_v2", "deepseek_v3", "granitemoe")
 
 
 def _allowed(config: Mapping[str, Any], target: Target | None) -> list[str]:
     """The 16-bit types that vLLM accepts, the preferred one first."""
     allowed = ["bfloat16"] if target is None or target.has_bf16 else []
-    return allowed if config.get("model_type") in _OVERFLOW_IN_FLOAT16 else [*allowed, "float16"]
+    overflows = config.get("model_type") in read_table()["refuse_float16"]
+    return allowed if overflows else [*allowed, "float16"]
 
 
 def serving_dtype(config: Mapping[str, Any], target: Target | None = None) -> str:
@@ -46,8 +46,9 @@ def check_dtype(
 
 def is_served_in_16_bits(layout: Layout, name: str, spec: TensorSpec) -> bool:
     """A vector with a name of its own, such as `D` or `sinks`, is small and may be served whole."""
-    if _NEVER.search(name):
+    architecture = architecture_of(layout)
+    if _NEVER.search(name) or architecture.holds_in_float32(name):
         return False
     if ROUTER.search(name) and not layout.is_multimodal(name):
-        return layout.model_type.startswith(_16_BIT_ROUTERS)
+        return architecture.is_seen  # many classes hold their routers in fp32
     return name.endswith((".weight", ".bias")) or len(spec.shape) > 1 or layout.is_multimodal(name)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from qconvert.checkpoint.location import Location
 from qconvert.models.layout import Layout
+from qconvert.servers.vllm.modules import architecture_of
 
 MEMORY_UTILIZATION = 0.9  # --gpu-memory-utilization is this or a little more by default
 NO_AUDIO_FLAG = "--limit-mm-per-prompt.audio 0"
@@ -35,6 +36,8 @@ def serve_command(
 
 
 def tower_flags(layout: Layout, tp: int) -> tuple[str, ...]:
-    """Only the Qwen families can serve a whole tower on each rank."""
+    """Only some architectures can serve a whole tower on each rank."""
     cannot_split = layout.tower is not None and layout.tower.heads % tp != 0
-    return _WHOLE_TOWER_FLAGS if cannot_split and layout.model_type.startswith("qwen") else ()
+    return (
+        _WHOLE_TOWER_FLAGS if cannot_split and "whole_tower" in architecture_of(layout).row else ()
+    )

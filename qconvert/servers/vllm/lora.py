@@ -8,16 +8,16 @@ after the padded gate, and land on other channels with no error.
 from qconvert.models.layout import Layout, Linear
 from qconvert.servers.base import Release
 from qconvert.servers.deployment import Deployment
+from qconvert.servers.vllm.modules import architecture_of
 
-# vLLM's `is_3d_moe_weight`. It splits their adapters rightly only when it cuts them for ranks.
-_STACKED_EXPERTS = ("qwen3_vl_moe", "qwen3_5_moe")
+# vLLM splits the adapters of stacked experts rightly only when it cuts them for ranks.
 _CUT_RIGHTLY_SINCE = Release(0, 35)
 
 
 def fused_widths(layout: Layout, deployment: Deployment) -> set[str]:
     """The keys of the widths whose padding misplaces an adapter's rows."""
     is_cut = deployment.tp > 1 and deployment.server >= _CUT_RIGHTLY_SINCE
-    is_stacked = layout.model_type in _STACKED_EXPERTS and not is_cut
+    is_stacked = "stacked_adapters" in architecture_of(layout).row and not is_cut
 
     def is_fused(linear: Linear) -> bool:
         return linear.role.parts > 1 or (is_stacked and linear.expert is not None)

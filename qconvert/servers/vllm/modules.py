@@ -1,43 +1,35 @@
 """Which scheme vLLM builds for each stored module, given what the config declares."""
 
 import re
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from functools import cache
 
+from qconvert.checkpoint.quantization.compressed_tensors import COMPRESSED_TENSORS
 from qconvert.checkpoint.quantization.declared import Quantization
-from qconvert.formats.schemes import Scheme
+from qconvert.formats.schemes import NVFP4, NVFP4A16, Scheme
 from qconvert.models import roles
-from qconvert.models.layout import HEAD, TOWER_WIDTH, Layout
-from qconvert.servers.vllm.families import LIKELY_RENAMES, Renames, server_renames
+from qconvert.models.layout import HEAD, TOWER_WIDTH, Layout, Linear
+from qconvert.servers.vllm.architectures.names import renamed_entry
+from qconvert.servers.vllm.architectures.table import (
+    LINEAR,
+    Architecture,
+    Module,
+    architecture_named,
+)
 
 SIGLIP_MULTIPLE = 64  # vLLM builds SigLIP's MLP in 16 bits unless both its sizes divide by this
+EMBEDDING, LM_HEAD = "VocabParallelEmbedding", "ParallelLMHead"
 
-# The families whose router vLLM builds in 16 bits, whatever the config says.
-_PLAIN_ROUTERS = (
-    "mixtral",
-    "deepseek_v2",
-    "deepseek_v3",
-    "qwen2_moe",
-    "qwen3_next",
-    "qwen3_5_moe",
-    "glm4_moe",
-    "minimax_m2",
-    "phimoe",
-    "ernie4_5_moe",
-)
-_DECLARED_ROUTERS = ("qwen3_moe", "qwen3_vl_moe")  # and those for which it asks the config
-_ROUTERS = (".mlp.gate", ".block_sparse_moe.gate")
-_PLAIN = re.compile(
-    r"shared_expert_gate$|\.eh_proj$|\.indexer\.weights_proj$|\.connector\."
-    r"|pos_embed|embedding|patch_embed"
-)
-# What the loader takes as a KV scale, or passes over.
+# What the loader takes as a KV scale, or passes over, in every architecture.
 SKIPPED_TENSORS = re.compile(
     r"\.([qkv]|kv|prob)_(scale|zero_point)$|\.(q|[kv]_cache)\.scale$"
     r"|\.bias$|rotary_emb\.|position_ids$"
 )
 SKIPPED_IN_FP8 = re.compile(r"\.([qkv]_proj\.|prob_)output_scale$")
+
+
+def architecture_of(layout: Layout) -> Architecture:
+    return architecture_named(layout.architectures)
 
 
 def is_siglip(layout: Layout) -> bool:
@@ -51,88 +43,151 @@ def breaks_siglip_rule(layout: Layout) -> bool:
     return any(size % SIGLIP_MULTIPLE for size in sizes)
 
 
-def is_always_16_bit(layout: Layout, module: str) -> bool:
-    """vLLM does not ask the config about these."""
-    if linear := layout.linears.get(module):
-        if linear.role.group == roles.TOWER_MLP:
-            return breaks_siglip_rule(layout)
-        if linear.role.group != roles.GATES:
-            return False
-    elif len(layout.other_matrices[module]) != 2:
+def is_table(layout: Layout, module: str) -> bool:
+    """Whether it holds embeddings. An MTP layer may have a copy of the model's."""
+    is_copy = module.rpartition(".")[2] == layout.embeddings.rpartition(".")[2]
+    return is_copy or layout.is_embedding(module)
+
+
+def served_module(layout: Layout, stored: str) -> Module:
+    """Of any module but an expert's."""
+    architecture, linear = architecture_of(layout), layout.linears.get(stored)
+    found = architecture.module(
+        stored, layout.naming.neutral(stored), linear.stack.layers if linear else 0
+    )
+    if linear and found.fused and not linear.role.fused:  # the rest of its matrix is absent
+        name = f"{found.name.rpartition('.')[0]}.{stored.rpartition('.')[2]}"
+        return found._replace(name=name, fused="", parts=())
+    if linear:
+        return found
+    if is_table(layout, stored):
+        return found._replace(kind=EMBEDDING)
+    if stored == layout.head or stored.endswith((HEAD, "shared_head.head")):
+        return found if found.is_seen and found.kind != EMBEDDING else found._replace(kind=LM_HEAD)
+    is_convolution = len(layout.other_matrices.get(stored, (0, 0))) != 2
+    if is_convolution or _is_plain_in_mtp(layout, stored, found):
+        return found._replace(kind="", is_seen=True)
+    return found
+
+
+def _is_plain_in_mtp(layout: Layout, stored: str, found: Module) -> bool:
+    asked = architecture_of(layout).row.get("mtp_names")
+    if not asked or found.is_seen or not layout.is_speculative(stored) or ".experts." in stored:
+        return False
+    return found.name.rpartition(".")[2] not in {name.rpartition(".")[2] for name in asked}
+
+
+def expert_names(layout: Layout, linear: Linear) -> list[str]:
+    """The names under which vLLM looks up all the experts of its layer."""
+    architecture = architecture_of(layout)
+    if (seen := architecture.experts(linear.unit)) and seen.names:
+        return seen.names
+    firsts = (x for x in layout.by_block[linear.block] if x.expert == 0 and x.unit == linear.unit)
+    return [architecture.served_name(x.name, layout.naming.neutral(x.name)) for x in firsts]
+
+
+def tried_as(scheme: Scheme) -> str:
+    """Its name in the table. Both kinds of NVFP4 go through the same loaders."""
+    return NVFP4.name if scheme == NVFP4A16 else scheme.name
+
+
+def loads(layout: Layout, module: str, scheme: Scheme) -> bool:
+    """False if vLLM was seen to refuse this module in compressed-tensors, or to load it wrongly."""
+    if (linear := layout.linears.get(module)) is None or linear.expert is None:
+        return tried_as(scheme) not in served_module(layout, module).fails
+    if not (seen := architecture_of(layout).experts(linear.unit)):
         return True
-    is_router = module.endswith(_ROUTERS)
-    return layout.model_type in _PLAIN_ROUTERS if is_router else bool(_PLAIN.search(module))
+    form = seen.best
+    if form and form.form == "stacked" and scheme.format.codes_per_byte > 1:
+        return False  # qconvert stacks no global scales
+    return tried_as(scheme) not in set(seen.tried) - set(form.schemes if form else ())
+
+
+def is_always_16_bit(layout: Layout, module: str, only_if_sure: bool = False) -> bool:
+    """vLLM does not ask the config about these. Of a class that was not built, that is a guess."""
+    linear = layout.linears.get(module)
+    if linear and linear.expert is not None:
+        seen = architecture_of(layout).experts(linear.unit)
+        return bool(seen and not seen.names)
+    if linear and linear.role.group == roles.TOWER_MLP and breaks_siglip_rule(layout):
+        return True
+    found = served_module(layout, module)
+    return not found.kind and (found.is_seen or not only_if_sure)
 
 
 def needs_no_entry(layout: Layout, module: str) -> bool:
-    """Whether a 16-bit module may be absent from `ignore`, as most families' routers may."""
-    is_usual_router = module.endswith(_ROUTERS) and layout.model_type not in _DECLARED_ROUTERS
-    return is_usual_router or is_always_16_bit(layout, module)
-
-
-def declared_schemes(
-    layout: Layout, config: Mapping[str, Any], declared: Quantization
-) -> dict[str, Scheme]:
-    """The modules that the config quantizes, matched under vLLM's names as vLLM matches them."""
-    renames = server_renames(config)
-    is_known = renames is not None
-    renames = LIKELY_RENAMES if renames is None else renames
-    served = replace(
-        declared,
-        targets=tuple((_renamed_entry(x, renames), scheme) for x, scheme in declared.targets),
-        ignore=tuple(_renamed_entry(entry, renames) for entry in declared.ignore),
+    """Whether a 16-bit module may be absent from `ignore`. Most classes' routers may."""
+    linear = layout.linears.get(module)
+    is_gate = linear.role.group == roles.GATES if linear else module.endswith(".gate")
+    return is_always_16_bit(layout, module) or (
+        is_gate and not served_module(layout, module).is_seen
     )
 
-    def scheme_of(module: str, fused: str, server_class: str) -> Scheme | None:
-        scheme = served.scheme_of(_renamed(module, renames), _renamed(fused, renames), server_class)
-        # Of a family that is not known, `ignore` holds if it does so under either spelling.
-        return scheme if is_known or declared.scheme_of(module, fused, server_class) else None
+
+def declared_schemes(layout: Layout, declared: Quantization) -> dict[str, Scheme]:
+    """The modules that the config quantizes, matched under vLLM's names as vLLM matches them."""
+
+    @cache
+    def renamed(unseen: int) -> Quantization:
+        mappers = architecture_of(layout).config_renames[: -unseen or None]
+        return replace(
+            declared,
+            targets=tuple((renamed_entry(x, mappers), scheme) for x, scheme in declared.targets),
+            ignore=tuple(renamed_entry(entry, mappers) for entry in declared.ignore),
+        )
+
+    def of_module(stored: str) -> Scheme | None:
+        found = served_module(layout, stored)
+        config = renamed(found.unseen_renames)
+        if declared.dialect is COMPRESSED_TENSORS and found.is_seen and found.kind:
+            return _as_seen(config, layout, stored, found)
+        return _as_inferred(config, declared, layout, stored, found)
 
     schemes: dict[str, Scheme | None] = {}
-    of_first_expert: dict[tuple[int, str], Scheme | None] = {}
+    of_first_expert: dict[tuple[str, str], Scheme | None] = {}
     for name, linear in layout.linears.items():
         if linear.expert is None:
-            schemes[name] = scheme_of(name, linear.fused_name, "ParallelLinear")
+            schemes[name] = of_module(name)
             continue
-        if (key := (linear.layer, linear.path)) not in of_first_expert:
-            first = f"{linear.unit}.0.{name.rpartition('.')[2]}"
-            of_first_expert[key] = scheme_of(first, first, "ParallelLinear")
+        if (key := (linear.block, linear.path)) not in of_first_expert:
+            of_first_expert[key] = _of_experts(renamed(0), layout, linear)
         schemes[name] = of_first_expert[key]
-    for name in layout.other_matrices:
-        schemes[name] = scheme_of(name, _fused_name(layout, name), _server_class(layout, name))
+    schemes |= {name: of_module(name) for name in layout.other_matrices}
     return {name: scheme for name, scheme in schemes.items() if scheme}
 
 
-def _fused_name(layout: Layout, module: str) -> str:
-    """For the layers of an MTP block, which have no place in the layout."""
-    end = ".".join(module.split(".")[-2:])
-    alike = (
-        (x for x in layout.by_block[f"{layout.decoder.prefix}.0"][:20] if x.path == end)
-        if f"{layout.decoder.prefix}.0" in layout.by_block
-        else iter(())
-    )
-    role = next((x.role for x in alike), None)
-    return f"{module.rpartition('.')[0]}.{role.fused}" if role and role.fused else module
+def _as_seen(config: Quantization, layout: Layout, stored: str, found: Module) -> Scheme | None:
+    """The parts that count are those that the class declares, stored or not."""
+    owner = found.name.rpartition(".")[0]
+    names = [f"{owner}.{part}" for part in found.parts] or [found.name]
+    each = [config.scheme_of(name, found.name, found.kind) for name in names]
+    if linear := layout.linears.get(stored):
+        is_whole = len(each) == len(layout.served_groups[linear.fused_name])
+        own = linear.role.position if is_whole else None
+    else:
+        own = found.position if found.fused and found.position < len(each) else None
+    return next(filter(None, each), None) if own is None else each[own]
 
 
-def _server_class(layout: Layout, module: str) -> str:
-    if "embed_tokens" in module or layout.is_embedding(module):
-        return "VocabParallelEmbedding"
-    is_head = module == layout.head or module.endswith((HEAD, "shared_head.head"))
-    return "ParallelLMHead" if is_head else "ReplicatedLinear"
+def _as_inferred(
+    config: Quantization, declared: Quantization, layout: Layout, stored: str, found: Module
+) -> Scheme | None:
+    """For another format, or a module that was not seen. `config` is `declared`, renamed."""
+    kind = found.kind if found.kind in (EMBEDDING, LM_HEAD) else LINEAR
+    owner, leaf = found.name.rpartition(".")[0], stored.rpartition(".")[2]
+    scheme = config.scheme_of(f"{owner}.{leaf}" if found.fused else found.name, found.name, kind)
+    if found.kind and (found.is_seen or not layout.blueprint.multimodal):
+        return scheme
+    # Its name in vLLM is in doubt, or of no consequence, so the one on disk counts as well.
+    fused = layout.linears[stored].fused_name if stored in layout.linears else stored
+    return scheme if declared.scheme_of(stored, fused, kind) else None
 
 
-def _renamed(name: str, renames: Renames) -> str:
-    old, new = next(((old, new) for old, new in renames if name.startswith(old)), ("", ""))
-    return new + name.removeprefix(old)
-
-
-def _renamed_entry(entry: str, renames: Renames) -> str:
-    """In a pattern, only a prefix that is spelled out at its very start is renamed."""
-    if not entry.startswith("re:"):
-        return _renamed(entry, renames)
-    body = entry[3:].removeprefix("^")
-    for old, new in renames:
-        if found := re.match(r"\\?\.".join(old.split(".")), body):
-            return f"re:{re.escape(new) if chr(92) in found[0] else new}{body[found.end() :]}"
-    return entry
+def _of_experts(config: Quantization, layout: Layout, linear: Linear) -> Scheme | None:
+    names = expert_names(layout, linear)
+    if config.dialect is not COMPRESSED_TENSORS:
+        names = [f"{names[0].rpartition('.')[0]}.{linear.path.rpartition('.')[2]}"]
+    *others, last = (config.scheme_of(name, name, LINEAR) for name in names)
+    # vLLM refuses a config that treats the matrices differently, so a difference must show.
+    differing = (scheme for scheme in others if scheme != last)
+    return last if linear.role.split == "columns" else next(differing, last)

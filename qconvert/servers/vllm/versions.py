@@ -14,6 +14,15 @@ RELEASES = tuple(
     if (release := Release(0, minor, patch)) >= OLDEST
 )
 
+# The table of architectures is NEWEST's. Only these were looked up in every release's registry.
+DATED_FAMILIES = (
+    *("llama", "mistral", "mixtral", "phi", "phi3", "gemma", "gemma2", "gemma3", "gemma3_text"),
+    *("qwen2", "qwen2_moe", "qwen2_vl", "qwen2_5_vl", "qwen3", "qwen3_moe", "qwen3_next"),
+    *("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "qwen3_5_text", "qwen3_5_moe_text"),
+    *("deepseek_v2", "deepseek_v3", "cohere", "glm4", "glm4_moe", "granite", "granitemoe"),
+    *("nemotron", "olmo2", "olmoe", "starcoder2", "idefics3", "smolvlm", "llava", "llava_next"),
+)
+
 # Releases up to 0.11.0 set no upper bound, but were published before transformers 5.
 HAS_TRANSFORMERS_4 = Evidence("METADATA", until=Release(0, 19, 1))
 MAY_HAVE_TRANSFORMERS_4 = Evidence("METADATA", until=Release(0, 24))

@@ -1,0 +1,137 @@
+"""Whether vLLM has a class for a checkpoint, and whether that class's loader takes its tensors."""
+
+from collections.abc import Container, Iterator, Mapping
+
+from qconvert import rules
+from qconvert.checkpoint.read import Checkpoint
+from qconvert.findings import Finding
+from qconvert.formats.schemes import SCHEMES, Scheme
+from qconvert.models.layout import Layout, Linear
+from qconvert.servers.base import Release
+from qconvert.servers.versions import parse_server
+from qconvert.servers.vllm.architectures.names import is_same_but_for_wrappers, pattern_of
+from qconvert.servers.vllm.architectures.table import Architecture, read_table
+from qconvert.servers.vllm.kv_cache import KINDS, scale_name, written_scale
+from qconvert.servers.vllm.modules import architecture_of, loads
+from qconvert.servers.vllm.stored_forms import unusual_form
+from qconvert.servers.vllm.versions import NEWEST
+
+_SERVER = f"vLLM {NEWEST.version}"
+_POOLING_FILE = "modules.json"  # with it, vLLM makes an embedder of a class that generates
+
+
+def check_listed(architecture: Architecture, server: Release) -> Iterator[Finding]:
+    name, table = architecture.name, read_table()
+    last = table["removed"].get(name)
+    if architecture.is_listed or (last and server <= parse_server(last)):
+        return
+    fallback = "it falls back on transformers' code"
+    if architecture.is_seen:
+        message = f"{_SERVER} does not list {name}, so {fallback}, which may be slower"
+        yield rules.finding("architecture-fallback", "architectures", message)
+        return
+    fix = None
+    if last:
+        why, fix = (
+            f"vLLM dropped {name} after {last}",
+            f"serve it with vLLM {last}, and name that with --server",
+        )
+    elif plugin := table["in_plugins"].get(name):
+        why, fix = f"{_SERVER} leaves {name} to a plugin", f"install {plugin}, and test it there"
+    else:
+        why = f"{_SERVER} does not list {name}" if name else "config.json names no architecture"
+    message = f"{why}; at best {fallback}, and nothing confirms that it then loads"
+    yield rules.finding("architecture-unlisted", "architectures", message, fix)
+
+
+def check_loader(
+    layout: Layout, schemes: Mapping[str, Scheme], kv_cache: bool
+) -> Iterator[Finding]:
+    """For compressed-tensors. `kv_cache` says whether the config has a kv_cache_scheme."""
+    architecture = architecture_of(layout)
+    if schemes and (refusal := architecture.row.get("refusal")):
+        message = f"{_SERVER} takes no compressed-tensors for {architecture.name}: `{refusal}`"
+        yield _cannot_load("architectures", message, "serve the original model")
+    if kv_cache and (refusal := architecture.row.get("kv_refusal")):
+        message = f"{_SERVER} takes no kv_cache_scheme for {architecture.name}: `{refusal}`"
+        yield _cannot_load("kv_cache_scheme", message, "quantize or repair with --kv-cache none")
+    leaders = [x.name for group in layout.served_groups.values() for x in group]
+    for module in (x for x in (*leaders, *layout.other_matrices) if x in schemes):
+        if not loads(layout, module, schemes[module]):
+            message = (
+                f"{_SERVER} cannot load {module} in {schemes[module].name}, or loads it wrongly"
+            )
+            others = " or ".join(x for x, other in SCHEMES.items() if loads(layout, module, other))
+            fix = f"quantize the original again: this layer takes {others or 'only 16 bits'}"
+            yield _cannot_load(module, message, fix)
+
+
+def check_names(checkpoint: Checkpoint, layout: Layout) -> Iterator[Finding]:
+    """transformers finds tensors under more names than vLLM does."""
+    architecture = architecture_of(layout)
+    if architecture.runner != "generate" or _POOLING_FILE in checkpoint.location.files:
+        return
+    row = architecture.row
+    for built, stack in layout.stacks.items():
+        if stack.prefix not in (*row.get("refused_roots", ()), *row.get("saved_roots", ())):
+            continue
+        seen = (x.partition(".#")[0] for x in row["modules"] if ".#" in x)
+        wanted = next((x for x in seen if is_same_but_for_wrappers(x, stack.prefix)), None)
+        message = f"{_SERVER} does not load {architecture.name}'s tensors from under {stack.prefix}"
+        message += f", but from under {wanted}" if wanted else ""
+        fix = "give its tensors the published names"
+        if stack.prefix not in (built, *row.get("saved_roots", ())):
+            yield _cannot_load(stack.prefix, message, fix)
+        else:  # transformers saves it so, quantized or not
+            code = "tower-unchecked" if stack.is_tower else "names-unpublished"
+            yield rules.finding(code, stack.prefix, message, fix)
+
+
+def check_stored_experts(stored: Container[str], layout: Layout) -> Iterator[Finding]:
+    """Of those that are stored one by one. `stored` are the names in the files."""
+    firsts = [x for group in layout.served_groups.values() for x in group if x.expert == 0]
+    for linear in {x.unit: x for x in reversed(firsts)}.values():
+        names = (f"{linear.name}.{suffix}" for suffix in ("weight", "weight_packed"))
+        if any(x in stored for x in names):
+            yield from _check_split(layout, linear)
+
+
+def _check_split(layout: Layout, linear: Linear) -> Iterator[Finding]:
+    """Whether a layer's experts load if they are stored under the names of this one."""
+    architecture, leaf = architecture_of(layout), linear.path.rpartition(".")[2]
+    if not (seen := architecture.experts(linear.unit)) or not (best := seen.best):
+        return
+    split = [x for x in seen.forms if x.form == "split"]
+    same = (x for x in split if is_same_but_for_wrappers(x.names[0], pattern_of(linear.unit)))
+    own = [x for x in same if leaf in x.names]
+    if not own or any(x.schemes for x in own):
+        return
+    taken = next((x for x in split if x.schemes), best)
+    wanted = f"{taken.names[0].partition('#.')[2]}.0.{taken.names[1]}" if taken.names else ""
+    wanted = f"a stack named {taken.names[1]}" if taken.form == "stacked" else wanted
+    message = f"{_SERVER} does not load experts from {linear.name}"
+    message += f", but from {wanted}" if wanted else ""
+    if taken.form == "stacked" and not unusual_form(architecture, layout.naming, linear.unit):
+        yield rules.finding("names-unpublished", linear.unit, message)
+    else:
+        yield _cannot_load(linear.unit, message, "quantize the original model again")
+
+
+def check_stored_kv_scales(names: Container[str], layout: Layout) -> Iterator[Finding]:
+    architecture = architecture_of(layout)
+    for attention in layout.attention_modules:
+        fates = architecture.kv_scales(attention) or {}
+        for kind in (x for x in KINDS if scale_name(attention, x) in names):
+            name, fate = scale_name(attention, kind), fates.get(f"{kind.replace('v', 'k')}_scale")
+            wanted = written_scale(layout, attention, kind)
+            fix = "run `qconvert repair` with --kv-cache " + ("fp8" if wanted else "none")
+            if fate == "error":
+                message = f"{_SERVER} has no place for {name}, and stops"
+                yield _cannot_load(name, message + f"; it wants {wanted}" * bool(wanted), fix)
+            elif fate == "skipped" and kind == "k":
+                message = f"{_SERVER} passes over {name}, so an fp8 cache would use 1.0"
+                yield rules.finding("kv-scale-unused", name, message, fix)
+
+
+def _cannot_load(where: str, message: str, fix: str) -> Finding:
+    return rules.finding("server-cannot-load", where, message, fix)
