@@ -41,6 +41,10 @@ def write_calibrated(
 ) -> tuple[Plan, Calibration]:
     """Writes the shards. The plan that it returns has the mix and the cache that were chosen."""
     if plan.method.uses_llmcompressor:  # it holds the whole model, whatever the batch
+        with redirect_stdout(sys.stderr):  # llmcompressor prints, even as it is imported
+            from qconvert.methods.llmcompressor.model import empty_network
+
+            empty_network(plan, plan.source, torch.float32)  # any refusal comes before the work
         with pinned_numerics():
             return _write(plan, data, work, machine)
     return within_memory(machine, partial(_write, plan, data, work))
@@ -69,7 +73,7 @@ def _write(plan: Plan, data: Data, work: Work, machine: Machine) -> tuple[Plan, 
     if plan.method.name == "refine":
         refine(context)
     elif plan.method.uses_llmcompressor:
-        with redirect_stdout(sys.stderr):  # llmcompressor prints, even as it is imported
+        with redirect_stdout(sys.stderr):
             from qconvert.methods.llmcompressor.run import write_by_llmcompressor
 
             write_by_llmcompressor(context)

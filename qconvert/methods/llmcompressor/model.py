@@ -14,7 +14,7 @@ from qconvert.checkpoint.location import Location, list_files
 from qconvert.checkpoint.output.write import copy_side_files
 from qconvert.checkpoint.quantization import config as quantization_config
 from qconvert.checkpoint.read import Checkpoint
-from qconvert.errors import QconvertError
+from qconvert.errors import QconvertError, first_line
 from qconvert.methods.source import read_padded
 from qconvert.models.config_limits import MTP_COUNTS
 from qconvert.planning.plan import Plan
@@ -45,9 +45,11 @@ def with_padded_config(plan: Plan, folder: Path) -> Checkpoint:
     return replace(plan.source.with_tensors({}), location=location, config=config)
 
 
-def load(plan: Plan, padded: Checkpoint, dtype: torch.dtype) -> Loaded:
-    """Filled from our reader, which also knows fp8 sources and every layout of experts."""
-    network = build_meta_model(padded, dtype)
+def empty_network(
+    plan: Plan, configured: Checkpoint, dtype: torch.dtype
+) -> tuple[Any, dict[str, str]]:
+    """Also the stored name of each of its tensors. Refuses a model that cannot fill it."""
+    network = build_meta_model(configured, dtype)
     loader = Loader(network, plan.layout, Weights(plan.source))
     if not network._no_split_modules:  # a model's own code need not name its blocks
         blocks = map(network.get_submodule, plan.layout.blueprint.blocks)
@@ -58,19 +60,40 @@ def load(plan: Plan, padded: Checkpoint, dtype: torch.dtype) -> Loaded:
     # We copy these layers; llmcompressor would look for their files.
     text.update({key: 0 for key in MTP_COUNTS if hasattr(text, key)})
     for name, module in get_non_linearized_moes(network):
-        with init_empty_weights():
-            kind = LinearExperts2D.get_linear_experts_cls(type(module))
-            network.set_submodule(name, kind(text))
+        try:
+            with init_empty_weights():
+                kind = LinearExperts2D.get_linear_experts_cls(type(module))
+                network.set_submodule(name, kind(text))
+        except Exception as error:  # it guesses their sizes from keys of the config
+            raise _unsuited(plan, f"it cannot split {name}: {first_line(error)}") from error
+    sources = {}
+    for name, like in network.state_dict().items():
+        stored = next(iter(loader.sources(name)), None)
+        if stored is None or loader.is_converted(name):
+            raise _unsuited(plan, f"it needs {name}, which is stored in another form")
+        spec = plan.source.specs[stored]
+        if plan.padding and configured is not plan.source:
+            spec = plan.padding.padded_spec(stored, spec)
+        if spec.shape != like.shape:
+            raise _unsuited(plan, f"it builds {name} in another shape than the stored one")
+        sources[name] = stored
+    return network, sources
+
+
+def _unsuited(plan: Plan, why: str) -> QconvertError:
+    return QconvertError(
+        f"llmcompressor cannot take {plan.source.name}: {why}", "use --method refine"
+    )
+
+
+def load(plan: Plan, padded: Checkpoint, dtype: torch.dtype) -> Loaded:
+    """Filled from our reader, which also knows fp8 sources and every layout of experts."""
+    network, sources = empty_network(plan, padded, dtype)
     state: dict[str, torch.Tensor] = {}
     in_memory: dict[str, str] = {}
-    empty = network.state_dict()
-    with progress("Loading the whole model", len(empty)) as advance:
-        for name, like in empty.items():
-            stored = next(iter(loader.sources(name)), None)
-            if stored is None or loader.is_converted(name):
-                message = f"{plan.source.name} does not store {name} as llmcompressor needs it"
-                raise QconvertError(message, "use --method refine")
-            if stored in in_memory:  # tied
+    with progress("Loading the whole model", len(sources)) as advance:
+        for name, like in network.state_dict().items():
+            if (stored := sources[name]) in in_memory:  # tied
                 state[name] = state[in_memory[stored]]
             else:
                 wanted = dtype if like.is_floating_point() else like.dtype

@@ -6,16 +6,25 @@ from typing import Any
 
 import torch
 from compressed_tensors.quantization import QuantizationScheme, preset_name_to_scheme
+from compressed_tensors.registry import standardize_lookup_name
+from compressed_tensors.utils import match_name
+from llmcompressor.modeling.offset_norm import NormCalibrationModule
 from llmcompressor.modifiers.gptq import GPTQModifier
 from llmcompressor.modifiers.quantization import QuantizationModifier
 from llmcompressor.modifiers.transform import AWQModifier, SmoothQuantModifier
+from llmcompressor.modifiers.transform.awq.dynamic_mappings import AWQ_DYNAMIC_MAPPING_REGISTRY
+from llmcompressor.modifiers.transform.awq.mappings import (
+    AWQ_MAPPING_REGISTRY,
+    AWQMapping,
+    default_mappings,
+)
 from torch import nn
 
 from qconvert import rules
 from qconvert.findings import Finding
 from qconvert.formats.schemes import Scheme
 from qconvert.methods.llmcompressor.model import Loaded
-from qconvert.methods.refine.fold_sites import norm_guesses
+from qconvert.methods.refine.fold_sites import FoldSite, norm_guesses, reaches_other_blocks
 from qconvert.models import roles
 from qconvert.planning.llmcompressor_recipe import QUANTIZERS, Group, Step
 from qconvert.planning.plan import Plan
@@ -41,6 +50,11 @@ def modifiers(plan: Plan, loaded: Loaded, on_cpu: bool, findings: list[Finding])
             arguments |= _targets(plan, loaded, own)
         elif step.modifier != "AWQModifier" and not arguments.get("mappings"):
             arguments["mappings"] = list(_smoothed(plan, loaded, findings))
+        elif not (arguments.get("mappings") or _suits_awq(plan, loaded)):
+            sites = _smoothed(plan, loaded, findings)
+            arguments["mappings"] = [AWQMapping(norm, readers) for readers, norm in sites]
+        if arguments.get("mappings") == []:  # it would take its own instead
+            continue
         made.append(_create(step.modifier, arguments))
     return made
 
@@ -115,14 +129,44 @@ def _smoothed(plan: Plan, loaded: Loaded, findings: list[Finding]) -> Iterator[l
     for block, linears in plan.layout.by_block.items():
         guesses = [x for _, x in norm_guesses(plan.layout, linears)]
         # In OLMo 2, norms follow their layers.
-        sites, is_plain = [x[0] for x in guesses if x], all(guesses)
+        sites = [x[0] for x in guesses if x and _is_foldable(plan, loaded, x[0])]
         # A router is no linear layer in transformers.
         usable = [x for x in sites if all(y.role.group != roles.EXPERTS for y in x.readers)]
-        for site in usable if is_plain else ():
+        for site in usable:
             if any(x.name in plan.schemes for x in site.readers):
                 readers = [loaded.module_name(x.name) for x in site.readers]
                 yield [readers, loaded.module_name(str(site.writer))]
-        if (not is_plain or usable != sites) and any(x.name in plan.schemes for x in linears):
-            message = f"SmoothQuant does not suit {'the experts of ' * is_plain}{block}"
+        if len(usable) < len(guesses) and any(x.name in plan.schemes for x in linears):
+            part = "the experts" if len(sites) == len(guesses) else "some layers"
+            message = f"llmcompressor's smoothing does not suit {part} of {block}"
             fix = "nothing; --method refine balances more kinds of layer"
             findings.append(rules.finding("balance-skipped", block, message, fix))
+
+
+def _is_foldable(plan: Plan, loaded: Loaded, site: FoldSite) -> bool:
+    """llmcompressor divides a norm's weight, unless it knows that its class stores that less 1."""
+    norm = loaded.network.get_submodule(loaded.module_name(str(site.writer)))
+    if reaches_other_blocks(plan.layout, site):
+        return False
+    known = {*NormCalibrationModule.registered_names(), *NormCalibrationModule.registered_aliases()}
+    if standardize_lookup_name(type(norm).__name__) in known:
+        return True
+    zeros = {name: torch.zeros_like(x) for name, x in norm.named_parameters()}
+    tokens = torch.arange(site.channels).to(norm.weight)[None, None]
+    return not torch.func.functional_call(norm, zeros, tokens).any()
+
+
+def _suits_awq(plan: Plan, loaded: Loaded) -> bool:
+    """For a class that it has no mappings for, llmcompressor takes Llama's, right or wrong."""
+    if type(loaded.network).__name__ in {*AWQ_MAPPING_REGISTRY, *AWQ_DYNAMIC_MAPPING_REGISTRY}:
+        return True
+
+    def is_mapped(site: FoldSite) -> bool:
+        norm, *readers = map(loaded.module_name, site.modules)
+        mapped = [x.balance_layers for x in default_mappings if match_name(norm, x.smooth_layer)]
+        is_whole = all(any(match_name(x, y) for own in mapped for y in own) for x in readers)
+        return is_whole and _is_foldable(plan, loaded, site)
+
+    blocks = (x for x in plan.layout.by_block.values() if not x[0].stack.is_tower)
+    guesses = (x for linears in blocks for _, x in norm_guesses(plan.layout, linears))
+    return all(x and is_mapped(x[0]) for x in guesses)

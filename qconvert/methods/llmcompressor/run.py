@@ -127,7 +127,7 @@ def _stored(plan: Plan, loaded: Loaded) -> Iterator[tuple[str, Tensor]]:
         if module in plan.schemes:
             owner = loaded.module_name(module)
         elif name in loaded.in_memory:
-            owner = loaded.in_memory[name].rpartition(".")[0]
+            owner, _, suffix = loaded.in_memory[name].rpartition(".")
         else:  # such as an MTP layer, which transformers does not build
             yield name, read_padded(plan, name)
             continue
