@@ -59,6 +59,23 @@ def family_of(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def folder_of(tmp_path_factory):
+    """The sweep's tiny model of any type. Tests must not alter it."""
+    from scripts.sweep.build import cached
+
+    models = tmp_path_factory.mktemp("types")
+
+    @cache
+    def make(name):
+        try:
+            return cached(name, models).folder
+        except ImportError as error:
+            pytest.skip(str(error))
+
+    return make
+
+
+@pytest.fixture(scope="session")
 def checkpoint_of(tmp_path_factory, model_of):
     """The tiny Llama, quantized but not run. Tests must not alter it."""
     import tiny

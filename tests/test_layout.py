@@ -3,7 +3,6 @@
 import json
 import re
 from fnmatch import fnmatchcase
-from functools import cache
 
 import pytest
 import tiny
@@ -22,7 +21,6 @@ from qconvert.runtime import generation
 from qconvert.runtime.model import Machine, Model
 from qconvert.runtime.passes import final_states
 from qconvert.runtime.weights import Weights
-from scripts.sweep.build import cached
 from scripts.sweep.entries import entries
 
 # Each has something that no other has: see `test_roles` and docs/models.md.
@@ -36,20 +34,6 @@ GENERATORS = [
     for name, entry in entries().items()
     if entry.kind in ("text", "vision") and name not in NOT_RUN
 ]
-
-
-@pytest.fixture(scope="module")
-def folder_of(tmp_path_factory):
-    models = tmp_path_factory.mktemp("types")
-
-    @cache
-    def make(name):
-        try:
-            return cached(name, models).folder
-        except ImportError as error:
-            pytest.skip(str(error))
-
-    return make
 
 
 @pytest.fixture

@@ -133,10 +133,11 @@ def _widening(
 def check_skipped_padding(
     layout: Layout, schemes: Mapping[str, Scheme], deployment: Deployment
 ) -> Iterator[Finding]:
-    """The MLPs that a kernel would prefer wider, and that no key of the config can widen."""
+    """The MLPs that a kernel would prefer wider, other than those kept for adapters' sake."""
+    spared = fused_widths(layout, deployment)
     for first, *_ in layout.served_groups.values():
         is_output = first.role.width == "mlp" and first.role.split == "columns"
-        scheme = schemes.get(first.name) if is_output and not first.width_key else None
+        scheme = schemes.get(first.name) if is_output and first.width_key not in spared else None
         if scheme and (kernel := kernel_for(first, scheme, deployment)):
             multiple = width_multiples(scheme, kernel)[1] * ranks_of(first.stack, deployment.tp)
             if first.columns % multiple:
@@ -159,7 +160,9 @@ def _along_widths(
     for name, spec in checkpoint.specs.items():
         like = [name]
         if layout.is_speculative(name) and (place := split_block_name(name)):
-            like = [f"{block}.{place.path}" for block in in_decoder]  # it is built as one of these
+            # It is built as one of these blocks, perhaps inside a module of its own.
+            paths = place.path, place.path.partition(".")[2]
+            like = [f"{block}.{path}" for path in paths for block in in_decoder]
         suffix = name.rpartition(".")[2]
         linear = next(filter(None, (layout.linears.get(x.rpartition(".")[0]) for x in like)), None)
         if linear is None:
@@ -199,3 +202,7 @@ def _beside_linears(
             is_beside = first.unit.rpartition(".")[0] in owners - {first.block}
             if is_beside and first.width_key and layout.widths[first.width_key] in shape:
                 yield name, first.width_key, None
+        if layout.is_speculative(name) and len(shape) > 1:  # an MLP under other names, perhaps
+            for key, width in layout.widths.items():
+                if width in shape and width % layout.decoder.hidden and "." not in key:
+                    yield name, key, None

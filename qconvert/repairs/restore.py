@@ -3,12 +3,14 @@
 from dataclasses import replace
 from functools import partial
 from itertools import chain
+from typing import Any
 
 from qconvert.checkpoint.read import Checkpoint, Derived
 from qconvert.checks.weights.copied import check_fixed, is_fixed
 from qconvert.checks.weights.transforms import find_rotation
 from qconvert.models.completeness import check_complete
 from qconvert.models.layout import Layout
+from qconvert.models.sections import has_vision
 from qconvert.repairs.state import RepairState
 from qconvert.servers.vllm.loader import read_layout
 from qconvert.servers.vllm.modules import is_always_16_bit
@@ -38,13 +40,23 @@ def restore_tower(state: RepairState, reference: Checkpoint) -> None:
     is_multimodal = state.layout.is_multimodal
     tower = {name: _copy(reference, name) for name in filter(is_multimodal, reference.specs)}
     state.change(tower, filter(is_multimodal, state.checkpoint.specs))
-    sections = {key: x for key, x in reference.config.items() if key == "vision_config"}
-    config = state.checkpoint.config | sections
+    config = _with_tower_section(state.checkpoint.config, reference.config)
     state.checkpoint = replace(state.checkpoint, config=config)
     state.layout = read_layout(state.checkpoint)
     state.schemes = {x: scheme for x, scheme in state.schemes.items() if not is_multimodal(x)}
-    kind = "vision" if sections else "audio"
+    kind = "vision" if has_vision(reference.config) else "audio"
     state.changed.append(f"restored the {kind} tower and projector from the reference, in 16 bits")
+
+
+def _with_tower_section(config: dict[str, Any], original: dict[str, Any]) -> dict[str, Any]:
+    """It may lie in the section of a larger part, such as an omni model's thinker."""
+    restored = dict(config)
+    for key, section in original.items():
+        if key == "vision_config":
+            restored[key] = section
+        elif isinstance(section, dict) and isinstance(config.get(key), dict):
+            restored[key] = _with_tower_section(config[key], section)
+    return restored
 
 
 def restore_mtp(state: RepairState, reference: Checkpoint, original: Layout) -> None:
