@@ -152,6 +152,14 @@ class GateOptions(VerdictOptions):
         least=0,
         in_shards=False,
     )
+    min_cosine: float | None = option(
+        "Fail if an embedder's mean cosine to the original's vectors is below this. "
+        "From 0.99, the loss is small.",
+        default=None,
+        least=0,
+        most=1,
+        in_shards=False,
+    )
     require_native: bool = option(
         "Refuse to run but on the target's own hardware.", default=False, in_shards=False
     )
@@ -193,7 +201,7 @@ class CheckpointOptions(Options):
     no_reference: bool = option(
         "Run the checkpoint alone, with no comparison.",
         default=False,
-        excludes=("max_kl", "reference"),
+        excludes=("max_kl", "min_cosine", "reference"),
     )
     tp: int | None = option(
         "How many GPUs will share the model; by default the recorded number.", default=None, least=1
@@ -230,7 +238,7 @@ class WriteOptions(CalibrationOptions):
     no_verify: bool = option(
         "Do not run the result; only check its files.",
         default=False,
-        excludes=("max_kl", "require_native"),
+        excludes=("max_kl", "min_cosine", "require_native"),
         in_shards=False,
     )
     overwrite: bool = option(
@@ -294,7 +302,7 @@ class VerifyOptions(CheckpointOptions, GateOptions, PushOptions, MachineOptions)
     static: bool = option(
         "Check the config, headers and scales; run nothing.",
         default=False,
-        excludes=("max_kl", "require_native"),
+        excludes=("max_kl", "min_cosine", "require_native"),
     )
     data: str | Path | None = option(
         "Evaluation text, images or audio in place of the bundled probes.", default=None

@@ -24,6 +24,13 @@ SMALL_KL = 0.05
 LARGE_KL = 0.15
 COLLAPSE_KL = 2.0
 
+# An embedder's mean cosine to the reference's vectors. The first three grade a loss.
+HIGH_COSINE = 0.998  # 8 bits leave about this much
+GOOD_COSINE = 0.99
+LOW_COSINE = 0.95  # paraphrases are about so alike, so ranks begin to change at large
+COLLAPSE_COSINE = 0.5  # unrelated texts are no further apart in many models
+LEAST_POOLED_INPUTS = 8  # fewer may get the same logit by the luck of 16 bits
+
 # The choice of the next token.
 CONFIDENT_TOKEN = 0.5  # a top probability from which the choice counts as confident
 SURE_TOKEN = 0.9  # and as sure

@@ -23,14 +23,21 @@ from qconvert.reports.summary import SUMMARY_FILE
 _LAST_BITS = 1e-9  # of the KL: a mean that was summed in another order is no change
 # A job that fails only for these has a perplexity that later runs can be held to.
 _NOT_OF_THE_MODEL = {
-    *("kl-regressed", "kl-above-limit", "top1-below-limit", "size-above-limit", "push-failed")
+    *("kl-regressed", "kl-above-limit", "top1-below-limit", "size-above-limit", "push-failed"),
+    "cosine-below-limit",
+}
+# What a sample's loss is: by its key, the words for it. Only a pooling model lacks the first.
+_LOSSES = {
+    "kl_mean": "KL",
+    "cosine_distance": "the cosine distance",
+    "score_error": "the scores' error",
 }
 _GIVE_A_SUMMARY = f"give the {SUMMARY_FILE} of an earlier run, or what its --json printed"
 
 
 @dataclass(frozen=True)
 class Measured:
-    """`samples` gives the mean KL by each one's digest and count of tokens.
+    """`samples` gives the mean `loss`, one of `_LOSSES`, by each one's digest and count of tokens.
 
     `standard` is what a later run's model is held to. A job that failed passes on its own
     baseline's, or else a second diverged night would pass against the first.
@@ -50,6 +57,7 @@ class Measured:
     schemes: list[str]
     sizes: dict[str, int]
     blocks: int
+    loss: str = "kl_mean"
 
 
 def read_baseline(path: Path) -> dict[str, Measured]:
@@ -76,9 +84,10 @@ def measured(job: Mapping[str, Any]) -> Measured:
     report = typed(job, "report", dict)
     execution = loosely(report, "execution", dict)
     where = "a CPU" if execution.get("device") == "cpu" else "a GPU"
+    rows = loosely(loosely(report, "breakdown", dict), "samples", list)
+    loss = next((key for key in _LOSSES for x in rows[:1] if key in x.keys()), "kl_mean")  # noqa: SIM118
     samples = {
-        (typed(x, "digest", str), typed(x, "tokens", int)): typed(x, "kl_mean", float)
-        for x in loosely(loosely(report, "breakdown", dict), "samples", list)
+        (typed(x, "digest", str), typed(x, "tokens", int)): typed(x, loss, float) for x in rows
     }
     if any(tokens < 1 for _, tokens in samples):
         raise Malformed("a sample has no tokens")
@@ -91,6 +100,7 @@ def measured(job: Mapping[str, Any]) -> Measured:
         name=typed(job, "name", str),
         mode="native" if execution.get("native") else f"emulated on {where}",
         samples=samples,
+        loss=loss,
         has_passed=report.get("verdict") == "pass",
         quality=quality,
         source_digest=loosely(loosely(report, "source", dict), "digest", str),
@@ -169,7 +179,7 @@ def _compare_kl(now: Measured, before: Measured) -> Comparison:
     tokens = sum(n for _, n in shared)
     kl, then = (sum(job.samples[x] * x[1] for x in shared) / tokens for job in (now, before))
     error = standard_error([(now.samples[x] - before.samples[x], x[1]) for x in shared])
-    facts = {"compared": True, "job": before.name, "samples": len(shared), "kl_mean": then}
+    facts = {"compared": True, "job": before.name, "samples": len(shared), now.loss: then}
     facts |= {"kl_change": kl - then, "kl_change_stderr": error}
     errors = thresholds.KL_STANDARD_ERRORS
     margin = errors * error + _LAST_BITS * then
@@ -179,10 +189,10 @@ def _compare_kl(now: Measured, before: Measured) -> Comparison:
         return Comparison(facts, [])
     whose = "the baseline's" if before.name == now.name else f"{before.name}'s"
     message = (
-        f"on the {len(shared)} samples that both have, KL rose from {whose} {then:.4g} to "
-        f"{kl:.4g}, by more than {errors:g} paired standard errors of {error:.2g}"
+        f"on the {len(shared)} samples that both have, {_LOSSES[now.loss]} rose from {whose} "
+        f"{then:.4g} to {kl:.4g}, by more than {errors:g} paired standard errors of {error:.2g}"
     )
-    return Comparison(facts, [rules.finding("kl-regressed", "kl_mean", message)])
+    return Comparison(facts, [rules.finding("kl-regressed", now.loss, message)])
 
 
 def _has_other_weights(now: Measured, before: Measured) -> bool:
@@ -203,6 +213,8 @@ def _not_compared(
 def _why_not(now: Measured, before: Measured, shared: int) -> str | None:
     if not now.samples or not before.samples:
         return f"{'it' if now.samples else 'this run'} has no KL for each sample"
+    if now.loss != before.loss:
+        return "it is a model for another task"
     if not shared:
         return "it was measured on different tokens"
     if now.mode != before.mode:

@@ -13,7 +13,7 @@ from qconvert.batch.jobs import Job
 from qconvert.batch.recipe import MACHINE_KEYS
 from qconvert.calibration.data.columns import Columns
 from qconvert.calibration.data.rows import rows_digest
-from qconvert.calibration.data.sources import read_rows
+from qconvert.calibration.data.sources import read_for_any_model
 from qconvert.checkpoint.borrowed_files import locate_tokenizer
 from qconvert.checkpoint.card import CARD_FILE
 from qconvert.checkpoint.digests import checksum, digest, files_content
@@ -179,4 +179,4 @@ def _data_key(data: str | Path | None, samples: int, columns: Columns) -> object
     """The rows that are read, in place of their file's name."""
     if data is None or (is_hub_id(str(data)) and _AT_COMMIT.fullmatch(str(data))):
         return data
-    return rows_digest(read_rows(data, samples, columns))
+    return rows_digest(read_for_any_model(data, samples, columns))

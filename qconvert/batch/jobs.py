@@ -16,7 +16,7 @@ from qconvert.batch.recipe import (
     target_name,
 )
 from qconvert.batch.recipe_files import Matrix, read_matrices
-from qconvert.calibration.data.sources import read_rows
+from qconvert.calibration.data.sources import read_for_any_model
 from qconvert.checkpoint.location import is_hub_id
 from qconvert.checks.gates import COMPARING, Limits, limits_in
 from qconvert.commands.quantize import model_name
@@ -109,7 +109,7 @@ def _expand(matrix: Matrix) -> Iterator[Job]:
     QuantizeOptions.check_together(quantize, "`{}`".format)
     for keys, key in ((verify, "data"), (quantize, "calibration")):
         if key in keys and not is_hub_id(keys[key]):
-            read_rows(keys[key], 1, keys.get("columns"))
+            read_for_any_model(keys[key], 1, keys.get("columns"))
     if not all(given["exclude"]):
         raise QconvertError(
             "an entry of `exclude` is empty", "give it a scheme, target, model or tp"

@@ -22,6 +22,15 @@ def context_of(sample: Sample) -> int:
     return sample.context if isinstance(sample, ContinuedSample) else 0
 
 
+class PairSample(list[int]):
+    """A query and a document as one input. `types` tell their tokens apart, if the model does."""
+
+    def __init__(self, ids: Iterable[int], types: list[int], query: str):
+        super().__init__(ids)
+        self.types = types
+        self.query = query
+
+
 class MediaSample(list[int]):
     """Token ids with images or audio. A slice or a sum of it is a plain list, without them."""
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import xxhash
 
 from qconvert import cache
+from qconvert.checkpoint.pooling_files import pooling_files
 from qconvert.checkpoint.read import Checkpoint, is_loaders_file, is_weight_file
 from qconvert.progress import say
 
@@ -52,7 +53,7 @@ def _files(checkpoint: Checkpoint) -> list[str]:
     exports = {x.parts[0] for x in paths if len(x.parts) > 1 and is_weight_file(x.name)}
     visible = (x for x in paths if not x.name.startswith(".") and x.name != "adapter_config.json")
     settings = filter(is_loaders_file, (x.as_posix() for x in visible if x.parts[0] not in exports))
-    files = sorted({*checkpoint.shard_of.values(), *settings})
+    files = sorted({*checkpoint.shard_of.values(), *settings, *pooling_files(checkpoint.location)})
     return [file for file in files if (checkpoint.location.root / file).is_file()]
 
 

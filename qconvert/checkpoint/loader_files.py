@@ -3,7 +3,6 @@
 The loaders are transformers, sentence-transformers and vLLM.
 """
 
-import json
 import posixpath
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -11,8 +10,15 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from qconvert.checkpoint.card import CARD_FILE, ORIGINAL_CARD_FILE, read_metadata
-from qconvert.checkpoint.json_files import loosely, read_json, read_text
+from qconvert.checkpoint.json_files import loosely, read_text
 from qconvert.checkpoint.location import Location
+from qconvert.checkpoint.pooling_files import (
+    LENGTH_SETTINGS,
+    MODULES,
+    PROMPTS,
+    listed_modules,
+    settings_of,
+)
 from qconvert.errors import QconvertError
 
 TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
@@ -27,11 +33,10 @@ STORAGE_SETTINGS = (
     *("quantize_config.json", "quant_config.json", "quantization_config.json"),
 )
 
-_MODULES = "modules.json"
 _BY_NAME = {
     *(*TOKENIZER_SETTINGS, *PROCESSOR_SETTINGS, *STORAGE_SETTINGS),
     *("generation_config.json", "chat_template.jinja", "chat_template.json"),
-    *(_MODULES, "config_sentence_transformers.json", "router_config.json"),
+    *(MODULES, PROMPTS, "router_config.json"),
 }
 # The `vocab_files_names` of transformers' tokenizers, and Mistral's.
 _VOCABULARIES = {
@@ -43,7 +48,7 @@ _VOCABULARIES = {
 }
 _VOCABULARY = re.compile(r"[^/]*(token|sentencepiece)[^/]*\.model(\.v\w+)?|[^/]*\.tiktoken")
 _BY_PATTERN = re.compile(
-    r"sentence_[a-z-]+_config\.json"
+    rf"{LENGTH_SETTINGS.pattern}"
     r"|additional_chat_templates/[^/]*\.jinja|custom_generate/(generate\.py|requirements\.txt)"
 )
 _OF_A_MODULE = re.compile(r"\w*config\.json|idf\.json|model\.safetensors|pytorch_model\.bin")
@@ -110,7 +115,7 @@ def but_other_models(location: Location) -> list[str]:
     """All files but those of models in subfolders, as far as names alone tell."""
     configs = (x for x in location.files if x.count("/") == 1 and x.endswith("/config.json"))
     folders = tuple(x.removesuffix("config.json") for x in configs)
-    return [x for x in location.files if _MODULES in location.files or not x.startswith(folders)]
+    return [x for x in location.files if MODULES in location.files or not x.startswith(folders)]
 
 
 def left_out(location: Location, taken: Collection[str]) -> str:
@@ -134,15 +139,6 @@ def _text(location: Location, file: str) -> str:
         return read_text(path)
     except QconvertError:
         return ""
-
-
-def settings_of(location: Location, file: str) -> dict[str, Any]:
-    """Empty for one that is absent, or damaged, which the checks report."""
-    path = location.path(file) if file in location.files else None
-    try:
-        return read_json(path) if path else {}
-    except QconvertError:
-        return {}
 
 
 def _usable(names: Iterable[str], present: set[str]) -> set[str]:
@@ -170,14 +166,10 @@ def _settings_in(folders: Collection[str], present: set[str]) -> set[str]:
 
 def _modules(location: Location) -> list[dict[str, Any]]:
     """The steps of a sentence-transformers model, such as pooling and a projection."""
-    try:
-        listed = json.loads(_text(location, _MODULES)) if _MODULES in location.files else None
-    except (ValueError, RecursionError):
-        listed = None
-    listed = listed.get("modules") if isinstance(listed, dict) else listed
-    modules = [x for x in listed if isinstance(x, dict)] if isinstance(listed, list) else []
     routes = loosely(settings_of(location, "router_config.json"), "types", dict)
-    return modules + [{"path": path, "type": kind} for path, kind in routes.items()]
+    return listed_modules(location) + [
+        {"path": path, "type": kind} for path, kind in routes.items()
+    ]
 
 
 def _module_files(folders: Iterable[str], present: set[str]) -> set[str]:

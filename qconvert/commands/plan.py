@@ -52,7 +52,7 @@ def decide(options: PlanOptions) -> Plan:
     if options.tokenizer is not None:
         source = with_tokenizer(source, options.tokenizer)
     _, layout = read_original(source)
-    is_read = layout.blueprint.takes_audio and options.calibration
+    is_read = layout.blueprint.takes_audio and layout.generates and options.calibration
     rows = (
         calibration_rows(options.calibration, options.num_samples, options.columns)
         if is_read
@@ -62,6 +62,7 @@ def decide(options: PlanOptions) -> Plan:
     has_fp8 = (
         fp8_cache_support(gpu) == "yes" and not why_no_kv_scales(layout) and audio != "missing"
     )
+    has_fp8 &= layout.generates  # a pooling model keeps no past, so it would only lose by it
     fp8_kv = kv_cache == "fp8" or (kv_cache == "auto" and has_fp8)
     deployment = Deployment(
         gpu,
@@ -116,6 +117,7 @@ def report_on(made: Plan, options: QuantizeOptions) -> Report:
         target=made.deployment.target.name,
         tp=made.deployment.tp,
         server=str(made.deployment.server),
+        task=made.layout.task,
         schemes=[scheme.name for scheme in dict.fromkeys(made.schemes.values())],
         findings=[*made.findings, *file_notes(made.source, may_fetch=False)],
         plan=plan_facts(made, needs),

@@ -13,6 +13,7 @@ from qconvert.checkpoint.borrowed_files import CompletedLocation
 from qconvert.checkpoint.output.destination import check_output
 from qconvert.checkpoint.output.staging import Stage, staged
 from qconvert.checkpoint.record import Record, RecordedOptions, Source
+from qconvert.checks.gates import limits_in, refuse_unfit
 from qconvert.commands.build import BuildRequest, build, identity
 from qconvert.commands.device import check_machine
 from qconvert.commands.plan import as_nearest, decide, report_on
@@ -43,6 +44,7 @@ def quantize(options: QuantizeOptions) -> Report:
     if options.push_to is not None:
         check_push(options.push_to, options.model, options.tokenizer)
     plan, calibration = decide(options), options.calibration
+    refuse_unfit(limits_in(vars(options)), plan.source, plan.layout.task)
     source, scheme = plan.source, "mixed" if plan.budget else plan.scheme.name
     output = options.output or f"{model_name(options.model)}-{scheme}-{plan.deployment.target.name}"
     folder = Path(output).expanduser().resolve()
@@ -63,7 +65,8 @@ def quantize(options: QuantizeOptions) -> Report:
         for lack in check_lacking(source):
             raise QconvertError(lack.message, lack.fix)
     is_read = calibration or plan.needs_calibration
-    rows = calibration_rows(calibration, options.num_samples, options.columns) if is_read else []
+    given = calibration, options.num_samples, options.columns, not plan.layout.generates
+    rows = calibration_rows(*given) if is_read else []
     if calibration and not plan.needs_calibration:
         use = "used only to verify" if any(row.sounds for row in rows) else "not used"
         say(f"  --calibration is {use}: this plan has no scale that depends on data")

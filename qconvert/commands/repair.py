@@ -36,6 +36,7 @@ from qconvert.reports.text import printable
 from qconvert.runtime.model import Machine
 from qconvert.servers.deployment import Deployment
 from qconvert.servers.versions import parse_server
+from qconvert.servers.vllm.architectures.runner import is_pooling
 from qconvert.servers.vllm.workarounds import spelled_for
 from qconvert.version import versions
 
@@ -74,7 +75,7 @@ def repair(options: RepairOptions) -> Report:
         check_same_model(*original, state.layout)
     if options.kv_cache == "fp8":
         require_kv_scales(state.layout)
-    rows = calibration_rows(calibration, options.num_samples, options.columns)
+    rows = calibration_rows(calibration, options.num_samples, options.columns, is_pooling(stored))
     is_not_served = options.without_audio or bool(earlier and earlier.options.without_audio)
     audio = audio_status(state.layout, any(row.sounds for row in rows), is_not_served)
     deployment = replace(deployment, audio=audio)

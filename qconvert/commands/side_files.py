@@ -21,6 +21,7 @@ from qconvert.checkpoint.location import Location, is_hub_id
 from qconvert.checkpoint.output.write import note_left_out
 from qconvert.checkpoint.read import Checkpoint, has_processor
 from qconvert.checkpoint.record import Record
+from qconvert.checks.pooling.files import check_steps
 from qconvert.checks.static.files import check_processor_files
 from qconvert.checks.static.side_files import TOKENIZER, read_side_files
 from qconvert.errors import QconvertError
@@ -29,6 +30,7 @@ from qconvert.models.drafts import draft_method
 from qconvert.models.lookup import takes_audio
 from qconvert.models.sections import has_vision
 from qconvert.progress import say
+from qconvert.servers.vllm.architectures.runner import is_pooling
 
 _TRAINED_WITH = "give --tokenizer the model that this one was trained from"
 
@@ -72,7 +74,8 @@ def changed_since(checkpoint: Checkpoint, record: Record, reference: Checkpoint)
 
 
 def file_notes(source: Checkpoint, may_fetch: bool = True) -> list[Finding]:
-    notes = [*check_lacking(source), *note_left_out(source, may_fetch)]
+    notes = [*check_lacking(source), *check_steps(source.location)]
+    notes += note_left_out(source, may_fetch)
     notes += check_processor_files(source) if takes_audio(source) else []
     if not isinstance(place := source.location, CompletedLocation):
         return notes
@@ -89,7 +92,7 @@ def check_lacking(source: Checkpoint) -> Iterator[Finding]:
     lacks = {
         "tokenizer": not has_vocabulary(source.location),
         "image processor": has_vision(source.config)
-        and not (has_processor(source) or takes_audio(source)),
+        and not (has_processor(source) or takes_audio(source) or is_pooling(source)),
     }
     if (parts := [part for part in lacks if lacks[part]]) and not draft_method(source.stored):
         message = f"{source.name} has no {' and no '.join(parts)}, so quantize needs --tokenizer"

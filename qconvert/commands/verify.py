@@ -8,7 +8,7 @@ from qconvert.checkpoint.record import read_record
 from qconvert.checks.compatibility import check_release, check_target, oldest_server, read_candidate
 from qconvert.checks.contents import Contents
 from qconvert.checks.expected_outputs import ExpectedOutputs
-from qconvert.checks.gates import check_gates, limits_in
+from qconvert.checks.gates import check_gates, limits_in, refuse_unfit
 from qconvert.checks.static.run import check_static
 from qconvert.checks.static.shards import check_checksums
 from qconvert.checks.weights.finite import check_weights
@@ -25,6 +25,7 @@ from qconvert.reports.report import Report, conclude
 from qconvert.servers.base import Release
 from qconvert.servers.deployment import Deployment
 from qconvert.servers.versions import installed_server, parse_server
+from qconvert.servers.vllm.architectures.runner import is_pooling
 from qconvert.servers.vllm.dtypes import check_dtype, serving_dtype
 from qconvert.servers.vllm.kv_faults import served_cache
 from qconvert.servers.vllm.launch import NO_AUDIO_FLAG, serve_command, tower_flags
@@ -47,6 +48,9 @@ def verify(options: VerifyOptions) -> Report:
     if options.endpoint is not None:  # first, so that a wrong address does not cost a forward pass
         from qconvert.checks.endpoint.connect import connect, release
 
+        if is_pooling(opened):
+            message = f"--endpoint tests a server that generates text, which {opened.name} does not"
+            raise QconvertError(message, "drop --endpoint")
         if any_naming(opened).blueprint.encoded:
             message = f"--endpoint sends text, and a server of {opened.name} takes only audio"
             raise QconvertError(message, "drop --endpoint")
@@ -59,7 +63,9 @@ def verify(options: VerifyOptions) -> Report:
     if options.data is None and not (options.samples or options.seq_len):
         rows = default_evaluation_rows()
     else:
-        rows = evaluation_rows(options.data, options.num_samples, options.columns)
+        rows = evaluation_rows(
+            options.data, options.num_samples, options.columns, is_pooling(opened)
+        )
     original, no_comparison = None, "--no-reference"
     if not no_reference and (options.reference is not None or not static):
         try:
@@ -91,6 +97,10 @@ def verify(options: VerifyOptions) -> Report:
         return push_if_passed(opened.location.root, options.push_to, report)
 
     contents = _check_files(report, opened, gpu, version, options)
+    if contents:
+        report.task = contents.layout.task
+        if not has_error(report.findings):  # a lost file may have changed the task
+            refuse_unfit(limits_in(vars(options)), opened, contents.layout.task)
     if original:
         compare_files(report, opened, original, contents)
     is_sound = not has_error(report.findings)
@@ -151,7 +161,9 @@ def _check_files(
     report.findings += result.findings
     contents, config = result.contents, checkpoint.config
     schemes = contents.schemes if contents else {}
-    served_dtype = serving_dtype(config, target) if dtype == "auto" else dtype
+    served_dtype = (
+        serving_dtype(config, target, is_pooling(checkpoint)) if dtype == "auto" else dtype
+    )
     has_scales = contents and contents.kv_strategy
     resolved = {"auto": "fp8_e4m3" if has_scales else served_dtype, "fp8": "fp8_e4m3"}
     candidate = read_candidate(result.files, contents, resolved.get(kv_cache_dtype, kv_cache_dtype))

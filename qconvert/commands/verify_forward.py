@@ -19,9 +19,11 @@ from qconvert.checks.expected_outputs import ExpectedOutputs
 from qconvert.checks.forward.context import ForwardContext
 from qconvert.checks.forward.reference_run import ReferenceRun
 from qconvert.checks.forward.run import run_checks, stop_at
+from qconvert.checks.pooling.run import run_pooling_checks
 from qconvert.checks.reference.tokenizer_settings import check_tokenizer
 from qconvert.checks.self_test.kernel_choice import choose_kernels
 from qconvert.commands.self_test import check_native
+from qconvert.commands.verify_pooling import pooling_evaluation
 from qconvert.commands.verify_weights import verify_weights
 from qconvert.errors import QconvertError, UntrustedCode
 from qconvert.findings import Finding, has_error
@@ -36,6 +38,7 @@ from qconvert.runtime.meta_model import Unbuildable, build_meta_model, load_conf
 from qconvert.runtime.model import Machine
 from qconvert.runtime.weights import CACHE_TYPES, Serving
 from qconvert.servers.versions import parse_server
+from qconvert.servers.vllm.architectures.runner import is_pooling
 from qconvert.targets.gpus import TARGETS
 
 
@@ -69,7 +72,10 @@ def verify_forward(
     tokenizer, processor = loaded
     asked = frozenset(options.changed().keys() & {"samples", "seq_len"})
     sizes = options.num_samples, options.max_seq_len, asked
-    taken, shortfalls = evaluation_samples(rows, tokenizer, checkpoint, *sizes, processor)
+    if contents.layout.generates:
+        taken, shortfalls = evaluation_samples(rows, tokenizer, checkpoint, *sizes, processor)
+    else:
+        taken, shortfalls = pooling_evaluation(rows, tokenizer, contents, options)
     say(account("Evaluation data", taken))
     samples, kinds = [x.sample for x in taken], [_kind(x.row) for x in taken]
 
@@ -89,7 +95,8 @@ def verify_forward(
     def attempt(sized: Machine) -> tuple[bool, ExpectedOutputs | None]:
         # One that ran out of memory has added to these lists.
         report.findings, report.skipped, report.replies = [*findings], [*skipped], []
-        return run_checks(replace(context, machine=sized), run)
+        checks = run_checks if contents.layout.generates else run_pooling_checks
+        return checks(replace(context, machine=sized), run)
 
     try:
         complete, expected = within_memory(machine, attempt)
@@ -142,6 +149,8 @@ def _load_processor(
     report: Report, checkpoint: Checkpoint, rows: Sequence[Row], trusted: bool
 ) -> Processor | None:
     """One for both audio and images may be absent, or need a package. Text can do without it."""
+    if is_pooling(checkpoint):  # `pooling_evaluation` loads it, if it can be used
+        return None
     try:
         return processor_for(checkpoint, rows, trusted)
     except QconvertError as error:

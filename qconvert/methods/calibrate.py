@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from operator import itemgetter
 
 import torch
@@ -15,10 +16,11 @@ from qconvert.calibration.data.rows import Row
 from qconvert.calibration.data_summary import account
 from qconvert.calibration.image_samples import load_processor, processor_for
 from qconvert.calibration.key_noise import KeyNoise
+from qconvert.calibration.pooling_samples import pooling_processor, pooling_samples
 from qconvert.calibration.ranges import Ranges
 from qconvert.calibration.sample import AudioSample, MediaSample, Sample
 from qconvert.calibration.shared_prefix import for_calibration, repeated_tokens
-from qconvert.calibration.tokens import load_tokenizer, take_samples, tokenize
+from qconvert.calibration.tokens import load_tokenizer, take_samples
 from qconvert.checkpoint.output.work import Work
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.tensors import read_finite
@@ -37,7 +39,9 @@ from qconvert.runtime.model import Machine, Model
 from qconvert.runtime.passes import final_states
 from qconvert.runtime.transcription import with_replies
 from qconvert.runtime.weights import Weights
+from qconvert.servers.vllm.architectures.runner import is_pooling
 from qconvert.servers.vllm.dtypes import serving_dtype
+from qconvert.servers.vllm.loader import read_layout
 
 ENOUGH_ROUTED_TOKENS = 256
 _TOKENS_FOR_A_RANGE = 4096  # evenly spaced; every token would cost a pass of each idle expert
@@ -111,7 +115,7 @@ def calibrated_scales(plan: Plan, ranges: Ranges) -> dict[str, Tensor]:
 
 def check_runnable(source: Checkpoint, trust_remote_code: bool) -> None:
     load_tokenizer(source, trust_remote_code)
-    if has_vision(source.config):
+    if has_vision(source.config) and not is_pooling(source):
         load_processor(source, trust_remote_code)
     machine = Machine((torch.device("cpu"),), trust_remote_code=trust_remote_code)
     Model(Weights(source), torch.float32, machine)
@@ -209,18 +213,22 @@ def calibration_samples(
 ) -> list[Sample]:
     """Image tokens pass through the decoder, so a vision model's scales always see some."""
     source, trusted = weights.checkpoint, machine.trust_remote_code
-    tokenizer, processor = (
-        load_tokenizer(source, trusted),
-        processor_for(source, data.rows, trusted),
-    )
-    taken = take_samples(data.rows, tokenizer, source, data.samples, data.seq_len, processor)
+    tokenizer = load_tokenizer(source, trusted)
+    if (layout := read_layout(source)).generates:
+        processor = processor_for(source, data.rows, trusted)
+        take = partial(take_samples, tokenizer=tokenizer, checkpoint=source)
+    else:
+        processor = pooling_processor(source, layout, trusted)
+        take = partial(pooling_samples, tokenizer=tokenizer, checkpoint=source, layout=layout)
+    take = partial(take, seq_len=data.seq_len, processor=processor)
+    taken = take(data.rows, count=data.samples)
     say(account("Calibration data", taken))
     samples = for_calibration([x.sample for x in taken], data.seq_len)
     if any(isinstance(x, AudioSample) for x in samples):
         dtype = getattr(torch, serving_dtype(source.config))
         samples = with_replies(Model(weights, dtype, machine), samples)
     result.samples = len(samples)
-    if not has_vision(source.config):
+    if processor is None or (layout.generates and not has_vision(source.config)):
         return samples
     count = min(max(len(samples) // _ROWS_PER_IMAGE, _IMAGES[0]), _IMAGES[-1])
     images = calibration_image_rows(count)
@@ -229,7 +237,7 @@ def calibration_samples(
     elif not data.is_bundled:
         message = f"the calibration data has no images, so {count} bundled ones were added"
         result.findings.append(rules.finding("calibration-images-added", "--calibration", message))
-    return samples + tokenize(images, tokenizer, source, count, data.seq_len, processor)
+    return samples + [x.sample for x in take(images, count=count)]
 
 
 def _widest_choice(tokens: Tensor, count: int) -> Tensor:

@@ -80,7 +80,8 @@ def _losses(
     plan: Plan, uncapped: GradientStats, folds: Folds, schemes: Sequence[Scheme]
 ) -> list[float]:
     """Each rounding error, squared, times the squared gradient where it falls."""
-    stats = _capped(uncapped)
+    # Where one token is pooled, it rightly has all of the last block's gradient.
+    stats = _capped(uncapped) if plan.layout.generates else uncapped
     first, device = stats.linears[0], stats.inputs.device
     inputs, columns, energy = stats.inputs.float(), stats.columns, stats.energy
     if axis := folds.columns(first.name):

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from qconvert.models.roles import Role
 
+Task = Literal["generate", "embed", "token_embed", "rerank", "classify", "token_classify"]
 Modality = Literal["text", "vision", "other"]
 
 
@@ -124,6 +125,7 @@ class Blueprint:
     widths: dict[str, int] = field(default_factory=dict)
     along_widths: dict[str, Along] = field(default_factory=dict)
     why_guessed: str = ""
+    task: Task = "generate"  # it depends on a checkpoint's files too, so `tasks` sets it
     remedy: str = ""
     settings: dict[str, Settings] = field(default_factory=dict)  # by prefix, as `text_config.`
     draft: str = ""  # the method of speculative decoding that it is for

@@ -8,11 +8,12 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from qconvert.formats.schemes import Scheme
-from qconvert.models.blueprint import Attention, Blueprint
+from qconvert.models.blueprint import Attention, Blueprint, Task
 from qconvert.models.names import Naming, is_mtp, is_within, split_block_name, split_expert
 from qconvert.models.roles import Role
 
 HEAD = "lm_head"
+POOLED = "pooling and head"  # the place of a fault after a pooling model's last block
 TOWER_WIDTH = "vision_config.intermediate_size"
 
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
@@ -92,6 +93,14 @@ class Layout:
     def blueprint(self) -> Blueprint:
         return self.naming.blueprint
 
+    @property
+    def task(self) -> Task:
+        return self.blueprint.task
+
+    @property
+    def generates(self) -> bool:
+        return self.task == "generate"
+
     @cached_property
     def decoder(self) -> Stack:
         return self.stacks[self.blueprint.decoder.prefix]
@@ -151,7 +160,10 @@ class Layout:
     @cached_property
     def attention_modules(self) -> list[str]:
         """Those with a KV cache. An encoder that generates nothing has none."""
-        return [name for name, x in self.attention.items() if x.is_causal or self.head]
+        may_be_causal = self.decoder.settings.get("is_causal") is not False
+        return [
+            k for k, x in self.attention.items() if self.head or (x.is_causal and may_be_causal)
+        ]
 
     @property
     def is_mla(self) -> bool:

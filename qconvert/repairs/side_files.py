@@ -9,6 +9,7 @@ from qconvert.checkpoint.json_files import write_at_once
 from qconvert.checkpoint.location import Location, list_files
 from qconvert.checkpoint.output.write import carried_files, copy_side_files
 from qconvert.checkpoint.read import Checkpoint
+from qconvert.checks.pooling.files import check_pooling
 from qconvert.checks.reference.processor_settings import check_processor
 from qconvert.checks.reference.tokenizer_settings import check_tokenizer_files
 from qconvert.checks.static.files import check_files
@@ -62,4 +63,5 @@ def _broken_files(
     alone = (x for check in (check_files, check_generation_file) for x in check(ours))
     checks = partial(check_tokenizer_files, server=server), check_generation, check_processor
     faults = [*alone, *(x for check in checks for x in check(ours, theirs))]
+    faults += check_pooling(ours.checkpoint, reference)
     return {x.where.partition(":")[0] for x in faults if x.severity == "error"}

@@ -18,11 +18,17 @@ from qconvert.reports.text import describe_shares, size
 MARK = "<!-- Written by qconvert. Remove this line, and it will leave the card as it is. -->"
 
 _CARRIED_KEYS = ("license", "license_name", "license_link", "language", "pipeline_tag")
+_SENTENCE_TRANSFORMERS = "sentence-transformers"  # the Hub shows how to load a model by this
 _FIGURES = {
     "kl_mean": ("Mean KL from the original, in nats", ".4f"),
     "kl_stderr": ("Its standard error", ".4f"),
     "image_kl_mean": ("Mean KL after images", ".4f"),
     "transcript_wer": ("Word error rate against the original's transcripts", ".1%"),
+    "cosine_mean": ("Mean cosine to the original's embeddings", ".4f"),
+    "cosine_min": ("The lowest cosine", ".4f"),
+    "score_error": ("Mean error of a logit", ".3g"),
+    "score_spread": ("The spread of the original's logits", ".3g"),
+    "rank_agreement": ("Pairs that keep their order", ".1%"),
     "top1_agreement": ("Top-1 agreement", ".1%"),
     "perplexity": ("Perplexity", ".2f"),
     "reference_perplexity": ("The original's perplexity", ".2f"),
@@ -40,6 +46,8 @@ def model_card(record: Record, name: str, original: Mapping[str, Any] | None) ->
     metadata["base_model_relation"] = "quantized"
     metadata |= {k: x for k in _CARRIED_KEYS if _is_plain(x := (original or {}).get(k))}
     metadata["tags"] = ["compressed-tensors", "vllm", "qconvert", scheme.replace(" ", "-")]
+    if (original or {}).get("library_name") == _SENTENCE_TRANSFORMERS:
+        metadata["library_name"] = _SENTENCE_TRANSFORMERS
     source = markdown.text(model)
     source = f"[{source}](https://huggingface.co/{model})" if is_on_hub else source
     cache = "a calibrated fp8" if options.kv_cache == "fp8" else "a 16-bit"

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from qconvert import thresholds
 from qconvert.findings import has_error
+from qconvert.reports import pooling
 from qconvert.reports.report import Report
 
 CAUSES = {"weights": "weights", "activations": "activations", "kv_cache": "KV cache"}
@@ -11,24 +12,21 @@ _KINDS_SHOWN = 8
 _LAYERS_SHOWN = 3
 
 
-def grade(kl: float) -> str:
-    limits = thresholds.TINY_KL, thresholds.SMALL_KL, thresholds.LARGE_KL
-    grades = zip(("very small", "small", "moderate"), limits, strict=True)
-    return next((word for word, most in grades if kl <= most), "large")
-
-
 def loss_lines(report: Report) -> Iterator[str]:
     """How much the checkpoint loses, in plain words."""
     metrics = report.metrics
+    # A damaged layer may cost little on a few thousand tokens, and much on others.
+    doubt = " on the text tried, but see the errors" if has_error(report.findings) else ""
+    if report.task not in (None, "generate"):
+        yield from pooling.loss_lines(str(report.task), metrics, doubt)
+        return
     if "kl_mean" not in metrics:
         if "perplexity" in metrics:
             yield "not measured, since it was compared with no original"
         return
-    # A damaged layer may cost little on a few thousand tokens, and much on others.
-    doubt = " on the text tried, but see the errors" if has_error(report.findings) else ""
     kl, small, large = metrics["kl_mean"], thresholds.SMALL_KL, thresholds.LARGE_KL
     scale = f"0 is identical, up to {small} is small, and over {large} is large"
-    yield f"{grade(kl)}{doubt}: KL {kl:.3g}, where {scale}"
+    yield f"{pooling.grade_of(metrics)}{doubt}: KL {kl:.3g}, where {scale}"
     same = f"it picks the original's next token {metrics['top1_agreement']:.1%} of the time"
     confident = metrics.get("confident_agreement")
     yield same if confident is None else f"{same}, and {confident:.1%} where that is confident"
@@ -37,6 +35,9 @@ def loss_lines(report: Report) -> Iterator[str]:
 def figure_lines(report: Report) -> Iterator[tuple[str, str]]:
     """Each line's label and text."""
     metrics = report.metrics
+    if report.task not in (None, "generate"):
+        yield from pooling.figure_lines(metrics)
+        return
     if "kl_mean" not in metrics:
         if "perplexity" in metrics:
             yield "perplexity", f"{metrics['perplexity']:.2f} over {metrics['tokens']:,} tokens"

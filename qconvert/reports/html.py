@@ -22,6 +22,9 @@ _Tiles = dict[str, tuple[str, dict[str, str]]]
 _TOP1 = "top-1 agreement", {"confident_agreement": "{} where confident"}
 _TILES: _Tiles = {
     "kl_mean": ("mean KL, nats", {"kl_stderr": "± {}", "tokens": "over {} tokens"}),
+    "cosine_mean": ("mean cosine", {"cosine_min": "lowest {}", "samples": "over {} inputs"}),
+    "score_error": ("error of a logit", {"score_error_max": "max {}", "score_spread": "spread {}"}),
+    "rank_agreement": ("rank agreement", {"rank_agreement": "of pairs keep their order"}),
     "kl_median": ("median KL", {"kl_p99": "p99 {}", "kl_max": "max {}"}),
     "top1_agreement": _TOP1,
     "perplexity": (
@@ -137,6 +140,8 @@ def _facts(report: Report) -> Iterator[tuple[str, str]]:
 
 def _tiles(metrics: Mapping[str, float], tiles: _Tiles) -> Iterator[tuple[str, str, str]]:
     def shown(key: str) -> str:
+        if key.startswith("cosine") and is_number(metrics[key]):  # three digits would show 1
+            return f"{metrics[key]:.4f}"
         return (percent if key.endswith(("agreement", "wer")) else figure)(metrics[key])
 
     for key, (label, asides) in tiles.items():

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from qconvert.reports.figures import grade
+from qconvert.reports.pooling import grade_of
 from qconvert.reports.report import REPORT_FORMAT, Report, Verdict, now
 from qconvert.reports.terminal import print_details, print_findings, print_table, show
 from qconvert.reports.text import size
@@ -96,7 +96,10 @@ def headline(summary: Summary) -> str:
 
 
 def summary_table(summary: Summary) -> tuple[list[str], list[list[str]]]:
-    rows = [_planned(job) if summary.dry_run else _measured(job) for job in summary.jobs]
+    has_cosine = any("cosine_mean" in job.report.metrics for job in summary.jobs)
+    rows = [
+        _planned(job) if summary.dry_run else _measured(job, has_cosine) for job in summary.jobs
+    ]
     return list(rows[0]), [list(row.values()) for row in rows]
 
 
@@ -112,22 +115,27 @@ def _planned(job: JobResult) -> dict[str, str]:
     }
 
 
-def _measured(job: JobResult) -> dict[str, str]:
-    report, compared = job.report, "kl_mean" in job.report.metrics
+def _measured(job: JobResult, has_cosine: bool) -> dict[str, str]:
+    report = job.report
     ran = "native" if report.execution["native"] else "emulated"
     return {
         "job": job.name,
         "verdict": report.verdict,
         "ran": ran if report.execution["device"] else "-",
         "did": ", ".join(job.steps) or "nothing",
-        "loss": grade(report.metrics["kl_mean"]) if compared else "-",
-        "KL": f"{report.metrics['kl_mean']:.4f}" if compared else "-",
+        "loss": grade_of(report.metrics) or "-",
+        "KL": _figure(job, "kl_mean", ".4f"),
+        **({"cosine": _figure(job, "cosine_mean", ".4f")} if has_cosine else {}),
         "to baseline": _change(job),
         "perplexity": _perplexity(job),
-        "top-1": f"{report.metrics['top1_agreement']:.1%}" if compared else "-",
+        "top-1": _figure(job, "top1_agreement", ".1%"),
         "size": size(report.sizes["checkpoint"]) if "checkpoint" in report.sizes else "-",
         "time": f"{job.seconds:.0f} s",
     }
+
+
+def _figure(job: JobResult, key: str, form: str) -> str:
+    return format(job.report.metrics[key], form) if key in job.report.metrics else "-"
 
 
 def _perplexity(job: JobResult) -> str:

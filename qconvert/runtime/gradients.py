@@ -2,6 +2,7 @@
 
 The gradient is that of a random function of the logits, drawn so that for any small change of an
 activation, the mean square of the function's change is twice the KL divergence that it causes.
+For a pooling model, `random_gradient` says what takes the place of the KL.
 """
 
 from collections import Counter
@@ -16,10 +17,12 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 
 from qconvert.calibration.sample import Sample
+from qconvert.models.tasks import SCORING
 from qconvert.progress import Advance, progress
 from qconvert.runtime.block import Block, hidden_of
 from qconvert.runtime.model import Model, batched
 from qconvert.runtime.passes import count_steps, scored_positions
+from qconvert.runtime.pooling import random_gradient
 from qconvert.runtime.scheduler import Call, schedule
 
 _BACKWARD_COST = 4  # in forward steps, with the work that follows it
@@ -131,6 +134,9 @@ def _forward(
 
 
 def _from_logits(model: Model, sample: Sample, final: Tensor, generator: torch.Generator) -> Tensor:
+    if model.pooler:
+        signs = torch.empty_like(final).bernoulli_(generator=generator).mul_(2).sub_(1)
+        return random_gradient(final, len(sample), model.layout.task in SCORING, signs)
     gradient = torch.zeros_like(final)
     for positions, _ in scored_positions(sample):
         some = final[positions].requires_grad_()

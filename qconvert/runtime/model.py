@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from qconvert.calibration.sample import AudioSample, MediaSample, Sample
+from qconvert.calibration.sample import AudioSample, ImageSample, MediaSample, PairSample, Sample
 from qconvert.errors import QconvertError
 from qconvert.kernels import plain
 from qconvert.kernels.interface import LinearKernel
@@ -25,6 +25,7 @@ from qconvert.runtime.experts import Visitor
 from qconvert.runtime.linear import Observer, StreamedLinear, linears_in, unload_linears
 from qconvert.runtime.loading import Loader
 from qconvert.runtime.meta_model import build_meta_model
+from qconvert.runtime.pooling import Pooler
 from qconvert.runtime.scheduler import Call
 from qconvert.runtime.streaming import parts_and_gates, stream_embeddings, stream_linears
 from qconvert.runtime.weights import Weights
@@ -132,6 +133,8 @@ class Model:
         self.blocks = self._make_blocks(devices)
         self.decoder = [block for block in self.blocks if not block.in_tower]
         self.attention_taps = attention.install(network, layout, weights, observe)
+        location = self.checkpoint.location
+        self.pooler = None if layout.generates else Pooler(network, layout.blueprint, location)
         self._load_rest()
 
     def inputs(self, samples: Sequence[Sample]) -> dict[str, Tensor]:
@@ -157,11 +160,18 @@ class Model:
         return {"decoder_input_ids": ids, "encoder_outputs": HiddenStates(last_hidden_state=noise)}
 
     def job(self, sample: Sample) -> Callable[[], Tensor]:
-        """Work for a scheduler. It gives the final hidden states `[tokens, hidden]`."""
+        """Work for a scheduler. It gives the final hidden states `[tokens, hidden]`.
+
+        For a pooling model, it gives the rows of `Pooler`.
+        """
 
         def work() -> Tensor:
             ids, inputs = torch.tensor([sample], device=self.device), self.inputs([sample])
             self.forget_positions()
+            if self.pooler:
+                if isinstance(sample, PairSample) and sample.types and self._has_token_types:
+                    inputs["token_type_ids"] = torch.tensor([sample.types], device=self.device)
+                return self.pooler(self.taking(inputs), input_ids=ids, **inputs)
             _job.stops = True
             try:
                 with FixedNoise() if isinstance(sample, AudioSample) else nullcontext():
@@ -174,10 +184,15 @@ class Model:
 
         return work
 
+    @property
+    def _has_token_types(self) -> bool:
+        return getattr(self.text_config, "type_vocab_size", 0) > 1
+
     def taking(self, inputs: Mapping[str, Tensor]) -> Any:
         """The part of the model to call. One that insists on an image has another for text."""
         takes_images = any("pixel" in x for x in inspect.signature(self.entry.forward).parameters)
-        return self.entry if takes_images or not inputs else self.network
+        is_text = inputs.keys() <= {"token_type_ids"}
+        return self.entry if takes_images or is_text else self.network
 
     def run_block(self, calls: Sequence[Call]) -> Block:
         """Gives the calls their outputs, and returns the block at which they wait, still loaded."""

@@ -19,7 +19,7 @@ from qconvert.checks.forward.quality import check_alone, check_loss, is_another_
 from qconvert.checks.gates import Limits, check_gates
 from qconvert.checks.replies import check_reference, check_replies
 from qconvert.formats.schemes import INT8
-from qconvert.reports.figures import grade
+from qconvert.reports.pooling import grade_of
 from qconvert.reports.report import Report
 
 DAMAGED, COLLAPSE = "error layer-damaged", "error output-collapse"
@@ -268,6 +268,9 @@ def test_the_users_own_limits_may_be_met_exactly(limits, expected):
 
 
 def test_the_grades_of_a_loss():
+    def grade(kl):
+        return grade_of({"kl_mean": kl})
+
     spans = [(0, 0.0098), (0.0102, 0.049), (0.051, 0.147), (0.153, 9)]
     assert [grade(least) for least, _ in spans] == [grade(most) for _, most in spans]
     assert len({grade(least) for least, _ in spans}) == 4

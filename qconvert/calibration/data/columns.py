@@ -52,6 +52,19 @@ TRANSCRIPT = (
 LANGUAGE = ("language", "lang", "locale", "source_lang")
 KIND = ("kind", "category", "domain")
 
+# For a pooling model, a row may be a query with its documents, or a pair of texts.
+QUERIES = (
+    *("query", "question", "anchor", "premise", "sentence1", "sentence_1", "sentence_a"),
+    *("text1", "text_1", "text_a", "question1"),
+)
+DOCUMENTS = (
+    *("document", "documents", "doc", "docs", "passage", "passages", "text", "texts", "context"),
+    *("positive", "positives", "pos", "positive_passages", "answer", "candidates"),
+    *("negative", "negatives", "neg", "negative_passages", "hard_negative", "hard_negatives"),
+    *("hypothesis", "sentence2", "sentence_2", "sentence_b", "text2", "text_2", "text_b"),
+    *("text_pair", "question2"),
+)
+
 KNOWN = frozenset(
     (*CONVERSATION, *HISTORY, *SYSTEM, *PROMPT, *REQUEST, *REPLY, *SPEAKER, *TEXT, *IMAGES)
 )

@@ -20,11 +20,12 @@ _CHARACTERS_INSPECTED = 1 << 20
 _CELL_CHARACTERS = 1 << 24
 
 
-def csv_records(path: Path, chosen: Sequence[str] | None) -> Records:
+def csv_records(path: Path, chosen: Sequence[str] | None, also: Sequence[str] = ()) -> Records:
+    """`also` are further names by which a header is known."""
     csv.field_size_limit(_CELL_CHARACTERS)
     with opened(path) as file:
         head = file.read(_CHARACTERS_INSPECTED)
-    separator, above, header = _find_header(path, head, chosen)
+    separator, above, header = _find_header(path, head, chosen, also)
     has_quoting = not _is_plain_tsv(head, separator, header, above)
     names: list[str] = []
     for at, name in enumerate(header, 1):
@@ -59,12 +60,14 @@ def _rows(path: Path, separator: str, has_quoting: bool) -> Iterator[tuple[int, 
             ) from error
 
 
-def _find_header(path: Path, head: str, chosen: Sequence[str] | None) -> tuple[str, int, list[str]]:
+def _find_header(
+    path: Path, head: str, chosen: Sequence[str] | None, also: Sequence[str]
+) -> tuple[str, int, list[str]]:
     """The separator, how many rows are above the header, and its names.
 
     It is the row that names most columns; of equals, the first under which the rows fit.
     """
-    known = set(map(columns.plain_name, chosen) if chosen else columns.HEADINGS)
+    known = set(map(columns.plain_name, chosen) if chosen else {*columns.HEADINGS, *also})
     known |= {name.partition(".")[0] for name in known}
     split = {x: list(islice(_reader(io.StringIO(head), x), _ROWS_INSPECTED)) for x in _SEPARATORS}
     tables = [

@@ -47,6 +47,7 @@ class Row:
     kind: str = ""  # a report gives its figures for each
     seq_len: int | None = None  # in place of the run's own limit
     sounds: tuple[Sound, ...] = ()
+    documents: tuple[str, ...] = ()  # with these, `text` is their query
     origin: Origin = field(default=Origin(), compare=False, repr=False)
 
     @property
@@ -76,8 +77,10 @@ def rows_digest(rows: Iterable[Row]) -> str:
 
 def _content(row: Row) -> dict[str, Any]:
     fields = {key: value for key, value in vars(row).items() if key not in ("origin", "sounds")}
-    # Stored digests of rows without audio have no such key.
+    # Stored digests of rows without audio, or without documents, have no such key.
     fields |= {"sounds": [sound.content() for sound in row.sounds]} if row.sounds else {}
+    if not row.documents:
+        del fields["documents"]
     return fields | {"images": list(map(_pixels, row.images))}
 
 

@@ -1,17 +1,20 @@
 """Where rows come from: the bundled sets, a file, a folder or a Hub data set."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, islice, zip_longest
 from pathlib import Path
+from typing import NamedTuple
 
 from qconvert.calibration.data import file_types, tables
-from qconvert.calibration.data.columns import HINT, Columns, parse_columns
+from qconvert.calibration.data.columns import HINT, QUERIES, Columns, parse_columns
 from qconvert.calibration.data.csv_records import csv_records
 from qconvert.calibration.data.file_types import SUFFIXES, kind_of
 from qconvert.calibration.data.folders import data_files
 from qconvert.calibration.data.images import IMAGE_SUFFIXES, Picture
 from qconvert.calibration.data.json_records import Records, json_records, opened
+from qconvert.calibration.data.pairs import to_pairs
 from qconvert.calibration.data.records import to_row
 from qconvert.calibration.data.rows import BUNDLED, Origin, Row, image_row, transcription
 from qconvert.calibration.data.sounds import (
@@ -27,23 +30,28 @@ _TEXT_CHARACTERS = 1 << 24  # read from a .txt file: millions of tokens
 
 _SHORT_PROBES, _SHORT_TOKENS, _LONG_TOKENS = 6, 224, 1536
 
-_Chosen = Sequence[str] | None
+
+class _Chosen(NamedTuple):
+    """How records are read: by `--columns`, and whether a query may have documents."""
+
+    columns: Sequence[str] | None = None
+    has_pairs: bool = False
 
 
 def calibration_rows(
-    data: str | Path | None, limit: int | None, columns: Columns = None
+    data: str | Path | None, limit: int | None, columns: Columns = None, has_pairs: bool = False
 ) -> list[Row]:
     if data is not None:
-        return read_rows(data, limit, columns)
+        return read_rows(data, limit, columns, has_pairs)
     # One row of each kind in turn, so that any number of samples is varied.
     return _in_turn(*map(_bundled, sorted((_BUNDLED / "calibration").glob("*.jsonl"))))[:limit]
 
 
 def evaluation_rows(
-    data: str | Path | None, limit: int | None, columns: Columns = None
+    data: str | Path | None, limit: int | None, columns: Columns = None, has_pairs: bool = False
 ) -> list[Row]:
     if data is not None:
-        return read_rows(data, limit, columns)
+        return read_rows(data, limit, columns, has_pairs)
     return _bundled(_BUNDLED / "probes.jsonl")[:limit]
 
 
@@ -65,12 +73,24 @@ def generation_prompts() -> list[Row]:
 
 
 def _bundled(path: Path) -> list[Row]:
-    return [replace(row, origin=BUNDLED) for row in _file_rows(path, None)]
+    return [replace(row, origin=BUNDLED) for row in _file_rows(path, _Chosen())]
 
 
-def read_rows(data: str | Path, limit: int | None, columns: Columns = None) -> list[Row]:
+def read_for_any_model(data: str | Path, limit: int | None, columns: Columns) -> list[Row]:
+    """Before the model is known, rows that only a pooling model takes are no fault."""
+    try:
+        return read_rows(data, limit, columns)
+    except QconvertError:
+        with suppress(QconvertError):
+            return read_rows(data, limit, columns, has_pairs=True)
+        raise
+
+
+def read_rows(
+    data: str | Path, limit: int | None, columns: Columns = None, has_pairs: bool = False
+) -> list[Row]:
     """The first `limit` rows that are not empty. The rest is not read."""
-    path, chosen = Path(data).expanduser(), parse_columns(columns)
+    path, chosen = Path(data).expanduser(), _Chosen(parse_columns(columns), has_pairs)
     if path.is_dir():
         found: Iterable[Row] = _folder_rows(path, limit, chosen)
     elif path.exists():
@@ -83,7 +103,7 @@ def read_rows(data: str | Path, limit: int | None, columns: Columns = None) -> l
         raise QconvertError(f"{data} holds no text, images or audio", HINT)
     # Some rows may lack a column. One that all lack is a slip.
     seen = {name for row in rows for name in row.origin.columns}
-    if missing := [name for name in chosen or () if name not in seen]:
+    if missing := [name for name in chosen.columns or () if name not in seen]:
         origin = rows[0].origin
         others = ", ".join((*origin.columns, *origin.unread)) or "plain text or an image"
         message = f"{origin} has no column {' or '.join(missing)}, only {others}"
@@ -134,7 +154,12 @@ def _file_rows(path: Path, chosen: _Chosen, is_alone: bool = False) -> Iterator[
     if kind in file_types.JSON:
         yield from _to_rows(json_records(path), str(path), path.parent, chosen)
     elif kind in file_types.CSV:
-        yield from _to_rows(csv_records(path, chosen), str(path), path.parent, chosen)
+        yield from _to_rows(
+            csv_records(path, chosen.columns, QUERIES * chosen.has_pairs),
+            str(path),
+            path.parent,
+            chosen,
+        )
     elif kind in file_types.ARROW:
         yield from _to_rows(tables.arrow_records(path), str(path), path.parent, chosen)
     elif kind in IMAGE_SUFFIXES:
@@ -157,6 +182,7 @@ def _to_rows(records: Records, file: str, folder: Path | None, chosen: _Chosen) 
     for place, record in records:
         origin = Origin(file, place)
         with failing_as(f"{origin} is nested too deeply", "correct that row", RecursionError):
-            row = to_row(record, origin, folder, chosen)
+            row = to_pairs(record, origin, chosen.columns) if chosen.has_pairs else None
+            row = row or to_row(record, origin, folder, chosen.columns)
         if row:
             yield row

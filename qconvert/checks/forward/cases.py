@@ -31,12 +31,7 @@ class Case:
         return isinstance(self.sample, MediaSample)
 
 
-def make_cases(
-    samples: Sequence[Sample],
-    tokenizer: Tokenizer,
-    processor: Processor | None,
-    checkpoint: Checkpoint,
-) -> list[Case]:
+def evaluation_cases(samples: Sequence[Sample]) -> list[Case]:
     cases, start, counted = [], 0, 0
     for sample in samples:
         is_blamed = start < BLAME_TOKENS and (start == 0 or len(sample) <= _LONGEST_BLAMED)
@@ -45,6 +40,16 @@ def make_cases(
         cases.append(Case(sample, "evaluation", is_blamed, is_blamed or is_needed))
         start += len(sample)
         counted += len(sample) - context_of(sample)
+    return cases
+
+
+def make_cases(
+    samples: Sequence[Sample],
+    tokenizer: Tokenizer,
+    processor: Processor | None,
+    checkpoint: Checkpoint,
+) -> list[Case]:
+    cases = evaluation_cases(samples)
     cases += [Case(finished_reply_tokens(row, tokenizer), "ending") for row in finished_exchanges()]
     probes = image_probes() if processor else []
     # The last probe is not flat, so its patches differ from each other.

@@ -16,7 +16,7 @@ from qconvert.checks.forward.layer_error import StageError
 from qconvert.checks.forward.metrics import Scores, joined, score
 from qconvert.checks.forward.reference_cache import sample_digest
 from qconvert.checks.forward.reference_run import ReferenceRun, Trace
-from qconvert.models.layout import Layout
+from qconvert.models.layout import POOLED, Layout
 from qconvert.progress import Advance, progress
 from qconvert.runtime.block import hidden_of
 from qconvert.runtime.model import Model
@@ -91,13 +91,13 @@ class Comparison:
             if reference:
                 next(theirs.traces, None)  # it ends, and gives the final states
             if reference and is_first:
-                models, last = (subject, reference.run.model), trace.calls[0].output
+                models, last = (subject, reference.rtn, reference.run.model), trace.calls[0].output
                 given = models, wave[0].sample, last, reference.rotation
-                self.stages.append(layer_error.blame_head(self.layout.head, *given))
+                self.stages.append(layer_error.blame_head(self.layout.head or POOLED, *given))
             expected = theirs.finals if reference else [None] * len(wave)
             for case, final, reference_final in zip(wave, ours.finish(), expected, strict=True):
                 if not self._score(case, final, reference_final):
-                    self.non_finite = self.layout.head
+                    self.non_finite = self.layout.head or POOLED
                     return
                 advance(1)
 

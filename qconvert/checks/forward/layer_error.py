@@ -171,20 +171,27 @@ def blame_embeddings(
 
 
 def blame_head(
-    name: str, models: tuple[Model, Model], sample: Sample, output: Any, rotation: Tensor | None
+    name: str, models: Sequence[Model], sample: Sample, output: Any, rotation: Tensor | None
 ) -> StageError:
-    """The final norm and the head alone: every block is skipped, and gives the reference's last."""
+    """The final norm and the head alone: every block is skipped, and gives the reference's last.
+
+    `models` are the checkpoint, RTN and the reference.
+    """
 
     def logits(model: Model, turn: Tensor | None) -> Tensor:
         hidden = rotated(hidden_of(output), turn).to(model.dtype)
         with schedule([model.job(list(sample))]) as passes:  # as a plain list, it has no images
             for (call,) in passes:
                 call.output = hidden if isinstance(output, Tensor) else (hidden, *output[1:])
-        return model.logits(passes.finish()[0][-_HEAD_POSITIONS:])
+        final = passes.finish()[0][-_HEAD_POSITIONS:]
+        return final if model.pooler else model.logits(final)
 
-    subject, reference = models
-    errors = _token_errors(logits(subject, rotation), logits(reference, None))
-    return StageError(name, errors.mean().item(), kind="head")
+    subject, rtn, reference = models
+    expected = logits(reference, None)
+    error = _token_errors(logits(subject, rotation), expected).mean().item()
+    # A lone logit may be near 0, where even a cast to 16 bits is a large part of it.
+    of_cast = _token_errors(logits(rtn, None), expected).mean().item() if subject.pooler else 0.0
+    return StageError(name, error, of_cast, kind="head")
 
 
 def rotated(values: Tensor, rotation: Tensor | None) -> Tensor:

@@ -25,7 +25,7 @@ from qconvert.runtime.block import hidden_of
 from qconvert.runtime.model import Machine, Model
 from qconvert.runtime.scheduler import Call, schedule
 from qconvert.runtime.weights import Weights
-from qconvert.servers.vllm.dtypes import serving_dtype
+from qconvert.servers.vllm.dtypes import serving_dtype, stated_dtype
 from qconvert.version import versions
 
 
@@ -65,7 +65,10 @@ class ReferenceRun:
     def loaded(self, layout: Layout, served_dtype: str, machine: Machine) -> Iterator[None]:
         """For one checkpoint. Sets `model`, and `ranges` and `inputs`, which observe it."""
         # The reference keeps its own type, so that an overflow in float16 is not shared.
-        dtype = "float32" if served_dtype == "float32" else serving_dtype(self.checkpoint.config)
+        config = self.checkpoint.config
+        dtype = serving_dtype(config)
+        if served_dtype == "float32" or (dtype == "float16" and stated_dtype(config) != dtype):
+            dtype = "float32"
         self.ranges, self.inputs, self._machine = Ranges(), Inputs(layout), machine
         self.model = Model(Weights(self.checkpoint), getattr(torch, dtype), machine, self._observe)
         try:

@@ -59,14 +59,14 @@ def run_checks(
     subject = Model(weights, getattr(torch, context.dtype), context.machine, peaks)
     cases = make_cases(context.samples, context.tokenizer, context.processor, contents.checkpoint)
     with run.loaded(layout, context.dtype, context.machine) if run else nullcontext():
-        reference = _reference_for(context, run) if run else None
+        reference = reference_for(context, run) if run else None
         comparison = Comparison(subject, reference, layout, cases, peaks)
         comparison.run()
         headroom = fp16_headroom(peaks)
         if not comparison.non_finite:
             _measure(context, comparison, headroom)
         if reference:
-            _find_damage(context, comparison, reference, weights)
+            find_damage(context, comparison, reference, weights)
         if comparison.non_finite:
             fault = quality.non_finite(comparison.non_finite, context.dtype)
             return stop_at([fault], report, "KL and generation: the outputs are not finite")
@@ -89,7 +89,7 @@ def stop_at(errors: Iterable[Finding], report: Report, skipped: str) -> tuple[bo
     return True, None
 
 
-def _reference_for(context: ForwardContext, run: ReferenceRun) -> Reference:
+def reference_for(context: ForwardContext, run: ReferenceRun) -> Reference:
     contents, original = context.contents, run.checkpoint
     rounded = rtn_weights(run, contents, context.serving)
     name, their_name = contents.layout.embedding_tensor, run.model.layout.embedding_tensor
@@ -113,7 +113,7 @@ def _measure(context: ForwardContext, comparison: Comparison, headroom: dict[str
     report.breakdown["perplexities"] = metrics.by_sample(evaluated, context.samples, "perplexity")
 
 
-def _find_damage(
+def find_damage(
     context: ForwardContext, comparison: Comparison, reference: Reference, weights: Weights
 ) -> None:
     report, contents, stages = context.report, context.contents, comparison.stages

@@ -13,6 +13,7 @@ from qconvert.findings import Finding, Severity
 from qconvert.models.blueprint import Blueprint
 from qconvert.models.lookup import any_naming, blueprint_of
 from qconvert.servers.vllm.config_keys import SERVER_DEFAULTS, SERVER_KEYS
+from qconvert.servers.vllm.dtypes import serving_dtype
 
 _UNSTATED = object()
 # Where one side is silent these follow from the shapes, which are checked.
@@ -158,7 +159,7 @@ def _check_tying(ours: Checkpoint, theirs: Checkpoint) -> Iterator[Finding]:
 
 def _check_dtype(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> Iterator[Finding]:
     now, before = (config.get("dtype") or config.get("torch_dtype") for config in (ours, theirs))
-    if now == "float16" and before in ("bfloat16", "float32"):
+    if now == "float16" and before in ("bfloat16", "float32") and serving_dtype(theirs) != now:
         effect = "with --dtype auto it is served in float16, whose range it may overflow"
         yield _changed("dtype", now, before, "warning", effect)
 

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator
 
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks.contents import Contents
+from qconvert.checks.pooling.files import check_pooling
 from qconvert.checks.reference.config import check_config
 from qconvert.checks.reference.processor_settings import check_processor
 from qconvert.checks.reference.tokenizer_settings import check_tokenizer_files
@@ -27,6 +28,7 @@ def check_original(
     """`reported` are the places of the errors so far, which need not be said twice."""
     ours, theirs = read_side_files(checkpoint), read_side_files(reference)
     yield from (x for x in check_config(checkpoint, reference) if x.where not in reported)
+    yield from (x for x in check_pooling(checkpoint, reference) if x.where not in reported)
     yield from check_against(checkpoint, reference, contents, reported)
     yield from check_tokenizer_files(ours, theirs, server)
     yield from check_generation(ours, theirs)

@@ -11,6 +11,7 @@ from qconvert.calibration.tokens import has_tokenizer
 from qconvert.checkpoint.json_files import loosely, read_text
 from qconvert.checkpoint.loader_files import IMAGE_PROCESSOR, PROCESSOR
 from qconvert.checkpoint.read import Checkpoint, has_processor
+from qconvert.checks.pooling.files import check_steps
 from qconvert.checks.static.side_files import (
     TEMPLATE,
     TOKENIZER,
@@ -25,6 +26,7 @@ from qconvert.models.blueprint import Blueprint
 from qconvert.models.drafts import draft_method
 from qconvert.models.lookup import blueprint_of, takes_audio
 from qconvert.models.sections import has_vision
+from qconvert.servers.vllm.architectures.runner import is_pooling
 
 _SLOW_TOKENIZER_FILES = ("vocab.json", "merges.txt")  # not read if there is a tokenizer.json
 _RELATIVE_IMPORT = re.compile(r"^[ \t]*from[ \t]+\.(\w+)[ \t]+import", re.MULTILINE)
@@ -37,6 +39,7 @@ def check_files(files: SideFiles) -> Iterator[Finding]:
         yield rules.finding("file-damaged", file, why, severity="warning" if is_spare else "error")
     yield from _check_tokenizer(files)
     yield from check_vocabulary(files)
+    yield from check_steps(files.checkpoint.location)
     yield from _check_templates(files)
     if draft_method(files.checkpoint.stored):  # the target brings the tokenizer, and vLLM the code
         return
@@ -60,8 +63,16 @@ def check_processor_files(checkpoint: Checkpoint) -> Iterator[Finding]:
         yield rules.finding("file-missing", PROCESSOR, message, fix, severity="warning")
     elif has_vision(checkpoint.config):
         message = "there are no processor files, so a server cannot start"
+        is_for_text = is_pooling(checkpoint)  # its text side may be all that is wanted
+        message += " unless it is told to take no images" * is_for_text
         fix = "copy them from the original model, as `qconvert repair --reference` does"
-        yield rules.finding("file-missing", IMAGE_PROCESSOR, message, fix)
+        yield rules.finding(
+            "file-missing",
+            IMAGE_PROCESSOR,
+            message,
+            fix,
+            severity="warning" if is_for_text else "error",
+        )
 
 
 def _check_tokenizer(files: SideFiles) -> Iterator[Finding]:
@@ -75,7 +86,8 @@ def _check_tokenizer(files: SideFiles) -> Iterator[Finding]:
         message = f"{TOKENIZER} does not load: {first_line(error)}"
         yield rules.finding("file-damaged", TOKENIZER, message)
         return
-    for key in ("truncation", "padding"):
+    # sentence-transformers saves both, and cuts its inputs there on purpose.
+    for key in () if is_pooling(files.checkpoint) else ("truncation", "padding"):
         if setting := files.json(TOKENIZER).get(key):
             length = setting.get("max_length") if isinstance(setting, dict) else None
             effect = f"cuts every prompt to {length} tokens" if length else "pads its prompts"

@@ -6,6 +6,7 @@ from qconvert import rules
 from qconvert.checkpoint.quantization.declared import InvalidConfig, UnknownFormat
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks.contents import Contents, in_its_terms, read_contents
+from qconvert.checks.pooling.files import check_head
 from qconvert.checks.reference.config import check_new_keys
 from qconvert.checks.static.files import check_files
 from qconvert.checks.static.generation_settings import check_generation_file
@@ -58,6 +59,6 @@ def check_static(checkpoint: Checkpoint, kv_cache_dtype: str) -> StaticResult:
     if not has_error(findings):  # it needs every global scale to be there, and positive
         findings += in_its_terms(check_fused_scales(contents), contents)
     findings += in_its_terms(check_kv_scales(contents, kv_cache_dtype), contents)
-    findings += check_share(contents)
+    findings += [*check_head(contents), *check_share(contents)]
     findings += () if has_error(findings) else check_guessed(contents.layout)
     return StaticResult(contents, findings, files)

@@ -64,7 +64,8 @@ def run_backward_pass(context: MethodContext, name: str, summarize: Summarizer) 
     resume = saved.resume_point()
     wanted = backward_tokens(sum(map(len, samples)))
     wanted = wanted if plan.method.name == "refine" or plan.budget else PRICED_TOKENS
-    samples = _backward_samples(samples, any(map(plan.layout.is_multimodal, plan.schemes)), wanted)
+    has_tower = any(map(plan.layout.is_multimodal, plan.schemes))
+    samples = _backward_samples(samples, has_tower, wanted, plan.layout.generates)
     if not resume.is_finished:
         _run(replace(context, samples=samples), saved, resume, summarize)
         saved.save_resume_point(replace(resume, is_finished=True))
@@ -101,10 +102,14 @@ def _run(
     backward(model, samples, context.work.scratch, label, after_block, at_once, resume)
 
 
-def _backward_samples(samples: Sequence[Sample], has_tower: bool, wanted: int) -> list[Sample]:
+def _backward_samples(
+    samples: Sequence[Sample], has_tower: bool, wanted: int, may_cut: bool = True
+) -> list[Sample]:
+    """A pooling model's output depends on both ends of a sample, so its samples stay whole."""
     images: list[Sample] = [x for x in samples if isinstance(x, MediaSample)]
     texts = [with_opening_of(x, _OPENING) for x in samples if not isinstance(x, MediaSample)]
-    texts = _spread([x[at : at + BACKWARD_LENGTH] for x in texts for at in _starts(len(x))])
+    pieces = [x[at : at + BACKWARD_LENGTH] for x in texts for at in _starts(len(x))]
+    texts = _spread(pieces if may_cut else texts)
     chosen = images[: _IMAGES if has_tower else 1]
     count = 0
     for sample in [*texts, *images[len(chosen) :]]:

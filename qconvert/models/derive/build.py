@@ -27,6 +27,7 @@ _PLAIN_OUTPUT = {
     **dict.fromkeys(["output_hidden_states", "output_attentions", "output_router_logits"], False),
     "return_dict": True,
 }
+_CLASSIFIERS = ("SequenceClassification", "TokenClassification")
 _USUAL_CLASSES = ("ImageTextToText", "CausalLM", "SpeechSeq2Seq", "MultimodalLM", "")
 
 
@@ -106,10 +107,16 @@ def build(config: Any, dtype: torch.dtype, trust_remote_code: bool = False) -> A
 def _constructor(config: Any, trust_remote_code: bool) -> Callable[..., Any]:
     """The class that the config names, or else the usual one of its family."""
     own_classes = getattr(config, "auto_map", {}) if trust_remote_code else {}
-    autos = [getattr(transformers, f"AutoModel{x and 'For'}{x}") for x in _USUAL_CLASSES]
+    kinds = [
+        x for x in _CLASSIFIERS if any(name.endswith(x) for name in config.architectures or ())
+    ]
+    # vLLM makes such a classifier of rows of the head, as it loads a model that generates.
+    is_of_head = getattr(config, "classifier_from_token", None)
+    kinds = [*([] if is_of_head else kinds), *_USUAL_CLASSES]
+    autos = [getattr(transformers, f"AutoModel{x and 'For'}{x}") for x in kinds]
     if auto := next((x for x in autos if x.__name__ in own_classes), None):
         return lambda *args, **rest: auto.from_config(*args, trust_remote_code=True, **rest)
-    named = _named_class(config.architectures)
+    named = None if is_of_head else _named_class(config.architectures)
     if named and (trust_remote_code or type(config) is named.config_class):
         return named._from_config
     return next((x for x in autos if type(config) in x._model_mapping), autos[-1]).from_config

@@ -8,6 +8,7 @@ from qconvert import rules
 from qconvert.findings import Finding
 from qconvert.formats.schemes import TensorSpec
 from qconvert.models.layout import Layout
+from qconvert.servers.vllm.architectures.runner import names_pooling_class
 from qconvert.servers.vllm.architectures.table import read_table
 from qconvert.servers.vllm.modules import architecture_of
 from qconvert.targets.gpus import Target
@@ -23,10 +24,20 @@ def _allowed(config: Mapping[str, Any], target: Target | None) -> list[str]:
     return allowed if overflows else [*allowed, "float16"]
 
 
-def serving_dtype(config: Mapping[str, Any], target: Target | None = None) -> str:
-    """What `--dtype auto` gives. An fp32 model is served in 16 bits where it can be."""
-    declared, allowed = config.get("dtype") or config.get("torch_dtype"), _allowed(config, target)
-    return declared if declared in allowed else next(iter(allowed), "float32")
+def serving_dtype(
+    config: Mapping[str, Any], target: Target | None = None, pools: bool = False
+) -> str:
+    """What `--dtype auto` gives. An fp32 model is served in 16 bits where it can be.
+
+    For a pooling model that is float16. `pools` tells of one whose class does not show it.
+    """
+    declared, allowed = stated_dtype(config), _allowed(config, target)
+    preferred = allowed[::-1] if pools or names_pooling_class(config) else allowed
+    return declared if declared in allowed else next(iter(preferred), "float32")
+
+
+def stated_dtype(config: Mapping[str, Any]) -> Any:
+    return config.get("dtype") or config.get("torch_dtype")
 
 
 def check_dtype(

@@ -12,6 +12,8 @@ from qconvert.models.names import Naming
 from qconvert.models.read import lay_out
 from qconvert.models.roles import Role
 from qconvert.models.sections import architectures_in
+from qconvert.models.tasks import for_its_task
+from qconvert.servers.vllm.architectures.runner import is_pooling
 from qconvert.servers.vllm.architectures.table import Architecture, architecture_named
 from qconvert.servers.vllm.stored_forms import found_arrangement
 
@@ -21,7 +23,9 @@ _GATE_AND_UP = {"gate_proj": 0, "w1": 0, "up_proj": 1, "w3": 1}  # of an expert
 @lru_cache(4)  # a run builds several models of one checkpoint
 def read_layout(checkpoint: Checkpoint) -> Layout:
     """Of a view whose experts are split. Raises UnsupportedLayout."""
-    naming = naming_of(checkpoint)
+    naming = Naming(
+        for_its_task(checkpoint, naming_of(checkpoint).blueprint, is_pooling(checkpoint))
+    )
     served = partial(_served_roles, _architecture(checkpoint, naming), naming)
     return lay_out(checkpoint, naming, served)
 
