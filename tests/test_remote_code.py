@@ -19,6 +19,7 @@ from qconvert.runtime.weights import Weights
 
 TRUST = {"trust_remote_code": True}
 BLOCK = "transformer.h.1"
+LISTED = "InternLM2ForCausalLM"  # in vLLM, but not in transformers
 ALARM = "raise SystemExit('it was run')\n"
 
 
@@ -40,7 +41,7 @@ def source(tmp_path_factory):
         "moe_intermediate_size": 128,
         "auto_map": classes,
     }
-    config |= {"model_type": "own", "architectures": ["OwnForCausalLM"], "torch_dtype": "bfloat16"}
+    config |= {"model_type": "own", "architectures": [LISTED], "torch_dtype": "bfloat16"}
     config["use_cache"] = True
     torch.manual_seed(0)
     state = own_code.OwnForCausalLM(own_code.OwnConfig(**config)).state_dict()

@@ -19,6 +19,7 @@ from qconvert.servers.served_model import served_model
 from qconvert.servers.vllm import loadable
 from qconvert.servers.vllm.architectures.table import Architecture, architecture_named
 from qconvert.servers.vllm.config_keys import Ruled, misread_spellings
+from qconvert.servers.vllm.drafts import check_draft_release
 from qconvert.servers.vllm.kv_cache import KINDS, find_scale, scale_name
 from qconvert.servers.vllm.kv_faults import served_cache
 from qconvert.servers.vllm.versions import DATED_FAMILIES, NEWEST, RELEASES
@@ -73,6 +74,8 @@ def check_release(
 ) -> Iterator[Finding]:
     yield from check_faults(replace(candidate.served, target=target, server=server))
     yield from (finding for rule, finding in candidate.spellings if rule.holds(server))
+    if candidate.contents:
+        yield from check_draft_release(candidate.contents.layout.blueprint, server)
     yield from loadable.check_listed(candidate.architecture, server)
     yield from candidate.of_loader
 

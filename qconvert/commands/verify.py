@@ -26,6 +26,7 @@ from qconvert.servers.base import Release
 from qconvert.servers.deployment import Deployment
 from qconvert.servers.versions import installed_server, parse_server
 from qconvert.servers.vllm.architectures.runner import is_pooling
+from qconvert.servers.vllm.drafts import draft_command
 from qconvert.servers.vllm.dtypes import check_dtype, serving_dtype
 from qconvert.servers.vllm.kv_faults import served_cache
 from qconvert.servers.vllm.launch import NO_AUDIO_FLAG, serve_command, tower_flags
@@ -122,7 +123,7 @@ def verify(options: VerifyOptions) -> Report:
     if static or has_error(report.findings):
         why = "as asked" if static else "the errors above come first"
         report.skipped.append(f"the forward pass: {why}")
-        return finish(complete=not why_unrun)
+        return finish(complete=not why_unrun or bool(contents.layout.blueprint.draft))
 
     from qconvert.checks.forward.reference_run import ReferenceRun  # torch loads slowly
     from qconvert.commands.verify_forward import verify_forward
@@ -134,13 +135,12 @@ def verify(options: VerifyOptions) -> Report:
     else:
         report.skipped.append(f"the comparison with a reference: {no_comparison}")
     if why_unrun:
-        from qconvert.commands.verify_weights import verify_weights
+        from qconvert.commands.verify_weights import judges_draft, verify_weights
 
         report.skipped.append(f"the forward pass: {why_unrun}")
-        if original:
-            with prefetching(original):
-                verify_weights(report, contents, original)
-        return finish(complete=False)
+        with prefetching(original or opened):
+            is_judged = original is not None and verify_weights(report, contents, original)
+        return finish(complete=is_judged and judges_draft(report, contents, options))
     run = ReferenceRun(original) if original else None
     with prefetching(original or opened):
         complete, expectation = verify_forward(report, contents, run, rows, options)
@@ -202,4 +202,6 @@ def _serve_command(
     if target:
         deployment = Deployment(target, server, report.tp, False)
         needed = server_needs(contents.layout, contents.schemes, deployment)
+    if method := contents.layout.blueprint.draft:
+        return draft_command(contents.checkpoint, method, report.tp, needed)
     return serve_command(contents.checkpoint.location, report.tp, needed, flags, trusted)

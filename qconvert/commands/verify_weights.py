@@ -3,6 +3,7 @@
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks.contents import Contents
 from qconvert.checks.weights.without_run import compare_tensors
+from qconvert.options import VerifyOptions
 from qconvert.reports.report import Report
 from qconvert.runtime.weights import Serving
 from qconvert.servers.versions import parse_server
@@ -20,3 +21,18 @@ def verify_weights(report: Report, contents: Contents, reference: Checkpoint) ->
             "reference's, and may have been smoothed or rotated"
         )
     return not unjudged
+
+
+def judges_draft(report: Report, contents: Contents, options: VerifyOptions) -> bool:
+    """Whether the weights tell all: vLLM's table has its class, and no scale depends on data."""
+    if not contents.layout.blueprint.draft:
+        return False
+    report.skipped.append("how many of its tokens the target accepts: vLLM's metrics show that")
+    schemes = contents.schemes.values()
+    unchecked = {
+        "its scales for inputs": any(x.has_input_scale or x.static_inputs for x in schemes),
+        "its scales for the KV cache": contents.kv_strategy,
+        "--max-kl": options.max_kl is not None,
+    }
+    report.skipped += [f"{x}: only a run could judge by that" for x in unchecked if unchecked[x]]
+    return not any(unchecked.values())

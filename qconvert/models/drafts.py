@@ -65,6 +65,9 @@ def draft_blueprint(checkpoint: Checkpoint, method: str) -> Blueprint:
     tensors |= lacking_tensors(tensors, "layers", layers, settings)
     if "fc.weight" not in tensors and "use_aux_hidden_state" not in str(checkpoint.config):
         tensors["fc.weight"] = hidden, hidden
+    tokens = count_of(checkpoint.config, "draft_vocab_size")
+    if 0 < tokens < count_of(settings, "vocab_size"):  # so the target's head cannot serve
+        tensors |= {"lm_head.weight": (tokens, hidden), "d2t": (tokens,)}
     if not settings.get("kv_lora_rank"):
         tensors |= dict(_usual_layers(settings, method, tensors))
     return Blueprint(

@@ -53,7 +53,9 @@ def lay_out(checkpoint: Checkpoint, naming: Naming, served_roles: ServedRoles) -
     others = sorted(shapes.keys() - linears.keys(), key=natural_order)
     layout = Layout(
         model_type=str(checkpoint.config.get("model_type")),
-        architectures=architectures_in(checkpoint.config, blueprint.architecture),
+        architectures=architectures_in(
+            {} if blueprint.draft else checkpoint.config, blueprint.architecture
+        ),
         naming=naming,
         stacks=stacks,
         stored=dict(stored),

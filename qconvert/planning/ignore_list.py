@@ -16,6 +16,7 @@ from qconvert.models import roles
 from qconvert.models.layout import Layout, Linear, Stack
 from qconvert.models.names import is_mtp, is_within, split_block_name
 from qconvert.planning.exact_entries import all_names, exact, unlisted
+from qconvert.servers.vllm.drafts import draft_entries
 from qconvert.servers.vllm.modules import is_table
 
 _USUAL_TOWERS = ("visual", "vision_tower", "vision_model")
@@ -35,6 +36,10 @@ def describe_quantization(
     for module, scheme in schemes.items():
         if scheme != main or module == layout.head:  # the class `Linear` does not cover a head
             named[scheme].append(module)
+    if layout.blueprint.draft:
+        by_scheme = {x: draft_entries(layout, members) for x, members in named.items()}
+        by_scheme[main] = ["Linear"]
+        return compressed_tensors.build(by_scheme, draft_entries(layout, plain), kv_cache)
     names = all_names(layout)
     targets = {x: exact(_targets(layout, members), members, names) for x, members in named.items()}
     targets[main] = [*targets.pop(main, []), "Linear"]

@@ -51,7 +51,8 @@ def estimate_needs(plan: Plan, tokens: int, verifies: bool) -> Needs:
         weights = sum(spec.size for spec in specs.values())
         phases.append(_RUNTIME_BYTES + 4 * weights + _refining_bytes(plan, tokens))
     if verifies:  # comparing holds both heads and three forms of a block; generating, some blocks
-        head = specs[layout.embedding_tensor].nbytes
+        table = specs.get(layout.embedding_tensor)  # a draft may use its target's
+        head = table.nbytes if table else 0
         resident = min(_RESIDENT_BYTES, plan.source.nbytes)
         phases.append(_RUNTIME_BYTES + head + max(head + 3 * block, resident))
     download = plan.source.bytes_to_download

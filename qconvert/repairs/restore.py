@@ -77,7 +77,8 @@ def restore_fixed(state: RepairState, reference: Checkpoint, original: Layout) -
     tables = (checkpoint, layout.embedding_tensor), (reference, original.embedding_tensor)
     if len({x.specs[name].shape if name in x.specs else None for x, name in tables}) > 1:
         return  # then nothing tells whether it is rotated
-    is_rotated = find_rotation(*tables[0], *tables[1]) is not None
+    has_table = layout.embedding_tensor in checkpoint.specs  # a draft may use its target's
+    is_rotated = has_table and find_rotation(*tables[0], *tables[1]) is not None
     originals = layout.naming.by_neutral(reference.specs)
     faults = check_fixed(state.contents, reference, is_rotated), check_complete(checkpoint, layout)
     restored = {

@@ -12,7 +12,12 @@ REPORT_FORMAT = 1
 Verdict = Literal["pass", "fail", "incomplete"]
 EXIT_STATUS: dict[Verdict, int] = {"pass": 0, "fail": 1, "incomplete": 3}
 # Warnings that say nothing against the checkpoint, but leave open whether it is served rightly.
-_LEAVE_OPEN = ("platform-kernel-wrong", "server-other-model", "architecture-unlisted")
+_LEAVE_OPEN = (
+    "platform-kernel-wrong",
+    "server-other-model",
+    "architecture-unlisted",
+    "draft-unconfirmed",
+)
 
 
 def now() -> str:

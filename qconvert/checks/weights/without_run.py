@@ -67,6 +67,9 @@ def compare_tensors(contents: Contents, reference: Checkpoint, serving: Serving)
         most = thresholds.QUANTIZED_ERROR if scheme.is_sub_byte else thresholds.WEIGHT_SCALE_ERROR
         if f"{module}.weight" not in far and (module not in alike or alike[module].error > most):
             result.unjudged.append(f"{module}.weight")
+    head = f"{layout.head}.weight"  # where it is lost, a server takes another table in its place
+    is_lost = head in reference.specs and layout.head not in layout.other_matrices
+    result.unjudged.extend([head] * is_lost)
     return result
 
 

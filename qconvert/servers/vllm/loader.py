@@ -15,6 +15,7 @@ from qconvert.models.sections import architectures_in
 from qconvert.models.tasks import for_its_task
 from qconvert.servers.vllm.architectures.runner import is_pooling
 from qconvert.servers.vllm.architectures.table import Architecture, architecture_named
+from qconvert.servers.vllm.drafts import draft_architecture
 from qconvert.servers.vllm.stored_forms import found_arrangement
 
 _GATE_AND_UP = {"gate_proj": 0, "w1": 0, "up_proj": 1, "w3": 1}  # of an expert
@@ -43,6 +44,8 @@ def split_experts(checkpoint: Checkpoint, in_fp8: bool = False) -> Checkpoint:
 
 
 def _architecture(checkpoint: Checkpoint, naming: Naming) -> Architecture:
+    if naming.blueprint.draft:
+        return draft_architecture(naming.blueprint)
     return architecture_named(architectures_in(checkpoint.config, naming.blueprint.architecture))
 
 

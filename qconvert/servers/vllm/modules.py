@@ -16,6 +16,7 @@ from qconvert.servers.vllm.architectures.table import (
     Module,
     architecture_named,
 )
+from qconvert.servers.vllm.drafts import draft_schemes
 
 SIGLIP_MULTIPLE = 64  # vLLM builds SigLIP's MLP in 16 bits unless both its sizes divide by this
 EMBEDDING, LM_HEAD = "VocabParallelEmbedding", "ParallelLMHead"
@@ -126,6 +127,8 @@ def needs_no_entry(layout: Layout, module: str) -> bool:
 
 def declared_schemes(layout: Layout, declared: Quantization) -> dict[str, Scheme]:
     """The modules that the config quantizes, matched under vLLM's names as vLLM matches them."""
+    if layout.blueprint.draft:
+        return draft_schemes(layout, declared)
 
     @cache
     def renamed(unseen: int) -> Quantization:

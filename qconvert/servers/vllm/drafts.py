@@ -1,0 +1,105 @@
+"""How vLLM serves a draft model: which it takes quantized, and what it calls their modules."""
+
+import json
+import re
+import shlex
+from collections.abc import Iterable, Iterator, Sequence
+
+from qconvert import rules
+from qconvert.checkpoint.json_files import loosely
+from qconvert.checkpoint.quantization.declared import Quantization
+from qconvert.checkpoint.read import Checkpoint
+from qconvert.errors import QconvertError
+from qconvert.findings import Finding
+from qconvert.formats.schemes import Scheme
+from qconvert.models.blueprint import Blueprint, UnsupportedLayout
+from qconvert.models.drafts import AS_IT_IS
+from qconvert.models.layout import Layout
+from qconvert.servers.base import Release
+from qconvert.servers.vllm.architectures.table import LINEAR, Architecture, architecture_named
+
+# vLLM's files whose layers and `fc` follow the draft's own config (`get_draft_quant_config`), each
+# with the oldest release that was read. Others follow the target's, or have further matrices.
+_QUANTIZED_SINCE = {
+    **dict.fromkeys(["llama_eagle", "mistral_eagle", "cohere_eagle"], Release(0, 32)),
+    **dict.fromkeys(["llama_eagle3", "qwen3_eagle3", "deepseek_eagle3"], Release(0, 32)),
+    "qwen3_dflash": Release(0, 35),
+}
+_TARGETS_LAYERS = 9999  # a draft's layers are numbered on from the target's, which is not known
+_USUAL_TOKENS = 3
+
+
+def _file_of(blueprint: Blueprint) -> str:
+    path = architecture_named((blueprint.architecture,)).row.get("class", "")
+    return str(path.rpartition(".")[0].rpartition(".")[2])
+
+
+def draft_architecture(blueprint: Blueprint) -> Architecture:
+    """Raises UnsupportedLayout for one that is to be served as it is."""
+    if _file_of(blueprint) not in _QUANTIZED_SINCE:
+        name = blueprint.architecture
+        raise UnsupportedLayout(
+            f"vLLM is not known to serve the draft {name} quantized; {AS_IT_IS}"
+        )
+    return architecture_named((blueprint.architecture,))
+
+
+def check_draft_release(blueprint: Blueprint, server: Release) -> Iterator[Finding]:
+    if blueprint.draft and server < (since := _QUANTIZED_SINCE[_file_of(blueprint)]):
+        message = f"{server} is not known to serve {blueprint.architecture} quantized; {since} does"
+        yield rules.finding("draft-unconfirmed", "architectures", message)
+
+
+def draft_entries(layout: Layout, modules: Iterable[str]) -> list[str]:
+    """For `ignore` or `targets`. They hold no layer's number, which depends on the target."""
+    chosen, ends = set(modules), set[str]()
+    for module in chosen:
+        linear = layout.linears.get(module)
+        alike = {k for k, x in layout.linears.items() if linear and _leaf(k) == _leaf(module)}
+        if not alike <= chosen:
+            message = f"{_leaf(module)} would differ between the draft's layers"
+            raise QconvertError(message, "ignore it in all of them: vLLM numbers them anew")
+        ends |= {_leaf(module), _leaf(linear.fused_name if linear else module)}
+    return [rf"re:(.*\.)?{re.escape(end)}$" for end in sorted(ends)]
+
+
+def _leaf(module: str) -> str:
+    return module.rpartition(".")[2]
+
+
+def draft_schemes(layout: Layout, declared: Quantization) -> dict[str, Scheme]:
+    """The modules that the config quantizes. vLLM renames none of its entries."""
+    found = {}
+    for stored in (*layout.linears, *layout.other_matrices):
+        if stored == layout.head:
+            found[stored] = declared.scheme_of(stored, stored, "ParallelLMHead")
+        elif linear := layout.linears.get(stored):
+            owner = f"model.layers.{_TARGETS_LAYERS + linear.layer}"
+            if not (
+                _file_of(layout.blueprint) == "qwen3_eagle3" and linear.role.fused == "qkv_proj"
+            ):
+                owner += f".{stored.rsplit('.', 2)[1]}"
+            names = (f"{owner}.{_leaf(x)}" for x in (stored, linear.fused_name))
+            found[stored] = declared.scheme_of(next(names), next(names), LINEAR)
+        elif stored != layout.embeddings:
+            found[stored] = declared.scheme_of(f"model.{stored}", f"model.{stored}", LINEAR)
+    return {name: scheme for name, scheme in found.items() if scheme}
+
+
+def draft_command(
+    checkpoint: Checkpoint, method: str, tp: int, needed: tuple[Sequence[str], Sequence[str]]
+) -> str:
+    """Only the format of the speculators library names the target."""
+    variables, flags = needed
+    config, place = checkpoint.config, checkpoint.location
+    stated = loosely(config, "speculators_config", dict)
+    target = loosely(loosely(stated, "verifier", dict), "name_or_path", str)
+    proposals = (x for x in loosely(stated, "proposal_methods", list) if isinstance(x, dict))
+    block = loosely(config, "block_size", int)
+    usual = block - 1 if method == "dflash" and block > 1 else _USUAL_TOKENS
+    tokens = loosely(next(proposals, {}), "speculative_tokens", int) or usual
+    settings = {"method": method, "model": place.name, "num_speculative_tokens": tokens}
+    settings |= {"revision": place.revision} if place.revision else {}
+    words = [*variables, "vllm", "serve", target if re.match(r"[\w/]", target) else "TARGET_MODEL"]
+    words += ["--tensor-parallel-size", str(tp)] * (tp > 1)
+    return shlex.join([*words, *flags, "--speculative-config", json.dumps(settings)])
