@@ -73,11 +73,13 @@ def _quantize_and_verify(
     """Returns the output that was made without audio."""
     source = built.folder
     options: dict[str, Any] = {k: x for k, x in vars(settings).items() if k != "damage"}
-    with _stage("plan", result):
-        _expect(qconvert.plan(source, **options), result, "pass")
     runs: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {"": ({}, {})}
-    if entry.kind == "audio" and built.takes_audio:
+    if built.takes_audio:
         runs[" with audio"] = audio_options(write_sounds(work / "sounds", 3))
+        if settings.scheme == "nvfp4":  # which is refused without audio
+            runs = {"": runs[" with audio"]}
+    with _stage("plan", result):
+        _expect(qconvert.plan(source, **options | runs[""][0]), result, "pass")
     for label, (calibration, evaluation) in runs.items():
         output = work / f"quantized{label}".replace(" ", "-")
         if not result.failure:
