@@ -71,7 +71,7 @@ def _process(
     has_request = request and (processor.chat_template or not needs_template)
     if request and has_request and (is_encoded or row.is_transcription):
         known = {"model_id": checkpoint.name, "sampling_rate": rate, "format": ["wav"]}
-        inputs = dict(request(audio, **_asked_by(request, row, known)))
+        inputs = dict(request(audio, return_tensors="pt", **_asked_by(request, row, known)))
     elif is_encoded:
         asked = _asked_by(processor.__call__, row, {})
         inputs = dict(processor(audio=audio, sampling_rate=rate, return_tensors="pt", **asked))

@@ -97,7 +97,8 @@ class Block:
         for experts in self.experts:
             experts.stay_loaded = False
         unload_linears(self.module)
-        empty = {name: tensor.to("meta") for name, tensor in self.module.named_parameters()}
+        # A streamed table of embeddings has a parameter without values, which no file restores.
+        empty = {name: x.to("meta") for name, x in self.module.named_parameters() if x.numel()}
         self.module.load_state_dict(empty, strict=False, assign=True)
         self._is_loaded = False
 

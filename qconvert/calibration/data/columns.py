@@ -68,7 +68,7 @@ DOCUMENTS = (
 KNOWN = frozenset(
     (*CONVERSATION, *HISTORY, *SYSTEM, *PROMPT, *REQUEST, *REPLY, *SPEAKER, *TEXT, *IMAGES)
 )
-HEADINGS = KNOWN.union(LAST_RESORT)
+HEADINGS = KNOWN.union(LAST_RESORT, AUDIO, ("transcription", "transcript"))
 # Such a column tells of the row, and holds nothing that a model is shown.
 _ABOUT_THE_ROW = re.compile(
     r"(^|_)(id|url|link|source|title|name|path|file|author|licen[cs]e|date|time|timestamp|info"

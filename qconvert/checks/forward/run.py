@@ -154,14 +154,11 @@ def find_damage(
 def _judge_loss(context: ForwardContext, comparison: Comparison) -> str:
     """Returns the remedy for a loss on images."""
     report, contents, damaged = context.report, context.contents, context.first_damaged
+    # Given noise in place of speech, a sound decoder is unsure, and small errors change its mind.
+    is_telling = context.transcripts or not contents.layout.blueprint.encoded
     if comparison.reference is None:
         vocabulary = comparison.subject.text_config.vocab_size
-        # Text beside noise, in place of speech, is as unlikely to a sound decoder as to any.
-        if (
-            context.transcripts
-            or not contents.layout.blueprint.encoded
-            or report.metrics["flat_share"]
-        ):
+        if is_telling or report.metrics["flat_share"]:
             report.findings += quality.check_alone(report.metrics, vocabulary)
         return ""
     causes: dict[str, float] = {}
@@ -170,7 +167,7 @@ def _judge_loss(context: ForwardContext, comparison: Comparison) -> str:
         if floor is not None:
             report.breakdown["causes"], report.metrics["noise_floor_kl"] = causes, floor
     fix = quality.remedy(contents, context.serving, causes, comparison.stages)
-    report.findings += quality.check_loss(report.metrics, damaged, fix)
+    report.findings += quality.check_loss(report.metrics, damaged, fix) if is_telling else []
     fix = quality.image_remedy(contents, context.serving, fix)
     if with_images := [
         comparison.scores[x] for x in comparison.cases if isinstance(x.sample, ImageSample)
