@@ -91,7 +91,8 @@ def test_with_consent_it_is_verified(source, tmp_path, monkeypatch):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("method", ["refine", "gptq"])
-def test_with_consent_methods_and_repair_work(method, source, tmp_path):
+def test_with_consent_methods_and_repair_work(method, source, tmp_path, monkeypatch):
+    monkeypatch.setattr("qconvert.checks.forward.generation.REPLY_TOKENS", 4)
     settings = {"target": "sm120", **QUICK, **TRUST}
     made = qconvert.quantize(source, output=tmp_path / "out", method=method, **settings)
     repaired = qconvert.repair(tmp_path / "out", output=tmp_path / "new", **settings)

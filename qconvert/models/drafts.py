@@ -34,7 +34,7 @@ def draft_method(checkpoint: Checkpoint) -> str | None:
         return "dflash"
     # It joins the target's hidden states, or those and the embeddings, into one.
     fc = matrices({k: x for k, x in specs.items() if k.startswith(("fc.", "model.fc."))})
-    joins = any(x[0] == text_section(config).get("hidden_size") < x[1] for x in fc.values())
+    joins = any(x[0] == count_of(text_section(config), "hidden_size") < x[1] for x in fc.values())
     if joins or any(map(_ONLY_LAYER.match, specs)):
         if any(re.search(r"^midlayer\.|layers\.0\.hidden_norm\.", x) for x in specs):
             return "eagle3"

@@ -44,6 +44,8 @@ def guess_blueprint(checkpoint: Checkpoint, why: str, remedy: str) -> Blueprint:
     for name, shape in shapes.items():
         if (place := split_block_name(name)) and not _TOWER.search(place.prefix):
             runs[place.prefix] += shape[0] * shape[1]
+    if decoders := {k: x for k, x in runs.items() if "encoder" not in k}:
+        runs = Counter(decoders)
     outside = {k: x for k, x in shapes.items() if not (split_block_name(k) or _TOWER.search(k))}
     if not runs or not outside:
         raise UnsupportedLayout(f"{why} ({remedy}), and its names show no blocks or no embeddings")
@@ -112,11 +114,12 @@ def lacking_tensors(
     for layer, own in enumerate(held):
         larger = (x for x in held if own.keys() < x.keys() and kinds[frozenset(own)] == 1)
         whole = min(larger, key=len, default=own)
-        lost = [whole[x] for x in whole if x not in own]
-        # Some first blocks do without a norm, or without what later ones read from the first.
-        is_usual = layer == 0 and own and (len(lost) > 1 or all(len(x) == 1 for x in lost))
+        lost = [x for x in whole if x not in own]
+        # A layer may do without a whole part, and the first without a norm.
+        is_part = len({x.rpartition(".")[0] for x in lost}) > 1
+        is_usual = own and (is_part or (layer == 0 and all(len(whole[x]) == 1 for x in lost)))
         for path, shape in (own if is_usual else whole).items():
-            count = max(numbers[layer], stated, 1) if "experts.E." in path else 1
+            count = (stated or numbers[layer] or 1) if "experts.E." in path else 1
             paths = (path.replace("experts.E.", f"experts.{x}.") for x in range(count))
             wanted |= {f"{prefix}.{layer}.{x}": shape for x in paths}
     scaled = (x.removesuffix("_scale") for x in tensors if x.endswith(".weight_scale"))
@@ -163,8 +166,11 @@ def _roles(
     owner: str, members: Shapes, hidden: int, settings: Mapping[str, Any]
 ) -> dict[str, Role]:
     """Of the matrices in one module."""
+    if "router" in owner:
+        return dict.fromkeys(members, Role(roles.GATES, "none"))
     outputs = [x for x, shape in members.items() if shape[0] == hidden and _OUTPUT.search(x)]
-    if any(_OUTPUT.search(x) and shape[0] != hidden == shape[1] for x, shape in members.items()):
+    is_turned = (_OUTPUT.search(x) and shape[1] == hidden for x, shape in members.items())
+    if len(members) > 1 and not outputs and any(is_turned):
         return {}  # they are stored as [in, out]
     if not outputs or len(members) < 2:  # such as a router, which has a row for each expert
 

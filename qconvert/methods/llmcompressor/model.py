@@ -1,6 +1,7 @@
 """The whole model in memory, padded as planned, in the form that llmcompressor works on."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +55,10 @@ def empty_network(
     if not network._no_split_modules:  # a model's own code need not name its blocks
         blocks = map(network.get_submodule, plan.layout.blueprint.blocks)
         network._no_split_modules = sorted({type(x).__name__ for x in blocks})
+    for name, module in network.named_modules():
+        if isinstance(module, torch.nn.ModuleList) and name.endswith(".experts"):
+            owner = network.get_submodule(name.rpartition(".")[0])
+            owner.register_forward_pre_hook(partial(_show_to_each, module))
     if network._supports_sdpa:
         network.set_attn_implementation("sdpa")
     text = network.config.get_text_config()
@@ -84,6 +89,12 @@ def _unsuited(plan: Plan, why: str) -> QconvertError:
     return QconvertError(
         f"llmcompressor cannot take {plan.source.name}: {why}", "use --method refine"
     )
+
+
+def _show_to_each(experts: Any, owner: Any, given: tuple[torch.Tensor, ...]) -> None:
+    """As llmcompressor does for the families that it knows: GPTQ zeroes an expert that saw none."""
+    for expert in filter(None, experts):
+        expert(given[0].flatten(0, -2))
 
 
 def load(plan: Plan, padded: Checkpoint, dtype: torch.dtype) -> Loaded:
