@@ -12,7 +12,7 @@ loses far more than plain rounding does. docs/verify.md gives the limits.
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -26,15 +26,13 @@ from qconvert.findings import Finding
 from qconvert.formats.schemes import Scheme
 from qconvert.formats.weight import round_trip
 from qconvert.models import roles
-from qconvert.models.layout import Layout
+from qconvert.models.layout import Layout, Linear
 from qconvert.runtime.weights import Weights
 
 _LAYERS = 8
 _TOKENS = 128
 _ELEMENTS = 1 << 22  # of a matrix: its first rows
 _DIRECTIONS, _RANK, _SPARE_DIRECTIONS, _ITERATIONS = 2, 16, 6, 6
-
-_MATCHED = ("q_proj", "k_proj", "qkv_proj", "q_a_proj", "q_b_proj", "kv_b_proj")
 
 
 @dataclass(frozen=True)
@@ -45,12 +43,14 @@ class Spike:
     `effect` is what the part does to the outputs, over what independent errors as large would do.
     `rest` is the squared error without its strongest directions, over that of nearest rounding.
     `rest_effect` is the effect of that rest, which a solver makes small.
+    `is_matched` says that the weight gives queries or keys.
     """
 
     size: float
     effect: float
     rest: float
     rest_effect: float
+    is_matched: bool = False
 
     @property
     def is_beside_rounding(self) -> bool:
@@ -103,8 +103,18 @@ def measure(
         ours = our_rows(weights, linear.name, cpu)(0, rows)[:, :columns]
         theirs = plain_rows(reference, original, cpu)(0, rows)
         scheme = contents.schemes[linear.name]
-        found[linear.path].append(_find_spike(ours, theirs, torch.cat(seen).float(), scheme))
+        spike = _find_spike(ours, theirs, torch.cat(seen).float(), scheme)
+        is_matched = _is_matched(contents.layout, linear)
+        found[linear.path].append(spike and replace(spike, is_matched=is_matched))
     return found
+
+
+def _is_matched(layout: Layout, linear: Linear) -> bool:
+    """Any input of attention but the values, which follow the keys if they have a matrix."""
+    beside = (x for x in layout.by_block[linear.block] if x.sublayer == linear.sublayer)
+    values = [x for x in beside if x.role.width == "keys"][1:]
+    is_input = linear.role.group == roles.ATTENTION and linear.role.split != "columns"
+    return is_input and linear not in values
 
 
 def _find_spike(ours: Tensor, theirs: Tensor, inputs: Tensor, scheme: Scheme) -> Spike | None:
@@ -180,7 +190,8 @@ def check_fine_tuning(
     found = [x.is_beside_rounding for layers in spikes.values() for x in layers if x]
     # A solver that saw little data may leave a few such. `refine` also makes rows cancel, which
     # shows in queries and keys, and which no input tells.
-    if 2 * sum(found) <= len(found) or all(x.endswith(_MATCHED) for x in paths):
+    are_matched = all(x.is_matched for path in paths for x in spikes[path] if x)
+    if 2 * sum(found) <= len(found) or are_matched:
         paths = []
     sign = "and rounding explains the rest"
     if not paths:

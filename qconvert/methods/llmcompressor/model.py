@@ -50,6 +50,8 @@ def empty_network(
     plan: Plan, configured: Checkpoint, dtype: torch.dtype
 ) -> tuple[Any, dict[str, str]]:
     """Also the stored name of each of its tensors. Refuses a model that cannot fill it."""
+    if any(x.is_shared for x in plan.layout.attention.values()):
+        raise _unsuited(plan, "it runs each block alone, and some read an earlier one's keys")
     network = build_meta_model(configured, dtype)
     loader = Loader(network, plan.layout, Weights(plan.source))
     if not network._no_split_modules:  # a model's own code need not name its blocks
