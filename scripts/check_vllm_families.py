@@ -18,19 +18,13 @@ from typing import Any
 import torch
 from family_cases import CASES, Case, write_broken, write_original, write_quantized
 from torch import Tensor
-from vllm_client import Job, ask_vllm, count_equal_kv_scales
+from vllm_client import Job, ask_vllm, compare_modules, count_equal_kv_scales, run_here
 
 from qconvert.calibration.bundled_images import calibration_image_rows
 from qconvert.calibration.data.rows import image_row
 from qconvert.calibration.image_samples import image_sample, load_processor
 from qconvert.calibration.sample import Sample
 from qconvert.checkpoint.read import open_checkpoint
-from qconvert.checks.contents import Contents, is_plain, read_contents
-from qconvert.models.layout import Linear
-from qconvert.planning.source_model import read_original
-from qconvert.runtime.model import Machine, Model
-from qconvert.runtime.passes import final_states
-from qconvert.runtime.weights import AS_INTENDED, Weights, stored_weights
 
 QUESTION = "What is in this image? Describe it in a few words."
 TEXT = [3 + n * n % 251 for n in range(1, 65)]
@@ -69,14 +63,8 @@ def prepare(case: Case, work: Path) -> Prepared:
 
 
 def our_logits(folder: Path, samples: list[Sample]) -> list[Tensor]:
-    checkpoint = open_checkpoint(folder)
-    if "quantization_config" in checkpoint.config:
-        read = read_contents(checkpoint)
-        weights = stored_weights(read.checkpoint, read.layout, read.schemes, AS_INTENDED)
-    else:
-        weights = Weights(read_original(checkpoint)[0])
-    model = Model(weights, torch.float32, Machine((torch.device("cpu"),)))
-    return [model.logits(final)[:-1] for final in final_states(model, samples, "qconvert")]
+    model, finals = run_here(folder, samples)
+    return [model.logits(final)[:-1] for final in finals]
 
 
 def distance(logprobs: Tensor, logits: Tensor) -> float:
@@ -89,35 +77,6 @@ def distance(logprobs: Tensor, logits: Tensor) -> float:
 def distances(served: dict[str, Any], folder: Path, samples: list[Sample]) -> list[float]:
     pairs = zip(served["answers"], our_logits(folder, samples), strict=True)
     return [distance(torch.tensor(answer["logprobs"]), logits) for answer, logits in pairs]
-
-
-def is_unused(read: Contents, linear: Linear) -> bool:
-    """vLLM does not build a tower's blocks after the one whose output LLaVA takes."""
-    last = read.checkpoint.config.get("vision_feature_layer", -1)
-    return linear.stack.is_tower and linear.layer > linear.stack.layers + last
-
-
-def written_modules(folder: Path) -> dict[str, str]:
-    """By the tensors' types, so that the config has no say in which they are."""
-    read = read_contents(open_checkpoint(folder))
-    return {
-        read.layout.naming.neutral(linear.unit): read.schemes[name].storage
-        for name, linear in read.layout.linears.items()
-        if not is_plain(read.checkpoint, name) and not is_unused(read, linear)
-    }
-
-
-def compare_modules(folder: Path, served: dict[str, Any]) -> tuple[str, list[str]]:
-    written = written_modules(folder)
-    naming = read_contents(open_checkpoint(folder)).layout.naming
-    built = {naming.neutral(name): storage for name, storage in served["quantized"].items()}
-    faults = [
-        f"{name} is written as {written.get(name)}, and built as {built.get(name)}"
-        for name in sorted(written.keys() | built.keys())
-        if written.get(name) != built.get(name)
-    ]
-    kinds = list(built.values())
-    return " and ".join(f"{kinds.count(x)} {x}" for x in sorted(set(kinds))), faults
 
 
 def judge(prepared: Prepared, served: dict[str, Any]) -> bool:

@@ -11,8 +11,10 @@ import traceback
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import vllm
 from PIL import Image
+from vllm.config import PoolerConfig
 from vllm.platforms import current_platform
 
 SETTINGS = {
@@ -50,7 +52,26 @@ def quantized_modules(model: Any) -> dict[str, str]:
     return found
 
 
+def in_order(rows: Any) -> list[list[float]]:
+    return [[row[token].logprob for token in sorted(row)] for row in rows]
+
+
+def hear(llm: Any, request: dict[str, Any]) -> dict[str, Any]:
+    sound = {"audio": (np.array(request["sound"], np.float32), 16_000)}
+    prompt = {
+        "encoder_prompt": {"prompt": "", "multi_modal_data": sound},
+        "decoder_prompt": {"prompt_token_ids": request["tokens"]},
+    }
+    (output,) = llm.generate([prompt], vllm.SamplingParams(max_tokens=1, logprobs=-1))
+    return {"logprobs": in_order(output.outputs[0].logprobs)}
+
+
 def answer(llm: Any, request: dict[str, Any]) -> dict[str, Any]:
+    if "sound" in request:
+        return hear(llm, request)
+    if task := request.get("pooling_task"):
+        (pooled,) = llm.encode([request["prompt"]], pooling_task=task)
+        return {"states": pooled.outputs.data.tolist()}
     sampling = vllm.SamplingParams(
         temperature=0,
         max_tokens=request.get("max_tokens", 1),
@@ -68,7 +89,7 @@ def answer(llm: Any, request: dict[str, Any]) -> dict[str, Any]:
     return {
         "tokens": output.prompt_token_ids,
         "reply": output.outputs[0].text,
-        "logprobs": [[row[token].logprob for token in sorted(row)] for row in rows],
+        "logprobs": in_order(rows),
     }
 
 
@@ -86,8 +107,16 @@ def run(job: dict[str, Any], settings: dict[str, Any]) -> None:
         config = json.loads(Path(job["checkpoint"], "config.json").read_text(encoding="utf-8"))
         # vLLM would start one more Python to look at a class that is not yet imported.
         name, registry = config["architectures"][0], vllm.ModelRegistry
-        registry.register_model(name, registry.models[name].load_model_cls())
-        llm = vllm.LLM(job["checkpoint"], **(SETTINGS | settings | job["settings"]))
+        for each in {
+            name,
+            "TransformersForCausalLM",
+            "TransformersMoEForCausalLM",
+        } & registry.models.keys():
+            registry.register_model(each, registry.models[each].load_model_cls())
+        settings = SETTINGS | settings | job["settings"]
+        if "pooler_config" in settings:
+            settings["pooler_config"] = PoolerConfig(**settings["pooler_config"])
+        llm = vllm.LLM(job["checkpoint"], **settings)
         result["kv_scales"] = llm.apply_model(loaded_kv_scales)[0]
         result["quantized"] = llm.apply_model(quantized_modules)[0]
         result["answers"] = [answer(llm, request) for request in job["requests"]]

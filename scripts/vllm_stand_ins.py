@@ -4,6 +4,7 @@ vLLM still picks each module's scheme, makes its parameters and fills them from 
 Only the product with the loaded weights is replaced.
 """
 
+from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -12,7 +13,11 @@ import torch
 from torch import Tensor
 from vllm.model_executor.kernels import linear
 from vllm.model_executor.kernels.linear.scaled_mm import BlockScaledMMLinearKernel as blocks
-from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
+from vllm.model_executor.layers.fused_moe import (
+    FusedMoEConfig,
+    FusedMoEMethodBase,
+    UnquantizedFusedMoEMethod,
+)
 from vllm.platforms import PlatformEnum
 
 _EXPERTS = "vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe"
@@ -31,8 +36,37 @@ def install() -> dict[str, Any]:
         setattr(module, f"select_{file.partition('_')[2]}_moe_backend", lambda **_: (None, None))
         method = getattr(module, f"CompressedTensors{name}MoEMethod")
         method.process_weights_after_loading = _decode_experts
+    # It refuses experts without a gate, after it has checked all else.
+    FusedMoEConfig.__post_init__ = _but_for_refusals(FusedMoEConfig.__post_init__)
     has_fp8_cache = torch.backends.cpu.get_cpu_capability() == "AVX512"
     return {} if has_fp8_cache else {"kv_cache_dtype": "bfloat16"}
+
+
+def _but_for_refusals(check: Any) -> Any:
+    def lenient(*args: Any) -> None:
+        with suppress(NotImplementedError):
+            check(*args)
+
+    return lenient
+
+
+class GatelessExperts(UnquantizedFusedMoEMethod):
+    """With a squared ReLU, which is all that such experts have so far."""
+
+    is_monolithic = False
+
+    def __init__(self, moe: Any) -> None:
+        FusedMoEMethodBase.__init__(self, moe)
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        assert "relu2" in str(layer.activation).lower()
+
+    def apply(
+        self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **_: Any
+    ) -> Tensor:
+        inner = torch.einsum("th,tkih->tki", x, layer.w13_weight[topk_ids.long()]).relu().square()
+        outer = torch.einsum("tki,tkhi->tkh", inner, layer.w2_weight[topk_ids.long()])
+        return (outer * topk_weights[..., None]).sum(1).to(x.dtype)
 
 
 def _scaled(values: Tensor, scales: Tensor) -> Tensor:
@@ -65,7 +99,9 @@ def _decode_experts(method: Any, layer: Any) -> None:
         weight = _decoded(partial(getattr, layer), matrix).to(method.moe.in_dtype)
         setattr(layer, f"{matrix}_weight", torch.nn.Parameter(weight, requires_grad=False))
     layer.loaded_method = method
-    plain = UnquantizedFusedMoEMethod(method.moe)
+    plain = (UnquantizedFusedMoEMethod if method.moe.is_act_and_mul else GatelessExperts)(
+        method.moe
+    )
     layer._replace_quant_method(plain)
     plain.process_weights_after_loading(layer)
 

@@ -18,13 +18,14 @@ def main() -> None:
     add_arguments(parser)
     parser.add_argument("models", type=Path, help="a folder with a tiny model of each type")
     parser.add_argument("--resume", type=Path, help="a folder that keeps each model's result")
+    parser.add_argument("--output", type=Path, default=FOLDER, help="the folder for the table")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         import_vllm(args.vllm, args.packages, Path(scratch))
         from vllm_models.table import as_text, make_table
 
         table = make_table(args.models, args.resume)
-    file = FOLDER / f"{table['vllm']}.json"
+    file = args.output / f"{table['vllm']}.json"
     file.write_text(as_text(table), encoding="utf-8")
     print(file)
 

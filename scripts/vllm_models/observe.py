@@ -363,8 +363,6 @@ def _modules(
         }
         if row["asks"] == "Linear":
             row["fails"] = [x for x in each.tried if x not in loads]
-        elif not row["asks"]:
-            row["decodes"] = loads
         for name in (x for x, y in each.matrices.items() if y.ndim == 2):
             numbering = {"numbering": _numbering(built, each, name, blocks)}
             first = rows.setdefault(pattern_of(name.removesuffix(".weight")), row | numbering)

@@ -1,6 +1,6 @@
 """The KV-cache scheme against the stored scales. vLLM takes 1.0 for any that it cannot find."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from qconvert import rules
 from qconvert.checkpoint.floats import read_floats
@@ -36,9 +36,27 @@ def check_kv_scales(contents: Contents, kv_cache_dtype: str) -> Iterator[Finding
         if kind != "q" and (module, kind) not in found and not (is_shared and in_use):
             yield _missing(contents, module, kind, in_use, list(found.values()))
     readable = [name for name in found.values() if specs[name].dtype in FLOAT_DTYPES]
+    yield from _check_shared(contents, {at: x for at, x in found.items() if x in readable})
     if readable and all((read_floats(contents.checkpoint, name) == 1).all() for name in readable):
         message = "every KV scale is 1.0, so they were probably never calibrated"
         yield rules.finding("kv-scale-uncalibrated", readable[0], message)
+
+
+def _check_shared(contents: Contents, found: Mapping[tuple[str, str], str]) -> Iterator[Finding]:
+    """vLLM decodes a shared cache by the scales of the layer that reads it."""
+    attention = contents.layout.attention
+    if not any(x.is_shared for x in attention.values()):
+        return
+    values = {at: read_floats(contents.checkpoint, x).ravel().tolist() for at, x in found.items()}
+    written = [(kind, x) for (module, kind), x in values.items() if not attention[module].is_shared]
+    for (module, kind), name in found.items():
+        if (
+            attention[module].is_shared
+            and kind != "q"
+            and (kind, values[module, kind]) not in written
+        ):
+            message = f"{name} is unlike the {kind}_scale of every layer whose cache it may read"
+            yield rules.finding("kv-scale-unshared", name, message)
 
 
 def _missing(

@@ -6,10 +6,11 @@ from qconvert import rules
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.findings import Finding
 from qconvert.formats.schemes import SCHEMES, Scheme
-from qconvert.models.layout import Layout, Linear
+from qconvert.models.layout import Layout, Linear, grouped
 from qconvert.servers.base import Release
 from qconvert.servers.versions import parse_server
 from qconvert.servers.vllm.architectures.names import is_same_but_for_wrappers, pattern_of
+from qconvert.servers.vllm.architectures.runner import is_pooling
 from qconvert.servers.vllm.architectures.table import Architecture, read_table
 from qconvert.servers.vllm.kv_cache import KINDS, scale_name, written_scale
 from qconvert.servers.vllm.modules import architecture_of, loads
@@ -17,7 +18,6 @@ from qconvert.servers.vllm.stored_forms import unusual_form
 from qconvert.servers.vllm.versions import NEWEST
 
 _SERVER = f"vLLM {NEWEST.version}"
-_POOLING_FILE = "modules.json"  # with it, vLLM makes an embedder of a class that generates
 
 
 def check_listed(architecture: Architecture, server: Release) -> Iterator[Finding]:
@@ -69,7 +69,7 @@ def check_loader(
 def check_names(checkpoint: Checkpoint, layout: Layout) -> Iterator[Finding]:
     """transformers finds tensors under more names than vLLM does."""
     architecture = architecture_of(layout)
-    if architecture.runner != "generate" or _POOLING_FILE in checkpoint.location.files:
+    if architecture.runner != "generate" or is_pooling(checkpoint):
         return
     row = architecture.row
     for built, stack in layout.stacks.items():
@@ -90,7 +90,7 @@ def check_names(checkpoint: Checkpoint, layout: Layout) -> Iterator[Finding]:
 def check_stored_experts(stored: Container[str], layout: Layout) -> Iterator[Finding]:
     """Of those that are stored one by one. `stored` are the names in the files."""
     firsts = [x for group in layout.served_groups.values() for x in group if x.expert == 0]
-    for linear in {x.unit: x for x in reversed(firsts)}.values():
+    for linear, *_ in grouped(firsts, lambda x: x.unit).values():
         names = (f"{linear.name}.{suffix}" for suffix in ("weight", "weight_packed"))
         if any(x in stored for x in names):
             yield from _check_split(layout, linear)
