@@ -99,6 +99,15 @@ def test_with_consent_methods_and_repair_work(method, source, tmp_path, monkeypa
     assert (made.verdict, repaired.verdict) == ("pass", "pass")
 
 
+@pytest.mark.sweep
+def test_a_batch_quantizes_anew_once_it_has_consent(source, tmp_path):
+    recipe = tmp_path / "recipe.yaml"
+    recipe.write_text(f"model: {source}\ntarget: sm120\nverify:\n  static: true\n")
+    for consent, verdict in (({}, "incomplete"), (TRUST, "pass")):
+        (job,) = qconvert.run(recipe, output=tmp_path / "runs", **consent).jobs
+        assert (job.steps[0], job.report.verdict) == ("quantize", verdict)
+
+
 def test_changed_code_is_built_anew(source, tmp_path):
     changed = altered(source, tmp_path / "changed")
     code = (source / "own.py").read_text()

@@ -18,7 +18,7 @@ from qconvert.checkpoint.borrowed_files import locate_tokenizer
 from qconvert.checkpoint.card import CARD_FILE
 from qconvert.checkpoint.digests import checksum, digest, files_content
 from qconvert.checkpoint.fingerprint import source_of
-from qconvert.checkpoint.loader_files import needed_files
+from qconvert.checkpoint.loader_files import needed_files, settings_of
 from qconvert.checkpoint.location import Location, is_hub_id, list_files, locate, with_linked_files
 from qconvert.checkpoint.read import (
     INDEX_FILE,
@@ -116,6 +116,10 @@ def build_key(job: Job, sources: Sources) -> str:
         "samples": options.num_samples,
         "seq_len": options.max_seq_len,
     }
+    # Consent changes the plan only for a model with code of its own.
+    place = locate(sources.model(job.source).name) if options.trust_remote_code else None
+    if place and "auto_map" in settings_of(place, "config.json"):
+        given["trust_remote_code"] = True
     return digest(version.__version__, given)
 
 

@@ -55,6 +55,7 @@ def identity(request: BuildRequest) -> dict[str, Any]:
     options["tokenizer"] = request.record.borrowed
     if plan.needs_calibration:
         options["calibration"] = rows_digest(request.rows)
+    if plan.needs_calibration or plan.layout.blueprint.has_own_code:
         options["trust_remote_code"] = request.options.trust_remote_code
     if plan.method.recipe:
         options["method"] = checksum(plan.method.recipe.path)
