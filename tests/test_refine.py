@@ -58,7 +58,7 @@ def scaled_paths(plan, folds):
     return {x.path for x, axis in axes.items() if axis and (axis.scale != 1).any()}
 
 
-@pytest.mark.parametrize("family", [*tiny.FAMILIES, *families.ALL])
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, "cohere", *families.ALL])
 def test_every_fold_leaves_the_function_alone(family, model_of, family_of, tmp_path, monkeypatch):
     monkeypatch.setattr("qconvert.methods.refine.smoothing._LEAST_TOKENS", 8)
     model = family_of(family) if family in families.ALL else model_of(family)
@@ -79,7 +79,6 @@ def test_every_fold_leaves_the_function_alone(family, model_of, family_of, tmp_p
     ("family", "changes", "kept"),
     [
         ("olmo2", {}, {"self_attn.o_proj", "mlp.down_proj"}),  # norms follow the layers
-        ("cohere", {}, {"self_attn.o_proj", "mlp.down_proj"}),  # one norm feeds both halves
         ("olmo", {"clip_qkv": 8.0}, {"mlp.down_proj"}),  # v is clamped; norms have no weight
     ],
 )
