@@ -33,7 +33,7 @@ def check_guessed(layout: Layout) -> Iterator[Finding]:
 def check_complete(checkpoint: Checkpoint, layout: Layout) -> Iterator[Finding]:
     blueprint, stored = layout.blueprint, layout.stored
     lost = [x for x in blueprint.multimodal if _is_lost(layout, x)]
-    yield from (_lost_part(layout, part) for part in lost)
+    yield from (_lost_part(checkpoint, layout, part) for part in lost)
     at_hand = {original for copy, original in blueprint.tied.items() if copy in stored}
     for name, shape in _expected(blueprint, stored):
         if name in stored:
@@ -54,13 +54,17 @@ def _is_lost(layout: Layout, part: str) -> bool:
     return bool(needed) and layout.stored.keys().isdisjoint(own)
 
 
-def _lost_part(layout: Layout, part: str) -> Finding:
-    stacks = layout.blueprint.stacks
+def _lost_part(checkpoint: Checkpoint, layout: Layout, part: str) -> Finding:
+    stacks, name = layout.blueprint.stacks, part.removeprefix(f"{layout.blueprint.base_prefix}.")
+    ends = tuple(x.removeprefix(part) for x in layout.blueprint.tensors if is_within(x, part))
+    moved = (x for x in checkpoint.specs if name in x and x.endswith(ends))
+    if found := next((x for x in moved if not layout.naming.place(x)), None):
+        message = f"{part} is missing: it has names such as {found}, which no server looks for"
+        return rules.finding("tensor-missing", part, message, "give them the original's names")
     fix = "run `qconvert repair` with --reference, which restores it"
     if any(x.modality == "vision" and is_within(x.prefix, part) for x in stacks):
         message = "config.json describes a vision tower, but none of its tensors is stored"
         return rules.finding("tensor-missing", "vision_config", message, fix)
-    name = part.removeprefix(f"{layout.blueprint.base_prefix}.")
     message = f"{name} is missing: no image or sound can reach the decoder"
     return rules.finding("tensor-missing", name, message, fix)
 

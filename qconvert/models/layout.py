@@ -246,6 +246,8 @@ class Layout:
 
     def stack_of(self, name: str) -> Stack | None:
         """The run of blocks that a tensor or a module lies in."""
+        if linear := self.linears.get(name):
+            return linear.stack
         place = split_block_name(f"{name}.weight")  # a block's own name counts too
         return self._by_prefix.get(place.prefix) if place else None
 

@@ -54,18 +54,20 @@ def naming_of(checkpoint: Checkpoint) -> Naming:
         raise InvalidModel(found.why)
     if isinstance(found, Unbuilt) and found.is_refused:
         raise UnsupportedLayout(found.why)
-    return Naming(found if isinstance(found, Blueprint) else _guessed(checkpoint, found))
+    return Naming(
+        found if isinstance(found, Blueprint) else _guessed(checkpoint, found), checkpoint.specs
+    )
 
 
 def any_naming(checkpoint: Checkpoint) -> Naming:
     """For the checks that also serve a checkpoint that cannot be laid out."""
     found = find_blueprint(checkpoint)
     if isinstance(found, Blueprint):
-        return Naming(found)
+        return Naming(found, checkpoint.specs)
     try:
-        return Naming(_guessed(checkpoint, found))
+        return Naming(_guessed(checkpoint, found), ())
     except UnsupportedLayout:
-        return Naming(Blueprint("", {}, [], [], Modules("", None), why_guessed=found.why))
+        return Naming(Blueprint("", {}, [], [], Modules("", None), why_guessed=found.why), ())
 
 
 def takes_audio(checkpoint: Checkpoint) -> bool:
@@ -103,7 +105,7 @@ def find_blueprint(checkpoint: Checkpoint) -> Blueprint | Unbuilt:
 
 def _fits(checkpoint: Checkpoint, blueprint: Blueprint) -> bool:
     """A class may share its name with one that came with the model, and have other tensors."""
-    naming = Naming(blueprint)
+    naming = Naming(blueprint, checkpoint.specs)
     paths = {x.path for x in map(split_block_name, blueprint.tensors) if x}
     weights = (x for x in checkpoint.stored.specs if x.endswith(".weight"))
     in_blocks = ((x, place.path) for x in weights if (place := split_block_name(x)))

@@ -1,7 +1,7 @@
 """Tensor names. One module has three spellings: on disk, in transformers and in the server."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from qconvert.models.blueprint import Blueprint, Renaming
@@ -68,9 +68,9 @@ class Place(NamedTuple):
 class Naming:
     """Applies transformers' rules for stored names, as its `rename_source_key` does."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
+    def __init__(self, blueprint: Blueprint, stored: Collection[str]) -> None:
         self.blueprint = blueprint
-        self._rules = [(x, re.compile(x.pattern)) for x in blueprint.renamings]
+        self._rules = [_for_stored(rule, stored) for rule in blueprint.renamings]
         prefix = f"{blueprint.base_prefix}."
         self._is_bare = not any(name.startswith(prefix) for name in blueprint.tensors)
         self._places: dict[str, Place | None] = {}
@@ -117,7 +117,7 @@ class Naming:
     def _renamed(self, name: str) -> str:
         for rule, pattern in self._rules:
             if not rule.operations and (found := _applied(rule, pattern, name)):
-                name = found[0][0]
+                name = found[0][found[1]]
         return name
 
     def _place(self, name: str) -> Place | None:
@@ -168,6 +168,16 @@ class Naming:
                 return Place(name, (name,)) if is_held else None
             number -= experts.number
         return None
+
+
+def _for_stored(rule: Renaming, stored: Collection[str]) -> tuple[Renaming, re.Pattern[str]]:
+    """A group, such as norm0 to norm1 and norm1 to norm2, holds only if the first is stored."""
+    pattern = re.compile(rule.pattern)
+    if len(rule.targets) > 1 and not rule.operations:
+        matches = filter(None, (_applied(rule, pattern, name) for name in stored))
+        if not any(branch == 0 for _, branch in matches):
+            return rule._replace(scopes=[]), pattern
+    return rule, pattern
 
 
 def _applied(rule: Renaming, pattern: re.Pattern[str], name: str) -> tuple[list[str], int] | None:

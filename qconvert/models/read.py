@@ -7,11 +7,12 @@ from functools import cache
 
 from qconvert.checkpoint.header import natural_order
 from qconvert.checkpoint.read import Checkpoint
-from qconvert.formats.schemes import TensorSpec
+from qconvert.formats.schemes import FLOAT_DTYPES, TensorSpec
 from qconvert.models import roles
 from qconvert.models.blueprint import Blocks, Blueprint, Renaming, UnsupportedLayout
+from qconvert.models.experts import as_stacked
 from qconvert.models.layout import Layout, Linear, Stack
-from qconvert.models.names import Naming, Place, split_block_name, split_expert
+from qconvert.models.names import Naming, Place, block_of, split_block_name, split_expert
 from qconvert.models.roles import Role
 from qconvert.models.sections import architectures_in
 
@@ -38,11 +39,12 @@ def lay_out(checkpoint: Checkpoint, naming: Naming, served_roles: ServedRoles) -
     stacks = _stacks(blueprint, stored)
     widths = _widths(blueprint, places)
     by_block: dict[str, list[tuple[str, Place]]] = defaultdict(list)
+    has_idle = any(form.identities for form in blueprint.experts.values())
+    block_around = cache(block_of)
     for module, shape in shapes.items():
         own = places.get(f"{module}.weight") or places.get(f"{module}.weight_packed")
-        built = own and len(shape) == 2 and split_block_name(own.name)
-        if own and built and not _is_idle_expert(blueprint, own):
-            by_block[built.block].append((module, own))
+        if own and len(shape) == 2 and not (has_idle and _is_idle_expert(blueprint, own)):
+            by_block[block_around(own.name.partition(".experts.")[0])].append((module, own))
     linears = {
         linear.name: linear
         for block, (stack, _) in blueprint.blocks.items()
@@ -63,7 +65,7 @@ def lay_out(checkpoint: Checkpoint, naming: Naming, served_roles: ServedRoles) -
         linears=linears,
         other_matrices={name: shapes[name] for name in others},
     )
-    _refuse_mostly_unknown(layout)
+    _refuse_mostly_unknown(checkpoint, layout)
     return layout
 
 
@@ -192,9 +194,16 @@ def _stored_role(parts: list[Role], rule: Renaming | None) -> Role | None:
     )
 
 
-def _refuse_mostly_unknown(layout: Layout) -> None:
+def _refuse_mostly_unknown(checkpoint: Checkpoint, layout: Layout) -> None:
+    def is_misshapen(module: str) -> bool:
+        """Stacked experts that would have been split otherwise. `completeness` reports them."""
+        name = module if module in checkpoint.specs else f"{module}.weight"
+        stacked = as_stacked(layout.naming, layout.naming.place(name))
+        return stacked is not None and checkpoint.specs[name].dtype in FLOAT_DTYPES
+
     known = sum(x.rows * x.columns for x in layout.linears.values() if not x.stack.is_tower)
-    unknown = {name: math.prod(layout.other_matrices[name]) for name in layout.unknown_matrices()}
+    modules = (x for x in layout.unknown_matrices() if not is_misshapen(x))
+    unknown = {name: math.prod(layout.other_matrices[name]) for name in modules}
     share = sum(unknown.values()) / max(1, known + sum(unknown.values()))
     if share > _UNKNOWN_SHARE:
         raise UnsupportedLayout(

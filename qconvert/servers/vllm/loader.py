@@ -24,9 +24,8 @@ _GATE_AND_UP = {"gate_proj": 0, "w1": 0, "up_proj": 1, "w3": 1}  # of an expert
 @lru_cache(4)  # a run builds several models of one checkpoint
 def read_layout(checkpoint: Checkpoint) -> Layout:
     """Of a view whose experts are split. Raises UnsupportedLayout."""
-    naming = Naming(
-        for_its_task(checkpoint, naming_of(checkpoint).blueprint, is_pooling(checkpoint))
-    )
+    blueprint = for_its_task(checkpoint, naming_of(checkpoint).blueprint, is_pooling(checkpoint))
+    naming = Naming(blueprint, checkpoint.specs)
     served = partial(_served_roles, _architecture(checkpoint, naming), naming)
     return lay_out(checkpoint, naming, served)
 
