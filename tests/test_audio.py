@@ -134,7 +134,10 @@ def test_without_audio_it_passes_and_says_what_went_unchecked(whisper, tiny):
 
 @pytest.mark.parametrize(
     "name",
-    ["decoder.layers.1.encoder_attn.k_proj.weight_scale", "encoder.layers.1.fc1.weight"],
+    [
+        "decoder.layers.1.encoder_attn.k_proj.weight_scale",
+        pytest.param("encoder.layers.1.fc1.weight", marks=pytest.mark.sweep),
+    ],
 )
 def test_a_doubled_tensor_is_caught_without_audio(name, whisper, tiny, tmp_path):
     tensors = load_file(path := copy_of(whisper, tmp_path) / "model.safetensors")
@@ -173,6 +176,7 @@ def test_with_audio_it_has_scales_and_keeps_the_words_private(name, scheme, tiny
     assert "private remark" not in published and str(sounds) not in published
 
 
+@pytest.mark.sweep
 def test_a_server_of_text_alone_gets_scales_and_the_flag_that_keeps_audio_out(tiny, tmp_path):
     settings = {"target": "h100", "kv_cache": "fp8", "without_audio": True, "no_verify": True}
     report = qconvert.quantize(tiny("qwen2_audio"), output=tmp_path / "o", **settings, **SHORT)
