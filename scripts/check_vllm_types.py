@@ -1,6 +1,6 @@
 """Check that real vLLM loads qconvert's output for the sweep's types, or for pretrained models.
 
-.venv/bin/python scripts/check_vllm_types.py PYTHON_WITH_VLLM --models TINY_MODELS gpt_oss ORG/NAME ...
+.venv/bin/python scripts/check_vllm_types.py PYTHON_WITH_VLLM --models TINY_MODELS gpt_oss ORG/NAME
 
 A model passes if vLLM quantizes exactly the modules that were written so, holds exactly our KV
 scales, and computes what qconvert's runtime does: logits, or an encoder's hidden states. Only the
