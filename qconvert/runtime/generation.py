@@ -60,7 +60,12 @@ def generate(
     def cached() -> list[list[int]]:
         model.forget_positions()
         given = {"input_ids": ids, "attention_mask": mask, **inputs}
-        return network.generate(**given, logits_processor=[watch_logits])[:, width:].tolist()
+        try:
+            return network.generate(**given, logits_processor=[watch_logits])[:, width:].tolist()
+        except AttributeError:  # a config may lack a key that only `generate` reads, as Omni's may
+            if inputs:
+                raise
+            return uncached()
 
     def uncached() -> list[list[int]]:
         """Padded on the right, which no earlier token sees."""
