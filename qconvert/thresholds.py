@@ -25,7 +25,7 @@ LARGE_KL = 0.15
 COLLAPSE_KL = 2.0
 
 # An embedder's mean cosine to the reference's vectors. The first three grade a loss.
-HIGH_COSINE = 0.998  # 8 bits leave about this much
+HIGH_COSINE = 0.998  # 8 bits leave a small model a little less
 GOOD_COSINE = 0.99
 LOW_COSINE = 0.95  # paraphrases are about so alike, so ranks begin to change at large
 COLLAPSE_COSINE = 0.5  # unrelated texts are no further apart in many models

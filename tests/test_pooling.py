@@ -223,6 +223,7 @@ def test_another_spelling_of_the_same_pooling_is_no_change(embedder, tmp_path):
     assert not errors(qconvert.verify(copy, reference=embedder[0], static=True))
 
 
+@pytest.mark.sweep
 def test_a_pickled_projection_is_copied_and_never_loaded(embedder, tmp_path):
     source = shutil.copytree(embedder[0], tmp_path / "model")
     (source / "2_Dense/model.safetensors").unlink()
@@ -243,6 +244,7 @@ def test_what_does_not_apply_is_refused(embedder, reranker):
         qconvert.plan(embedder[0], target="h100", kv_cache="fp8")
 
 
+@pytest.mark.sweep
 def test_a_causal_class_is_an_embedder_only_with_a_pooling_folder(model_of, tmp_path):
     def bare(tensors):
         tensors.pop("lm_head.weight", None)
@@ -254,6 +256,7 @@ def test_a_causal_class_is_an_embedder_only_with_a_pooling_folder(model_of, tmp_
     assert (report.verdict, report.task, report.kv_cache_dtype) == ("pass", "embed", "bfloat16")
 
 
+@pytest.mark.sweep
 def test_without_a_reference_a_constant_output_fails(embedder, tmp_path):
     def flatten(tensors):
         tensors["encoder.layer.1.output.LayerNorm.weight"].zero_()
@@ -265,9 +268,9 @@ def test_without_a_reference_a_constant_output_fails(embedder, tmp_path):
 @pytest.mark.parametrize(
     "options",
     [
-        {"scheme": "int8", "method": "refine"},
+        {"scheme": "int8"},
         pytest.param({"scheme": "nvfp4", "target": "b200"}, marks=pytest.mark.sweep),
-        pytest.param({"scheme": "int8"}, marks=pytest.mark.sweep),
+        pytest.param({"scheme": "int8", "method": "refine"}, marks=pytest.mark.sweep),
         pytest.param({"max_size": "370kB", "target": "b200"}, marks=pytest.mark.sweep),
     ],
 )
@@ -302,3 +305,27 @@ def test_ranks_are_compared_within_each_query():
     ]
     found, _ = metrics.measure(outputs, "rerank", {})
     assert (found["rank_agreement"], found["top1_agreement"]) == (0.75, 0.5)
+
+
+@pytest.mark.sweep
+def test_a_head_that_transformers_lacks_is_kept_and_compared(model_of, tmp_path):
+    def with_score(tensors):
+        tensors["score.0.weight"] = torch.randn(128, 128).bfloat16()
+        tensors["score.2.weight"] = torch.randn(1, 128).bfloat16()
+
+    def named(config):
+        config["architectures"] = ["Qwen2ForRewardModel"]
+
+    source = altered(model_of("qwen2"), tmp_path / "model", with_score, named)
+    report = qconvert.verify(output := quantized(source), **QUICK)
+    assert report.verdict == "pass" and any("score.0" in x for x in report.skipped)
+    copy = altered(output, tmp_path / "copy", double("score.2.weight"))
+    found = errors(qconvert.verify(copy, reference=source, **QUICK))
+    assert found == {"weight-damaged": "score.2.weight"}
+
+
+@pytest.mark.sweep
+def test_a_masked_model_with_a_pooling_folder_is_an_embedder(tmp_path):
+    source = with_steps(encoder(tmp_path / "model", "RobertaForMaskedLM"), "cls_token")
+    report = qconvert.verify(quantized(source), **QUICK)
+    assert (report.verdict, report.task) == ("pass", "embed")

@@ -22,7 +22,7 @@ def grade_of(metrics: Mapping[str, float]) -> str | None:
         return grade(-metrics["cosine_mean"], (-limits[0], -limits[1], -limits[2]))
     limits = thresholds.TINY_KL, thresholds.SMALL_KL, thresholds.LARGE_KL
     losses = [metrics["kl_mean"]] if "kl_mean" in metrics else []
-    if metrics.get("score_spread"):
+    if metrics.get("score_spread") and ("rank_agreement" in metrics or not losses):
         # Where a model is sure, KL hides errors that change ranks. This is the KL between two
         # bell curves that are as wide as the scores are spread, and as far apart as their error.
         losses.append((metrics["score_error"] / metrics["score_spread"]) ** 2 / 2)
