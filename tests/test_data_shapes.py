@@ -268,7 +268,7 @@ def test_every_api_s_tool_use_gives_the_same_row(read):
         ),
         ({"text": "A", "extra": {"more": SENTENCE}}, "a.jsonl", None, "line 1 has text in `extra`"),
         ({"messages": [{"role": "user", "msg": "Q"}]}, "a.jsonl", None, "line 1 .*keys role, msg"),
-        ({"messages": [turn("user", [{"type": "audio"}])]}, "a.jsonl", None, "line 1 .*keys type"),
+        ({"messages": [turn("user", [{"type": "video"}])]}, "a.jsonl", None, "line 1 .*keys type"),
         ({"source": SENTENCE, "target": "un deux trois"}, "a.jsonl", None, "text in `source`"),
         (lines(*[{"id": 1, "data": ["Q", "A"]}] * 2), "a.jsonl", None, "line 1 .* id, data"),
         ('id,memo,notes\n1,"a\ncode\nb",\n2,text,\n', "a.csv", None, "line 1 has id, memo, notes"),
