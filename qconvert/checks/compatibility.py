@@ -44,7 +44,8 @@ def read_candidate(files: SideFiles, contents: Contents | None, kv_cache_dtype: 
     """`kv_cache_dtype` is what the server is asked for, and never `auto`."""
     config, names = files.checkpoint.config, files.checkpoint.specs
     layout, schemes = (contents.layout, contents.schemes) if contents else (None, {})
-    modules = layout.attention_modules if layout else ()
+    usual = (name.rpartition(".")[0] for name in names if ".self_attn." in name)
+    modules = layout.attention_modules if layout else [x for x in usual if x.endswith("attn")]
     served = replace(
         served_model(config, layout, schemes, None, NEWEST, kv_cache_dtype),
         has_kv_scales=bool(contents and contents.kv_strategy),

@@ -249,6 +249,10 @@ def _remarks(
     for unit, (other, why) in substitutes.items():
         message = f"{why}; it {f'takes {other.name}' if other else 'stays in 16 bits'}"
         yield rules.finding("scheme-substituted", unit, message)
+        if not other and unit.endswith(".experts"):
+            message = f"{why}; so the experts, which are most of the model, stay in 16 bits"
+            fix = "choose a --target on which vLLM has a kernel for a scheme that loads"
+            yield rules.finding("little-quantized", unit, message, fix, severity="warning")
     for module in layout.unknown_matrices():
         message = f"qconvert does not know what {module} is for, so it stays in 16 bits"
         yield rules.finding("layer-unknown", module, message)

@@ -14,6 +14,7 @@ from qconvert.servers.vllm.modules import architecture_of
 from qconvert.targets.gpus import Target
 
 _NEVER = re.compile(r"\.(A_log|\w*inv_freq|\w*_scale|\w*correction_bias)$")
+_WIDE_ROUTER = re.compile(r"router_dtype|fp32")
 ROUTER = re.compile(r"\.(gate|router)\.(\w+\.)?(weight|bias)$")
 
 
@@ -61,5 +62,7 @@ def is_served_in_16_bits(layout: Layout, name: str, spec: TensorSpec) -> bool:
     if _NEVER.search(name) or architecture.holds_in_float32(name):
         return False
     if ROUTER.search(name) and not layout.is_multimodal(name):
-        return architecture.is_seen  # many classes hold their routers in fp32
+        # Many classes hold their routers in fp32, and some do if the config says so.
+        keys = (key for key, value in layout.decoder.settings.items() if value)
+        return architecture.is_seen and not any(map(_WIDE_ROUTER.search, keys))
     return name.endswith((".weight", ".bias")) or len(spec.shape) > 1 or layout.is_multimodal(name)

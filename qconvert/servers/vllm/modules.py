@@ -72,10 +72,13 @@ def served_module(layout: Layout, stored: str) -> Module:
 
 
 def _is_plain_in_mtp(layout: Layout, stored: str, found: Module) -> bool:
-    asked = architecture_of(layout).row.get("mtp_names")
-    if not asked or found.is_seen or not layout.is_speculative(stored) or ".experts." in stored:
+    """Whether neither its MTP class nor its decoder looks up a layer of that last name."""
+    row = architecture_of(layout).row
+    if "mtp_names" not in row or found.is_seen or not layout.is_speculative(stored):
         return False
-    return found.name.rpartition(".")[2] not in {name.rpartition(".")[2] for name in asked}
+    asked = (*row["mtp_names"], *(x["name"] for x in row["modules"].values() if "asks" in x))
+    end = "." + found.name.rpartition(".")[2]
+    return ".experts." not in stored and not any(name.endswith(end) for name in asked)
 
 
 def expert_names(layout: Layout, linear: Linear) -> list[str]:
