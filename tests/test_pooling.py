@@ -107,7 +107,7 @@ def test_an_embedder_keeps_its_folders_and_is_judged_by_cosine(embedder, capsys)
     assert read_config(output)["quantization_config"].get("kv_cache_scheme") is None
     report = qconvert.verify(output, **QUICK, min_cosine=0.99999)
     assert errors(report) == {"cosine-below-limit": "cosine_mean"}
-    assert (report.task, report.dtype) == ("embed", "float16")
+    assert (report.model_task, report.dtype) == ("embed", "float16")
     assert 0.998 < report.metrics["cosine_min"] <= report.metrics["cosine_mean"] < 1
     print_report(report, verbose=True)
     assert "cosine 0.99" in capsys.readouterr().out
@@ -158,7 +158,7 @@ def test_a_reranker_is_judged_by_score_and_rank_and_its_head_is_compared(reranke
     source, output = reranker
     assert read_tensors(output)["classifier.weight"].dtype == torch.float16
     report = qconvert.verify(output, **QUICK, max_kl=0.01)
-    assert (report.verdict, report.task) == ("pass", "rerank")
+    assert (report.verdict, report.model_task) == ("pass", "rerank")
     assert 0 < report.metrics["score_error"] < 0.05 and "rank_agreement" in report.metrics
     copy = altered(output, tmp_path / "copy", double("classifier.weight"))
     found = errors(qconvert.verify(copy, reference=source, **QUICK))
@@ -250,10 +250,14 @@ def test_a_causal_class_is_an_embedder_only_with_a_pooling_folder(model_of, tmp_
         tensors.pop("lm_head.weight", None)
         tensors.update({x.removeprefix("model."): tensors.pop(x) for x in list(tensors)})
 
-    assert qconvert.plan(model_of("qwen3"), target="h100").task == "generate"
+    assert qconvert.plan(model_of("qwen3"), target="h100").model_task == "generate"
     source = with_steps(altered(model_of("qwen3"), tmp_path / "model", bare), "lasttoken", False)
     report = qconvert.verify(quantized(source), **QUICK)
-    assert (report.verdict, report.task, report.kv_cache_dtype) == ("pass", "embed", "bfloat16")
+    assert (report.verdict, report.model_task, report.kv_cache_dtype) == (
+        "pass",
+        "embed",
+        "bfloat16",
+    )
 
 
 @pytest.mark.sweep
@@ -278,7 +282,7 @@ def test_the_methods_need_no_logits(tmp_path, options):
     labels = {"id2label": dict(enumerate(["O", "PER", "LOC"]))}
     source = encoder(tmp_path / "model", "RobertaForTokenClassification", **labels)
     report = qconvert.verify(quantized(source, **options), samples=2, seq_len=512)
-    assert (report.verdict, report.task) == ("pass", "token_classify")
+    assert (report.verdict, report.model_task) == ("pass", "token_classify")
     assert report.metrics["top1_agreement"] > 0.8
 
 
@@ -328,4 +332,4 @@ def test_a_head_that_transformers_lacks_is_kept_and_compared(model_of, tmp_path)
 def test_a_masked_model_with_a_pooling_folder_is_an_embedder(tmp_path):
     source = with_steps(encoder(tmp_path / "model", "RobertaForMaskedLM"), "cls_token")
     report = qconvert.verify(quantized(source), **QUICK)
-    assert (report.verdict, report.task) == ("pass", "embed")
+    assert (report.verdict, report.model_task) == ("pass", "embed")

@@ -117,7 +117,7 @@ def report_on(made: Plan, options: QuantizeOptions) -> Report:
         target=made.deployment.target.name,
         tp=made.deployment.tp,
         server=str(made.deployment.server),
-        task=made.layout.task,
+        model_task=made.layout.task,
         schemes=[scheme.name for scheme in dict.fromkeys(made.schemes.values())],
         findings=[*made.findings, *file_notes(made.source, may_fetch=False)],
         plan=plan_facts(made, needs),

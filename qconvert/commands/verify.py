@@ -99,7 +99,7 @@ def verify(options: VerifyOptions) -> Report:
 
     contents = _check_files(report, opened, gpu, version, options)
     if contents:
-        report.task = contents.layout.task
+        report.model_task = contents.layout.task
         if not has_error(report.findings):  # a lost file may have changed the task
             refuse_unfit(limits_in(vars(options)), opened, contents.layout.task)
     if original:

@@ -17,8 +17,8 @@ def loss_lines(report: Report) -> Iterator[str]:
     metrics = report.metrics
     # A damaged layer may cost little on a few thousand tokens, and much on others.
     doubt = " on the text tried, but see the errors" if has_error(report.findings) else ""
-    if report.task not in (None, "generate"):
-        yield from pooling.loss_lines(str(report.task), metrics, doubt)
+    if report.model_task not in (None, "generate"):
+        yield from pooling.loss_lines(str(report.model_task), metrics, doubt)
         return
     if "kl_mean" not in metrics:
         if "perplexity" in metrics:
@@ -35,7 +35,7 @@ def loss_lines(report: Report) -> Iterator[str]:
 def figure_lines(report: Report) -> Iterator[tuple[str, str]]:
     """Each line's label and text."""
     metrics = report.metrics
-    if report.task not in (None, "generate"):
+    if report.model_task not in (None, "generate"):
         yield from pooling.figure_lines(metrics)
         return
     if "kl_mean" not in metrics:

@@ -58,7 +58,7 @@ class Report:
     oldest_server: str | None = None
     created: str | None = field(default_factory=now, compare=False)
     source: dict[str, str] | None = None
-    task: str | None = None
+    model_task: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": REPORT_FORMAT, **asdict(self)}
