@@ -8,7 +8,7 @@ import math
 
 import pytest
 import torch
-from handmade import BLOCK, OUT, Q, contents_of, found, signs, store
+from handmade import BLOCK, CONFIG, OUT, Q, contents_of, found, signs, store
 
 from qconvert.checks.weights.against_reference import (
     check_weights,
@@ -55,7 +55,12 @@ def sides(tmp_path):
 
     def make(ours, theirs, schemes=None):
         base = {f"{Q}.weight": ORIGINAL, f"{BLOCK}.input_layernorm.weight": torch.ones(128)}
-        return contents_of(tmp_path, base | ours, schemes), store(tmp_path, base | theirs)
+        config = None
+        if any(name.startswith(PROJECTOR) for name in ours):
+            base = {f"language_model.{name}": x for name, x in base.items()}
+            config = {"model_type": "llava", "text_config": CONFIG}
+        contents = contents_of(tmp_path, base | ours, schemes, config)
+        return contents, store(tmp_path, base | theirs, config)
 
     return make
 
