@@ -283,8 +283,10 @@ def test_what_transformers_refuses_fails(checkpoint_of, tmp_path, change, option
 
 def test_a_family_that_transformers_lacks_is_not_the_checkpoints_fault(checkpoint_of, tmp_path):
     new = changed(checkpoint_of(), tmp_path / "new", [edit(CONFIG, "model_type", "llama9")])
-    with pytest.raises(qconvert.QconvertError, match="cannot build"):
-        found(new, static=False, no_reference=True)
+    report = qconvert.verify(new, no_reference=True)
+    assert report.verdict == "incomplete"
+    assert "llama9" in next(x.message for x in report.findings if x.code == "model-unbuilt")
+    assert not [x for x in report.findings if x.severity == "error"]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """Write the table of how one release of vLLM builds and loads each architecture.
 
-PYTHONPATH=scripts .venv/bin/python -m vllm_models VLLM TINY_MODELS
+.venv/bin/python -m scripts.vllm_models VLLM TINY_MODELS
 
 It needs no GPU. Whatever it could not build or load is listed on stderr.
 """
@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 from qconvert.servers.vllm.architectures.table import FOLDER
-from vllm_models.no_gpu import add_arguments, import_vllm
+from scripts.vllm_models.no_gpu import add_arguments, import_vllm
 
 
 def main() -> None:
@@ -22,7 +22,7 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         import_vllm(args.vllm, args.packages, Path(scratch))
-        from vllm_models.table import as_text, make_table
+        from scripts.vllm_models.table import as_text, make_table
 
         table = make_table(args.models, args.resume)
     file = args.output / f"{table['vllm']}.json"

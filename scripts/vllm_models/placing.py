@@ -18,8 +18,8 @@ from qconvert.servers.vllm.architectures.names import (
     pattern_of,
     without_wrappers,
 )
-from vllm_models import stand_ins
-from vllm_models.build import Built, load
+from scripts.vllm_models import stand_ins
+from scripts.vllm_models.build import Built, load
 
 _NESTINGS = ("", "model.", "language_model.", "language_model.model.", "model.language_model.")
 _EXPERT_NUMBER = re.compile(r"\.\d+\.\w+\.(weight|bias)$")

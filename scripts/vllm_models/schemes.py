@@ -12,9 +12,9 @@ from qconvert.servers.vllm.architectures.names import (
     is_same_but_for_wrappers,
     pattern_of,
 )
-from vllm_models import stand_ins
-from vllm_models.build import Built, in_a_line, load
-from vllm_models.placing import (
+from scripts.vllm_models import stand_ins
+from scripts.vllm_models.build import Built, in_a_line, load
+from scripts.vllm_models.placing import (
     Destination,
     experts_parent,
 )

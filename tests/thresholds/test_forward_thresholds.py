@@ -138,11 +138,14 @@ def test_which_tokens_count_as_confident_sure_and_lost(theirs, ours, changed, ex
 @pytest.mark.parametrize(
     ("blocks", "ratio", "expected"), [(30, 1.46, True), (29, 1.46, False), (30, 1.54, False)]
 )
-def test_another_model_differs_nearly_everywhere_and_predicts_as_well(blocks, ratio, expected):
+def test_another_model_differs_nearly_everywhere_and_predicts_as_well(
+    tmp_path, blocks, ratio, expected
+):
     ends = [StageError(kind, 1, kind=kind) for kind in ("embeddings", "head")]
     stages = [StageError(f"model.layers.{x}", 1) for x in range(40)]
     damaged = ends + stages[:blocks]
-    assert is_another_model(ends + stages, damaged, {"perplexity_ratio": ratio}) is expected
+    layout = contents_of(tmp_path).layout
+    assert is_another_model(layout, ends + stages, damaged, {"perplexity_ratio": ratio}) is expected
 
 
 @pytest.mark.parametrize(
