@@ -97,6 +97,8 @@ def test_a_drafts_layers_are_quantized_and_the_rest_is_kept(kind, options, serve
     assert [x for x in report.findings if x.severity != "note"] == []
     words = shlex.split(report.serve_command)
     settings = json.loads(words[words.index("--speculative-config") + 1])
+    card = (tmp_path / "out/README.md").read_text()
+    assert f"vllm serve {served[0]} " in card and '"model": "out"' in card
     named = words[words.index("serve") + 1], settings["method"], settings["num_speculative_tokens"]
     assert named == served
     written = read_tensors(tmp_path / "out")
@@ -121,6 +123,15 @@ def test_a_draft_is_matched_under_vllms_names(output, tmp_path):
     for entry, verdict in (("fc", "fail"), ("model.fc", "pass")):
         changed = altered(output, tmp_path / entry, config=named(entry))
         assert qconvert.verify(changed, static=True).verdict == verdict
+
+
+@pytest.mark.parametrize("section", [{"target_layer_ids": [1, 0]}, {}, None])
+def test_a_draft_that_reads_other_states_fails(section, tmp_path):
+    source = make_draft(tmp_path / "source", *DRAFTS["dflash"])
+    changed = altered(source, tmp_path / "bad", config=lambda x: x.update(dflash_config=section))
+    report = qconvert.verify(changed, reference=source, static=True)
+    assert report.verdict == "fail"
+    assert by_code(report)["config-changed"].where == "dflash_config.target_layer_ids"
 
 
 def test_a_draft_passes_only_against_its_reference_and_on_a_known_release(output):

@@ -217,6 +217,33 @@ def test_a_lost_or_changed_step_fails_and_is_repaired(embedder, tmp_path, damage
     assert qconvert.verify(mended, reference=source, static=True).verdict == "pass"
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda modules: modules[0].update(type="custom_st.MultiModalTransformer"),
+        lambda modules: modules.insert(1, {"path": "1_Pooling", "type": "WeightedLayerPooling"}),
+    ],
+)
+def test_an_unusual_step_is_no_fault(tmp_path, change):
+    source = with_steps(encoder(tmp_path / "model"), dense=False)
+    modules = json.loads((source / "modules.json").read_text())
+    change(modules)
+    write(source / "modules.json", modules)
+    report = qconvert.verify(quantized(source), **QUICK)
+    assert not errors(report) and report.metrics["cosine_mean"] > 0.99
+
+
+def test_a_lost_head_is_restored_with_its_biases(reranker, tmp_path):
+    def lose(tensors):
+        for name in [x for x in tensors if "classifier." in x or "pooler." in x]:
+            del tensors[name]
+
+    source, output = reranker
+    copy, mended = altered(output, tmp_path / "copy", lose), tmp_path / "mended"
+    qconvert.repair(copy, output=mended, reference=source, target="h100", no_verify=True)
+    assert read_tensors(mended).keys() == read_tensors(output).keys() > read_tensors(copy).keys()
+
+
 def test_another_spelling_of_the_same_pooling_is_no_change(embedder, tmp_path):
     copy = altered(embedder[1], tmp_path / "copy", lambda tensors: None)
     write(copy / "1_Pooling/config.json", {"pooling_mode": "mean", "include_prompt": True})

@@ -102,10 +102,23 @@ def test_with_consent_methods_and_repair_work(method, source, tmp_path, monkeypa
 @pytest.mark.sweep
 def test_a_batch_quantizes_anew_once_it_has_consent(source, tmp_path):
     recipe = tmp_path / "recipe.yaml"
-    recipe.write_text(f"model: {source}\ntarget: sm120\nverify:\n  static: true\n")
+    recipe.write_text(f"model: {source}\ntarget: [h100, l40s]\nverify:\n  static: true\n")
     for consent, verdict in (({}, "incomplete"), (TRUST, "pass")):
-        (job,) = qconvert.run(recipe, output=tmp_path / "runs", **consent).jobs
+        job, copied = qconvert.run(recipe, output=tmp_path / "runs", **consent).jobs
         assert (job.steps[0], job.report.verdict) == ("quantize", verdict)
+        assert ("model-unbuilt" in by_code(copied.report)) == (not consent)
+
+
+def test_without_consent_transformers_asks_for_none(source, tmp_path, monkeypatch):
+    def without_a_class(config):
+        config.update(model_type="blip_text_model", auto_map={"AutoModel": "own.OwnForCausalLM"})
+        del config["architectures"]
+
+    asked = []
+    monkeypatch.setattr("builtins.input", lambda prompt: asked.append(prompt) or "n")
+    changed = altered(source, tmp_path / "changed", config=without_a_class)
+    assert qconvert.plan(changed, target="h100").verdict == "incomplete"
+    assert not asked
 
 
 def test_changed_code_is_built_anew(source, tmp_path):

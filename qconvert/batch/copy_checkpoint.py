@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from qconvert.checkpoint.digests import checksum
 from qconvert.checkpoint.json_files import sync
@@ -34,7 +35,7 @@ def copy_checkpoint(
     options: QuantizeOptions, other: Path, notes: Sequence[Finding], folder: Path
 ) -> Report:
     """As `quantize` would report it. `notes` are those of the `other` folder's making."""
-    opened = open_checkpoint(other, as_served=True)
+    opened = open_checkpoint(other, as_served=True).trusting(options.trust_remote_code)
     record = read_record(opened.location)
     if not (record and record.files and record.files.keys() <= set(opened.location.files)):
         raise NotTheSame("its record does not list its files")
@@ -52,9 +53,10 @@ def copy_checkpoint(
         write_metadata(stage, record, plan.config)
         stage.place()
     # What the method has found holds for both. The rest is about the other job's GPU.
-    theirs = {x.code for x in verify(other, static=True).findings}
+    settings: dict[str, Any] = {"static": True, "trust_remote_code": options.trust_remote_code}
+    theirs = {x.code for x in verify(other, **settings).findings}
     own_notes = [*report.findings, *(x for x in notes if x.code not in theirs)]
-    return verify_written(folder, plan.source.nbytes, own_notes, report.plan, static=True)
+    return verify_written(folder, plan.source.nbytes, own_notes, report.plan, **settings)
 
 
 def _as_carried_out(plan: Plan, other: Checkpoint, record: Record) -> Plan:

@@ -63,7 +63,8 @@ def read_steps(location: Location) -> list[Step]:
         Step(str(x.get("type")).rpartition(".")[2], posixpath.normpath(str(x.get("path"))), {})
         for x in listed_modules(location)
     )
-    steps = [x for x in named if x.kind != "Transformer"]
+    # The model comes first and lies at the top, whatever its own code calls it.
+    steps = [x for at, x in enumerate(named) if x.kind != "Transformer" and (at or x.folder != ".")]
     return [x._replace(settings=settings_of(location, x.file("config.json"))) for x in steps]
 
 

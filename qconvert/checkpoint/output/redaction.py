@@ -1,5 +1,6 @@
 """What may be published: nothing that tells of the machine on which a checkpoint was made."""
 
+import json
 import re
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
@@ -149,7 +150,13 @@ def _served_from(command: str | None, model: str) -> str | None:
     if not command:
         return None
     words = shlex.split(command)
-    words[words.index("serve") + 1] = model
+    if "--speculative-config" in words:  # of a draft, where `serve` is followed by its target
+        at, target = words.index("--speculative-config") + 1, words.index("serve") + 1
+        settings = {k: x for k, x in json.loads(words[at]).items() if k != "revision"}
+        words[at] = json.dumps(settings | {"model": model})
+        words[target] = words[target] if is_spelled_as_hub_id(words[target]) else "TARGET_MODEL"
+    else:
+        words[words.index("serve") + 1] = model
     return shlex.join(words)
 
 

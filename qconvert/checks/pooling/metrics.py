@@ -36,7 +36,8 @@ def measure(
         every = torch.cat(cosines).clamp(max=1)
         found = {"cosine_mean": every.mean().item(), "cosine_min": every.min().item()}
         key, losses = "cosine_distance", [(1 - x).clamp(min=0) for x in cosines]
-    if task == "embed":
+    # The run stops short of the pooling if a step before that is not known.
+    if task == "embed" and all(len(x.ours) == 1 for x in outputs):
         found |= _ranks(_neighbours(outputs))
     elif task == "rerank":
         found |= _ranks(_by_query(outputs))

@@ -11,8 +11,9 @@ from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks.static.config_values import Section, read_sections, respelled
 from qconvert.findings import Finding, Severity
 from qconvert.models.blueprint import Blueprint
+from qconvert.models.drafts import draft_method
 from qconvert.models.lookup import any_naming, blueprint_of
-from qconvert.servers.vllm.config_keys import SERVER_DEFAULTS, SERVER_KEYS
+from qconvert.servers.vllm.config_keys import DRAFT_KEYS, SERVER_DEFAULTS, SERVER_KEYS
 from qconvert.servers.vllm.dtypes import serving_dtype
 
 _UNSTATED = object()
@@ -35,8 +36,11 @@ def check_config(ours: Checkpoint, theirs: Checkpoint) -> Iterator[Finding]:
     # Some releases repeat the decoder's keys at the top, or the image tokens among the decoder's.
     of_decoder = (in_text | mine["text_config"].values.keys()) - tokens
     skipped = {"whole": of_decoder, "text_config": tokens}
+    of_draft = set(DRAFT_KEYS) if draft_method(theirs) else set()
     for name in (name for name in original if name in mine):
-        yield from _check_section(mine[name], original[name], skipped.get(name, set()))
+        yield from _check_section(mine[name], original[name], skipped.get(name, set()) | of_draft)
+    if of_draft:
+        yield from _check_draft(mine, original)
     yield from _check_tying(ours, theirs)
     yield from _check_dtype(ours.config, theirs.config)
     yield from _check_moved_rope(ours.config, theirs.config, mine["text_config"])
@@ -57,6 +61,16 @@ def _check_class(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> Iterator
             yield _changed(key, ours[key], theirs[key], "error", "a server builds another class")
     if ours.get("vision_config") is None and theirs.get("vision_config"):
         yield _changed("vision_config", _UNSTATED, "given", "error")
+
+
+def _check_draft(ours: Mapping[str, Section], theirs: Mapping[str, Section]) -> Iterator[Finding]:
+    """A draft is never run, so nothing else would show that it reads other states."""
+    for name, section in theirs.items():
+        given = ours[name].given if name in ours else {}
+        for key in DRAFT_KEYS:
+            now, before = given.get(key), section.given.get(key)
+            if now != before and (now or before):
+                yield _changed(section.prefix + key, given.get(key, _UNSTATED), before, "error")
 
 
 def _check_section(ours: Section, theirs: Section, skipped: set[str]) -> Iterator[Finding]:

@@ -153,15 +153,17 @@ def check_tokenizer(ours: Tokenizer, theirs: Tokenizer, rows: Sequence[Row]) -> 
         if is_used and before is not None and now != before:
             message = f"{key} is {now!r}, and {before!r} in the reference"
             yield differs(f"{TOKENIZER_CONFIG}: {key}", message)
-    for row in rows:
+    for number, row in enumerate(rows, start=1):
         text = "\n".join([row.text, *(turn["content"] for turn in row.messages)])
         text = text[:_CHARACTERS_COMPARED].strip()
+        # A finding may be published with the checkpoint.
+        shown = repr(text[:40]) if row.is_bundled else f"row {number} of the data"
         if ours.encode(text, verbose=False) != (ids := theirs.encode(text, verbose=False)):
-            message = f"the tokenizer gives other tokens than the reference's for {text[:40]!r}"
+            message = f"the tokenizer gives other tokens than the reference's for {shown}"
             yield differs(TOKENIZER, message)
             return
         if ours.decode(ids).strip() != theirs.decode(ids).strip():
-            message = f"the tokenizer decodes {text[:40]!r} otherwise than the reference's"
+            message = f"the tokenizer decodes {shown} otherwise than the reference's"
             is_spacing = ours.clean_up_tokenization_spaces != theirs.clean_up_tokenization_spaces
             yield differs(TOKENIZER, message, "warning" if is_spacing else "error")
             return

@@ -50,7 +50,9 @@ def is_fixed(layout: Layout, name: str, shape: tuple[int, ...], is_rotated: bool
         return True
     if layout.stack_of(name):
         return len(shape) > 2  # a convolution
-    return shape != (hidden,)  # the final norm may be smoothed with the head
+    place = layout.naming.place(name)
+    weight = place and layout.blueprint.tensors.get(f"{place.targets[0].rpartition('.')[0]}.weight")
+    return shape != (hidden,) or len(weight or ()) > 1  # the final norm may be smoothed
 
 
 def _is_copied(layout: Layout, name: str) -> bool:

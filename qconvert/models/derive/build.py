@@ -87,7 +87,7 @@ def _named_class(architectures: Sequence[str] | None) -> Any:
     """transformers spells some otherwise than their makers, as Phimoe for PhiMoE."""
     for given in architectures or ():
         plain = given.lower().replace("_", "")
-        spellings = (x for x in dir(transformers) if x.lower().replace("_", "") == plain)
+        spellings = (x for x in transformers.__all__ if x.lower().replace("_", "") == plain)
         named = getattr(transformers, given, None) or getattr(transformers, next(spellings, ""), 0)
         if isinstance(named, type) and issubclass(named, PreTrainedModel):
             return named
@@ -119,7 +119,9 @@ def _constructor(config: Any, trust_remote_code: bool) -> Callable[..., Any]:
     named = None if is_of_head else _named_class(config.architectures)
     if named and (trust_remote_code or type(config) is named.config_class):
         return named._from_config
-    return next((x for x in autos if type(config) in x._model_mapping), autos[-1]).from_config
+    auto = next((x for x in autos if type(config) in x._model_mapping), autos[-1])
+    # Left unsaid, transformers would ask at the terminal whether to run the model's code.
+    return lambda *args, **rest: auto.from_config(*args, trust_remote_code=False, **rest)
 
 
 def cause_of(error: Exception) -> str:
