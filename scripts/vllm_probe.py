@@ -62,7 +62,9 @@ def hear(llm: Any, request: dict[str, Any]) -> dict[str, Any]:
         "encoder_prompt": {"prompt": "", "multi_modal_data": sound},
         "decoder_prompt": {"prompt_token_ids": request["tokens"]},
     }
-    (output,) = llm.generate([prompt], vllm.SamplingParams(max_tokens=1, logprobs=-1))
+    (output,) = llm.generate(
+        [prompt], vllm.SamplingParams(max_tokens=1, logprobs=-1, detokenize=False)
+    )
     return {"logprobs": in_order(output.outputs[0].logprobs)}
 
 
@@ -76,6 +78,7 @@ def answer(llm: Any, request: dict[str, Any]) -> dict[str, Any]:
         temperature=0,
         max_tokens=request.get("max_tokens", 1),
         prompt_logprobs=request.get("prompt_logprobs"),
+        detokenize=request.get("prompt_logprobs") != -1,  # it would spell every token at each place
     )
     if "prompt" in request:
         (output,) = llm.generate([request["prompt"]], sampling)

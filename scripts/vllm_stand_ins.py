@@ -36,10 +36,19 @@ def install() -> dict[str, Any]:
         setattr(module, f"select_{file.partition('_')[2]}_moe_backend", lambda **_: (None, None))
         method = getattr(module, f"CompressedTensors{name}MoEMethod")
         method.process_weights_after_loading = _decode_experts
+    torch._scaled_mm = _widened_product  # type: ignore[assignment]
     # It refuses experts without a gate, after it has checked all else.
     FusedMoEConfig.__post_init__ = _but_for_refusals(FusedMoEConfig.__post_init__)
     has_fp8_cache = torch.backends.cpu.get_cpu_capability() == "AVX512"
     return {} if has_fp8_cache else {"kv_cache_dtype": "bfloat16"}
+
+
+def _widened_product(
+    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Any = None, out_dtype: Any = None
+) -> Tensor:
+    """torch's own fp8 product takes minutes on a CPU for one prompt of a 1B model."""
+    product = a.float() @ b.float() * scale_a * scale_b
+    return (product if bias is None else product + bias).to(out_dtype)
 
 
 def _but_for_refusals(check: Any) -> Any:

@@ -269,7 +269,7 @@ def test_names_that_only_transformers_writes_are_warned_of(source_of):
 def test_a_layer_that_shares_a_cache_needs_the_same_scales(source_of, tmp_path):
     sound, options = (
         tmp_path / "sound",
-        DATA_FREE | {"kv_cache": "fp8", "samples": 1, "seq_len": 32},
+        DATA_FREE | {"kv_cache": "fp8", "samples": 1, "without_audio": True},
     )
     qconvert.quantize(source_of("gemma4_text"), output=sound, **options)
     assert "kv-scale-unshared" not in by_code(static(sound))
