@@ -10,7 +10,8 @@ import tempfile
 from pathlib import Path
 
 from qconvert.servers.vllm.architectures.table import FOLDER
-from scripts.vllm_models.no_gpu import add_arguments, import_vllm
+
+from .no_gpu import add_arguments, import_vllm
 
 
 def main() -> None:
@@ -22,7 +23,7 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         import_vllm(args.vllm, args.packages, Path(scratch))
-        from scripts.vllm_models.table import as_text, make_table
+        from .table import as_text, make_table
 
         table = make_table(args.models, args.resume)
     file = args.output / f"{table['vllm']}.json"

@@ -31,9 +31,9 @@ from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tenso
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from scripts.vllm_models.attributes import is_draft, is_pooling
-from scripts.vllm_models.no_gpu import OnCpu
-from scripts.vllm_models.published import supply_key
+from .attributes import is_draft, is_pooling
+from .no_gpu import OnCpu
+from .published import supply_key
 
 _MOST_SECONDS = 60  # for one model; the slowest takes 20
 

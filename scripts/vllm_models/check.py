@@ -13,7 +13,7 @@ from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 
-from scripts.vllm_models.no_gpu import add_arguments, import_vllm
+from .no_gpu import add_arguments, import_vllm
 
 
 def main() -> None:
@@ -26,8 +26,8 @@ def main() -> None:
     folders = [x for x in folders if any(fnmatchcase(x.name, glob) for glob in args.only or "*")]
     with tempfile.TemporaryDirectory() as scratch:
         import_vllm(args.vllm, args.packages, Path(scratch))
-        from scripts.vllm_models.build import in_child
-        from scripts.vllm_models.trial import report, try_model
+        from .build import in_child
+        from .trial import report, try_model
 
         is_sound = report((x.name, in_child(partial(try_model, x))) for x in folders)
     sys.exit(0 if is_sound else 1)

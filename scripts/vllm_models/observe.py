@@ -15,10 +15,11 @@ from vllm.model_executor.layers.linear import LinearBase, ReplicatedLinear
 from qconvert.servers.vllm.architectures.names import (
     pattern_of,
 )
-from scripts.vllm_models import stand_ins
-from scripts.vllm_models.attributes import mapper_rules
-from scripts.vllm_models.build import Built, build, in_a_line, load
-from scripts.vllm_models.placing import (
+
+from . import stand_ins
+from .attributes import mapper_rules
+from .build import Built, build, in_a_line, load
+from .placing import (
     Destination,
     experts_parent,
     find_destinations,
@@ -27,7 +28,7 @@ from scripts.vllm_models.placing import (
     refused_roots,
     stored_tensors,
 )
-from scripts.vllm_models.schemes import suits, try_scheme
+from .schemes import suits, try_scheme
 
 _ATTENTION = re.compile(r"\.\d+\.(\w+\.)*\w*(attn|attention|mixer)(\.\d+|\.self)?$")
 

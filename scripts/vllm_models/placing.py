@@ -18,8 +18,9 @@ from qconvert.servers.vllm.architectures.names import (
     pattern_of,
     without_wrappers,
 )
-from scripts.vllm_models import stand_ins
-from scripts.vllm_models.build import Built, load
+
+from . import stand_ins
+from .build import Built, load
 
 _NESTINGS = ("", "model.", "language_model.", "language_model.model.", "model.language_model.")
 _EXPERT_NUMBER = re.compile(r"\.\d+\.\w+\.(weight|bias)$")

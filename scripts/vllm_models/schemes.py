@@ -12,9 +12,10 @@ from qconvert.servers.vllm.architectures.names import (
     is_same_but_for_wrappers,
     pattern_of,
 )
-from scripts.vllm_models import stand_ins
-from scripts.vllm_models.build import Built, in_a_line, load
-from scripts.vllm_models.placing import (
+
+from . import stand_ins
+from .build import Built, in_a_line, load
+from .placing import (
     Destination,
     experts_parent,
 )

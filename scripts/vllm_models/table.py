@@ -12,10 +12,11 @@ import vllm
 from vllm.model_executor.models.registry import ModelRegistry
 
 from qconvert.servers.vllm.architectures.table import FORMAT
-from scripts.vllm_models.attributes import declared, is_pooling, registry_facts
-from scripts.vllm_models.build import in_child
-from scripts.vllm_models.observe import observe
-from scripts.vllm_models.published import as_published
+
+from .attributes import declared, is_pooling, registry_facts
+from .build import in_child
+from .observe import observe
+from .published import as_published
 
 Row = dict[str, Any]
 _BY_NAME = ("modules", "kv_scales")

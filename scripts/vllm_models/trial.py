@@ -17,8 +17,9 @@ from qconvert.findings import has_error
 from qconvert.options import PlanOptions
 from qconvert.planning.plan import Plan
 from qconvert.servers.vllm.modules import architecture_of, declared_schemes
-from scripts.vllm_models.build import Built, build, in_a_line, load
-from scripts.vllm_models.published import as_published
+
+from .build import Built, build, in_a_line, load
+from .published import as_published
 
 _MATRICES = (".weight", ".weight_packed")
 
