@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -114,14 +115,14 @@ def _constructor(config: Any, trust_remote_code: bool) -> Callable[..., Any]:
     is_of_head = getattr(config, "classifier_from_token", None)
     kinds = [*([] if is_of_head else kinds), *_USUAL_CLASSES]
     autos = [getattr(transformers, f"AutoModel{x and 'For'}{x}") for x in kinds]
-    if auto := next((x for x in autos if x.__name__ in own_classes), None):
-        return lambda *args, **rest: auto.from_config(*args, trust_remote_code=True, **rest)
+    if own := next((x for x in autos if x.__name__ in own_classes), None):
+        return partial(own.from_config, trust_remote_code=True)
     named = None if is_of_head else _named_class(config.architectures)
     if named and (trust_remote_code or type(config) is named.config_class):
         return named._from_config
     auto = next((x for x in autos if type(config) in x._model_mapping), autos[-1])
     # Left unsaid, transformers would ask at the terminal whether to run the model's code.
-    return lambda *args, **rest: auto.from_config(*args, trust_remote_code=False, **rest)
+    return partial(auto.from_config, trust_remote_code=False)
 
 
 def cause_of(error: Exception) -> str:

@@ -131,7 +131,8 @@ def _describe(content: Mapping[str, Any], network: Any, code: Path | None) -> Bl
         widths=widths,
         along_widths=along,
         has_own_code=bool(code),
-        takes_audio=takes_audio(network),
+        # A class for text alone may inherit its family's modalities.
+        takes_audio=takes_audio(network) and bool(multimodal),
         encoded=encoded_width(network.get_submodule(entry).config),
     )
     examples = {id(kind): block for block, (_, kind) in made.blocks.items()}
