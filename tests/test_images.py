@@ -136,7 +136,7 @@ def test_every_way_of_naming_an_image_keeps_its_place(rows_of, record, expected)
         ({"image": "data:image/png;base64,A"}, "not valid base64"),
         ({"image": 7}, "neither a path"),
         ({"conversations": LLAVA, "images": ["red.png", "blue.png"]}, "places for 1 image"),
-        (user({"type": "video", "path": "red.png"}), "other than text and images"),
+        (user({"type": "video", "path": "red.png"}), "other than text, images and audio"),
     ],
 )
 def test_a_badly_named_image_is_refused_when_read(rows_of, record, cause):

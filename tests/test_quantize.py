@@ -244,8 +244,8 @@ def test_gemma_3_has_no_type_that_sm75_serves(model_of, tmp_path):
     assert (report.verdict, list(by_code(report))) == ("fail", ["dtype-unsupported"])
 
 
-def test_a_classifier_is_refused(model_of, tmp_path):
+def test_a_classifier_without_its_head_is_refused(model_of, tmp_path):
     classes = {"architectures": ["LlamaForSequenceClassification"]}
     source = tiny.altered(model_of(), tmp_path / "model", config=lambda c: c.update(classes))
-    with pytest.raises(qconvert.QconvertError, match="not a causal language model"):
+    with pytest.raises(qconvert.QconvertError, match=r"score\.weight is missing"):
         quantize(source, tmp_path / "out")

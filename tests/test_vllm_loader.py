@@ -257,12 +257,22 @@ def test_a_decoder_without_its_prefix_fails(family_of, tmp_path):
     assert by_code(qconvert.plan(source, **H100))["server-cannot-load"].where == "layers"
 
 
-@pytest.mark.sweep
-def test_names_that_only_transformers_writes_are_warned_of(source_of):
-    assert (
-        by_code(qconvert.plan(source_of("glmasr"), **H100))["names-unpublished"].severity
-        == "warning"
-    )
+@pytest.mark.parametrize(
+    ("name", "code", "root"),
+    [
+        ("llava", "tower-unchecked", "vision_tower.vision_model.encoder.layers."),
+        pytest.param(
+            "glmasr", "names-unpublished", "language_model.model.layers.", marks=pytest.mark.sweep
+        ),
+    ],
+)
+def test_names_that_only_transformers_writes_are_put_right(folder_of, tmp_path, name, code, root):
+    source, output = folder_of(name), tmp_path / "out"
+    assert by_code(qconvert.verify(source, static=True))[code].severity == "warning"
+    qconvert.quantize(source, output=output, target="h100", kv_cache="none", no_verify=True)
+    report = qconvert.verify(output, reference=source, static=True)
+    assert report.verdict == "pass" and code not in by_code(report)
+    assert any(x.startswith(root) for x in read_tensors(output))
 
 
 @pytest.mark.sweep

@@ -58,6 +58,7 @@ class Checkpoint:
     derived: dict[str, Derived] = field(default_factory=dict)
     is_trusted: bool = False
     _stored: "Checkpoint | None" = None
+    _stored_as: dict[str, str] = field(default_factory=dict)
     _opened: dict[str, tuple[Path, dict[str, Entry]]] = field(default_factory=dict)
 
     @property
@@ -74,6 +75,21 @@ class Checkpoint:
         specs = {name: spec for name, spec in self.specs.items() if name not in gone}
         specs |= {name: tensor.spec for name, tensor in added.items()}
         return replace(self, specs=specs, derived={**self.derived, **added}, _stored=self.stored)
+
+    def renamed(self, names: Mapping[str, str]) -> "Checkpoint":
+        """`names` gives the new name of each tensor that gets one."""
+        if not names:
+            return self
+        stored_as = {new: self._stored_as.get(old, old) for old, new in names.items()}
+        shards = {new: self.shard_of[old] for old, new in names.items() if old in self.shard_of}
+        return replace(
+            self,
+            specs={names.get(name, name): spec for name, spec in self.specs.items()},
+            shard_of=self.shard_of | shards,
+            derived={names.get(name, name): x for name, x in self.derived.items()},
+            _stored=self.stored,
+            _stored_as=self._stored_as | stored_as,
+        )
 
     @property
     def name(self) -> str:
@@ -142,7 +158,7 @@ class Checkpoint:
             path = self.stored.location.path(shard)
             self._opened[shard] = path, read_header(path)
         path, entries = self._opened[shard]
-        return path, entries[name]
+        return path, entries[self._stored_as.get(name, name)]
 
 
 def _fill(buffer: memoryview, path: Path, offset: int) -> None:

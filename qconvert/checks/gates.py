@@ -18,8 +18,8 @@ from qconvert.thresholds import MAX_PERPLEXITY_RISE
 class Limits:
     max_kl: float | None = None
     min_top1: float | None = None
-    min_cosine: float | None = None
     max_bytes: int | None = None
+    min_cosine: float | None = None
     strict: bool = False
     max_perplexity_rise: float = MAX_PERPLEXITY_RISE
 

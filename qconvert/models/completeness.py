@@ -1,6 +1,7 @@
 """Whether a checkpoint holds the tensors, and the shapes, of the model that its config builds."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from qconvert import rules
 from qconvert.checkpoint.read import Checkpoint
@@ -11,6 +12,7 @@ from qconvert.models.experts import as_stacked, orientation
 from qconvert.models.layout import Layout
 from qconvert.models.names import is_mtp, is_within, split_block_name
 from qconvert.models.roles import GATED
+from qconvert.models.sections import text_section
 
 Shape = tuple[int, ...]
 
@@ -35,15 +37,25 @@ def check_complete(checkpoint: Checkpoint, layout: Layout) -> Iterator[Finding]:
     lost = [x for x in blueprint.multimodal if _is_lost(layout, x)]
     yield from (_lost_part(checkpoint, layout, part) for part in lost)
     at_hand = {original for copy, original in blueprint.tied.items() if copy in stored}
+    at_hand.discard(f"{blueprint.modules.embeddings}.weight")  # vLLM never fills it from a head
+    tied = dict(blueprint.tied)
+    if _is_untied_inside(checkpoint.config):
+        tied.pop(f"{blueprint.modules.head}.weight", None)
     for name, shape in _expected(blueprint, stored):
         if name in stored:
             yield from _check_shape(checkpoint, layout, name, shape)
             continue
-        original = blueprint.tied.get(name, name)
+        original = tied.get(name, name)
         is_spare = original != name or original in at_hand or layout.naming.is_optional(name)
         if not (is_spare or any(is_within(name, part) for part in lost)):
             yield missing_tensor(layout.spelled(name), "the model cannot run without it")
     yield from _extra_layers(checkpoint, layout)
+
+
+def _is_untied_inside(config: Mapping[str, Any]) -> bool:
+    """The class may tie the head by default, and would then hide that the trained one is lost."""
+    key = "tie_word_embeddings"
+    return key not in config and text_section(config).get(key) is False
 
 
 def _is_lost(layout: Layout, part: str) -> bool:

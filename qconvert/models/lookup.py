@@ -3,7 +3,6 @@
 import json
 from collections.abc import Mapping
 from functools import cache, lru_cache
-from importlib import metadata
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +18,7 @@ from qconvert.models.config_limits import check_limits
 from qconvert.models.drafts import draft_blueprint, draft_method
 from qconvert.models.guess import guess_blueprint
 from qconvert.models.names import Naming, split_block_name
+from qconvert.version import versions
 
 # They differ between a model and its checkpoints, and change nothing that a blueprint holds.
 _NO_EFFECT = ("dtype", "torch_dtype", "transformers_version", "_name_or_path")
@@ -158,10 +158,4 @@ def _find(text: str, code: _Code | None, _cache: Path) -> Blueprint | Unbuilt:
 def _deriver() -> list[str]:
     """All but the config that a blueprint depends on, so that no stale one is ever read."""
     here = Path(__file__).parent
-    code = [
-        here / "blueprint.py",
-        here / "roles.py",
-        here / "config_limits.py",
-        *sorted(here.glob("derive/*.py")),
-    ]
-    return [metadata.version("transformers"), *map(checksum, code)]
+    return [*versions().values(), *map(checksum, sorted(here.rglob("*.py")))]

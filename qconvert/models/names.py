@@ -73,6 +73,8 @@ class Naming:
         self._rules = [_for_stored(rule, stored) for rule in blueprint.renamings]
         prefix = f"{blueprint.base_prefix}."
         self._is_bare = not any(name.startswith(prefix) for name in blueprint.tensors)
+        # Only a part of a multimodal model may lack the prefix that other tensors have.
+        self._adds_prefix = blueprint.multimodal or not any(x.startswith(prefix) for x in stored)
         self._places: dict[str, Place | None] = {}
         self._experts: dict[tuple[str, str], list[tuple[str, str]]] = {}
 
@@ -134,7 +136,7 @@ class Naming:
         prefix, tensors = f"{self.blueprint.base_prefix}.", self.blueprint.tensors
         # transformers also takes the prefix twice, which no server does.
         strip = (lambda x: x.removeprefix(prefix)) if self._is_bare else str
-        for spell in (strip, prefix.__add__, str):
+        for spell in (strip, prefix.__add__ if self._adds_prefix else str, str):
             if spell(place.targets[0]) in tensors:
                 targets = tuple(map(spell, place.targets))
                 return place._replace(name=spell(place.name), targets=targets)

@@ -11,6 +11,7 @@ from qconvert.models.completeness import check_complete
 from qconvert.models.config_limits import check_limits
 from qconvert.models.layout import Layout
 from qconvert.models.lookup import InvalidModel
+from qconvert.servers.vllm.loadable import published_names
 from qconvert.servers.vllm.loader import read_layout, split_experts
 
 
@@ -27,6 +28,9 @@ def read_original(checkpoint: Checkpoint) -> tuple[Checkpoint, Layout]:
     ):
         source = split_experts(decoded)
         layout = read_layout(source)
+        if names := published_names(source, layout):
+            source = source.renamed(names)
+            layout = read_layout(source)
     for name in layout.linears:
         spec = source.specs.get(f"{name}.weight")
         if spec is None or spec.dtype not in FLOAT_DTYPES:

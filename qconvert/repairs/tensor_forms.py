@@ -20,15 +20,14 @@ _CODES = {"F8_E4M3": 448, "I8": 128}
 def unwrap(stored: Checkpoint) -> tuple[Checkpoint, dict[str, str]]:
     """A view with the names that servers look for, and the new name of each that has one."""
     names = unwrapped_names(stored)
-    added: dict[str, Derived] = {}
+    taken = set()
     for old, new in names.items():
-        if new in added or (new in stored.specs and new not in names):
+        if new in taken or (new in stored.specs and new not in names):
             raise QconvertError(
                 f"{stored.name} holds {new} twice, once as {old}", "quantize the original model"
             )
-        readers = partial(stored.read, old), partial(stored.read_item, old)
-        added[new] = Derived(stored.specs[old], *readers)
-    return (stored.with_tensors(added, names) if names else stored), names
+        taken.add(new)
+    return stored.renamed(names), names
 
 
 def cast_codes(checkpoint: Checkpoint) -> dict[str, Derived]:

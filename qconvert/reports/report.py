@@ -16,6 +16,7 @@ _LEAVE_OPEN = (
     "platform-kernel-wrong",
     "server-other-model",
     "architecture-unlisted",
+    "names-unpublished",
     "draft-unconfirmed",
 )
 

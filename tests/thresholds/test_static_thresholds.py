@@ -88,7 +88,10 @@ def test_the_share_of_matrices_of_unknown_purpose(tmp_path, percent, expected):
     ],
 )
 def test_the_largest_model_of_an_unknown_family(tmp_path, config, expected):
-    assert is_unknown(store(tmp_path, config=config | {"model_type": "novel"})) is expected
+    findings = check_static(
+        store(tmp_path, config=config | {"model_type": "novel"}), "auto"
+    ).findings
+    assert ("error config-invalid" in str(found(findings))) is expected
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,9 @@ def _is_passed_over(name: str, contents: Contents) -> bool:
     layout = contents.layout
     in_fp8 = contents.dialect.kv_output_scales and SKIPPED_IN_FP8.search(name)
     # The head that an encoder was trained with is often stored, and never loaded.
-    is_spare_head = f"{HEAD}." in name or not (layout.head or layout.stack_of(name))
+    module, _, suffix = name.rpartition(".")
+    is_spare_head = module.endswith(HEAD) and suffix in _OF_A_MATRIX
+    is_spare_head |= not (layout.head or layout.stack_of(name))
     is_skipped = SKIPPED_TENSORS.search(name) or layout.naming.is_passed_over(name)
     is_skipped = is_skipped or architecture_of(layout).drops(name)
     return bool(layout.is_speculative(name) or is_skipped or in_fp8 or is_spare_head)

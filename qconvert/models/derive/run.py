@@ -115,6 +115,9 @@ def _describe(content: Mapping[str, Any], network: Any, code: Path | None) -> Bl
     multimodal = list(multimodal_parts(network, blocks, text, tracer))
     stacks, kinds, sections, paddable = read_stacks(network, blocks, tracer)
     widths, along = find_widths(content, network, sections, paddable, code)
+    # A decoder reads a tower's patches, and not what the tower's own head pools of them.
+    towers = (x.prefix.rsplit(".", 2)[0] for x in stacks if x.modality == "vision" and modules.head)
+    unused_heads = [rf"^{re.escape(tower)}\.head\." for tower in towers]
     made = Blueprint(
         architecture=type(network).__name__,
         tensors=tensors,
@@ -124,8 +127,13 @@ def _describe(content: Mapping[str, Any], network: Any, code: Path | None) -> Bl
         multimodal=multimodal,
         lookups=[name for name, x in network.named_modules() if isinstance(x, nn.Embedding)],
         tied=network.get_expanded_tied_weights_keys(all_submodels=True),
-        optional=[*_patterns(network, "missing"), r"\.num_batches_tracked$"],
-        passed_over=_patterns(network, "unexpected"),
+        optional=[*_patterns(network, "missing"), r"\.num_batches_tracked$", *unused_heads],
+        # One size's pattern for its MTP layer may match a block of a deeper size.
+        passed_over=[
+            x
+            for x in _patterns(network, "unexpected")
+            if not any(re.search(x, f"{block}.") for block in text)
+        ],
         base_prefix=network.base_model_prefix,
         renamings=list(map(_renaming, get_model_conversion_mapping(network))),
         widths=widths,

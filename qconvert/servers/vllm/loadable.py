@@ -6,7 +6,8 @@ from qconvert import rules
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.findings import Finding
 from qconvert.formats.schemes import SCHEMES, Scheme
-from qconvert.models.layout import Layout, Linear, grouped
+from qconvert.models.layout import Layout, Linear, Stack, grouped
+from qconvert.models.names import is_within
 from qconvert.servers.base import Release
 from qconvert.servers.versions import parse_server
 from qconvert.servers.vllm.architectures.names import is_same_but_for_wrappers, pattern_of
@@ -66,25 +67,51 @@ def check_loader(
             yield _cannot_load(module, message, fix)
 
 
-def check_names(checkpoint: Checkpoint, layout: Layout) -> Iterator[Finding]:
-    """transformers finds tensors under more names than vLLM does."""
+def _unloaded(checkpoint: Checkpoint, layout: Layout) -> Iterator[tuple[Stack, str | None, bool]]:
+    """Each stack that vLLM does not find, where it looks, and whether transformers saves it so."""
     architecture = architecture_of(layout)
     if architecture.runner != "generate" or is_pooling(checkpoint):
         return
     row = architecture.row
+    saved = row.get("saved_roots", ())
     for built, stack in layout.stacks.items():
-        if stack.prefix not in (*row.get("refused_roots", ()), *row.get("saved_roots", ())):
-            continue
-        seen = (x.partition(".#")[0] for x in row["modules"] if ".#" in x)
-        wanted = next((x for x in seen if is_same_but_for_wrappers(x, stack.prefix)), None)
-        message = f"{_SERVER} does not load {architecture.name}'s tensors from under {stack.prefix}"
+        if stack.prefix in (*row.get("refused_roots", ()), *saved):
+            seen = (x.partition(".#")[0] for x in row["modules"] if ".#" in x)
+            wanted = next((x for x in seen if is_same_but_for_wrappers(x, stack.prefix)), None)
+            yield stack, wanted, stack.prefix in (built, *saved)
+
+
+def check_names(checkpoint: Checkpoint, layout: Layout) -> Iterator[Finding]:
+    """transformers finds tensors under more names than vLLM does."""
+    name = architecture_of(layout).name
+    for stack, wanted, is_saved_so in _unloaded(checkpoint, layout):
+        message = f"{_SERVER} does not load {name}'s tensors from under {stack.prefix}"
         message += f", but from under {wanted}" if wanted else ""
         fix = "give its tensors the published names"
-        if stack.prefix not in (built, *row.get("saved_roots", ())):
-            yield _cannot_load(stack.prefix, message, fix)
-        else:  # transformers saves it so, quantized or not
+        if is_saved_so:  # quantized or not
             code = "tower-unchecked" if stack.is_tower else "names-unpublished"
             yield rules.finding(code, stack.prefix, message, fix)
+        else:
+            yield _cannot_load(stack.prefix, message, fix)
+
+
+def published_names(checkpoint: Checkpoint, layout: Layout) -> dict[str, str]:
+    """For tensors that transformers saves where vLLM does not look: names that both take."""
+    found = {}
+    for stack, wanted, is_saved_so in _unloaded(checkpoint, layout):
+        if not (wanted and is_saved_so):
+            continue
+        old, new = stack.prefix.split("."), wanted.split(".")
+        while len(old) > 1 < len(new) and old[-1] == new[-1]:
+            del old[-1], new[-1]
+        new = old[: old.index(new[0]) if new[0] in old else 0] + new  # vLLM drops such a wrapper
+        root, neutral = ".".join(old), layout.naming.neutral
+        names = {
+            x: ".".join(new) + x.removeprefix(root) for x in checkpoint.specs if is_within(x, root)
+        }
+        if all(neutral(k) == neutral(x) and x not in checkpoint.specs for k, x in names.items()):
+            found |= names
+    return found
 
 
 def check_stored_experts(stored: Container[str], layout: Layout) -> Iterator[Finding]:

@@ -24,7 +24,7 @@ EMBEDDING, LM_HEAD = "VocabParallelEmbedding", "ParallelLMHead"
 # What the loader takes as a KV scale, or passes over, in every architecture.
 SKIPPED_TENSORS = re.compile(
     r"\.([qkv]|kv|prob)_(scale|zero_point)$|\.(q|[kv]_cache)\.scale$"
-    r"|\.bias$|rotary_emb\.|position_ids$"
+    r"|\.(masked_)?bias$|rotary_emb\.|position_ids$"
 )
 SKIPPED_IN_FP8 = re.compile(r"\.([qkv]_proj\.|prob_)output_scale$")
 
