@@ -104,7 +104,8 @@ def published_names(checkpoint: Checkpoint, layout: Layout) -> dict[str, str]:
         old, new = stack.prefix.split("."), wanted.split(".")
         while len(old) > 1 < len(new) and old[-1] == new[-1]:
             del old[-1], new[-1]
-        new = old[: old.index(new[0]) if new[0] in old else 0] + new  # vLLM drops such a wrapper
+        if stack.is_tower and old[-1] == new[0]:  # it stays where it is, and gets a wrapper inside
+            new = old[:-1] + new
         root, neutral = ".".join(old), layout.naming.neutral
         names = {
             x: ".".join(new) + x.removeprefix(root) for x in checkpoint.specs if is_within(x, root)
