@@ -79,8 +79,8 @@ def test_the_scales_that_each_release_gets(family, head, target, expected):
     def kinds(server):
         config = {"model_type": family, "head_dim": head}
         deployment = Deployment(TARGETS[target], parse_server(server), 1, True)
-        is_faulty = fp8_cache_fault(config, deployment)
-        return "" if is_faulty else "".join(kv_scale_kinds(config, deployment))
+        is_faulty = fp8_cache_fault(config, None, deployment)
+        return "" if is_faulty else "".join(kv_scale_kinds(config, None, deployment))
 
     assert {server: kinds(server) for server in expected} == expected
 
