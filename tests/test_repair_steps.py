@@ -6,7 +6,6 @@ import shutil
 import pytest
 import tiny
 import torch
-from safetensors.torch import save_file
 from test_repair import assert_same_tensors, repair
 from tiny import altered, by_code, foreign, read_config, read_tensors
 
@@ -33,10 +32,8 @@ def flip_a_bit_and_rename(folder):
 
 def lose_what_only_the_index_lists(folder):
     tensors = read_tensors(foreign(folder))
-    index = {"weight_map": dict.fromkeys(tensors, "model.safetensors")}
+    index = {"weight_map": dict.fromkeys([*tensors, f"{L}.mlp.novel.weight"], "model.safetensors")}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
-    kept = {name: x.clone() for name, x in tensors.items() if not name.endswith("up_proj.bias")}
-    save_file(kept, folder / "model.safetensors")
 
 
 @pytest.mark.parametrize(

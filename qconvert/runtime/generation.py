@@ -34,12 +34,16 @@ def generate(
     model: Model, prompts: Sequence[Sample], length: int, stop: Collection[int], label: str
 ) -> Replies:
     """Prompts with images must all have them, and be of one length."""
+    inputs = model.inputs(prompts)
+    if len(prompts) > 1 and "target_sizes" in inputs:  # its images lie side by side, not stacked
+        alone = [generate(model, [prompt], length, stop, label) for prompt in prompts]
+        non_finite_at = next((x.non_finite for x in alone if x.non_finite), None)
+        return Replies([x.tokens[0] for x in alone], non_finite_at)
     width = max(map(len, prompts))
     ids = torch.tensor([[0] * (width - len(p)) + p for p in prompts], device=model.device)
     mask = torch.tensor(
         [[0] * (width - len(p)) + [1] * len(p) for p in prompts], device=model.device
     )
-    inputs = model.inputs(prompts)
     network = model.taking(inputs)
     # In place of the model's own, which would fill in whatever these leave unset.
     network.generation_config = GenerationConfig(

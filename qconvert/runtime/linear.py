@@ -42,6 +42,7 @@ class StreamedLinear(nn.Module):
         super().__init__()
         self.name = name
         self.bias = bias
+        self.out_features, self.in_features = like.shape  # a model may reshape by them
         self._like = like
         self._weights = weights
         self._kernel = kernel

@@ -52,7 +52,8 @@ def check_processor(ours: SideFiles, theirs: SideFiles) -> Iterator[Finding]:
         return
     yield from _check_audio(ours, theirs)
     parts = ("image", IMAGE_PROCESSOR), ("video", VIDEO_PROCESSOR)
-    for part, file in parts if has_vision(theirs.checkpoint.config) else ():
+    is_for_audio = _audio_settings(theirs)[1] and not has_vision(theirs.checkpoint.config)
+    for part, file in () if is_for_audio else parts:
         # transformers 5 moves both files into the processor's, and looks there first.
         nested = [loosely(x.json(PROCESSOR), f"{part}_processor", dict) for x in (ours, theirs)]
         mine, original = nested[0] or ours.json(file), nested[1] or theirs.json(file)
