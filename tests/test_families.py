@@ -7,6 +7,7 @@ import pytest
 import tiny
 import torch
 import transformers
+from marks import swept
 from tiny import QUICK, altered, by_code, read_config, read_tensors
 
 import qconvert
@@ -93,7 +94,9 @@ def test_one_expert_is_in_memory_at_a_time_and_read_once_for_all_samples(family_
     assert len(reads) == len(set(reads)) > 48
 
 
-@pytest.mark.parametrize("family", families.ALL)
+@pytest.mark.parametrize(
+    "family", swept(families.ALL, "qwen3_5", "qwen3_next", "qwen2_vl", "qwen3_vl", "qwen3_moe")
+)
 def test_each_family_is_padded_quantized_and_verified_and_loads_in_transformers(
     family_of, tmp_path, family
 ):
@@ -228,8 +231,8 @@ def test_mixtral_under_llm_compressors_names_is_understood(written, tmp_path):
     assert qconvert.verify(theirs, **QUICK).verdict == "pass"
 
 
-@pytest.mark.parametrize("family", ["phimoe", "glm4_moe"])
-def test_a_family_that_is_not_listed_works_by_the_defaults(model_of, tmp_path, family):
+@pytest.mark.parametrize("family", swept(["phimoe", "glm4_moe"], "glm4_moe"))
+def test_a_family_without_a_fixture_works_by_the_defaults(model_of, tmp_path, family):
     sizes = {"n_routed_experts": 4, "moe_intermediate_size": 128} if family == "glm4_moe" else {}
     assert (
         quantize(model_of(family, num_experts_per_tok=2, **sizes), tmp_path / "out").verdict

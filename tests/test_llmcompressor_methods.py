@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
+from marks import swept
 
 import qconvert
 
@@ -71,7 +72,9 @@ def test_each_method_is_padded_written_and_verified(family, method, scheme, mode
 
 @pytest.mark.parametrize(
     ("family", "method", "scheme"),
-    [("qwen3_vl_moe", "gptq", "nvfp4"), ("deepseek_v3", "smoothquant", "int8")],
+    swept(
+        [("qwen3_vl_moe", "gptq", "nvfp4"), ("deepseek_v3", "smoothquant", "int8")], "deepseek_v3"
+    ),
 )
 def test_routers_and_towers_stay_in_16_bits(family, method, scheme, family_of, tmp_path):
     source = tiny.read_tensors(family_of(family))
@@ -80,7 +83,7 @@ def test_routers_and_towers_stay_in_16_bits(family, method, scheme, family_of, t
     assert kept and all(torch.equal(tensors[name], source[name]) for name in kept)
 
 
-@pytest.mark.parametrize("scheme", ["NVFP4", "W8A8"])
+@pytest.mark.parametrize("scheme", swept(["NVFP4", "W8A8"], "NVFP4"))
 def test_autoround(scheme, model_of, checkpoint_of, tmp_path):
     settings = {"scheme": scheme, "iters": 5, "enable_torch_compile": False, "batch_size": 2}
     recipe = recipe_with(tmp_path, {"AutoRoundModifier": settings})

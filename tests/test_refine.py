@@ -6,6 +6,7 @@ import families
 import pytest
 import tiny
 import torch
+from marks import swept
 
 import qconvert
 from qconvert.calibration.bundled_images import calibration_image_rows
@@ -58,7 +59,10 @@ def scaled_paths(plan, folds):
     return {x.path for x, axis in axes.items() if axis and (axis.scale != 1).any()}
 
 
-@pytest.mark.parametrize("family", [*tiny.FAMILIES, "cohere", *families.ALL])
+@pytest.mark.parametrize(
+    "family",
+    swept([*tiny.FAMILIES, "cohere", *families.ALL], "qwen3_5", "qwen3_vl", "idefics3"),
+)
 def test_every_fold_leaves_the_function_alone(family, model_of, family_of, tmp_path, monkeypatch):
     monkeypatch.setattr("qconvert.methods.refine.smoothing._LEAST_TOKENS", 8)
     model = family_of(family) if family in families.ALL else model_of(family)
@@ -110,7 +114,17 @@ def kl_of(model, output, **settings):
 
 @pytest.mark.parametrize(
     ("scheme", "share"),
-    [("int8", 0.2), ("nvfp4", 0.4), ("nvfp4a16", 0.4), ("fp8-dynamic", 0.9), ("fp8-block", 0.9)],
+    swept(
+        [
+            ("int8", 0.2),
+            ("nvfp4", 0.4),
+            ("nvfp4a16", 0.4),
+            ("fp8-dynamic", 0.9),
+            ("fp8-block", 0.9),
+        ],
+        "nvfp4a16",
+        "fp8-block",
+    ),
 )
 def test_it_loses_less_than_nearest_rounding(scheme, share, model_of, tmp_path):
     model = tiny.altered(model_of("qwen3"), tmp_path / "model", with_outliers)
@@ -123,7 +137,11 @@ def test_it_loses_less_than_nearest_rounding(scheme, share, model_of, tmp_path):
 
 @pytest.mark.parametrize(
     ("family", "scheme"),
-    [("qwen3_5_moe", "nvfp4"), ("deepseek_v3", "int8"), ("gemma3", "int8"), ("llava", "nvfp4")],
+    swept(
+        [("qwen3_5_moe", "nvfp4"), ("deepseek_v3", "int8"), ("gemma3", "int8"), ("llava", "nvfp4")],
+        "qwen3_5_moe",
+        "gemma3",
+    ),
 )
 def test_padded_experts_and_towers_pass(family, scheme, family_of, tmp_path):
     has_tower = family in families.VISION

@@ -14,6 +14,7 @@ from itertools import count
 import pytest
 import tiny
 import torch
+from marks import swept
 
 import qconvert
 from qconvert.checkpoint.digests import checksum
@@ -59,7 +60,7 @@ def interrupt(model, output, module=nearest, name="_round_compiled", at=13, **op
     assert not output.exists()
 
 
-@pytest.mark.parametrize("case", ["nvfp4, nearest", "nvfp4, refine"])
+@pytest.mark.parametrize("case", swept(["nvfp4, nearest", "nvfp4, refine"], "nvfp4, refine"))
 def test_kills_at_random_moments_change_no_byte(deep, tmp_path, case):
     command = Command(deep, tmp_path / "out", CASES[case][1])
     expected, seconds = unbroken(command)
@@ -91,7 +92,7 @@ def overwriting(step, folder, how):
         fail_at_step(step, folder, how)
 
 
-@pytest.mark.parametrize(("how", "stride"), [("kill", 2), ("full disk", 5)])
+@pytest.mark.parametrize(("how", "stride"), swept([("kill", 2), ("full disk", 5)], "full disk"))
 def test_a_stop_at_any_step_leaves_the_old_output_or_the_new(
     model_of, checkpoint_of, tmp_path, how, stride
 ):
@@ -152,6 +153,7 @@ def test_the_pricing_of_int8_goes_on(deep, tmp_path, monkeypatch):
     assert contents(tmp_path / "out") == contents(tmp_path / "whole")
 
 
+@pytest.mark.sweep
 def test_experts_are_studied_alike_whatever_ran_before(family_of, tmp_path):
     """Autograd orders its work by a counter that each thread keeps, and a new run starts anew."""
 

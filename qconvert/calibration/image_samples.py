@@ -138,6 +138,8 @@ def _process(
     longest_side = min([LONGEST_SIDE, *map(min, grids)])
     images = [picture.open(longest_side) for picture in row.images]
     settings = {key: value for key, value in _ONE_TILE.items() if hasattr(image_processor, key)}
+    if hasattr(image_processor, "tile_size"):  # DeepSeek-OCR's then miscounts the image's tokens
+        settings.pop("crop_to_patches", None)
     settings |= {"add_special_tokens": add_special_tokens}
     message = f"the processor of {checkpoint.name} refuses the row with {row.images[0].name}"
     hint = f"keep images in the user's messages; if every row fails, {COPY_IT}"

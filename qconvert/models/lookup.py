@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache, lru_cache
 from itertools import islice
 from pathlib import Path
@@ -79,7 +80,11 @@ def _guessed(checkpoint: Checkpoint, found: Unbuilt) -> Blueprint:
         raise UnsupportedLayout(found.why)
     if method := draft_method(checkpoint.stored):
         return draft_blueprint(checkpoint, method)
-    return guess_blueprint(checkpoint, found.why, found.remedy)
+    guessed = guess_blueprint(checkpoint, found.why, found.remedy)
+    if found.was_built:  # its class may well leave out of one layer what the others have
+        stored = {name.removesuffix("_packed") for name in checkpoint.specs}
+        return replace(guessed, tensors={k: x for k, x in guessed.tensors.items() if k in stored})
+    return guessed
 
 
 def find_blueprint(checkpoint: Checkpoint) -> Blueprint | Unbuilt:

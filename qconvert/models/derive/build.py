@@ -28,6 +28,7 @@ _PLAIN_OUTPUT = {
     **dict.fromkeys(["output_hidden_states", "output_attentions", "output_router_logits"], False),
     "return_dict": True,
 }
+_RANDOM_FILLS = {"normal_", "uniform_", "kaiming_uniform_"}
 _CLASSIFIERS = ("SequenceClassification", "TokenClassification")
 _USUAL_CLASSES = ("ImageTextToText", "CausalLM", "SpeechSeq2Seq", "MultimodalLM", "")
 
@@ -41,6 +42,10 @@ class _NoLargeTensors(TorchFunctionMode):
     made = 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in _RANDOM_FILLS:  # slow even where there are no values
+            filled = args[0] if args else kwargs["tensor"]
+            if filled.is_meta:
+                return filled
         if func in _FACTORIES:
             self.made += 1
             if self.made > _MOST_TENSORS:
