@@ -87,15 +87,16 @@ def test_a_size_that_a_16_bit_source_meets_is_met(source, model_of, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "changes", "kept"),
+    ("family", "kept"),
     [
-        ("deepseek_v3", {}, {"e_score_correction_bias"}),
-        ("deepseek_v3", {"model_type": "glm4_moe"}, {"e_score_correction_bias", "gate.weight"}),
-        ("qwen3_5", {}, {"A_log", "dt_bias"}),
+        ("deepseek_v3", {"e_score_correction_bias"}),
+        ("glm4_moe", {"e_score_correction_bias", "gate.weight"}),
+        ("qwen3_5", {"A_log", "dt_bias"}),
     ],
 )
-def test_what_the_server_holds_in_fp32_stays(family_of, tmp_path, family, changes, kept):
-    source = in_fp32(family_of(family), tmp_path / "source", **changes)
+def test_what_the_server_holds_in_fp32_stays(family_of, folder_of, tmp_path, family, kept):
+    model = folder_of(family) if family == "glm4_moe" else family_of(family)
+    source = in_fp32(model, tmp_path / "source")
     qconvert.quantize(source, output=tmp_path / "out", **DATA_FREE)
     expected = {x for x in read_tensors(source) if x.endswith(tuple(f".{end}" for end in kept))}
     assert expected and kept_in_fp32(tmp_path / "out") == expected

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 import tiny
+import torch
 from fake_hub import TOKEN
-from safetensors.torch import save_file
+from safetensors.torch import save, save_file
 from test_overwrite import PLAIN, RELEASED, held, put
 
 import qconvert
@@ -22,13 +23,13 @@ from qconvert.commands.reference import NoReference, find_reference
 MODULES = [
     {"path": "", "type": "sentence_transformers.models.Transformer"},
     {"path": "2_Dense", "type": "sentence_transformers.models.Dense"},
-    {"path": "../..", "type": "own_module.Step"},
+    {"path": "3_Own", "type": "own_module.Step"},
 ]
 NEEDED = {
     "modules.json": json.dumps(MODULES).encode(),
     "own_module.py": b"",
-    "2_Dense/config.json": b"{}",
-    "2_Dense/model.safetensors": b"projection",
+    "2_Dense/config.json": b'{"in_features": 128, "out_features": 2, "bias": false}',
+    "2_Dense/model.safetensors": save({"linear.weight": torch.ones(2, 128)}),
     **dict.fromkeys(("sentence_bert_config.json", "tekken.json"), b"{}"),
     **dict.fromkeys(("LICENSE-MODEL", "Notice.txt", "USE_POLICY.md", "LICENSES/MIT.txt"), b"law"),
     **dict.fromkeys(("tokenizer.model.v3", "qwen.tiktoken"), b"pieces"),
@@ -53,6 +54,16 @@ def test_an_output_holds_what_is_needed_and_the_rest_is_named(model_of, command,
     assert NEEDED.items() <= files.items()
     for name in ("wandb/", "draft/", "prod.env", "2_Dense/pairs.jsonl"):
         assert name in result.err and name.encode() not in files["qconvert.json"]
+
+
+def test_a_step_outside_the_model_is_never_copied(model_of, command, tmp_path):
+    source = shutil.copytree(model_of(), tmp_path / "source")
+    steps = [MODULES[0], {"path": "../private", "type": "own_module.Step"}]
+    put(tmp_path, {"source/modules.json": json.dumps(steps).encode(), "private/config.json": b"{}"})
+    assert not [x for x in needed_files(locate(source), {}) if "private" in x]
+    result = command("quantize", source, "--target", "sm120", "--no-verify", "-o", "out")
+    assert result.status == 1 and "outside the model" in result.out
+    assert not (tmp_path / "out").exists()
 
 
 def test_code_is_followed_through_its_imports_and_the_files_that_it_names(tmp_path):
