@@ -106,6 +106,7 @@ def test_values_are_checked_before_any_work(given, said):
 
 def test_verification_gets_the_gates_and_the_machine_but_not_the_calibration():
     given = {"max_kl": 1, "strict": True, "device": "cpu", "trust_remote_code": True}
+    given |= {"min_cosine": 0.9}
     made = options.QuantizeOptions("a/b", target="h100", samples=3, push_to="c/d", **given)
     assert passed_on(made, []) == given | {"static": False, "require_native": False}
 

@@ -97,7 +97,7 @@ def check_names(checkpoint: Checkpoint, layout: Layout) -> Iterator[Finding]:
 
 def published_names(checkpoint: Checkpoint, layout: Layout) -> dict[str, str]:
     """For tensors that transformers saves where vLLM does not look: names that both take."""
-    found = {}
+    found: dict[str, str] = {}
     for stack, wanted, is_saved_so in _unloaded(checkpoint, layout):
         if not (wanted and is_saved_so):
             continue
