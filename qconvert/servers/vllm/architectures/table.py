@@ -1,4 +1,4 @@
-"""Reads the table of a release's architectures, which scripts/vllm_models/ generates.
+"""Reads the table of a release's architectures, which scripts/server_rules/ generates.
 
 docs/extending.md describes its keys. What vLLM was seen to do with a tiny model comes first. For
 any other module, the answer follows from what its class declares.

@@ -60,6 +60,7 @@ def observe(folder: Path, config: Mapping[str, Any]) -> dict[str, Any]:
     mapper = getattr(built.model, "hf_to_vllm_mapper", None)
     return {
         "renames": mapper_rules(mapper),
+        "inner_renames": _inner_renames(built),
         "config_renames": [mapper_rules(x) for x in built.mappers],
         "fusions": built.config.quant_config.packed_modules_mapping,
         "modules": _modules(built, destinations, tensors, places, blocks),
@@ -71,6 +72,13 @@ def observe(folder: Path, config: Mapping[str, Any]) -> dict[str, Any]:
         "refused_roots": sorted({*unknown, *refused_roots(built, destinations)}),
         "notes": notes,
     }
+
+
+def _inner_renames(built: Built) -> dict[str, list[list[Any]]]:
+    """The mappers of inner modules that load their own tensors, where they drop any."""
+    inner = ((x, y) for x, y in built.model.named_modules() if x and hasattr(y, "load_weights"))
+    found = {pattern_of(x): mapper_rules(getattr(y, "hf_to_vllm_mapper", None)) for x, y in inner}
+    return {path: rules for path, rules in found.items() if any(x[2] is None for x in rules)}
 
 
 def _modules(

@@ -1,6 +1,6 @@
 """Check that vLLM's own classes and matcher load what qconvert writes for each tiny model.
 
-.venv/bin/python -m scripts.vllm_models.check VLLM TINY_MODELS
+.venv/bin/python -m scripts.server_rules.parts.architectures.check VLLM TINY_MODELS
 
 It needs no GPU, and runs no model. A checkpoint passes if vLLM builds the class, quantizes exactly
 the modules that were written so, and finds a place for each of their tensors and each KV scale.

@@ -1,0 +1,1 @@
+"""Generate each server's rules from the source of its releases."""

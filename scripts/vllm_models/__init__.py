@@ -1,1 +1,0 @@
-"""Ask a release of vLLM how it builds and loads each architecture."""
