@@ -77,7 +77,7 @@ def test_servers_as_people_type_them(text, version):
 @pytest.mark.parametrize(
     ("text", "reason"),
     [
-        ("sglang==0.5", "only for vLLM, not for 'sglang'"),
+        ("lmdeploy==0.5", "only for vLLM and SGLang, not for 'lmdeploy'"),
         ("TensorRT-LLM", "only for vLLM"),
         *((text, "cannot read") for text in ("", "vllm>=0.9", "11", "0.9.x", "vllm==")),
     ],
@@ -354,8 +354,8 @@ def test_json_follows_the_server(command):
 
 def test_bad_options_stop_the_command(command):
     for option in ("--target", "--server"):
-        result = command("targets", option, "sglang")
-        assert result.status == 2 and "sglang" in result.err and "hint: " in result.err
+        result = command("targets", option, "lmdeploy")
+        assert result.status == 2 and "lmdeploy" in result.err and "hint: " in result.err
 
 
 def test_the_command_imports_nothing_heavy():

@@ -1,4 +1,4 @@
-"""A stored checkpoint on one release of vLLM, and the oldest release from which all serve it."""
+"""A stored checkpoint on one release of a server, and the oldest from which all serve it."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -12,17 +12,13 @@ from qconvert.findings import Finding, has_error
 from qconvert.formats.schemes import FLOAT_DTYPES
 from qconvert.models.sections import architectures_in
 from qconvert.planning.servability import check_servable, kernels_used
-from qconvert.servers.base import Release, ServedModel
+from qconvert.servers.base import Evidence, Release, ServedModel
 from qconvert.servers.deployment import Deployment
 from qconvert.servers.faults import check_faults
+from qconvert.servers.interface import server_of, tables_of
 from qconvert.servers.served_model import served_model
-from qconvert.servers.vllm import loadable
-from qconvert.servers.vllm.architectures.table import Architecture, architecture_named
-from qconvert.servers.vllm.config_keys import Ruled, misread_spellings
-from qconvert.servers.vllm.drafts import check_draft_release
 from qconvert.servers.vllm.kv_cache import KINDS, find_scale, scale_name
-from qconvert.servers.vllm.kv_faults import served_cache
-from qconvert.servers.vllm.versions import DATED_FAMILIES, NEWEST, RELEASES
+from qconvert.servers.vllm.versions import DATED_FAMILIES
 from qconvert.targets.gpus import Target
 
 # With these codes, a warning is an error that could not be confirmed.
@@ -35,19 +31,21 @@ class Candidate:
 
     contents: Contents | None
     served: ServedModel
-    spellings: tuple[Ruled, ...]
-    architecture: Architecture
+    spellings: tuple[tuple[Evidence, Finding], ...]
+    architectures: tuple[str, ...]
     of_loader: tuple[Finding, ...]
 
 
-def read_candidate(files: SideFiles, contents: Contents | None, kv_cache_dtype: str) -> Candidate:
+def read_candidate(
+    files: SideFiles, contents: Contents | None, kv_cache_dtype: str, server: Release
+) -> Candidate:
     """`kv_cache_dtype` is what the server is asked for, and never `auto`."""
     config, names = files.checkpoint.config, files.checkpoint.specs
     layout, schemes = (contents.layout, contents.schemes) if contents else (None, {})
     usual = (name.rpartition(".")[0] for name in names if ".self_attn." in name)
     modules = layout.attention_modules if layout else [x for x in usual if x.endswith("attn")]
     served = replace(
-        served_model(config, layout, schemes, None, NEWEST, kv_cache_dtype),
+        served_model(config, layout, schemes, None, server, kv_cache_dtype),
         has_kv_scales=bool(contents and contents.kv_strategy),
         is_tied=bool(is_tied(config)),
         kv_stored=frozenset(
@@ -55,19 +53,18 @@ def read_candidate(files: SideFiles, contents: Contents | None, kv_cache_dtype: 
         ),
         kv_scaled=frozenset(kind for kind in KINDS if contents and _is_scaled(contents, kind)),
     )
-    spellings = tuple(misread_spellings(files.checkpoint, files.json))
-    of_loader = tuple(_check_loading(contents)) if contents else ()
-    architecture = architecture_named(layout.architectures if layout else architectures_in(config))
-    return Candidate(contents, served, spellings, architecture, of_loader)
+    spellings = tuple(server_of(server).misread_spellings(files.checkpoint, files.json))
+    of_loader = tuple(_check_loading(contents, server)) if contents else ()
+    architectures = layout.architectures if layout else architectures_in(config)
+    return Candidate(contents, served, spellings, architectures, of_loader)
 
 
-def _check_loading(contents: Contents) -> Iterator[Finding]:
-    checkpoint, layout = contents.checkpoint, contents.layout
-    yield from loadable.check_names(checkpoint, layout)
-    if contents.dialect is COMPRESSED_TENSORS:  # other formats have loaders of their own
-        yield from loadable.check_loader(layout, contents.schemes, bool(contents.kv_strategy))
-        yield from loadable.check_stored_experts(checkpoint.stored.specs, layout)
-        yield from loadable.check_stored_kv_scales(checkpoint.specs, layout)
+def _check_loading(contents: Contents, server: Release) -> Iterator[Finding]:
+    layout, is_ours = contents.layout, contents.dialect is COMPRESSED_TENSORS
+    yield from server_of(server).check_tensors(contents.checkpoint, layout, is_ours)
+    if is_ours:  # other formats have loaders of their own
+        has_scales = bool(contents.kv_strategy)
+        yield from server_of(server).check_loader(layout, contents.schemes, has_scales)
 
 
 def check_release(
@@ -75,9 +72,8 @@ def check_release(
 ) -> Iterator[Finding]:
     yield from check_faults(replace(candidate.served, target=target, server=server))
     yield from (finding for rule, finding in candidate.spellings if rule.holds(server))
-    if candidate.contents:
-        yield from check_draft_release(candidate.contents.layout.blueprint, server)
-    yield from loadable.check_listed(candidate.architecture, server)
+    layout = candidate.contents.layout if candidate.contents else None
+    yield from server_of(server).check_architecture(candidate.architectures, layout)
     yield from candidate.of_loader
 
 
@@ -85,7 +81,7 @@ def check_target(candidate: Candidate, target: Target, server: Release, tp: int)
     """The kernels, and the shapes that they take."""
     if (contents := candidate.contents) is None:
         return []
-    is_fp8 = served_cache(candidate.served, server).startswith("fp8")
+    is_fp8 = server_of(server).kv_cache(candidate.served).startswith("fp8")
     deployment = Deployment(target, server, tp, is_fp8, contents.kv_strategy == "attn_head")
     return list(check_servable(contents.layout, contents.schemes, deployment))
 
@@ -101,8 +97,9 @@ def oldest_server(candidate: Candidate, target: Target, tp: int) -> Release | No
     kernels_in = kernels_used(contents.layout, contents.schemes, target)
     by_kernels: dict[object, list[Finding]] = {}  # a model may have 100,000 shapes to check
     oldest, lasting = None, None
-    for server in reversed(RELEASES):
-        if (key := (kernels_in(server), served_cache(candidate.served, server))) not in by_kernels:
+    for server in reversed(tables_of(served.server).releases):
+        key = kernels_in(server), server_of(server).kv_cache(served)
+        if key not in by_kernels:
             by_kernels[key] = check_target(candidate, target, server, tp)
         findings = [*check_release(candidate, target, server), *by_kernels[key]]
         lasting = _doubts(findings) if lasting is None else lasting

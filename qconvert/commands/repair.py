@@ -35,9 +35,9 @@ from qconvert.reports.report import Report, conclude
 from qconvert.reports.text import printable
 from qconvert.runtime.model import Machine
 from qconvert.servers.deployment import Deployment
+from qconvert.servers.interface import server_of
 from qconvert.servers.versions import parse_server
 from qconvert.servers.vllm.architectures.runner import is_pooling
-from qconvert.servers.vllm.workarounds import spelled_for
 from qconvert.version import versions
 
 _ROOM_FOR_PADDING = 1.1
@@ -117,7 +117,7 @@ def repair(options: RepairOptions) -> Report:
         record = Record(
             origin, settings, versions(), repair=account, checksums=checksums, borrowed=borrowed
         )
-        write_metadata(stage, record, spelled_for(repaired_config(state), deployment.server))
+        write_metadata(stage, record, server_of(deployment.server).spelled(repaired_config(state)))
         stage.place()
     for change in state.changed:
         say(printable(f"  {change}"))

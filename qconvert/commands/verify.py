@@ -22,14 +22,11 @@ from qconvert.options import VerifyOptions, with_keywords
 from qconvert.planning.servability import describe_support, server_needs
 from qconvert.planning.shapes import check_split
 from qconvert.reports.report import Report, conclude
-from qconvert.servers.base import Release
+from qconvert.servers.base import Launch, Release
 from qconvert.servers.deployment import Deployment
+from qconvert.servers.interface import server_of
 from qconvert.servers.versions import installed_server, parse_server
 from qconvert.servers.vllm.architectures.runner import is_pooling
-from qconvert.servers.vllm.drafts import draft_command
-from qconvert.servers.vllm.dtypes import check_dtype, serving_dtype
-from qconvert.servers.vllm.kv_faults import served_cache
-from qconvert.servers.vllm.launch import NO_AUDIO_FLAG, serve_command, tower_flags
 from qconvert.servers.vllm.versions import NEWEST
 from qconvert.targets.gpus import TARGETS, Target
 
@@ -116,9 +113,8 @@ def verify(options: VerifyOptions) -> Report:
     if contents is None:
         report.skipped.append("all but the scan of stored values: the checkpoint is not understood")
         return finish(complete=False)
-    report.serve_command = _serve_command(report, contents, gpu, version, options)
-    if record and record.options.without_audio:
-        report.serve_command += f" {NO_AUDIO_FLAG}"
+    without_audio = bool(record and record.options.without_audio)
+    report.serve_command = _serve_command(report, contents, gpu, version, options, without_audio)
     why_unrun = contents.layout.blueprint.why_guessed
     if static or has_error(report.findings):
         why = "as asked" if static else "the errors above come first"
@@ -157,22 +153,24 @@ def _check_files(
 ) -> Contents | None:
     """The static checks, for the server's settings, which it notes in the report."""
     dtype, kv_cache_dtype = options.dtype, options.kv_cache_dtype
+    server_rules = server_of(server)
     result = check_static(checkpoint, kv_cache_dtype)
     report.findings += result.findings
     contents, config = result.contents, checkpoint.config
     schemes = contents.schemes if contents else {}
     served_dtype = (
-        serving_dtype(config, target, is_pooling(checkpoint)) if dtype == "auto" else dtype
+        server_rules.dtype(config, target, is_pooling(checkpoint)) if dtype == "auto" else dtype
     )
     has_scales = contents and contents.kv_strategy
     resolved = {"auto": "fp8_e4m3" if has_scales else served_dtype, "fp8": "fp8_e4m3"}
-    candidate = read_candidate(result.files, contents, resolved.get(kv_cache_dtype, kv_cache_dtype))
+    cache = resolved.get(kv_cache_dtype, kv_cache_dtype)
+    candidate = read_candidate(result.files, contents, cache, server)
     report.findings += check_release(candidate, target, server)
     if contents is None:
         return None
     report.schemes = [scheme.name for scheme in dict.fromkeys(schemes.values())]
-    report.dtype, report.kv_cache_dtype = served_dtype, served_cache(candidate.served, server)
-    report.findings += check_dtype(config, target, dtype, bool(schemes))
+    report.dtype, report.kv_cache_dtype = served_dtype, server_rules.kv_cache(candidate.served)
+    report.findings += server_rules.check_dtype(config, target, dtype, bool(schemes))
     if target:
         report.findings += check_target(candidate, target, server, report.tp)
         oldest = oldest_server(candidate, target, report.tp)
@@ -192,16 +190,26 @@ def _serve_command(
     target: Target | None,
     server: Release,
     options: VerifyOptions,
+    without_audio: bool,
 ) -> str:
     dtype, cache, trusted = options.dtype, options.kv_cache_dtype, options.trust_remote_code
     if cache == "auto" and any(finding.code == "kv-flag-needed" for finding in report.findings):
         cache = "fp8"
-    # float32 is for measuring: no quantized GPU kernel takes it.
-    flags = {"--dtype": "auto" if dtype == "float32" else dtype, "--kv-cache-dtype": cache}
-    needed: tuple[list[str], list[str]] = [], list(tower_flags(contents.layout, report.tp))
+    server_rules, layout = server_of(server), contents.layout
+    variables: list[str] = []
+    flags = list(server_rules.tower_flags(layout, report.tp))
     if target:
         deployment = Deployment(target, server, report.tp, False)
-        needed = server_needs(contents.layout, contents.schemes, deployment)
-    if method := contents.layout.blueprint.draft:
-        return draft_command(contents.checkpoint, method, report.tp, needed)
-    return serve_command(contents.checkpoint.location, report.tp, needed, flags, trusted)
+        variables, flags = server_needs(layout, contents.schemes, deployment)
+    launch = Launch(
+        contents.checkpoint,
+        layout,
+        report.tp,
+        variables,
+        flags,
+        dtype="auto" if dtype == "float32" else dtype,  # no quantized GPU kernel takes float32
+        kv_cache_dtype=cache,
+        trust_remote_code=trusted,
+        without_audio=without_audio,
+    )
+    return server_rules.serve_command(launch)

@@ -28,13 +28,14 @@ from qconvert.planning.served_types import Cast, is_fp32, plan_cast
 from qconvert.planning.size_budget import Budget, Choice
 from qconvert.planning.source_model import read_original
 from qconvert.servers.deployment import Deployment
+from qconvert.servers.interface import server_of
 from qconvert.servers.served_model import check_planned
 from qconvert.servers.vllm.dtypes import check_dtype
 from qconvert.servers.vllm.kv_cache import why_no_kv_scales, written_scales
 from qconvert.servers.vllm.loadable import check_names, check_stored_experts
 from qconvert.servers.vllm.lora import fused_widths
 from qconvert.servers.vllm.stored_forms import written_arrangement
-from qconvert.servers.vllm.workarounds import kv_scale_kinds, spelled_for
+from qconvert.servers.vllm.workarounds import kv_scale_kinds
 
 Assignment = Callable[[Layout], Mapping[str, Choice]]
 
@@ -164,7 +165,7 @@ def make_plan(
     cast = plan_cast(source, layout, deployment.target, is_fp32(source, layout))
     config = cast.config(padding.padded_config(source.config) if padding else source.config)
     config["quantization_config"] = describe_quantization(layout, schemes, main, deployment.fp8_kv)
-    config = spelled_for(config, deployment.server)
+    config = server_of(deployment.server).spelled(config)
     kinds = kv_scale_kinds(config, layout, deployment) if deployment.fp8_kv else ()
     kv_scales = written_scales(layout, kinds)
     outputs = _outputs(cast.specs(source.specs), schemes, padding, kv_scales)

@@ -1,4 +1,4 @@
-"""Whether vLLM can serve given schemes and shapes on a target: for plans and checkpoints."""
+"""Whether a server can serve given schemes and shapes on a target: for plans and checkpoints."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -10,10 +10,9 @@ from qconvert.models.layout import Layout
 from qconvert.planning.shapes import check_shapes, check_split
 from qconvert.servers.base import Release, ServingKernel
 from qconvert.servers.deployment import Deployment
+from qconvert.servers.interface import server_of
 from qconvert.servers.lookup import serving_kernel
 from qconvert.servers.support import native_schemes
-from qconvert.servers.vllm.kv_support import check_cache_support
-from qconvert.servers.vllm.launch import tower_flags
 from qconvert.targets.gpus import Target
 
 
@@ -33,7 +32,7 @@ def check_servable(
             if (scheme, finding.code) not in reported:
                 reported.add((scheme, finding.code))
                 yield finding
-    yield from check_cache_support(deployment)
+    yield from server_of(deployment.server).check_cache(deployment)
     split = list(check_split(layout, schemes, deployment.tp))
     yield from split
     if not has_error(split):
@@ -61,24 +60,25 @@ def server_needs(
 ) -> tuple[list[str], list[str]]:
     """The environment variables and the flags that the server must be started with."""
     kernels = [kernel for use in _uses(layout, schemes) if (kernel := deployment.kernel(*use))]
-    flags = (*dict.fromkeys(x.server_flags for x in kernels), tower_flags(layout, deployment.tp))
+    for_tower = server_of(deployment.server).tower_flags(layout, deployment.tp)
+    flags = (*dict.fromkeys(x.server_flags for x in kernels), for_tower)
     variables = dict.fromkeys(setting for kernel in kernels for setting in kernel.server_env)
     return list(variables), [word for words in flags for word in words]
 
 
 def _check_kernel(scheme: Scheme, experts: bool, deployment: Deployment) -> Iterator[Finding]:
-    target = deployment.target
+    target, product = deployment.target, deployment.server.product
     kernel = deployment.kernel(scheme, experts)
     pair = f"{scheme.name}{' experts' * experts} on {target.name}"
     native = " or ".join(native_schemes(target, deployment.server))
-    alternative = f"quantize with --scheme {native}" if native else "upgrade vLLM"
+    alternative = f"quantize with --scheme {native}" if native else f"upgrade {product}"
     if kernel is None:
-        message = f"vLLM {deployment.server.version} has no kernel for {pair}"
+        message = f"{deployment.server.title} has no kernel for {pair}"
         yield rules.finding("scheme-unsupported", target.name, message, alternative)
     elif kernel.server_flags:
         flags = " ".join(kernel.server_flags)
-        message = f"vLLM's default kernel fails for {pair}: the server needs `{flags}`"
-        fix = f"start vLLM with `{flags}`, or {alternative}"
+        message = f"{product}'s default kernel fails for {pair}: the server needs `{flags}`"
+        fix = f"start {product} with `{flags}`, or {alternative}"
         yield rules.finding("server-flag-needed", target.name, message, fix)
     elif kernel.unconfirmed:
         message = f"{pair} may not run: {kernel.unconfirmed}"

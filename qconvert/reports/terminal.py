@@ -63,11 +63,12 @@ def print_facts(facts: Iterable[tuple[str, str]]) -> None:
 
 
 def _how_to_serve(report: Report) -> str:
-    oldest = report.oldest_server and parse_server(report.oldest_server).version
-    releases = f" with vLLM {oldest} or later" if oldest else ""
+    server = parse_server(report.server)
+    oldest = report.oldest_server and parse_server(report.oldest_server).title
+    releases = f" with {oldest} or later" if oldest else ""
     text = f"Serve it{releases}:\n\n  {report.serve_command}\n"
     # Older releases keep the cache 16-bit without a flag, or cannot turn it off.
-    if report.kv_cache_dtype == "fp8_e4m3" and OPTIONAL_FP8.holds(parse_server(report.server)):
+    if report.kv_cache_dtype == "fp8_e4m3" and server.name == "vllm" and OPTIONAL_FP8.holds(server):
         text += (
             "\nThis turns vLLM's fp8 KV cache on. To turn it off, serve with --kv-cache-dtype "
             f"{'float16' if report.dtype == 'float16' else 'bfloat16'},\n"

@@ -1,42 +1,72 @@
 """The types of a server's tables: releases, kernels and faults."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from functools import total_ordering
+from typing import TYPE_CHECKING, Any, Literal
 
 from qconvert.findings import Severity
 from qconvert.formats.base import Gemm
 from qconvert.targets.gpus import Target
 
+if TYPE_CHECKING:
+    from qconvert.checkpoint.read import Checkpoint
+    from qconvert.models.layout import Layout
+
 Mode = Literal["native", "weight-only", "dequantized"]
 
-UPGRADE = "upgrade to vLLM {until} or later"
+TITLES = {"vllm": "vLLM", "sglang": "SGLang"}
+
+UPGRADE = "upgrade to {product} {until} or later"
 REPORTED = "it is known from public reports alone"
 
 
-@dataclass(frozen=True, order=True)
+@total_ordering
+@dataclass(frozen=True)
 class Release:
-    """A release of vLLM. A development build or release candidate counts as its number."""
+    """A release of a server. A development build or release candidate counts as its number.
+
+    The releases of two servers have no order, and comparing them raises TypeError.
+    """
 
     major: int
     minor: int
     patch: int = 0
     is_preview: bool = field(default=False, compare=False)
+    name: str = "vllm"
+    post: int = 0  # SGLang ships features in post-releases
 
     @property
     def version(self) -> str:
-        return f"{self.major}.{self.minor}.{self.patch}"
+        return f"{self.major}.{self.minor}.{self.patch}" + f".post{self.post}" * bool(self.post)
+
+    @property
+    def product(self) -> str:
+        return TITLES[self.name]
+
+    @property
+    def title(self) -> str:
+        return f"{self.product} {self.version}"
+
+    @property
+    def numbers(self) -> tuple[int, int, int, int]:
+        return self.major, self.minor, self.patch, self.post
 
     def __str__(self) -> str:
-        return f"vllm=={self.version}"
+        return f"{self.name}=={self.version}"
+
+    def __lt__(self, other: "Release") -> bool:
+        if self.name != other.name:
+            raise TypeError(f"{self} and {other} are releases of different servers")
+        return self.numbers < other.numbers
 
 
 @dataclass(frozen=True)
 class Evidence:
     """Where a fact comes from, and the releases it holds for: `since` <= server < `until`.
 
-    `source` names files of the vllm package, or issues and pull requests (`#123`) of
-    vllm-project/vllm. `doubt` says why the fact is unconfirmed, if it is. The releases from
+    `source` names files of the package of `server`, or issues and pull requests (`#123`) of its
+    repository. `doubt` says why the fact is unconfirmed, if it is. The releases from
     `unread_from` up to `until` were not read, so any of them may be the one that ended it.
     """
 
@@ -45,8 +75,11 @@ class Evidence:
     until: Release | None = None
     doubt: str = ""
     unread_from: Release | None = None
+    server: str = "vllm"
 
     def holds(self, server: Release) -> bool:
+        if server.name != self.server:
+            raise TypeError(f"a fact about {TITLES[self.server]} says nothing of {server}")
         return (not self.since or self.since <= server) and (not self.until or server < self.until)
 
     def doubt_for(self, server: Release) -> str:
@@ -148,8 +181,27 @@ class ServedModel:
 
 
 @dataclass(frozen=True)
+class Launch:
+    """What a serve command has to say. Each server spells it with flags of its own.
+
+    `variables` and `flags` are those that the kernels need. The types are `verify`'s options.
+    """
+
+    checkpoint: "Checkpoint"
+    layout: "Layout"
+    tp: int = 1
+    variables: Sequence[str] = ()
+    flags: Sequence[str] = ()
+    dtype: str = "auto"
+    kv_cache_dtype: str = "auto"
+    trust_remote_code: bool = False
+    without_audio: bool = False
+
+
+@dataclass(frozen=True)
 class Fault:
-    """`message` and `fix` may name {server}, {target}, {model_type}, {head_size} and {until}.
+    """`message` and `fix` may name {server} (with its version), {product}, {target},
+    {model_type}, {head_size} and {until}.
 
     `targets` is a group for `Target.is_in`; none means any target, or no target. `severity` is
     that of the confirmed fault: an unconfirmed one is a warning.

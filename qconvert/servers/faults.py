@@ -4,11 +4,10 @@ from collections.abc import Iterator
 
 from qconvert import rules
 from qconvert.findings import Finding
-from qconvert.formats.schemes import SCHEMES
+from qconvert.formats.schemes import FP8_DYNAMIC, SCHEMES
 from qconvert.servers.base import Fault, Release, ServedModel
+from qconvert.servers.interface import tables_of
 from qconvert.servers.lookup import serving_kernel
-from qconvert.servers.vllm.known_faults import FAULTS
-from qconvert.servers.vllm.versions import NEWEST, OLDEST
 
 
 def check_faults(served: ServedModel) -> Iterator[Finding]:
@@ -20,7 +19,8 @@ def check_faults(served: ServedModel) -> Iterator[Finding]:
 def matching_faults(served: ServedModel) -> Iterator[tuple[Fault, Finding]]:
     """The fault that lasted longest comes first: a merged finding shows only the first remedy."""
     server, target = served.server, served.target
-    for fault in sorted(FAULTS, key=lambda fault: fault.evidence.until or NEWEST, reverse=True):
+    faults, newest = tables_of(server).faults, tables_of(server).releases[-1]
+    for fault in sorted(faults, key=lambda fault: fault.evidence.until or newest, reverse=True):
         if fault.targets and not (target and target.is_in(fault.targets)):
             continue
         if not fault.applies(served):
@@ -38,13 +38,14 @@ def _goes_on(fault: Fault, served: ServedModel) -> bool:
         and other.targets == fault.targets
         and other.evidence.since == fault.evidence.until
         and other.applies(served)
-        for other in FAULTS
+        for other in tables_of(served.server).faults
     )
 
 
 def _finding(fault: Fault, served: ServedModel, doubt: str) -> Finding:
     words = {
-        "server": f"vLLM {served.server.version}",
+        "server": served.server.title,
+        "product": served.server.product,
         "target": served.target.name if served.target else "",
         "model_type": served.model_type,
         "head_size": served.head_size,
@@ -63,19 +64,22 @@ def _check_environment(served: ServedModel) -> Iterator[Finding]:
         if target and kernel and kernel.server_env:
             setting = " ".join(kernel.server_env)
             message = (
-                f"the default kernel of vLLM {server.version} fails for {name} on {target.name} "
+                f"the default kernel of {server.title} fails for {name} on {target.name} "
                 f"(`Int8 not supported on SM...`): the server needs `{setting}`"
             )
-            fix = f"start vLLM with `{setting}` set, or quantize with --scheme fp8-dynamic"
+            fix = f"start {server.product} with `{setting}` set, or quantize with --scheme "
+            fix += FP8_DYNAMIC.name
             yield rules.finding("server-flag-needed", target.name, message, fix)
 
 
 def check_server(server: Release) -> Iterator[Finding]:
     """A note for a release outside those that the rules were read from."""
-    if server < OLDEST:
-        message = f"vLLM {server.version} is older than {OLDEST.version}, where the rules begin"
-        fix = "upgrade vLLM: this release may have faults that qconvert does not know"
+    releases = tables_of(server).releases
+    oldest, newest = releases[0], releases[-1]
+    if server < oldest:
+        message = f"{server.title} is older than {oldest.version}, where the rules begin"
+        fix = f"upgrade {server.product}: this release may have faults that qconvert does not know"
         yield rules.finding("server-unknown", str(server), message, fix)
-    elif Release(server.major, server.minor) > NEWEST:
-        message = f"vLLM {server.version} is newer than {NEWEST.version}, whose rules were applied"
+    elif Release(server.major, server.minor, name=server.name) > newest:
+        message = f"{server.title} is newer than {newest.version}, whose rules were applied"
         yield rules.finding("server-unknown", str(server), message)

@@ -1,4 +1,4 @@
-"""Which kernel vLLM gives each scheme on each target, and the shapes that it wants."""
+"""Which kernel a server gives each scheme on each target, and the shapes that it wants."""
 
 from dataclasses import replace
 from functools import cache
@@ -6,7 +6,7 @@ from functools import cache
 from qconvert.formats.base import Gemm
 from qconvert.formats.schemes import FP8_DYNAMIC, INT8, Scheme
 from qconvert.servers.base import Release, ServingKernel
-from qconvert.servers.vllm.kernels import kernel_rows
+from qconvert.servers.interface import tables_of
 from qconvert.targets.gpus import Target
 
 
@@ -14,12 +14,12 @@ from qconvert.targets.gpus import Target
 def serving_kernel(
     scheme: Scheme, target: Target, server: Release, experts: bool = False
 ) -> ServingKernel | None:
-    """None where even the newest vLLM refuses the scheme.
+    """None where even the newest release refuses the scheme.
 
     A release that predates the kernel still gets an answer: `check_faults` reports that it is
     too old, with the version to upgrade to, and one fault should give one finding.
     """
-    for row in kernel_rows(scheme, experts):
+    for row in tables_of(server).kernel_rows(scheme, experts):
         if target.is_in(row.targets) and row.evidence.holds(server):
             return replace(
                 row.kernel,

@@ -15,10 +15,7 @@ from qconvert.models.sections import text_section
 from qconvert.servers.base import Release, ServedModel
 from qconvert.servers.deployment import Deployment
 from qconvert.servers.faults import check_faults
-from qconvert.servers.vllm.drafts import check_draft_release
-from qconvert.servers.vllm.dtypes import serving_dtype
-from qconvert.servers.vllm.loadable import check_listed, check_loader
-from qconvert.servers.vllm.modules import architecture_of
+from qconvert.servers.interface import server_of
 from qconvert.targets.gpus import Target
 
 
@@ -72,9 +69,9 @@ def check_planned(
     kv_kinds: Collection[str],
 ) -> Iterator[Finding]:
     """The release's faults for a checkpoint with this config, and KV scales of these kinds."""
-    cache = "fp8_e4m3" if kv_kinds else serving_dtype(config, deployment.target)
+    server = server_of(deployment.server)
+    cache = "fp8_e4m3" if kv_kinds else server.dtype(config, deployment.target)
     served = served_model(config, layout, schemes, deployment.target, deployment.server, cache)
     yield from check_faults(served.with_kv_scales(kv_kinds))
-    yield from check_draft_release(layout.blueprint, deployment.server)
-    yield from check_listed(architecture_of(layout), deployment.server)
-    yield from check_loader(layout, schemes, bool(kv_kinds))
+    yield from server.check_architecture(layout.architectures, layout)
+    yield from server.check_loader(layout, schemes, bool(kv_kinds))

@@ -8,8 +8,8 @@ from qconvert.formats.base import Arguments
 from qconvert.formats.schemes import SCHEMES, Scheme, scheme_for
 from qconvert.servers.base import Evidence, Release, ServedModel, ServingKernel
 from qconvert.servers.faults import matching_faults
+from qconvert.servers.interface import tables_of
 from qconvert.servers.lookup import serving_kernel
-from qconvert.servers.vllm.known_faults import EXAMPLES
 from qconvert.targets.gpus import Target
 
 Status = Literal["native", "fallback", "flag", "unconfirmed", "no"]
@@ -67,7 +67,7 @@ def known_faults(target: Target, server: Release) -> list[KnownFault]:
         for fault in scheme_faults(scheme, target, server, experts=True, tower=True)
     ]
     plain = ServedModel(target, server, "llama", "compressed-tensors")
-    for changes in EXAMPLES:
+    for changes in tables_of(server).examples:
         found += _faults(replace(plain, **changes))
     return list({(rule, finding.where): (finding, rule) for finding, rule in found}.values())
 

@@ -3,19 +3,18 @@
 import json
 import re
 import shlex
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 from qconvert import rules
 from qconvert.checkpoint.json_files import loosely
 from qconvert.checkpoint.quantization.declared import Quantization
-from qconvert.checkpoint.read import Checkpoint
 from qconvert.errors import QconvertError
 from qconvert.findings import Finding
 from qconvert.formats.schemes import Scheme
 from qconvert.models.blueprint import Blueprint, UnsupportedLayout
 from qconvert.models.drafts import AS_IT_IS
 from qconvert.models.layout import Layout
-from qconvert.servers.base import Release
+from qconvert.servers.base import Launch, Release
 from qconvert.servers.vllm.architectures.table import LINEAR, Architecture, architecture_named
 
 # vLLM's files whose layers and `fc` follow the draft's own config (`get_draft_quant_config`), each
@@ -86,12 +85,10 @@ def draft_schemes(layout: Layout, declared: Quantization) -> dict[str, Scheme]:
     return {name: scheme for name, scheme in found.items() if scheme}
 
 
-def draft_command(
-    checkpoint: Checkpoint, method: str, tp: int, needed: tuple[Sequence[str], Sequence[str]]
-) -> str:
+def draft_command(launch: Launch) -> str:
     """Only the format of the speculators library names the target."""
-    variables, flags = needed
-    config, place = checkpoint.config, checkpoint.location
+    method, tp = launch.layout.blueprint.draft, launch.tp
+    config, place = launch.checkpoint.config, launch.checkpoint.location
     stated = loosely(config, "speculators_config", dict)
     target = loosely(loosely(stated, "verifier", dict), "name_or_path", str)
     proposals = (x for x in loosely(stated, "proposal_methods", list) if isinstance(x, dict))
@@ -100,6 +97,11 @@ def draft_command(
     tokens = loosely(next(proposals, {}), "speculative_tokens", int) or usual
     settings = {"method": method, "model": place.name, "num_speculative_tokens": tokens}
     settings |= {"revision": place.revision} if place.revision else {}
-    words = [*variables, "vllm", "serve", target if re.match(r"[\w/]", target) else "TARGET_MODEL"]
+    words = [
+        *launch.variables,
+        "vllm",
+        "serve",
+        target if re.match(r"[\w/]", target) else "TARGET_MODEL",
+    ]
     words += ["--tensor-parallel-size", str(tp)] * (tp > 1)
-    return shlex.join([*words, *flags, "--speculative-config", json.dumps(settings)])
+    return shlex.join([*words, *launch.flags, "--speculative-config", json.dumps(settings)])

@@ -1,10 +1,9 @@
 """The `vllm serve` command for a checkpoint: its flags, and their defaults."""
 
 import shlex
-from collections.abc import Mapping, Sequence
 
-from qconvert.checkpoint.location import Location
 from qconvert.models.layout import Layout
+from qconvert.servers.base import Launch
 from qconvert.servers.vllm.modules import architecture_of
 
 MEMORY_UTILIZATION = 0.9  # --gpu-memory-utilization is this or a little more by default
@@ -12,26 +11,16 @@ NO_AUDIO_FLAG = "--limit-mm-per-prompt.audio 0"
 _WHOLE_TOWER_FLAGS = ("--mm-encoder-tp-mode", "data")
 
 
-def serve_command(
-    location: Location,
-    tp: int,
-    needed: tuple[Sequence[str], Sequence[str]],
-    dtypes: Mapping[str, str],
-    trust_remote_code: bool,
-) -> str:
-    """`needed` are the server's variables and flags. `dtypes` gives each type's flag its value."""
-    variables, flags = needed
-    words = [*variables, "vllm", "serve", location.name]
-    if location.revision:
-        words += ["--revision", location.revision]
-    if tp > 1:
-        words += ["--tensor-parallel-size", str(tp)]
-    words += flags
-    for flag, value in dtypes.items():
-        if value != "auto":
-            words += [flag, value]
-    if trust_remote_code:
-        words.append("--trust-remote-code")
+def serve_command(launch: Launch) -> str:
+    place = launch.checkpoint.location
+    words = [*launch.variables, "vllm", "serve", place.name]
+    words += ["--revision", place.revision] if place.revision else []
+    words += ["--tensor-parallel-size", str(launch.tp)] * (launch.tp > 1)
+    words += launch.flags
+    words += ["--dtype", launch.dtype] * (launch.dtype != "auto")
+    words += ["--kv-cache-dtype", launch.kv_cache_dtype] * (launch.kv_cache_dtype != "auto")
+    words += ["--trust-remote-code"] * launch.trust_remote_code
+    words += NO_AUDIO_FLAG.split() * launch.without_audio
     return shlex.join(words)
 
 

@@ -16,7 +16,8 @@ _CUT_RIGHTLY_SINCE = Release(0, 35)
 
 def fused_widths(layout: Layout, deployment: Deployment) -> set[str]:
     """The keys of the widths whose padding misplaces an adapter's rows."""
-    is_cut = deployment.tp > 1 and deployment.server >= _CUT_RIGHTLY_SINCE
+    server = deployment.server
+    is_cut = deployment.tp > 1 and server.name == "vllm" and server >= _CUT_RIGHTLY_SINCE
     is_stacked = "stacked_adapters" in architecture_of(layout).row and not is_cut
 
     def is_fused(linear: Linear) -> bool:

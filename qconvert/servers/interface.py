@@ -1,0 +1,122 @@
+"""What qconvert asks of a server. Each answers in its folder's `tables.py` and `server.py`."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from qconvert.checkpoint.quantization.declared import Quantization
+    from qconvert.checkpoint.read import Checkpoint
+    from qconvert.findings import Finding
+    from qconvert.formats.schemes import Scheme
+    from qconvert.models.layout import Layout
+    from qconvert.servers.base import (
+        Evidence,
+        Fault,
+        KernelRow,
+        Launch,
+        Release,
+        ServedModel,
+    )
+    from qconvert.servers.deployment import Deployment
+    from qconvert.targets.gpus import Target
+
+
+@dataclass(frozen=True)
+class Tables:
+    """What holds whatever the model is, for all of a server's releases.
+
+    `releases` are those whose code was read, oldest first. Of the `kernel_rows` for a scheme, in
+    dense layers or experts, the first that fits a target and a release is the one in use.
+    `examples` change a plain Llama, and between them meet each fault that no scheme meets alone.
+    """
+
+    releases: Sequence[Release]
+    kernel_rows: Callable[[Scheme, bool], Sequence[KernelRow]]
+    faults: Sequence[Fault]
+    examples: Sequence[Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Server(ABC):
+    """What one release does with a model."""
+
+    release: Release
+
+    @abstractmethod
+    def module_schemes(self, layout: Layout, declared: Quantization) -> dict[str, Scheme]:
+        """The stored modules that the config quantizes, matched as this server matches them."""
+
+    @abstractmethod
+    def kv_cache(self, served: ServedModel) -> str:
+        """The type that the cache has, which is not always the one that was asked for."""
+
+    @abstractmethod
+    def check_cache(self, deployment: Deployment) -> Iterable[Finding]:
+        """Whether the target can have the cache that is asked for."""
+
+    @abstractmethod
+    def dtype(self, config: Mapping[str, Any], target: Target | None, pools: bool = False) -> str:
+        """What `--dtype auto` gives. `pools` tells of an embedder whose class does not show it."""
+
+    @abstractmethod
+    def check_dtype(
+        self, config: Mapping[str, Any], target: Target | None, dtype: str, is_quantized: bool
+    ) -> Iterable[Finding]:
+        """Whether it takes `--dtype` with this value."""
+
+    @abstractmethod
+    def check_architecture(self, names: Sequence[str], layout: Layout | None) -> Iterable[Finding]:
+        """Whether it has a class for a config with these `architectures`."""
+
+    @abstractmethod
+    def check_loader(
+        self, layout: Layout, schemes: Mapping[str, Scheme], kv_cache: bool
+    ) -> Iterable[Finding]:
+        """Whether that class takes these schemes, and a kv_cache_scheme, in compressed-tensors."""
+
+    @abstractmethod
+    def check_tensors(
+        self, checkpoint: Checkpoint, layout: Layout, is_compressed_tensors: bool
+    ) -> Iterable[Finding]:
+        """Whether its loader takes the tensors under their stored names."""
+
+    @abstractmethod
+    def misread_spellings(
+        self, checkpoint: Checkpoint, read_json: Callable[[str], Mapping[str, Any]]
+    ) -> Iterable[tuple[Evidence, Finding]]:
+        """The keys and files that some releases refuse or overlook, each with those releases."""
+
+    @abstractmethod
+    def spelled(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        """A checkpoint's config with the same meaning, in words that its libraries read."""
+
+    @property
+    @abstractmethod
+    def has_transformers_4(self) -> bool: ...
+
+    @abstractmethod
+    def tower_flags(self, layout: Layout, tp: int) -> tuple[str, ...]:
+        """Those that put a whole tower on each rank, if it cannot be split and they exist."""
+
+    @abstractmethod
+    def serve_command(self, launch: Launch) -> str: ...
+
+
+@cache
+def tables_of(release: Release) -> Tables:
+    """Apart from `server_of`, which imports the code that reads models: `targets` needs none."""
+    tables: Tables = import_module(f"qconvert.servers.{release.name}.tables").TABLES
+    return tables
+
+
+@cache
+def server_of(release: Release) -> Server:
+    """Imports a server's rules only when it is named. They, in turn, import the shared modules."""
+    made: Server = import_module(f"qconvert.servers.{release.name}.server").SERVER(release)
+    return made

@@ -1,0 +1,69 @@
+"""SGLang's answers to the Server interface."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from qconvert.checkpoint.quantization.declared import Quantization
+from qconvert.checkpoint.read import Checkpoint
+from qconvert.findings import Finding
+from qconvert.formats.schemes import Scheme
+from qconvert.models.layout import Layout
+from qconvert.servers.base import Evidence, Launch, ServedModel
+from qconvert.servers.deployment import Deployment
+from qconvert.servers.interface import Server
+from qconvert.servers.sglang.launch import serve_command
+from qconvert.servers.vllm import dtypes, modules
+from qconvert.targets.gpus import Target
+
+
+class Sglang(Server):
+    def module_schemes(self, layout: Layout, declared: Quantization) -> dict[str, Scheme]:
+        return modules.declared_schemes(layout, declared)
+
+    def kv_cache(self, served: ServedModel) -> str:
+        return served.kv_cache_dtype
+
+    def check_cache(self, deployment: Deployment) -> Iterable[Finding]:
+        return ()
+
+    def dtype(self, config: Mapping[str, Any], target: Target | None, pools: bool = False) -> str:
+        return dtypes.serving_dtype(config, target, pools)
+
+    def check_dtype(
+        self, config: Mapping[str, Any], target: Target | None, dtype: str, is_quantized: bool
+    ) -> Iterable[Finding]:
+        return dtypes.check_dtype(config, target, dtype, is_quantized)
+
+    def check_architecture(self, names: Sequence[str], layout: Layout | None) -> Iterable[Finding]:
+        return ()
+
+    def check_loader(
+        self, layout: Layout, schemes: Mapping[str, Scheme], kv_cache: bool
+    ) -> Iterable[Finding]:
+        return ()
+
+    def check_tensors(
+        self, checkpoint: Checkpoint, layout: Layout, is_compressed_tensors: bool
+    ) -> Iterable[Finding]:
+        return ()
+
+    def misread_spellings(
+        self, checkpoint: Checkpoint, read_json: Callable[[str], Mapping[str, Any]]
+    ) -> Iterable[tuple[Evidence, Finding]]:
+        return ()
+
+    def spelled(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        return dict(config)
+
+    @property
+    def has_transformers_4(self) -> bool:
+        return False
+
+    def tower_flags(self, layout: Layout, tp: int) -> tuple[str, ...]:
+        return ()
+
+    def serve_command(self, launch: Launch) -> str:
+        return serve_command(launch)
+
+
+SERVER = Sglang

@@ -1,0 +1,81 @@
+"""vLLM's answers to the Server interface."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from qconvert.checkpoint.quantization.declared import Quantization
+from qconvert.checkpoint.read import Checkpoint
+from qconvert.findings import Finding
+from qconvert.formats.schemes import Scheme
+from qconvert.models.layout import Layout
+from qconvert.servers.base import Evidence, Launch, ServedModel
+from qconvert.servers.deployment import Deployment
+from qconvert.servers.interface import Server
+from qconvert.servers.vllm import config_keys, drafts, dtypes, loadable, modules
+from qconvert.servers.vllm.architectures.table import architecture_named
+from qconvert.servers.vllm.kv_faults import served_cache
+from qconvert.servers.vllm.kv_support import check_cache_support
+from qconvert.servers.vllm.launch import serve_command, tower_flags
+from qconvert.servers.vllm.versions import HAS_TRANSFORMERS_4
+from qconvert.servers.vllm.workarounds import spelled_for
+from qconvert.targets.gpus import Target
+
+
+class Vllm(Server):
+    def module_schemes(self, layout: Layout, declared: Quantization) -> dict[str, Scheme]:
+        return modules.declared_schemes(layout, declared)
+
+    def kv_cache(self, served: ServedModel) -> str:
+        return served_cache(served, self.release)
+
+    def check_cache(self, deployment: Deployment) -> Iterable[Finding]:
+        return check_cache_support(deployment)
+
+    def dtype(self, config: Mapping[str, Any], target: Target | None, pools: bool = False) -> str:
+        return dtypes.serving_dtype(config, target, pools)
+
+    def check_dtype(
+        self, config: Mapping[str, Any], target: Target | None, dtype: str, is_quantized: bool
+    ) -> Iterable[Finding]:
+        return dtypes.check_dtype(config, target, dtype, is_quantized)
+
+    def check_architecture(self, names: Sequence[str], layout: Layout | None) -> Iterable[Finding]:
+        if layout:
+            yield from drafts.check_draft_release(layout.blueprint, self.release)
+        yield from loadable.check_listed(architecture_named(tuple(names)), self.release)
+
+    def check_loader(
+        self, layout: Layout, schemes: Mapping[str, Scheme], kv_cache: bool
+    ) -> Iterable[Finding]:
+        return loadable.check_loader(layout, schemes, kv_cache)
+
+    def check_tensors(
+        self, checkpoint: Checkpoint, layout: Layout, is_compressed_tensors: bool
+    ) -> Iterable[Finding]:
+        yield from loadable.check_names(checkpoint, layout)
+        if is_compressed_tensors:  # other formats have loaders of their own
+            yield from loadable.check_stored_experts(checkpoint.stored.specs, layout)
+            yield from loadable.check_stored_kv_scales(checkpoint.specs, layout)
+
+    def misread_spellings(
+        self, checkpoint: Checkpoint, read_json: Callable[[str], Mapping[str, Any]]
+    ) -> Iterable[tuple[Evidence, Finding]]:
+        return config_keys.misread_spellings(checkpoint, read_json)
+
+    def spelled(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        return spelled_for(config, self.release)
+
+    @property
+    def has_transformers_4(self) -> bool:
+        return HAS_TRANSFORMERS_4.holds(self.release)
+
+    def tower_flags(self, layout: Layout, tp: int) -> tuple[str, ...]:
+        return tower_flags(layout, tp)
+
+    def serve_command(self, launch: Launch) -> str:
+        if launch.layout.blueprint.draft:
+            return drafts.draft_command(launch)
+        return serve_command(launch)
+
+
+SERVER = Vllm

@@ -1,0 +1,8 @@
+"""vLLM's releases, kernels and faults."""
+
+from qconvert.servers.interface import Tables
+from qconvert.servers.vllm.kernels import kernel_rows
+from qconvert.servers.vllm.known_faults import EXAMPLES, FAULTS
+from qconvert.servers.vllm.versions import RELEASES
+
+TABLES = Tables(RELEASES, kernel_rows, FAULTS, EXAMPLES)
