@@ -5,10 +5,11 @@ from operator import attrgetter
 
 import pytest
 import torch
-from tiny import QUICK
+from tiny import QUICK, read_config
 
 import qconvert
-from qconvert.runtime.numerics import pinned_numerics
+from qconvert.models.derive.run import derive
+from qconvert.numerics import pinned_numerics
 
 B = torch.backends
 PINNED = {
@@ -53,6 +54,7 @@ def settings(names=PINNED):
 @pytest.fixture(autouse=True)
 def _defaults_afterwards():
     yield
+    torch.set_default_dtype(torch.float32)
     torch.set_float32_matmul_precision("highest")
     B.fp32_precision = B.cuda.matmul.fp32_precision = B.mkldnn.matmul.fp32_precision = "none"
     B.cudnn.allow_tf32, B.cuda.matmul.allow_fp16_accumulation = True, False
@@ -110,6 +112,16 @@ def test_every_attention_of_a_run_is_pinned(method, family_of, model_of, tmp_pat
     assert seen and all(x[1:] == (PINNED, False) for x in seen)
     assert method != "refine" or len({x[0] for x in seen}) > 1
     assert B.cuda.cudnn_sdp_enabled()
+
+
+def test_a_models_layout_does_not_depend_on_the_caller(family_of):
+    config = read_config(family_of("qwen3_moe"))
+    expected = derive(config).to_json()
+    torch.set_float32_matmul_precision("medium")
+    torch.set_default_dtype(torch.bfloat16)
+    with torch.autocast("cpu"), torch.inference_mode():
+        assert derive(config).to_json() == expected
+    assert torch.get_default_dtype() == torch.bfloat16
 
 
 def test_torch_compiles_no_kernel_of_its_own():

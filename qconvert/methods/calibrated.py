@@ -26,10 +26,10 @@ from qconvert.methods.calibrate import (
 from qconvert.methods.mixed import mix
 from qconvert.methods.nearest import write_nearest
 from qconvert.methods.refine.run import refine
+from qconvert.numerics import pinned_numerics
 from qconvert.planning.plan import Plan, with_16_bit_cache
 from qconvert.runtime.memory import within_memory
 from qconvert.runtime.model import Machine
-from qconvert.runtime.numerics import pinned_numerics
 from qconvert.runtime.weights import Weights
 from qconvert.version import versions
 

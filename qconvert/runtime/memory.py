@@ -8,9 +8,9 @@ from typing import TypeVar
 import torch
 
 from qconvert.errors import QconvertError, first_line, is_out_of_gpu_memory
+from qconvert.numerics import pinned_numerics
 from qconvert.progress import say
 from qconvert.runtime.model import Machine
-from qconvert.runtime.numerics import pinned_numerics
 
 T = TypeVar("T")
 

@@ -17,7 +17,7 @@ from qconvert.errors import first_line, is_out_of_memory
 from qconvert.kernels import gpu, plain, samples
 from qconvert.kernels.interface import BUNDLED_GEMMS
 from qconvert.kernels.platform import NotInThisVersion
-from qconvert.runtime.numerics import pinned_numerics
+from qconvert.numerics import pinned_numerics
 
 _sample_weight = lru_cache(maxsize=1)(samples.sample_weight)
 

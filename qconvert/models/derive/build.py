@@ -72,7 +72,9 @@ def parse_config(content: Mapping[str, Any], code: Path | None = None) -> Any:
         return type(usual).from_dict(dict(content), name_or_path=str(code))
     with TemporaryDirectory(prefix="qconvert-") as folder:  # AutoConfig reads only files
         Path(folder, "config.json").write_text(json.dumps(content))
-        return read_config(Path(folder), trust_remote_code=False)
+        config = read_config(Path(folder), trust_remote_code=False)
+    config.name_or_path = ""
+    return config
 
 
 def read_config(folder: Path, trust_remote_code: bool) -> Any:

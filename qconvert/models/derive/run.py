@@ -35,6 +35,7 @@ from qconvert.models.derive.stacks import read_stacks, with_width_keys
 from qconvert.models.derive.trace import TOKENS, Tracer
 from qconvert.models.derive.widths import find_widths
 from qconvert.models.lookup import Unbuilt
+from qconvert.numerics import pinned_numerics
 
 _LACKING_LIBRARY = re.compile(
     r"(?:requires the (?=\w+ library)|No module named '|environment: )(\w+)"
@@ -90,13 +91,19 @@ def _why_refused(network: Any) -> str | None:
 
 @contextmanager
 def _undisturbed() -> Iterator[None]:
-    """The caller's random numbers and device play no part, and it sees no warnings of this run."""
+    """The result is cached, so none of the caller's settings may count. It sees no warnings."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:
         with warnings.catch_warnings(action="ignore"), torch.random.fork_rng([]):
             torch.default_generator.manual_seed(0)
-            with torch.device("cpu"), torch.no_grad(), no_init_weights():
+            with (
+                torch.inference_mode(False),  # in that mode, the tracer would see other operators
+                torch.no_grad(),
+                torch.device("cpu"),
+                no_init_weights(),
+                pinned_numerics(),
+            ):
                 yield
     finally:
         transformers.logging.set_verbosity(verbosity)

@@ -34,6 +34,8 @@ def pinned_numerics() -> Iterator[None]:
         with _lock:
             _runs += 1
             if _runs == 1:
+                _undo.callback(torch.set_default_dtype, torch.get_default_dtype())
+                torch.set_default_dtype(torch.float32)
                 _pin_sums()
                 _pin_fp32()
                 _pin_kernels()
