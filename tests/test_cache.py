@@ -36,6 +36,7 @@ def test_another_checkpoint_of_a_copy_of_the_model_reuses_them(
     model_of, checkpoint_of, counted, tmp_path, monkeypatch
 ):
     checkpoint, copy = checkpoint_of("nvfp4"), shutil.copytree(model_of(), tmp_path / "copy")
+    shutil.rmtree(tmp_path / "cache", ignore_errors=True)  # if the checkpoint was made just now
     with monkeypatch.context() as patch:
         patch.setenv("QCONVERT_CACHE_GB", "0")
         afresh, all_work = counted(checkpoint, reference=copy)
