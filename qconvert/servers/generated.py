@@ -4,13 +4,16 @@ A *part* is one kind of fact, in `<server>/generated/<part>.json`. It gives each
 object. The file holds each key's value only for the releases in which that changed.
 
 A release that was not read goes by the nearest one before it in its series, or else by the first
-of its series, or else by the nearest one before it. One older than all goes by the oldest.
+of its series, or else by the nearest one before it. One older than all goes by the oldest. A
+release and its post-releases count as a series of their own.
 """
 
 import json
 from bisect import bisect_right
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cache
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +59,22 @@ class Part:
         """The release to upgrade to: the first one after `after` for which something holds."""
         return next((x for x in self.releases if x > after and holds(x)), None)
 
+    def runs(self, holds: Callable[[Release], object], source: str = "") -> list[Evidence]:
+        """Each unbroken run of releases for which something holds.
+
+        Those between a run's last and the next that was read are its `unread_from`.
+        """
+        found, start, count = [], 0, len(self.releases)
+        for is_so, run in groupby(self.releases, lambda x: bool(holds(x))):
+            end = start + len(list(run))
+            if is_so:
+                since = self.releases[start] if start else None
+                until, last = self.releases[end] if end < count else None, self.releases[end - 1]
+                unread = replace(last, post=last.post + 1) if until else None
+                found.append(Evidence(source, since, until, "", unread, last.name))
+            start = end
+        return found
+
     def evidence(
         self, release: Release, holds: Callable[[Release], object], source: str = ""
     ) -> Evidence:
@@ -73,16 +92,17 @@ class Part:
             since=min(self.releases[start], release) if start else None,
             until=self.releases[end] if end < len(self.releases) else None,
             doubt="" if is_within else self.doubt(release),
+            server=release.name,
         )
 
     def _position(self, release: Release) -> int:
         if release.version in self._positions:
             return self._positions[release.version]
         after = bisect_right(self.releases, release)
-        series = (release.major, release.minor)
-        near = (i for i in (after - 1, after) if 0 <= i < len(self.releases))
-        alike = (i for i in near if (self.releases[i].major, self.releases[i].minor) == series)
-        return next(alike, max(after - 1, 0))
+        near = [i for i in (after - 1, after) if 0 <= i < len(self.releases)]
+        numbers = release.numbers
+        alike = (i for n in (3, 2) for i in near if self.releases[i].numbers[:n] == numbers[:n])
+        return next(alike, near[0])
 
     def _value(self, key: str, at: int) -> Any:
         changes = reversed(list(self._changes.get(key, {}).items()))
@@ -90,8 +110,8 @@ class Part:
 
 
 def release_named(server: str, version: str) -> Release:
-    major, minor, patch = map(int, version.split("."))
-    return Release(major, minor, patch)
+    major, minor, patch, *post = map(int, version.replace("post", "").split("."))
+    return Release(major, minor, patch, name=server, post=sum(post))
 
 
 def file_of(server: str, name: str, folder: Path = FOLDER) -> Path:

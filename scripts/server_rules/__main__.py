@@ -31,7 +31,7 @@ def generate(name: str, sources: Sequence[Source], output: Path) -> Iterator[str
     part = import_module(f"{parts.__name__}.{name}")
     for server in part.SERVERS:
         data = dict(store.stored(server, file := file_of(server, name, output)))
-        # Of two builds with the same three numbers, the later one stands.
+        # Of two builds that count as one release, the later one stands.
         wanted = sorted((x for x in sources if x.name == server), key=lambda x: x.exact_version)
         if is_single := getattr(part, "NEWEST_ONLY", False):
             wanted = [x for x in wanted[-1:] if all(Version(x.version) >= Version(y) for y in data)]

@@ -1,9 +1,6 @@
 """One release's source: from a wheel, from a folder, or fetched by pip."""
 
 import ast
-import shutil
-import subprocess
-import sys
 import tempfile
 import zipfile
 from collections.abc import Sequence
@@ -13,15 +10,14 @@ from email.message import Message
 from functools import cache
 from pathlib import Path
 
-from packaging.requirements import InvalidRequirement, Requirement
 from packaging.version import Version
+
+from qconvert.servers.versions import parse_server
+
+from .index import Unreadable, download
 
 SERVERS = ("vllm", "sglang")
 _COMPILED = (".so", ".h", ".hpp", ".cuh", ".cubin", ".inl")  # most of a wheel, and of no use here
-
-
-class Unreadable(Exception):
-    """A source that cannot be had, or that lacks what a part looks for."""
 
 
 @dataclass(frozen=True)
@@ -45,9 +41,8 @@ class Source:
 
     @property
     def version(self) -> str:
-        """Three numbers, as a `Release` has."""
-        exact = self.exact_version
-        return f"{exact.major}.{exact.minor}.{exact.micro}"
+        """As a `Release` has it: vLLM's 0.10.1.1 stands for 0.10.1."""
+        return parse_server(f"{self.name}=={self.exact_version}").version
 
     @property
     def package(self) -> Path:
@@ -59,6 +54,10 @@ class Source:
     def text(self, path: str) -> str:
         return (self.package / path).read_text(encoding="utf-8")
 
+    def files(self, *patterns: str) -> list[Path]:
+        """Files move between releases, so any of the globs may match nothing."""
+        return sorted({file for pattern in patterns for file in self.package.glob(pattern)})
+
     def tree(self, path: str) -> ast.Module:
         return parsed(self.package / path)
 
@@ -69,35 +68,14 @@ def parsed(file: Path) -> ast.Module:
 
 
 def open_source(given: str, settings: Settings, scratch: Path) -> Source:
-    root = Path(given) if Path(given).is_dir() else Path(tempfile.mkdtemp(dir=scratch))
-    if Path(given).is_file():
-        unpack(Path(given), root)
-    elif not Path(given).is_dir():
-        root = fetch(given, settings.cache)
+    if not (root := Path(given)).is_dir():
+        wheel = root if root.is_file() else download(given, settings.cache)
+        unpack(wheel, root := Path(tempfile.mkdtemp(dir=scratch)))
     for metadata in map(_metadata, sorted(root.glob("*.dist-info/METADATA"))):
         if (name := metadata["Name"].lower()) in SERVERS:
             requirements = metadata.get_all("Requires-Dist", [])
             return Source(name, Version(metadata["Version"]), root, requirements, settings)
     raise Unreadable(f"{given} has no METADATA of {' or '.join(SERVERS)}")
-
-
-def fetch(requirement: str, cache: Path) -> Path:
-    """The unpacked wheel of `NAME==VERSION`, which pip downloads once."""
-    try:
-        asked = Requirement(requirement)
-        (version,) = (x.version for x in asked.specifier if x.operator == "==")
-    except (InvalidRequirement, ValueError):
-        raise Unreadable(f"{requirement} is no wheel, folder or NAME==VERSION") from None
-    if not (root := cache / f"{asked.name}-{version}").exists():
-        cache.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=cache) as scratch:
-            command = [sys.executable, "-m", "pip", "download", "--no-deps", "--dest", scratch]
-            command += ["--only-binary", ":all:", "--ignore-requires-python", requirement]
-            if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
-                raise Unreadable(f"pip cannot fetch {requirement}: {done.stderr.strip()[-300:]}")
-            unpack(next(Path(scratch).glob("*.whl")), Path(scratch, "unpacked"))
-            shutil.move(Path(scratch, "unpacked"), root)
-    return root
 
 
 def unpack(wheel: Path, folder: Path) -> None:
