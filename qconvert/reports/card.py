@@ -13,7 +13,7 @@ from qconvert.formats.schemes import SCHEMES
 from qconvert.planning.llmcompressor_recipe import is_recipe_path
 from qconvert.planning.method import SMOOTHING_METHODS
 from qconvert.reports import markdown
-from qconvert.reports.text import describe_shares, size
+from qconvert.reports.text import describe_evidence, describe_shares, size
 
 MARK = "<!-- Written by qconvert. Remove this line, and it will leave the card as it is. -->"
 
@@ -83,6 +83,8 @@ def _measured(report: Mapping[str, Any] | None) -> Iterator[str]:
         how = f"The run was **emulated** on {where}: the target's own kernels were not used."
     else:
         how = "The model was not run."
+    if evidence := report.get("evidence"):  # an earlier release recorded none
+        how += f" Its evidence: {markdown.text(describe_evidence(list(map(str, evidence))))}."
     target = markdown.text(str(report["target"]))
     yield f"The verdict for {target} at tp {report['tp']} is **{report['verdict']}**. {how}"
     figures, sizes = report["metrics"], report["sizes"]

@@ -14,7 +14,7 @@ from qconvert.reports.summary import (
     held_back,
     summary_table,
 )
-from qconvert.reports.text import printable
+from qconvert.reports.text import describe_evidence, printable
 
 _LARGEST_STEP_SUMMARY = 1 << 20  # GitHub drops a larger one
 
@@ -36,7 +36,8 @@ def summary_markdown(summary: Summary) -> str:
 
 
 def _origin(job: JobResult) -> str:
-    facts = "; ".join(f"{label} {value}" for label, value in job.report.origin.items())
+    told = job.report.origin | {"evidence": describe_evidence(job.report.evidence)}
+    facts = "; ".join(f"{label} {value}" for label, value in told.items())
     return f"- **report** {markdown.text(f'of {job.name}: {facts}')}"
 
 

@@ -11,7 +11,7 @@ from qconvert.reports.figures import CAUSES
 from qconvert.reports.html_plots import figure, is_number, kl_plots, layer_plots, percent
 from qconvert.reports.plan import describe_plan
 from qconvert.reports.report import Report, now
-from qconvert.reports.text import printable, size
+from qconvert.reports.text import describe_evidence, printable, size
 from qconvert.version import __version__
 
 # Marks that reorder the text around them, and so could make one name read as another.
@@ -136,6 +136,7 @@ def _facts(report: Report) -> Iterator[tuple[str, str]]:
         yield "ran", f"{how} on {machine}: {run.get('kernels')}; {settings}"
     else:
         yield "ran", "the model was not run"
+    yield "evidence", describe_evidence(report.evidence)
 
 
 def _tiles(metrics: Mapping[str, float], tiles: _Tiles) -> Iterator[tuple[str, str, str]]:

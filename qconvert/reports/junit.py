@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from xml.etree import ElementTree
 
 from qconvert.reports.report import Report, now
-from qconvert.reports.text import finding_lines, printable
+from qconvert.reports.text import describe_evidence, finding_lines, printable
 
 # An incomplete verification is an error, not a skip: CI must not go green on it.
 _ELEMENT = {"fail": "failure", "incomplete": "error"}
@@ -30,6 +30,7 @@ def junit_xml(reports: Mapping[str, Report], created: str | None = None) -> byte
             problem.text = printable("\n".join(details))
         figures = [f"{metric}: {value:.6g}" for metric, value in report.metrics.items()]
         origin = [f"{label}: {value}" for label, value in report.origin.items()]
+        origin.append(f"evidence: {describe_evidence(report.evidence)}")
         output = [f"kernels: {report.execution['kernels']}", *origin, *figures, *details]
         ElementTree.SubElement(case, "system-out").text = printable("\n".join(output))
     ElementTree.indent(root)

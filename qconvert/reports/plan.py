@@ -11,7 +11,7 @@ from qconvert.planning.resources import Needs
 from qconvert.planning.selection import select
 from qconvert.planning.shapes import kernel_for
 from qconvert.reports.report import Report
-from qconvert.reports.terminal import print_findings, show, verdict_line
+from qconvert.reports.terminal import evidence_line, print_findings, show, verdict_line
 from qconvert.reports.text import printable, size, table_lines
 
 _SIXTEEN_BIT = "16-bit"
@@ -99,7 +99,8 @@ def print_plan(report: Report, command: str, verbose: bool) -> None:
         sizes = f"{size(report.plan['source_bytes'])} into {size(report.plan['output_bytes'])}"
         show(f"This turns {sizes}, and then measures the loss:\n\n  {command}\n")
     print_findings(report.findings, verbose)
-    show(describe_plan(report.plan))
+    show(f"{describe_plan(report.plan)}\n")
+    show(evidence_line(report))
 
 
 def describe_plan(facts: Mapping[str, Any]) -> str:

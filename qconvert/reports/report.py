@@ -62,7 +62,19 @@ class Report:
     model_task: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
-        return {"format": REPORT_FORMAT, **asdict(self)}
+        return {"format": REPORT_FORMAT, **asdict(self), "evidence": self.evidence}
+
+    @property
+    def evidence(self) -> list[str]:
+        """How far the verdict was proved. A server that was not judged in full proves nothing."""
+        is_run, is_native = self.execution.get("device"), self.execution.get("native")
+        reached = {
+            "rules": self.server,
+            "emulation": is_run and not is_native,
+            "native-kernels": is_run and is_native,
+            "real-server": self.endpoint and self.endpoint.get("verdict") in ("pass", "fail"),
+        }
+        return [kind for kind in reached if reached[kind]]
 
     @property
     def targets_by_support(self) -> dict[str, list[str]]:
@@ -83,7 +95,8 @@ class Report:
 def report_from(content: Mapping[str, Any]) -> Report:
     """The inverse of `to_dict`, for a report of this release or an earlier one."""
     fields: dict[str, Any] = {"created": None, **content}
-    fields.pop("format", None)
+    for derived in ("format", "evidence"):
+        fields.pop(derived, None)
     return replace(Report(**fields), findings=list(map(finding_from, content["findings"])))
 
 

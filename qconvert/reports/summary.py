@@ -1,12 +1,13 @@
 """The result of `run`: a report for each job."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
 from qconvert.reports.pooling import grade_of
 from qconvert.reports.report import REPORT_FORMAT, Report, Verdict, now
 from qconvert.reports.terminal import print_details, print_findings, print_table, show
-from qconvert.reports.text import size
+from qconvert.reports.text import describe_evidence, size
 
 SUMMARY_FILE = "summary.json"
 TEXT_COLUMNS = 4
@@ -41,6 +42,12 @@ class Summary:
         return "pass" if all(job.report.verdict == "pass" for job in self.jobs) else "fail"
 
     @property
+    def evidence(self) -> list[str]:
+        """What all the jobs have."""
+        first, *others = [job.report.evidence for job in self.jobs] or [[]]
+        return [kind for kind in first if all(kind in other for other in others)]
+
+    @property
     def reports(self) -> dict[str, Report]:
         return {job.name: job.report for job in self.jobs}
 
@@ -49,6 +56,7 @@ class Summary:
         return {
             "format": REPORT_FORMAT,
             "verdict": self.verdict,
+            "evidence": self.evidence,
             "dry_run": self.dry_run,
             "created": self.created,
             "jobs": jobs,
@@ -67,6 +75,12 @@ def print_summary(summary: Summary, verbose: bool = False) -> None:
         show("\n".join([*lines, ""]))
     for job in summary.jobs:
         _print_job(job, summary.dry_run, verbose)
+    show(f"Evidence: {evidence_of_jobs(summary)}")
+
+
+def evidence_of_jobs(summary: Summary) -> str:
+    counts = Counter(describe_evidence(job.report.evidence) for job in summary.jobs)
+    return "; ".join(f"{x} for {count} job{'s' * (count > 1)}" for x, count in counts.items())
 
 
 def _print_job(job: JobResult, dry_run: bool, verbose: bool) -> None:

@@ -9,7 +9,14 @@ from rich.text import Text
 from qconvert.findings import Finding
 from qconvert.reports.figures import figure_lines, loss_lines, worst_blocks
 from qconvert.reports.report import Report
-from qconvert.reports.text import describe_shares, finding_lines, printable, size, table_lines
+from qconvert.reports.text import (
+    describe_evidence,
+    describe_shares,
+    finding_lines,
+    printable,
+    size,
+    table_lines,
+)
 from qconvert.servers.versions import parse_server
 from qconvert.servers.vllm.kv_faults import OPTIONAL_FP8
 
@@ -49,6 +56,23 @@ def print_report(report: Report, verbose: bool = False) -> None:
         print_details(report)
     elif report.execution["device"]:
         show("--verbose adds where the loss comes from, the worst layers, and a sample reply.")
+    can_go_on = report.verdict != "fail" and not report.endpoint
+    show(evidence_line(report) + ". `verify --serve` asks the server itself." * can_go_on)
+
+
+def evidence_line(report: Report) -> str:
+    return f"Evidence: {evidence_of(report)}"
+
+
+def evidence_of(report: Report) -> str:
+    run, server = report.execution, report.endpoint or {}
+    details = {
+        "rules": report.server and parse_server(report.server).title,
+        "emulation": f"on {run.get('device')}",
+        "native-kernels": f"on {run.get('device_name')}",
+        "real-server": "its verdict is " + str(server.get("verdict")),
+    }
+    return describe_evidence(report.evidence, details)
 
 
 def print_details(report: Report) -> None:

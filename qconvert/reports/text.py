@@ -11,6 +11,12 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff
 _PLACES_SHOWN = 3
 
 
+def describe_evidence(kinds: Sequence[str], details: Mapping[str, Any] | None = None) -> str:
+    """`details` tell more of some kinds."""
+    told = {kind: f" ({x})" for kind, x in (details or {}).items() if x}
+    return ", ".join(kind + told.get(kind, "") for kind in kinds) or "none"
+
+
 def printable(text: str) -> str:
     """Names and replies come from the files, so they must never act as anything but text."""
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
