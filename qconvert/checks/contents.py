@@ -32,6 +32,11 @@ class Contents:
     unviewed: Checkpoint | None = None
 
     @property
+    def is_online(self) -> bool:
+        """Whether its `schemes` are those that `--quantization fp8` gives its 16-bit weights."""
+        return any(scheme.is_online for scheme in self.schemes.values())
+
+    @property
     def is_read_only(self) -> bool:
         """Whether qconvert could not have written it, and so cannot repair it."""
         return any(scheme.is_read_only for scheme in self.schemes.values())

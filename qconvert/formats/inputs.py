@@ -1,4 +1,4 @@
-"""Static and asymmetric rounding of inputs, which no bundled kernel does by itself."""
+"""Static, asymmetric and per-tensor rounding of inputs, which no bundled kernel does by itself."""
 
 from dataclasses import dataclass
 
@@ -11,17 +11,23 @@ from qconvert.formats.base import Format
 
 @dataclass(frozen=True)
 class InputRounding:
-    """With no `scale`, each token gets its own scale and zero point, which only int8 offers."""
+    """With no `scale`, each token gets its own scale and zero point, which only int8 offers.
+
+    If it `is_per_tensor`, all the tokens of a call share the scale that covers them.
+    """
 
     format: Format
     scale: float | None = None
     zero_point: int = 0
+    is_per_tensor: bool = False
 
 
 def rounded(x: Tensor, how: InputRounding) -> Tensor:
     """The fp32 values that the codes of `x` stand for."""
     x = x.float()
-    if how.scale is None:
+    if how.is_per_tensor:
+        values = how.format.round_input(x.reshape(1, -1), None).view_as(x) if x.numel() else x
+    elif how.scale is None:
         values = int8.round_asymmetric(x)
     else:  # on gfx942 fp8's codes are halved and the scale doubled, which gives the same values
         values = how.format.round_static(x, how.scale, how.zero_point)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from qconvert.errors import QconvertError
@@ -52,6 +52,7 @@ class Scheme:
     """Weights in the format `storage`, and how inputs are rounded for them: None is not at all.
 
     `dialect` is the `quant_method` that names the tensors and loads them. The name tells all this.
+    One that `is_online` is stored in 16 bits, and the server rounds it while loading.
     """
 
     name: str
@@ -59,6 +60,7 @@ class Scheme:
     weights: Arguments = field(compare=False)
     inputs: Arguments | None = field(compare=False)
     dialect: str = field(default="compressed-tensors", compare=False)
+    is_online: bool = field(default=False, compare=False)
 
     @property
     def format(self) -> Format:
@@ -116,11 +118,25 @@ NVFP4A16 = Scheme("nvfp4a16", "nvfp4", nvfp4.WEIGHTS, None)
 
 SCHEMES = {scheme.name: scheme for scheme in (INT8, FP8_DYNAMIC, NVFP4, NVFP4A16, FP8_BLOCKWISE)}
 
+# Stands for `--scheme none`. It has no format, and no module ever takes it.
+UNQUANTIZED = Scheme("none", "", Arguments("float", 16, "tensor"), None)
+
+# What a server makes of 16-bit weights under `--quantization fp8`.
+ONLINE_BY_CHANNEL, ONLINE_BY_TOKEN, ONLINE_BY_TENSOR = (
+    Scheme(name, "fp8", weights, inputs, dialect="fp8", is_online=True)
+    for name, weights, inputs in (
+        ("online-fp8-channel", fp8.PER_CHANNEL, fp8.PER_TOKEN),
+        ("online-fp8", fp8.PER_TENSOR, fp8.PER_TOKEN),
+        ("online-fp8-tensor", fp8.PER_TENSOR, replace(fp8.PER_TENSOR, dynamic=True)),
+    )
+)
+
 _OTHER_SPELLINGS = {
     **dict.fromkeys(["w8a8", "int8w8a8", "w8a8int8"], INT8),
     **dict.fromkeys(["fp8", "fp8w8a8", "w8a8fp8"], FP8_DYNAMIC),
     "nvfp4w4a4": NVFP4,
     "nvfp4w4a16": NVFP4A16,
+    UNQUANTIZED.name: UNQUANTIZED,
 }
 
 
@@ -137,5 +153,6 @@ def parse_scheme(text: str) -> Scheme | None:
     spellings = {name.replace("-", ""): x for name, x in SCHEMES.items()} | _OTHER_SPELLINGS
     key = re.sub(r"[\s_-]", "", text.lower())
     if key != "auto" and key not in spellings:
-        raise QconvertError(f"unknown scheme {text!r}", f"choose auto, {', '.join(SCHEMES)}")
+        known = ", ".join(["auto", *SCHEMES, UNQUANTIZED.name])
+        raise QconvertError(f"unknown scheme {text!r}", f"choose {known}")
     return spellings.get(key)

@@ -224,7 +224,7 @@ def _groups(given: Mapping[str, Any]) -> Iterator[Group]:
 def _preset(name: str) -> Scheme | None:
     """llmcompressor's FP8 has static scales, unlike what the option of that name stands for."""
     with suppress(QconvertError):
-        return None if name.upper() == "FP8" else parse_scheme(name)
+        return None if name.upper() in ("FP8", "NONE") else parse_scheme(name)
     return None
 
 

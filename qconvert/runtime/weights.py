@@ -18,6 +18,7 @@ from qconvert.formats.schemes import INT8, Scheme
 from qconvert.formats.weight import QuantizedWeight, with_scale
 from qconvert.models.layout import Layout
 from qconvert.models.ranks import ranks_of
+from qconvert.runtime.online import online_rounding
 from qconvert.servers.base import Release
 from qconvert.servers.lookup import served_gemm
 from qconvert.servers.vllm import kv_cache
@@ -86,12 +87,14 @@ class Weights:
 
 def input_rounding(
     scheme: Scheme, serving: Serving, experts: bool
-) -> Literal["static", "asymmetric"] | None:
+) -> Literal["static", "asymmetric", "tensor"] | None:
     """The rounding that the server does and no bundled kernel can, if there is one."""
     if is_weight_only(serving.gemm(scheme, experts)):
         return None
     if scheme.static_inputs:
         return "static"
+    if scheme.inputs and scheme.inputs.strategy == "tensor":
+        return "tensor"
     # vLLM rounds the inputs of experts symmetrically, whatever the config says.
     return "asymmetric" if scheme.asymmetric_inputs and not experts else None
 
@@ -107,7 +110,8 @@ def served_weight(
     linear, experts = layout.linears.get(module), is_expert(layout, module)
     inputs = None
     if serving.round_inputs and (how := input_rounding(scheme, serving, experts)):
-        inputs = static_inputs() if how == "static" else InputRounding(scheme.format)
+        dynamic = InputRounding(scheme.format, is_per_tensor=how == "tensor")
+        inputs = static_inputs() if how == "static" else dynamic
     gemm = serving.gemm(scheme, experts)
     if inputs or not serving.round_inputs:
         gemm = scheme.format.weight_only
@@ -149,6 +153,7 @@ def stored_weights(
     """The checkpoint's own tensors, combined as vLLM combines them."""
     dialect = dialect_of(next(iter(schemes.values()), INT8))  # a checkpoint has only one
     shared_inputs: dict[str, InputRounding] = {}
+    at_load = online_rounding(lambda module: read_tensor(checkpoint, f"{module}.weight"))
 
     def static_inputs(module: str, scheme: Scheme) -> InputRounding:
         if not is_expert(layout, module):
@@ -165,6 +170,8 @@ def stored_weights(
         if (scheme := schemes.get(module)) is None:
             return None
         fused, experts = fused_with(layout, module), is_expert(layout, module)
+        if scheme.is_online:
+            return served_weight(at_load(module, scheme, fused), scheme, module, layout, serving)
         weight = load_weight(checkpoint, module, scheme, fused, experts)
         if shares_largest_scale(scheme, serving, experts):
             weight = with_scale(weight, largest_scale(checkpoint, fused, "weight_scale"))

@@ -156,6 +156,7 @@ class ServedModel:
     has_mixed_experts: bool = False  # some are not in the scheme of the target `Linear`
     kv_stored: frozenset[str] = frozenset()
     kv_scaled: frozenset[str] = frozenset()
+    is_online: bool = False  # its weights are in 16 bits, and `--quantization fp8` rounds them
 
     @property
     def family(self) -> str:
@@ -194,6 +195,7 @@ class Launch:
     flags: Sequence[str] = ()
     dtype: str = "auto"
     kv_cache_dtype: str = "auto"
+    quantization: str | None = None
     trust_remote_code: bool = False
     without_audio: bool = False
 

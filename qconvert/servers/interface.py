@@ -53,6 +53,18 @@ class Server(ABC):
         """The stored modules that the config quantizes, matched as this server matches them."""
 
     @abstractmethod
+    def online_scheme(self, target: Target | None, experts: bool) -> Scheme:
+        """What `--quantization fp8` makes of 16-bit weights."""
+
+    def overrides_flag(self, method: str) -> bool:
+        """Whether a config of this method takes the place of `--quantization`, with no error."""
+        return False
+
+    def takes_modelopt_cache(self, target: Target) -> bool:
+        """Whether KV scales beside 16-bit weights may be declared as ModelOpt declares them."""
+        return False
+
+    @abstractmethod
     def kv_cache(self, served: ServedModel) -> str:
         """The type that the cache has, which is not always the one that was asked for."""
 

@@ -47,7 +47,8 @@ def served_model(
         quantization_config=declared,
         text_type=str(loosely(config, "text_config", dict).get("model_type") or ""),
         head_size=_head_size(config, layout),
-        has_mixed_experts=by_class is not None and experts != {by_class},
+        has_mixed_experts=experts != {by_class} if by_class else bool(experts and not schemes),
+        is_online=any(scheme.is_online for scheme in schemes.values()),
     )
 
 

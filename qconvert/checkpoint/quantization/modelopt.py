@@ -106,3 +106,13 @@ def _kv_strategy(raw: Mapping[str, Any], settings: Mapping[str, Any]) -> str | N
     if kind == "nvfp4":
         raise UnknownFormat("its KV cache is NVFP4")
     return "tensor" if kind == "fp8" else None
+
+
+def cache_only() -> dict[str, Any]:
+    """The config of 16-bit weights with KV scales. vLLM insists on an algorithm for the layers."""
+    return {
+        "quant_method": "modelopt",
+        "quant_algo": "FP8",
+        "ignore": ["*"],
+        "kv_cache_scheme": {"dynamic": False, "num_bits": 8, "type": "float"},
+    }

@@ -52,6 +52,9 @@ def rtn_weights(run: ReferenceRun, contents: Contents, serving: Serving) -> Weig
         return _scale_for(largest_magnitude(weight), contents.schemes[ours])
 
     def per_tensor(weight: torch.Tensor, ours: str, scheme: Scheme) -> QuantizedWeight:
+        if scheme.is_online:
+            shared = max(map(tensor_scale, fused_with(layout, ours)))
+            return encode_tensor(scheme.format, weight, shared)
         encoded = encode_tensor(scheme.format, weight, tensor_scale(ours))
         if not shares_largest_scale(scheme, serving, is_expert(layout, ours)):
             return encoded

@@ -63,6 +63,8 @@ def _speculative(checkpoint: Checkpoint) -> set[str]:
 
 def check_share(contents: Contents) -> Iterator[Finding]:
     """Embeddings, heads, towers and MTP layers are left out: they usually stay in 16 bits."""
+    if contents.kv_strategy and not contents.schemes:  # the config is there for the cache alone
+        return
     layout, checkpoint = contents.layout, contents.checkpoint
     modules = [name for name, x in layout.linears.items() if not x.stack.is_tower]
     total, plain = 0, defaultdict[str, int](int)

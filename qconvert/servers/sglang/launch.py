@@ -11,6 +11,7 @@ def serve_command(launch: Launch) -> str:
     words += ["--revision", place.revision] if place.revision else []
     words += ["--tp-size", str(launch.tp)] * (launch.tp > 1)
     words += launch.flags
+    words += ["--quantization", launch.quantization] if launch.quantization else []
     words += ["--dtype", launch.dtype] * (launch.dtype != "auto")
     cache = "fp8_e4m3" if launch.kv_cache_dtype == "fp8" else launch.kv_cache_dtype
     words += ["--kv-cache-dtype", cache] * (cache != "auto")

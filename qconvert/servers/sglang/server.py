@@ -6,19 +6,24 @@ from typing import Any
 from qconvert.checkpoint.quantization.declared import Quantization
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.findings import Finding
-from qconvert.formats.schemes import Scheme
+from qconvert.formats.schemes import ONLINE_BY_CHANNEL, ONLINE_BY_TENSOR, Scheme
 from qconvert.models.layout import Layout
 from qconvert.servers.base import Evidence, Launch, ServedModel
 from qconvert.servers.deployment import Deployment
 from qconvert.servers.interface import Server
 from qconvert.servers.sglang.launch import serve_command
 from qconvert.servers.vllm import dtypes, modules
-from qconvert.targets.gpus import Target
+from qconvert.targets.gpus import NVIDIA, Target
 
 
 class Sglang(Server):
     def module_schemes(self, layout: Layout, declared: Quantization) -> dict[str, Scheme]:
         return modules.declared_schemes(layout, declared)
+
+    def online_scheme(self, target: Target | None, experts: bool) -> Scheme:
+        """Its CUTLASS and Marlin kernels want a scale for each row (layers/quantization/fp8.py)."""
+        is_by_channel = not experts and (target is None or target.is_in(NVIDIA))
+        return ONLINE_BY_CHANNEL if is_by_channel else ONLINE_BY_TENSOR
 
     def kv_cache(self, served: ServedModel) -> str:
         return served.kv_cache_dtype

@@ -38,6 +38,9 @@ def kernel_rows(scheme: Scheme, experts: bool) -> tuple[KernelRow, ...]:
     rows = (EXPERT_KERNELS if experts else DENSE_KERNELS).get(scheme.family, ())
     if scheme.dialect == "modelopt" and scheme.storage == "fp8":  # it asks for sm80
         rows = tuple(replace(row, targets=row.targets.replace("turing", "")) for row in rows)
+    if experts and scheme.is_online:  # it leaves vLLM's own CUTLASS experts out
+        triton = ServingKernel("Triton or FlashInfer", "fp8")
+        rows = (KernelRow("hopper blackwell-dc", triton, Evidence(_FP8_EXPERTS)), *rows)
     if experts and has_refined_blocks(scheme):
         rows = tuple(x for row in rows for x in _refined(row))
     return rows

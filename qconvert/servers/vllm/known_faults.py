@@ -11,6 +11,7 @@ from qconvert.targets.gpus import BLACKWELL, ROCM
 _Test = Callable[[ServedModel], bool]
 
 _CT = "model_executor/layers/quantization/compressed_tensors"
+_ONLINE = "model_executor/layers/quantization/fp8.py"
 _ONLY_0_24 = Release(0, 24), Release(0, 25)
 # In that release, Qwen's classes share the module instead, and Gemma 1 and 2 build no head.
 _TIED_BY_METHOD = ("llama", "mistral", "phi3", "gemma3", "gemma4", "lfm2", "lfm2_moe", "minicpm")
@@ -23,7 +24,10 @@ def _uses(*schemes: str) -> _Test:
 
 
 def _in_scheme(scheme: str, targets: str, evidence: Evidence, message: str, fix: str) -> Fault:
-    return _fault(scheme, _uses(scheme), evidence, message, fix, targets)
+    def applies(s: ServedModel) -> bool:
+        return (s.is_compressed_tensors or s.is_online) and scheme in s.schemes
+
+    return _fault(scheme, applies, evidence, message, fix, targets)
 
 
 def _in_experts(scheme: str, targets: str, evidence: Evidence, message: str) -> Fault:
@@ -32,6 +36,11 @@ def _in_experts(scheme: str, targets: str, evidence: Evidence, message: str) -> 
 
     where = f"{scheme} experts"
     return Fault("server-fault-experts", where, applies, evidence, message, targets=targets)
+
+
+def _lacks_groups(s: ServedModel) -> bool:
+    declared = s.quantization_config or {}
+    return "quant_method" in declared and "config_groups" not in declared
 
 
 def _is_one_of(families: str) -> _Test:
@@ -176,6 +185,35 @@ _DENSE = (
     ),
 )
 
+_UNQUANTIZED = (
+    _fault(
+        "--quantization",
+        lambda s: s.is_online,
+        Evidence(_ONLINE, until=Release(0, 14)),
+        "{server} takes --quantization fp8 only on sm80 and later: "
+        "`The quantization method fp8 is not supported for the current GPU`",
+        UPGRADE + ", or quantize with --scheme int8",
+        targets="turing",
+    ),
+    Fault(
+        "server-fault-kv",
+        "--quantization",
+        lambda s: s.is_online and s.kv_cache_dtype == "fp8_e5m2",
+        Evidence(_ONLINE, until=Release(0, 31)),
+        "{server} refuses this cache beside --quantization fp8: "
+        "`fp8_e5m2 kv-cache is not supported with fp8 checkpoints`",
+        "serve with --kv-cache-dtype auto, or " + UPGRADE,
+    ),
+    _fault(
+        "config_groups",
+        lambda s: s.is_compressed_tensors and _lacks_groups(s),
+        Evidence(f"{_CT}/compressed_tensors.py", Release(0, 15), Release(0, 17)),
+        "{server} needs the key config_groups even if no weight is quantized, and stops with "
+        "`KeyError: 'config_groups'`",
+        "give quantization_config an empty config_groups, or " + UPGRADE,
+    ),
+)
+
 _REORDERED = tuple(
     _fault(
         "actorder",
@@ -287,7 +325,15 @@ _TORCHAO = Fault(
     "compressed-tensors checkpoints do not use that library",
 )
 
-FAULTS = (*_DENSE, *_REORDERED, *_TOWERS_AND_EXPERTS, *_FAMILIES, *KV_FAULTS, _TORCHAO)
+FAULTS = (
+    *_DENSE,
+    *_UNQUANTIZED,
+    *_REORDERED,
+    *_TOWERS_AND_EXPERTS,
+    *_FAMILIES,
+    *KV_FAULTS,
+    _TORCHAO,
+)
 
 _PER_HEAD = {"quantization_config": {"kv_cache_scheme": {"strategy": "attn_head"}}}
 _SCALED = {
@@ -305,6 +351,8 @@ EXAMPLES: tuple[dict[str, Any], ...] = (
     {"model_type": "qwen2_5_vl", "kv_cache_dtype": "fp8_e5m2"},
     {"quantization_config": {"format": "mixed-precision"}},
     {"quant_method": "torchao"},
+    {"quant_method": "fp8", "is_online": True, "kv_cache_dtype": "fp8_e5m2"},
+    {"quantization_config": {"quant_method": "compressed-tensors"}},
     {"has_mixed_experts": True},
     *({"quant_method": "modelopt", "is_tied": True, "model_type": x} for x in ("llama", "qwen3")),
     {**_SCALED, "model_type": "phi3", "head_size": 96},

@@ -17,6 +17,7 @@ def serve_command(launch: Launch) -> str:
     words += ["--revision", place.revision] if place.revision else []
     words += ["--tensor-parallel-size", str(launch.tp)] * (launch.tp > 1)
     words += launch.flags
+    words += ["--quantization", launch.quantization] if launch.quantization else []
     words += ["--dtype", launch.dtype] * (launch.dtype != "auto")
     words += ["--kv-cache-dtype", launch.kv_cache_dtype] * (launch.kv_cache_dtype != "auto")
     words += ["--trust-remote-code"] * launch.trust_remote_code

@@ -6,9 +6,9 @@ from typing import Any
 from qconvert.checkpoint.quantization.declared import Quantization
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.findings import Finding
-from qconvert.formats.schemes import Scheme
+from qconvert.formats.schemes import ONLINE_BY_TENSOR, ONLINE_BY_TOKEN, Scheme
 from qconvert.models.layout import Layout
-from qconvert.servers.base import Evidence, Launch, ServedModel
+from qconvert.servers.base import Evidence, Launch, Release, ServedModel
 from qconvert.servers.deployment import Deployment
 from qconvert.servers.interface import Server
 from qconvert.servers.vllm import config_keys, drafts, dtypes, loadable, modules
@@ -18,12 +18,35 @@ from qconvert.servers.vllm.kv_support import check_cache_support
 from qconvert.servers.vllm.launch import serve_command, tower_flags
 from qconvert.servers.vllm.versions import HAS_TRANSFORMERS_4
 from qconvert.servers.vllm.workarounds import spelled_for
-from qconvert.targets.gpus import Target
+from qconvert.targets.gpus import BLACKWELL, NVIDIA, Target
+
+# The first release whose `override_quantization_method` passes over the flag for this method.
+_OVERRIDES_FLAG = {
+    "modelopt": Release(0, 10),
+    "auto-round": Release(0, 15),
+    "mxfp4": Release(0, 20),
+}
+# Here FlashInfer misreads the KV scales of compressed-tensors, and reads ModelOpt's rightly.
+_MODELOPT_CACHE = Evidence(
+    "model_executor/layers/quantization/modelopt.py", Release(0, 15), Release(0, 20)
+)
 
 
 class Vllm(Server):
     def module_schemes(self, layout: Layout, declared: Quantization) -> dict[str, Scheme]:
         return modules.declared_schemes(layout, declared)
+
+    def online_scheme(self, target: Target | None, experts: bool) -> Scheme:
+        """Only CUTLASS takes a scale for each token beside one for the whole weight."""
+        is_by_token = not experts and (target is None or target.is_in(NVIDIA))
+        return ONLINE_BY_TOKEN if is_by_token else ONLINE_BY_TENSOR
+
+    def overrides_flag(self, method: str) -> bool:
+        return method in _OVERRIDES_FLAG and self.release >= _OVERRIDES_FLAG[method]
+
+    def takes_modelopt_cache(self, target: Target) -> bool:
+        """A config that names its FP8 is refused before sm89, even if it ignores every layer."""
+        return _MODELOPT_CACHE.holds(self.release) and target.is_in(f"ada hopper {BLACKWELL}")
 
     def kv_cache(self, served: ServedModel) -> str:
         return served_cache(served, self.release)
