@@ -22,7 +22,10 @@ EVALUATION_SAMPLES = 8
 REQUIRED = Parameter.empty
 
 _MOST_COUNTED = 2**31 - 1
-_GPUS = "sm120, 12.0, h100, mi300x, cpu, or auto for this machine's"
+_GPUS = (
+    "sm120, 12.0, h100, mi300x, cpu, or auto for this machine's. "
+    "A list, h100,a100, is for one checkpoint that all of them serve"
+)
 
 T = TypeVar("T")
 Result = TypeVar("Result")

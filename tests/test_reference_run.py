@@ -43,7 +43,7 @@ def verify(monkeypatch):
         calls.extend(some if block in blocks else ())
         return real_run(block, some)
 
-    def shared_run(checkpoint):
+    def shared_run(checkpoint, is_shared):
         runs[:] = runs or [ReferenceRun(checkpoint, is_shared=True)]
         return runs[0]
 

@@ -47,7 +47,8 @@ def choose_nodes(nodes: Sequence[Node], step: Step) -> tuple[list[Node], int]:
     device = step.arguments.get("device", "auto").strip().lower()
     wanted = 0 if device == "cpu" else device.count(",") + 1
     with_gpus = [node for node in nodes if wanted and node.gpus >= wanted]
-    native = [x for x in with_gpus if x.target == step.target and step.kind != "quantize"]
+    members = step.target.split(",") if step.target else [None]
+    native = [x for x in with_gpus if x.target in members and step.kind != "quantize"]
     return (native or with_gpus, wanted) if with_gpus else (list(nodes), 0)
 
 

@@ -28,7 +28,7 @@ from qconvert.checkpoint.read import (
     read_index,
 )
 from qconvert.checkpoint.record import RECORD_FILE, record_in
-from qconvert.commands.device import resolve_target
+from qconvert.commands.device import resolve_fleet
 from qconvert.errors import QconvertError
 from qconvert.formats.schemes import parse_scheme
 from qconvert.options import EVALUATION_SAMPLES
@@ -37,6 +37,7 @@ from qconvert.planning.method import parse_method
 from qconvert.planning.size_budget import parse_size
 from qconvert.reports.files import PAGE_SUFFIXES
 from qconvert.servers.versions import installed_server, parse_server
+from qconvert.targets.fleet import fleet_name
 from qconvert.targets.gpus import card_memory, parse_memory
 
 _OWN_SHARD = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
@@ -103,11 +104,13 @@ def build_key(job: Job, sources: Sources) -> str:
     options = job.options()
     memory, size, method = options.gpu_memory, options.max_size, options.method
     given = {x.name: getattr(options, x.name) for x in options.declared().values() if x.in_shards}
+    fleet = resolve_fleet(options.target, options.device)
+    cards = [x.name for x in fleet] if len(fleet) > 1 else card_memory(fleet[0].name)
     given |= {
         "model": sources.model(job.source).content,
         "scheme": getattr(parse_scheme(options.scheme), "name", "auto"),
-        "target": resolve_target(options.target, options.device).name,
-        "gpu_memory": parse_memory(memory) if memory else card_memory(options.target),
+        "target": fleet_name(fleet),
+        "gpu_memory": parse_memory(memory) if memory else cards,
         "server": str(parse_server(options.server)),
         "max_size": size and parse_size(size),
         "method": checksum(Path(method)) if is_recipe_path(method) else parse_method(method),

@@ -13,7 +13,6 @@ from qconvert.batch.recipe import (
     MACHINE_KEYS,
     MATRIX_KEYS,
     NOT_FOR_CHECKPOINTS,
-    target_name,
 )
 from qconvert.batch.recipe_files import Matrix, read_matrices
 from qconvert.calibration.data.sources import read_for_any_model
@@ -25,9 +24,10 @@ from qconvert.formats.schemes import parse_scheme
 from qconvert.options import QuantizeOptions, VerifyOptions, exclude
 from qconvert.planning.method import parse_method
 from qconvert.planning.size_budget import parse_size
-from qconvert.servers.lookup import default_scheme
+from qconvert.servers.fleet import common_scheme
 from qconvert.servers.versions import parse_server
-from qconvert.targets.gpus import TARGETS, is_same_gpu
+from qconvert.targets.fleet import AUTO, in_file_name, is_same_fleet, target_name
+from qconvert.targets.gpus import TARGETS
 
 MAX_JOBS = 1000
 
@@ -170,7 +170,7 @@ def _is_excluded(given: Mapping[str, Any], values: Mapping[str, Any]) -> bool:
         if key == "scheme":
             return _scheme_name(named) in (_scheme_name(own[key]), _scheme_of(given, values))
         return key in own and (
-            is_same_gpu(named, own[key]) if key == "target" else named == own[key]
+            is_same_fleet(named, own[key]) if key == "target" else named == own[key]
         )
 
     excluded = given["exclude"]
@@ -183,15 +183,16 @@ def _scheme_name(text: str) -> str:
 
 def _scheme_of(given: Mapping[str, Any], values: Mapping[str, Any]) -> str:
     named = _scheme_name(values.get("scheme", "auto"))
-    gpu = TARGETS.get(target_name(values.get("target", "auto")))
-    server = parse_server(given.get("server"))
-    return default_scheme(gpu, server).name if named == "auto" and gpu else named
+    gpus = target_name(values.get("target", AUTO)).split(",")
+    if named != "auto" or AUTO in gpus:
+        return named
+    return common_scheme([TARGETS[x] for x in gpus], parse_server(given.get("server"))).name
 
 
 def _labels(given: Mapping[str, Any], values: Mapping[str, Any]) -> Iterator[str]:
     made = "mixed" if "max_size" in given else _scheme_of(given, values)
     yield "verify" if "checkpoint" in given else made
     if "target" in values:
-        yield target_name(values["target"])
+        yield in_file_name(target_name(values["target"]))
     if given.get("tp", [1]) != [1]:
         yield f"tp{values['tp']}"

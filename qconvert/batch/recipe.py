@@ -24,7 +24,8 @@ from qconvert.planning.llmcompressor_recipe import is_recipe_path
 from qconvert.planning.method import parse_method
 from qconvert.planning.size_budget import parse_size
 from qconvert.servers.versions import parse_server
-from qconvert.targets.gpus import parse_memory, parse_target
+from qconvert.targets.fleet import target_name
+from qconvert.targets.gpus import parse_memory
 from qconvert.yaml_files import plain_key
 
 MATRIX_KEYS = ("model", "checkpoint", "scheme", "target", "tp")
@@ -40,10 +41,6 @@ NOT_FOR_CHECKPOINTS = tuple(
     x for x in _OF_QUANTIZE if x not in (*EITHER_KEYS, *GateOptions.declared(), "overwrite")
 )
 PATH_KEYS = tuple(key for key, x in _OF_EITHER.items() if Path in x.types)
-
-
-def target_name(text: str) -> str:
-    return "auto" if text.strip().lower() == "auto" else parse_target(text).name
 
 
 def _read_by(parse: Callable[[str], object]) -> AfterValidator:

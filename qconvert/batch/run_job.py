@@ -39,7 +39,7 @@ from qconvert.checkpoint.location import locate
 from qconvert.checkpoint.output.destination import check_output
 from qconvert.checkpoint.output.permissions import restrict
 from qconvert.checkpoint.record import read_record
-from qconvert.checks.gates import check_gates, unapplied
+from qconvert.checks.gates import check_gates, member_gates, unapplied
 from qconvert.commands.publish import publish
 from qconvert.commands.verify_output import record_verdict
 from qconvert.errors import QconvertError, explain
@@ -48,7 +48,7 @@ from qconvert.progress import say
 from qconvert.reports.files import remove_report, write_report
 from qconvert.reports.report import Report, conclude, report_from
 from qconvert.reports.summary import JobResult
-from qconvert.targets.gpus import parse_target
+from qconvert.targets.fleet import target_name
 
 
 @dataclass(frozen=True)
@@ -232,9 +232,9 @@ def verification(job: Job, batch: Batch, folder: Path, state: State) -> tuple[St
     arguments["checkpoint"] = sources.model(job.source).name
     place = locate(arguments["checkpoint"])
     record, target = read_record(place), None
-    with suppress(QconvertError):  # it has none, or `auto`
+    with suppress(QconvertError):  # it has none
         named = arguments.get("target") or (record.options.target if record else "")
-        target = parse_target(named).name
+        target = target_name(named)
     if is_compared and not reference:
         with suppress(QconvertError):  # `verify` says why it has none
             found = str(record.source) if record and record.has_original else base_model(place)
@@ -265,6 +265,14 @@ def _apply_gates(attempt: _Attempt, report: Report) -> None:
     """Changes `report`. A gate that cannot be applied makes it incomplete."""
     job, batch = attempt.job, attempt.batch
     findings, skipped = list(check_gates(report, job.limits)), unapplied(report, job.limits)
+    for member in report.fleet:
+        member["findings"] = [
+            *member["findings"],
+            *map(asdict, member_gates(report, member, job.limits)),
+        ]
+        failing = ("error", "warning") if job.limits.strict else ("error",)
+        if any(x["severity"] in failing for x in member["findings"]):
+            member["verdict"] = "fail"
     if batch.baseline is not None:
         compared = compare(*_paired(job, batch, report), job.limits.max_perplexity_rise)
         attempt.result.baseline = compared.facts

@@ -8,7 +8,6 @@ from contextlib import suppress
 
 from qconvert.batch.fingerprints import Sources
 from qconvert.batch.jobs import Job
-from qconvert.batch.recipe import target_name
 from qconvert.checkpoint.digests import digest
 from qconvert.commands.build import unrecorded
 from qconvert.commands.plan import decide, report_on
@@ -18,6 +17,7 @@ from qconvert.planning.gpu_memory import spare_bytes
 from qconvert.planning.int8_fallback import Losses, costly_units
 from qconvert.planning.plan import Plan, reassigned
 from qconvert.planning.size_budget import Choice
+from qconvert.targets.fleet import AUTO, target_name
 
 
 class SameShards:
@@ -30,7 +30,7 @@ class SameShards:
         self._by_source: dict[str, list[Job]] = defaultdict(list)
         for job in jobs:
             # On a cluster, only the node knows what `auto` is.
-            if job.quantize and (is_local or target_name(job.quantize["target"]) != "auto"):
+            if job.quantize and (is_local or AUTO not in target_name(job.quantize["target"])):
                 self._by_source[job.source].append(job)
         self._sources = sources
         self._keys: dict[str, str] = {}
@@ -88,7 +88,8 @@ def _mix(plan: Plan) -> list[object]:
     kinds = sorted({x.expert is not None for x in plan.layout.linears.values()})
     found: list[object] = [repr(plan.budget), plan.prices_int8]
     for scheme in schemes:
-        found += [plan.deployment.gemm(scheme, is_expert) for is_expert in kinds]
+        for is_expert in kinds:
+            found.append(sorted({x.gemm(scheme, is_expert) for x in plan.deployment.members}))
         found.append(_tensors(reassigned(plan, dict.fromkeys(units, scheme))))
     if plan.prices_int8:
         ruinous: Losses = {unit: {INT8: 1.0, FP8_DYNAMIC: 0.0} for unit in units}

@@ -19,7 +19,7 @@ from qconvert.reports.report import Report, report_from
 
 @dataclass(frozen=True)
 class Step:
-    """`target` is the GPU on which it would run natively. `folder` is the job's."""
+    """`target` names the GPUs on which it would run natively. `folder` is the job's."""
 
     job: str
     kind: Literal["quantize", "verify written", "verify"]

@@ -1,7 +1,7 @@
 """The user's own limits, judged from a finished report."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from qconvert import rules
@@ -11,6 +11,8 @@ from qconvert.findings import Finding
 from qconvert.models.blueprint import Task
 from qconvert.reports.report import Report
 from qconvert.reports.text import size
+from qconvert.servers.fleet import combined
+from qconvert.targets.fleet import fleet_of
 from qconvert.thresholds import MAX_PERPLEXITY_RISE
 
 
@@ -45,6 +47,19 @@ def refuse_unfit(limits: Limits, checkpoint: Checkpoint, task: Task) -> None:
 
 
 def check_gates(report: Report, limits: Limits) -> Iterator[Finding]:
+    """Every member of a fleet must meet them."""
+    if not report.fleet:
+        return _check_figures(report, limits)
+    members = (fleet_of([x["name"]])[0] for x in report.fleet)
+    found = (member_gates(report, x, limits) for x in report.fleet)
+    return iter(combined(dict(zip(members, found, strict=True))))
+
+
+def member_gates(report: Report, member: Mapping[str, Any], limits: Limits) -> list[Finding]:
+    return list(_check_figures(replace(report, metrics=member["metrics"]), limits))
+
+
+def _check_figures(report: Report, limits: Limits) -> Iterator[Finding]:
     """A report that lacks a figure has not passed anyway."""
     kl, top1 = report.metrics.get("kl_mean"), report.metrics.get("top1_agreement")
     if limits.max_kl is not None and kl is not None and kl > limits.max_kl:

@@ -11,7 +11,7 @@ from qconvert.reports.report import EXIT_STATUS, REPORT_FORMAT, Verdict
 def bench(
     device: Annotated[str, Option(help="Where to run: auto, cpu, cuda or cuda:1.")] = "auto",
     target: Annotated[
-        str | None, Option(help="Take the kernels of this GPU: sm120, h100, mi300x, or auto.")
+        str | None, Option(help="Take the kernels of these GPUs: sm120, h100,a100, or auto.")
     ] = None,
     compile_only: Annotated[
         bool, Option("--compile-only", help="Compile for the target, which need not be present.")

@@ -13,9 +13,10 @@ _BASELINES = ("platform", "bf16", "fp16", "fp32")
 
 
 def print_compiled(kernels: Sequence["Compiled"]) -> None:
+    is_fleet = len({kernel.target for kernel in kernels}) > 1
     rows = [
         [
-            kernel.gemm,
+            f"{kernel.gemm} on {kernel.target}" if is_fleet else kernel.gemm,
             kernel.kernel,
             kernel.config,
             kernel.instruction or "-",

@@ -26,7 +26,8 @@ from qconvert.kernels.timing import Call, best_seconds, cpu_seconds
 from qconvert.progress import progress
 from qconvert.servers.lookup import serving_kernel
 from qconvert.servers.vllm.versions import NEWEST
-from qconvert.targets.gpus import Target, parse_target
+from qconvert.targets.fleet import AUTO, architectures, fleet_of, is_auto, split_targets
+from qconvert.targets.gpus import Target
 from qconvert.thresholds import KERNEL_ERROR
 
 if TYPE_CHECKING:
@@ -79,11 +80,11 @@ class Benchmark:
 def bench(
     device: str = "auto", target: str | None = None, shapes: Sequence[Shape] | None = None
 ) -> Benchmark:
-    """Runs the kinds of the newest vLLM on `target`: by default a GPU's own, on a CPU all."""
+    """Runs the kinds of the newest vLLM on each `target`: by default a GPU's, on a CPU all."""
     where, shapes = _one_device(device), shapes or SHAPES
     own = device_target(where)
     on_cpu = where.type == "cpu"
-    chosen = _target(target, where) if target or not on_cpu else None
+    chosen = _targets(target, where) if target or not on_cpu else []
     if not on_cpu and not (own and gpu.supports(INT8.gemm, own.name)):
         _require_triton()
         raise _unknown_gpu(where)
@@ -99,8 +100,8 @@ def bench(
     timings = _time_the_right_ones(cases, outcomes, where)
     findings = machine.findings_of(outcomes, where, "it was not timed")
     return Benchmark(
-        chosen.name if chosen else None,
-        _execution(where, native=not on_cpu and chosen == own),
+        ",".join(x.name for x in chosen) or None,
+        _execution(where, native=not on_cpu and chosen == [own]),
         [replace(finding, severity="error") for finding in findings],
         timings,
         means(timings),
@@ -111,18 +112,19 @@ def compile_kernels(
     device: str = "auto", target: str | None = None
 ) -> tuple[str, list["Compiled"]]:
     """The target's name, and each kernel as compiled for it. A named target needs no GPU."""
-    chosen = _target(target, _one_device(device))
-    if chosen.name == "cpu":
+    chosen = [x.name for x in _targets(target, _one_device(device))]
+    if "cpu" in chosen:
         raise QconvertError("--compile-only needs a GPU target", "name one, as in --target sm120")
     _require_triton()
     from qconvert.kernels.gpu.compiling import compile_all
 
     compiled = []
-    with progress(f"compiling for {chosen.name}", len(BUNDLED_GEMMS)) as advance:
-        for gemm in BUNDLED_GEMMS:
-            compiled += compile_all(chosen.name, [gemm])
-            advance(1)
-    return chosen.name, compiled
+    for name in chosen:
+        with progress(f"compiling for {name}", len(BUNDLED_GEMMS)) as advance:
+            for gemm in BUNDLED_GEMMS:
+                compiled += (replace(x, target=name) for x in compile_all(name, [gemm]))
+                advance(1)
+    return ",".join(chosen), compiled
 
 
 def means(timings: Iterable[Timing]) -> list[Mean]:
@@ -152,12 +154,14 @@ def _one_device(text: str) -> torch.device:
     return first
 
 
-def _target(text: str | None, device: torch.device) -> Target:
-    if text is not None and text.strip().lower() != "auto":
-        return parse_target(text)
-    if own := device_target(device):
-        return own
-    raise _unknown_gpu(device)
+def _targets(text: str | None, device: torch.device) -> list[Target]:
+    def own() -> str:
+        if found := device_target(device):
+            return found.name
+        raise _unknown_gpu(device)
+
+    names = split_targets(AUTO if text is None else text)
+    return architectures(fleet_of(own() if is_auto(x) else x for x in names))
 
 
 def _unknown_gpu(device: torch.device) -> QconvertError:
@@ -169,10 +173,10 @@ def _require_triton() -> None:
         raise QconvertError("the GPU kernels need Triton", "install it with: pip install triton")
 
 
-def _gemms(target: Target | None) -> list[Gemm]:
-    if target is None:
+def _gemms(targets: Sequence[Target]) -> list[Gemm]:
+    if not targets:
         return list(BUNDLED_GEMMS)
-    kernels = (serving_kernel(scheme, target, NEWEST) for scheme in SCHEMES.values())
+    kernels = (serving_kernel(x, target, NEWEST) for target in targets for x in SCHEMES.values())
     served = {kernel.gemm for kernel in kernels if kernel}
     return [gemm for gemm in BUNDLED_GEMMS if gemm in served]
 

@@ -1,7 +1,16 @@
 """This machine's device, as `--device`, `--target auto` and `--require-native` see it."""
 
+from collections.abc import Sequence
+
 from qconvert.errors import QconvertError
+from qconvert.targets.fleet import Member, fleet_of, is_auto, split_targets
 from qconvert.targets.gpus import TARGETS, Target, parse_target
+
+
+def resolve_fleet(text: str, device: str) -> tuple[Member, ...]:
+    """All that `--target` names: one GPU, or several."""
+    names = split_targets(text)
+    return fleet_of(resolve_target(x, device).name if is_auto(x) else x for x in names)
 
 
 def resolve_target(text: str, device: str) -> Target:
@@ -37,3 +46,17 @@ def check_machine(device: str, target: Target | None, require_native: bool) -> T
             "run on the target's GPU, or drop --require-native",
         )
     return target
+
+
+def targets_to_run(
+    device: str, targets: Sequence[Target | None], require_native: bool
+) -> list[Target | None]:
+    """This machine's own comes first: its self-test must run before anything else uses the GPU."""
+    if require_native and len(targets) > 1:
+        raise QconvertError(
+            "--require-native: no machine is every GPU of a fleet",
+            "drop it, or verify on each GPU with its own --target",
+        )
+    checked = [check_machine(device, target, require_native) for target in targets]
+    own = check_machine(device, None, False)
+    return sorted(checked, key=lambda target: target != own)

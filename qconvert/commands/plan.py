@@ -1,18 +1,20 @@
 """`plan`: what `quantize` would do and need, from the config and the tensors' headers alone."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from qconvert import rules
 from qconvert.calibration.data.sources import calibration_rows
 from qconvert.checkpoint.duplicate_weights import check_second_copy
 from qconvert.checkpoint.read import open_checkpoint
-from qconvert.commands.device import resolve_target
+from qconvert.commands.device import resolve_fleet
 from qconvert.commands.side_files import file_notes, with_tokenizer
 from qconvert.errors import QconvertError
 from qconvert.formats.schemes import Scheme, parse_scheme
 from qconvert.models.layout import Layout
 from qconvert.options import PlanOptions, QuantizeOptions, exclude, with_keywords
 from qconvert.planning.audio import NEAREST_WITHOUT_AUDIO, audio_status
+from qconvert.planning.compromise import with_compromises
 from qconvert.planning.method import NEAREST, check_autoround, default_method, parse_method
 from qconvert.planning.mixing import plan_within
 from qconvert.planning.plan import Plan, make_plan
@@ -23,12 +25,13 @@ from qconvert.progress import say
 from qconvert.reports.plan import plan_facts
 from qconvert.reports.report import Report, conclude
 from qconvert.servers.deployment import Deployment
-from qconvert.servers.lookup import default_scheme
+from qconvert.servers.fleet import common_scheme, runs_as_intended
 from qconvert.servers.versions import parse_server
 from qconvert.servers.vllm.kv_cache import why_no_kv_scales
 from qconvert.servers.vllm.kv_support import fp8_cache_support
 from qconvert.servers.vllm.workarounds import fp8_cache_fault
-from qconvert.targets.gpus import parse_memory, usable_memory
+from qconvert.targets.fleet import Member, architectures
+from qconvert.targets.gpus import parse_memory
 
 
 @with_keywords(PlanOptions)
@@ -38,11 +41,12 @@ def plan(options: PlanOptions) -> Report:
 
 
 def decide(options: PlanOptions) -> Plan:
-    gpu, version = resolve_target(options.target, options.device), parse_server(options.server)
+    fleet, version = resolve_fleet(options.target, options.device), parse_server(options.server)
     chosen, how = parse_scheme(options.scheme), parse_method(options.method)
     budget = None if options.max_size is None else parse_size(str(options.max_size))
     stated, kv_cache = options.gpu_memory, options.kv_cache
-    memory = parse_memory(str(stated)) if stated else usable_memory(options.target)
+    if stated:
+        fleet = tuple(replace(x, memory=parse_memory(str(stated))) for x in fleet)
     recipe = how.recipe if how else None
     if recipe:
         exclude("a recipe as --method", {"--max-size": budget})
@@ -59,38 +63,52 @@ def decide(options: PlanOptions) -> Plan:
         else []
     )
     audio = audio_status(layout, any(row.sounds for row in rows), options.without_audio)
-    has_fp8 = (
-        fp8_cache_support(gpu) == "yes" and not why_no_kv_scales(layout) and audio != "missing"
-    )
-    has_fp8 &= layout.generates  # a pooling model keeps no past, so it would only lose by it
-    fp8_kv = kv_cache == "fp8" or (kv_cache == "auto" and has_fp8)
-    deployment = Deployment(
-        gpu,
-        version,
-        options.tp,
-        fp8_kv,
-        memory=memory,
-        may_keep_16_bit_kv=kv_cache == "auto",
-        audio=audio,
-    )
-    is_chosen = kv_cache == "auto" and fp8_kv
-    if is_chosen and (fault := fp8_cache_fault(source.config, layout, deployment)):
-        say(f"The KV cache stays in 16 bits: {fault.message}.")
-        deployment = replace(deployment, fp8_kv=False)
 
     def assign(layout: Layout) -> dict[str, Choice]:
         return recipe.choices(layout, chosen) if recipe else {}
 
-    def plan_in(main: Scheme) -> Plan:
-        taken, patterns = how or default_method(main), list(options.ignore)
-        if audio == "missing" and layout.blueprint.encoded and not how and taken.name == "refine":
-            taken = NEAREST_WITHOUT_AUDIO
-        return make_plan(source, main, deployment, patterns, options.quantize_vision, taken, assign)
+    def deploy(members: Sequence[Member]) -> Deployment:
+        has_fp8 = all(fp8_cache_support(x.target) == "yes" for x in members)
+        has_fp8 &= not why_no_kv_scales(layout) and audio != "missing"
+        has_fp8 &= layout.generates  # a pooling model keeps no past, so it would only lose by it
+        fp8_kv = kv_cache == "fp8" or (kv_cache == "auto" and has_fp8)
+        deployment = Deployment(
+            members[0].target,
+            version,
+            options.tp,
+            fp8_kv,
+            may_keep_16_bit_kv=kv_cache == "auto",
+            audio=audio,
+        ).on(members)
+        is_chosen = kv_cache == "auto" and fp8_kv
+        if is_chosen and (fault := fp8_cache_fault(source.config, layout, deployment)):
+            if members == fleet:
+                say(f"The KV cache stays in 16 bits: {fault.message}.")
+            return replace(deployment, fp8_kv=False)
+        return deployment
 
-    if budget:
-        made = plan_within(budget, chosen, deployment, plan_in)
-    else:
-        made = plan_in(chosen or (recipe.scheme if recipe else default_scheme(gpu, version)))
+    def plan_for(members: Sequence[Member], named: Scheme | None) -> Plan:
+        deployment = deploy(members)
+
+        def plan_in(main: Scheme) -> Plan:
+            taken, patterns = how or default_method(main), list(options.ignore)
+            is_deaf = audio == "missing" and layout.blueprint.encoded
+            if is_deaf and not how and taken.name == "refine":
+                taken = NEAREST_WITHOUT_AUDIO
+            vision = options.quantize_vision
+            return make_plan(source, main, deployment, patterns, vision, taken, assign)
+
+        usual = common_scheme(architectures(members), version, bool(layout.experts))
+        if budget:
+            return plan_within(budget, named, usual, deployment, plan_in)
+        return plan_in(named or (recipe.scheme if recipe else usual))
+
+    def plan_alone(member: Member) -> Plan:
+        """By itself, a member would not be given a scheme that it runs otherwise than intended."""
+        is_kept = chosen and (budget or recipe or runs_as_intended(chosen, member.target, version))
+        return plan_for([member], chosen if is_kept else None)
+
+    made = with_compromises(plan_for(fleet, chosen), plan_alone)
     check_autoround(made.method, set(made.schemes.values()), bool(budget))
     return _without_a_run(made) if layout.blueprint.why_guessed else made
 
@@ -114,7 +132,7 @@ def as_nearest(made: Plan, why: str, remedy: str) -> Plan:
 def report_on(made: Plan, options: QuantizeOptions) -> Report:
     needs = estimate_needs(made, options.num_samples * options.max_seq_len, not options.no_verify)
     report = Report(
-        target=made.deployment.target.name,
+        target=made.deployment.target_name,
         tp=made.deployment.tp,
         server=str(made.deployment.server),
         model_task=made.layout.task,

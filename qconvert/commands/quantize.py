@@ -15,7 +15,7 @@ from qconvert.checkpoint.output.staging import Stage, staged
 from qconvert.checkpoint.record import Record, RecordedOptions, Source
 from qconvert.checks.gates import limits_in, refuse_unfit
 from qconvert.commands.build import BuildRequest, build, identity
-from qconvert.commands.device import check_machine
+from qconvert.commands.device import targets_to_run
 from qconvert.commands.plan import as_nearest, decide, report_on
 from qconvert.commands.publish import check_push, push_if_passed
 from qconvert.commands.refine_advice import refine_advice
@@ -30,6 +30,7 @@ from qconvert.planning.plan import Plan
 from qconvert.progress import say
 from qconvert.reports.plan import describe_plan
 from qconvert.reports.report import Report
+from qconvert.targets.fleet import in_file_name
 from qconvert.version import versions
 
 
@@ -46,7 +47,8 @@ def quantize(options: QuantizeOptions) -> Report:
     plan, calibration = decide(options), options.calibration
     refuse_unfit(limits_in(vars(options)), plan.source, plan.layout.task)
     source, scheme = plan.source, "mixed" if plan.budget else plan.scheme.name
-    output = options.output or f"{model_name(options.model)}-{scheme}-{plan.deployment.target.name}"
+    gpus = in_file_name(plan.deployment.target_name)
+    output = options.output or f"{model_name(options.model)}-{scheme}-{gpus}"
     folder = Path(output).expanduser().resolve()
     inputs = [Path(x).expanduser().resolve() for x in (calibration, options.tokenizer) if x]
     inputs += [plan.method.recipe.path] if plan.method.recipe else []
@@ -99,7 +101,8 @@ def check_device(plan: Plan, options: QuantizeOptions) -> None:
     """Before the hours of work. It imports torch only if the work or the options need it."""
     device, require_native = options.device, options.require_native
     if device != "auto" or require_native:
-        check_machine(device, plan.deployment.target, require_native)
+        gpus = dict.fromkeys(member.target for member in plan.deployment.members)
+        targets_to_run(device, list(gpus), require_native)
     if require_native or (plan.needs_calibration and not options.no_verify):
         from qconvert.commands.self_test import before_quantizing
 
@@ -145,7 +148,7 @@ def planned_record(plan: Plan, options: QuantizeOptions) -> Record:
     place = plan.source.location
     completed = place if isinstance(place, CompletedLocation) else None
     settings = RecordedOptions(
-        target=plan.deployment.target.name,
+        target=plan.deployment.target_name,
         tp=plan.deployment.tp,
         scheme=plan.scheme.name,
         kv_cache="fp8" if plan.kv_scales else "none",

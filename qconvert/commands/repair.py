@@ -14,7 +14,7 @@ from qconvert.checkpoint.read import open_checkpoint
 from qconvert.checkpoint.record import Record, RecordedOptions, Source, read_record
 from qconvert.checks.static.shards import check_shards
 from qconvert.commands.build import write_metadata
-from qconvert.commands.device import resolve_target
+from qconvert.commands.device import resolve_fleet
 from qconvert.commands.publish import check_push, push_if_passed
 from qconvert.commands.reference import check_same_model
 from qconvert.commands.side_files import as_recorded
@@ -54,12 +54,12 @@ def repair(options: RepairOptions) -> Report:
         check_push(options.push_to, options.checkpoint, reference)
     if options.restore_vision and reference is None:
         raise QconvertError("--restore-vision needs the original model", "pass it as --reference")
-    gpu = resolve_target(options.target, options.device)
+    fleet = resolve_fleet(options.target, options.device)
     stored = open_checkpoint(options.checkpoint, as_served=True).trusting(options.trust_remote_code)
     earlier = read_record(stored.location)
     tp = options.tp or (earlier.options.tp if earlier else 1)
     server = options.server or (earlier.options.server if earlier else None)
-    deployment = Deployment(gpu, parse_server(server), tp, False)
+    deployment = Deployment(fleet[0].target, parse_server(server), tp, False).on(fleet)
     folder = Path(options.output).expanduser().resolve()
     opened = open_checkpoint(reference).trusting(stored.is_trusted) if reference else None
     original = read_original(as_recorded(opened, earlier) or opened) if opened else None
@@ -100,7 +100,7 @@ def repair(options: RepairOptions) -> Report:
             say(f"  {note.message}")
         notes += repair_files(state, request, stage.work)
         settings = RecordedOptions(
-            target=gpu.name,
+            target=deployment.target_name,
             tp=tp,
             scheme=state.main_scheme.name,
             kv_cache="fp8" if state.kv_strategy else "none",
@@ -133,7 +133,7 @@ def repair(options: RepairOptions) -> Report:
 
 def _refusal(damage: list[Finding], checkpoint: Source, deployment: Deployment) -> Report:
     report = Report(
-        target=deployment.target.name,
+        target=deployment.target_name,
         tp=deployment.tp,
         server=str(deployment.server),
         checkpoint=checkpoint.model,

@@ -17,13 +17,13 @@ from qconvert.targets.gpus import Target
 
 
 def before_quantizing(plan: Plan, options: QuantizeOptions) -> None:
-    target, server = plan.deployment.target, plan.deployment.server
     others = [*(plan.budget.schemes if plan.budget else ()), *[FP8_DYNAMIC] * plan.prices_int8]
     contents = Contents(plan.source, plan.padded, plan.schemes, None)
-    serving = Serving(target, server, plan.deployment.tp, None)
-    dtype = getattr(torch, serving_dtype(plan.config, target))
-    kernels = check_ahead(contents, serving, parse_devices(options.device), dtype, others)
-    check_native(kernels, options)
+    for target in dict.fromkeys(x.target for x in plan.deployment.members):
+        serving = Serving(target, plan.deployment.server, plan.deployment.tp, None)
+        dtype = getattr(torch, serving_dtype(plan.config, target))
+        kernels = check_ahead(contents, serving, parse_devices(options.device), dtype, others)
+        check_native(kernels, options)
 
 
 def before_verifying(

@@ -1,6 +1,6 @@
 """The half of `verify` that runs the model: loads the text, and chooses the kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 import torch
@@ -36,7 +36,7 @@ from qconvert.reports.report import Report
 from qconvert.runtime.memory import within_memory
 from qconvert.runtime.meta_model import Unbuildable, build_meta_model, load_config
 from qconvert.runtime.model import Machine
-from qconvert.runtime.weights import CACHE_TYPES, Serving
+from qconvert.runtime.weights import CACHE_TYPES, Serving, is_expert
 from qconvert.servers.versions import parse_server
 from qconvert.servers.vllm.architectures.runner import is_pooling
 from qconvert.targets.gpus import TARGETS
@@ -79,10 +79,7 @@ def verify_forward(
     say(account("Evaluation data", taken))
     samples, kinds = [x.sample for x in taken], [_kind(x.row) for x in taken]
 
-    target = TARGETS[report.target] if report.target else None
-    server = parse_server(report.server)
-    serving = Serving(target, server, report.tp, CACHE_TYPES.get(report.kv_cache_dtype))
-    devices = parse_devices(options.device)
+    serving, devices = _serving(report), parse_devices(options.device)
     kernels = choose_kernels(contents, serving, devices, getattr(torch, report.dtype))
     check_native(kernels, options)
     machine = Machine(tuple(devices), kernels.linear, options.trust_remote_code)
@@ -108,6 +105,20 @@ def verify_forward(
     report.execution = describe_run(devices, kernels.native, kernels.description)
     report.skipped += [x.what for x in shortfalls]
     return complete and not any(x.matters for x in shortfalls), expected
+
+
+def arithmetic_of(report: Report, contents: Contents) -> Hashable:
+    """All that a run takes from the target. Two GPUs that agree in it give the same numbers."""
+    serving, layout = _serving(report), contents.layout
+    uses = {(scheme, is_expert(layout, name)) for name, scheme in contents.schemes.items()}
+    gemms = frozenset((use, serving.gemm(*use)) for use in uses)
+    return report.dtype, gemms, serving.rounded_in_attention, replace(serving, target=None)
+
+
+def _serving(report: Report) -> Serving:
+    target = TARGETS[report.target] if report.target else None
+    cache = CACHE_TYPES.get(report.kv_cache_dtype or "")
+    return Serving(target, parse_server(report.server), report.tp, cache)
 
 
 def _load(

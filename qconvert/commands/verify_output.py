@@ -43,6 +43,8 @@ def verify_written(
     is_compared = not (settings.get("no_reference") or settings.get("static"))
     if is_compared and not record.repair and record.source.revision:
         settings.setdefault("reference", str(record.source))
+    if members := (plan or {}).get("fleet"):  # the record has only their architectures
+        settings.setdefault("target", ",".join(x["name"] for x in members))
     try:
         report = verify(folder, **settings)
     except QconvertError as error:

@@ -89,8 +89,10 @@ def _losses(
         columns, energy = axis.apply(columns, 0, 2), axis.apply(energy, 0, -2)
     found = []
     for scheme in schemes:
-        gemm = plan.deployment.gemm(scheme, first.expert is not None)
-        errors = (inputs if is_weight_only(gemm) else _rounded(scheme.format, inputs)) - inputs
+        # A fleet is priced by the member that rounds most.
+        gemms = (x.gemm(scheme, first.expert is not None) for x in plan.deployment.members)
+        are_kept = all(map(is_weight_only, gemms))
+        errors = (inputs if are_kept else _rounded(scheme.format, inputs)) - inputs
         is_unbalanced = scheme.integer_inputs and not plan.method.balances
         at_least = _along_gradients(plan, uncapped, errors) if is_unbalanced else 0
         found.append((stats.tokens @ errors.square_() @ columns).clamp(min=at_least))

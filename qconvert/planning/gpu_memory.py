@@ -12,6 +12,7 @@ from qconvert.models.layout import Layout
 from qconvert.planning.servability import check_servable
 from qconvert.planning.shapes import LARGEST_TP, can_split
 from qconvert.servers.deployment import Deployment
+from qconvert.servers.fleet import on_each_member
 from qconvert.servers.support import native_schemes
 from qconvert.servers.vllm.launch import MEMORY_UTILIZATION
 
@@ -106,12 +107,16 @@ def working_tp_sizes(
         for choice in choices
         if can_split(layout, choice.tp)
         and fits(layout, load, choice)
-        and not has_error(check_servable(layout, schemes, choice))
+        and not any(has_error(check_servable(layout, schemes, x)) for x in choice.members)
     ]
 
 
-def check_fit(
-    layout: Layout, scheme: Scheme, load: Load, deployment: Deployment
+def check_fit(layout: Layout, scheme: Scheme, load: Load, deployment: Deployment) -> list[Finding]:
+    return on_each_member(deployment, lambda x: _check_card(layout, scheme, load, x, deployment))
+
+
+def _check_card(
+    layout: Layout, scheme: Scheme, load: Load, deployment: Deployment, fleet: Deployment
 ) -> Iterator[Finding]:
     tokens = cache_tokens(layout, load, deployment)
     if tokens is None or deployment.memory is None:
@@ -123,7 +128,7 @@ def check_fit(
             f"at tp {deployment.tp}, which leaves no room for the cache in "
             f"{deployment.memory / 2**30:.3g} GiB"
         )
-        choices = " or ".join(_choices_that_fit(layout, scheme, load, deployment))
+        choices = " or ".join(_choices_that_fit(layout, scheme, load, fleet))
         fix = f"use {choices}" if choices else "use a card with more memory"
         fix += "; if the card is larger than that, pass --gpu-memory"
         yield rules.finding("memory-insufficient", deployment.target.name, message, fix)
@@ -138,7 +143,8 @@ def _choices_that_fit(
 ) -> Iterator[str]:
     """The smallest tp for the scheme that was asked for, and for any smaller one that gains."""
     best = LARGEST_TP + 1
-    native = map(SCHEMES.__getitem__, native_schemes(deployment.target, deployment.server))
+    on_each = [native_schemes(x.target, x.server) for x in deployment.members]
+    native = (x for name, x in SCHEMES.items() if all(name in names for names in on_each))
     for choice in dict.fromkeys([scheme, *native]):
         for tp in range(deployment.tp, best):
             if can_split(layout, tp) and fits(

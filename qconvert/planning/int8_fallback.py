@@ -13,7 +13,7 @@ from qconvert.formats.schemes import FP8_DYNAMIC, INT8
 from qconvert.models.layout import Linear
 from qconvert.planning.gpu_memory import spare_bytes
 from qconvert.planning.plan import Plan, reassigned
-from qconvert.planning.shapes import kernel_for
+from qconvert.planning.shapes import kernels_for
 from qconvert.planning.size_budget import Choice
 
 # int8 may lose this many times what fp8 would, or else a KL that is too small to matter.
@@ -75,9 +75,9 @@ def _finer_schemes(plan: Plan, losses: Losses) -> dict[str, Choice]:
 
     def is_served(linear: Linear, choice: Choice) -> bool:
         if choice:
-            kernel = kernel_for(linear, choice, plan.deployment)
+            kernels = kernels_for(linear, choice, plan.deployment)
             # A kernel that widens the weights at every call is slower than 16 bits.
-            if not kernel or kernel.mode == "dequantized":
+            if any(not x or x.mode == "dequantized" for x in kernels):
                 return False
         elif len(losses) == 1:
             return False

@@ -13,20 +13,24 @@ from qconvert.planning.gpu_memory import check_fit
 from qconvert.planning.plan import Plan, reassigned
 from qconvert.planning.size_budget import Budget, Choice, choose, file_bytes
 from qconvert.servers.deployment import Deployment
-from qconvert.servers.lookup import default_scheme
-from qconvert.servers.support import support
+from qconvert.servers.fleet import standings
 
 _OF_FIT = ("memory-insufficient", "memory-tight")
 
 
 def plan_within(
-    nbytes: int, smallest: Scheme | None, deployment: Deployment, plan_in: Callable[[Scheme], Plan]
+    nbytes: int,
+    smallest: Scheme | None,
+    in_8_bits: Scheme,
+    deployment: Deployment,
+    plan_in: Callable[[Scheme], Plan],
 ) -> Plan:
     """The plan in the smallest scheme, with its `budget`. It fails if even that is too large."""
-    target, server = deployment.target, deployment.server
-    is_native = support(NVFP4, target, server).status == "native"
+    # Where it falls back, nvfp4 computes as nvfp4a16 does, so a fleet loses nothing by it.
+    fares = standings(NVFP4, (x.target for x in deployment.members), deployment.server)
+    is_native = "native" in fares and fares[0] in ("native", "fallback")
     first = smallest or (NVFP4 if is_native and deployment.audio != "missing" else NVFP4A16)
-    schemes = [first, default_scheme(target, server)] if first.is_sub_byte else [first]
+    schemes = [first, in_8_bits] if first.is_sub_byte else [first]
     plans = [plan_in(scheme) for scheme in schemes]
     usable = [x for x in plans if _is_servable(x) or x.scheme == smallest] or plans[-1:]
     plan = usable[0]

@@ -15,7 +15,7 @@ from qconvert.models.layout import TOWER_WIDTH, Layout
 from qconvert.models.names import split_block_name
 from qconvert.models.ranks import ranks_of
 from qconvert.models.sections import with_values
-from qconvert.planning.shapes import aligned_width, kernel_for, width_multiples
+from qconvert.planning.shapes import aligned_width, kernel_for, kernels_for, width_multiples
 from qconvert.servers.deployment import Deployment
 from qconvert.servers.vllm.lora import fused_widths
 from qconvert.servers.vllm.modules import SIGLIP_MULTIPLE, is_siglip
@@ -111,7 +111,9 @@ def _widening(
     multiples = [(tp, True, f"it must divide by tp {tp}")]
     for linear in users:
         scheme = schemes.get(linear.name)
-        if scheme and (kernel := kernel_for(linear, scheme, deployment)):
+        if not scheme:
+            continue
+        for kernel in filter(None, kernels_for(linear, scheme, deployment)):
             needs, prefers = width_multiples(scheme, kernel)
             where = "on each rank"
             multiples.append(
@@ -119,7 +121,7 @@ def _widening(
             )
             faster = f"{kernel.name} is faster on multiples of {prefers} {where}"
             multiples.append((prefers * tp, False, faster))
-        if scheme and key == TOWER_WIDTH and is_siglip(layout):
+        if key == TOWER_WIDTH and is_siglip(layout):
             why = f"vLLM quantizes SigLIP's MLP only in multiples of {SIGLIP_MULTIPLE}"
             multiples.append((SIGLIP_MULTIPLE, True, why))
     unmet = [rule for rule in multiples if width % rule[0]]

@@ -1,8 +1,8 @@
 """The plan: every tensor that `quantize` will write, and why."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property, partial
 from typing import Any
 
 from qconvert import rules
@@ -28,20 +28,33 @@ from qconvert.planning.served_types import Cast, is_fp32, plan_cast
 from qconvert.planning.size_budget import Budget, Choice
 from qconvert.planning.source_model import read_original
 from qconvert.servers.deployment import Deployment
+from qconvert.servers.fleet import on_each_member
 from qconvert.servers.interface import server_of
 from qconvert.servers.served_model import check_planned
-from qconvert.servers.vllm.dtypes import check_dtype
 from qconvert.servers.vllm.kv_cache import why_no_kv_scales, written_scales
 from qconvert.servers.vllm.loadable import check_names, check_stored_experts
 from qconvert.servers.vllm.lora import fused_widths
 from qconvert.servers.vllm.stored_forms import written_arrangement
 from qconvert.servers.vllm.workarounds import kv_scale_kinds
+from qconvert.targets.fleet import Member
 
 Assignment = Callable[[Layout], Mapping[str, Choice]]
 
 _PADDED_BY_NAME = (
     "serve it at another --tp; with no LoRA adapters to serve, --method nearest or refine pads it"
 )
+
+
+@dataclass(frozen=True)
+class Alone:
+    """The plan that a member of a fleet would have alone, and how the fleet's differs from it."""
+
+    scheme: str
+    kernels: list[dict[str, Any]]
+    kv_cache: str
+    output_bytes: int
+    cache_tokens: int | None
+    costs: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -73,6 +86,7 @@ class Plan:
     unpadded: set[str]
     cast: Cast
     budget: Budget | None = None
+    alone: Mapping[Member, Alone] = field(default_factory=dict)
 
     @cached_property
     def output_bytes(self) -> int:
@@ -165,23 +179,26 @@ def make_plan(
     cast = plan_cast(source, layout, deployment.target, is_fp32(source, layout))
     config = cast.config(padding.padded_config(source.config) if padding else source.config)
     config["quantization_config"] = describe_quantization(layout, schemes, main, deployment.fp8_kv)
-    config = server_of(deployment.server).spelled(config)
+    server = server_of(deployment.server)
+    config = server.spelled(config)
     kinds = kv_scale_kinds(config, layout, deployment) if deployment.fp8_kv else ()
     kv_scales = written_scales(layout, kinds)
     outputs = _outputs(cast.specs(source.specs), schemes, padding, kv_scales)
     load = measure_load(padded, schemes, outputs)
+
+    def check_member(member: Deployment) -> Iterator[Finding]:
+        yield from check_planned(config, layout, schemes, member, kinds if kv_scales else ())
+        for x in check_servable(padded, schemes, member):
+            yield replace(x, fix=_PADDED_BY_NAME) if x.where in unpadded else x
+        yield from server.check_dtype(source.config, member.target, "auto", is_quantized=True)
+
     findings = [
         *check_audio(layout, schemes.values(), deployment, method),
-        *check_planned(config, layout, schemes, deployment, kinds if kv_scales else ()),
-        *(
-            replace(x, fix=_PADDED_BY_NAME) if x.where in unpadded else x
-            for x in check_servable(padded, schemes, deployment)
-        ),
+        *on_each_member(deployment, check_member, set(schemes.values()), bool(layout.experts)),
         *check_names(source, layout),
         *check_stored_experts(written_arrangement(layout, outputs).stored_specs(outputs), layout),
-        *check_dtype(source.config, deployment.target, "auto", is_quantized=True),
         *check_fit(padded, scheme, load, deployment),
-        *check_skipped_padding(padded, schemes, deployment),
+        *on_each_member(deployment, partial(check_skipped_padding, padded, schemes)),
         *_remarks(source, config, layout, schemes, substitutes),
     ]
     if method.recipe:
@@ -218,7 +235,8 @@ def with_16_bit_cache(plan: Plan) -> Plan:
 
 def _again(plan: Plan) -> Plan:
     request = plan.scheme, plan.deployment, list(plan.ignored), plan.quantize_vision, plan.method
-    return replace(make_plan(plan.source.stored, *request, plan.assign), budget=plan.budget)
+    made = make_plan(plan.source.stored, *request, plan.assign)
+    return replace(made, budget=plan.budget, alone=plan.alone)
 
 
 def _changed(

@@ -9,7 +9,7 @@ from qconvert.errors import QconvertError, failing_as
 from qconvert.formats.schemes import FP8_DYNAMIC, INT8, SCHEMES, Scheme
 from qconvert.models import roles
 from qconvert.models.layout import Layout, Linear
-from qconvert.planning.shapes import kernel_for, misfit
+from qconvert.planning.shapes import kernels_for, misfit
 from qconvert.servers.deployment import Deployment
 from qconvert.servers.vllm.architectures.table import LINEAR
 from qconvert.servers.vllm.modules import is_always_16_bit, loads, served_module
@@ -74,7 +74,7 @@ def substitute(
         fitting = (
             other
             for other in others
-            if kernel_for(first, other, deployment)
+            if all(kernels_for(first, other, deployment))
             and not _stays_16_bit(padded, first)
             and _all_load(padded, groups, other)
             and not any(misfit(group, other, deployment) for group in groups)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 from qconvert import rules
 from qconvert.findings import Finding, has_error
@@ -53,6 +54,22 @@ def kernels_used(
     """By release. Two releases that use the same kernels take the same shapes."""
     uses = _uses(layout, schemes)
     return lambda server: tuple(serving_kernel(x, target, server, experts) for x, experts in uses)
+
+
+def member_kernels(
+    layout: Layout, schemes: Mapping[str, Scheme], deployment: Deployment
+) -> list[dict[str, Any]]:
+    """What one member of a fleet runs each scheme on, as a report gives it."""
+    kernels = {use: deployment.kernel(*use) for use in _uses(layout, schemes)}
+    return [
+        {
+            "scheme": scheme.name,
+            "layers": "experts" if experts else "dense",
+            "kernel": kernel and kernel.name,
+            "mode": kernel and kernel.mode,
+        }
+        for (scheme, experts), kernel in kernels.items()
+    ]
 
 
 def server_needs(

@@ -34,6 +34,13 @@ def kernel_for(linear: Linear, scheme: Scheme, deployment: Deployment) -> Servin
     return deployment.kernel(scheme, linear.expert is not None)
 
 
+def kernels_for(
+    linear: Linear, scheme: Scheme, deployment: Deployment
+) -> list[ServingKernel | None]:
+    """One for each member of a fleet."""
+    return [kernel_for(linear, scheme, member) for member in deployment.members]
+
+
 def width_multiples(scheme: Scheme, kernel: ServingKernel) -> tuple[int, int]:
     """What a rank's share of an MLP's width must be a multiple of, and what is best."""
     group = math.lcm(scheme.weights.group or 1, *scheme.weights.block)
@@ -138,6 +145,13 @@ def misfit(group: Sequence[Linear], scheme: Scheme, deployment: Deployment) -> M
     """Why the server cannot run this matrix in this scheme, if its shape is the reason."""
     if why := _cut_scale_group(group, scheme, deployment.tp):
         return Misfit(why)
+    found = filter(None, (_kernel_misfit(group, scheme, x) for x in deployment.members))
+    return max(found, key=lambda x: x.is_confirmed, default=None)
+
+
+def _kernel_misfit(
+    group: Sequence[Linear], scheme: Scheme, deployment: Deployment
+) -> Misfit | None:
     kernel = kernel_for(group[0], scheme, deployment)
     matrix = rank_matrix(group, deployment.tp)
     if kernel is None or not (need := _unmet_need(matrix, group[0], kernel)):

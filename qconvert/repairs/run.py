@@ -130,10 +130,11 @@ def _self_test(state: RepairState, request: RepairRequest) -> None:
     deployment, source = request.deployment, state.checkpoint
     padding = plan_padding(state.layout, source, state.schemes, deployment)
     layout = state.layout.with_widths(padding.padded_widths) if padding else state.layout
-    serving = Serving(deployment.target, deployment.server, deployment.tp, None)
-    dtype = getattr(torch, serving_dtype(source.config, deployment.target))
     contents = Contents(source, layout, state.schemes, None)
-    check_ahead(contents, serving, request.machine.devices, dtype)
+    for target in dict.fromkeys(x.target for x in deployment.members):
+        serving = Serving(target, deployment.server, deployment.tp, None)
+        dtype = getattr(torch, serving_dtype(source.config, target))
+        check_ahead(contents, serving, request.machine.devices, dtype)
 
 
 def _write_tensors(checkpoint: Checkpoint, layout: Layout, work: Work) -> None:

@@ -39,10 +39,11 @@ def wants_kv_scales(state: RepairState, kv_cache: str, deployment: Deployment) -
     """Whether the output has an fp8 cache. `auto` gives none to a checkpoint made without one."""
     if kv_cache != "auto":
         return kv_cache == "fp8"
-    if fp8_cache_support(deployment.target) == "unconfirmed" or why_no_kv_scales(state.layout):
+    supports = {fp8_cache_support(x.target) for x in deployment.members}
+    if ("unconfirmed" in supports and "no" not in supports) or why_no_kv_scales(state.layout):
         return state.kv_strategy is not None
     was_meant = state.kv_strategy is not None or stored_kv_strategy(state) is not None
-    return was_meant and fp8_cache_support(deployment.target) == "yes"
+    return was_meant and supports == {"yes"}
 
 
 def stored_kv_strategy(state: RepairState) -> str | None:
@@ -56,7 +57,8 @@ def stored_kv_strategy(state: RepairState) -> str | None:
 
 
 def are_kv_scales_sound(state: RepairState, bad: Collection[str], deployment: Deployment) -> bool:
-    strategies = ("tensor", *(["attn_head"] * deployment.target.is_in(PER_HEAD_SCALES)))
+    takes_each_head = all(x.target.is_in(PER_HEAD_SCALES) for x in deployment.members)
+    strategies = ("tensor", *(["attn_head"] * takes_each_head))
     return (
         state.kv_strategy in strategies
         and not any(check_kv_scales(state.contents, "auto"))

@@ -12,7 +12,7 @@ from qconvert.checkpoint.record import Record
 from qconvert.formats.schemes import SCHEMES
 from qconvert.planning.llmcompressor_recipe import is_recipe_path
 from qconvert.planning.method import SMOOTHING_METHODS
-from qconvert.reports import markdown
+from qconvert.reports import fleet, markdown
 from qconvert.reports.text import describe_evidence, describe_shares, size
 
 MARK = "<!-- Written by qconvert. Remove this line, and it will leave the card as it is. -->"
@@ -93,9 +93,17 @@ def _measured(report: Mapping[str, Any] | None) -> Iterator[str]:
     yield markdown.table(("Measure", "Value"), rows, 1)
     if problems := [x for x in report["findings"] if x["severity"] != "note"]:
         yield "\n".join(f"- **{x['severity']}** {markdown.text(x['message'])}" for x in problems)
+    if members := report.get("fleet") or []:
+        yield "Those figures are of the GPU that fares worst."
+        yield markdown.table(*fleet.members_table(members), 4)
+    if costs := fleet.cost_lines(report["plan"]):
+        yield fleet.COSTS_TITLE
+        yield "\n".join(f"- {markdown.text(x)}" for x in costs)
     if report["serve_command"]:
         yield "## Serve"
-        yield markdown.code("sh", report["serve_command"])
+    for who, command in fleet.serve_commands(members, report["serve_command"]):
+        yield from [f"On {markdown.text(who)}:"] * bool(who)
+        yield markdown.code("sh", command)
     if oldest := report.get("oldest_server"):
         version = markdown.text(str(oldest).removeprefix("vllm=="))
         yield f"On {target}, the oldest release from which all serve it is vLLM {version}."

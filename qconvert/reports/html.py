@@ -8,6 +8,7 @@ from markupsafe import Markup
 
 from qconvert import thresholds
 from qconvert.reports.figures import CAUSES
+from qconvert.reports.fleet import members_table, serve_commands
 from qconvert.reports.html_plots import figure, is_number, kl_plots, layer_plots, percent
 from qconvert.reports.plan import describe_plan
 from qconvert.reports.report import Report, now
@@ -81,6 +82,8 @@ def _view(name: str, report: Report) -> dict[str, Any]:
         "kinds": _with_shares([(x, x.get("kl_mean")) for x in kinds]),
         "causes": _with_shares([(CAUSES.get(key, key), kl) for key, kl in causes.items()]),
         "server_tiles": list(_tiles((report.endpoint or {}).get("metrics") or {}, _SERVER_TILES)),
+        "members": members_table(report.fleet),
+        "commands": serve_commands(report.fleet, report.serve_command),
         "plan": describe_plan(report.plan) if report.plan else None,
     }
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from xml.etree import ElementTree
 
+from qconvert.reports.fleet import report_lines
 from qconvert.reports.report import Report, now
 from qconvert.reports.text import describe_evidence, finding_lines, printable
 
@@ -31,7 +32,8 @@ def junit_xml(reports: Mapping[str, Report], created: str | None = None) -> byte
         figures = [f"{metric}: {value:.6g}" for metric, value in report.metrics.items()]
         origin = [f"{label}: {value}" for label, value in report.origin.items()]
         origin.append(f"evidence: {describe_evidence(report.evidence)}")
-        output = [f"kernels: {report.execution['kernels']}", *origin, *figures, *details]
+        output = [f"kernels: {report.execution['kernels']}", *origin, *figures]
+        output += [*report_lines(report.fleet, report.plan), *details]
         ElementTree.SubElement(case, "system-out").text = printable("\n".join(output))
     ElementTree.indent(root)
     return ElementTree.tostring(root, encoding="utf-8", xml_declaration=True)

@@ -3,13 +3,16 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from dataclasses import asdict
 from typing import Any
 
 from qconvert.planning.gpu_memory import cache_tokens, fits, working_tp_sizes
 from qconvert.planning.plan import Plan
 from qconvert.planning.resources import Needs
 from qconvert.planning.selection import select
+from qconvert.planning.servability import member_kernels
 from qconvert.planning.shapes import kernel_for
+from qconvert.reports.fleet import planned_lines
 from qconvert.reports.report import Report
 from qconvert.reports.terminal import evidence_line, print_findings, show, verdict_line
 from qconvert.reports.text import printable, size, table_lines
@@ -25,7 +28,7 @@ def plan_facts(plan: Plan, needs: Needs) -> dict[str, Any]:
     widths = plan.padding.widths if plan.padding else {}
     return {
         "model": plan.source.name,
-        "target": deployment.target.name,
+        "target": deployment.target_name,
         "tp": deployment.tp,
         "server": str(deployment.server),
         "scheme": plan.scheme.name,
@@ -46,7 +49,21 @@ def plan_facts(plan: Plan, needs: Needs) -> dict[str, Any]:
         "cache_tokens": cache_tokens(plan.padded, plan.load, deployment),
         "tp_sizes": working_tp_sizes(plan.padded, plan.schemes, plan.load, deployment),
         "needs": vars(needs),
+        "fleet": list(_members(plan)),
     }
+
+
+def _members(plan: Plan) -> Iterator[dict[str, Any]]:
+    for member, here in zip(plan.deployment.fleet, plan.deployment.members, strict=False):
+        yield {
+            "name": member.name,
+            "target": member.target.name,
+            "kernels": member_kernels(plan.padded, plan.schemes, here),
+            "gpu_memory": here.memory,
+            "fits": fits(plan.padded, plan.load, here) if here.memory else None,
+            "cache_tokens": cache_tokens(plan.padded, plan.load, here),
+            "alone": asdict(plan.alone[member]) if member in plan.alone else None,
+        }
 
 
 def _budget(plan: Plan) -> dict[str, Any] | None:
@@ -106,9 +123,13 @@ def print_plan(report: Report, command: str, verbose: bool) -> None:
 def describe_plan(facts: Mapping[str, Any]) -> str:
     title = f"Plan for {facts['model']} on {facts['target']}, tp {facts['tp']}, {facts['server']}"
     titles = ("layers", "scheme", "vLLM's kernel", "padding", "count", "share")
-    table = [f"  {line}" for line in table_lines(titles, list(_rows(facts)), 4)]
+    rows, members = [titles, *_rows(facts)], facts.get("fleet") or []
+    if members:  # each has kernels of its own, which are listed below
+        rows = [(*row[:2], *row[3:]) for row in rows]
+    table = [f"  {line}" for line in table_lines(rows[0], rows[1:], len(rows[0]) - 2)]
     details = [f"  {label:<10}{value}" for label, value in _details(facts)]
-    return printable("\n".join([title, "", *table, "", *details]))
+    fleet = [f"  {line}".rstrip() for line in planned_lines(members)]
+    return printable("\n".join([title, "", *table, "", *details, *fleet]))
 
 
 def _rows(facts: Mapping[str, Any]) -> Iterator[tuple[str, ...]]:
@@ -142,6 +163,8 @@ def _details(facts: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     held = f"{size(facts['bytes_per_gpu'])} of weights on each GPU"
     if facts["fits"] is None:
         yield "serving", f"{held}; name a card, or pass --gpu-memory, to see whether that fits"
+    elif facts.get("fleet"):
+        yield "serving", held
     else:
         room = f" with room for {facts['cache_tokens']:,} tokens of cache" if facts["fits"] else ""
         verdict = "fits" if facts["fits"] else "does not fit"

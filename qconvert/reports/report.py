@@ -60,6 +60,7 @@ class Report:
     created: str | None = field(default_factory=now, compare=False)
     source: dict[str, str] | None = None
     model_task: str | None = None
+    fleet: list[dict[str, Any]] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": REPORT_FORMAT, **asdict(self), "evidence": self.evidence}
@@ -111,6 +112,7 @@ def conclude(report: Report, complete: bool, strict: bool) -> Report:
         report.verdict = "pass" if complete and not is_open else "incomplete"
     if report.verdict != "pass":
         report.serve_command = None
+        report.fleet = [x | {"serve_command": None} for x in report.fleet]
     if has_error(report.findings):
         report.oldest_server = None
     return report

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from qconvert.reports.fleet import command_lines, report_lines
 from qconvert.reports.pooling import grade_of
 from qconvert.reports.report import REPORT_FORMAT, Report, Verdict, now
 from qconvert.reports.terminal import print_details, print_findings, print_table, show
@@ -69,7 +70,8 @@ def print_summary(summary: Summary, verbose: bool = False) -> None:
     print_table(*summary_table(summary), TEXT_COLUMNS)
     lines = [held_back(x) for x in summary.jobs if x.candidate]
     lines += [f"{x.name} is at {x.report.published}" for x in summary.jobs if x.report.published]
-    if commands := [f"  {x.report.serve_command}" for x in summary.jobs if x.report.serve_command]:
+    reports = summary.reports.values()
+    if commands := [line for x in reports for line in command_lines(x.fleet, x.serve_command)]:
         lines += ["Serve what has passed:", "", *commands]
     if lines:
         show("\n".join([*lines, ""]))
@@ -87,8 +89,10 @@ def _print_job(job: JobResult, dry_run: bool, verbose: bool) -> None:
     from qconvert.reports.plan import describe_plan
 
     report = job.report
-    if report.findings or report.verdict != "pass" or (report.plan if dry_run else verbose):
-        show(f"{job.name}:")
+    members = [] if dry_run else report_lines(report.fleet, report.plan)
+    is_told = report.findings or members or report.verdict != "pass"
+    if is_told or (report.plan if dry_run else verbose):
+        show("\n".join([f"{job.name}:", *members]))
         if dry_run and report.plan:
             show(f"{describe_plan(report.plan)}\n")
         print_findings(report.findings, verbose)

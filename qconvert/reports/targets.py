@@ -1,7 +1,7 @@
 """What each target runs: one document, and the tables that show it."""
 
 import textwrap
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -11,6 +11,7 @@ from qconvert.reports.report import REPORT_FORMAT
 from qconvert.reports.terminal import print_findings, print_table, show
 from qconvert.servers.base import Release
 from qconvert.servers.faults import check_server
+from qconvert.servers.fleet import common_scheme, standings
 from qconvert.servers.lookup import default_scheme
 from qconvert.servers.support import known_faults, scheme_faults, support
 from qconvert.servers.vllm import kv_support
@@ -30,12 +31,24 @@ For kernels, shapes, experts and faults: qconvert targets --target NAME"""
 _NEEDS = ("rows", "columns", "width", "hidden")
 
 
-def targets_document(targets: Iterable[Target], server: Release) -> dict[str, Any]:
+def targets_document(
+    targets: Sequence[Target], server: Release, is_fleet: bool = False
+) -> dict[str, Any]:
     return {
         "format": REPORT_FORMAT,
         "server": str(server),
         "targets": [_describe(target, server) for target in targets],
         "findings": [asdict(finding) for finding in check_server(server)],
+        "fleet": _describe_fleet(targets, server) if is_fleet else None,
+    }
+
+
+def _describe_fleet(targets: Sequence[Target], server: Release) -> dict[str, Any]:
+    return {
+        "target": ",".join(x.name for x in targets),
+        "default_scheme": common_scheme(targets, server).name,
+        "default_scheme_with_experts": common_scheme(targets, server, has_experts=True).name,
+        "schemes": {name: standings(x, targets, server)[0] for name, x in SCHEMES.items()},
     }
 
 
@@ -73,6 +86,12 @@ def _describe_scheme(scheme: Scheme, target: Target, server: Release) -> dict[st
 
 
 def print_overview(document: Mapping[str, Any]) -> None:
+    _print_dense(document)
+    print_findings(map(finding_from, document["findings"]))
+    show(_LEGEND)
+
+
+def _print_dense(document: Mapping[str, Any]) -> None:
     show(f"Dense layers under {document['server']}\n")
     rows = [
         [
@@ -86,8 +105,6 @@ def print_overview(document: Mapping[str, Any]) -> None:
     ]
     titles = ["target", *SCHEMES, "fp8 KV", "cards"]
     print_table(titles, rows, len(titles))
-    print_findings(map(finding_from, document["findings"]))
-    show(_LEGEND)
 
 
 def _cell(scheme: Mapping[str, Any]) -> str:
@@ -114,6 +131,15 @@ def print_details(document: Mapping[str, Any]) -> None:
             show(f"{fault['severity']}[{fault['code']}]: {fault['message']}", fault["severity"])
             show(f"  fix: {fault['fix']}")
             show(f"  source: {fault['source']} (versions: {fault['versions']})\n")
+    if fleet := document["fleet"]:
+        _print_dense(document)
+        usual, with_experts = fleet["default_scheme"], fleet["default_scheme_with_experts"]
+        usual += f", or {with_experts} for a model with experts" * (with_experts != usual)
+        running = [name for name, worst in fleet["schemes"].items() if worst != "no"]
+        show(f"One checkpoint for {fleet['target']}\n")
+        _fact("may be in", ", ".join(running) or "no scheme")
+        _fact("default", usual if running else "none")
+        show("")
     print_findings(map(finding_from, document["findings"]))
 
 

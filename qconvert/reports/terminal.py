@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.text import Text
 
 from qconvert.findings import Finding
+from qconvert.reports import fleet
 from qconvert.reports.figures import figure_lines, loss_lines, worst_blocks
 from qconvert.reports.report import Report
 from qconvert.reports.text import (
@@ -47,6 +48,8 @@ def print_report(report: Report, verbose: bool = False) -> None:
     """The verdict, the loss, the size and what to do come first."""
     show(f"{verdict_line(report)}\n", report.verdict)
     print_facts(_outcome(report))
+    if lines := fleet.report_lines(report.fleet, report.plan):
+        show("\n".join(lines))
     if report.serve_command:
         show(_how_to_serve(report))
     print_findings(report.findings, verbose)
@@ -90,7 +93,8 @@ def _how_to_serve(report: Report) -> str:
     server = parse_server(report.server)
     oldest = report.oldest_server and parse_server(report.oldest_server).title
     releases = f" with {oldest} or later" if oldest else ""
-    text = f"Serve it{releases}:\n\n  {report.serve_command}\n"
+    commands = "\n".join(fleet.command_lines(report.fleet, report.serve_command))
+    text = f"Serve it{releases}:\n\n{commands}\n"
     # Older releases keep the cache 16-bit without a flag, or cannot turn it off.
     if report.kv_cache_dtype == "fp8_e4m3" and server.name == "vllm" and OPTIONAL_FP8.holds(server):
         text += (

@@ -140,11 +140,9 @@ def _edition(text: str) -> tuple[str, ...]:
 
 
 _GIB = 2**30
-_MEMORY = {
-    _edition(name): gib
-    for cards in (*(target.cards for target in _ROWS), _EDITIONS)
-    for name, gib in cards.items()
-}
+_CARDS = {name: gib for target in _ROWS for name, gib in target.cards.items()} | _EDITIONS
+_NAMES = {_edition(name): name for name in _CARDS}
+_MEMORY = {_edition(name): gib for name, gib in _CARDS.items()}
 _UNITS = {"m": 2**20, "g": _GIB, "t": 2**40}
 _MOST_MEMORY = 4 * _UNITS["t"]  # more than this is a number of MiB or bytes with no unit
 
@@ -157,6 +155,13 @@ def card_memory(text: str) -> int | None:
         return int(typed[1]) * _GIB or None
     gib = _MEMORY.get(_edition(text)) or _MEMORY.get((_key(text),))
     return gib * _GIB if gib else None
+
+
+def card_name(text: str) -> str:
+    """One spelling for each card or architecture. It states a size that is not the usual one."""
+    name = _NAMES.get(_edition(text)) or _NAMES.get((_key(text),)) or parse_target(text).name
+    memory = card_memory(text)
+    return f"{name} {memory // _GIB}GB" if memory and memory != card_memory(name) else name
 
 
 def usable_memory(text: str) -> int | None:

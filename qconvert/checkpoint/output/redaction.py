@@ -91,6 +91,8 @@ def public_record(record: Record, folder: Path, repo: str) -> Record:
         report |= {"checkpoint": repo, "endpoint": None, "findings": findings}
         report["refine"] = None  # its command repeats the user's own words
         report["serve_command"] = _served_from(report["serve_command"], repo)
+        if members := report.get("fleet"):
+            report["fleet"] = [_public_member(x, repo) for x in members]
         report["breakdown"] = _without_kinds(report.get("breakdown") or {})
     data = record.options.calibration
     options = replace(record.options, **cleaned(asdict(record.options)) | {"columns": None})
@@ -136,6 +138,13 @@ def without_noted_paths(value: Any, key: str = "") -> Any:
         return None
     is_noted = key.endswith(_PATH_KEYS) and value.startswith(("/", "~", "."))
     return PurePath(value).name if is_noted or IN_HOME.match(value) else value
+
+
+def _public_member(member: dict[str, Any], repo: str) -> dict[str, Any]:
+    return member | {
+        "findings": [x for x in member["findings"] if x["code"] not in _PRIVATE_FINDINGS],
+        "serve_command": _served_from(member["serve_command"], repo),
+    }
 
 
 def _without_kinds(breakdown: dict[str, Any]) -> dict[str, Any]:

@@ -48,6 +48,7 @@ class Compiled:
     instruction: str | None
     ok: bool
     problem: str
+    target: str = ""
 
 
 def compile_all(target_name: str, gemms: Iterable[Gemm] = tuple(BUNDLED_GEMMS)) -> list[Compiled]:

@@ -45,5 +45,6 @@ def _cache_faults(
 ) -> list[Finding]:
     served = served_model(config, layout, {}, deployment.target, deployment.server, "fp8_e4m3")
     ours = replace(served, quant_method="compressed-tensors", quantization_config=None)
-    found = matching_faults(ours.with_kv_scales(kinds))
+    on_members = (replace(ours, target=x.target).with_kv_scales(kinds) for x in deployment.members)
+    found = (pair for x in on_members for pair in matching_faults(x))
     return [finding for fault, finding in found if fault in KV_FAULTS]
