@@ -57,8 +57,8 @@ class Summary:
         return {
             "format": REPORT_FORMAT,
             "verdict": self.verdict,
+            "dry_run": self.dry_run,  # third, since `files.py` knows a summary by that
             "evidence": self.evidence,
-            "dry_run": self.dry_run,
             "created": self.created,
             "jobs": jobs,
         }
