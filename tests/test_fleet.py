@@ -95,10 +95,8 @@ def test_auto_takes_the_scheme_that_the_worst_member_runs_best(model_of, target,
     assert (report.verdict, report.plan["scheme"]) == ("pass", scheme)
 
 
-@pytest.mark.parametrize(
-    "server",
-    ["vllm", *(pytest.param(x, marks=pytest.mark.sweep) for x in ("0.11.2", "0.20.0", "sglang"))],
-)
+@pytest.mark.sweep
+@pytest.mark.parametrize("server", ["vllm", "0.11.2", "0.20.0", "sglang"])
 def test_two_gpus_that_each_serve_a_model_alone_have_a_plan_together(model_of, server):
     def planned(target, **options):
         return decide(PlanOptions(model_of(head_dim=64), target=target, server=server, **options))
@@ -120,7 +118,7 @@ def test_the_plan_says_what_each_runs_and_gives_up(command, model_of):
     assert (report.target, modes) == ("sm80,sm120", {"sm80": ["weight-only"], "sm120": ["native"]})
     assert costs(report)["sm120"] == {}
     assert costs(report)["sm80"]["scheme"] == "fp8-dynamic in place of int8"
-    assert costs(report)["sm80"]["arithmetic"] == "weight-only kernels in place of native kernels"
+    assert costs(report)["sm80"]["arithmetic"] == "weight-only in place of native"
     # The single GPU's remedy, int8, would crash the other.
     fallback = by_code(report)["scheme-fallback"]
     assert "A100 (sm80)" in fallback.message and "int8" not in fallback.fix
@@ -222,15 +220,17 @@ def test_each_member_gets_its_own_command(command, model_of, tmp_path):
     has_flag = {k: "--linear-backend" in x["serve_command"] for k, x in members(report).items()}
     assert has_flag == {"sm80": False, "sm100": True}
     assert "--linear-backend" in report.serve_command
+    assert (
+        "fp8-dynamic"
+        not in by_code(qconvert.plan(model_of(), target="mi250,b200"))["server-flag-needed"].fix
+    )
     shown = command("verify", folder, "--static").out
     assert "# on sm80\n" in shown and "# on sm100\n" in shown
     assert render({"job": report}).count("vllm serve") == 2
     assert str(tmp_path) not in (folder / "qconvert.json").read_text()
 
 
-def test_verify_runs_each_arithmetic_once_and_the_original_once(
-    checkpoint_of, monkeypatch, tmp_path
-):
+def test_verify_runs_each_arithmetic_once_and_the_original_once(checkpoint_of, monkeypatch):
     ran, originals, real = [], [], (verify_forward.run_checks, ReferenceRun._run)
     monkeypatch.setattr(
         verify_forward, "run_checks", lambda *x: ran.append(x[0].report.target) or real[0](*x)
@@ -241,10 +241,15 @@ def test_verify_runs_each_arithmetic_once_and_the_original_once(
     assert (report.verdict, ran, len(originals)) == ("pass", ["sm80", "sm90"], 1)
     kl = {name: x["metrics"]["kl_mean"] for name, x in members(report).items()}
     assert kl["sm80"] < kl["sm90"] == kl["sm100"] == report.metrics["kl_mean"]
-    between = (kl["sm80"] + kl["sm90"]) / 2
-    alone = qconvert.verify(folder, target="h100", **SHORT)
-    assert alone.metrics == members(report)["sm90"]["metrics"]
+
+
+@pytest.mark.sweep
+def test_a_member_is_judged_as_it_would_be_alone(checkpoint_of):
+    folder = checkpoint_of(kv_cache="none")
+    alone = [qconvert.verify(folder, target=x, **SHORT).metrics for x in ("a100", "h100")]
+    between = sum(x["kl_mean"] for x in alone) / 2
     gated = qconvert.verify(folder, target="a100,h100", max_kl=between, **SHORT)
+    assert [x["metrics"] for x in gated.fleet] == alone
     assert [x["verdict"] for x in gated.fleet] == ["pass", "fail"]
     assert "H100" in by_code(gated)["kl-above-limit"].message
 

@@ -14,6 +14,8 @@ from qconvert.targets.fleet import Member
 
 Cost = tuple[str, str]  # what differs, and how
 
+_SHOWN = 0.0005  # a smaller change, such as the few bytes of KV scales, would print as 0.0%
+
 
 def with_compromises(plan: Plan, plan_for: Callable[[Member], Plan]) -> Plan:
     """Both plans are compared before any mix is measured, so a mix adds no difference."""
@@ -51,11 +53,10 @@ def _costs(shared: Plan, here: Deployment, own: Plan) -> Iterator[Cost]:
         yield "padding", ", ".join(told)
     if own.fits_adapters and not shared.fits_adapters:
         yield "adapters", "the original's LoRA adapters do not fit"
-    # Scales for the cache take a few bytes, which are no difference worth a line.
-    if not shared.budget and abs(change := shared.output_bytes / own.output_bytes - 1) >= 0.0005:
+    if not shared.budget and abs(change := shared.output_bytes / own.output_bytes - 1) >= _SHOWN:
         yield "size", f"{abs(change):.1%} {'larger' if change > 0 else 'smaller'}"
     tokens, more = (cache_tokens(x.padded, x.load, on) for x, on in served)
-    if tokens is not None and more is not None and tokens < more * 0.9995:
+    if tokens is not None and more is not None and tokens < more * (1 - _SHOWN):
         yield "cache_tokens", f"room for {tokens:,} tokens of cache in place of {more:,}"
 
 
@@ -69,8 +70,8 @@ def _schemes(plan: Plan) -> str:
 
 
 def _arithmetic(plan: Plan, deployment: Deployment) -> str:
-    modes = [x["mode"] or "no" for x in member_kernels(plan.padded, plan.schemes, deployment)]
-    return f"{_mix(sorted(modes))} kernels"
+    modes = [x["mode"] or "none" for x in member_kernels(plan.padded, plan.schemes, deployment)]
+    return _mix(sorted(modes))
 
 
 def _mix(names: Sequence[str]) -> str:
@@ -80,5 +81,5 @@ def _mix(names: Sequence[str]) -> str:
 def _cache(plan: Plan) -> str:
     kinds = {kind for _, kind in plan.kv_scales.values()}
     if not kinds:
-        return "a 16-bit KV cache"
-    return "an fp8 KV cache" + " with no scale for queries" * ("q" not in kinds)
+        return "16-bit"
+    return "fp8" + " with no scale for queries" * ("q" not in kinds)

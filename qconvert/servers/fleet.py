@@ -16,6 +16,10 @@ from qconvert.targets.gpus import Target
 # worse than 16-bit arithmetic. A kernel that widens the weights at every call is slower than that.
 STANDINGS = ("native", "fallback", "flag", "dequantized", "unconfirmed", "no")
 _WIDENING = "fallback", "dequantized"
+_OF_ONE_KERNEL = {
+    "server-flag-needed": "start the server on {} with that setting",
+    "scheme-unconfirmed": "try it on {}",
+}
 
 
 def standings(
@@ -61,21 +65,18 @@ def on_each_member(
 
 def combined(by_member: Mapping[Member, Sequence[Finding]]) -> list[Finding]:
     """One finding for each kind of fault. Unless all have it alike, it names who has it."""
-    kinds: dict[tuple[str, str], dict[Finding, list[str]]] = {}
+    kinds: dict[tuple[str, str], dict[Finding, list[Member]]] = {}
     for member, findings in by_member.items():
         for x in merge(findings):
-            kinds.setdefault((x.code, x.severity), {}).setdefault(x, []).append(member.label)
+            kinds.setdefault((x.code, x.severity), {}).setdefault(x, []).append(member)
     return merge(_as_one(variants, len(by_member)) for variants in kinds.values())
 
 
-def _as_one(variants: Mapping[Finding, Sequence[str]], members: int) -> Finding:
+def _as_one(variants: Mapping[Finding, Sequence[Member]], members: int) -> Finding:
     first, *_ = variants
     if len(variants[first]) == members:
         return first
-    told = (
-        x.message if listing(who) in x.message else f"on {listing(who)}, {x.message}"
-        for x, who in variants.items()
-    )
+    told = (_naming(who, x.message) for x, who in variants.items())
     places = list(dict.fromkeys(place for x in variants for place in (x.where, *x.also)))
     return replace(
         first,
@@ -84,6 +85,11 @@ def _as_one(variants: Mapping[Finding, Sequence[str]], members: int) -> Finding:
         count=max(len(places), *(x.count for x in variants)),
         also=tuple(places[1 : MAX_PLACES_LISTED + 1]),
     )
+
+
+def _naming(members: Sequence[Member], message: str) -> str:
+    who, place = f"on {listing([x.label for x in members])}", f"on {members[0].target.name}"
+    return message.replace(place, who, 1) if place in message else f"{who}, {message}"
 
 
 def with_common_remedies(
@@ -96,6 +102,7 @@ def with_common_remedies(
     targets = architectures(by_member)
     worst = {x: standings(x, targets, server, has_experts)[0] for x in SCHEMES.values()}
     running = " or ".join(x.name for x, how in worst.items() if how in STANDINGS[:3])
+    plain = " or ".join(x.name for x, how in worst.items() if how in STANDINGS[:2])
     native = " or ".join(x.name for x, how in worst.items() if how == "native" and x.inputs)
     unaffected = [x for x, findings in by_member.items() if not has_error(findings)]
 
@@ -106,11 +113,15 @@ def with_common_remedies(
             if native:
                 return f"for speed, quantize with --scheme {native}, native on every member"
             return "no scheme is native on every member; for speed, make a checkpoint for each"
+        if finding.code in _OF_ONE_KERNEL:
+            fix = _OF_ONE_KERNEL[finding.code].format(member.label)
+            return fix + f", or quantize with --scheme {plain}" * bool(plain)
         if finding.severity != "error":
             return fix
         fixes = [] if finding.code == "scheme-unsupported" else [fix]
         own_worst = (standings(x, [member.target], server, has_experts)[0] for x in schemes)
-        if running and (not fixes or (finding.subject == "server" and "no" in own_worst)):
+        is_of_scheme = not fixes or (finding.subject == "server" and "no" in own_worst)
+        if running and is_of_scheme and not (fixes and fix.endswith(f"--scheme {running}")):
             fixes.append(f"quantize with --scheme {running}, which every member runs")
         if unaffected:
             fixes.append(f"keep only {listing([x.label for x in unaffected])} in --target")
