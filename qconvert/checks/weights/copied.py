@@ -94,9 +94,7 @@ def _fault(
 ) -> str | None:
     name = ours[1]
     if _is_lookup(layout, name):
-        rows = wrong_rows(ours, theirs)
-        what = f"{len(rows)} rows of {name} are not the reference's"
-        return f"{what}, first row {rows[0]}" if rows else None
+        return wrong_rows(ours, theirs)
     found, expected = read_tensor(*ours), read_tensor(*theirs)
     if not expected.is_floating_point():
         return None if found.long().equal(expected.long()) else f"{name} is not the reference's"

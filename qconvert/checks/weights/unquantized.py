@@ -99,16 +99,16 @@ def check_embeddings(contents: Contents, reference: Checkpoint) -> Iterator[Find
     layout, name = contents.layout, contents.layout.embedding_tensor
     originals = layout.naming.by_neutral(x for x in reference.specs if ".experts." not in x)
     original = originals[layout.naming.neutral(name)]
-    if wrong := wrong_rows((contents.checkpoint, name), (reference, original)):
-        message = f"{len(wrong)} rows of {name} are not the reference's, first row {wrong[0]}"
+    if message := wrong_rows((contents.checkpoint, name), (reference, original)):
         yield rules.finding("layer-damaged", layout.embeddings, message)
 
 
-def wrong_rows(*sides: tuple[Checkpoint, str]) -> list[int]:
-    """Of a table, ours first. Few rows are in memory at a time."""
+def wrong_rows(*sides: tuple[Checkpoint, str]) -> str | None:
+    """Says which differ in a table, ours first. Few rows are in memory at a time."""
     count, wrong = min(x.specs[name].shape[0] for x, name in sides), []
     for ids in torch.arange(count).split(_ROWS_AT_ONCE):
         ours, theirs = (read_rows(*side, ids).float() for side in sides)
         allowed = thresholds.CAST_ERROR * theirs.norm(dim=1) + thresholds.TINY_NORM
         wrong += ids[(ours - theirs).norm(dim=1) > allowed].tolist()
-    return wrong
+    what = f"{len(wrong)} rows of {sides[0][1]} are not the reference's"
+    return f"{what}, first row {wrong[0]}" if wrong else None
