@@ -179,6 +179,27 @@ class PushOptions(Options):
     )
 
 
+class ServeOptions(Options):
+    serve: bool = option(
+        "Also start the real server on the checkpoint, judge it, and stop it.",
+        default=False,
+        excludes=("endpoint",),
+        in_shards=False,
+    )
+    server_command: str | None = option(
+        "Start it with this line, which may hold {checkpoint}, {port} and {flags}.",
+        default=None,
+        metavar="CMD",
+        excludes=("endpoint",),
+        in_recipes=False,
+        in_shards=False,
+    )
+
+    @property
+    def serves(self) -> bool:
+        return self.serve or self.server_command is not None
+
+
 class PageOptions(Options):
     """Only `run` takes these as keywords too: the other functions return their report."""
 
@@ -289,7 +310,7 @@ class PlanOptions(TargetOptions, SchemeOptions, CalibrationOptions, VerdictOptio
     )
 
 
-class QuantizeOptions(PlanOptions, WriteOptions, GateOptions, PushOptions):
+class QuantizeOptions(PlanOptions, WriteOptions, GateOptions, ServeOptions, PushOptions):
     output: str | Path | None = option(
         "By default ./NAME-SCHEME-TARGET.",
         default=None,
@@ -300,7 +321,7 @@ class QuantizeOptions(PlanOptions, WriteOptions, GateOptions, PushOptions):
     )
 
 
-class VerifyOptions(CheckpointOptions, GateOptions, PushOptions, MachineOptions):
+class VerifyOptions(CheckpointOptions, GateOptions, ServeOptions, PushOptions, MachineOptions):
     target: str | None = option(f"The GPU to serve on: {_GPUS}.", default=None)
     static: bool = option(
         "Check the config, headers and scales; run nothing.",

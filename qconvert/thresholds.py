@@ -112,6 +112,9 @@ GAP_FLOOR = 0.05  # 16-bit arithmetic alone opens a gap
 WINDOW_TOKENS = 128  # a fault in one text, or late in a long one, is lost in a mean over more
 WINDOW_GAP_RATIO = 2.5  # a window's mean varies more
 WINDOW_GAP_FLOOR = 0.1
+# A server's vectors. Their gap is one less their cosine to ours, and so a square of the error.
+VECTOR_GAP_RATIO = 4.0  # times the gap that quantizing opened: independent rounding doubles it
+VECTOR_GAP_FLOOR = 0.005  # 16-bit arithmetic alone opens a gap
 LEAST_SERVED_TOKENS = 24  # a mean over fewer says nothing
 LOSS_FLOOR = 0.02  # a server's logprobs may be lower than ours by this, beyond the KL
 LOSS_STANDARD_ERRORS = 4.0  # and by so many of these

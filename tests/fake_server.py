@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import tiny
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -46,6 +47,19 @@ class Engine:
         return steps
 
 
+@cache
+def quantized_engine(model, checkpoint):
+    """With the checkpoint's weights, and as on a GPU without fp8, inputs that are not rounded."""
+    stored = tiny.read_tensors(checkpoint)
+
+    def quantize(weights):
+        for name in weights:
+            if f"{name}_scale" in stored:
+                weights[name].copy_(stored[name].float() * stored[f"{name}_scale"])
+
+    return Engine(model, quantize)
+
+
 @dataclass
 class Fake:
     """`fault` strikes the prompts for which `when(ids, batch size)` holds.
@@ -60,6 +74,9 @@ class Fake:
     when: Callable = lambda ids, batch: True
     only_writing: bool = False
     key: str | None = None
+    vllm_version: str = "0.32.0"
+    version: str = "1.0.1"  # SGLang's, which it gives at the route `about`
+    about: str = "/server_info"
     max_length: int = 256
     max_logprobs: int = 20
     models: tuple = ("served",)
@@ -73,14 +90,17 @@ class Fake:
             card = {"owned_by": self.style, "max_model_len": self.max_length}
             return 200, {"data": [{"id": name, "root": name, **card} for name in self.models]}
         if route == "/version" and self.style == "vllm":
-            return 200, {"version": "0.32.0"}
+            return 200, {"version": self.vllm_version}
+        if route == self.about and self.style == "sglang":
+            return 200, {"version": self.version, "model_path": "/m", "api_key": "its-own-key"}
         if route == "/v1/chat/completions" and self.sees:
             message = {"content": self.sees(body["messages"][0]["content"][0]["image_url"]["url"])}
             return 200, {"choices": [{"message": message, "finish_reason": "stop"}]}
         if route != "/v1/completions" or body["model"] not in self.models:
             return 404, {"detail": "Not Found"}
         prompts = body["prompt"] if isinstance(body["prompt"][0], list) else [body["prompt"]]
-        if max(map(len, prompts)) + body["max_tokens"] >= self.max_length:
+        spare = max(body["max_tokens"], 6 if self.style == "sglang" else 0)
+        if max(map(len, prompts)) + spare >= self.max_length:
             return 400, {"error": {"message": "the prompt is too long"}}
         if max(body.get("logprobs", 0), body.get("prompt_logprobs", 0)) > self.max_logprobs:
             return 400, {"error": {"message": "logprobs is greater than max allowed"}}
@@ -110,7 +130,7 @@ class Fake:
             "text": self.engine.tokenizer.decode(tokens, skip_special_tokens=True),
             "finish_reason": "length" if len(tokens) == length else "stop",
         }
-        if is_vllm and body.get("return_token_ids"):
+        if body.get("return_token_ids") and (is_vllm or self.about == "/server_info"):
             choice["token_ids"] = tokens
         if is_vllm and wants_prompt:
             choice["prompt_logprobs"] = [None] + [

@@ -7,19 +7,20 @@ from dataclasses import replace
 
 import pytest
 import tiny
-from fake_server import Engine, Fake, serving
+from fake_server import Engine, Fake, quantized_engine, serving
 from PIL import Image
 
 import qconvert
 from qconvert import QconvertError, retries
-from qconvert.checks.endpoint import client, scoring
+from qconvert.checks.endpoint import client, run, scoring
 from qconvert.checks.endpoint.address import KEY_VARIABLES, parse_address
 from qconvert.checks.endpoint.api import Reply, Scores
-from qconvert.checks.endpoint.connect import connect
+from qconvert.checks.endpoint.connect import connect as connect_to
 from qconvert.checks.endpoint.judge import Case, judge
-from qconvert.checks.endpoint.probes import ALONE, Observed, show_images
+from qconvert.checks.endpoint.probes import ALONE, Observed, beside_answers, show_images
+from qconvert.checks.endpoint.run import add_server, hear, judge_heard
 from qconvert.checks.expected_outputs import ExpectedOutputs, Prompted, Scored
-from qconvert.commands import verify_endpoint
+from qconvert.servers.versions import parse_server
 
 QUICK = {"samples": 2, "seq_len": 64}
 KEY = "sk-very-secret"
@@ -39,15 +40,7 @@ def waits(monkeypatch):
 
 @pytest.fixture(scope="module")
 def engine(model_of, checkpoint_of):
-    """With the checkpoint's weights, and as on a GPU without fp8, inputs that are not rounded."""
-    stored = tiny.read_tensors(checkpoint_of())
-
-    def quantize(weights):
-        for name in weights:
-            if f"{name}_scale" in stored:
-                weights[name].copy_(stored[name].float() * stored[f"{name}_scale"])
-
-    return Engine(model_of(), quantize)
+    return quantized_engine(model_of(), checkpoint_of())
 
 
 @pytest.fixture(scope="module")
@@ -58,15 +51,31 @@ def damaged(model_of):
 @pytest.fixture(scope="module")
 def first_run(checkpoint_of, engine):
     """One whole run, and the state in which it came to the server."""
-    kept, add = [], verify_endpoint.add_endpoint
+    kept = {}
 
-    def keep(report, endpoint, *rest):
-        kept.extend([endpoint, copy.deepcopy(report), rest])
-        return add(report, endpoint, *rest)
+    def keep_subject(heard, files, *rest):
+        kept.update(endpoint=heard.endpoint, rest=rest)
+        return judge_heard(heard, files, *rest)
+
+    def keep_files(report, *rest):
+        kept.update(files=copy.deepcopy(report))
+        return add_server(report, *rest)
 
     with pytest.MonkeyPatch.context() as patch, serving(fake := Fake(engine)) as url:
-        patch.setattr(verify_endpoint, "add_endpoint", keep)
-        return qconvert.verify(checkpoint_of(), endpoint=f"{url}/v1/", **QUICK), fake, *kept
+        patch.setattr(run, "judge_heard", keep_subject)
+        patch.setattr(run, "add_server", keep_files)
+        report = qconvert.verify(checkpoint_of(), endpoint=f"{url}/v1/", **QUICK)
+    return report, fake, kept["endpoint"], kept["files"], kept["rest"]
+
+
+def connect(url, name):
+    return connect_to(parse_address(url), name)
+
+
+def add_endpoint(report, endpoint, checkpoint, schemes, expectation, options):
+    heard = hear(endpoint, checkpoint, expectation, options)
+    judged = judge_heard(heard, report.verdict, checkpoint, schemes, expectation, options)
+    return add_server(report, judged, options.strict)
 
 
 @pytest.fixture
@@ -78,9 +87,7 @@ def ask(first_run, engine):
         with serving(Fake(**{"engine": engine} | settings)) as url:
             report = replace(copy.deepcopy(files), verdict=verdict)
             expected = None if blind else expectation
-            return verify_endpoint.add_endpoint(
-                report, connect(url, "any"), *subject, expected, options
-            )
+            return add_endpoint(report, connect(url, "any"), *subject, expected, options)
 
     return run
 
@@ -107,6 +114,24 @@ def test_a_sound_server_passes_and_sets_the_version(first_run):
 def test_other_sound_servers_pass(ask, settings):
     report = ask(**settings)
     assert (report.verdict, report.endpoint["metrics"]["batch_gap"]) == ("pass", 0)
+
+
+@pytest.mark.parametrize(
+    ("settings", "named", "expected"),
+    [
+        ({}, None, "sglang==1.0.1"),
+        ({"about": "/get_server_info", "version": "0.5.9"}, "vllm", "sglang==0.5.9"),
+        ({"about": "/none"}, None, str(parse_server("sglang"))),
+        ({}, "sglang==0.5.9", "sglang==0.5.9"),
+    ],
+)
+def test_the_rules_are_those_of_the_server_that_answers(
+    checkpoint_of, engine, settings, named, expected
+):
+    with serving(Fake(engine, "sglang", max_length=70, **settings)) as url:
+        report = qconvert.verify(checkpoint_of(), endpoint=url, server=named, static=True, **QUICK)
+    assert (report.server, report.endpoint["verdict"]) == (expected, "pass")
+    assert "its-own-key" not in json.dumps(report.to_dict())
 
 
 def is_long(ids, batch):
@@ -152,7 +177,7 @@ def test_a_length_that_the_server_was_not_shown_is_no_pass(first_run, engine):
     *_, files, (*subject, options) = first_run
     with serving(Fake(engine)) as url:
         report, options = copy.deepcopy(files), replace(options, seq_len=32768)
-        verify_endpoint.add_endpoint(report, connect(url, "any"), *subject, options)
+        add_endpoint(report, connect(url, "any"), *subject, options)
     assert (report.verdict, report.endpoint["verdict"]) == ("incomplete", "incomplete")
     assert report.skipped[-1].startswith("the server beyond")
 
@@ -399,5 +424,5 @@ def test_images_go_through_chat(engine, sees, expected):
     seen = Observed([], [])
     with serving(Fake(engine, sees=sees)) as url:
         endpoint = connect(url, "any")
-        images = show_images(endpoint, seen, ours, "!")
+        images = beside_answers(show_images(endpoint, seen, "!"), ours)
     assert codes(endpoint, seen, images) == expected

@@ -128,7 +128,7 @@ def build_key(job: Job, sources: Sources) -> str:
 
 def verify_key(job: Job, folder: Path, reference: str | None, sources: Sources) -> str:
     """Empty if the verification is of something that changes unseen: a server."""
-    if "endpoint" in job.verify:
+    if job.asks_a_server:
         return ""
     given = dict(job.verify)
     samples = given.get("samples", EVALUATION_SAMPLES)

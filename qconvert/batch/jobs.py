@@ -63,6 +63,14 @@ class Job:
         return QuantizeOptions(model or self.source, **self.quantize | judging)
 
     @property
+    def asks_a_server(self) -> bool:
+        return "endpoint" in self.verify or self.verify.get("serve", False)
+
+    @property
+    def server(self) -> str | None:
+        return (self.quantize or self.verify).get("server")
+
+    @property
     def data(self) -> list[Path]:
         """Its report tells of these, by their columns and their kinds of row."""
         named = self.verify.get("data"), (self.quantize or {}).get("calibration")

@@ -38,7 +38,9 @@ _OF_VERIFY = {key: x for key, x in VerifyOptions.declared().items() if x.in_reci
 _OF_EITHER = _OF_VERIFY | _OF_QUANTIZE
 
 NOT_FOR_CHECKPOINTS = tuple(
-    x for x in _OF_QUANTIZE if x not in (*EITHER_KEYS, *GateOptions.declared(), "overwrite")
+    x
+    for x in _OF_QUANTIZE
+    if x not in (*EITHER_KEYS, *GateOptions.declared(), "serve", "overwrite")
 )
 PATH_KEYS = tuple(key for key, x in _OF_EITHER.items() if Path in x.types)
 

@@ -131,7 +131,8 @@ def without_nulls(keys: Mapping[str, Any]) -> dict[str, Any]:
 
 def keys_of(entry: Entry, folder: Path) -> dict[str, Any]:
     keys = _beside(entry.model_dump(exclude_unset=True, exclude=OUTER_KEYS), folder)
-    gates = {key: keys.pop(key) for key in (*Gates.model_fields, "reference") if key in keys}
+    moved = (*Gates.model_fields, "reference", "serve")
+    gates = {key: keys.pop(key) for key in moved if key in keys}
     keys["verify"] = gates | _beside(keys.get("verify") or {}, folder)
     keys["exclude"] = [_beside(without_nulls(x), folder) for x in keys.get("exclude") or []]
     return keys
@@ -204,6 +205,8 @@ def explained(
 
 
 def _nearest(key: str, section: type[BaseModel]) -> str:
+    if key == "server_command":
+        return "a recipe never holds a command line; `serve: true` starts the server on the PATH"
     if section in (Recipe, Entry) and key in Verification.model_fields:
         return "it belongs under `verify`"
     return suggestion(key, list(section.model_fields))

@@ -40,6 +40,7 @@ from qconvert.checkpoint.output.destination import check_output
 from qconvert.checkpoint.output.permissions import restrict
 from qconvert.checkpoint.record import read_record
 from qconvert.checks.gates import check_gates, member_gates, unapplied
+from qconvert.checks.serve.launcher import find_launcher
 from qconvert.commands.publish import publish
 from qconvert.commands.verify_output import record_verdict
 from qconvert.errors import QconvertError, explain
@@ -87,6 +88,8 @@ def recording(job: Job, batch: Batch) -> Iterator[JobResult]:
 def run_job(job: Job, batch: Batch, perform: Perform) -> JobResult:
     with recording(job, batch) as result:
         attempt = _Attempt(job, batch, perform, result)
+        if job.verify.get("serve") and batch.is_local:  # before the hours of work
+            find_launcher(None, job.server)
         result.report = _only_verify(attempt) if job.quantize is None else _make(attempt)
     report = result.report
     with suppress(QconvertError, OSError):  # the report says why it cannot be read
@@ -219,8 +222,10 @@ def _copied(job: Job, batch: Batch, output: Path) -> Report | None:
 def verification(job: Job, batch: Batch, folder: Path, state: State) -> tuple[Step, str]:
     """The step, and the digest of what its result depends on."""
     sources, arguments = batch.sources, dict(job.verify)
-    if "endpoint" in arguments:  # the server's own verdict depends on it
+    if job.asks_a_server:  # the server's own verdict depends on it
         arguments["strict"] = job.limits.strict
+    if arguments.get("serve"):
+        arguments["server"] = job.server
     is_compared = not (arguments.get("static") or arguments.get("no_reference"))
     reference = arguments.get("reference", job.source if job.quantize and is_compared else None)
     if reference:

@@ -1,7 +1,7 @@
 """What a sound server of a checkpoint must say. A field is None where the model was not run."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -25,8 +25,10 @@ class Prompted:
 
 @dataclass
 class ExpectedOutputs:
-    scored: list[Scored]
-    prompts: list[Prompted]
-    answers: list[dict[str, Any]]  # to the image probes, as in a report
-    decode: Callable[[list[int]], str]
+    scored: list[Scored] = field(default_factory=list)
+    prompts: list[Prompted] = field(default_factory=list)
+    answers: list[dict[str, Any]] = field(default_factory=list)  # to the image probes
+    decode: Callable[[list[int]], str] = str
     kl: float | None = None  # the checkpoint's mean KL, a measure of its rounding noise
+    vectors: dict[tuple[int, ...], list[float]] = field(default_factory=dict)  # an embedder's
+    cosine: float | None = None  # their mean cosine to the reference's

@@ -44,7 +44,7 @@ def quantize(options: QuantizeOptions) -> Report:
     cache.most_bytes()  # a slip in its variable must not surface hours later
     if options.push_to is not None:
         check_push(options.push_to, options.model, options.tokenizer)
-    plan, calibration = decide(options), options.calibration
+    plan, calibration = _decide_for_the_server(options), options.calibration
     refuse_unfit(limits_in(vars(options)), plan.source, plan.layout.task)
     source, scheme = plan.source, "mixed" if plan.budget else plan.scheme.name
     gpus = in_file_name(plan.deployment.target_name)
@@ -89,12 +89,24 @@ def quantize(options: QuantizeOptions) -> Report:
         if any(result["plan"][key] != planned.plan[key] for key in ("groups", "kv_cache")):
             say(f"\n{describe_plan(result['plan'])}\n")
         notes = list(map(finding_from, result["notes"]))
-        settings = passed_on(options, rows)
+        settings = passed_on(options, rows) | ({"server": options.server} if options.serves else {})
         report = verify_written(folder, source.nbytes, notes, result["plan"], **settings)
     push_if_passed(folder, options.push_to, report)
     if plan.method.is_auto and report.verdict == "pass":
         report.refine = refine_advice(plan, result["plan"], options, output)
     return report
+
+
+def _decide_for_the_server(options: QuantizeOptions) -> Plan:
+    """With --serve, for the one that will be started. If it is absent, no work is done."""
+    if not options.serves:
+        return decide(options)
+    from qconvert.checks.serve.launcher import find_launcher
+
+    launcher = find_launcher(options.server_command, options.server)
+    plan = decide(replace(options, server=str(launcher.release)))
+    launcher.check_fit(plan.layout)
+    return plan
 
 
 def check_device(plan: Plan, options: QuantizeOptions) -> None:

@@ -1,10 +1,10 @@
 """`verify`: judges any checkpoint from its files alone."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
-from typing import TYPE_CHECKING
+from functools import cache, cached_property, partial
+from typing import TYPE_CHECKING, NamedTuple
 
 from qconvert.calibration.data.rows import Row
 from qconvert.calibration.data.sources import default_evaluation_rows, evaluation_rows
@@ -33,14 +33,17 @@ from qconvert.reports.report import Report, conclude
 from qconvert.servers.base import Launch, Release
 from qconvert.servers.deployment import Deployment
 from qconvert.servers.interface import server_of
-from qconvert.servers.versions import installed_server, parse_server
+from qconvert.servers.versions import installed_server, names_version, parse_server
 from qconvert.servers.vllm.architectures.runner import is_pooling
 from qconvert.servers.vllm.versions import NEWEST
-from qconvert.targets.fleet import architectures
+from qconvert.targets.fleet import Member, architectures
 from qconvert.targets.gpus import TARGETS, Target
 
 if TYPE_CHECKING:
+    from qconvert.checks.endpoint.api import Endpoint
+    from qconvert.checks.endpoint.run import Judged
     from qconvert.checks.forward.reference_run import ReferenceRun
+    from qconvert.commands.verify_serve import Reading, Served
 
 
 @with_keywords(VerifyOptions)
@@ -54,20 +57,16 @@ def verify(options: VerifyOptions) -> Report:
     record = read_record(opened.location)
     target = options.target or (record.options.target if record else None)
     fleet = resolve_fleet(target, options.device) if target else ()
-    server, endpoint = options.server, None
-    if options.endpoint is not None:  # first, so that a wrong address does not cost a forward pass
-        from qconvert.checks.endpoint.connect import connect, release
-
-        if is_pooling(opened):
-            message = f"--endpoint tests a server that generates text, which {opened.name} does not"
-            raise QconvertError(message, "drop --endpoint")
-        if any_naming(opened).blueprint.encoded:
-            message = f"--endpoint sends text, and a server of {opened.name} takes only audio"
-            raise QconvertError(message, "drop --endpoint")
-        endpoint = connect(options.endpoint, opened.name)
-        server = server or release(endpoint)
-    server = server or (record.options.server if record else None)
+    server = options.server or (record.options.server if record else None)
     version = parse_server(server) if server else installed_server() or NEWEST
+    launcher = endpoint = served = None
+    # These come first, so that an absent server does not cost a forward pass.
+    if options.serves:
+        from qconvert.checks.serve.launcher import find_launcher
+
+        launcher = find_launcher(options.server_command, options.server, server)
+    elif options.endpoint is not None:
+        endpoint, version = _connect(options.endpoint, opened, version, options.server)
     gpus: Sequence[Target | None] = [*architectures(fleet)] or [None]
     if not static:
         gpus = targets_to_run(options.device, gpus, options.require_native)
@@ -88,27 +87,53 @@ def verify(options: VerifyOptions) -> Report:
     source = (record and record.source.for_report()) or source_of(original or opened).for_report()
     blank = Report(
         tp=options.tp or (record.options.tp if record else 1),
-        server=str(version),
         checkpoint=opened.name,
         sizes={"checkpoint": opened.nbytes},
         source=source,
     )
-    subject = _Subject(options, opened, record, version, rows, original, no_comparison, len(gpus))
-    judged = {
-        gpu: _judge(subject, replace(deepcopy(blank), target=gpu.name if gpu else None), gpu)
-        for gpu in gpus
-    }
-    contents, (report, expectation) = subject.static.contents, judged[gpus[0]]
-    if len(gpus) > 1:
-        reports = {member: judged[member.target][0] for member in fleet}
-        report = fleet_report(reports, contents, options.strict)
-        _, expectation = judged[worst_member(reports).target]
-    if endpoint:
-        from qconvert.commands.verify_endpoint import add_endpoint
 
-        schemes = list(contents.schemes.values()) if contents else []
-        add_endpoint(report, endpoint, opened, schemes, expectation, options)
+    @cache
+    def subject_for(release: Release) -> _Subject:
+        given = rows, original, no_comparison, len(gpus), replace(blank, server=str(release))
+        return _Subject(options, opened, record, release, *given)
+
+    if launcher:
+        from qconvert.commands.verify_serve import serve
+
+        names = [gpu.name for gpu in gpus if gpu]
+        served = serve(launcher, opened, lambda x: _read(subject_for(x), gpus), names, options)
+        version = served.release
+    subject = subject_for(version)
+    judged = {gpu: _judge(subject, subject.blank_for(gpu), gpu) for gpu in gpus}
+    report, expectation = _concluded(subject, judged, fleet)
+    if outcome := _judge_server(subject, report, expectation, served or endpoint):
+        from qconvert.checks.endpoint.run import add_server, settled
+
+        if outcome.confirms_the_files:
+            for own in judged.values():
+                own.report.findings = settled(own.report.findings)
+            report, _ = _concluded(subject, judged, fleet)
+        report.findings += served.remarks if served else []
+        add_server(report, outcome, options.strict)
     return push_if_passed(opened.location.root, options.push_to, report)
+
+
+def _connect(
+    url: str, checkpoint: Checkpoint, expected: Release, named: str | None
+) -> tuple["Endpoint", Release]:
+    """Gives the release whose rules apply: the one that answers, unless --server has a number."""
+    from qconvert.checks.endpoint.address import parse_address
+    from qconvert.checks.endpoint.connect import connect, release
+
+    name = checkpoint.name
+    if is_pooling(checkpoint):
+        message = f"--endpoint tests a server that generates text, which {name} does not"
+        raise QconvertError(message, "drop --endpoint, or use --serve")
+    if any_naming(checkpoint).blueprint.encoded:
+        message = f"--endpoint sends text, and a server of {name} takes only audio"
+        raise QconvertError(message, "drop --endpoint")
+    endpoint = connect(parse_address(url), name)
+    return endpoint, expected if names_version(named) else release(endpoint, expected)
 
 
 @dataclass
@@ -123,7 +148,11 @@ class _Subject:
     original: Checkpoint | None
     no_comparison: str
     gpu_count: int
+    blank: Report
     runs: SharedRuns[tuple[bool, ExpectedOutputs | None]] = field(default_factory=SharedRuns)
+
+    def blank_for(self, gpu: Target | None) -> Report:
+        return replace(deepcopy(self.blank), target=gpu.name if gpu else None)
 
     @cached_property
     def static(self) -> StaticResult:
@@ -146,19 +175,70 @@ class _Subject:
         return ReferenceRun(original, is_shared=self.gpu_count > 1), remarks
 
 
-def _judge(
-    subject: _Subject, report: Report, gpu: Target | None
+class _Files(NamedTuple):
+    """Their report on one GPU, before its verdict; and what a server of them must say."""
+
+    report: Report
+    is_complete: bool
+    expectation: ExpectedOutputs | None
+
+
+def _concluded(
+    subject: _Subject, judged: Mapping[Target | None, _Files], fleet: Sequence[Member]
 ) -> tuple[Report, ExpectedOutputs | None]:
-    """The files on one GPU: the concluded report, and what a server of them must say."""
-    options, opened, record = subject.options, subject.opened, subject.record
+    strict = subject.options.strict
+    own = {gpu: conclude(replace(x.report), x.is_complete, strict) for gpu, x in judged.items()}
+    if len(own) == 1:
+        (gpu,) = own
+        return own[gpu], judged[gpu].expectation
+    reports = {member: own[member.target] for member in fleet}
+    report = fleet_report(reports, subject.static.contents, strict)
+    return report, judged[worst_member(reports).target].expectation
+
+
+def _read(subject: _Subject, gpus: Sequence[Target | None]) -> "Reading":
+    """What `--serve` needs of the files. Of a fleet's commands it takes the longest."""
+    from qconvert.commands.verify_serve import Reading
+
+    commands, findings = [], []
+    for gpu in gpus:
+        report = subject.blank_for(gpu)
+        _check_files(report, subject.opened, subject.static, gpu, subject.server, subject.options)
+        commands.append(_serve_command(subject, report, gpu))
+        findings += report.findings
+    return Reading(subject.static.contents, max(commands, key=len), findings)
+
+
+def _judge_server(
+    subject: _Subject,
+    files: Report,
+    expectation: ExpectedOutputs | None,
+    server: "Served | Endpoint | None",
+) -> "Judged | None":
+    if server is None:
+        return None
+    from qconvert.checks.endpoint.api import Endpoint
+    from qconvert.checks.endpoint.run import Heard, hear, judge_heard
+
+    opened, options, contents = subject.opened, subject.options, subject.static.contents
+    schemes = list(contents.schemes.values()) if contents else []
+
+    def judge(heard: Heard) -> "Judged":
+        return judge_heard(heard, files.verdict, opened, schemes, expectation, options)
+
+    if isinstance(server, Endpoint):
+        return judge(hear(server, opened, expectation, options))
+    return server.judged(judge)
+
+
+def _judge(subject: _Subject, report: Report, gpu: Target | None) -> _Files:
+    options, opened = subject.options, subject.opened
     static, original, version = options.static, subject.original, subject.server
     changed: list[Finding] = []
 
-    def finish(
-        complete: bool, expectation: ExpectedOutputs | None = None
-    ) -> tuple[Report, ExpectedOutputs | None]:
+    def finish(complete: bool, expectation: ExpectedOutputs | None = None) -> _Files:
         report.findings += changed  # last: the forward pass says more of what a change does
-        return conclude(report, complete, options.strict), expectation
+        return _Files(report, complete, expectation)
 
     contents = _check_files(report, opened, subject.static, gpu, version, options)
     if contents:
@@ -179,8 +259,7 @@ def _judge(
     if contents is None:
         report.skipped.append("all but the scan of stored values: the checkpoint is not understood")
         return finish(complete=False)
-    without_audio = bool(record and record.options.without_audio)
-    report.serve_command = _serve_command(report, contents, gpu, version, options, without_audio)
+    report.serve_command = _serve_command(subject, report, gpu)
     why_unrun = contents.layout.blueprint.why_guessed
     if static or has_error(report.findings):
         why = "as asked" if static else "the errors above come first"
@@ -250,25 +329,19 @@ def _check_files(
     return contents
 
 
-def _serve_command(
-    report: Report,
-    contents: Contents,
-    target: Target | None,
-    server: Release,
-    options: VerifyOptions,
-    without_audio: bool,
-) -> str:
+def _serve_command(subject: _Subject, report: Report, target: Target | None) -> str:
+    options, contents, server = subject.options, subject.static.contents, subject.server
     dtype, cache, trusted = options.dtype, options.kv_cache_dtype, options.trust_remote_code
     if cache == "auto" and any(finding.code == "kv-flag-needed" for finding in report.findings):
         cache = "fp8"
-    server_rules, layout = server_of(server), contents.layout
+    server_rules, layout = server_of(server), contents.layout if contents else None
     variables: list[str] = []
-    flags = list(server_rules.tower_flags(layout, report.tp))
-    if target:
+    flags = list(server_rules.tower_flags(layout, report.tp)) if layout else []
+    if target and contents:
         deployment = Deployment(target, server, report.tp, False)
-        variables, flags = server_needs(layout, contents.schemes, deployment)
+        variables, flags = server_needs(contents.layout, contents.schemes, deployment)
     launch = Launch(
-        contents.checkpoint,
+        subject.opened,
         layout,
         report.tp,
         variables,
@@ -276,6 +349,6 @@ def _serve_command(
         dtype="auto" if dtype == "float32" else dtype,  # no quantized GPU kernel takes float32
         kv_cache_dtype=cache,
         trust_remote_code=trusted,
-        without_audio=without_audio,
+        without_audio=bool(subject.record and subject.record.options.without_audio),
     )
     return server_rules.serve_command(launch)

@@ -12,11 +12,15 @@ REPORT_FORMAT = 1
 Verdict = Literal["pass", "fail", "incomplete"]
 EXIT_STATUS: dict[Verdict, int] = {"pass": 0, "fail": 1, "incomplete": 3}
 # Warnings that say nothing against the checkpoint, but leave open whether it is served rightly.
-_LEAVE_OPEN = (
-    "platform-kernel-wrong",
-    "server-other-model",
+# The first ask only whether the release loads it, which a real server shows on any GPU.
+SERVER_CAN_SETTLE = (
     "architecture-unlisted",
     "names-unpublished",
+)
+_LEAVE_OPEN = (
+    *SERVER_CAN_SETTLE,
+    "platform-kernel-wrong",
+    "server-other-model",
     "draft-unconfirmed",
 )
 

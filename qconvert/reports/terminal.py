@@ -120,7 +120,11 @@ def _outcome(report: Report) -> Iterator[tuple[str, str]]:
         yield "targets", f"{support}: {' '.join(targets)}"
     if server := report.endpoint:
         engine = " ".join(filter(None, (server.get("engine"), server.get("version"))))
-        yield "server", f"{server['url']} serves {server['model']}" + f" ({engine})" * bool(engine)
+        if server.get("log"):
+            yield "server", f"{engine or 'it'} was started and stopped; its log is {server['log']}"
+        else:
+            serving = f"{server['url']} serves {server['model']}"
+            yield "server", serving + f" ({engine})" * bool(engine)
         yield "verdicts", f"files {server['files_verdict']}, server {server['verdict']}"
     if report.repair:
         yield from (("changed", change) for change in report.repair["changed"] or ["nothing"])

@@ -17,6 +17,12 @@ T = TypeVar("T")
 _ROOMS = (1, 1 / 4, 1 / 16)
 
 
+def release_memory() -> None:
+    """Hands the GPUs' driver back all that torch holds and nothing uses."""
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
 def within_memory(machine: Machine, run: Callable[[Machine], T]) -> T:
     """Runs again with smaller batches, as long as that may help."""
     for room in _ROOMS:
@@ -29,8 +35,7 @@ def within_memory(machine: Machine, run: Callable[[Machine], T]) -> T:
             if not is_out_of_gpu_memory(error):
                 raise
             cause = first_line(error)
-        gc.collect()  # here the traceback has let go of the tensors
-        torch.cuda.empty_cache()
+        release_memory()  # here the traceback has let go of the tensors
     raise QconvertError(
         f"one block does not fit the GPU's memory, even with the smallest batch: {cause}",
         "stop other programs on the GPU, lower --seq-len, or use --device cpu",

@@ -189,7 +189,7 @@ class Launch:
     """
 
     checkpoint: "Checkpoint"
-    layout: "Layout"
+    layout: "Layout | None"  # None if the checkpoint is not understood
     tp: int = 1
     variables: Sequence[str] = ()
     flags: Sequence[str] = ()

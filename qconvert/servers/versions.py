@@ -44,8 +44,21 @@ def installed_server() -> Release | None:
     from importlib import metadata  # slow to import, and rarely needed
 
     try:
-        server = parse_server(metadata.version("vllm"))
-    except (metadata.PackageNotFoundError, QconvertError):
+        return named_by_itself("vllm", metadata.version("vllm"))
+    except metadata.PackageNotFoundError:
         return None
-    # A build from a clone without tags calls itself 0.1.dev, whatever its age.
-    return None if server.is_preview and server < Release(0, 2) else server
+
+
+def named_by_itself(name: str, version: str | None) -> Release | None:
+    """The release that a server or its package claims to be, if that tells anything."""
+    try:
+        server = parse_server(f"{name}=={version}")
+    except QconvertError:
+        return None
+    # A build from a clone without tags calls itself 0.1.dev or 0.0.0, whatever its age.
+    return server if names_version(version) and server.numbers >= (0, 2) else None
+
+
+def names_version(text: str | None) -> bool:
+    """Whether `--server` means one release, and not whichever is at hand."""
+    return any(map(str.isdigit, text or ""))

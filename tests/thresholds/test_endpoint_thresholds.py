@@ -16,6 +16,7 @@ from qconvert.checks.endpoint.probes import (
     LONG_PROMPT,
     ImageAnswer,
     Observed,
+    beside_answers,
     show_images,
 )
 from qconvert.checks.endpoint.scoring import measure, rounding_noise
@@ -234,7 +235,7 @@ def test_what_counts_as_a_misread_image(monkeypatch, ours, token, chance, is_fli
     """The reply is right, so only the likeliest choice for its first token can be wrong."""
     monkeypatch.setattr(api, "chat", lambda *_: ImageReply("red", True, {token: math.log(chance)}))
     seen, answer = Observed([], []), {"probe": "flat red", "answer": "red", "probability": ours}
-    images = show_images(ENDPOINT, seen, [answer], "!")
+    images = beside_answers(show_images(ENDPOINT, seen, "!"), [answer])
     assert verdict(seen, images=images) == ("warning server-answer-flipped" if is_flipped else None)
 
 

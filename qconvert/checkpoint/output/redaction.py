@@ -34,7 +34,7 @@ _OWN_KINDS = (
     *("chat", "code", "explanation", "fact", "languages", "maths", "prose", "story", "technical"),
     *("tools", "long", "text", "images", "audio"),
 )
-_PRIVATE_FINDINGS = ("files-left-out",)
+_PRIVATE_FINDINGS = ("files-left-out", "server-died", "server-not-ready")
 
 _PIECE_BYTES = 1 << 22
 _OVERLAP_BYTES = 1 << 13  # more than the longest path

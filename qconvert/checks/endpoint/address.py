@@ -33,8 +33,8 @@ class Address:
         return text
 
 
-def parse_address(url: str) -> Address:
-    """No error quotes the URL, which may hold a password."""
+def parse_address(url: str, key: str = "") -> Address:
+    """No error quotes the URL, which may hold a password. A variable gives the usual `key`."""
     url = url.strip()
     try:
         parts = urlsplit(url if "://" in url else f"http://{url}")
@@ -45,7 +45,7 @@ def parse_address(url: str) -> Address:
         raise QconvertError("--endpoint is not an http or https URL", _HINT)
     if "@" in parts.path:  # a password with a slash in it would be taken for the path, and shown
         raise QconvertError("--endpoint has an @ in its path", "percent-encode the password")
-    key = _key()
+    key = key or _key()
     authorization = f"Bearer {key}" if key else None
     password = unquote(parts.password or "")
     values = [pair.rpartition("=")[2] for pair in parts.query.split("&")]

@@ -1,4 +1,4 @@
-"""The three questions that we put to a server, in vLLM's and SGLang's forms of OpenAI's API."""
+"""The questions that we put to a server, in vLLM's and SGLang's forms of OpenAI's API."""
 
 import math
 import re
@@ -7,8 +7,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from qconvert.checks.endpoint.address import Address
 from qconvert.checks.endpoint.client import History, RequestError, request
+from qconvert.models.tasks import SCORING
 
 MAX_TOP = 20  # vLLM's default --max-logprobs
 _FLOOR = -100.0  # vLLM writes minus infinity as -9999, which would swamp any mean
@@ -114,6 +117,26 @@ def chat(
             first.setdefault(str(x["token"]), _logprob(x["logprob"]))
         text = _text(choice["message"].get("content"), endpoint.address)
         return ImageReply(text, choice.get("finish_reason") != "length", first)
+
+
+def pool(endpoint: Endpoint, task: str, inputs: Sequence[list[int]]) -> list[list[float]]:
+    """All the numbers that a pooling model gives for each input."""
+    body = {"model": endpoint.model, "input": inputs[0] if len(inputs) == 1 else list(inputs)}
+    route = "/v1/embeddings"
+    if task != "embed" and endpoint.engine != "sglang":
+        route = "/pooling"  # vLLM's, for any task
+    elif task in SCORING:
+        route = "/v1/classify"
+    document = request(endpoint.address, endpoint.history, route, body)
+    with _reading():
+        rows = sorted(document["data"], key=lambda row: row.get("index", 0))
+        given = [row.get("embedding") or row.get("probs") or row["data"] for row in rows]
+        outputs = [np.array(x, float).ravel() for x in given]  # null becomes NaN
+    if len(outputs) != len(inputs):
+        raise RequestError("broken", f"{len(inputs)} inputs got {len(outputs)} answers")
+    if not all(np.isfinite(x).all() for x in outputs):
+        raise RequestError("not-finite", "an output is NaN or null")
+    return [x.tolist() for x in outputs]
 
 
 def _complete(endpoint: Endpoint, prompts: Sequence[list[int]], settings: dict[str, Any]) -> Any:

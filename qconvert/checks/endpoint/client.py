@@ -59,13 +59,25 @@ class History:
 
 def timeout_seconds() -> float:
     """The seconds that one request may take."""
+    return seconds_in(TIMEOUT_VARIABLE, DEFAULT_SECONDS)
+
+
+def seconds_in(variable: str, usual: float) -> float:
     try:
-        seconds = float(os.environ.get(TIMEOUT_VARIABLE) or DEFAULT_SECONDS)
+        seconds = float(os.environ.get(variable) or usual)
     except ValueError:
         seconds = 0
     if not 0 < seconds <= 86_400:
-        raise QconvertError(f"{TIMEOUT_VARIABLE} is not a time", "give seconds, such as 600")
+        raise QconvertError(f"{variable} is not a time", "give seconds, such as 600")
     return seconds
+
+
+def is_ready(address: Address, seconds: float) -> bool:
+    """While it loads, vLLM does not listen, and SGLang answers /health with HTTP 503."""
+    try:
+        return all(_exchange(address, x, None, seconds)[0] < 500 for x in ("/health", "/v1/models"))
+    except (httpx2.HTTPError, TimeoutError, RequestError):
+        return False
 
 
 def request(

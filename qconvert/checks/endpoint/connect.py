@@ -1,38 +1,45 @@
 """The first contact, made before the forward pass so that a wrong address costs seconds."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any
 
 from qconvert.checks.endpoint import api
-from qconvert.checks.endpoint.address import KEY_VARIABLES, Address, parse_address
+from qconvert.checks.endpoint.address import KEY_VARIABLES, Address
 from qconvert.checks.endpoint.api import DIALECTS, Endpoint
 from qconvert.checks.endpoint.client import TIMEOUT_VARIABLE, History, RequestError, request
 from qconvert.errors import QconvertError
-from qconvert.servers.base import Release
-from qconvert.servers.versions import parse_server
+from qconvert.servers.base import TITLES, Release
+from qconvert.servers.versions import named_by_itself, parse_server
 
-_ANY_TOKENS = [11, 12, 13, 14]
+ANY_TOKENS = [11, 12, 13, 14]
+
+# The routes at which each server gives its version. Older releases of SGLang have only the last.
+_ABOUT = {"/version": "vllm", "/server_info": "sglang", "/get_server_info": "sglang"}
 _NAMES_SHOWN = 5
 _LONGEST_NAME = 300
 _SHORTEST_CONTEXT = 8
 
 
-def connect(url: str, checkpoint: str) -> Endpoint:
+def connect(address: Address, checkpoint: str, generates: bool = True) -> Endpoint:
     """Raises QconvertError unless an OpenAI-compatible server there lets us in."""
-    address, history = parse_address(url), History()
+    history = History()
     try:
         card = _choose(address, request(address, history, "/v1/models").get("data"), checkpoint)
         length = card.get("max_model_len")
         endpoint = Endpoint(
             address,
             card["id"],
-            _version(address, history),
+            None,
             _name(address, card.get("owned_by")),
             _name(address, card.get("root")),
             length if isinstance(length, int) and length >= _SHORTEST_CONTEXT else None,
             history=history,
         )
+        endpoint = _identified(endpoint)
+        if not generates:
+            return endpoint
         _greet(endpoint)
     except RequestError as error:
         message = f"cannot use the endpoint {address.root}: {error}"
@@ -40,27 +47,30 @@ def connect(url: str, checkpoint: str) -> Endpoint:
     return replace(endpoint, dialect=_dialect(endpoint))
 
 
-def release(endpoint: Endpoint) -> str | None:
-    """As for --server, if the server names a release of vLLM."""
-    if not endpoint.version or not endpoint.version[0].isdigit() or endpoint.engine == "sglang":
-        return None
-    try:
-        server = parse_server(endpoint.version)
-    except QconvertError:
-        return None
-    # A build from a clone without tags calls itself 0.1.dev, whatever its age.
-    return endpoint.version if server >= Release(0, 2) else None
+def release(endpoint: Endpoint, otherwise: Release) -> Release:
+    """The one that the server names. If it gives only its name, `otherwise` may add the number."""
+    name = endpoint.engine if endpoint.engine in TITLES else None
+    if told := named_by_itself(name or "vllm", endpoint.version):
+        return told
+    return otherwise if name in (None, otherwise.name) else parse_server(name)
 
 
 def _name(address: Address, value: Any) -> str | None:
     return address.hide(value)[:_LONGEST_NAME] if isinstance(value, str) else None
 
 
-def _version(address: Address, history: History) -> str | None:
-    try:
-        return _name(address, request(address, history, "/version").get("version"))
-    except RequestError:
-        return None
+def _identified(endpoint: Endpoint) -> Endpoint:
+    """SGLang's answer also holds its keys, so nothing else of it is kept."""
+    address = endpoint.address
+    routes = {x: name for x, name in _ABOUT.items() if name == endpoint.engine} or _ABOUT
+    for route, name in routes.items():
+        with suppress(RequestError):
+            about = request(address, endpoint.history, route)
+            if version := _name(address, about.get("version")):
+                engine = name if name == "sglang" else endpoint.engine
+                weights = _name(address, about.get("model_path")) or endpoint.weights
+                return replace(endpoint, version=version, engine=engine, weights=weights)
+    return endpoint
 
 
 def _choose(address: Address, listed: Any, checkpoint: str) -> dict[str, Any]:
@@ -95,16 +105,16 @@ def _is_named(card: dict[str, Any], checkpoint: str) -> bool:
 def _greet(endpoint: Endpoint) -> None:
     """A server that fails at its work is for the probes to report, not a reason to stop."""
     try:
-        api.generate(endpoint, [_ANY_TOKENS], 1, logprobs=False)
+        api.generate(endpoint, [ANY_TOKENS], 1, logprobs=False)
     except RequestError as error:
         if error.kind not in ("not-finite", "broken"):
             raise
 
 
 def _dialect(endpoint: Endpoint) -> str | None:
-    for dialect in DIALECTS:
+    for dialect in ["echo"] if endpoint.engine == "sglang" else DIALECTS:
         try:
-            api.score(replace(endpoint, dialect=dialect), [_ANY_TOKENS])
+            api.score(replace(endpoint, dialect=dialect), [ANY_TOKENS])
         except RequestError as error:
             if error.kind == "refused":
                 continue

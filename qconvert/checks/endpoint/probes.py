@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import cycle, islice
 from typing import Any, TypeVar
@@ -29,7 +29,7 @@ LONG_TOKENS = 1500
 _MOST_TEXTS = 9
 _MOST_TOKENS = 4096
 _THREADS = 8
-_SPARE = 2  # SGLang wants the prompt and reply strictly shorter than its context
+_SPARE = 6  # SGLang's longest prompt is 7 tokens short of its context (get_request_length_limits)
 _IMAGE_REPLY_TOKENS = 12
 
 T = TypeVar("T")
@@ -82,13 +82,26 @@ def observe(endpoint: Endpoint, expectation: ExpectedOutputs) -> Observed:
         for mode in MODES:
             if endpoint.dialect:
                 ids = [text.ids for text in texts]
-                seen.scores[mode] = _ask(seen, mode, ids, partial(api.score, endpoint))
+                seen.scores[mode] = ask_in(seen, mode, ids, partial(api.score, endpoint))
             advance(1)
             seen.replies[mode] = _generate(endpoint, seen, mode)
             advance(1)
         if endpoint.dialect:
             _rescore(endpoint, seen)
     return seen
+
+
+def beside_expectation(seen: Observed, expectation: ExpectedOutputs) -> Observed:
+    """The same answers, with what the files have been found to say to the same probes."""
+
+    def known(text: Scored) -> Scored:
+        length = len(text.ids)
+        same = (x for x in expectation.scored if x.ids[:length] == text.ids)
+        return _cut(next(same, text), length)
+
+    replied = {tuple(prompt.ids): prompt for prompt in expectation.prompts}
+    prompts = [replied.get(tuple(prompt.ids), prompt) for prompt in seen.prompts]
+    return replace(seen, texts=list(map(known, seen.texts)), prompts=prompts)
 
 
 def _chosen(texts: Sequence[Scored]) -> list[Scored]:
@@ -107,7 +120,7 @@ def _cut(text: Scored, length: int) -> Scored:
     return Scored(ids, *logprobs, cut(text.top), cut(text.confidence))
 
 
-def _ask(
+def ask_in(
     seen: Observed,
     mode: str,
     prompts: Sequence[list[int]],
@@ -140,7 +153,7 @@ def _generate(endpoint: Endpoint, seen: Observed, mode: str) -> dict[int, Reply]
         # Without logprobs, the server gives what its users would see.
         return api.generate(endpoint, prompts, REPLY_TOKENS, logprobs=False)
 
-    return _ask(seen, mode, [prompt.ids for prompt in seen.prompts], ask)
+    return ask_in(seen, mode, [prompt.ids for prompt in seen.prompts], ask)
 
 
 def _rescore(endpoint: Endpoint, seen: Observed) -> None:
@@ -170,25 +183,34 @@ class ImageAnswer:
     is_blank: bool
 
 
-def show_images(
-    endpoint: Endpoint, seen: Observed, answers: Sequence[Mapping[str, Any]], zero: str
-) -> list[ImageAnswer]:
-    """`answers` are the checkpoint's, and `zero` is the text of token 0."""
-    expected = {answer["probe"]: answer for answer in answers}
+def show_images(endpoint: Endpoint, seen: Observed, zero: str) -> list[ImageAnswer]:
+    """`zero` is the text of token 0."""
     results = []
     for probe in image_probes():
         reply = seen.attempt(WITH_IMAGE, 0, partial(_ask_about, endpoint, probe))
         if reply is None:
             continue
-        ours, answer = expected.get(probe.name, {}), _answer(probe, reply)
-        is_right = ours.get("answer") == probe.answer
-        is_sure = is_right and ours["probability"] >= thresholds.CONFIDENT_ANSWER
         is_blank = not reply.stopped and not reply.text.replace(zero, "").strip()
-        is_flipped = is_sure and answer != probe.answer
-        results.append(
-            ImageAnswer(probe.name, reply.text, answer, ours.get("answer"), is_flipped, is_blank)
-        )
+        answer = _answer(probe, reply)
+        results.append(ImageAnswer(probe.name, reply.text, answer, None, False, is_blank))
     return results
+
+
+def beside_answers(
+    images: Sequence[ImageAnswer], answers: Sequence[Mapping[str, Any]]
+) -> list[ImageAnswer]:
+    """`answers` are the checkpoint's."""
+    expected = {answer["probe"]: answer for answer in answers}
+    right = {probe.name: probe.answer for probe in image_probes()} if images else {}
+
+    def judged(image: ImageAnswer) -> ImageAnswer:
+        ours = expected.get(image.probe, {})
+        is_right = ours.get("answer") == right[image.probe]
+        is_sure = is_right and ours["probability"] >= thresholds.CONFIDENT_ANSWER
+        is_flipped = is_sure and image.answer != right[image.probe]
+        return replace(image, checkpoint_answer=ours.get("answer"), is_flipped=is_flipped)
+
+    return list(map(judged, images))
 
 
 def _ask_about(endpoint: Endpoint, probe: ImageProbe) -> ImageReply:

@@ -10,6 +10,7 @@ from torch import Tensor
 from qconvert import rules, thresholds
 from qconvert.calibration.ranges import Ranges
 from qconvert.calibration.sample import ImageSample
+from qconvert.checks.expected_outputs import ExpectedOutputs
 from qconvert.checks.forward import quality
 from qconvert.checks.forward.cases import Case, evaluation_cases
 from qconvert.checks.forward.comparison import Comparison
@@ -38,8 +39,12 @@ class _Comparison(Comparison):
         return bool(final.isfinite().all())
 
 
-def run_pooling_checks(context: ForwardContext, run: ReferenceRun | None) -> tuple[bool, None]:
-    """Fills in the report. Gives False if a quantized part of the checkpoint was not run."""
+def run_pooling_checks(
+    context: ForwardContext, run: ReferenceRun | None
+) -> tuple[bool, ExpectedOutputs | None]:
+    """Fills in the report. Gives False if a quantized part of the checkpoint was not run, and
+    what a server of the checkpoint must give.
+    """
     report, contents, layout = context.report, context.contents, context.contents.layout
     weights = stored_weights(contents.checkpoint, layout, contents.schemes, context.serving)
     peaks = Ranges()
@@ -78,7 +83,11 @@ def run_pooling_checks(context: ForwardContext, run: ReferenceRun | None) -> tup
     for tower in idle:
         compared = "; its weights were compared with the reference's" * bool(reference)
         report.skipped.append(f"running the tower {tower.prefix}: only text was tried{compared}")
-    return not any(layout.stack_of(module) in idle for module in contents.schemes), None
+    expected = ExpectedOutputs(cosine=report.metrics.get("cosine_mean"))
+    if layout.task == "embed" and not subject.pooler.not_run:
+        texts = (x for x in outputs if not isinstance(x.sample, ImageSample))
+        expected.vectors = {tuple(x.sample): x.ours.flatten().tolist() for x in texts}
+    return not any(layout.stack_of(module) in idle for module in contents.schemes), expected
 
 
 def _check_loss(context: ForwardContext, comparison: Comparison) -> Iterator[Finding]:

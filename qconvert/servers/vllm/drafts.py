@@ -87,6 +87,7 @@ def draft_schemes(layout: Layout, declared: Quantization) -> dict[str, Scheme]:
 
 def draft_command(launch: Launch) -> str:
     """Only the format of the speculators library names the target."""
+    assert launch.layout
     method, tp = launch.layout.blueprint.draft, launch.tp
     config, place = launch.checkpoint.config, launch.checkpoint.location
     stated = loosely(config, "speculators_config", dict)

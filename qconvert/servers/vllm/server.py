@@ -96,7 +96,7 @@ class Vllm(Server):
         return tower_flags(layout, tp)
 
     def serve_command(self, launch: Launch) -> str:
-        if launch.layout.blueprint.draft:
+        if launch.layout and launch.layout.blueprint.draft:
             return drafts.draft_command(launch)
         return serve_command(launch)
 

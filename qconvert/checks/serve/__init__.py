@@ -1,0 +1,1 @@
+"""Finds a real server, starts it on a checkpoint, and stops it."""
