@@ -194,7 +194,9 @@ def _scheme_of(given: Mapping[str, Any], values: Mapping[str, Any]) -> str:
     gpus = target_name(values.get("target", AUTO)).split(",")
     if named != "auto" or AUTO in gpus:
         return named
-    return common_scheme([TARGETS[x] for x in gpus], parse_server(given.get("server"))).name
+    targets, server = [TARGETS[x] for x in gpus], parse_server(given.get("server"))
+    dense, with_experts = (common_scheme(targets, server, x) for x in (False, True))
+    return dense.name if dense == with_experts else named  # the model is not read for its label
 
 
 def _labels(given: Mapping[str, Any], values: Mapping[str, Any]) -> Iterator[str]:

@@ -6,13 +6,13 @@ from typing import Any
 
 from qconvert import rules
 from qconvert.findings import Finding, has_error
-from qconvert.formats.schemes import Scheme
+from qconvert.formats.schemes import SCHEMES, Scheme
 from qconvert.models.layout import Layout
 from qconvert.planning.shapes import check_shapes, check_split
 from qconvert.servers.base import Release, ServingKernel
 from qconvert.servers.deployment import Deployment
-from qconvert.servers.interface import server_of
-from qconvert.servers.lookup import serving_kernel
+from qconvert.servers.interface import server_of, tables_of
+from qconvert.servers.lookup import has_kernels, serving_kernel
 from qconvert.servers.support import native_schemes
 from qconvert.targets.gpus import Target
 
@@ -26,7 +26,7 @@ def check_servable(
     kernels = {x: deployment.kernel(*x) for x in uses}
     native = {scheme for (scheme, _), x in kernels.items() if x and x.mode == "native"}
     for scheme, experts in uses:
-        for finding in _check_kernel(scheme, experts, deployment):
+        for finding in _check_kernel(scheme, experts, deployment, any(x for _, x in uses)):
             # Beside a native scheme, one that falls back is there for its accuracy.
             if finding.code == "scheme-fallback" and native - {scheme}:
                 finding = replace(finding, severity="note")
@@ -83,14 +83,22 @@ def server_needs(
     return list(variables), [word for words in flags for word in words]
 
 
-def _check_kernel(scheme: Scheme, experts: bool, deployment: Deployment) -> Iterator[Finding]:
+def _check_kernel(
+    scheme: Scheme, experts: bool, deployment: Deployment, has_experts: bool
+) -> Iterator[Finding]:
     target, product = deployment.target, deployment.server.product
     kernel = deployment.kernel(scheme, experts)
     pair = f"{scheme.name}{' experts' * experts} on {target.name}"
-    native = " or ".join(native_schemes(target, deployment.server))
-    alternative = f"quantize with --scheme {native}" if native else f"upgrade {product}"
+    alternative = _alternative(target, deployment.server, has_experts)
     if kernel is None:
-        message = f"{deployment.server.title} has no kernel for {pair}"
+        server, tables = deployment.server, tables_of(deployment.server)
+        why = tables.why_no_kernel(scheme, target, server, experts)
+        message = f"{server.title} has no kernel for {pair}" + f": {why}" * bool(why)
+        later = (x for x in tables.releases if x > server)
+        if first := next((x for x in later if has_kernels(scheme, target, x, has_experts)), None):
+            upgrade = f"upgrade to {first.title} or later"
+            has_other = bool(_native(target, server, has_experts))
+            alternative = f"{upgrade}, or {alternative}" if has_other else upgrade
         yield rules.finding("scheme-unsupported", target.name, message, alternative)
     elif kernel.server_flags:
         flags = " ".join(kernel.server_flags)
@@ -103,6 +111,27 @@ def _check_kernel(scheme: Scheme, experts: bool, deployment: Deployment) -> Iter
     elif kernel.mode != "native" and scheme.inputs:
         message = f"{pair} saves memory but not arithmetic: it runs {kernel.mode} ({kernel.name})"
         yield rules.finding("scheme-fallback", target.name, message, f"for speed, {alternative}")
+
+
+def _native(target: Target, server: Release, has_experts: bool) -> list[str]:
+    names = native_schemes(target, server)
+    return [x for x in names if has_kernels(SCHEMES[x], target, server, has_experts)]
+
+
+def _alternative(target: Target, server: Release, has_experts: bool) -> str:
+    if native := _native(target, server, has_experts):
+        return f"quantize with --scheme {' or '.join(native)}"
+    running = (x for x in SCHEMES.values() if has_kernels(x, target, server, has_experts))
+    newest = tables_of(server).releases[-1]
+    if _native(target, newest, has_experts):
+        return f"upgrade {server.product}"
+    if names := " or ".join(x.name for x in running):
+        return f"choose another --target: on {target.name}, {server.product} has only {names}"
+    what = "experts" if has_experts else "checkpoint"
+    return (
+        f"{server.product} serves no quantized {what} of qconvert's on {target.name}: serve the "
+        "original model there, or choose another --target or --server"
+    )
 
 
 def describe_support(findings: list[Finding]) -> str:

@@ -172,7 +172,11 @@ def _unmet_need(matrix: RankMatrix, first: Linear, kernel: ServingKernel) -> str
         ("the width", width if first.role.width == "mlp" else 0, kernel.needs_width),
         ("the hidden size", first.stack.hidden, kernel.needs_hidden),
     )
-    return next((f"{what} in multiples of {of}" for what, size, of in needs if size % of), None)
+    unmet = (f"{what} in multiples of {of}" for what, size, of in needs if size % of)
+    either = kernel.needs_either
+    rows = aligned_width(matrix.rows, max(1, either // 2))  # where the server pads them itself
+    is_tiled = rows % either == 0 or matrix.columns % either == 0
+    return next(unmet, None if is_tiled else f"rows or columns in multiples of {either}")
 
 
 def check_shapes(

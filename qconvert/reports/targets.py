@@ -28,7 +28,7 @@ no           does not run
 *            a fault has been reported
 
 For kernels, shapes, experts and faults: qconvert targets --target NAME"""
-_NEEDS = ("rows", "columns", "width", "hidden")
+_NEEDS = ("rows", "columns", "width", "hidden", "either")
 
 
 def targets_document(

@@ -120,6 +120,7 @@ class ServingKernel:
     shapes_unconfirmed: str = ""
     server_env: tuple[str, ...] = ()
     versions: str = "all"
+    needs_either: int = 1  # of the rows or the columns, whichever meets it
 
 
 @dataclass(frozen=True)

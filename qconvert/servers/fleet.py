@@ -42,12 +42,14 @@ def runs_as_intended(scheme: Scheme, target: Target, server: Release) -> bool:
 def common_scheme(targets: Sequence[Target], server: Release, has_experts: bool = False) -> Scheme:
     """For `--scheme auto`: the one of 8 bits under which the worst-served member fares best."""
     if len(set(targets)) == 1:
-        return default_scheme(targets[0], server)
+        return default_scheme(targets[0], server, has_experts)
 
     def ranks(scheme: Scheme) -> list[int]:
         return list(map(STANDINGS.index, standings(scheme, targets, server, has_experts)))
 
-    return min((FP8_DYNAMIC, INT8), key=ranks)
+    # One of 4 bits is a member's default only where the server has no kernel for 8.
+    defaults = (default_scheme(target, server, has_experts) for target in targets)
+    return min((FP8_DYNAMIC, INT8, *defaults), key=ranks)
 
 
 def on_each_member(

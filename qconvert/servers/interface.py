@@ -40,6 +40,7 @@ class Tables:
     kernel_rows: Callable[[Scheme, bool], Sequence[KernelRow]]
     faults: Sequence[Fault]
     examples: Sequence[Mapping[str, Any]]
+    why_no_kernel: Callable[[Scheme, Target, Release, bool], str] = lambda *_: ""
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import cache
 
 from qconvert.formats.base import Gemm
-from qconvert.formats.schemes import FP8_DYNAMIC, INT8, Scheme
+from qconvert.formats.schemes import FP8_DYNAMIC, INT8, NVFP4A16, Scheme
 from qconvert.servers.base import Release, ServingKernel
 from qconvert.servers.interface import tables_of
 from qconvert.targets.gpus import Target
@@ -14,10 +14,10 @@ from qconvert.targets.gpus import Target
 def serving_kernel(
     scheme: Scheme, target: Target, server: Release, experts: bool = False
 ) -> ServingKernel | None:
-    """None where even the newest release refuses the scheme.
+    """None where the release refuses the scheme.
 
-    A release that predates the kernel still gets an answer: `check_faults` reports that it is
-    too old, with the version to upgrade to, and one fault should give one finding.
+    Of vLLM, a release that predates the kernel still gets an answer: `check_faults` reports that
+    it is too old, with the version to upgrade to, and one fault should give one finding.
     """
     for row in tables_of(server).kernel_rows(scheme, experts):
         if target.is_in(row.targets) and row.evidence.holds(server):
@@ -30,9 +30,16 @@ def serving_kernel(
     return None
 
 
-def default_scheme(target: Target, server: Release) -> Scheme:
+def has_kernels(scheme: Scheme, target: Target, server: Release, has_experts: bool) -> bool:
+    return all(serving_kernel(scheme, target, server, x) for x in {False, has_experts})
+
+
+def default_scheme(target: Target, server: Release, has_experts: bool = False) -> Scheme:
+    """fp8 where it is native, and else the first that the server has kernels for."""
     kernel = serving_kernel(FP8_DYNAMIC, target, server)
-    return FP8_DYNAMIC if kernel and kernel.mode == "native" else INT8
+    native = [FP8_DYNAMIC] if kernel and kernel.mode == "native" else []
+    choices = (*native, INT8, FP8_DYNAMIC, NVFP4A16)
+    return next((x for x in choices if has_kernels(x, target, server, has_experts)), choices[0])
 
 
 def served_gemm(

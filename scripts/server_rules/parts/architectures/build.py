@@ -1,13 +1,10 @@
 """Build vLLM's own class for a config, note what it asks, and follow tensors through its loader."""
 
 import copy
-import faulthandler
 import json
-import multiprocessing
-import re
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -31,11 +28,10 @@ from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tenso
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.utils.torch_utils import set_default_torch_dtype
 
+from ...child import in_a_line
 from .attributes import is_draft, is_pooling
 from .no_gpu import OnCpu
 from .published import supply_key
-
-_MOST_SECONDS = 60  # for one model; the slowest takes 20
 
 
 @dataclass(frozen=True)
@@ -72,25 +68,6 @@ class Loaded:
 
     places: dict[str, dict[str, int]]
     error: str = ""
-
-
-def in_child(work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    """Building a model changes classes and globals, so each gets a process of its own."""
-    with tempfile.TemporaryFile("w+", encoding="utf-8") as file:
-
-        def run() -> None:
-            faulthandler.dump_traceback_later(_MOST_SECONDS, exit=True)
-            try:
-                json.dump(work(), file)
-            except Exception as error:
-                json.dump({"error": in_a_line(error)}, file)
-            file.flush()
-
-        process = multiprocessing.get_context("fork").Process(target=run)
-        process.start()
-        process.join()
-        file.seek(0)
-        return dict(json.loads(file.read() or '{"error": "its process died"}'))
 
 
 def build(
@@ -181,11 +158,6 @@ def load(built: Built, tensors: Iterable[tuple[str, Tensor]]) -> Loaded:
             if start <= offset < end:  # two parameters may share a storage
                 places[name].setdefault(parameter, offset)
     return Loaded(places, error)
-
-
-def in_a_line(error: BaseException) -> str:
-    text = re.sub(r"\S*/\S*/\S*", "...", f"{type(error).__name__}: {error}")
-    return " ".join(text.partition(" The available")[0].split())[:200]
 
 
 def _storage(tensor: Tensor) -> int:

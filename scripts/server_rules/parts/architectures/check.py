@@ -26,7 +26,7 @@ def main() -> None:
     folders = [x for x in folders if any(fnmatchcase(x.name, glob) for glob in args.only or "*")]
     with tempfile.TemporaryDirectory() as scratch:
         import_vllm(args.vllm, args.packages, Path(scratch))
-        from .build import in_child
+        from ...child import in_child
         from .trial import report, try_model
 
         is_sound = report((x.name, in_child(partial(try_model, x))) for x in folders)

@@ -78,6 +78,8 @@ class _Placeholder(type):
     def __rfloordiv__(cls, other: int) -> int:
         return 8
 
+    __floordiv__ = __rfloordiv__
+
 
 class _PlaceholderModule(ModuleType):
     def __getattr__(self, name: str) -> Any:
@@ -86,7 +88,7 @@ class _PlaceholderModule(ModuleType):
         return _Placeholder(name, (), {})
 
 
-class _Placeholders(MetaPathFinder, Loader):
+class Placeholders(MetaPathFinder, Loader):
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         return ModuleSpec(name, self, is_package=True) if name.startswith(_GPU_ONLY) else None
 
@@ -132,9 +134,9 @@ def import_vllm(source: Path, packages: Sequence[Path], scratch: Path) -> None:
     import transformers.processing_utils  # noqa: F401
 
     sys.path += map(str, [source, *packages])
-    sys.meta_path.insert(0, _Placeholders())
+    sys.meta_path.insert(0, Placeholders())
     logging.disable(logging.CRITICAL)
-    _pretend_cuda()
+    pretend_cuda()
     import vllm.platforms
     from vllm.platforms.cuda import NonNvmlCudaPlatform
 
@@ -147,7 +149,7 @@ def import_vllm(source: Path, packages: Sequence[Path], scratch: Path) -> None:
     _start_one_rank(scratch)
 
 
-def _pretend_cuda() -> None:
+def pretend_cuda() -> None:
     cuda: Any = torch.cuda
     cuda.get_device_capability = lambda *_, **__: (_H100.major, _H100.minor)
     cuda.get_device_name = lambda *_, **__: _H100.name

@@ -16,9 +16,10 @@ from qconvert.servers.vllm.architectures.names import (
     pattern_of,
 )
 
+from ...child import in_a_line
 from . import stand_ins
 from .attributes import mapper_rules
-from .build import Built, build, in_a_line, load
+from .build import Built, build, load
 from .placing import (
     Destination,
     experts_parent,

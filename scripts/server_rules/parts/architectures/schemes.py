@@ -13,8 +13,9 @@ from qconvert.servers.vllm.architectures.names import (
     pattern_of,
 )
 
+from ...child import in_a_line
 from . import stand_ins
-from .build import Built, in_a_line, load
+from .build import Built, load
 from .placing import (
     Destination,
     experts_parent,

@@ -13,8 +13,8 @@ from vllm.model_executor.models.registry import ModelRegistry
 
 from qconvert.servers.vllm.architectures.table import FORMAT
 
+from ...child import in_child
 from .attributes import declared, is_pooling, registry_facts
-from .build import in_child
 from .observe import observe
 from .published import as_published
 

@@ -18,7 +18,8 @@ from qconvert.options import PlanOptions
 from qconvert.planning.plan import Plan
 from qconvert.servers.vllm.modules import architecture_of, declared_schemes
 
-from .build import Built, build, in_a_line, load
+from ...child import in_a_line
+from .build import Built, build, load
 from .published import as_published
 
 _MATRICES = (".weight", ".weight_packed")
