@@ -1,11 +1,13 @@
 """`--target h100,a100`: one checkpoint that several GPUs serve."""
 
 import json
+import shutil
 from itertools import combinations
 from xml.etree import ElementTree
 
 import pytest
 import tiny
+import torch
 from runs import recipe
 from tiny import altered, by_code
 
@@ -14,6 +16,7 @@ from qconvert import QconvertError
 from qconvert.batch.cluster import Node, choose_nodes
 from qconvert.batch.jobs import load_jobs
 from qconvert.batch.steps import Step
+from qconvert.checkpoint.output.staging import Stage
 from qconvert.checks.forward.reference_run import ReferenceRun
 from qconvert.commands import verify_forward
 from qconvert.commands.device import resolve_fleet
@@ -170,8 +173,6 @@ def test_the_cache_is_what_all_serve(model_of):
 
 
 def test_an_fp32_source_is_stored_in_a_type_that_all_have(model_of):
-    import torch
-
     report = qconvert.plan(model_of(dtype=torch.float32), target="h100,t4")
     assert costs(report)["sm90"]["dtype"] == "float16 in place of bfloat16"
     assert "dtype" not in costs(report)["sm75"]
@@ -269,6 +270,22 @@ def test_an_overflow_on_one_member_fails_the_fleet_and_names_it(checkpoint_of, t
     assert "T4 (sm75)" in failure.get("message")
 
 
+def test_unfinished_work_goes_on_in_any_order_but_for_no_other_fleet(
+    model_of, tmp_path, monkeypatch, capsys
+):
+    def stop(stage):
+        raise KeyboardInterrupt
+
+    def is_resumed(target):
+        given = {"scheme": "fp8", "kv_cache": "none", "no_verify": True}
+        with pytest.raises(KeyboardInterrupt):
+            qconvert.quantize(model_of(), target=target, output=tmp_path / "out", **given)
+        return "Resuming" in capsys.readouterr().err
+
+    monkeypatch.setattr(Stage, "place", stop)
+    assert list(map(is_resumed, ("h100,a100", "A100, h100", "h100,b200"))) == [False, True, False]
+
+
 def test_no_machine_is_a_whole_fleet(checkpoint_of):
     with pytest.raises(QconvertError, match="no machine is every GPU"):
         qconvert.verify(checkpoint_of(), target="h100,a100", require_native=True)
@@ -301,9 +318,8 @@ def test_a_job_is_gated_on_every_member_and_kept_in_any_order(run, tmp_path):
     card = (tmp_path / "runs" / first.name / "README.md").read_text()
     assert "| A100 (sm80) | pass |" in card and "in place of int8" in card
     between = sum(x["metrics"]["kl_mean"] for x in first.report.fleet) / 2
-    again = run(
-        target="A100, h100", max_kl=between, options={"baseline": tmp_path / "runs"}, **keys
-    )
+    baseline = shutil.copy(tmp_path / "runs/summary.json", tmp_path)
+    again = run(target="A100, h100", max_kl=between, options={"baseline": baseline}, **keys)
     assert (again.steps, again.baseline["compared"]) == ([], True)
     assert [x["verdict"] for x in again.report.fleet] == ["pass", "fail"]
 
