@@ -114,6 +114,8 @@ def test_compile_only_shows_each_kernel(ok, monkeypatch):
     document = json.loads(invoke("--compile-only", "--target", "12.0", "--json").stdout)
     assert (document["target"], document["verdict"]) == ("sm120", "pass" if ok else "fail")
     assert [kernel["gemm"] for kernel in document["kernels"]] == list(BUNDLED_GEMMS)
+    both = json.loads(invoke("--compile-only", "--target", "h100,a100", "--json").stdout)
+    assert [x["target"] for x in both["kernels"]] == ["sm80"] * 9 + ["sm90"] * 9
 
 
 def test_means_are_geometric_and_skip_missing_ratios():

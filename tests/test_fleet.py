@@ -172,10 +172,18 @@ def test_the_cache_is_what_all_serve(model_of):
     assert (kinds("h100"), kinds("h100,mi300x")) == ({"q", "k", "v"}, {"k", "v"})
 
 
-def test_an_fp32_source_is_stored_in_a_type_that_all_have(model_of):
-    report = qconvert.plan(model_of(dtype=torch.float32), target="h100,t4")
+def test_an_fp32_source_is_stored_in_a_type_that_all_have(model_of, tmp_path):
+    model, folder = model_of(dtype=torch.float32), tmp_path / "out"
+    given = {"method": "nearest", "no_verify": True}
+    report = qconvert.quantize(model, target="h100,t4", output=folder, **given)
+    assert tiny.read_tensors(folder)["lm_head.weight"].dtype == torch.float16
     assert costs(report)["sm90"]["dtype"] == "float16 in place of bfloat16"
     assert "dtype" not in costs(report)["sm75"]
+    # The plan has told the members. Any other GPU is warned.
+    judged = qconvert.verify(folder, reference=model, target="h100,t4,b200", static=True)
+    assert [
+        [x["code"] for x in own["findings"] if x["where"] == "dtype"] for own in judged.fleet
+    ] == [[], [], ["config-changed"]]
 
 
 def test_each_card_must_hold_it(model_of):

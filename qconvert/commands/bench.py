@@ -118,7 +118,7 @@ def compile_kernels(
     _require_triton()
     from qconvert.kernels.gpu.compiling import compile_all
 
-    compiled = []
+    compiled: list[Compiled] = []
     for name in chosen:
         with progress(f"compiling for {name}", len(BUNDLED_GEMMS)) as advance:
             for gemm in BUNDLED_GEMMS:

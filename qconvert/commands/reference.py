@@ -13,7 +13,7 @@ from qconvert.checkpoint.location import Location, is_spelled_as_hub_id, locate
 from qconvert.checkpoint.output.redaction import without_noted_paths
 from qconvert.checkpoint.quantization.quantized_source import is_decoded
 from qconvert.checkpoint.read import Checkpoint, open_checkpoint
-from qconvert.checkpoint.record import Record, Source
+from qconvert.checkpoint.record import Record, Source, read_record
 from qconvert.checks.contents import Contents
 from qconvert.checks.reference.run import check_original
 from qconvert.checks.reference.same_model import another_model, shares_embeddings, why_another
@@ -26,7 +26,8 @@ from qconvert.planning.source_model import read_original
 from qconvert.reports.report import Report
 from qconvert.reports.text import size
 from qconvert.servers.versions import parse_server
-from qconvert.targets.gpus import TARGETS
+from qconvert.servers.vllm.dtypes import stated_dtype
+from qconvert.targets.gpus import TARGETS, Target, find_target
 
 _UNASKED_DOWNLOAD_BYTES = 10**9
 _CHANGED = "its weights have changed since the checkpoint was made from them"
@@ -155,9 +156,19 @@ def compare_files(
     ours, theirs = (
         replace(x, config=without_noted_paths(x.config)) for x in (checkpoint, reference)
     )
-    if (gpu := TARGETS.get(report.target or "")) and not gpu.has_bf16:
-        reported.add("dtype")  # whatever the config says, this GPU serves float16
+    if (gpu := TARGETS.get(report.target or "")) and _must_take_float16(gpu, checkpoint, reference):
+        reported.add("dtype")
     report.findings += check_original(ours, theirs, contents, reported, parse_server(report.server))
+
+
+def _must_take_float16(gpu: Target, checkpoint: Checkpoint, reference: Checkpoint) -> bool:
+    """It has no bfloat16, or an fp32 model was stored for a fleet in which another has none."""
+    if not gpu.has_bf16:
+        return True
+    record = read_record(checkpoint.location)
+    fleet = [find_target(x) for x in record.options.target.split(",")] if record else []
+    is_shared = gpu in fleet and any(x and not x.has_bf16 for x in fleet)
+    return is_shared and stated_dtype(reference.config) == "float32"
 
 
 def as_reference(opened: Checkpoint, contents: Contents) -> tuple[Checkpoint, list[Finding]]:
