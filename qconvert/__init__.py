@@ -10,6 +10,7 @@ from qconvert.version import __version__
 
 if TYPE_CHECKING:
     from qconvert.batch.run import run
+    from qconvert.commands.explain import explain
     from qconvert.commands.plan import plan
     from qconvert.commands.quantize import quantize
     from qconvert.commands.repair import repair
@@ -20,6 +21,7 @@ __all__ = [
     "QconvertError",
     "Report",
     "__version__",
+    "explain",
     "plan",
     "quantize",
     "repair",

@@ -6,7 +6,14 @@ from typing import Any, Literal
 
 Severity = Literal["error", "warning", "note"]
 Subject = Literal["checkpoint", "machine", "server", "qconvert"]
+Blame = Literal["checkpoint", "flags", "release", "machine"]  # `explain` tells two more apart
 
+SUBJECT_OF: dict[Blame, Subject] = {
+    "checkpoint": "checkpoint",
+    "flags": "server",
+    "release": "server",
+    "machine": "machine",
+}
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 MAX_PLACES_LISTED = 20
 QUANTIZE_AGAIN = "quantize the original model again"

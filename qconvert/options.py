@@ -368,6 +368,15 @@ class RepairOptions(
     )
 
 
+class ExplainOptions(Options):
+    log: str | Path = option(
+        "A server's log or a pasted bug report: a file, or - for stdin.", kw_only=False
+    )
+    checkpoint: str | Path | None = option(
+        "The folder or Hub id that was served: check the diagnosis against its files.", default=None
+    )
+
+
 class RunOptions(MachineOptions, PageOptions):
     recipes: str | Path | Sequence[str | Path] = option(
         "YAML recipes, or folders of them.", kw_only=False, repeats=True

@@ -13,6 +13,7 @@ import textwrap
 import tomllib
 from pathlib import Path
 
+import logs
 import pytest
 import tiny
 from fake_hub import taking_uploads
@@ -74,6 +75,7 @@ def readers_folder(model_of, checkpoint_of, tmp_path, monkeypatch):
     turns = [{"role": "user", "content": "Is it far?"}, {"role": "assistant", "content": "No."}]
     Path("chats.jsonl.gz").write_bytes(gzip.compress(json.dumps({"messages": turns}).encode()))
     Path("tickets.csv").write_text("id,subject,body\n1,Late parcel,It has not come yet.\n")
+    Path("server.log").write_text(logs.crash("RuntimeError: Error Internal"))
     Path("recipe.yaml").write_text(LLMCOMPRESSOR_RECIPE)
     monkeypatch.setattr(options, "CALIBRATION_SAMPLES", tiny.QUICK["samples"])
     monkeypatch.setattr(options, "DEFAULT_SEQ_LEN", tiny.QUICK["seq_len"])
@@ -157,8 +159,9 @@ def test_an_extension_fits_the_file_that_it_names(code):
 
 
 def test_the_example_of_a_finding_is_a_rule():
-    (text,) = blocks("toml", "extending.md")
-    assert len(rules.rules_in(tomllib.loads(text)["section"])) == 1
+    rule, error = map(tomllib.loads, blocks("toml", "extending.md"))
+    assert len(rules.rules_in(rule["section"])) == 1
+    assert rules.LoggedError(**error["error"][0]).code in rules.table()
 
 
 def test_every_link_leads_somewhere_and_the_readme_has_every_page():

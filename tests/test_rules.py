@@ -24,6 +24,7 @@ def test_the_page_is_current():
 
 def test_each_code_has_one_rule_and_each_rule_a_check_and_a_test():
     source, tests = ("\n".join(texts(f"{x}/**/*.py").values()) for x in ("qconvert", "tests"))
+    source += "\n".join(texts("qconvert/error_texts/*.toml").values())
     codes = [code for section in rules.sections() for code in rules.rules_in(section)]
     assert len(codes) == len(set(codes))
     assert set(re.findall(r'finding\(\s*"([\w-]+)"', source)) <= set(codes)

@@ -11,14 +11,16 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from qconvert import errors
 from qconvert.cli.bench import bench
 from qconvert.cli.checkpoints import plan, quantize, repair, verify
 from qconvert.cli.command import Command
+from qconvert.cli.explain import explain
 from qconvert.cli.glossary import OVERVIEW, SCHEMES_AND_METHODS
 from qconvert.cli.output import print_json
 from qconvert.cli.run import run
 from qconvert.cli.targets import targets
-from qconvert.errors import QconvertError, explain
+from qconvert.errors import QconvertError
 from qconvert.progress import say
 from qconvert.reports.report import REPORT_FORMAT
 from qconvert.reports.text import printable
@@ -27,7 +29,7 @@ from qconvert.version import __version__
 COULD_NOT_RUN = 2
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for _command in (quantize, verify, plan, repair, run, targets, bench):
+for _command in (quantize, verify, explain, plan, repair, run, targets, bench):
     _epilog = SCHEMES_AND_METHODS if _command in (quantize, plan) else None
     app.command(cls=Command, epilog=_epilog)(_command)
 
@@ -62,7 +64,7 @@ def main() -> None:
 def _stop(error: Exception) -> NoReturn:
     if os.environ.get("QCONVERT_DEBUG"):
         traceback.print_exception(error)
-    problem = explain(error)
+    problem = errors.explain(error)
     say(printable(f"error: {problem.message}\n hint: {problem.hint}"))
     _print_json_error(problem)
     sys.exit(COULD_NOT_RUN)

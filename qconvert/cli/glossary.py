@@ -27,4 +27,5 @@ OVERVIEW = f"""
 Start with:
   qconvert plan MODEL --target h100      what it would make, in seconds
   qconvert quantize MODEL --target h100  make it, and check it
+  qconvert explain LOG                   why a server failed, and the cure
 {SCHEMES_AND_METHODS}"""

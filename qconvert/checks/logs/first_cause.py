@@ -1,0 +1,197 @@
+"""Which of a log's errors came first and caused the others, and which row of the table it is."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from qconvert import rules
+from qconvert.checks.logs.condense import letters
+from qconvert.checks.logs.facts import Setup
+from qconvert.checks.logs.known_faults import could_be_known
+from qconvert.checks.logs.messages import Message
+from qconvert.checks.logs.patterns import key_of, pattern
+from qconvert.rules import LoggedError
+
+# What one process says when another has died, and what only passes an error on.
+_CASCADE = re.compile(
+    r"Engine ?core init|Engine(?:Dead|Generate)Error|Engine process failed|WorkerProc init"
+    r"|EngineCore (?:failed to start|encountered)|WorkerProc (?:failed|hit)|died unexpectedly"
+    r"|Engine(?: core proc|Core).{0,40} died|Engine loop has died|Background loop has|EOFError"
+    r"|KeyboardInterrupt|CancelledError|SystemExit|BrokenPipe|Connection (?:closed|reset) by"
+    r"|Worker failed with error|ChildFailedError|Actor(?:Died|Unavailable)Error|RayTaskError"
+    r"|CalledProcessError|RuntimeError: cancelled|Received sigquit|hit an exception"
+    r"|scheduler (?:is dead|died)|Initialization failed|Error raised in subprocess"
+    r"|BackendCompilerFailed",
+    re.I,
+)
+_STOPPING = re.compile(r"(?i)shut|exit|terminat|kill|abort|clean|destroy|\" 50\d|parent process")
+_READY = re.compile(
+    r"Application startup complete|fired up and ready|Starting vLLM (?:API )?server"
+)
+# A traceback that reaches one of these ended its process, whatever is logged next.
+_TOP_FRAME = re.compile(
+    r"/bin/vllm|_run_module_as_main|in (?:_bootstrap|run_engine_core|worker_main|run_scheduler_pro)"
+)
+_ERRORS = ("exception", "error", "plain")
+_LOOK_AHEAD = 200
+_MOST_TRIES = 60  # of one text: a log that repeats it more often says nothing new
+
+
+@dataclass(frozen=True)
+class Match:
+    """`at` counts messages, and `line` the lines within that message."""
+
+    row: LoggedError
+    message: Message
+    at: int
+    line: int
+    values: Mapping[str, str]
+    start: int
+    setup: Setup
+
+
+@dataclass(frozen=True)
+class FirstError:
+    """`is_cascade` says that the log has only the errors that follow from an earlier one."""
+
+    message: Message
+    is_cascade: bool = False
+
+
+def first_cause(
+    messages: Sequence[Message], setup_at: Callable[[int], Setup]
+) -> Match | FirstError | None:
+    """A later error is never given for an earlier one that is not known."""
+    matches = sorted(_matches(messages, setup_at), key=lambda x: (x.at, x.line))
+    errors = [x for x in matches if x.message.kind in _ERRORS and not x.row.is_symptom]
+    known = {x.at for x in errors}
+    unknown = (
+        at
+        for at, message in enumerate(messages)
+        if message.kind == "exception" and at not in known and not _is_cascade(message)
+    )
+    stranger = next((at for at in unknown if not _went_on(messages, at)), None)
+
+    fatal = [x for x in errors if not (x.row.is_survivable and _went_on(messages, x.at))]
+    for match in sorted(fatal, key=lambda x: x.row.is_vague):
+        if stranger is None or match.at < stranger or _wraps(match, messages, stranger):
+            return _more_exact(match, matches)
+    if stranger is not None:
+        return FirstError(messages[stranger])
+
+    ready = max((at for at, x in enumerate(messages) if _READY.search(x.text[:200])), default=-1)
+    lesser = (
+        *(x for x in errors if x.at > ready),
+        *(x for x in matches if x.message.kind == "prose" and not x.row.is_symptom),
+        *(x for x in matches if x.row.is_symptom),
+    )
+    return next(iter(lesser), None) or _other_error(messages, ready)
+
+
+def _matches(messages: Sequence[Message], setup_at: Callable[[int], Setup]) -> Iterator[Match]:
+    """Within a line, those of earlier rows come first."""
+    squeezed = [letters(x.text) for x in messages]
+    everything = b" ".join(squeezed)
+    log = "\n".join(dict.fromkeys(x.text for x in messages if x.kind != "request"))
+    in_log: dict[str, bool] = {}
+    for row in rules.logged_errors():
+        kinds = (*_ERRORS, "prose", *["warning"] * row.may_warn)
+        kinds += ("info", "request") * row.is_symptom
+        for text in row.texts:
+            if (key := key_of(text)) not in everything:
+                continue
+            tries: Counter[str] = Counter()
+            for at, message in enumerate(messages):
+                if message.kind not in kinds or key not in squeezed[at]:
+                    continue
+                tries[message.kind] += 1
+                if tries[message.kind] <= _MOST_TRIES and (found := _search(text, message)):
+                    line, setup = (
+                        message.text.count("\n", 0, found.start()),
+                        setup_at(message.number),
+                    )
+                    match = Match(row, message, at, line, found.groupdict(), found.start(), setup)
+                    if _applies(match, log, in_log):
+                        yield match
+
+
+def _search(text: str, message: Message) -> re.Match[str] | None:
+    """Of a request, only the reply counts: a prompt may quote any error."""
+    start = 0
+    if message.kind == "request":
+        if not (reply := re.search(r"output: |out=\{|Generated text: ", message.text)):
+            return None
+        start = reply.start()
+    return pattern(text).search(message.text, start)
+
+
+def _applies(match: Match, log: str, in_log: dict[str, bool]) -> bool:
+    row, setup = match.row, match.setup
+    subjects = {
+        **setup.flags,
+        **match.values,
+        "error": match.message.text,
+        "frames": "\n".join(match.message.frames),
+        "place": "\n".join([*match.message.frames, match.message.text]),
+        "server": setup.server,
+        "release": setup.release.version if setup.release else "",
+        "model": setup.model,
+        "method": setup.method,
+        "tp": str(setup.tp or ""),
+        "gpu": f"{setup.platform} {setup.target.generation if setup.target else ''} {setup.gpu}",
+    }
+
+    def has(subject: str, regex: str) -> bool:
+        if subject != "log":
+            return bool(re.search(regex, subjects.get(subject, ""), re.I | re.M))
+        if regex not in in_log:
+            in_log[regex] = bool(re.search(regex, log, re.I))
+        return in_log[regex]
+
+    return (
+        all(has(*x) for x in row.when.items())
+        and not any(has(*x) for x in row.unless.items())
+        and could_be_known(row, setup)
+    )
+
+
+def _is_cascade(message: Message) -> bool:
+    return bool(_CASCADE.search(message.text[:200]))
+
+
+def _went_on(messages: Sequence[Message], at: int) -> bool:
+    """Whether the process did more work after this error, which it therefore survived."""
+    error = messages[at]
+    if any(map(_TOP_FRAME.search, error.frames)):
+        return False
+    for later in messages[at + 1 : at + _LOOK_AHEAD]:
+        if later.kind in _ERRORS and _is_cascade(later):
+            return False
+        if later.kind in ("info", "request") and error.worker in ("", later.worker):
+            return not _STOPPING.search(later.text[:200])
+    return False
+
+
+def _wraps(match: Match, messages: Sequence[Message], root: int) -> bool:
+    """Whether a library has caught the unknown exception, and said exactly what it means."""
+    chain = [
+        x
+        for x in messages[root + 1 : match.at + 1]
+        if x.kind == "exception" and x.worker == match.message.worker
+    ]
+    return not match.row.is_vague and all(x.is_chained for x in chain) and bool(chain)
+
+
+def _more_exact(match: Match, matches: Sequence[Match]) -> Match:
+    """A driver's or a library's fault is often only a warning, and the error comes much later."""
+    if not (match.row.is_vague and match.row.blame[0] == "machine"):
+        return match
+    return next((x for x in matches if x.message.kind == "warning" and x.at < match.at), match)
+
+
+def _other_error(messages: Sequence[Message], ready: int) -> FirstError | None:
+    errors = [x for x in messages[ready + 1 :] if x.kind in ("exception", "error")]
+    errors.sort(key=lambda x: (_is_cascade(x), x.kind != "exception"))
+    is_stop = errors and re.search("KeyboardInterrupt|CancelledError", errors[0].text[:200])
+    return FirstError(errors[0], _is_cascade(errors[0])) if errors and not is_stop else None
