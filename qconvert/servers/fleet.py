@@ -78,7 +78,7 @@ def _as_one(variants: Mapping[Finding, Sequence[Member]], members: int) -> Findi
     first, *_ = variants
     if len(variants[first]) == members:
         return first
-    told = (_naming(who, x.message) for x, who in variants.items())
+    told = (_naming(who, x) for x, who in variants.items())
     places = list(dict.fromkeys(place for x in variants for place in (x.where, *x.also)))
     return replace(
         first,
@@ -89,9 +89,11 @@ def _as_one(variants: Mapping[Finding, Sequence[Member]], members: int) -> Findi
     )
 
 
-def _naming(members: Sequence[Member], message: str) -> str:
-    who, place = f"on {listing([x.label for x in members])}", f"on {members[0].target.name}"
-    return message.replace(place, who, 1) if place in message else f"{who}, {message}"
+def _naming(members: Sequence[Member], finding: Finding) -> str:
+    """A finding about the GPU itself may name its architecture already."""
+    who, place = f"on {listing([x.label for x in members])}", f"on {finding.where}"
+    is_named = finding.where == members[0].target.name and place in finding.message
+    return finding.message.replace(place, who, 1) if is_named else f"{who}, {finding.message}"
 
 
 def with_common_remedies(
