@@ -42,6 +42,7 @@ class Option:
     metavar: str | None = None
     flags: tuple[str, ...] = ()  # if not the name with dashes
     repeats: bool = False
+    joins: bool = False  # whether Python may give a list in place of text with commas
     choices: tuple[str, ...] = ()
     least: int | None = None
     most: int | None = None
@@ -60,6 +61,8 @@ class Option:
             return tuple(listed(value))
         if value is None:
             return None
+        if self.joins:
+            return ",".join(map(str, listed(value)))
         if self.choices and value.strip().lower() not in self.choices:
             hint = f"choose {', '.join(self.choices)}"
         elif self.least is not None and not value >= self.least:  # NaN fails too
@@ -208,7 +211,7 @@ class PageOptions(Options):
 
 
 class TargetOptions(Options):
-    target: str = option(f"The GPU to serve on: {_GPUS}.")
+    target: str = option(f"The GPU to serve on: {_GPUS}.", joins=True)
     kv_cache: str = option(
         "How the server keeps past tokens' keys and values: fp8, with calibrated scales; "
         "none, for 16 bits; or auto, for fp8 where the target serves it.",
@@ -322,7 +325,7 @@ class QuantizeOptions(PlanOptions, WriteOptions, GateOptions, ServeOptions, Push
 
 
 class VerifyOptions(CheckpointOptions, GateOptions, ServeOptions, PushOptions, MachineOptions):
-    target: str | None = option(f"The GPU to serve on: {_GPUS}.", default=None)
+    target: str | None = option(f"The GPU to serve on: {_GPUS}.", default=None, joins=True)
     static: bool = option(
         "Check the config, headers and scales; run nothing.",
         default=False,

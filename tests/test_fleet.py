@@ -71,6 +71,7 @@ def test_a_bad_list_is_refused(text, said):
 def test_a_fleet_of_one_is_a_single_target(model_of):
     alone = qconvert.plan(model_of(), target="h100")
     assert qconvert.plan(model_of(), target="H100, sm90, h100,") == alone
+    assert qconvert.plan(model_of(), target=["h100", "a100"]).target == "sm80,sm90"
     assert (alone.target, alone.plan["fleet"], alone.fleet) == ("sm90", [], [])
 
 
