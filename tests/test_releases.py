@@ -108,7 +108,7 @@ def test_an_fp8_cache_that_would_not_work_fails_the_plan(source, model_of):
     assert qconvert.plan(model_of(), target="a100").verdict == "pass"
 
 
-def test_scales_are_misread_only_by_an_fp8_cache_and_only_if_they_are_not_one(default, tmp_path):
+def test_scales_are_misread_whatever_the_flag_but_only_if_they_are_not_one(default, tmp_path):
     def ones(tensors):
         for name in tensors:
             if name.endswith(("q_scale", "k_scale", "v_scale")):
@@ -116,8 +116,7 @@ def test_scales_are_misread_only_by_an_fp8_cache_and_only_if_they_are_not_one(de
 
     folder, misread = default[1], {("server-fault-kv", "kv_cache_scheme")}
     assert errors(folder, "0.16", "sm89") == misread
-    assert errors(folder, "0.16", "sm89", kv_cache_dtype="bfloat16") == set()
-    assert errors(folder, "0.17", "sm89", kv_cache_dtype="bfloat16") == misread  # it is overridden
+    assert errors(folder, "0.16", "sm89", kv_cache_dtype="bfloat16") == misread  # it is overridden
     assert errors(altered(folder, tmp_path / "ones", ones), "0.17", "sm89") == set()
 
 

@@ -82,7 +82,7 @@ def check_target(candidate: Candidate, target: Target, server: Release, tp: int)
     if (contents := candidate.contents) is None:
         return []
     is_fp8 = server_of(server).kv_cache(candidate.served).startswith("fp8")
-    deployment = Deployment(target, server, tp, is_fp8, contents.kv_strategy == "attn_head")
+    deployment = Deployment(target, server, tp, is_fp8)
     return list(check_servable(contents.layout, contents.schemes, deployment))
 
 

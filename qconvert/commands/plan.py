@@ -24,11 +24,11 @@ from qconvert.planning.source_model import read_original
 from qconvert.progress import say
 from qconvert.reports.plan import plan_facts
 from qconvert.reports.report import Report, conclude
+from qconvert.servers.cache_faults import fp8_cache_support
 from qconvert.servers.deployment import Deployment
 from qconvert.servers.fleet import common_scheme, runs_as_intended
 from qconvert.servers.versions import parse_server
 from qconvert.servers.vllm.kv_cache import why_no_kv_scales
-from qconvert.servers.vllm.kv_support import fp8_cache_support
 from qconvert.servers.vllm.workarounds import fp8_cache_fault
 from qconvert.targets.fleet import Member, architectures
 from qconvert.targets.gpus import parse_memory
@@ -68,7 +68,7 @@ def decide(options: PlanOptions) -> Plan:
         return recipe.choices(layout, chosen) if recipe else {}
 
     def deploy(members: Sequence[Member]) -> Deployment:
-        has_fp8 = all(fp8_cache_support(x.target) == "yes" for x in members)
+        has_fp8 = all(fp8_cache_support(x.target, version) == "yes" for x in members)
         has_fp8 &= not why_no_kv_scales(layout) and audio != "missing"
         has_fp8 &= layout.generates  # a pooling model keeps no past, so it would only lose by it
         fp8_kv = kv_cache == "fp8" or (kv_cache == "auto" and has_fp8)

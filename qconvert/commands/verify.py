@@ -30,6 +30,7 @@ from qconvert.options import VerifyOptions, with_keywords
 from qconvert.planning.servability import describe_support, server_needs
 from qconvert.planning.shapes import check_split
 from qconvert.reports.report import Report, conclude
+from qconvert.servers.backends import turns_cache_on
 from qconvert.servers.base import Launch, Release
 from qconvert.servers.deployment import Deployment
 from qconvert.servers.interface import server_of
@@ -306,7 +307,7 @@ def _check_files(
     served_dtype = (
         server_rules.dtype(config, target, is_pooling(checkpoint)) if dtype == "auto" else dtype
     )
-    has_scales = contents and contents.kv_strategy
+    has_scales = contents and turns_cache_on(server, contents.kv_strategy, contents.dialect.name)
     resolved = {"auto": "fp8_e4m3" if has_scales else served_dtype, "fp8": "fp8_e4m3"}
     cache = resolved.get(kv_cache_dtype, kv_cache_dtype)
     candidate = read_candidate(result.files, contents, cache, server)
@@ -314,7 +315,8 @@ def _check_files(
     if contents is None:
         return None
     report.schemes = [scheme.name for scheme in dict.fromkeys(schemes.values())]
-    report.dtype, report.kv_cache_dtype = served_dtype, server_rules.kv_cache(candidate.served)
+    report.dtype = served_dtype
+    report.kv_cache_dtype = server_rules.kv_cache(replace(candidate.served, target=target))
     report.findings += server_rules.check_dtype(config, target, dtype, bool(schemes))
     if target:
         report.findings += check_target(candidate, target, server, report.tp)

@@ -37,6 +37,7 @@ from qconvert.runtime.memory import within_memory
 from qconvert.runtime.meta_model import Unbuildable, build_meta_model, load_config
 from qconvert.runtime.model import Machine
 from qconvert.runtime.weights import CACHE_TYPES, Serving, is_expert
+from qconvert.servers.served_model import attention_of
 from qconvert.servers.versions import parse_server
 from qconvert.servers.vllm.architectures.runner import is_pooling
 from qconvert.targets.gpus import TARGETS
@@ -79,7 +80,7 @@ def verify_forward(
     say(account("Evaluation data", taken))
     samples, kinds = [x.sample for x in taken], [_kind(x.row) for x in taken]
 
-    serving, devices = _serving(report), parse_devices(options.device)
+    serving, devices = _serving(report, contents), parse_devices(options.device)
     kernels = choose_kernels(contents, serving, devices, getattr(torch, report.dtype))
     check_native(kernels, options)
     machine = Machine(tuple(devices), kernels.linear, options.trust_remote_code)
@@ -109,16 +110,18 @@ def verify_forward(
 
 def arithmetic_of(report: Report, contents: Contents) -> Hashable:
     """All that a run takes from the target. Two GPUs that agree in it give the same numbers."""
-    serving, layout = _serving(report), contents.layout
+    serving, layout = _serving(report, contents), contents.layout
     uses = {(scheme, is_expert(layout, name)) for name, scheme in contents.schemes.items()}
     gemms = frozenset((use, serving.gemm(*use)) for use in uses)
     return report.dtype, gemms, serving.rounded_in_attention, replace(serving, target=None)
 
 
-def _serving(report: Report) -> Serving:
+def _serving(report: Report, contents: Contents) -> Serving:
     target = TARGETS[report.target] if report.target else None
     cache = CACHE_TYPES.get(report.kv_cache_dtype or "")
-    return Serving(target, parse_server(report.server), report.tp, cache)
+    layers = attention_of(contents.checkpoint.config, contents.layout)
+    layers = layers._replace(per_head=contents.kv_strategy == "attn_head")
+    return Serving(target, parse_server(report.server), report.tp, cache, attention=layers)
 
 
 def _load(

@@ -33,7 +33,6 @@ def check_servable(
             if (scheme, finding.code) not in reported:
                 reported.add((scheme, finding.code))
                 yield finding
-    yield from server_of(deployment.server).check_cache(deployment)
     split = list(check_split(layout, schemes, deployment.tp))
     yield from split
     if not has_error(split):

@@ -22,9 +22,10 @@ from qconvert.repairs.state import RepairState, counted, derived
 from qconvert.runtime.memory import within_memory
 from qconvert.runtime.model import Machine
 from qconvert.runtime.weights import AS_INTENDED, stored_weights
+from qconvert.servers.cache_faults import fp8_cache_support, takes_per_head_scales
 from qconvert.servers.deployment import Deployment
+from qconvert.servers.served_model import attention_of
 from qconvert.servers.vllm.kv_cache import KINDS, find_scale, why_no_kv_scales, written_scales
-from qconvert.servers.vllm.kv_support import PER_HEAD_SCALES, fp8_cache_support
 from qconvert.servers.vllm.loadable import check_stored_kv_scales
 
 _KV_SCALE = re.compile(r"\.(([qkv]|kv|prob|key|value)_|(q|[kv]_cache)\.)scale$")
@@ -39,7 +40,7 @@ def wants_kv_scales(state: RepairState, kv_cache: str, deployment: Deployment) -
     """Whether the output has an fp8 cache. `auto` gives none to a checkpoint made without one."""
     if kv_cache != "auto":
         return kv_cache == "fp8"
-    supports = {fp8_cache_support(x.target) for x in deployment.members}
+    supports = {fp8_cache_support(x.target, x.server) for x in deployment.members}
     if ("unconfirmed" in supports and "no" not in supports) or why_no_kv_scales(state.layout):
         return state.kv_strategy is not None
     was_meant = state.kv_strategy is not None or stored_kv_strategy(state) is not None
@@ -57,7 +58,10 @@ def stored_kv_strategy(state: RepairState) -> str | None:
 
 
 def are_kv_scales_sound(state: RepairState, bad: Collection[str], deployment: Deployment) -> bool:
-    takes_each_head = all(x.target.is_in(PER_HEAD_SCALES) for x in deployment.members)
+    layers = attention_of(state.checkpoint.config, state.layout)
+    takes_each_head = all(
+        takes_per_head_scales(x.target, x.server, layers) for x in deployment.members
+    )
     strategies = ("tensor", *(["attn_head"] * takes_each_head))
     return (
         state.kv_strategy in strategies

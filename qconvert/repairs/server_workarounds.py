@@ -10,11 +10,17 @@ from qconvert.servers.vllm.workarounds import fp8_cache_fault, kv_scale_kinds
 
 
 def cache_choice(state: RepairState, kv_cache: str, deployment: Deployment) -> str:
-    """`auto` becomes `none` where the release does not serve an fp8 cache rightly."""
-    is_faulty = kv_cache == "auto" and fp8_cache_fault(
-        state.checkpoint.config, state.layout, deployment
-    )
-    return "none" if is_faulty else kv_cache
+    """`auto` becomes `none` where the release does not serve an fp8 cache rightly.
+
+    A doubt about the machine, such as whether a CPU has AVX-512, takes no cache away.
+    """
+    if kv_cache != "auto":
+        return kv_cache
+    for member in deployment.members:
+        fault = fp8_cache_fault(state.checkpoint.config, state.layout, member)
+        if fault and (fault.severity == "error" or fault.where != member.target.name):
+            return "none"
+    return kv_cache
 
 
 def suit_release(state: RepairState, deployment: Deployment, folder: Path) -> None:

@@ -16,6 +16,8 @@ from qconvert.reports.fleet import planned_lines
 from qconvert.reports.report import Report
 from qconvert.reports.terminal import evidence_line, print_findings, show, verdict_line
 from qconvert.reports.text import printable, size, table_lines
+from qconvert.servers.cache_faults import serving_backends
+from qconvert.servers.served_model import attention_of
 
 _SIXTEEN_BIT = "16-bit"
 _METHODS = {"nearest": "nearest rounding", "refine": "refine"}
@@ -37,6 +39,7 @@ def plan_facts(plan: Plan, needs: Needs) -> dict[str, Any]:
         "fits_adapters": plan.fits_adapters,
         "max_size": _budget(plan),
         "kv_cache": "fp8" if plan.kv_scales else "none",
+        "attention_backends": _attention_backends(plan),
         "groups": _groups(plan),
         "shares": _shares(plan),
         "ignored": {pattern: len(modules) for pattern, modules in plan.ignored.items()},
@@ -64,6 +67,28 @@ def _members(plan: Plan) -> Iterator[dict[str, Any]]:
             "cache_tokens": cache_tokens(plan.padded, plan.load, here),
             "alone": asdict(plan.alone[member]) if member in plan.alone else None,
         }
+
+
+def _attention_backends(plan: Plan) -> dict[str, list[str]]:
+    """By GPU, those that will read the fp8 cache."""
+    layers = attention_of(plan.source.config, plan.layout)
+    members = plan.deployment.members if plan.kv_scales else ()
+    found = {x.target.name: serving_backends(x.server, x.target, layers) for x in members}
+    return {
+        name: list(dict.fromkeys(x.name for x in each.values())) for name, each in found.items()
+    }
+
+
+def _cache(facts: Mapping[str, Any]) -> str:
+    if facts["kv_cache"] != "fp8":
+        return _SIXTEEN_BIT
+    backends = facts.get("attention_backends", {})
+    told = [
+        " and ".join(names) + f" on {target}" * (len(backends) > 1)
+        for target, names in backends.items()
+        if names
+    ]
+    return "fp8, calibrated" + f"; attention by {', '.join(told)}" * bool(told)
 
 
 def _budget(plan: Plan) -> dict[str, Any] | None:
@@ -155,7 +180,7 @@ def _details(facts: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield "max size", f"{size(budget['bytes'])} {verdict} be met by a measured mix of {choices}"
     for pattern, count in facts["ignored"].items():
         yield "ignore", f"{pattern}: {count} linears, with those fused to them"
-    yield "KV cache", "fp8, calibrated" if facts["kv_cache"] == "fp8" else _SIXTEEN_BIT
+    yield "KV cache", _cache(facts)
     for x in facts["padding"]:
         why = "required" if x["needed"] else "for speed"
         yield "padding", f"{x['key']} {x['width']} to {x['padded_width']}, {why}: {x['reason']}"

@@ -7,6 +7,7 @@ from typing import Any
 
 from qconvert.findings import finding_from
 from qconvert.formats.schemes import SCHEMES, Scheme
+from qconvert.reports.backends import describe_cache, print_backends
 from qconvert.reports.report import REPORT_FORMAT
 from qconvert.reports.terminal import print_findings, print_table, show
 from qconvert.servers.base import Release
@@ -14,7 +15,6 @@ from qconvert.servers.faults import check_server
 from qconvert.servers.fleet import common_scheme, standings
 from qconvert.servers.lookup import default_scheme
 from qconvert.servers.support import known_faults, scheme_faults, support
-from qconvert.servers.vllm import kv_support
 from qconvert.targets.gpus import Target, card_memory
 
 _CARDS_SHOWN = 3
@@ -58,12 +58,7 @@ def _describe(target: Target, server: Release) -> dict[str, Any]:
         "cards": [{"name": card, "memory": card_memory(card)} for card in target.cards],
         "default_scheme": default_scheme(target, server).name,
         "bf16": target.has_bf16,
-        "kv_cache": {
-            "fp8": kv_support.fp8_cache_support(target),
-            "fp8_queries": target.is_in(kv_support.FP8_QUERIES),
-            "per_head_scales": target.is_in(kv_support.PER_HEAD_SCALES),
-            "source": kv_support.CACHE_SOURCE,
-        },
+        "kv_cache": describe_cache(target, server),
         "schemes": {name: _describe_scheme(s, target, server) for name, s in SCHEMES.items()},
         "faults": [
             {
@@ -125,6 +120,7 @@ def print_details(document: Mapping[str, Any]) -> None:
         _fact("fp8 KV", cache["fp8"] + ("" if cache["fp8"] == "no" else f" ({features})"))
         show("")
         _print_kernels(target["schemes"])
+        print_backends(cache)
         if target["faults"]:
             show("Known faults\n")
         for fault in target["faults"]:

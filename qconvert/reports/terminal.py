@@ -18,8 +18,8 @@ from qconvert.reports.text import (
     size,
     table_lines,
 )
+from qconvert.servers.backends import scheme_effect
 from qconvert.servers.versions import parse_server
-from qconvert.servers.vllm.kv_faults import OPTIONAL_FP8
 
 _COLOURS = {
     **{"error": "red", "warning": "yellow", "note": "cyan"},
@@ -96,7 +96,7 @@ def _how_to_serve(report: Report) -> str:
     commands = "\n".join(fleet.command_lines(report.fleet, report.serve_command))
     text = f"Serve it{releases}:\n\n{commands}\n"
     # Older releases keep the cache 16-bit without a flag, or cannot turn it off.
-    if report.kv_cache_dtype == "fp8_e4m3" and server.name == "vllm" and OPTIONAL_FP8.holds(server):
+    if report.kv_cache_dtype == "fp8_e4m3" and scheme_effect(server) == "optional":
         text += (
             "\nThis turns vLLM's fp8 KV cache on. To turn it off, serve with --kv-cache-dtype "
             f"{'float16' if report.dtype == 'float16' else 'bfloat16'},\n"

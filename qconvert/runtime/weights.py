@@ -1,8 +1,8 @@
 """Where a running model gets its tensors: an original model, or a checkpoint as vLLM loads it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Literal
 
 import torch
@@ -19,10 +19,11 @@ from qconvert.formats.weight import QuantizedWeight, with_scale
 from qconvert.models.layout import Layout
 from qconvert.models.ranks import ranks_of
 from qconvert.runtime.online import online_rounding
-from qconvert.servers.base import Release
+from qconvert.servers.base import Attention, Release
+from qconvert.servers.cache_faults import serving_backends
+from qconvert.servers.interface import tables_of
 from qconvert.servers.lookup import served_gemm
 from qconvert.servers.vllm import kv_cache
-from qconvert.servers.vllm.kv_support import FP8_QUERIES
 from qconvert.servers.vllm.versions import NEWEST
 from qconvert.targets.gpus import Target
 
@@ -41,16 +42,19 @@ class Serving:
     tp: int
     cache: Minifloat | None
     round_inputs: bool = True
+    attention: Attention = field(default_factory=Attention)
 
     def gemm(self, scheme: Scheme, experts: bool = False) -> Gemm:
         return served_gemm(scheme, self.target, self.server, experts)
 
-    @property
+    @cached_property
     def rounded_in_attention(self) -> tuple[str, ...]:
         if self.cache is None:
             return ()
-        casts_queries = self.target and self.target.is_in(FP8_QUERIES)
-        return kv_cache.KINDS if casts_queries and self.cache == E4M3 else ("k", "v")
+        if self.target is None or self.cache != E4M3:
+            return "k", "v"
+        backends = serving_backends(self.server, self.target, self.attention).values()
+        return kv_cache.KINDS if any(x.rounds_queries for x in backends) else ("k", "v")
 
 
 # With no target, each scheme computes as it intends, whatever the release.
@@ -144,6 +148,8 @@ def shares_largest_scale(scheme: Scheme, serving: Serving, experts: bool) -> boo
 
 def cache_rounding(serving: Serving, scale_of: Callable[[str], Tensor]) -> CacheRounding | None:
     scales = {kind: scale_of(kind) for kind in serving.rounded_in_attention}
+    if "q" in scales and not tables_of(serving.server).caches.scales_queries:
+        scales["q"] = torch.ones(1)
     return CacheRounding(serving.cache, scales) if serving.cache else None
 
 

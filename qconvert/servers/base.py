@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import total_ordering
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from qconvert.findings import Severity
 from qconvert.formats.base import Gemm
@@ -19,6 +19,7 @@ TITLES = {"vllm": "vLLM", "sglang": "SGLang"}
 
 UPGRADE = "upgrade to {product} {until} or later"
 REPORTED = "it is known from public reports alone"
+NO_TRITON_E4M3 = "which Triton cannot compile: `type fp8e4nv not supported in this architecture`"
 
 
 @total_ordering
@@ -133,12 +134,52 @@ class KernelRow:
 
 
 @dataclass(frozen=True)
+class KernelFault:
+    """Of attention with an fp8 cache. `backends` has spaces between; none means any."""
+
+    backends: str
+    targets: str
+    effect: str
+    evidence: Evidence
+    caches: tuple[str, ...] = ("fp8_e4m3", "fp8_e5m2")
+    needs_per_head: bool = False  # it shows only with scales for each head
+
+
+@dataclass(frozen=True)
+class CacheRules:
+    """What the generated table of backends leaves out. `source` names the files that it is from.
+
+    `scales_queries` says whether a backend that rounds queries first divides them by `q_scale`.
+    """
+
+    source: str
+    scales_queries: bool
+    kernel_faults: Sequence[KernelFault]
+
+
+class Attention(NamedTuple):
+    """A model's attention, as far as the choice of a backend depends on it.
+
+    `sizes` are those of its heads, or of its latent. `stated` has the texts in its config.
+    """
+
+    sizes: tuple[int, ...] = (128,)
+    is_latent: bool = False
+    is_sparse: bool = False
+    has_sinks: bool = False
+    per_head: bool = False  # each head has KV scales of its own
+    model_type: str = ""
+    architectures: tuple[str, ...] = ()
+    stated: frozenset[tuple[str, str]] = frozenset()
+
+
+@dataclass(frozen=True)
 class ServedModel:
     """A checkpoint on a server, as far as a known fault can depend on it.
 
     `schemes` holds those of towers and experts too. `kv_cache_dtype` is never `auto`.
     Of q, k and v, `kv_stored` are those with a tensor named as `self_attn.q_scale` is, and
-    `kv_scaled` those with a scale other than 1.0 under any name. A latent has no `head_size`.
+    `kv_scaled` those with a scale other than 1.0 under any name.
     """
 
     target: Target | None
@@ -152,7 +193,8 @@ class ServedModel:
     has_kv_scales: bool = False
     quantization_config: Mapping[str, Any] | None = None
     text_type: str = ""
-    head_size: int | None = None
+    attention: Attention = field(default_factory=Attention)
+    has_common_kv_loader: bool = False  # as ModelOpt and the native fp8 format have
     is_tied: bool = False
     has_mixed_experts: bool = False  # some are not in the scheme of the target `Linear`
     kv_stored: frozenset[str] = frozenset()
@@ -204,7 +246,7 @@ class Launch:
 @dataclass(frozen=True)
 class Fault:
     """`message` and `fix` may name {server} (with its version), {product}, {target},
-    {model_type}, {head_size} and {until}.
+    {model_type} and {until}.
 
     `targets` is a group for `Target.is_in`; none means any target, or no target. `severity` is
     that of the confirmed fault: an unconfirmed one is a warning.

@@ -30,7 +30,6 @@ class Deployment:
     server: Release
     tp: int
     fp8_kv: bool
-    per_head_kv: bool = False
     memory: int | None = None
     may_keep_16_bit_kv: bool = False
     audio: Audio = "covered"

@@ -6,6 +6,7 @@ from qconvert import rules
 from qconvert.findings import Finding
 from qconvert.formats.schemes import FP8_DYNAMIC, SCHEMES
 from qconvert.servers.base import Fault, Release, ServedModel
+from qconvert.servers.cache_faults import cache_faults
 from qconvert.servers.interface import tables_of
 from qconvert.servers.lookup import serving_kernel
 
@@ -19,12 +20,11 @@ def check_faults(served: ServedModel) -> Iterator[Finding]:
 def matching_faults(served: ServedModel) -> Iterator[tuple[Fault, Finding]]:
     """The fault that lasted longest comes first: a merged finding shows only the first remedy."""
     server, target = served.server, served.target
-    faults, newest = tables_of(server).faults, tables_of(server).releases[-1]
+    every = (*tables_of(server).faults, *cache_faults(served))
+    here = (x for x in every if not x.targets or (target and target.is_in(x.targets)))
+    faults = [fault for fault in here if fault.applies(served)]
+    newest = tables_of(server).releases[-1]
     for fault in sorted(faults, key=lambda fault: fault.evidence.until or newest, reverse=True):
-        if fault.targets and not (target and target.is_in(fault.targets)):
-            continue
-        if not fault.applies(served):
-            continue
         if fault.evidence.holds(server):
             yield fault, _finding(fault, served, fault.evidence.doubt_for(server))
         elif server.is_preview and server == fault.evidence.until and not _goes_on(fault, served):
@@ -48,7 +48,6 @@ def _finding(fault: Fault, served: ServedModel, doubt: str) -> Finding:
         "product": served.server.product,
         "target": served.target.name if served.target else "",
         "model_type": served.model_type,
-        "head_size": served.head_size,
         "until": fault.evidence.until.version if fault.evidence.until else "",
     }
     message = fault.message.format_map(words) + (f" (unconfirmed: {doubt})" if doubt else "")

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from qconvert.formats.schemes import Scheme
     from qconvert.models.layout import Layout
     from qconvert.servers.base import (
+        CacheRules,
         Evidence,
         Fault,
         KernelRow,
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
         Release,
         ServedModel,
     )
-    from qconvert.servers.deployment import Deployment
     from qconvert.targets.gpus import Target
 
 
@@ -40,6 +40,7 @@ class Tables:
     kernel_rows: Callable[[Scheme, bool], Sequence[KernelRow]]
     faults: Sequence[Fault]
     examples: Sequence[Mapping[str, Any]]
+    caches: CacheRules
     why_no_kernel: Callable[[Scheme, Target, Release, bool], str] = lambda *_: ""
 
 
@@ -65,13 +66,11 @@ class Server(ABC):
         """Whether KV scales beside 16-bit weights may be declared as ModelOpt declares them."""
         return False
 
-    @abstractmethod
     def kv_cache(self, served: ServedModel) -> str:
         """The type that the cache has, which is not always the one that was asked for."""
+        from qconvert.servers.cache_faults import served_cache  # it needs this module's tables
 
-    @abstractmethod
-    def check_cache(self, deployment: Deployment) -> Iterable[Finding]:
-        """Whether the target can have the cache that is asked for."""
+        return served_cache(served)
 
     @abstractmethod
     def dtype(self, config: Mapping[str, Any], target: Target | None, pools: bool = False) -> str:

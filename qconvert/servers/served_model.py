@@ -5,14 +5,14 @@ from typing import Any
 
 from qconvert.checkpoint.json_files import loosely
 from qconvert.checkpoint.quantization import config as quantization_config
-from qconvert.checkpoint.quantization.dialects import parse
+from qconvert.checkpoint.quantization.dialects import DIALECTS, dialect_of, parse
 from qconvert.findings import Finding
 from qconvert.formats.schemes import Scheme
 from qconvert.models.blueprint import Blueprint
 from qconvert.models.layout import Layout
 from qconvert.models.lookup import blueprint_of
-from qconvert.models.sections import text_section
-from qconvert.servers.base import Release, ServedModel
+from qconvert.models.sections import architectures_in, text_section
+from qconvert.servers.base import Attention, Release, ServedModel
 from qconvert.servers.deployment import Deployment
 from qconvert.servers.faults import check_faults
 from qconvert.servers.interface import server_of
@@ -33,6 +33,8 @@ def served_model(
     method = (declared or {}).get("quant_method") or next((x.dialect for x in schemes.values()), "")
     experts = layout.expert_schemes(schemes) if layout else None
     by_class = dict(parse(config).targets).get("Linear") if experts else None
+    claiming = [x for x in DIALECTS.values() if declared and x.claims(declared)]
+    dialects = claiming[:1] or {dialect_of(x) for x in set(schemes.values()) if not x.is_online}
     return ServedModel(
         target=target,
         server=server,
@@ -46,20 +48,33 @@ def served_model(
         kv_cache_dtype=kv_cache_dtype,
         quantization_config=declared,
         text_type=str(loosely(config, "text_config", dict).get("model_type") or ""),
-        head_size=_head_size(config, layout),
+        attention=attention_of(config, layout),
+        has_common_kv_loader=any(x.has_common_kv_loader for x in dialects),
         has_mixed_experts=experts != {by_class} if by_class else bool(experts and not schemes),
         is_online=any(scheme.is_online for scheme in schemes.values()),
     )
 
 
-def _head_size(config: Mapping[str, Any], layout: Layout | None) -> int | None:
-    """Of several, the one that fewest kernels take. None for a latent, or if nothing tells."""
+def attention_of(config: Mapping[str, Any], layout: Layout | None) -> Attention:
+    """Without a model that can be built, it goes by the config's usual keys."""
     blueprint = layout.blueprint if layout else blueprint_of(config)
-    if not isinstance(blueprint, Blueprint):
-        return loosely(text_section(config), "head_dim", int) or None
-    kinds = (blueprint.kinds[kind] for kind in blueprint.decoder.kinds)
-    sizes = {x.key_size for kind in kinds for x in kind.attention.values() if not x.latent}
-    return max(sizes, key=lambda size: (size.bit_count() > 1, size), default=None)
+    text = text_section(config)
+    sizes, latents, has_sinks = {loosely(text, "head_dim", int)}, set(), False
+    if isinstance(blueprint, Blueprint):
+        text = blueprint.decoder.settings
+        kinds = (blueprint.kinds[kind] for kind in set(blueprint.decoder.kinds))
+        layers = [x for kind in kinds for x in kind.attention.values()]
+        sizes, latents = {x.key_size for x in layers}, {x.latent for x in layers if x.latent}
+        has_sinks = any("sink" in name.rpartition(".")[2] for name in blueprint.tensors)
+    return Attention(
+        sizes=tuple(sorted(filter(None, latents or sizes))) or Attention().sizes,
+        is_latent=bool(latents),
+        is_sparse=bool(text.get("index_topk")),
+        has_sinks=has_sinks,
+        model_type=str(config.get("model_type")),
+        architectures=tuple(layout.architectures if layout else architectures_in(config)),
+        stated=frozenset((key, x) for key, x in text.items() if isinstance(x, str)),
+    )
 
 
 def check_planned(

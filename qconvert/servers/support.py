@@ -1,12 +1,12 @@
 """How a scheme fares on a target and server, with kernels and faults taken together."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 from qconvert.findings import Finding, has_error
 from qconvert.formats.base import Arguments
 from qconvert.formats.schemes import SCHEMES, Scheme, scheme_for
-from qconvert.servers.base import Evidence, Release, ServedModel, ServingKernel
+from qconvert.servers.base import Attention, Evidence, Release, ServedModel, ServingKernel
 from qconvert.servers.faults import matching_faults
 from qconvert.servers.interface import tables_of
 from qconvert.servers.lookup import serving_kernel
@@ -17,6 +17,18 @@ KnownFault = tuple[Finding, Evidence]
 
 
 _REORDERED = scheme_for(Arguments("int", 4, "group", 128, reordered=True), None)
+_SCALED: dict[str, Any] = {
+    **{"kv_cache_dtype": "fp8_e4m3", "has_kv_scales": True},
+    "kv_scaled": frozenset("qkv"),
+}
+# Between them, these meet each kind of fault in the table of backends.
+_CACHES: tuple[dict[str, Any], ...] = (
+    _SCALED,
+    {**_SCALED, "kv_cache_dtype": "bfloat16"},
+    {**_SCALED, "attention": Attention(sizes=(96,))},
+    {"kv_cache_dtype": "fp8_e5m2"},
+    {"quantization_config": {"kv_cache_scheme": {"strategy": "attn_head"}}},
+)
 
 
 @dataclass(frozen=True)
@@ -67,7 +79,7 @@ def known_faults(target: Target, server: Release) -> list[KnownFault]:
         for fault in scheme_faults(scheme, target, server, experts=True, tower=True)
     ]
     plain = ServedModel(target, server, "llama", "compressed-tensors")
-    for changes in tables_of(server).examples:
+    for changes in (*tables_of(server).examples, *_CACHES):
         found += _faults(replace(plain, **changes))
     return list({(rule, finding.where): (finding, rule) for finding, rule in found}.values())
 

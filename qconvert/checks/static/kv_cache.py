@@ -18,11 +18,6 @@ def check_kv_scales(contents: Contents, kv_cache_dtype: str) -> Iterator[Finding
     found = {place: name for place in places if (name := find_scale(specs, *place, dialect))}
     for (module, kind), name in found.items():
         yield from _check_form(contents, module, name, kind)
-    if kv_cache_dtype == "fp8_e5m2" and (contents.kv_strategy or dialect.has_common_kv_loader):
-        having = f"{dialect.name}'s format" if dialect.has_common_kv_loader else "a kv_cache_scheme"
-        message = f"vLLM refuses --kv-cache-dtype fp8_e5m2 for a checkpoint with {having}"
-        where, fix = "kv_cache_scheme", "serve with --kv-cache-dtype auto"
-        yield rules.finding("kv-cache-unsupported", where, message, fix, subject="server")
     if contents.kv_strategy is None:
         yield from _check_without_scheme(list(found.values()), kv_cache_dtype)
         if dialect.has_kv_scheme or not found:

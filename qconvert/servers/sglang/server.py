@@ -8,8 +8,7 @@ from qconvert.checkpoint.read import Checkpoint
 from qconvert.findings import Finding
 from qconvert.formats.schemes import ONLINE_BY_CHANNEL, ONLINE_BY_TENSOR, Scheme
 from qconvert.models.layout import Layout
-from qconvert.servers.base import Evidence, Launch, ServedModel
-from qconvert.servers.deployment import Deployment
+from qconvert.servers.base import Evidence, Launch
 from qconvert.servers.interface import Server
 from qconvert.servers.sglang.launch import serve_command
 from qconvert.servers.vllm import dtypes, modules
@@ -24,12 +23,6 @@ class Sglang(Server):
         """Its CUTLASS and Marlin kernels want a scale for each row (layers/quantization/fp8.py)."""
         is_by_channel = not experts and (target is None or target.is_in(NVIDIA))
         return ONLINE_BY_CHANNEL if is_by_channel else ONLINE_BY_TENSOR
-
-    def kv_cache(self, served: ServedModel) -> str:
-        return served.kv_cache_dtype
-
-    def check_cache(self, deployment: Deployment) -> Iterable[Finding]:
-        return ()
 
     def dtype(self, config: Mapping[str, Any], target: Target | None, pools: bool = False) -> str:
         return dtypes.serving_dtype(config, target, pools)

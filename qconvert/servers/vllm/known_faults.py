@@ -335,10 +335,9 @@ FAULTS = (
     _TORCHAO,
 )
 
-_PER_HEAD = {"quantization_config": {"kv_cache_scheme": {"strategy": "attn_head"}}}
 _SCALED = {
     **dict.fromkeys(["kv_stored", "kv_scaled"], frozenset("qkv")),
-    **{"kv_cache_dtype": "fp8_e4m3", "has_kv_scales": True, "head_size": 128},
+    **{"kv_cache_dtype": "fp8_e4m3", "has_kv_scales": True},
 }
 _KV_FAMILIES = (
     *("llama", "gemma", "gemma3", "glm4_moe", "olmo2", "qwen2", "qwen2_moe", "qwen3_moe"),
@@ -346,8 +345,6 @@ _KV_FAMILIES = (
 )
 # Between them, these checkpoints meet each fault that no scheme meets by itself.
 EXAMPLES: tuple[dict[str, Any], ...] = (
-    _PER_HEAD,
-    {**_PER_HEAD, "kv_cache_dtype": "fp8_e4m3"},
     {"model_type": "qwen2_5_vl", "kv_cache_dtype": "fp8_e5m2"},
     {"quantization_config": {"format": "mixed-precision"}},
     {"quant_method": "torchao"},
@@ -355,6 +352,5 @@ EXAMPLES: tuple[dict[str, Any], ...] = (
     {"quantization_config": {"quant_method": "compressed-tensors"}},
     {"has_mixed_experts": True},
     *({"quant_method": "modelopt", "is_tied": True, "model_type": x} for x in ("llama", "qwen3")),
-    {**_SCALED, "model_type": "phi3", "head_size": 96},
     *({**_SCALED, "model_type": family} for family in _KV_FAMILIES),
 )

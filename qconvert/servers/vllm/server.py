@@ -8,13 +8,10 @@ from qconvert.checkpoint.read import Checkpoint
 from qconvert.findings import Finding
 from qconvert.formats.schemes import ONLINE_BY_TENSOR, ONLINE_BY_TOKEN, Scheme
 from qconvert.models.layout import Layout
-from qconvert.servers.base import Evidence, Launch, Release, ServedModel
-from qconvert.servers.deployment import Deployment
+from qconvert.servers.base import Evidence, Launch, Release
 from qconvert.servers.interface import Server
 from qconvert.servers.vllm import config_keys, drafts, dtypes, loadable, modules
 from qconvert.servers.vllm.architectures.table import architecture_named
-from qconvert.servers.vllm.kv_faults import served_cache
-from qconvert.servers.vllm.kv_support import check_cache_support
 from qconvert.servers.vllm.launch import serve_command, tower_flags
 from qconvert.servers.vllm.versions import HAS_TRANSFORMERS_4
 from qconvert.servers.vllm.workarounds import spelled_for
@@ -47,12 +44,6 @@ class Vllm(Server):
     def takes_modelopt_cache(self, target: Target) -> bool:
         """A config that names its FP8 is refused before sm89, even if it ignores every layer."""
         return _MODELOPT_CACHE.holds(self.release) and target.is_in(f"ada hopper {BLACKWELL}")
-
-    def kv_cache(self, served: ServedModel) -> str:
-        return served_cache(served, self.release)
-
-    def check_cache(self, deployment: Deployment) -> Iterable[Finding]:
-        return check_cache_support(deployment)
 
     def dtype(self, config: Mapping[str, Any], target: Target | None, pools: bool = False) -> str:
         return dtypes.serving_dtype(config, target, pools)

@@ -1,8 +1,9 @@
 """vLLM's releases, kernels and faults."""
 
 from qconvert.servers.interface import Tables
+from qconvert.servers.vllm.attention_faults import CACHES
 from qconvert.servers.vllm.kernels import kernel_rows
 from qconvert.servers.vllm.known_faults import EXAMPLES, FAULTS
 from qconvert.servers.vllm.versions import RELEASES
 
-TABLES = Tables(RELEASES, kernel_rows, FAULTS, EXAMPLES)
+TABLES = Tables(RELEASES, kernel_rows, FAULTS, EXAMPLES, CACHES)

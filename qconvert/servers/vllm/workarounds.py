@@ -9,11 +9,12 @@ from qconvert.checkpoint.rope import with_old_rope
 from qconvert.findings import Finding
 from qconvert.models.layout import Layout
 from qconvert.servers.base import Release
+from qconvert.servers.cache_faults import Q_SCALE, cache_faults
 from qconvert.servers.deployment import Deployment
 from qconvert.servers.faults import matching_faults
 from qconvert.servers.served_model import served_model
 from qconvert.servers.vllm.kv_cache import KINDS
-from qconvert.servers.vllm.kv_faults import KV_FAULTS, Q_SCALE
+from qconvert.servers.vllm.kv_faults import KV_FAULTS
 from qconvert.servers.vllm.versions import MAY_HAVE_TRANSFORMERS_4, STRICT_ARGUMENTS
 
 
@@ -46,5 +47,5 @@ def _cache_faults(
     served = served_model(config, layout, {}, deployment.target, deployment.server, "fp8_e4m3")
     ours = replace(served, quant_method="compressed-tensors", quantization_config=None)
     on_members = (replace(ours, target=x.target).with_kv_scales(kinds) for x in deployment.members)
-    found = (pair for x in on_members for pair in matching_faults(x))
-    return [finding for fault, finding in found if fault in KV_FAULTS]
+    found = ((x, *pair) for x in on_members for pair in matching_faults(x))
+    return [finding for x, fault, finding in found if fault in (*KV_FAULTS, *cache_faults(x))]
