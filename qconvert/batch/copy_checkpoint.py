@@ -63,7 +63,7 @@ def _as_carried_out(plan: Plan, other: Checkpoint, record: Record) -> Plan:
     """With the cache and the mix that calibration chose."""
     if plan.kv_scales and record.options.kv_cache == "none":
         plan = with_16_bit_cache(plan)
-    if plan.is_mixed and (contents := check_static(other, "auto").contents):
+    if plan.is_mixed and (contents := check_static(other, "auto", plan.deployment.server).contents):
         moved = (x for x in plan.schemes if contents.schemes.get(x) != plan.schemes[x])
         if units := {plan.layout.linears[x].unit: contents.schemes.get(x) for x in moved}:
             plan = reassigned(plan, units)

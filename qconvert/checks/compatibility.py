@@ -22,7 +22,7 @@ from qconvert.servers.vllm.versions import DATED_FAMILIES
 from qconvert.targets.gpus import Target
 
 # With these codes, a warning is an error that could not be confirmed.
-_DOUBTS = ("server-fault", "shape-unsupported")
+_DOUBTS = ("server-fault", "shape-unsupported", "entries-misread")
 
 
 @dataclass(frozen=True)
@@ -75,6 +75,10 @@ def check_release(
     layout = candidate.contents.layout if candidate.contents else None
     yield from server_of(server).check_architecture(candidate.architectures, layout)
     yield from candidate.of_loader
+    if (contents := candidate.contents) and contents.declared and not contents.is_online:
+        yield from server_of(server).check_entries(
+            contents.layout, contents.declared, contents.schemes
+        )
 
 
 def check_target(candidate: Candidate, target: Target, server: Release, tp: int) -> list[Finding]:

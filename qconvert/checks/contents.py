@@ -6,14 +6,16 @@ from dataclasses import dataclass, replace
 from qconvert import rules
 from qconvert.checkpoint.quantization.base import Dialect
 from qconvert.checkpoint.quantization.compressed_tensors import COMPRESSED_TENSORS
-from qconvert.checkpoint.quantization.declared import UnknownFormat
+from qconvert.checkpoint.quantization.declared import Quantization, UnknownFormat
 from qconvert.checkpoint.quantization.dialects import common_view, read_declared
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.findings import QUANTIZE_AGAIN, Finding
 from qconvert.formats.schemes import FLOAT_DTYPES, Scheme
 from qconvert.models.layout import Layout
+from qconvert.servers.base import Release
+from qconvert.servers.interface import server_of
 from qconvert.servers.vllm.loader import read_layout, split_experts
-from qconvert.servers.vllm.modules import declared_schemes, needs_no_entry
+from qconvert.servers.vllm.versions import NEWEST
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,7 @@ class Contents:
     """`checkpoint` is a view in which each linear has its own tensors, and packed codes have the
     names and shapes of `common_view`. `unviewed` still has those codes as they are stored.
 
-    `schemes` holds the modules that the config quantizes, and that vLLM does not pass over.
+    `schemes` holds the modules that the config quantizes, and that `server` does not pass over.
     """
 
     checkpoint: Checkpoint
@@ -30,6 +32,8 @@ class Contents:
     kv_strategy: str | None
     dialect: Dialect = COMPRESSED_TENSORS
     unviewed: Checkpoint | None = None
+    server: Release = NEWEST
+    declared: Quantization | None = None
 
     @property
     def is_online(self) -> bool:
@@ -42,7 +46,7 @@ class Contents:
         return any(scheme.is_read_only for scheme in self.schemes.values())
 
 
-def read_contents(stored: Checkpoint) -> Contents:
+def read_contents(stored: Checkpoint, server: Release = NEWEST) -> Contents:
     """Raises InvalidConfig, UnknownFormat or UnsupportedLayout."""
     declared = read_declared(stored)
     declared.dialect.check_names(stored)
@@ -52,24 +56,26 @@ def read_contents(stored: Checkpoint) -> Contents:
     widths = {x.weights.bits for _, x in declared.targets if x.format.is_packed_in_words}
     checkpoint = common_view(split, declared.dialect, lambda _: min(widths, default=4))
     layout = read_layout(checkpoint)
-    by_config = declared_schemes(layout, declared)
+    by_config = server_of(server).module_schemes(layout, declared)
     if len(widths) > 1:  # it took a layout to tell which module has which
         bits = {k: x.weights.bits for k, x in by_config.items() if x.format.is_packed_in_words}
         checkpoint = common_view(split, declared.dialect, lambda x: bits.get(x) or min(widths))
         layout = read_layout(checkpoint)
-    schemes = without_passed_over(checkpoint, layout, by_config)
+    schemes = without_passed_over(checkpoint, layout, by_config, server)
     if layout.embeddings in schemes:
         raise UnknownFormat("its embeddings are quantized")
-    return Contents(checkpoint, layout, schemes, declared.kv_strategy, declared.dialect, split)
+    return Contents(
+        checkpoint, layout, schemes, declared.kv_strategy, declared.dialect, split, server, declared
+    )
 
 
 def without_passed_over(
-    checkpoint: Checkpoint, layout: Layout, schemes: dict[str, Scheme]
+    checkpoint: Checkpoint, layout: Layout, schemes: dict[str, Scheme], server: Release
 ) -> dict[str, Scheme]:
     return {
         module: scheme
         for module, scheme in schemes.items()
-        if not (is_plain(checkpoint, module) and needs_no_entry(layout, module))
+        if not (is_plain(checkpoint, module) and server_of(server).needs_no_entry(layout, module))
     }
 
 

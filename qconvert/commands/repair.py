@@ -70,7 +70,7 @@ def repair(options: RepairOptions) -> Report:
         inputs.append(original[0].location.root)
     check_output(folder, options.overwrite, stored.location.root, inputs)
 
-    state = read_state(stored)
+    state = read_state(stored, deployment.server)
     if original:
         check_same_model(*original, state.layout)
     if options.kv_cache == "fp8":

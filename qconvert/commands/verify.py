@@ -157,7 +157,7 @@ class _Subject:
 
     @cached_property
     def static(self) -> StaticResult:
-        return check_static(self.opened, self.options.kv_cache_dtype)
+        return check_static(self.opened, self.options.kv_cache_dtype, self.server)
 
     @cached_property
     def not_finite(self) -> list[Finding]:
@@ -327,7 +327,7 @@ def _check_files(
         faults = check_release(candidate, gpu, server)
         findings = [*check_target(candidate, gpu, server, report.tp), *faults]
         report.targets[name] = describe_support(findings)
-    report.findings += check_split(contents.layout, schemes, report.tp)
+    report.findings += check_split(contents.layout, schemes, report.tp, server)
     return contents
 
 
@@ -339,6 +339,7 @@ def _serve_command(subject: _Subject, report: Report, target: Target | None) -> 
     server_rules, layout = server_of(server), contents.layout if contents else None
     variables: list[str] = []
     flags = list(server_rules.tower_flags(layout, report.tp)) if layout else []
+    flags += server_rules.scheme_flags(contents.layout, contents.schemes) if contents else ()
     if target and contents:
         deployment = Deployment(target, server, report.tp, False)
         variables, flags = server_needs(contents.layout, contents.schemes, deployment)

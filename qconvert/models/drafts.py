@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import Any
 
 from qconvert.checkpoint.header import natural_order
+from qconvert.checkpoint.json_files import loosely
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.models.blueprint import Blocks, Blueprint, Modules, Renaming, UnsupportedLayout
 from qconvert.models.guess import count_of, guess_kind, lacking_tensors
@@ -19,6 +20,7 @@ from qconvert.models.sections import text_section
 AS_IT_IS = "serve it as it is, beside the quantized model that it drafts for"
 _TITLES = {"eagle": "EAGLE", "eagle3": "EAGLE-3", "dflash": "DFlash"}
 _BY_NAME = re.compile(r"medusa|speculator|mtp$|mtpmodel|nextn|draftmodel|dspark|_assistant$", re.I)
+_USUAL_TOKENS = 3
 _ONLY_LAYER = re.compile(r"^midlayer\.")
 
 
@@ -110,3 +112,19 @@ def _class_of(config: Mapping[str, Any], method: str) -> str:
         given = next(iter(config.get("architectures") or ()), "LlamaForCausalLM")
     mark = "DFlash" if method == "dflash" else method.capitalize()
     return given if given.startswith(mark) or given.endswith(mark) else mark + given
+
+
+def drafted_model(config: Mapping[str, Any]) -> str:
+    """The draft's target, for a command. Only the format of the speculators library names it."""
+    verifier = loosely(loosely(config, "speculators_config", dict), "verifier", dict)
+    target: str = loosely(verifier, "name_or_path", str)
+    return target if re.match(r"[\w/]", target) else "TARGET_MODEL"
+
+
+def drafted_tokens(config: Mapping[str, Any], method: str) -> int:
+    """How many it proposes at each step."""
+    listed = loosely(loosely(config, "speculators_config", dict), "proposal_methods", list)
+    block = loosely(config, "block_size", int)
+    usual = block - 1 if method == "dflash" and block > 1 else _USUAL_TOKENS
+    first = next((x for x in listed if isinstance(x, dict)), {})
+    return int(loosely(first, "speculative_tokens", int) or usual)

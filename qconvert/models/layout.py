@@ -111,6 +111,11 @@ class Layout:
         towers = (self.stacks[x.prefix] for x in self.blueprint.stacks if x.modality == "vision")
         return max(towers, key=lambda stack: stack.layers, default=None)
 
+    @property
+    def tower_sizes(self) -> tuple[int, ...]:
+        """Its hidden size, and the width of its MLP."""
+        return (self.tower.hidden, self.widths.get(TOWER_WIDTH, 0)) if self.tower else ()
+
     @cached_property
     def experts(self) -> int:
         """In one layer."""

@@ -1,31 +1,36 @@
 """Makes entries of `ignore` or `targets` match certain modules under all their names, and no other.
 
-A module has a name on disk, one in transformers, and one under which vLLM looks it up after it has
-renamed the entries.
+A module has a name on disk, one in transformers, and one under which a server looks it up after
+it has renamed the entries. vLLM's names are always among them, so that it serves what is written
+for another server too.
 """
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from qconvert.models.config_limits import MTP_COUNTS
 from qconvert.models.layout import Layout
-from qconvert.servers.vllm.architectures.names import Rule, numbered_as, pattern_of, renamed_entry
+from qconvert.servers.base import Release
+from qconvert.servers.interface import server_of
+from qconvert.servers.vllm.architectures.names import numbered_as, pattern_of, renamed_entry
 from qconvert.servers.vllm.architectures.table import LINEAR
 from qconvert.servers.vllm.modules import architecture_of, expert_names, is_table, served_module
+
+Renaming = Callable[[str], str]  # of an entry
 
 _MTP = "MTP layers"  # stands for all that vLLM builds of them
 _OF_EXPERT = re.compile(r"(.*experts)\.0\.\w+")
 
 
 class Name(NamedTuple):
-    """It is matched if `text` is, or else all its `parts`, once `mappers` have renamed entries."""
+    """It is matched if `text` is, or else all its `parts`, after the renaming of that `stage`."""
 
     text: str
-    mappers: int = 0
+    stage: int = 0
     parts: tuple[str, ...] = ()
 
 
@@ -34,10 +39,16 @@ class Names:
     """The first expert of a layer stands for them all."""
 
     by_module: dict[str, set[Name]]
-    mappers: Sequence[Sequence[Rule]]
+    stages: Sequence[Renaming]
+
+    def without_classes(self) -> "Names | None":
+        """The names that the target `Linear` does not cover, if there are any."""
+        spoiled = {at for at, rename in enumerate(self.stages) if spoils_patterns(rename)}
+        kept = {k: {x for x in each if x.stage in spoiled} for k, each in self.by_module.items()}
+        return Names(kept, self.stages) if spoiled else None
 
 
-def all_names(layout: Layout) -> Names:
+def all_names(layout: Layout, release: Release) -> Names:
     architecture = architecture_of(layout)
     mappers, found = architecture.config_renames, {}
     firsts = [x.name for group in layout.served_groups.values() for x in group]
@@ -55,7 +66,11 @@ def all_names(layout: Layout) -> Names:
             found[module] |= {Name(numbered_as(x, module), len(mappers)) for x in served.also}
     if any(map(layout.is_speculative, layout.other_matrices)):
         found[_MTP] = set(map(Name, _mtp_names(layout)))
-    return Names(found, mappers)
+    stages = [partial(renamed_entry, mappers=mappers[:x]) for x in range(len(mappers) + 1)]
+    server = server_of(release)
+    for module, texts in server.asked_texts(layout).items():
+        found.get(module, set()).update(Name(text, len(stages)) for text in texts)
+    return Names(found, [*stages, partial(server.renamed_entry, layout)])
 
 
 def _is_later_expert(module: str) -> bool:
@@ -99,28 +114,36 @@ def exact(entries: Sequence[str], modules: Iterable[str], names: Names) -> list[
     foreign = [name for name in others if name.text not in texts]
 
     def is_narrow(found: Sequence[str]) -> bool:
-        matcher = _Matcher(found, names.mappers)
+        matcher = _Matcher(found, names.stages)
         return not any(matcher.touches(name) for name in foreign)
 
     kept = list(entries) if is_narrow(entries) else [x for x in entries if is_narrow([x])]
-    matcher, missed = _Matcher(kept, names.mappers), defaultdict(set)
+    matcher, missed = _Matcher(kept, names.stages), defaultdict(set)
+    plain = set()
     for name in (x for x in meant if not matcher.covers(x)):
+        if spoils_patterns(rename := names.stages[name.stage]):
+            spellings = name.text, name.text.partition(".")[2]
+            plain.add(next((x for x in spellings if rename(x) == name.text), name.text))
+            continue
         text = found[1] if (found := _OF_EXPERT.fullmatch(name.text)) else name.text
         missed[pattern_of(text), bool(found)].add(text)
     for (pattern, is_experts), spelled in sorted(missed.items()):
         end = r"\..*" if is_experts else "$"
-        general = _entry([pattern], end, names.mappers)
-        kept.append(
-            general if is_narrow([general]) else _entry(sorted(spelled), end, names.mappers)
-        )
-    return kept
+        general = _entry([pattern], end, names.stages)
+        kept.append(general if is_narrow([general]) else _entry(sorted(spelled), end, names.stages))
+    return kept + sorted(plain)
 
 
-def _entry(patterns: Iterable[str], end: str, mappers: Sequence[Sequence[Rule]]) -> str:
+def spoils_patterns(rename: Renaming) -> bool:
+    """One that puts a prefix before every entry leaves no pattern and no class that matches."""
+    return not rename("re:").startswith("re:")
+
+
+def _entry(patterns: Iterable[str], end: str, stages: Sequence[Renaming]) -> str:
     """One that no mapper renames. Brackets hide a word from them."""
     body = "|".join(re.escape(x).replace(r"\#", r"\d+") for x in patterns)
     entry = f"re:({body}){end}"
-    if renamed_entry(entry, mappers) == entry:
+    if all(rename(entry) == entry for rename in stages if not spoils_patterns(rename)):
         return entry
     hidden = re.sub(r"(?<![\w\\])[A-Za-z]", r"[\g<0>]", body).replace(r"\.", "[.]")
     return f"re:({hidden}){end}"
@@ -129,24 +152,22 @@ def _entry(patterns: Iterable[str], end: str, mappers: Sequence[Sequence[Rule]])
 @dataclass(frozen=True)
 class _Matcher:
     entries: Sequence[str]
-    mappers: Sequence[Sequence[Rule]]
+    stages: Sequence[Renaming]
 
     def covers(self, name: Name) -> bool:
-        parts = [self._matches(part, name.mappers) for part in name.parts]
-        return self._matches(name.text, name.mappers) or (bool(parts) and all(parts))
+        parts = [self._matches(part, name.stage) for part in name.parts]
+        return self._matches(name.text, name.stage) or (bool(parts) and all(parts))
 
     def touches(self, name: Name) -> bool:
-        return any(self._matches(text, name.mappers) for text in (name.text, *name.parts))
+        return any(self._matches(text, name.stage) for text in (name.text, *name.parts))
 
-    def _matches(self, text: str, mappers: int) -> bool:
-        plain, pattern = self._renamed[mappers]
+    def _matches(self, text: str, stage: int) -> bool:
+        plain, pattern = self._renamed[stage]
         return text in plain or bool(pattern.match(text))
 
     @cached_property
     def _renamed(self) -> list[tuple[set[str], re.Pattern[str]]]:
-        """After each number of mappers: the plain entries, and one pattern for the rest."""
-        stages = [list(self.entries)]
-        for mapper in self.mappers:
-            stages.append([renamed_entry(entry, [mapper]) for entry in stages[-1]])
+        """At each stage: the plain entries, and one pattern for the rest."""
+        stages = [list(map(rename, self.entries)) for rename in self.stages]
         joined = ("|".join(f"(?:{x[3:]})" for x in stage if x[:3] == "re:") for stage in stages)
         return [(set(x), re.compile(y or "(?!)")) for x, y in zip(stages, joined, strict=True)]

@@ -13,10 +13,9 @@ from qconvert.planning.servability import check_servable
 from qconvert.planning.shapes import LARGEST_TP, can_split
 from qconvert.servers.deployment import Deployment
 from qconvert.servers.fleet import on_each_member
+from qconvert.servers.interface import server_of
 from qconvert.servers.support import native_schemes
-from qconvert.servers.vllm.launch import MEMORY_UTILIZATION
 
-_RESERVE_BYTES = 1 << 30  # activations and CUDA graphs
 _LEAST_CACHE_TOKENS = 2048
 _WIDTH = 4096  # whole groups in any scheme
 
@@ -78,9 +77,8 @@ def cache_tokens(layout: Layout, load: Load, deployment: Deployment) -> int | No
     """None where the card is not known."""
     if deployment.memory is None:
         return None
-    room = (
-        deployment.memory * MEMORY_UTILIZATION - _RESERVE_BYTES - load.on_each_rank(deployment.tp)
-    )
+    room = server_of(deployment.server).static_bytes(deployment.memory, deployment.tp)
+    room -= load.on_each_rank(deployment.tp)
     return max(0, int(room // cache_bytes_per_token(layout, deployment)))
 
 
@@ -105,7 +103,7 @@ def working_tp_sizes(
     return [
         choice.tp
         for choice in choices
-        if can_split(layout, choice.tp)
+        if can_split(layout, choice.tp, choice.server)
         and fits(layout, load, choice)
         and not any(has_error(check_servable(layout, schemes, x)) for x in choice.members)
     ]
@@ -134,7 +132,8 @@ def _check_card(
         yield rules.finding("memory-insufficient", deployment.target.name, message, fix)
     elif isinstance(context, int) and tokens < context:
         message = f"the cache has room for about {tokens:,} tokens, and the context is {context:,}"
-        fix = f"if vLLM refuses to start, serve with --max-model-len {tokens // 1024 * 1024}"
+        product, flag = deployment.server.product, server_of(deployment.server).context_flag
+        fix = f"if {product} refuses to start, serve with {flag} {tokens // 1024 * 1024}"
         yield rules.finding("memory-tight", deployment.target.name, message, fix)
 
 
@@ -147,7 +146,7 @@ def _choices_that_fit(
     native = (x for name, x in SCHEMES.items() if all(name in names for names in on_each))
     for choice in dict.fromkeys([scheme, *native]):
         for tp in range(deployment.tp, best):
-            if can_split(layout, tp) and fits(
+            if can_split(layout, tp, deployment.server) and fits(
                 layout, load.in_scheme(choice), replace(deployment, tp=tp)
             ):
                 best = tp

@@ -1,4 +1,4 @@
-"""The entries of `ignore` and `targets`, spelled so that vLLM and transformers both match them.
+"""The entries of `ignore` and `targets`, spelled so that servers and transformers match them.
 
 A dense text model has one spelling, so plain names do. Other models get patterns that start with
 a wildcard or a bracket, which few loaders' renamings touch. Either way, exact_entries.py then
@@ -16,6 +16,7 @@ from qconvert.models import roles
 from qconvert.models.layout import Layout, Linear, Stack
 from qconvert.models.names import is_mtp, is_within, split_block_name
 from qconvert.planning.exact_entries import all_names, exact, unlisted
+from qconvert.servers.base import Release
 from qconvert.servers.vllm.drafts import draft_entries
 from qconvert.servers.vllm.modules import is_table
 
@@ -25,7 +26,7 @@ _WRAPPER = re.compile(r"((model|language_model|text_model|vision_model)\.)*")
 
 
 def describe_quantization(
-    layout: Layout, schemes: Mapping[str, Scheme], main: Scheme, kv_cache: bool
+    layout: Layout, schemes: Mapping[str, Scheme], main: Scheme, kv_cache: bool, server: Release
 ) -> dict[str, Any]:
     """The `quantization_config`, derived from what is written. `main` takes all that is left."""
     modules = [*layout.linears, *layout.other_matrices]
@@ -40,15 +41,18 @@ def describe_quantization(
         by_scheme = {x: draft_entries(layout, members) for x, members in named.items()}
         by_scheme[main] = ["Linear"]
         return compressed_tensors.build(by_scheme, draft_entries(layout, plain), kv_cache)
-    names = all_names(layout)
+    names = all_names(layout, server)
     targets = {x: exact(_targets(layout, members), members, names) for x, members in named.items()}
     targets[main] = [*targets.pop(main, []), "Linear"]
+    if spoiling := names.without_classes():
+        members = (module for module, scheme in schemes.items() if scheme == main)
+        targets[main] = exact(targets[main], members, spoiling)
     ignore = exact(_entries(layout, plain), [*plain, *unlisted(layout, schemes, names)], names)
     described = compressed_tensors.build(targets, ignore, kv_cache)
     if _transformers_misreads_linears(layout, schemes) or _transformers_misreads_experts(
         layout, schemes, described
     ):
-        described |= compressed_tensors.STOPS_TRANSFORMERS
+        described |= compressed_tensors.stopping_transformers(server.product)
     return described
 
 

@@ -17,8 +17,8 @@ from qconvert.models.ranks import ranks_of
 from qconvert.models.sections import with_values
 from qconvert.planning.shapes import aligned_width, kernel_for, kernels_for, width_multiples
 from qconvert.servers.deployment import Deployment
+from qconvert.servers.interface import server_of
 from qconvert.servers.vllm.lora import fused_widths
-from qconvert.servers.vllm.modules import SIGLIP_MULTIPLE, is_siglip
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,8 @@ def plan_padding(
         )
 
     tensors = {name: widened(key, found) for name, key, found in along if found and key in widths}
-    return Padding(widths, tensors, fused.isdisjoint(widths)) if widths else None
+    fits_adapters = server_of(deployment.server).pads_adapters and fused.isdisjoint(widths)
+    return Padding(widths, tensors, fits_adapters) if widths else None
 
 
 def _widening(
@@ -121,9 +122,11 @@ def _widening(
             )
             faster = f"{kernel.name} is faster on multiples of {prefers} {where}"
             multiples.append((prefers * tp, False, faster))
-        if key == TOWER_WIDTH and is_siglip(layout):
-            why = f"vLLM quantizes SigLIP's MLP only in multiples of {SIGLIP_MULTIPLE}"
-            multiples.append((SIGLIP_MULTIPLE, True, why))
+        if key == TOWER_WIDTH:
+            product = deployment.server.product
+            multiple = server_of(deployment.server).tower_multiple(layout)
+            why = f"{product} quantizes SigLIP's MLP only in multiples of {multiple}"
+            multiples.append((multiple, True, why))
     unmet = [rule for rule in multiples if width % rule[0]]
     if not unmet:
         return None

@@ -172,13 +172,19 @@ def make_plan(
 
     padding, padded = pad()
     if substitutes := substitute(padded, schemes, deployment, unpadded):
-        schemes = _changed(layout, schemes, {unit: x[0] for unit, x in substitutes.items()})
+        others = {unit: x[0] for unit, x in substitutes.items()}
+        if not any(others.get(layout.linears[x].unit, scheme) for x in schemes):
+            message = f"no layer can be quantized: {next(iter(substitutes.values()))[1]}"
+            raise QconvertError(message, "serve the original model, or choose another --server")
+        schemes = _changed(layout, schemes, others)
         padding, padded = pad()
 
     main = scheme if scheme in schemes.values() else next(iter(schemes.values()), scheme)
     cast = plan_cast(source, layout, deployment.target, is_fp32(source, layout))
     config = cast.config(padding.padded_config(source.config) if padding else source.config)
-    config["quantization_config"] = describe_quantization(layout, schemes, main, deployment.fp8_kv)
+    config["quantization_config"] = describe_quantization(
+        layout, schemes, main, deployment.fp8_kv, deployment.server
+    )
     server = server_of(deployment.server)
     config = server.spelled(config)
     kinds = kv_scale_kinds(config, layout, deployment) if deployment.fp8_kv else ()
@@ -270,12 +276,12 @@ def _remarks(
         yield rules.finding("scheme-substituted", unit, message)
         if not other and unit.endswith(".experts"):
             message = f"{why}; so the experts, which are most of the model, stay in 16 bits"
-            fix = "choose a --target on which vLLM has a kernel for a scheme that loads"
+            fix = "choose a --target on which the server has a kernel for a scheme that loads"
             yield rules.finding("little-quantized", unit, message, fix, severity="warning")
     for module in layout.unknown_matrices():
         message = f"qconvert does not know what {module} is for, so it stays in 16 bits"
         yield rules.finding("layer-unknown", module, message)
-    if STOPS_TRANSFORMERS.keys() <= config["quantization_config"].keys():
+    if STOPS_TRANSFORMERS in config["quantization_config"]:
         what = "experts" if layout.experts else "layers"
         message = f"transformers 5 would load these {what} wrongly, so the config makes it refuse"
         yield rules.finding("vllm-only", what, message)

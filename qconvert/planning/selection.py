@@ -11,8 +11,7 @@ from qconvert.models import roles
 from qconvert.models.layout import Layout, Linear
 from qconvert.planning.shapes import kernels_for, misfit
 from qconvert.servers.deployment import Deployment
-from qconvert.servers.vllm.architectures.table import LINEAR
-from qconvert.servers.vllm.modules import is_always_16_bit, loads, served_module
+from qconvert.servers.interface import Server, server_of
 
 Substitutes = dict[str, tuple[Scheme | None, str]]
 
@@ -46,17 +45,17 @@ def substitute(
 
     fp8-block gives way to fp8-dynamic, which is as large and nearly as exact. A tower's layer may
     stay in 16 bits. One whose padding is `withheld` takes the smallest scheme that fits, and
-    one that vLLM cannot load takes any that it can. Anything else is left as it is, and so fails
-    the plan.
+    one that the server cannot load takes any that it can. Anything else is left as it is, and so
+    fails the plan.
     """
-    reasons = {}
+    server, product, reasons = server_of(deployment.server), deployment.server.product, {}
     for name, group in padded.served_groups.items():
         if scheme := schemes.get(group[0].name):
             found = misfit(group, scheme, deployment)
-            if _stays_16_bit(padded, group[0]):
-                reasons[group[0].unit] = f"vLLM builds {name} in 16 bits"
-            elif not all(loads(padded, x.name, scheme) for x in group):
-                reasons[group[0].unit] = f"vLLM cannot load {group[0].unit} in {scheme.name}"
+            if not server.can_quantize(padded, group[0].name):
+                reasons[group[0].unit] = f"{product} builds {name} in 16 bits"
+            elif not all(server.loads(padded, x.name, scheme) for x in group):
+                reasons[group[0].unit] = f"{product} cannot load {group[0].unit} in {scheme.name}"
             elif found and found.is_confirmed:
                 reasons[group[0].unit] = f"{name} {found.why}"
     substitutes: Substitutes = {}
@@ -65,7 +64,8 @@ def substitute(
         first = groups[0][0]
         own = schemes[first.name]
         others = [FP8_DYNAMIC] if own.weights.block else []
-        is_refused = _stays_16_bit(padded, first) or not _all_load(padded, groups, own)
+        is_asked = server.can_quantize(padded, first.name)
+        is_refused = not is_asked or not _all_load(server, padded, groups, own)
         others = [FP8_DYNAMIC, INT8] if is_refused else others
         if is_unpadded := first.width_key in withheld:
             weight_only = (x for x in SCHEMES.values() if x.weights == own.weights and not x.inputs)
@@ -75,43 +75,37 @@ def substitute(
             other
             for other in others
             if all(kernels_for(first, other, deployment))
-            and not _stays_16_bit(padded, first)
-            and _all_load(padded, groups, other)
+            and is_asked
+            and _all_load(server, padded, groups, other)
             and not any(misfit(group, other, deployment) for group in groups)
         )
         if (other := next(fitting, None)) or is_unpadded or is_refused or first.stack.is_tower:
             substitutes[unit] = other, why
-    return substitutes | _namesakes(padded, schemes, substitutes)
+    return substitutes | _namesakes(server, padded, schemes, substitutes)
 
 
-def _all_load(layout: Layout, groups: list[list[Linear]], scheme: Scheme) -> bool:
-    return all(loads(layout, x.name, scheme) for group in groups for x in group)
+def _all_load(server: Server, layout: Layout, groups: list[list[Linear]], scheme: Scheme) -> bool:
+    return all(server.loads(layout, x.name, scheme) for group in groups for x in group)
 
 
 def _namesakes(
-    layout: Layout, schemes: Mapping[str, Scheme], substitutes: Substitutes
+    server: Server, layout: Layout, schemes: Mapping[str, Scheme], substitutes: Substitutes
 ) -> Substitutes:
     """Some classes look several layers up under one name, so no config can tell them apart."""
+    product = server.release.product
     by_name: dict[str, dict[str, Scheme | None]] = defaultdict(dict)
     for first, *_ in layout.served_groups.values():
-        if first.expert is None and (served := served_module(layout, first.name)).is_seen:
+        if first.expert is None and (name := server.asked_name(layout, first.name)) is not None:
             own = (
                 substitutes[first.unit][0] if first.unit in substitutes else schemes.get(first.name)
             )
-            by_name[served.name][first.unit] = own
+            by_name[name][first.unit] = own
     return {
-        unit: (None, f"vLLM cannot tell {unit} from a layer that is stored otherwise")
+        unit: (None, f"{product} cannot tell {unit} from a layer that is stored otherwise")
         for units in by_name.values()
         for unit, scheme in units.items()
         if scheme and len(set(units.values())) > 1
     }
-
-
-def _stays_16_bit(layout: Layout, linear: Linear) -> bool:
-    """So does a class that the target `Linear` does not match, and a layer of uncertain name."""
-    served = served_module(layout, linear.name) if linear.expert is None else None
-    is_special = served is not None and (served.kind != LINEAR or bool(served.also))
-    return is_special or is_always_16_bit(layout, linear.name)
 
 
 def resolve_ignore(layout: Layout, patterns: Sequence[str]) -> dict[str, list[str]]:

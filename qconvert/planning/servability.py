@@ -33,7 +33,7 @@ def check_servable(
             if (scheme, finding.code) not in reported:
                 reported.add((scheme, finding.code))
                 yield finding
-    split = list(check_split(layout, schemes, deployment.tp))
+    split = list(check_split(layout, schemes, deployment.tp, deployment.server))
     yield from split
     if not has_error(split):
         yield from check_shapes(layout, schemes, deployment)
@@ -76,8 +76,9 @@ def server_needs(
 ) -> tuple[list[str], list[str]]:
     """The environment variables and the flags that the server must be started with."""
     kernels = [kernel for use in _uses(layout, schemes) if (kernel := deployment.kernel(*use))]
-    for_tower = server_of(deployment.server).tower_flags(layout, deployment.tp)
-    flags = (*dict.fromkeys(x.server_flags for x in kernels), for_tower)
+    server = server_of(deployment.server)
+    for_model = server.tower_flags(layout, deployment.tp) + server.scheme_flags(layout, schemes)
+    flags = (*dict.fromkeys(x.server_flags for x in kernels), for_model)
     variables = dict.fromkeys(setting for kernel in kernels for setting in kernel.server_env)
     return list(variables), [word for words in flags for word in words]
 

@@ -10,12 +10,11 @@ from qconvert.formats.schemes import Scheme
 from qconvert.models import roles
 from qconvert.models.layout import TOWER_WIDTH, Layout, Linear
 from qconvert.models.ranks import RankMatrix, head_counts, heads_divide, rank_matrix, ranks_of
-from qconvert.servers.base import ServingKernel
+from qconvert.servers.base import Release, ServingKernel
 from qconvert.servers.deployment import Deployment
+from qconvert.servers.interface import server_of
 from qconvert.servers.vllm.kernels import REFINED_BLOCK, has_refined_blocks
-from qconvert.servers.vllm.launch import tower_flags
 from qconvert.servers.vllm.lora import fused_widths
-from qconvert.servers.vllm.modules import SIGLIP_MULTIPLE, breaks_siglip_rule
 
 LARGEST_TP = 64
 
@@ -48,22 +47,27 @@ def width_multiples(scheme: Scheme, kernel: ServingKernel) -> tuple[int, int]:
     return needs, math.lcm(needs, kernel.prefers)
 
 
-def can_split(layout: Layout, tp: int) -> bool:
+def can_split(layout: Layout, tp: int, server: Release) -> bool:
     """What no padding changes."""
     tower_divides = layout.tower is None or layout.tower.heads % tp == 0
-    return heads_divide(layout, tp) and (tower_divides or bool(tower_flags(layout, tp)))
+    return heads_divide(layout, tp) and (
+        tower_divides or bool(server_of(server).tower_flags(layout, tp))
+    )
 
 
-def check_split(layout: Layout, schemes: Mapping[str, Scheme], tp: int) -> Iterator[Finding]:
+def check_split(
+    layout: Layout, schemes: Mapping[str, Scheme], tp: int, server: Release
+) -> Iterator[Finding]:
     """What forbids this tp on every target."""
     pad = f"quantize or repair with --tp {tp}, which pads the MLP"
-    if not can_split(layout, tp):
-        yield _indivisible_heads(layout, tp)
+    if not can_split(layout, tp, server):
+        yield _indivisible_heads(layout, tp, server)
         return
-    if layout.tower and tower_flags(layout, tp):
+    if layout.tower and (flags := server_of(server).tower_flags(layout, tp)):
         message = f"the tower's {layout.tower.heads} heads cannot be split over {tp} ranks"
-        yield rules.finding("tower-unsplit", "vision_config", message)
-    uneven = False
+        fix = f"start {server.product} with `{' '.join(flags)}`"
+        yield rules.finding("tower-unsplit", "vision_config", message, fix)
+    uneven, is_odd_tower = False, server_of(server).breaks_tower_multiple(layout)
     for key, width in layout.widths.items():
         stack = layout.tower if key == TOWER_WIDTH and layout.tower else layout.decoder
         if width % ranks_of(stack, tp):
@@ -81,12 +85,12 @@ def check_split(layout: Layout, schemes: Mapping[str, Scheme], tp: int) -> Itera
             if why := _cut_scale_group(group, scheme, tp):
                 fix = pad if _can_pad(layout, group[0], scheme) else _without_padding(scheme)
                 yield rules.finding("shape-unsupported", name, f"{name} {why}", fix)
-            elif group[0].role.group == roles.TOWER_MLP and breaks_siglip_rule(layout):
-                yield _siglip_finding(layout, name)
+            elif group[0].role.group == roles.TOWER_MLP and is_odd_tower:
+                yield _siglip_finding(layout, name, server)
 
 
-def _indivisible_heads(layout: Layout, tp: int) -> Finding:
-    sizes = [str(size) for size in range(1, LARGEST_TP + 1) if can_split(layout, size)]
+def _indivisible_heads(layout: Layout, tp: int, server: Release) -> Finding:
+    sizes = [str(size) for size in range(1, LARGEST_TP + 1) if can_split(layout, size, server)]
     heads = f"{layout.decoder.heads} attention heads and {layout.decoder.kv_heads} KV heads"
     key = next((key for key, count in head_counts(layout).items() if count % tp), None)
     if key and key != "num_attention_heads":
@@ -97,11 +101,10 @@ def _indivisible_heads(layout: Layout, tp: int) -> Finding:
     return rules.finding("tp-indivisible", key or "num_attention_heads", message, fix)
 
 
-def _siglip_finding(layout: Layout, name: str) -> Finding:
-    assert layout.tower
+def _siglip_finding(layout: Layout, name: str, server: Release) -> Finding:
     message = (
-        f"{name} is quantized, but vLLM builds SigLIP's MLP in 16 bits unless its sizes "
-        f"({layout.tower.hidden}, {layout.widths[TOWER_WIDTH]}) divide by {SIGLIP_MULTIPLE}"
+        f"{name} is quantized, but {server.product} builds SigLIP's MLP in 16 bits unless its "
+        f"sizes {layout.tower_sizes} divide by {server_of(server).tower_multiple(layout)}"
     )
     fix = "run `qconvert repair`, which pads it"
     return rules.finding("shape-unsupported", name, message, fix)

@@ -12,8 +12,8 @@ from qconvert.models.completeness import check_complete
 from qconvert.models.layout import Layout
 from qconvert.models.sections import has_vision
 from qconvert.repairs.state import RepairState
+from qconvert.servers.interface import server_of
 from qconvert.servers.vllm.loader import read_layout
-from qconvert.servers.vllm.modules import is_always_16_bit
 
 
 def is_tower_faulty(state: RepairState, reference: Checkpoint) -> bool:
@@ -28,7 +28,7 @@ def is_tower_faulty(state: RepairState, reference: Checkpoint) -> bool:
     outer = [x for x in state.schemes if layout.is_multimodal(x) and x not in layout.linears]
     outer = [x for x in outer if not layout.in_copied_tower(x)]
     is_lost = any(not name.endswith("position_ids") for name in wanted - held)
-    if is_lost or any(is_always_16_bit(layout, module) for module in outer):
+    if is_lost or any(server_of(state.server).is_always_16_bit(layout, module) for module in outer):
         return True
     faults = [x.where for x in check_complete(checkpoint, state.layout)]
     places = (*faults, *state.bad_tensors())

@@ -152,7 +152,7 @@ def _write_tensors(checkpoint: Checkpoint, layout: Layout, work: Work) -> None:
 def repaired_config(state: RepairState) -> dict[str, Any]:
     """The quantization config is written anew, from what the files now hold."""
     described = describe_quantization(
-        state.layout, state.schemes, state.main_scheme, bool(state.kv_strategy)
+        state.layout, state.schemes, state.main_scheme, bool(state.kv_strategy), state.server
     )
     if state.kv_strategy:
         described["kv_cache_scheme"]["strategy"] = state.kv_strategy

@@ -20,8 +20,9 @@ from qconvert.formats.schemes import SCHEMES, Scheme, TensorSpec
 from qconvert.models.blueprint import UnsupportedLayout
 from qconvert.models.layout import Layout
 from qconvert.repairs import tensor_forms
+from qconvert.servers.base import Release
+from qconvert.servers.interface import server_of
 from qconvert.servers.vllm.loader import read_layout, split_experts
-from qconvert.servers.vllm.modules import declared_schemes, needs_no_entry
 
 _FOREIGN_SUFFIXES = (".input_scale", "_scale_inv", ".weight_scale_2", ".weight_shape")
 
@@ -37,13 +38,16 @@ class RepairState:
     layout: Layout
     schemes: dict[str, Scheme]
     kv_strategy: str | None
+    server: Release
     not_finite: dict[str, Finding] = field(default_factory=dict)
     changed: list[str] = field(default_factory=list)
     left: list[str] = field(default_factory=list)
 
     @property
     def contents(self) -> Contents:
-        return Contents(self.checkpoint, self.layout, self.schemes, self.kv_strategy)
+        return Contents(
+            self.checkpoint, self.layout, self.schemes, self.kv_strategy, server=self.server
+        )
 
     @property
     def main_scheme(self) -> Scheme:
@@ -75,7 +79,7 @@ def counted(names: Collection[str]) -> str:
     return next(iter(names)) + (f" and {len(names) - 1} more" if len(names) > 1 else "")
 
 
-def read_state(stored: Checkpoint) -> RepairState:
+def read_state(stored: Checkpoint, server: Release) -> RepairState:
     checkpoint, new_names = tensor_forms.unwrap(stored)
     try:
         _refuse_read_only(stored)
@@ -83,7 +87,7 @@ def read_state(stored: Checkpoint) -> RepairState:
         checkpoint = checkpoint.with_tensors(scales := tensor_forms.flat_scales(checkpoint))
         checkpoint = split_experts(checkpoint)
         layout = read_layout(checkpoint)
-        declared, by_config = _declared(checkpoint, layout)
+        declared, by_config = _declared(checkpoint, layout, server)
     except (UnknownFormat, UnsupportedLayout) as error:
         raise QconvertError(
             f"qconvert cannot repair {stored.name}: {error}",
@@ -95,13 +99,16 @@ def read_state(stored: Checkpoint) -> RepairState:
     if not schemes:
         raise QconvertError(f"{stored.name} holds no quantized layer", "use `qconvert quantize`")
     not_finite = {new_names.get(x.where, x.where): x for x in check_weights(stored)}
-    state = RepairState(checkpoint, layout, schemes, declared.kv_strategy, not_finite)
+    state = RepairState(checkpoint, layout, schemes, declared.kv_strategy, server, not_finite)
     state.note("took the extra prefix off the names", new_names)
     state.note("stored codes that had been cast to 16 bits as codes again", codes)
     state.note("stored the scales of rows as a column", scales)
-    listed = [x for x in modules if x in schemes or not needs_no_entry(layout, x)]
+    listed = [x for x in modules if x in schemes or not server_of(server).needs_no_entry(layout, x)]
     wrong = [x for x in listed if schemes.get(x) != by_config.get(x)]
-    state.note("made `ignore` and `targets` agree with the files", wrong)
+    misread = (x.where for x in server_of(server).check_entries(layout, declared, schemes))
+    state.note(
+        "made `ignore` and `targets` agree with the files", dict.fromkeys([*wrong, *misread])
+    )
     return state
 
 
@@ -116,10 +123,12 @@ def _refuse_read_only(stored: Checkpoint) -> None:
         raise UnknownFormat(f"it is {scheme.name}, which qconvert verifies but does not write")
 
 
-def _declared(checkpoint: Checkpoint, layout: Layout) -> tuple[Quantization, dict[str, Scheme]]:
+def _declared(
+    checkpoint: Checkpoint, layout: Layout, server: Release
+) -> tuple[Quantization, dict[str, Scheme]]:
     try:
         declared = parse(checkpoint.config)
-        return declared, declared_schemes(layout, declared)
+        return declared, server_of(server).module_schemes(layout, declared)
     except InvalidConfig:  # it is written anew
         return parse({}), {}
 

@@ -28,17 +28,20 @@ from qconvert.planning.served_types import is_fp32, plan_cast
 from qconvert.repairs.state import RepairState, derived
 from qconvert.runtime.weights import load_weight
 from qconvert.servers.deployment import Deployment
-from qconvert.servers.vllm.modules import is_always_16_bit
+from qconvert.servers.interface import server_of
 from qconvert.targets.gpus import Target
 
 
 def decode_unservable(state: RepairState, broken: Collection[str]) -> None:
-    """vLLM builds some layers in 16 bits whatever the config says. SigLIP's MLP is padded."""
-    layout, schemes = state.layout, state.schemes
-    is_paddable = {x.name for x in layout.linears.values() if x.role.group == roles.TOWER_MLP}
+    """A server builds some layers in 16 bits whatever the config says. SigLIP's MLP is padded."""
+    layout, schemes, server = state.layout, state.schemes, server_of(state.server)
+    in_mlp = {x.name for x in layout.linears.values() if x.role.group == roles.TOWER_MLP}
+    is_paddable = in_mlp if server.breaks_tower_multiple(layout) else set()
     candidates = (x for x in schemes if x not in is_paddable and x not in broken)
     modules = [
-        module for module in candidates if is_always_16_bit(layout, module, only_if_sure=True)
+        module
+        for module in candidates
+        if server.is_always_16_bit(layout, module, only_if_sure=True)
     ]
     source, added, removed = state.checkpoint, {}, []
     for module in modules:
@@ -47,7 +50,7 @@ def decode_unservable(state: RepairState, broken: Collection[str]) -> None:
         added[f"{module}.weight"] = derived(TensorSpec("BF16", layout.shape_of(module)), compute)
         removed += [f"{module}.{suffix}" for suffix in suffixes_of(scheme)]
     state.change(added, removed)
-    state.note("decoded what vLLM cannot take quantized", modules)
+    state.note(f"decoded what {state.server.product} cannot take quantized", modules)
 
 
 def unify_schemes(state: RepairState, broken: Collection[str]) -> bool:

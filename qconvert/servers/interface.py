@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 if TYPE_CHECKING:
     from qconvert.checkpoint.quantization.declared import Quantization
@@ -50,9 +50,53 @@ class Server(ABC):
 
     release: Release
 
+    context_flag: ClassVar[str]  # limits the length of a sequence
+    pads_adapters: ClassVar[bool]  # whether a LoRA adapter may be narrower than its matrix
+
     @abstractmethod
     def module_schemes(self, layout: Layout, declared: Quantization) -> dict[str, Scheme]:
         """The stored modules that the config quantizes, matched as this server matches them."""
+
+    def check_entries(
+        self, layout: Layout, declared: Quantization, schemes: Mapping[str, Scheme]
+    ) -> Iterable[Finding]:
+        """Where its matching stops it, or gives a module another scheme than the stored one."""
+        return ()
+
+    @abstractmethod
+    def asked_name(self, layout: Layout, module: str) -> str | None:
+        """The name under which it was seen to look a module up in the config. Not of experts."""
+
+    def asked_texts(self, layout: Layout) -> Mapping[str, Iterable[str]]:
+        """By stored module, the names that an entry must match, beyond those of the layout."""
+        return {}
+
+    def renamed_entry(self, layout: Layout, entry: str) -> str:
+        """An entry as it is tried on the `asked_texts`."""
+        return entry
+
+    @abstractmethod
+    def is_always_16_bit(self, layout: Layout, module: str, only_if_sure: bool = False) -> bool:
+        """Whether it builds the module without asking the config."""
+
+    @abstractmethod
+    def needs_no_entry(self, layout: Layout, module: str) -> bool:
+        """Whether a 16-bit module may be absent from `ignore`."""
+
+    def can_quantize(self, layout: Layout, module: str) -> bool:
+        """Whether a config of qconvert's can give the module a scheme."""
+        return not self.is_always_16_bit(layout, module)
+
+    def loads(self, layout: Layout, module: str, scheme: Scheme) -> bool:
+        """False if it was seen to refuse the module in this scheme, or to load it wrongly."""
+        return True
+
+    def tower_multiple(self, layout: Layout) -> int:
+        """It builds the tower's MLP in 16 bits unless both its sizes divide by this."""
+        return 1
+
+    def breaks_tower_multiple(self, layout: Layout) -> bool:
+        return any(size % self.tower_multiple(layout) for size in layout.tower_sizes)
 
     @abstractmethod
     def online_scheme(self, target: Target | None, experts: bool) -> Scheme:
@@ -115,6 +159,14 @@ class Server(ABC):
     @abstractmethod
     def tower_flags(self, layout: Layout, tp: int) -> tuple[str, ...]:
         """Those that put a whole tower on each rank, if it cannot be split and they exist."""
+
+    def scheme_flags(self, layout: Layout, schemes: Mapping[str, Scheme]) -> tuple[str, ...]:
+        """Those without which it cannot serve this mix of schemes."""
+        return ()
+
+    @abstractmethod
+    def static_bytes(self, memory: int, tp: int) -> float:
+        """How much of a card's memory it gives to weights and cache by default."""
 
     @abstractmethod
     def serve_command(self, launch: Launch) -> str: ...

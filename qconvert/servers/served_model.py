@@ -90,4 +90,5 @@ def check_planned(
     served = served_model(config, layout, schemes, deployment.target, deployment.server, cache)
     yield from check_faults(served.with_kv_scales(kv_kinds))
     yield from server.check_architecture(layout.architectures, layout)
+    yield from server.check_entries(layout, parse(config), schemes)
     yield from server.check_loader(layout, schemes, bool(kv_kinds))

@@ -31,10 +31,8 @@ ARGUMENT_KEYS = {
 }
 
 # transformers takes a config nested under this key for the real one, and raises an error that
-# quotes the sentence. vLLM and compressed-tensors pass over the key.
-STOPS_TRANSFORMERS = {
-    "quantization_config": {"config_groups": "only vLLM loads these experts rightly"}
-}
+# quotes its text. Servers and compressed-tensors pass over the key.
+STOPS_TRANSFORMERS = "quantization_config"
 
 _LARGEST_GROUP = 1 << 20  # no matrix is as wide
 _GROUPED = ("group", "tensor_group")
@@ -118,6 +116,10 @@ class CompressedTensors(Dialect):
 
 
 COMPRESSED_TENSORS = CompressedTensors()
+
+
+def stopping_transformers(server: str) -> dict[str, Any]:
+    return {STOPS_TRANSFORMERS: {"config_groups": f"only {server} loads these experts rightly"}}
 
 
 def stored_tensors(scheme: Scheme, weight: QuantizedWeight) -> dict[str, Tensor]:

@@ -1,4 +1,4 @@
-"""ModelOpt writes its config twice. vLLM reads config.json, and other servers the other file."""
+"""ModelOpt writes its config twice. vLLM and SGLang read config.json, others the other file."""
 
 from collections.abc import Iterator
 
@@ -7,12 +7,12 @@ from qconvert.checkpoint.quantization.declared import InvalidConfig, UnknownForm
 from qconvert.checkpoint.quantization.dialects import parse_raw
 from qconvert.checks.contents import Contents, without_passed_over
 from qconvert.findings import Finding
-from qconvert.servers.vllm.modules import declared_schemes
+from qconvert.servers.interface import server_of
 
 
 def check_second_config(contents: Contents) -> Iterator[Finding]:
     if (file := contents.dialect.config_file) and (difference := _difference(contents)):
-        message = f"vLLM follows config.json, but {file} {difference}"
+        message = f"{contents.server.product} follows config.json, but {file} {difference}"
         yield rules.finding("quantization-configs-differ", file, message)
 
 
@@ -24,8 +24,8 @@ def _difference(contents: Contents) -> str | None:
         declared = parse_raw(raw)
     except (InvalidConfig, UnknownFormat) as error:
         return f"does not say the same: {error}"
-    by_file = declared_schemes(layout, declared)
-    schemes = without_passed_over(checkpoint, layout, by_file)
+    by_file = server_of(contents.server).module_schemes(layout, declared)
+    schemes = without_passed_over(checkpoint, layout, by_file, contents.server)
     for module in (*layout.linears, *layout.other_matrices):
         if (scheme := schemes.get(module)) != contents.schemes.get(module):
             return f"makes {module} {scheme.name if scheme else '16-bit'}"

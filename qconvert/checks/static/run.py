@@ -23,6 +23,8 @@ from qconvert.models.blueprint import UnsupportedLayout
 from qconvert.models.completeness import check_complete, check_guessed
 from qconvert.models.config_limits import check_limits
 from qconvert.models.lookup import InvalidModel
+from qconvert.servers.base import Release
+from qconvert.servers.vllm.versions import NEWEST
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,9 @@ class StaticResult:
     files: SideFiles
 
 
-def check_static(checkpoint: Checkpoint, kv_cache_dtype: str) -> StaticResult:
+def check_static(
+    checkpoint: Checkpoint, kv_cache_dtype: str, server: Release = NEWEST
+) -> StaticResult:
     files = read_side_files(checkpoint)
     findings = [*check_shards(checkpoint), *check_files(files), *check_generation_file(files)]
     if not checkpoint.config.keys() & {"model_type", "speculators_config"}:
@@ -45,7 +49,7 @@ def check_static(checkpoint: Checkpoint, kv_cache_dtype: str) -> StaticResult:
     findings += [*check_inventory(checkpoint), *check_new_keys(checkpoint.config)]
     findings += [*check_wrappers(checkpoint), *check_scales(checkpoint)]
     try:
-        contents = read_contents(checkpoint)
+        contents = read_contents(checkpoint, server)
     except (InvalidConfig, UnknownFormat, UnsupportedLayout) as error:
         code, what = "format-unknown", "qconvert cannot run this checkpoint"
         if isinstance(error, InvalidConfig):

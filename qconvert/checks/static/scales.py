@@ -94,7 +94,7 @@ def _erases_codes(checkpoint: Checkpoint, name: str, is_zero: np.ndarray) -> np.
 
 
 def check_fused_scales(contents: Contents) -> Iterator[Finding]:
-    """vLLM keeps one global or input scale of a fused matrix, and rescales nothing."""
+    """A server keeps one global or input scale of a fused matrix, and rescales nothing."""
     for fused, group in contents.layout.fused_groups.items():
         if len(group) == 1 or not (scheme := contents.schemes.get(group[0].name)):
             continue
@@ -104,10 +104,12 @@ def check_fused_scales(contents: Contents) -> Iterator[Finding]:
             names = [f"{linear.name}.{suffix}" for linear in group]
             scales = {name: read_floats(contents.checkpoint, name).item() for name in names}
             if max(scales.values()) != min(scales.values()):
-                yield _mismatch(fused, group[0], scheme, scales)
+                yield _mismatch(fused, group[0], scheme, scales, contents.server.product)
 
 
-def _mismatch(fused: str, first: Linear, scheme: Scheme, scales: dict[str, float]) -> Finding:
+def _mismatch(
+    fused: str, first: Linear, scheme: Scheme, scales: dict[str, float], server: str
+) -> Finding:
     names = list(scales)
     is_weight = ".weight_" in names[0]
     kept = max(names, key=scales.__getitem__)
@@ -117,14 +119,14 @@ def _mismatch(fused: str, first: Linear, scheme: Scheme, scales: dict[str, float
         kept = max(names)  # the last to be loaded
     ratios = {name: max(x / scales[kept], scales[kept] / x) for name, x in scales.items()}
     odd = max(names, key=ratios.__getitem__)
-    # Name the one that stands alone, even where vLLM follows it.
+    # Name the one that stands alone, even where the server follows it.
     is_outvoted = len(names) > 2 and sum(x == ratios[odd] for x in ratios.values()) > 1
     is_wider = scales[kept] > scales[odd] and "global" not in kept
     effect = f"{'widens' if is_wider else 'narrows'} the input's range"
     return rules.finding(
         "fused-scale-mismatch",
         kept if is_outvoted else odd,
-        f"{odd} differs {ratios[odd]:.4g} times from {kept}; vLLM uses that one for all of "
+        f"{odd} differs {ratios[odd]:.4g} times from {kept}; {server} uses that one for all of "
         f"{fused}, which {'misscales these weights' if is_weight else effect}",
         severity="error" if is_weight and ratios[odd] > thresholds.FUSED_SCALE_RATIO else "warning",
     )

@@ -1,4 +1,4 @@
-"""The quantization config against the stored tensors, both ways. vLLM checks neither."""
+"""The quantization config against the stored tensors, both ways. Servers check neither."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -16,7 +16,7 @@ from qconvert.findings import Finding
 from qconvert.formats.schemes import DTYPE_BYTES, FLOAT_DTYPES, Scheme, TensorSpec
 from qconvert.models import roles
 from qconvert.models.completeness import wrong_shape
-from qconvert.servers.vllm.modules import breaks_siglip_rule, is_always_16_bit
+from qconvert.servers.interface import server_of
 
 # A loader casts these as it copies them, so the type that their writer chose is not the only one.
 _OTHER_TYPES = {
@@ -66,10 +66,13 @@ def _check_choice(module: str, contents: Contents) -> Iterator[Finding]:
     group = linear.role.group if linear else None
     if is_plain(contents.checkpoint, module) or (linear and linear.expert):
         return
+    server, product = server_of(contents.server), contents.server.product
     # SigLIP's MLP has a finding of its own, since padding cures it.
-    is_for_its_size = group == roles.TOWER_MLP and breaks_siglip_rule(contents.layout)
-    if is_always_16_bit(contents.layout, module, only_if_sure=True) and not is_for_its_size:
-        message = f"{module} is quantized, but vLLM builds it in 16 bits whatever the config says"
+    is_for_its_size = group == roles.TOWER_MLP and server.breaks_tower_multiple(contents.layout)
+    if server.is_always_16_bit(contents.layout, module, only_if_sure=True) and not is_for_its_size:
+        message = (
+            f"{module} is quantized, but {product} builds it in 16 bits whatever the config says"
+        )
         yield rules.finding("layer-not-quantizable", module, message)
     elif group == roles.GATES:
         message = f"{module} is quantized; a router or gate decides much with very few weights"
@@ -118,7 +121,7 @@ def _compare(
     suffix = name.rpartition(".")[2]
     types = FLOAT_DTYPES if expected.dtype == "F32" else (expected.dtype,)
     if found is None and "_scale" in suffix:
-        message = f"{name} is missing; vLLM starts without a word and uses uninitialised memory"
+        message = f"{name} is missing; a server starts without a word and uses uninitialised memory"
         yield rules.finding("scale-missing", name, message)
     elif found is None:
         yield rules.finding("tensor-missing", name, f"{scheme.name} needs {name}")
@@ -136,7 +139,7 @@ def _check_fused_schemes(contents: Contents) -> Iterator[Finding]:
     for name, schemes in units.items():
         if len(set(schemes.values())) > 1:
             parts = ", ".join(f"{x} is {s.name if s else '16-bit'}" for x, s in schemes.items())
-            message = f"vLLM gives these one scheme, but {parts}"
+            message = f"{contents.server.product} gives these one scheme, but {parts}"
             yield rules.finding("fused-scheme-mismatch", name, message)
 
 

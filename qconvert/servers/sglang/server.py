@@ -10,14 +10,38 @@ from qconvert.formats.schemes import ONLINE_BY_CHANNEL, ONLINE_BY_TENSOR, Scheme
 from qconvert.models.layout import Layout
 from qconvert.servers.base import Evidence, Launch
 from qconvert.servers.interface import Server
-from qconvert.servers.sglang.launch import serve_command
-from qconvert.servers.vllm import dtypes, modules
+from qconvert.servers.sglang import dtypes, entries, modules
+from qconvert.servers.sglang.launch import scheme_flags, serve_command, static_bytes, tower_flags
 from qconvert.targets.gpus import NVIDIA, Target
 
 
 class Sglang(Server):
+    context_flag, pads_adapters = "--context-length", False
+
     def module_schemes(self, layout: Layout, declared: Quantization) -> dict[str, Scheme]:
-        return modules.declared_schemes(layout, declared)
+        return entries.declared_schemes(layout, declared, self.release)
+
+    def check_entries(
+        self, layout: Layout, declared: Quantization, schemes: Mapping[str, Scheme]
+    ) -> Iterable[Finding]:
+        return entries.check_entries(layout, declared, schemes, self.release)
+
+    def asked_name(self, layout: Layout, module: str) -> str | None:
+        lookup = modules.lookup_of(layout, module)
+        return lookup.name if lookup and lookup.is_seen else None
+
+    def asked_texts(self, layout: Layout) -> Mapping[str, Iterable[str]]:
+        lookups = ((x, modules.lookup_of(layout, x)) for x in modules.leading_modules(layout))
+        return {module: lookup.texts for module, lookup in lookups if lookup}
+
+    def renamed_entry(self, layout: Layout, entry: str) -> str:
+        return modules.renamed_entry(layout, entry) or ""
+
+    def is_always_16_bit(self, layout: Layout, module: str, only_if_sure: bool = False) -> bool:
+        return entries.is_always_16_bit(layout, module, self.release, only_if_sure)
+
+    def needs_no_entry(self, layout: Layout, module: str) -> bool:
+        return entries.needs_no_entry(layout, module)
 
     def online_scheme(self, target: Target | None, experts: bool) -> Scheme:
         """Its CUTLASS and Marlin kernels want a scale for each row (layers/quantization/fp8.py)."""
@@ -25,12 +49,12 @@ class Sglang(Server):
         return ONLINE_BY_CHANNEL if is_by_channel else ONLINE_BY_TENSOR
 
     def dtype(self, config: Mapping[str, Any], target: Target | None, pools: bool = False) -> str:
-        return dtypes.serving_dtype(config, target, pools)
+        return dtypes.serving_dtype(config, target)
 
     def check_dtype(
         self, config: Mapping[str, Any], target: Target | None, dtype: str, is_quantized: bool
     ) -> Iterable[Finding]:
-        return dtypes.check_dtype(config, target, dtype, is_quantized)
+        return dtypes.check_dtype(target, dtype)
 
     def check_architecture(self, names: Sequence[str], layout: Layout | None) -> Iterable[Finding]:
         return ()
@@ -58,10 +82,16 @@ class Sglang(Server):
         return False
 
     def tower_flags(self, layout: Layout, tp: int) -> tuple[str, ...]:
-        return ()
+        return tower_flags(layout, tp, self.release)
+
+    def scheme_flags(self, layout: Layout, schemes: Mapping[str, Scheme]) -> tuple[str, ...]:
+        return scheme_flags(layout, schemes)
+
+    def static_bytes(self, memory: int, tp: int) -> float:
+        return static_bytes(memory, tp)
 
     def serve_command(self, launch: Launch) -> str:
-        return serve_command(launch)
+        return serve_command(launch, self.release)
 
 
 SERVER = Sglang

@@ -6,13 +6,12 @@ import shlex
 from collections.abc import Iterable, Iterator
 
 from qconvert import rules
-from qconvert.checkpoint.json_files import loosely
 from qconvert.checkpoint.quantization.declared import Quantization
 from qconvert.errors import QconvertError
 from qconvert.findings import Finding
 from qconvert.formats.schemes import Scheme
 from qconvert.models.blueprint import Blueprint, UnsupportedLayout
-from qconvert.models.drafts import AS_IT_IS
+from qconvert.models.drafts import AS_IT_IS, drafted_model, drafted_tokens
 from qconvert.models.layout import Layout
 from qconvert.servers.base import Launch, Release
 from qconvert.servers.vllm.architectures.table import LINEAR, Architecture, architecture_named
@@ -25,7 +24,6 @@ _QUANTIZED_SINCE = {
     "qwen3_dflash": Release(0, 35),
 }
 _TARGETS_LAYERS = 9999  # a draft's layers are numbered on from the target's, which is not known
-_USUAL_TOKENS = 3
 
 
 def _file_of(blueprint: Blueprint) -> str:
@@ -86,23 +84,12 @@ def draft_schemes(layout: Layout, declared: Quantization) -> dict[str, Scheme]:
 
 
 def draft_command(launch: Launch) -> str:
-    """Only the format of the speculators library names the target."""
-    assert launch.layout
+    assert launch.layout and launch.layout.blueprint.draft
     method, tp = launch.layout.blueprint.draft, launch.tp
     config, place = launch.checkpoint.config, launch.checkpoint.location
-    stated = loosely(config, "speculators_config", dict)
-    target = loosely(loosely(stated, "verifier", dict), "name_or_path", str)
-    proposals = (x for x in loosely(stated, "proposal_methods", list) if isinstance(x, dict))
-    block = loosely(config, "block_size", int)
-    usual = block - 1 if method == "dflash" and block > 1 else _USUAL_TOKENS
-    tokens = loosely(next(proposals, {}), "speculative_tokens", int) or usual
+    tokens = drafted_tokens(config, method)
     settings = {"method": method, "model": place.name, "num_speculative_tokens": tokens}
     settings |= {"revision": place.revision} if place.revision else {}
-    words = [
-        *launch.variables,
-        "vllm",
-        "serve",
-        target if re.match(r"[\w/]", target) else "TARGET_MODEL",
-    ]
+    words = [*launch.variables, "vllm", "serve", drafted_model(config)]
     words += ["--tensor-parallel-size", str(tp)] * (tp > 1)
     return shlex.join([*words, *launch.flags, "--speculative-config", json.dumps(settings)])

@@ -6,7 +6,8 @@ from qconvert.models.layout import Layout
 from qconvert.servers.base import Launch
 from qconvert.servers.vllm.modules import architecture_of
 
-MEMORY_UTILIZATION = 0.9  # --gpu-memory-utilization is this or a little more by default
+_MEMORY_UTILIZATION = 0.9  # --gpu-memory-utilization is this or a little more by default
+_RESERVE_BYTES = 1 << 30  # activations and CUDA graphs
 NO_AUDIO_FLAG = "--limit-mm-per-prompt.audio 0"
 _WHOLE_TOWER_FLAGS = ("--mm-encoder-tp-mode", "data")
 
@@ -23,6 +24,10 @@ def serve_command(launch: Launch) -> str:
     words += ["--trust-remote-code"] * launch.trust_remote_code
     words += NO_AUDIO_FLAG.split() * launch.without_audio
     return shlex.join(words)
+
+
+def static_bytes(memory: int) -> float:
+    return memory * _MEMORY_UTILIZATION - _RESERVE_BYTES
 
 
 def tower_flags(layout: Layout, tp: int) -> tuple[str, ...]:

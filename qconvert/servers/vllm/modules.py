@@ -8,7 +8,7 @@ from qconvert.checkpoint.quantization.compressed_tensors import COMPRESSED_TENSO
 from qconvert.checkpoint.quantization.declared import Quantization
 from qconvert.formats.schemes import NVFP4, NVFP4A16, Scheme
 from qconvert.models import roles
-from qconvert.models.layout import HEAD, TOWER_WIDTH, Layout, Linear
+from qconvert.models.layout import HEAD, Layout, Linear
 from qconvert.servers.vllm.architectures.names import renamed_entry
 from qconvert.servers.vllm.architectures.table import (
     LINEAR,
@@ -38,10 +38,7 @@ def is_siglip(layout: Layout) -> bool:
 
 
 def breaks_siglip_rule(layout: Layout) -> bool:
-    if not (layout.tower and is_siglip(layout)):
-        return False
-    sizes = layout.tower.hidden, layout.widths.get(TOWER_WIDTH, 0)
-    return any(size % SIGLIP_MULTIPLE for size in sizes)
+    return is_siglip(layout) and any(size % SIGLIP_MULTIPLE for size in layout.tower_sizes)
 
 
 def is_table(layout: Layout, module: str) -> bool:

@@ -11,8 +11,8 @@ from qconvert.models.layout import Layout
 from qconvert.servers.base import Evidence, Launch, Release
 from qconvert.servers.interface import Server
 from qconvert.servers.vllm import config_keys, drafts, dtypes, loadable, modules
-from qconvert.servers.vllm.architectures.table import architecture_named
-from qconvert.servers.vllm.launch import serve_command, tower_flags
+from qconvert.servers.vllm.architectures.table import LINEAR, architecture_named
+from qconvert.servers.vllm.launch import serve_command, static_bytes, tower_flags
 from qconvert.servers.vllm.versions import HAS_TRANSFORMERS_4
 from qconvert.servers.vllm.workarounds import spelled_for
 from qconvert.targets.gpus import BLACKWELL, NVIDIA, Target
@@ -30,8 +30,33 @@ _MODELOPT_CACHE = Evidence(
 
 
 class Vllm(Server):
+    context_flag, pads_adapters = "--max-model-len", True
+
     def module_schemes(self, layout: Layout, declared: Quantization) -> dict[str, Scheme]:
         return modules.declared_schemes(layout, declared)
+
+    def asked_name(self, layout: Layout, module: str) -> str | None:
+        served = modules.served_module(layout, module)
+        return served.name if served.is_seen else None
+
+    def is_always_16_bit(self, layout: Layout, module: str, only_if_sure: bool = False) -> bool:
+        return modules.is_always_16_bit(layout, module, only_if_sure)
+
+    def needs_no_entry(self, layout: Layout, module: str) -> bool:
+        return modules.needs_no_entry(layout, module)
+
+    def can_quantize(self, layout: Layout, module: str) -> bool:
+        """Not a class that the target `Linear` does not match, nor a layer of uncertain name."""
+        is_dense = layout.linears[module].expert is None
+        served = modules.served_module(layout, module) if is_dense else None
+        is_special = served is not None and (served.kind != LINEAR or bool(served.also))
+        return not is_special and super().can_quantize(layout, module)
+
+    def loads(self, layout: Layout, module: str, scheme: Scheme) -> bool:
+        return modules.loads(layout, module, scheme)
+
+    def tower_multiple(self, layout: Layout) -> int:
+        return modules.SIGLIP_MULTIPLE if modules.is_siglip(layout) else 1
 
     def online_scheme(self, target: Target | None, experts: bool) -> Scheme:
         """Only CUTLASS takes a scale for each token beside one for the whole weight."""
@@ -85,6 +110,9 @@ class Vllm(Server):
 
     def tower_flags(self, layout: Layout, tp: int) -> tuple[str, ...]:
         return tower_flags(layout, tp)
+
+    def static_bytes(self, memory: int, tp: int) -> float:
+        return static_bytes(memory)
 
     def serve_command(self, launch: Launch) -> str:
         if launch.layout and launch.layout.blueprint.draft:

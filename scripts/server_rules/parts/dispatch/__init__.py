@@ -6,7 +6,7 @@ The release's own CompressedTensorsConfig is asked, about layers that are stand-
 import ast
 import logging
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 from typing import Any
@@ -18,11 +18,13 @@ import torch
 from qconvert.checkpoint.quantization import compressed_tensors as dialect
 from qconvert.formats import fp8, int8
 from qconvert.formats.base import Arguments
-from qconvert.formats.schemes import FP8_DYNAMIC, SCHEMES, Scheme, scheme_for
+from qconvert.formats.schemes import SCHEMES, Scheme, scheme_for
 from qconvert.servers.sglang.kernels import dispatch_key
 
 from ...source import Source, Unreadable
-from .stand_ins import Machine, class_named
+from .layers import REFUSALS, layer_of
+from .matching import read_matching
+from .stand_ins import Machine
 
 SERVERS = ("sglang",)
 
@@ -40,7 +42,6 @@ _MACHINES: dict[str, tuple[tuple[int, int] | None, str]] = {
     "cdna4": ((9, 5), "is_hip is_gfx95_supported"),
     "cpu": (None, "is_cpu cpu_has_amx_support"),
 }
-_REFUSALS = (ValueError, RuntimeError, ImportError, AssertionError, NameError)
 _SIZE = 1024  # of the layers, which suits every scheme
 _MARKS = {  # a name in a file, which only the releases with the feature have
     "pads NVFP4 for Marlin": ("marlin_utils_fp4.py", "padded_size_n"),
@@ -48,7 +49,6 @@ _MARKS = {  # a name in a file, which only the releases with the feature have
     "ModelOpt's W4A16_NVFP4": ("modelopt_quant.py", "class ModelOptNvFp4A16"),
 }
 _FLAGS = ("mm_enable_dp_encoder", "limit_mm_data_per_request", "speculative_draft_model_revision")
-_QKV = {"qkv_proj": ["q_proj", "k_proj", "v_proj"]}
 
 
 def read(source: Source) -> dict[str, Any]:
@@ -65,7 +65,7 @@ def read(source: Source) -> dict[str, Any]:
             own[text] = f"{own.get(text, '')} {generation}".strip()
     return {
         **{key: dict(outcomes) for key, outcomes in found.items()},
-        "matching": _matching(_config_class(source, "hopper")),
+        "matching": read_matching(_config_class(source, "hopper")),
         "least capability": dict(_least_capabilities(source)),
         "features": sorted(_features(source)),
     }
@@ -96,16 +96,9 @@ def _config_class(source: Source, generation: str) -> Any:
     return machine.load("compressed_tensors").CompressedTensorsConfig
 
 
-def _layer(kind: str) -> Any:
-    base = class_named("LinearBase" if kind.endswith("Linear") else kind)
-    layer = type(kind, (base,), {})()
-    layer.tp_group, layer.serves_fused_mxfp4 = None, False
-    return layer
-
-
 def _try(config_class: Any, scheme: Scheme, experts: bool) -> tuple[str, str]:
     """A dense layer's class checks the weights' strategy only when it makes its parameters."""
-    layer = _layer("FusedMoE" if experts else "RowParallelLinear")
+    layer = layer_of("FusedMoE" if experts else "RowParallelLinear")
     try:
         config = config_class.from_config(dialect.build({scheme: ["Linear"]}, [], False))
         method = config.get_quant_method(layer, "mlp.experts" if experts else "mlp.down_proj")
@@ -113,43 +106,12 @@ def _try(config_class: Any, scheme: Scheme, experts: bool) -> tuple[str, str]:
             method.create_weights(layer, _SIZE, [_SIZE], _SIZE, _SIZE, torch.bfloat16)
     except Exception as error:
         # Where SGLang reads `num_bits` of the inputs of a scheme that has none, it stops too.
-        if not isinstance(error, _REFUSALS) and "'NoneType' object" not in str(error):
+        if not isinstance(error, REFUSALS) and "'NoneType' object" not in str(error):
             raise Unreadable(f"{scheme.name}: {error!r}") from error
         text = "".join(map(str, error.args)).partition(": num_bits")[0].partition(", supp")[0]
         return "errors", " ".join(text.partition(" Current cap")[0].split())[:120]
     name = type(getattr(layer, "scheme", method)).__name__
     return "classes", name.removeprefix("CompressedTensors").removesuffix("Method")
-
-
-def _matching(config_class: Any) -> dict[str, bool]:
-    """Each rule in which releases differ, by a config that shows it."""
-
-    def takes(
-        name: str,
-        ignore: Sequence[str] = (),
-        targets: Mapping[Scheme, Sequence[str]] = {FP8_DYNAMIC: ["Linear"]},
-        kind: str = "RowParallelLinear",
-        fusions: Mapping[str, list[str]] = {},
-    ) -> bool:
-        declared = dialect.build(targets, ignore, False) | {"packed_modules_mapping": fusions}
-        try:
-            method = config_class.from_config(declared).get_quant_method(_layer(kind), name)
-        except (*_REFUSALS, KeyError):
-            return False
-        return type(method).__name__.startswith("CompressedTensors")
-
-    parts = [f"attn.{part}" for part in _QKV["qkv_proj"]]
-    by_name = {FP8_DYNAMIC: [r"re:mlp\.experts\.0\."]}
-    return {
-        "suffixes": not takes("mlp.down_proj", ["down_proj"]),
-        "substrings": not takes("mlp.gate_up_proj", ["mlp.gate"]),
-        "usual_fusions": not takes("attn.qkv_proj", parts),
-        "fused_patterns": not takes("attn.qkv_proj", ["re:.*qkv_proj"], fusions=_QKV),
-        "wrapped_parts": not takes("attn.qkv_proj", [f"{x}.linear" for x in parts], fusions=_QKV),
-        "ignores_experts": not takes("mlp.experts", [r"re:mlp\.experts\.0\."], kind="FusedMoE"),
-        "targets_experts": takes("mlp.experts", targets=by_name, kind="FusedMoE"),
-        "targets_head": takes("lm_head", targets={FP8_DYNAMIC: ["lm_head"]}, kind="ParallelLMHead"),
-    }
 
 
 def _features(source: Source) -> Iterator[str]:

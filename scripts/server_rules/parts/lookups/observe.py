@@ -23,7 +23,8 @@ from sglang.srt.model_loader import loader
 from sglang.srt.model_loader.utils import set_default_torch_dtype
 from torch import Tensor, nn
 
-from qconvert.servers.vllm.architectures.names import pattern_of, without_wrappers
+from qconvert.servers.sglang.modules import table_key
+from qconvert.servers.vllm.architectures.names import pattern_of
 
 from ...child import in_a_line
 from ..architectures.no_gpu import OnCpu
@@ -62,7 +63,7 @@ class Built:
             "get_scheme_dict": lambda *_, **__: None,
             "apply_weight_name_mapper": lambda _, mapper: self.mappers.append(mapper),
         }
-        changes = {"get_quant_method": asking, **(plain if in_16_bits else {})}
+        changes: dict[str, Any] = {"get_quant_method": asking, **(plain if in_16_bits else {})}
         noting = patch.multiple(CompressedTensorsConfig, **changes)
         with tempfile.TemporaryDirectory() as name, noting, OnCpu():
             for file in (x for x in folder.iterdir() if x.name != "config.json"):
@@ -85,7 +86,7 @@ def observe(folder: Path) -> dict[str, Any]:
         return {"refusal": in_a_line(error)}
     sources = _sources(built.model, folder)
     modules: dict[str, set[str]] = {}
-    fusions = {}
+    fusions: dict[str, list[str]] = {}
     for path, module in built.model.named_modules():
         is_asking = isinstance(module, LinearBase | FusedMoE | ParallelLMHead)
         name, parts = built.asked.get(module, (None, [])) if is_asking else (None, [])
@@ -139,7 +140,7 @@ def _stored_names(path: str, module: nn.Module, found: list[str]) -> list[str]:
     """One that no tensor reached goes by its own path, which is what the loader would look for."""
     if isinstance(module, FusedMoE):
         found = [x.partition(".experts.")[0] + ".experts" for x in found if ".experts." in x]
-    return sorted({without_wrappers(pattern_of(x)) for x in found or [path]})
+    return sorted({table_key(x) for x in found or [path]})
 
 
 def _rules(mapper: Any) -> dict[str, Any]:
@@ -149,7 +150,7 @@ def _rules(mapper: Any) -> dict[str, Any]:
 
 def _sources(model: Any, folder: Path) -> dict[nn.Module, list[str]]:
     """The stored matrices that reach each module. Each is filled with a value of its own."""
-    shapes = {}
+    shapes: dict[str, list[int]] = {}
     for file in sorted(folder.glob("*.safetensors")):
         with safe_open(file, "pt") as shard:
             shapes |= {x: shard.get_slice(x).get_shape() for x in shard.keys()}  # noqa: SIM118
