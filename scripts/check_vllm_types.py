@@ -43,14 +43,17 @@ class Prepared:
     job: Job
 
 
-def prepare(name: str, scheme: str, models: Path, work: Path) -> Prepared:
+def prepare(
+    name: str, scheme: str, models: Path, work: Path, label: str = "", **given: Any
+) -> Prepared:
+    """`given` are further options of `quantize`."""
     is_tiny = (models / name).is_dir()
     source = models / name if is_tiny else name
-    folder = work / name.replace("/", "--")
+    folder = work / (label or name).replace("/", "--")
     options: dict[str, Any] = {"method": "nearest", "samples": 1, "seq_len": 32, "overwrite": True}
     # A pretrained model is not calibrated: that would take most of the time.
-    options |= {"kv_cache": "auto" if is_tiny else "none", "no_verify": True}
-    report = qconvert.quantize(source, output=folder, target="h100", scheme=scheme, **options)
+    options |= {"kv_cache": "auto" if is_tiny else "none", "no_verify": True, "target": "h100"}
+    report = qconvert.quantize(source, output=folder, scheme=scheme, **options | given)
     if report.verdict == "fail":
         sys.exit(f"{name}: {report.findings}")
     _suit_cpu(folder / "config.json")
@@ -67,7 +70,7 @@ def prepare(name: str, scheme: str, models: Path, work: Path) -> Prepared:
     else:
         request["pooling_task"], settings["runner"] = "token_embed", "pooling"
         settings["pooler_config"] = {"task": "token_embed"}
-    return Prepared(name, sample, Job(folder, [request], settings))
+    return Prepared(label or name, sample, Job(folder, [request], settings))
 
 
 def _original(quantized: Prepared, models: Path) -> Prepared:

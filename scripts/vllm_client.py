@@ -41,23 +41,33 @@ class Job:
     settings: dict[str, Any] = field(default_factory=dict)
 
 
-def ask_vllm(python: str, jobs: Sequence[Job], work: Path) -> list[dict[str, Any]]:
-    """One result for each job. It has an `error` if vLLM failed; its log is then in `work`."""
+def result_file(job: Job, work: Path) -> Path:
+    return work / f"{job.checkpoint.name}.vllm.json"
+
+
+def ask_vllm(
+    python: str, jobs: Sequence[Job], work: Path, as_installed: bool = False
+) -> list[dict[str, Any]]:
+    """One result for each job. It has an `error` if vLLM failed; its log is then in `work`.
+
+    `as_installed` leaves out the stand-ins for what a CPU build lacks.
+    """
     listed = [
         {
             "checkpoint": str(job.checkpoint),
             "requests": job.requests,
             "settings": job.settings,
-            "result": str(work / f"{job.checkpoint.name}.vllm.json"),
+            "result": str(result_file(job, work)),
             "log": str(work / f"{job.checkpoint.name}.vllm.log"),
         }
         for job in jobs
     ]
     results = [Path(str(job["result"])) for job in listed]
-    for result in results:  # stays if a kernel kills the process
-        result.write_text(json.dumps({"error": "its process died"}), encoding="utf-8")
+    for result in results:
+        result.unlink(missing_ok=True)
     (work / "jobs.json").write_text(json.dumps(listed), encoding="utf-8")
     line = [python, str(Path(__file__).with_name("vllm_probe.py")), str(work / "jobs.json")]
+    line += ["--as-installed"] * as_installed
     ended = subprocess.run(line, capture_output=True, text=True, env=os.environ | ENVIRONMENT)
     if ended.returncode:
         sys.exit(f"vLLM does not start:\n{ended.stderr[-3000:]}")

@@ -8,6 +8,7 @@ import json
 import multiprocessing
 import os
 import traceback
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -132,17 +133,23 @@ def run(job: dict[str, Any], settings: dict[str, Any]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", type=Path)
-    jobs = json.loads(parser.parse_args().jobs.read_text(encoding="utf-8"))
+    parser.add_argument("--as-installed", action="store_true", help="use no stand-ins on a CPU")
+    args = parser.parse_args()
+    jobs = json.loads(args.jobs.read_text(encoding="utf-8"))
     settings = {}
-    if current_platform.is_cpu():
+    if current_platform.is_cpu() and not args.as_installed:
         import vllm_stand_ins
 
         settings = vllm_stand_ins.install()
     vllm.LLM  # noqa: B018  Its import is slow, and lazy: do it once, before forking.
+    if current_platform.is_cpu():
+        import_module("vllm.v1.worker.cpu_worker")
     for job in jobs:
         process = multiprocessing.get_context("fork").Process(target=run, args=(job, settings))
         process.start()
         process.join()
+        if not (result := Path(job["result"])).exists():  # a kernel has killed the process
+            result.write_text(json.dumps({"error": "its process died"}), encoding="utf-8")
 
 
 if __name__ == "__main__":
