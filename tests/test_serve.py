@@ -14,7 +14,11 @@ from pathlib import Path
 import psutil
 import pytest
 import tiny
+import torch
 from fake_server import Fake, quantized_engine, serving
+from test_drafts import DRAFTS, make_draft
+from test_pooling import encoder, with_steps
+from transformers import AutoModel
 
 import qconvert
 from qconvert import QconvertError, retries
@@ -344,3 +348,50 @@ def test_a_recipe_may_ask_for_a_server_but_never_holds_its_command(machine, mode
         recipe.write_text(keys + more)
         with pytest.raises(QconvertError, match="never holds a command line"):
             load_jobs([recipe])
+
+
+@pytest.mark.parametrize(
+    ("change", "code"),
+    [
+        (lambda x: x, None),
+        (lambda x: x.flip(0), "server-differs"),
+        pytest.param(lambda x: x * 0 / 0, "server-not-finite", marks=pytest.mark.sweep),
+    ],
+)
+def test_an_embedders_server_must_give_our_vectors(machine, tmp_path, change, code):
+    source = with_steps(encoder(tmp_path / "embedder"), dense=False)
+    model = AutoModel.from_pretrained(source).requires_grad_(False)
+
+    def embed(handler, body):
+        if handler.path != "/v1/embeddings":
+            return False
+        inputs = body["input"] if isinstance(body["input"][0], list) else [body["input"]]
+        vectors = [model(torch.tensor([x])).last_hidden_state[0].mean(0) for x in inputs]
+        return handler.send(200, {"data": [{"embedding": change(x).tolist()} for x in vectors]})
+
+    machine.install(fake={"intercept": embed})
+    options = {"target": "h100", "scheme": "fp8-dynamic", "serve": True}
+    report = qconvert.quantize(source, output=tmp_path / "out", **options)
+    assert [x.code for x in report.findings if x.severity == "error"] == [code] * bool(code)
+    assert report.verdict == ("fail" if code else "pass") and "real-server" in report.evidence
+
+
+def test_a_draft_is_served_only_with_a_target_that_the_user_names(machine, tmp_path):
+    machine.install(fake={"vllm_version": "0.35.0"})
+    make_draft(source := tmp_path / "draft", *DRAFTS["speculators"])
+    options = {"target": "h100", "scheme": "fp8-dynamic", "output": tmp_path / "out"}
+    with pytest.raises(QconvertError, match="target model"):
+        qconvert.quantize(source, serve=True, **options)
+    line = "vllm serve my/own --port {port} {flags}"
+    report = qconvert.quantize(source, server_command=line, no_verify=True, **options)
+    words = machine.starts[0]["words"]
+    assert (report.verdict, report.endpoint["verdict"], words[1]) == ("pass", "pass", "my/own")
+    assert json.loads(words[-1])["model"] == str(tmp_path / "out")
+
+
+@pytest.mark.sweep
+def test_a_server_that_takes_only_audio_is_started_but_proves_nothing(machine, folder_of):
+    machine.install()
+    report = qconvert.verify(folder_of("whisper"), serve=True, static=True)
+    assert (report.verdict, report.evidence) == ("incomplete", ["rules"])
+    assert "takes only audio" in report.skipped[-1] and len(machine.starts) == 1

@@ -10,6 +10,7 @@ from qconvert.checks.endpoint.address import Address
 from qconvert.checks.endpoint.api import Endpoint, ImageReply, Reply, Scores
 from qconvert.checks.endpoint.client import RequestError
 from qconvert.checks.endpoint.judge import Case, judge
+from qconvert.checks.endpoint.pooling import check_outputs
 from qconvert.checks.endpoint.probes import (
     ALONE,
     BATCH,
@@ -244,3 +245,19 @@ def test_how_many_faults_that_a_retry_hid_are_a_warning(faults, severity):
     endpoint = Endpoint(Address("http://127.0.0.1"), "served")
     endpoint.history.recovered += [RequestError("broken", "it failed")] * faults
     assert verdict(Observed([], []), endpoint=endpoint) == f"{severity} server-retried"
+
+
+@pytest.mark.parametrize(
+    ("rounding", "apart", "expected"),
+    [
+        (0.0, 0.0049, []),
+        (0.0, 0.0051, [DIFFERS]),
+        (0.02, 0.083, []),
+        (0.02, 0.087, [DIFFERS]),
+    ],
+)
+def test_the_gap_between_vectors(rounding, apart, expected):
+    turned = [1 - apart, math.sqrt(1 - (1 - apart) ** 2)]
+    ours = ExpectedOutputs(vectors={(1, 2): [3.0, 0.0]}, cosine=1 - rounding)
+    outputs = {ALONE: {(1, 2): turned}, BATCH: {}}
+    assert sorted(found(check_outputs(outputs, ours, "here"))) == expected
