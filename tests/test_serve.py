@@ -288,6 +288,7 @@ def test_a_path_stays_one_word_and_runs_nothing(show, tmp_path, line):
         ("  ", "is empty"),
         ("show 'a {port}", "not closed"),
         ("show {model} {port}", "cannot fill in"),
+        ("vllm serve x --host gpu-box --port {port}", "asks on loopback"),
         ("show {checkpoint} | cat", "where the server listens"),
         ("docker run image {checkpoint}", "where the server listens"),
         ("docker run -it -p {port}:8000 image", "has -it"),

@@ -89,7 +89,7 @@ def serve(
 ) -> Served:
     """It is started once more if its own release needs other flags than the one expected."""
     expected = read(launcher.release)
-    launcher.check_fit(expected.contents and expected.contents.layout)
+    launcher.check_fit(expected.contents.layout if expected.contents else None)
     ask, generates = _probes(checkpoint, expected.contents, options)
     _free_the_gpu()
     attempt = partial(_attempt, checkpoint=checkpoint, ask=ask, generates=generates, gpus=targets)
@@ -119,12 +119,12 @@ def _attempt(
     line = launcher.line(command, checkpoint.location.name, address, scratch)
     with running(line, served.log, scratch) as server:
         trouble: str | None = f"was not ready within {seconds:g} s"
-        if server.becomes_ready(address, seconds):
+        if is_ready := server.becomes_ready(address, seconds):
             trouble = _probe(served, server, address, checkpoint.name, ask, generates)
         status = server.status()
         if trouble or status is not None:  # now, since stopping it adds errors to its log
             served.failure = diagnose(
-                served.log, trouble, status, served.heard is not None, checkpoint.name, gpus
+                served.log, trouble, status, is_ready, checkpoint.name, gpus
             )
     if served.heard:
         served.release = release(served.heard.endpoint, served.release)
@@ -141,7 +141,7 @@ def _probe(
         served.heard = ask(connect(address, name, generates))
     except QconvertError as error:
         server.status(_DYING_SECONDS)
-        return f"has started, but {error.message}"
+        return f"has started, but qconvert {error}"
     errors = (x.error for x in served.heard.seen.failures)
     if failed := next((x for x in errors if x.kind in ("broken", "gone", "slow")), None):
         server.status(_DYING_SECONDS)

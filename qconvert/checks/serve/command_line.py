@@ -28,12 +28,13 @@ _PLAIN_WORD = re.compile(r"""["'][\w@%+=:,./${}-]*["']""")
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _OPERATOR = re.compile(r"[|&;<>()`#\n]")
 _CONTAINER = re.compile(
-    r"(?<!\S)((?:sudo +(?:-\w+ +)*)?[\w./~-]*(?:docker|podman|nerdctl)) +(?:container +)?run(?= )"
+    r"(?<![\w./~-])((?:sudo +(?:-\w+ +)*)?[\w./~-]*(?:docker|podman|nerdctl)) +(?:container +)?run "
 )
 _UNSTOPPABLE = re.compile(r" (-[dit]*[dt][dit]*|--detach|--tty)(?= )")
 _HOST_NETWORK = re.compile(r" --net(?:work)?[= ]+host\b")
 _PUBLISHED = re.compile(r" (?:-p|--publish)[= ]*[\"']?(?:[\d.]+:)?(\d+):\d+")
 _PORT_FLAG = re.compile(r"(?<= )--port[= ]+[\"']?(\d+|\{port\})")
+_OTHER_HOST = re.compile(r" --host[= ]+[\"']?(?!127\.0\.0\.1|0\.0\.0\.0|localhost)(\w[\w.-]*)")
 _SERVER = re.compile(r"\b(?:vllm|sglang)(?: +serve\b|\.\w)")
 _KEY = re.compile(r"(?:--api[-_]key[= ]+|\bVLLM_API_KEY=)[\"']?([^\s\"']+)")
 _EXAMPLE = "such as 'vllm serve {checkpoint} --port {port} {flags}'"
@@ -57,18 +58,17 @@ class Template:
 
     def filled(self, checkpoint: str, port: str, flags: Sequence[str], scratch: Path) -> str:
         values = {"checkpoint": [checkpoint], "port": [port], "flags": list(flags)}
-        text = "".join(_filled(self.text, values, scratch))
-        # Found in the template, where no path can pass for it.
-        if (found := _CONTAINER.search(self.text)) and "--cidfile" not in self.text:
-            head = "".join(_filled(self.text[: found.end()], values, scratch))
-            return f"{head} --cidfile={scratch / 'container'}{text[len(head) :]}"
-        return text
+        values["cidfile"] = [str(scratch / "container")]
+        text = self.text
+        if "--cidfile" not in text:
+            text = _CONTAINER.sub(r"\g<0>--cidfile={cidfile} ", text, count=1)
+        return "".join(_filled(text, values, scratch))
 
     def afterwards(self, scratch: Path) -> str | None:
         """A container outlives its client, and its first process may ignore SIGTERM."""
         if found := _CONTAINER.search(self.text):
             own = re.search(r"--cidfile[= ]+(\S+)", self.text)
-            file = own[1] if own else scratch / "container"
+            file = own[1] if own else shlex.quote(str(scratch / "container"))
             return f'test -s {file} && {found[1]} kill "$(cat {file})"'
         return None
 
@@ -84,7 +84,7 @@ def read_template(typed: str) -> Template:
         message = f"--server-command: there is no program {program}"
         raise QconvertError(message, "install it, or give its whole path")
     container = _CONTAINER.search(text)
-    if container and (flag := _UNSTOPPABLE.search(text, container.end())):
+    if container and (flag := _UNSTOPPABLE.search(text, container.end() - 1)):
         message = f"--server-command has {flag[1]}, but qconvert must read the container's output"
         raise QconvertError(message, f"drop {flag[1]}: it needs no terminal, and must not detach")
     key = found[1] if (found := _KEY.search(text)) else None
@@ -113,6 +113,9 @@ def _program(text: str) -> str | None:
 
 def _with_port(text: str, is_apart: bool) -> tuple[str, int | None]:
     """`is_apart` if the server has a network of its own, in which it must not keep to loopback."""
+    if not is_apart and (host := _OTHER_HOST.search(text)):
+        message = f"--server-command listens on {host[1]}, but qconvert asks on loopback"
+        raise QconvertError(message, f"write --host {HOST}")
     named = (_PUBLISHED if is_apart else _PORT_FLAG).search(text)
     is_added = "{port}" not in text and not named
     if is_added and (is_apart or not _is_simple(text) or re.search(r" --port\b", text)):

@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from types import FrameType
 
@@ -47,15 +48,15 @@ def start_seconds(nbytes: int) -> float:
 
 def new_log() -> Path:
     """Only its owner can read it. The oldest logs are removed."""
-    folder: Path | None = user_state_path("qconvert") / "logs"
+    folder = user_state_path("qconvert") / "logs"
+    named = partial(tempfile.mkstemp, ".log", time.strftime("server-%Y%m%d-%H%M%S-"))
     try:
-        assert folder
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         for old in sorted(folder.glob("server-*.log"))[: 1 - LOGS_KEPT]:
             old.unlink(missing_ok=True)
+        descriptor, name = named(str(folder))
     except OSError:  # a user with no home folder to write in
-        folder = None
-    descriptor, name = tempfile.mkstemp(".log", time.strftime("server-%Y%m%d-%H%M%S-"), folder)
+        descriptor, name = named()
     os.close(descriptor)
     return Path(name)
 
