@@ -25,7 +25,11 @@ from qconvert.runtime.passes import final_states
 from qconvert.runtime.weights import AS_INTENDED, Weights, stored_weights
 from qconvert.servers.vllm.modules import served_module
 
-ENVIRONMENT = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_NO_USAGE_STATS": "1"}
+ENVIRONMENT = {
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_NO_USAGE_STATS": "1",
+    "TORCH_COMPILE_DISABLE": "1",  # even in eager mode, each job would compile its sampler
+}
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,9 @@ import argparse
 import json
 import multiprocessing
 import os
+import sys
 import traceback
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -97,8 +99,8 @@ def answer(llm: Any, request: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def run(job: dict[str, Any], settings: dict[str, Any]) -> None:
-    """What was learned before a failure is kept."""
+def run(job: dict[str, Any], settings: dict[str, Any], imported: Path) -> None:
+    """What was learned before a failure is kept. `imported` gets the names of the modules."""
     with Path(job["log"]).open("w") as log:
         for stream in (1, 2):
             os.dup2(log.fileno(), stream)
@@ -127,6 +129,7 @@ def run(job: dict[str, Any], settings: dict[str, Any]) -> None:
     except Exception as error:
         traceback.print_exc()
         result["error"] = f"{type(error).__name__}: {str(error)[:300]}"
+    imported.write_text("\n".join(sys.modules), encoding="utf-8")
     Path(job["result"]).write_text(json.dumps(result), encoding="utf-8")
 
 
@@ -142,10 +145,15 @@ def main() -> None:
 
         settings = vllm_stand_ins.install()
     vllm.LLM  # noqa: B018  Its import is slow, and lazy: do it once, before forking.
-    if current_platform.is_cpu():
-        import_module("vllm.v1.worker.cpu_worker")
+    imported = args.jobs.with_name("imported.txt")
+    imported.write_text("", encoding="utf-8")
     for job in jobs:
-        process = multiprocessing.get_context("fork").Process(target=run, args=(job, settings))
+        # Importing takes most of a job's time, so later forks inherit what earlier ones needed.
+        for name in imported.read_text(encoding="utf-8").split():
+            with suppress(Exception):
+                import_module(name)
+        given = job, settings, imported
+        process = multiprocessing.get_context("fork").Process(target=run, args=given)
         process.start()
         process.join()
         if not (result := Path(job["result"])).exists():  # a kernel has killed the process

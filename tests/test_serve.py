@@ -23,13 +23,15 @@ from transformers import AutoModel
 import qconvert
 from qconvert import QconvertError, retries
 from qconvert.checks.endpoint import api
-from qconvert.checks.serve import process
+from qconvert.checks.serve import failure, process
 from qconvert.checks.serve.command_line import read_template
 from qconvert.checks.serve.launcher import find_launcher
 from qconvert.commands import publish, verify_forward
 
 QUICK = {"samples": 2, "seq_len": 64}
 PROGRAM = f"{sys.executable} -S {Path(__file__).with_name('stand_in_server.py')}"
+NO_MEMORY = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB."
+DAMAGED = "safetensors_rust.SafetensorError: Error while deserializing header: header too large"
 DOWN = "model.layers.0.mlp.down_proj"
 
 
@@ -145,6 +147,7 @@ def test_sglang_is_found_and_judged_by_its_own_rules(machine, checkpoint_of):
     assert machine.starts[0]["words"][:3] == ["serve", "--model-path", str(checkpoint_of())]
 
 
+@pytest.mark.sweep
 def test_it_starts_again_if_its_release_needs_other_flags(machine, checkpoint_of):
     machine.install(fake={"vllm_version": "0.16.0"})
     options = {"target": "h100", "server": "vllm==0.32", "static": True, **QUICK}
@@ -168,6 +171,9 @@ def test_the_release_beside_the_program_is_expected(machine):
 @pytest.mark.parametrize(
     ("how", "verdict", "subject", "words"),
     [
+        ({"dies": "at once", "log": DAMAGED}, "fail", "checkpoint", "exited with status 1"),
+        ({"dies": "at once", "log": NO_MEMORY, "stubborn": True}, "incomplete", "machine", ""),
+        ({"dies": "on a probe", "log": NO_MEMORY}, "incomplete", "machine", "during the probes"),
         ({"dies": "at once", "status": "killed"}, "incomplete", "machine", "signal 9"),
         ({"dies": "at once", "log": "no luck", "status": 0}, "incomplete", "server", "no luck"),
     ],
@@ -179,6 +185,21 @@ def test_a_death_is_laid_at_the_right_door(machine, checkpoint_of, how, verdict,
     assert (report.verdict, finding.subject) == (verdict, subject) and words in finding.message
     assert (finding.code == "server-died") == (verdict == "incomplete")
     assert ("real-server" in report.evidence) == (verdict == "fail") and not report.serve_command
+
+
+@pytest.mark.parametrize(
+    ("at_fault", "here", "elsewhere"),
+    [
+        (["checkpoint"], True, True),
+        (["release", "machine"], True, False),
+        (["checkpoint", "release"], True, False),
+        (["flags", "checkpoint"], True, False),
+        (["flags"], False, False),
+        (["machine", "release"], False, False),
+    ],
+)
+def test_what_another_gpu_than_the_target_lacks_fails_nothing(at_fault, here, elsewhere):
+    assert [failure._fails_the_files(at_fault, x) for x in (False, True)] == [here, elsewhere]
 
 
 def test_a_server_that_hangs_is_given_the_stated_time(machine, checkpoint_of, command, monkeypatch):
@@ -355,7 +376,7 @@ def test_a_recipe_may_ask_for_a_server_but_never_holds_its_command(machine, mode
     ("change", "code"),
     [
         (lambda x: x, None),
-        (lambda x: x.flip(0), "server-differs"),
+        pytest.param(lambda x: x.flip(0), "server-differs", marks=pytest.mark.sweep),
         pytest.param(lambda x: x * 0 / 0, "server-not-finite", marks=pytest.mark.sweep),
     ],
 )

@@ -123,9 +123,7 @@ def _attempt(
             trouble = _probe(served, server, address, checkpoint.name, ask, generates)
         status = server.status()
         if trouble or status is not None:  # now, since stopping it adds errors to its log
-            served.failure = diagnose(
-                served.log, trouble, status, is_ready, checkpoint.name, gpus
-            )
+            served.failure = diagnose(served.log, trouble, status, is_ready, checkpoint.name, gpus)
     if served.heard:
         served.release = release(served.heard.endpoint, served.release)
     elif served.failure and served.failure.release:

@@ -250,14 +250,14 @@ def test_how_many_faults_that_a_retry_hid_are_a_warning(faults, severity):
 @pytest.mark.parametrize(
     ("rounding", "apart", "expected"),
     [
-        (0.0, 0.0049, []),
-        (0.0, 0.0051, [DIFFERS]),
-        (0.02, 0.083, []),
-        (0.02, 0.087, [DIFFERS]),
+        (0.0, 0.0049, None),
+        (0.0, 0.0051, DIFFERS),
+        (0.02, 0.083, None),
+        (0.02, 0.087, DIFFERS),
     ],
 )
 def test_the_gap_between_vectors(rounding, apart, expected):
     turned = [1 - apart, math.sqrt(1 - (1 - apart) ** 2)]
     ours = ExpectedOutputs(vectors={(1, 2): [3.0, 0.0]}, cosine=1 - rounding)
     outputs = {ALONE: {(1, 2): turned}, BATCH: {}}
-    assert sorted(found(check_outputs(outputs, ours, "here"))) == expected
+    assert found(check_outputs(outputs, ours, "here")) == expected
