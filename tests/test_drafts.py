@@ -136,7 +136,7 @@ def test_a_draft_that_reads_other_states_fails(section, tmp_path):
 
 def test_a_draft_passes_only_against_its_reference_and_on_a_known_release(output):
     assert qconvert.verify(output, no_reference=True).verdict == "incomplete"
-    report = qconvert.verify(output, server="vllm==0.31.0")
+    report = qconvert.verify(output, server="vllm==0.11.0")
     assert report.verdict == "incomplete" and "draft-unconfirmed" in by_code(report)
 
 

@@ -364,7 +364,8 @@ def test_a_group_cannot_lie_on_two_ranks(model_of, tmp_path):
         (scheme_for(int8.PER_CHANNEL, Arguments("int", 8, "tensor")), "sm80", True, False),
         (scheme_for(fp8.PER_TENSOR, fp8.PER_TENSOR), "sm90", True, True),
         (scheme_for(fp8.PER_TENSOR, fp8.PER_TOKEN), "sm90", True, False),
-        (scheme_for(fp8.PER_CHANNEL, None), "gfx942", False, False),
+        (scheme_for(fp8.PER_CHANNEL, None), "gfx942", False, True),  # from 0.36
+        (scheme_for(fp8.PER_CHANNEL, None), "gfx942", True, False),
         (
             DIALECTS["modelopt"].own(scheme_for(fp8.PER_TENSOR, fp8.PER_TENSOR)),
             "sm75",

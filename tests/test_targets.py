@@ -10,6 +10,7 @@ from typing import get_args
 
 import pytest
 
+from qconvert.checkpoint.quantization.dialects import DIALECTS
 from qconvert.errors import QconvertError
 from qconvert.findings import merge
 from qconvert.formats.schemes import SCHEMES
@@ -151,11 +152,29 @@ def test_experts_have_kernels_of_their_own():
     assert served_gemm(block, ada, NEWEST, experts=True) == "fp8-block"
 
 
+@pytest.mark.parametrize(
+    ("scheme", "target", "experts", "need", "last", "first"),
+    [
+        ("fp8-dynamic", "sm80", True, "needs_width", "0.24", "0.25"),
+        ("fp8-block", "sm120", False, "needs_rows", "0.35", "0.36"),
+    ],
+)
+def test_a_need_ends_with_the_release_that_pads_or_declines(
+    scheme, target, experts, need, last, first
+):
+    kernels = (kernel(scheme, target, server, experts) for server in (last, first))
+    assert [(getattr(x, need), x.shapes_unconfirmed) for x in kernels] == [(64, ""), (1, "")]
+
+
 def test_needs_are_unconfirmed_in_releases_that_were_not_read():
-    read, unread, padding = (kernel("fp8-dynamic", "sm80", v, True) for v in ("0.24", "0.28", None))
-    assert (read.needs_width, read.shapes_unconfirmed) == (64, "")
-    assert unread.needs_width == 64 and "0.25.0 to 0.32.0" in unread.shapes_unconfirmed
-    assert padding.needs_width == 1
+    native = DIALECTS["fp8"].own(SCHEMES["fp8-block"])
+    read, unread, refined = (
+        serving_kernel(native, TARGETS["sm90"], parse_server(x), True)
+        for x in ("0.28", "0.30", None)
+    )
+    assert (read.needs_width, read.shapes_unconfirmed) == (128, "")
+    assert unread.needs_width == 128 and "0.29.0 to 0.35.0" in unread.shapes_unconfirmed
+    assert refined.needs_width == 32
 
 
 def test_fp8_on_sm120_names_the_missing_kernel_and_the_release_that_has_it():
@@ -211,7 +230,7 @@ def test_the_remedy_shown_for_mixed_schemes_mends_both():
     ("target", "server", "scheme", "severity"),
     [
         ("sm90", "0.10.0", "fp8-block", "error"),
-        ("sm90", "0.10.2", "fp8-block", "warning"),
+        ("sm90", "0.10.2", "fp8-block", "error"),
         ("sm80", "0.15", "fp8-block", "error"),
         ("sm75", "0.15", "nvfp4a16", "error"),
         ("gfx942", "0.19", "nvfp4", "error"),
@@ -272,9 +291,9 @@ def test_the_kv_cache_by_release(cache, strategy, before, since, expected):
 
 
 def test_a_release_outside_the_rules_gets_a_note():
-    for server in ("0.8.5", "0.36", "1.0"):
+    for server in ("0.8.5", "0.37", "1.0"):
         assert kinds(faults(None, server)) == {("server-unknown", "note")}
-    assert faults(None, "0.35.1") == []
+    assert faults(None, "0.36.1") == []
 
 
 def test_every_fault_can_be_listed_and_its_words_are_filled_in():

@@ -1,6 +1,6 @@
 """What qconvert writes for vLLM's loaders, and what `verify` makes of anything else.
 
-The names expected here are those that vLLM 0.35's own classes were seen to take.
+The names expected here are those that vLLM 0.36's own classes were seen to take.
 scripts/server_rules/parts/architectures/check.py asks those classes themselves, for every type.
 """
 

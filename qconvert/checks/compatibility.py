@@ -1,7 +1,8 @@
 """A stored checkpoint on one release of a server, and the oldest from which all serve it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from qconvert.checkpoint.floats import read_floats
 from qconvert.checkpoint.quantization.compressed_tensors import COMPRESSED_TENSORS
@@ -10,19 +11,21 @@ from qconvert.checks.reference.config import is_tied
 from qconvert.checks.static.side_files import SideFiles
 from qconvert.findings import Finding, has_error
 from qconvert.formats.schemes import FLOAT_DTYPES
-from qconvert.models.sections import architectures_in
 from qconvert.planning.servability import check_servable, kernels_used
-from qconvert.servers.base import Evidence, Release, ServedModel
+from qconvert.servers.base import Release, ServedModel
 from qconvert.servers.deployment import Deployment
 from qconvert.servers.faults import check_faults
 from qconvert.servers.interface import server_of, tables_of
+from qconvert.servers.releases.misread_files import Misreadable, check_misreadable, find_misreadable
+from qconvert.servers.releases.quantization import check_quantization
+from qconvert.servers.releases.registry import check_registry
 from qconvert.servers.served_model import served_model
 from qconvert.servers.vllm.kv_cache import KINDS, find_scale, scale_name
-from qconvert.servers.vllm.versions import DATED_FAMILIES
 from qconvert.targets.gpus import Target
 
 # With these codes, a warning is an error that could not be confirmed.
 _DOUBTS = ("server-fault", "shape-unsupported", "entries-misread")
+_UNLISTED = ("architecture-unlisted", "draft-unconfirmed")
 
 
 @dataclass(frozen=True)
@@ -31,8 +34,8 @@ class Candidate:
 
     contents: Contents | None
     served: ServedModel
-    spellings: tuple[tuple[Evidence, Finding], ...]
-    architectures: tuple[str, ...]
+    misreadable: Misreadable
+    config: Mapping[str, Any]
     of_loader: tuple[Finding, ...]
 
 
@@ -53,10 +56,9 @@ def read_candidate(
         ),
         kv_scaled=frozenset(kind for kind in KINDS if contents and _is_scaled(contents, kind)),
     )
-    spellings = tuple(server_of(server).misread_spellings(files.checkpoint, files.json))
+    misreadable = find_misreadable(files.checkpoint, files.json)
     of_loader = tuple(_check_loading(contents, server)) if contents else ()
-    architectures = layout.architectures if layout else architectures_in(config)
-    return Candidate(contents, served, spellings, architectures, of_loader)
+    return Candidate(contents, served, misreadable, config, of_loader)
 
 
 def _check_loading(contents: Contents, server: Release) -> Iterator[Finding]:
@@ -71,9 +73,10 @@ def check_release(
     candidate: Candidate, target: Target | None, server: Release
 ) -> Iterator[Finding]:
     yield from check_faults(replace(candidate.served, target=target, server=server))
-    yield from (finding for rule, finding in candidate.spellings if rule.holds(server))
+    yield from check_quantization(server, candidate.config)
+    yield from check_misreadable(server, candidate.misreadable)
     layout = candidate.contents.layout if candidate.contents else None
-    yield from server_of(server).check_architecture(candidate.architectures, layout)
+    yield from check_registry(server, candidate.config, layout)
     yield from candidate.of_loader
     if (contents := candidate.contents) and contents.declared and not contents.is_online:
         yield from server_of(server).check_entries(
@@ -93,10 +96,10 @@ def check_target(candidate: Candidate, target: Target, server: Release, tp: int)
 def oldest_server(candidate: Candidate, target: Target, tp: int) -> Release | None:
     """From this release on, none is known or suspected to fail.
 
-    None if the newest does, or if the rules do not say when vLLM learnt the family or the format.
+    None if the newest does, or if the rules do not say when the server learnt the format.
     """
     contents, served = candidate.contents, candidate.served
-    if not (contents and served.is_compressed_tensors and served.model_type in DATED_FAMILIES):
+    if not (contents and served.is_compressed_tensors):
         return None
     kernels_in = kernels_used(contents.layout, contents.schemes, target)
     by_kernels: dict[object, list[Finding]] = {}  # a model may have 100,000 shapes to check
@@ -107,7 +110,8 @@ def oldest_server(candidate: Candidate, target: Target, tp: int) -> Release | No
             by_kernels[key] = check_target(candidate, target, server, tp)
         findings = [*check_release(candidate, target, server), *by_kernels[key]]
         lasting = _doubts(findings) if lasting is None else lasting
-        if has_error(findings) or _doubts(findings) - lasting:
+        is_unlisted = any(finding.code in _UNLISTED for finding in findings)
+        if is_unlisted or has_error(findings) or _doubts(findings) - lasting:
             break
         oldest = server
     return oldest

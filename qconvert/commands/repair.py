@@ -35,7 +35,7 @@ from qconvert.reports.report import Report, conclude
 from qconvert.reports.text import printable
 from qconvert.runtime.model import Machine
 from qconvert.servers.deployment import Deployment
-from qconvert.servers.interface import server_of
+from qconvert.servers.releases.misread_files import spelled_for
 from qconvert.servers.versions import parse_server
 from qconvert.servers.vllm.architectures.runner import is_pooling
 from qconvert.version import versions
@@ -117,7 +117,7 @@ def repair(options: RepairOptions) -> Report:
         record = Record(
             origin, settings, versions(), repair=account, checksums=checksums, borrowed=borrowed
         )
-        write_metadata(stage, record, server_of(deployment.server).spelled(repaired_config(state)))
+        write_metadata(stage, record, spelled_for(repaired_config(state), deployment.server))
         stage.place()
     for change in state.changed:
         say(printable(f"  {change}"))

@@ -30,6 +30,7 @@ from qconvert.planning.source_model import read_original
 from qconvert.servers.deployment import Deployment
 from qconvert.servers.fleet import on_each_member
 from qconvert.servers.interface import server_of
+from qconvert.servers.releases.misread_files import spelled_for
 from qconvert.servers.served_model import check_planned
 from qconvert.servers.vllm.kv_cache import why_no_kv_scales, written_scales
 from qconvert.servers.vllm.loadable import check_names, check_stored_experts
@@ -186,7 +187,7 @@ def make_plan(
         layout, schemes, main, deployment.fp8_kv, deployment.server
     )
     server = server_of(deployment.server)
-    config = server.spelled(config)
+    config = spelled_for(config, deployment.server)
     kinds = kv_scale_kinds(config, layout, deployment) if deployment.fp8_kv else ()
     kv_scales = written_scales(layout, kinds)
     outputs = _outputs(cast.specs(source.specs), schemes, padding, kv_scales)

@@ -5,7 +5,7 @@ from pathlib import Path
 from qconvert.checkpoint.tokenizer_config import SETTINGS_FILE, respell_tokenizer
 from qconvert.repairs.state import RepairState
 from qconvert.servers.deployment import Deployment
-from qconvert.servers.interface import server_of
+from qconvert.servers.releases.misread_files import spelled_for
 from qconvert.servers.vllm.workarounds import fp8_cache_fault, kv_scale_kinds
 
 
@@ -30,7 +30,7 @@ def suit_release(state: RepairState, deployment: Deployment, folder: Path) -> No
     if queries and "q" not in kv_scale_kinds(config, state.layout, deployment):
         state.change({}, queries)
         state.changed.append(f"removed the scales of queries, which {server.title} fails on")
-    if server_of(server).spelled(config) != config:
+    if spelled_for(config, server) != config:
         state.changed.append("respelled config.json, so that older libraries read it")
     if keys := respell_tokenizer(folder):
         state.changed.append(f"respelled {', '.join(keys)} in {SETTINGS_FILE} for transformers 4")

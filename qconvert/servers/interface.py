@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from qconvert.models.layout import Layout
     from qconvert.servers.base import (
         CacheRules,
-        Evidence,
         Fault,
         KernelRow,
         Launch,
@@ -127,8 +126,8 @@ class Server(ABC):
         """Whether it takes `--dtype` with this value."""
 
     @abstractmethod
-    def check_architecture(self, names: Sequence[str], layout: Layout | None) -> Iterable[Finding]:
-        """Whether it has a class for a config with these `architectures`."""
+    def was_seen_to_load(self, names: Sequence[str]) -> bool:
+        """Whether it loaded a tiny model with these `architectures`, if only by transformers."""
 
     @abstractmethod
     def check_loader(
@@ -141,20 +140,6 @@ class Server(ABC):
         self, checkpoint: Checkpoint, layout: Layout, is_compressed_tensors: bool
     ) -> Iterable[Finding]:
         """Whether its loader takes the tensors under their stored names."""
-
-    @abstractmethod
-    def misread_spellings(
-        self, checkpoint: Checkpoint, read_json: Callable[[str], Mapping[str, Any]]
-    ) -> Iterable[tuple[Evidence, Finding]]:
-        """The keys and files that some releases refuse or overlook, each with those releases."""
-
-    @abstractmethod
-    def spelled(self, config: Mapping[str, Any]) -> dict[str, Any]:
-        """A checkpoint's config with the same meaning, in words that its libraries read."""
-
-    @property
-    @abstractmethod
-    def has_transformers_4(self) -> bool: ...
 
     @abstractmethod
     def tower_flags(self, layout: Layout, tp: int) -> tuple[str, ...]:

@@ -16,6 +16,8 @@ from qconvert.servers.base import Attention, Release, ServedModel
 from qconvert.servers.deployment import Deployment
 from qconvert.servers.faults import check_faults
 from qconvert.servers.interface import server_of
+from qconvert.servers.releases.quantization import check_quantization
+from qconvert.servers.releases.registry import check_registry
 from qconvert.targets.gpus import Target
 
 
@@ -89,6 +91,7 @@ def check_planned(
     cache = "fp8_e4m3" if kv_kinds else server.dtype(config, deployment.target)
     served = served_model(config, layout, schemes, deployment.target, deployment.server, cache)
     yield from check_faults(served.with_kv_scales(kv_kinds))
-    yield from server.check_architecture(layout.architectures, layout)
+    yield from check_registry(deployment.server, config, layout)
+    yield from check_quantization(deployment.server, config)
     yield from server.check_entries(layout, parse(config), schemes)
     yield from server.check_loader(layout, schemes, bool(kv_kinds))

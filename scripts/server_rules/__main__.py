@@ -50,7 +50,7 @@ def generate(name: str, sources: Sequence[Source], output: Path) -> Iterator[str
             print(label, flush=True)
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("releases", nargs="+", help="wheels, folders with an unpacked one, or NAME==VERSION")
@@ -60,7 +60,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     add("--packages", type=Path, action="append", default=[], help=about)
     add("--cache", type=Path, help="a folder that keeps downloads and results between runs")
     add("--output", type=Path, default=FOLDER, help="a folder to take the place of servers/")
-    args = parser.parse_args(arguments)
+    args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         settings = Settings(args.cache or Path(scratch, "cache"), args.models, args.packages)
         try:

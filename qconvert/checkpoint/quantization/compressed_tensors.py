@@ -1,7 +1,7 @@
 """compressed-tensors: anyone's read as vLLM reads it, and ours written briefly."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from itertools import product
@@ -36,7 +36,7 @@ STOPS_TRANSFORMERS = "quantization_config"
 
 _LARGEST_GROUP = 1 << 20  # no matrix is as wide
 _GROUPED = ("group", "tensor_group")
-_STRATEGIES = ("tensor", "channel", "block", "token", "attn_head", *_GROUPED)
+STRATEGIES = ("tensor", "channel", "block", "token", "attn_head", *_GROUPED)
 _REORDERED = (True, "group", "dynamic")  # the other orders leave no trace in the files
 _NEW_ARGUMENTS = ("scale_dtype", "zp_dtype")
 _SCALE_DTYPES = {"F32": None, "F8_E4M3": "torch.float8_e4m3fn"}
@@ -175,19 +175,34 @@ def _group(scheme: Scheme, targets: Sequence[str], is_mixed: bool) -> dict[str, 
 
 def new_arguments(config: Mapping[str, Any]) -> Iterator[tuple[str, object]]:
     """The place and value of each key that compressed-tensors has only from 0.13."""
-    for where, arguments in _sides(config):
+    for where, arguments in sides(config):
         yield from ((f"{where}.{x}", arguments[x]) for x in _NEW_ARGUMENTS if x in arguments)
 
 
-def without_new_arguments(config: Mapping[str, Any]) -> dict[str, Any]:
-    """vLLM needs them for none of the schemes that qconvert writes."""
+def without_arguments(config: Mapping[str, Any], keys: Iterable[str]) -> dict[str, Any]:
     copy = deepcopy(dict(config))
-    for (_, arguments), key in product(_sides(copy), _NEW_ARGUMENTS):
+    for (_, arguments), key in product(sides(copy), keys):
         arguments.pop(key, None)
     return copy
 
 
-def _sides(config: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+def form_of(arguments: Mapping[str, Any]) -> str:
+    """Names those of a side's arguments that releases of the library take differently."""
+    dynamic, block = arguments.get("dynamic", False), arguments.get("block_structure")
+    words = [f"strategy {_strategy(arguments)}"]
+    words += [f"dynamic {str(dynamic).lower()}"] * bool(dynamic)
+    words += [f"a block_structure of type {type(block).__name__}"] * (block is not None)
+    return " with ".join(words)
+
+
+def _strategy(arguments: Mapping[str, Any]) -> str:
+    size = loosely(arguments, "group_size", int)
+    implied = "group" if size > 0 else "channel" if size else "tensor"
+    return loosely(arguments, "strategy", str).lower() or implied
+
+
+def sides(config: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The place and the arguments of each group's weights and inputs."""
     raw = find_object(config)
     groups = loosely(raw, "config_groups", dict) if COMPRESSED_TENSORS.claims(raw) else {}
     for name, side in product(groups, ("weights", "input_activations")):
@@ -235,15 +250,14 @@ def _arguments(where: str, given: Mapping[str, Any]) -> Arguments | None:
         return None
     _refuse_other_keys(ARGUMENT_KEYS, where, given)
     size, block = typed(given, "group_size", int, 0), given.get("block_structure")
-    implied = "group" if size > 0 else "channel" if size else "tensor"
-    strategy = typed(given, "strategy", str, implied).lower()
+    strategy = typed(given, "strategy", str, _strategy(given)).lower()
     kind, dynamic = typed(given, "type", str, "int").lower(), given.get("dynamic", False)
     order = given.get("actorder")
     order = order.lower() if isinstance(order, str) else order
-    timings = ("tensor", "token", *_GROUPED) if dynamic else set(_STRATEGIES) - {"token"}
+    timings = ("tensor", "token", *_GROUPED) if dynamic else set(STRATEGIES) - {"token"}
     refusals = {
         "type": kind not in ("int", "float"),
-        "strategy": strategy not in _STRATEGIES,
+        "strategy": strategy not in STRATEGIES,
         "group_size": not -1 <= size <= _LARGEST_GROUP
         or (size > 0) != (strategy in _GROUPED)
         or (strategy == "tensor_group" and size != NVFP4_GROUP),  # vLLM has only NVFP4 for it

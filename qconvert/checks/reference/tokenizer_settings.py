@@ -16,7 +16,7 @@ from qconvert.checks.reference.chat_template import find_fault
 from qconvert.checks.static.side_files import TEMPLATE, TOKENIZER, TOKENIZER_CONFIG, SideFiles
 from qconvert.findings import Finding, Severity
 from qconvert.servers.base import Release
-from qconvert.servers.interface import server_of
+from qconvert.servers.releases.libraries import has_transformers_4
 
 _VOCABULARIES = (TOKENIZER, "tokenizer.model", "vocab.json", "tekken.json", "tiktoken.model")
 
@@ -124,7 +124,7 @@ def _check_framing(ours: SideFiles, theirs: SideFiles, server: Release) -> Itera
             does = f"now {place}" if now.in_file else f"no longer {place}"
             message = f"the tokenizer {does} a text with a special token"
             yield differs(f"{TOKENIZER}: post_processor", message)
-        elif server_of(server).has_transformers_4 and now.on_4 not in before:
+        elif has_transformers_4(server) and now.on_4 not in before:
             message = (
                 f"{server.title} comes with transformers 4, which takes {key} as "
                 f"{now.on_4}, unlike the reference's: that changes how every prompt {place}"

@@ -1,6 +1,6 @@
 """SGLang's answers to the Server interface."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from qconvert.checkpoint.quantization.declared import Quantization
@@ -8,7 +8,7 @@ from qconvert.checkpoint.read import Checkpoint
 from qconvert.findings import Finding
 from qconvert.formats.schemes import ONLINE_BY_CHANNEL, ONLINE_BY_TENSOR, Scheme
 from qconvert.models.layout import Layout
-from qconvert.servers.base import Evidence, Launch
+from qconvert.servers.base import Launch
 from qconvert.servers.interface import Server
 from qconvert.servers.sglang import dtypes, entries, modules
 from qconvert.servers.sglang.launch import scheme_flags, serve_command, static_bytes, tower_flags
@@ -56,8 +56,8 @@ class Sglang(Server):
     ) -> Iterable[Finding]:
         return dtypes.check_dtype(target, dtype)
 
-    def check_architecture(self, names: Sequence[str], layout: Layout | None) -> Iterable[Finding]:
-        return ()
+    def was_seen_to_load(self, names: Sequence[str]) -> bool:
+        return False
 
     def check_loader(
         self, layout: Layout, schemes: Mapping[str, Scheme], kv_cache: bool
@@ -68,18 +68,6 @@ class Sglang(Server):
         self, checkpoint: Checkpoint, layout: Layout, is_compressed_tensors: bool
     ) -> Iterable[Finding]:
         return ()
-
-    def misread_spellings(
-        self, checkpoint: Checkpoint, read_json: Callable[[str], Mapping[str, Any]]
-    ) -> Iterable[tuple[Evidence, Finding]]:
-        return ()
-
-    def spelled(self, config: Mapping[str, Any]) -> dict[str, Any]:
-        return dict(config)
-
-    @property
-    def has_transformers_4(self) -> bool:
-        return False
 
     def tower_flags(self, layout: Layout, tp: int) -> tuple[str, ...]:
         return tower_flags(layout, tp, self.release)

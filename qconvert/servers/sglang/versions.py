@@ -3,9 +3,10 @@
 from functools import partial
 
 from qconvert.servers.base import Evidence, Release
+from qconvert.servers.generated import part
 
 sglang = partial(Release, name="sglang")
 evidence = partial(Evidence, server="sglang")  # its sources lie under sglang/srt/
 
-NEWEST = sglang(1, 0, 1)
-RELEASES = (NEWEST,)
+RELEASES = part("sglang", "pins").releases
+NEWEST = RELEASES[-1]

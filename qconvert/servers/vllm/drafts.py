@@ -3,26 +3,22 @@
 import json
 import re
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
-from qconvert import rules
 from qconvert.checkpoint.quantization.declared import Quantization
 from qconvert.errors import QconvertError
-from qconvert.findings import Finding
 from qconvert.formats.schemes import Scheme
 from qconvert.models.blueprint import Blueprint, UnsupportedLayout
 from qconvert.models.drafts import AS_IT_IS, drafted_model, drafted_tokens
 from qconvert.models.layout import Layout
-from qconvert.servers.base import Launch, Release
+from qconvert.servers.base import Launch
 from qconvert.servers.vllm.architectures.table import LINEAR, Architecture, architecture_named
 
-# vLLM's files whose layers and `fc` follow the draft's own config (`get_draft_quant_config`), each
-# with the oldest release that was read. Others follow the target's, or have further matrices.
-_QUANTIZED_SINCE = {
-    **dict.fromkeys(["llama_eagle", "mistral_eagle", "cohere_eagle"], Release(0, 32)),
-    **dict.fromkeys(["llama_eagle3", "qwen3_eagle3", "deepseek_eagle3"], Release(0, 32)),
-    "qwen3_dflash": Release(0, 35),
-}
+# vLLM's files for the drafts whose matrices are all known: the layers', and `fc`.
+_KNOWN = (
+    *("llama_eagle", "mistral_eagle", "cohere_eagle"),
+    *("llama_eagle3", "qwen3_eagle3", "deepseek_eagle3", "qwen3_dflash"),
+)
 _TARGETS_LAYERS = 9999  # a draft's layers are numbered on from the target's, which is not known
 
 
@@ -33,18 +29,12 @@ def _file_of(blueprint: Blueprint) -> str:
 
 def draft_architecture(blueprint: Blueprint) -> Architecture:
     """Raises UnsupportedLayout for one that is to be served as it is."""
-    if _file_of(blueprint) not in _QUANTIZED_SINCE:
+    if _file_of(blueprint) not in _KNOWN:
         name = blueprint.architecture
         raise UnsupportedLayout(
             f"vLLM is not known to serve the draft {name} quantized; {AS_IT_IS}"
         )
     return architecture_named((blueprint.architecture,))
-
-
-def check_draft_release(blueprint: Blueprint, server: Release) -> Iterator[Finding]:
-    if blueprint.draft and server < (since := _QUANTIZED_SINCE[_file_of(blueprint)]):
-        message = f"{server} is not known to serve {blueprint.architecture} quantized; {since} does"
-        yield rules.finding("draft-unconfirmed", "architectures", message)
 
 
 def draft_entries(layout: Layout, modules: Iterable[str]) -> list[str]:

@@ -8,9 +8,11 @@ from qconvert import rules
 from qconvert.findings import Finding
 from qconvert.formats.schemes import TensorSpec
 from qconvert.models.layout import Layout
+from qconvert.servers.generated import part
+from qconvert.servers.releases.registry import REFUSES_FLOAT16
 from qconvert.servers.vllm.architectures.runner import names_pooling_class
-from qconvert.servers.vllm.architectures.table import read_table
 from qconvert.servers.vllm.modules import architecture_of
+from qconvert.servers.vllm.versions import NEWEST
 from qconvert.targets.gpus import Target
 
 _NEVER = re.compile(r"\.(A_log|\w*inv_freq|\w*_scale|\w*correction_bias)$")
@@ -21,7 +23,7 @@ ROUTER = re.compile(r"\.(gate|router)\.(\w+\.)?(weight|bias)$")
 def _allowed(config: Mapping[str, Any], target: Target | None) -> list[str]:
     """The 16-bit types that vLLM accepts, the preferred one first."""
     allowed = ["bfloat16"] if target is None or target.has_bf16 else []
-    overflows = config.get("model_type") in read_table()["refuse_float16"]
+    overflows = config.get("model_type") in part("vllm", "registry").get(NEWEST, REFUSES_FLOAT16)
     return allowed if overflows else [*allowed, "float16"]
 
 

@@ -7,7 +7,6 @@ from qconvert.formats.schemes import Scheme
 from qconvert.servers.base import Evidence, KernelRow, Release, ServingKernel
 from qconvert.servers.vllm.linear_kernels import DENSE_KERNELS
 from qconvert.servers.vllm.moe_kernels import EXPERT_KERNELS
-from qconvert.servers.vllm.versions import NEWEST
 from qconvert.targets.gpus import NVIDIA, ROCM
 
 # With `quant_method: fp8`, vLLM cuts the blocks of experts down to this to fit a rank's share.
@@ -30,9 +29,7 @@ def kernel_rows(scheme: Scheme, experts: bool) -> tuple[KernelRow, ...]:
     if scheme.storage == "packed-int":
         return _packed_experts(scheme.weights) if experts else _packed(scheme.weights)
     if scheme.gemm in ("fp8-weight-only", "fp8-block-weight-only"):
-        kernel = replace(_INT, name="Humming or Marlin", gemm=scheme.gemm)
-        rule = Evidence("model_executor/kernels/linear/__init__.py")
-        return () if experts else (KernelRow(NVIDIA, kernel, rule),)
+        return () if experts else _fp8_weights(replace(_INT, gemm=scheme.gemm))
     if experts and not _suits_experts(scheme):
         return ()
     rows = (EXPERT_KERNELS if experts else DENSE_KERNELS).get(scheme.family, ())
@@ -50,6 +47,16 @@ def has_refined_blocks(scheme: Scheme) -> bool:
     return scheme.dialect == "fp8" and scheme.storage == "fp8-block"
 
 
+def _fp8_weights(kernel: ServingKernel) -> tuple[KernelRow, ...]:
+    rule = Evidence("model_executor/kernels/linear/__init__.py")
+    nvidia = KernelRow(NVIDIA, replace(kernel, name="Humming or Marlin"), rule)
+    since = replace(rule, since=Release(0, 36))
+    if kernel.gemm == "fp8-weight-only":
+        return nvidia, KernelRow(f"{ROCM} cpu", replace(kernel, name="torch or CPU"), since)
+    amx = replace(kernel, name="AMX", unconfirmed="it runs only on CPUs with AMX")
+    return nvidia, KernelRow("cpu", amx, since)
+
+
 def _suits_experts(scheme: Scheme) -> bool:
     """Experts take 8-bit weights and inputs in fewer pairings than dense layers do."""
     if scheme.storage == "int8":
@@ -62,7 +69,7 @@ def _suits_experts(scheme: Scheme) -> bool:
 
 
 def _refined(row: KernelRow) -> tuple[KernelRow, KernelRow]:
-    older = replace(row.evidence, until=NEWEST, unread_from=Release(0, 25))
+    older = replace(row.evidence, until=Release(0, 35), unread_from=Release(0, 29))
     refined = replace(row.kernel, needs_width=REFINED_BLOCK)
     return replace(row, evidence=older), KernelRow(row.targets, refined, Evidence(_FP8_EXPERTS))
 

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from qconvert.servers.base import REPORTED, UPGRADE, Evidence, Fault, Release, ServedModel
+from qconvert.servers.releases.faults import parser_faults
 from qconvert.servers.vllm.kv_faults import KV_FAULTS
 from qconvert.targets.gpus import BLACKWELL, ROCM
 
@@ -43,10 +44,6 @@ def _lacks_groups(s: ServedModel) -> bool:
     return "quant_method" in declared and "config_groups" not in declared
 
 
-def _is_one_of(families: str) -> _Test:
-    return lambda s: s.model_type in families.split()
-
-
 def _is_tied_modelopt(by_method: bool) -> _Test:
     return lambda s: (
         s.is_tied
@@ -67,12 +64,6 @@ _INT8_FIX = (
 )
 
 _DENSE = (
-    _fault(
-        "mixed-precision",
-        lambda s: (s.quantization_config or {}).get("format") == "mixed-precision",
-        Evidence("#22468", until=Release(0, 10, 1)),
-        "{server} reads one format for a whole checkpoint, and this one mixes several",
-    ),
     _in_scheme(
         "fp8-dynamic",
         "blackwell-rtx",
@@ -111,11 +102,7 @@ _DENSE = (
     _in_scheme(
         "fp8-block",
         "",
-        Evidence(
-            f"{_CT}/schemes/compressed_tensors_w8a8_fp8.py",
-            until=Release(0, 11),
-            unread_from=Release(0, 10, 1),
-        ),
+        Evidence(f"{_CT}/schemes/compressed_tensors_w8a8_fp8.py", until=Release(0, 11)),
         "{server} cannot load fp8-block from a compressed-tensors checkpoint",
         UPGRADE + ", or quantize with --scheme fp8-dynamic",
     ),
@@ -173,8 +160,8 @@ _DENSE = (
         Evidence("platforms/cuda.py, #47130, #47436, #51884", Release(0, 24), doubt=REPORTED),
         "{server} gives fp8-block to DeepGEMM on {target}, which has crashed at start-up in 0.24 "
         "and 0.27 (`Unknown recipe`, `Unknown SF transformation`)",
-        "if it does, serve with VLLM_USE_DEEP_GEMM=0 (every matrix then needs rows in multiples "
-        "of 128), or quantize with --scheme fp8-dynamic",
+        "if it does, serve with VLLM_USE_DEEP_GEMM=0 (before 0.36, every matrix then needs rows "
+        "in multiples of 128), or quantize with --scheme fp8-dynamic",
     ),
     _in_scheme(
         "fp8-block",
@@ -212,20 +199,6 @@ _UNQUANTIZED = (
         "`KeyError: 'config_groups'`",
         "give quantization_config an empty config_groups, or " + UPGRADE,
     ),
-)
-
-_REORDERED = tuple(
-    _fault(
-        "actorder",
-        lambda s: any(name.endswith("-actorder") for name in s.schemes),
-        Evidence(f"{_CT}/schemes/compressed_tensors_wNa16.py", since, until, doubt),
-        "{server} no longer loads weights with a group index: `actorder='group' has been removed`",
-        "serve and verify it with --server vllm==0.24, or quantize with actorder `weight`",
-    )
-    for since, until, doubt in (
-        (Release(0, 25), Release(0, 35), "it ended in a release from 0.25.0 to 0.35.0"),
-        (Release(0, 35), None, ""),
-    )
 )
 
 _TOWERS_AND_EXPERTS = (
@@ -269,31 +242,12 @@ _TOWERS_AND_EXPERTS = (
     _in_experts(
         "int8",
         "cpu",
-        Evidence(
-            "model_executor/layers/fused_moe/oracle/int8.py",
-            until=Release(0, 32),
-            unread_from=Release(0, 25),
-        ),
+        Evidence("model_executor/layers/fused_moe/oracle/int8.py", until=Release(0, 25)),
         "{server} has no kernel for int8 experts on CPUs",
     ),
 )
 
 _FAMILIES = (
-    *(
-        _fault(
-            "architectures",
-            _is_one_of(families),
-            Evidence("model_executor/models/registry.py", until=until, unread_from=unread_from),
-            "{server} has no class for {model_type} models",
-        )
-        for families, until, unread_from in (
-            ("glm4_moe", Release(0, 10, 1), Release(0, 9, 2)),
-            ("qwen3_next", Release(0, 10, 2), None),
-            ("qwen3_vl qwen3_vl_moe", Release(0, 11), None),
-            ("qwen3_5 qwen3_5_moe", Release(0, 17), None),
-            ("qwen3_5_text qwen3_5_moe_text", Release(0, 34), Release(0, 26)),
-        )
-    ),
     *(
         _fault(
             "tie_word_embeddings",
@@ -328,7 +282,7 @@ _TORCHAO = Fault(
 FAULTS = (
     *_DENSE,
     *_UNQUANTIZED,
-    *_REORDERED,
+    *parser_faults("vllm"),
     *_TOWERS_AND_EXPERTS,
     *_FAMILIES,
     *KV_FAULTS,

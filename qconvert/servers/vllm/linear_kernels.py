@@ -9,14 +9,14 @@ from dataclasses import replace
 from qconvert.servers.base import Evidence, KernelRow, Release, ServingKernel
 from qconvert.targets.gpus import BLACKWELL, NVIDIA, ROCM
 
-_CHOICE = "model_executor/kernels/linear/__init__.py"
-_SCALED = "model_executor/kernels/linear/scaled_mm"
+_LINEAR = "model_executor/kernels/linear"
+_CHOICE = f"{_LINEAR}/__init__.py"
 UTILS = "model_executor/layers/quantization/utils"
 
-_CUTLASS = Evidence(f"{_SCALED}/cutlass.py, _custom_ops.py")
-_TRITON = Evidence(f"{_SCALED}/triton.py")
-_CPU = Evidence(f"{_SCALED}/cpu.py")
-_TORCH = Evidence(f"{_SCALED}/pytorch.py")
+_CUTLASS = Evidence(f"{_LINEAR}/*/cutlass.py, _custom_ops.py")
+_TRITON = Evidence(f"{_LINEAR}/*/triton.py")
+_CPU = Evidence(f"{_LINEAR}/*/cpu.py")
+_TORCH = Evidence(f"{_LINEAR}/fp8/pytorch.py")
 _MARLIN = Evidence(f"{_CHOICE}, {UTILS}/marlin_utils.py")
 _HUMMING = Evidence(f"{UTILS}/humming/priority.py")
 _FLASHINFER = Evidence(f"model_executor/kernels/linear/nvfp4/flashinfer.py, {UTILS}/nvfp4_utils.py")
@@ -68,14 +68,10 @@ _FP8 = (
 _BLOCK = ServingKernel("DeepGEMM or CUTLASS", "fp8-block", needs_columns=128, prefers=128)
 _BLOCK_TRITON = replace(_BLOCK, name="Triton")
 _BLOCK_MARLIN = replace(_FP8_MARLIN, gemm="fp8-block-weight-only")
-_BLOCK_RULE = Evidence(f"{_SCALED}/deep_gemm.py, {UTILS}/fp8_utils.py")
+_BLOCK_RULE = Evidence(f"{_LINEAR}/fp8/deep_gemm.py, {UTILS}/fp8_utils.py")
 
 _FP8_BLOCK = (
-    KernelRow(
-        "ada",
-        _BLOCK_TRITON,
-        Evidence(f"{_SCALED}/marlin.py", until=Release(0, 32), unread_from=Release(0, 25)),
-    ),
+    KernelRow("ada", _BLOCK_TRITON, Evidence(f"{_LINEAR}/*/marlin.py", until=Release(0, 29))),
     KernelRow("turing ampere", _unpadded(_BLOCK_MARLIN), _MARLIN_UNPADDED),
     KernelRow("turing ampere ada", _BLOCK_MARLIN, _MARLIN),
     KernelRow("hopper blackwell-dc", _BLOCK, _BLOCK_RULE),
@@ -86,8 +82,12 @@ _FP8_BLOCK = (
     ),
     # DeepGEMM takes rows in multiples of 64. The rest go to CUTLASS, which crashes on them.
     KernelRow(
-        "blackwell-rtx", replace(_BLOCK, needs_rows=64), Evidence("utils/deep_gemm.py, #47990")
+        "blackwell-rtx",
+        replace(_BLOCK, needs_rows=64),
+        Evidence("utils/deep_gemm.py, #47990", until=Release(0, 36)),
     ),
+    # Since then CUTLASS declines them, and a later kernel takes them.
+    KernelRow("blackwell-rtx", _BLOCK, Evidence(f"{_LINEAR}/fp8/cutlass.py")),
     KernelRow(
         "cdna2",
         replace(_BLOCK_TRITON, unconfirmed="vLLM picks it, but it is not known to run"),

@@ -1,4 +1,4 @@
-"""Whether vLLM has a class for a checkpoint, and whether that class's loader takes its tensors."""
+"""Whether the loader of vLLM's class for a checkpoint takes its tensors."""
 
 from collections.abc import Container, Iterator, Mapping
 
@@ -8,41 +8,14 @@ from qconvert.findings import Finding
 from qconvert.formats.schemes import SCHEMES, Scheme
 from qconvert.models.layout import Layout, Linear, Stack, grouped
 from qconvert.models.names import is_within
-from qconvert.servers.base import Release
-from qconvert.servers.versions import parse_server
 from qconvert.servers.vllm.architectures.names import is_same_but_for_wrappers, pattern_of
 from qconvert.servers.vllm.architectures.runner import is_pooling
-from qconvert.servers.vllm.architectures.table import Architecture, read_table
+from qconvert.servers.vllm.architectures.table import table_release
 from qconvert.servers.vllm.kv_cache import KINDS, scale_name, written_scale
 from qconvert.servers.vllm.modules import architecture_of, loads
 from qconvert.servers.vllm.stored_forms import unusual_form
-from qconvert.servers.vllm.versions import NEWEST
 
-_SERVER = f"vLLM {NEWEST.version}"
-
-
-def check_listed(architecture: Architecture, server: Release) -> Iterator[Finding]:
-    name, table = architecture.name, read_table()
-    last = table["removed"].get(name)
-    if architecture.is_listed or (last and server <= parse_server(last)):
-        return
-    fallback = "it falls back on transformers' code"
-    if architecture.is_seen:
-        message = f"{_SERVER} does not list {name}, so {fallback}, which may be slower"
-        yield rules.finding("architecture-fallback", "architectures", message)
-        return
-    fix = None
-    if last:
-        why, fix = (
-            f"vLLM dropped {name} after {last}",
-            f"serve it with vLLM {last}, and name that with --server",
-        )
-    elif plugin := table["in_plugins"].get(name):
-        why, fix = f"{_SERVER} leaves {name} to a plugin", f"install {plugin}, and test it there"
-    else:
-        why = f"{_SERVER} does not list {name}" if name else "config.json names no architecture"
-    message = f"{why}; at best {fallback}, and nothing confirms that it then loads"
-    yield rules.finding("architecture-unlisted", "architectures", message, fix)
+_SERVER = table_release().title
 
 
 def check_loader(

@@ -9,6 +9,7 @@ from qconvert.checkpoint.quantization.declared import Quantization
 from qconvert.formats.schemes import NVFP4, NVFP4A16, Scheme
 from qconvert.models import roles
 from qconvert.models.layout import HEAD, Layout, Linear
+from qconvert.servers.base import Release
 from qconvert.servers.vllm.architectures.names import renamed_entry
 from qconvert.servers.vllm.architectures.table import (
     LINEAR,
@@ -17,9 +18,11 @@ from qconvert.servers.vllm.architectures.table import (
     architecture_named,
 )
 from qconvert.servers.vllm.drafts import draft_schemes
+from qconvert.servers.vllm.versions import NEWEST
 
 SIGLIP_MULTIPLE = 64  # vLLM builds SigLIP's MLP in 16 bits unless both its sizes divide by this
 EMBEDDING, LM_HEAD = "VocabParallelEmbedding", "ParallelLMHead"
+_STACKS_SINCE = Release(0, 36)  # compressed_tensors_moe.py then tries the names of stacks too
 
 # What the loader takes as a KV scale, or passes over, in every architecture.
 SKIPPED_TENSORS = re.compile(
@@ -125,7 +128,9 @@ def needs_no_entry(layout: Layout, module: str) -> bool:
     )
 
 
-def declared_schemes(layout: Layout, declared: Quantization) -> dict[str, Scheme]:
+def declared_schemes(
+    layout: Layout, declared: Quantization, server: Release = NEWEST
+) -> dict[str, Scheme]:
     """The modules that the config quantizes, matched under vLLM's names as vLLM matches them."""
     if layout.blueprint.draft:
         return draft_schemes(layout, declared)
@@ -153,7 +158,7 @@ def declared_schemes(layout: Layout, declared: Quantization) -> dict[str, Scheme
             schemes[name] = of_module(name)
             continue
         if (key := (linear.block, linear.path)) not in of_first_expert:
-            of_first_expert[key] = _of_experts(renamed(0), layout, linear)
+            of_first_expert[key] = _of_experts(renamed(0), layout, linear, server)
         schemes[name] = of_first_expert[key]
     schemes |= {name: of_module(name) for name in layout.other_matrices}
     return {name: scheme for name, scheme in schemes.items() if scheme}
@@ -186,11 +191,23 @@ def _as_inferred(
     return scheme if declared.scheme_of(stored, fused, kind) else None
 
 
-def _of_experts(config: Quantization, layout: Layout, linear: Linear) -> Scheme | None:
+def _of_experts(
+    config: Quantization, layout: Layout, linear: Linear, server: Release
+) -> Scheme | None:
     names = expert_names(layout, linear)
     if config.dialect is not COMPRESSED_TENSORS:
         names = [f"{names[0].rpartition('.')[0]}.{linear.path.rpartition('.')[2]}"]
+    elif (seen := architecture_of(layout).experts(linear.unit)) and _is_silent(config, names):
+        names = list(seen.stack_names) if seen.stack_names and server >= _STACKS_SINCE else names
     *others, last = (config.scheme_of(name, name, LINEAR) for name in names)
     # vLLM refuses a config that treats the matrices differently, so a difference must show.
     differing = (scheme for scheme in others if scheme != last)
     return last if linear.role.split == "columns" else next(differing, last)
+
+
+def _is_silent(config: Quantization, names: list[str]) -> bool:
+    """Whether it neither targets nor ignores any of these."""
+    return not any(
+        config.scheme_of(name, name, LINEAR) or config.dialect.ignores(config, name, name)
+        for name in names
+    )

@@ -42,7 +42,7 @@ _FP8 = (
     KernelRow(
         "turing ampere",
         replace(_FP8_MARLIN, needs_width=64, prefers=128),
-        Evidence(f"{UTILS}/marlin_utils_fp8.py", until=Release(0, 32), unread_from=Release(0, 25)),
+        Evidence(f"{UTILS}/marlin_utils_fp8.py", until=Release(0, 25)),
     ),
     KernelRow("turing ampere", _FP8_MARLIN, Evidence(f"{UTILS}/marlin_utils_fp8.py")),
     KernelRow(

@@ -1,6 +1,6 @@
 """vLLM's answers to the Server interface."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from qconvert.checkpoint.quantization.declared import Quantization
@@ -10,11 +10,9 @@ from qconvert.formats.schemes import ONLINE_BY_TENSOR, ONLINE_BY_TOKEN, Scheme
 from qconvert.models.layout import Layout
 from qconvert.servers.base import Evidence, Launch, Release
 from qconvert.servers.interface import Server
-from qconvert.servers.vllm import config_keys, drafts, dtypes, loadable, modules
-from qconvert.servers.vllm.architectures.table import LINEAR, architecture_named
+from qconvert.servers.vllm import drafts, dtypes, loadable, modules
+from qconvert.servers.vllm.architectures.table import LINEAR, architecture_named, table_release
 from qconvert.servers.vllm.launch import serve_command, static_bytes, tower_flags
-from qconvert.servers.vllm.versions import HAS_TRANSFORMERS_4
-from qconvert.servers.vllm.workarounds import spelled_for
 from qconvert.targets.gpus import BLACKWELL, NVIDIA, Target
 
 # The first release whose `override_quantization_method` passes over the flag for this method.
@@ -33,7 +31,7 @@ class Vllm(Server):
     context_flag, pads_adapters = "--max-model-len", True
 
     def module_schemes(self, layout: Layout, declared: Quantization) -> dict[str, Scheme]:
-        return modules.declared_schemes(layout, declared)
+        return modules.declared_schemes(layout, declared, self.release)
 
     def asked_name(self, layout: Layout, module: str) -> str | None:
         served = modules.served_module(layout, module)
@@ -78,10 +76,8 @@ class Vllm(Server):
     ) -> Iterable[Finding]:
         return dtypes.check_dtype(config, target, dtype, is_quantized)
 
-    def check_architecture(self, names: Sequence[str], layout: Layout | None) -> Iterable[Finding]:
-        if layout:
-            yield from drafts.check_draft_release(layout.blueprint, self.release)
-        yield from loadable.check_listed(architecture_named(tuple(names)), self.release)
+    def was_seen_to_load(self, names: Sequence[str]) -> bool:
+        return self.release >= table_release() and architecture_named(tuple(names)).is_seen
 
     def check_loader(
         self, layout: Layout, schemes: Mapping[str, Scheme], kv_cache: bool
@@ -95,18 +91,6 @@ class Vllm(Server):
         if is_compressed_tensors:  # other formats have loaders of their own
             yield from loadable.check_stored_experts(checkpoint.stored.specs, layout)
             yield from loadable.check_stored_kv_scales(checkpoint.specs, layout)
-
-    def misread_spellings(
-        self, checkpoint: Checkpoint, read_json: Callable[[str], Mapping[str, Any]]
-    ) -> Iterable[tuple[Evidence, Finding]]:
-        return config_keys.misread_spellings(checkpoint, read_json)
-
-    def spelled(self, config: Mapping[str, Any]) -> dict[str, Any]:
-        return spelled_for(config, self.release)
-
-    @property
-    def has_transformers_4(self) -> bool:
-        return HAS_TRANSFORMERS_4.holds(self.release)
 
     def tower_flags(self, layout: Layout, tp: int) -> tuple[str, ...]:
         return tower_flags(layout, tp)

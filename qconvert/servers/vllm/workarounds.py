@@ -4,18 +4,14 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
-from qconvert.checkpoint.quantization.compressed_tensors import without_new_arguments
-from qconvert.checkpoint.rope import with_old_rope
 from qconvert.findings import Finding
 from qconvert.models.layout import Layout
-from qconvert.servers.base import Release
 from qconvert.servers.cache_faults import Q_SCALE, cache_faults
 from qconvert.servers.deployment import Deployment
 from qconvert.servers.faults import matching_faults
 from qconvert.servers.served_model import served_model
 from qconvert.servers.vllm.kv_cache import KINDS
 from qconvert.servers.vllm.kv_faults import KV_FAULTS
-from qconvert.servers.vllm.versions import MAY_HAVE_TRANSFORMERS_4, STRICT_ARGUMENTS
 
 
 def kv_scale_kinds(
@@ -32,13 +28,6 @@ def fp8_cache_fault(
     """Why this release would not serve the model rightly with our fp8 cache, or might not."""
     faults = _cache_faults(config, layout, deployment, kv_scale_kinds(config, layout, deployment))
     return next((fault for fault in faults if fault.code != "kv-flag-needed"), None)
-
-
-def spelled_for(config: Mapping[str, Any], server: Release) -> dict[str, Any]:
-    """A checkpoint's config with the same meaning, in words that the release's libraries read."""
-    if STRICT_ARGUMENTS.holds(server):
-        config = without_new_arguments(config)
-    return with_old_rope(config, any_family=MAY_HAVE_TRANSFORMERS_4.holds(server))
 
 
 def _cache_faults(

@@ -1,1 +1,1 @@
-"""How vLLM builds and loads each architecture: a generated table, and its reader."""
+"""How vLLM builds and loads each architecture: the reader of its generated table."""

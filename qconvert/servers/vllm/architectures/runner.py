@@ -6,7 +6,8 @@ from typing import Any
 from qconvert.checkpoint.pooling_files import has_pooling
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.models.sections import architectures_in
-from qconvert.servers.vllm.architectures.table import architecture_named, read_table
+from qconvert.servers.releases.registry import suffixes
+from qconvert.servers.vllm.architectures.table import architecture_named, table_release
 
 
 def names_pooling_class(config: Mapping[str, Any]) -> bool:
@@ -17,7 +18,7 @@ def names_pooling_class(config: Mapping[str, Any]) -> bool:
     if architecture.is_listed:
         return architecture.runner == "pooling"
     by_suffix = (
-        x for end, x in read_table()["suffixes"].items() if architecture.name.endswith(end)
+        x for end, x in suffixes(table_release()).items() if architecture.name.endswith(end)
     )
     return next(by_suffix, None) == "pooling"
 

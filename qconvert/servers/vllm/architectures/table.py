@@ -4,14 +4,14 @@ docs/extending.md describes its keys. What vLLM was seen to do with a tiny model
 any other module, the answer follows from what its class declares.
 """
 
-import json
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cache, cached_property
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from qconvert.errors import QconvertError
+from qconvert.servers.base import Release
+from qconvert.servers.generated import part
+from qconvert.servers.releases.registry import listed_name
 from qconvert.servers.vllm.architectures.names import (
     Rule,
     numbered_as,
@@ -19,10 +19,7 @@ from qconvert.servers.vllm.architectures.names import (
     renamed,
     without_wrappers,
 )
-from qconvert.servers.vllm.versions import NEWEST
 
-FORMAT = 1
-FOLDER = Path(__file__).parent
 LINEAR = "Linear"
 _COMMON = 8  # a fusion that so many classes declare is assumed of one that was never built
 
@@ -56,11 +53,15 @@ class Form(NamedTuple):
 
 
 class Experts(NamedTuple):
-    """`names` are looked up in the config. Only the `tried` schemes have been."""
+    """`names` are looked up in the config, and then `stack_names` if it is silent on those.
+
+    Only the `tried` schemes have been tried.
+    """
 
     names: list[str]
     forms: list[Form]
     tried: Sequence[str]
+    stack_names: Sequence[str] = ()
 
     @property
     def best(self) -> Form | None:
@@ -68,13 +69,13 @@ class Experts(NamedTuple):
         return max((x for x in self.forms if x.schemes), key=lambda x: len(x.schemes), default=None)
 
 
-@cache
-def read_table() -> dict[str, Any]:
-    file = FOLDER / f"{NEWEST.version}.json"
-    table: dict[str, Any] = json.loads(file.read_bytes())
-    if table["format"] != FORMAT:
-        raise QconvertError(f"{file} is of another release of qconvert", "install qconvert again")
-    return table
+def table_release() -> Release:
+    """The one release whose classes were built."""
+    return part("vllm", "architectures").releases[0]
+
+
+def read_table() -> Mapping[str, Any]:
+    return part("vllm", "architectures").of(table_release())
 
 
 class Architecture:
@@ -109,7 +110,13 @@ class Architecture:
         return (renamed(f"{name}.weight", self._renames) or name).removesuffix(".weight")
 
     def drops(self, tensor: str) -> bool:
-        return renamed(tensor, self._renames) is None
+        """By its own mapper, or by that of a module within it."""
+        name = renamed(tensor, self._renames)
+        for path, rules in self.row.get("inner_renames", {}).items():
+            if name and name.startswith(f"{path}."):
+                inner = renamed(name.removeprefix(f"{path}."), (Rule(*rule) for rule in rules))
+                name = inner and f"{path}.{inner}"
+        return name is None
 
     def holds_in_float32(self, tensor: str) -> bool:
         return _core(tensor) in self._in_float32
@@ -120,7 +127,8 @@ class Architecture:
         if not rows:
             return None
         names = [numbered_as(name, owner) for row in rows for name in row["names"]]
-        return Experts(names, [Form(**form) for form in rows[0]["forms"]], rows[0]["tried"])
+        stacks = [numbered_as(name, owner) for row in rows for name in row["stack_names"]]
+        return Experts(names, [Form(**form) for form in rows[0]["forms"]], rows[0]["tried"], stacks)
 
     def kv_scales(self, attention: str) -> Mapping[str, str] | None:
         """Whether a scale is `loaded`, `skipped` or an `error`, by its name within `attention`."""
@@ -190,7 +198,7 @@ def _core(name: str) -> str:
 
 @cache
 def _common_fusions() -> dict[str, list[str]]:
-    rows = read_table()["architectures"].values()
+    rows = read_table().values()
     counts = Counter((x, *y) for row in rows for x, y in row.get("fusions", {}).items() if y[1:])
     return {x: parts for (x, *parts), count in reversed(counts.most_common()) if count >= _COMMON}
 
@@ -198,22 +206,7 @@ def _common_fusions() -> dict[str, list[str]]:
 @cache
 def architecture_named(names: tuple[str, ...]) -> Architecture:
     """For a config's `architectures`, as vLLM's registry chooses."""
-    rows = read_table()["architectures"]
-
-    def made(name: str, key: str) -> Architecture:
-        row = rows.get(key, {})
-        shared = rows[row["like"]] | row if "like" in row else row
-        return Architecture(name, shared, is_converted=key != name)
-
-    listed = {name for name, row in rows.items() if not row.get("is_unlisted")}
-    if name := next((x for x in names if x in listed), None):
-        return made(name, name)
-    suffixes = read_table()["suffixes"]
-    for name in names:
-        if (suffix := next((x for x in suffixes if name.endswith(x)), None)) and (
-            suffixes[suffix] == "pooling"
-        ):
-            bases = (name.replace(suffix, other) for other in suffixes)
-            if base := next((x for x in bases if x in listed), None):
-                return made(name, base)
-    return made(*[names[0] if names else ""] * 2)
+    name, key = listed_name(table_release(), names) or [names[0] if names else ""] * 2
+    row = read_table().get(key, {})
+    shared = read_table()[row["like"]] | row if "like" in row else row
+    return Architecture(name, shared, is_converted=key != name)

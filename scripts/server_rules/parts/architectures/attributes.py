@@ -35,15 +35,6 @@ def is_pooling(architecture: str) -> bool:
     return architecture not in generating and (architecture in pooling or is_by_suffix)
 
 
-def registry_facts() -> dict[str, Any]:
-    return {
-        "removed": dict(sorted(registry._PREVIOUSLY_SUPPORTED_MODELS.items())),
-        "in_plugins": dict(sorted(registry._OOT_SUPPORTED_MODELS.items())),
-        "suffixes": {suffix: x[0] for suffix, x in model_config.iter_architecture_defaults()},
-        "refuse_float16": sorted(model_config._FLOAT16_NOT_SUPPORTED_MODELS),
-    }
-
-
 def declared(architecture: str) -> dict[str, Any]:
     model_class = registry.ModelRegistry.models[architecture].load_model_cls()
     is_backend = model_class.__module__.startswith("vllm.model_executor.models.transformers")

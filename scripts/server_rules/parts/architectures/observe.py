@@ -76,9 +76,13 @@ def observe(folder: Path, config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _inner_renames(built: Built) -> dict[str, list[list[Any]]]:
-    """The mappers of inner modules that load their own tensors, where they drop any."""
+    """The mappers of inner modules that load their own tensors, where they drop any.
+
+    A rule that names a block holds only for this config, and is left out.
+    """
     inner = ((x, y) for x, y in built.model.named_modules() if x and hasattr(y, "load_weights"))
-    found = {pattern_of(x): mapper_rules(getattr(y, "hf_to_vllm_mapper", None)) for x, y in inner}
+    found = {x: mapper_rules(getattr(y, "hf_to_vllm_mapper", None)) for x, y in inner}
+    found = {x: [rule for rule in y if pattern_of(rule[1]) == rule[1]] for x, y in found.items()}
     return {path: rules for path, rules in found.items() if any(x[2] is None for x in rules)}
 
 
@@ -157,10 +161,13 @@ def _asked(built: Built, module: Any, path: str) -> dict[str, Any]:
 
 def _experts(built: Built, destination: Destination) -> dict[str, Any]:
     question = built.questions.get(destination.module)
-    names = question.names if question else []
+    # A config that names no expert is asked again, under the names of stacks.
+    asked = question.names if question else []
+    names = [x for x in asked if re.search(r"\.0\.\w+$", x)]
     return {
         "stored": pattern_of(experts_parent(destination)),
         "names": [re.sub(r"#(\.\w+)$", r"0\1", pattern_of(x)) for x in names],
+        "stack_names": [pattern_of(x) for x in asked if x not in names],
         "tried": destination.tried,
         "forms": [
             {"form": form[0], "names": form[1:], "schemes": schemes}

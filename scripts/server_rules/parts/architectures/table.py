@@ -3,18 +3,14 @@
 import json
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import transformers
-import vllm
 from vllm.model_executor.models.registry import ModelRegistry
 
-from qconvert.servers.vllm.architectures.table import FORMAT
-
 from ...child import in_child
-from .attributes import declared, is_pooling, registry_facts
+from .attributes import declared, is_pooling
 from .observe import observe
 from .published import as_published
 
@@ -34,9 +30,7 @@ def make_table(models: Path, saved: Path | None) -> dict[str, Any]:
             unlisted = {"backend": "transformers", "runner": runner, "is_unlisted": True}
             rows[name] = _merged(rows.get(name, unlisted), seen)
     _share_observations(rows)
-    versions = {"vllm": vllm.__version__, "transformers": transformers.__version__}
-    rows = {name: {x: y for x, y in row.items() if y} for name, row in sorted(rows.items())}
-    return {"format": FORMAT, **versions, **registry_facts(), "architectures": rows}
+    return {name: {x: y for x, y in row.items() if y} for name, row in rows.items()}
 
 
 def _tiny_models(models: Path, listed: list[str]) -> Iterator[tuple[Path, Row]]:
@@ -76,14 +70,3 @@ def _share_observations(rows: dict[str, Row]) -> None:
         same = (x for x in is_seen if rows[x].get("class") == row.get("class"))
         if name not in is_seen and row["backend"] == "native" and (other := next(same, None)):
             rows[name] = {"like": other, "runner": row["runner"]}
-
-
-def as_text(table: Mapping[str, Any]) -> str:
-    """JSON with a line for each architecture, so that two releases can be compared."""
-
-    def lines(entries: Mapping[str, Any]) -> str:
-        compact = (f'"{x}":{json.dumps(y, separators=(",", ":"))}' for x, y in entries.items())
-        return ",\n".join(compact)
-
-    head = {key: value for key, value in table.items() if key != "architectures"}
-    return f'{{\n{lines(head)},\n"architectures":{{\n{lines(table["architectures"])}\n}}}}\n'
