@@ -1,5 +1,6 @@
 """The parts of a log that are worth a close reading, found in one pass and in bounded memory."""
 
+import re
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -11,11 +12,12 @@ _BLOCK_BYTES = 1 << 16
 # Reading a line closely costs about as much as this many of its bytes do.
 _LINE_COST = 100
 _HEAD_COST = 1 << 20  # a log of up to some 4,000 lines is read whole
-_MOST_COST = 16 << 20
+_MOST_COST = 8 << 20
 _TAIL_BLOCKS = 4
 _BLOCKS_FOR_A_PHRASE = 8  # after that it is no news
 _MOST_SHAPES = 1 << 18
 
+_PROMPT = re.compile(rb"prompt: |Receive: obj=")  # it may have any words, and tells nothing
 _DIGITS = b"\0" + digits.encode()  # and the NULs of UTF-16, as PowerShell saves a log
 _LETTERS = bytes(x if chr(x) in f"{ascii_letters}!" else 32 for x in range(256)).lower()
 
@@ -43,7 +45,7 @@ def condense(stream: IO[bytes], phrases: Iterable[str]) -> Condensed:
     number, cost, is_cut = 1, 0, False
     for block in _blocks(stream):
         shapes = set(block.translate(None, _DIGITS).splitlines())
-        new = [x for x in shapes if hash(x) not in seen]
+        new = [x for x in shapes if hash(x) not in seen and not _PROMPT.search(x, 0, 300)]
         if len(seen) < _MOST_SHAPES:
             seen.update(map(hash, new))
         telling = _phrases_in(b" ".join(new), wanted) if cost >= _HEAD_COST else []

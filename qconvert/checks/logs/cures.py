@@ -19,6 +19,7 @@ _SGLANG_FLAGS = {
     "tensor_parallel_size": "tp_size",
     "pipeline_parallel_size": "pp_size",
     "max_model_len": "context_length",
+    "tokenizer": "tokenizer_path",
     "max_num_seqs": "max_running_requests",
     "gpu_memory_utilization": "mem_fraction_static",
 }

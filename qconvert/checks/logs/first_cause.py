@@ -22,7 +22,7 @@ _CASCADE = re.compile(
     r"|Worker failed with error|ChildFailedError|Actor(?:Died|Unavailable)Error|RayTaskError"
     r"|CalledProcessError|RuntimeError: cancelled|Received sigquit|hit an exception"
     r"|scheduler (?:is dead|died)|Initialization failed|Error raised in subprocess"
-    r"|BackendCompilerFailed",
+    r"|BackendCompilerFailed|failed to be inspected",
     re.I,
 )
 _STOPPING = re.compile(r"(?i)shut|exit|terminat|kill|abort|clean|destroy|\" 50\d|parent process")
@@ -74,7 +74,8 @@ def first_cause(
     stranger = next((at for at in unknown if not _went_on(messages, at)), None)
 
     fatal = [x for x in errors if not (x.row.is_survivable and _went_on(messages, x.at))]
-    for match in sorted(fatal, key=lambda x: x.row.is_vague):
+    fatal = [x for x in fatal if stranger is None or not _is_remark(x)]
+    for match in sorted(fatal, key=lambda x: (x.row.is_vague, _is_remark(x))):
         if stranger is None or match.at < stranger or _wraps(match, messages, stranger):
             return _more_exact(match, matches)
     if stranger is not None:
@@ -82,11 +83,17 @@ def first_cause(
 
     ready = max((at for at, x in enumerate(messages) if _READY.search(x.text[:200])), default=-1)
     lesser = (
-        *(x for x in errors if x.at > ready),
+        *(x for x in errors if x.at > ready and not _is_remark(x)),
         *(x for x in matches if x.message.kind == "prose" and not x.row.is_symptom),
         *(x for x in matches if x.row.is_symptom),
     )
     return next(iter(lesser), None) or _other_error(messages, ready)
+
+
+def _is_remark(match: Match) -> bool:
+    """A library that is missing or unfit is often only mentioned, since nothing needs it."""
+    row = match.row
+    return row.is_survivable and row.blame[0] == "machine" and match.message.kind != "exception"
 
 
 def _matches(messages: Sequence[Message], setup_at: Callable[[int], Setup]) -> Iterator[Match]:

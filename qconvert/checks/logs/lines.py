@@ -77,6 +77,7 @@ _REQUEST = re.compile(
 _ALARM = re.compile(r"Traceback|[Ee]xception|[Ee]rror|[Ff]ailed|out of memory|timeout")
 _HARMLESS = re.compile(
     r"(?:\S{1,300}:\d{1,6}: )?\w{0,40}Warning: |[Ww]arning:|warnings\.warn|Ignore import error"
+    r"|Error retrieving safetensors|Cannot use FA version"  # vLLM logs these as errors, and goes on
 )
 
 _NEW_LINE = re.compile(
