@@ -304,16 +304,30 @@ class SchemeOptions(Options):
     )
 
 
-# The commands.
-
-
-class PlanOptions(TargetOptions, SchemeOptions, CalibrationOptions, VerdictOptions, MachineOptions):
+class ModelOptions(
+    TargetOptions, SchemeOptions, CalibrationOptions, VerdictOptions, MachineOptions
+):
     model: str | Path = option(
         "A folder, or a Hub id: org/name or org/name@revision.", kw_only=False
     )
 
 
-class QuantizeOptions(PlanOptions, WriteOptions, GateOptions, ServeOptions, PushOptions):
+class OnlineOptions(Options):
+    quantization: str | None = option(
+        "As for the server: fp8 has it quantize a 16-bit model while loading.",
+        default=None,
+        choices=("fp8",),
+    )
+
+
+# The commands.
+
+
+class PlanOptions(ModelOptions, OnlineOptions):
+    pass
+
+
+class QuantizeOptions(ModelOptions, WriteOptions, GateOptions, ServeOptions, PushOptions):
     output: str | Path | None = option(
         "By default ./NAME-SCHEME-TARGET.",
         default=None,
@@ -324,7 +338,9 @@ class QuantizeOptions(PlanOptions, WriteOptions, GateOptions, ServeOptions, Push
     )
 
 
-class VerifyOptions(CheckpointOptions, GateOptions, ServeOptions, PushOptions, MachineOptions):
+class VerifyOptions(
+    CheckpointOptions, OnlineOptions, GateOptions, ServeOptions, PushOptions, MachineOptions
+):
     target: str | None = option(f"The GPU to serve on: {_GPUS}.", default=None, joins=True)
     static: bool = option(
         "Check the config, headers and scales; run nothing.",
@@ -452,9 +468,9 @@ def listed(value: Any) -> list[Any]:
     return list(value) if is_several else [] if value is None else [value]
 
 
-def quantize_command(model: str | Path, values: Mapping[str, Any]) -> str:
+def command_line(command: str, model: str | Path, values: Mapping[str, Any]) -> str:
     """For the user to paste."""
-    words = ["qconvert", "quantize", str(model)]
+    words = ["qconvert", command, str(model)]
     for name in (x for x in values if x != "model"):
         for one in listed(values[name]):
             words += [flag(name)] if one is True else [flag(name), str(one)]

@@ -4,7 +4,9 @@ For each, `quantize` does not produce it, and `verify` explains it in someone el
 """
 
 import json
+import shlex
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -157,3 +159,53 @@ def test_qwen_2_5_vl_7b_on_rocm_at_tp_2(family_of, tmp_path):
     ours, again = read_tensors(tmp_path / "ours"), read_tensors(tmp_path / "mended")
     assert ours.keys() == again.keys()
     assert all(torch.equal(ours[name].float(), again[name].float()) for name in ours)
+
+
+def cure(finding, output):
+    """The command that the finding's fix names."""
+    _, *words = shlex.split(finding.fix.split("`")[1])
+    return *words, "-o", output, "--no-verify", "--samples", 1, "--seq-len", 32
+
+
+@pytest.mark.parametrize("server", ["vllm==0.9.1", "vllm", "sglang"])
+def test_qwen_2_5_vl_7b_in_16_bits_with_the_flag_on_rocm(command, family_of, tmp_path, server):
+    source = family_of("qwen2_5_vl", text=ONE_LAYER, vision=QWEN_2_5_TOWER)
+    served = {"target": "mi300x", "tp": 2, "server": server}
+    verify = partial(qconvert.verify, quantization="fp8", static=True)
+    for report in (qconvert.plan(source, quantization="fp8", **served), verify(source, **served)):
+        fault = errors(report)["shape-unsupported"]
+        assert "mat2 shape (1280x1710)" in fault.message
+        assert "visual.blocks.0.mlp.down_proj" in fault.also
+    assert "shape-unsupported" not in errors(verify(source, **served | {"target": "h100"}))
+    assert "shape-unsupported" not in errors(qconvert.verify(source, static=True, **served))
+
+    assert command(*cure(fault, tmp_path / "cured")).status == 0
+    cured = verify(tmp_path / "cured")
+    assert (cured.verdict, "--quantization fp8" in cured.serve_command) == ("pass", True)
+    config = read_config(tmp_path / "cured")
+    assert config["vision_config"]["intermediate_size"] == 3424
+    assert "quantization_config" not in config
+    bare = qconvert.plan(source, scheme="none", **served).plan
+    assert (bare["kv_cache"], bare["padding"][0]["padded_width"]) == ("none", 3424)
+
+
+def test_qwen_vl_in_16_bits_with_an_e5m2_cache_under_vllm_0_19_0(command, family_of, tmp_path):
+    heads = {"num_attention_heads": 1, "num_key_value_heads": 1}  # of 128, which FlashInfer takes
+    rope = {"rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]}}
+    source = family_of("qwen2_5_vl", text=ONE_LAYER | heads | rope)
+    served = {"target": "sm89", "server": "vllm==0.19.0"}
+    report = qconvert.verify(source, kv_cache_dtype="fp8_e5m2", static=True, **served)
+    assert "fp8_e5m2" not in (report.serve_command or "")
+
+    assert command(*cure(by_code(report)["kv-e5m2-risk"], tmp_path / "cured")).status == 0
+    cured = qconvert.verify(tmp_path / "cured", **FEW)
+    assert (cured.verdict, cured.kv_cache_dtype, cured.schemes) == ("pass", "fp8_e4m3", [])
+    # That release's FlashInfer would read the scales of compressed-tensors as 1.0.
+    assert read_config(tmp_path / "cured")["quantization_config"]["quant_method"] == "modelopt"
+    ours, theirs = read_tensors(tmp_path / "cured"), read_tensors(source)
+    assert all(torch.equal(ours[name], theirs[name]) for name in theirs)
+    assert ours["model.layers.0.self_attn.k_scale"] != 1
+    assert (
+        qconvert.verify(tmp_path / "cured", kv_cache_dtype="fp8_e5m2", static=True).verdict
+        == "fail"
+    )

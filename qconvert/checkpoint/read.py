@@ -99,6 +99,10 @@ class Checkpoint:
     def nbytes(self) -> int:
         return sum(spec.nbytes for spec in self.stored.specs.values())
 
+    def name_before(self, name: str) -> str:
+        """What a tensor was called until it was `renamed`."""
+        return self._stored_as.get(name, name)
+
     def stacked_name(self, name: str) -> str | None:
         """The tensor on disk of which `name` is one expert's slice, if it is one."""
         module, weight, end = name.partition(".weight")  # a scale may be absent

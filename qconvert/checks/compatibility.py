@@ -64,7 +64,7 @@ def read_candidate(
 def _check_loading(contents: Contents, server: Release) -> Iterator[Finding]:
     layout, is_ours = contents.layout, contents.dialect is COMPRESSED_TENSORS
     yield from server_of(server).check_tensors(contents.checkpoint, layout, is_ours)
-    if is_ours:  # other formats have loaders of their own
+    if is_ours and not contents.is_online:  # other formats have loaders of their own
         has_scales = bool(contents.kv_strategy)
         yield from server_of(server).check_loader(layout, contents.schemes, has_scales)
 
@@ -109,15 +109,15 @@ def oldest_server(candidate: Candidate, target: Target, tp: int) -> Release | No
         if key not in by_kernels:
             by_kernels[key] = check_target(candidate, target, server, tp)
         findings = [*check_release(candidate, target, server), *by_kernels[key]]
-        lasting = _doubts(findings) if lasting is None else lasting
+        lasting = doubts(findings) if lasting is None else lasting
         is_unlisted = any(finding.code in _UNLISTED for finding in findings)
-        if is_unlisted or has_error(findings) or _doubts(findings) - lasting:
+        if is_unlisted or has_error(findings) or doubts(findings) - lasting:
             break
         oldest = server
     return oldest
 
 
-def _doubts(findings: Iterable[Finding]) -> set[tuple[str, str]]:
+def doubts(findings: Iterable[Finding]) -> set[tuple[str, str]]:
     return {(x.code, x.where) for x in findings if x.code.startswith(_DOUBTS)}
 
 

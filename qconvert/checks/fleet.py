@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
 from qconvert.checks.contents import Contents
+from qconvert.checks.serve_advice import common_terms
 from qconvert.planning.servability import member_kernels
 from qconvert.progress import say
 from qconvert.reports.report import Report, conclude
@@ -19,7 +20,7 @@ T = TypeVar("T")
 _APPENDED = ("findings", "skipped")
 _OF_A_MEMBER = (
     *("target", "verdict", "dtype", "kv_cache_dtype", "execution", "metrics", "skipped"),
-    *("oldest_server", "serve_command"),
+    *("oldest_server", "serve_command", "serve_terms"),
 )
 _VERDICTS = ("pass", "incomplete", "fail")
 
@@ -84,12 +85,17 @@ def fleet_report(
         execution=worst.execution | {"native": False},  # no machine is every member
         findings=combined(findings),
         skipped=_skipped(reports),
-        # Where they differ, one with a flag too many is likelier to work than one that lacks it.
-        serve_command=max((x.serve_command or "" for x in own), key=len) or None,
+        serve_command=max(own, key=_caution).serve_command,
+        serve_terms=common_terms([x.serve_terms for x in own]),
         oldest_server=str(max(map(parse_server, oldest))) if all(oldest) else None,
         fleet=list(map(entry, reports)),
     )
     return conclude(report, all(x.verdict != "incomplete" for x in own), strict)
+
+
+def _caution(report: Report) -> tuple[int, int]:
+    """Of commands that differ, one that heeds a warning, or else has a flag too many, is safest."""
+    return len((report.serve_terms or {}).get("changed", ())), len(report.serve_command or "")
 
 
 def _skipped(reports: Mapping[Member, Report]) -> list[str]:

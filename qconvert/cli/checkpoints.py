@@ -17,8 +17,19 @@ from qconvert.reports.report import EXIT_STATUS, Report
 def plan(*, verbose: Verbose = False, as_json: Json = False, **given: Any) -> None:
     """Say what quantize would do and need. Reads only the config and the tensors' headers."""
     report = _report(qconvert.plan, given, given["model"], None)
-    command = options.quantize_command(given["model"], options.PlanOptions(**given).changed())
-    _finish(report, as_json, verbose, command)
+    _finish(report, as_json, verbose, _next_command(report.plan, given) if report.plan else None)
+
+
+def _next_command(plan: dict[str, Any], given: dict[str, Any]) -> str:
+    """The one that carries the plan out, or that measures a model that is served as it is."""
+    values = options.PlanOptions(**given).changed()
+    if not plan["is_written"]:
+        kept = values.keys() & options.VerifyOptions.declared().keys() - {"columns"}
+        values = {key: x for key, x in values.items() if key in kept}
+        return options.command_line("verify", given["model"], values)
+    if values.pop("quantization", None):
+        values["kv_cache"] = plan["kv_cache"]
+    return options.command_line("quantize", given["model"], values)
 
 
 @with_flags(options.QuantizeOptions, options.PageOptions)

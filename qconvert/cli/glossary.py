@@ -9,6 +9,7 @@ Schemes:
   fp8-block    fp8 with a scale for each 128 x 128 block, as DeepSeek's models
   nvfp4        4-bit floats for both: a third of the size, fast on Blackwell
   nvfp4a16     4-bit weights and 16-bit inputs: as small, with less loss
+  none         16-bit weights: only padding for --quantization fp8, or KV scales
 
 \b
 Methods:

@@ -6,21 +6,31 @@ from dataclasses import replace
 from qconvert import rules
 from qconvert.calibration.data.sources import calibration_rows
 from qconvert.checkpoint.duplicate_weights import check_second_copy
+from qconvert.checkpoint.quantization.quantized_source import declared_method
 from qconvert.checkpoint.read import open_checkpoint
 from qconvert.commands.device import resolve_fleet
 from qconvert.commands.side_files import file_notes, with_tokenizer
 from qconvert.errors import QconvertError
-from qconvert.formats.schemes import Scheme, parse_scheme
+from qconvert.formats.schemes import UNQUANTIZED, Scheme, parse_scheme
 from qconvert.models.layout import Layout
-from qconvert.options import PlanOptions, QuantizeOptions, exclude, with_keywords
+from qconvert.options import (
+    ModelOptions,
+    PlanOptions,
+    QuantizeOptions,
+    VerifyOptions,
+    exclude,
+    with_keywords,
+)
 from qconvert.planning.audio import NEAREST_WITHOUT_AUDIO, audio_status
 from qconvert.planning.compromise import with_compromises
 from qconvert.planning.method import NEAREST, check_autoround, default_method, parse_method
 from qconvert.planning.mixing import plan_within
+from qconvert.planning.online_plan import served_online
 from qconvert.planning.plan import Plan, make_plan
 from qconvert.planning.resources import estimate_needs
 from qconvert.planning.size_budget import Choice, parse_size
 from qconvert.planning.source_model import read_original
+from qconvert.planning.unquantized import FLAG, why_no_cache
 from qconvert.progress import say
 from qconvert.reports.plan import plan_facts
 from qconvert.reports.report import Report, conclude
@@ -37,12 +47,55 @@ from qconvert.targets.gpus import parse_memory
 @with_keywords(PlanOptions)
 def plan(options: PlanOptions) -> Report:
     """The report's `plan` holds the result. It fails if that could not be served."""
-    return report_on(decide(options), QuantizeOptions(**vars(options)))
+    if options.quantization:
+        return _plan_with_flag(options)
+    return report_on(decide(options), QuantizeOptions(**options.shared_with(QuantizeOptions)))
 
 
-def decide(options: PlanOptions) -> Plan:
+def _plan_with_flag(options: PlanOptions) -> Report:
+    """Without a scheme, the model is served as it is. With one, the output of `quantize` is."""
+    scheme = parse_scheme(options.scheme)
+    if scheme is None:
+        _refuse_rounding(options, f"{FLAG} on the model as it is")
+        exclude(f"{FLAG} on the model as it is", {"--kv-cache fp8": options.kv_cache == "fp8"})
+        if declared_method(open_checkpoint(options.model).config):
+            from qconvert.commands.verify import verify
+
+            shared = options.shared_with(VerifyOptions)
+            shared["server"] = options.server
+            return verify(
+                options.model, target=options.target, tp=options.tp, static=True, **shared
+            )
+    settings = options.shared_with(QuantizeOptions)
+    if scheme in (None, UNQUANTIZED):
+        cache = "none" if options.kv_cache == "auto" else options.kv_cache
+        settings |= {"scheme": UNQUANTIZED.name, "kv_cache": cache}
+    planned = QuantizeOptions(**settings)
+    report = report_on(served_online(decide(planned, pads=scheme is not None)), planned)
+    assert report.plan
+    report.plan |= {"quantization": options.quantization, "is_written": scheme is not None}
+    return report
+
+
+def _refuse_rounding(options: ModelOptions, what: str) -> None:
+    how = parse_method(options.method)
+    given = {
+        f"--method {options.method}": how not in (None, NEAREST),
+        "--max-size": options.max_size is not None,
+        "--ignore": bool(options.ignore),
+        "--quantize-vision": options.quantize_vision,
+    }
+    for name in (x for x in given if given[x]):
+        message = f"{name} chooses how qconvert rounds weights, and under {what} it rounds none"
+        raise QconvertError(message, "drop it, or choose a --scheme such as fp8-dynamic")
+
+
+def decide(options: ModelOptions, pads: bool = True) -> Plan:
     fleet, version = resolve_fleet(options.target, options.device), parse_server(options.server)
     chosen, how = parse_scheme(options.scheme), parse_method(options.method)
+    if is_plain := chosen == UNQUANTIZED:
+        _refuse_rounding(options, "--scheme none")
+        how = NEAREST
     budget = None if options.max_size is None else parse_size(str(options.max_size))
     stated, kv_cache = options.gpu_memory, options.kv_cache
     if stated:
@@ -55,7 +108,7 @@ def decide(options: PlanOptions) -> Plan:
     check_second_copy(source)
     if options.tokenizer is not None:
         source = with_tokenizer(source, options.tokenizer)
-    _, layout = read_original(source)
+    original, layout = read_original(source)
     is_read = layout.blueprint.takes_audio and layout.generates and options.calibration
     rows = (
         calibration_rows(options.calibration, options.num_samples, options.columns)
@@ -81,11 +134,17 @@ def decide(options: PlanOptions) -> Plan:
             audio=audio,
         ).on(members)
         is_chosen = kv_cache == "auto" and fp8_kv
-        if is_chosen and (fault := fp8_cache_fault(source.config, layout, deployment)):
+        if is_chosen and (why := why_16_bit_cache(deployment)):
             if members == fleet:
-                say(f"The KV cache stays in 16 bits: {fault.message}.")
+                say(f"The KV cache stays in 16 bits: {why}.")
             return replace(deployment, fp8_kv=False)
         return deployment
+
+    def why_16_bit_cache(deployment: Deployment) -> str | None:
+        if is_plain:
+            return why_no_cache(original, layout, deployment)
+        fault = fp8_cache_fault(source.config, layout, deployment)
+        return fault.message if fault else None
 
     def plan_for(members: Sequence[Member], named: Scheme | None) -> Plan:
         deployment = deploy(members)
@@ -96,7 +155,7 @@ def decide(options: PlanOptions) -> Plan:
             if is_deaf and not how and taken.name == "refine":
                 taken = NEAREST_WITHOUT_AUDIO
             vision = options.quantize_vision
-            return make_plan(source, main, deployment, patterns, vision, taken, assign)
+            return make_plan(source, main, deployment, patterns, vision, taken, assign, pads)
 
         usual = common_scheme(architectures(members), version, bool(layout.experts))
         if budget:
@@ -105,7 +164,8 @@ def decide(options: PlanOptions) -> Plan:
 
     def plan_alone(member: Member) -> Plan:
         """By itself, a member would not be given a scheme that it runs otherwise than intended."""
-        is_kept = chosen and (budget or recipe or runs_as_intended(chosen, member.target, version))
+        is_fixed = budget or recipe or is_plain
+        is_kept = chosen and (is_fixed or runs_as_intended(chosen, member.target, version))
         return plan_for([member], chosen if is_kept else None)
 
     made = with_compromises(plan_for(fleet, chosen), plan_alone)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from qconvert.options import MachineOptions, QuantizeOptions, listed, quantize_command
+from qconvert.options import MachineOptions, QuantizeOptions, command_line, listed
 from qconvert.planning.plan import Plan
 from qconvert.servers.vllm.lora import fused_widths
 
@@ -24,5 +24,5 @@ def refine_advice(
     given = {key: x for key, x in options.changed().items() if key in kept}
     given |= {"scheme": plan.scheme.name, "method": "refine", "ignore": plan.ignored}
     given |= {"columns": ",".join(listed(options.columns)) or None}
-    command = quantize_command(options.model, given | {"output": f"{Path(output)}-refine"})
+    command = command_line("quantize", options.model, given | {"output": f"{Path(output)}-refine"})
     return {"gain": advice, "command": command}

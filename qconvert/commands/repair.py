@@ -21,6 +21,7 @@ from qconvert.commands.side_files import as_recorded
 from qconvert.commands.verify_output import passed_on, record_verdict, verify_written
 from qconvert.errors import QconvertError
 from qconvert.findings import Finding
+from qconvert.formats.schemes import UNQUANTIZED
 from qconvert.kernels.devices import parse_devices
 from qconvert.methods.calibrate import Data
 from qconvert.options import RepairOptions, with_keywords
@@ -70,7 +71,8 @@ def repair(options: RepairOptions) -> Report:
         inputs.append(original[0].location.root)
     check_output(folder, options.overwrite, stored.location.root, inputs)
 
-    state = read_state(stored, deployment.server)
+    is_plain_copy = bool(earlier and earlier.options.scheme == UNQUANTIZED.name)
+    state = read_state(stored, deployment.server, is_plain_copy)
     if original:
         check_same_model(*original, state.layout)
     if options.kv_cache == "fp8":
@@ -117,7 +119,9 @@ def repair(options: RepairOptions) -> Report:
         record = Record(
             origin, settings, versions(), repair=account, checksums=checksums, borrowed=borrowed
         )
-        write_metadata(stage, record, spelled_for(repaired_config(state), deployment.server))
+        write_metadata(
+            stage, record, spelled_for(repaired_config(state, deployment), deployment.server)
+        )
         stage.place()
     for change in state.changed:
         say(printable(f"  {change}"))

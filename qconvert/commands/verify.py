@@ -1,6 +1,7 @@
 """`verify`: judges any checkpoint from its files alone."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
@@ -10,13 +11,16 @@ from qconvert.calibration.data.rows import Row
 from qconvert.calibration.data.sources import default_evaluation_rows, evaluation_rows
 from qconvert.checkpoint.fingerprint import source_of
 from qconvert.checkpoint.hub.prefetch import prefetching
+from qconvert.checkpoint.quantization.quantized_source import declared_method, holds_codes
 from qconvert.checkpoint.read import Checkpoint, open_checkpoint
 from qconvert.checkpoint.record import Record, read_record
-from qconvert.checks.compatibility import check_release, check_target, oldest_server, read_candidate
+from qconvert.checks.compatibility import check_release, oldest_server
 from qconvert.checks.contents import Contents
 from qconvert.checks.expected_outputs import ExpectedOutputs
 from qconvert.checks.fleet import SharedRuns, fleet_report, worst_member
 from qconvert.checks.gates import check_gates, limits_in, refuse_unfit
+from qconvert.checks.serve_advice import advise
+from qconvert.checks.start import Start
 from qconvert.checks.static.run import StaticResult, check_static
 from qconvert.checks.static.shards import check_checksums
 from qconvert.checks.weights.finite import check_weights
@@ -27,12 +31,9 @@ from qconvert.errors import QconvertError
 from qconvert.findings import Finding, has_error
 from qconvert.models.lookup import any_naming
 from qconvert.options import VerifyOptions, with_keywords
-from qconvert.planning.servability import describe_support, server_needs
-from qconvert.planning.shapes import check_split
+from qconvert.planning.servability import describe_support
 from qconvert.reports.report import Report, conclude
-from qconvert.servers.backends import turns_cache_on
-from qconvert.servers.base import Launch, Release
-from qconvert.servers.deployment import Deployment
+from qconvert.servers.base import Release
 from qconvert.servers.interface import server_of
 from qconvert.servers.versions import installed_server, names_version, parse_server
 from qconvert.servers.vllm.architectures.runner import is_pooling
@@ -80,7 +81,7 @@ def verify(options: VerifyOptions) -> Report:
     original, no_comparison = None, "--no-reference"
     if not no_reference and (options.reference is not None or not static):
         try:
-            original = find_reference(options.reference, record, opened)
+            original = _find_original(options, record, opened)
         except NoReference as error:
             no_comparison = str(error)
 
@@ -159,6 +160,14 @@ class _Subject:
     def static(self) -> StaticResult:
         return check_static(self.opened, self.options.kv_cache_dtype, self.server)
 
+    @property
+    def without_audio(self) -> bool:
+        return bool(self.record and self.record.options.without_audio)
+
+    def start(self, gpu: Target | None) -> Start:
+        flags = self.options.dtype, self.options.kv_cache_dtype, self.options.quantization
+        return Start(self.static, gpu, self.server, self.blank.tp, *flags)
+
     @cached_property
     def not_finite(self) -> list[Finding]:
         return list(check_weights(self.opened))
@@ -193,8 +202,8 @@ def _concluded(
         (gpu,) = own
         return own[gpu], judged[gpu].expectation
     reports = {member: own[member.target] for member in fleet}
-    report = fleet_report(reports, subject.static.contents, strict)
-    return report, judged[worst_member(reports).target].expectation
+    worst = worst_member(reports).target
+    return fleet_report(reports, subject.start(worst).contents, strict), judged[worst].expectation
 
 
 def _read(subject: _Subject, gpus: Sequence[Target | None]) -> "Reading":
@@ -203,10 +212,9 @@ def _read(subject: _Subject, gpus: Sequence[Target | None]) -> "Reading":
 
     commands, findings = [], []
     for gpu in gpus:
-        report = subject.blank_for(gpu)
-        _check_files(report, subject.opened, subject.static, gpu, subject.server, subject.options)
-        commands.append(_serve_command(subject, report, gpu))
-        findings += report.findings
+        start = subject.start(gpu)
+        commands.append(server_of(start.release).serve_command(start.launch(subject.without_audio)))
+        findings += [*start.static.findings, *start.findings]
     return Reading(subject.static.contents, max(commands, key=len), findings)
 
 
@@ -221,7 +229,8 @@ def _judge_server(
     from qconvert.checks.endpoint.api import Endpoint
     from qconvert.checks.endpoint.run import Heard, hear, judge_heard
 
-    opened, options, contents = subject.opened, subject.options, subject.static.contents
+    opened, options = subject.opened, subject.options
+    contents = subject.start(TARGETS.get(files.target or "")).contents
     schemes = list(contents.schemes.values()) if contents else []
 
     def judge(heard: Heard) -> "Judged":
@@ -234,14 +243,17 @@ def _judge_server(
 
 def _judge(subject: _Subject, report: Report, gpu: Target | None) -> _Files:
     options, opened = subject.options, subject.opened
-    static, original, version = options.static, subject.original, subject.server
+    static, original = options.static, subject.original
     changed: list[Finding] = []
+    start = subject.start(gpu)
 
     def finish(complete: bool, expectation: ExpectedOutputs | None = None) -> _Files:
         report.findings += changed  # last: the forward pass says more of what a change does
+        if start.contents and not has_error(report.findings):
+            advise(report, start, subject.without_audio)
         return _Files(report, complete, expectation)
 
-    contents = _check_files(report, opened, subject.static, gpu, version, options)
+    contents = _check_files(report, start)
     if contents:
         report.model_task = contents.layout.task
         if not has_error(report.findings):  # a lost file may have changed the task
@@ -260,7 +272,6 @@ def _judge(subject: _Subject, report: Report, gpu: Target | None) -> _Files:
     if contents is None:
         report.skipped.append("all but the scan of stored values: the checkpoint is not understood")
         return finish(complete=False)
-    report.serve_command = _serve_command(subject, report, gpu)
     why_unrun = contents.layout.blueprint.why_guessed
     if static or has_error(report.findings):
         why = "as asked" if static else "the errors above come first"
@@ -280,8 +291,9 @@ def _judge(subject: _Subject, report: Report, gpu: Target | None) -> _Files:
         from qconvert.commands.verify_weights import judges_draft, verify_weights
 
         report.skipped.append(f"the forward pass: {why_unrun}")
+        stored = subject.static.contents or contents  # no run shows what a flag would round
         with prefetching(original or opened):
-            is_judged = original is not None and verify_weights(report, contents, original)
+            is_judged = original is not None and verify_weights(report, stored, original)
         return finish(complete=is_judged and judges_draft(report, contents, options))
     forward = partial(verify_forward, report, contents, run, subject.rows, options)
     with prefetching(original or opened):
@@ -290,68 +302,30 @@ def _judge(subject: _Subject, report: Report, gpu: Target | None) -> _Files:
     return finish(complete and (options.no_reference or original is not None), expectation)
 
 
-def _check_files(
-    report: Report,
-    checkpoint: Checkpoint,
-    result: StaticResult,
-    target: Target | None,
-    server: Release,
-    options: VerifyOptions,
-) -> Contents | None:
+def _check_files(report: Report, start: Start) -> Contents | None:
     """The static checks, for the server's settings, which it notes in the report."""
-    dtype, kv_cache_dtype = options.dtype, options.kv_cache_dtype
-    server_rules = server_of(server)
-    report.findings += result.findings
-    contents, config = result.contents, checkpoint.config
-    schemes = contents.schemes if contents else {}
-    served_dtype = (
-        server_rules.dtype(config, target, is_pooling(checkpoint)) if dtype == "auto" else dtype
-    )
-    has_scales = contents and turns_cache_on(server, contents.kv_strategy, contents.dialect.name)
-    resolved = {"auto": "fp8_e4m3" if has_scales else served_dtype, "fp8": "fp8_e4m3"}
-    cache = resolved.get(kv_cache_dtype, kv_cache_dtype)
-    candidate = read_candidate(result.files, contents, cache, server)
-    report.findings += check_release(candidate, target, server)
-    if contents is None:
+    report.findings += start.with_scales_cure([*start.static.findings, *start.findings])
+    if (contents := start.contents) is None:
         return None
-    report.schemes = [scheme.name for scheme in dict.fromkeys(schemes.values())]
-    report.dtype = served_dtype
-    report.kv_cache_dtype = server_rules.kv_cache(replace(candidate.served, target=target))
-    report.findings += server_rules.check_dtype(config, target, dtype, bool(schemes))
-    if target:
-        report.findings += check_target(candidate, target, server, report.tp)
-        oldest = oldest_server(candidate, target, report.tp)
+    report.schemes = [scheme.name for scheme in dict.fromkeys(contents.schemes.values())]
+    report.dtype, report.kv_cache_dtype = start.served_dtype, start.served_cache
+    if start.target:
+        oldest = oldest_server(start.candidate, start.target, start.tp)
         report.oldest_server = str(oldest) if oldest else None
         return contents
     for name, gpu in TARGETS.items():
-        faults = check_release(candidate, gpu, server)
-        findings = [*check_target(candidate, gpu, server, report.tp), *faults]
-        report.targets[name] = describe_support(findings)
-    report.findings += check_split(contents.layout, schemes, report.tp, server)
+        faults = check_release(start.candidate, gpu, start.release)
+        report.targets[name] = describe_support([*start.on_kernels(gpu), *faults])
     return contents
 
 
-def _serve_command(subject: _Subject, report: Report, target: Target | None) -> str:
-    options, contents, server = subject.options, subject.static.contents, subject.server
-    dtype, cache, trusted = options.dtype, options.kv_cache_dtype, options.trust_remote_code
-    if cache == "auto" and any(finding.code == "kv-flag-needed" for finding in report.findings):
-        cache = "fp8"
-    server_rules, layout = server_of(server), contents.layout if contents else None
-    variables: list[str] = []
-    flags = list(server_rules.tower_flags(layout, report.tp)) if layout else []
-    flags += server_rules.scheme_flags(contents.layout, contents.schemes) if contents else ()
-    if target and contents:
-        deployment = Deployment(target, server, report.tp, False)
-        variables, flags = server_needs(contents.layout, contents.schemes, deployment)
-    launch = Launch(
-        subject.opened,
-        layout,
-        report.tp,
-        variables,
-        flags,
-        dtype="auto" if dtype == "float32" else dtype,  # no quantized GPU kernel takes float32
-        kv_cache_dtype=cache,
-        trust_remote_code=trusted,
-        without_audio=bool(subject.record and subject.record.options.without_audio),
-    )
-    return server_rules.serve_command(launch)
+def _find_original(options: VerifyOptions, record: Record | None, opened: Checkpoint) -> Checkpoint:
+    """A 16-bit model that only the server's flags round is its own, if nothing names another."""
+    is_plain = not (declared_method(opened.config) or holds_codes(opened))
+    is_rounded = options.quantization or options.kv_cache_dtype.startswith("fp8")
+    if options.reference is not None or not is_rounded or not is_plain:
+        return find_reference(options.reference, record, opened)
+    with suppress(NoReference):  # its card names the model that it was tuned from, so not that
+        if record and record.has_original:
+            return find_reference(None, record, opened)
+    return opened

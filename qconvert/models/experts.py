@@ -1,11 +1,13 @@
 """Experts that are stacked in 3-D tensors on disk, seen as the 2-D ones that servers quantize."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
+from qconvert.checkpoint.arrangement import Piece
 from qconvert.checkpoint.read import Checkpoint, Derived
 from qconvert.formats.schemes import DTYPE_BYTES, FLOAT_DTYPES, TensorSpec
 from qconvert.models.blueprint import Experts
@@ -70,23 +72,55 @@ def split_stacks(
     Scales that cannot be cut are left out.
     """
     dtypes = ("F8_E4M3",) if in_fp8 else FLOAT_DTYPES
-    layers: dict[str, dict[str, Stacked]] = {}
-    for name, spec in checkpoint.specs.items() if naming.blueprint.experts else ():
-        may_be_stack = len(spec.shape) == 3 or name.endswith("_bias")
-        if may_be_stack and (stacked := as_stacked(naming, naming.place(name))):
-            layers.setdefault(stacked.module, {})[name] = stacked
     added: dict[str, Derived] = {}
     removed = []
-    for stacks in layers.values():
-        weights = (checkpoint.specs[name].dtype for name, x in stacks.items() if not x.is_bias)
-        is_transposed = orientation(checkpoint, stacks)
-        if is_transposed is None or not (kinds := set(weights)) or not kinds <= set(dtypes):
-            continue
+    for stacks, is_transposed in _layers(checkpoint, naming, dtypes):
         for name, stacked in stacks.items():
             for end in ("", "_scale_inv")[: 1 + (in_fp8 and not stacked.is_bias)]:
                 added.update(_slices(checkpoint, name, end, stacked, is_transposed, leaves))
                 removed.append(name + end)
     return checkpoint.with_tensors(added, removed) if added else checkpoint
+
+
+def stack_pieces(view: Checkpoint, naming: Naming, leaves: Sequence[str]) -> dict[str, Piece]:
+    """The way back from `split_stacks`: where each of a view's experts lies in its stack.
+
+    `naming` is of the stored tensors. A stack gets any new prefix that its experts have.
+    """
+    stored, pieces = view.stored, {}
+    now = {view.name_before(name): name for name in view.derived if name in view.specs}
+    for stacks, is_transposed in _layers(stored, naming, (*FLOAT_DTYPES, "F8_E4M3")):
+        for name, stacked in stacks.items():
+            owner, count = _owner(name), stored.specs[name].shape[0]
+            suffix, parts = "bias" if stacked.is_bias else "weight", stacked.parts
+            for (index, part), expert in product(enumerate(parts), range(count)):
+                end = f"experts.{expert}.{leaves[part]}.{suffix}"
+                if own := now.get(owner.removesuffix("experts") + end):
+                    whole = own.removesuffix(end) + name[len(owner) - len("experts") :]
+                    place = index, len(parts), stacked.is_interleaved, expert, count
+                    pieces[own] = Piece(whole, is_transposed, *place)
+    return pieces
+
+
+def _layers(
+    checkpoint: Checkpoint, naming: Naming, dtypes: Collection[str]
+) -> Iterator[tuple[dict[str, Stacked], bool]]:
+    """The stacks of each layer whose weights have these types, and whether they are transposed."""
+    layers: dict[str, dict[str, Stacked]] = {}
+    for name, spec in checkpoint.specs.items() if naming.blueprint.experts else ():
+        may_be_stack = len(spec.shape) == 3 or name.endswith("_bias")
+        if may_be_stack and (stacked := as_stacked(naming, naming.place(name))):
+            layers.setdefault(stacked.module, {})[name] = stacked
+    for stacks in layers.values():
+        kinds = {checkpoint.specs[name].dtype for name, x in stacks.items() if not x.is_bias}
+        is_transposed = orientation(checkpoint, stacks)
+        if is_transposed is not None and kinds and kinds <= set(dtypes):
+            yield stacks, is_transposed
+
+
+def _owner(stack: str) -> str:
+    before, experts, _ = stack.rpartition("experts.")
+    return f"{before}experts" if experts else f"{stack.rsplit('.', 2)[0]}.experts"
 
 
 def _slices(
@@ -104,8 +138,7 @@ def _slices(
     rows, *columns = reversed(matrix) if is_transposed else matrix
     if rows % len(stacked.parts):
         return
-    before, experts, _ = name.rpartition("experts.")
-    owner = f"{before}experts" if experts else f"{name.rsplit('.', 2)[0]}.experts"
+    owner = _owner(name)
     suffix, height = "bias" if is_bias else f"weight{end}", rows // len(stacked.parts)
     part = TensorSpec(spec.dtype, (height, *columns))
     for index, number in enumerate(stacked.parts):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from qconvert import rules
 from qconvert.checkpoint.quantization.dialects import tensors_of
 from qconvert.findings import Finding, has_error
-from qconvert.formats.schemes import FLOAT_DTYPES, SCHEMES, Scheme, TensorSpec
+from qconvert.formats.schemes import FLOAT_DTYPES, SCHEMES, UNQUANTIZED, Scheme, TensorSpec
 from qconvert.models.layout import Layout
 from qconvert.planning.servability import check_servable
 from qconvert.planning.shapes import LARGEST_TP, can_split
@@ -33,6 +33,8 @@ class Load:
     weights: int
 
     def in_scheme(self, scheme: Scheme) -> "Load":
+        if scheme == UNQUANTIZED:
+            return self
         codes, scales, *_ = tensors_of(scheme, 1, _WIDTH).values()
         row = codes.nbytes + (scales.nbytes if scheme.weights.group else 0)  # others are too few
         quantized = self.weights * row // _WIDTH

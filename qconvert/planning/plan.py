@@ -8,13 +8,13 @@ from typing import Any
 from qconvert import rules
 from qconvert.checkpoint.arrangement import Arrangement
 from qconvert.checkpoint.header import natural_order
-from qconvert.checkpoint.quantization.compressed_tensors import STOPS_TRANSFORMERS
+from qconvert.checkpoint.quantization.compressed_tensors import stops_transformers
 from qconvert.checkpoint.quantization.dialects import tensors_of
 from qconvert.checkpoint.quantization.quantized_source import is_decoded
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.errors import QconvertError
 from qconvert.findings import Finding, merge
-from qconvert.formats.schemes import INT8, SCALAR, Scheme, TensorSpec
+from qconvert.formats.schemes import INT8, SCALAR, UNQUANTIZED, Scheme, TensorSpec
 from qconvert.models.completeness import check_guessed
 from qconvert.models.layout import Layout
 from qconvert.planning.audio import check_audio
@@ -27,6 +27,12 @@ from qconvert.planning.servability import check_servable
 from qconvert.planning.served_types import Cast, is_fp32, plan_cast
 from qconvert.planning.size_budget import Budget, Choice
 from qconvert.planning.source_model import read_original
+from qconvert.planning.unquantized import (
+    cache_form,
+    check_purpose,
+    plain_arrangement,
+    served_schemes,
+)
 from qconvert.servers.deployment import Deployment
 from qconvert.servers.fleet import on_each_member
 from qconvert.servers.interface import server_of
@@ -96,6 +102,8 @@ class Plan:
     @cached_property
     def arrangement(self) -> Arrangement:
         """How `outputs` lie in the files."""
+        if self.scheme == UNQUANTIZED:
+            return plain_arrangement(self.source, self.layout, self.outputs)
         return written_arrangement(self.layout, self.outputs)
 
     @cached_property
@@ -155,23 +163,27 @@ def make_plan(
     quantize_vision: bool = False,
     method: Method = NEAREST,
     assign: Assignment = lambda layout: {},
+    pads: bool = True,
 ) -> Plan:
     """`assign` gives the units that take another choice than `scheme`."""
     source, layout = read_original(checkpoint)
     if deployment.fp8_kv:
         require_kv_scales(layout)
     ignored = resolve_ignore(layout, ignore)
-    schemes = dict.fromkeys(select(layout, ignored, quantize_vision), scheme)
+    is_plain = scheme == UNQUANTIZED
+    schemes = {} if is_plain else dict.fromkeys(select(layout, ignored, quantize_vision), scheme)
     schemes = _changed(layout, schemes, assign(layout))
     withheld = fused_widths(layout, deployment) if method.is_auto else set()
     wanted = plan_padding(layout, source, schemes, deployment) if withheld else None
     unpadded = withheld.intersection(wanted.widths if wanted else ())
 
     def pad() -> tuple[Padding | None, Layout]:
-        made = plan_padding(layout, source, schemes, deployment, withheld, not method.balances)
+        served = schemes or served_schemes(layout, deployment)
+        spares_adapters = not method.balances
+        made = plan_padding(layout, source, served, deployment, withheld, spares_adapters)
         return made, layout.with_widths(made.padded_widths) if made else layout
 
-    padding, padded = pad()
+    padding, padded = pad() if pads else (None, layout)
     if substitutes := substitute(padded, schemes, deployment, unpadded):
         others = {unit: x[0] for unit, x in substitutes.items()}
         if not any(others.get(layout.linears[x].unit, scheme) for x in schemes):
@@ -183,12 +195,15 @@ def make_plan(
     main = scheme if scheme in schemes.values() else next(iter(schemes.values()), scheme)
     cast = plan_cast(source, layout, deployment.target, is_fp32(source, layout))
     config = cast.config(padding.padded_config(source.config) if padding else source.config)
-    config["quantization_config"] = describe_quantization(
-        layout, schemes, main, deployment.fp8_kv, deployment.server
-    )
+    kinds = kv_scale_kinds(config, layout, deployment) if deployment.fp8_kv else ()
+    if schemes:
+        config["quantization_config"] = describe_quantization(
+            layout, schemes, main, deployment.fp8_kv, deployment.server
+        )
+    elif deployment.fp8_kv:
+        config["quantization_config"], kinds, _ = cache_form(config, layout, deployment)
     server = server_of(deployment.server)
     config = spelled_for(config, deployment.server)
-    kinds = kv_scale_kinds(config, layout, deployment) if deployment.fp8_kv else ()
     kv_scales = written_scales(layout, kinds)
     outputs = _outputs(cast.specs(source.specs), schemes, padding, kv_scales)
     load = measure_load(padded, schemes, outputs)
@@ -197,14 +212,20 @@ def make_plan(
         yield from check_planned(config, layout, schemes, member, kinds if kv_scales else ())
         for x in check_servable(padded, schemes, member):
             yield replace(x, fix=_PADDED_BY_NAME) if x.where in unpadded else x
-        yield from server.check_dtype(source.config, member.target, "auto", is_quantized=True)
+        yield from server.check_dtype(source.config, member.target, "auto", bool(schemes))
 
+    arrange = partial(plain_arrangement, source) if is_plain else written_arrangement
+    stored = arrange(layout, outputs).stored_specs(outputs)
     findings = [
         *check_audio(layout, schemes.values(), deployment, method),
         *on_each_member(deployment, check_member, set(schemes.values()), bool(layout.experts)),
         *check_names(source, layout),
-        *check_stored_experts(written_arrangement(layout, outputs).stored_specs(outputs), layout),
-        *check_fit(padded, scheme, load, deployment),
+        *check_stored_experts(stored, layout),
+        *(
+            check_purpose(config, padded, outputs, deployment, is_padded=bool(padding))
+            if is_plain
+            else check_fit(padded, scheme, load, deployment)
+        ),
         *on_each_member(deployment, partial(check_skipped_padding, padded, schemes)),
         *_remarks(source, config, layout, schemes, substitutes),
     ]
@@ -282,7 +303,7 @@ def _remarks(
     for module in layout.unknown_matrices():
         message = f"qconvert does not know what {module} is for, so it stays in 16 bits"
         yield rules.finding("layer-unknown", module, message)
-    if STOPS_TRANSFORMERS in config["quantization_config"]:
+    if stops_transformers(config.get("quantization_config", {})):
         what = "experts" if layout.experts else "layers"
         message = f"transformers 5 would load these {what} wrongly, so the config makes it refuse"
         yield rules.finding("vllm-only", what, message)

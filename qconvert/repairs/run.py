@@ -1,6 +1,7 @@
 """The steps in their order, and the writing of the result."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from qconvert.options import RepairOptions
 from qconvert.planning.audio import needs_audio
 from qconvert.planning.ignore_list import describe_quantization
 from qconvert.planning.padding import plan_padding
+from qconvert.planning.unquantized import cache_form, plain_arrangement
 from qconvert.progress import progress
 from qconvert.repairs import restore, scales, server_workarounds, side_files, weights
 from qconvert.repairs.extra_tensors import drop_leftovers
@@ -78,7 +80,7 @@ def repair_files(state: RepairState, request: RepairRequest, work: Work) -> list
     else:
         notes += weights.pad(state, request.deployment)
     weights.store_as_served(state, request.original, request.deployment.target)
-    _write_tensors(state.checkpoint, state.layout, work)
+    _write_tensors(state, work)
     return [*notes, *state.not_finite.values()]
 
 
@@ -137,9 +139,11 @@ def _self_test(state: RepairState, request: RepairRequest) -> None:
         check_ahead(contents, serving, request.machine.devices, dtype)
 
 
-def _write_tensors(checkpoint: Checkpoint, layout: Layout, work: Work) -> None:
+def _write_tensors(state: RepairState, work: Work) -> None:
+    checkpoint = state.checkpoint
     total = sum(spec.nbytes for spec in checkpoint.specs.values())
-    arrangement = written_arrangement(layout, checkpoint.specs)
+    arrange = written_arrangement if state.schemes else partial(plain_arrangement, checkpoint)
+    arrangement = arrange(state.layout, checkpoint.specs)
     with (
         writing(work, checkpoint.specs, arrangement) as writer,
         progress("Writing", total) as advance,
@@ -149,11 +153,17 @@ def _write_tensors(checkpoint: Checkpoint, layout: Layout, work: Work) -> None:
             advance(spec.nbytes)
 
 
-def repaired_config(state: RepairState) -> dict[str, Any]:
+def repaired_config(state: RepairState, deployment: Deployment) -> dict[str, Any]:
     """The quantization config is written anew, from what the files now hold."""
-    described = describe_quantization(
-        state.layout, state.schemes, state.main_scheme, bool(state.kv_strategy), state.server
-    )
-    if state.kv_strategy:
+    rest, has_scales = config.without(state.checkpoint.config), bool(state.kv_strategy)
+    if state.schemes:
+        described = describe_quantization(
+            state.layout, state.schemes, state.main_scheme, has_scales, state.server
+        )
+    elif has_scales:
+        described = cache_form(rest, state.layout, deployment).described
+    else:
+        return rest
+    if has_scales:
         described["kv_cache_scheme"]["strategy"] = state.kv_strategy
-    return config.without(state.checkpoint.config) | {"quantization_config": described}
+    return rest | {"quantization_config": described}

@@ -2,7 +2,9 @@
 
 from pathlib import Path
 
+from qconvert.checkpoint.quantization.config import without
 from qconvert.checkpoint.tokenizer_config import SETTINGS_FILE, respell_tokenizer
+from qconvert.planning.unquantized import cache_form
 from qconvert.repairs.state import RepairState
 from qconvert.servers.deployment import Deployment
 from qconvert.servers.releases.misread_files import spelled_for
@@ -16,18 +18,29 @@ def cache_choice(state: RepairState, kv_cache: str, deployment: Deployment) -> s
     """
     if kv_cache != "auto":
         return kv_cache
+    config, layout = without(state.checkpoint.config), state.layout
     for member in deployment.members:
-        fault = fp8_cache_fault(state.checkpoint.config, state.layout, member)
+        if state.schemes:
+            fault = fp8_cache_fault(config, layout, member)
+        else:
+            fault = cache_form(config, layout, member).fault
         if fault and (fault.severity == "error" or fault.where != member.target.name):
             return "none"
     return kv_cache
+
+
+def _kinds(state: RepairState, deployment: Deployment) -> tuple[str, ...]:
+    config, layout = without(state.checkpoint.config), state.layout
+    if state.schemes:
+        return kv_scale_kinds(config, layout, deployment)
+    return cache_form(config, layout, deployment).kinds
 
 
 def suit_release(state: RepairState, deployment: Deployment, folder: Path) -> None:
     """`folder` holds the side files. config.json is respelled as it is written."""
     config, server = state.checkpoint.config, deployment.server
     queries = [name for name in state.checkpoint.specs if name.endswith(".q_scale")]
-    if queries and "q" not in kv_scale_kinds(config, state.layout, deployment):
+    if queries and "q" not in _kinds(state, deployment):
         state.change({}, queries)
         state.changed.append(f"removed the scales of queries, which {server.title} fails on")
     if spelled_for(config, server) != config:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from qconvert.checkpoint.quantization.declared import InvalidConfig, Quantization, UnknownFormat
 from qconvert.checkpoint.quantization.dialects import parse, read_declared, tensors_of
+from qconvert.checkpoint.quantization.quantized_source import holds_codes
 from qconvert.checkpoint.read import Checkpoint, Derived
 from qconvert.checkpoint.tensors import as_bytes
 from qconvert.checks.contents import Contents, is_plain
@@ -16,7 +17,7 @@ from qconvert.checks.static.tensors import check_module
 from qconvert.checks.weights.finite import check_weights
 from qconvert.errors import QconvertError
 from qconvert.findings import Finding
-from qconvert.formats.schemes import SCHEMES, Scheme, TensorSpec
+from qconvert.formats.schemes import SCHEMES, UNQUANTIZED, Scheme, TensorSpec
 from qconvert.models.blueprint import UnsupportedLayout
 from qconvert.models.layout import Layout
 from qconvert.repairs import tensor_forms
@@ -51,7 +52,8 @@ class RepairState:
 
     @property
     def main_scheme(self) -> Scheme:
-        return Counter(self.schemes.values()).most_common(1)[0][0]
+        counts = Counter(self.schemes.values())
+        return max(counts, key=counts.__getitem__, default=UNQUANTIZED)
 
     def change(self, added: Mapping[str, Derived], removed: Iterable[str] = ()) -> None:
         gone = set(removed)
@@ -79,7 +81,8 @@ def counted(names: Collection[str]) -> str:
     return next(iter(names)) + (f" and {len(names) - 1} more" if len(names) > 1 else "")
 
 
-def read_state(stored: Checkpoint, server: Release) -> RepairState:
+def read_state(stored: Checkpoint, server: Release, is_plain_copy: bool = False) -> RepairState:
+    """`is_plain_copy` tells of one that `--scheme none` wrote, which may declare nothing."""
     checkpoint, new_names = tensor_forms.unwrap(stored)
     try:
         _refuse_read_only(stored)
@@ -96,8 +99,9 @@ def read_state(stored: Checkpoint, server: Release) -> RepairState:
     modules = (*layout.linears, *layout.other_matrices)
     quantized = [x for x in modules if not is_plain(checkpoint, x)]
     schemes = {x: _stored_scheme(checkpoint, x, by_config.get(x)) for x in quantized}
-    if not schemes:
-        raise QconvertError(f"{stored.name} holds no quantized layer", "use `qconvert quantize`")
+    if not schemes and (by_config or not (declared.kv_strategy or is_plain_copy)):
+        hint = "use `qconvert quantize`; with --scheme none, it only pads or adds KV scales"
+        raise QconvertError(f"{stored.name} holds no quantized layer", hint)
     not_finite = {new_names.get(x.where, x.where): x for x in check_weights(stored)}
     state = RepairState(checkpoint, layout, schemes, declared.kv_strategy, server, not_finite)
     state.note("took the extra prefix off the names", new_names)
@@ -114,7 +118,8 @@ def read_state(stored: Checkpoint, server: Release) -> RepairState:
 
 def _refuse_read_only(stored: Checkpoint) -> None:
     try:
-        schemes = [scheme for _, scheme in read_declared(stored).targets]
+        targets = read_declared(stored).targets
+        schemes = [scheme for _, scheme in targets if holds_codes(stored)]
     except InvalidConfig:  # then only the tensors can tell
         schemes = []
         if foreign := next((x for x in stored.specs if x.endswith(_FOREIGN_SUFFIXES)), None):

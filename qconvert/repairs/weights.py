@@ -25,6 +25,7 @@ from qconvert.models import roles
 from qconvert.models.layout import Layout
 from qconvert.planning.padding import PaddedAxis, padded_spec, plan_padding
 from qconvert.planning.served_types import is_fp32, plan_cast
+from qconvert.planning.unquantized import served_schemes
 from qconvert.repairs.state import RepairState, derived
 from qconvert.runtime.weights import load_weight
 from qconvert.servers.deployment import Deployment
@@ -128,7 +129,9 @@ def _rescaled(source: Checkpoint, name: str, factor: Tensor) -> Tensor:
 def pad(state: RepairState, deployment: Deployment) -> list[Finding]:
     """No stored code or scale changes. The new codes are 0, and their scales 1."""
     source = state.checkpoint
-    padding = plan_padding(state.layout, source, state.schemes, deployment)
+    as_cached = replace(deployment, fp8_kv=bool(state.kv_strategy))
+    served = state.schemes or served_schemes(state.layout, as_cached)
+    padding = plan_padding(state.layout, source, served, deployment)
     if padding is None:
         return []
     added = {}

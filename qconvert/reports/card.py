@@ -9,11 +9,12 @@ import yaml
 from qconvert.checkpoint.card import ORIGINAL_CARD_FILE
 from qconvert.checkpoint.location import is_spelled_as_hub_id
 from qconvert.checkpoint.record import Record
-from qconvert.formats.schemes import SCHEMES
+from qconvert.formats.schemes import SCHEMES, UNQUANTIZED
 from qconvert.planning.llmcompressor_recipe import is_recipe_path
 from qconvert.planning.method import SMOOTHING_METHODS
-from qconvert.reports import fleet, markdown
+from qconvert.reports import fleet, markdown, serving
 from qconvert.reports.text import describe_evidence, describe_shares, size
+from qconvert.servers.versions import parse_server
 
 MARK = "<!-- Written by qconvert. Remove this line, and it will leave the card as it is. -->"
 
@@ -43,15 +44,18 @@ def model_card(record: Record, name: str, original: Mapping[str, Any] | None) ->
     is_on_hub = record.has_original and is_spelled_as_hub_id(model)
     scheme = "mixed precision" if options.max_size else options.scheme
     metadata: dict[str, Any] = {"base_model": model} if is_on_hub else {}
-    metadata["base_model_relation"] = "quantized"
+    is_plain = options.scheme == UNQUANTIZED.name
+    metadata |= {} if is_plain else {"base_model_relation": "quantized"}
     metadata |= {k: x for k in _CARRIED_KEYS if _is_plain(x := (original or {}).get(k))}
     metadata["tags"] = ["compressed-tensors", "vllm", "qconvert", scheme.replace(" ", "-")]
+    if is_plain:
+        metadata["tags"], scheme = metadata["tags"][1:-1], "16-bit weights"
     if (original or {}).get("library_name") == _SENTENCE_TRANSFORMERS:
         metadata["library_name"] = _SENTENCE_TRANSFORMERS
     source = markdown.text(model)
     source = f"[{source}](https://huggingface.co/{model})" if is_on_hub else source
     cache = "a calibrated fp8" if options.kv_cache == "fp8" else "a 16-bit"
-    made = "repaired" if record.repair else "quantized"
+    made = "repaired" if record.repair else "prepared" if is_plain else "quantized"
     opening = (
         f"{source}, {made} by qconvert {markdown.text(record.versions.get('qconvert', ''))}: "
         f"{markdown.text(scheme)} with {cache} KV cache, for vLLM on "
@@ -99,14 +103,22 @@ def _measured(report: Mapping[str, Any] | None) -> Iterator[str]:
     if costs := fleet.cost_lines(report["plan"]):
         yield fleet.COSTS_TITLE
         yield "\n".join(f"- {markdown.text(x)}" for x in costs)
+    terms = report.get("serve_terms")
     if report["serve_command"]:
         yield "## Serve"
+        yield from [f"{markdown.text(serving.heading(terms))}:"] if terms else []
     for who, command in fleet.serve_commands(members, report["serve_command"]):
         yield from [f"On {markdown.text(who)}:"] * bool(who)
         yield markdown.code("sh", command)
-    if oldest := report.get("oldest_server"):
-        version = markdown.text(str(oldest).removeprefix("vllm=="))
-        yield f"On {target}, the oldest release from which all serve it is vLLM {version}."
+    yield from map(markdown.text, serving.remarks(terms))
+    yield from (
+        markdown.text(f"{x['message'][0].upper()}{x['message'][1:]}.")
+        for x in report["findings"]
+        if x["code"] == "weights-unquantized"
+    )
+    if (oldest := report.get("oldest_server")) and not (terms and terms["is_doubted"]):
+        release = markdown.text(parse_server(str(oldest)).title)
+        yield f"On {target}, the oldest release from which all serve it is {release}."
     if shares := describe_shares(report["plan"]):
         yield f"Its linear layers' weights are {markdown.text(shares)}."
 

@@ -7,6 +7,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from qconvert import thresholds
+from qconvert.reports import serving
 from qconvert.reports.figures import CAUSES
 from qconvert.reports.fleet import members_table, serve_commands
 from qconvert.reports.html_plots import figure, is_number, kl_plots, layer_plots, percent
@@ -84,6 +85,8 @@ def _view(name: str, report: Report) -> dict[str, Any]:
         "server_tiles": list(_tiles((report.endpoint or {}).get("metrics") or {}, _SERVER_TILES)),
         "members": members_table(report.fleet),
         "commands": serve_commands(report.fleet, report.serve_command),
+        "serve_heading": serving.heading(report.serve_terms),
+        "serve_remarks": list(serving.remarks(report.serve_terms)),
         "plan": describe_plan(report.plan) if report.plan else None,
     }
 

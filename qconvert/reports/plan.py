@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
+from qconvert.formats.schemes import UNQUANTIZED
 from qconvert.planning.gpu_memory import cache_tokens, fits, working_tp_sizes
 from qconvert.planning.plan import Plan
 from qconvert.planning.resources import Needs
 from qconvert.planning.selection import select
 from qconvert.planning.servability import member_kernels
-from qconvert.planning.shapes import kernel_for
 from qconvert.reports.fleet import planned_lines
 from qconvert.reports.report import Report
 from qconvert.reports.terminal import evidence_line, print_findings, show, verdict_line
@@ -34,6 +34,8 @@ def plan_facts(plan: Plan, needs: Needs) -> dict[str, Any]:
         "tp": deployment.tp,
         "server": str(deployment.server),
         "scheme": plan.scheme.name,
+        "quantization": None,
+        "is_written": True,
         "method": plan.method.name,
         "method_reason": plan.method.why or None,
         "fits_adapters": plan.fits_adapters,
@@ -115,7 +117,8 @@ def _groups(plan: Plan) -> list[dict[str, Any]]:
         scheme, linear = plan.schemes.get(module), layout.linears.get(module)
         key = layout.group_of(module), scheme.name if scheme else _SIXTEEN_BIT
         if key not in groups:
-            kernel = kernel_for(linear, scheme, plan.deployment) if linear and scheme else None
+            is_expert = linear is not None and linear.expert is not None
+            kernel = plan.deployment.kernel(scheme, is_expert) if scheme else None
             widths = plan.padding.widths if plan.padding else {}
             groups[key] = {
                 "name": key[0],
@@ -135,7 +138,9 @@ def print_plan(report: Report, command: str, verbose: bool) -> None:
     """`command` carries the plan out."""
     assert report.plan is not None
     show(f"{verdict_line(report)}\n", report.verdict)
-    if report.verdict == "pass":
+    if report.verdict == "pass" and not report.plan["is_written"]:
+        show(f"The server can quantize it as it is. This measures the loss:\n\n  {command}\n")
+    elif report.verdict == "pass":
         if any(finding.code == "tokenizer-needed" for finding in report.findings):
             command += " --tokenizer BASE_MODEL"
         sizes = f"{size(report.plan['source_bytes'])} into {size(report.plan['output_bytes'])}"
@@ -171,6 +176,9 @@ def _rows(facts: Mapping[str, Any]) -> Iterator[tuple[str, ...]]:
 def _details(facts: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     method, why = _METHODS.get(facts["method"]), facts.get("method_reason")
     method = method or f"llmcompressor's {facts['method']}, which holds the whole model in memory"
+    if facts["scheme"] == UNQUANTIZED.name:
+        rounded = f", and --quantization {x} rounds them" if (x := facts["quantization"]) else ""
+        method = f"none: the weights stay in 16 bits{rounded}"
     yield "method", f"{method} (auto: {why})" if why else method
     if facts.get("fits_adapters") is False:
         yield "adapters", "the original's LoRA adapters will not fit; for them use --method auto"
@@ -184,7 +192,9 @@ def _details(facts: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     for x in facts["padding"]:
         why = "required" if x["needed"] else "for speed"
         yield "padding", f"{x['key']} {x['width']} to {x['padded_width']}, {why}: {x['reason']}"
-    yield "size", f"{size(facts['source_bytes'])} to {size(facts['output_bytes'])}"
+    is_written = facts.get("is_written", True)
+    after = f" to {size(facts['output_bytes'])}" * is_written
+    yield "size", f"{size(facts['source_bytes'])}{after}"
     held = f"{size(facts['bytes_per_gpu'])} of weights on each GPU"
     if facts["fits"] is None:
         yield "serving", f"{held}; name a card, or pass --gpu-memory, to see whether that fits"
@@ -195,6 +205,8 @@ def _details(facts: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         verdict = "fits" if facts["fits"] else "does not fit"
         yield "serving", f"{held}: {verdict} {facts['gpu_memory'] / 2**30:.3g} GiB{room}"
     yield "tp sizes", ", ".join(map(str, facts["tp_sizes"])) or "none"
+    if not is_written:
+        return
     needs = facts["needs"]
     download = f", {size(needs['download'])} of it to download" if needs["download"] else ""
     disk = f"{size(needs['disk'])} of disk{download}"

@@ -64,6 +64,7 @@ class Report:
     created: str | None = field(default_factory=now, compare=False)
     source: dict[str, str] | None = None
     model_task: str | None = None
+    serve_terms: dict[str, Any] | None = None
     fleet: list[dict[str, Any]] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
@@ -115,7 +116,7 @@ def conclude(report: Report, complete: bool, strict: bool) -> Report:
         is_open = any(finding.code in _LEAVE_OPEN for finding in report.findings)
         report.verdict = "pass" if complete and not is_open else "incomplete"
     if report.verdict != "pass":
-        report.serve_command = None
+        report.serve_command = report.serve_terms = None
         report.fleet = [x | {"serve_command": None} for x in report.fleet]
     if has_error(report.findings):
         report.oldest_server = None

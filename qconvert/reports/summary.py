@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from qconvert.reports import serving
 from qconvert.reports.fleet import command_lines, report_lines
 from qconvert.reports.pooling import grade_of
 from qconvert.reports.report import REPORT_FORMAT, Report, Verdict, now
@@ -71,13 +72,20 @@ def print_summary(summary: Summary, verbose: bool = False) -> None:
     lines = [held_back(x) for x in summary.jobs if x.candidate]
     lines += [f"{x.name} is at {x.report.published}" for x in summary.jobs if x.report.published]
     reports = summary.reports.values()
-    if commands := [line for x in reports for line in command_lines(x.fleet, x.serve_command)]:
+    if commands := [line for x in reports for line in _serve_lines(x)]:
         lines += ["Serve what has passed:", "", *commands]
     if lines:
         show("\n".join([*lines, ""]))
     for job in summary.jobs:
         _print_job(job, summary.dry_run, verbose)
     show(f"Evidence: {evidence_of_jobs(summary)}")
+
+
+def _serve_lines(report: Report) -> list[str]:
+    terms = report.serve_terms
+    is_told = terms and (terms["release"] or terms["is_doubted"])
+    above = [*serving.remarks(terms), *[f"{serving.heading(terms)}:"] * bool(is_told)]
+    return [*(f"  # {x}" for x in above), *command_lines(report.fleet, report.serve_command)]
 
 
 def evidence_of_jobs(summary: Summary) -> str:

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.text import Text
 
 from qconvert.findings import Finding
-from qconvert.reports import fleet
+from qconvert.reports import fleet, serving
 from qconvert.reports.figures import figure_lines, loss_lines, worst_blocks
 from qconvert.reports.report import Report
 from qconvert.reports.text import (
@@ -91,12 +91,18 @@ def print_facts(facts: Iterable[tuple[str, str]]) -> None:
 
 def _how_to_serve(report: Report) -> str:
     server = parse_server(report.server)
-    oldest = report.oldest_server and parse_server(report.oldest_server).title
-    releases = f" with {oldest} or later" if oldest else ""
+    terms = report.serve_terms
     commands = "\n".join(fleet.command_lines(report.fleet, report.serve_command))
-    text = f"Serve it{releases}:\n\n{commands}\n"
+    text = f"{serving.heading(terms)}:\n\n{commands}\n"
+    text += "".join(f"\n{remark}\n" for remark in serving.remarks(terms))
+    if terms and terms["release"] and report.oldest_server not in (None, terms["release"]):
+        text += (
+            f"\n{parse_server(report.oldest_server).title} or later can serve it, but not all with "
+            "this command.\n`qconvert verify --static --server RELEASE` gives each one's.\n"
+        )
+    cache = terms["kv_cache_dtype"] if terms else report.kv_cache_dtype
     # Older releases keep the cache 16-bit without a flag, or cannot turn it off.
-    if report.kv_cache_dtype == "fp8_e4m3" and scheme_effect(server) == "optional":
+    if cache == "fp8_e4m3" and scheme_effect(server) == "optional":
         text += (
             "\nThis turns vLLM's fp8 KV cache on. To turn it off, serve with --kv-cache-dtype "
             f"{'float16' if report.dtype == 'float16' else 'bfloat16'},\n"

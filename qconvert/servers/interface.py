@@ -101,6 +101,11 @@ class Server(ABC):
     def online_scheme(self, target: Target | None, experts: bool) -> Scheme:
         """What `--quantization fp8` makes of 16-bit weights."""
 
+    @property
+    def loads_online_scales(self) -> bool:
+        """Whether that flag also gives attention a place for stored KV scales."""
+        return True
+
     def overrides_flag(self, method: str) -> bool:
         """Whether a config of this method takes the place of `--quantization`, with no error."""
         return False

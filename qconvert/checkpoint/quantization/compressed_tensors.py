@@ -19,7 +19,7 @@ from qconvert.formats.base import Arguments
 from qconvert.formats.lazy_torch import Tensor, torch
 from qconvert.formats.nvfp4 import NVFP4_GROUP
 from qconvert.formats.packed_int import ragged_index
-from qconvert.formats.schemes import Scheme, TensorSpec, scheme_for
+from qconvert.formats.schemes import FP8_DYNAMIC, Scheme, TensorSpec, scheme_for
 from qconvert.formats.weight import QuantizedWeight
 
 # compressed-tensors refuses any other key in a group, or in a group's arguments.
@@ -32,7 +32,7 @@ ARGUMENT_KEYS = {
 
 # transformers takes a config nested under this key for the real one, and raises an error that
 # quotes its text. Servers and compressed-tensors pass over the key.
-STOPS_TRANSFORMERS = "quantization_config"
+_NESTED = "quantization_config"
 
 _LARGEST_GROUP = 1 << 20  # no matrix is as wide
 _GROUPED = ("group", "tensor_group")
@@ -119,7 +119,11 @@ COMPRESSED_TENSORS = CompressedTensors()
 
 
 def stopping_transformers(server: str) -> dict[str, Any]:
-    return {STOPS_TRANSFORMERS: {"config_groups": f"only {server} loads these experts rightly"}}
+    return {_NESTED: {"config_groups": f"only {server} loads these experts rightly"}}
+
+
+def stops_transformers(described: Mapping[str, Any]) -> bool:
+    return isinstance(described.get(_NESTED, {}).get("config_groups"), str)
 
 
 def stored_tensors(scheme: Scheme, weight: QuantizedWeight) -> dict[str, Tensor]:
@@ -144,11 +148,22 @@ def build(
     return {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
-        "format": "mixed-precision" if len(formats) > 1 else formats.pop(),
+        "format": "mixed-precision" if len(formats) > 1 else next(iter(formats), "dense"),
         "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
         "ignore": list(ignore),
         "kv_cache_scheme": cache if kv_cache else None,
     }
+
+
+def cache_only() -> dict[str, Any]:
+    """The config of 16-bit weights with KV scales.
+
+    Some releases of vLLM need the key `config_groups`, and others apply `ignore` to attention too,
+    so both are there and empty. transformers fails without a group, and finds 16-bit experts only
+    under one in fp8. It alone reads the nested config, whose group matches nothing.
+    """
+    for_transformers = build({FP8_DYNAMIC: []}, [], kv_cache=False)
+    return build({}, [], kv_cache=True) | {_NESTED: for_transformers}
 
 
 def _group(scheme: Scheme, targets: Sequence[str], is_mixed: bool) -> dict[str, Any]:

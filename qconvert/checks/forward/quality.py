@@ -12,6 +12,11 @@ from qconvert.models.layout import HEAD, Layout
 from qconvert.models.names import block_of
 from qconvert.runtime.weights import Serving
 
+_ONLINE_REMEDY = (
+    "serve it without --quantization fp8; `qconvert quantize` gives fp8 with a scale for each "
+    "row, and leaves towers and routers in 16 bits"
+)
+
 
 def non_finite(stage: str, dtype: str) -> Finding:
     where = f"in {stage}, in {dtype}"
@@ -86,6 +91,8 @@ def remedy(
     cause = max(causes, key=causes.__getitem__, default="weights")
     if cause == "kv_cache" or (serving.cache and not contents.schemes):
         return _cache_remedy(contents)
+    if contents.is_online:
+        return _ONLINE_REMEDY
     blocks = [x for x in stages if x.kind == "block" and x.yardstick]
     blocks = [x for x in blocks if not contents.layout.is_multimodal(x.name)]
     worst = sorted(blocks, key=lambda stage: -stage.error)[:2]
@@ -104,6 +111,8 @@ def remedy(
 def image_remedy(contents: Contents, serving: Serving, for_text: str) -> str:
     if serving.cache and not contents.kv_strategy:
         return _cache_remedy(contents)
+    if contents.is_online:
+        return _ONLINE_REMEDY
     if any(map(contents.layout.is_multimodal, contents.schemes)):
         return "leave the tower in 16 bits: drop --quantize-vision, or repair with --restore-vision"
     return for_text
@@ -115,9 +124,11 @@ def _cache_remedy(contents: Contents) -> str:
             "most is due to the fp8 cache: serve with --kv-cache-dtype bfloat16, or quantize or "
             "repair with --kv-cache none"
         )
+    is_plain = contents.is_online or not contents.schemes
+    command = "qconvert quantize --scheme none" if is_plain else "qconvert repair"
     return (
         "serve with --kv-cache-dtype auto; for an fp8 cache, add calibrated e4m3 scales with "
-        "`qconvert quantize` or `qconvert repair`"
+        f"`{command} --kv-cache fp8`"
     )
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from qconvert import rules
 from qconvert.checkpoint.quantization.declared import InvalidConfig, UnknownFormat
+from qconvert.checkpoint.quantization.quantized_source import declared_method
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks.contents import Contents, in_its_terms, read_contents
 from qconvert.checks.pooling.files import check_head
@@ -34,6 +35,13 @@ class StaticResult:
     contents: Contents | None
     findings: list[Finding]
     files: SideFiles
+
+    @property
+    def method(self) -> str | None:
+        """The `quant_method` of its config, or of the file of a tool that writes one."""
+        contents = self.contents
+        in_file = contents and (contents.schemes or contents.kv_strategy) and contents.dialect.name
+        return declared_method(self.files.checkpoint.config) or in_file or None
 
 
 def check_static(

@@ -191,6 +191,22 @@ _UNQUANTIZED = (
         "`fp8_e5m2 kv-cache is not supported with fp8 checkpoints`",
         "serve with --kv-cache-dtype auto, or " + UPGRADE,
     ),
+    *(
+        _fault(
+            "--quantization",
+            lambda s: s.is_online,
+            Evidence("_custom_ops.py", since, until, doubt),
+            "{server} rounds the weights with a kernel that its build for CPUs lacks, and stops in "
+            "`_C::static_scaled_fp8_quant`",
+            "serve it without --quantization fp8, or quantize with --scheme int8",
+            targets="cpu",
+        )
+        for since, until, doubt in (
+            (None, Release(0, 32), "it was seen only in 0.32"),
+            (Release(0, 32), Release(0, 33), ""),
+            (Release(0, 33), None, "it was seen only in 0.32"),
+        )
+    ),
     _fault(
         "config_groups",
         lambda s: s.is_compressed_tensors and _lacks_groups(s),

@@ -1,0 +1,152 @@
+"""One start of a server on a checkpoint: what its flags make of the files, and what goes wrong."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from qconvert import rules
+from qconvert.checkpoint.quantization.quantized_source import holds_codes
+from qconvert.checks.compatibility import Candidate, check_release, check_target, read_candidate
+from qconvert.checks.contents import Contents
+from qconvert.checks.static.run import StaticResult
+from qconvert.findings import Finding
+from qconvert.planning.servability import server_needs
+from qconvert.planning.shapes import check_split
+from qconvert.planning.unquantized import (
+    as_online,
+    check_flag,
+    command_for,
+    online_schemes,
+    with_cure,
+)
+from qconvert.servers.backends import turns_cache_on
+from qconvert.servers.base import Launch, Release
+from qconvert.servers.deployment import Deployment
+from qconvert.servers.interface import server_of
+from qconvert.servers.vllm.architectures.runner import is_pooling
+from qconvert.targets.gpus import Target
+
+_LACK_SCALES = ("kv-e5m2-risk", "kv-scale-uncalibrated", "kv-scale-unused")
+
+
+@dataclass(frozen=True)
+class Start:
+    """The last three fields are the server's flags of those names, as `verify` takes them."""
+
+    static: StaticResult
+    target: Target | None
+    release: Release
+    tp: int
+    dtype: str = "auto"
+    kv_cache_dtype: str = "auto"
+    quantization: str | None = None
+
+    @cached_property
+    def contents(self) -> Contents | None:
+        """With the schemes that the server computes in, which may not be stored."""
+        stored = self.static.contents
+        if not (stored and self.quantization) or self.static.method:
+            return stored
+        return replace(stored, schemes=online_schemes(stored.layout, self.target, self.release))
+
+    @cached_property
+    def served_dtype(self) -> str:
+        checkpoint = self.static.files.checkpoint
+        if self.dtype != "auto":
+            return self.dtype
+        return server_of(self.release).dtype(checkpoint.config, self.target, is_pooling(checkpoint))
+
+    @cached_property
+    def candidate(self) -> Candidate:
+        stored = self.static.contents
+        has_scales = stored and turns_cache_on(
+            self.release, stored.kv_strategy, stored.dialect.name
+        )
+        resolved = {"auto": "fp8_e4m3" if has_scales else self.served_dtype, "fp8": "fp8_e4m3"}
+        cache = resolved.get(self.kv_cache_dtype, self.kv_cache_dtype)
+        return read_candidate(self.static.files, self.contents, cache, self.release)
+
+    @property
+    def served_cache(self) -> str:
+        return server_of(self.release).kv_cache(replace(self.candidate.served, target=self.target))
+
+    @cached_property
+    def findings(self) -> list[Finding]:
+        checkpoint, contents = self.static.files.checkpoint, self.contents
+        found = list(check_release(self.candidate, self.target, self.release))
+        if self.quantization:
+            found += check_flag(self.static.method, holds_codes(checkpoint), self.release)
+        if contents is None:
+            return found
+        server, is_quantized = server_of(self.release), bool(contents.schemes)
+        found += server.check_dtype(checkpoint.config, self.target, self.dtype, is_quantized)
+        found += self._check_unloaded_scales()
+        if self.target is None:
+            return [*found, *check_split(contents.layout, contents.schemes, self.tp, self.release)]
+        return [*found, *self.on_kernels(self.target)]
+
+    def _check_unloaded_scales(self) -> Iterator[Finding]:
+        served = self.candidate.served
+        is_loaded = self.static.method or (
+            served.is_online and server_of(self.release).loads_online_scales
+        )
+        if served.kv_scaled and self.served_cache.startswith("fp8") and not is_loaded:
+            message = (
+                f"with no quantization_config, {self.release.title} has no place for the stored KV "
+                "scales, so its fp8 cache uses 1.0 for all, unlike the run that is measured here"
+            )
+            yield rules.finding("kv-scale-uncalibrated", "quantization_config", message)
+
+    def with_scales_cure(self, findings: Iterable[Finding]) -> Iterator[Finding]:
+        """`repair` takes no plain 16-bit model, so that gets the command for its KV scales."""
+        checkpoint = self.static.files.checkpoint
+        for finding in findings:
+            if finding.code in _LACK_SCALES and self.target and not self.static.method:
+                deployment = Deployment(self.target, self.release, self.tp, True)
+                command = command_for(
+                    "quantize", checkpoint, deployment, scheme="none", kv_cache="fp8"
+                )
+                fix = f"serve with a 16-bit cache, or add calibrated e4m3 scales with `{command}`"
+                finding = replace(finding, fix=fix)
+            yield finding
+
+    def on_kernels(self, target: Target) -> Iterable[Finding]:
+        contents, deployment = self.contents, Deployment(target, self.release, self.tp, False)
+        found: Iterable[Finding] = check_target(self.candidate, target, self.release, self.tp)
+        if not contents or self.static.method or contents.layout.blueprint.draft:
+            return found
+        if contents.is_online:
+            found = as_online(found, contents.layout, contents.schemes, deployment)
+        return with_cure(
+            found, contents.checkpoint, contents.layout, deployment, contents.is_online
+        )
+
+    def needs(self, release: Release) -> tuple[list[str], list[str]]:
+        """The variables and the flags that its kernels need in a release."""
+        if self.contents is None:
+            return [], []
+        layout, schemes = self.contents.layout, self.contents.schemes
+        if self.target is None:
+            server = server_of(release)
+            return [], [*server.tower_flags(layout, self.tp), *server.scheme_flags(layout, schemes)]
+        return server_needs(layout, schemes, Deployment(self.target, release, self.tp, False))
+
+    @property
+    def needs_cache_flag(self) -> bool:
+        """Whether the release leaves the checkpoint's fp8 cache off unless it is told."""
+        return any(finding.code == "kv-flag-needed" for finding in self.findings)
+
+    def launch(self, without_audio: bool = False) -> Launch:
+        checkpoint = self.static.files.checkpoint
+        is_needed = self.kv_cache_dtype == "auto" and self.needs_cache_flag
+        return Launch(
+            checkpoint,
+            self.contents.layout if self.contents else None,
+            self.tp,
+            *self.needs(self.release),
+            dtype="auto" if self.dtype == "float32" else self.dtype,  # it is only for measuring
+            kv_cache_dtype="fp8" if is_needed else self.kv_cache_dtype,
+            quantization=self.quantization,
+            trust_remote_code=checkpoint.is_trusted,
+            without_audio=without_audio,
+        )
