@@ -234,7 +234,7 @@ class CheckpointOptions(Options):
         "How many GPUs will share the model; by default the recorded number.", default=None, least=1
     )
     server: str | None = option(
-        "The release to be served with, such as vllm==0.11.2; by default the recorded one.",
+        "The server, such as vllm==0.11.2 or sglang; by default the recorded one.",
         default=None,
     )
 
@@ -282,7 +282,7 @@ class SchemeOptions(Options):
         "The tensor-parallel size: how many GPUs will share the model.", default=1, least=1
     )
     server: str | None = option(
-        "The release to be served with, such as vllm==0.11.2.", default=None
+        "The release to be served with, such as vllm==0.11.2 or sglang.", default=None
     )
     gpu_memory: str | None = option(
         "The memory of one GPU, such as 96GB; by default the named card's.", default=None
@@ -354,12 +354,12 @@ class VerifyOptions(
     samples: int | None = _count("Evaluate on this many rows", EVALUATION_SAMPLES, 1)
     seq_len: int | None = _count("Cut each evaluation row to this many tokens", DEFAULT_SEQ_LEN, 2)
     kv_cache_dtype: str = option(
-        "As for vLLM: auto, fp8, fp8_e4m3, fp8_e5m2, bfloat16 or float16.",
+        "As for the server: auto, fp8, fp8_e4m3, fp8_e5m2, bfloat16 or float16.",
         default="auto",
         choices=("auto", "fp8", "fp8_e4m3", "fp8_e5m2", "bfloat16", "float16"),
     )
     dtype: str = option(
-        "As for vLLM: auto, bfloat16, float16 or float32.",
+        "As for the server: auto, bfloat16, float16 or float32.",
         default="auto",
         choices=("auto", "bfloat16", "float16", "float32"),
     )

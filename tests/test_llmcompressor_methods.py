@@ -132,7 +132,7 @@ def test_a_format_that_we_do_not_write_needs_a_scheme(model_of, tmp_path):
         ({"GPTQModifier": {"scheme": "W8A8", "targets": "nothing"}}, "none of this model's"),
         ({"GPTQModifier": {"scheme": "W8A8", "ignore": ["re:("]}}, "regular expression"),
         ({"GPTQModifier": {"scheme": 8}}, "not a valid recipe"),
-        ({"GPTQModifier": {"scheme": {"W8A8": "Linear", "NVFP4": "re:.*q_proj"}}}, "vLLM fuses"),
+        ({"GPTQModifier": {"scheme": {"W8A8": "Linear", "NVFP4": "re:.*q_proj"}}}, "servers fuse"),
         ({"GPTQModifier": {"scheme": "W8A8", "dampning": 1}}, "dampning"),
     ],
 )

@@ -34,7 +34,7 @@ def check_second_copy(source: Checkpoint, thorough: bool = False) -> None:
     ):
         raise BadSource(
             f"{source.name} holds two sets of weights that differ: transformers loads "
-            f"{SINGLE_FILE}, and vLLM loads shards such as {shards[0]}",
+            f"{SINGLE_FILE}, and a server loads shards such as {shards[0]}",
             f"move away the one that is out of date: {SINGLE_FILE}, or the shards and their index",
         )
 

@@ -50,6 +50,7 @@ def read_candidate(
     served = replace(
         served_model(config, layout, schemes, None, server, kv_cache_dtype),
         has_kv_scales=bool(contents and contents.kv_strategy),
+        has_unequal_scales=bool(contents and _has_unequal_scales(contents)),
         is_tied=bool(is_tied(config)),
         kv_stored=frozenset(
             kind for kind in KINDS for x in modules if scale_name(x, kind) in names
@@ -119,6 +120,14 @@ def oldest_server(candidate: Candidate, target: Target, tp: int) -> Release | No
 
 def doubts(findings: Iterable[Finding]) -> set[tuple[str, str]]:
     return {(x.code, x.where) for x in findings if x.code.startswith(_DOUBTS)}
+
+
+def _has_unequal_scales(contents: Contents) -> bool:
+    checkpoint = contents.checkpoint
+    groups = contents.layout.fused_groups if server_of(contents.server).wants_equal_scales else {}
+    each = ([f"{x.name}.weight_global_scale" for x in group] for group in groups.values())
+    fused = (names for names in each if names[1:] and all(x in checkpoint.specs for x in names))
+    return any(len({checkpoint.read(x).tobytes() for x in names}) > 1 for names in fused)
 
 
 def _is_scaled(contents: Contents, kind: str) -> bool:

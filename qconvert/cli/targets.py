@@ -15,7 +15,8 @@ def targets(
         ),
     ] = None,
     server: Annotated[
-        str | None, Option(help="The server, such as vllm==0.9.1; by default the newest known.")
+        str | None,
+        Option(help="The server, such as vllm==0.9.1 or sglang; by default the newest vLLM."),
     ] = None,
     as_json: Json = False,
 ) -> None:

@@ -36,7 +36,7 @@ from qconvert.version import versions
 
 @with_keywords(QuantizeOptions)
 def quantize(options: QuantizeOptions) -> Report:
-    """Write a checkpoint of `model` that vLLM serves on `target`, and report on it.
+    """Write a checkpoint of `model` that the server serves on `target`, and report on it.
 
     A plan that cannot be served gives a failing report, and writes nothing. Bad input raises
     QconvertError.

@@ -27,7 +27,7 @@ def judges_draft(report: Report, contents: Contents, options: VerifyOptions) -> 
     """Whether the weights tell all: vLLM's table has its class, and no scale depends on data."""
     if not contents.layout.blueprint.draft:
         return False
-    report.skipped.append("how many of its tokens the target accepts: vLLM's metrics show that")
+    report.skipped.append("how many of its tokens the target accepts: the server's metrics tell")
     schemes = contents.schemes.values()
     unchecked = {
         "its scales for inputs": any(x.has_input_scale or x.static_inputs for x in schemes),

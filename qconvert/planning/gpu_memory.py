@@ -131,6 +131,8 @@ def _check_card(
         choices = " or ".join(_choices_that_fit(layout, scheme, load, fleet))
         fix = f"use {choices}" if choices else "use a card with more memory"
         fix += "; if the card is larger than that, pass --gpu-memory"
+        if flag := server_of(deployment.server).memory_flag:
+            fix += f"; a higher {flag} and shorter prefills may make room too"
         yield rules.finding("memory-insufficient", deployment.target.name, message, fix)
     elif isinstance(context, int) and tokens < context:
         message = f"the cache has room for about {tokens:,} tokens, and the context is {context:,}"

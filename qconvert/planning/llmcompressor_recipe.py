@@ -81,7 +81,7 @@ class LlmcompressorRecipe:
         for unit, members in grouped(layout.linears.values(), lambda x: x.unit).items():
             if len(each := [asked[x.name] for x in members if x.name in asked]) == len(members):
                 if len({group.described for _, group in each}) > 1:
-                    why = f"gives the parts of {unit} different formats, and vLLM fuses them"
+                    why = f"gives the parts of {unit} different formats, and servers fuse them"
                     raise QconvertError(f"{self.path} {why}", "put them in one group")
                 found[unit] = each[0]
         if not found:
@@ -113,7 +113,9 @@ class LlmcompressorRecipe:
             elif linear.stack.is_tower:
                 why, fix = "it is in the vision tower", "to take that in, pass --quantize-vision"
             else:
-                why = f"vLLM gives all of {linear.unit} one scheme, and the recipe ignores a part"
+                why = (
+                    f"a server gives all of {linear.unit} one scheme, and the recipe ignores a part"
+                )
                 fix = "nothing, or ignore none of it"
             message = f"{module} stays in 16 bits, though the recipe covers it: {why}"
             yield rules.finding("recipe-narrowed", module, message, fix)

@@ -2,7 +2,6 @@
 
 import filecmp
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from qconvert.checkpoint.json_files import write_at_once
@@ -60,8 +59,9 @@ def _broken_files(
 ) -> set[str]:
     location = Location(checkpoint.name, folder, list_files(folder))
     ours, theirs = map(read_side_files, (replace(checkpoint, location=location), reference))
-    alone = (x for check in (check_files, check_generation_file) for x in check(ours))
-    checks = partial(check_tokenizer_files, server=server), check_generation, check_processor
-    faults = [*alone, *(x for check in checks for x in check(ours, theirs))]
+    faults = [*check_files(ours), *check_generation_file(ours, server)]
+    for check in (check_tokenizer_files, check_generation):
+        faults += check(ours, theirs, server)
+    faults += check_processor(ours, theirs)
     faults += check_pooling(ours.checkpoint, reference)
     return {x.where.partition(":")[0] for x in faults if x.severity == "error"}

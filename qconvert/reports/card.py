@@ -9,11 +9,13 @@ import yaml
 from qconvert.checkpoint.card import ORIGINAL_CARD_FILE
 from qconvert.checkpoint.location import is_spelled_as_hub_id
 from qconvert.checkpoint.record import Record
+from qconvert.errors import QconvertError
 from qconvert.formats.schemes import SCHEMES, UNQUANTIZED
 from qconvert.planning.llmcompressor_recipe import is_recipe_path
 from qconvert.planning.method import SMOOTHING_METHODS
 from qconvert.reports import fleet, markdown, serving
 from qconvert.reports.text import describe_evidence, describe_shares, size
+from qconvert.servers.base import Release
 from qconvert.servers.versions import parse_server
 
 MARK = "<!-- Written by qconvert. Remove this line, and it will leave the card as it is. -->"
@@ -47,9 +49,11 @@ def model_card(record: Record, name: str, original: Mapping[str, Any] | None) ->
     is_plain = options.scheme == UNQUANTIZED.name
     metadata |= {} if is_plain else {"base_model_relation": "quantized"}
     metadata |= {k: x for k in _CARRIED_KEYS if _is_plain(x := (original or {}).get(k))}
-    metadata["tags"] = ["compressed-tensors", "vllm", "qconvert", scheme.replace(" ", "-")]
+    server = _server(options.server)
+    metadata["tags"] = ["compressed-tensors", server.name, "qconvert", scheme.replace(" ", "-")]
     if is_plain:
-        metadata["tags"], scheme = metadata["tags"][1:-1], "16-bit weights"
+        server = _server(options.server)
+    metadata["tags"], scheme = metadata["tags"][1:-1], "16-bit weights"
     if (original or {}).get("library_name") == _SENTENCE_TRANSFORMERS:
         metadata["library_name"] = _SENTENCE_TRANSFORMERS
     source = markdown.text(model)
@@ -58,7 +62,7 @@ def model_card(record: Record, name: str, original: Mapping[str, Any] | None) ->
     made = "repaired" if record.repair else "prepared" if is_plain else "quantized"
     opening = (
         f"{source}, {made} by qconvert {markdown.text(record.versions.get('qconvert', ''))}: "
-        f"{markdown.text(scheme)} with {cache} KV cache, for vLLM on "
+        f"{markdown.text(scheme)} with {cache} KV cache, for {server.product} on "
         f"{markdown.text(options.target)} at tensor-parallel size {options.tp}. "
         "The original's licence applies"
     )
@@ -67,6 +71,14 @@ def model_card(record: Record, name: str, original: Mapping[str, Any] | None) ->
     parts += [*_measured(record.report), *_how_made(record)]
     header = yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True, width=10_000)
     return f"---\n{header}---\n{MARK}\n\n" + "\n\n".join(parts) + "\n"
+
+
+def _server(recorded: str | None) -> Release:
+    """A record may have been edited, or be of a release of qconvert that named no server."""
+    try:
+        return parse_server(recorded or None)
+    except QconvertError:
+        return parse_server(None)
 
 
 def _is_plain(value: object) -> bool:
@@ -138,6 +150,8 @@ def _how_made(record: Record) -> Iterator[str]:
     yield "## Reproduce"
     if record.repair:
         words = ["qconvert", "repair", str(record.repair.get("from")), "--target", options.target]
+        server = _server(options.server)
+        words += ["--server", str(server)] * (server.name != "vllm")
         yield markdown.code("sh", shlex.join([*words, "--tp", str(options.tp), "-o", "repaired"]))
         return
     keys = {key: value for key, value in vars(options).items() if value}

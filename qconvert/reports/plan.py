@@ -18,6 +18,7 @@ from qconvert.reports.terminal import evidence_line, print_findings, show, verdi
 from qconvert.reports.text import printable, size, table_lines
 from qconvert.servers.cache_faults import serving_backends
 from qconvert.servers.served_model import attention_of
+from qconvert.servers.versions import parse_server
 
 _SIXTEEN_BIT = "16-bit"
 _METHODS = {"nearest": "nearest rounding", "refine": "refine"}
@@ -152,7 +153,8 @@ def print_plan(report: Report, command: str, verbose: bool) -> None:
 
 def describe_plan(facts: Mapping[str, Any]) -> str:
     title = f"Plan for {facts['model']} on {facts['target']}, tp {facts['tp']}, {facts['server']}"
-    titles = ("layers", "scheme", "vLLM's kernel", "padding", "count", "share")
+    product = parse_server(facts["server"]).product
+    titles = ("layers", "scheme", f"{product}'s kernel", "padding", "count", "share")
     rows, members = [titles, *_rows(facts)], facts.get("fleet") or []
     if members:  # each has kernels of its own, which are listed below
         rows = [(*row[:2], *row[3:]) for row in rows]

@@ -57,6 +57,7 @@ def _describe(target: Target, server: Release) -> dict[str, Any]:
         "name": target.name,
         "cards": [{"name": card, "memory": card_memory(card)} for card in target.cards],
         "default_scheme": default_scheme(target, server).name,
+        "default_scheme_with_experts": default_scheme(target, server, has_experts=True).name,
         "bf16": target.has_bf16,
         "kv_cache": describe_cache(target, server),
         "schemes": {name: _describe_scheme(s, target, server) for name, s in SCHEMES.items()},
@@ -112,7 +113,8 @@ def print_details(document: Mapping[str, Any]) -> None:
         show(f"{target['name']} under {document['server']}\n")
         cards = (f"{card['name']} ({card['memory'] >> 30} GB)" for card in target["cards"])
         _fact("cards", ", ".join(cards) or "none")
-        _fact("default", target["default_scheme"])
+        dense, other = target["default_scheme"], target["default_scheme_with_experts"]
+        _fact("default", dense + f"; for a model with experts, {other}" * (other != dense))
         _fact("bfloat16", _yes(target["bf16"]))
         cache = target["kv_cache"]
         features = f"queries in fp8: {_yes(cache['fp8_queries'])}; "

@@ -197,6 +197,7 @@ class ServedModel:
     has_common_kv_loader: bool = False  # as ModelOpt and the native fp8 format have
     is_tied: bool = False
     has_mixed_experts: bool = False  # some are not in the scheme of the target `Linear`
+    has_unequal_scales: bool = False  # some fused matrix's parts differ in their global scales
     kv_stored: frozenset[str] = frozenset()
     kv_scaled: frozenset[str] = frozenset()
     is_online: bool = False  # its weights are in 16 bits, and `--quantization fp8` rounds them

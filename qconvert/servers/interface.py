@@ -50,7 +50,11 @@ class Server(ABC):
     release: Release
 
     context_flag: ClassVar[str]  # limits the length of a sequence
+    memory_flag: ClassVar[str] = ""  # gives back what it sets aside by default, if that is much
     pads_adapters: ClassVar[bool]  # whether a LoRA adapter may be narrower than its matrix
+    plain_caches: ClassVar[tuple[str, ...]] = ("bfloat16", "float16")  # that it has a flag for
+    unread_sampling: ClassVar[tuple[str, ...]] = ()  # keys of generation_config.json
+    wants_equal_scales: ClassVar[bool] = False  # whether a fault depends on `has_unequal_scales`
 
     @abstractmethod
     def module_schemes(self, layout: Layout, declared: Quantization) -> dict[str, Scheme]:
@@ -129,6 +133,9 @@ class Server(ABC):
         self, config: Mapping[str, Any], target: Target | None, dtype: str, is_quantized: bool
     ) -> Iterable[Finding]:
         """Whether it takes `--dtype` with this value."""
+
+    def refuses_float16(self, config: Mapping[str, Any]) -> bool:
+        return any(self.check_dtype(config, None, "float16", is_quantized=False))
 
     @abstractmethod
     def was_seen_to_load(self, names: Sequence[str]) -> bool:

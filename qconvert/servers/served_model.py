@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+from qconvert import rules
 from qconvert.checkpoint.json_files import loosely
 from qconvert.checkpoint.quantization import config as quantization_config
 from qconvert.checkpoint.quantization.dialects import DIALECTS, dialect_of, parse
@@ -16,6 +17,7 @@ from qconvert.servers.base import Attention, Release, ServedModel
 from qconvert.servers.deployment import Deployment
 from qconvert.servers.faults import check_faults
 from qconvert.servers.interface import server_of
+from qconvert.servers.lookup import default_scheme
 from qconvert.servers.releases.quantization import check_quantization
 from qconvert.servers.releases.registry import check_registry
 from qconvert.targets.gpus import Target
@@ -93,5 +95,21 @@ def check_planned(
     yield from check_faults(served.with_kv_scales(kv_kinds))
     yield from check_registry(deployment.server, config, layout)
     yield from check_quantization(deployment.server, config)
+    yield from _check_experts(layout, schemes, deployment)
     yield from server.check_entries(layout, parse(config), schemes)
     yield from server.check_loader(layout, schemes, bool(kv_kinds))
+
+
+def _check_experts(
+    layout: Layout, schemes: Mapping[str, Scheme], deployment: Deployment
+) -> Iterator[Finding]:
+    """Says why the default has 4 bits."""
+    target, server = deployment.target, deployment.server
+    usual = default_scheme(target, server, has_experts=True)
+    if usual.is_sub_byte and usual in layout.expert_schemes(schemes):
+        message = (
+            f"{server.title} has no kernel for experts in 8 bits on {target.name}, so the "
+            f"default for this model is {usual.name}, which loses more"
+        )
+        fix = "nothing; for 8 bits, choose a --target with fp8, or another --server"
+        yield rules.finding("scheme-substituted", "--scheme", message, fix)

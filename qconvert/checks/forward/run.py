@@ -34,7 +34,7 @@ from qconvert.findings import Finding, has_error
 from qconvert.reports.report import Report
 from qconvert.runtime.model import Model
 from qconvert.runtime.weights import Weights, stored_weights
-from qconvert.servers.vllm.dtypes import check_dtype
+from qconvert.servers.interface import server_of
 
 _IMAGE_REPLIES = 2  # of the flat probes, which are alike in length
 
@@ -71,7 +71,7 @@ def run_checks(
             fault = quality.non_finite(comparison.non_finite, context.dtype)
             return stop_at([fault], report, "KL and generation: the outputs are not finite")
 
-        refuses_fp16 = any(check_dtype(contents.checkpoint.config, None, "float16", False))
+        refuses_fp16 = server_of(contents.server).refuses_float16(contents.checkpoint.config)
         report.findings += check_headroom(headroom, not refuses_fp16)
         is_reached = not layout.is_mla and all(x.reached for x in subject.attention_taps)
         if has_cache and not is_reached:

@@ -71,7 +71,7 @@ def check_head(contents: Contents) -> Iterator[Finding]:
     for module in contents.schemes if layout.task in SCORING else ():
         is_outer = not (layout.stack_of(module) or layout.is_multimodal(module))
         if is_outer and not layout.is_embedding(module) and "lm_head" not in module:
-            message = f"{module} is quantized, but vLLM runs a classifier's head in float32"
+            message = f"{module} is quantized, but servers take a classifier's head unquantized"
             yield rules.finding("head-quantized", module, message)
 
 

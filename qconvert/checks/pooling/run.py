@@ -26,7 +26,7 @@ from qconvert.reports.pooling import grade_of, seen
 from qconvert.runtime.model import Model
 from qconvert.runtime.pooling import Pooler
 from qconvert.runtime.weights import stored_weights
-from qconvert.servers.vllm.dtypes import check_dtype
+from qconvert.servers.interface import server_of
 
 
 @dataclass
@@ -65,7 +65,7 @@ def run_pooling_checks(
     outputs, headroom = [comparison.outputs[case] for case in cases], fp16_headroom(peaks)
     report.metrics = {"tokens": sum(map(len, context.samples)), "samples": len(cases)}
     report.metrics |= {"fp16_headroom": min(headroom.values())} if headroom else {}
-    refuses_fp16 = any(check_dtype(contents.checkpoint.config, None, "float16", False))
+    refuses_fp16 = server_of(contents.server).refuses_float16(contents.checkpoint.config)
     report.findings += check_headroom(headroom, not refuses_fp16)
     if reference:
         found, rows = metrics.measure(outputs, layout.task, contents.checkpoint.config)

@@ -55,7 +55,7 @@ def _changed(key: str, now: object, before: object, severity: Severity, why: str
 def _check_class(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> Iterator[Finding]:
     for key in ("model_type", "architectures"):
         if theirs.get(key) and not ours.get(key):
-            effect = "vLLM may not build it as a model that generates"
+            effect = "a server may not build it as a model that generates"
             yield _changed(key, _UNSTATED, theirs[key], "warning", effect)
         elif theirs.get(key) and str(ours[key]).lower() != str(theirs[key]).lower():
             yield _changed(key, ours[key], theirs[key], "error", "a server builds another class")

@@ -31,7 +31,7 @@ def check_original(
     yield from (x for x in check_pooling(checkpoint, reference) if x.where not in reported)
     yield from check_against(checkpoint, reference, contents, reported)
     yield from check_tokenizer_files(ours, theirs, server)
-    yield from check_generation(ours, theirs)
+    yield from check_generation(ours, theirs, server)
     if has_vision(reference.config) or takes_audio(reference):
         yield from (x for x in check_processor(ours, theirs) if x.where not in reported)
     yield from (lost_code(file, "error") for file in missing_code(ours) if theirs.has(file))

@@ -66,7 +66,7 @@ def _missing(
     has_values = find_scale(contents.checkpoint.specs, module, "v", contents.dialect)
     if kind == "k" and has_values and contents.dialect.has_common_kv_loader:
         effect = "stops at an assertion if the cache is fp8"
-    message = f"{why}, but {name} is missing; vLLM {effect}"
+    message = f"{why}, but {name} is missing; the server {effect}"
     return rules.finding("kv-scale-missing", name, message)
 
 

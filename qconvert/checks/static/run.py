@@ -48,7 +48,11 @@ def check_static(
     checkpoint: Checkpoint, kv_cache_dtype: str, server: Release = NEWEST
 ) -> StaticResult:
     files = read_side_files(checkpoint)
-    findings = [*check_shards(checkpoint), *check_files(files), *check_generation_file(files)]
+    findings = [
+        *check_shards(checkpoint),
+        *check_files(files),
+        *check_generation_file(files, server),
+    ]
     if not checkpoint.config.keys() & {"model_type", "speculators_config"}:
         message = "config.json has no model_type, so a server cannot tell what to build"
         findings.append(rules.finding("config-invalid", "model_type", message))

@@ -23,7 +23,7 @@ def check_shards(checkpoint: Checkpoint) -> Iterator[Finding]:
     if has_index and shards:
         yield from _check_index(checkpoint)
     elif shards and SINGLE_FILE not in shards:
-        message = f"there is no {INDEX_FILE}: vLLM loads the shards, but transformers cannot"
+        message = f"there is no {INDEX_FILE}: a server loads the shards, but transformers cannot"
         fix = rules.table()["index-mismatch"].fix
         yield rules.finding("file-missing", INDEX_FILE, message, fix, severity="warning")
     for file in checkpoint.location.files:
@@ -33,7 +33,7 @@ def check_shards(checkpoint: Checkpoint) -> Iterator[Finding]:
 
 
 def _check_index(checkpoint: Checkpoint) -> Iterator[Finding]:
-    """vLLM reads all of each file that is listed; transformers 4 trusts the list of tensors."""
+    """Servers read all of each file that is listed; transformers 4 trusts the list of tensors."""
     listed, stored = read_index(checkpoint.location), checkpoint.shard_of
     if listed == stored:
         return
@@ -47,7 +47,7 @@ def _check_index(checkpoint: Checkpoint) -> Iterator[Finding]:
         if listed.get(name) != shard:
             says = f"puts it in {listed[name]}" if name in listed else "leaves it out"
             message = (
-                f"{name} is in {shard}, but the index {says}: vLLM loads it all the same, and "
+                f"{name} is in {shard}, but the index {says}: a server loads it all the same, and "
                 "tools that trust the index, such as transformers 4, may not"
             )
             yield rules.finding("index-mismatch", name, message, severity="warning")
@@ -58,10 +58,10 @@ def _stray(file: str, has_index: bool) -> Finding:
         message = f"{file} is hidden, so no loader reads it"
         return rules.finding("file-stray", file, message, severity="note")
     if not has_index:
-        message = f"with no index, vLLM loads {file} as well as {SINGLE_FILE}, in any order"
+        message = f"with no index, a server loads {file} as well as {SINGLE_FILE}, in any order"
         return rules.finding("file-stray", file, message)
     if file == SINGLE_FILE:
-        message = f"transformers loads {file}, and vLLM the shards that were checked"
+        message = f"transformers loads {file}, and a server the shards that were checked"
         fix = "remove the one that is out of date"
         return rules.finding("file-stray", file, message, fix, severity="warning")
     message = f"the index does not list {file}, so no loader reads it"

@@ -54,8 +54,8 @@ def was_built(release: Release) -> bool:
 def lookup_of(layout: Layout, stored: str) -> Lookup | None:
     """None for a module that is built in 16 bits whatever the config says."""
     guess, row = by_stored_name(layout, stored), seen_class(layout.architectures)
-    keys = (stored, guess.name) if guess and guess.kind != "experts" else [_unit(layout, stored)]
-    found = (row.get("modules", {}).get(table_key(x)) for x in keys)
+    keys = key_of(layout, stored), table_key(guess.name if guess else stored)
+    found = (row.get("modules", {}).get(key) for key in keys)
     names = next((x for x in found if x is not None), None)
     if names is None or guess is None or layout.is_speculative(stored):
         return guess
@@ -82,8 +82,10 @@ def by_stored_name(layout: Layout, stored: str) -> Lookup | None:
     return None if is_table or len(layout.other_matrices.get(stored, ())) != 2 else Lookup(stored)
 
 
-def _unit(layout: Layout, stored: str) -> str:
-    return layout.linears[stored].unit if stored in layout.linears else stored
+def key_of(layout: Layout, stored: str) -> str:
+    """A layer's experts have one row."""
+    linear = layout.linears.get(stored)
+    return table_key(linear.unit if linear and linear.expert is not None else stored)
 
 
 def leading_modules(layout: Layout) -> Iterator[str]:

@@ -12,11 +12,16 @@ from qconvert.servers.base import Launch
 from qconvert.servers.interface import Server
 from qconvert.servers.sglang import dtypes, entries, modules
 from qconvert.servers.sglang.launch import scheme_flags, serve_command, static_bytes, tower_flags
+from qconvert.servers.sglang.schemes import check_schemes, may_take
 from qconvert.targets.gpus import NVIDIA, Target
 
 
 class Sglang(Server):
     context_flag, pads_adapters = "--context-length", False
+    memory_flag = "--mem-fraction-static"
+    plain_caches = ("bfloat16",)
+    unread_sampling = ("max_new_tokens", "presence_penalty", "frequency_penalty")
+    wants_equal_scales = True
 
     def module_schemes(self, layout: Layout, declared: Quantization) -> dict[str, Scheme]:
         return entries.declared_schemes(layout, declared, self.release)
@@ -43,6 +48,9 @@ class Sglang(Server):
     def needs_no_entry(self, layout: Layout, module: str) -> bool:
         return entries.needs_no_entry(layout, module)
 
+    def loads(self, layout: Layout, module: str, scheme: Scheme) -> bool:
+        return may_take(layout, module, scheme)
+
     def online_scheme(self, target: Target | None, experts: bool) -> Scheme:
         """Its CUTLASS and Marlin kernels want a scale for each row (layers/quantization/fp8.py)."""
         is_by_channel = not experts and (target is None or target.is_in(NVIDIA))
@@ -57,12 +65,12 @@ class Sglang(Server):
         return dtypes.check_dtype(target, dtype)
 
     def was_seen_to_load(self, names: Sequence[str]) -> bool:
-        return False
+        return modules.was_built(self.release) and "modules" in modules.seen_class(tuple(names))
 
     def check_loader(
         self, layout: Layout, schemes: Mapping[str, Scheme], kv_cache: bool
     ) -> Iterable[Finding]:
-        return ()
+        return check_schemes(layout, schemes, self.release)
 
     def check_tensors(
         self, checkpoint: Checkpoint, layout: Layout, is_compressed_tensors: bool

@@ -2,8 +2,8 @@
 
 .venv/bin/python -m scripts.server_rules.parts.lookups.check SGLANG CHECKPOINT...
 
-It needs no GPU, and computes nothing: it shows that each layer is built in the scheme that its
-tensors have, and that each of its parameters is filled.
+It needs no GPU, and computes nothing: it shows that the loader takes every tensor, and that
+each layer's weights and scales are filled.
 """
 
 import argparse
@@ -25,27 +25,16 @@ def load(folder: Path) -> dict[str, Any]:
 
     from ..architectures.no_gpu import OnCpu
     from .observe import build, with_published_keys
+    from .schemes import EMPTY, emptied
 
     config = with_published_keys(json.loads((folder / "config.json").read_bytes()))
     built = build(folder, config, in_16_bits=False)
     tensors = {k: x for file in folder.glob("*.safetensors") for k, x in load_file(file).items()}
-    asking = (x for x in built.model.named_modules() if x[1] in built.asked)
-    parameters = {
-        f"{path}.{name}": x.data
-        for path, module in asking
-        for name, x in module.named_parameters(recurse=False)
-        if "weight" in name or "input" in name
-    }
+    layers = emptied(built)
     with torch.no_grad(), OnCpu():
-        for value in parameters.values():
-            value.view(-1).view(torch.uint8).fill_(0xFF)  # NaN in each type of float
         built.model.load_weights(iter(tensors.items()))
-    codes = sum(x.numel() for x in tensors.values() if x.element_size() == 1)
-    loaded = sum(x.numel() for x in parameters.values() if x.element_size() == 1)
-    empty = [k for k, x in parameters.items() if (x.view(-1).view(torch.uint8) == 0xFF).all()]
-    if empty:
-        return {"error": f"nothing reaches {empty[0]} and {len(empty) - 1} more"}
-    return {} if codes == loaded else {"error": f"{codes} codes are stored, and {loaded} are built"}
+    empty = [name for name, each in layers.items() if any(x.min() == EMPTY for x in each)]
+    return {"error": f"nothing reaches {empty[0]} and {len(empty) - 1} more"} if empty else {}
 
 
 def main() -> int:

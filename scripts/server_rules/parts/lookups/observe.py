@@ -35,7 +35,7 @@ _FIRST_MARK = 0x3000  # the bits of a small bfloat16, from which the marks count
 _MOST_REFUSALS = 60
 _FULL = "full_attention"
 # transformers saves some families under other wrappers than their makers did.
-_SPELLINGS: tuple[Callable[[str], str], ...] = (
+SPELLINGS: tuple[Callable[[str], str], ...] = (
     lambda name: name,
     lambda name: name.removeprefix("model.").replace(".", ".vision_model.", 1),
     lambda name: name.removeprefix("model.").replace("language_model.", "language_model.model."),
@@ -160,8 +160,8 @@ def _sources(model: Any, folder: Path) -> dict[nn.Module, list[str]]:
         for parameter in model.parameters():
             parameter.zero_()
         left = dict(shapes)
-        for respelled in _SPELLINGS:
-            _load(model, {respelled(k): _filled(x, marks.get(k, 0)) for k, x in left.items()})
+        for respelled in SPELLINGS:
+            load_all(model, {respelled(k): _filled(x, marks.get(k, 0)) for k, x in left.items()})
             found = {module: _marks_in(module, marked) for module in model.modules()}
             placed = {name for names in found.values() for name in names}
             if not (left := {x: shapes[x] for x in marked if x not in placed}):
@@ -180,7 +180,7 @@ def _filled(shape: list[int], bits: int) -> Tensor:
     return torch.full(shape, bits, dtype=torch.int16).view(torch.bfloat16)
 
 
-def _load(model: Any, tensors: dict[str, Tensor]) -> None:
+def load_all(model: Any, tensors: dict[str, Tensor]) -> None:
     """Goes on after a tensor that the loader dies on, without those of the same pattern."""
 
     def handing_out() -> Iterator[tuple[str, Tensor]]:
