@@ -13,6 +13,7 @@ from typer.main import get_command
 from qconvert import options, rules
 from qconvert.checks.logs.cures import filled
 from qconvert.checks.logs.facts import Setup
+from qconvert.checks.logs.known_faults import could_be_known
 from qconvert.cli import app
 from qconvert.servers.versions import parse_server
 from qconvert.targets.gpus import TARGETS
@@ -137,6 +138,10 @@ def test_each_row_has_a_rule_and_each_text_a_source():
 def test_one_line_is_enough_and_the_checkpoint_is_not_blamed(code, error):
     found = explained(error)
     assert found.findings[0].code == code and "checkpoint" not in found.at_fault
+
+
+def test_each_row_that_stands_for_a_known_fault_meets_it_in_some_release():
+    assert [row.cause for row in ROWS if not could_be_known(row, Setup())] == []
 
 
 def test_the_page_is_current():

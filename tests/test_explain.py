@@ -175,6 +175,16 @@ def test_a_reply_of_token_zero_is_no_verdict_on_the_checkpoint():
     assert "--dtype bfloat16" in explained(start(dtype="half") + reply).findings[0].fix
 
 
+def test_garbage_is_explained_only_where_the_release_has_that_fault():
+    def report(release):
+        log = start(release, method="compressed-tensors", kv_cache_dtype="fp8") + HEALTHY_END
+        return f"{environment('NVIDIA L40S', release)}{log}All that I get is garbage.\n"
+
+    (found,) = explained(report("0.17.1")).findings
+    assert found.code == "server-fault-kv" and "'vllm>=0.20.0'" in found.fix
+    assert explained(report("0.24.0")).findings == []
+
+
 def test_the_command_and_its_statuses(command, tmp_path, monkeypatch):
     (tmp_path / "a.log.gz").write_bytes(gzip.compress(crash(PORT).encode()))
     result = command("explain", "a.log.gz")

@@ -1,7 +1,14 @@
 """The five reports of test_public_failures.py, from what their authors had in hand."""
 
+import re
+import shlex
+from pathlib import Path
+
 import pytest
 from logs import HEALTHY_END, PASTES, crash, environment, explained, start
+from test_public_failures import ONE_LAYER, QWEN_2_5_TOWER
+
+import qconvert
 
 RTX_PRO = "NVIDIA RTX PRO 6000 Blackwell Workstation Edition"
 SCALED_MM = ("_custom_ops.py", "cutlass_scaled_mm", "torch.ops._C.cutlass_scaled_mm(out, a, b)")
@@ -88,3 +95,16 @@ def test_a_16_bit_qwen_2_5_vl_quantized_while_loading_on_rocm():
         assert (
             f"quantize {model} --scheme none --kv-cache none --target gfx942 --tp 2" in finding.fix
         )
+
+
+@pytest.mark.sweep
+def test_the_files_confirm_the_crash_on_rocm_and_the_printed_command_cures_it(family_of, command):
+    source = family_of("qwen2_5_vl", text=ONE_LAYER, vision=QWEN_2_5_TOWER)
+    error = "RuntimeError: mat2 shape (1280x1710) must be divisible by 16"
+    log = crash(error, release="0.10.1", tp=2, quantization="fp8")
+    Path("log").write_text(environment("AMD Instinct MI300X", "0.10.1") + log)
+    found = qconvert.explain("log", checkpoint=source)
+    assert (found.confirmation, found.at_fault[0]) == ("confirmed", "flags")
+    (cure,) = re.findall("`qconvert (.*?)`", found.findings[0].fix)
+    assert command(*shlex.split(cure), "-o", "padded", "--no-verify").status == 0
+    assert qconvert.explain("log", checkpoint="padded").confirmation == "refuted"

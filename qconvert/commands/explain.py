@@ -15,7 +15,7 @@ from qconvert import rules
 from qconvert.checks.logs.facts import Setup
 from qconvert.checks.logs.run import read_log
 from qconvert.errors import QconvertError, failing_as
-from qconvert.findings import SUBJECT_OF, Blame, Finding
+from qconvert.findings import SUBJECT_OF
 from qconvert.options import ExplainOptions, VerifyOptions, with_keywords
 from qconvert.reports.explanation import Explanation
 from qconvert.reports.report import Report
@@ -24,12 +24,11 @@ from qconvert.rules import LoggedError
 _OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _READ_ERRORS = (OSError, EOFError, lzma.LZMAError, zlib.error)
 _ALIASES = {"half": "float16", "bf16": "bfloat16", "float": "float32"}
-# The files alone do not decide these.
+# Without the GPU and the tensor-parallel size, the files do not refute these.
 _OF_THE_DEPLOYMENT = ("shape-unsupported", "tp-indivisible", "scheme-unsupported")
-_OTHER_COPY = (
-    "check that the server reads this very copy, and not another mount, revision or cache; "
-    "then copy it there again"
-)
+# No release finds a sound file damaged or missing.
+_OF_ONE_FILE = ("file-damaged", "file-missing")
+_SAME_COPY = "check that the server reads this very copy, and not another mount, revision or cache"
 
 
 @with_keywords(ExplainOptions)
@@ -78,15 +77,13 @@ def _hold_against(
         explanation.findings = [replace(first, subject=subject), *related]
     elif row.shows_in_files and knows_enough and report.verdict == "pass":
         explanation.confirmation = "refuted"
-        others: list[Blame] = [x for x in row.blame if x != "checkpoint"]
-        explanation.at_fault = others or ["machine"]
+        is_other_copy = row.code in _OF_ONE_FILE
+        explanation.at_fault = ["machine" if is_other_copy else "release"]
         message = (
-            f"the log suggests that {first.message}, but {checkpoint} passes the static checks"
+            f"the log suggests that {first.message}; but {checkpoint} passes the static checks"
         )
-        upgrade = (
-            f"if it does, upgrade the server: `pip install --upgrade {setup.server or 'vllm'}`"
-        )
-        fix = f"check that the server loads this very copy; {upgrade}" if others else _OTHER_COPY
+        upgrade = f"upgrade the server: `pip install --upgrade {setup.server or 'vllm'}`"
+        fix = f"{_SAME_COPY}; " + ("copy it there again" if is_other_copy else f"if so, {upgrade}")
         subject = SUBJECT_OF[explanation.at_fault[0]]
         explanation.findings = [replace(first, message=message, fix=fix, subject=subject)]
     else:
@@ -99,11 +96,11 @@ def _static_checks(
     """For the log's release, GPU and flags. A folder that does not open has that as its fault."""
     from qconvert.commands.verify import verify
 
+    logged = {"quantization": setup.method, **setup.flags}
     flags: dict[str, Any] = {
         name: value
         for name, about in VerifyOptions.declared().items()
-        if (value := _ALIASES.get(setup.flags.get(name, ""), setup.flags.get(name)))
-        in about.choices
+        if name in logged and (value := _ALIASES.get(logged[name], logged[name])) in about.choices
     }
     server = str(setup.release or setup.server.replace("vllm", "")) or None
     target = setup.target.name if setup.target else None
@@ -129,5 +126,5 @@ def _unopened(
         explanation.skipped.append(f"the checks of the checkpoint: {error.message}")
         return Report()
     code = "file-missing" if row and row.code == "file-missing" else "file-damaged"
-    found: Finding = rules.finding(code, str(folder), error.message, error.hint)
+    found = rules.finding(code, str(folder), error.message, error.hint)
     return Report(verdict="fail", findings=[found])
