@@ -88,7 +88,8 @@ def generate(tmp_path, monkeypatch):
         }
         wheel(cache / f"transformers-{version}.whl", files)
     library = Path(find_spec("compressed_tensors").origin).parent
-    files = {x.relative_to(library.parent).as_posix(): x.read_text() for x in library.rglob("*.py")}
+    needed = (x for y in ("quantization", "config", "utils") for x in library.glob(f"{y}/*.py"))
+    files = {x.relative_to(library.parent).as_posix(): x.read_text() for x in needed}
     wheel(cache / "compressed-tensors-0.1.whl", files)
     for name, versions in (("transformers", ", ".join(types)), ("compressed-tensors", "0.1")):
         (cache / f"{name}-{date.today()}.txt").write_text(f"Available versions: {versions}\n")
