@@ -15,7 +15,6 @@ from qconvert.servers.backends import Case, look_up, table
 from qconvert.servers.base import Attention, ServedModel
 from qconvert.servers.cache_faults import served_cache, serving_backends
 from qconvert.servers.faults import check_faults
-from qconvert.servers.interface import tables_of
 from qconvert.servers.served_model import attention_of
 from qconvert.servers.versions import parse_server
 from qconvert.targets.gpus import TARGETS
@@ -51,7 +50,7 @@ def errors(*arguments, **keywords):
 
 
 def failing(target, **keywords):
-    """The first and the last of an unbroken run of releases, and what they fail with."""
+    """For a fault, the first and the last of the unbroken run of releases that have it."""
     releases = table(parse_server("vllm")).releases
     each = {x.version: errors(target, x.version, **keywords) for x in releases}
     return lambda fault: _span([x for x in each if fault <= each[x]], list(each))
@@ -80,6 +79,11 @@ def test_the_cure_is_a_release_a_16_bit_cache_or_a_backend_that_runs_there():
     assert "upgrade to vLLM 0.20.0 or later" in on_ada.fix and "--kv-cache none" in on_ada.fix
     assert "remove each q_scale and serve with `--attention-backend TRITON_ATTN`" in on_ada.fix
     assert "--attention-backend" not in on_ampere.fix  # Triton has no e4m3 there
+
+
+def test_a_flag_is_offered_only_where_the_release_heeds_it():
+    fixes = [found("sm80", x, 96, scaled="kv")[0].fix for x in ("0.21", "0.22")]
+    assert ["--kv-cache-dtype bfloat16" in x for x in fixes] == [False, True]
 
 
 def test_other_formats_have_a_loader_that_sets_the_scale():
@@ -159,8 +163,7 @@ def test_what_a_kv_cache_scheme_does_to_the_flag():
 @pytest.mark.parametrize("server", ["vllm", "sglang"])
 def test_every_release_has_an_answer_for_every_gpu(server):
     newest = parse_server(server)
-    assert table(newest).nearest(newest) >= newest
-    assert set(tables_of(newest).releases[-1:]) <= set(table(newest).releases)
+    assert newest in table(newest).releases
     for release in table(newest).releases:
         answers = [look_up(release, x, Case("fp8_e4m3"), 128) for x in TARGETS.values()]
         assert all(x.name or x.refusal for x in answers)

@@ -251,7 +251,8 @@ def _of_layer(
     if kernel:
         message = f"on {{target}}, {{server}} gives an fp8 cache to {backend.name}, {kernel.effect}"
         source, doubt = kernel.evidence.source, kernel.evidence.doubt
-        yield _Problem(_UNSUPPORTED, target.name, message, _16_BITS, source, doubt=doubt)
+        cure = _16_bit_cure(asked, target, release)
+        yield _Problem(_UNSUPPORTED, target.name, message, cure, source, doubt=doubt)
     faults = {"compressed-tensors": backend.faults, "other": backend.other_faults}
     found = faults.get(asked.loader, ())
     start = f"on {{target}}, {{server}} gives this model the attention backend {backend.name}"
@@ -273,6 +274,16 @@ def _of_layer(
             "answers with garbage and no error"
         )
         yield _Problem(_FAULT, Q_SCALE, message, _REWRITE)
+
+
+def _16_bit_cure(asked: _Cache, target: Target, release: Release) -> str:
+    """A flag is enough, unless the release overrides it or the scales narrow the choice."""
+    if not asked.has_scheme:
+        return "serve with --kv-cache-dtype auto"
+    if asked.layers.per_head or scheme_effect(release) != "optional":
+        return _16_BITS
+    flag = f"--kv-cache-dtype {'bfloat16' if target.has_bf16 else 'float16'}"
+    return f"give it a 16-bit cache: serve with {flag}, or quantize or repair with --kv-cache none"
 
 
 def _other_backend(
@@ -314,7 +325,7 @@ def why_unserved(release: Release, target: Target, case: Case, size: int) -> str
 def _unserved(asked: _Cache, target: Target, release: Release, case: Case, size: int) -> _Problem:
     """It is blamed on the first trait without which, and without those before, it is served."""
     where, what = target.name, "has no fp8 KV cache"
-    cure = _16_BITS if asked.has_scheme else "serve with --kv-cache-dtype auto"
+    cure = _16_bit_cure(asked, target, release)
     plainer, plain = case, Case(E4M3)
     for trait in _TRAITS:
         plainer = plainer._replace(**{trait.field: getattr(plain, trait.field)})

@@ -13,7 +13,7 @@ from qconvert.servers.backends import SIXTEEN_BIT, Backend, Case, SchemeEffect
 from qconvert.targets.gpus import ROCM, Target
 
 from ...source import Source, Unreadable
-from .follow import Trace, follow, names_in
+from .follow import Trace, follow, names_in, nodes_in
 from .lazy_import import Importer, Placeholder, constant
 from .machine import packages_on, tensor, torch_on
 from .refusals import first_words
@@ -210,7 +210,7 @@ class Sglang:
             self._behaviours[key] = self._behaviour(chosen, runner, size)
         return self._behaviours[key]
 
-    def _class_of(self, name: str, runner: Any) -> tuple[Any, str]:
+    def _class_of(self, name: str, runner: Any) -> tuple[Any, Trace]:
         """A backend's class is the last that its factory imports."""
         runner.server_args.attention_backend = name
         if self.source.has("srt/layers/attention/attention_registry.py"):
@@ -225,17 +225,21 @@ class Sglang:
         imports = (x for x in trace.statements(True) if isinstance(x, ast.ImportFrom))
         paths = [f"{x.module}:{x.names[0].name}".removeprefix("sglang.") for x in imports]
         classes = (x for x in reversed(paths) if x.endswith("Backend"))
-        return self.release.find(*classes), trace.error
+        return self.release.find(*classes), trace
 
     def _behaviour(self, chosen: Backend, runner: Any, size: int) -> Backend:
-        kind, error = self._class_of(chosen.name, runner)
-        if error:
-            return replace(chosen, refusal=first_words(error))
+        kind, factory = self._class_of(chosen.name, runner)
+        if factory.error:
+            return replace(chosen, refusal=first_words(factory.error))
         if kind is None:
             raise Unreadable(f"no class is imported for the backend {chosen.name}")
         backend = object.__new__(kind)
         parameters = inspect.signature(kind.__init__).parameters.values()
         defaults = {x.name: x.default for x in parameters if x.default is not x.empty}
+        keywords = (x for x in nodes_in(factory.reached[-1][0]) if isinstance(x, ast.keyword))
+        defaults |= {
+            x.arg: x.value.value for x in keywords if x.arg and isinstance(x.value, ast.Constant)
+        }
         if error := follow(kind.__init__, self=backend, model_runner=runner, **defaults).error:
             return replace(chosen, refusal=first_words(error))
         layer = SimpleNamespace(head_dim=size, k_scale=tensor(0.25), v_scale=tensor(0.25))
@@ -267,9 +271,10 @@ class Sglang:
         names = sorted({name for text in texts for name in _ARCHITECTURE.findall(text)})
         usual = self._chosen(self._runner(Case("fp8_e4m3"), 128)).name
         chosen = {x: self._chosen(self._runner(Case("fp8_e4m3"), 128, x)).name for x in names}
+        # Some backends are only for latents, whose case is not forced.
         others = set(chosen.values()) - {"", usual}
         classes = {x: self._class_of(x, self._runner(Case("fp8_e4m3"), 128)) for x in others}
-        plain = {x for x, (kind, error) in classes.items() if kind and not error}  # not for latents
+        plain = {x for x, (kind, trace) in classes.items() if kind and not trace.error}
         return {name: x for name, x in chosen.items() if x in plain}
 
 

@@ -347,7 +347,7 @@ def _two_head_sizes(architecture: str) -> SimpleNamespace:
     return SimpleNamespace(architecture=architecture, hf_text_config=text, model_arch_config=layers)
 
 
-def _descendants(kind: type) -> Iterator[Any]:
+def _descendants(kind: Any) -> Iterator[Any]:
     for each in kind.__subclasses__():
         yield from (each, *_descendants(each))
 
@@ -398,7 +398,9 @@ def _image_models(source: Source) -> Iterator[tuple[str, dict[str, Any]]]:
             for node in (x for test in tests for x in ast.walk(test)):
                 match node:
                     case ast.Tuple(elts=names):
-                        yield from ((x.value, {}) for x in names if isinstance(x, ast.Constant))
+                        yield from (
+                            (str(x.value), {}) for x in names if isinstance(x, ast.Constant)
+                        )
                     case ast.Compare(
                         left=ast.Call(args=[_, ast.Constant(value=str(key)), *_]),
                         ops=[ast.Eq()],

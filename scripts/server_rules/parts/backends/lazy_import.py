@@ -246,7 +246,8 @@ class Importer:
         classes = _bindings(module._file).get(owner, ())
         for node in (x for kind in classes for x in getattr(kind, "body", ())):
             if isinstance(node, ast.FunctionDef) and node.name == name:
-                exec(compiled(node, str(module._file)), vars(module), defined := {})
+                defined: dict[str, Any] = {}
+                exec(compiled(node, str(module._file)), vars(module), defined)
                 return defined[name]
         return None
 

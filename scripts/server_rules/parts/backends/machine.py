@@ -32,7 +32,7 @@ class Tensor(np.ndarray[Any, Any]):
     def is_floating_point(self) -> bool:
         return True
 
-    def __array_wrap__(self, array: Any, *_: Any) -> Any:  # type: ignore[override]
+    def __array_wrap__(self, array: Any, *_: Any) -> Any:
         return np.asarray(array).view(Tensor)  # numpy would turn a single value into a number
 
 
