@@ -4,6 +4,7 @@ import json
 import math
 import shutil
 from dataclasses import replace
+from functools import partial
 from statistics import geometric_mean
 
 import pytest
@@ -24,6 +25,7 @@ def test_a_loss_is_seen_though_the_model_is_renamed_and_the_data_grows(run, tmp_
         rows = (json.dumps({"text": f"{x} words of row {x * x}. " * 3}) for x in numbers)
         (tmp_path / "rows.jsonl").write_text("\n".join(rows))
 
+    run = partial(run, target="gfx942")  # no NVIDIA backend has e5m2 for such small heads
     write_rows(range(1, 6))
     data = {"data": "rows.jsonl"}
     (tmp_path / "tiny").rename(tmp_path / "checkpoint-500")

@@ -6,6 +6,7 @@ import shutil
 import signal
 import threading
 import time
+from functools import partial
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -158,6 +159,7 @@ def test_a_dry_run_says_what_is_left_and_writes_nothing(run, command, tmp_path):
 
 
 def test_a_baseline_fails_a_real_loss_and_compares_only_like_with_like(run, tmp_path):
+    run = partial(run, target="gfx942")  # no NVIDIA backend has e5m2 for such small heads
     first = run(kv_cache="none")
     against = {"baseline": shutil.copy(tmp_path / "runs/summary.json", tmp_path / "main.json")}
     same = run(options=against, kv_cache="none")

@@ -195,7 +195,7 @@ def test_each_setting_of_the_server_changes_the_arithmetic(checkpoint_of):
 
     sixteen_bit_cache = kl(kv_cache_dtype="bfloat16")
     assert kl(kv_cache_dtype="bfloat16", target="sm80") < sixteen_bit_cache  # weights only
-    assert sixteen_bit_cache < kl() < kl(target="sm90")  # the cache, then queries too
+    assert sixteen_bit_cache < kl(target="gfx942") < kl()  # the cache, then queries too
     assert kl(kv_cache_dtype="bfloat16", tp=2) != sixteen_bit_cache
 
 
