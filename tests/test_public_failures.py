@@ -109,7 +109,10 @@ def test_gemma_3_12b_in_torchao_format_on_sm100(family_of, tmp_path):
 
 @pytest.mark.parametrize("family", ["qwen2_vl", "qwen2_5_vl"])
 def test_qwen_vl_with_an_e5m2_cache_on_sm89(family_of, tmp_path, family):
-    source, served = family_of(family), {"kv_cache_dtype": "fp8_e5m2", "dtype": "float16"}
+    # Only FlashInfer has an e5m2 cache there, and it takes no smaller heads.
+    rope = {"type": "mrope", "mrope_section": [8, 12, 12]}
+    source = family_of(family, text={"num_attention_heads": 2, "rope_scaling": rope})
+    served = {"kv_cache_dtype": "fp8_e5m2", "dtype": "float16"}
     report = qconvert.verify(source, reference=source, target="sm89", **served, **FEW)
     assert by_code(report)["kv-e5m2-risk"].severity == "warning"
     assert report.metrics["image_kl_mean"] > 1e-4  # the images went through that cache
