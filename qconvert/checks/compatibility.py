@@ -16,11 +16,13 @@ from qconvert.servers.base import Release, ServedModel
 from qconvert.servers.deployment import Deployment
 from qconvert.servers.faults import check_faults
 from qconvert.servers.interface import server_of, tables_of
+from qconvert.servers.loaders.names import Tensors
+from qconvert.servers.loaders.tensors import stored_tensors
 from qconvert.servers.releases.misread_files import Misreadable, check_misreadable, find_misreadable
 from qconvert.servers.releases.quantization import check_quantization
 from qconvert.servers.releases.registry import check_registry
 from qconvert.servers.served_model import served_model
-from qconvert.servers.vllm.kv_cache import KINDS, find_scale, scale_name
+from qconvert.servers.vllm.kv_cache import KINDS, find_scale
 from qconvert.targets.gpus import Target
 
 # With these codes, a warning is an error that could not be confirmed.
@@ -43,18 +45,17 @@ def read_candidate(
     files: SideFiles, contents: Contents | None, kv_cache_dtype: str, server: Release
 ) -> Candidate:
     """`kv_cache_dtype` is what the server is asked for, and never `auto`."""
-    config, names = files.checkpoint.config, files.checkpoint.specs
+    config = files.checkpoint.config
     layout, schemes = (contents.layout, contents.schemes) if contents else (None, {})
-    usual = (name.rpartition(".")[0] for name in names if ".self_attn." in name)
-    modules = layout.attention_modules if layout else [x for x in usual if x.endswith("attn")]
+    tensors = Tensors(attention=(), spare=())
+    if contents:
+        tensors = stored_tensors(contents.checkpoint, contents.layout, contents.schemes)
     served = replace(
         served_model(config, layout, schemes, None, server, kv_cache_dtype),
         has_kv_scales=bool(contents and contents.kv_strategy),
         has_unequal_scales=bool(contents and _has_unequal_scales(contents)),
         is_tied=bool(is_tied(config)),
-        kv_stored=frozenset(
-            kind for kind in KINDS for x in modules if scale_name(x, kind) in names
-        ),
+        tensors=tensors,
         kv_scaled=frozenset(kind for kind in KINDS if contents and _is_scaled(contents, kind)),
     )
     misreadable = find_misreadable(files.checkpoint, files.json)

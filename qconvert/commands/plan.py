@@ -122,7 +122,7 @@ def decide(options: ModelOptions, pads: bool = True) -> Plan:
 
     def deploy(members: Sequence[Member]) -> Deployment:
         has_fp8 = all(fp8_cache_support(x.target, version) == "yes" for x in members)
-        has_fp8 &= not why_no_kv_scales(layout) and audio != "missing"
+        has_fp8 &= not why_no_kv_scales(layout, version) and audio != "missing"
         has_fp8 &= layout.generates  # a pooling model keeps no past, so it would only lose by it
         fp8_kv = kv_cache == "fp8" or (kv_cache == "auto" and has_fp8)
         deployment = Deployment(

@@ -76,7 +76,7 @@ def repair(options: RepairOptions) -> Report:
     if original:
         check_same_model(*original, state.layout)
     if options.kv_cache == "fp8":
-        require_kv_scales(state.layout)
+        require_kv_scales(state.layout, deployment.server)
     rows = calibration_rows(calibration, options.num_samples, options.columns, is_pooling(stored))
     is_not_served = options.without_audio or bool(earlier and earlier.options.without_audio)
     audio = audio_status(state.layout, any(row.sounds for row in rows), is_not_served)

@@ -26,20 +26,23 @@ from qconvert.planning.selection import resolve_ignore, select, substitute
 from qconvert.planning.servability import check_servable
 from qconvert.planning.served_types import Cast, is_fp32, plan_cast
 from qconvert.planning.size_budget import Budget, Choice
-from qconvert.planning.source_model import read_original
+from qconvert.planning.source_model import read_for_release
 from qconvert.planning.unquantized import (
     cache_form,
     check_purpose,
     plain_arrangement,
     served_schemes,
 )
+from qconvert.servers.base import Release
 from qconvert.servers.deployment import Deployment
 from qconvert.servers.fleet import on_each_member
 from qconvert.servers.interface import server_of
+from qconvert.servers.loaders.prefixes import check_names
+from qconvert.servers.loaders.tensors import written_scales
 from qconvert.servers.releases.misread_files import spelled_for
 from qconvert.servers.served_model import check_planned
-from qconvert.servers.vllm.kv_cache import why_no_kv_scales, written_scales
-from qconvert.servers.vllm.loadable import check_names, check_stored_experts
+from qconvert.servers.vllm.kv_cache import why_no_kv_scales
+from qconvert.servers.vllm.loadable import check_stored_experts
 from qconvert.servers.vllm.lora import fused_widths
 from qconvert.servers.vllm.stored_forms import written_arrangement
 from qconvert.servers.vllm.workarounds import kv_scale_kinds
@@ -166,9 +169,9 @@ def make_plan(
     pads: bool = True,
 ) -> Plan:
     """`assign` gives the units that take another choice than `scheme`."""
-    source, layout = read_original(checkpoint)
+    source, layout = read_for_release(checkpoint, deployment.server)
     if deployment.fp8_kv:
-        require_kv_scales(layout)
+        require_kv_scales(layout, deployment.server)
     ignored = resolve_ignore(layout, ignore)
     is_plain = scheme == UNQUANTIZED
     schemes = {} if is_plain else dict.fromkeys(select(layout, ignored, quantize_vision), scheme)
@@ -204,7 +207,8 @@ def make_plan(
         config["quantization_config"], kinds, _ = cache_form(config, layout, deployment)
     server = server_of(deployment.server)
     config = spelled_for(config, deployment.server)
-    kv_scales = written_scales(layout, kinds)
+    dialect = config["quantization_config"]["quant_method"] if kinds else ""
+    kv_scales = written_scales(layout, kinds, deployment.server, dialect)
     outputs = _outputs(cast.specs(source.specs), schemes, padding, kv_scales)
     load = measure_load(padded, schemes, outputs)
 
@@ -219,7 +223,7 @@ def make_plan(
     findings = [
         *check_audio(layout, schemes.values(), deployment, method),
         *on_each_member(deployment, check_member, set(schemes.values()), bool(layout.experts)),
-        *check_names(source, layout),
+        *check_names(source, layout, deployment.server),
         *check_stored_experts(stored, layout),
         *(
             check_purpose(config, padded, outputs, deployment, is_padded=bool(padding))
@@ -278,8 +282,8 @@ def _changed(
     return {module: scheme for module, scheme in taken.items() if scheme}
 
 
-def require_kv_scales(layout: Layout) -> None:
-    if why := why_no_kv_scales(layout):
+def require_kv_scales(layout: Layout, release: Release) -> None:
+    if why := why_no_kv_scales(layout, release):
         hint = "; or, ".join(filter(None, ("use --kv-cache none", layout.blueprint.remedy)))
         raise QconvertError(f"--kv-cache fp8: {why}", hint)
 

@@ -12,6 +12,7 @@ from qconvert.models.layout import Layout, Linear
 from qconvert.planning.shapes import kernels_for, misfit
 from qconvert.servers.deployment import Deployment
 from qconvert.servers.interface import Server, server_of
+from qconvert.servers.loaders.tensors import loader_of_layout
 
 Substitutes = dict[str, tuple[Scheme | None, str]]
 
@@ -52,7 +53,7 @@ def substitute(
     for name, group in padded.served_groups.items():
         if scheme := schemes.get(group[0].name):
             found = misfit(group, scheme, deployment)
-            if not server.can_quantize(padded, group[0].name):
+            if not _is_asked(server, padded, group[0].name):
                 reasons[group[0].unit] = f"{product} builds {name} in 16 bits"
             elif not all(server.loads(padded, x.name, scheme) for x in group):
                 reasons[group[0].unit] = f"{product} cannot load {group[0].unit} in {scheme.name}"
@@ -64,7 +65,7 @@ def substitute(
         first = groups[0][0]
         own = schemes[first.name]
         others = [FP8_DYNAMIC] if own.weights.block else []
-        is_asked = server.can_quantize(padded, first.name)
+        is_asked = _is_asked(server, padded, first.name)
         is_refused = not is_asked or not _all_load(server, padded, groups, own)
         others = [FP8_DYNAMIC, INT8] if is_refused else others
         if is_unpadded := first.width_key in withheld:
@@ -82,6 +83,12 @@ def substitute(
         if (other := next(fitting, None)) or is_unpadded or is_refused or first.stack.is_tower:
             substitutes[unit] = other, why
     return substitutes | _namesakes(server, padded, schemes, substitutes)
+
+
+def _is_asked(server: Server, layout: Layout, module: str) -> bool:
+    """An older release may build in 16 bits what the newest does not."""
+    is_plain = loader_of_layout(layout, server.release).builds_plain(module)
+    return not is_plain and server.can_quantize(layout, module)
 
 
 def _all_load(server: Server, layout: Layout, groups: list[list[Linear]], scheme: Scheme) -> bool:

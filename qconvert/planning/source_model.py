@@ -11,7 +11,10 @@ from qconvert.models.completeness import check_complete
 from qconvert.models.config_limits import check_limits
 from qconvert.models.layout import Layout
 from qconvert.models.lookup import InvalidModel
-from qconvert.servers.vllm.loadable import published_names
+from qconvert.servers.base import Release
+from qconvert.servers.loaders.prefixes import published_names
+from qconvert.servers.loaders.tensors import stopping_tensors
+from qconvert.servers.vllm.architectures.table import table_release
 from qconvert.servers.vllm.loader import read_layout, split_experts
 
 
@@ -28,7 +31,7 @@ def read_original(checkpoint: Checkpoint) -> tuple[Checkpoint, Layout]:
     ):
         source = split_experts(decoded)
         layout = read_layout(source)
-        if names := published_names(source, layout):
+        if names := published_names(source, layout, table_release()):
             source = source.renamed(names)
             layout = read_layout(source)
     for name in layout.linears:
@@ -37,4 +40,15 @@ def read_original(checkpoint: Checkpoint) -> tuple[Checkpoint, Layout]:
             raise QconvertError(f"{name} in {source.name} is already quantized", USE_16_BITS)
     for finding in check_complete(source, layout):
         raise QconvertError(f"{source.name}: {finding.message}", "download the model again")
+    return source, layout
+
+
+@lru_cache(2)
+def read_for_release(checkpoint: Checkpoint, release: Release) -> tuple[Checkpoint, Layout]:
+    """The same, under names that the release loads, and without spare tensors that stop it."""
+    source, layout = read_original(checkpoint)
+    if spare := stopping_tensors(source, layout, release):
+        layout = read_layout(source := source.with_tensors({}, spare))
+    if names := published_names(source, layout, release):
+        layout = read_layout(source := source.renamed(names))
     return source, layout

@@ -14,7 +14,7 @@ from qconvert.checkpoint.json_files import write_json
 from qconvert.checkpoint.location import Location, list_files
 from qconvert.checkpoint.tensors import read_tensor
 from qconvert.checks.static.kv_cache import check_kv_scales
-from qconvert.findings import Finding, has_error
+from qconvert.findings import Finding
 from qconvert.formats.schemes import SCALAR
 from qconvert.methods.calibrate import Data, calibrate
 from qconvert.models.layout import Layout
@@ -24,9 +24,9 @@ from qconvert.runtime.model import Machine
 from qconvert.runtime.weights import AS_INTENDED, stored_weights
 from qconvert.servers.cache_faults import fp8_cache_support, takes_per_head_scales
 from qconvert.servers.deployment import Deployment
+from qconvert.servers.loaders.tensors import takes_stored_scales, written_scales
 from qconvert.servers.served_model import attention_of
-from qconvert.servers.vllm.kv_cache import KINDS, find_scale, why_no_kv_scales, written_scales
-from qconvert.servers.vllm.loadable import check_stored_kv_scales
+from qconvert.servers.vllm.kv_cache import KINDS, find_scale, why_no_kv_scales
 
 _KV_SCALE = re.compile(r"\.(([qkv]|kv|prob|key|value)_|(q|[kv]_cache)\.)scale$")
 
@@ -41,7 +41,9 @@ def wants_kv_scales(state: RepairState, kv_cache: str, deployment: Deployment) -
     if kv_cache != "auto":
         return kv_cache == "fp8"
     supports = {fp8_cache_support(x.target, x.server) for x in deployment.members}
-    if ("unconfirmed" in supports and "no" not in supports) or why_no_kv_scales(state.layout):
+    if ("unconfirmed" in supports and "no" not in supports) or why_no_kv_scales(
+        state.layout, deployment.server
+    ):
         return state.kv_strategy is not None
     was_meant = state.kv_strategy is not None or stored_kv_strategy(state) is not None
     return was_meant and supports == {"yes"}
@@ -66,7 +68,7 @@ def are_kv_scales_sound(state: RepairState, bad: Collection[str], deployment: De
     return (
         state.kv_strategy in strategies
         and not any(check_kv_scales(state.contents, "auto"))
-        and not has_error(check_stored_kv_scales(state.checkpoint.specs, state.layout))
+        and takes_stored_scales(state.checkpoint, state.layout, deployment.server)
         and not any(is_kv_scale(state.layout, name) for name in bad)
     )
 
@@ -100,7 +102,7 @@ def calibrate_scales(
         for name in inputs
     ]
     kinds = () if kv_cache == "none" else KINDS
-    cached = written_scales(layout, kinds)
+    cached = written_scales(layout, kinds, state.server)
     points = [*((module, "input") for group in groups for module in group), *cached.values()]
     # Inputs stay unrounded, so that a bad scale cannot spoil what the next layer sees.
     schemes = {x: s.without_input_scale() for x, s in state.schemes.items()}

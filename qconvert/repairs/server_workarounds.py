@@ -7,7 +7,9 @@ from qconvert.checkpoint.tokenizer_config import SETTINGS_FILE, respell_tokenize
 from qconvert.planning.unquantized import cache_form
 from qconvert.repairs.state import RepairState
 from qconvert.servers.deployment import Deployment
+from qconvert.servers.loaders.tensors import stopping_tensors
 from qconvert.servers.releases.misread_files import spelled_for
+from qconvert.servers.vllm.loader import read_layout
 from qconvert.servers.vllm.workarounds import fp8_cache_fault, kv_scale_kinds
 
 
@@ -42,7 +44,11 @@ def suit_release(state: RepairState, deployment: Deployment, folder: Path) -> No
     queries = [name for name in state.checkpoint.specs if name.endswith(".q_scale")]
     if queries and "q" not in _kinds(state, deployment):
         state.change({}, queries)
-        state.changed.append(f"removed the scales of queries, which {server.title} fails on")
+        state.changed.append(f"removed the scales of queries, which {server.title} does not take")
+    if spare := stopping_tensors(state.checkpoint, state.layout, server):
+        state.change({}, spare)
+        state.layout = read_layout(state.checkpoint)
+        state.note(f"dropped tensors that nothing uses, and that stop {server.title}", spare)
     if spelled_for(config, server) != config:
         state.changed.append("respelled config.json, so that older libraries read it")
     if keys := respell_tokenizer(folder):

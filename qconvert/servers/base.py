@@ -5,8 +5,9 @@ from dataclasses import dataclass, field, replace
 from functools import total_ordering
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from qconvert.findings import Severity
+from qconvert.findings import Severity, Subject
 from qconvert.formats.base import Gemm
+from qconvert.servers.loaders.names import Tensors
 from qconvert.targets.gpus import Target
 
 if TYPE_CHECKING:
@@ -178,8 +179,7 @@ class ServedModel:
     """A checkpoint on a server, as far as a known fault can depend on it.
 
     `schemes` holds those of towers and experts too. `kv_cache_dtype` is never `auto`.
-    Of q, k and v, `kv_stored` are those with a tensor named as `self_attn.q_scale` is, and
-    `kv_scaled` those with a scale other than 1.0 under any name.
+    Of q, k and v, `kv_scaled` are those with a scale other than 1.0 under any name.
     """
 
     target: Target | None
@@ -198,14 +198,9 @@ class ServedModel:
     is_tied: bool = False
     has_mixed_experts: bool = False  # some are not in the scheme of the target `Linear`
     has_unequal_scales: bool = False  # some fused matrix's parts differ in their global scales
-    kv_stored: frozenset[str] = frozenset()
+    tensors: Tensors = field(default_factory=Tensors)
     kv_scaled: frozenset[str] = frozenset()
     is_online: bool = False  # its weights are in 16 bits, and `--quantization fp8` rounds them
-
-    @property
-    def family(self) -> str:
-        """The decoder's: `qwen2` in a LLaVA that is built on it, `gemma3` for `gemma3_text`."""
-        return (self.text_type or self.model_type).removesuffix("_text")
 
     @property
     def is_compressed_tensors(self) -> bool:
@@ -221,8 +216,7 @@ class ServedModel:
         return scheme if isinstance(scheme, Mapping) else None
 
     def with_kv_scales(self, kinds: Collection[str]) -> "ServedModel":
-        stored = frozenset(kinds)
-        return replace(self, has_kv_scales=bool(stored), kv_stored=stored, kv_scaled=stored)
+        return replace(self, has_kv_scales=bool(kinds), kv_scaled=frozenset(kinds))
 
 
 @dataclass(frozen=True)
@@ -261,3 +255,4 @@ class Fault:
     fix: str = UPGRADE
     targets: str = ""
     severity: Severity = "error"
+    subject: Subject = "server"

@@ -8,6 +8,7 @@ from qconvert.formats.schemes import FP8_DYNAMIC, SCHEMES
 from qconvert.servers.base import Fault, Release, ServedModel
 from qconvert.servers.cache_faults import cache_faults
 from qconvert.servers.interface import tables_of
+from qconvert.servers.loaders.faults import loader_faults
 from qconvert.servers.lookup import serving_kernel
 
 
@@ -20,7 +21,7 @@ def check_faults(served: ServedModel) -> Iterator[Finding]:
 def matching_faults(served: ServedModel) -> Iterator[tuple[Fault, Finding]]:
     """The fault that lasted longest comes first: a merged finding shows only the first remedy."""
     server, target = served.server, served.target
-    every = (*tables_of(server).faults, *cache_faults(served))
+    every = (*tables_of(server).faults, *cache_faults(served), *loader_faults(served))
     here = (x for x in every if not x.targets or (target and target.is_in(x.targets)))
     faults = [fault for fault in here if fault.applies(served)]
     newest = tables_of(server).releases[-1]
@@ -52,7 +53,9 @@ def _finding(fault: Fault, served: ServedModel, doubt: str) -> Finding:
     }
     message = fault.message.format_map(words) + (f" (unconfirmed: {doubt})" if doubt else "")
     fix, severity = fault.fix.format_map(words), "warning" if doubt else fault.severity
-    return rules.finding(fault.code, fault.where, message, fix, severity=severity, subject="server")
+    return rules.finding(
+        fault.code, fault.where, message, fix, severity=severity, subject=fault.subject
+    )
 
 
 def _check_environment(served: ServedModel) -> Iterator[Finding]:

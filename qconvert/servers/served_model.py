@@ -17,6 +17,7 @@ from qconvert.servers.base import Attention, Release, ServedModel
 from qconvert.servers.deployment import Deployment
 from qconvert.servers.faults import check_faults
 from qconvert.servers.interface import server_of
+from qconvert.servers.loaders.tensors import planned_tensors
 from qconvert.servers.lookup import default_scheme
 from qconvert.servers.releases.quantization import check_quantization
 from qconvert.servers.releases.registry import check_registry
@@ -53,6 +54,7 @@ def served_model(
         quantization_config=declared,
         text_type=str(loosely(config, "text_config", dict).get("model_type") or ""),
         attention=attention_of(config, layout),
+        tensors=planned_tensors(config, layout),
         has_common_kv_loader=any(x.has_common_kv_loader for x in dialects),
         has_mixed_experts=experts != {by_class} if by_class else bool(experts and not schemes),
         is_online=any(scheme.is_online for scheme in schemes.values()),

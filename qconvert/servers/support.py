@@ -9,6 +9,7 @@ from qconvert.formats.schemes import SCHEMES, Scheme, scheme_for
 from qconvert.servers.base import Attention, Evidence, Release, ServedModel, ServingKernel
 from qconvert.servers.faults import matching_faults
 from qconvert.servers.interface import tables_of
+from qconvert.servers.loaders.table import unlike_types
 from qconvert.servers.lookup import serving_kernel
 from qconvert.targets.gpus import Target
 
@@ -29,6 +30,7 @@ _CACHES: tuple[dict[str, Any], ...] = (
     {"kv_cache_dtype": "fp8_e5m2"},
     {"quantization_config": {"kv_cache_scheme": {"strategy": "attn_head"}}},
 )
+_TIED_MODELOPT: dict[str, Any] = {"quant_method": "modelopt", "is_tied": True}
 
 
 @dataclass(frozen=True)
@@ -79,9 +81,15 @@ def known_faults(target: Target, server: Release) -> list[KnownFault]:
         for fault in scheme_faults(scheme, target, server, experts=True, tower=True)
     ]
     plain = ServedModel(target, server, "llama", "compressed-tensors")
-    for changes in (*tables_of(server).examples, *_CACHES):
+    for changes in (*tables_of(server).examples, *_CACHES, *_families(server)):
         found += _faults(replace(plain, **changes))
     return list({(rule, finding.where): (finding, rule) for finding, rule in found}.values())
+
+
+def _families(server: Release) -> list[dict[str, Any]]:
+    """One for each way in which this release's loaders treat KV scales and a tied head."""
+    cases = (_SCALED, _TIED_MODELOPT)
+    return [{**case, "model_type": name} for name in unlike_types(server) for case in cases]
 
 
 def _faults(served: ServedModel) -> list[KnownFault]:

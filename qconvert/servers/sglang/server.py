@@ -10,6 +10,7 @@ from qconvert.formats.schemes import ONLINE_BY_CHANNEL, ONLINE_BY_TENSOR, Scheme
 from qconvert.models.layout import Layout
 from qconvert.servers.base import Launch
 from qconvert.servers.interface import Server
+from qconvert.servers.loaders.prefixes import check_names
 from qconvert.servers.sglang import dtypes, entries, modules
 from qconvert.servers.sglang.launch import scheme_flags, serve_command, static_bytes, tower_flags
 from qconvert.servers.sglang.schemes import check_schemes, may_take
@@ -75,7 +76,7 @@ class Sglang(Server):
     def check_tensors(
         self, checkpoint: Checkpoint, layout: Layout, is_compressed_tensors: bool
     ) -> Iterable[Finding]:
-        return ()
+        return check_names(checkpoint, layout, self.release)
 
     def tower_flags(self, layout: Layout, tp: int) -> tuple[str, ...]:
         return tower_flags(layout, tp, self.release)

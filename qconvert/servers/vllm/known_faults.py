@@ -13,9 +13,6 @@ _Test = Callable[[ServedModel], bool]
 
 _CT = "model_executor/layers/quantization/compressed_tensors"
 _ONLINE = "model_executor/layers/quantization/fp8.py"
-_ONLY_0_24 = Release(0, 24), Release(0, 25)
-# In that release, Qwen's classes share the module instead, and Gemma 1 and 2 build no head.
-_TIED_BY_METHOD = ("llama", "mistral", "phi3", "gemma3", "gemma4", "lfm2", "lfm2_moe", "minicpm")
 
 _fault = partial(Fault, "server-fault")
 
@@ -42,14 +39,6 @@ def _in_experts(scheme: str, targets: str, evidence: Evidence, message: str) -> 
 def _lacks_groups(s: ServedModel) -> bool:
     declared = s.quantization_config or {}
     return "quant_method" in declared and "config_groups" not in declared
-
-
-def _is_tied_modelopt(by_method: bool) -> _Test:
-    return lambda s: (
-        s.is_tied
-        and (s.quant_method or "").startswith("modelopt")
-        and (s.family in _TIED_BY_METHOD) == by_method
-    )
 
 
 def _is_torchao_fp8(s: ServedModel) -> bool:
@@ -263,24 +252,6 @@ _TOWERS_AND_EXPERTS = (
     ),
 )
 
-_FAMILIES = (
-    *(
-        _fault(
-            "tie_word_embeddings",
-            _is_tied_modelopt(by_method),
-            Evidence(
-                "model_executor/layers/quantization/base_config.py, #48238", *_ONLY_0_24, doubt
-            ),
-            "{server} cannot tie the head of a ModelOpt checkpoint to its embeddings: "
-            "`NotImplementedError` in tie_weights",
-        )
-        for by_method, doubt in (
-            (True, ""),
-            (False, "its class for this family does not seem to call that method"),
-        )
-    ),
-)
-
 _TORCHAO = Fault(
     "torchao-risk",
     "quantization_config",
@@ -300,19 +271,10 @@ FAULTS = (
     *_UNQUANTIZED,
     *parser_faults("vllm"),
     *_TOWERS_AND_EXPERTS,
-    *_FAMILIES,
     *KV_FAULTS,
     _TORCHAO,
 )
 
-_SCALED = {
-    **dict.fromkeys(["kv_stored", "kv_scaled"], frozenset("qkv")),
-    **{"kv_cache_dtype": "fp8_e4m3", "has_kv_scales": True},
-}
-_KV_FAMILIES = (
-    *("llama", "gemma", "gemma3", "glm4_moe", "olmo2", "qwen2", "qwen2_moe", "qwen3_moe"),
-    *("qwen3_next", "qwen3_vl", "qwen3_5", "qwen3_5_text"),
-)
 # Between them, these checkpoints meet each fault that no scheme meets by itself.
 EXAMPLES: tuple[dict[str, Any], ...] = (
     {"model_type": "qwen2_5_vl", "kv_cache_dtype": "fp8_e5m2"},
@@ -321,6 +283,4 @@ EXAMPLES: tuple[dict[str, Any], ...] = (
     {"quant_method": "fp8", "is_online": True, "kv_cache_dtype": "fp8_e5m2"},
     {"quantization_config": {"quant_method": "compressed-tensors"}},
     {"has_mixed_experts": True},
-    *({"quant_method": "modelopt", "is_tied": True, "model_type": x} for x in ("llama", "qwen3")),
-    *({**_SCALED, "model_type": family} for family in _KV_FAMILIES),
 )

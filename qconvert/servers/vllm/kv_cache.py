@@ -1,11 +1,13 @@
 """The names under which vLLM finds an attention layer's KV-cache scales."""
 
-from collections.abc import Collection, Container
-from itertools import product
+from collections.abc import Container
 
 from qconvert.checkpoint.quantization.base import Dialect
 from qconvert.checkpoint.quantization.compressed_tensors import COMPRESSED_TENSORS
 from qconvert.models.layout import Layout
+from qconvert.servers.base import Release
+from qconvert.servers.loaders.tensors import loads_kv_scales
+from qconvert.servers.vllm.architectures.table import table_release
 from qconvert.servers.vllm.modules import architecture_of
 
 KINDS = ("q", "k", "v")
@@ -16,30 +18,15 @@ def scale_name(attention: str, kind: str) -> str:
     return f"{attention}.{kind}_scale"
 
 
-def written_scale(layout: Layout, attention: str, kind: str) -> str | None:
-    """The name under which this architecture's loader finds it, if there is one."""
-    fates = architecture_of(layout).kv_scales(attention)
-    if fates is None:
-        return scale_name(attention, kind)
-    tried = kind.replace("v", "k")
-    inner = next((x for x in ("", "attn.") if fates.get(f"{x}{tried}_scale") == "loaded"), None)
-    return None if inner is None else f"{attention}.{inner}{kind}_scale"
-
-
-def written_scales(layout: Layout, kinds: Collection[str]) -> dict[str, tuple[str, str]]:
-    """Each one's attention and kind. A layer that shares a cache reads it by its own scales."""
-    places = product(layout.attention_modules, kinds)
-    return {name: place for place in places if (name := written_scale(layout, *place))}
-
-
-def why_no_kv_scales(layout: Layout) -> str | None:
-    """Why no scales for an fp8 cache can be calibrated, or none would be loaded."""
+def why_no_kv_scales(layout: Layout, release: Release) -> str | None:
+    """Why no scales for an fp8 cache can be calibrated, or no release of vLLM would load them."""
     architecture = architecture_of(layout)
-    if why := layout.why_no_kv_scales:
+    if (why := layout.why_no_kv_scales) or release.name != table_release().name:
         return why
     if refusal := architecture.row.get("kv_refusal") or architecture.row.get("kv_doubt"):
         return f"vLLM gives {architecture.name} no fp8 cache: `{refusal}`"
-    if not all(written_scale(layout, attention, "k") for attention in layout.attention_modules):
+    built = filter(None, map(architecture.kv_scales, layout.attention_modules))
+    if any("loaded" not in x.values() for x in built) and not loads_kv_scales(layout, release):
         return f"vLLM loads no KV scales for {architecture.name}"
     return None
 

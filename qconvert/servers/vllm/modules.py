@@ -24,7 +24,7 @@ SIGLIP_MULTIPLE = 64  # vLLM builds SigLIP's MLP in 16 bits unless both its size
 EMBEDDING, LM_HEAD = "VocabParallelEmbedding", "ParallelLMHead"
 _STACKS_SINCE = Release(0, 36)  # compressed_tensors_moe.py then tries the names of stacks too
 
-# What the loader takes as a KV scale, or passes over, in every architecture.
+# KV scales and old buffers, which are no part of the model. The table of loaders has their fates.
 SKIPPED_TENSORS = re.compile(
     r"\.([qkv]|kv|prob)_(scale|zero_point)$|\.(q|[kv]_cache)\.scale$"
     r"|\.(masked_)?bias$|rotary_emb\.|position_ids$"

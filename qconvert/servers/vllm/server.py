@@ -10,6 +10,7 @@ from qconvert.formats.schemes import ONLINE_BY_TENSOR, ONLINE_BY_TOKEN, Scheme
 from qconvert.models.layout import Layout
 from qconvert.servers.base import Evidence, Launch, Release
 from qconvert.servers.interface import Server
+from qconvert.servers.loaders.prefixes import check_names
 from qconvert.servers.vllm import drafts, dtypes, loadable, modules
 from qconvert.servers.vllm.architectures.table import LINEAR, architecture_named, table_release
 from qconvert.servers.vllm.launch import serve_command, static_bytes, tower_flags
@@ -91,10 +92,9 @@ class Vllm(Server):
     def check_tensors(
         self, checkpoint: Checkpoint, layout: Layout, is_compressed_tensors: bool
     ) -> Iterable[Finding]:
-        yield from loadable.check_names(checkpoint, layout)
+        yield from check_names(checkpoint, layout, self.release)
         if is_compressed_tensors:  # other formats have loaders of their own
             yield from loadable.check_stored_experts(checkpoint.stored.specs, layout)
-            yield from loadable.check_stored_kv_scales(checkpoint.specs, layout)
 
     def tower_flags(self, layout: Layout, tp: int) -> tuple[str, ...]:
         return tower_flags(layout, tp)

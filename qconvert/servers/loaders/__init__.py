@@ -1,0 +1,1 @@
+"""What each release's loaders take, drop or die on, for every server."""
