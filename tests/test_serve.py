@@ -417,3 +417,17 @@ def test_a_server_that_takes_only_audio_is_started_but_proves_nothing(machine, f
     report = qconvert.verify(folder_of("whisper"), serve=True, static=True)
     assert (report.verdict, report.evidence) == ("incomplete", ["rules"])
     assert "takes only audio" in report.skipped[-1] and len(machine.starts) == 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "release", "is_open"),
+    [
+        ("olmo2", "0.32", True),
+        ("olmo2", "0.33", False),
+        ("llama", "0.32", False),
+    ],
+)
+def test_the_fault_that_real_vllm_showed_on_amx_is_no_pass(folder_of, kind, release, is_open):
+    report = qconvert.plan(folder_of(kind), target="cpu", scheme="int8", server=release)
+    assert ("server-fault-cpu" in tiny.by_code(report)) == is_open
+    assert report.verdict == ("incomplete" if is_open else "pass")

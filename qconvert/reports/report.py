@@ -12,8 +12,9 @@ REPORT_FORMAT = 1
 Verdict = Literal["pass", "fail", "incomplete"]
 EXIT_STATUS: dict[Verdict, int] = {"pass": 0, "fail": 1, "incomplete": 3}
 # Warnings that say nothing against the checkpoint, but leave open whether it is served rightly.
-# The first ask only whether the release loads it, which a real server shows on any GPU.
+# The first ask only whether the server runs it at all, which a real one shows.
 SERVER_CAN_SETTLE = (
+    "server-fault-cpu",
     "architecture-unlisted",
     "names-unpublished",
 )

@@ -197,6 +197,7 @@ class ServedModel:
     has_common_kv_loader: bool = False  # as ModelOpt and the native fp8 format have
     is_tied: bool = False
     has_mixed_experts: bool = False  # some are not in the scheme of the target `Linear`
+    runs_transformers: bool = False  # the release has no code of its own for the architecture
     has_unequal_scales: bool = False  # some fused matrix's parts differ in their global scales
     tensors: Tensors = field(default_factory=Tensors)
     kv_scaled: frozenset[str] = frozenset()

@@ -20,7 +20,7 @@ from qconvert.servers.interface import server_of
 from qconvert.servers.loaders.tensors import planned_tensors
 from qconvert.servers.lookup import default_scheme
 from qconvert.servers.releases.quantization import check_quantization
-from qconvert.servers.releases.registry import check_registry
+from qconvert.servers.releases.registry import check_registry, runs_transformers
 from qconvert.targets.gpus import Target
 
 
@@ -57,6 +57,7 @@ def served_model(
         tensors=planned_tensors(config, layout),
         has_common_kv_loader=any(x.has_common_kv_loader for x in dialects),
         has_mixed_experts=experts != {by_class} if by_class else bool(experts and not schemes),
+        runs_transformers=layout is not None and runs_transformers(server, layout.architectures),
         is_online=any(scheme.is_online for scheme in schemes.values()),
     )
 

@@ -49,6 +49,12 @@ def listed_name(release: Release, names: Sequence[str]) -> tuple[str, str] | Non
     return next(bases, None)
 
 
+def runs_transformers(release: Release, names: Sequence[str]) -> bool:
+    """Whether it serves the model through transformers' code, by its registry or for lack of it."""
+    listed = listed_name(release, names)
+    return not listed or bool(row_of(release, listed[1]).get("is_backend"))
+
+
 def _bases(release: Release, name: str, runner: str) -> Iterator[str]:
     """The listed classes whose names differ only in their ending, if this one's means `runner`."""
     ends = suffixes(release)

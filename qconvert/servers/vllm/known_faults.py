@@ -53,6 +53,19 @@ _INT8_FIX = (
 )
 
 _DENSE = (
+    # Towers and transformers' code give a linear layer a batch dimension, which this kernel refuses.
+    # Before 0.28 it was used only with VLLM_CPU_SGL_KERNEL=1.
+    Fault(
+        "server-fault-cpu",
+        "int8",
+        lambda s: _uses("int8")(s) and (s.runs_transformers or "int8" in s.tower_schemes),
+        Evidence("model_executor/kernels/linear/scaled_mm/cpu.py", Release(0, 28), Release(0, 33)),
+        "on a CPU with AMX, {server} fails with `mat1 must be a 2D tensor` on int8 layers in a "
+        "tower, or in a model that it serves through transformers' code",
+        UPGRADE + ", or try it on that machine with `qconvert verify --serve`",
+        "cpu",
+        "warning",
+    ),
     _in_scheme(
         "fp8-dynamic",
         "blackwell-rtx",
@@ -283,4 +296,5 @@ EXAMPLES: tuple[dict[str, Any], ...] = (
     {"quant_method": "fp8", "is_online": True, "kv_cache_dtype": "fp8_e5m2"},
     {"quantization_config": {"quant_method": "compressed-tensors"}},
     {"has_mixed_experts": True},
+    {"runs_transformers": True},
 )
