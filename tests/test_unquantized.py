@@ -113,6 +113,16 @@ def test_the_flag_by_release(model_of, target, options, code):
     assert found.keys() - {"config-too-new", "tokenizer-too-new"} == {code} - {None}
 
 
+@pytest.mark.parametrize(
+    ("server", "tp", "is_refused"),
+    [("sglang==0.5.2", 2, True), ("sglang", 2, False), ("sglang", 4, True)],
+)
+def test_sglang_pads_one_tower_itself(family_of, server, tp, is_refused):
+    source = family_of("qwen2_5_vl", vision={"intermediate_size": 92})  # which it makes 96
+    report = qconvert.verify(source, target="mi300x", tp=tp, server=server, **FLAG)
+    assert ("shape-unsupported" in errors(report)) == is_refused
+
+
 def test_padding_is_not_promised_where_it_cannot_help(model_of):
     narrow = model_of(hidden_size=72, num_attention_heads=2, num_key_value_heads=2, head_dim=36)
     fault = errors(qconvert.verify(narrow, target="mi300x", **FLAG))["shape-unsupported"]

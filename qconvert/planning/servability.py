@@ -21,6 +21,8 @@ def check_servable(
     layout: Layout, schemes: Mapping[str, Scheme], deployment: Deployment
 ) -> Iterator[Finding]:
     """`schemes` holds the quantized modules."""
+    if all(scheme.is_online for scheme in schemes.values()):  # so it is stored in 16 bits
+        layout = server_of(deployment.server).as_built(layout)
     reported = set()
     uses = _uses(layout, schemes)
     kernels = {x: deployment.kernel(*x) for x in uses}

@@ -53,9 +53,8 @@ def online_schemes(layout: Layout, target: Target | None, release: Release) -> d
     )
     firsts: dict[str, str] = {}  # a layer's experts, which may be thousands, are built as one
     schemes = {}
-    for name in server.module_schemes(
-        layout, Quantization(dialect_of(dense), (("Linear", dense),))
-    ):
+    everything = Quantization(dialect_of(dense), (("Linear", dense),))
+    for name in server.module_schemes(layout, everything):
         linear = layout.linears.get(name)
         if not is_plain(firsts.setdefault(linear.unit, name) if linear else name):
             schemes[name] = in_experts if linear and linear.expert is not None else dense
@@ -106,6 +105,7 @@ def as_online(
     deployment: Deployment,
 ) -> Iterator[Finding]:
     """With the server's own words for a shape, and with the matrices that lie outside blocks."""
+    layout = server_of(deployment.server).as_built(layout)
     for finding in findings:
         group = layout.served_groups.get(finding.where)
         if finding.code == "scheme-fallback":  # it is what was asked for, and has no fault
@@ -113,13 +113,9 @@ def as_online(
         elif finding.code == "shape-unsupported" and group:
             first, matrix = group[0], rank_matrix(group, deployment.tp)
             words = _error_of(matrix.parts, matrix.columns, schemes[first.name], deployment)
-            is_dense = first.expert is None
-            finding = replace(finding, message=finding.message + words * is_dense)
-            finding = (
-                _unless_unseen(finding, layout, first.name, deployment.server)
-                if is_dense
-                else finding
-            )
+            if first.expert is None:
+                finding = replace(finding, message=finding.message + words)
+                finding = _unless_unseen(finding, layout, first.name, deployment.server)
         yield finding
     for name in (x for x in layout.other_matrices if x in schemes):
         rows, columns = layout.shape_of(name)  # no share of a misfit fits, however it is split
@@ -198,10 +194,9 @@ def _padded(
 def _needs_padding_for_flag(source: Checkpoint, layout: Layout, deployment: Deployment) -> bool:
     """Whether the flag fails on the widths that 16 bits would have, and works on padded ones."""
     schemes = online_schemes(layout, deployment.target, deployment.server)
-    before, after = (
-        has_error(check_shapes(_padded(source, layout, x, deployment), schemes, deployment))
-        for x in ({}, schemes)
-    )
+    widths = (_padded(source, layout, x, deployment) for x in ({}, schemes))
+    built = map(server_of(deployment.server).as_built, widths)
+    before, after = (has_error(check_shapes(x, schemes, deployment)) for x in built)
     return before and not after
 
 

@@ -105,6 +105,10 @@ class Server(ABC):
     def online_scheme(self, target: Target | None, experts: bool) -> Scheme:
         """What `--quantization fp8` makes of 16-bit weights."""
 
+    def as_built(self, layout: Layout) -> Layout:
+        """A 16-bit model with the widths that the server gives it, if it pads any itself."""
+        return layout
+
     @property
     def loads_online_scales(self) -> bool:
         """Whether that flag also gives attention a place for stored KV scales."""

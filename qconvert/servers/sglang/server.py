@@ -7,14 +7,18 @@ from qconvert.checkpoint.quantization.declared import Quantization
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.findings import Finding
 from qconvert.formats.schemes import ONLINE_BY_CHANNEL, ONLINE_BY_TENSOR, Scheme
-from qconvert.models.layout import Layout
+from qconvert.models.layout import TOWER_WIDTH, Layout
 from qconvert.servers.base import Launch
 from qconvert.servers.interface import Server
 from qconvert.servers.loaders.prefixes import check_names
 from qconvert.servers.sglang import dtypes, entries, modules
 from qconvert.servers.sglang.launch import scheme_flags, serve_command, static_bytes, tower_flags
 from qconvert.servers.sglang.schemes import check_schemes, may_take
+from qconvert.servers.sglang.versions import evidence, sglang
 from qconvert.targets.gpus import NVIDIA, Target
+
+# This one class rounds its tower's width up to a multiple of 8, and loads zeros into the rest.
+_PADS_TOWER = evidence("models/qwen2_5_vl.py, layers/linear.py", sglang(0, 5, 3))
 
 
 class Sglang(Server):
@@ -51,6 +55,12 @@ class Sglang(Server):
 
     def loads(self, layout: Layout, module: str, scheme: Scheme) -> bool:
         return may_take(layout, module, scheme)
+
+    def as_built(self, layout: Layout) -> Layout:
+        width = layout.widths.get(TOWER_WIDTH)
+        if width and layout.model_type == "qwen2_5_vl" and _PADS_TOWER.holds(self.release):
+            return layout.with_widths({TOWER_WIDTH: width + -width % 8})
+        return layout
 
     def online_scheme(self, target: Target | None, experts: bool) -> Scheme:
         """Its CUTLASS and Marlin kernels want a scale for each row (layers/quantization/fp8.py)."""
