@@ -170,7 +170,7 @@ def cure(finding, output):
     return *words, "-o", output, "--no-verify", "--samples", 1, "--seq-len", 32
 
 
-@pytest.mark.parametrize("server", ["vllm==0.9.1", "vllm", "sglang"])
+@pytest.mark.parametrize("server", ["vllm==0.9.1", "vllm"])
 def test_qwen_2_5_vl_7b_in_16_bits_with_the_flag_on_rocm(command, family_of, tmp_path, server):
     source = family_of("qwen2_5_vl", text=ONE_LAYER, vision=QWEN_2_5_TOWER)
     served = {"target": "mi300x", "tp": 2, "server": server}

@@ -15,7 +15,7 @@ from qconvert.checks.contents import read_contents
 from qconvert.formats.inputs import InputRounding, rounded
 from qconvert.formats.schemes import FORMATS
 from qconvert.formats.weight import decode
-from qconvert.planning.unquantized import online_schemes
+from qconvert.planning.unquantized.flag import online_schemes
 from qconvert.runtime.weights import Serving, stored_weights
 from qconvert.servers.versions import parse_server
 from qconvert.targets.gpus import TARGETS
@@ -118,7 +118,7 @@ def test_the_flag_by_release(model_of, target, options, code):
     [("sglang==0.5.2", 2, True), ("sglang", 2, False), ("sglang", 4, True)],
 )
 def test_sglang_pads_one_tower_itself(family_of, server, tp, is_refused):
-    source = family_of("qwen2_5_vl", vision={"intermediate_size": 92})  # which it makes 96
+    source = family_of("qwen2_5_vl", vision={"intermediate_size": 156})  # which it makes 160
     report = qconvert.verify(source, target="mi300x", tp=tp, server=server, **FLAG)
     assert ("shape-unsupported" in errors(report)) == is_refused
 

@@ -64,7 +64,9 @@ def _other_ways(asked: Start) -> Iterator[tuple[str, Any]]:
     if asked.kv_cache_dtype != "auto":
         yield "kv_cache_dtype", "auto"
     if asked.served_cache.startswith("fp8") and not asked.needs_cache_flag:
-        yield "kv_cache_dtype", "float16" if asked.served_dtype == "float16" else "bfloat16"
+        plain = "float16" if asked.served_dtype == "float16" else "bfloat16"
+        if plain in server_of(asked.release).plain_caches:
+            yield "kv_cache_dtype", plain
     if asked.quantization:
         yield "quantization", None
 

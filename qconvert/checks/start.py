@@ -12,7 +12,7 @@ from qconvert.checks.static.run import StaticResult
 from qconvert.findings import Finding
 from qconvert.planning.servability import server_needs
 from qconvert.planning.shapes import check_split
-from qconvert.planning.unquantized import (
+from qconvert.planning.unquantized.flag import (
     as_online,
     check_flag,
     command_for,

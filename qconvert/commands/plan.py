@@ -25,12 +25,13 @@ from qconvert.planning.audio import NEAREST_WITHOUT_AUDIO, audio_status
 from qconvert.planning.compromise import with_compromises
 from qconvert.planning.method import NEAREST, check_autoround, default_method, parse_method
 from qconvert.planning.mixing import plan_within
-from qconvert.planning.online_plan import served_online
 from qconvert.planning.plan import Plan, make_plan
 from qconvert.planning.resources import estimate_needs
 from qconvert.planning.size_budget import Choice, parse_size
 from qconvert.planning.source_model import read_original
-from qconvert.planning.unquantized import FLAG, why_no_cache
+from qconvert.planning.unquantized.as_served import served_online
+from qconvert.planning.unquantized.flag import FLAG
+from qconvert.planning.unquantized.output import why_no_cache
 from qconvert.progress import say
 from qconvert.reports.plan import plan_facts
 from qconvert.reports.report import Report, conclude

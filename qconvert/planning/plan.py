@@ -27,7 +27,7 @@ from qconvert.planning.servability import check_servable
 from qconvert.planning.served_types import Cast, is_fp32, plan_cast
 from qconvert.planning.size_budget import Budget, Choice
 from qconvert.planning.source_model import read_for_release
-from qconvert.planning.unquantized import (
+from qconvert.planning.unquantized.output import (
     cache_form,
     check_purpose,
     plain_arrangement,

@@ -23,7 +23,7 @@ from qconvert.options import RepairOptions
 from qconvert.planning.audio import needs_audio
 from qconvert.planning.ignore_list import describe_quantization
 from qconvert.planning.padding import plan_padding
-from qconvert.planning.unquantized import cache_form, plain_arrangement
+from qconvert.planning.unquantized.output import cache_form, plain_arrangement
 from qconvert.progress import progress
 from qconvert.repairs import restore, scales, server_workarounds, side_files, weights
 from qconvert.repairs.extra_tensors import drop_leftovers

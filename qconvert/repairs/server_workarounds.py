@@ -4,7 +4,7 @@ from pathlib import Path
 
 from qconvert.checkpoint.quantization.config import without
 from qconvert.checkpoint.tokenizer_config import SETTINGS_FILE, respell_tokenizer
-from qconvert.planning.unquantized import cache_form
+from qconvert.planning.unquantized.output import cache_form
 from qconvert.repairs.state import RepairState
 from qconvert.servers.deployment import Deployment
 from qconvert.servers.loaders.tensors import stopping_tensors

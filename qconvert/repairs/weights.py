@@ -25,7 +25,7 @@ from qconvert.models import roles
 from qconvert.models.layout import Layout
 from qconvert.planning.padding import PaddedAxis, padded_spec, plan_padding
 from qconvert.planning.served_types import is_fp32, plan_cast
-from qconvert.planning.unquantized import served_schemes
+from qconvert.planning.unquantized.output import served_schemes
 from qconvert.repairs.state import RepairState, derived
 from qconvert.runtime.weights import load_weight
 from qconvert.servers.deployment import Deployment

@@ -1,40 +1,29 @@
-"""16-bit weights: what `--quantization fp8` makes of them, and what `--scheme none` writes.
-
-KV scales need a `quantization_config`, and a server refuses that flag beside one. So a 16-bit
-checkpoint is either padded for the flag, or has scales.
-"""
+"""`--quantization fp8`: the layers that the server rounds while loading, and what then fails."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from qconvert import rules
-from qconvert.checkpoint.arrangement import Arrangement
-from qconvert.checkpoint.quantization import compressed_tensors, modelopt
 from qconvert.checkpoint.quantization.declared import Quantization
 from qconvert.checkpoint.quantization.dialects import dialect_of
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.errors import QconvertError
 from qconvert.findings import Finding, has_error
-from qconvert.formats.schemes import UNQUANTIZED, Scheme, TensorSpec
-from qconvert.models import roles
-from qconvert.models.experts import stack_pieces
+from qconvert.formats.schemes import Scheme, TensorSpec
 from qconvert.models.layout import Layout
-from qconvert.models.lookup import naming_of
 from qconvert.models.ranks import rank_matrix
 from qconvert.options import command_line
-from qconvert.planning.gpu_memory import Load, check_fit, fits, measure_load
+from qconvert.planning.gpu_memory import Load, measure_load
 from qconvert.planning.padding import plan_padding
 from qconvert.planning.servability import check_servable
-from qconvert.planning.shapes import check_shapes, check_split
+from qconvert.planning.shapes import check_split
 from qconvert.servers.base import Release
 from qconvert.servers.deployment import Deployment
 from qconvert.servers.faults import check_faults
 from qconvert.servers.interface import server_of
-from qconvert.servers.served_model import check_planned, served_model
-from qconvert.servers.vllm.stored_forms import written_arrangement
-from qconvert.servers.vllm.workarounds import kv_scale_kinds
+from qconvert.servers.served_model import served_model
 from qconvert.targets.gpus import ROCM, Target
 
 FLAG = "--quantization fp8"
@@ -59,11 +48,6 @@ def online_schemes(layout: Layout, target: Target | None, release: Release) -> d
         if not is_plain(firsts.setdefault(linear.unit, name) if linear else name):
             schemes[name] = in_experts if linear and linear.expert is not None else dense
     return schemes
-
-
-def served_schemes(layout: Layout, deployment: Deployment) -> dict[str, Scheme]:
-    """Those that 16-bit weights are padded for. Beside KV scales, the flag cannot be given."""
-    return {} if deployment.fp8_kv else online_schemes(layout, deployment.target, deployment.server)
 
 
 def check_flag(method: str | None, has_codes: bool, release: Release) -> Iterator[Finding]:
@@ -161,7 +145,7 @@ def with_cure(
     if not any(x.code in _OF_SHAPES for x in findings):
         return findings
     schemes = online_schemes(layout, deployment.target, deployment.server)
-    padded = _padded(source, layout, schemes, deployment)
+    padded = padded_layout(source, layout, schemes, deployment)
     left = list(check_split(padded, {}, deployment.tp, deployment.server))
     if is_online and not has_error(left):
         left = list(check_online(source.config, padded, deployment))
@@ -184,28 +168,11 @@ def command_for(name: str, source: Checkpoint, deployment: Deployment, **options
     return command_line(name, model, {**options, **where, **trust})
 
 
-def _padded(
+def padded_layout(
     source: Checkpoint, layout: Layout, schemes: Mapping[str, Scheme], deployment: Deployment
 ) -> Layout:
     padding = plan_padding(layout, source, schemes, deployment)
     return layout.with_widths(padding.padded_widths) if padding else layout
-
-
-def _needs_padding_for_flag(source: Checkpoint, layout: Layout, deployment: Deployment) -> bool:
-    """Whether the flag fails on the widths that 16 bits would have, and works on padded ones."""
-    schemes = online_schemes(layout, deployment.target, deployment.server)
-    widths = (_padded(source, layout, x, deployment) for x in ({}, schemes))
-    built = map(server_of(deployment.server).as_built, widths)
-    before, after = (has_error(check_shapes(x, schemes, deployment)) for x in built)
-    return before and not after
-
-
-def why_no_cache(source: Checkpoint, layout: Layout, deployment: Deployment) -> str | None:
-    """Why `--kv-cache auto` gives 16-bit weights no KV scales."""
-    if _needs_padding_for_flag(source, layout, deployment):
-        return f"the model is padded for {FLAG}, which the config of KV scales would rule out"
-    fault = cache_form(source.config, layout, deployment).fault
-    return fault.message if fault else None
 
 
 def online_load(
@@ -215,83 +182,3 @@ def online_load(
     weights = (f"{name}.weight" for name in in_blocks)
     codes = {name: TensorSpec("F8_E4M3", outputs[name].shape) for name in weights}
     return measure_load(layout, in_blocks, {**outputs, **codes})
-
-
-def plain_arrangement(view: Checkpoint, layout: Layout, names: Iterable[str]) -> Arrangement:
-    """Experts that came in stacks go back into them: in 16 bits, loaders look for them there."""
-    stacks = stack_pieces(view, naming_of(view.stored), roles.GATED)
-    return Arrangement({**written_arrangement(layout, names).pieces, **stacks})
-
-
-class CacheForm(NamedTuple):
-    """A `quantization_config` for KV scales alone, their kinds, and why it would not be served."""
-
-    described: dict[str, Any]
-    kinds: tuple[str, ...]
-    fault: Finding | None = None
-
-
-def cache_form(config: Mapping[str, Any], layout: Layout, deployment: Deployment) -> CacheForm:
-    """The first that the release serves rightly. `config` must declare no quantization."""
-
-    def problems(full: Mapping[str, Any], kinds: tuple[str, ...]) -> list[Finding]:
-        found = (x for on in deployment.members for x in check_planned(full, layout, {}, on, kinds))
-        return [x for x in found if x.severity != "note" and x.code != "kv-flag-needed"]
-
-    def judged(described: dict[str, Any], kinds: tuple[str, ...]) -> CacheForm:
-        found = problems({**config, "quantization_config": described}, kinds)
-        return CacheForm(described, kinds, next((x for x in found if x not in anyway), None))
-
-    anyway, server = problems(config, ()), server_of(deployment.server)
-    kinds = kv_scale_kinds(config, layout, deployment)
-    usual = judged(compressed_tensors.cache_only() | _guard(layout, deployment.server), kinds)
-    if usual.fault and all(server.takes_modelopt_cache(x.target) for x in deployment.members):
-        other = judged(modelopt.cache_only(), ("k", "v"))
-        return usual if other.fault else other
-    return usual
-
-
-def _guard(layout: Layout, release: Release) -> dict[str, Any]:
-    """Under any such config, transformers may rebuild these experts, and then find no weights."""
-    is_rebuilt = any(x.is_routed_outside for x in layout.blueprint.experts.values())
-    return compressed_tensors.stopping_transformers(release.product) if is_rebuilt else {}
-
-
-def check_purpose(
-    config: Mapping[str, Any],
-    layout: Layout,
-    outputs: Mapping[str, TensorSpec],
-    deployment: Deployment,
-    is_padded: bool,
-) -> Iterator[Finding]:
-    """Which of the two the output of `--scheme none` is good for, and whether it then fits."""
-    load = measure_load(layout, {}, outputs)
-    kept = f"the weights stay in 16 bits{', padded' * is_padded}"
-    if deployment.fp8_kv:
-        message = f"{kept}, beside KV scales whose config rules out {FLAG}"
-        fix = (
-            "nothing; for that flag use --kv-cache none, and for both fp8 weights and KV scales "
-            "--scheme fp8-dynamic"
-        )
-    elif error := _first_error(config, layout, deployment):
-        message = f"{kept}, with no KV scales; {FLAG} would fail, since {error.message}"
-        fix = "serve it without that flag"
-    else:
-        message = f"{kept}, and suit {FLAG}; there are no KV scales, whose config would rule it out"
-        fix = (
-            f"to serve it in fp8, add {FLAG}, which `qconvert verify` takes too; for KV scales in "
-            "place of that flag, use --kv-cache fp8"
-        )
-        if not fits(layout, load, deployment):
-            message += "; in 16 bits it does not fit the card"
-            schemes = online_schemes(layout, deployment.target, deployment.server)
-            load = online_load(layout, schemes, outputs)
-    yield rules.finding("weights-unquantized", "--scheme", message, fix)
-    yield from check_fit(layout, UNQUANTIZED, load, deployment)
-
-
-def _first_error(
-    config: Mapping[str, Any], layout: Layout, deployment: Deployment
-) -> Finding | None:
-    found = (x for member in deployment.members for x in check_online(config, layout, member))
-    return next((x for x in found if x.severity == "error"), None)

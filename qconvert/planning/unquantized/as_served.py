@@ -7,7 +7,7 @@ from qconvert.findings import Finding, merge
 from qconvert.formats.schemes import FP8_DYNAMIC
 from qconvert.planning.gpu_memory import check_fit
 from qconvert.planning.plan import Plan
-from qconvert.planning.unquantized import (
+from qconvert.planning.unquantized.flag import (
     check_flag,
     check_online,
     online_load,
