@@ -42,7 +42,6 @@ from qconvert.servers.loaders.tensors import written_scales
 from qconvert.servers.releases.misread_files import spelled_for
 from qconvert.servers.served_model import check_planned
 from qconvert.servers.vllm.kv_cache import why_no_kv_scales
-from qconvert.servers.vllm.loadable import check_stored_experts
 from qconvert.servers.vllm.lora import fused_widths
 from qconvert.servers.vllm.stored_forms import written_arrangement
 from qconvert.servers.vllm.workarounds import kv_scale_kinds
@@ -224,7 +223,7 @@ def make_plan(
         *check_audio(layout, schemes.values(), deployment, method),
         *on_each_member(deployment, check_member, set(schemes.values()), bool(layout.experts)),
         *check_names(source, layout, deployment.server),
-        *check_stored_experts(stored, layout),
+        *server_of(deployment.server).check_stored_experts(stored, layout),
         *(
             check_purpose(config, padded, outputs, deployment, is_padded=bool(padding))
             if is_plain

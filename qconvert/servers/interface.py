@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
@@ -156,6 +156,10 @@ class Server(ABC):
         self, checkpoint: Checkpoint, layout: Layout, is_compressed_tensors: bool
     ) -> Iterable[Finding]:
         """Whether its loader takes the tensors under their stored names."""
+
+    def check_stored_experts(self, names: Container[str], layout: Layout) -> Iterable[Finding]:
+        """Whether it finds experts under these names, if `check_loader` does not tell."""
+        return ()
 
     @abstractmethod
     def tower_flags(self, layout: Layout, tp: int) -> tuple[str, ...]:

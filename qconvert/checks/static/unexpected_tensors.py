@@ -70,7 +70,7 @@ def _is_passed_over(name: str, contents: Contents) -> bool:
 
 def _unexpected(name: str, layout: Layout) -> Finding:
     """A multimodal family may skip whole prefixes outside its blocks."""
-    message = f"the model has no place for {name}, and vLLM refuses tensors that it cannot place"
+    message = f"the model has no place for {name}: a server stops on it, or runs without it"
     may_be_skipped = layout.blueprint.multimodal and not layout.stack_of(name)
     severity: Severity = "warning" if may_be_skipped and not _OF_A_TOOL.search(name) else "error"
     return rules.finding("tensor-unexpected", name, message, severity=severity)

@@ -54,8 +54,7 @@ def was_built(release: Release) -> bool:
 def lookup_of(layout: Layout, stored: str) -> Lookup | None:
     """None for a module that is built in 16 bits whatever the config says."""
     guess, row = by_stored_name(layout, stored), seen_class(layout.architectures)
-    keys = key_of(layout, stored), table_key(guess.name if guess else stored)
-    found = (row.get("modules", {}).get(key) for key in keys)
+    found = (row.get("modules", {}).get(key) for key in _keys(layout, stored, guess))
     names = next((x for x in found if x is not None), None)
     if names is None or guess is None or layout.is_speculative(stored):
         return guess
@@ -86,6 +85,18 @@ def key_of(layout: Layout, stored: str) -> str:
     """A layer's experts have one row."""
     linear = layout.linears.get(stored)
     return table_key(linear.unit if linear and linear.expert is not None else stored)
+
+
+def _keys(layout: Layout, stored: str, guess: Lookup | None) -> Iterator[str]:
+    """A module that no tensor was seen to reach has its row under its own path in the class."""
+    yield key_of(layout, stored)
+    yield table_key(guess.name if guess else stored)
+    for built in sorted(layout.spellings(stored)):
+        if guess and guess.kind == "experts":  # the class that wraps transformers' nests them
+            owner = table_key(f"{built.partition('.experts.')[0]}.experts")
+            yield from (owner, f"{owner}.experts")
+        else:
+            yield table_key(built)
 
 
 def leading_modules(layout: Layout) -> Iterator[str]:

@@ -1,6 +1,6 @@
 """vLLM's answers to the Server interface."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 from qconvert.checkpoint.quantization.declared import Quantization
@@ -94,7 +94,10 @@ class Vllm(Server):
     ) -> Iterable[Finding]:
         yield from check_names(checkpoint, layout, self.release)
         if is_compressed_tensors:  # other formats have loaders of their own
-            yield from loadable.check_stored_experts(checkpoint.stored.specs, layout)
+            yield from self.check_stored_experts(checkpoint.stored.specs, layout)
+
+    def check_stored_experts(self, names: Container[str], layout: Layout) -> Iterable[Finding]:
+        return loadable.check_stored_experts(names, layout)
 
     def tower_flags(self, layout: Layout, tp: int) -> tuple[str, ...]:
         return tower_flags(layout, tp)

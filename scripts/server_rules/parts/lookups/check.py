@@ -10,6 +10,7 @@ import argparse
 import json
 import sys
 import tempfile
+from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -31,7 +32,8 @@ def load(folder: Path) -> dict[str, Any]:
     built = build(folder, config, in_16_bits=False)
     tensors = {k: x for file in folder.glob("*.safetensors") for k, x in load_file(file).items()}
     layers = emptied(built)
-    with torch.no_grad(), OnCpu():
+    # Some loaders end with a kernel, for which torch has no code on a CPU.
+    with torch.no_grad(), OnCpu(), suppress(NotImplementedError):
         built.model.load_weights(iter(tensors.items()))
     empty = [name for name, each in layers.items() if any(x.min() == EMPTY for x in each)]
     return {"error": f"nothing reaches {empty[0]} and {len(empty) - 1} more"} if empty else {}

@@ -180,7 +180,7 @@ def _filled(shape: list[int], bits: int) -> Tensor:
     return torch.full(shape, bits, dtype=torch.int16).view(torch.bfloat16)
 
 
-def load_all(model: Any, tensors: dict[str, Tensor]) -> None:
+def load_all(model: Any, tensors: dict[str, Tensor]) -> list[Exception]:
     """Goes on after a tensor that the loader dies on, without those of the same pattern."""
 
     def handing_out() -> Iterator[tuple[str, Tensor]]:
@@ -189,11 +189,14 @@ def load_all(model: Any, tensors: dict[str, Tensor]) -> None:
             yield last[0], tensors.pop(last[0])
 
     last: list[str] = []
+    errors = []
     for _ in range(_MOST_REFUSALS):
         try:
             model.load_weights(handing_out())
-        except Exception:
+        except Exception as error:
+            errors.append(error)
             fatal = [pattern_of(name) for name in last]
             tensors = {k: x for k, x in tensors.items() if pattern_of(k) not in fatal}
         if not tensors:
-            return
+            break
+    return errors

@@ -75,13 +75,17 @@ def emptied(built: Built) -> dict[str, list[Tensor]]:
 def _unfilled(built: Built, specs: Mapping[str, TensorSpec]) -> set[str]:
     layers = emptied(built)
     tensors = {name: _filled(spec) for name, spec in specs.items()}
+    lacking = set()
     with torch.no_grad(), OnCpu():
         for respelled in SPELLINGS:
-            load_all(built.model, {respelled(name): x for name, x in tensors.items()})
+            errors = load_all(built.model, {respelled(name): x for name, x in tensors.items()})
+            # A class may read a layer's `weight` afterwards, which a packed one does not have.
+            owners = [x.obj for x in errors if isinstance(x, AttributeError)]
+            lacking |= {x for k, (x, _) in built.asked.items() if any(k is y for y in owners)}
             left = {k for k, each in layers.items() if any(x.max() == EMPTY for x in each)}
             if not left:
                 break
-    return left
+    return left | lacking
 
 
 def _filled(spec: TensorSpec) -> Tensor:
