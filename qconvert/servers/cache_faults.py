@@ -1,5 +1,6 @@
 """What goes wrong with a KV cache, by the generated table of backends and their kernels' faults."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
@@ -314,7 +315,7 @@ def why_unserved(release: Release, target: Target, case: Case, size: int) -> str
     if backend.refusal.startswith(("assert ", "raise ")):  # it has no text of its own
         return "it stops at an assertion or an error"
     if backend.refusal:
-        return _quoted(backend.refusal.replace(" N ", f" {size} "))
+        return _quoted(re.sub(r"\bN\b", str(size), backend.refusal))
     if backend.cache == SIXTEEN_BIT:
         return "it caches in 16 bits instead"
     kernel = _kernel_fault(release, target, case, backend)

@@ -205,7 +205,8 @@ class Sglang:
         chosen = replace(chosen, cache="" if used == case.cache else used)
         if case.latent:
             return chosen
-        if (key := (chosen, case.cache, max(size, 256))) not in self._behaviours:
+        # No backend's own code tells smaller heads apart.
+        if (key := (chosen, case.cache, max(size, 255))) not in self._behaviours:
             runner.kv_cache_dtype, runner.kv_cache_dtype_str = dtype, case.cache
             self._behaviours[key] = self._behaviour(chosen, runner, size)
         return self._behaviours[key]
@@ -241,7 +242,7 @@ class Sglang:
             x.arg: x.value.value for x in keywords if x.arg and isinstance(x.value, ast.Constant)
         }
         if error := follow(kind.__init__, self=backend, model_runner=runner, **defaults).error:
-            return replace(chosen, refusal=first_words(error))
+            return replace(chosen, refusal=first_words(error, size))
         layer = SimpleNamespace(head_dim=size, k_scale=tensor(0.25), v_scale=tensor(0.25))
         extend, decode = (
             follow(x, self=backend, layer=layer) for x in (kind.forward_extend, kind.forward_decode)
