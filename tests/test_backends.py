@@ -13,7 +13,7 @@ from qconvert.formats.number_types import E4M3
 from qconvert.runtime.weights import Serving, cache_rounding
 from qconvert.servers.backends import Case, look_up, table
 from qconvert.servers.base import Attention, ServedModel
-from qconvert.servers.cache_faults import served_cache, serving_backends
+from qconvert.servers.cache_faults import cache_faults, served_cache, serving_backends
 from qconvert.servers.faults import check_faults
 from qconvert.servers.served_model import attention_of
 from qconvert.servers.versions import parse_server
@@ -25,7 +25,6 @@ FLASHINFER_GPUS = ("sm80", "sm86", "sm89", "sm100", "sm120")
 
 
 def served(target, server, size=128, scaled="qkv", cache="fp8_e4m3", strategy="tensor", **traits):
-    """No tensor is named, so that no loader's fault shows."""
     return ServedModel(
         TARGETS[target],
         parse_server(server),
@@ -52,7 +51,10 @@ def errors(*arguments, **keywords):
 def failing(target, **keywords):
     """For a fault, the first and the last of the unbroken run of releases that have it."""
     releases = table(parse_server("vllm")).releases
-    each = {x.version: errors(target, x.version, **keywords) for x in releases}
+    of_backends = {x.version: cache_faults(served(target, x.version, **keywords)) for x in releases}
+    each = {
+        at: {(x.code, x.where) for x in y if x.severity == "error"} for at, y in of_backends.items()
+    }
     return lambda fault: _span([x for x in each if fault <= each[x]], list(each))
 
 
