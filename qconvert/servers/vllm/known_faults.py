@@ -53,7 +53,7 @@ _INT8_FIX = (
 )
 
 _DENSE = (
-    # Towers and transformers' code give a linear layer a batch dimension, which this kernel refuses.
+    # Towers and transformers' code give a linear layer a batch dimension, which the kernel refuses.
     # Before 0.28 it was used only with VLLM_CPU_SGL_KERNEL=1.
     Fault(
         "server-fault-cpu",
