@@ -1,5 +1,7 @@
 """Every row of the table of error texts: it is found, and its commands parse."""
 
+# ruff: noqa: E501  (an error's text is kept in one line)
+
 import re
 import shlex
 from dataclasses import replace

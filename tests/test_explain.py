@@ -1,5 +1,7 @@
 """`explain` on model-written logs: reading them, choosing the cause, and what it prints."""
 
+# ruff: noqa: E501  (an error's text is kept in one line)
+
 import gzip
 import io
 import json

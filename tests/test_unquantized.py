@@ -229,15 +229,8 @@ def test_scales_are_of_no_use_without_their_config(scaled, tmp_path):
     bare = foreign(
         altered(scaled[0], tmp_path / "a", config=lambda c: c.pop("quantization_config"))
     )
-    settings = {"target": "h100", "kv_cache_dtype": "fp8", "static": True}
-    for flag, server, is_lost in (
-        (None, "0.30", True),
-        ("fp8", "0.30", False),
-        ("fp8", "0.31", True),
-    ):
-        report = qconvert.verify(bare, quantization=flag, server=server, **settings)
-        assert ("kv-scale-uncalibrated" in by_code(report)) == is_lost
-        assert ("--kv-cache-dtype" in report.serve_command) != is_lost
+    report = qconvert.verify(bare, target="h100", kv_cache_dtype="fp8", static=True)
+    assert list(errors(report)) == ["server-cannot-load"]
 
 
 def test_repair_turns_one_copy_into_the_other(scaled, padded, tmp_path):

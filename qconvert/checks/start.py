@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from qconvert import rules
 from qconvert.checkpoint.quantization.quantized_source import holds_codes
 from qconvert.checks.compatibility import Candidate, check_release, check_target, read_candidate
 from qconvert.checks.contents import Contents
@@ -80,22 +79,9 @@ class Start:
             return found
         server, is_quantized = server_of(self.release), bool(contents.schemes)
         found += server.check_dtype(checkpoint.config, self.target, self.dtype, is_quantized)
-        found += self._check_unloaded_scales()
         if self.target is None:
             return [*found, *check_split(contents.layout, contents.schemes, self.tp, self.release)]
         return [*found, *self.on_kernels(self.target)]
-
-    def _check_unloaded_scales(self) -> Iterator[Finding]:
-        served = self.candidate.served
-        is_loaded = self.static.method or (
-            served.is_online and server_of(self.release).loads_online_scales
-        )
-        if served.kv_scaled and self.served_cache.startswith("fp8") and not is_loaded:
-            message = (
-                f"with no quantization_config, {self.release.title} has no place for the stored KV "
-                "scales, so its fp8 cache uses 1.0 for all, unlike the run that is measured here"
-            )
-            yield rules.finding("kv-scale-uncalibrated", "quantization_config", message)
 
     def with_scales_cure(self, findings: Iterable[Finding]) -> Iterator[Finding]:
         """`repair` takes no plain 16-bit model, so that gets the command for its KV scales."""

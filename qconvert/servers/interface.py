@@ -109,11 +109,6 @@ class Server(ABC):
         """A 16-bit model with the widths that the server gives it, if it pads any itself."""
         return layout
 
-    @property
-    def loads_online_scales(self) -> bool:
-        """Whether that flag also gives attention a place for stored KV scales."""
-        return True
-
     def overrides_flag(self, method: str) -> bool:
         """Whether a config of this method takes the place of `--quantization`, with no error."""
         return False

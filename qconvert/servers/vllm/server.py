@@ -62,10 +62,6 @@ class Vllm(Server):
         is_by_token = not experts and (target is None or target.is_in(NVIDIA))
         return ONLINE_BY_TOKEN if is_by_token else ONLINE_BY_TENSOR
 
-    @property
-    def loads_online_scales(self) -> bool:
-        return self.release < Release(0, 31)  # from then on, the flag leaves attention alone
-
     def overrides_flag(self, method: str) -> bool:
         return method in _OVERRIDES_FLAG and self.release >= _OVERRIDES_FLAG[method]
 
