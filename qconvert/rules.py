@@ -35,6 +35,7 @@ class LoggedError:
     confirmed_by: list[str] = field(default_factory=list)
     shows_in_files: bool = False
     is_vague: bool = False
+    is_general: bool = False
     is_survivable: bool = False
     is_symptom: bool = False
     may_warn: bool = False

@@ -63,7 +63,16 @@ def test_each_text_that_needs_no_condition_leads_to_its_row():
         ("layer-not-quantizable", "checkpoint", "16 bits", "ValueError: There is no module or parameter named 'lm_head.weight_scale' in Phi", LOADING, {}),
         ("quantized-but-undeclared", "release", "bitsandbytes", "KeyError: 'layers.0.mlp.down_proj.weight.absmax'", LOADING, {}),
         ("declared-but-unquantized", "checkpoint", "16 bits", "KeyError: 'layers.0.mlp.down_proj.weight'", LOADING, {}),
-        ("tensor-unexpected", "checkpoint", "no place", "KeyError: 'layers.0.extra.bias'", LOADING, {}),
+        ("tensor-unexpected", "release", "no place", "KeyError: 'layers.0.extra.bias'", LOADING, {}),
+        ("server-fault", "release", "without speculative", "KeyError: 'layers.0.mlp.down_proj.weight'", at("load_weights", "models/glm_mtp.py"), {}),
+        ("server-fault-experts", "release", "`w2_scales`", "AttributeError: Layer a.experts has no parameter 'w2_scales' for checkpoint weight 'b'", LOADING, {}),
+        ("server-fault-experts", "release", "shared expert", "RuntimeError: The size of tensor a (8) must match the size of tensor b (16)", at("_load_w13"), {}),
+        ("config-invalid", "checkpoint", "text part", "TypeError: Invalid type of HuggingFace config. Expected type: <class 'a.NovelConfig'>, but found type: <class 'b.NovelTextConfig'>", at("f"), {}),
+        ("config-too-new", "release", "qconvert repair", "ValidationError: 1 validation error for VllmConfig\nnovel_key\n  Extra inputs are not permitted", at("f"), {}),
+        ("kv-cache-unsupported", "flags", "16 bits", "RuntimeError: query and key must have the same dtype", at("f"), {"kv_cache_dtype": "fp8"}),
+        ("scheme-unsupported", "machine", "chose a kernel", "ValueError: type fp8e4nv not supported in this architecture.", at("fused_moe"), {"kv_cache_dtype": "fp8"}),
+        ("scheme-unsupported", "machine", "does not show whether", "ValueError: type fp8e4nv not supported in this architecture.", at("f"), {}),
+        ("platform-kernel-refused", "release", "VLLM_ROCM_USE_AITER=0", "KeyError: Unknown GPU architecture: gfx1101", at("f"), {}),
         ("tensor-shape", "release", "bitsandbytes", "AssertionError: Tried to load weights of size 1", LOADING, {"quantization": "bitsandbytes"}),
         ("shape-unsupported", "checkpoint", "size 4`; or pad", "ValueError: The output_size of gate's and up's weight = 192 is not divisible by weight quantization block_n = 128.", at("f"), {"tp": 8}),
         ("shape-unsupported", "checkpoint", "no kernel takes", "ValueError: Failed to find a kernel that can implement the WNA16 linear layer. Reasons:\n Marlin cannot implement due to: 100 is not divisible by 64", at("f"), {}),
@@ -91,6 +100,34 @@ def test_the_circumstances_choose_the_row(code, blame, said, error, place, setti
     found = explained(environment(SM120, "0.11.2") + crash(error, place, **settings))
     assert (found.findings[0].code, found.at_fault[0]) == (code, blame)
     assert said in f"{found.findings[0].message} {found.findings[0].fix}"
+
+
+@pytest.mark.parametrize(
+    ("code", "blame", "error", "file"),
+    [
+        ("library-missing", "machine", "ImportError: Please install novel-kernels first.", "a.py"),
+        ("kv-cache-unsupported", "flags", "ValueError: The novel backend does not support an int8 KV cache.", "a.py"),
+        ("shape-unsupported", "flags", "ValueError: FP4 needs a hidden size divisible by 96, got 100.", "a.py"),
+        ("tp-indivisible", "flags", "ValueError: 60 experts must be divisible by ep_size 8", "a.py"),
+        ("flag-invalid", "flags", "ValueError: --novel-mode is not supported for this model.", "a.py"),
+        ("scheme-unsupported", "release", "RuntimeError: This GEMM requires SM100.", "a.py"),
+        ("scheme-unsupported", "release", "ValueError: Unsupported layout 3", "layers/quantization/a.py"),
+        ("flag-invalid", "flags", "AssertionError: Overlap is incompatible with sharding", "engine/arg_utils.py"),
+        ("library-mismatch", "release", "TypeError: plan() missing 1 required positional argument: 'x'", "a.py"),
+        ("server-fault", "release", "NameError: name 'Novel' is not defined", "model_executor/a.py"),
+        ("server-fault", "release", "RuntimeError: expected scalar type Half but found Float", "a.py"),
+        ("server-fault", "release", "AssertionError", "layers/quantization/a.py"),
+        ("server-fault", "release", "RuntimeError: mat1 and mat2 shapes cannot be multiplied", "a.py"),
+        (None, None, "ValueError: Unsupported layout 3", "a.py"),
+        (None, None, "NameError: name 'novel' is not defined", "a.py"),
+        (None, None, "ValueError: the flux is off\nTry this:\n1. fp8 requires --flux", "a.py"),
+    ],
+    ids=lambda x: x if x and len(x) < 26 else "",
+)  # fmt: skip
+def test_an_error_in_no_row_is_known_by_its_kind_and_place(code, blame, error, file):
+    found = explained(crash(error, at("f", file), method="fp8"))
+    assert [(x.code, found.at_fault[0]) for x in found.findings] == [(code, blame)] * bool(code)
+    assert found.is_general == bool(code) and found.first_error
 
 
 def test_every_command_parses_and_repeats_no_harmful_flag():

@@ -136,6 +136,14 @@ def test_of_several_runs_the_one_that_failed_is_described():
          + traceback("RuntimeError: Failed to infer device type"), "library-mismatch"),
         ("ERROR 03-02 10:00:00 [a.py:1] No extra kernels: undefined symbol: x\n" + traceback(UNKNOWN), None),
         (traceback("KeyError: 'choices'"), None),
+        ("[2026-03-02 10:00:20] Received sigquit from a child process.\nKilled\n", None),
+        (crash(PORT) + start() + HEALTHY_END, "port-taken"),
+        # Without a traceback, the words around an error tell its place.
+        ("CompilationError: at 1:0:\ndef reshape_and_cache_kernel(\n^\n"
+         "ValueError('type fp8e4nv not supported in this architecture.')", "kv-cache-unsupported"),
+        ("It dies while loading:\n```\nRuntimeError: shape '[2]' is invalid for input of size 5\n```",
+         "tensor-shape"),
+        ("All that I see is `ValueError: AWQ is not supported here`, twice.", "scheme-unsupported"),
         (traceback("RuntimeError: shape '[2, 3]' is invalid for input of size 5"), None),
         (traceback("RuntimeError: shape '[2, 3]' is invalid for input of size 5", LOADING),
          "tensor-shape"),
@@ -166,6 +174,51 @@ def test_the_first_cause_counts(log, expected):
 def test_a_healthy_log_stays_healthy(harmless):
     found = explained(f"{harmless}\n{start()}{HEALTHY_END}")
     assert (found.findings, found.first_error) == ([], None)
+
+
+@pytest.mark.parametrize(
+    "survived",
+    [
+        "E0302 10:00:21.1 81 select_algorithm.py:2] Ruled out: out of resource: shared memory",
+        "[2026-03-02 10:00:03 TP0] No fast all-reduce: error in custom_all_reduce.cuh",
+        prefixed(traceback(OOM), "ERROR 03-02 10:00:00 [tuner.py:1] "),
+    ],
+    ids=lambda x: x[:30],
+)
+def test_an_error_counts_only_if_its_run_did_not_get_ready(survived):
+    assert explained(f"{start()}{survived}\n{HEALTHY_END}").first_error is None
+    assert code(f"{start()}{survived}\n")
+
+
+def test_a_warning_of_pythons_logging_is_no_error():
+    line = "2026-03-02 10:00:20,114 - {} - tuner.py:49 - one tactic says: Error Internal"
+    assert (code(line.format("WARNING")), code(line.format("ERROR"))) == (None, "server-fault")
+
+
+def test_a_skipped_weight_is_a_fault_although_the_server_starts():
+    line = "[2026-03-02 10:00:04 TP0] Parameter {} not found in params_dict\n" + HEALTHY_END
+    assert code(line.format("model.layers.3.mlp.down_proj.weight_packed")) == "tensor-unexpected"
+    for harmless in ("model.layers.3.self_attn.k_proj.k_scale", "mtp.layers.0.mlp.up_proj.weight"):
+        assert code(line.format(harmless)) is None
+
+
+@pytest.mark.parametrize(
+    ("said", "release", "at_fault"),
+    [
+        ("vLLM 0.21.0 fails, but it works with vLLM 0.20.2.", "0.21.0", ["release"]),
+        ("It broke after updating vllm from 0.20.2 to 0.21.0.", "0.21.0", ["release"]),
+        ("vLLM: 0.21.0\n\nOn 0.20.2 all was fine.", "0.21.0", ["release"]),
+        ("The 16-bit model works with vLLM 0.21.0.", "0.21.0", ["release", "checkpoint"]),
+        ("vLLM: 0.21.0\n\nIt does not work in 0.20.2 either.", "0.21.0", ["release", "checkpoint"]),
+        ("vLLM: 0.21.0\n\nIt works with peft 0.20.2.", "0.21.0", ["release", "checkpoint"]),
+        ("I merged two models, and use vLLM 0.21.0.", "0.21.0", ["checkpoint", "release"]),
+    ],
+)  # fmt: skip
+def test_what_the_author_says_decides_between_the_release_and_the_files(said, release, at_fault):
+    error = traceback("KeyError: 'layers.0.extra.bias'", LOADING)
+    found = explained(f"{said}\n```\n{error}```")
+    assert (found.server, found.at_fault) == (f"vllm=={release}", at_fault)
+    assert ("`pip install vllm==0.20.2`" in found.findings[0].fix) == (at_fault == ["release"])
 
 
 def test_a_reply_of_token_zero_is_no_verdict_on_the_checkpoint():
@@ -218,7 +271,7 @@ def test_the_command_and_its_statuses(command, tmp_path, monkeypatch):
 @pytest.mark.parametrize("model", ["/m/a b; touch x", "$(id)/x", "--help", "it's", "a`id`b"])
 def test_a_models_name_stays_one_argument(model):
     fix = explained(crash(SPLIT, tp=4, model=model)).findings[0].fix
-    served, repaired, _ = map(shlex.split, re.findall("`(.*?)`", fix))
+    served, repaired, *_ = map(shlex.split, re.findall("`(.*?)`", fix))
     unknown = model[0] == "$" or "`" in model
     expected = ["MODEL", "CHECKPOINT"] if unknown else ["./" * (model[0] == "-") + model] * 2
     assert [served[2], repaired[2]] == expected

@@ -37,6 +37,10 @@ def test_fp8_and_int8_on_sm120_under_vllm_0_9_1_get_one_answer():
 
     alone, _ = cause(error)
     assert "0.9.2" in alone.fix and "!!!!" in alone.message
+    without_gpu, _ = cause(babbled)
+    assert "'vllm>=0.9.2'" in without_gpu.fix and "names no GPU" in without_gpu.message
+    in_words, _ = cause("On an RTX 5090 with vLLM 0.9.1, I get replies of only exclamation marks.")
+    assert in_words.fix == finding.fix
     # The same texts on a release or a GPU without that fault have some other cause.
     assert explained(environment(RTX_PRO, "0.20.0") + error).findings == []
     on_hopper, _ = cause(environment("NVIDIA H100", "0.9.1") + babbled)
@@ -80,6 +84,21 @@ def test_qwen_vl_with_an_e5m2_cache():
         assert cure in finding.fix and f"`vllm serve {model}`" in finding.fix
         assert "e5m2" not in finding.fix
     assert explained(log.replace(model, "acme/chat-8b")).findings == []
+    assert cause("With an e5m2 KV cache, my Qwen2-VL sees wrong colours.")[0].code == finding.code
+
+
+@pytest.mark.sweep
+def test_the_printed_command_gives_qwen_vl_a_calibrated_cache(family_of, command):
+    source = family_of("qwen2_5_vl", text=ONE_LAYER)
+    log = start("0.19.0", "Qwen/Qwen2.5-VL-7B-Instruct", kv_cache_dtype="fp8_e5m2") + HEALTHY_END
+    Path("log").write_text(environment("NVIDIA L40S", "0.19.0") + log)
+    found = qconvert.explain("log", checkpoint=source)
+    assert (found.confirmation, found.at_fault) == ("confirmed", ["flags"])
+    (cure,) = re.findall("`qconvert (.*?)`", found.findings[0].fix)
+    result = command(*shlex.split(cure), "-o", "scaled", "--samples", "4")
+    assert result.status == 0, result.out + result.err
+    (serve,) = re.findall("vllm serve .*", result.out)
+    assert "e5m2" not in serve and "--kv-cache-dtype fp8" in serve
 
 
 def test_a_16_bit_qwen_2_5_vl_quantized_while_loading_on_rocm():

@@ -31,6 +31,7 @@ _PLACEHOLDERS = {
 class Explanation:
     """`findings` is empty if no fault was recognised. `at_fault` has the likeliest first.
 
+    `is_general` says that the error's own text is not known, and only its kind was recognised.
     `unrelated` is what else is wrong with the checkpoint, if one was given.
     """
 
@@ -39,6 +40,7 @@ class Explanation:
     first_error: str | None = None
     line: int | None = None
     is_cascade: bool = False
+    is_general: bool = False
     server: str | None = None
     gpu: str | None = None
     target: str | None = None
@@ -70,6 +72,8 @@ def print_explanation(explanation: Explanation, verbose: bool = False) -> None:
     print_facts(_facts(explanation))
     fixes = " ".join(x.fix for x in explanation.findings)
     notes = [note for word, note in _PLACEHOLDERS.items() if word in fixes]
+    if explanation.is_general:
+        notes.append("qconvert does not know this very error, and goes by its wording and place.")
     if "--target" in fixes and not explanation.target:
         notes.append("The log names no GPU that qconvert knows, so check --target.")
     if notes:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import IntEnum
 
+from qconvert.checks.logs.claims import claims_in
 from qconvert.checks.logs.messages import Message
 from qconvert.errors import QconvertError
 from qconvert.servers.base import Release
@@ -19,6 +20,7 @@ class Setup:
     """Empty or None where the log does not say. `flags` have vLLM's names, with underscores.
 
     `method` is the quantization that the server settled on, whether or not a flag named it.
+    `works_in` is another release, which a report's author says does not fail.
     """
 
     server: str = ""
@@ -30,6 +32,8 @@ class Setup:
     method: str = ""
     tp: int | None = None
     flags: Mapping[str, str] = field(default_factory=dict)
+    works_in: Release | None = None
+    is_home_made: bool = False
 
 
 class _Trust(IntEnum):
@@ -51,11 +55,17 @@ _PATTERNS: tuple[tuple[str, _Trust, str], ...] = (
     ("server", _Trust.LOGGED, r"(vLLM) API server|Initializing an? V?\d? ?(LLM) engine"),
     ("server", _Trust.LOGGED, r"(server_args)=|(Scheduler) hit an exception"),
     ("server", _Trust.STATED, r"(sglang)(?:\.launch_server| serve|: \d)|(vllm)(?: serve|\.entry)"),
+    ("server", _Trust.STATED, r"--(tp-size|mem-fraction-static)\b"),
     ("server", _Trust.MENTIONED, r"(?i)(vllm|sglang)"),
     ("vllm", _Trust.LOGGED, rf"LLM engine \({_VERSION}\)|vLLM (?:API )?server version {_VERSION}"),
     ("vllm", _Trust.LOGGED, rf"\u2588 +version {_VERSION}"),
     ("vllm", _Trust.STATED, rf"vLLM Version *: *{_VERSION}"),
     ("vllm", _Trust.MENTIONED, rf"(?i)vllm(?:-openai)?(?: version)?[ =:*`|-]{{1,40}}{_VERSION}"),
+    (
+        "vllm",
+        _Trust.STATED,
+        rf"(?im)^[-* ]{{0,4}}vllm(?: version)?[*]{{0,2}}:[ *`]{{1,4}}{_VERSION}",
+    ),
     ("sglang", _Trust.STATED, rf"(?m)^sglang: {_VERSION}"),
     ("sglang", _Trust.MENTIONED, rf"(?i)sglang(?: version)?[ =:*`|-]{{1,40}}{_VERSION}"),
     ("gpu", _Trust.STATED, r"GPU \d[\d,]{0,20}: ((?:NVIDIA|AMD|Tesla|Quadro|GeForce)[\w -]{1,60})"),
@@ -77,6 +87,7 @@ _PATTERNS: tuple[tuple[str, _Trust, str], ...] = (
         r"detected platform (\w{1,10})|device_config=(cpu)|(HIP) (?:err|out)",
     ),
     ("platform", _Trust.STATED, r"(ROC[Mm]) (?:used to build PyTorch|Version) *: *\d"),
+    ("platform", _Trust.MENTIONED, r"\b(ROCm) ?\d|\bon (ROCm)\b"),
     ("model", _Trust.LOGGED, rf"(?:with config: model|\bmodel_path)={_QUOTED}"),
     ("model", _Trust.LOGGED, rf"args: .{{0,3000}}?'model(?:_tag)?': {_QUOTED}"),
     ("model", _Trust.LOGGED, rf"'model_path': {_QUOTED}|\u2588 +model +(\S{{1,300}})"),
@@ -88,7 +99,9 @@ _PATTERNS: tuple[tuple[str, _Trust, str], ...] = (
     ("method", _Trust.LOGGED, r"LLM engine .{0,3000}?\bquantization=([\w-]{1,40})"),
 )
 _COMPILED = [(key, trust, re.compile(pattern)) for key, trust, pattern in _PATTERNS]
-_SGLANG_MARKS = ("server_args", "scheduler", "sglang")
+_SGLANG_MARKS = ("server_args", "scheduler", "sglang", "tp-size", "mem-fraction-static")
+
+_SOURCE_FILE = re.compile(r"/(?:sglang|vllm)/[\w/]{1,200}\.py")
 
 _CARD = re.compile(
     r"(?i)(?<![\w./-])(?:\d ?x ?)?(RTX[ _-]?(?:PRO[ _-]?)?A?\d{4}(?: Ada| Blackwell| Pro)?"
@@ -140,12 +153,13 @@ def _facts(message: Message) -> Iterator[Fact]:
         # An error names the releases and flags that it advises, and not those in use.
         if (trust == _Trust.LOGGED or not is_error) and (found := pattern.search(text)):
             yield key, trust, next(filter(None, found.groups())).strip()
-    frames = " ".join(message.frames)
-    for name in (x for x in ("sglang", "vllm") if f"/{x}/" in frames):
+    files = " ".join([*message.frames, *_SOURCE_FILE.findall(text if is_error else "")])
+    for name in (x for x in ("sglang", "vllm") if f"/{x}/" in files):
         yield "server", _Trust.LOGGED, name
         break  # SGLang has called vLLM's layers
     if message.kind in ("prose", "plain"):
         yield from (("card", _Trust.MENTIONED, x) for x in _CARD.findall(text))
+        yield from ((claim, _Trust.MENTIONED, x) for claim, x in claims_in(text))
     if not is_error:
         yield from _flags(message)
 
@@ -186,9 +200,10 @@ def setup_at(facts: Facts, number: int) -> Setup:
     gpu, target = _gpu(value("gpu"), value("arch"), [x for *_, x in facts.get("card", [])])
     platform = value("platform").lower().replace("hip", "rocm")
     method = value("method").lower() or flags.get("quantization", "")
+    release, works_in = _releases(facts, server, value(server))
     return Setup(
         server=server,
-        release=_release(server, value(server)),
+        release=release,
         gpu=gpu,
         target=find_target("cpu") if platform == "cpu" else target,
         platform="rocm" if target and target.name.startswith("gfx") else platform,
@@ -196,7 +211,23 @@ def setup_at(facts: Facts, number: int) -> Setup:
         method="" if method == "none" else method,
         tp=int(tp) if tp else None,
         flags={name: x for name, x in flags.items() if x not in _DEFAULTS},
+        works_in=works_in,
+        is_home_made="home_made" in facts,
     )
+
+
+def _releases(facts: Facts, server: str, nearest: str) -> tuple[Release | None, Release | None]:
+    """The one that failed, and another that works. A report of a regression names both."""
+
+    def named(key: str) -> list[Release]:
+        return [x for *_, version in facts.get(key, []) if (x := _release(server, version))]
+
+    release, failing = _release(server, nearest), named("fails_in")
+    working = [x for x in named("works_in") if x not in failing]
+    is_mention = all(trust == _Trust.MENTIONED for trust, *_ in facts.get(server, []))
+    if is_mention and (release in working or not nearest):
+        release = next((x for x in (*failing, *named(server)) if x not in working), release)
+    return release, next((x for x in working if release and x != release), None)
 
 
 def _release(server: str, version: str) -> Release | None:

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from qconvert import rules
 from qconvert.checks.logs.condense import letters
@@ -29,12 +29,15 @@ _STOPPING = re.compile(r"(?i)shut|exit|terminat|kill|abort|clean|destroy|\" 50\d
 _READY = re.compile(
     r"Application startup complete|fired up and ready|Starting vLLM (?:API )?server"
 )
+_NEW_RUN = re.compile(r"server_args=|server version|non-default args|args: Namespace")
 # A traceback that reaches one of these ended its process, whatever is logged next.
 _TOP_FRAME = re.compile(
     r"/bin/vllm|_run_module_as_main|in (?:_bootstrap|run_engine_core|worker_main|run_scheduler_pro)"
 )
 _ERRORS = ("exception", "error", "plain")
+_QUOTED_ERROR = re.compile(r"\b[A-Z]\w{1,60}(?:Error|Exception): \S[^\n]*")
 _LOOK_AHEAD = 200
+_CHARACTERS_AROUND = 300
 _MOST_TRIES = 60  # of one text: a log that repeats it more often says nothing new
 
 
@@ -62,10 +65,27 @@ class FirstError:
 def first_cause(
     messages: Sequence[Message], setup_at: Callable[[int], Setup]
 ) -> Match | FirstError | None:
+    """The general rows are asked only about a first error whose own text is in no row."""
+    rows = rules.logged_errors()
+    log = "\n".join(dict.fromkeys(x.text for x in messages if x.kind != "request"))
+    matches = _matches([x for x in rows if not x.is_general], messages, setup_at, log)
+    cause = _first(messages, sorted(matches, key=lambda x: (x.at, x.line)))
+    if not isinstance(cause, FirstError):
+        return cause
+    # What follows its first lines is advice, or the rest of the report.
+    first, *rest = cause.message.lines
+    said = replace(
+        cause.message, lines=[first, *(x for x in rest[:1] if x.number <= first.number + 1)]
+    )
+    return next(_matches([x for x in rows if x.is_general], [said], setup_at, log), cause)
+
+
+def _first(messages: Sequence[Message], matches: Sequence[Match]) -> Match | FirstError | None:
     """A later error is never given for an earlier one that is not known."""
-    matches = sorted(_matches(messages, setup_at), key=lambda x: (x.at, x.line))
+    survived = _survived(messages)
     errors = [x for x in matches if x.message.kind in _ERRORS and not x.row.is_symptom]
-    known = {x.at for x in errors}
+    errors = [x for x in errors if x.at not in survived]
+    known = {x.at for x in errors} | survived
     unknown = (
         at
         for at, message in enumerate(messages)
@@ -90,19 +110,39 @@ def first_cause(
     return next(iter(lesser), None) or _other_error(messages, ready)
 
 
+def _survived(messages: Sequence[Message]) -> set[int]:
+    """All that a run logged before it was ready, such as the kernels that its tuner ruled out."""
+    survived: set[int] = set()
+    start = 0
+    for at, message in enumerate(messages):
+        opening = message.text[:200]
+        is_end = message.kind in _ERRORS and _is_cascade(message)
+        is_end |= any(map(_TOP_FRAME.search, message.frames))
+        if is_end or message.kind == "prose" or _NEW_RUN.search(opening):
+            start = at + 1
+        elif _READY.search(opening):
+            survived.update(range(start, at))
+            start = at + 1
+    return survived
+
+
 def _is_remark(match: Match) -> bool:
     """A library that is missing or unfit is often only mentioned, since nothing needs it."""
     row = match.row
     return row.is_survivable and row.blame[0] == "machine" and match.message.kind != "exception"
 
 
-def _matches(messages: Sequence[Message], setup_at: Callable[[int], Setup]) -> Iterator[Match]:
+def _matches(
+    rows: Sequence[LoggedError],
+    messages: Sequence[Message],
+    setup_at: Callable[[int], Setup],
+    log: str,
+) -> Iterator[Match]:
     """Within a line, those of earlier rows come first."""
     squeezed = [letters(x.text) for x in messages]
     everything = b" ".join(squeezed)
-    log = "\n".join(dict.fromkeys(x.text for x in messages if x.kind != "request"))
     in_log: dict[str, bool] = {}
-    for row in rules.logged_errors():
+    for row in rows:
         kinds = (*_ERRORS, "prose", *["warning"] * row.may_warn)
         kinds += ("info", "request") * row.is_symptom
         for text in row.texts:
@@ -119,7 +159,7 @@ def _matches(messages: Sequence[Message], setup_at: Callable[[int], Setup]) -> I
                         setup_at(message.number),
                     )
                     match = Match(row, message, at, line, found.groupdict(), found.start(), setup)
-                    if _applies(match, log, in_log):
+                    if _applies(match, messages, log, in_log):
                         yield match
 
 
@@ -133,14 +173,21 @@ def _search(text: str, message: Message) -> re.Match[str] | None:
     return pattern(text).search(message.text, start)
 
 
-def _applies(match: Match, log: str, in_log: dict[str, bool]) -> bool:
-    row, setup = match.row, match.setup
+def _applies(match: Match, messages: Sequence[Message], log: str, in_log: dict[str, bool]) -> bool:
+    row, setup, frames = match.row, match.setup, match.message.frames
+    place = "\n".join([*frames, match.message.text])
+    # torch only passes on what its caller got wrong.
+    files = (x for x in reversed(frames) if x.startswith("File") and "/torch/" not in x)
+    raised_in = next(files, "")
     subjects = {
         **setup.flags,
         **match.values,
         "error": match.message.text,
-        "frames": "\n".join(match.message.frames),
-        "place": "\n".join([*match.message.frames, match.message.text]),
+        "frames": "\n".join(frames),
+        "raised_in": raised_in,
+        "origin": f"{raised_in}\n{match.message.text}".lstrip(),
+        "place": place,
+        "around": place if frames else f"{_before(messages, match.at)}\n{place}",
         "server": setup.server,
         "release": setup.release.version if setup.release else "",
         "model": setup.model,
@@ -161,6 +208,12 @@ def _applies(match: Match, log: str, in_log: dict[str, bool]) -> bool:
         and not any(has(*x) for x in row.unless.items())
         and could_be_known(row, setup)
     )
+
+
+def _before(messages: Sequence[Message], at: int) -> str:
+    """Without a traceback, the words that lead up to an error tell where it happened."""
+    said = (x.text for x in messages[max(0, at - 2) : at] if x.kind != "request")
+    return "\n".join(said)[-_CHARACTERS_AROUND:]
 
 
 def _is_cascade(message: Message) -> bool:
@@ -194,11 +247,28 @@ def _more_exact(match: Match, matches: Sequence[Match]) -> Match:
     """A driver's or a library's fault is often only a warning, and the error comes much later."""
     if not (match.row.is_vague and match.row.blame[0] == "machine"):
         return match
-    return next((x for x in matches if x.message.kind == "warning" and x.at < match.at), match)
+    warned = (x for x in matches if x.message.kind == "warning" and not x.row.is_symptom)
+    return next((x for x in warned if x.at < match.at), match)
 
 
 def _other_error(messages: Sequence[Message], ready: int) -> FirstError | None:
-    errors = [x for x in messages[ready + 1 :] if x.kind in ("exception", "error")]
+    errors = [
+        x
+        for x in messages[ready + 1 :]
+        if x.kind in ("exception", "error")
+        or (x.kind == "plain" and x.lines[0].has_prefix and _is_cascade(x))  # SGLang has no levels
+    ]
+    if ready < 0 and all(map(_is_cascade, errors)):
+        errors += _quoted_errors(messages)
     errors.sort(key=lambda x: (_is_cascade(x), x.kind != "exception"))
     is_stop = errors and re.search("KeyboardInterrupt|CancelledError", errors[0].text[:200])
     return FirstError(errors[0], _is_cascade(errors[0])) if errors and not is_stop else None
+
+
+def _quoted_errors(messages: Sequence[Message]) -> Iterator[Message]:
+    """Those that a person has put within a sentence."""
+    for line in (line for x in messages if x.kind == "prose" for line in x.lines):
+        if found := _QUOTED_ERROR.search(line.text):
+            is_code = line.text.count("`", 0, found.start()) % 2
+            text = found[0].partition("`")[0] if is_code else found[0]
+            yield Message("exception", [replace(line, text=text)])

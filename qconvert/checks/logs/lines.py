@@ -58,7 +58,7 @@ _PREFIX = re.compile(
       | (?:[-|]\ )?\[?(?P<level>{_LEVEL})\b\ {{0,4}}\]?(?::[\w.]{{1,80}}:|:|\ [-|])?
       | (?P<outer>\d{{4}}-\d\d-\d\dT{_TIME}(?:Z|[+-]\d\d:?\d\d)?)(?:\ std(?:out|err)\ [FP])?
       | \[?\d{{4}}[-/]\d\d[-/]\d\d\ {_TIME}(?:\ ?[+-]\d\d:?\d\d|\ UTC)?\]?
-        (?:\ -\ [\w.]{{1,80}}(?=\ -))?                      # Python's logging, with a name
+        (?:\ -\ (?!{_LEVEL})[\w.]{{1,80}}(?=\ -))?          # Python's logging, with a name
       | [A-Z][a-z]{{2}}\ [ \d]?\d\ {_TIME}                  # the journal's time,
       | (?:[\w.-]{{1,64}}\ )?[\w.@-]{{1,64}}\[\d{{1,8}}\]:  # and its host and unit
       | [A-Za-z][\w.-]{{0,64}}\ {{1,40}}\|(?=\ |$)          # docker compose
@@ -77,7 +77,8 @@ _REQUEST = re.compile(
 _ALARM = re.compile(r"Traceback|[Ee]xception|[Ee]rror|[Ff]ailed|out of memory|timeout")
 _HARMLESS = re.compile(
     r"(?:\S{1,300}:\d{1,6}: )?\w{0,40}Warning: |[Ww]arning:|warnings\.warn|Ignore import error"
-    r"|Error retrieving safetensors|Cannot use FA version"  # vLLM logs these as errors, and goes on
+    r"|Setup Custom allreduce failed"
+    r"|Error retrieving safetensors|Cannot use FA version"  # logged like errors, but survived
 )
 
 _NEW_LINE = re.compile(

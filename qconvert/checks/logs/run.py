@@ -6,6 +6,7 @@ from functools import cache, partial
 from typing import IO, Any
 
 from qconvert import rules
+from qconvert.checks.logs.blame import weighed
 from qconvert.checks.logs.condense import condense
 from qconvert.checks.logs.cures import filled, spelled_for
 from qconvert.checks.logs.facts import PHRASES, Setup, facts_in, setup_at
@@ -49,7 +50,9 @@ def read_log(
     tp: int | None = None,
 ) -> tuple[Explanation, LoggedError | None, Setup]:
     """Also gives the row that was recognised, and how the server was run."""
-    texts = (longest_part(text) for row in rules.logged_errors() for text in row.texts)
+    texts = (
+        longest_part(x) for row in rules.logged_errors() if not row.is_general for x in row.texts
+    )
     condensed = condense(stream, (*texts, *_ANY_ERROR, *PHRASES))
     messages = messages_of(lines_of(condensed.passages))
     facts = facts_in(messages)
@@ -82,7 +85,7 @@ def read_log(
     if not isinstance(cause, Match):
         return explanation, None, setup
 
-    row, line = cause.row, cause.message.lines[cause.line].number
+    row, line = weighed(cause.row, setup), cause.message.lines[cause.line].number
     explanation.first_error, explanation.line = _quote(cause.message, cause.start, secrets), line
     values = {name: x for name, x in cause.values.items() if hide(x) == x}
     message, fix = known_fault(row, setup) or filled(row, setup, values)
@@ -91,6 +94,7 @@ def read_log(
     subject = SUBJECT_OF[row.blame[0]]
     finding = rules.finding(row.code, where, message, fix, severity=severity, subject=subject)
     explanation.findings, explanation.at_fault = [finding], list(row.blame)
+    explanation.is_general = row.is_general
     return explanation, row, setup
 
 

@@ -49,7 +49,7 @@ def diagnose(
     code = "server-not-ready" if status is None else "server-died"
     release = parse_server(told.server) if names_version(told.server) else None
     subject: Subject
-    if told.findings:
+    if told.findings and not told.is_general:  # a likely cause is no ground for a verdict
         cause, faults = told.findings[0], list(told.at_fault)
         message = f"the server {what}: {cause.message}"
         is_elsewhere = bool(told.target and targets) and told.target not in targets
