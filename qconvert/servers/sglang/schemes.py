@@ -68,8 +68,7 @@ def _cannot_load(where: str, message: str, fix: str, release: Release) -> Findin
 def _failing(layout: Layout, key: str) -> list[str]:
     table = part("sglang", "quantized_layers")
     rows = (table.get(table.releases[-1], name, {}) for name in layout.architectures)
-    failing: list[str] = next(rows, {}).get(key, [])
-    return failing
+    return next((row[key] for row in rows if key in row), [])
 
 
 def _tried_as(scheme: Scheme) -> str | None:

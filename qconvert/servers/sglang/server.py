@@ -76,7 +76,8 @@ class Sglang(Server):
         return dtypes.check_dtype(target, dtype)
 
     def was_seen_to_load(self, names: Sequence[str]) -> bool:
-        return modules.was_built(self.release) and "modules" in modules.seen_class(tuple(names))
+        row = modules.seen_class(tuple(names))
+        return modules.was_built(self.release) and "loads_by_fallback" in row
 
     def check_loader(
         self, layout: Layout, schemes: Mapping[str, Scheme], kv_cache: bool

@@ -99,6 +99,7 @@ def observe(folder: Path) -> dict[str, Any]:
         "modules": {stored: sorted(names) for stored, names in modules.items()},
         "fusions": fusions,
         "renames": [_rules(x) for x in built.mappers],
+        "loads_by_fallback": _is_fallback(built.model) and _loads_as_stored(built.model, folder),
         "whole_tower": "mm_enable_dp_encoder" in code,
     }
     return {key: value for key, value in row.items() if value}
@@ -111,6 +112,24 @@ def build(folder: Path, config: Mapping[str, Any], in_16_bits: bool = True) -> B
         except AttributeError as error:
             if not supply_key(error):
                 raise
+
+
+def _is_fallback(model: nn.Module) -> bool:
+    return type(model).__name__.startswith("Transformers")
+
+
+def _loads_as_stored(model: Any, folder: Path) -> bool:
+    tensors = {name: _filled(shape, 0) for name, shape in _shapes(folder).items()}
+    with torch.no_grad(), OnCpu():
+        return not load_all(model, tensors)
+
+
+def _shapes(folder: Path) -> dict[str, list[int]]:
+    shapes: dict[str, list[int]] = {}
+    for file in sorted(folder.glob("*.safetensors")):
+        with safe_open(file, "pt") as shard:
+            shapes |= {x: shard.get_slice(x).get_shape() for x in shard.keys()}  # noqa: SIM118
+    return shapes
 
 
 def _own_classes(model: nn.Module) -> list[type]:
@@ -150,10 +169,7 @@ def _rules(mapper: Any) -> dict[str, Any]:
 
 def _sources(model: Any, folder: Path) -> dict[nn.Module, list[str]]:
     """The stored matrices that reach each module. Each is filled with a value of its own."""
-    shapes: dict[str, list[int]] = {}
-    for file in sorted(folder.glob("*.safetensors")):
-        with safe_open(file, "pt") as shard:
-            shapes |= {x: shard.get_slice(x).get_shape() for x in shard.keys()}  # noqa: SIM118
+    shapes = _shapes(folder)
     marked = [x for x, shape in shapes.items() if len(shape) in (2, 3)]
     marks = {name: _FIRST_MARK + number for number, name in enumerate(marked)}
     with torch.no_grad(), OnCpu():
