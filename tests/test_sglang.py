@@ -257,6 +257,7 @@ def test_qwen3_vls_tower_is_always_in_16_bits(family, family_of, written, tmp_pa
     assert qconvert.repair(folder, output=tmp_path / "repaired", **options).verdict == "pass"
 
 
+@pytest.mark.sweep
 def test_a_class_that_renames_every_entry_gets_plain_names(model_of, written, tmp_path):
     """The class that wraps transformers' own turns the target `Linear` into `model.Linear`."""
 
@@ -276,6 +277,7 @@ def test_a_layer_that_its_loader_fails_in_a_scheme_takes_another(family_of, writ
     assert found["server-cannot-load"].where == module
 
 
+@pytest.mark.sweep
 def test_shared_experts_in_another_scheme_are_kept_apart(family_of):
     plan = planned(family_of("deepseek_v3"))
     flags = server_of(NEWEST).scheme_flags
@@ -347,6 +349,7 @@ def test_an_embedder_and_a_draft_have_flags_of_their_own(model_of, written, tmp_
     )
 
 
+@pytest.mark.sweep
 def test_a_tower_that_cannot_be_split_is_served_whole(family_of):
     plan = planned(family_of("qwen2_5_vl", vision={"num_heads": 1}), tp=2)
     assert "--mm-enable-dp-encoder" in {x.code: x for x in plan.findings}["tower-unsplit"].fix
