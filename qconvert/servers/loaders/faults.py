@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
+from qconvert.findings import Subject
 from qconvert.servers.base import UPGRADE, Evidence, Fault, Release, ServedModel
 from qconvert.servers.cache_faults import Q_SCALE, served_cache
 from qconvert.servers.loaders import names
@@ -114,7 +115,7 @@ def _planned(served: ServedModel) -> list[Spare]:
 
 def _fault(code: str, where: str, evidence: Evidence, message: str, cure: str) -> Fault:
     fix = f"{UPGRADE}, or {cure}" if evidence.until else cure
-    subject = "checkpoint" if code == CANNOT_LOAD and not evidence.until else "server"
+    subject: Subject = "checkpoint" if code == CANNOT_LOAD and not evidence.until else "server"
     return Fault(code, where, lambda _: True, evidence, message, fix, subject=subject)
 
 

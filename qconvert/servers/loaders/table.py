@@ -90,7 +90,7 @@ class Loader:
         rows = architecture_named(self.architectures).row.get("kv_scales", {})
         alike = [x for name, x in rows.items() if in_block(name.replace("#", "0")) == attention]
         # A tower's attention has no scales, and may be named as the decoder's is.
-        fates = next((x for x in alike if "loaded" in x.values()), alike[0] if alike else {})
+        fates: dict[str, str] = max(alike, key=lambda x: "loaded" in x.values(), default={})
         return {spelling: _AS_BUILT[fate] for spelling, fate in fates.items()}
 
 
