@@ -22,7 +22,9 @@ from qconvert.servers.loaders.names import (
 )
 from qconvert.servers.loaders.table import Loader, loader_of
 
-_OF_KEYS = {x for spellings in names.SPELLINGS.values() for x in spellings}
+# The Transformers backend drops old masks by a list of transformers', which stand-ins lack.
+_OLD_MASKS = {"masked_bias", "bias"}
+_OF_KEYS = {x for spellings in names.SPELLINGS.values() for x in spellings} - _OLD_MASKS
 _SPELLINGS = sorted(
     _OF_KEYS | {x.replace("k_", "v_").replace("cos_", "sin_") for x in _OF_KEYS},
 )
