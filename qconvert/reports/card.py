@@ -52,8 +52,7 @@ def model_card(record: Record, name: str, original: Mapping[str, Any] | None) ->
     server = _server(options.server)
     metadata["tags"] = ["compressed-tensors", server.name, "qconvert", scheme.replace(" ", "-")]
     if is_plain:
-        server = _server(options.server)
-    metadata["tags"], scheme = metadata["tags"][1:-1], "16-bit weights"
+        metadata["tags"], scheme = metadata["tags"][1:-1], "16-bit weights"
     if (original or {}).get("library_name") == _SENTENCE_TRANSFORMERS:
         metadata["library_name"] = _SENTENCE_TRANSFORMERS
     source = markdown.text(model)
