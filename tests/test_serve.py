@@ -431,3 +431,9 @@ def test_the_fault_that_real_vllm_showed_on_amx_is_no_pass(folder_of, kind, rele
     report = qconvert.plan(folder_of(kind), target="cpu", scheme="int8", server=release)
     assert ("server-fault-cpu" in tiny.by_code(report)) == is_open
     assert report.verdict == ("incomplete" if is_open else "pass")
+
+
+def test_an_encoder_that_vllm_would_take_for_a_generator_gets_the_pooling_runner(folder_of):
+    encoder = folder_of("qwen2-Qwen2Model")
+    reports = (qconvert.verify(encoder, server=x, static=True) for x in ("0.32", "0.35"))
+    assert [x.serve_command.endswith("--runner pooling") for x in reports] == [True, False]

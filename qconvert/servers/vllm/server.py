@@ -104,7 +104,7 @@ class Vllm(Server):
     def serve_command(self, launch: Launch) -> str:
         if launch.layout and launch.layout.blueprint.draft:
             return drafts.draft_command(launch)
-        return serve_command(launch)
+        return serve_command(launch, self.release)
 
 
 SERVER = Vllm
