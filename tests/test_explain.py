@@ -353,6 +353,11 @@ def test_the_files_confirm_or_refute_the_log(checkpoint_of, tmp_path):
     assert [x.code for x in found.findings] == ["quantized-but-undeclared"] * 2
     assert f"qconvert repair {ignoring} " in found.findings[0].fix
 
+    misshapen = crash("AssertionError", ASSERTING, release="0.24.0")
+    assert explained(misshapen).at_fault[0] == "release"
+    found = against(tmp_path, misshapen, ignoring)
+    assert found.at_fault == ["checkpoint"] and found.findings[0].fix == found.findings[1].fix
+
     found = against(tmp_path, log, sound)
     assert (found.confirmation, found.at_fault) == ("refuted", ["release"])
     assert found.findings[0].subject == "server" and "repair" not in found.findings[0].fix

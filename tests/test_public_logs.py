@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from logs import HEALTHY_END, PASTES, crash, environment, explained, start
+from safetensors import safe_open
 from test_public_failures import ONE_LAYER, QWEN_2_5_TOWER
 
 import qconvert
@@ -98,7 +99,9 @@ def test_the_printed_command_gives_qwen_vl_a_calibrated_cache(family_of, command
     result = command(*shlex.split(cure), "-o", "scaled", "--samples", "4")
     assert result.status == 0, result.out + result.err
     (serve,) = re.findall("vllm serve .*", result.out)
-    assert "e5m2" not in serve and "--kv-cache-dtype fp8" in serve
+    assert "e5m2" not in serve
+    with safe_open("scaled/model.safetensors", "np") as tensors:
+        assert {"k_scale", "v_scale"} <= {x.rpartition(".")[2] for x in tensors.keys()}  # noqa: SIM118
 
 
 def test_a_16_bit_qwen_2_5_vl_quantized_while_loading_on_rocm():

@@ -71,10 +71,13 @@ def _hold_against(
         explanation.confirmation = "confirmed"
         if {"checkpoint", "release"} <= set(row.blame):  # only the files tell these apart
             shown = {x.subject for x in related}
-            narrowed = [x for x in row.blame if SUBJECT_OF[x] in shown]
+            narrowed = [x for x in row.blame if x == "flags" or SUBJECT_OF[x] in shown]
             explanation.at_fault = narrowed or explanation.at_fault
         subject = SUBJECT_OF[explanation.at_fault[0]]
-        explanation.findings = [replace(first, subject=subject), *related]
+        # If the files overturn the log's likeliest answer, its first cure is the wrong one.
+        is_overturned = explanation.at_fault[0] != row.blame[0]
+        fix = next((x.fix for x in related if is_overturned and x.subject == subject), first.fix)
+        explanation.findings = [replace(first, subject=subject, fix=fix), *related]
     elif row.shows_in_files and knows_enough and report.verdict == "pass":
         explanation.confirmation = "refuted"
         is_other_copy = row.code in _OF_ONE_FILE
