@@ -203,3 +203,12 @@ def test_the_stand_ins_agree_with_the_classes_that_were_really_built():
                 assert said == fates[spelling], (name, spelling)
                 compared += 1
     assert compared > 250
+
+
+@sweep
+def test_scales_under_the_projections_are_written_and_used(folder_of, tmp_path):
+    options = {"target": "h100", "server": SGLANG, "kv_cache": "fp8", **QUICK}
+    report = qconvert.quantize(folder_of("qwen3_next"), output=tmp_path / "out", **options)
+    assert (report.verdict, report.kv_cache_dtype) == ("pass", "fp8_e4m3")
+    stored = read_tensors(tmp_path / "out")
+    assert all(any(x.endswith(end) for x in stored) for end in OF_PROJECTIONS)

@@ -153,7 +153,7 @@ def _stops(served: ServedModel, release: Release, tensor: Spare) -> Fault:
     if tensor.spelling in (names.MTP, names.NEXT_BLOCK):
         cure = "remove them from the files"  # `repair` keeps them for speculative decoding
     what = _OTHERS.get(tensor.spelling, f"the {tensor.spelling}")
-    message = f"{{server}} has no place for {what} of a {{model_type}} model, and stops "
+    message = f"{{server}} has no place for {what} of {{model_type}} models, and stops "
     message += _ERRORS[fate_of(served, tensor, release)]
     if kind and (evidence.until or served.tensors.spare is None):
         return _fault(KV_FAULT, Q_SCALE if kind == "q" else "k_scale", evidence, message, cure)
@@ -172,13 +172,13 @@ def _unscaled(served: ServedModel, release: Release, spare: Sequence[Spare]) -> 
     for attention, found in unloaded(release)[:1]:
         evidence = _evidence(release, unloaded)
         message = (
-            "{server} does not load the KV scales of a {model_type} model, so its fp8 cache "
+            "{server} does not load the KV scales of {model_type} models, so its fp8 cache "
             "would run with 1.0 for all"
         )
         cure = _cure_for_cache(served, attention)
         if Fate.UNKNOWN in found:
             evidence = replace(evidence, doubt="its loader for this model could not be tried")
-            message = "{server} may drop the KV scales of a {model_type} model, or stop at them"
+            message = "{server} may drop the KV scales of {model_type} models, or stop at them"
             cure = f"try it with `qconvert verify --serve`, or {cure}"
         yield _fault(KV_FAULT, "k_scale", evidence, message, cure)
 
