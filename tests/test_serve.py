@@ -176,6 +176,12 @@ def test_the_release_beside_the_program_is_expected(machine):
         ({"dies": "on a probe", "log": NO_MEMORY}, "incomplete", "machine", "during the probes"),
         ({"dies": "at once", "status": "killed"}, "incomplete", "machine", "signal 9"),
         ({"dies": "at once", "log": "no luck", "status": 0}, "incomplete", "server", "no luck"),
+        (
+            {"dies": "at once", "log": "ValueError: FP8 is unsupported"},
+            "incomplete",
+            "server",
+            "FP8",
+        ),
     ],
 )
 def test_a_death_is_laid_at_the_right_door(machine, checkpoint_of, how, verdict, subject, words):
