@@ -136,7 +136,7 @@ def judge_heard(
     part["replies"] = _replies(seen, expected)
     part["answers"] = [asdict(answer) for answer in images]
     if not part["compared"]:
-        why = "only one vector for a text can be" if heard.outputs and expectation else None
+        why = "only embeddings are compared" if heard.outputs and expectation else None
         judged.skipped.append(f"comparing the server with the files: {why or 'they were not run'}")
     judged.is_complete = _note_unanswered(judged.skipped, seen)
     if heard.outputs:
