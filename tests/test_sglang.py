@@ -396,3 +396,13 @@ def test_a_recipe_names_the_server(model_of, tmp_path):
     recipe.write_text(f"model: {model_of()}\ntarget: a100\nserver: SGLang 1.0.1\n")
     (job,) = load_jobs([recipe])
     assert parse_server(job.quantize["server"]) == NEWEST and job.suffix == "-auto-sm80"
+
+
+@pytest.mark.parametrize("server", ["sglang", "sglang==0.5.4"])
+def test_the_card_gives_its_command_and_the_scheme(model_of, tmp_path, server):
+    given = {"target": "h100", "server": server, "samples": 1, "seq_len": 16}
+    report = qconvert.quantize(model_of(), output=tmp_path / "out", **NEAREST | given)
+    card = (tmp_path / "out/README.md").read_text()
+    assert report.serve_command.replace(str(tmp_path / "out"), "out") in card
+    assert "fp8-dynamic with a 16-bit KV cache, for SGLang" in card
+    assert "- compressed-tensors\n- sglang\n" in card

@@ -141,7 +141,8 @@ def _adapters(record: Record) -> Iterator[str]:
     scheme = SCHEMES.get(options.scheme)
     is_balanced = is_refined and scheme is not None and scheme.format.gains_from_smoothing
     if not plan.get("fits_adapters", not (is_balanced or options.method in SMOOTHING_METHODS)):
-        yield "Its channels have been moved, so LoRA adapters of the original do not fit it."
+        how = "padded" if options.scheme == UNQUANTIZED.name else "moved"
+        yield f"Its channels have been {how}, so LoRA adapters of the original do not fit it."
 
 
 def _how_made(record: Record) -> Iterator[str]:

@@ -159,13 +159,17 @@ def _served_from(command: str | None, model: str) -> str | None:
     if not command:
         return None
     words = shlex.split(command)
-    if "--speculative-config" in words:  # of a draft, where `serve` is followed by its target
-        at, target = words.index("--speculative-config") + 1, words.index("serve") + 1
+    served = words.index("--model-path" if "--model-path" in words else "serve") + 1
+    # What a draft's command serves is its target.
+    target = words[served] if is_spelled_as_hub_id(words[served]) else "TARGET_MODEL"
+    if "--speculative-config" in words:
+        at = words.index("--speculative-config") + 1
         settings = {k: x for k, x in json.loads(words[at]).items() if k != "revision"}
-        words[at] = json.dumps(settings | {"model": model})
-        words[target] = words[target] if is_spelled_as_hub_id(words[target]) else "TARGET_MODEL"
+        words[served], words[at] = target, json.dumps(settings | {"model": model})
+    elif "--speculative-draft-model-path" in words:
+        words[served], words[words.index("--speculative-draft-model-path") + 1] = target, model
     else:
-        words[words.index("serve") + 1] = model
+        words[served] = model
     return shlex.join(words)
 
 
