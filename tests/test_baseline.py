@@ -233,3 +233,16 @@ def test_another_fine_tune_may_round_a_little_worse(judge, kl, then, digest, ver
     )
     (job,) = judge(["job"], now, {"job-verify": before})
     assert job.report.verdict == verdict
+
+
+@pytest.mark.parametrize(("rise", "codes"), [(0.0, []), (0.2, ["kl-regressed"])])
+def test_a_fleet_is_held_to_the_baseline_on_a_member_that_is_not_the_worst(judge, rise, codes):
+    def fleet(rise):
+        own = {"sm80": measured([x + rise for x in (0.1, 0.2, 0.3)]), "sm90": BEFORE}
+        plain = vars(Report("pass")) | {"kernels": []}
+        members = [{**plain, "name": x, "target": x, **own[x].breakdown} for x in own]
+        return replace(BEFORE, fleet=members)
+
+    (job,) = judge(["job"], fleet(rise), {"job-verify": fleet(0.0)})
+    assert errors(job) == codes and job.baseline["kl_change"] == pytest.approx(rise)
+    assert all(x.message.startswith("for sm80, ") for x in job.report.findings)

@@ -1,13 +1,14 @@
 """A job against the same job of an earlier run, on the samples that both have."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from qconvert import rules, thresholds
 from qconvert.batch.model_quality import (
     ModelQuality,
+    Samples,
     check_degeneration,
     check_perplexity,
     perplexities,
@@ -41,11 +42,13 @@ class Measured:
 
     `standard` is what a later run's model is held to. A job that failed passes on its own
     baseline's, or else a second diverged night would pass against the first.
+
+    `members` has the `samples` of each architecture of a fleet.
     """
 
     name: str
     mode: str
-    samples: dict[tuple[str, int], float]
+    samples: Samples
     has_passed: bool
     quality: ModelQuality
     standard: ModelQuality | None
@@ -58,6 +61,7 @@ class Measured:
     sizes: dict[str, int]
     blocks: int
     loss: str = "kl_mean"
+    members: dict[str, Samples] = field(default_factory=dict)
 
 
 def read_baseline(path: Path) -> dict[str, Measured]:
@@ -86,11 +90,11 @@ def measured(job: Mapping[str, Any]) -> Measured:
     where = "a CPU" if execution.get("device") == "cpu" else "a GPU"
     rows = loosely(loosely(report, "breakdown", dict), "samples", list)
     loss = next((key for key in _LOSSES for x in rows[:1] if key in x.keys()), "kl_mean")  # noqa: SIM118
-    samples = {
-        (typed(x, "digest", str), typed(x, "tokens", int)): typed(x, loss, float) for x in rows
+    samples = _samples(rows, loss)
+    members = {
+        typed(x, "target", str): _samples(loosely(x, "samples", list), loss)
+        for x in loosely(report, "fleet", list)
     }
-    if any(tokens < 1 for _, tokens in samples):
-        raise Malformed("a sample has no tokens")
     sizes = loosely(report, "sizes", dict)
     quality, findings = quality_of(report), loosely(report, "findings", list)
     handed_on = loosely(loosely(job, "baseline", dict), "standard", dict)
@@ -101,6 +105,7 @@ def measured(job: Mapping[str, Any]) -> Measured:
         mode="native" if execution.get("native") else f"emulated on {where}",
         samples=samples,
         loss=loss,
+        members=members,
         has_passed=report.get("verdict") == "pass",
         quality=quality,
         source_digest=loosely(loosely(report, "source", dict), "digest", str),
@@ -113,6 +118,15 @@ def measured(job: Mapping[str, Any]) -> Measured:
         # Fewer are listed if the forward pass stopped.
         blocks=sum(x.get("kind") == "block" for x in loosely(report, "layers", list) if samples),
     )
+
+
+def _samples(rows: Sequence[Mapping[str, Any]], loss: str) -> Samples:
+    samples = {
+        (typed(x, "digest", str), typed(x, "tokens", int)): typed(x, loss, float) for x in rows
+    }
+    if any(tokens < 1 for _, tokens in samples):
+        raise Malformed("a sample has no tokens")
+    return samples
 
 
 @dataclass(frozen=True)
@@ -132,7 +146,7 @@ def compare(now: Measured, earlier: Sequence[Measured], max_rise: float) -> Comp
         doubt = f"the job may be any of its {', '.join(x.name for x in earlier)}"
         return _not_compared(now, doubt, fix="give the job its earlier `name`")
     (before,) = earlier
-    loss, model = _compare_kl(now, before), _compare_model(now, before, max_rise)
+    loss, model = _compare_members(now, before), _compare_model(now, before, max_rise)
     if loss.skipped and model.skipped:  # one reason is enough
         model = Comparison({}, [x for x in model.findings if x.severity == "error"])
     if not loss.facts["compared"] and not loss.skipped and (model.facts or model.skipped):
@@ -168,6 +182,20 @@ def _compare_model(now: Measured, before: Measured, limit: float) -> Comparison:
         found = "it failed, so its perplexity is no standard"
     doubt = _not_compared(now, found)
     return Comparison(facts | doubt.facts, [*findings, *doubt.findings], doubt.skipped)
+
+
+def _compare_members(now: Measured, before: Measured) -> Comparison:
+    """Each of a fleet against itself. Otherwise only the worst would be held to the baseline."""
+    whole = _compare_kl(now, before)
+    if whole.findings:
+        return whole
+    for name, samples in now.members.items():
+        then = replace(before, samples=before.members.get(name, {}))
+        own = _compare_kl(replace(now, samples=samples), then)
+        if own.facts["compared"] and own.findings:
+            told = [replace(x, message=f"for {name}, {x.message}") for x in own.findings]
+            return replace(own, findings=told)
+    return whole
 
 
 def _compare_kl(now: Measured, before: Measured) -> Comparison:

@@ -76,6 +76,7 @@ def fleet_report(
         kernels = member_kernels(contents.layout, contents.schemes, deployment) if contents else []
         copied = {key: deepcopy(getattr(reports[member], key)) for key in _OF_A_MEMBER}
         told = list(map(asdict, findings[member]))
+        copied["samples"] = deepcopy(reports[member].breakdown.get("samples", []))
         return {"name": member.name, **copied, "kernels": kernels, "findings": told}
 
     oldest = [x.oldest_server for x in own]
