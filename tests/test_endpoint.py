@@ -134,6 +134,19 @@ def test_the_rules_are_those_of_the_server_that_answers(
     assert "its-own-key" not in json.dumps(report.to_dict())
 
 
+@pytest.mark.parametrize(("named", "verdict"), [("0.32", "pass"), ("0.31", "incomplete")])
+def test_a_server_settles_nothing_for_another_release(
+    checkpoint_of, engine, tmp_path, named, verdict
+):
+    def rename(config):
+        config["architectures"] = ["NewForCausalLM"]
+
+    folder = tiny.altered(checkpoint_of(kv_cache="none"), tmp_path / "unlisted", config=rename)
+    with serving(Fake(engine, max_length=96)) as url:
+        report = qconvert.verify(folder, endpoint=url, server=named, no_reference=True, **QUICK)
+    assert (report.verdict, report.endpoint["verdict"]) == (verdict, "pass")
+
+
 def is_long(ids, batch):
     return len(ids) > 200
 

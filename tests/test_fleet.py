@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from importlib import import_module
 from itertools import combinations
 from xml.etree import ElementTree
 
@@ -25,6 +26,7 @@ from qconvert.findings import has_error
 from qconvert.options import PlanOptions
 from qconvert.reports.html import render
 from qconvert.reports.junit import junit_xml
+from qconvert.servers.versions import parse_server
 from qconvert.targets.gpus import TARGETS, card_name, usable_memory
 
 pytest_plugins = ["runs"]
@@ -240,6 +242,21 @@ def test_each_member_gets_its_own_command(command, model_of, tmp_path):
     assert str(tmp_path) not in (folder / "qconvert.json").read_text()
 
 
+@pytest.mark.parametrize(("machine", "has_flag"), [("sm80", False), ("sm100", True), ("cpu", True)])
+def test_serve_starts_this_machines_command(checkpoint_of, monkeypatch, machine, has_flag):
+    def serve(launcher, checkpoint, read, *rest):
+        raise QconvertError(read(parse_server(None)).command, "")
+
+    monkeypatch.setattr("qconvert.commands.verify_serve.serve", serve)
+    monkeypatch.setattr("qconvert.checks.serve.launcher.find_launcher", lambda *_: "a launcher")
+    module = import_module("qconvert.commands.verify")
+    monkeypatch.setattr(module, "check_machine", lambda *_: TARGETS[machine])
+    folder = checkpoint_of("int8", "sm80", kv_cache="none")
+    with pytest.raises(QconvertError, match="vllm serve") as started:
+        qconvert.verify(folder, target="a100,b200", static=True, serve=True)
+    assert ("--linear-backend" in started.value.message) == has_flag
+
+
 def test_verify_runs_each_arithmetic_once_and_the_original_once(checkpoint_of, monkeypatch):
     ran, originals, real = [], [], (verify_forward.run_checks, ReferenceRun._run)
     monkeypatch.setattr(
@@ -330,6 +347,8 @@ def test_a_job_is_gated_on_every_member_and_kept_in_any_order(run, tmp_path):
     baseline = shutil.copy(tmp_path / "runs/summary.json", tmp_path)
     again = run(target="A100, h100", max_kl=between, options={"baseline": baseline}, **keys)
     assert (again.steps, again.baseline["compared"]) == ([], True)
+    lesser, worst = (x["samples"] for x in again.report.fleet)
+    assert lesser and lesser != worst == again.report.breakdown["samples"]
     assert [x["verdict"] for x in again.report.fleet] == ["pass", "fail"]
 
 

@@ -443,3 +443,8 @@ def test_an_encoder_that_vllm_would_take_for_a_generator_gets_the_pooling_runner
     encoder = folder_of("qwen2-Qwen2Model")
     reports = (qconvert.verify(encoder, server=x, static=True) for x in ("0.32", "0.35"))
     assert [x.serve_command.endswith("--runner pooling") for x in reports] == [True, False]
+
+
+def test_the_server_that_a_line_starts_counts_before_a_folders_name(machine):
+    line = "cd /envs/vllm && python -m sglang.launch_server --port {port} {flags}"
+    assert find_launcher(line, None).release.name == "sglang"

@@ -24,7 +24,7 @@ from qconvert.checks.start import Start
 from qconvert.checks.static.run import StaticResult, check_static
 from qconvert.checks.static.shards import check_checksums
 from qconvert.checks.weights.finite import check_weights
-from qconvert.commands.device import resolve_fleet, targets_to_run
+from qconvert.commands.device import check_machine, resolve_fleet, targets_to_run
 from qconvert.commands.publish import check_push, push_if_passed
 from qconvert.commands.reference import NoReference, as_reference, compare_files, find_reference
 from qconvert.errors import QconvertError
@@ -109,9 +109,11 @@ def verify(options: VerifyOptions) -> Report:
     judged = {gpu: _judge(subject, subject.blank_for(gpu), gpu) for gpu in gpus}
     report, expectation = _concluded(subject, judged, fleet)
     if outcome := _judge_server(subject, report, expectation, served or endpoint):
+        from qconvert.checks.endpoint.connect import release
         from qconvert.checks.endpoint.run import add_server, settled
 
-        if outcome.confirms_the_files:
+        answering = release(endpoint, version) if endpoint else version
+        if outcome.confirms_the_files and answering == version:
             for own in judged.values():
                 own.report.findings = settled(own.report.findings)
             report, _ = _concluded(subject, judged, fleet)
@@ -207,15 +209,18 @@ def _concluded(
 
 
 def _read(subject: _Subject, gpus: Sequence[Target | None]) -> "Reading":
-    """What `--serve` needs of the files. Of a fleet's commands it takes the longest."""
+    """What `--serve` needs of the files. Of a fleet's commands it takes this machine's."""
     from qconvert.commands.verify_serve import Reading
 
-    commands, findings = [], []
+    commands, findings = {}, []
     for gpu in gpus:
         start = subject.start(gpu)
-        commands.append(server_of(start.release).serve_command(start.launch(subject.without_audio)))
+        commands[gpu] = server_of(start.release).serve_command(start.launch(subject.without_audio))
         findings += [*start.static.findings, *start.findings]
-    return Reading(subject.static.contents, max(commands, key=len), findings)
+    command = max(commands.values(), key=len)  # if this machine is no member
+    if len(set(commands.values())) > 1:
+        command = commands.get(check_machine(subject.options.device, None, False), command)
+    return Reading(subject.static.contents, command, findings)
 
 
 def _judge_server(

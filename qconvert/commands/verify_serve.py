@@ -205,8 +205,10 @@ def _other_release(
     named: Release, actual: Release, read: Callable[[Release], Reading]
 ) -> list[Finding]:
     """One release's pass does not excuse what the rules say of the release that was asked for."""
-    if (named.name, named.major, named.minor) == (actual.name, actual.major, actual.minor):
+    shared = {(x.code, x.where) for x in read(actual).findings if x.severity == "error"}
+    errors = [x for x in read(named).findings if x.severity == "error"]
+    is_near = (named.name, named.major, named.minor) == (actual.name, actual.major, actual.minor)
+    if is_near and all((x.code, x.where) in shared for x in errors):
         return []
     message = f"--server names {named.title}, but {actual.title} was started, and is judged"
-    errors = [x for x in read(named).findings if x.severity == "error"]
     return [rules.finding("server-other-release", "--server", message), *errors]

@@ -35,7 +35,7 @@ _HOST_NETWORK = re.compile(r" --net(?:work)?[= ]+host\b")
 _PUBLISHED = re.compile(r" (?:-p|--publish)[= ]*[\"']?(?:[\d.]+:)?(\d+):\d+")
 _PORT_FLAG = re.compile(r"(?<= )--port[= ]+[\"']?(\d+|\{port\})")
 _OTHER_HOST = re.compile(r" --host[= ]+[\"']?(?!127\.0\.0\.1|0\.0\.0\.0|localhost)(\w[\w.-]*)")
-_SERVER = re.compile(r"\b(?:vllm|sglang)(?: +serve\b|\.\w)")
+_SERVER = re.compile(r"\b(vllm|sglang)(?: +serve\b|\.\w)")
 _KEY = re.compile(r"(?:--api[-_]key[= ]+|\bVLLM_API_KEY=)[\"']?([^\s\"']+)")
 _EXAMPLE = "such as 'vllm serve {checkpoint} --port {port} {flags}'"
 
@@ -50,6 +50,11 @@ class Template:
 
     def has(self, name: str) -> bool:
         return f"{{{name}}}" in self.text
+
+    @property
+    def server(self) -> str | None:
+        """The one that it starts in so many words. A folder or an image may bear another's name."""
+        return found[1] if (found := _SERVER.search(self.text)) else None
 
     @property
     def program(self) -> str | None:

@@ -94,8 +94,8 @@ def find_launcher(command: str | None, named: str | None, recorded: str | None =
     if command is not None:
         template = read_template(command)
         free_port(template.port)
-        name = next((x for x in names if x in template.text.lower()), wanted.name)
-        name = wanted.name if named else name
+        mentioned = next((x for x in names if x in template.text.lower()), wanted.name)
+        name = wanted.name if named else template.server or mentioned
         tag = re.search(name + _IMAGE_TAG, template.text)
         found = named_by_itself(name, tag[1]) if tag else _beside(template.program, name)
         return Launcher(likeliest(name, found), template)
