@@ -273,3 +273,28 @@ def test_a_recipe_and_the_default_name(command, model_of, tmp_path):
     words = "--scheme", "none", "--target", "mi300x", "--tp", 2, "--no-verify"
     assert command("quantize", model_of(**ODD), *words).status == 0
     assert (tmp_path / "model-none-gfx942/config.json").is_file()
+
+
+def test_each_member_of_a_fleet_has_its_own_rounding_and_gives_up_nothing(model_of):
+    members = qconvert.plan(model_of(), target="a100,mi300x", quantization="fp8").plan["fleet"]
+    assert [x["kernels"][0]["scheme"] for x in members] == ["online-fp8", "online-fp8-tensor"]
+    assert [x["alone"]["costs"] for x in members] == [{}, {}]
+
+
+def test_a_fleets_plan_says_that_16_bit_weights_need_no_kernel(model_of, command):
+    shown = command("plan", model_of(), "--target", "h100,a100", "--scheme", "none").out
+    assert shown.count("runs    not quantized") == 2
+
+
+def test_a_model_as_it_is_must_be_spelled_for_the_release(model_of):
+    given = {"target": "h100", "server": "0.9.1", "quantization": "fp8"}
+    verified = errors(qconvert.verify(model_of(), static=True, **given))
+    assert errors(qconvert.plan(model_of(), **given)).keys() == verified.keys() != set()
+    assert qconvert.plan(model_of(), scheme="none", **given).verdict == "pass"
+
+
+def test_the_flag_is_not_advised_where_it_is_known_to_have_failed(model_of, command):
+    note = by_code(qconvert.plan(model_of(), target="cpu", scheme="none", kv_cache="none"))
+    assert note["weights-unquantized"].fix == "serve it without that flag"
+    shown = command("plan", model_of(), "--target", "cpu", "--quantization", "fp8").out
+    assert "can quantize" not in shown and "server-fault" in shown

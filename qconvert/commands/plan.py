@@ -1,6 +1,6 @@
 """`plan`: what `quantize` would do and need, from the config and the tensors' headers alone."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from qconvert import rules
@@ -8,6 +8,7 @@ from qconvert.calibration.data.sources import calibration_rows
 from qconvert.checkpoint.duplicate_weights import check_second_copy
 from qconvert.checkpoint.quantization.quantized_source import declared_method
 from qconvert.checkpoint.read import open_checkpoint
+from qconvert.checks.static.side_files import read_side_files
 from qconvert.commands.device import resolve_fleet
 from qconvert.commands.side_files import file_notes, with_tokenizer
 from qconvert.errors import QconvertError
@@ -38,6 +39,7 @@ from qconvert.reports.report import Report, conclude
 from qconvert.servers.cache_faults import fp8_cache_support
 from qconvert.servers.deployment import Deployment
 from qconvert.servers.fleet import common_scheme, runs_as_intended
+from qconvert.servers.releases.misread_files import check_misreadable, find_misreadable
 from qconvert.servers.versions import parse_server
 from qconvert.servers.vllm.kv_cache import why_no_kv_scales
 from qconvert.servers.vllm.workarounds import fp8_cache_fault
@@ -72,7 +74,12 @@ def _plan_with_flag(options: PlanOptions) -> Report:
         cache = "none" if options.kv_cache == "auto" else options.kv_cache
         settings |= {"scheme": UNQUANTIZED.name, "kv_cache": cache}
     planned = QuantizeOptions(**settings)
-    report = report_on(served_online(decide(planned, pads=scheme is not None)), planned)
+    made = decide(planned, pads=scheme is not None, as_served=served_online)
+    if scheme is None:  # nothing is written, so nothing is spelled anew for the release
+        found = find_misreadable(made.source.stored, read_side_files(made.source.stored).json)
+        misread = check_misreadable(made.deployment.server, found)
+        made = replace(made, findings=[*made.findings, *misread])
+    report = report_on(made, planned)
     assert report.plan
     report.plan |= {"quantization": options.quantization, "is_written": scheme is not None}
     return report
@@ -91,7 +98,9 @@ def _refuse_rounding(options: ModelOptions, what: str) -> None:
         raise QconvertError(message, "drop it, or choose a --scheme such as fp8-dynamic")
 
 
-def decide(options: ModelOptions, pads: bool = True) -> Plan:
+def decide(
+    options: ModelOptions, pads: bool = True, as_served: Callable[[Plan], Plan] = lambda plan: plan
+) -> Plan:
     fleet, version = resolve_fleet(options.target, options.device), parse_server(options.server)
     chosen, how = parse_scheme(options.scheme), parse_method(options.method)
     if is_plain := chosen == UNQUANTIZED:
@@ -167,9 +176,9 @@ def decide(options: ModelOptions, pads: bool = True) -> Plan:
         """By itself, a member would not be given a scheme that it runs otherwise than intended."""
         is_fixed = budget or recipe or is_plain
         is_kept = chosen and (is_fixed or runs_as_intended(chosen, member.target, version))
-        return plan_for([member], chosen if is_kept else None)
+        return as_served(plan_for([member], chosen if is_kept else None))
 
-    made = with_compromises(plan_for(fleet, chosen), plan_alone)
+    made = with_compromises(as_served(plan_for(fleet, chosen)), plan_alone)
     check_autoround(made.method, set(made.schemes.values()), bool(budget))
     return _without_a_run(made) if layout.blueprint.why_guessed else made
 

@@ -38,7 +38,8 @@ def with_compromises(plan: Plan, plan_for: Callable[[Member], Plan]) -> Plan:
 
 
 def _costs(shared: Plan, here: Deployment, own: Plan) -> Iterator[Cost]:
-    yield from _differs("scheme", *(_schemes(x) for x in (shared, own)))
+    if not any(x.is_online for x in own.schemes.values()):  # or each server chooses its own
+        yield from _differs("scheme", *(_schemes(x) for x in (shared, own)))
     served = (shared, here), (own, own.deployment)
     yield from _differs("arithmetic", *(_arithmetic(*x) for x in served))
     dtype = server_of(here.server).dtype

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from qconvert import rules
@@ -61,7 +62,11 @@ def member_kernels(
     layout: Layout, schemes: Mapping[str, Scheme], deployment: Deployment
 ) -> list[dict[str, Any]]:
     """What one member of a fleet runs each scheme on, as a report gives it."""
-    kernels = {use: deployment.kernel(*use) for use in _uses(layout, schemes)}
+    online = partial(server_of(deployment.server).online_scheme, deployment.target)
+    uses = (
+        (online(experts) if x.is_online else x, experts) for x, experts in _uses(layout, schemes)
+    )
+    kernels = {use: deployment.kernel(*use) for use in uses}
     return [
         {
             "scheme": scheme.name,

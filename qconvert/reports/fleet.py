@@ -19,11 +19,13 @@ def label(member: Mapping[str, Any]) -> str:
 
 
 def describe_kernels(member: Mapping[str, Any]) -> list[str]:
-    return [
+    told = [
         f"{x['scheme']}{' experts' * (x['layers'] == 'experts')}: "
         + (f"{x['kernel']}, {x['mode']}" if x["kernel"] else "no kernel")
         for x in member["kernels"]
     ]
+    is_known = member.get("dtype", True)  # a report has none if the files were not understood
+    return told or ["not quantized"] * bool(is_known)
 
 
 def describe_costs(member: Mapping[str, Any]) -> list[str]:

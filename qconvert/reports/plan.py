@@ -140,7 +140,9 @@ def print_plan(report: Report, command: str, verbose: bool) -> None:
     assert report.plan is not None
     show(f"{verdict_line(report)}\n", report.verdict)
     if report.verdict == "pass" and not report.plan["is_written"]:
-        show(f"The server can quantize it as it is. This measures the loss:\n\n  {command}\n")
+        is_warned = any(finding.severity == "warning" for finding in report.findings)
+        how = "may fail on it, as the warnings say" if is_warned else "can quantize it as it is"
+        show(f"The server {how}. This measures the loss:\n\n  {command}\n")
     elif report.verdict == "pass":
         if any(finding.code == "tokenizer-needed" for finding in report.findings):
             command += " --tokenizer BASE_MODEL"

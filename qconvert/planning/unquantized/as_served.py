@@ -38,4 +38,4 @@ def served_online(plan: Plan) -> Plan:
         *(x for x in plan.findings if x.code not in _OF_16_BITS),
         *check_fit(layout, FP8_DYNAMIC, load, deployment),
     ]
-    return replace(plan, schemes=schemes, load=load, findings=merge(findings), alone={})
+    return replace(plan, schemes=schemes, load=load, findings=merge(findings))

@@ -132,5 +132,6 @@ def check_purpose(
 def _first_error(
     config: Mapping[str, Any], layout: Layout, deployment: Deployment
 ) -> Finding | None:
+    """Even a fault that is unconfirmed is reason enough not to advise the flag."""
     found = (x for member in deployment.members for x in check_online(config, layout, member))
-    return next((x for x in found if x.severity == "error"), None)
+    return next((x for x in found if x.severity == "error" or x.code == "server-fault"), None)
