@@ -52,7 +52,8 @@ def environment(gpu, release):
 def start(release="0.11.2", model="acme/chat-8b", tp=1, method=None, **flags):
     given = {"model_tag": model, **({"tensor_parallel_size": tp} if tp > 1 else {}), **flags}
     config = (
-        f"model={model!r}, speculative_config=None, tokenizer={model!r}, dtype=torch.bfloat16, "
+        f"model={model!r}, speculative_config={flags.get('speculative_config')}, "
+        f"tokenizer={model!r}, dtype=torch.bfloat16, "
         f"max_seq_len=32768, tensor_parallel_size={tp}, pipeline_parallel_size=1, "
         f"quantization={method or flags.get('quantization')}, enforce_eager=False, "
         f"kv_cache_dtype={flags.get('kv_cache_dtype', 'auto')}, device_config=cuda"

@@ -36,6 +36,7 @@ def spelled(text):
 
 def test_each_text_that_needs_no_condition_leads_to_its_row():
     shadowed = {"lib{library}: cannot open shared object file"}  # by the row for CUDA's libraries
+    shadowed |= {"Tokenizer class ... does not exist or is not currently imported"}  # x is no class
     for row in (x for x in ROWS if not x.when):
         for text in row.texts.keys() - shadowed:
             (found,) = explained(traceback(f"RuntimeError: {spelled(text)}")).findings
@@ -54,6 +55,12 @@ def test_each_text_that_needs_no_condition_leads_to_its_row():
         ("file-missing", "checkpoint", "vocabulary", "TypeError: not a string", at("f", "sentencepiece/a.py"), {}),
         ("config-too-new", "release", "qconvert repair", "ValidationError: 2 validation errors for VllmConfig\nscale_dtype\n  Extra inputs are not permitted", at("f"), {}),
         ("tokenizer-too-new", "release", "extra_special", "AttributeError: 'list' object has no attribute 'keys'", at("_set_model_specific_special_tokens"), {}),
+        ("config-invalid", "checkpoint", "no transformers has", "ValueError: Tokenizer class NovelTokenizerFastFast does not exist or is not currently imported.", at("f"), {}),
+        ("library-mismatch", "release", "it is newer", "ValueError: Tokenizer class NovelTokenizer does not exist or is not currently imported.", at("f"), {}),
+        ("toolkit-missing", "machine", "too old for sm120", "RuntimeError: FlashInfer requires GPUs with sm75 or higher", at("f"), {}),
+        ("server-fault", "release", "without speculative", "KeyError: 'layers.9.eh_proj.weight_scale'", LOADING, {}),
+        ("dtype-unsupported", "flags", "--dtype bfloat16", "ValueError: x must be bfloat16", at("f"), {"dtype": "half"}),
+        ("server-fault", "release", "the loader of", "IndexError: index 2 is out of bounds", LOADING, {}),
         ("tp-indivisible", "flags", "size 7`", "ValueError: Total number of attention heads (28) must be divisible by tensor parallel size (8).", at("f"), {"tp": 8}),
         ("tower-unsplit", "flags", "--mm-encoder-tp-mode data", "AssertionError: 16 is not divisible by 3", ("qwen2_vl.py", "VisionAttention", "divide(a)"), {}),
         ("flag-invalid", "flags", "--max-model-len 8192", "ValueError: User-specified max_model_len (9000) is greater than the derived max_model_len (max_position_embeddings=8192.0 or", at("f"), {}),
@@ -119,7 +126,11 @@ def test_the_circumstances_choose_the_row(code, blame, said, error, place, setti
         ("server-fault", "release", "AssertionError", "layers/quantization/a.py"),
         ("server-fault", "release", "RuntimeError: mat1 and mat2 shapes cannot be multiplied", "a.py"),
         (None, None, "ValueError: Unsupported layout 3", "a.py"),
-        (None, None, "NameError: name 'novel' is not defined", "a.py"),
+        ("server-fault", "release", "NameError: name 'novel' is not defined", "a.py"),
+        ("server-fault", "release", "RuntimeError: Check failed: x.ndim() == 3", "a.py"),
+        ("server-fault", "release", "IndexError: tuple index out of range", "model_executor/a.py"),
+        ("library-mismatch", "machine", "AttributeError: module 'torch' has no attribute 'novel'", "a.py"),
+        (None, None, "IndexError: tuple index out of range", "a.py"),
         (None, None, "ValueError: the flux is off\nTry this:\n1. fp8 requires --flux", "a.py"),
     ],
     ids=lambda x: x if x and len(x) < 26 else "",

@@ -135,7 +135,7 @@ def test_of_several_runs_the_one_that_failed_is_described():
         ("WARNING 03-02 10:00:00 [a.py:1] Failed to import from vllm._C: undefined symbol: _ZN3c10\n"
          + traceback("RuntimeError: Failed to infer device type"), "library-mismatch"),
         ("ERROR 03-02 10:00:00 [a.py:1] No extra kernels: undefined symbol: x\n" + traceback(UNKNOWN), None),
-        (traceback("KeyError: 'choices'"), None),
+        (traceback("KeyError: 'choices'", ("benchmarks/client.py", "ask", "reply[key]")), None),
         ("[2026-03-02 10:00:20] Received sigquit from a child process.\nKilled\n", None),
         (crash(PORT) + start() + HEALTHY_END, "port-taken"),
         # Without a traceback, the words around an error tell its place.
@@ -144,7 +144,7 @@ def test_of_several_runs_the_one_that_failed_is_described():
         ("It dies while loading:\n```\nRuntimeError: shape '[2]' is invalid for input of size 5\n```",
          "tensor-shape"),
         ("All that I see is `ValueError: AWQ is not supported here`, twice.", "scheme-unsupported"),
-        (traceback("RuntimeError: shape '[2, 3]' is invalid for input of size 5"), None),
+        (traceback("RuntimeError: shape '[2, 3]' is invalid for input of size 5"), "server-fault"),
         (traceback("RuntimeError: shape '[2, 3]' is invalid for input of size 5", LOADING),
          "tensor-shape"),
     ],

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from qconvert.checks.logs.facts import Setup
+from qconvert.checks.logs.widths import tp_divisor
 from qconvert.formats.schemes import SCHEMES
 from qconvert.options import flag
 from qconvert.rules import LoggedError
@@ -45,7 +46,7 @@ class _Unfilled(dict[str, object]):
     """For the manual, which has no log."""
 
     def __missing__(self, key: str) -> str:
-        return "N"
+        return "the optional features that you switched on" if key == "features" else "N"
 
 
 def filled(row: LoggedError, setup: Setup, values: Mapping[str, str] | None) -> tuple[str, str]:
@@ -91,10 +92,13 @@ def _derived(values: Mapping[str, str], setup: Setup) -> dict[str, object]:
     derived: dict[str, object] = {"more_tp": 2 * tp, **({"gpus": tp} if tp > 1 else {})}
     if heads := numbers.get("heads"):
         derived["fewer_tp"] = next((x for x in range(tp, 1, -1) if heads % x == 0), 1)
-    if (size := numbers.get("size")) and (multiple := numbers.get("multiple")):
-        fits = (x for x in range(tp - 1, 0, -1) if tp % x == 0 and size * tp // x % multiple == 0)
-        if fewer := next(fits, None):
-            derived["fewer_tp"] = fewer
+    if divisor := tp_divisor(values, setup.tp):
+        derived |= {"fewer_tp": tp // divisor} if setup.tp else {"tp_divisor": divisor}
+    if setup.tp != 1:
+        is_sglang = setup.server == "sglang"
+        derived["expert_parallel"] = "--ep-size" if is_sglang else "--enable-expert-parallel"
+    if setup.features:
+        derived["features"] = ", ".join(f"`{x}`" for x in setup.features.values())
     if (free := numbers.get("free")) and (total := numbers.get("total")):
         share = free / (total + 1) - _MEMORY_MARGIN  # both lack their decimals
         derived |= {"free_share": f"{share:.2f}"} if 0.2 < share < 1 else {}

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 
 from qconvert.checks.logs.claims import claims_in
+from qconvert.checks.logs.features import FEATURES, Feature, features_in
 from qconvert.checks.logs.messages import Message
 from qconvert.errors import QconvertError
 from qconvert.servers.base import Release
@@ -21,6 +22,7 @@ class Setup:
 
     `method` is the quantization that the server settled on, whether or not a flag named it.
     `works_in` is another release, which a report's author says does not fail.
+    `features` are the optional parts that the run switched on, each with its flag or variable.
     """
 
     server: str = ""
@@ -34,6 +36,7 @@ class Setup:
     flags: Mapping[str, str] = field(default_factory=dict)
     works_in: Release | None = None
     is_home_made: bool = False
+    features: Mapping[Feature, str] = field(default_factory=dict)
 
 
 class _Trust(IntEnum):
@@ -129,6 +132,7 @@ _FLAG = re.compile(
     r"""['"]?([\w.][\w.-]{0,40})"""
 )
 _ARGUMENTS = re.compile(r"non-default args|args: Namespace|server_args=")
+_ADVICE = re.compile(r"(?i)work.?around|\b(?:works|worked|fixes|fixed by|avoids?|try|tried)\b")
 _DEFAULTS = ("auto", "none", "null", "1")
 _MOST_ALIKE = 5
 _DIGITS = re.compile(r"\d")
@@ -138,12 +142,14 @@ def facts_in(messages: Iterable[Message]) -> Facts:
     """For each key, all that is said of it, and in which line."""
     facts: defaultdict[str, list[tuple[_Trust, int, str]]] = defaultdict(list)
     alike: Counter[str] = Counter()
+    before = ""
     for message in messages:
         shape = _DIGITS.sub("", message.text)
         alike[shape] += 1
         if message.kind != "request" and alike[shape] <= _MOST_ALIKE:
-            for key, trust, value in _facts(message):
+            for key, trust, value in (*_facts(message), *_features(message, before)):
                 facts[key].append((trust, message.number, value))
+        before = message.text if message.kind == "prose" else ""
     return facts
 
 
@@ -153,7 +159,7 @@ def _facts(message: Message) -> Iterator[Fact]:
         # An error names the releases and flags that it advises, and not those in use.
         if (trust == _Trust.LOGGED or not is_error) and (found := pattern.search(text)):
             yield key, trust, next(filter(None, found.groups())).strip()
-    files = " ".join([*message.frames, *_SOURCE_FILE.findall(text if is_error else "")])
+    files = " ".join([*message.files, *_SOURCE_FILE.findall(text if is_error else "")])
     for name in (x for x in ("sglang", "vllm") if f"/{x}/" in files):
         yield "server", _Trust.LOGGED, name
         break  # SGLang has called vLLM's layers
@@ -185,6 +191,20 @@ def _flags(message: Message) -> Iterator[Fact]:
             yield name, trust, value.lower()
 
 
+def _features(message: Message, before: str) -> Iterator[Fact]:
+    """A report also names the flags that avoid its error, and those were not set in the run."""
+    opening = message.text[:200]
+    is_logged = bool(_ARGUMENTS.search(opening)) or "LLM engine (" in opening
+    is_stated = message.kind in ("plain", "prose") and not _ADVICE.search(f"{before} {opening}")
+    if not (is_logged or is_stated):
+        return
+    is_complete = "non-default args" in opening
+    found = dict(features_in(message.text, is_dump=is_logged and not is_complete))
+    unset = {x: "" for x in FEATURES if is_complete and not x.settings.startswith("VLLM_")}
+    for feature, name in (unset | found).items():
+        yield f"--{feature.settings}", _Trust.LOGGED if is_logged else _Trust.STATED, name
+
+
 def setup_at(facts: Facts, number: int) -> Setup:
     """A log may hold several runs. The one that counts started last before this line."""
 
@@ -213,6 +233,7 @@ def setup_at(facts: Facts, number: int) -> Setup:
         flags={name: x for name, x in flags.items() if x not in _DEFAULTS},
         works_in=works_in,
         is_home_made="home_made" in facts,
+        features={x: name for x in FEATURES if (name := value(f"--{x.settings}"))},
     )
 
 

@@ -8,9 +8,11 @@ from dataclasses import dataclass, replace
 from qconvert import rules
 from qconvert.checks.logs.condense import letters
 from qconvert.checks.logs.facts import Setup
+from qconvert.checks.logs.features import involved
 from qconvert.checks.logs.known_faults import could_be_known
 from qconvert.checks.logs.messages import Message
 from qconvert.checks.logs.patterns import key_of, pattern
+from qconvert.checks.logs.widths import is_narrow
 from qconvert.rules import LoggedError
 
 # What one process says when another has died, and what only passes an error on.
@@ -36,6 +38,7 @@ _TOP_FRAME = re.compile(
 )
 _ERRORS = ("exception", "error", "plain")
 _QUOTED_ERROR = re.compile(r"\b[A-Z]\w{1,60}(?:Error|Exception): \S[^\n]*")
+_CLASS = re.compile(r"^[\w.]{1,100}(?:Error|Exception):? ?")
 _LOOK_AHEAD = 200
 _CHARACTERS_AROUND = 300
 _MOST_TRIES = 60  # of one text: a log that repeats it more often says nothing new
@@ -66,7 +69,7 @@ def first_cause(
     messages: Sequence[Message], setup_at: Callable[[int], Setup]
 ) -> Match | FirstError | None:
     """The general rows are asked only about a first error whose own text is in no row."""
-    rows = rules.logged_errors()
+    rows, messages = rules.logged_errors(), _with_frames(messages)
     log = "\n".join(dict.fromkeys(x.text for x in messages if x.kind != "request"))
     matches = _matches([x for x in rows if not x.is_general], messages, setup_at, log)
     cause = _first(messages, sorted(matches, key=lambda x: (x.at, x.line)))
@@ -78,6 +81,21 @@ def first_cause(
         cause.message, lines=[first, *(x for x in rest[:1] if x.number <= first.number + 1)]
     )
     return next(_matches([x for x in rows if x.is_general], [said], setup_at, log), cause)
+
+
+def _with_frames(messages: Sequence[Message]) -> list[Message]:
+    """An error is often logged or quoted by itself, and only later with its traceback."""
+
+    def words(message: Message) -> str:
+        return _CLASS.sub("", message.lines[0].text.strip())
+
+    frames = {words(x): x.frames for x in reversed(messages) if x.frames and words(x)}
+    return [
+        replace(x, frames=frames[words(x)])
+        if x.kind in _ERRORS and not x.frames and words(x) in frames
+        else x
+        for x in messages
+    ]
 
 
 def _first(messages: Sequence[Message], matches: Sequence[Match]) -> Match | FirstError | None:
@@ -176,9 +194,7 @@ def _search(text: str, message: Message) -> re.Match[str] | None:
 def _applies(match: Match, messages: Sequence[Message], log: str, in_log: dict[str, bool]) -> bool:
     row, setup, frames = match.row, match.setup, match.message.frames
     place = "\n".join([*frames, match.message.text])
-    # torch only passes on what its caller got wrong.
-    files = (x for x in reversed(frames) if x.startswith("File") and "/torch/" not in x)
-    raised_in = next(files, "")
+    raised_in = "".join(match.message.files[-1:])
     subjects = {
         **setup.flags,
         **match.values,
@@ -188,6 +204,8 @@ def _applies(match: Match, messages: Sequence[Message], log: str, in_log: dict[s
         "origin": f"{raised_in}\n{match.message.text}".lstrip(),
         "place": place,
         "around": place if frames else f"{_before(messages, match.at)}\n{place}",
+        "feature": " ".join(involved(setup.features, match.message.innermost).values()),
+        "share": "narrow" if is_narrow(match.values, setup.tp) else "",
         "server": setup.server,
         "release": setup.release.version if setup.release else "",
         "model": setup.model,

@@ -35,6 +35,8 @@ _REST_OF_REPORT = re.compile(
 )
 _MOST_LINES = 80
 _MOST_FRAMES = 120
+_INNERMOST = 5
+_INSTALLED_IN = re.compile(r'[^"\s]{0,300}-packages(?=/)')
 
 
 @dataclass
@@ -60,6 +62,20 @@ class Message:
     @cached_property
     def text(self) -> str:
         return "\n".join(x.text.strip() for x in self.lines)
+
+    @cached_property
+    def files(self) -> list[str]:
+        """The frames outside torch, which only passes on what its caller got wrong.
+
+        The environment's folder is left out, since people name it after a server or a model.
+        """
+        files = (x for x in self.frames if x.startswith("File") and "/torch/" not in x)
+        return [_INSTALLED_IN.sub("", x) for x in files]
+
+    @property
+    def innermost(self) -> str:
+        """The error and its last frames. Those before them are the same for most errors."""
+        return "\n".join([*self.files[-_INNERMOST:], *(x.text for x in self.lines[:2])])
 
 
 @dataclass

@@ -85,7 +85,8 @@ def read_log(
     if not isinstance(cause, Match):
         return explanation, None, setup
 
-    row, line = weighed(cause.row, setup), cause.message.lines[cause.line].number
+    row = weighed(cause.row, setup, cause.message.innermost)
+    line = cause.message.lines[cause.line].number
     explanation.first_error, explanation.line = _quote(cause.message, cause.start, secrets), line
     values = {name: x for name, x in cause.values.items() if hide(x) == x}
     message, fix = known_fault(row, setup) or filled(row, setup, values)
