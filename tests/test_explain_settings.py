@@ -104,3 +104,9 @@ def test_without_a_traceback_an_error_about_a_tensor_is_only_likely_the_releases
 def test_the_name_of_the_environment_does_not_tell_the_server():
     log = traceback(CRASH, server="flashinfer").replace("/usr/local/", "/envs/vllm/")
     assert explained(f"$ python -m sglang.launch_server\n{log}").server == "sglang"
+
+
+def test_a_value_of_the_error_that_is_a_secret_is_hidden_in_the_cause():
+    error = "ValueError: Tokenizer class sesame12345 does not exist or is not currently imported."
+    (found,) = explained(f"vllm serve m --api-key sesame12345\n{error}").findings
+    assert "`***`" in found.message and "sesame" not in repr(found)

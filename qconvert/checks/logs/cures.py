@@ -1,6 +1,7 @@
 """Fills a row's cause and cure in with what the log tells. Nothing here runs a command."""
 
 import shlex
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -57,7 +58,8 @@ def filled(row: LoggedError, setup: Setup, values: Mapping[str, str] | None) -> 
     for way in row.sglang_cure if setup.server == "sglang" and row.sglang_cure else row.cure:
         with suppress(KeyError):
             ways.append(way.format_map(words))
-    return row.cause.format_map(words), "; or ".join(ways)
+    shown = words if values is None else defaultdict(lambda: "***", words)  # a secret is left out
+    return row.cause.format_map(shown), "; or ".join(ways)
 
 
 def _words(setup: Setup) -> dict[str, object]:
