@@ -71,6 +71,25 @@ def test_every_paste_reads_as_the_log_does(name):
         assert gist(explained(paste(LOGS[name]))) == gist(plain), how
 
 
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ('raise ValueError("No available memory for "\n      "the cache blocks.")', "memory-insufficient"),
+        (ASSERTING[2], "tensor-shape"),
+        (QUOTING[2].replace("raise", "return"), None),
+    ],
+)  # fmt: skip
+def test_a_traceback_that_is_cut_off_is_read_by_its_last_frame(source, expected):
+    frame = f'  File "/env/site-packages/vllm/parameter.py", line 9, in load\n    {source}\n'
+    assert code(f"Traceback (most recent call last):\n{frame}") == expected
+
+
+def test_a_build_that_was_killed_is_not_laid_on_the_toolkit():
+    failed = "RuntimeError: Ninja build failed. Ninja output:"
+    assert code(crash(failed)) == "toolkit-missing"
+    assert code(crash(f"{failed} FAILED: [code=137] moe.cuda.o")) == "host-memory-exhausted"
+
+
 def test_the_run_is_described_and_the_cure_filled_in():
     log = crash(SPLIT, tp=4, model="acme/big-72b", max_model_len=4096, kv_cache_dtype="fp8")
     found = explained(environment("NVIDIA H100 80GB HBM3", "0.11.2") + log)

@@ -5,6 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import takewhile
 from typing import Literal
 
 from qconvert.checks.logs.lines import Line
@@ -24,6 +25,8 @@ _ANY_CLASS = re.compile(rf"{_NAME}[A-Z][a-z]+[A-Z]\w{{1,60}}: |[a-z_]+\.{_NAME}[
 _SOURCE = re.compile(
     r"raise [\w.]+(?:\(|$| from)|assert \S|except[ :]|(?:-+>|\u2771) +\d|\d+ +\u2502"
 )
+_RAISE = re.compile(r'raise ([\w.]+)\( ?f?"(.+)')
+_BETWEEN_STRINGS = re.compile(r'" f?"|"\)?$')
 _NO_CODE = re.compile(r"[\s^~.]*$|\.\.\.<\d")
 # A paste without line ends has its frames and its exception in one line.
 _IN_TRACEBACK = re.compile(rf" (?=File \"|{_NAME}\w{{1,60}}(?:Error|Exception): )")
@@ -88,6 +91,7 @@ class _Worker:
     is_chained: bool = False
     is_ignored: bool = False
     open: Message | None = None
+    last: Line | None = None  # of the traceback
 
 
 def messages_of(lines: Iterable[Line]) -> list[Message]:
@@ -110,7 +114,23 @@ def messages_of(lines: Iterable[Line]) -> list[Message]:
         is_prose = not (line.has_prefix or is_fenced) and bool(has_fences or _PROSE.search(text))
         if message := _take(workers[last], line, is_prose):
             messages.append(message)
+    if not any(x.kind == "exception" for x in messages):
+        messages += filter(None, map(_cut_off, workers.values()))
     return messages
+
+
+def _cut_off(worker: _Worker) -> Message | None:
+    """A paste may end within a traceback. If its last frame raises, that is the error."""
+    source = takewhile(lambda x: not _FRAME.match(x), reversed(worker.frames))
+    code = " ".join(reversed(list(source)))
+    if raised := _RAISE.match(code):
+        text = f"{raised[1]}: {_BETWEEN_STRINGS.sub('', raised[2])}"
+    else:
+        text = "AssertionError" if code.startswith("assert ") else ""
+    is_in_frame = any(map(_FRAME.match, worker.frames))
+    if not (text and is_in_frame and worker.last):
+        return None
+    return _exception(worker, replace(worker.last, text=text))
 
 
 def _frames_apart(line: Line) -> Iterator[Line]:
@@ -133,7 +153,7 @@ def _take(worker: _Worker, line: Line, is_prose: bool) -> Message | None:
     if _EXCEPTION.match(text) or (worker.in_traceback and _ANY_CLASS.match(text)):
         return _exception(worker, replace(line, text=text))
     if _is_traceback(worker, line, text):
-        worker.open = None
+        worker.open, worker.last = None, line
         before = text.partition(_TRACEBACK)[0]  # such as "Exception in worker: its reason"
         is_said = _TRACEBACK in text and before and not worker.is_ignored
         return Message("error", [replace(line, text=before)]) if is_said else None
