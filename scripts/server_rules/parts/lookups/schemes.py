@@ -46,7 +46,7 @@ def failing_schemes(folder: Path, version: str) -> dict[str, list[str]]:
             plan = make_plan(source, scheme, deployment, quantize_vision=has_tower)
         if anyway is None:
             declared = {"quantization_config": plan.config["quantization_config"]}
-            anyway = _unfilled(build(folder, with_published_keys(config | declared)), source.specs)
+            anyway = _excused(build(folder, with_published_keys(config | declared)), source.specs)
         try:
             built = build(folder, with_published_keys(plan.config), in_16_bits=False)
         except (AttributeError, NotImplementedError, ValueError) as error:
@@ -54,7 +54,7 @@ def failing_schemes(folder: Path, version: str) -> dict[str, list[str]]:
                 failing[WHOLE].add(scheme.name)
             print(f"{folder.name} in {scheme.name}: {in_a_line(error)}", file=sys.stderr)
             continue
-        unfilled = _unfilled(built, plan.arrangement.stored_specs(plan.outputs)) - anyway
+        unfilled = _unfilled(built, plan.arrangement.stored_specs(plan.outputs))[0] - anyway
         for module in modules.leading_modules(plan.layout):
             lookup = modules.lookup_of(plan.layout, module)
             if plan.schemes.get(module) == scheme and lookup and lookup.name in unfilled:
@@ -72,20 +72,32 @@ def emptied(built: Built) -> dict[str, list[Tensor]]:
     return found
 
 
-def _unfilled(built: Built, specs: Mapping[str, TensorSpec]) -> set[str]:
+def _excused(built: Built, specs: Mapping[str, TensorSpec]) -> set[str]:
+    """What stays unfilled in 16 bits too, for which the tiny model may be to blame.
+
+    It is not if the loader takes all else, and passes over the experts without an error.
+    """
+    unfilled, has_raised = _unfilled(built, specs)
+    experts = {name for module, (name, _) in built.asked.items() if isinstance(module, FusedMoE)}
+    return unfilled if has_raised or unfilled - experts else set()
+
+
+def _unfilled(built: Built, specs: Mapping[str, TensorSpec]) -> tuple[set[str], bool]:
+    """Also whether the loader raised an error."""
     layers = emptied(built)
     tensors = {name: _filled(spec) for name, spec in specs.items()}
-    lacking = set()
+    lacking, has_raised = set(), False
     with torch.no_grad(), OnCpu():
         for respelled in SPELLINGS:
             errors = load_all(built.model, {respelled(name): x for name, x in tensors.items()})
+            has_raised |= bool(errors)
             # A class may read a layer's `weight` afterwards, which a packed one does not have.
             owners = [x.obj for x in errors if isinstance(x, AttributeError)]
             lacking |= {x for k, (x, _) in built.asked.items() if any(k is y for y in owners)}
             left = {k for k, each in layers.items() if any(x.max() == EMPTY for x in each)}
             if not left:
                 break
-    return left | lacking
+    return left | lacking, has_raised
 
 
 def _filled(spec: TensorSpec) -> Tensor:
