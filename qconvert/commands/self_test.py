@@ -11,8 +11,8 @@ from qconvert.options import GateOptions, QuantizeOptions, VerifyOptions
 from qconvert.planning.plan import Plan
 from qconvert.reports.report import Report
 from qconvert.runtime.weights import Serving
+from qconvert.servers.interface import server_of
 from qconvert.servers.versions import parse_server
-from qconvert.servers.vllm.dtypes import serving_dtype
 from qconvert.targets.gpus import Target
 
 
@@ -21,7 +21,7 @@ def before_quantizing(plan: Plan, options: QuantizeOptions) -> None:
     contents = Contents(plan.source, plan.padded, plan.schemes, None)
     for target in dict.fromkeys(x.target for x in plan.deployment.members):
         serving = Serving(target, plan.deployment.server, plan.deployment.tp, None)
-        dtype = getattr(torch, serving_dtype(plan.config, target))
+        dtype = getattr(torch, server_of(plan.deployment.server).dtype(plan.config, target))
         kernels = check_ahead(contents, serving, parse_devices(options.device), dtype, others)
         check_native(kernels, options)
 

@@ -31,7 +31,7 @@ from qconvert.repairs.state import RepairState, counted
 from qconvert.runtime.model import Machine
 from qconvert.runtime.weights import Serving
 from qconvert.servers.deployment import Deployment
-from qconvert.servers.vllm.dtypes import serving_dtype
+from qconvert.servers.interface import server_of
 from qconvert.servers.vllm.stored_forms import written_arrangement
 
 
@@ -135,7 +135,7 @@ def _self_test(state: RepairState, request: RepairRequest) -> None:
     contents = Contents(source, layout, state.schemes, None)
     for target in dict.fromkeys(x.target for x in deployment.members):
         serving = Serving(target, deployment.server, deployment.tp, None)
-        dtype = getattr(torch, serving_dtype(source.config, target))
+        dtype = getattr(torch, server_of(deployment.server).dtype(source.config, target))
         check_ahead(contents, serving, request.machine.devices, dtype)
 
 
