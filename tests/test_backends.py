@@ -11,10 +11,11 @@ import qconvert
 from qconvert.findings import merge
 from qconvert.formats.number_types import E4M3
 from qconvert.runtime.weights import Serving, cache_rounding
-from qconvert.servers.backends import Case, look_up, table
+from qconvert.servers.backends import Case, look_up, misreads_only_ours, table
 from qconvert.servers.base import Attention, ServedModel
 from qconvert.servers.cache_faults import cache_faults, served_cache, serving_backends
 from qconvert.servers.faults import check_faults
+from qconvert.servers.generated import part
 from qconvert.servers.served_model import attention_of
 from qconvert.servers.versions import parse_server
 from qconvert.targets.gpus import TARGETS
@@ -165,7 +166,7 @@ def test_what_a_kv_cache_scheme_does_to_the_flag():
 @pytest.mark.parametrize("server", ["vllm", "sglang"])
 def test_every_release_has_an_answer_for_every_gpu(server):
     newest = parse_server(server)
-    assert newest in table(newest).releases
+    assert table(newest).releases == part(server, "loaders").releases
     for release in table(newest).releases:
         answers = [look_up(release, x, Case("fp8_e4m3"), 128) for x in TARGETS.values()]
         assert all(x.name or x.refusal for x in answers)
@@ -196,7 +197,8 @@ def test_sglang_turns_the_cache_on_and_passes_over_scales_for_each_head(checkpoi
         ("sm80", "0.35", {}),
         ("sm90", "sglang==1.0.1", {"sm90": ["fa3"]}),
         ("sm80", "sglang==1.0.1", {}),
-        ("sm90", "sglang==0.5.15.post1", {}),
+        ("sm90", "sglang==0.5.18", {}),
+        ("sm90", "sglang==0.5.19", {"sm90": ["fa3"]}),
     ],
 )
 def test_the_plan_chooses_the_cache_and_names_the_backend(model_of, target, server, backends):
@@ -238,3 +240,20 @@ def test_targets_shows_the_backends(command):
         "FLASH_ATTN",
         "optional",
     )
+
+
+def test_an_upgrade_passes_over_releases_that_bring_another_error():
+    """0.15 takes Llama's q_scale, but up to 0.19.1 FlashInfer misreads the other two."""
+    fixes = [found(x, "0.14.1")[0].fix for x in ("sm90", "sm89")]
+    assert [x.partition(" or later")[0][-6:] for x in fixes] == ["0.15.0", "0.20.0"]
+
+
+def test_the_releases_that_read_only_modelopts_scales_rightly():
+    versions = [x.version for x in table(parse_server("vllm")).releases]
+    chosen = [x for x in versions if misreads_only_ours(parse_server(x))]
+    assert _span(chosen, versions) == ("0.15.0", "0.19.1")
+
+
+def test_sglang_is_offered_no_flag_for_a_float16_cache():
+    fixes = [found(x, "sglang", 96)[0].fix for x in ("sm75", "sm80")]
+    assert ["--kv-cache-dtype" in x for x in fixes] == [False, True]

@@ -212,3 +212,8 @@ def test_scales_under_the_projections_are_written_and_used(folder_of, tmp_path):
     assert (report.verdict, report.kv_cache_dtype) == ("pass", "fp8_e4m3")
     stored = read_tensors(tmp_path / "out")
     assert all(any(x.endswith(end) for x in stored) for end in OF_PROJECTIONS)
+
+
+def test_published_names_that_one_release_misses_call_for_the_next(folder_of):
+    report = qconvert.verify(folder_of("qwen3_vl"), static=True, server="sglang==0.5.9")
+    assert by_code(report)["tower-unchecked"].fix.startswith("upgrade to SGLang 0.5.10.post1")

@@ -406,3 +406,16 @@ def test_the_card_gives_its_command_and_the_scheme(model_of, tmp_path, server):
     assert report.serve_command.replace(str(tmp_path / "out"), "out") in card
     assert "fp8-dynamic with a 16-bit KV cache, for SGLang" in card
     assert "- compressed-tensors\n- sglang\n" in card
+
+
+def test_the_scheme_that_a_plan_already_has_is_not_urged_for_speed(folder_of):
+    """DeepSeek's latent projections do not load in NVFP4, so they get weight-only fp8."""
+    report = qconvert.plan(folder_of("deepseek_v3"), target="a100", server="sglang")
+    fallbacks = {x.severity for x in report.findings if x.code == "scheme-fallback"}
+    assert ("nvfp4a16" in report.schemes, fallbacks) == (True, {"note"})
+
+
+def test_experts_that_its_loader_passes_over_fail_the_plan(folder_of):
+    """Without a tower, Llama 4 gets Llama's loader, which knows no experts."""
+    report = qconvert.plan(folder_of("llama4_text"), target="h100", server="sglang")
+    assert report.verdict == "fail" and ".experts." in by_code(report)["server-cannot-load"].where

@@ -65,7 +65,7 @@ def _other_ways(asked: Start) -> Iterator[tuple[str, Any]]:
         yield "kv_cache_dtype", "auto"
     if asked.served_cache.startswith("fp8") and not asked.needs_cache_flag:
         plain = "float16" if asked.served_dtype == "float16" else "bfloat16"
-        if plain in server_of(asked.release).plain_caches:
+        if plain in tables_of(asked.release).caches.plain:
             yield "kv_cache_dtype", plain
     if asked.quantization:
         yield "quantization", None

@@ -28,10 +28,16 @@ def check_servable(
     uses = _uses(layout, schemes)
     kernels = {x: deployment.kernel(*x) for x in uses}
     native = {scheme for (scheme, _), x in kernels.items() if x and x.mode == "native"}
+    has_experts = any(x for _, x in uses)
+
+    def has_fastest() -> bool:
+        fastest = set(_native(deployment.target, deployment.server, has_experts))
+        return bool(fastest) and fastest <= {x.name for x, _ in uses}
+
     for scheme, experts in uses:
-        for finding in _check_kernel(scheme, experts, deployment, any(x for _, x in uses)):
+        for finding in _check_kernel(scheme, experts, deployment, has_experts):
             # Beside a native scheme, one that falls back is there for its accuracy.
-            if finding.code == "scheme-fallback" and native - {scheme}:
+            if finding.code == "scheme-fallback" and (native - {scheme} or has_fastest()):
                 finding = replace(finding, severity="note")
             if (scheme, finding.code) not in reported:
                 reported.add((scheme, finding.code))

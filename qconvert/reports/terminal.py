@@ -19,7 +19,7 @@ from qconvert.reports.text import (
     table_lines,
 )
 from qconvert.servers.backends import scheme_effect
-from qconvert.servers.interface import server_of
+from qconvert.servers.interface import tables_of
 from qconvert.servers.versions import parse_server
 
 _COLOURS = {
@@ -105,7 +105,7 @@ def _how_to_serve(report: Report) -> str:
     # Older releases keep the cache 16-bit without a flag, or cannot turn it off.
     if cache == "fp8_e4m3" and scheme_effect(server) == "optional":
         plain = "float16" if report.dtype == "float16" else "bfloat16"
-        has_flag = plain in server_of(server).plain_caches
+        has_flag = plain in tables_of(server).caches.plain
         text += f"\nThis turns {server.product}'s fp8 KV cache on. To turn it off, "
         text += f"serve with --kv-cache-dtype {plain},\nor " * has_flag
         text += "quantize with --kv-cache none.\n"

@@ -21,6 +21,7 @@ SIXTEEN_BIT = "16-bit"
 # Each multiple of 8 that models have, and one size for each kind of the rest.
 HEAD_SIZES = (*range(8, 257, 8), 20, 100, 264, 320, 384, 512, 576, 640)
 LATENT_SIZES = (288, 320, 512, 576, 640)
+USUAL_SIZE, USUAL_LATENT = 128, 576
 
 
 class Case(NamedTuple):
@@ -114,6 +115,13 @@ def look_up(release: Release, target: Target, case: Case, size: int) -> Backend:
             return _in_row(row, _like(size, case.latent))
         tried = tried.simpler()
     raise KeyError(f"{case.key(target)} of {release}: run scripts.server_rules --only backends")
+
+
+@cache
+def misreads_only_ours(release: Release) -> bool:
+    """Whether some GPU's usual backend misreads the KV scales of compressed-tensors alone."""
+    usual = (look_up(release, x, Case("fp8_e4m3"), USUAL_SIZE) for x in TARGETS.values())
+    return any("kv_misread" in x.faults and not x.other_faults for x in usual)
 
 
 def case_of(release: Release, target: Target, layers: Attention, cache: str) -> Case:

@@ -156,6 +156,7 @@ class CacheRules:
     source: str
     scales_queries: bool
     kernel_faults: Sequence[KernelFault]
+    plain: tuple[str, ...] = ("bfloat16", "float16")  # that --kv-cache-dtype can name
 
 
 class Attention(NamedTuple):

@@ -9,6 +9,8 @@ from typing import Literal, NamedTuple
 from qconvert.findings import Severity
 from qconvert.servers.backends import (
     SIXTEEN_BIT,
+    USUAL_LATENT,
+    USUAL_SIZE,
     Backend,
     Case,
     case_of,
@@ -28,7 +30,6 @@ _UNSUPPORTED, _FAULT = "kv-cache-unsupported", "server-fault-kv"
 _16_BITS = "give it a 16-bit cache: quantize or repair with --kv-cache none"
 _REWRITE = "write it anew with `qconvert repair` or `qconvert quantize`, and this --server"
 _ONE_SCALE = "quantize or repair with --kv-cache fp8, which writes one scale for each layer"
-_USUAL_SIZE, _USUAL_LATENT = 128, 576
 
 
 class _Cache(NamedTuple):
@@ -237,7 +238,7 @@ def _of_e5m2(asked: _Cache, release: Release) -> Iterator[_Problem]:
 def _per_head_refusal(release: Release) -> str:
     """If it comes before any backend is chosen, it is the same on every GPU."""
     case = Case(SIXTEEN_BIT, per_head=True)
-    refusals = {look_up(release, x, case, _USUAL_SIZE).refusal for x in TARGETS.values()}
+    refusals = {look_up(release, x, case, USUAL_SIZE).refusal for x in TARGETS.values()}
     return refusals.pop() if len(refusals) == 1 else ""
 
 
@@ -281,9 +282,11 @@ def _16_bit_cure(asked: _Cache, target: Target, release: Release) -> str:
     """A flag is enough, unless the release overrides it or the scales narrow the choice."""
     if not asked.has_scheme:
         return "serve with --kv-cache-dtype auto"
-    if asked.layers.per_head or scheme_effect(release) != "optional":
+    plain = "bfloat16" if target.has_bf16 else "float16"
+    has_flag = plain in tables_of(release).caches.plain and scheme_effect(release) == "optional"
+    if asked.layers.per_head or not has_flag:
         return _16_BITS
-    flag = f"--kv-cache-dtype {'bfloat16' if target.has_bf16 else 'float16'}"
+    flag = f"--kv-cache-dtype {plain}"
     return f"give it a 16-bit cache: serve with {flag}, or quantize or repair with --kv-cache none"
 
 
@@ -334,11 +337,11 @@ def _unserved(asked: _Cache, target: Target, release: Release, case: Case, size:
             where, what, cure = trait.where or where, trait.lack, trait.cure or cure
             break
     else:
-        if not why_unserved(release, target, plain, _USUAL_SIZE):
+        if not why_unserved(release, target, plain, USUAL_SIZE):
             where, of = ("kv_lora_rank", "a latent") if case.latent else ("head_dim", "heads")
             what = f"has no fp8 cache for {of} of size {size}"
     # A model with a latent of another size may bring a backend of its own.
-    is_odd = case.latent and size != _USUAL_LATENT
+    is_odd = case.latent and size != USUAL_LATENT
     doubt = "only the default backends for a latent were asked" if is_odd else ""
     message = f"on {{target}}, {{server}} {what}: {why_unserved(release, target, case, size)}"
     return _Problem(_UNSUPPORTED, where, message, cure, doubt=doubt)

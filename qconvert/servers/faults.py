@@ -1,6 +1,7 @@
 """Findings for the known faults that a checkpoint would meet on a server."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from qconvert import rules
 from qconvert.findings import Finding
@@ -13,13 +14,23 @@ from qconvert.servers.lookup import serving_kernel
 
 
 def check_faults(served: ServedModel) -> Iterator[Finding]:
-    yield from (finding for _, finding in matching_faults(served))
+    met = list(_met(served))
+    for fault, doubt in met:
+        yield _finding(fault, served, doubt, _upgrade(fault, served, _errors(met)))
     yield from _check_environment(served)
     yield from check_server(served.server)
 
 
 def matching_faults(served: ServedModel) -> Iterator[tuple[Fault, Finding]]:
-    """The fault that lasted longest comes first: a merged finding shows only the first remedy."""
+    """Each by itself: an upgrade names the release that ends it, whatever else that has."""
+    return ((x, _finding(x, served, doubt, x.evidence.until)) for x, doubt in _met(served))
+
+
+def _met(served: ServedModel) -> Iterator[tuple[Fault, str]]:
+    """Each with its doubt.
+
+    The fault that lasted longest comes first: a merged finding shows only the first remedy.
+    """
     server, target = served.server, served.target
     every = (*tables_of(server).faults, *cache_faults(served), *loader_faults(served))
     here = (x for x in every if not x.targets or (target and target.is_in(x.targets)))
@@ -27,9 +38,22 @@ def matching_faults(served: ServedModel) -> Iterator[tuple[Fault, Finding]]:
     newest = tables_of(server).releases[-1]
     for fault in sorted(faults, key=lambda fault: fault.evidence.until or newest, reverse=True):
         if fault.evidence.holds(server):
-            yield fault, _finding(fault, served, fault.evidence.doubt_for(server))
+            yield fault, fault.evidence.doubt_for(server)
         elif server.is_preview and server == fault.evidence.until and not _goes_on(fault, served):
-            yield fault, _finding(fault, served, "a preview build may predate the remedy")
+            yield fault, "a preview build may predate the remedy"
+
+
+def _errors(met: Iterable[tuple[Fault, str]]) -> set[tuple[str, str]]:
+    return {(x.code, x.where) for x, doubt in met if x.severity == "error" and not doubt}
+
+
+def _upgrade(fault: Fault, served: ServedModel, errors: set[tuple[str, str]]) -> Release | None:
+    """The first release without this fault that brings no new error, or else the first without."""
+    until, others = fault.evidence.until, errors - {(fault.code, fault.where)}
+    if until is None or "{until}" not in fault.fix:
+        return until
+    later = (x for x in tables_of(until).releases if x >= until)
+    return next((x for x in later if _errors(_met(replace(served, server=x))) <= others), until)
 
 
 def _goes_on(fault: Fault, served: ServedModel) -> bool:
@@ -43,13 +67,13 @@ def _goes_on(fault: Fault, served: ServedModel) -> bool:
     )
 
 
-def _finding(fault: Fault, served: ServedModel, doubt: str) -> Finding:
+def _finding(fault: Fault, served: ServedModel, doubt: str, until: Release | None) -> Finding:
     words = {
         "server": served.server.title,
         "product": served.server.product,
         "target": served.target.name if served.target else "",
         "model_type": served.model_type,
-        "until": fault.evidence.until.version if fault.evidence.until else "",
+        "until": until.version if until else "",
     }
     message = fault.message.format_map(words) + (f" (unconfirmed: {doubt})" if doubt else "")
     fix, severity = fault.fix.format_map(words), "warning" if doubt else fault.severity

@@ -52,7 +52,6 @@ class Server(ABC):
     context_flag: ClassVar[str]  # limits the length of a sequence
     memory_flag: ClassVar[str] = ""  # gives back what it sets aside by default, if that is much
     pads_adapters: ClassVar[bool]  # whether a LoRA adapter may be narrower than its matrix
-    plain_caches: ClassVar[tuple[str, ...]] = ("bfloat16", "float16")  # that it has a flag for
     unread_sampling: ClassVar[tuple[str, ...]] = ()  # keys of generation_config.json
     wants_equal_scales: ClassVar[bool] = False  # whether a fault depends on `has_unequal_scales`
 

@@ -8,6 +8,7 @@ from qconvert.findings import Finding
 from qconvert.models.layout import Layout, Stack
 from qconvert.models.names import is_within
 from qconvert.servers.base import Release
+from qconvert.servers.loaders.table import table_of
 from qconvert.servers.loaders.tensors import loader_of_layout
 from qconvert.servers.vllm.architectures.names import is_same_but_for_wrappers
 from qconvert.servers.vllm.architectures.runner import is_pooling
@@ -46,11 +47,20 @@ def check_names(checkpoint: Checkpoint, layout: Layout, release: Release) -> Ite
         message = f"{release.title} does not load {name}'s tensors from under {stack.prefix}"
         message += f", but from under {wanted}" if wanted else ""
         fix = "give its tensors the published names"
+        if later := _first_to_find(stack.prefix, layout, release):
+            fix = f"upgrade to {later.title} or later, or give its tensors the names that it loads"
         if is_saved_so:  # quantized or not
             code = "tower-unchecked" if stack.is_tower else "names-unpublished"
             yield rules.finding(code, stack.prefix, message, fix)
         else:
             yield rules.finding("server-cannot-load", stack.prefix, message, fix)
+
+
+def _first_to_find(prefix: str, layout: Layout, after: Release) -> Release | None:
+    def finds(release: Release) -> bool:
+        return prefix in (loader_of_layout(layout, release).roots(prefix) or ())
+
+    return table_of(after).first(finds, after)
 
 
 def published_names(checkpoint: Checkpoint, layout: Layout, release: Release) -> dict[str, str]:

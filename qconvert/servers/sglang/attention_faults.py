@@ -41,4 +41,4 @@ _IN_KERNELS = (
 )
 
 _SOURCE = "arg_groups/, mem_cache/kv_cache_dtype.py, layers/attention/"
-CACHES = CacheRules(_SOURCE, scales_queries=False, kernel_faults=_IN_KERNELS)
+CACHES = CacheRules(_SOURCE, scales_queries=False, kernel_faults=_IN_KERNELS, plain=("bfloat16",))

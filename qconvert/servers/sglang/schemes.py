@@ -41,7 +41,8 @@ def check_schemes(
     unbuilt = _failing(layout, WHOLE)
     for scheme in (x for x in dict.fromkeys(schemes.values()) if _tried_as(x) in unbuilt):
         others = " or ".join(x.name for x in TRIED if x.name not in unbuilt)
-        fix = f"quantize with --scheme {others}" if others else "serve the original model"
+        where = ", for a --target on which SGLang runs such experts" * bool(layout.experts)
+        fix = f"quantize with --scheme {others}{where}" if others else "serve the original model"
         message = (
             f"SGLang could not build a tiny {layout.architectures[0]} in {scheme.name} "
             "(unconfirmed: at other sizes it may take other code)"

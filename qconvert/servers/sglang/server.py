@@ -24,7 +24,6 @@ _PADS_TOWER = evidence("models/qwen2_5_vl.py, layers/linear.py", sglang(0, 5, 3)
 class Sglang(Server):
     context_flag, pads_adapters = "--context-length", False
     memory_flag = "--mem-fraction-static"
-    plain_caches = ("bfloat16",)
     unread_sampling = ("max_new_tokens", "presence_penalty", "frequency_penalty")
     wants_equal_scales = True
 

@@ -8,7 +8,8 @@ from qconvert.checkpoint.read import Checkpoint
 from qconvert.findings import Finding
 from qconvert.formats.schemes import ONLINE_BY_TENSOR, ONLINE_BY_TOKEN, Scheme
 from qconvert.models.layout import Layout
-from qconvert.servers.base import Evidence, Launch, Release
+from qconvert.servers.backends import misreads_only_ours
+from qconvert.servers.base import Launch, Release
 from qconvert.servers.interface import Server
 from qconvert.servers.loaders.prefixes import check_names
 from qconvert.servers.vllm import drafts, dtypes, loadable, modules
@@ -22,10 +23,6 @@ _OVERRIDES_FLAG = {
     "auto-round": Release(0, 15),
     "mxfp4": Release(0, 20),
 }
-# Here FlashInfer misreads the KV scales of compressed-tensors, and reads ModelOpt's rightly.
-_MODELOPT_CACHE = Evidence(
-    "model_executor/layers/quantization/modelopt.py", Release(0, 15), Release(0, 20)
-)
 
 
 class Vllm(Server):
@@ -66,8 +63,11 @@ class Vllm(Server):
         return method in _OVERRIDES_FLAG and self.release >= _OVERRIDES_FLAG[method]
 
     def takes_modelopt_cache(self, target: Target) -> bool:
-        """A config that names its FP8 is refused before sm89, even if it ignores every layer."""
-        return _MODELOPT_CACHE.holds(self.release) and target.is_in(f"ada hopper {BLACKWELL}")
+        """In the releases that read its KV scales rightly, and misread compressed-tensors'.
+
+        A config that names its FP8 is refused before sm89, even if it ignores every layer.
+        """
+        return misreads_only_ours(self.release) and target.is_in(f"ada hopper {BLACKWELL}")
 
     def dtype(self, config: Mapping[str, Any], target: Target | None, pools: bool = False) -> str:
         return dtypes.serving_dtype(config, target, pools)
