@@ -419,3 +419,10 @@ def test_experts_that_its_loader_passes_over_fail_the_plan(folder_of):
     """Without a tower, Llama 4 gets Llama's loader, which knows no experts."""
     report = qconvert.plan(folder_of("llama4_text"), target="h100", server="sglang")
     assert report.verdict == "fail" and ".experts." in by_code(report)["server-cannot-load"].where
+
+
+def test_a_class_that_was_not_built_in_the_scheme_gets_no_pass(folder_of):
+    model = folder_of("glm4_moe")
+    doubted = qconvert.plan(model, target="a100", server="sglang")
+    assert doubted.verdict == "incomplete" and "server-fault-build" in by_code(doubted)
+    assert qconvert.plan(model, target="h100", server="sglang").verdict == "pass"

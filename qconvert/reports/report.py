@@ -14,6 +14,7 @@ EXIT_STATUS: dict[Verdict, int] = {"pass": 0, "fail": 1, "incomplete": 3}
 # Warnings that say nothing against the checkpoint, but leave open whether it is served rightly.
 # The first ask only whether the server runs it at all, which a real one shows.
 SERVER_CAN_SETTLE = (
+    "server-fault-build",
     "server-fault-cpu",
     "architecture-unlisted",
     "names-unpublished",

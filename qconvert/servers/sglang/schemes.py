@@ -47,7 +47,7 @@ def check_schemes(
             f"SGLang could not build a tiny {layout.architectures[0]} in {scheme.name} "
             "(unconfirmed: at other sizes it may take other code)"
         )
-        yield rules.finding("server-fault", "architectures", message, fix, severity="warning")
+        yield rules.finding("server-fault-build", "architectures", message, fix)
     for module in (x for x in leading_modules(layout) if x in schemes):
         if _tried_as(schemes[module]) in (failing := _failing(layout, key_of(layout, module))):
             others = " or ".join(k for k, x in SCHEMES.items() if _tried_as(x) not in failing)
