@@ -11,7 +11,7 @@ from qconvert.calibration.data.rows import Row
 from qconvert.calibration.data.sources import calibration_rows
 from qconvert.checkpoint.borrowed_files import CompletedLocation
 from qconvert.checkpoint.output.destination import check_output
-from qconvert.checkpoint.output.staging import Stage, staged
+from qconvert.checkpoint.output.staging import Stage, begun_with, staged
 from qconvert.checkpoint.record import Record, RecordedOptions, Source
 from qconvert.checks.gates import limits_in, refuse_unfit
 from qconvert.commands.build import BuildRequest, build, identity
@@ -30,6 +30,7 @@ from qconvert.planning.plan import Plan
 from qconvert.progress import say
 from qconvert.reports.plan import describe_plan
 from qconvert.reports.report import Report
+from qconvert.servers.vllm.versions import FORMER_DEFAULTS
 from qconvert.targets.fleet import in_file_name
 from qconvert.version import versions
 
@@ -77,6 +78,9 @@ def quantize(options: QuantizeOptions) -> Report:
     check_device(plan, options)
     request = BuildRequest(plan, planned_record(plan, options), rows, options)
     depends_on = identity(request)
+    if earlier := _release_of_unfinished(folder, depends_on, options):
+        say(f"Unfinished work was begun for {earlier}, so that is the release to write for.\n")
+        return quantize(**vars(options) | {"server": earlier, "output": output})
 
     def carry_out(stage: Stage) -> dict[str, Any]:
         made, notes = build(request, stage, depends_on)
@@ -95,6 +99,16 @@ def quantize(options: QuantizeOptions) -> Report:
     if plan.method.is_auto and report.verdict == "pass":
         report.refine = refine_advice(plan, result["plan"], options, output)
     return report
+
+
+def _release_of_unfinished(
+    folder: Path, depends_on: dict[str, Any], options: QuantizeOptions
+) -> str | None:
+    """An upgrade of qconvert moves the default release, which must not cost the work so far."""
+    if options.server is not None or options.serves:
+        return None
+    earlier = begun_with(folder, depends_on, "--server")
+    return earlier if earlier in FORMER_DEFAULTS else None
 
 
 def _decide_for_the_server(options: QuantizeOptions) -> Plan:

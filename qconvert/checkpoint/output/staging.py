@@ -167,6 +167,16 @@ def _folder_for(partial: Path, identity: Mapping[str, Any] | None) -> Path:
     return partial / digest(identity)[:16]
 
 
+def begun_with(output: Path, identity: Mapping[str, Any], key: str) -> Any:
+    """The value of `key` in unfinished work that differs in nothing else, if none is the same."""
+    partial, found = partial_of(output), {}
+    for folder in _work_folders(partial) if partial.is_dir() else ():
+        with suppress(QconvertError, OSError):
+            if (earlier := _identity_of(folder)) and Work(folder).has_results:
+                found[tuple(_changed(earlier, identity))] = earlier.get(key)
+    return None if () in found else found.get((key,))
+
+
 def _changed(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     # Templates in a linked folder went unseen by the first release. No shard depends on them.
     keys = (x for x in {**now, **earlier} if x in earlier or "templates/" not in x)

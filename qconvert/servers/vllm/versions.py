@@ -7,3 +7,6 @@ from qconvert.servers.generated import part
 _OLDEST = Release(0, 9, 1)
 RELEASES = tuple(release for release in part("vllm", "pins").releases if release >= _OLDEST)
 NEWEST = RELEASES[-1]
+
+# What `--server` meant by default in earlier releases of qconvert.
+FORMER_DEFAULTS = ("vllm==0.35.0",)
