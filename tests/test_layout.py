@@ -163,6 +163,9 @@ def test_a_clipping_limit_may_be_infinite_but_not_nan(model_of, tmp_path):
         return tiny.altered(model_of(), tmp_path / str(value), add)
 
     options = {"target": "h100", "kv_cache": "none", "samples": 1, "seq_len": 16}
+    options["server"] = "sglang"  # vLLM's Llama stops at MTP layers
     report = qconvert.quantize(with_limit(torch.inf), output=tmp_path / "out", **options)
     assert report.verdict == "pass"
-    assert "weight-not-finite" in tiny.by_code(qconvert.verify(with_limit(torch.nan)))
+    assert "mtp.input_max" in tiny.read_tensors(tmp_path / "out")
+    damaged = qconvert.verify(with_limit(torch.nan), server="sglang")
+    assert "weight-not-finite" in tiny.by_code(damaged)

@@ -170,7 +170,7 @@ def test_everything_else_is_carried_over_unchanged(model_of, tmp_path):
     (source / "LICENSE").symlink_to(tmp_path / "licence")
     (source / "pytorch_model.bin").write_bytes(b"a second copy of the weights")
     before = tiny.snapshot(source)
-    assert quantize(source, tmp_path / "out").verdict == "pass"
+    assert quantize(source, tmp_path / "out", server="sglang").verdict == "pass"
     assert tiny.snapshot(source) == before
 
     written = {path.name: content for path, content in tiny.snapshot(tmp_path / "out").items()}
@@ -189,6 +189,11 @@ def test_everything_else_is_carried_over_unchanged(model_of, tmp_path):
     assert config.pop("quantization_config")["ignore"] == ["lm_head", "mtp.fc"]
     assert config == read_config(source)
     assert torch.equal(read_tensors(tmp_path / "out")["mtp.fc.weight"], mtp)
+
+    # vLLM's Llama stops at MTP layers.
+    assert "server-cannot-load" in by_code(qconvert.verify(source, static=True))
+    assert quantize(source, tmp_path / "plain", no_verify=True).verdict == "pass"
+    assert "mtp.fc.weight" not in read_tensors(tmp_path / "plain")
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from qconvert.servers.cache_faults import Q_SCALE, served_cache
 from qconvert.servers.loaders import names
 from qconvert.servers.loaders.names import COMPRESSED_TENSORS, Fate, Spare, kind_of
 from qconvert.servers.loaders.table import Loader, loader_of, table_of
+from qconvert.servers.releases.registry import runs_transformers
 from qconvert.servers.vllm.architectures.table import table_release
 
 KV_FAULT, CANNOT_LOAD = "server-fault-kv", "server-cannot-load"
@@ -37,8 +38,8 @@ def loader_for(served: ServedModel, release: Release | None = None) -> Loader:
 def dialect_of(served: ServedModel) -> str:
     """Whose config the loader runs under. The table has nothing on other formats."""
     method = "fp8" if served.is_online else served.quant_method or ""
-    if method.startswith("modelopt"):
-        return "modelopt"
+    if method.startswith(names.MODELOPT):
+        return names.MODELOPT
     return method or (COMPRESSED_TENSORS if served.schemes else names.UNQUANTIZED)
 
 
@@ -73,6 +74,8 @@ def has_use_for_q(served: ServedModel) -> bool:
 
 def fate_of(served: ServedModel, tensor: Spare, release: Release | None = None) -> Fate:
     loader = loader_for(served, release)
+    if tensor.is_passed_over and runs_transformers(loader.release, loader.architectures):
+        return Fate.UNKNOWN
     if not tensor.attention:
         return loader.fate_of_other(tensor.spelling)
     fate = loader.fate(dialect_of(served), tensor.attention, tensor.spelling)
@@ -101,7 +104,7 @@ def _faults(served: ServedModel, release: Release) -> Iterator[Fault]:
     if not of_cache and served.kv_scaled & {"k", "v"} and served_cache(served).startswith("fp8"):
         yield from _unscaled(served, release, spare)
     yield from _in_16_bits(served, release)
-    if served.is_tied and dialect_of(served) == "modelopt":
+    if served.is_tied and dialect_of(served) == names.MODELOPT:
         yield from _untied(served, release)
 
 
@@ -150,8 +153,6 @@ def _stops(served: ServedModel, release: Release, tensor: Spare) -> Fault:
     else:
         evidence = _evidence(release, lambda x: fate_of(served, tensor, x).is_fatal)
         cure = _repair(served, "removes it", "remove it")
-    if tensor.spelling in (names.MTP, names.NEXT_BLOCK):
-        cure = "remove them from the files"  # `repair` keeps them for speculative decoding
     what = _OTHERS.get(tensor.spelling, f"the {tensor.spelling}")
     message = f"{{server}} has no place for {what} of {{model_type}} models, and stops "
     message += _ERRORS[fate_of(served, tensor, release)]

@@ -25,7 +25,7 @@ class Fate(StrEnum):
         return self not in (Fate.LOADED, Fate.DROPPED, Fate.UNKNOWN)
 
 
-COMPRESSED_TENSORS, UNQUANTIZED = "compressed-tensors", "none"
+COMPRESSED_TENSORS, MODELOPT, UNQUANTIZED = "compressed-tensors", "modelopt", "none"
 # Within an attention module. One for values that is not here fares as the one for keys.
 _SCALES = ("q_scale", "k_scale", "v_scale", "k_proj.k_scale", "v_proj.v_scale", "kv_scale")
 _INNER = ("attn.q_scale", "attn.k_scale", "qkv_proj.k_scale")
@@ -56,6 +56,7 @@ class Spare(NamedTuple):
     name: str
     spelling: str
     attention: str = ""
+    is_passed_over: bool = False  # by transformers, whose list the stand-ins lacked
 
 
 class Tensors(NamedTuple):

@@ -75,7 +75,7 @@ def spare_tensors(checkpoint: Checkpoint, layout: Layout) -> Iterator[Spare]:
         if (first := next((x for x in specs if x.startswith(start)), None)) and (
             layout.is_speculative(first)
         ):
-            yield Spare(first, kind)
+            yield Spare(first, kind, is_passed_over=layout.naming.is_passed_over(first))
 
 
 def _as_ours(layout: Layout, release: Release, dialect: str = COMPRESSED_TENSORS) -> ServedModel:
@@ -117,10 +117,9 @@ def stopping_tensors(checkpoint: Checkpoint, layout: Layout, release: Release) -
     if layout.blueprint.draft:
         return []
     served = _as_ours(layout, release)
-    return [
-        x.name
-        for x in spare_tensors(checkpoint, layout)
-        if x.spelling not in (names.MTP, names.NEXT_BLOCK)
-        and kind_of(x.spelling) not in ("k", "v")
-        and fate_of(served, x).is_fatal
-    ]
+    spare = (x for x in spare_tensors(checkpoint, layout) if kind_of(x.spelling) not in ("k", "v"))
+    fatal = [x for x in spare if fate_of(served, x).is_fatal]
+    # A release that dies on MTP layers cannot speculate with them either.
+    has_mtp = any(x.spelling in (names.MTP, names.NEXT_BLOCK) for x in fatal)
+    mtp = filter(layout.is_speculative, checkpoint.specs if has_mtp else ())
+    return list(dict.fromkeys([*(x.name for x in fatal), *mtp]))
