@@ -99,8 +99,9 @@ def test_an_unknown_format_gets_no_codes():
         encode(Scheme("other", "int3", WEIGHTS, None), torch.ones(1, 32))
 
 
-# The server's tables are keyed by these names, and Turing's one kernel is compiled for each format.
-OWNERS = ("formats/", "checkpoint/quantization/", "servers/vllm/", "kernels/gpu/turing.py")
+# The servers' tables are keyed by these names, and Turing's one kernel is compiled for each format.
+OWNERS = ("formats/", "checkpoint/quantization/", "kernels/gpu/turing.py")
+OWNERS += ("servers/vllm/", "servers/sglang/")
 SUBJECT = re.compile(r"storage|gemm|dialect|family|scheme|format\b", re.IGNORECASE)
 NAMES = {*FORMATS, *SCHEMES, *DIALECTS}
 

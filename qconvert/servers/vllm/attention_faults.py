@@ -1,6 +1,6 @@
-"""Faults inside the kernels of vLLM's attention backends, which no run of its Python shows."""
+"""Faults of vLLM's attention that no run of its Python shows: in kernels, or only reported."""
 
-from qconvert.servers.base import NO_TRITON_E4M3, CacheRules, Evidence, KernelFault
+from qconvert.servers.base import NO_TRITON_E4M3, REPORTED, CacheRules, Evidence, Fault, KernelFault
 from qconvert.targets.gpus import NVIDIA, ROCM
 
 _BACKENDS = "v1/attention/backends"
@@ -52,6 +52,21 @@ _IN_KERNELS = (
         "cpu",
         "which needs AVX-512 or AMX",
         Evidence(f"{_BACKENDS}/cpu_attn.py", doubt="not every CPU has those"),
+    ),
+)
+
+KV_FAULTS = (
+    Fault(
+        "kv-e5m2-risk",
+        "kv_cache_dtype",
+        lambda s: (
+            s.kv_cache_dtype == "fp8_e5m2"
+            and s.model_type.removesuffix("_text") in ("qwen2_vl", "qwen2_5_vl")
+        ),
+        Evidence("#41408", doubt=REPORTED),
+        "with an fp8_e5m2 cache, {model_type} models have answered images of one colour with "
+        '"II..." or, fluently, with the wrong colour',
+        "serve with --kv-cache-dtype fp8_e4m3 and calibrated scales, or with a 16-bit cache",
     ),
 )
 

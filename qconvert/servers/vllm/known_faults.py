@@ -6,7 +6,7 @@ from typing import Any
 
 from qconvert.servers.base import REPORTED, UPGRADE, Evidence, Fault, Release, ServedModel
 from qconvert.servers.releases.faults import parser_faults
-from qconvert.servers.vllm.kv_faults import KV_FAULTS
+from qconvert.servers.vllm.attention_faults import KV_FAULTS
 from qconvert.targets.gpus import BLACKWELL, ROCM
 
 _Test = Callable[[ServedModel], bool]

@@ -12,8 +12,8 @@ from qconvert.servers.deployment import Deployment
 from qconvert.servers.faults import matching_faults
 from qconvert.servers.loaders.faults import KV_FAULT, has_use_for_q
 from qconvert.servers.served_model import served_model
+from qconvert.servers.vllm.attention_faults import KV_FAULTS
 from qconvert.servers.vllm.kv_cache import KINDS
-from qconvert.servers.vllm.kv_faults import KV_FAULTS
 
 
 def kv_scale_kinds(
