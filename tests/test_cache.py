@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import tiny
+from marks import swept
 
 import qconvert
 from qconvert import cache
@@ -46,7 +47,7 @@ def test_another_checkpoint_of_a_copy_of_the_model_reuses_them(
     assert recalled == afresh and work < 0.7 * all_work
 
 
-@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_moe"])
+@pytest.mark.parametrize("family", swept(["qwen2_5_vl", "qwen3_moe"], "qwen3_moe"))
 def test_with_images_and_experts(family_of, counted, tmp_path, family):
     settings = {"target": "sm120", "no_verify": True, "quantize_vision": "vl" in family}
     qconvert.quantize(family_of(family), output=tmp_path / "out", **settings, **tiny.QUICK)
@@ -55,7 +56,9 @@ def test_with_images_and_experts(family_of, counted, tmp_path, family):
     assert work < all_work
 
 
-@pytest.mark.parametrize("change", ["weights", "tokens", "dtype", "damage"])
+@pytest.mark.parametrize(
+    "change", swept(["weights", "tokens", "dtype", "damage"], "tokens", "dtype")
+)
 def test_nothing_stale_is_used(model_of, checkpoint_of, counted, tmp_path, folder, change):
     reference = shutil.copytree(model_of(), tmp_path / "model")
     options = {"tokens": {"seq_len": 63}, "dtype": {"dtype": "float32"}}.get(change, {})

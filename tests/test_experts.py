@@ -29,6 +29,7 @@ def idle(family_of, tmp_path_factory):
     return qconvert.quantize(source, output=folder / "out", **options), folder / "out"
 
 
+@pytest.mark.sweep
 def test_an_expert_without_tokens_takes_its_scales_from_all(idle):
     report, folder = idle
     note = by_code(report)["expert-rarely-routed"]

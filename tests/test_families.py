@@ -95,7 +95,17 @@ def test_one_expert_is_in_memory_at_a_time_and_read_once_for_all_samples(family_
 
 
 @pytest.mark.parametrize(
-    "family", swept(families.ALL, "qwen3_5", "qwen3_next", "qwen2_vl", "qwen3_vl", "qwen3_moe")
+    "family",
+    swept(
+        families.ALL,
+        "qwen3_5",
+        "qwen3_next",
+        "qwen2_vl",
+        "qwen3_vl",
+        "qwen3_moe",
+        "qwen3_vl_moe",
+        "idefics3",
+    ),
 )
 def test_each_family_is_padded_quantized_and_verified_and_loads_in_transformers(
     family_of, tmp_path, family

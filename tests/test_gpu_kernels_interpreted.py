@@ -17,6 +17,7 @@ import kernel_oracle as oracle
 import numpy as np
 import pytest
 import torch
+from marks import swept
 
 from qconvert.kernels import plain
 from qconvert.kernels.gpu.architectures import ARCHITECTURES, DECODE_ROWS
@@ -228,7 +229,11 @@ every_path = pytest.mark.parametrize(
 
 @pytest.mark.parametrize(
     ("target", "gemm"),
-    [(name, gemm) for name in oracle.GPU_TARGETS for gemm in oracle.served_gemms(name)],
+    swept(
+        [(name, gemm) for name in oracle.GPU_TARGETS for gemm in oracle.served_gemms(name)],
+        "sm75",  # its instructions are modelled slowly, and it has tests of its own below
+        *(name for name in oracle.GPU_TARGETS if name not in _PATHS),
+    ),
 )
 @pytest.mark.parametrize("m", [3, DECODE_ROWS + 1])
 @interpreted

@@ -73,7 +73,7 @@ def test_each_method_is_padded_written_and_verified(family, method, scheme, mode
 @pytest.mark.parametrize(
     ("family", "method", "scheme"),
     swept(
-        [("qwen3_vl_moe", "gptq", "nvfp4"), ("deepseek_v3", "smoothquant", "int8")], "deepseek_v3"
+        [("qwen3_vl_moe", "gptq", "nvfp4"), ("deepseek_v3", "smoothquant", "int8")], "qwen3_vl_moe"
     ),
 )
 def test_routers_and_towers_stay_in_16_bits(family, method, scheme, family_of, tmp_path):

@@ -56,6 +56,7 @@ def load(path):
     return json.loads(Path(path).read_text())
 
 
+@pytest.mark.sweep
 def test_two_sound_nights_are_served_and_a_diverged_one_is_not(
     training, model_of, here, command, monkeypatch
 ):

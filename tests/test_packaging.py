@@ -12,6 +12,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+from marks import swept
 
 import qconvert
 
@@ -38,7 +39,7 @@ def repository(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("form", ["wheel", "git"])
+@pytest.mark.parametrize("form", swept(["wheel", "git"], "git"))
 def test_an_install_runs_the_main_job_on_its_bundled_data(repository, model_of, tmp_path, form):
     venv.create(tmp_path / "env")
     python, command = tmp_path / "env/bin/python", tmp_path / "env/bin/qconvert"

@@ -108,6 +108,7 @@ def test_a_failed_push_loses_nothing_and_verify_can_push(hub, source, tmp_path):
     assert "train.log" not in hub.repos["me/tiny"]
 
 
+@pytest.mark.sweep
 def test_a_run_pushes_each_job_that_passes_its_gates_once(hub, model_of, tmp_path):
     shutil.copytree(model_of(), tmp_path / "tiny")
     text = "model: tiny\nkv_cache: none\nverify: {samples: 2, seq_len: 32}\n"

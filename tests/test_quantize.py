@@ -4,6 +4,7 @@ from itertools import product
 import pytest
 import tiny
 import torch
+from marks import swept
 from tiny import QUICK, by_code, read_config, read_tensors
 from transformers import AutoModelForCausalLM, DynamicCache
 
@@ -148,7 +149,7 @@ def test_a_source_with_nan_is_refused_by_name(model_of, tmp_path, name, kv_cache
     assert list(tmp_path.iterdir()) == [source]
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize("dtype", swept([torch.float16, torch.float32], torch.float32))
 def test_shards_in_and_out_in_other_types(tmp_path, monkeypatch, dtype):
     monkeypatch.setattr(write, "SHARD_BYTES", 100_000)
     source = tiny.make_model(tmp_path / "model", dtype=dtype, shard_size="100KB")

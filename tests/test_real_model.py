@@ -74,7 +74,7 @@ def test_transformers_predicts_as_we_do(jobs, scheme):
     [
         ("fp8-dynamic", 14, "weight_scale", 1.2),
         pytest.param("int8", 17, "weight_scale", 1.2, marks=pytest.mark.sweep),
-        ("nvfp4", 14, "weight_global_scale", 2),
+        pytest.param("nvfp4", 14, "weight_global_scale", 2, marks=pytest.mark.sweep),
     ],
 )
 def test_one_wrong_scale_in_thirty_layers_is_found(jobs, tmp_path, scheme, layer, scale, factor):
@@ -87,6 +87,7 @@ def test_one_wrong_scale_in_thirty_layers_is_found(jobs, tmp_path, scheme, layer
     assert report.metrics["kl_mean"] < 1.5 * jobs[scheme].report.metrics["kl_mean"]
 
 
+@pytest.mark.sweep
 def test_collapse_names_the_first_layer_and_fails_without_a_reference_too(jobs, tmp_path):
     def wreck(tensors):
         for layer in range(5, 30):
@@ -104,6 +105,7 @@ def test_the_bundled_calibration_set_has_32k_tokens():
     assert sum(map(len, samples)) >= 32 * 1024
 
 
+@pytest.mark.sweep
 def test_refine_loses_a_fraction_of_what_nearest_rounding_does(jobs, tmp_path):
     settings = {
         "scheme": "int8",

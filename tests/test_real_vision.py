@@ -40,6 +40,7 @@ def rescaled_smolvlm(folder):
     return altered(source.fetch_side_files(), folder, rescale, shrink_epsilon)
 
 
+@pytest.mark.sweep
 def test_an_e5m2_cache_at_scale_one_flips_the_colour_of_an_unquantized_model(tmp_path):
     model = rescaled_smolvlm(tmp_path / "model")
     served = {"kv_cache_dtype": "fp8_e5m2", "dtype": "float16", "target": "sm89"}

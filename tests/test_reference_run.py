@@ -7,6 +7,7 @@ from weakref import WeakSet
 import pytest
 import tiny
 import torch
+from marks import swept
 
 import qconvert
 from qconvert.checks.forward import generation, reference_run
@@ -78,7 +79,7 @@ def test_the_second_checkpoint_needs_no_block_of_the_reference(
     assert not list(folder.glob("qconvert-*"))
 
 
-@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_moe"])
+@pytest.mark.parametrize("family", swept(["qwen2_5_vl", "qwen3_moe"], "qwen2_5_vl"))
 def test_with_images_and_experts(family_of, verify, tmp_path, family):
     settings = {"target": "sm120", "no_verify": True, "quantize_vision": "vl" in family}
     qconvert.quantize(family_of(family), output=tmp_path / "out", **settings, **tiny.QUICK)
