@@ -274,9 +274,10 @@ def test_what_was_not_checked_is_incomplete_unless_asked_for(checkpoint_of, tmp_
     assert verify(foreign, no_reference=True).verdict == "pass"
 
     unknown = quantization(quant_method="a-later-format")
-    for number, change in enumerate([unknown, weights(symmetric=False)]):
+    cases = (unknown, ["server-fault"]), (weights(symmetric=False), [])  # vLLM lacks the first too
+    for number, (change, also) in enumerate(cases):
         report = verify(altered(checkpoint_of(), tmp_path / str(number), config=change))
-        assert (report.verdict, list(by_code(report))) == ("incomplete", ["format-unknown"])
+        assert (report.verdict, list(by_code(report))) == ("incomplete", ["format-unknown", *also])
 
 
 def test_a_lost_tokenizer_fails(checkpoint_of, tmp_path):
