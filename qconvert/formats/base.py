@@ -97,6 +97,11 @@ class Format(ABC):
         return self.block is None
 
     @property
+    def has_e8m0_scales(self) -> bool:
+        """Powers of two, each stored as the byte of its exponent."""
+        return self.scale_dtype == "U8"
+
+    @property
     def block_rows(self) -> int:
         return self.block[0] if self.block else 1
 

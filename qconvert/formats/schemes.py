@@ -6,12 +6,15 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from qconvert.errors import QconvertError
-from qconvert.formats import fp8, int8, nvfp4, packed_int
+from qconvert.formats import fp8, int8, mx, nvfp4, packed_int
 from qconvert.formats.base import Arguments, Format, Gemm
 
 FORMATS: dict[str, Format] = {
     x.name: x
-    for x in (int8.Int8(), fp8.Fp8(), fp8.Fp8Block(), nvfp4.Nvfp4(), packed_int.PackedInt())
+    for x in (
+        *(int8.Int8(), fp8.Fp8(), fp8.Fp8Block(), nvfp4.Nvfp4(), packed_int.PackedInt()),
+        *(mx.Mxfp4(), mx.Mxfp8()),
+    )
 }
 
 DTYPE_BYTES = {
@@ -115,8 +118,13 @@ FP8_DYNAMIC = Scheme("fp8-dynamic", "fp8", fp8.PER_CHANNEL, fp8.PER_TOKEN)
 FP8_BLOCKWISE = Scheme("fp8-block", "fp8-block", fp8.PER_BLOCK, fp8.PER_GROUP)
 NVFP4 = Scheme("nvfp4", "nvfp4", nvfp4.WEIGHTS, nvfp4.INPUTS)
 NVFP4A16 = Scheme("nvfp4a16", "nvfp4", nvfp4.WEIGHTS, None)
+MXFP4 = Scheme("mxfp4", "mxfp4", mx.FP4_WEIGHTS, mx.FP4_INPUTS)
+MXFP4A16 = Scheme("mxfp4a16", "mxfp4", mx.FP4_WEIGHTS, None)
+MXFP8 = Scheme("mxfp8", "mxfp8", mx.FP8_WEIGHTS, mx.FP8_INPUTS)
+MXFP8A16 = Scheme("mxfp8a16", "mxfp8", mx.FP8_WEIGHTS, None)
 
 SCHEMES = {scheme.name: scheme for scheme in (INT8, FP8_DYNAMIC, NVFP4, NVFP4A16, FP8_BLOCKWISE)}
+SCHEMES |= {scheme.name: scheme for scheme in (MXFP4, MXFP4A16, MXFP8, MXFP8A16)}
 
 # Stands for `--scheme none`. It has no format, and no module ever takes it.
 UNQUANTIZED = Scheme("none", "", Arguments("float", 16, "tensor"), None)

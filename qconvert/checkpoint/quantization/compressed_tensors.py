@@ -39,7 +39,7 @@ _GROUPED = ("group", "tensor_group")
 STRATEGIES = ("tensor", "channel", "block", "token", "attn_head", *_GROUPED)
 _REORDERED = (True, "group", "dynamic")  # the other orders leave no trace in the files
 _NEW_ARGUMENTS = ("scale_dtype", "zp_dtype")
-_SCALE_DTYPES = {"F32": None, "F8_E4M3": "torch.float8_e4m3fn"}
+_SCALE_DTYPES = {"F32": None, "F8_E4M3": "torch.float8_e4m3fn", "U8": "torch.uint8"}
 _FP8 = {"num_bits": 8, "type": "float"}
 
 
@@ -135,6 +135,8 @@ def stored_tensors(scheme: Scheme, weight: QuantizedWeight) -> dict[str, Tensor]
 def _file_format(scheme: Scheme) -> str:
     if scheme.format.codes_per_byte > 1:
         return f"{scheme.storage}-pack-quantized"
+    if scheme.format.has_e8m0_scales:
+        return f"{scheme.storage}-quantized"
     return f"{'pack' if scheme.format.is_packed_in_words else scheme.weights.type}-quantized"
 
 
@@ -251,6 +253,12 @@ def recognise(name: str, group: Mapping[str, Any]) -> Scheme:
         raise UnknownFormat(f"{name} has {error}") from error
     if weights.block and inputs and not inputs.dynamic:
         raise InvalidConfig("fp8 weights in blocks need dynamic inputs")
+    # Nothing else tells MXFP8 from fp8 with a floating-point scale for each 32 values.
+    is_mxfp8 = scheme.format.has_e8m0_scales and not scheme.is_sub_byte
+    if is_mxfp8 and not str(group["weights"].get("scale_dtype")).endswith("uint8"):
+        if group.get("format") == _file_format(scheme):
+            raise InvalidConfig(f"{name}.weights needs scale_dtype torch.uint8 to be MXFP8")
+        raise UnknownFormat(f"{name} has {weights} weights whose scales are not e8m0")
     return scheme
 
 
