@@ -6,8 +6,8 @@ import torch
 from kernel_oracle import BY_FORMAT
 
 from qconvert.checkpoint.read import open_checkpoint
-from qconvert.formats.base import Grid
-from qconvert.formats.schemes import FORMATS, INT8
+from qconvert.formats.base import Arguments, Grid
+from qconvert.formats.schemes import INT8, scheme_for
 from qconvert.formats.weight import decode, encode
 from qconvert.methods.refine.fold_sites import FoldSite
 from qconvert.methods.refine.gradient_stats import GradientStats
@@ -49,13 +49,13 @@ def plain_gptq(weight, hessian):
 
 def test_without_a_row_metric_it_is_gptq():
     weight, hessian, _ = problem(40, 48)
-    codes, _ = solve(weight, WHOLE_NUMBERS, factorize(hessian, False), None)
+    codes, _ = solve(weight, WHOLE_NUMBERS, factorize(hessian, 0), None)
     assert torch.equal(codes, plain_gptq(weight, hessian))
 
 
 def test_each_band_aims_at_the_optimum_given_those_before():
     weight, hessian, metric = problem(8 * BANDS, 48)
-    codes, _ = solve(weight, WHOLE_NUMBERS, factorize(hessian, False), metric)
+    codes, _ = solve(weight, WHOLE_NUMBERS, factorize(hessian, 0), metric)
     whole = dense(metric).double()
     order, expected = whole.diagonal().argsort(descending=True), weight.clone()
     for start in range(0, len(order), 8):
@@ -71,20 +71,54 @@ def test_each_side_lowers_the_loss_in_each_format(storage):
     columns = 160 if storage == "nvfp4" else 150
     weight, hessian, metric = problem(203, 160)
     weight[:, columns:] = hessian[columns:, :columns] = hessian[:columns, columns:] = 0
-    weight, factors = weight[:, :columns], factorize(hessian, storage == "nvfp4")
+    weight, factors = weight[:, :columns], factorize(hessian, BY_FORMAT[storage].searched_group)
 
     def loss(rounded):
         error = decode(rounded) - weight
         return (dense(metric) @ error * (error @ hessian[:columns, :columns])).sum()
 
     one, both = (
-        loss(round_matrix(FORMATS[storage], weight, factors, rows)) for rows in (None, metric)
+        loss(round_matrix(BY_FORMAT[storage], weight, factors, rows)) for rows in (None, metric)
     )
     assert both < 0.5 * one < 0.25 * loss(encode(BY_FORMAT[storage], weight))
 
 
+def integers(bits, group, symmetric=True):
+    strategy = "group" if group else "channel"
+    return scheme_for(Arguments("int", bits, strategy, group, symmetric=symmetric), None)
+
+
+@pytest.mark.parametrize("group", [32, 64])
+def test_a_wide_group_is_gptq_too(group):
+    weight, hessian, _ = problem(24, group)
+    codes, _ = solve(weight, WHOLE_NUMBERS, factorize(hessian, group), None)
+    assert torch.equal(codes, plain_gptq(weight, hessian))
+
+
+@pytest.mark.parametrize("symmetric", [True, False])
+@pytest.mark.parametrize(("bits", "group"), [(4, 32), (4, 128), (4, 0), (8, 64), (8, 0)])
+def test_integers_gain_from_the_search_and_fit_any_kernel(bits, group, symmetric):
+    scheme, half = integers(bits, group, symmetric), 2 ** (bits - 1)
+    weight, hessian, metric = problem(72, 256)
+    weight[0], weight[1], weight[2] = 0, weight[1].abs() + 9, weight[2] * 1e-6
+    metric.factor[:3] = 0  # as for padding
+    found = round_matrix(scheme, weight, factorize(hessian, group), metric)
+    nearest = encode(scheme, weight)
+
+    def loss(values):
+        return (dense(metric) @ (values - weight) * ((values - weight) @ hessian)).sum()
+
+    assert loss(decode(found)) < 0.2 * loss(decode(nearest))
+    assert found.scale.shape == nearest.scale.shape and not decode(found)[0].any()
+    assert found.scale.min() > 0
+    assert torch.equal(found.scale.bfloat16().half().float(), found.scale)
+    assert (found.zero_point is None) == symmetric
+    for values in (found.codes, *[found.zero_point] * (not symmetric)):
+        assert -half <= values.min().item() <= values.max().item() < half
+
+
 def test_a_hessian_that_is_not_positive_definite_is_refused():
-    assert factorize(torch.ones(16, 16), False) is None
+    assert factorize(torch.ones(16, 16), 0) is None
 
 
 def test_moments_do_not_depend_on_when_they_are_added_up():

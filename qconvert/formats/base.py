@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from qconvert.formats.lazy_torch import Tensor, torch
 from qconvert.formats.number_types import divide, weight_scale
-from qconvert.formats.weight import QuantizedWeight
+from qconvert.formats.weight import QuantizedWeight, largest_magnitude
 
 # The arithmetic of a matrix product. One stored weight can meet several: the GPU decides. It is the
 # format's name, with `-fnuz` on AMD's fp8, or with `-weight-only` where inputs stay in 16 bits.
@@ -48,14 +48,19 @@ class Arguments:
 class Grid:
     """For the solver of `refine`, the values that a weight may take: a code times a scale.
 
-    `scales` is given tiles `[tiles, 16, rows]`, their rows `[tiles, rows]` and their columns
-    `[tiles, 16]`. It returns the scales to try, as `[tiles, 1 or 16, tries, rows]`. `store` is
-    given the fp32 codes `[N, K]`, and the scales `[N, K / 16]` that were chosen.
+    A tile is as wide as a group whose scale is searched, or else 16. `scales` is given tiles
+    `[tiles, width, rows]`, their rows `[tiles, rows]` and their columns `[tiles, width]`. It
+    returns the scales to try, as `[tiles, 1 or width, tries, rows]`. `store` is given the fp32
+    codes `[N, K]`, and the scales `[N, K / width]` that were chosen.
+
+    `limits` is for codes whose range `snap` cannot know, as it moves with a zero point. Given the
+    tiles, their rows and those scales, it returns the least and the greatest code for each try.
     """
 
     snap: Callable[[Tensor], Tensor]
     scales: Callable[[Tensor, Tensor, Tensor], Tensor]
     store: Callable[[Tensor, Tensor], QuantizedWeight]
+    limits: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
 
 
 class Format(ABC):
@@ -74,7 +79,7 @@ class Format(ABC):
     has_global_scale = False  # a divisor of all the scales, which a fused matrix shares
     is_packed_in_words = False  # in a file; in memory the codes are unpacked
     gains_from_smoothing = False  # a value is rounded more coarsely beside a large one
-    searches_scales = False  # the solver chooses one for each 16 columns as it reaches them
+    searches_scales = False  # the solver chooses one for each group as it reaches it
 
     @abstractmethod
     def scheme_name(self, weights: Arguments, inputs: Arguments | None) -> str | None:
@@ -167,9 +172,12 @@ class Format(ABC):
     def solver_scales(self, weight: Tensor, column_cost: Tensor) -> Tensor:
         return self.scales(weight)
 
-    def grid(self, weight: Tensor, column_cost: Tensor) -> Grid:
+    def grid(self, weight: Tensor, column_cost: Tensor, how: Arguments) -> Grid:
         """`column_cost` is that of a squared error in each column of `weight`."""
-        scale = self.solver_scales(weight, column_cost)
+        if how.strategy == "tensor":
+            scale = self.scales(weight.new_full((len(weight), 1), largest_magnitude(weight)))
+        else:
+            scale = self.solver_scales(weight, column_cost)
 
         def scales(_: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
             if self.block is None:

@@ -66,7 +66,7 @@ class Nvfp4(Format):
         alpha = torch.where(x.abs().amax(1, keepdim=True).isfinite(), alpha, torch.nan)
         return lambda piece: (rounded @ _undivided(piece).T).mul_(alpha)
 
-    def grid(self, weight: Tensor, column_cost: Tensor) -> Grid:
+    def grid(self, weight: Tensor, column_cost: Tensor, how: Arguments) -> Grid:
         divisor = self.global_scale(largest_magnitude(weight) * _HEADROOM).to(weight.device)
         peaks = weight.new_tensor(_PEAKS)[:, None]
 

@@ -6,7 +6,8 @@ gives each column its group; without one, groups are runs of equal length.
 
 from dataclasses import replace
 
-from qconvert.formats.base import Arguments, Format, named
+from qconvert.formats.base import Arguments, Format, Grid, named
+from qconvert.formats.integer_grid import integer_grid
 from qconvert.formats.lazy_torch import Tensor, torch
 from qconvert.formats.number_types import weight_scale
 from qconvert.formats.weight import QuantizedWeight
@@ -15,6 +16,7 @@ from qconvert.formats.weight import QuantizedWeight
 class PackedInt(Format):
     name, code_dtype, weight_only = "packed-int", "I8", "int-weight-only"
     has_row_scales, is_packed_in_words = False, True
+    gains_from_smoothing = searches_scales = True
 
     def scheme_name(self, weights: Arguments, inputs: Arguments | None) -> str | None:
         is_packed = weights.number in ("int4", "int8") and weights.strategy in ("channel", "group")
@@ -62,6 +64,9 @@ class PackedInt(Format):
             index //= weight.shape[1] // weight.scale.shape[1]
         codes = weight.codes[:, start:stop].contiguous()
         return replace(weight, codes=codes, group_index=index[start:stop])
+
+    def grid(self, weight: Tensor, column_cost: Tensor, how: Arguments) -> Grid:
+        return integer_grid(self, weight, column_cost, how)
 
 
 def ragged_index(columns: int, group: int) -> Tensor | None:

@@ -88,6 +88,11 @@ class Scheme:
         return self.weights.bits < 8
 
     @property
+    def searched_group(self) -> int:
+        """The columns for which the solver chooses one scale. 0 if all are fixed beforehand."""
+        return self.weights.group if self.format.searches_scales else 0
+
+    @property
     def per_tensor(self) -> bool:
         return self.weights.strategy == "tensor"
 

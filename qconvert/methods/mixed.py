@@ -121,7 +121,7 @@ def _along_gradients(plan: Plan, stats: GradientStats, errors: Tensor) -> float:
 def _left(plan: Plan, scheme: Scheme) -> float:
     if plan.method.name != "refine":
         return 1.0
-    return LEFT_BY_SOLVER * (_OF_SEARCHED_SCALES if scheme.format.searches_scales else 1)
+    return LEFT_BY_SOLVER * (_OF_SEARCHED_SCALES if scheme.searched_group else 1)
 
 
 def _rounded(format: Format, x: Tensor) -> Tensor:

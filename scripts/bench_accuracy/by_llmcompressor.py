@@ -74,7 +74,10 @@ def modifiers(scheme: str, recipe: Recipe, model_type: str) -> list[Any]:
         steps.append(AWQModifier(mappings=[AWQMapping(x, [y]) for x, y in pairs] or None))
     if recipe.rounding == "autoround":  # on a CPU, torch.compile needs a C++ compiler
         return [AutoRoundModifier(**targets, batch_size=recipe.batch, enable_torch_compile=False)]
-    return [*steps, (GPTQModifier if recipe.rounding == "gptq" else QuantizationModifier)(**targets)]
+    return [
+        *steps,
+        (GPTQModifier if recipe.rounding == "gptq" else QuantizationModifier)(**targets),
+    ]
 
 
 def main(

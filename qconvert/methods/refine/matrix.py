@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from qconvert.formats.base import Format
+from qconvert.formats.schemes import Scheme
 from qconvert.formats.weight import QuantizedWeight, decode
-from qconvert.methods.refine.solver import GROUP, ColumnMetric, RowMetric, factorize, solve
+from qconvert.methods.refine.solver import STEP, ColumnMetric, RowMetric, factorize, solve
 
 # Of the median diagonal. A tenth of this gains little on text like the calibration's, and on other
 # text loses more than it would to round each weight alone.
@@ -20,7 +20,7 @@ _LARGEST_GAIN = 1.03
 
 
 def column_metric(
-    hessian: Tensor, anchors: Tensor | None, width: int, format: Format
+    hessian: Tensor, anchors: Tensor | None, width: int, scheme: Scheme
 ) -> ColumnMetric | None:
     """Overwrites `hessian`. `width` is the padded one."""
     diagonal = hessian.diagonal()
@@ -30,45 +30,51 @@ def column_metric(
     if anchors is not None:
         hessian.addmm_(anchors.T, anchors)
     hessian /= typical
-    if missing := width + -width % GROUP - len(hessian):
+    group = scheme.searched_group
+    if missing := width + -width % (group or STEP) - len(hessian):
         hessian = pad(hessian, (0, missing, 0, missing))
     hessian.diagonal().add_(_DAMPING)
-    return factorize(hessian, format.searches_scales)
+    return factorize(hessian, group)
 
 
-def plain_metric(width: int, device: torch.device) -> ColumnMetric:
+def plain_metric(width: int, scheme: Scheme, device: torch.device) -> ColumnMetric:
     """Under which each weight is rounded alone, though scales are still searched."""
-    metric = factorize(torch.eye(width + -width % GROUP, device=device), has_groups=True)
+    group = scheme.searched_group or STEP
+    metric = factorize(torch.eye(width + -width % group, device=device), group)
     assert metric is not None
     return metric
 
 
 def round_matrix(
-    format: Format, weight: Tensor, columns: ColumnMetric, rows: RowMetric | None
+    scheme: Scheme, weight: Tensor, columns: ColumnMetric, rows: RowMetric | None
 ) -> QuantizedWeight:
-    """`weight` is fp32. `columns` is as wide as it is, rounded up to a multiple of 16."""
-    width = weight.shape[1]
-    whole = pad(weight, (0, -width % GROUP)) if width % GROUP else weight
-    grid = format.grid(whole, columns.cost.flatten()[columns.order.argsort()])
+    """`weight` is fp32. `columns` is as wide as it is, rounded up to whole groups."""
+    width, order = weight.shape[1], columns.order
+    whole = pad(weight, (0, len(order) - width)) if width < len(order) else weight
+    grid = scheme.format.grid(whole, columns.cost.flatten()[order.argsort()], scheme.weights)
     codes, chosen = solve(whole, grid, columns, rows)
     return grid.store(codes[:, :width].contiguous(), chosen)
 
 
 def round_parts(
-    format: Format,
+    scheme: Scheme,
     weight: Tensor,
     heights: Sequence[int],
     columns: ColumnMetric,
     rows: RowMetric | None,
 ) -> Iterator[QuantizedWeight]:
-    """`weight` stacks the parts. They share a global scale, but never a block."""
-    whole = None if format.block_rows > 1 else round_matrix(format, weight, columns, rows)
+    """`weight` stacks the parts. They share a global scale, but never a block.
+
+    With a scale for each tensor, floats share that too, or a server would round them again.
+    """
+    are_apart = scheme.format.block_rows > 1 or (scheme.per_tensor and scheme.weights.type == "int")
+    whole = None if are_apart else round_matrix(scheme, weight, columns, rows)
     for start, stop in pairwise(accumulate(heights, initial=0)):
         if whole:
             yield whole.rows(start, stop)
         else:
             metric = rows and RowMetric(rows.diagonal[start:stop], rows.factor[start:stop])
-            yield round_matrix(format, weight[start:stop], columns, metric)
+            yield round_matrix(scheme, weight[start:stop], columns, metric)
 
 
 def unshrunk(

@@ -100,15 +100,15 @@ class _Run:
         plan, names = self.plan, [f"{x.name}.weight" for x in group]
         scheme, shapes = plan.schemes[group[0].name], [plan.padded.shape_of(x.name) for x in group]
         anchors = known[0].anchors.to(device) if known else None
-        columns = column_metric(hessian.mean(), anchors, shapes[0][1], scheme.format)
+        columns = column_metric(hessian.mean(), anchors, shapes[0][1], scheme)
         if columns is None:
             earlier = self.work.read_note(_SINGULAR) or {}
             self.work.note(_SINGULAR, earlier | {group[0].fused_name: True})
-            columns = plain_metric(shapes[0][1], device)
+            columns = plain_metric(shapes[0][1], scheme, device)
         rows = self._row_metric(group, known, device) if known else None
         read = (padded(plan, name, self.backward.folds.read(plan.source, name)) for name in names)
         weight = torch.cat([x.to(device, torch.float32) for x in read])
-        parts = list(round_parts(scheme.format, weight, [x[0] for x in shapes], columns, rows))
+        parts = list(round_parts(scheme, weight, [x[0] for x in shapes], columns, rows))
         if not scheme.format.has_global_scale:
             return parts
         if scheme.has_input_scale:

@@ -1,11 +1,13 @@
 """Rounds a matrix so that its errors cancel: across columns as GPTQ does, and across rows too.
 
 The loss of an error E is tr(G E H E'), where H is the second moment of the inputs and G that of
-the loss's gradient at the outputs. Rows are cut into bands and columns into groups of 16. A tile
-is rounded once the tiles above it and to its left are, and aims to undo their errors. All the
-tiles of an antidiagonal are ready together, so bands add hardly any steps.
+the loss's gradient at the outputs. Rows are cut into bands, and columns into groups: those that
+share a searched scale, or else any 16. A tile is rounded once the tiles above it and to its left
+are, and aims to undo their errors. All the tiles of an antidiagonal are ready together, so bands
+add hardly any steps.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -13,11 +15,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from qconvert.formats.base import Grid
-from qconvert.formats.nvfp4 import NVFP4_GROUP
 
-GROUP = NVFP4_GROUP
+STEP = 16  # columns that are rounded one by one, before a product passes their errors on
 BANDS = 16
 _LEAST_BAND_ROWS = 8
+
+_Snap = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -32,9 +35,9 @@ class RowMetric:
 class ColumnMetric:
     """H, factorized in the `order` in which columns are rounded.
 
-    `carry` `[groups, 16, K]` takes the errors of earlier groups to a group's targets, `within`
-    `[groups, 16, 16]` a column's error to the rest of its group, and `cost` `[groups, 16]` weighs
-    what is left.
+    `carry` `[groups, size, K]` takes the errors of earlier groups to a group's targets, `within`
+    `[groups, size, size]` a column's error to the rest of its group, and `cost` `[groups, size]`
+    weighs what is left.
     """
 
     order: Tensor
@@ -43,49 +46,52 @@ class ColumnMetric:
     cost: Tensor
 
 
-def factorize(hessian: Tensor, has_groups: bool) -> ColumnMetric | None:
-    """None if it is not positive definite. Its size is a multiple of 16."""
-    order = _heaviest_first(hessian.diagonal(), has_groups)
+def factorize(hessian: Tensor, group: int) -> ColumnMetric | None:
+    """None if it is not positive definite. Each `group` columns stay together, unless that is 0.
+
+    Its size is a multiple of the group, or else of 16.
+    """
+    order, size = _heaviest_first(hessian.diagonal(), group), group or STEP
     backwards = order.flip(0)
     lower, failed = torch.linalg.cholesky_ex(hessian[backwards[:, None], backwards])
     if failed or not lower.diagonal().isfinite().all():
         return None
     # H = R R' with R upper triangular, and `carry` starts as R'.
-    carry = lower.mT.flip(0, 1).contiguous().view(-1, GROUP, len(order))
+    carry = lower.mT.flip(0, 1).contiguous().view(-1, size, len(order))
     del lower
-    own = carry.unflatten(2, (-1, GROUP)).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
-    identity = torch.eye(GROUP, device=hessian.device).expand_as(own)
+    own = carry.unflatten(2, (-1, size)).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
+    identity = torch.eye(size, device=hessian.device).expand_as(own)
     inverse = torch.linalg.solve_triangular(own, identity, upper=False)
     steps = inverse.diagonal(dim1=1, dim2=2)
     return ColumnMetric(order, inverse @ carry, inverse / steps[:, None], steps**-2)
 
 
-def _heaviest_first(energy: Tensor, has_groups: bool) -> Tensor:
+def _heaviest_first(energy: Tensor, group: int) -> Tensor:
     """The last columns have none left to make up for them, so they should matter least."""
-    if not has_groups:
+    if not group:
         return energy.argsort(descending=True, stable=True)
-    groups = energy.view(-1, GROUP)
+    groups = energy.view(-1, group)
     ranked = groups.sum(1).argsort(descending=True, stable=True)
     inside = groups.argsort(dim=1, descending=True, stable=True)
-    return (ranked[:, None] * GROUP + inside[ranked]).flatten()
+    return (ranked[:, None] * group + inside[ranked]).flatten()
 
 
 def solve(
     weight: Tensor, grid: Grid, columns: ColumnMetric, rows: RowMetric | None
 ) -> tuple[Tensor, Tensor]:
-    """Codes like `weight`, as fp32, and the scales `[N, K / 16]` of a grid that has groups."""
-    count, groups = len(weight), len(columns.cost)
+    """Codes like `weight`, as fp32, and the scales `[N, groups]` of a grid that has groups."""
+    count, (groups, size) = len(weight), columns.cost.shape
     members, is_real = _bands(count, rows, weight.device)
     bands, height = members.shape
-    group_columns = columns.order.view(groups, GROUP)
+    group_columns = columns.order.view(groups, size)
     # Each tile holds its weights until it is rounded, and its codes after.
-    tiles = weight.new_empty((bands, groups, GROUP, height))
+    tiles = weight.new_empty((bands, groups, size, height))
     for band in range(bands):
         tiles[band] = (weight[members[band]].T * is_real[band])[group_columns]
     errors, chosen = torch.zeros_like(tiles), weight.new_empty((bands, groups, height))
     if rows:
         gather, spread = _row_feedback(rows, members, is_real)
-        pending = weight.new_zeros((groups, GROUP, gather.shape[2]))
+        pending = weight.new_zeros((groups, size, gather.shape[2]))
 
     for step in range(groups + bands - 1):
         first, stop = max(0, step - bands + 1), min(groups, step + 1)
@@ -95,9 +101,10 @@ def solve(
         )
         aim = torch.baddbmm(front, pending[now], spread[active]) if rows else front
         earlier = errors[active, :stop].flatten(1, 2)
-        target = torch.baddbmm(aim, columns.carry[now, :, : stop * GROUP], earlier)
+        target = torch.baddbmm(aim, columns.carry[now, :, : stop * size], earlier)
         tried = grid.scales(target, members[active], group_columns[now])
-        codes, scale = _round_tiles(target, tried, grid, columns.within[now], columns.cost[now])
+        snap = _within_limits(grid, target, members[active], tried)
+        codes, scale = _round_tiles(target, tried, snap, columns.within[now], columns.cost[now])
         values = codes * scale
         missed.copy_(aim - values)
         if rows:
@@ -139,19 +146,33 @@ def _row_feedback(rows: RowMetric, members: Tensor, is_real: Tensor) -> tuple[Te
     return gather, torch.cholesky_solve(eased.mT.double(), torch.linalg.cholesky(capacity)).float()
 
 
+def _within_limits(grid: Grid, target: Tensor, rows: Tensor, scales: Tensor) -> _Snap:
+    if grid.limits is None:
+        return grid.snap
+    lowest, highest = (x[:, 0] for x in grid.limits(target, rows, scales))
+    return lambda x: grid.snap(x).clamp_(lowest, highest)
+
+
 def _round_tiles(
-    target: Tensor, scales: Tensor, grid: Grid, within: Tensor, cost: Tensor
+    target: Tensor, scales: Tensor, snap: _Snap, within: Tensor, cost: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Rounds column by column under each scale, and keeps for each row the one that loses least."""
     left = target[:, :, None].expand(-1, -1, scales.shape[2], -1).clone()
     codes, each = torch.empty_like(left), scales.expand_as(left)
     for at, (column, scale) in enumerate(zip(left.unbind(1), each.unbind(1), strict=True)):
-        codes[:, at] = code = grid.snap(column / scale)
+        codes[:, at] = code = snap(column / scale)
         column.addcmul_(code, scale, value=-1)
-        left[:, at + 1 :].addcmul_(within[:, at + 1 :, at, None, None], column[:, None], value=-1)
+        start = at - at % STEP
+        stop = start + STEP
+        if at + 1 < stop:
+            shares = within[:, at + 1 : stop, at, None, None]
+            left[:, at + 1 : stop].addcmul_(shares, column[:, None], value=-1)
+        elif stop < left.shape[1]:
+            passed = within[:, stop:, start:stop] @ left[:, start:stop].flatten(2)
+            left[:, stop:] -= passed.view_as(left[:, stop:])
     if scales.shape[2] == 1:
         return codes[:, :, 0], scales[:, :, 0]
     losses = (cost[:, None] @ left.square_().flatten(2)).view_as(left[:, :1])
     best = losses.min(2, keepdim=True).indices
-    kept = codes.gather(2, best.expand(-1, GROUP, -1, -1))
+    kept = codes.gather(2, best.expand(-1, left.shape[1], -1, -1))
     return kept[:, :, 0], scales.gather(2, best)[:, :, 0]
