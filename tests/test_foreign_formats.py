@@ -18,6 +18,7 @@ from qconvert.checkpoint.quantization import packing
 from qconvert.checkpoint.quantization.declared import InvalidConfig, UnknownFormat
 from qconvert.checkpoint.quantization.dialects import DIALECTS, parse_raw
 from qconvert.checkpoint.read import open_checkpoint
+from qconvert.checkpoint.tensors import read_tensor
 from qconvert.checks.contents import read_contents
 from qconvert.checks.self_test.kernel_choice import choose_kernels
 from qconvert.formats import fp8, int8
@@ -25,6 +26,7 @@ from qconvert.formats.base import Arguments
 from qconvert.formats.inputs import InputRounding, rounded
 from qconvert.formats.schemes import FORMATS, scheme_for
 from qconvert.formats.weight import decode
+from qconvert.planning.source_model import read_original
 from qconvert.runtime.weights import Serving, stored_weights
 from qconvert.servers.lookup import serving_kernel
 from qconvert.servers.vllm.versions import NEWEST
@@ -439,3 +441,13 @@ def test_static_checks_import_no_torch(made):
         "assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code, made("mixed"), made("modelopt-nvfp4")], check=True)
+
+
+@pytest.mark.parametrize("kind", ["mixed", "modelopt-nvfp4"])
+def test_another_tools_codes_are_a_source(made, model_of, kind):
+    view, _ = read_original(open_checkpoint(made(kind)))
+    original = read_tensors(model_of())
+    assert view.specs.keys() == original.keys()
+    for name, tensor in original.items():
+        assert (read_tensor(view, name) - tensor).float().norm() <= 0.13 * tensor.float().norm()
+    assert "source-quantized" in by_code(qconvert.plan(made(kind), target="sm90"))

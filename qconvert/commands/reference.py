@@ -11,7 +11,7 @@ from qconvert.checkpoint.duplicate_weights import check_second_copy
 from qconvert.checkpoint.fingerprint import fingerprint
 from qconvert.checkpoint.location import Location, is_spelled_as_hub_id, locate
 from qconvert.checkpoint.output.redaction import without_noted_paths
-from qconvert.checkpoint.quantization.quantized_source import is_decoded
+from qconvert.checkpoint.quantization.quantized_source import decoded_from
 from qconvert.checkpoint.read import Checkpoint, open_checkpoint
 from qconvert.checkpoint.record import Record, Source, read_record
 from qconvert.checks.contents import Contents
@@ -175,14 +175,14 @@ def as_reference(opened: Checkpoint, contents: Contents) -> tuple[Checkpoint, li
     """The view that the checkpoint is compared with, and what to say about it."""
     reference, layout = read_original(opened)
     check_same_model(reference, layout, contents.layout)
-    if not is_decoded(reference):
+    if not (form := decoded_from(reference)):
         return reference, []
     if reference.location.root == contents.checkpoint.location.root:
         raise QconvertError(
             f"the reference {reference.name} is already quantized: it is the checkpoint itself",
             "pass the original model as --reference, or --no-reference",
         )
-    message = "the reference is itself in fp8: KL is measured from it, not from a 16-bit model"
+    message = f"the reference is itself in {form}: KL is measured from it, not from a 16-bit model"
     return reference, [rules.finding("source-quantized", reference.name, message)]
 
 

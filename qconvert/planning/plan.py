@@ -10,7 +10,7 @@ from qconvert.checkpoint.arrangement import Arrangement
 from qconvert.checkpoint.header import natural_order
 from qconvert.checkpoint.quantization.compressed_tensors import stops_transformers
 from qconvert.checkpoint.quantization.dialects import tensors_of
-from qconvert.checkpoint.quantization.quantized_source import is_decoded
+from qconvert.checkpoint.quantization.quantized_source import decoded_from
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.errors import QconvertError
 from qconvert.findings import Finding, merge
@@ -310,8 +310,10 @@ def _remarks(
         what = "experts" if layout.experts else "layers"
         message = f"transformers 5 would load these {what} wrongly, so the config makes it refuse"
         yield rules.finding("vllm-only", what, message)
-    if is_decoded(source):
-        message = "the source is in fp8, so its weights are rounded twice; KL is measured from it"
+    if form := decoded_from(source):
+        message = (
+            f"the source is in {form}, so its weights are rounded twice; KL is measured from it"
+        )
         yield rules.finding("source-quantized", source.name, message)
 
 

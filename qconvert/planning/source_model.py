@@ -1,8 +1,8 @@
-"""A model that must be whole and unquantized, or in fp8: a source, or a reference."""
+"""A model that must be whole, and is decoded if it is quantized: a source, or a reference."""
 
 from functools import lru_cache
 
-from qconvert.checkpoint.quantization.quantized_source import USE_16_BITS, decode_fp8
+from qconvert.checkpoint.quantization.quantized_source import USE_16_BITS, decode_source
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.errors import QconvertError, failing_as
 from qconvert.formats.schemes import FLOAT_DTYPES
@@ -21,7 +21,7 @@ from qconvert.servers.vllm.loader import read_layout, split_experts
 @lru_cache(2)  # a plan is made again for each choice that is tried
 def read_original(checkpoint: Checkpoint) -> tuple[Checkpoint, Layout]:
     """A view in which every linear has a 2-D float `weight`, and its layout."""
-    decoded = decode_fp8(checkpoint)
+    decoded = decode_source(checkpoint)
     for fault in check_limits(decoded.config, allows_none=True):
         raise QconvertError(f"{decoded.name}: {fault.message}", "download the model again")
     hint = "docs/models.md says which models qconvert takes"
@@ -34,6 +34,8 @@ def read_original(checkpoint: Checkpoint) -> tuple[Checkpoint, Layout]:
         if names := published_names(source, layout, table_release()):
             source = source.renamed(names)
             layout = read_layout(source)
+    if spare := _idle_biases(source, layout):
+        layout = read_layout(source := source.with_tensors({}, spare))
     for name in layout.linears:
         spec = source.specs.get(f"{name}.weight")
         if spec is None or spec.dtype not in FLOAT_DTYPES:
@@ -41,6 +43,13 @@ def read_original(checkpoint: Checkpoint) -> tuple[Checkpoint, Layout]:
     for finding in check_complete(source, layout):
         raise QconvertError(f"{source.name}: {finding.message}", "download the model again")
     return source, layout
+
+
+def _idle_biases(source: Checkpoint, layout: Layout) -> list[str]:
+    """AutoGPTQ stores a bias of zeros for each linear layer that has none."""
+    decoded = (x for x in layout.linears if f"{x}.weight" in source.derived)
+    biases = (name for x in decoded if (name := f"{x}.bias") in source.specs)
+    return [x for x in biases if not layout.naming.place(x) and not source.read(x).any()]
 
 
 @lru_cache(2)

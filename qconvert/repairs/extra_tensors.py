@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator
 
-from qconvert.checkpoint.quantization.dialects import suffixes_of
+from qconvert.checkpoint.quantization.dialects import QUANTIZED_SUFFIXES, suffixes_of
 from qconvert.checkpoint.tensors import read_tensor
-from qconvert.checks.static.unexpected_tensors import QUANTIZED_SUFFIXES, find_unplaced
+from qconvert.checks.static.unexpected_tensors import find_unplaced
 from qconvert.models.names import split_block_name
 from qconvert.repairs.state import RepairState, counted
 from qconvert.servers.vllm.loader import read_layout

@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,10 +13,20 @@ from qconvert.checkpoint.quantization.declared import InvalidConfig, Quantizatio
 from qconvert.checkpoint.quantization.packing import packed_columns
 from qconvert.checkpoint.read import Checkpoint, Derived
 from qconvert.errors import QconvertError
-from qconvert.formats.schemes import SCALAR, Scheme, TensorSpec
-from qconvert.formats.weight import QuantizedWeight
+from qconvert.findings import Finding
+from qconvert.formats.lazy_torch import Tensor
+from qconvert.formats.schemes import FLOAT_DTYPES, SCALAR, Scheme, TensorSpec
+from qconvert.formats.weight import QuantizedWeight, decode
 
 _EXPERT = re.compile(r"(?<=\.experts)\.\d+\.\w+$")
+
+# A loader casts these as it copies them, so the type that their writer chose is not the only one.
+_OTHER_TYPES = {
+    "weight_shape": ("I32",),
+    "weight_g_idx": ("I64",),
+    "input_zero_point": ("I32",),
+    "weight_scale_inv": ("F8_E8M0",),
+}
 
 # The width of a module's values, if they are packed in words.
 BitsOf = Callable[[str], int]
@@ -41,6 +51,13 @@ class Dialect(ABC):
     global_scales_multiply = False  # or else divide
     always_shares_scales = False  # a fused matrix takes one per-tensor scale, even if weight-only
 
+    # Of every tensor but `weight` and `bias` that it may store for a matrix, in any scheme.
+    all_suffixes: tuple[str, ...] = (
+        *("weight_packed", "weight_scale", "weight_scale_inv", "weight_scale_2"),
+        *("weight_global_scale", "weight_zero_point", "weight_shape", "weight_g_idx"),
+        *("input_scale", "input_global_scale", "input_zero_point"),
+    )
+
     # vLLM's common loader of KV scales refuses an e5m2 cache, and gives values the keys' scale.
     has_common_kv_loader = True
     has_kv_scheme = True  # or else storing scales is how it declares them
@@ -63,6 +80,10 @@ class Dialect(ABC):
             if not location.is_local(file):  # the download failed, which is no fault of it
                 raise
             raise InvalidConfig(f"{file} is not a JSON object") from error
+
+    def completed(self, declared: Quantization, stored: Checkpoint) -> Quantization:
+        """With what its loader learns from the tensors, where the config does not say."""
+        return declared
 
     def own(self, scheme: Scheme) -> Scheme:
         """The same numbers, under its names and its loader."""
@@ -105,6 +126,15 @@ class Dialect(ABC):
             found["input_zero_point"] = TensorSpec("I8", (1,))
         return found
 
+    def takes_type(self, suffix: str, found: str, wanted: str) -> bool:
+        """Whether a tensor for which `tensors` gives the type `wanted` may be of type `found`."""
+        is_float = wanted in FLOAT_DTYPES and found in FLOAT_DTYPES
+        return is_float or found in (wanted, *_OTHER_TYPES.get(suffix, ()))
+
+    def check_values(self, stored: Checkpoint, module: str, scheme: Scheme) -> Iterable[Finding]:
+        """Of a module that has all its `tensors` in good form. Scales are checked elsewhere."""
+        return ()
+
     def matrix_shape(
         self, stored: Checkpoint, module: str, scheme: Scheme
     ) -> tuple[int, int] | None:
@@ -134,6 +164,21 @@ class Dialect(ABC):
         if format.has_row_scales:
             scale = scale.reshape(-1, 1).expand(len(codes), 1).contiguous()
         return QuantizedWeight(format, codes, scale)
+
+    def decode(self, view: Checkpoint, module: str, scheme: Scheme) -> Tensor:
+        """For a source: the fp32 matrix that its own tool means, whatever a server makes of it."""
+        from qconvert.checkpoint.tensors import read_tensor
+
+        weight = self.load(view, module, scheme)
+        if scheme.format.has_global_scale:
+            own = read_tensor(view, f"{module}.{self.suffixes(scheme).global_scale}")
+            own = own.float().reshape(1)
+            weight = replace(weight, global_scale=1 / own if self.global_scales_multiply else own)
+        return decode(weight)
+
+    def with_stacks_decoded(self, stored: Checkpoint, dtype: str) -> Checkpoint:
+        """For a source: a view with floats in place of any codes that are not a module's own."""
+        return stored
 
 
 def built_name(fused_name: str) -> str:

@@ -14,7 +14,9 @@ from qconvert.checkpoint.quantization import packing
 from qconvert.checkpoint.quantization.base import BitsOf, Dialect, Suffixes
 from qconvert.checkpoint.quantization.config import find_object
 from qconvert.checkpoint.quantization.declared import InvalidConfig, Quantization, UnknownFormat
+from qconvert.checkpoint.quantization.packed_checks import check_pack_quantized
 from qconvert.checkpoint.read import Checkpoint, Derived
+from qconvert.findings import Finding
 from qconvert.formats.base import Arguments
 from qconvert.formats.lazy_torch import Tensor, torch
 from qconvert.formats.nvfp4 import NVFP4_GROUP
@@ -85,6 +87,10 @@ class CompressedTensors(Dialect):
         if scheme.weights.reordered:
             found["weight_g_idx"] = TensorSpec("I32", (columns,))
         return found
+
+    def check_values(self, stored: Checkpoint, module: str, scheme: Scheme) -> Iterable[Finding]:
+        is_packed = scheme.format.is_packed_in_words
+        return check_pack_quantized(stored, module, scheme.weights) if is_packed else ()
 
     def in_view(self, stored: Checkpoint, name: str, bits_of: BitsOf) -> tuple[str, Derived] | None:
         if stored.specs[name].dtype != "I32" or not name.endswith(".weight_packed"):

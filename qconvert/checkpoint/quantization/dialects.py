@@ -17,6 +17,9 @@ from qconvert.formats.schemes import Scheme, TensorSpec
 # The first that claims a config reads it.
 DIALECTS = {x.name: x for x in (ModelOpt(), NativeFp8(), COMPRESSED_TENSORS)}
 
+# Of every tensor that some dialect stores for a matrix, but for `weight` and `bias`.
+QUANTIZED_SUFFIXES = tuple(dict.fromkeys(x for one in DIALECTS.values() for x in one.all_suffixes))
+
 
 def dialect_of(scheme: Scheme) -> Dialect:
     return DIALECTS[scheme.dialect]
@@ -34,7 +37,8 @@ def suffixes_of(scheme: Scheme) -> tuple[str, ...]:
 def read_declared(stored: Checkpoint) -> Quantization:
     """As in vLLM, a tool's own file counts only if config.json says nothing."""
     in_files = (x.read_config_file(stored.location) for x in DIALECTS.values())
-    return parse_raw(find(stored.config) or next(filter(None, in_files), None))
+    declared = parse_raw(find(stored.config) or next(filter(None, in_files), None))
+    return declared.dialect.completed(declared, stored)
 
 
 def parse(config: Mapping[str, Any]) -> Quantization:

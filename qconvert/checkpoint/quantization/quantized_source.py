@@ -1,6 +1,7 @@
 """A source that has a quantization config, seen as the 16-bit model that it stands for.
 
-It may be published in fp8. Or its config outlived its codes, or was saved before there were any.
+It may be published as codes, in any dialect. Or its config outlived its codes, or was saved before
+there were any.
 """
 
 import re
@@ -13,12 +14,16 @@ import numpy as np
 
 from qconvert.checkpoint.json_files import loosely
 from qconvert.checkpoint.quantization import config as quantization_config
+from qconvert.checkpoint.quantization.declared import InvalidConfig, UnknownFormat
+from qconvert.checkpoint.quantization.decoded_codes import Undecodable, decoded_view
+from qconvert.checkpoint.quantization.dialects import read_declared
 from qconvert.checkpoint.read import Checkpoint, Derived
+from qconvert.checkpoint.record import read_record
 from qconvert.errors import QconvertError
 from qconvert.formats.fp8 import FP8_BLOCK
 from qconvert.formats.schemes import FLOAT_DTYPES, TensorSpec
 
-USE_16_BITS = "use the model's bf16, fp16, fp32 or fp8 release"
+USE_16_BITS = "use the original: the model's bf16, fp16, fp32 or fp8 release"
 
 _METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt")
 # Each multiplies the codes, whatever its name says.
@@ -33,22 +38,50 @@ _SETTING = re.compile(
     r"\.(weight|input|output|[qkv]|kv|prob)_(global_)?(scale|scale_2|zero_point|g_idx|shape)$"
 )
 _SCALES_OF_CODES = (".weight_scale", "_scale_inv")
+_PACKED = ("_packed", "_scale_2", ".qweight", "_blocks")
 
 
-def decode_fp8(source: Checkpoint) -> Checkpoint:
-    """`source` itself if it is not quantized, less any config that says so. Any
-    quantization but fp8 is refused.
-    """
+def decode_source(source: Checkpoint) -> Checkpoint:
+    """`source` itself if it is not quantized, less any config that says so."""
     coded = [name for name, spec in source.specs.items() if spec.dtype == "F8_E4M3"]
-    if not quantization_config.find(source.config) and not coded:
+    is_packed = any(name.endswith(_PACKED) for name in source.specs)
+    if not quantization_config.find(source.config) and not coded and not is_packed:
         return source
     if not holds_codes(source):
         return _without_stale_config(source)
     declared = quantization_config.find_object(source.config)
-    is_packed = any(name.endswith(("_packed", "_scale_2")) for name in source.specs)
-    method = declared.get("quant_method", "fp8")
-    if not coded or is_packed or method not in _METHODS or declared.get("transform_config"):
-        raise QconvertError(f"{source.name} is already quantized, and not to fp8", USE_16_BITS)
+    is_plain = declared.get("quant_method", "fp8") in _METHODS and not _has_byte_scales(source)
+    if coded and is_plain and not (is_packed or declared.get("transform_config")):
+        decoded = _decode_fp8(source, coded, declared)
+    else:
+        decoded = _decode_dialect(source)
+    return replace(decoded, config=quantization_config.without(source.config))
+
+
+def _has_byte_scales(source: Checkpoint) -> bool:
+    """Only a dialect can tell what they mean."""
+    return any(x.dtype == "U8" and name.endswith("_scale") for name, x in source.specs.items())
+
+
+def _decode_dialect(source: Checkpoint) -> Checkpoint:
+    """Decoding only loses, so it is for models whose original may not be had."""
+    already = f"{source.name} is already quantized, and not to fp8"
+    if (record := read_record(source.location)) and record.has_original:
+        raise QconvertError(already, f"use the original, {record.source.model}")
+    if quantization_config.find_object(source.config).get("transform_config"):
+        raise QconvertError(f"{already}: its weights need run-time transforms", USE_16_BITS)
+    is_half = "float16" in (source.config.get("dtype"), source.config.get("torch_dtype"))
+    try:
+        declared = read_declared(source)
+        declared.dialect.check_names(source)
+        view = decoded_view(source, declared, "F16" if is_half else "BF16")
+    except (InvalidConfig, UnknownFormat, Undecodable) as error:
+        raise QconvertError(f"{already}; it cannot be decoded: {error}", USE_16_BITS) from error
+    return view.with_tensors({}, (name for name in view.specs if name.endswith(_OTHER_SCALES)))
+
+
+def _decode_fp8(source: Checkpoint, coded: list[str], declared: Mapping[str, Any]) -> Checkpoint:
+    """By its tensors alone, so also in blocks and stacks that no dialect reads."""
     block = _block_size(declared)
     added, removed = {}, [name for name in source.specs if name.endswith(_OTHER_SCALES)]
     for name in coded:
@@ -62,12 +95,16 @@ def decode_fp8(source: Checkpoint) -> Checkpoint:
         decode = partial(_decode, source, name, scale, spread)
         added[name] = Derived(TensorSpec("BF16", source.specs[name].shape), decode, decode)
         removed.append(scale)
-    config = quantization_config.without(source.config)
-    return replace(source.with_tensors(added, removed), config=config)
+    return source.with_tensors(added, removed)
 
 
-def is_decoded(source: Checkpoint) -> bool:
-    return any(spec.dtype == "F8_E4M3" for spec in source.stored.specs.values())
+def decoded_from(source: Checkpoint) -> str | None:
+    """What the files of a view that `decode_source` gave are in, if they hold codes."""
+    stored = source.stored.specs
+    types = {x.dtype for name, x in stored.items() if name.endswith((".weight", *_PACKED))}
+    if types & {"U8", "I8", "I32"}:
+        return f"the format {declared_method(source.stored.config) or 'of another tool'}"
+    return "fp8" if any(x.dtype == "F8_E4M3" for x in stored.values()) else None
 
 
 def _block_size(declared: Mapping[str, Any]) -> tuple[int, int]:

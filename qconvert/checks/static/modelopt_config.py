@@ -22,6 +22,7 @@ def _difference(contents: Contents) -> str | None:
         if not (raw := contents.dialect.read_config_file(checkpoint.location)):
             return None
         declared = parse_raw(raw)
+        declared = declared.dialect.completed(declared, checkpoint.stored)
     except (InvalidConfig, UnknownFormat) as error:
         return f"does not say the same: {error}"
     by_file = server_of(contents.server).module_schemes(layout, declared)

@@ -3,28 +3,17 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
-import numpy as np
-
 from qconvert import rules
-from qconvert.checkpoint.quantization.dialects import dialect_of
-from qconvert.checkpoint.quantization.packing import packed_columns, stated_shape
+from qconvert.checkpoint.quantization.dialects import QUANTIZED_SUFFIXES, dialect_of
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks.contents import Contents, is_plain
 from qconvert.checks.static.modelopt_config import check_second_config
-from qconvert.checks.static.unexpected_tensors import QUANTIZED_SUFFIXES, check_placement
+from qconvert.checks.static.unexpected_tensors import check_placement
 from qconvert.findings import Finding
-from qconvert.formats.schemes import DTYPE_BYTES, FLOAT_DTYPES, Scheme, TensorSpec
+from qconvert.formats.schemes import FLOAT_DTYPES, Scheme, TensorSpec
 from qconvert.models import roles
 from qconvert.models.completeness import wrong_shape
 from qconvert.servers.interface import server_of
-
-# A loader casts these as it copies them, so the type that their writer chose is not the only one.
-_OTHER_TYPES = {
-    "weight_shape": ("I32",),
-    "weight_g_idx": ("I64",),
-    "input_zero_point": ("I32",),
-    "weight_scale_inv": ("F8_E8M0",),
-}
 
 
 def check_tensors(contents: Contents) -> Iterator[Finding]:
@@ -48,8 +37,9 @@ def check_module(checkpoint: Checkpoint, module: str, scheme: Scheme | None) -> 
         return
     faults = list(_check_quantized(checkpoint, module, stored, scheme))
     yield from faults
-    if scheme.format.is_packed_in_words and not faults:
-        yield from _check_packed(checkpoint, module, scheme)
+    dialect = dialect_of(scheme)
+    if not faults and dialect.matrix_shape(checkpoint, module, scheme):
+        yield from dialect.check_values(checkpoint, module, scheme)
 
 
 def _check_tower(contents: Contents) -> Iterator[Finding]:
@@ -119,13 +109,12 @@ def _compare(
     name: str, found: TensorSpec | None, expected: TensorSpec, scheme: Scheme
 ) -> Iterator[Finding]:
     suffix = name.rpartition(".")[2]
-    types = FLOAT_DTYPES if expected.dtype == "F32" else (expected.dtype,)
-    if found is None and "_scale" in suffix:
+    if found is None and "scale" in suffix:
         message = f"{name} is missing; a server starts without a word and uses uninitialised memory"
         yield rules.finding("scale-missing", name, message)
     elif found is None:
         yield rules.finding("tensor-missing", name, f"{scheme.name} needs {name}")
-    elif found.dtype not in (*types, *_OTHER_TYPES.get(suffix, ())):
+    elif not dialect_of(scheme).takes_type(suffix, found.dtype, expected.dtype):
         message = f"{name} is {found.dtype}, where {scheme.name} stores {expected.dtype}"
         yield rules.finding("tensor-dtype", name, message)
     elif (found.shape or (1,)) != expected.shape:
@@ -141,30 +130,3 @@ def _check_fused_schemes(contents: Contents) -> Iterator[Finding]:
             parts = ", ".join(f"{x} is {s.name if s else '16-bit'}" for x, s in schemes.items())
             message = f"{contents.server.product} gives these one scheme, but {parts}"
             yield rules.finding("fused-scheme-mismatch", name, message)
-
-
-def _check_packed(stored: Checkpoint, module: str, scheme: Scheme) -> Iterator[Finding]:
-    """Packed integers' shape, zero points and group index. Each tensor must be in good form."""
-    codes = f"{module}.weight_packed"
-    shape = stored.specs[codes].shape[0], packed_columns(stored, module, scheme.weights.bits)
-    if (stated := stated_shape(stored, module)) != shape:
-        name = f"{module}.weight_shape"
-        message = f"{name} says {list(stated or ())}, but {codes} holds {list(shape)} values"
-        yield rules.finding("tensor-shape", name, message)
-    name = f"{module}.weight_zero_point"
-    if not scheme.weights.symmetric and not stored.read(name).any() and stored.read(codes).any():
-        message = f"every bit of {name} is 0, as if never written: no weight could be negative"
-        yield rules.finding("zero-point-implausible", name, message)
-    if scheme.weights.reordered:
-        yield from _check_group_index(stored, f"{module}.weight_g_idx", scheme.weights.group)
-
-
-def _check_group_index(stored: Checkpoint, name: str, group: int) -> Iterator[Finding]:
-    """The kernels sort the columns by it, and then count on groups of one size."""
-    index = stored.read(name).view(f"i{DTYPE_BYTES[stored.specs[name].dtype]}")
-    if not np.array_equal(np.sort(index), np.arange(len(index)) // group):
-        message = (
-            f"{name} does not put {group} columns in each group: "
-            f"its values run from {index.min()} to {index.max()}"
-        )
-        yield rules.finding("group-index-invalid", name, message)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from qconvert import rules
+from qconvert.checkpoint.quantization.dialects import QUANTIZED_SUFFIXES
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks.contents import Contents
 from qconvert.findings import Finding, Severity
@@ -12,11 +13,6 @@ from qconvert.models.lookup import any_naming
 from qconvert.models.names import Naming, block_of
 from qconvert.servers.vllm.modules import SKIPPED_IN_FP8, SKIPPED_TENSORS, architecture_of
 
-QUANTIZED_SUFFIXES = (
-    *("weight_packed", "weight_scale", "weight_scale_inv", "weight_scale_2", "weight_global_scale"),
-    *("weight_zero_point", "weight_shape", "weight_g_idx"),
-    *("input_scale", "input_global_scale", "input_zero_point"),
-)
 _OF_A_MATRIX = {"weight", "bias", "e_score_correction_bias", *QUANTIZED_SUFFIXES}
 # Left by a quantizer or by PEFT, in a model of any family.
 _OF_A_TOOL = re.compile(
