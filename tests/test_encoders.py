@@ -5,8 +5,9 @@ import pytest
 import torch
 from kernel_oracle import BY_FORMAT
 
+from qconvert.checkpoint.quantization.compressed_tensors import stored_tensors
 from qconvert.checkpoint.tensors import TORCH_DTYPES, as_bytes
-from qconvert.formats.schemes import FORMATS
+from qconvert.formats.schemes import FORMATS, WRITTEN
 from qconvert.formats.weight import encode
 from qconvert.kernels.simd import encoders
 
@@ -61,3 +62,34 @@ def test_a_value_that_is_not_finite_shows(value, place):
     assert not np.isfinite(encoders.largest_magnitude(as_array(weight, "BF16")))
     for storage in STORAGES[:3]:
         assert not np.isfinite(encoders.ENCODERS[storage](as_array(weight, "BF16"), 1)[1]).all()
+
+
+@pytest.mark.parametrize(
+    "name", ["w4a16-g32", "w4a16-g64-asym", "w8a16-channel-asym", "w8a16-g128"]
+)
+def test_packed_integers(name):
+    scheme, generator = WRITTEN[name], torch.Generator().manual_seed(0)
+    for rows, columns in [(1, 128), (37, 384), (130, 200)]:
+        sizes = 2.0 ** torch.randint(-100, 100, (rows, 1), generator=generator)
+        weight = (torch.randn(rows, columns, generator=generator) * sizes).bfloat16()
+        weight[1::7], weight[2::7, ::3], weight[3::7] = 0.0, -0.0, weight[3::7].abs()
+        expected = encode(scheme, weight)
+        words, scales, *zeros = encoders.encoder_of(scheme)(as_array(weight, "BF16"), 1.0)
+        assert (
+            words.tobytes() == stored_tensors(scheme, expected)["weight_packed"].numpy().tobytes()
+        )
+        assert np.array_equal(scales, expected.scale.bfloat16().float())
+        assert scheme.weights.symmetric or np.array_equal(zeros[0], expected.zero_point)
+    for value in (torch.nan, -torch.nan, -torch.inf, torch.inf):
+        weight[5, 199] = value
+        assert not np.isfinite(encoders.encoder_of(scheme)(as_array(weight, "BF16"), 1.0)[1]).all()
+
+
+@pytest.mark.parametrize("name", ["int8-tensor", "fp8a16-tensor"])
+def test_one_scale_for_a_tensor(name):
+    weight = torch.randn(9, 37, generator=torch.Generator().manual_seed(0)).bfloat16()
+    expected = encode(WRITTEN[name], weight)
+    (codes,) = encoders.encoder_of(WRITTEN[name])(
+        as_array(weight, "BF16"), expected.scale[0].item()
+    )
+    assert codes.tobytes() == as_bytes(expected.codes).tobytes()

@@ -5,8 +5,9 @@ import json
 import torch
 from torch import Tensor
 
-from qconvert.formats import nvfp4
+from qconvert.formats import int8, nvfp4
 from qconvert.formats.number_types import E4M3, weight_scale
+from qconvert.formats.schemes import Scheme
 
 # Unseen text goes beyond what calibration saw, and clipping costs far more than spare range does
 # in a floating-point format. docs/benchmarks.md has the measurements.
@@ -19,32 +20,31 @@ class Ranges:
     """An observer for the runtime. A point is a linear's `input`, or attention's `q`, `k`, `v`."""
 
     def __init__(self) -> None:
-        self._largest: dict[tuple[str, str], Tensor] = {}
+        self._reach: dict[tuple[str, str], Tensor] = {}  # below zero, and above it
 
     def __call__(self, module: str, point: str, values: Tensor) -> None:
-        seen = torch.stack(values.aminmax()).abs().amax().float()
-        self._largest[module, point] = seen.maximum(
-            self._largest.get((module, point), seen).to(seen)
-        )
+        low, high = values.aminmax()
+        seen = torch.stack([-low, high]).float()
+        self._reach[module, point] = seen.maximum(self._reach.get((module, point), seen).to(seen))
 
     def to_bytes(self) -> bytes:
-        return json.dumps([(*point, x.item()) for point, x in self._largest.items()]).encode()
+        return json.dumps([(*point, self.largest(*point)) for point in self._reach]).encode()
 
     def add_bytes(self, stored: bytes) -> None:
         for module, point, largest in json.loads(stored):
-            self(module, point, torch.tensor([largest]))
+            self(module, point, torch.tensor([-largest, largest]))
 
     def saw(self, module: str, point: str) -> bool:
-        return (module, point) in self._largest
+        return (module, point) in self._reach
 
     def largest(self, module: str, point: str) -> float:
-        return self._largest[module, point].item()
+        return self._reach[module, point].max().abs().item()
 
     def by_module(self) -> dict[str, float]:
         """The largest value at any of each module's points."""
         found: dict[str, float] = {}
-        for (module, _), seen in self._largest.items():
-            found[module] = max(seen.item(), found.get(module, 0.0))
+        for module, point in self._reach:
+            found[module] = max(self.largest(module, point), found.get(module, 0.0))
         return found
 
     def kv_scale(self, attention: str, kind: str) -> Tensor:
@@ -54,3 +54,18 @@ class Ranges:
     def input_global_scale(self, *linears: str) -> Tensor:
         """One NVFP4 scale for linears that share their input."""
         return nvfp4.global_scale(max(self.largest(x, "input") for x in linears) * INPUT_HEADROOM)
+
+    def input_scales(self, scheme: Scheme, *linears: str) -> dict[str, Tensor]:
+        """By suffix, what a scheme stores for the input of linears that share its scale."""
+        if scheme.has_input_scale:
+            return {"input_global_scale": self.input_global_scale(*linears)}
+        if not scheme.static_inputs:
+            return {}
+        below, above = torch.stack([self._reach[x, "input"].cpu() for x in linears]).amax(0)
+        if scheme.asymmetric_inputs:
+            scale, zero_point = int8.static_range(-below.item(), above.item())
+            zero_points = torch.tensor([zero_point], dtype=torch.int8)
+            return {"input_scale": torch.tensor([scale]), "input_zero_point": zero_points}
+        # Integers get no headroom: their steps are even, so it would coarsen every value.
+        covered = max(below, above).item() * (1 if scheme.integer_inputs else INPUT_HEADROOM)
+        return {"input_scale": torch.tensor([scheme.format.tensor_scale(covered)])}

@@ -80,7 +80,8 @@ def quantize(options: QuantizeOptions) -> Report:
     depends_on = identity(request)
     if earlier := _release_of_unfinished(folder, depends_on, options):
         say(f"Unfinished work was begun for {earlier}, so that is the release to write for.\n")
-        return quantize(**vars(options) | {"server": earlier, "output": output})
+        again: dict[str, Any] = vars(options) | {"server": earlier, "output": output}
+        return quantize(**again)
 
     def carry_out(stage: Stage) -> dict[str, Any]:
         made, notes = build(request, stage, depends_on)

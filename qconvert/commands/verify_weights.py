@@ -30,7 +30,7 @@ def judges_draft(report: Report, contents: Contents, options: VerifyOptions) -> 
     report.skipped.append("how many of its tokens the target accepts: the server's metrics tell")
     schemes = contents.schemes.values()
     unchecked = {
-        "its scales for inputs": any(x.has_input_scale or x.static_inputs for x in schemes),
+        "its scales for inputs": any(x.calibrates_inputs for x in schemes),
         "its scales for the KV cache": contents.kv_strategy,
         "--max-kl": options.max_kl is not None,
     }

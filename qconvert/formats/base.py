@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from qconvert.formats.lazy_torch import Tensor, torch
-from qconvert.formats.number_types import divide, weight_scale
+from qconvert.formats.number_types import SMALLEST_SCALE, divide, weight_scale
 from qconvert.formats.weight import QuantizedWeight, largest_magnitude
 
 # The arithmetic of a matrix product. One stored weight can meet several: the GPU decides. It is the
@@ -119,6 +119,10 @@ class Format(ABC):
 
     def global_scale(self, amax: float) -> Tensor:
         return torch.tensor([self.divisor(amax)], dtype=torch.float32)
+
+    def tensor_scale(self, amax: float) -> float:
+        """The one scale under which `amax` is the largest code."""
+        return max(amax / self.largest_code, SMALLEST_SCALE) if amax else 1.0
 
     def scales(self, weight: Tensor) -> Tensor:
         """Those that make the largest value of each row or block the largest code."""

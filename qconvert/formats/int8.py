@@ -5,6 +5,7 @@ from qconvert.formats.lazy_torch import Tensor, torch
 from qconvert.formats.number_types import INT8_LARGEST, divide
 from qconvert.formats.weight import QuantizedWeight
 
+PER_TENSOR = Arguments("int", 8, "tensor")
 PER_CHANNEL = Arguments("int", 8, "channel")
 PER_TOKEN = Arguments("int", 8, "token", dynamic=True)
 
@@ -56,6 +57,13 @@ def round_asymmetric(x: Tensor) -> Tensor:
     zero_point = (_LOWEST - low / scale).round_()
     codes = ((x / scale).round_() + zero_point).clamp_(_LOWEST, _HIGHEST)
     return torch.where(scale == 0, x, (codes - zero_point) * scale)
+
+
+def static_range(low: float, high: float) -> tuple[float, int]:
+    """The scale and the zero point under which the codes span these values, and zero."""
+    low, high = min(low, 0.0), max(high, 0.0)
+    scale = (high - low) / (_HIGHEST - _LOWEST) or 1.0
+    return scale, round(_LOWEST - low / scale)
 
 
 def _exact_sums(x_codes: Tensor, weight_codes: Tensor) -> Tensor:

@@ -12,6 +12,9 @@ from qconvert.formats.lazy_torch import Tensor, torch
 from qconvert.formats.number_types import weight_scale
 from qconvert.formats.weight import QuantizedWeight
 
+GROUPS, USUAL_GROUP = (32, 64, 128), 128  # those that are written
+BF16_DROPPED_BITS = 0xFFFF
+
 
 class PackedInt(Format):
     name, code_dtype, weight_only = "packed-int", "I8", "int-weight-only"
@@ -37,6 +40,7 @@ class PackedInt(Format):
         groups = torch.nn.functional.pad(weight, (0, -columns % group)).unflatten(1, (-1, group))
         low, high = groups.amin(2).clamp_(max=0), groups.amax(2).clamp_(min=0)
         scale = weight_scale(2 * torch.maximum(high, -low) if how.symmetric else high - low, steps)
+        scale = held_scale(scale)
         zero_point = None if how.symmetric else (lowest - low / scale).round_()
         codes = self.snap(groups / scale.unsqueeze(2))
         if zero_point is not None:
@@ -67,6 +71,12 @@ class PackedInt(Format):
 
     def grid(self, weight: Tensor, column_cost: Tensor, how: Arguments) -> Grid:
         return integer_grid(self, weight, column_cost, how)
+
+
+def held_scale(scale: Tensor) -> Tensor:
+    """Rounded up to bf16. Servers hold scales in 16 bits, and fp16 holds such a value too."""
+    bits = scale.contiguous().view(torch.int32)
+    return ((bits + BF16_DROPPED_BITS) & ~BF16_DROPPED_BITS).view(torch.float32)
 
 
 def ragged_index(columns: int, group: int) -> Tensor | None:

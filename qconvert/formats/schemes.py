@@ -2,8 +2,11 @@
 
 import math
 import re
+from collections import ChainMap
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import product
 
 from qconvert.errors import QconvertError
 from qconvert.formats import fp8, int8, mx, nvfp4, packed_int
@@ -76,7 +79,7 @@ class Scheme:
 
     @property
     def is_read_only(self) -> bool:
-        return self.name not in SCHEMES
+        return self.name not in WRITTEN
 
     @cached_property
     def family(self) -> str:
@@ -113,9 +116,15 @@ class Scheme:
     def integer_inputs(self) -> bool:
         return self.inputs is not None and self.inputs.type == "int"
 
+    @property
+    def calibrates_inputs(self) -> bool:
+        return self.has_input_scale or self.static_inputs
+
     def without_input_scale(self) -> "Scheme":
         """The one in which its weights can run before their inputs have been calibrated."""
-        return scheme_for(self.weights, None) if self.has_input_scale else self
+        if not self.calibrates_inputs:
+            return self
+        return scheme_for(self.weights, int8.PER_TOKEN if self.integer_inputs else None)
 
 
 INT8 = Scheme("int8", "int8", int8.PER_CHANNEL, int8.PER_TOKEN)
@@ -128,6 +137,7 @@ MXFP4A16 = Scheme("mxfp4a16", "mxfp4", mx.FP4_WEIGHTS, None)
 MXFP8 = Scheme("mxfp8", "mxfp8", mx.FP8_WEIGHTS, mx.FP8_INPUTS)
 MXFP8A16 = Scheme("mxfp8a16", "mxfp8", mx.FP8_WEIGHTS, None)
 
+# The usual ones, which `targets` lists and advice names. `WRITTEN` adds their variants.
 SCHEMES = {scheme.name: scheme for scheme in (INT8, FP8_DYNAMIC, NVFP4, NVFP4A16, FP8_BLOCKWISE)}
 SCHEMES |= {scheme.name: scheme for scheme in (MXFP4, MXFP4A16, MXFP8, MXFP8A16)}
 
@@ -144,14 +154,6 @@ ONLINE_BY_CHANNEL, ONLINE_BY_TOKEN, ONLINE_BY_TENSOR = (
     )
 )
 
-_OTHER_SPELLINGS = {
-    **dict.fromkeys(["w8a8", "int8w8a8", "w8a8int8"], INT8),
-    **dict.fromkeys(["fp8", "fp8w8a8", "w8a8fp8"], FP8_DYNAMIC),
-    "nvfp4w4a4": NVFP4,
-    "nvfp4w4a16": NVFP4A16,
-    UNQUANTIZED.name: UNQUANTIZED,
-}
-
 
 def scheme_for(weights: Arguments, inputs: Arguments | None) -> Scheme:
     """It may be one that qconvert only reads. Raises LookupError if no format takes these."""
@@ -161,11 +163,57 @@ def scheme_for(weights: Arguments, inputs: Arguments | None) -> Scheme:
     raise LookupError(f"{weights} weights and {inputs or '16-bit'} inputs")
 
 
+def packed(bits: int, group: int = packed_int.USUAL_GROUP, symmetric: bool = True) -> Scheme:
+    """Integer weights with 16-bit inputs. A `group` of 0 is the whole channel."""
+    strategy = "group" if group else "channel"
+    return scheme_for(Arguments("int", bits, strategy, group, symmetric=symmetric), None)
+
+
+def _variants() -> Iterator[Scheme]:
+    for bits, group, symmetric in product((4, 8), (*packed_int.GROUPS, 0), (True, False)):
+        yield packed(bits, group, symmetric)
+    for weights, inputs, symmetric in product(
+        (int8.PER_CHANNEL, int8.PER_TENSOR), (int8.PER_TOKEN, int8.PER_TENSOR), (True, False)
+    ):
+        yield scheme_for(weights, replace(inputs, symmetric=symmetric))
+    for weights in (fp8.PER_CHANNEL, fp8.PER_TENSOR):
+        yield from (scheme_for(weights, x) for x in (fp8.PER_TOKEN, fp8.PER_TENSOR, None))
+    yield scheme_for(fp8.PER_BLOCK, None)
+
+
+WRITTEN = ChainMap(SCHEMES, {scheme.name: scheme for scheme in _variants()})
+
+# Without case or separators. The first that matches gives the start of the name.
+_OTHER_SPELLINGS = {
+    r"(int8)?w8a8(int8)?": "int8",
+    r"(fp8w8a8|w8a8fp8|fp8)$": "fp8dynamic",
+    r"nvfp4w4a4$": "nvfp4",
+    r"nvfp4w4a16$": "nvfp4a16",
+    r"(int4)?w4a16(int4)?|int4": "w4a16",
+    r"int8w8a16|w8a16int8": "w8a16",
+}
+
+
 def parse_scheme(text: str) -> Scheme | None:
     """The scheme that `text` names, in our spelling or the ecosystem's; None for `auto`."""
-    spellings = {name.replace("-", ""): x for name, x in SCHEMES.items()} | _OTHER_SPELLINGS
     key = re.sub(r"[\s_-]", "", text.lower())
-    if key != "auto" and key not in spellings:
-        known = ", ".join(["auto", *SCHEMES, UNQUANTIZED.name])
-        raise QconvertError(f"unknown scheme {text!r}", f"choose {known}")
-    return spellings.get(key)
+    if key == "auto":
+        return None
+    spellings = {x.name.replace("-", ""): x for x in (*WRITTEN.values(), UNQUANTIZED)}
+    starts = ((re.match(pattern, key), ours) for pattern, ours in _OTHER_SPELLINGS.items())
+    key = next((ours + key[found.end() :] for found, ours in starts if found), key)
+    key = re.sub(r"^(w\da16)(?=(asym)?$)", rf"\1g{packed_int.USUAL_GROUP}", key)
+    key = re.sub(r"^(w\da16)asym(g\d+|channel)$", r"\1\2asym", key)
+    if key not in spellings:
+        raise QconvertError(f"unknown scheme {text!r}", _choices(key))
+    return spellings[key]
+
+
+def _choices(key: str) -> str:
+    if key.endswith("actorder"):
+        return "leave out -actorder: --method refine orders the columns, and needs no index for it"
+    family = re.match(r"w[48]a16|int8|fp8", key)
+    if alike := [x for x in WRITTEN if family and x.startswith(family[0])]:
+        return f"choose {', '.join(alike)}"
+    usual = ", ".join(dict.fromkeys(["auto", *SCHEMES, "w4a16", "w8a16", UNQUANTIZED.name]))
+    return f"choose {usual}, or a variant that docs/formats.md lists"

@@ -67,6 +67,8 @@ def encode(
 ) -> QuantizedWeight:
     """Round a finite weight to nearest. A global scale defaults to the weight's own."""
     format = scheme.format
+    if scheme.per_tensor:
+        return encode_tensor(format, weight, format.tensor_scale(largest_magnitude(weight)))
     if format.has_global_scale and global_scale is None:
         global_scale = format.global_scale(largest_magnitude(weight))
     divisor = None if global_scale is None else global_scale.to(weight.device)

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from operator import itemgetter
@@ -26,7 +26,8 @@ from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.tensors import read_finite
 from qconvert.errors import BadSource
 from qconvert.findings import Finding
-from qconvert.models.layout import Layout
+from qconvert.formats.schemes import Scheme
+from qconvert.models.layout import Layout, Linear
 from qconvert.models.names import block_of
 from qconvert.models.sections import has_vision
 from qconvert.planning.method import ONE_WAVE_BYTES, ONE_WAVE_SAMPLES, RARE_EXPERT_TOKENS
@@ -104,13 +105,30 @@ def calibrate(
 
 
 def calibrated_scales(plan: Plan, ranges: Ranges) -> dict[str, Tensor]:
-    """The planned tensors that come from `ranges`. The parts of a fused matrix share theirs."""
+    """The planned tensors that come from `ranges`."""
     scales = {name: ranges.kv_scale(*point) for name, point in plan.kv_scales.items()}
-    for group in plan.layout.fused_groups.values():
-        names = [f"{x.name}.input_global_scale" for x in group]
-        if names[0] in plan.outputs:
-            scales |= dict.fromkeys(names, ranges.input_global_scale(*(x.name for x in group)))
-    return scales
+    return scales | input_scales(plan.schemes, plan.layout.linears.values(), ranges)
+
+
+def input_scales(
+    schemes: Mapping[str, Scheme], linears: Iterable[Linear], ranges: Ranges
+) -> dict[str, Tensor]:
+    """By name. `linears` hold whole fused matrices, and all of a layer's experts or none."""
+    found = {}
+    for modules in sharing_inputs(schemes, linears):
+        for suffix, value in ranges.input_scales(schemes[modules[0]], *modules).items():
+            found |= {f"{module}.{suffix}": value for module in modules}
+    return found
+
+
+def sharing_inputs(schemes: Mapping[str, Scheme], linears: Iterable[Linear]) -> list[list[str]]:
+    """A server keeps one input scale for a fused matrix, and one static scale for all experts."""
+    groups = defaultdict(list)
+    for x in linears:
+        if (scheme := schemes.get(x.name)) and scheme.calibrates_inputs:
+            is_of_layer = scheme.static_inputs and x.expert is not None
+            groups[(x.unit, x.role.split) if is_of_layer else (x.fused_name,)].append(x.name)
+    return list(groups.values())
 
 
 def check_runnable(source: Checkpoint, trust_remote_code: bool) -> None:

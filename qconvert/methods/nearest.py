@@ -14,11 +14,12 @@ from qconvert.checkpoint.header import natural_order
 from qconvert.checkpoint.hub.prefetch import prefetching
 from qconvert.checkpoint.output.write import ShardWriter
 from qconvert.checkpoint.quantization.compressed_tensors import COMPRESSED_TENSORS
+from qconvert.checkpoint.quantization.packing import pack_zero_points
 from qconvert.checkpoint.row_chunks import pieces
 from qconvert.errors import not_finite
 from qconvert.formats.narrowing import narrow
 from qconvert.formats.weight import encode
-from qconvert.kernels.simd.encoders import ARRAY_TYPES, ENCODERS, largest_magnitude
+from qconvert.kernels.simd.encoders import ARRAY_TYPES, encoder_of, largest_magnitude
 from qconvert.planning.plan import Plan
 from qconvert.progress import progress
 
@@ -37,7 +38,9 @@ class _Task:
 def write_nearest(plan: Plan, scales: Mapping[str, float], writer: ShardWriter) -> None:
     """Writes what `writer` lacks. `scales` are the tensors that come from calibration."""
     for name, scale in scales.items():
-        writer.put(name, np.array([scale], np.float32))
+        writer.put(
+            name, np.array([scale], np.int8 if plan.outputs[name].dtype == "I8" else np.float32)
+        )
     source = plan.source
     tasks = sorted(_tasks(plan, writer), key=lambda task: natural_order(task.reads[0]))
     at_once = max(2, _DECODED_BYTES // (source.largest_derived or 1))
@@ -79,8 +82,8 @@ def _tasks(plan: Plan, writer: ShardWriter) -> Iterator[_Task]:
         modules = [x.name for x in group]
         if modules[0] in plan.schemes and any(writer.lacks(f"{x}.weight_scale") for x in modules):
             reads = [f"{module}.weight" for module in modules]
-            is_compiled = plan.schemes[modules[0]].storage in ENCODERS
-            round_group = _round_compiled if is_compiled else _round_in_torch
+            scheme = plan.schemes[modules[0]]
+            round_group = _round_compiled if encoder_of(scheme) else _round_in_torch
             yield _Task(reads, partial(round_group, plan, modules, writer))
     for name in filter(writer.lacks, plan.copied):
         yield _Task([name], partial(_copy, plan, name, writer))
@@ -110,25 +113,50 @@ def _copy(plan: Plan, name: str, writer: ShardWriter) -> None:
 
 
 def _round_compiled(plan: Plan, modules: Sequence[str], writer: ShardWriter) -> None:
-    scheme, divisor = plan.schemes[modules[0]], 1.0
+    scheme = plan.schemes[modules[0]]
     format, suffixes = scheme.format, COMPRESSED_TENSORS.suffixes(scheme)
-    names = [f"{module}.weight" for module in modules]
-    if format.has_global_scale:  # a server keeps one for a fused matrix
-        sizes = (_finite_magnitude(plan, x, piece) for x in names for piece in _pieces(plan, x))
-        divisor = format.divisor(max(sizes))
-        for module in modules:
-            writer.put(f"{module}.{suffixes.global_scale}", np.array([divisor], np.float32))
-    for module, name in zip(modules, names, strict=True):
-        written, scales = 0, []
+    encoder = encoder_of(scheme)
+    assert encoder
+    for module, whole in zip(modules, _whole_scales(plan, modules), strict=True):
+        name, written, beside = f"{module}.weight", 0, []
         for piece in _pieces(plan, name, format.block_rows):
-            codes, scale = ENCODERS[format.name](piece, divisor)
+            codes, *rest = encoder(piece, whole)
             writer.put(f"{module}.{suffixes.codes}", codes, written)
             written += codes.nbytes
-            scales.append(scale)
-        joined = np.concatenate(scales)
-        if not format.has_global_scale:
-            _finite_magnitude(plan, name, joined)
-        writer.put(f"{module}.{suffixes.scale}", joined)
+            beside.append(rest)
+        if format.has_global_scale or scheme.per_tensor:
+            suffix = suffixes.scale if scheme.per_tensor else suffixes.global_scale
+            writer.put(f"{module}.{suffix}", np.array([whole], np.float32))
+        if not scheme.per_tensor:
+            _put_scales(plan, module, writer, *map(np.concatenate, zip(*beside, strict=True)))
+
+
+def _whole_scales(plan: Plan, modules: Sequence[str]) -> list[float]:
+    """Each part's global scale, or its only one. A server shares it among fused floats."""
+    scheme = plan.schemes[modules[0]]
+    if not (scheme.format.has_global_scale or scheme.per_tensor):
+        return [1.0] * len(modules)
+    names = (f"{module}.weight" for module in modules)
+    sizes = [max(_finite_magnitude(plan, x, piece) for piece in _pieces(plan, x)) for x in names]
+    if scheme.weights.type == "float":
+        sizes = [max(sizes)] * len(sizes)
+    return list(
+        map(scheme.format.tensor_scale if scheme.per_tensor else scheme.format.divisor, sizes)
+    )
+
+
+def _put_scales(
+    plan: Plan, module: str, writer: ShardWriter, scale: np.ndarray, zeros: np.ndarray | None = None
+) -> None:
+    scheme = plan.schemes[module]
+    if scale.dtype == np.float32:
+        _finite_magnitude(plan, f"{module}.weight", scale)
+    if zeros is not None:
+        writer.put(f"{module}.weight_zero_point", pack_zero_points(zeros, scheme.weights.bits))
+    if scheme.format.is_packed_in_words:
+        writer.put(f"{module}.weight_shape", np.array(plan.padded.shape_of(module), np.int64))
+        scale = narrow(f"{module}.weight", scale, "BF16")
+    writer.put(f"{module}.weight_scale", scale)
 
 
 def _round_in_torch(plan: Plan, modules: Sequence[str], writer: ShardWriter) -> None:

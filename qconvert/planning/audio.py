@@ -39,7 +39,7 @@ def check_audio(
         yield rules.finding("audio-not-calibrated", "--without-audio", message, fix)
     if deployment.audio != "missing":
         return
-    if scheme := next((x for x in schemes if x.has_input_scale), None):
+    if scheme := next((x for x in schemes if x.calibrates_inputs), None):
         what = f"{scheme.name} needs a calibrated scale for each layer's input"
         raise needs_audio(what, "use --scheme nvfp4a16 or fp8-dynamic", layout)
     if deployment.fp8_kv:

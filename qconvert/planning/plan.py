@@ -114,7 +114,7 @@ class Plan:
         inputs = [
             (name, "input")
             for name, scheme in self.schemes.items()
-            if scheme.has_input_scale or self.method.name == "refine"
+            if scheme.calibrates_inputs or self.method.name == "refine"
         ]
         return [*inputs, *self.kv_scales.values()]
 

@@ -79,7 +79,7 @@ class CompressedTensors(Dialect):
         groups = -(-columns // group) if group else 1
         found = {
             "weight_packed": TensorSpec("I32", (rows, packing.words_for(columns, bits))),
-            "weight_scale": TensorSpec("F32", (rows, groups)),
+            "weight_scale": TensorSpec("BF16", (rows, groups)),
             "weight_shape": TensorSpec("I64", (2,)),
         }
         if not scheme.weights.symmetric:
@@ -134,8 +134,26 @@ def stops_transformers(described: Mapping[str, Any]) -> bool:
 
 def stored_tensors(scheme: Scheme, weight: QuantizedWeight) -> dict[str, Tensor]:
     """What is written, by suffix."""
+    if scheme.format.is_packed_in_words:
+        return _packed_tensors(weight.to("cpu"), scheme.weights)
+    if scheme.per_tensor:
+        weight = replace(weight, scale=weight.scale.unique())  # more than one is refused
     suffixes = COMPRESSED_TENSORS.suffixes(scheme)
     return {getattr(suffixes, field): tensor for field, tensor in weight.tensors().items()}
+
+
+def _packed_tensors(weight: QuantizedWeight, how: Arguments) -> dict[str, Tensor]:
+    found = {
+        "weight_packed": torch.from_numpy(packing.pack(weight.codes.numpy(), how.bits)),
+        "weight_scale": weight.scale.bfloat16(),
+        "weight_shape": torch.tensor(weight.shape),
+    }
+    if weight.zero_point is not None:
+        words = packing.pack_zero_points(weight.zero_point.to(torch.int8).numpy(), how.bits)
+        found["weight_zero_point"] = torch.from_numpy(words)
+    if how.reordered and weight.group_index is not None:
+        found["weight_g_idx"] = weight.group_index.int()
+    return found
 
 
 def _file_format(scheme: Scheme) -> str:

@@ -1,4 +1,4 @@
-"""Integers packed in int32 words, as in `pack-quantized`, read with numpy alone."""
+"""Integers packed in int32 words, as in `pack-quantized`, with numpy alone."""
 
 import numpy as np
 
@@ -10,6 +10,18 @@ _SHAPE_TYPES = {"I64": np.int64, "I32": np.int32}
 
 def words_for(count: int, bits: int) -> int:
     return -(-count * bits // _WORD_BITS)
+
+
+def pack(values: np.ndarray, bits: int) -> np.ndarray:
+    """Each row of int8 `values` as int32 words. The inverse of `unpack`."""
+    rows, count = values.shape
+    biased = np.zeros((rows, words_for(count, bits) * _WORD_BITS // bits), np.uint8)
+    biased[:, :count] = values.view(np.uint8) + np.uint8(1 << bits - 1)
+    return (biased[:, 0::2] | biased[:, 1::2] << 4 if bits == 4 else biased).view(np.int32)
+
+
+def pack_zero_points(values: np.ndarray, bits: int) -> np.ndarray:
+    return np.ascontiguousarray(pack(values.T, bits).T)
 
 
 def unpack(raw: np.ndarray, bits: int, count: int) -> np.ndarray:

@@ -49,7 +49,7 @@ def rtn_weights(run: ReferenceRun, contents: Contents, serving: Serving) -> Weig
     @cache
     def tensor_scale(ours: str) -> float:
         weight = read_finite(reference, originals()[layout.naming.neutral(f"{ours}.weight")])
-        return _scale_for(largest_magnitude(weight), contents.schemes[ours])
+        return contents.schemes[ours].format.tensor_scale(largest_magnitude(weight))
 
     def per_tensor(weight: torch.Tensor, ours: str, scheme: Scheme) -> QuantizedWeight:
         if scheme.is_online:
@@ -65,7 +65,7 @@ def rtn_weights(run: ReferenceRun, contents: Contents, serving: Serving) -> Weig
         if not ranges.saw(module, "input"):
             return None
         covered = ranges.largest(module, "input") * INPUT_HEADROOM
-        return InputRounding(scheme.format, _scale_for(covered, scheme))
+        return InputRounding(scheme.format, scheme.format.tensor_scale(covered))
 
     def linear(module: str) -> ServedWeight | None:
         if (ours := quantized.get(layout.naming.neutral(module))) is None:
@@ -109,7 +109,3 @@ def rtn_weights(run: ReferenceRun, contents: Contents, serving: Serving) -> Weig
         return cache_rounding(serving, scale_of)
 
     return Weights(reference, read_finite, linear, kv_cache)
-
-
-def _scale_for(largest: float, scheme: Scheme) -> float:
-    return largest / scheme.format.largest_code or 1.0

@@ -95,7 +95,7 @@ def reference_for(context: ForwardContext, run: ReferenceRun) -> Reference:
     name, their_name = contents.layout.embedding_tensor, run.model.layout.embedding_tensor
     rotation = find_rotation(contents.checkpoint, name, original, their_name)
     schemes, unrounded = set(contents.schemes.values()), None
-    is_dynamic = not any(scheme.has_input_scale or scheme.static_inputs for scheme in schemes)
+    is_dynamic = not any(scheme.calibrates_inputs for scheme in schemes)
     if is_dynamic and any(scheme.integer_inputs for scheme in schemes):
         unrounded = cache(partial(context.served_with, round_inputs=False))
     rtn = Model(rounded, getattr(torch, context.dtype), context.machine)

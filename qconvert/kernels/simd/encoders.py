@@ -8,9 +8,11 @@ from functools import partial
 
 import numpy as np
 
+from qconvert.formats.base import Arguments
 from qconvert.formats.number_types import E2M1, E4M3, INT8_LARGEST, SMALLEST_SCALE
 from qconvert.formats.nvfp4 import NVFP4_GROUP
-from qconvert.formats.schemes import FORMATS
+from qconvert.formats.packed_int import BF16_DROPPED_BITS
+from qconvert.formats.schemes import FORMATS, Scheme
 from qconvert.kernels.simd.floats import MAGNITUDE_BITS, largest_lane, load_floats, round_to
 from qconvert.kernels.simd.jit import Kernel, can_compile
 from qconvert.kernels.simd.vectors import F32, I8, I16, I32, LANES, Code, Pointer, Value, Variable
@@ -45,12 +47,41 @@ def _nvfp4(weight: np.ndarray, divisor: float) -> tuple[np.ndarray, np.ndarray]:
     return codes, groups
 
 
+def _under_one_scale(code_dtype: str, weight: np.ndarray, scale: float) -> tuple[np.ndarray]:
+    weight, codes = _readable(weight), np.empty(weight.shape, np.uint8)
+    _encode_scaled(code_dtype, weight, weight.size, np.array([scale], np.float32), codes)
+    return (codes,)
+
+
+def _words(how: Arguments, weight: np.ndarray, _: float) -> tuple[np.ndarray, ...]:
+    """The codes as int32 words, scales that bf16 holds, and any zero points as int8."""
+    weight, (rows, columns) = _readable(weight), weight.shape
+    group = how.group or columns + -columns % LANES
+    if columns % group:
+        weight = np.pad(weight, ((0, 0), (0, -columns % group)))
+    codes = np.empty((rows, weight.shape[1] * how.bits // 8), np.uint8)
+    scales, zeros = (np.empty((rows, weight.shape[1] // group), x) for x in (np.float32, np.int8))
+    kind = f"{how.bits}{'' if how.symmetric else 'asym'}"
+    _encode_groups(kind, weight, scales.size, group, codes, scales, zeros)
+    words = codes[:, : -(-columns * how.bits // 32) * 4]
+    return (words, scales) if how.symmetric else (words, scales, zeros)
+
+
 # By format. Given a weight and its global scale, each returns the codes as bytes, and the scales.
 # fp32 scales are finite only if the weight is. A format that has none here is encoded by torch.
 ENCODERS: dict[str, Callable[[np.ndarray, float], tuple[np.ndarray, np.ndarray]]] = {
     **{storage: partial(_tiles, storage) for storage in ("int8", "fp8", "fp8-block")},
     "nvfp4": _nvfp4,
 }
+
+
+def encoder_of(scheme: Scheme) -> Callable[[np.ndarray, float], tuple[np.ndarray, ...]] | None:
+    """As those of `ENCODERS`. Under one scale for a tensor, it takes that and gives only codes."""
+    if scheme.format.is_packed_in_words:
+        return None if scheme.weights.group % LANES else partial(_words, scheme.weights)
+    if scheme.per_tensor:
+        return partial(_under_one_scale, scheme.format.code_dtype)
+    return ENCODERS.get(scheme.storage)
 
 
 def _readable(values: np.ndarray) -> np.ndarray:
@@ -104,6 +135,67 @@ def _encode_tiles(
                 (codes + (start + at)).store(to_codes(scaled), available)
 
 
+@Kernel
+def _encode_scaled(
+    code: Code, code_dtype: str, weight: Pointer, count: Value, scale: Pointer, codes: Pointer
+) -> None:
+    for at, available in code.vectors(count):
+        scaled = load_floats(weight + at, available) / scale.load()
+        (codes + at).store(_CODES[code_dtype][0](scaled), available)
+
+
+@Kernel
+def _encode_groups(
+    code: Code,
+    kind: str,
+    weight: Pointer,
+    groups: Value,
+    size: Value,
+    codes: Pointer,
+    scales: Pointer,
+    zeros: Pointer,
+) -> None:
+    """Works in spans of 16 groups, so that their scales too are computed as one vector."""
+    bits, is_symmetric = int(kind[0]), "asym" not in kind
+    half, steps = 2.0 ** (bits - 1), 2.0**bits - 1
+    nothing = code.constant(F32, 0).repeat(LANES)
+    belows, aboves, held, offsets = (code.stack(F32, LANES) for _ in range(4))
+    belows.store(nothing)
+    aboves.store(nothing)
+    for first in code.range(0, groups, LANES):
+        count = (groups - first).at_most(LANES)
+        for group in code.range(0, count):
+            # As integers, floats of one sign keep their order, and a NaN is the largest.
+            below, above = Variable(nothing.view(I32)), Variable(nothing.view(I32))
+            for at in code.range((first + group) * size, (first + group + 1) * size, LANES):
+                seen = load_floats(weight + at, None).view(I32)
+                above.set(above.get().at_least(seen & MAGNITUDE_BITS if is_symmetric else seen))
+                below.set(below.get().at_least(seen ^ ~MAGNITUDE_BITS))
+            (aboves + group).store(largest_lane(above.get()).view(F32))
+            if not is_symmetric:
+                (belows + group).store(largest_lane(below.get()).view(F32))
+        span = aboves.load(LANES) + (aboves if is_symmetric else belows).load(LANES)
+        scale = (span / steps).at_least(SMALLEST_SCALE).unless(span.compare("==", 0.0), 1.0)
+        raised = ((scale.view(I32) + BF16_DROPPED_BITS) & ~BF16_DROPPED_BITS).view(F32)
+        scale = raised.where(scale.compare("==", scale), scale)
+        zero = nothing if is_symmetric else (belows.load(LANES) / scale - half).rounded()
+        (scales + first).store(scale, count)
+        (zeros + first).store(_steps(zero, 1.0).to(I8), count)
+        held.store(scale)
+        offsets.store(zero + half)
+        for group in code.range(0, count):
+            step, offset = (held + group).load(), (offsets + group).load()
+            for at in code.range((first + group) * size, (first + group + 1) * size, LANES):
+                biased = (load_floats(weight + at, None) / step).rounded() + offset
+                stored = _steps(biased.at_least(0.0).at_most(steps), 1.0).to(I8)
+                (codes + at * bits // 8).store(_nibble_pairs(stored) if bits == 4 else stored)
+
+
+def _nibble_pairs(nibbles: Value) -> Value:
+    pairs = nibbles.view(I16)
+    return (pairs | pairs >> 4).to(I8)
+
+
 def _magnitude(x: Value) -> Value:
     return (x.view(I32) & MAGNITUDE_BITS).view(F32)
 
@@ -138,8 +230,7 @@ def _e2m1_pairs(x: Value) -> Value:
     size = round_to(_magnitude(x), E2M1)
     index = _steps((size * 2.0).at_most(size + 2.0).at_most(size * 0.5 + 4.0), 1.0) & 7
     nibbles = (index | (x.view(I32) >> 28) & 8).unless(index.compare("==", 0), 0)
-    pairs = nibbles.to(I8).view(I16)
-    return (pairs | pairs >> 4).to(I8)
+    return _nibble_pairs(nibbles.to(I8))
 
 
 @Kernel

@@ -13,7 +13,7 @@ from qconvert.checkpoint.output.write import ShardWriter, writing
 from qconvert.checkpoint.tensors import TORCH_DTYPES, put_tensor
 from qconvert.findings import finding_from
 from qconvert.formats.weight import QuantizedWeight
-from qconvert.methods.calibrate import BlockHook, Calibration, MethodContext, measure
+from qconvert.methods.calibrate import BlockHook, Calibration, MethodContext, input_scales, measure
 from qconvert.methods.refine.backward_pass import BackwardPass, run_backward_pass
 from qconvert.methods.refine.hessian import Hessian
 from qconvert.methods.refine.matrix import column_metric, plain_metric, round_parts, unshrunk
@@ -75,12 +75,16 @@ class _Run:
         for name, point in plan.kv_scales.items():
             if block_of(point[0]) == block.name:
                 put_tensor(self.writer, name, self.seen.ranges.kv_scale(*point))
-        linears = [x for x in layout.by_block.get(block.name, []) if x.name in plan.schemes]
-        linears = [x for x in linears if self._lacks(x.name)]
+        quantized = [x for x in layout.by_block.get(block.name, []) if x.name in plan.schemes]
+        linears = [x for x in quantized if self._lacks(x.name)]
         if linears and not self.has_rounded:
             self.has_rounded = True
             if cuts := [x for x in self.seen.findings if x.code == "calibration-cut"]:
                 self.work.note(_CUT, asdict(cuts[-1]))
+        static = [x for x in quantized if plan.schemes[x.name].static_inputs]
+        for name, scale in input_scales(plan.schemes, static, self.seen.ranges).items():
+            if self.writer.lacks(name):
+                put_tensor(self.writer, name, scale)
         saved = self.backward.saved.summary(block.name)
         for fused in dict.fromkeys(x.fused_name for x in linears):
             group = layout.fused_groups[fused]
