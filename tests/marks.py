@@ -3,7 +3,11 @@
 import pytest
 
 
-def swept(cases, *slow):
-    """The cases of a test. Those whose first value is `slow` run only with --sweep."""
+def swept(cases, *slow, values=1):
+    """The cases of a test. Those with a `slow` one among their first `values` need --sweep."""
     rows = (x if isinstance(x, tuple) else (x,) for x in cases)
-    return [pytest.param(*x, marks=[pytest.mark.sweep] * (x[0] in slow)) for x in rows]
+
+    def is_slow(row):
+        return any(value in slow for value in row[:values])
+
+    return [pytest.param(*x, marks=[pytest.mark.sweep] * is_slow(x)) for x in rows]

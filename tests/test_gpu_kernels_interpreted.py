@@ -20,6 +20,7 @@ import torch
 from marks import swept
 
 from qconvert.kernels import plain
+from qconvert.kernels.arranging import in_nibbles
 from qconvert.kernels.gpu.architectures import ARCHITECTURES, DECODE_ROWS
 from qconvert.targets.gpus import TARGETS
 
@@ -70,16 +71,21 @@ def _mend_arithmetic(interpreter):
         """The original multiplies the bit patterns of bf16."""
         return accumulate(values(a), values(b), sums)
 
-    def nvfp4_values(packed, scales):
-        assert scales.dtype.scalar == tl.float8e4nv, "bytes would be read as e8m0"
-        table = np.array([*oracle.E2M1, *(-size for size in oracle.E2M1)])
-        nibbles = np.stack([packed % 16, packed // 16], 2).reshape(len(packed), -1)
-        return table[nibbles] * values(scales).repeat(16, 1)
+    def scaled_values(codes, scales, element):
+        if element == "e2m1":
+            table = np.array([*oracle.E2M1, *(-size for size in oracle.E2M1)])
+            found = table[np.stack([codes % 16, codes // 16], 2).reshape(len(codes), -1)]
+        else:
+            found = np.array([*oracle.E4M3, np.nan, *(-x for x in oracle.E4M3), np.nan])[codes]
+        if scales.dtype.scalar == tl.float8e4nv:
+            return found * values(scales).repeat(16, 1)
+        powers = np.where(scales.data == 255, np.nan, 2.0 ** (scales.data - 127.0))
+        return found * powers.repeat(32, 1)
 
     def dot_scaled(self, a, a_scales, a_format, b, b_scales, b_format, sums, *options):
         """The original reads e4m3 scales as e8m0, and Triton 3.6 has none."""
-        left = nvfp4_values(a.handle.data, a_scales.handle)
-        right = nvfp4_values(b.handle.data.T, b_scales.handle)
+        left = scaled_values(a.handle.data, a_scales.handle, a_format)
+        right = scaled_values(b.handle.data.T, b_scales.handle, b_format)
         return tl.tensor(accumulate(left, right.T, sums.handle), sums.type)
 
     interpreter._convert_float = convert
@@ -200,7 +206,8 @@ def _run_last_program(launch):
 def _linear(target, gemm, x, weight, bias=None, run=_run):
     from qconvert.kernels.gpu.launches import describe
 
-    y, launches = describe(gemm, x, weight, bias, ARCHITECTURES[TARGETS[target].generation])
+    gpu = ARCHITECTURES[TARGETS[target].generation]
+    y, launches = describe(oracle.gemm_of(gemm), x, in_nibbles(weight), bias, gpu)
     for launch in launches:
         run(launch)
     return y
@@ -213,7 +220,7 @@ def _check_random(target, gemm, leading, n, k, dtype, with_bias=True):
     oracle.assert_right(_linear(target, gemm, x, weight, bias), gemm, x, weight, bias)
 
 
-every_gemm = pytest.mark.parametrize("gemm", oracle.GEMMS)
+every_gemm = pytest.mark.parametrize("gemm", swept(oracle.KINDS, *oracle.SWEPT_KINDS))
 # Each branch of the kernels once: Turing, scalar, widened by hand, short sums, block-scaled, fnuz.
 _PATHS = {
     "sm75": "int8 fp8-weight-only nvfp4-weight-only",
@@ -222,17 +229,23 @@ _PATHS = {
     "sm120": "fp8 fp8-fnuz fp8-block fp8-block-fnuz nvfp4",
     "gfx942": "fp8-fnuz fp8-block-fnuz",
 }
+_SWEPT_PATHS = [(x, y) for x in ("sm75", "sm86", "sm120") for y in oracle.SWEPT_KINDS]
+_SWEPT_PATHS += [("gfx942", x) for x in oracle.SWEPT_KINDS if "fnuz" in x]
 every_path = pytest.mark.parametrize(
-    ("target", "gemm"), [(name, gemm) for name, gemms in _PATHS.items() for gemm in gemms.split()]
+    ("target", "gemm"),
+    [(name, gemm) for name, gemms in _PATHS.items() for gemm in gemms.split()]
+    + [pytest.param(*x, marks=pytest.mark.sweep) for x in _SWEPT_PATHS],
 )
 
 
 @pytest.mark.parametrize(
     ("target", "gemm"),
     swept(
-        [(name, gemm) for name in oracle.GPU_TARGETS for gemm in oracle.served_gemms(name)],
+        [(name, gemm) for name in oracle.GPU_TARGETS for gemm in oracle.served_kinds(name)],
+        *oracle.SWEPT_KINDS,
         "sm75",  # its instructions are modelled slowly, and it has tests of its own below
         *(name for name in oracle.GPU_TARGETS if name not in _PATHS),
+        values=2,
     ),
 )
 @pytest.mark.parametrize("m", [3, DECODE_ROWS + 1])
@@ -240,6 +253,41 @@ every_path = pytest.mark.parametrize(
 def test_every_served_tile_on_a_ragged_shape(target, gemm, m):
     dtype = torch.bfloat16 if TARGETS[target].has_bf16 else torch.float16
     _check_random(target, gemm, (m,), 133, 270, dtype)
+
+
+@pytest.mark.parametrize(
+    ("target", "gemm"),
+    [
+        ("sm86", "int-weight-only/w4a16-g32-asym"),
+        ("sm75", "int-weight-only/w4a16-g128-asym-actorder"),
+        ("sm90", "mxfp4-weight-only"),
+        ("sm120", "mxfp4"),
+        ("gfx950", "mxfp8"),
+        ("sm80", "int8/int8-static-asym"),
+        ("sm75", "int8/int8-asym"),
+        ("sm90", "fp8/fp8-static"),
+    ],
+)
+@interpreted
+def test_one_small_case_of_what_is_swept(target, gemm):
+    _check_random(target, gemm, (3,), 20, 160, torch.float16)
+
+
+@pytest.mark.parametrize("target", swept(["sm80", "sm75"], "sm75"))
+@interpreted
+def test_integers_overflow_fp16_as_on_a_server(target):
+    oracle.check_fp16_overflow(functools.partial(_linear, target))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("target", ["sm75", "sm90", "gfx942"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@interpreted
+def test_integers_of_every_layout(target, dtype):
+    for weight in oracle.integer_layouts(21):
+        x = oracle.random_input((3, weight.shape[1]), dtype)
+        y = _linear(target, "int-weight-only", x, weight)
+        oracle.assert_right(y, "int-weight-only", x, weight)
 
 
 @every_path
@@ -285,7 +333,9 @@ def test_faults_stay_visible(target, gemm):
     oracle.check_nan_weights(linear, gemm)
 
 
-every_turing_gemm = pytest.mark.parametrize("gemm", oracle.served_gemms("sm75"))
+every_turing_gemm = pytest.mark.parametrize(
+    "gemm", swept(oracle.served_kinds("sm75"), *oracle.SWEPT_KINDS)
+)
 
 
 @every_turing_gemm
@@ -306,7 +356,8 @@ def test_sm75_reads_rows_that_do_not_start_on_a_word(gemm, k, offset):
 @interpreted
 def test_sm75_keeps_faults_visible_in_fp16(gemm):
     """bf16 input would go round the tensor cores."""
-    x, weight = oracle.random_input((3, 48), torch.float16), oracle.random_weight(gemm, 20, 48)
+    k = oracle.fitting_width(gemm, 48)
+    x, weight = oracle.random_input((3, k), torch.float16), oracle.random_weight(gemm, 20, k)
     x[0, 3], x[2, 47] = torch.nan, torch.inf
     y = _linear("sm75", gemm, x, weight)
     assert not y[[0, 2]].isfinite().any()
@@ -317,8 +368,8 @@ def test_sm75_keeps_faults_visible_in_fp16(gemm):
 @every_gemm
 @interpreted
 def test_strided_input_and_bias(gemm):
-    x = oracle.random_input((96, 5), torch.bfloat16).T[:, ::2]
-    weight, bias = oracle.random_weight(gemm, 20, 48), oracle.random_input((40,), x.dtype)[::2]
+    x = oracle.random_input((128, 5), torch.bfloat16).T[:, ::2]
+    weight, bias = oracle.random_weight(gemm, 20, 64), oracle.random_input((40,), x.dtype)[::2]
     oracle.assert_right(_linear("sm120", gemm, x, weight, bias), gemm, x, weight, bias)
 
 
@@ -332,7 +383,11 @@ def test_no_rows(gemm):
 @pytest.mark.parametrize(
     ("target", "gemm"),
     [("sm120", gemm) for gemm in ("int8", "fp8", "fp8-block", "nvfp4")]
-    + [("sm75", "int8"), ("sm75", "nvfp4-weight-only")],
+    + [("sm75", "int8"), ("sm75", "nvfp4-weight-only")]
+    + [
+        pytest.param("sm120", x, marks=pytest.mark.sweep)
+        for x in ("mxfp4", "mxfp8", "int8/int8-asym")
+    ],
 )
 @pytest.mark.parametrize(("m", "n", "k"), [(2**23 + 1, 257, 256), (1, 2**23 + 1, 512)])
 @interpreted
@@ -347,10 +402,14 @@ def test_offsets_beyond_32_bits(target, gemm, m, n, k):
     oracle.assert_right(y[-1:, -1:], gemm, x[-1:], row)
 
 
-@every_gemm
+@pytest.mark.parametrize("gemm", oracle.KINDS)
 def test_the_oracle_agrees_with_the_plain_definition(gemm):
+    linear, k = (
+        functools.partial(plain.linear, oracle.gemm_of(gemm)),
+        oracle.fitting_width(gemm, 272),
+    )
     x, weight = oracle.rounding_case(gemm)
-    oracle.assert_right(plain.linear(gemm, x, weight), gemm, x, weight, sum_error=2.0**-22)
-    x, weight = oracle.random_input((9, 272), torch.float32), oracle.random_weight(gemm, 133, 272)
+    oracle.assert_right(linear(x, weight), gemm, x, weight, sum_error=2.0**-22)
+    x, weight = oracle.random_input((9, k), torch.float32), oracle.random_weight(gemm, 133, k)
     bias = oracle.random_input((133,), torch.float32)
-    oracle.assert_right(plain.linear(gemm, x, weight, bias), gemm, x, weight, bias)
+    oracle.assert_right(linear(x, weight, bias), gemm, x, weight, bias)

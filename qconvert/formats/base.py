@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from qconvert.formats.lazy_torch import Tensor, torch
-from qconvert.formats.number_types import SMALLEST_SCALE, divide, weight_scale
+from qconvert.formats.number_types import SMALLEST_SCALE, weight_scale
 from qconvert.formats.weight import QuantizedWeight, largest_magnitude
 
 # The arithmetic of a matrix product. One stored weight can meet several: the GPU decides. It is the
@@ -145,6 +145,10 @@ class Format(ABC):
     def decode(self, weight: QuantizedWeight) -> Tensor:
         return self.widen(weight.codes) * self._spread(weight.scale, *weight.shape)
 
+    def dequantize(self, weight: QuantizedWeight, dtype: "torch.dtype") -> Tensor:
+        """The fp32 values by which a weight-only kernel multiplies inputs of `dtype`."""
+        return self.decode(weight)
+
     def _spread(self, scale: Tensor, rows: int, columns: int) -> Tensor:
         if self.block is None:
             return scale
@@ -163,9 +167,9 @@ class Format(ABC):
         scale = weight_scale(x.abs().amax(1, keepdim=True), self.largest_code)
         return self.snap(x / scale).mul_(scale)
 
-    def round_static(self, x: Tensor, scale: float, zero_point: int) -> Tensor:
-        """The same under a stored scale. Only integers have a zero point."""
-        return self.snap(divide(x, scale)).mul_(scale)
+    def static_codes(self, x: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
+        """The values of an input's codes under a given scale. Only integers have a zero point."""
+        return self.snap(x * scale.reciprocal())
 
     def product(self, gemm: Gemm, x: Tensor, weight: QuantizedWeight) -> Product:
         """The serving kernel's arithmetic, for a `gemm` that rounds its input."""

@@ -87,10 +87,13 @@ def input_type(gemm: Gemm) -> Minifloat:
     return E4M3_FNUZ if gemm.endswith("-fnuz") else E4M3
 
 
+def input_scale(amax: Tensor, kind: Minifloat = E4M3) -> Tensor:
+    return divide(amax, kind.largest).clamp_(min=1 / (kind.largest * 512))
+
+
 def round_input(x: Tensor, kind: Minifloat = E4M3) -> tuple[Tensor, Tensor]:
     """Codes (as fp32) and scales `[M, 1]`, as vLLM's default, compiled quantizer computes them."""
-    scale = divide(x.abs().amax(1, keepdim=True), kind.largest)
-    scale = scale.clamp_(min=1 / (kind.largest * 512))
+    scale = input_scale(x.abs().amax(1, keepdim=True), kind)
     return round_to(x * scale.reciprocal(), kind), scale
 
 

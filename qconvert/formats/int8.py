@@ -11,7 +11,7 @@ PER_TOKEN = Arguments("int", 8, "token", dynamic=True)
 
 # 128 x 128 x 1024 = 2^24: sums of this many int8 products are exact in fp32.
 EXACT_TERMS = 1024
-_LOWEST, _HIGHEST = -128, 127  # of inputs
+LOWEST_INPUT, HIGHEST_INPUT = -128, 127
 
 
 class Int8(Format):
@@ -34,9 +34,8 @@ class Int8(Format):
     def round_input(self, x: Tensor, divisor: Tensor | None) -> Tensor:
         return torch.Tensor.mul_(*round_input(x))
 
-    def round_static(self, x: Tensor, scale: float, zero_point: int) -> Tensor:
-        low, high = _LOWEST - zero_point, _HIGHEST - zero_point
-        return divide(x, scale).round_().clamp_(low, high).mul_(scale)
+    def static_codes(self, x: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
+        return (x / scale).round_().add_(zero_point).clamp_(LOWEST_INPUT, HIGHEST_INPUT)
 
     def product(self, gemm: Gemm, x: Tensor, weight: QuantizedWeight) -> Product:
         codes, scale = round_input(x)
@@ -47,23 +46,24 @@ def round_input(x: Tensor) -> tuple[Tensor, Tensor]:
     """Codes (as fp32) and scales `[M, 1]`, as vLLM computes them: a zero row has scale 0."""
     amax = x.abs().amax(1, keepdim=True)
     multiplier = torch.where(amax > 0, amax.new_tensor(INT8_LARGEST) / amax, 0.0)
-    return (x * multiplier).round_().clamp_(_LOWEST, _HIGHEST), divide(amax, INT8_LARGEST)
+    return (x * multiplier).round_().clamp_(LOWEST_INPUT, HIGHEST_INPUT), divide(amax, INT8_LARGEST)
 
 
-def round_asymmetric(x: Tensor) -> Tensor:
-    """The values that a kernel takes `x` for, with a scale and a zero point for each token."""
+def asymmetric_scale(x: Tensor) -> tuple[Tensor, Tensor]:
+    """A scale and a zero point for each token. The range of equal values is widened to zero."""
     low, high = torch.aminmax(x, dim=-1, keepdim=True)
-    scale = divide(high - low, _HIGHEST - _LOWEST)
-    zero_point = (_LOWEST - low / scale).round_()
-    codes = ((x / scale).round_() + zero_point).clamp_(_LOWEST, _HIGHEST)
-    return torch.where(scale == 0, x, (codes - zero_point) * scale)
+    is_flat = low == high
+    low, high = low.where(~is_flat, low.clamp(max=0)), high.where(~is_flat, high.clamp(min=0))
+    scale = divide(high - low, HIGHEST_INPUT - LOWEST_INPUT)
+    scale = torch.where(scale == 0, 1.0, scale)
+    return scale, (LOWEST_INPUT - low / scale).round_()
 
 
 def static_range(low: float, high: float) -> tuple[float, int]:
     """The scale and the zero point under which the codes span these values, and zero."""
     low, high = min(low, 0.0), max(high, 0.0)
-    scale = (high - low) / (_HIGHEST - _LOWEST) or 1.0
-    return scale, round(_LOWEST - low / scale)
+    scale = (high - low) / (HIGHEST_INPUT - LOWEST_INPUT) or 1.0
+    return scale, round(LOWEST_INPUT - low / scale)
 
 
 def _exact_sums(x_codes: Tensor, weight_codes: Tensor) -> Tensor:

@@ -98,13 +98,18 @@ def apply_scales(values: Tensor, scale: Tensor) -> Tensor:
     return (values.unflatten(1, (-1, MX_GROUP)) * widen_e8m0(scale).unsqueeze(2)).flatten(1)
 
 
+def input_rule(gemm: Gemm) -> tuple[Minifloat, int]:
+    """The type of the input's values, and the carry by which their scales are chosen."""
+    element = E4M3 if gemm in (Mxfp8.name, FP4_BY_FP8) else E2M1
+    return element, NEAREST_CARRY if gemm == AMD_FP4 else COVERING_CARRY[element]
+
+
 def round_input(x: Tensor, gemm: Gemm) -> tuple[Tensor, Tensor]:
     """Values `[M, K]` as fp32, and e8m0 scales `[M, K / 32]`.
 
     FlashInfer and vLLM take the least scale under which nothing is clipped.
     """
-    element = E4M3 if gemm in (Mxfp8.name, FP4_BY_FP8) else E2M1
-    carry = NEAREST_CARRY if gemm == AMD_FP4 else COVERING_CARRY[element]
+    element, carry = input_rule(gemm)
     groups = x.unflatten(1, (-1, MX_GROUP))
     scale = exponents(groups.abs().amax(2, keepdim=True), element, carry)
     return round_to(groups / widen_e8m0(scale), element).flatten(1), scale.squeeze(2)

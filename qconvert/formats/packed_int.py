@@ -61,13 +61,24 @@ class PackedInt(Format):
             values -= spread(weight.zero_point)
         return values.mul_(spread(weight.scale)).flatten(1)
 
+    def dequantize(self, weight: QuantizedWeight, dtype: "torch.dtype") -> Tensor:
+        """Servers hold the scales in the inputs' type, and compute each weight in it."""
+        held = replace(weight, scale=weight.scale.to(dtype).float())
+        return self.decode(held).to(dtype).float()
+
     def columns(self, weight: QuantizedWeight, start: int, stop: int) -> QuantizedWeight:
-        index = weight.group_index
-        if index is None:
-            index = torch.arange(weight.shape[1], device=weight.codes.device)
-            index //= weight.shape[1] // weight.scale.shape[1]
-        codes = weight.codes[:, start:stop].contiguous()
-        return replace(weight, codes=codes, group_index=index[start:stop])
+        index, stop = weight.group_index, min(stop, weight.shape[1])
+        share = replace(weight, codes=weight.codes[:, start:stop].contiguous())
+        if index is not None:
+            return replace(share, group_index=index[start:stop])
+        group = weight.shape[1] // weight.scale.shape[1]
+        first, last = start // group, (stop - 1) // group
+        if first < last and (start % group or stop % group):
+            index = torch.arange(start, stop, device=weight.codes.device) // group - first
+        scale, zero_point = weight.scale[:, first : last + 1].contiguous(), weight.zero_point
+        if zero_point is not None:
+            zero_point = zero_point[:, first : last + 1].contiguous()
+        return replace(share, scale=scale, zero_point=zero_point, group_index=index)
 
     def grid(self, weight: Tensor, column_cost: Tensor, how: Arguments) -> Grid:
         return integer_grid(self, weight, column_cost, how)

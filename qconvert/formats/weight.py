@@ -8,6 +8,7 @@ from qconvert.formats.number_types import divide
 
 if TYPE_CHECKING:
     from qconvert.formats.base import Format
+    from qconvert.formats.inputs import InputRounding
     from qconvert.formats.schemes import Scheme
 
 # Encoding a piece that stays in the CPU's cache is several times faster than a whole matrix.
@@ -29,6 +30,7 @@ class QuantizedWeight:
     input_global_scale: Tensor | None = None
     zero_point: Tensor | None = None
     group_index: Tensor | None = None
+    inputs: "InputRounding | None" = None  # as it is served, if not in the format's own way
 
     @property
     def storage(self) -> str:

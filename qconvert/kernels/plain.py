@@ -8,7 +8,8 @@ from torch import Tensor
 
 from qconvert.formats.base import Gemm, is_weight_only
 from qconvert.formats.fp8 import FP8_BLOCK
-from qconvert.formats.weight import QuantizedWeight, decode
+from qconvert.formats.inputs import rounded
+from qconvert.formats.weight import QuantizedWeight
 
 # Only this many weights are decoded at a time, so no fp32 copy of a large matrix exists.
 _PIECE_ELEMENTS = 1 << 22
@@ -18,10 +19,14 @@ def linear(gemm: Gemm, x: Tensor, weight: QuantizedWeight, bias: Tensor | None =
     rows, columns = weight.shape
     flat = x.reshape(-1, columns).float()
 
-    def unrounded(piece: QuantizedWeight) -> Tensor:
-        return flat @ decode(piece).T
+    if weight.inputs:
+        flat = rounded(flat, weight.inputs)
 
-    product = unrounded if is_weight_only(gemm) else weight.format.product(gemm, flat, weight)
+    def dequantized(piece: QuantizedWeight) -> Tensor:
+        return flat @ piece.format.dequantize(piece, x.dtype).T
+
+    is_final = is_weight_only(gemm) or weight.inputs
+    product = dequantized if is_final else weight.format.product(gemm, flat, weight)
     step = max(1, _PIECE_ELEMENTS // columns // FP8_BLOCK) * FP8_BLOCK
     y = torch.cat([product(weight.rows(row, row + step)) for row in range(0, rows, step)], dim=1)
     if bias is not None:

@@ -2,16 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from qconvert.formats.inputs import rounded
-from qconvert.formats.weight import QuantizedWeight, decode
+from qconvert.formats.weight import decode
 from qconvert.kernels import plain
-from qconvert.kernels.interface import BUNDLED_GEMMS, LinearKernel
+from qconvert.kernels.arranging import on_device, sorted_by_group
+from qconvert.kernels.interface import LinearKernel, can_multiply
 from qconvert.runtime.lazy_weight import LazyWeight
 from qconvert.runtime.weights import ServedWeight, Weights
 
@@ -65,7 +65,8 @@ class StreamedLinear(nn.Module):
         if self._observe:
             self._observe(self.name, "input", x)
         if self._loaded is None:
-            self._loaded = self._load(x)
+            loaded = self._load(x)
+            self._loaded = loaded if isinstance(loaded, Tensor) else _arranged(loaded, x.device)
         if isinstance(self._loaded, Tensor):
             return dense_linear(x, self._loaded, self.bias)
         return self._quantized(x, self._loaded)
@@ -93,13 +94,10 @@ class StreamedLinear(nn.Module):
         widths = [share.shape[1] for share in served.shares]
         if sum(widths) > x.shape[-1]:  # a padded weight in an unpadded model
             x = nn.functional.pad(x, (0, sum(widths) - x.shape[-1]))
-        kernel = self._kernel if served.gemm in BUNDLED_GEMMS else plain.linear
-
-        def product(part: Tensor, share: QuantizedWeight, bias: Tensor | None = None) -> Tensor:
-            if served.inputs is None:
-                return kernel(served.gemm, part, share, bias)
-            return kernel(served.gemm, rounded(part, served.inputs), share, bias).to(part.dtype)
-
+        if served.order is not None:
+            x = x.gather(-1, served.order.expand_as(x))
+        kernel = self._kernel if can_multiply(served.gemm, served.shares[0]) else plain.linear
+        product = partial(kernel, served.gemm)
         slices = x.split(widths, dim=-1)
         # As on a server: the first rank adds the bias, and the ranks' rounded results are summed.
         y = product(slices[0], served.shares[0], self.bias)
@@ -155,6 +153,14 @@ class _Differentiable(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *at_output: Tensor) -> tuple[Tensor, None]:
         return context.linear.backward(*context.saved_tensors, *at_output), None
+
+
+def _arranged(served: ServedWeight, device: torch.device) -> ServedWeight:
+    """For the kernels. A rank's share of reordered columns has groups of all sizes."""
+    if len(served.shares) == 1:
+        weight, order = sorted_by_group(served.shares[0])
+        served = replace(served, shares=(weight,), order=order)
+    return replace(served, shares=tuple(on_device(share, device) for share in served.shares))
 
 
 def linears_in(module: nn.Module) -> list[StreamedLinear]:

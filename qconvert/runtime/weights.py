@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Literal
 
 import torch
 from torch import Tensor
@@ -12,7 +11,7 @@ from qconvert.checkpoint.quantization.dialects import dialect_of
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.tensors import read_finite, read_tensor
 from qconvert.formats.base import Gemm, is_weight_only
-from qconvert.formats.inputs import InputRounding
+from qconvert.formats.inputs import InputRounding, Mode, mode_of
 from qconvert.formats.number_types import E4M3, E5M2, Minifloat
 from qconvert.formats.schemes import INT8, Scheme
 from qconvert.formats.weight import QuantizedWeight, with_scale
@@ -65,12 +64,12 @@ AS_INTENDED = Serving(None, NEWEST, tp=1, cache=None)
 class ServedWeight:
     """`shares` has one entry for each rank that rounds its own slice of the input.
 
-    With `inputs`, that rounding comes before `gemm`, which is then weight-only.
+    With an `order`, the weight's columns meet those of the input in that order.
     """
 
     gemm: Gemm
     shares: tuple[QuantizedWeight, ...]
-    inputs: InputRounding | None = None
+    order: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -89,18 +88,12 @@ class Weights:
     cache: Callable[[str], CacheRounding | None] = lambda attention: None
 
 
-def input_rounding(
-    scheme: Scheme, serving: Serving, experts: bool
-) -> Literal["static", "asymmetric", "tensor"] | None:
-    """The rounding that the server does and no bundled kernel can, if there is one."""
+def input_rounding(scheme: Scheme, serving: Serving, experts: bool) -> Mode | None:
+    """How the server rounds inputs, if it does and not in the format's own way."""
     if is_weight_only(serving.gemm(scheme, experts)):
         return None
-    if scheme.static_inputs:
-        return "static"
-    if scheme.inputs and scheme.inputs.strategy == "tensor":
-        return "tensor"
     # vLLM rounds the inputs of experts symmetrically, whatever the config says.
-    return "asymmetric" if scheme.asymmetric_inputs and not experts else None
+    return None if experts and mode_of(scheme) == "asymmetric" else mode_of(scheme)
 
 
 def served_weight(
@@ -117,15 +110,17 @@ def served_weight(
         dynamic = InputRounding(scheme.format, is_per_tensor=how == "tensor")
         inputs = static_inputs() if how == "static" else dynamic
     gemm = serving.gemm(scheme, experts)
-    if inputs or not serving.round_inputs:
+    if inputs:
+        weight = replace(weight, inputs=inputs)
+    if not serving.round_inputs:
         gemm = scheme.format.weight_only
     if serving.tp == 1 or linear is None or linear.role.split != "columns":
-        return ServedWeight(gemm, (weight,), inputs)
+        return ServedWeight(gemm, (weight,))
     step = linear.columns // ranks_of(linear.stack, serving.tp)
     if (block := scheme.weights.block) and step % block[1]:  # vLLM refines these, and we don't
         step = linear.columns
     shares = (weight.columns(start, start + step) for start in range(0, linear.columns, step))
-    return ServedWeight(gemm, tuple(shares), inputs)
+    return ServedWeight(gemm, tuple(shares))
 
 
 def is_expert(layout: Layout, module: str) -> bool:

@@ -3,7 +3,7 @@
 Each thread rounds its own copy of the input rows that it needs, and so waits for no other.
 """
 
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -11,10 +11,9 @@ from torch import Tensor
 from qconvert.formats.base import Gemm
 from qconvert.formats.int8 import EXACT_TERMS
 from qconvert.formats.weight import QuantizedWeight
-from qconvert.kernels.cpu.inputs import Input, RoundedInput, divisors, padded_width
+from qconvert.kernels.cpu.inputs import Input, RoundedInput, input_operands, padded_width
 from qconvert.kernels.cpu.outputs import Output
-from qconvert.kernels.cpu.weights import StoredWeight, Vectors
-from qconvert.kernels.interface import BUNDLED_GEMMS
+from qconvert.kernels.cpu.weights import StoredWeight, Vectors, stored_operands
 from qconvert.kernels.simd.jit import Kernel, register_lanes, threads_for
 from qconvert.kernels.simd.vectors import F32, F64, I64, LANES, Code, Pointer, Value, Variable
 
@@ -48,34 +47,33 @@ def linear_into(
         batch = -(-bands * -(-n // _STRIP) // threads)
     stride = padded_width(k)
     scratch = x.new_empty(threads * band * stride, dtype=torch.float32)
-    operands = x.contiguous(), *divisors(gemm, weight), weight.codes, weight.scale, bias
-    rows = "one" if m == 1 else "several"
-    _multiply(gemm, rows, *operands, y, m, n, k, band, batch, scratch, stride, threads=threads)
+    inputs = "one" if m == 1 else "several", x.contiguous(), *input_operands(gemm, weight)
+    work = m, n, band, batch, scratch, stride
+    _multiply(*inputs, bias, y, *work, *stored_operands(weight, x.dtype), threads=threads)
 
 
 @Kernel
 def _multiply(
     code: Code,
-    gemm: Gemm,
     input_rows: Literal["one", "several"],
     x: Pointer,
+    rounding: str,
     global_scale: Pointer | None,
-    input_global_scale: Pointer | None,
-    codes: Pointer,
-    scale: Pointer,
+    given: Pointer | None,
     bias: Pointer | None,
     y: Pointer,
     m: Value,
     n: Value,
-    k: Value,
     band: Value,
     batch: Value,
     scratch: Pointer,
     stride: Value,
+    *stored: Any,
 ) -> None:
-    source = Input(gemm, x, k, global_scale, input_global_scale)
-    weight = StoredWeight(BUNDLED_GEMMS[gemm].storage, codes, scale, k)
-    output = Output(weight.storage, scale, bias, y, n)
+    weight = StoredWeight(*stored)
+    k = weight.columns
+    source = Input(x, k, rounding, global_scale, given)
+    output = Output(weight.storage, weight.scale, bias, y, n)
     rounded = RoundedInput(scratch + code.thread_index() * band * stride, stride)
     rounded_until = Variable(code.constant(I64, 0))
     totals = code.stack(F64, _MOST_BAND * _STRIP)

@@ -1,21 +1,23 @@
 """The product for many rows on a CPU that multiplies pairs of bf16 values and sums them in fp32.
 
-Codes are exact in bf16, also under NVFP4's block scales. torch's bf16 product would round the sums
-before they are scaled. Here a vector runs along the input's rows, so weights need no transposing.
+Codes are exact in bf16, also under scales of one byte, and so are integers dequantized for bf16
+inputs. torch's bf16 product would round the sums before they are scaled. Here a vector runs along
+the input's rows, so weights need no transposing.
 """
+
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from qconvert.formats.base import Gemm, is_weight_only
-from qconvert.formats.int8 import EXACT_TERMS
+from qconvert.formats.int8 import EXACT_TERMS, HIGHEST_INPUT, LOWEST_INPUT
 from qconvert.formats.weight import QuantizedWeight
 from qconvert.kernels.cpu.inputs import RoundedInput
 from qconvert.kernels.cpu.outputs import Output
 from qconvert.kernels.cpu.panels import rounded_input
-from qconvert.kernels.cpu.weights import StoredWeight
-from qconvert.kernels.interface import BUNDLED_GEMMS
+from qconvert.kernels.cpu.weights import StoredWeight, stored_operands
 from qconvert.kernels.simd.jit import Kernel, has_fast_bf16_pairs, threads_for
 from qconvert.kernels.simd.vectors import F32, F64, I16, I32, LANES, Code, Pointer, Value, Variable
 
@@ -27,12 +29,21 @@ _LEAST_ROWS, _LEAST_PRODUCTS = 24, 1 << 26  # below these, `direct` is faster
 _DECODED_STRIDE = EXACT_TERMS + 2 * LANES
 
 
-def suits(gemm: Gemm, x: Tensor, m: int, n: int, k: int) -> bool:
-    format = BUNDLED_GEMMS[gemm].format
-    is_exact = x.dtype == torch.bfloat16 or not is_weight_only(gemm)
-    is_exact &= format.has_row_scales or format.scale_dtype != "F32"  # or those are in the values
+def suits(gemm: Gemm, x: Tensor, weight: QuantizedWeight, m: int) -> bool:
+    n, k = weight.shape
     is_large = m >= _LEAST_ROWS and m * n * k >= _LEAST_PRODUCTS
-    return is_exact and is_large and has_fast_bf16_pairs()
+    return is_large and has_fast_bf16_pairs() and _is_exact(gemm, x.dtype, weight)
+
+
+def _is_exact(gemm: Gemm, dtype: torch.dtype, weight: QuantizedWeight) -> bool:
+    if weight.format.block and weight.format.scale_dtype == "F32":  # those are in the values
+        return False
+    if is_weight_only(gemm):
+        return dtype == torch.bfloat16
+    if (how := weight.inputs) is None:
+        return True
+    # A code less its zero point must have at most eight bits. A token's zero point is unbounded.
+    return how.scale is not None and LOWEST_INPUT <= how.zero_point <= HIGHEST_INPUT
 
 
 def linear_into(
@@ -42,13 +53,13 @@ def linear_into(
     threads = threads_for((m + n) * k)
     decoded = x.new_empty(threads * _STRIP * _DECODED_STRIDE, dtype=torch.bfloat16)
     totals = x.new_empty(threads * _STRIP * _MOST_ROWS, dtype=torch.float64)
-    stored = weight.storage, weight.codes, weight.scale, bias
+    stored = stored_operands(weight, x.dtype)
     pieces = x.reshape(m, k).split(_MOST_ROWS), y.view(m, n).split(_MOST_ROWS)
     for x_piece, y_piece in zip(*pieces, strict=True):
         rounded = rounded_input(gemm, x_piece, weight)
         inputs = rounded, rounded.stride(0), _interleaved(rounded[:, :k])
-        sizes = len(rounded), n, k
-        _multiply(*stored, *inputs, y_piece, *sizes, decoded, totals, threads=threads)
+        work = len(rounded), n, decoded, totals
+        _multiply(bias, *inputs, y_piece, *work, *stored, threads=threads)
 
 
 def _interleaved(values: Tensor) -> Tensor:
@@ -61,9 +72,6 @@ def _interleaved(values: Tensor) -> Tensor:
 @Kernel
 def _multiply(
     code: Code,
-    storage: str,
-    codes: Pointer,
-    scale: Pointer,
     bias: Pointer | None,
     rounded: Pointer,
     stride: Value,
@@ -71,11 +79,12 @@ def _multiply(
     y: Pointer,
     m: Value,
     n: Value,
-    k: Value,
     all_decoded: Pointer,
     all_totals: Pointer,
+    *stored: Any,
 ) -> None:
-    weight, output = StoredWeight(storage, codes, scale, k), Output(storage, scale, bias, y, n)
+    weight = StoredWeight(*stored)
+    k, output = weight.columns, Output(weight.storage, weight.scale, bias, y, n)
     thread, tiled = code.thread_index(), (m + _INPUT_ROWS - 1) & -_INPUT_ROWS
     decoded = all_decoded + thread * (_STRIP * _DECODED_STRIDE)
     totals = all_totals + thread * (_STRIP * _MOST_ROWS)  # [tiles, strip, rows of a tile]

@@ -7,9 +7,9 @@ from qconvert.formats.base import Gemm
 from qconvert.formats.fp8 import FP8_BLOCK
 from qconvert.formats.int8 import EXACT_TERMS
 from qconvert.formats.weight import QuantizedWeight
-from qconvert.kernels.cpu.inputs import divisors, padded_width, round_input
+from qconvert.kernels.cpu.inputs import input_operands, padded_width, round_input
 from qconvert.kernels.cpu.outputs import accumulate, write_panel
-from qconvert.kernels.cpu.weights import decode_panel
+from qconvert.kernels.cpu.weights import decode_panel, stored_operands
 from qconvert.kernels.simd.jit import threads_for
 
 # These bound the scratch memory: 32 MB of rounded input, 4 MB of weights and 24 MB of sums.
@@ -33,8 +33,8 @@ def rounded_input(gemm: Gemm, x: Tensor, weight: QuantizedWeight) -> Tensor:
     """The matrix that `inputs.RoundedInput` describes."""
     m, k = x.shape
     rounded = _scratch(m, k)
-    operands = x.contiguous(), *divisors(gemm, weight)
-    round_input(gemm, *operands, m, k, rounded, rounded.stride(0), threads=threads_for(m * k))
+    operands = x.contiguous(), *input_operands(gemm, weight)
+    round_input(*operands, m, k, rounded, rounded.stride(0), threads=threads_for(m * k))
     return rounded
 
 
@@ -44,9 +44,9 @@ def _multiply(y: Tensor, x: Tensor, weight: QuantizedWeight, bias: Tensor | None
     threads = threads_for(m * height)
     panel, sums = _scratch(height, depth), _scratch(m, height)
     # int8 sums are exact in fp32 within a panel, and in float64 across panels.
-    is_integer = weight.codes.dtype == torch.int8
+    is_integer = weight.codes.dtype == torch.int8 and weight.format.has_row_scales
     totals = _scratch(m, height, torch.float64) if is_integer and k > depth else sums
-    stored = weight.storage, weight.codes, weight.scale, k
+    stored = stored_operands(weight, y.dtype)
     output = weight.storage, weight.scale, x, x.stride(0), bias, y, m, n
     for first in range(0, n, height):
         rows = min(height, n - first)
@@ -54,7 +54,7 @@ def _multiply(y: Tensor, x: Tensor, weight: QuantizedWeight, bias: Tensor | None
             length = min(depth, k - start)
             place = first, rows, start, length
             decode_panel(
-                *stored, *place, panel, panel.stride(0), threads=threads_for(rows * length)
+                *place, panel, panel.stride(0), *stored, threads=threads_for(rows * length)
             )
             kept = 1 if start and totals is sums else 0
             sums[:, :rows].addmm_(x[:, start : start + length], panel[:rows, :length].T, beta=kept)

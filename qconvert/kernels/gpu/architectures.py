@@ -7,15 +7,17 @@ from typing import Literal
 import torch
 
 from qconvert.errors import QconvertError
+from qconvert.formats import mx
 from qconvert.formats.base import Gemm, is_weight_only
 from qconvert.kernels.devices import architecture_name
+from qconvert.kernels.interface import BUNDLED_GEMMS
 from qconvert.targets.gpus import TARGETS, Generation
 
 # Up to this many rows, reading the weights takes longer than multiplying them.
 DECODE_ROWS = 64
 
 # The type in which codes reach the matrix instruction; fp32 stands for scalar multiply-adds.
-Operand = Literal["int8", "e4m3", "e4m3fnuz", "nvfp4", "fp16", "bf16", "fp32"]
+Operand = Literal["int8", "e4m3", "e4m3fnuz", "nvfp4", "mx", "fp16", "bf16", "fp32"]
 _FLOAT_OPERANDS: dict[torch.dtype, Operand] = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 _CODE_OPERANDS: dict[Gemm, Operand] = {
     "int8": "int8",
@@ -24,6 +26,7 @@ _CODE_OPERANDS: dict[Gemm, Operand] = {
     "fp8-block": "e4m3",
     "fp8-block-fnuz": "e4m3fnuz",
     "nvfp4": "nvfp4",
+    **dict.fromkeys(["mxfp4", mx.AMD_FP4, mx.FP4_BY_FP8, "mxfp8"], "mx"),
 }
 
 
@@ -56,6 +59,7 @@ class Architecture:
     fp32_input_tile: Tile  # weight-only with fp32 input, which takes twice the room
     fp8: Operand = "fp16"
     nvfp4_tiles: Tiles | None = None  # where there is a block-scaled instruction
+    mx_tiles: Tiles | None = None  # the same for e8m0 scales; `k` counts bytes of the input
     short_fp8_sums: bool = False  # the fp8 instruction keeps about 14 bits of its sum
     is_turing: bool = False  # its matrix instructions are reached by `turing.py`, not `tl.dot`
 
@@ -85,11 +89,15 @@ _HOPPER = replace(
 _BLACKWELL = replace(
     _HOPPER,
     nvfp4_tiles=Tiles(Tile(128, 128, 256, 4, 4), Tile(128, 256, 256, 8, 3)),
+    mx_tiles=Tiles(Tile(128, 128, 128, 4, 4), Tile(128, 256, 128, 8, 3)),
     short_fp8_sums=False,
 )
 # Block-scaled tiles have shapes that Triton's own tests run on hardware, so none under 128 rows.
 _BLACKWELL_RTX = replace(
-    _AMPERE, fp8="e4m3", nvfp4_tiles=Tiles(Tile(128, 64, 128, 4, 4), Tile(128, 128, 128, 8, 3))
+    _AMPERE,
+    fp8="e4m3",
+    nvfp4_tiles=Tiles(Tile(128, 64, 128, 4, 4), Tile(128, 128, 128, 8, 3)),
+    mx_tiles=Tiles(Tile(128, 64, 128, 4, 3), Tile(128, 128, 128, 8, 3)),
 )
 _CDNA = Architecture(
     bytes_tiles=Tiles(Tile(16, 64, 256, 4, 2), Tile(128, 128, 128, 8, 2)),
@@ -106,7 +114,9 @@ ARCHITECTURES: dict[Generation, Architecture] = {
     "blackwell-rtx": _BLACKWELL_RTX,
     "cdna2": _CDNA,
     "cdna3": replace(_CDNA, fp8="e4m3fnuz"),
-    "cdna4": replace(_CDNA, fp8="e4m3"),
+    "cdna4": replace(
+        _CDNA, fp8="e4m3", mx_tiles=Tiles(Tile(32, 64, 128, 4, 2), Tile(128, 128, 128, 8, 2))
+    ),
 }
 GPUS = {x.name: x.generation for x in TARGETS.values() if x.generation in ARCHITECTURES}
 
@@ -124,7 +134,11 @@ def architecture_named(name: str) -> Architecture:
 
 def operand_of(gemm: Gemm, dtype: torch.dtype, gpu: Architecture) -> Operand:
     """What reaches this GPU's multiplier."""
-    own = own_operand(gemm, dtype)
+    own, format = own_operand(gemm, dtype), BUNDLED_GEMMS[gemm].format
+    if format.is_packed_in_words and own == "fp32":  # its weights then have more bits than bf16
+        return own
+    if format.has_e8m0_scales:  # these reach beyond fp16's range
+        return "mx" if own == "mx" and gpu.mx_tiles else "fp32" if gpu.is_turing else "bf16"
     if own in ("int8", "fp16"):
         return own
     if gpu.is_turing:

@@ -1,4 +1,4 @@
-"""Between floats and e4m3 or e2m1 codes, by bit arithmetic that every GPU has."""
+"""Between floats and codes, by bit arithmetic that every GPU has."""
 
 import triton
 import triton.language as tl
@@ -73,3 +73,30 @@ def widen_nvfp4(packed: tl.tensor, scales: tl.tensor) -> tl.tensor:
     groups: tl.constexpr = scales.shape[1]
     values = widen_e2m1(tl.join(packed & 0xF, packed >> 4).reshape(rows, groups, 16))
     return (values * widen_e4m3(scales)[:, :, None]).reshape(rows, groups * 16)
+
+
+@triton.jit
+def widen_mx(codes: tl.tensor, scales: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
+    """Each value times its group's e8m0 scale, as fp32. bf16 would hold it too, but not fp16."""
+    rows: tl.constexpr = codes.shape[0]
+    groups: tl.constexpr = scales.shape[1]
+    if ELEMENT == "e2m1":
+        values = widen_e2m1(tl.join(codes & 0xF, codes >> 4).reshape(rows, groups, 32))
+    else:
+        values = widen_e4m3(codes.reshape(rows, groups, 32))
+    bits = tl.where(scales == 0xFF, 0x7FC00000, tl.maximum(scales.to(tl.int32) << 23, 1 << 22))
+    powers = bits.to(tl.float32, bitcast=True)
+    return (values.to(tl.float32) * powers[:, :, None]).reshape(rows, groups * 32)
+
+
+@triton.jit
+def split_nibbles(pairs: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The two signed integers in each int8."""
+    wide = pairs.to(tl.int32)
+    return ((wide & 0xF) ^ 8) - 8, wide >> 4
+
+
+@triton.jit
+def dequantize(codes: tl.tensor, scales: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """As `dtype` multiplies them. The product of fp32 `codes` and a 16-bit scale is exact."""
+    return (codes * scales.to(dtype).to(tl.float32)).to(dtype)

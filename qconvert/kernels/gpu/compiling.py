@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,10 +14,13 @@ from triton.runtime.jit import create_function_from_signature
 from qconvert.checkpoint.tensors import TORCH_DTYPES
 from qconvert.errors import first_line
 from qconvert.formats.base import Gemm, is_weight_only
+from qconvert.formats.schemes import Scheme
 from qconvert.formats.weight import QuantizedWeight
+from qconvert.kernels.arranging import NIBBLES
 from qconvert.kernels.gpu.architectures import DECODE_ROWS, Operand, architecture_named
 from qconvert.kernels.gpu.launches import Launch, describe
-from qconvert.kernels.interface import BUNDLED_GEMMS
+from qconvert.kernels.interface import BUNDLED_GEMMS, VARIANTS, kind_name
+from qconvert.kernels.samples import sample_rounding
 from qconvert.targets.gpus import TARGETS
 
 # Aligned, so that every load is pipelined: that takes the most shared memory.
@@ -31,6 +34,7 @@ _OPERAND_MARKS: dict[Operand, str] = {
     "e4m3": r"\.e4m3\.e4m3|kind::f8f6f4|_f8f6f4$",
     "e4m3fnuz": r"_fp8_fp8$",
     "nvfp4": r"kind::mxf4nvf4",
+    "mx": r"kind::mxf\w+\.block_scale|^v_mfma_scale_",
     "fp16": r"\.f16\.f16|kind::f16|[\d_]f16$",
     "bf16": r"\.bf16\.bf16|kind::f16|bf16(_1k)?$",
 }
@@ -38,7 +42,7 @@ _OPERAND_MARKS: dict[Operand, str] = {
 
 @dataclass(frozen=True)
 class Compiled:
-    """`instruction` is None for a quantizer, and for what sm75 multiplies without tensor cores."""
+    """`instruction` is None for a quantizer, and for a product without tensor cores."""
 
     kernel: str
     gemm: Gemm
@@ -49,37 +53,57 @@ class Compiled:
     ok: bool
     problem: str
     target: str = ""
+    variant: str = ""
+
+    @property
+    def kind(self) -> str:
+        return kind_name(self.gemm, self.variant)
 
 
 def compile_all(target_name: str, gemms: Iterable[Gemm] = tuple(BUNDLED_GEMMS)) -> list[Compiled]:
-    """Every kernel and tile that `linear` launches on this target."""
+    """Every kernel and tile that `linear` launches on this target, in each of their variants."""
+    kinds = ((gemm, x) for gemm in gemms for x in (None, *VARIANTS.get(gemm, ())))
+    return [result for kind in kinds for result in compile_kind(target_name, *kind)]
+
+
+def compile_kind(target_name: str, gemm: Gemm, variant: Scheme | None = None) -> list[Compiled]:
     gpu = architecture_named(target_name)
     usual = torch.bfloat16 if TARGETS[target_name].has_bf16 else torch.float16
-    results = []
-    for gemm in gemms:
-        inputs = [(1, usual), (DECODE_ROWS + 1, usual)]
-        if is_weight_only(gemm):
-            inputs.append((1, torch.float32))
-        launches = {}
-        for rows, dtype in inputs:
-            x = torch.empty(rows, _WIDTH, dtype=dtype, device="meta")
-            weight = empty_weight(gemm, _WIDTH, _WIDTH)
-            for launch in describe(gemm, x, weight, x.new_empty(_WIDTH), gpu)[1]:
-                launches[launch.config] = launch
-        results += [inspect_launch(launch, gemm, target_name) for launch in launches.values()]
-    return results
+    inputs = [(1, usual), (DECODE_ROWS + 1, usual)]
+    if is_weight_only(gemm) and not variant:
+        inputs.append((1, torch.float32))
+    launches = {}
+    for rows, dtype in inputs:
+        x = torch.empty(rows, _WIDTH, dtype=dtype, device="meta")
+        weight = empty_weight(gemm, _WIDTH, _WIDTH, variant)
+        for launch in describe(gemm, x, weight, x.new_empty(_WIDTH), gpu)[1]:
+            launches[launch.config] = launch
+    results = (inspect_launch(launch, gemm, target_name) for launch in launches.values())
+    return [replace(x, variant=variant.name if variant else "") for x in results]
 
 
-def empty_weight(gemm: Gemm, rows: int, columns: int) -> QuantizedWeight:
-    """A weight with shapes and types, but no memory."""
-    format = BUNDLED_GEMMS[gemm].format
-    specs = [
-        (format.code_dtype, (rows, columns // format.codes_per_byte)),
-        (format.scale_dtype, format.scale_shape(rows, columns)),
-        *[("F32", (1,))] * 2 * format.has_global_scale,
-    ]
-    tensors = (torch.empty(shape, dtype=TORCH_DTYPES[x], device="meta") for x, shape in specs)
-    return QuantizedWeight(format, *tensors)
+def empty_weight(
+    gemm: Gemm, rows: int, columns: int, variant: Scheme | None = None
+) -> QuantizedWeight:
+    """A weight as a GPU holds it, with shapes and types but no memory."""
+    scheme = variant or BUNDLED_GEMMS[gemm]
+    format, how = scheme.format, scheme.weights
+    scale_shape, extras = format.scale_shape(rows, columns), dict[str, Any]()
+
+    def empty(dtype: str, *shape: int) -> torch.Tensor:
+        return torch.empty(shape, dtype=TORCH_DTYPES[dtype], device="meta")
+
+    if format.has_global_scale:
+        extras = {"global_scale": empty("F32", 1), "input_global_scale": empty("F32", 1)}
+    if format.is_packed_in_words:
+        group = how.group or columns
+        format = NIBBLES if how.bits == 4 and columns % 2 == 0 else format
+        scale_shape = rows, -(-columns // group)
+        extras["zero_point"] = None if how.symmetric else empty("F32", *scale_shape)
+        extras["group_index"] = empty("I64", columns) if how.reordered or columns % group else None
+    codes = empty(format.code_dtype, rows, columns // format.codes_per_byte)
+    scale = empty(format.scale_dtype, *scale_shape)
+    return QuantizedWeight(format, codes, scale, inputs=sample_rounding(scheme), **extras)
 
 
 def inspect_launch(launch: Launch, gemm: Gemm, target_name: str) -> Compiled:

@@ -50,6 +50,27 @@ def _at_least(x: tl.tensor, FLOOR: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _if_finite(size_bits: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """NaN where saturation would hide a fault."""
+    return tl.where(tl.max(size_bits, 0) < 0x7F800000, scale, float("nan"))
+
+
+@triton.jit
+def _round(x: tl.tensor) -> tl.tensor:
+    """To even, as adding 2^23 does. Larger values are whole already."""
+    shifter = tl.where(x < 0, -8388608.0, 8388608.0)
+    return tl.where(tl.abs(x) < 8388608.0, x + shifter - shifter, x)
+
+
+@triton.jit
+def _encode_int8(x: tl.tensor) -> tl.tensor:
+    # The clamp also keeps the compiler from fusing a product with the sum below.
+    clamped = tl.minimum(tl.maximum(x, -128.0), _INT8_LARGEST)
+    # Adding 1.5 x 2^23 rounds to even, and leaves the integer in the low bits.
+    return (clamped + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+
+
+@triton.jit
 def quantize_int8(
     x: tl.tensor,
     codes: tl.tensor,
@@ -65,11 +86,82 @@ def quantize_int8(
     for start in range(0, PADDED_K, STEP):
         columns = start + tl.arange(0, STEP)
         scaled = _load(x + row * K, columns, K) * multiplier
-        # The clamp also keeps the compiler from fusing the product with the sum below.
-        scaled = tl.minimum(tl.maximum(scaled, -128.0), _INT8_LARGEST)
-        # Adding 1.5 x 2^23 rounds to even, and leaves the integer in the low bits.
-        rounded = (scaled + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+        tl.store(codes + row * PADDED_K + columns, _encode_int8(scaled), columns < PADDED_K)
+
+
+@triton.jit
+def quantize_static(
+    x: tl.tensor,
+    codes: tl.tensor,
+    row_scales: tl.tensor,
+    zero_points: tl.tensor,
+    given: tl.tensor,
+    K: tl.constexpr,
+    PADDED_K: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """To int8 or e4m3, under the scale that is `given`. If there is a zero point, it follows."""
+    row = tl.program_id(0).to(tl.int64)
+    scale, zero_point = tl.load(given), 0.0
+    if zero_points is not None:
+        zero_point = tl.load(given + 1)
+        tl.store(zero_points + row, zero_point)
+    _store_codes(x, codes, row_scales, row, scale, zero_point, K, PADDED_K, STEP)
+
+
+@triton.jit
+def quantize_asymmetric(
+    x: tl.tensor,
+    codes: tl.tensor,
+    row_scales: tl.tensor,
+    zero_points: tl.tensor,
+    K: tl.constexpr,
+    PADDED_K: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    first = tl.load(x + row * K).to(tl.float32)
+    lows = tl.zeros((STEP,), tl.float32) + first
+    highs = lows
+    for start in range(0, K, STEP):
+        columns = start + tl.arange(0, STEP)
+        values = tl.where(columns < K, _load(x + row * K, columns, K), first)
+        lows, highs = tl.minimum(lows, values), tl.maximum(highs, values)
+    low, high = tl.min(lows, 0), tl.max(highs, 0)
+    is_flat = low == high
+    low = tl.where(is_flat, tl.minimum(low, 0.0), low)
+    high = tl.where(is_flat, tl.maximum(high, 0.0), high)
+    scale = tl.div_rn(high - low, 255.0)
+    scale = tl.where(scale == 0, 1.0, scale)
+    zero_point = _round(-128.0 - tl.div_rn(low, scale))
+    tl.store(zero_points + row, zero_point)
+    _store_codes(x, codes, row_scales, row, scale, zero_point, K, PADDED_K, STEP)
+
+
+@triton.jit
+def _store_codes(
+    x: tl.tensor,
+    codes: tl.tensor,
+    row_scales: tl.tensor,
+    row: tl.tensor,
+    scale: tl.tensor,
+    zero_point: tl.tensor,
+    K: tl.constexpr,
+    PADDED_K: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    largest = tl.zeros((STEP,), tl.int32)
+    for start in range(0, PADDED_K, STEP):
+        columns = start + tl.arange(0, STEP)
+        values = _load(x + row * K, columns, K)
+        largest = tl.maximum(largest, _size_bits(values))
+        if codes.dtype.element_ty == tl.int8:
+            shifted = _round(tl.div_rn(values, scale)) + zero_point
+            rounded = _encode_int8(tl.where(columns < K, shifted, 0.0))
+        else:
+            rounded = encode_e4m3(values * tl.div_rn(1.0, scale))
         tl.store(codes + row * PADDED_K + columns, rounded, columns < PADDED_K)
+    tl.store(row_scales + row, _if_finite(largest, scale))
 
 
 @triton.jit
@@ -142,5 +234,40 @@ def quantize_nvfp4(
         even, odd = encode_e2m1(values * multipliers[:, None]).reshape(STEP // 16, 8, 2).split()
         pairs = groups[:, None] * 8 + tl.arange(0, 8)[None, :]
         tl.store(codes + row * (PADDED_K // 2) + pairs, even | (odd << 4), inside[:, None])
-    finite = tl.max(largest, 0) < 0x7F800000
-    tl.store(row_scales + row, tl.where(finite, reciprocal, float("nan")))
+    tl.store(row_scales + row, _if_finite(largest, reciprocal))
+
+
+@triton.jit
+def quantize_mx(
+    x: tl.tensor,
+    codes: tl.tensor,
+    group_scales: tl.tensor,
+    row_scales: tl.tensor,
+    ELEMENT: tl.constexpr,
+    CARRY: tl.constexpr,
+    K: tl.constexpr,
+    PADDED_K: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """A row's scale is 1, or NaN. `formats.mx` tells what `CARRY` does."""
+    LARGEST_EXPONENT: tl.constexpr = 2 if ELEMENT == "e2m1" else 8
+    row = tl.program_id(0).to(tl.int64)
+    largest = tl.zeros((STEP // 32,), tl.int32)
+    for start in range(0, PADDED_K // 32, STEP // 32):
+        groups = start + tl.arange(0, STEP // 32)
+        inside = groups < PADDED_K // 32
+        columns = groups[:, None] * 32 + tl.arange(0, 32)[None, :]
+        values = _load(x + row * K, columns, K)
+        amax = tl.max(_size_bits(values), 1)
+        largest = tl.maximum(largest, amax)
+        exponents = tl.maximum(((amax + CARRY) >> 23) - LARGEST_EXPONENT, 1)
+        tl.store(group_scales + row * (PADDED_K // 32) + groups, exponents.to(tl.uint8), inside)
+
+        scaled = values * ((254 - exponents) << 23).to(tl.float32, bitcast=True)[:, None]
+        if ELEMENT == "e2m1":
+            even, odd = encode_e2m1(scaled).reshape(STEP // 32, 16, 2).split()
+            pairs = groups[:, None] * 16 + tl.arange(0, 16)[None, :]
+            tl.store(codes + row * (PADDED_K // 2) + pairs, even | (odd << 4), inside[:, None])
+        else:
+            tl.store(codes + row * PADDED_K + columns, encode_e4m3(scaled), inside[:, None])
+    tl.store(row_scales + row, _if_finite(largest, 1.0))

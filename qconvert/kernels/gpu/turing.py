@@ -12,7 +12,7 @@ of the same two rows of `y`.
 import triton
 import triton.language as tl
 
-from qconvert.kernels.gpu.codes import widen_e2m1, widen_e4m3
+from qconvert.kernels.gpu.codes import dequantize, split_nibbles, widen_e2m1, widen_e4m3
 from qconvert.kernels.gpu.gemms import tile_corner
 
 _MMA_INT8 = tl.constexpr(
@@ -90,13 +90,50 @@ def _widened_word(
     return _bits(low) | (_bits(high) << 16)
 
 
+@triton.jit
+def _integer_word(
+    w: tl.tensor,
+    w_scales: tl.tensor,
+    w_zero_points: tl.tensor,
+    w_group_index: tl.tensor,
+    row: tl.tensor,
+    word: tl.tensor,
+    N: tl.tensor,
+    K: tl.constexpr,
+    PER_BYTE: tl.constexpr,
+    GROUPS: tl.constexpr,
+) -> tl.tensor:
+    """Two neighbouring integers, dequantized to fp16."""
+    if PER_BYTE == 2:
+        even, odd = split_nibbles(_load(w, row, word, N, K // 2))
+    else:
+        even, odd = _load(w, row, 2 * word, N, K), _load(w, row, 2 * word + 1, N, K)
+    packed = tl.zeros_like(word)
+    for place in tl.static_range(2):
+        column = 2 * word + place
+        if w_group_index is None:
+            group = column // (K // GROUPS)
+        else:
+            group = tl.load(w_group_index + column, column < K, other=GROUPS).to(tl.int32)
+            group = tl.where(group < 0, GROUPS, group)
+        values = (odd if place else even).to(tl.float32)
+        if w_zero_points is not None:
+            values -= _load(w_zero_points, row, group, N, GROUPS)
+        values = dequantize(values, _load(w_scales, row, group, N, GROUPS), tl.float16)
+        packed |= _bits(values) << (16 * place)
+    return packed
+
+
 @triton.jit(do_not_specialize=["M"])
 def gemm_turing(
     x: tl.tensor,
     x_row_scales: tl.tensor,
+    x_zero_points: tl.tensor,
     w: tl.tensor,
     w_scales: tl.tensor,
     w_global_scale: tl.tensor,
+    w_zero_points: tl.tensor,
+    w_group_index: tl.tensor,
     bias: tl.tensor,
     y: tl.tensor,
     M: tl.tensor,
@@ -105,11 +142,13 @@ def gemm_turing(
     X_K: tl.constexpr,
     OPERAND: tl.constexpr,
     STORAGE: tl.constexpr,
+    PER_BYTE: tl.constexpr,
+    GROUPS: tl.constexpr,
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
     TILE_K: tl.constexpr,
 ) -> None:
-    """int8 codes by int8 weights, or fp16 input by weights of any other storage."""
+    """int8 codes by int8 weights, or fp16 input by other weights that fp16 holds."""
     tl.static_assert(TILE_N <= 128 and TILE_K <= 128, "a tile must lie within one block")
     PER_WORD: tl.constexpr = 4 if OPERAND == "int8" else 2
     WORDS: tl.constexpr = TILE_K // PER_WORD
@@ -122,6 +161,7 @@ def gemm_turing(
 
     zero = tl.zeros(thread.shape, tl.int32 if OPERAND == "int8" else tl.float32)
     sum0, sum1, sum2, sum3 = zero, zero, zero, zero
+    even_codes, odd_codes = zero, zero
     for step in range((K + TILE_K - 1) // TILE_K):
         c0, c1, c2, c3 = zero, zero, zero, zero
         for first_word in range(0, WORDS, 4):
@@ -132,8 +172,25 @@ def gemm_turing(
                 weights = _load_word(w, w_row, word, N, K, PER_WORD)
                 c0, c1 = _mma_int8(upper, weights, c0, c1)
                 c2, c3 = _mma_int8(lower, weights, c2, c3)
+                if x_zero_points is not None:  # an input of ones sums the weights' codes
+                    ones = zero + 0x01010101
+                    even_codes, odd_codes = _mma_int8(ones, weights, even_codes, odd_codes)
             else:
-                weights = _widened_word(w, w_scales, w_row, word, N, K, STORAGE)
+                if STORAGE == "packed-int":
+                    weights = _integer_word(
+                        w,
+                        w_scales,
+                        w_zero_points,
+                        w_group_index,
+                        w_row,
+                        word,
+                        N,
+                        K,
+                        PER_BYTE,
+                        GROUPS,
+                    )
+                else:
+                    weights = _widened_word(w, w_scales, w_row, word, N, K, STORAGE)
                 c0, c1, c2, c3 = tl.inline_asm_elementwise(
                     _MMA_FP16,
                     "=f,=f,=f,=f,r,r,r,f,f,f,f",
@@ -150,10 +207,14 @@ def gemm_turing(
     sums = (sum0, sum1, sum2, sum3)
     for place in tl.static_range(4):
         row, column = x_row + place // 2 * 8, first_column + 2 * t + place % 2
-        values = sums[place].to(tl.float32)
+        total = sums[place]
+        if x_zero_points is not None:
+            zero_point = tl.load(x_zero_points + row, row < M, other=0.0).to(tl.int64)
+            total = total.to(tl.int64) - zero_point * (odd_codes if place % 2 else even_codes)
+        values = total.to(tl.float32)
         if STORAGE == "nvfp4":
             values *= tl.div_rn(1.0, tl.load(w_global_scale))
-        elif STORAGE != "fp8-block":
+        elif STORAGE == "int8" or STORAGE == "fp8":
             values *= tl.load(w_scales + column, column < N).to(tl.float32)
         if x_row_scales is not None:
             # Rounded here, as `plain.linear` does: a plain `*` would be fused with adding the bias.

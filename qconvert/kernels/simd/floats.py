@@ -1,7 +1,7 @@
 """A model's floats as fp32 vectors: read, rounded and written. bf16 is held as 16-bit integers."""
 
 from qconvert.formats.number_types import Minifloat
-from qconvert.kernels.simd.vectors import F32, I16, I32, LANES, Pointer, Value
+from qconvert.kernels.simd.vectors import F16, F32, I16, I32, LANES, Pointer, Value
 
 MAGNITUDE_BITS = 0x7FFFFFFF
 EXPONENT_BITS = 0x7F800000
@@ -21,6 +21,13 @@ def store_floats(target: Pointer, values: Value, available: Value | None) -> Non
     nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
     is_number = values.compare("==", values)
     target.store(nearest_even.where(is_number, _BF16_NAN).to(I16), available)
+
+
+def held_as(dtype: str, values: Value) -> Value:
+    """fp32 values rounded to a type of torch's. In bf16, those beyond 2^111 become NaN."""
+    if dtype == "bfloat16":  # beside itself times 2^16, a value keeps eight bits
+        return (shifter := values * 65536.0) + values - shifter
+    return values.to(F16).to(F32) if dtype == "float16" else values
 
 
 def largest_lane(values: Value) -> Value:

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 _ELEMENTS = {
     **dict.fromkeys(["int8", "uint8", "float8_e4m3fn"], I8),
     **dict.fromkeys(["bfloat16", "uint16"], I16),
+    "int64": I64,
     "float16": F16,
     "float32": F32,
     "float64": F64,

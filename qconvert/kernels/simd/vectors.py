@@ -127,7 +127,7 @@ class Value:
 
     def _intrinsic(self, name: str, *others: Value) -> Value:
         arguments = [value.llvm for value in (self, *others)]
-        name = f"llvm.{name}.v{self.lanes}f32"
+        name = f"llvm.{name}.{f'v{self.lanes}' * (self.lanes > 1)}f32"
         return Value(self.code, self.code.call(name, self.llvm.type, arguments))
 
     def to(self, element: ir.Type) -> Value:
