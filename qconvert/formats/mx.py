@@ -5,7 +5,7 @@ A scale is held as e8m0: the byte of its fp32 exponent. 255 is NaN.
 
 from dataclasses import replace
 
-from qconvert.formats.base import Arguments, Format, Gemm, Product
+from qconvert.formats.base import Arguments, Format, Gemm, Grid, Product
 from qconvert.formats.lazy_torch import Tensor, torch
 from qconvert.formats.number_types import E2M1, E4M3, Minifloat, round_to, widen_e4m3
 from qconvert.formats.nvfp4 import pack, unpack
@@ -26,10 +26,12 @@ AMD_FP4, FP4_BY_FP8 = "mxfp4-amd", "mxfp4-mxfp8"
 NEAREST_CARRY = 1 << 21
 COVERING_CARRY = {E2M1: (1 << 22) - 1, E4M3: (1 << 21) - 1}  # just above 1.5 and 1.75
 LARGEST_EXPONENT = {E2M1: 2, E4M3: 8}
+_PIECE_ELEMENTS = 1 << 20
 
 
 class Mx(Format):
     scale_dtype, block, column_multiple = "U8", (1, MX_GROUP), MX_GROUP
+    searches_scales = True
     element: Minifloat
     weights: Arguments
 
@@ -59,10 +61,26 @@ class Mx(Format):
         rounded = torch.where(x.isfinite(), rounded, x)  # saturating would hide an infinity
         return lambda piece: rounded @ self.decode(piece).T
 
+    def grid(self, weight: Tensor, column_cost: Tensor, how: Arguments) -> Grid:
+        """The least scale that clips nothing is tried, and half of it."""
+        tries = weight.new_tensor([1.0, 0.5])[:, None]
+
+        def scales(tiles: Tensor, *_: Tensor) -> Tensor:
+            amax = tiles.abs().amax(1)[:, None, None]
+            covering = exponents(amax, self.element, COVERING_CARRY[self.element])
+            return widen_e8m0(covering.clamp_(min=2)) * tries
+
+        def store(codes: Tensor, chosen: Tensor) -> QuantizedWeight:
+            pieces = codes.split(max(1, _PIECE_ELEMENTS // codes.shape[1]))
+            scale = (chosen.view(torch.int32) >> 23).to(torch.uint8)
+            return QuantizedWeight(self, torch.cat([self.to_codes(x) for x in pieces]), scale)
+
+        return Grid(self.snap, scales, store)
+
 
 class Mxfp4(Mx):
     name, code_dtype, largest_code, codes_per_byte = "mxfp4", "U8", E2M1.largest, 2
-    element, weights = E2M1, FP4_WEIGHTS
+    element, weights, gains_from_smoothing = E2M1, FP4_WEIGHTS, True
 
     def to_codes(self, x: Tensor) -> Tensor:
         return pack(self.snap(x))
@@ -70,8 +88,17 @@ class Mxfp4(Mx):
     def widen(self, codes: Tensor) -> Tensor:
         return unpack(codes)
 
+    def noise(self, squared: Tensor, cost: Tensor) -> Tensor:
+        # As in NVFP4, but the peak falls anywhere from 3.5 to 7: the first step is about a tenth
+        # of it, and it is rounded as coarsely as the rest.
+        share = squared / (squared.amax(2, keepdim=True) + 1e-20)
+        relative = 1 / (1 + share * 12 * 10**2) + 0.009
+        return (squared * relative).flatten(1) @ cost.flatten()
+
 
 class Mxfp8(Mx):
+    """Its relative noise is the same at any size, so smoothing gains nothing."""
+
     name, code_dtype, largest_code = "mxfp8", "F8_E4M3", E4M3.largest
     element, weights = E4M3, FP8_WEIGHTS
 

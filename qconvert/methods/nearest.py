@@ -17,6 +17,7 @@ from qconvert.checkpoint.quantization.compressed_tensors import COMPRESSED_TENSO
 from qconvert.checkpoint.quantization.packing import pack_zero_points
 from qconvert.checkpoint.row_chunks import pieces
 from qconvert.errors import not_finite
+from qconvert.formats.mx import E8M0_NAN
 from qconvert.formats.narrowing import narrow
 from qconvert.formats.weight import encode
 from qconvert.kernels.simd.encoders import ARRAY_TYPES, encoder_of, largest_magnitude
@@ -151,6 +152,8 @@ def _put_scales(
     scheme = plan.schemes[module]
     if scale.dtype == np.float32:
         _finite_magnitude(plan, f"{module}.weight", scale)
+    elif scheme.format.has_e8m0_scales and scale.max(initial=0) == E8M0_NAN:
+        raise not_finite(f"{module}.weight", plan.source.name)
     if zeros is not None:
         writer.put(f"{module}.weight_zero_point", pack_zero_points(zeros, scheme.weights.bits))
     if scheme.format.is_packed_in_words:

@@ -176,6 +176,8 @@ def _unmet_need(matrix: RankMatrix, first: Linear, kernel: ServingKernel) -> str
         ("the hidden size", first.stack.hidden, kernel.needs_hidden),
     )
     unmet = (f"{what} in multiples of {of}" for what, size, of in needs if size % of)
+    if min(matrix.rows, matrix.columns) < kernel.least_size:
+        return f"at least {kernel.least_size} rows and columns"
     either = kernel.needs_either
     rows = aligned_width(matrix.rows, max(1, either // 2))  # where the server pads them itself
     is_tiled = rows % either == 0 or matrix.columns % either == 0

@@ -123,6 +123,8 @@ class ServingKernel:
     server_env: tuple[str, ...] = ()
     versions: str = "all"
     needs_either: int = 1  # of the rows or the columns, whichever meets it
+    least_size: int = 0  # of both the rows and the columns
+    needs_bf16: bool = False  # it has no code for inputs in float16
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 
+from qconvert.formats import mx
 from qconvert.formats.base import Arguments
 from qconvert.formats.number_types import E2M1, E4M3, INT8_LARGEST, SMALLEST_SCALE
 from qconvert.formats.nvfp4 import NVFP4_GROUP
@@ -47,6 +48,16 @@ def _nvfp4(weight: np.ndarray, divisor: float) -> tuple[np.ndarray, np.ndarray]:
     return codes, groups
 
 
+def _mx(format: mx.Mx, weight: np.ndarray, _: float) -> tuple[np.ndarray, np.ndarray]:
+    weight, (rows, columns) = _readable(weight), weight.shape
+    if columns % mx.MX_GROUP:
+        raise ValueError(f"{columns} columns are not whole groups of {mx.MX_GROUP}")
+    codes = np.empty((rows, columns // format.codes_per_byte), np.uint8)
+    scales = np.empty(format.scale_shape(rows, columns), np.uint8)
+    _encode_mx(format.code_dtype, weight, scales.size, codes, scales)
+    return codes, scales
+
+
 def _under_one_scale(code_dtype: str, weight: np.ndarray, scale: float) -> tuple[np.ndarray]:
     weight, codes = _readable(weight), np.empty(weight.shape, np.uint8)
     _encode_scaled(code_dtype, weight, weight.size, np.array([scale], np.float32), codes)
@@ -68,10 +79,11 @@ def _words(how: Arguments, weight: np.ndarray, _: float) -> tuple[np.ndarray, ..
 
 
 # By format. Given a weight and its global scale, each returns the codes as bytes, and the scales.
-# fp32 scales are finite only if the weight is. A format that has none here is encoded by torch.
+# fp32 and e8m0 scales are finite only if the weight is. A format that has none is encoded by torch.
 ENCODERS: dict[str, Callable[[np.ndarray, float], tuple[np.ndarray, np.ndarray]]] = {
     **{storage: partial(_tiles, storage) for storage in ("int8", "fp8", "fp8-block")},
     "nvfp4": _nvfp4,
+    **{name: partial(_mx, x) for name, x in FORMATS.items() if isinstance(x, mx.Mx)},
 }
 
 
@@ -253,3 +265,23 @@ def _encode_nvfp4(
             at = start + group * NVFP4_GROUP
             scaled = load_floats(weight + at, None) / (steps + group).load()
             (codes + at // 2).store(_e2m1_pairs(scaled))
+
+
+@Kernel
+def _encode_mx(
+    code: Code, code_dtype: str, weight: Pointer, groups: Value, codes: Pointer, scales: Pointer
+) -> None:
+    element, to_codes, per_byte = (
+        (E2M1, _e2m1_pairs, 2) if code_dtype == "U8" else (E4M3, _e4m3_codes, 1)
+    )
+    for group in code.range(0, groups):
+        starts = [group * mx.MX_GROUP + at for at in range(0, mx.MX_GROUP, LANES)]
+        halves = [load_floats(weight + at, None) for at in starts]
+        first, second = (x.view(I32) & MAGNITUDE_BITS for x in halves)
+        amax = largest_lane(first.at_least(second))
+        exponent = (((amax + mx.NEAREST_CARRY) >> 23) - mx.LARGEST_EXPONENT[element]).at_least(1)
+        is_lost = (amax >> 23).compare("==", mx.E8M0_NAN)
+        (scales + group).store(exponent.unless(is_lost, mx.E8M0_NAN).to(I8))
+        scale = (exponent << 23).view(F32)
+        for at, values in zip(starts, halves, strict=True):
+            (codes + at // per_byte).store(to_codes(values * (1.0 / scale)))

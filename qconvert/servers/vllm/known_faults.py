@@ -265,6 +265,30 @@ _TOWERS_AND_EXPERTS = (
     ),
 )
 
+_MX = (
+    *(
+        _fault(
+            name,
+            _uses(*schemes),
+            Evidence(f"{_CT}/compressed_tensors.py", until=until),
+            f"{{server}} cannot load {name} from a compressed-tensors checkpoint",
+        )
+        for name, schemes, until in (
+            ("MXFP4", ("mxfp4", "mxfp4a16"), Release(0, 14)),
+            ("MXFP8", ("mxfp8", "mxfp8a16"), Release(0, 20)),
+        )
+    ),
+    *(
+        _in_experts(
+            scheme,
+            "",
+            Evidence(f"{_CT}/compressed_tensors_moe.py", until=Release(0, 15)),
+            "{server} cannot load MXFP4 experts from a compressed-tensors checkpoint",
+        )
+        for scheme in ("mxfp4", "mxfp4a16")
+    ),
+)
+
 _TORCHAO = Fault(
     "torchao-risk",
     "quantization_config",
@@ -284,6 +308,7 @@ FAULTS = (
     *_UNQUANTIZED,
     *parser_faults("vllm"),
     *_TOWERS_AND_EXPERTS,
+    *_MX,
     *KV_FAULTS,
     _TORCHAO,
 )

@@ -6,12 +6,14 @@ refuses the scheme.
 
 from dataclasses import replace
 
+from qconvert.formats.mx import AMD_FP4
 from qconvert.servers.base import Evidence, KernelRow, Release, ServingKernel
 from qconvert.targets.gpus import BLACKWELL, NVIDIA, ROCM
 
 _LINEAR = "model_executor/kernels/linear"
 _CHOICE = f"{_LINEAR}/__init__.py"
 UTILS = "model_executor/layers/quantization/utils"
+FROM_AMPERE = NVIDIA.removeprefix("turing ")
 
 _CUTLASS = Evidence(f"{_LINEAR}/*/cutlass.py, _custom_ops.py")
 _TRITON = Evidence(f"{_LINEAR}/*/triton.py")
@@ -128,10 +130,77 @@ _NVFP4A16 = (
     KernelRow("blackwell-dc", replace(_FP4_MARLIN, name="FlashInfer CuTe-DSL"), _FLASHINFER),
 )
 
+MX_MARLIN = ServingKernel("Marlin", "mxfp4-weight-only", "weight-only", prefers=64, needs_bf16=True)
+_MX4 = ServingKernel("FlashInfer CuTe-DSL", "mxfp4", prefers=32)
+_MX4_EMULATED = replace(_MX4, name="emulation", gemm=AMD_FP4, mode="dequantized")
+_MX4_FLASHINFER = Evidence(f"{_LINEAR}/mxfp4/flashinfer.py", since=Release(0, 22))
+_MX4_ROCM = Evidence(f"{_LINEAR}/mxfp4/aiter.py, emulation.py", since=Release(0, 27))
+_MX4_CPU = replace(
+    MX_MARLIN, name="AMX", needs_rows=32, prefers=32, unconfirmed="it runs only on CPUs with AMX"
+)
+# FlashInfer's kernel claims sm120 too, and stops there: `mm_fp4 does not support backend`.
+_MX4_AVOIDING = replace(MX_MARLIN, server_flags=("--linear-backend", "marlin"))
+_MX4_REFUSED = replace(_MX4_FLASHINFER, source=f"{_MX4_FLASHINFER.source}, #51783")
+
+# vLLM goes by the weights alone, so where it can, it rounds the inputs of mxfp4a16 too.
+_MXFP4 = (
+    KernelRow("blackwell-dc", _MX4, _MX4_FLASHINFER),
+    KernelRow(
+        "blackwell-rtx", _unpadded(_MX4_AVOIDING), replace(_MX4_REFUSED, until=Release(0, 24))
+    ),
+    KernelRow("blackwell-rtx", _MX4_AVOIDING, _MX4_REFUSED),
+    KernelRow(FROM_AMPERE, _unpadded(MX_MARLIN), _MARLIN_UNPADDED),
+    KernelRow(FROM_AMPERE, MX_MARLIN, _MARLIN),
+    KernelRow("cdna4", replace(_MX4, name="AITER", gemm=AMD_FP4), _MX4_ROCM),
+    KernelRow("cdna2 cdna3", _MX4_EMULATED, _MX4_ROCM),
+    KernelRow(
+        "cpu",
+        replace(_MX4_CPU, needs_bf16=False),
+        Evidence(f"{_LINEAR}/mxfp4/cpu.py", since=Release(0, 36)),
+    ),
+)
+_MX4_DECODED = replace(_MX4_EMULATED, gemm=MX_MARLIN.gemm)
+_MXFP4A16 = (
+    KernelRow("cdna2 cdna3", _MX4_DECODED, replace(_MX4_ROCM, since=Release(0, 36))),
+    *_MXFP4,
+)
+
+MX8_MARLIN = replace(MX_MARLIN, gemm="mxfp8-weight-only")
+MX8_TURING = replace(
+    MX8_MARLIN,
+    needs_bf16=False,
+    unconfirmed="vLLM picks Marlin, which is not known to take e8m0 scales without bfloat16",
+)
+MX8_EMULATED = ServingKernel("emulation", MX8_MARLIN.gemm, "dequantized", prefers=32)
+_MX8 = ServingKernel("FlashInfer", "mxfp8", prefers=32)
+_MX8_FLASHINFER = Evidence(f"{_LINEAR}/mxfp8/flashinfer.py")
+
+_MXFP8 = (
+    # It asserts 128 rows and columns. Later releases give a smaller matrix to Marlin.
+    KernelRow(
+        BLACKWELL, replace(_MX8, least_size=128), replace(_MX8_FLASHINFER, until=Release(0, 31))
+    ),
+    KernelRow(BLACKWELL, _MX8, _MX8_FLASHINFER),
+    KernelRow("turing", _unpadded(MX8_TURING), _MARLIN_UNPADDED),
+    KernelRow("turing", MX8_TURING, _MARLIN),
+    KernelRow(NVIDIA, _unpadded(MX8_MARLIN), _MARLIN_UNPADDED),
+    KernelRow(NVIDIA, MX8_MARLIN, _MARLIN),
+    KernelRow(
+        "cdna4",
+        replace(_MX8, name="Triton or AITER", prefers=128),
+        Evidence(f"{_LINEAR}/mxfp8/rocm_native.py", since=Release(0, 24)),
+    ),
+    KernelRow(ROCM, MX8_EMULATED, Evidence(f"{_LINEAR}/mxfp8/emulation.py")),
+)
+
 DENSE_KERNELS: dict[str, tuple[KernelRow, ...]] = {
     "int8": _INT8,
     "fp8-dynamic": _FP8,
     "fp8-block": _FP8_BLOCK,
     "nvfp4": _NVFP4,
     "nvfp4a16": _NVFP4A16,
+    "mxfp4": _MXFP4,
+    "mxfp4a16": _MXFP4A16,
+    "mxfp8": _MXFP8,
+    "mxfp8a16": _MXFP8,
 }

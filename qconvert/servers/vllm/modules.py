@@ -6,7 +6,7 @@ from functools import cache
 
 from qconvert.checkpoint.quantization.compressed_tensors import COMPRESSED_TENSORS
 from qconvert.checkpoint.quantization.declared import Quantization
-from qconvert.formats.schemes import NVFP4, NVFP4A16, Scheme
+from qconvert.formats.schemes import FP8_BLOCKWISE, NVFP4, NVFP4A16, Scheme
 from qconvert.models import roles
 from qconvert.models.layout import HEAD, Layout, Linear
 from qconvert.servers.base import Release
@@ -91,7 +91,12 @@ def expert_names(layout: Layout, linear: Linear) -> list[str]:
 
 
 def tried_as(scheme: Scheme) -> str:
-    """Its name in the table. Both kinds of NVFP4 go through the same loaders."""
+    """Its name in the table. Both kinds of NVFP4 go through the same loaders.
+
+    MX was not tried itself. Its tensors have the names and ranks of NVFP4's, or of fp8-block's.
+    """
+    if scheme.format.has_e8m0_scales:
+        return NVFP4.name if scheme.is_sub_byte else FP8_BLOCKWISE.name
     return NVFP4.name if scheme == NVFP4A16 else scheme.name
 
 

@@ -2,8 +2,16 @@
 
 from dataclasses import replace
 
+from qconvert.formats.mx import AMD_FP4
 from qconvert.servers.base import Evidence, KernelRow, Release, ServingKernel
-from qconvert.servers.vllm.linear_kernels import UTILS
+from qconvert.servers.vllm.linear_kernels import (
+    FROM_AMPERE,
+    MX8_EMULATED,
+    MX8_MARLIN,
+    MX8_TURING,
+    MX_MARLIN,
+    UTILS,
+)
 from qconvert.targets.gpus import BLACKWELL, NVIDIA, ROCM
 
 _MOE = "model_executor/layers/fused_moe"
@@ -111,10 +119,78 @@ _NVFP4A16 = (
     KernelRow("hopper", _FP4_HUMMING, _FP4_CHOICE),
 )
 
+_MX4_CHOICE = Evidence(f"{_MOE}/oracle/mxfp4.py")
+_MX4_CHOSEN = replace(_MX4_CHOICE, since=Release(0, 36))  # from then on, it pads any width too
+_MX4_FIXED = Evidence(
+    "model_executor/layers/quantization/compressed_tensors/compressed_tensors_moe/",
+    until=Release(0, 36),
+)
+_MX4_CUTLASS = ServingKernel("CUTLASS", "mxfp4", prefers=128)
+_MX4_UNPADDED = (
+    KernelRow(
+        "blackwell-dc",
+        replace(_MX4_CUTLASS, needs_width=128, needs_hidden=128),
+        replace(_MX4_FIXED, since=Release(0, 20), doubt="0.36 pads to it, and these check nothing"),
+    ),
+    KernelRow(
+        FROM_AMPERE, replace(MX_MARLIN, needs_width=64, needs_hidden=64, prefers=128), _MX4_FIXED
+    ),
+)
+_MX4_AMX = replace(MX_MARLIN, name="AMX", prefers=32, unconfirmed="it runs only on CPUs with AMX")
+_MX4_WEIGHTS = {
+    "blackwell-dc": replace(MX_MARLIN, name="FlashInfer TRT-LLM", prefers=128),
+    "hopper": replace(MX_MARLIN, name="Triton"),
+    "ampere ada blackwell-rtx": replace(MX_MARLIN, prefers=128),
+    ROCM: replace(MX_MARLIN, name="Triton or AITER"),
+    "cpu": _MX4_AMX,
+}
+_MXFP4A16 = (*_MX4_UNPADDED, *(KernelRow(k, x, _MX4_CHOSEN) for k, x in _MX4_WEIGHTS.items()))
+_MXFP4 = (
+    KernelRow("blackwell-dc", _MX4_CUTLASS, _MX4_CHOSEN),
+    # That is with VLLM_ROCM_USE_AITER=1. Without it, inputs stay in 16 bits.
+    KernelRow("cdna4", replace(_MX4_CUTLASS, name="AITER", gemm=AMD_FP4), _MX4_CHOSEN),
+    *_MXFP4A16,
+)
+
+# For `quant_method: mxfp4`. The server pads every size itself.
+GPT_OSS_KERNELS = tuple(
+    KernelRow(
+        targets,
+        replace(kernel, prefers=1),
+        replace(_MX4_CHOICE, since=Release(0, 22)) if kernel is _MX4_AMX else _MX4_CHOICE,
+    )
+    for targets, kernel in _MX4_WEIGHTS.items()
+)
+
+_MX8_CHOICE = Evidence(f"{_MOE}/oracle/mxfp8.py")
+_MX8_ROCM = replace(_MX8_CHOICE, since=Release(0, 24))
+_MX8 = ServingKernel("FlashInfer TRT-LLM", "mxfp8", needs_width=128, needs_hidden=128, prefers=128)
+_MX8_MARLINS = ("turing", MX8_TURING), ("ampere ada hopper blackwell-rtx", MX8_MARLIN)
+_MX8_UNPADDED = Evidence(f"{UTILS}/marlin_utils_fp8.py", until=Release(0, 25))
+
+_MXFP8 = (
+    KernelRow(
+        "blackwell-dc",
+        _MX8,
+        replace(_MX8_CHOICE, doubt="vLLM checks no shape here, but its scales lie in such tiles"),
+    ),
+    *(
+        KernelRow(targets, replace(x, needs_width=64, needs_hidden=64, prefers=128), _MX8_UNPADDED)
+        for targets, x in _MX8_MARLINS
+    ),
+    *(KernelRow(targets, replace(x, needs_hidden=64), _MX8_CHOICE) for targets, x in _MX8_MARLINS),
+    KernelRow("cdna4", ServingKernel("Triton or AITER", "mxfp8", prefers=128), _MX8_ROCM),
+    KernelRow(ROCM, MX8_EMULATED, _MX8_ROCM),
+)
+
 EXPERT_KERNELS: dict[str, tuple[KernelRow, ...]] = {
     "int8": _INT8,
     "fp8-dynamic": _FP8,
     "fp8-block": _FP8_BLOCK,
     "nvfp4": _NVFP4,
     "nvfp4a16": _NVFP4A16,
+    "mxfp4": _MXFP4,
+    "mxfp4a16": _MXFP4A16,
+    "mxfp8": _MXFP8,
+    "mxfp8a16": _MXFP8,
 }
