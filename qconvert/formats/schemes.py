@@ -185,8 +185,8 @@ WRITTEN = ChainMap(SCHEMES, {scheme.name: scheme for scheme in _variants()})
 
 # Without case or separators. The first that matches gives the start of the name.
 _OTHER_SPELLINGS = {
-    r"(int8)?w8a8(int8)?": "int8",
     r"(fp8w8a8|w8a8fp8|fp8)$": "fp8dynamic",
+    r"(int8)?w8a8(int8)?": "int8",
     r"nvfp4w4a4$": "nvfp4",
     r"nvfp4w4a16$": "nvfp4a16",
     r"(int4)?w4a16(int4)?|int4": "w4a16",

@@ -21,7 +21,7 @@ def drop_leftovers(state: RepairState) -> None:
     spare += ((name, _is_used(name)) for name in find_unplaced(state.contents))
     if idle := [name for name, is_used in spare if not is_used]:
         state.change({}, idle)
-        state.layout = read_layout(state.checkpoint)
+        state.layout = read_layout(state.view)
         state.note("dropped tensors that nothing uses", idle)
     if used := [name for name, is_used in spare if is_used]:
         state.left.append(f"no server takes it, but the model may need it: {counted(used)}")

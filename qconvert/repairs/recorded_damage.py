@@ -11,7 +11,7 @@ from qconvert.repairs.state import RepairState
 def hidden_damage(state: RepairState, record: Record | None, has_reference: bool) -> list[Finding]:
     checkpoint, layout = state.checkpoint, state.layout
     # The copy's own checks find these again. Scales and leftovers are repaired, or found too.
-    found_again = {x.where for x in check_complete(checkpoint, layout)}
+    found_again = {x.where for x in check_complete(state.view, layout)}
 
     def is_lost_for_good(name: str) -> bool:
         is_restored = has_reference and layout.is_multimodal(name)

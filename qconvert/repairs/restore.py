@@ -30,7 +30,7 @@ def is_tower_faulty(state: RepairState, reference: Checkpoint) -> bool:
     is_lost = any(not name.endswith("position_ids") for name in wanted - held)
     if is_lost or any(server_of(state.server).is_always_16_bit(layout, module) for module in outer):
         return True
-    faults = [x.where for x in check_complete(checkpoint, state.layout)]
+    faults = [x.where for x in check_complete(state.view, state.layout)]
     places = (*faults, *state.bad_tensors())
     return any(place == "vision_config" or state.layout.is_multimodal(place) for place in places)
 
@@ -42,7 +42,7 @@ def restore_tower(state: RepairState, reference: Checkpoint) -> None:
     state.change(tower, filter(is_multimodal, state.checkpoint.specs))
     config = _with_tower_section(state.checkpoint.config, reference.config)
     state.checkpoint = replace(state.checkpoint, config=config)
-    state.layout = read_layout(state.checkpoint)
+    state.layout = read_layout(state.view)
     state.schemes = {x: scheme for x, scheme in state.schemes.items() if not is_multimodal(x)}
     kind = "vision" if has_vision(reference.config) else "audio"
     state.changed.append(f"restored the {kind} tower and projector from the reference, in 16 bits")
@@ -67,7 +67,7 @@ def restore_mtp(state: RepairState, reference: Checkpoint, original: Layout) -> 
         state.left.append("the MTP layers are lost, and the reference's have another width")
         return
     state.change({name: _copy(reference, name) for name in lost})
-    state.layout = read_layout(state.checkpoint)
+    state.layout = read_layout(state.view)
     state.note("restored the MTP layers from the reference", lost)
 
 
@@ -80,7 +80,7 @@ def restore_fixed(state: RepairState, reference: Checkpoint, original: Layout) -
     has_table = layout.embedding_tensor in checkpoint.specs  # a draft may use its target's
     is_rotated = has_table and find_rotation(*tables[0], *tables[1]) is not None
     originals = layout.naming.by_neutral(reference.specs)
-    faults = check_fixed(state.contents, reference, is_rotated), check_complete(checkpoint, layout)
+    faults = check_fixed(state.contents, reference, is_rotated), check_complete(state.view, layout)
     restored = {
         name: _copy(reference, theirs)
         for name in (fault.where for fault in chain(*faults))
@@ -90,7 +90,7 @@ def restore_fixed(state: RepairState, reference: Checkpoint, original: Layout) -
     }
     if restored:
         state.change(restored, restored)
-        state.layout = read_layout(state.checkpoint)
+        state.layout = read_layout(state.view)
     state.note("restored from the reference", restored)
 
 

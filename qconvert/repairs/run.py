@@ -25,7 +25,7 @@ from qconvert.planning.ignore_list import describe_quantization
 from qconvert.planning.padding import plan_padding
 from qconvert.planning.unquantized.output import cache_form, plain_arrangement
 from qconvert.progress import progress
-from qconvert.repairs import restore, scales, server_workarounds, side_files, weights
+from qconvert.repairs import padding, restore, scales, server_workarounds, side_files, weights
 from qconvert.repairs.extra_tensors import drop_leftovers
 from qconvert.repairs.state import RepairState, counted
 from qconvert.runtime.model import Machine
@@ -59,12 +59,10 @@ def repair_files(state: RepairState, request: RepairRequest, work: Work) -> list
         restore.restore_fixed(state, reference, layout)
     drop_leftovers(state)
 
-    bad, checkpoint = state.bad_tensors(), state.checkpoint
-    incomplete = [x.where for x in check_complete(checkpoint, state.layout)]
+    bad = state.bad_tensors()
+    incomplete = [x.where for x in check_complete(state.view, state.layout)]
     beyond_data = [
-        x
-        for x in bad
-        if not (x.endswith("input_global_scale") or scales.is_kv_scale(state.layout, x))
+        x for x in bad if not (x.endswith(scales.OF_INPUTS) or scales.is_kv_scale(state.layout, x))
     ]
     if broken := sorted({*incomplete, *beyond_data}, key=natural_order):
         state.left.append(f"missing or damaged, and only quantizing again helps: {counted(broken)}")
@@ -78,7 +76,7 @@ def repair_files(state: RepairState, request: RepairRequest, work: Work) -> list
     if broken:
         state.left.append("padding was not looked at, because of that damage")
     else:
-        notes += weights.pad(state, request.deployment)
+        notes += padding.pad(state, request.deployment)
     weights.store_as_served(state, request.original, request.deployment.target)
     _write_tensors(state, work)
     return [*notes, *state.not_finite.values()]
@@ -101,11 +99,13 @@ def _repair_scales(
     elif is_undeclared:
         state.kv_strategy = None
     needs_kv = wanted and not is_sound
-    inputs = [x for x in state.schemes if f"{x}.input_global_scale" in bad]
+    inputs = scales.with_bad_inputs(state, bad)
     if request.deployment.audio == "missing":
         if inputs:
             what = f"the input scale of {counted(inputs)} must be calibrated"
-            raise needs_audio(what, "quantize the original with --scheme nvfp4a16", state.layout)
+            raise needs_audio(
+                what, "quantize the original with a weight-only --scheme", state.layout
+            )
         if needs_kv and kv_cache == "fp8":
             what = "an fp8 KV cache needs calibrated scales"
             raise needs_audio(what, "use --kv-cache none", state.layout)
@@ -129,9 +129,9 @@ def _repair_scales(
 
 def _self_test(state: RepairState, request: RepairRequest) -> None:
     """Of the shapes that the copy will have, before calibration takes the GPU."""
-    deployment, source = request.deployment, state.checkpoint
-    padding = plan_padding(state.layout, source, state.schemes, deployment)
-    layout = state.layout.with_widths(padding.padded_widths) if padding else state.layout
+    deployment, source = request.deployment, state.view
+    padded = plan_padding(state.layout, source, state.schemes, deployment)
+    layout = state.layout.with_widths(padded.padded_widths) if padded else state.layout
     contents = Contents(source, layout, state.schemes, None)
     for target in dict.fromkeys(x.target for x in deployment.members):
         serving = Serving(target, deployment.server, deployment.tp, None)

@@ -15,8 +15,8 @@ from qconvert.checkpoint.location import Location, list_files
 from qconvert.checkpoint.tensors import read_tensor
 from qconvert.checks.static.kv_cache import check_kv_scales
 from qconvert.findings import Finding
-from qconvert.formats.schemes import SCALAR
-from qconvert.methods.calibrate import Data, calibrate
+from qconvert.formats.schemes import SCALAR, TensorSpec
+from qconvert.methods.calibrate import Data, calibrate, sharing_inputs
 from qconvert.models.layout import Layout
 from qconvert.repairs.state import RepairState, counted, derived
 from qconvert.runtime.memory import within_memory
@@ -28,6 +28,8 @@ from qconvert.servers.loaders.tensors import takes_stored_scales, written_scales
 from qconvert.servers.served_model import attention_of
 from qconvert.servers.vllm.kv_cache import KINDS, find_scale, why_no_kv_scales
 
+OF_INPUTS = (".input_global_scale", ".input_scale", ".input_zero_point")
+_ZERO_POINT = TensorSpec("I8", (1,))
 _KV_SCALE = re.compile(r"\.(([qkv]|kv|prob|key|value)_|(q|[kv]_cache)\.)scale$")
 
 
@@ -82,6 +84,17 @@ def drop_kv_scales(state: RepairState) -> bool:
     return had_any
 
 
+def with_bad_inputs(state: RepairState, bad: Collection[str]) -> list[str]:
+    """The modules whose input scale is bad, or is static and not that of its whole fused matrix."""
+    found = [x for x in state.schemes if any(x + suffix in bad for suffix in OF_INPUTS)]
+    for group in state.layout.fused_groups.values():
+        modules = [x.name for x in group if x.name in state.schemes and x.name not in found]
+        static = (f"{x}.input_scale" for x in modules if state.schemes[x].static_inputs)
+        if len({read_tensor(state.checkpoint, name).item() for name in static}) > 1:
+            found += modules
+    return found
+
+
 def calibrate_scales(
     state: RepairState,
     inputs: list[str],
@@ -90,17 +103,14 @@ def calibrate_scales(
     machine: Machine,
     folder: Path,
 ) -> list[Finding]:
-    """`inputs` are modules whose NVFP4 input scale is bad. `folder` holds the side files.
+    """`inputs` are modules whose input scale is bad. `folder` holds the side files.
 
     A `kv_cache` of `none` leaves the cache as it is.
     """
     layout = state.layout
-    groups = [
-        [x.name for x in layout.fused_groups[layout.linears[name].fused_name]]
-        if name in layout.linears
-        else [name]
-        for name in inputs
-    ]
+    sharing, wanted = sharing_inputs(state.schemes, layout.linears.values()), set(inputs)
+    groups = [x for x in sharing if wanted.intersection(x)]
+    groups += [[x] for x in inputs if x not in layout.linears]
     kinds = () if kv_cache == "none" else KINDS
     cached = written_scales(layout, kinds, state.server)
     points = [*((module, "input") for group in groups for module in group), *cached.values()]
@@ -113,7 +123,7 @@ def calibrate_scales(
     write_json(folder / "config.json", state.checkpoint.config)
     try:
         location = Location(state.checkpoint.name, folder, list_files(folder))
-        checkpoint = replace(state.checkpoint.with_tensors({}), location=location)
+        checkpoint = replace(state.view.with_tensors({}), location=location)
         weights = stored_weights(checkpoint, layout, schemes, AS_INTENDED)
         result = within_memory(machine, partial(calibrate, weights, layout, points, data))
     finally:
@@ -125,11 +135,12 @@ def calibrate_scales(
         state.changed.append("turned the fp8 cache off, since it would drown a layer's keys")
     added = {x: derived(SCALAR, partial(result.ranges.kv_scale, *at)) for x, at in cached.items()}
     for group in groups:
-        shared = derived(SCALAR, partial(result.ranges.input_global_scale, *group))
-        added |= {f"{module}.input_global_scale": shared for module in group}
+        for suffix, value in result.ranges.input_scales(state.schemes[group[0]], *group).items():
+            shared = derived(SCALAR if value.is_floating_point() else _ZERO_POINT, value.clone)
+            added |= {f"{module}.{suffix}": shared for module in group}
     state.change(added)
     if inputs:
-        state.changed.append(f"calibrated the NVFP4 input scale of {counted(inputs)}")
+        state.changed.append(f"calibrated the input scale of {counted(inputs)}")
     if cached:
         state.kv_strategy = "tensor"
         state.changed.append(f"calibrated fp8 KV scales for {len(cached) // len(KINDS)} layers")

@@ -45,9 +45,9 @@ def suit_release(state: RepairState, deployment: Deployment, folder: Path) -> No
     if queries and "q" not in _kinds(state, deployment):
         state.change({}, queries)
         state.changed.append(f"removed the scales of queries, which {server.title} does not take")
-    if spare := stopping_tensors(state.checkpoint, state.layout, server):
+    if spare := stopping_tensors(state.view, state.layout, server):
         state.change({}, spare)
-        state.layout = read_layout(state.checkpoint)
+        state.layout = read_layout(state.view)
         state.note(f"dropped tensors that nothing uses, and that stop {server.title}", spare)
     if spelled_for(config, server) != config:
         state.changed.append("respelled config.json, so that older libraries read it")

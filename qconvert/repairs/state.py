@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from qconvert.checkpoint.quantization.declared import InvalidConfig, Quantization, UnknownFormat
-from qconvert.checkpoint.quantization.dialects import parse, read_declared, tensors_of
+from qconvert.checkpoint.quantization.dialects import parse, read_declared
 from qconvert.checkpoint.quantization.quantized_source import holds_codes
 from qconvert.checkpoint.read import Checkpoint, Derived
 from qconvert.checkpoint.tensors import as_bytes
@@ -17,15 +17,16 @@ from qconvert.checks.static.tensors import check_module
 from qconvert.checks.weights.finite import check_weights
 from qconvert.errors import QconvertError
 from qconvert.findings import Finding
-from qconvert.formats.schemes import SCHEMES, UNQUANTIZED, Scheme, TensorSpec
+from qconvert.formats.schemes import UNQUANTIZED, Scheme, TensorSpec
 from qconvert.models.blueprint import UnsupportedLayout
 from qconvert.models.layout import Layout
 from qconvert.repairs import tensor_forms
+from qconvert.repairs.stored_schemes import stored_scheme, unpacked
 from qconvert.servers.base import Release
 from qconvert.servers.interface import server_of
 from qconvert.servers.vllm.loader import read_layout, split_experts
 
-_FOREIGN_SUFFIXES = (".input_scale", "_scale_inv", ".weight_scale_2", ".weight_shape")
+_FOREIGN_SUFFIXES = (".input_scale", "_scale_inv", ".weight_scale_2", ".weight_g_idx")
 
 
 @dataclass
@@ -45,10 +46,14 @@ class RepairState:
     left: list[str] = field(default_factory=list)
 
     @property
+    def view(self) -> Checkpoint:
+        """With packed words as codes of their matrix's shape."""
+        return unpacked(self.checkpoint, self.schemes)
+
+    @property
     def contents(self) -> Contents:
-        return Contents(
-            self.checkpoint, self.layout, self.schemes, self.kv_strategy, server=self.server
-        )
+        declared = self.layout, self.schemes, self.kv_strategy
+        return Contents(self.view, *declared, unviewed=self.checkpoint, server=self.server)
 
     @property
     def main_scheme(self) -> Scheme:
@@ -89,8 +94,10 @@ def read_state(stored: Checkpoint, server: Release, is_plain_copy: bool = False)
         checkpoint = checkpoint.with_tensors(codes := tensor_forms.cast_codes(checkpoint))
         checkpoint = checkpoint.with_tensors(scales := tensor_forms.flat_scales(checkpoint))
         checkpoint = split_experts(checkpoint)
-        layout = read_layout(checkpoint)
+        layout = read_layout(view := unpacked(checkpoint, {}))
         declared, by_config = _declared(checkpoint, layout, server)
+        if any(x.format.is_packed_in_words for x in by_config.values()):
+            layout = read_layout(view := unpacked(checkpoint, by_config))
     except (UnknownFormat, UnsupportedLayout) as error:
         raise QconvertError(
             f"qconvert cannot repair {stored.name}: {error}",
@@ -98,7 +105,10 @@ def read_state(stored: Checkpoint, server: Release, is_plain_copy: bool = False)
         ) from error
     modules = (*layout.linears, *layout.other_matrices)
     quantized = [x for x in modules if not is_plain(checkpoint, x)]
-    schemes = {x: _stored_scheme(checkpoint, x, by_config.get(x)) for x in quantized}
+    in_config = frozenset(scheme for _, scheme in declared.targets)
+    schemes = {
+        x: stored_scheme(checkpoint, view, x, by_config.get(x), in_config) for x in quantized
+    }
     if not schemes and (by_config or not (declared.kv_strategy or is_plain_copy)):
         hint = "use `qconvert quantize`; with --scheme none, it only pads or adds KV scales"
         raise QconvertError(f"{stored.name} holds no quantized layer", hint)
@@ -136,28 +146,3 @@ def _declared(
         return declared, server_of(server).module_schemes(layout, declared)
     except InvalidConfig:  # it is written anew
         return parse({}), {}
-
-
-def _stored_scheme(checkpoint: Checkpoint, module: str, declared: Scheme | None) -> Scheme:
-    """Of the schemes that have such codes, the one that its scales, then its config, speak for."""
-    specs = checkpoint.specs
-    suffix = "weight_packed" if f"{module}.weight_packed" in specs else "weight"
-    codes, scale = specs.get(f"{module}.{suffix}"), specs.get(f"{module}.weight_scale")
-    ranks: dict[Scheme, tuple[bool, ...]] = {}
-    for scheme in SCHEMES.values():
-        if codes is None or len(codes.shape) != 2:
-            break
-        rows, columns = codes.shape[0], codes.shape[1] * scheme.format.codes_per_byte
-        wanted = tensors_of(scheme, rows, columns)
-        if suffix in wanted and (suffix != "weight" or wanted[suffix].dtype == codes.dtype):
-            ranks[scheme] = (
-                scale is not None and scale.shape == wanted["weight_scale"].shape,
-                scheme == declared,
-                scheme.has_input_scale == (f"{module}.input_global_scale" in specs),
-            )
-    if not ranks:
-        raise QconvertError(
-            f"{module} in {checkpoint.name} is in a format that qconvert cannot repair",
-            "quantize the original model",
-        )
-    return max(ranks, key=ranks.__getitem__)

@@ -9,26 +9,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qconvert import rules
 from qconvert.checkpoint.quantization.compressed_tensors import stored_tensors
 from qconvert.checkpoint.quantization.dialects import suffixes_of, tensors_of
 from qconvert.checkpoint.read import Checkpoint, Derived
 from qconvert.checkpoint.row_chunks import pieces
 from qconvert.checkpoint.tensors import read_tensor
-from qconvert.findings import Finding
 from qconvert.formats.narrowing import narrow
 from qconvert.formats.number_types import E4M3, round_to, widen_e4m3
-from qconvert.formats.padding import pad_parts
 from qconvert.formats.schemes import SCALAR, Scheme, TensorSpec
 from qconvert.formats.weight import decode, encode
 from qconvert.models import roles
 from qconvert.models.layout import Layout
-from qconvert.planning.padding import PaddedAxis, padded_spec, plan_padding
 from qconvert.planning.served_types import is_fp32, plan_cast
-from qconvert.planning.unquantized.output import served_schemes
 from qconvert.repairs.state import RepairState, derived
 from qconvert.runtime.weights import load_weight
-from qconvert.servers.deployment import Deployment
 from qconvert.servers.interface import server_of
 from qconvert.targets.gpus import Target
 
@@ -44,7 +38,7 @@ def decode_unservable(state: RepairState, broken: Collection[str]) -> None:
         for module in candidates
         if server.is_always_16_bit(layout, module, only_if_sure=True)
     ]
-    source, added, removed = state.checkpoint, {}, []
+    source, added, removed = state.view, {}, []
     for module in modules:
         scheme = schemes.pop(module)
         compute = partial(_decoded, source, module, scheme)
@@ -59,7 +53,7 @@ def unify_schemes(state: RepairState, broken: Collection[str]) -> bool:
 
     The odd members are rounded to the coarsest, since the others' loss cannot be undone.
     """
-    source, schemes, units = state.checkpoint, state.schemes, defaultdict(list)
+    source, schemes, units = state.view, state.schemes, defaultdict(list)
     for linear in state.layout.linears.values():
         units[linear.unit].append(linear)
     added, removed, odd = {}, [], []
@@ -103,7 +97,9 @@ def unify_global_scales(state: RepairState, bad: Collection[str]) -> None:
     source, added, groups = state.checkpoint, {}, []
     for fused, group in state.layout.fused_groups.items():
         scheme = state.schemes.get(group[0].name)
-        for suffix in suffixes_of(scheme)[2:] if scheme and len(group) > 1 else ():
+        if not (scheme and scheme.format.has_global_scale and len(group) > 1):
+            continue
+        for suffix in suffixes_of(scheme)[2:]:
             names = [f"{linear.name}.{suffix}" for linear in group]
             if any(name in bad or name not in source.specs for name in names):
                 continue
@@ -124,53 +120,6 @@ def _rescaled(source: Checkpoint, name: str, factor: Tensor) -> Tensor:
     old = widen_e4m3(read_tensor(source, name))
     new = round_to(old * factor, E4M3).clamp(min=2.0**-9)  # the least that is not zero
     return torch.where(old > 0, new, old).to(torch.float8_e4m3fn)
-
-
-def pad(state: RepairState, deployment: Deployment) -> list[Finding]:
-    """No stored code or scale changes. The new codes are 0, and their scales 1."""
-    source = state.checkpoint
-    as_cached = replace(deployment, fp8_kv=bool(state.kv_strategy))
-    served = state.schemes or served_schemes(state.layout, as_cached)
-    padding = plan_padding(state.layout, source, served, deployment)
-    if padding is None:
-        return []
-    added = {}
-    for name, padded in padding.tensors.items():
-        module, _, suffix = name.rpartition(".")
-        scheme = state.schemes.get(module) if suffix == "weight" else None
-        sizes = _stored_sizes(module, scheme, padded) if scheme else {name: padded.padded_size}
-        block = scheme.format.block_rows if scheme and padded.parts > 1 else 1
-        if block > 1 and source.specs[name].shape[0] % (padded.parts * block):
-            state.left.append(f"{module} cannot be padded: a block spans its gate and up")
-            return []
-        for stored, size in sizes.items():
-            if spec := source.specs.get(stored):
-                along = padded._replace(padded_size=size)
-                compute = partial(_padded, source, stored, along)
-                added[stored] = derived(padded_spec(spec.dtype, spec.shape, along), compute)
-    state.change(added)
-    state.checkpoint = replace(state.checkpoint, config=padding.padded_config(source.config))
-    state.layout = state.layout.with_widths(padding.padded_widths)
-    for key, x in padding.widths.items():
-        state.changed.append(f"padded {key} from {x.width} to {x.padded_width}: {x.reason}")
-    if padding.fits_adapters:
-        return []
-    message = "gate and up were padded in one matrix, so the original's LoRA adapters no longer fit"
-    state.changed.append(message)
-    return [rules.finding("adapters-misplaced", next(iter(padding.widths)), message)]
-
-
-def _stored_sizes(module: str, scheme: Scheme, padded: PaddedAxis) -> dict[str, int]:
-    """The new length of the codes and of the scales, along the padded axis."""
-    codes, scales, *_ = tensors_of(scheme, padded.padded_size, padded.padded_size).items()
-    return {f"{module}.{suffix}": spec.shape[padded.axis] for suffix, spec in (codes, scales)}
-
-
-def _padded(source: Checkpoint, name: str, padded: PaddedAxis) -> Tensor:
-    value = 1 if name.endswith("_scale") else 0
-    return pad_parts(
-        read_tensor(source, name), padded.axis, padded.parts, padded.padded_size, value
-    )
 
 
 def store_as_served(
