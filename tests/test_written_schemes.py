@@ -151,7 +151,7 @@ def test_repair_pads_without_changing_the_function(model_of, tmp_path, scheme, w
 
 def test_repair_rounds_the_odd_part_of_a_fused_matrix(checkpoint_of, model_of, tmp_path):
     def restore(tensors):
-        for name in [x for x in tensors if x.startswith(UP)]:
+        for name in [x for x in tensors if x.startswith(f"{UP}.weight")]:
             del tensors[name]
         tensors[f"{UP}.weight"] = read_tensors(model_of())[f"{UP}.weight"]
 

@@ -21,7 +21,14 @@ from pathlib import Path
 GIB = 1 << 30
 QCONVERT = [sys.executable, "-m", "qconvert"]
 NO_DATA = ["--method", "nearest", "--kv-cache", "none"]
-PRESETS = {"fp8-dynamic": "FP8_DYNAMIC", "int8": "W8A8", "nvfp4a16": "NVFP4A16"}
+PRESETS = {
+    "fp8-dynamic": "FP8_DYNAMIC",
+    "int8": "W8A8",
+    "nvfp4a16": "NVFP4A16",
+    "w4a16": "W4A16",
+    "w4a16-asym": "W4A16_ASYM",
+    "mxfp4a16": "MXFP4A16",
+}
 STEPS = {
     "no-data": ["--scheme", "fp8-dynamic", *NO_DATA],
     "refine": ["--scheme", "nvfp4", "--method", "refine"],
