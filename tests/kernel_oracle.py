@@ -9,13 +9,12 @@ from dataclasses import replace
 
 import torch
 
+from qconvert.checks.self_test import run
 from qconvert.formats.base import Arguments
 from qconvert.formats.inputs import InputRounding, mode_of
-from qconvert.formats.schemes import FORMATS, SCHEMES, scheme_for
+from qconvert.formats.schemes import FORMATS, scheme_for
 from qconvert.formats.weight import QuantizedWeight
 from qconvert.kernels.interface import BUNDLED_GEMMS, VARIANTS
-from qconvert.servers.lookup import serving_kernel
-from qconvert.servers.vllm.versions import NEWEST
 from qconvert.targets.gpus import TARGETS
 
 GEMMS = list(BUNDLED_GEMMS)
@@ -32,15 +31,21 @@ def gemm_of(kind):
     return kind.partition("/")[0]
 
 
+def variant_of(kind):
+    return _SCHEMES[kind] if "/" in kind else None
+
+
 def served_gemms(target):
-    schemes = *SCHEMES.values(), *BUNDLED_GEMMS.values()
-    kernels = (serving_kernel(x, TARGETS[target], NEWEST, y) for x in schemes for y in (0, 1))
-    return sorted({kernel.gemm for kernel in kernels if kernel})
+    return sorted({gemm for gemm, _ in run.served_kinds([TARGETS[target]])})
 
 
 def served_kinds(target):
     served = served_gemms(target)
     return [kind for kind in KINDS if gemm_of(kind) in served]
+
+
+# MX weights need bf16's range, which its matrix instructions lack.
+TURING_KINDS = [kind for kind in served_kinds("sm75") if not kind.startswith("mx")]
 
 
 def _magnitudes(count, mantissa_bits, bias):

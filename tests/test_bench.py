@@ -49,7 +49,9 @@ def test_the_json_document():
     assert document["execution"]["native"] is False
     assert "emulation" in document["execution"]["kernels"]
     assert {mean["gemm"] for mean in document["means"]} == set(BUNDLED_GEMMS)
-    decode, prefill = (row for row in document["timings"] if row["gemm"] == "int8")
+    decode, prefill = (
+        row for row in document["timings"] if (row["gemm"], row["variant"]) == ("int8", "")
+    )
     assert decode["tflops"] == pytest.approx(2 * 2 * 40 * 48 / 1e6)
     assert decode["gb_per_second"] == pytest.approx(
         (2 * 48 * 2 + 40 * 48 + 40 * 4 + 2 * 40 * 2) / 1e3
@@ -71,6 +73,9 @@ def test_a_wrong_kernel_fails_and_is_not_timed(monkeypatch):
         "fp8-weight-only",
         "fp8-block-weight-only",
         "nvfp4-weight-only",
+        "int-weight-only",
+        "mxfp4-weight-only",
+        "mxfp8-weight-only",
     }
     assert "error[kernel-self-test-failed]: qconvert's CPU kernel gave a wrong" in result.stdout
     assert lines[-1].startswith("FAIL") and "emulation" in lines[-1]
@@ -110,12 +115,14 @@ def test_compile_only_shows_each_kernel(ok, monkeypatch):
     monkeypatch.setattr(compiling, "compile_all", compile_all)
     text = invoke("--compile-only", "--target", "RTX 5090")
     assert text.exit_code == (0 if ok else 1)
-    assert text.stdout.count("2 of 4 KiB") == 9 and ("too big" in text.stdout) != ok
+    assert (
+        text.stdout.count("2 of 4 KiB") == len(BUNDLED_GEMMS) and ("too big" in text.stdout) != ok
+    )
     document = json.loads(invoke("--compile-only", "--target", "12.0", "--json").stdout)
     assert (document["target"], document["verdict"]) == ("sm120", "pass" if ok else "fail")
     assert [kernel["gemm"] for kernel in document["kernels"]] == list(BUNDLED_GEMMS)
     both = json.loads(invoke("--compile-only", "--target", "h100,a100", "--json").stdout)
-    assert [x["target"] for x in both["kernels"]] == ["sm80"] * 9 + ["sm90"] * 9
+    assert [x["target"] for x in both["kernels"]] == sorted(["sm80", "sm90"] * len(BUNDLED_GEMMS))
 
 
 def test_means_are_geometric_and_skip_missing_ratios():

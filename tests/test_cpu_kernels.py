@@ -9,20 +9,34 @@ from dataclasses import replace
 import kernel_oracle as oracle
 import pytest
 import torch
-from kernel_oracle import GEMMS, assert_right, fitting_width, random_input, random_weight
+from kernel_oracle import (
+    KINDS,
+    SWEPT_KINDS,
+    assert_right,
+    fitting_width,
+    random_input,
+    random_weight,
+)
+from marks import swept
 from torch.profiler import ProfilerActivity, profile
 
-from qconvert.formats import fp8, int8, nvfp4
+from qconvert.formats import fp8, int8, mx, nvfp4
+from qconvert.formats.inputs import codes_of
 from qconvert.formats.number_types import E4M3, E4M3_FNUZ
 from qconvert.formats.schemes import FORMATS
 from qconvert.formats.weight import QuantizedWeight, decode
 from qconvert.kernels import plain
-from qconvert.kernels.cpu import direct, linear, pairs, panels
+from qconvert.kernels.arranging import sorted_by_group
+from qconvert.kernels.cpu import direct, pairs, panels
 from qconvert.kernels.cpu import gemm as dispatch
 from qconvert.kernels.shapes import SHAPES
 from qconvert.kernels.simd import jit
 
-ONE_FOR_EACH_STORAGE = ["int8", "fp8", "fp8-block", "nvfp4"]
+GEMMS = swept(KINDS, *SWEPT_KINDS)
+ONE_FOR_EACH_STORAGE = swept(
+    ["int8", "fp8", "fp8-block", "nvfp4", "mxfp4", "mxfp8", *(x for x in KINDS if "int-" in x)],
+    *SWEPT_KINDS,
+)
 
 pytestmark = pytest.mark.skipif(not jit.can_compile(), reason="this CPU has no fp16 conversions")
 
@@ -46,6 +60,10 @@ def each_loop(request, monkeypatch):
     monkeypatch.setattr(dispatch, "plain", None)  # a silent fallback must not pass for the loop
 
 
+def linear(kind, *operands):
+    return dispatch.linear(oracle.gemm_of(kind), *operands)
+
+
 def case(gemm, m, n, k, dtype=torch.bfloat16):
     k = fitting_width(gemm, k)
     return random_input((m, k), dtype), random_weight(gemm, n, k), random_input((n,), dtype)
@@ -63,6 +81,51 @@ def test_ragged_shapes(gemm, each_loop):
     ]:
         operands = case(gemm, *shape)
         assert_right(linear(gemm, *operands), gemm, *operands)
+
+
+@pytest.mark.parametrize(
+    "gemm", ["int-weight-only/w4a16-g32-asym", "mxfp4", "int8/int8-static-asym"]
+)
+def test_one_small_case_of_what_is_swept(gemm, each_loop):
+    operands = case(gemm, 37, 21, 1120)
+    assert_right(linear(gemm, *operands), gemm, *operands)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_integers_of_every_layout(dtype, each_loop):
+    for weight in oracle.integer_layouts(21):
+        x = random_input((5, weight.shape[1]), dtype)
+        assert_right(linear("int-weight-only", x, weight), "int-weight-only", x, weight)
+
+
+def test_integers_overflow_fp16_as_on_a_server():
+    oracle.check_fp16_overflow(linear)
+    oracle.check_fp16_overflow(plain.linear)
+
+
+def test_a_ranks_share_of_integers_needs_no_index_where_it_holds_whole_groups():
+    for weight in oracle.integer_layouts(3):
+        k = weight.shape[1]
+        for start, stop in (0, k // 3), (k // 3, k):
+            assert torch.equal(decode(weight.columns(start, stop)), decode(weight)[:, start:stop])
+    assert random_weight("int-weight-only", 3, 512).columns(256, 512).group_index is None
+
+
+def test_reordered_columns_are_sorted_where_their_groups_are_of_one_size():
+    weight = random_weight("int-weight-only/w4a16-g128-asym-actorder", 3, 384)
+    arranged, order = sorted_by_group(weight)
+    assert arranged.group_index is None
+    assert torch.equal(decode(arranged), decode(weight)[:, order])
+    share = weight.columns(0, 192)
+    assert sorted_by_group(share)[0] is share
+
+
+def test_an_index_beyond_the_groups_is_not_followed():
+    x, weight, bias = case("int-weight-only/w4a16-g128-asym-actorder", 2, 4, 256)
+    weight.group_index[7] = 1 << 40
+    with pytest.raises(IndexError):
+        linear("int-weight-only", x, weight, bias)
 
 
 @pytest.mark.parametrize("gemm", ONE_FOR_EACH_STORAGE)
@@ -86,6 +149,11 @@ def test_ties_zero_rows_and_saturation(gemm):
 
 
 def rounded_by_formats(gemm, x, weight):
+    if weight.inputs:
+        codes, scale, zero_point = codes_of(x, weight.inputs)
+        return codes - zero_point, scale
+    if gemm.startswith("mx"):
+        return mx.apply_scales(*mx.round_input(x, gemm)), torch.ones(1)
     if gemm == "int8":
         return int8.round_input(x)
     if gemm == "nvfp4":
@@ -98,7 +166,9 @@ def rounded_by_formats(gemm, x, weight):
     return codes * scales.repeat_interleave(128, 1)[:, : x.shape[1]], torch.ones(1)
 
 
-@pytest.mark.parametrize("gemm", [gemm for gemm in GEMMS if not gemm.endswith("weight-only")])
+@pytest.mark.parametrize(
+    "gemm", swept([x for x in KINDS if "weight-only" not in x and "tensor" not in x], *SWEPT_KINDS)
+)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_rounded_inputs_equal_those_of_formats(gemm, dtype):
     sizes = torch.logspace(-7 if dtype == torch.float16 else -30, 2, 200)[:, None]
@@ -106,7 +176,7 @@ def test_rounded_inputs_equal_those_of_formats(gemm, dtype):
     for x in spread, oracle.rounding_case(gemm)[0]:
         x, k = x.clamp(-6e4, 6e4).to(dtype), x.shape[1]
         weight = random_weight(gemm, 1, k)
-        found = panels.rounded_input(gemm, x, weight)
+        found = panels.rounded_input(oracle.gemm_of(gemm), x, weight)
         values, scales = rounded_by_formats(gemm, x.float(), weight)
         assert torch.equal(found[:, :k], values)
         assert torch.equal(found[:, -1:], scales.expand(len(x), 1))
@@ -122,12 +192,14 @@ def test_int8_is_bit_identical_to_plain_where_fp32_sums_are_not_exact(dtype, eac
     assert torch.equal(linear("int8", x, weight, bias), plain.linear("int8", x, weight, bias))
 
 
-@pytest.mark.parametrize("gemm", ["fp8-weight-only", "fp8-block-weight-only", "nvfp4-weight-only"])
+@pytest.mark.parametrize(
+    "gemm", swept([x for x in KINDS if x.endswith("only") and "fp" in x], *SWEPT_KINDS)
+)
 def test_every_weight_code_is_decoded(gemm, each_loop):
-    weight = random_weight(gemm, 130, 272)
+    weight = random_weight(gemm, 130, 288)
     assert len(weight.codes.view(torch.uint8).unique()) >= 254
     torch.testing.assert_close(
-        linear(gemm, torch.eye(272), weight), decode(weight).T, rtol=2e-7, atol=0
+        linear(gemm, torch.eye(288), weight), decode(weight).T, rtol=2e-7, atol=0
     )
 
 
@@ -236,8 +308,7 @@ def at_the_end_of_memory(tensor):
 @pytest.mark.parametrize("m", [1, 4])
 def test_nothing_is_read_past_the_end_of_an_operand(gemm, m, each_loop):
     x, weight, bias = case(gemm, m, 129, 129)
-    codes, scale = at_the_end_of_memory(weight.codes), at_the_end_of_memory(weight.scale)
-    guarded = replace(weight, codes=codes, scale=scale)
+    guarded = replace(weight, **{k: at_the_end_of_memory(v) for k, v in weight.tensors().items()})
     y = linear(gemm, at_the_end_of_memory(x), guarded, at_the_end_of_memory(bias))
     assert_right(y, gemm, x, weight, bias)
 

@@ -21,6 +21,7 @@ from qconvert.checkpoint.read import open_checkpoint
 from qconvert.checkpoint.tensors import read_tensor
 from qconvert.checks.contents import read_contents
 from qconvert.checks.self_test.kernel_choice import choose_kernels
+from qconvert.checks.self_test.run import SelfTest
 from qconvert.formats import fp8, int8
 from qconvert.formats.base import Arguments
 from qconvert.formats.inputs import InputRounding, rounded
@@ -383,16 +384,20 @@ def test_which_targets_have_a_kernel(scheme, target, experts, runs):
 
 
 @pytest.mark.parametrize("kind", ["mixed", "fp8"])
-def test_what_no_bundled_kernel_runs_is_not_native_on_the_targets_gpu(made, monkeypatch, kind):
+def test_integers_and_static_inputs_are_native_after_a_test_of_their_own(made, monkeypatch, kind):
+    pytest.importorskip("triton")
+    choice, tested = "qconvert.checks.self_test.kernel_choice", []
+    monkeypatch.setattr(f"{choice}.device_target", lambda _: TARGETS["sm90"])
     monkeypatch.setattr(
-        "qconvert.checks.self_test.kernel_choice.device_target", lambda _: TARGETS["sm90"]
+        f"{choice}.run.self_test", lambda _, cases, __: tested.extend(cases) or SelfTest([], True)
     )
     contents, serving = (
         read_contents(open_checkpoint(made(kind))),
         Serving(TARGETS["sm90"], NEWEST, 1, None),
     )
-    kernels = choose_kernels(contents, serving, [torch.device("cuda")], torch.bfloat16)
-    assert not kernels.native and "no bundled kernel" in kernels.description
+    assert choose_kernels(contents, serving, [torch.device("cuda")], torch.bfloat16).native
+    special = {x for x in contents.schemes.values() if x.static_inputs or x.storage == "packed-int"}
+    assert special and special <= {case[-1] for case in tested}
 
 
 def compressed(file_format, weights, inputs=None):

@@ -10,13 +10,17 @@ from unittest import mock
 import kernel_oracle as oracle
 import pytest
 import torch
+from marks import swept
 
 pytest.importorskip("triton")
 
 from triton.runtime import driver
 
 from qconvert.errors import QconvertError
+from qconvert.formats.schemes import packed
+from qconvert.formats.weight import decode
 from qconvert.kernels import gpu
+from qconvert.kernels.arranging import in_nibbles
 from qconvert.kernels.gpu import compiling
 from qconvert.kernels.gpu.architectures import (
     ARCHITECTURES,
@@ -48,18 +52,34 @@ _NATIVE = {
         "sm100 sm103": ("tcgen05", "mxf4nvf4.block_scale"),
         "sm120 sm121": ("mma.sync", "mxf4nvf4.block_scale"),
     },
+    "mxfp4": {
+        "sm100 sm103": ("tcgen05", "mxf4.block_scale"),
+        "sm120 sm121": ("mma.sync", "block_scale", "e2m1.e2m1", "ue8m0"),
+        "gfx950": ("v_mfma_scale",),
+    },
+    "mxfp8": {
+        "sm100 sm103": ("tcgen05", "mxf8f6f4.block_scale"),
+        "sm120 sm121": ("mma.sync", "block_scale", "e4m3.e4m3", "ue8m0"),
+        "gfx950": ("v_mfma_scale",),
+    },
+    "mxfp4-mxfp8": {
+        "sm100 sm103": ("tcgen05", "mxf8f6f4.block_scale"),
+        "gfx950": ("v_mfma_scale",),
+    },
 }
 
 
 def _expected_words(gemm, target):
     if triton_version() < (3, 8) and (target == "sm121" or (target, gemm) == ("sm100", "int8")):
         target = "sm80"  # older releases know no better instruction for these
-    by_targets = {} if gemm.endswith("weight-only") else _NATIVE[gemm.partition("-")[0]]
+    is_widened = gemm.endswith("weight-only")
+    by_targets = {} if is_widened else _NATIVE.get(gemm) or _NATIVE[gemm.partition("-")[0]]
     return next((words for names, words in by_targets.items() if target in names.split()), ["f16"])
 
 
-def _launches(target, gemm, m, n, k, dtype=torch.bfloat16):
-    x, weight = torch.empty(m, k, dtype=dtype, device="meta"), compiling.empty_weight(gemm, n, k)
+def _launches(target, kind, m, n, k, dtype=torch.bfloat16):
+    gemm, x = oracle.gemm_of(kind), torch.empty(m, k, dtype=dtype, device="meta")
+    weight = compiling.empty_weight(gemm, n, k, oracle.variant_of(kind))
     return describe(gemm, x, weight, None, ARCHITECTURES[GPUS[target]])[1]
 
 
@@ -67,23 +87,55 @@ def _problems(results):
     return [f"{r.gemm} {r.kernel} ({r.config}): {r.problem}" for r in results if not r.ok]
 
 
-@pytest.mark.parametrize("target", oracle.GPU_TARGETS)
-def test_served_kernels_fit_and_use_the_native_instruction(target):
-    served = oracle.served_gemms(target)
-    assert all(gpu.supports(gemm, target) for gemm in served)
-    results = compiling.compile_all(target, served)
+@pytest.mark.parametrize(
+    ("target", "kind"),
+    swept(
+        [(name, kind) for name in oracle.GPU_TARGETS for kind in oracle.served_kinds(name)],
+        *oracle.SWEPT_KINDS,
+        values=2,
+    ),
+)
+def test_served_kernels_fit_and_use_the_native_instruction(target, kind):
+    gemm = oracle.gemm_of(kind)
+    assert gpu.supports(gemm, target)
+    results = compiling.compile_kind(target, gemm, oracle.variant_of(kind))
     assert _problems(results) == []
     json.dumps([asdict(result) for result in results])
-    for gemm in served:
-        products = [r for r in results if r.gemm == gemm and r.kernel.startswith("gemm")]
-        assert len(products) >= 2, "decode and prefill"
-        for result in products:
-            assert result.shared_bytes <= result.shared_limit
-            assert result.shared_bytes > 0 or result.kernel == "gemm_turing"
-            if target == "sm75" and "fp32 input" in result.config:
-                assert result.instruction is None and "no tensor cores" in result.config
-            else:
-                assert all(word in result.instruction for word in _expected_words(gemm, target))
+    products = [r for r in results if r.kernel.startswith("gemm")]
+    assert len(products) >= 2, "decode and prefill"
+    for result in products:
+        assert result.shared_bytes <= result.shared_limit
+        assert result.shared_bytes > 0 or result.kernel == "gemm_turing"
+        is_scalar = "fp32 input" in result.config and (target == "sm75" or "int-" in gemm)
+        if is_scalar or (target == "sm75" and gemm.startswith("mx")):
+            assert result.instruction is None and "no tensor cores" in result.config
+        else:
+            assert all(word in result.instruction for word in _expected_words(gemm, target))
+
+
+@pytest.mark.parametrize(
+    ("target", "kind"),
+    [
+        ("sm86", "int-weight-only/w4a16-g32-asym"),
+        ("sm120", "mxfp4"),
+        ("sm80", "int8/int8-static-asym"),
+    ],
+)
+def test_one_small_case_of_what_is_swept(target, kind):
+    gemm = oracle.gemm_of(kind)
+    results = [
+        compiling.inspect_launch(x, gemm, target) for x in _launches(target, kind, 1, 64, 256)
+    ]
+    assert _problems(results) == []
+    assert all(word in results[-1].instruction for word in _expected_words(gemm, target))
+
+
+def test_four_bits_are_read_two_to_a_byte_and_mean_the_same():
+    for bits, k, columns in [(4, 256, 128), (4, 255, 255), (8, 256, 256)]:
+        weight = oracle.random_weight_of(packed(bits, 32, symmetric=False), 5, k)
+        held = in_nibbles(weight)
+        assert (held.codes.shape, held.shape) == ((5, columns), (5, k))
+        assert torch.equal(decode(held), decode(weight))
 
 
 @pytest.mark.parametrize(
@@ -91,7 +143,7 @@ def test_served_kernels_fit_and_use_the_native_instruction(target):
     [("sm75", "fp8"), ("sm80", "fp8-block"), ("sm89", "fp8-block"), ("sm90", "nvfp4")],
 )
 def test_another_targets_arithmetic_compiles(target, gemm):
-    assert _problems(compiling.compile_all(target, [gemm])) == []
+    assert _problems(compiling.compile_kind(target, gemm)) == []
 
 
 @pytest.mark.parametrize(
@@ -103,6 +155,20 @@ def test_another_targets_arithmetic_compiles(target, gemm):
         ("sm120", "nvfp4", 1, 16),
         ("sm86", "nvfp4-weight-only", 8192, 29568),
         ("gfx942", "int8", 1280, 855),
+        *swept(
+            [
+                ("sm90", "int-weight-only/w4a16-g32-asym", 1280, 3420),
+                ("sm86", "int-weight-only/w8a16-channel", 133, 855),
+                ("gfx942", "int-weight-only", 8192, 29568),
+                ("sm100", "mxfp4", 2880, 2880),
+                ("sm120", "mxfp8", 1, 32),
+                ("gfx950", "mxfp4-amd", 133, 864),
+                ("sm90", "mxfp4-weight-only", 2880, 2880),
+                ("sm100", "int8/int8-asym", 1280, 855),
+            ],
+            *oracle.SWEPT_KINDS,
+            values=2,
+        ),
     ],
 )
 def test_unaligned_shapes_compile(target, gemm, n, k):
@@ -110,7 +176,7 @@ def test_unaligned_shapes_compile(target, gemm, n, k):
     assert _problems(compiling.inspect_launch(launch, gemm, target) for launch in launches) == []
 
 
-@pytest.mark.parametrize("gemm", oracle.served_gemms("sm75"))
+@pytest.mark.parametrize("gemm", swept(oracle.TURING_KINDS, *oracle.SWEPT_KINDS))
 @pytest.mark.parametrize(("m", "n", "k"), [(1, 4096, 4096), (100, 133, 855), (100, 1, 16)])
 def test_sm75_keeps_element_i_in_thread_i(gemm, m, n, k):
     """The inline instruction relies on this, and the interpreter's model of it assumes it."""
@@ -144,7 +210,7 @@ def test_a_tile_that_is_too_large_is_reported(monkeypatch):
     deep = Tile(64, 32, 256, 4, 8)
     changed = replace(ARCHITECTURES["blackwell-rtx"], bytes_tiles=Tiles(deep, deep))
     monkeypatch.setitem(ARCHITECTURES, "blackwell-rtx", changed)
-    (problem,) = _problems(compiling.compile_all("sm120", ["int8"]))
+    (problem,) = _problems(compiling.compile_kind("sm120", "int8"))
     assert "shared memory" in problem
 
 
@@ -158,7 +224,7 @@ def test_a_missing_instruction_is_reported(monkeypatch):
 
 def test_a_compiler_error_is_reported(monkeypatch):
     monkeypatch.setitem(ARCHITECTURES, "ampere", replace(ARCHITECTURES["ampere"], fp8="e4m3"))
-    problems = _problems(compiling.compile_all("sm80", ["fp8"]))
+    problems = _problems(compiling.compile_kind("sm80", "fp8"))
     assert problems and all("does not compile" in p and "fp8e4nv" in p for p in problems)
 
 
@@ -184,7 +250,7 @@ def test_linear_launches_what_was_compiled_on_the_inputs_device(target, monkeypa
     monkeypatch.setattr(torch.cuda, "device", select)
     monkeypatch.setattr(gpu, "architecture_of", lambda device: ARCHITECTURES[GPUS[target]])
 
-    for gemm in oracle.served_gemms(target):
+    for gemm in sorted({*oracle.served_gemms(target)} - {*oracle.SWEPT_KINDS}):
         dtype = torch.float16 if target == "sm75" else torch.bfloat16
         x = torch.empty(1, 1, 4096, dtype=dtype, device="meta")
         arguments = (gemm, x, compiling.empty_weight(gemm, 4096, 4096), x.new_empty(4096))
@@ -220,6 +286,7 @@ def test_other_devices_are_refused():
 
 def test_arguments_that_would_be_misread_are_refused():
     x, weight = torch.ones(1, 32), oracle.random_weight("nvfp4", 4, 32)
+    integers = oracle.random_weight("int-weight-only", 4, 32)
     for message, arguments in [
         ("stored as nvfp4", ("int8", x, weight, None)),
         ("must be bf16", ("nvfp4", x.double(), weight, None)),
@@ -227,6 +294,9 @@ def test_arguments_that_would_be_misread_are_refused():
         ("does not fit", ("nvfp4", x, weight, torch.ones(3))),
         ("scales of", ("nvfp4", x, replace(weight, scale=weight.scale[:, :1]), None)),
         ("global scale", ("nvfp4", x, replace(weight, input_global_scale=None), None)),
+        ("scales of", ("int-weight-only", x, replace(integers, scale=torch.ones(4, 3)), None)),
+        ("scales of", ("int-weight-only", x, replace(integers, zero_point=torch.ones(1, 1)), None)),
+        ("scales of", ("int-weight-only", x, replace(integers, group_index=torch.zeros(8)), None)),
         ("input's device", ("nvfp4", x, weight.to("meta"), None)),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -333,9 +333,7 @@ def test_faults_stay_visible(target, gemm):
     oracle.check_nan_weights(linear, gemm)
 
 
-every_turing_gemm = pytest.mark.parametrize(
-    "gemm", swept(oracle.served_kinds("sm75"), *oracle.SWEPT_KINDS)
-)
+every_turing_gemm = pytest.mark.parametrize("gemm", swept(oracle.TURING_KINDS, *oracle.SWEPT_KINDS))
 
 
 @every_turing_gemm

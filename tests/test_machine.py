@@ -14,7 +14,7 @@ from qconvert.checks.self_test import run as machine
 from qconvert.checks.self_test.child_process import Candidate, KernelTest, run_tests
 from qconvert.checks.self_test.run import SelfTest, self_test
 from qconvert.kernels import gpu, plain
-from qconvert.kernels.interface import BUNDLED_GEMMS
+from qconvert.kernels.interface import all_kinds
 from qconvert.kernels.platform import NotInThisVersion
 from qconvert.targets.gpus import TARGETS
 from qconvert.thresholds import KERNEL_ERROR
@@ -107,7 +107,8 @@ def run(kernels, cases=(("fp8", 40, 72),)):
 
 
 def test_sound_kernels_raise_no_alarm():
-    cases = [(gemm, n, k) for gemm in BUNDLED_GEMMS for n, k in [(1, 16), (130, 272), (20, 36)]]
+    shapes = [(1, 16), (130, 288), (20, 36)]
+    cases = [(gemm, n, k, variant) for gemm, variant in all_kinds() for n, k in shapes]
     kernels = [ours(noisy), theirs(plain.linear), theirs(has_moved)]
     assert run(kernels, cases) == SelfTest([], trusted=True)
 

@@ -16,7 +16,7 @@ def print_compiled(kernels: Sequence["Compiled"]) -> None:
     is_fleet = len({kernel.target for kernel in kernels}) > 1
     rows = [
         [
-            f"{kernel.gemm} on {kernel.target}" if is_fleet else kernel.gemm,
+            f"{kernel.kind} on {kernel.target}" if is_fleet else kernel.kind,
             kernel.kernel,
             kernel.config,
             kernel.instruction or "-",
@@ -42,12 +42,12 @@ def print_benchmark(result: Benchmark) -> None:
         return [str(row.shape.m), str(row.shape.n), str(row.shape.k), f"{row.seconds * 1e6:.1f}"]
 
     if timings:
-        rows = [[t.gemm, t.shape.name, *sizes(t), *speeds(t)] for t in timings]
+        rows = [[t.kind, t.shape.name, *sizes(t), *speeds(t)] for t in timings]
         print_table(["kind", "matrix", "M", "N", "K", "us", *speed_titles], rows, 2)
-        rows = [[mean.gemm, mean.phase, *speeds(mean)] for mean in result.means]
+        rows = [[mean.kind, mean.phase, *speeds(mean)] for mean in result.means]
         print_table(["geometric mean", "phase", *speed_titles], rows, 2)
         show("A ratio above 1 means that ours is faster. Only ours also rounds the input.")
-    for gemm, name in dict.fromkeys((t.gemm, t.platform_kernel) for t in timings):
+    for gemm, name in dict.fromkeys((t.kind, t.platform_kernel) for t in timings):
         if name:
             show(f"The platform's {gemm} kernel is {name}.")
     show(", ".join(f"{name} {v}" for name, v in result.execution["versions"].items()) + "\n")

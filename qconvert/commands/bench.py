@@ -16,16 +16,15 @@ from qconvert.errors import QconvertError
 from qconvert.findings import Finding
 from qconvert.formats.base import Gemm
 from qconvert.formats.fp8 import FP8_BLOCK
-from qconvert.formats.schemes import INT8, SCHEMES
+from qconvert.formats.schemes import INT8, Scheme
 from qconvert.kernels import gpu, samples
+from qconvert.kernels.arranging import on_device
 from qconvert.kernels.devices import describe_run, device_name, device_target, parse_devices
-from qconvert.kernels.interface import BUNDLED_GEMMS
+from qconvert.kernels.interface import BUNDLED_GEMMS, all_kinds, kind_name
 from qconvert.kernels.platform import PlatformKernel
 from qconvert.kernels.shapes import SHAPES, Shape
 from qconvert.kernels.timing import Call, best_seconds, cpu_seconds
 from qconvert.progress import progress
-from qconvert.servers.lookup import serving_kernel
-from qconvert.servers.vllm.versions import NEWEST
 from qconvert.targets.fleet import AUTO, architectures, fleet_of, is_auto, split_targets
 from qconvert.targets.gpus import Target
 from qconvert.thresholds import KERNEL_ERROR
@@ -55,6 +54,11 @@ class Timing:
     gb_per_second: float
     ratios: dict[str, float]
     platform_kernel: str | None
+    variant: str = ""
+
+    @property
+    def kind(self) -> str:
+        return kind_name(self.gemm, self.variant)
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,11 @@ class Mean:
     tflops: float
     gb_per_second: float
     ratios: dict[str, float]
+    variant: str = ""
+
+    @property
+    def kind(self) -> str:
+        return kind_name(self.gemm, self.variant)
 
 
 @dataclass(frozen=True)
@@ -90,9 +99,9 @@ def bench(
         raise _unknown_gpu(where)
     dtype = torch.bfloat16 if own and own.has_bf16 else torch.float16
     cases = {
-        (shape, gemm): _tests(where, gemm, shape, dtype)
+        (shape, gemm, variant): _tests(where, gemm, variant, shape, dtype)
         for shape in (_cut_for_cpu(shapes) if on_cpu else shapes)
-        for gemm in _gemms(chosen)
+        for gemm, variant in (machine.served_kinds(chosen) if chosen else all_kinds())
         if machine.can_store(gemm, shape.k)
     }
     tests = [test for case in cases.values() for test in case]
@@ -128,10 +137,10 @@ def compile_kernels(
 
 
 def means(timings: Iterable[Timing]) -> list[Mean]:
-    groups: dict[tuple[Gemm, str], list[Timing]] = {}
+    groups: dict[tuple[Gemm, str, str], list[Timing]] = {}
     for timing in timings:
         phase = "decode" if timing.shape.is_decode else "prefill"
-        groups.setdefault((timing.gemm, phase), []).append(timing)
+        groups.setdefault((timing.gemm, timing.variant, phase), []).append(timing)
     return [
         Mean(
             gemm,
@@ -142,8 +151,9 @@ def means(timings: Iterable[Timing]) -> list[Mean]:
                 name: geometric_mean(t.ratios[name] for t in group if name in t.ratios)
                 for name in dict.fromkeys(name for timing in group for name in timing.ratios)
             },
+            variant,
         )
-        for (gemm, phase), group in groups.items()
+        for (gemm, variant, phase), group in groups.items()
     ]
 
 
@@ -173,14 +183,6 @@ def _require_triton() -> None:
         raise QconvertError("the GPU kernels need Triton", "install it with: pip install triton")
 
 
-def _gemms(targets: Sequence[Target]) -> list[Gemm]:
-    if not targets:
-        return list(BUNDLED_GEMMS)
-    kernels = (serving_kernel(x, target, NEWEST) for target in targets for x in SCHEMES.values())
-    served = {kernel.gemm for kernel in kernels if kernel}
-    return [gemm for gemm in BUNDLED_GEMMS if gemm in served]
-
-
 def _cut_for_cpu(shapes: Iterable[Shape]) -> list[Shape]:
     """Of shapes that become alike, the one that was cut least stays."""
     by_size: dict[tuple[int, int, int], Shape] = {}
@@ -200,17 +202,22 @@ def _execution(device: torch.device, native: bool) -> dict[str, Any]:
     return describe_run([device], native, kernels)
 
 
-def _tests(device: torch.device, gemm: Gemm, shape: Shape, dtype: torch.dtype) -> list[KernelTest]:
+def _tests(
+    device: torch.device, gemm: Gemm, variant: Scheme | None, shape: Shape, dtype: torch.dtype
+) -> list[KernelTest]:
     """Ours first, then the platform's."""
     if device.type == "cpu":
         from qconvert.kernels import cpu
 
         ours = Candidate("qconvert's CPU kernel", cpu.linear, True, KERNEL_ERROR)
-        theirs = machine.platform_candidates(device, gemm, shape.n, shape.k, dtype)
+        theirs = machine.platform_candidates(device, gemm, shape.n, shape.k, dtype, variant)
         kernels = [ours, *(c for c in theirs if _is_bearable(_platform_kernel(c), shape.m))]
     else:
-        kernels = machine.gpu_candidates(device, gemm, shape.n, shape.k, dtype)
-    return [KernelTest(kernel, gemm, shape.m, shape.n, shape.k, dtype) for kernel in kernels]
+        kernels = machine.gpu_candidates(device, gemm, shape.n, shape.k, dtype, variant)
+    return [
+        KernelTest(kernel, gemm, shape.m, shape.n, shape.k, dtype, False, variant)
+        for kernel in kernels
+    ]
 
 
 def _float_product(m: int, n: int, k: int, dtype: torch.dtype, device: torch.device) -> Call:
@@ -243,19 +250,21 @@ def _platform_kernel(candidate: Candidate) -> PlatformKernel:
 
 
 def _time_the_right_ones(
-    cases: dict[tuple[Shape, Gemm], list[KernelTest]], outcomes: list[Outcome], device: torch.device
+    cases: dict[tuple[Shape, Gemm, Scheme | None], list[KernelTest]],
+    outcomes: list[Outcome],
+    device: torch.device,
 ) -> list[Timing]:
     right = {outcome.test for outcome in outcomes if outcome.status == "right"}
     timings = []
     with progress("timing", len(cases)) as advance:
-        for (shape, _), (ours, *theirs) in cases.items():
+        for (shape, *_), (ours, *theirs) in cases.items():
             if ours in right:
                 platform = next((_platform_kernel(t.kernel) for t in theirs if t in right), None)
                 timings.append(_time(ours, platform, shape, device))
             advance(1)
-    kinds = list(BUNDLED_GEMMS)
+    kinds = [kind_name(gemm, x.name if x else "") for gemm, x in all_kinds()]
     return sorted(
-        timings, key=lambda timing: (kinds.index(timing.gemm), not timing.shape.is_decode)
+        timings, key=lambda timing: (kinds.index(timing.kind), not timing.shape.is_decode)
     )
 
 
@@ -264,17 +273,18 @@ def _time(
 ) -> Timing:
     gemm, m, n, k = ours.gemm, shape.m, shape.n, shape.k
     x = samples.sample_input(m, k, ours.dtype).to(device)
-    weight = samples.sample_weight(BUNDLED_GEMMS[gemm], n, k).to(device)
+    stored = samples.sample_weight(ours.scheme, n, k)
+    weight = on_device(stored, device)
     calls: dict[str, Call] = {"ours": partial(ours.kernel.linear, gemm, x, weight)}
     if other:
-        calls[PLATFORM] = other.prepare(gemm, x, weight).run
+        calls[PLATFORM] = other.prepare(gemm, x, stored.to(device)).run
     if device.type != "cpu" or _is_bearable(ours.dtype, m):
         calls[_FLOAT_NAMES[ours.dtype]] = _float_product(m, n, k, ours.dtype, device)
     if device.type == "cpu":
         calls["fp32"] = _float_product(m, n, k, torch.float32, device)
     best = best_seconds(calls, device)
     seconds = best.pop("ours")
-    moved = x.nbytes + weight.codes.nbytes + weight.scale.nbytes + m * n * x.element_size()
+    moved = x.nbytes + sum(t.nbytes for t in weight.tensors().values()) + m * n * x.element_size()
     return Timing(
         gemm,
         shape,
@@ -283,4 +293,5 @@ def _time(
         gb_per_second=moved / seconds / 1e9,
         ratios={name: theirs / seconds for name, theirs in best.items()},
         platform_kernel=other.name if other else None,
+        variant=ours.variant.name if ours.variant else "",
     )

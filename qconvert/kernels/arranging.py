@@ -28,13 +28,17 @@ def on_device(weight: QuantizedWeight, device: torch.device) -> QuantizedWeight:
     return moved if device.type == "cpu" else in_nibbles(moved)
 
 
+def has_four_bits(codes: Tensor) -> bool:
+    low, high = torch.aminmax(codes)
+    return bool(low >= -8 and high <= 7)
+
+
 def in_nibbles(weight: QuantizedWeight) -> QuantizedWeight:
     """The weight itself unless it has integers of 4 bits, in rows of whole bytes."""
     format, codes = weight.format, weight.codes
     if not format.is_packed_in_words or format is NIBBLES or codes.shape[1] % 2:
         return weight
-    low, high = torch.aminmax(codes)
-    if low < -8 or high > 7:
+    if not has_four_bits(codes):
         return weight
     return replace(weight, format=NIBBLES, codes=codes[:, 0::2] & 0xF | codes[:, 1::2] << 4)
 

@@ -59,6 +59,10 @@ _MODES: dict[str, tuple[Mode, ...]] = {
 }
 
 
+def all_kinds() -> list[tuple[Gemm, Scheme | None]]:
+    return [(gemm, x) for gemm in BUNDLED_GEMMS for x in (None, *VARIANTS.get(gemm, ()))]
+
+
 def kind_name(gemm: Gemm, variant: str) -> str:
     return f"{gemm} ({variant})" if variant else gemm
 

@@ -89,10 +89,6 @@ def self_test(setting: Setting) -> Result:
 
     from qconvert.checks.self_test import run
     from qconvert.checks.self_test.child_process import Candidate
-    from qconvert.formats.schemes import SCHEMES
-    from qconvert.kernels.interface import BUNDLED_GEMMS
-    from qconvert.servers.lookup import served_gemm
-    from qconvert.servers.vllm.versions import NEWEST
     from qconvert.thresholds import KERNEL_ERROR
 
     target, candidates = _target(setting), run.gpu_candidates
@@ -101,8 +97,10 @@ def self_test(setting: Setting) -> Result:
 
         ours = Candidate("qconvert's CPU kernel", cpu.linear, True, KERNEL_ERROR)
         candidates = lambda *case: [ours]  # noqa: E731
-    gemms = dict.fromkeys(served_gemm(scheme, target, NEWEST) for scheme in SCHEMES.values())
-    cases = [(x, s.n, s.k) for s in _shapes(setting) for x in gemms if x in BUNDLED_GEMMS]
+    shapes, kinds = _shapes(setting), run.served_kinds([target])
+    cases: list[run.Case] = [(x, s.n, s.k) for s in shapes for x, variant in kinds if not variant]
+    # Each width is compiled anew, so one must do for the variants.
+    cases += [(x, shapes[0].n, shapes[0].k, variant) for x, variant in kinds if variant]
     dtype = torch.bfloat16 if target.has_bf16 else torch.float16
     test = run.self_test(torch.device(setting.device), cases, dtype, candidates)
     summary = f"{len(set(cases))} products of Llama-3-8B's shapes were right"

@@ -4,15 +4,21 @@ from dataclasses import replace
 
 import kernel_oracle as oracle
 import pytest
+import rehearsal
 import torch
-from rehearsal import CUT, IS_REHEARSAL, linear, needs_a_device, needs_a_real_gpu
+from rehearsal import CUT, IS_REHEARSAL, needs_a_device, needs_a_real_gpu
 
 from qconvert.errors import QconvertError
+from qconvert.kernels.arranging import on_device
 from qconvert.kernels.gpu.architectures import DECODE_ROWS, architecture_of
 from qconvert.kernels.shapes import SHAPES
 
 pytestmark = needs_a_device
-every_gemm = pytest.mark.parametrize("gemm", oracle.GEMMS)
+every_gemm = pytest.mark.parametrize("gemm", oracle.KINDS)
+
+
+def linear(kind, x, weight, bias=None):
+    return rehearsal.linear(oracle.gemm_of(kind), x, on_device(weight, x.device), bias)
 
 
 def _usable(index):
@@ -32,7 +38,7 @@ def device():
 
 def _sum_error(gemm, device):
     """Tensor cores truncate as they add, so they stray further than fp32 rounding would."""
-    is_fp8 = gemm.startswith("fp8") and not gemm.endswith("weight-only")
+    is_fp8 = gemm.startswith("fp8") and "weight-only" not in gemm
     is_short = is_fp8 and not IS_REHEARSAL and architecture_of(device).short_fp8_sums
     return 2.0**-7 if is_short else 2.0**-9
 
@@ -77,6 +83,19 @@ def test_a_nan_weight_stays_visible(gemm, device):
     oracle.check_nan_weights(linear, gemm, device)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_integers_of_every_layout(dtype, device):
+    gemm = "int-weight-only"
+    for weight in oracle.integer_layouts(133, device):
+        x = oracle.random_input((3, weight.shape[1]), dtype, device)
+        y = linear(gemm, x, weight)
+        oracle.assert_right(y, gemm, x, weight, sum_error=_sum_error(gemm, device))
+
+
+def test_integers_overflow_fp16_as_on_a_server(device):
+    oracle.check_fp16_overflow(linear, device)
+
+
 @every_gemm
 def test_a_card_that_is_not_the_current_one(gemm):
     if torch.cuda.device_count() < 2:
@@ -87,7 +106,9 @@ def test_a_card_that_is_not_the_current_one(gemm):
 
 
 @needs_a_real_gpu
-@pytest.mark.parametrize("gemm", ["int8", "fp8", "fp8-block", "nvfp4", "nvfp4-weight-only"])
+@pytest.mark.parametrize(
+    "gemm", ["int8", "fp8", "fp8-block", "nvfp4", "nvfp4-weight-only", "int-weight-only", "mxfp4"]
+)
 @pytest.mark.parametrize(("m", "n", "k"), [(2**23 + 128, 256, 256), (3, 2**19 + 128, 8192)])
 def test_more_than_2_to_the_31_elements(gemm, m, n, k, device):
     """The last rows of both operands lie beyond a 32-bit offset; the rest are zero."""

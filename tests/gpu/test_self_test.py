@@ -14,14 +14,10 @@ from rehearsal import (
 )
 
 from qconvert.checks.self_test.child_process import Candidate, KernelTest, run_tests
-from qconvert.checks.self_test.run import SelfTest, gpu_candidates, self_test
+from qconvert.checks.self_test.run import SelfTest, gpu_candidates, self_test, served_kinds
 from qconvert.commands.bench import bench
-from qconvert.formats.schemes import SCHEMES
 from qconvert.kernels.devices import device_name, device_target, machine_versions, parse_devices
-from qconvert.kernels.interface import BUNDLED_GEMMS
 from qconvert.kernels.shapes import SHAPES
-from qconvert.servers.lookup import served_gemm
-from qconvert.servers.vllm.versions import NEWEST
 from qconvert.thresholds import KERNEL_ERROR
 
 pytestmark = needs_a_device
@@ -54,10 +50,11 @@ def test_a_sound_machine_gets_no_finding(device, dtype):
     target = device_target(device)
     if dtype == torch.bfloat16 and not target.has_bf16:
         pytest.skip("this GPU has no bf16")
-    gemms = dict.fromkeys(served_gemm(scheme, target, NEWEST) for scheme in SCHEMES.values())
     matrices = [(3420, 1280), (1152, 4304), (1280, 1710), (1024, 4096), (1024, 29568)]
     cases = [
-        (gemm, n // CUT, k // CUT) for n, k in matrices for gemm in gemms if gemm in BUNDLED_GEMMS
+        (gemm, n // CUT, k // CUT, variant)
+        for gemm, variant in served_kinds([target])
+        for n, k in (matrices[3:4] if variant else matrices)
     ]
     ours = Candidate("the CPU's", linear, True, KERNEL_ERROR)
     candidates = (lambda *case: [ours]) if IS_REHEARSAL else gpu_candidates

@@ -19,7 +19,8 @@ import torch
 
 from qconvert.errors import first_line
 from qconvert.formats.base import Gemm
-from qconvert.kernels.interface import LinearKernel
+from qconvert.formats.schemes import Scheme
+from qconvert.kernels.interface import BUNDLED_GEMMS, LinearKernel, kind_name
 
 # For each step, which may have to import vLLM or compile a kernel.
 TIME_LIMIT_SECONDS = 120.0
@@ -53,6 +54,15 @@ class KernelTest:
     k: int
     dtype: torch.dtype
     with_bias: bool = False
+    variant: Scheme | None = None  # if its weights or inputs take other branches of the kernel
+
+    @property
+    def scheme(self) -> Scheme:
+        return self.variant or BUNDLED_GEMMS[self.gemm]
+
+    @property
+    def kind(self) -> str:
+        return kind_name(self.gemm, self.variant.name if self.variant else "")
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,11 @@ from qconvert.checks.contents import Contents
 from qconvert.checks.self_test import run
 from qconvert.findings import Finding
 from qconvert.formats.base import Gemm
-from qconvert.formats.schemes import Scheme
+from qconvert.formats.schemes import Scheme, scheme_for
 from qconvert.kernels import gpu, plain
 from qconvert.kernels.devices import device_target
 from qconvert.kernels.gpu.architectures import own_operand
-from qconvert.kernels.interface import BUNDLED_GEMMS, LinearKernel
+from qconvert.kernels.interface import BUNDLED_GEMMS, LinearKernel, is_bundled
 from qconvert.models.ranks import rank_matrix
 from qconvert.progress import say
 from qconvert.runtime.weights import Serving, input_rounding, is_expert
@@ -63,7 +63,7 @@ def choose_kernels(
     contents: Contents, serving: Serving, devices: Sequence[torch.device], dtype: torch.dtype
 ) -> Kernels:
     cases = _rank_cases(contents, serving)
-    kinds = dict.fromkeys(gemm for gemm, _, _ in cases)
+    kinds = dict.fromkeys(case[0] for case in cases)
     gemms = ", ".join(kinds)
     if not cases:
         return Kernels(plain.linear, False, "torch's own matmul, since nothing is quantized")
@@ -97,7 +97,9 @@ def _without_kernel(contents: Contents, serving: Serving) -> str:
     names = (
         scheme.name
         for scheme, experts in uses
-        if scheme.gemm not in BUNDLED_GEMMS or input_rounding(scheme, serving, experts)
+        if not is_bundled(
+            serving.gemm(scheme, experts), scheme.storage, input_rounding(scheme, serving, experts)
+        )
     )
     return " or ".join(dict.fromkeys(names))
 
@@ -108,12 +110,22 @@ def _as_run(gemm: Gemm, dtype: torch.dtype, target: Target) -> str:
     return gemm if used == own_operand(gemm, dtype) else f"{gemm} as {used}"
 
 
-def _rank_cases(contents: Contents, serving: Serving) -> list[tuple[Gemm, int, int]]:
+def _rank_cases(contents: Contents, serving: Serving) -> list[run.Case]:
     """Each different matrix that a rank of the server multiplies by."""
-    cases = []
+    cases: list[run.Case] = []
     for group in contents.layout.served_groups.values():
         if scheme := contents.schemes.get(group[0].name):
             matrix = rank_matrix(group, serving.tp)
-            gemm = serving.gemm(scheme, experts=group[0].expert is not None)
-            cases.append((gemm, matrix.rows, matrix.columns))
+            experts = group[0].expert is not None
+            case = serving.gemm(scheme, experts), matrix.rows, matrix.columns
+            cases += [(*case, x) for x in _variants(scheme, serving, experts)] or [case]
     return list(dict.fromkeys(cases))
+
+
+def _variants(scheme: Scheme, serving: Serving, experts: bool) -> list[Scheme]:
+    """Those in which a scheme's kernels are compiled, if the kind alone does not tell."""
+    if not scheme.format.is_packed_in_words:
+        return [scheme] if input_rounding(scheme, serving, experts) else []
+    # Reordered columns are sorted as they are loaded, where that gives groups of one size.
+    orders = dict.fromkeys([scheme.weights.reordered, False])
+    return [scheme_for(replace(scheme.weights, reordered=x), scheme.inputs) for x in orders]

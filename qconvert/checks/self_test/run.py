@@ -5,6 +5,7 @@ The operands are made up and sound, so a fault here is qconvert's or the machine
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import product
 
 import torch
 
@@ -13,18 +14,25 @@ from qconvert.checks.self_test.child_process import Candidate, KernelTest, Outco
 from qconvert.checks.self_test.worker import judge_here
 from qconvert.findings import Finding, merge
 from qconvert.formats.base import Gemm
+from qconvert.formats.schemes import SCHEMES, Scheme
 from qconvert.kernels import gpu
 from qconvert.kernels.devices import device_target, has_context
-from qconvert.kernels.interface import BUNDLED_GEMMS
+from qconvert.kernels.interface import BUNDLED_GEMMS, all_kinds
 from qconvert.kernels.platform import platform_kernels
 from qconvert.kernels.readiness import missing_build_tools
 from qconvert.progress import progress
+from qconvert.servers.lookup import serving_kernel
+from qconvert.servers.vllm.versions import NEWEST
+from qconvert.targets.gpus import Target
 
 # Neither fills its last tile.
 _DECODE_ROWS, _PREFILL_ROWS = 3, 300
 
 
-Candidates = Callable[[torch.device, Gemm, int, int, torch.dtype], list[Candidate]]
+Candidates = Callable[[torch.device, Gemm, int, int, torch.dtype, Scheme | None], list[Candidate]]
+
+# The kind, N and K of a matrix that a rank multiplies by, then any variant of the kind.
+Case = tuple[Gemm, int, int] | tuple[Gemm, int, int, Scheme]
 
 # A test is run once in a process: before its first work on the GPU, where that can be foreseen.
 _known: dict[tuple[torch.device, KernelTest], Outcome] = {}
@@ -39,24 +47,29 @@ class SelfTest:
 
 
 def platform_candidates(
-    device: torch.device, gemm: Gemm, n: int, k: int, dtype: torch.dtype
+    device: torch.device, gemm: Gemm, n: int, k: int, dtype: torch.dtype, variant: Scheme | None
 ) -> list[Candidate]:
     target = device_target(device)
     is_fp8 = BUNDLED_GEMMS[gemm].weights.number == "float8"
     tolerance = thresholds.FAST_FP8_KERNEL_ERROR if is_fp8 else thresholds.KERNEL_ERROR
-    kernels = platform_kernels(gemm, target, n, k, dtype) if target else []
+    kernels = platform_kernels(gemm, target, n, k, dtype, variant) if target else []
     return [Candidate(kernel.name, kernel, False, tolerance) for kernel in kernels]
 
 
 def gpu_candidates(
-    device: torch.device, gemm: Gemm, n: int, k: int, dtype: torch.dtype
+    device: torch.device,
+    gemm: Gemm,
+    n: int,
+    k: int,
+    dtype: torch.dtype,
+    variant: Scheme | None = None,
 ) -> list[Candidate]:
     """Our Triton kernel and the platform's. None on a CPU, which has nothing to be trusted with."""
     target = device_target(device)
     if device.type == "cpu" or target is None:
         return []
     ours = Candidate("qconvert's Triton kernel", gpu.linear, True, thresholds.KERNEL_ERROR)
-    theirs = platform_candidates(device, gemm, n, k, dtype)
+    theirs = platform_candidates(device, gemm, n, k, dtype, variant)
     return [ours, *theirs] if gpu.supports(gemm, target.name) else theirs
 
 
@@ -64,18 +77,26 @@ def can_store(gemm: Gemm, k: int) -> bool:
     return k % BUNDLED_GEMMS[gemm].format.column_multiple == 0
 
 
+def served_kinds(targets: Iterable[Target]) -> list[tuple[Gemm, Scheme | None]]:
+    """Those that the newest vLLM runs on any of `targets`, each followed by its variants."""
+    uses = product((*SCHEMES.values(), *BUNDLED_GEMMS.values()), targets, (False, True))
+    kernels = (serving_kernel(scheme, target, NEWEST, experts) for scheme, target, experts in uses)
+    served = {kernel.gemm for kernel in kernels if kernel}
+    return [kind for kind in all_kinds() if kind[0] in served]
+
+
 def self_test(
     device: torch.device,
-    cases: Iterable[tuple[Gemm, int, int]],
+    cases: Iterable[Case],
     dtype: torch.dtype,
     candidates: Candidates = gpu_candidates,
 ) -> SelfTest:
-    """`cases` are the kind, N and K of each matrix that a rank multiplies by."""
+    whole = ((*x[:3], x[3] if len(x) == 4 else None) for x in cases)
     tests = [
-        KernelTest(kernel, gemm, m, n, k, dtype, with_bias=m == _DECODE_ROWS)
-        for gemm, n, k in dict.fromkeys(cases)
+        KernelTest(kernel, gemm, m, n, k, dtype, m == _DECODE_ROWS, variant)
+        for gemm, n, k, variant in dict.fromkeys(whole)
         if n and k and can_store(gemm, k)  # other shapes are the checkpoint's fault
-        for kernel in candidates(device, gemm, n, k, dtype)
+        for kernel in candidates(device, gemm, n, k, dtype, variant)
         for m in (_DECODE_ROWS, _PREFILL_ROWS)
     ]
     new = {x.test: x for x in _run(device, [x for x in tests if (device, x) not in _known])}
@@ -121,7 +142,7 @@ def findings_of(outcomes: Iterable[Outcome], device: torch.device, effect: str) 
 def _finding(outcome: Outcome, device: torch.device, effect: str) -> Finding:
     """A warning, since none of these says anything against a checkpoint."""
     test, name = outcome.test, outcome.test.kernel.name
-    shape = f"{test.gemm} at M={test.m}, N={test.n}, K={test.k}"
+    shape = f"{test.kind} at M={test.m}, N={test.n}, K={test.k}"
     where = f"{name} ({shape}) on {device}"
     is_unstarted = test.kernel.linear is gpu.linear and outcome.status == "not-run"
     is_refused = test.kernel.is_ours and outcome.status == "refused"

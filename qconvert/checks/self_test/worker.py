@@ -15,7 +15,7 @@ from qconvert import thresholds
 from qconvert.checks.self_test.child_process import CALLING, GIVING_UP, KernelTest, Outcome, Status
 from qconvert.errors import first_line, is_out_of_memory
 from qconvert.kernels import gpu, plain, samples
-from qconvert.kernels.interface import BUNDLED_GEMMS
+from qconvert.kernels.arranging import on_device
 from qconvert.kernels.platform import NotInThisVersion
 from qconvert.numerics import pinned_numerics
 
@@ -69,7 +69,7 @@ def _judge(
             gpu.start()
         except Exception as error:
             return "not-run", f"Triton cannot start here: {_describe(error)}"
-    weight = _sample_weight(BUNDLED_GEMMS[test.gemm], test.n, test.k)
+    weight = _sample_weight(test.scheme, test.n, test.k)
     x = samples.sample_input(test.m, test.k, test.dtype)
     bias = samples.sample_bias(test.n, test.dtype) if test.with_bias else None
     distinct = x[: samples.INPUT_PERIOD].float()
@@ -78,7 +78,8 @@ def _judge(
     typical = distinct.square().mean(1, keepdim=True).sqrt()
     rounding = thresholds.RESULT_STEPS * torch.finfo(test.dtype).eps * size
     allowed = test.kernel.tolerance * typical + rounding
-    operands = x.to(device), weight.to(device), None if bias is None else bias.to(device)
+    held = on_device(weight, device) if test.kernel.is_ours else weight.to(device)
+    operands = x.to(device), held, None if bias is None else bias.to(device)
     announce()
     try:
         y = test.kernel.linear(test.gemm, *operands).cpu()

@@ -60,6 +60,7 @@ class Architecture:
     fp8: Operand = "fp16"
     nvfp4_tiles: Tiles | None = None  # where there is a block-scaled instruction
     mx_tiles: Tiles | None = None  # the same for e8m0 scales; `k` counts bytes of the input
+    mixes_mx: bool = True  # Triton has an instruction for MXFP8 inputs by MXFP4 weights
     short_fp8_sums: bool = False  # the fp8 instruction keeps about 14 bits of its sum
     is_turing: bool = False  # its matrix instructions are reached by `turing.py`, not `tl.dot`
 
@@ -98,6 +99,7 @@ _BLACKWELL_RTX = replace(
     fp8="e4m3",
     nvfp4_tiles=Tiles(Tile(128, 64, 128, 4, 4), Tile(128, 128, 128, 8, 3)),
     mx_tiles=Tiles(Tile(128, 64, 128, 4, 3), Tile(128, 128, 128, 8, 3)),
+    mixes_mx=False,
 )
 _CDNA = Architecture(
     bytes_tiles=Tiles(Tile(16, 64, 256, 4, 2), Tile(128, 128, 128, 8, 2)),
@@ -138,7 +140,8 @@ def operand_of(gemm: Gemm, dtype: torch.dtype, gpu: Architecture) -> Operand:
     if format.is_packed_in_words and own == "fp32":  # its weights then have more bits than bf16
         return own
     if format.has_e8m0_scales:  # these reach beyond fp16's range
-        return "mx" if own == "mx" and gpu.mx_tiles else "fp32" if gpu.is_turing else "bf16"
+        is_native = own == "mx" and gpu.mx_tiles and (gpu.mixes_mx or gemm != mx.FP4_BY_FP8)
+        return "mx" if is_native else "fp32" if gpu.is_turing else "bf16"
     if own in ("int8", "fp16"):
         return own
     if gpu.is_turing:
