@@ -4,12 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from qconvert.errors import QconvertError
-from qconvert.formats.schemes import INT8, NVFP4, Scheme
-from qconvert.planning.llmcompressor_recipe import (
-    LlmcompressorRecipe,
-    is_recipe_path,
-    read_llmcompressor_recipe,
-)
+from qconvert.formats.schemes import INT8, Scheme
+from qconvert.planning.llmcompressor_recipe.file import is_recipe_path, read_llmcompressor_recipe
+from qconvert.planning.llmcompressor_recipe.recipe import LlmcompressorRecipe
 
 OWN_METHODS = ("nearest", "refine")
 LLMCOMPRESSOR_METHODS = ("gptq", "awq", "smoothquant", "autoround")
@@ -35,8 +32,14 @@ class Method:
     recipe: LlmcompressorRecipe | None = None
 
     @property
-    def uses_llmcompressor(self) -> bool:
-        return self.name not in OWN_METHODS
+    def rounds_alone(self) -> bool:
+        """Whether each matrix is rounded as it is read, with no regard to data."""
+        return self.recipe.rounds_alone if self.recipe else self.name == "nearest"
+
+    @property
+    def holds_model(self) -> bool:
+        """llmcompressor does, wherever it runs the model."""
+        return self.name not in OWN_METHODS and not self.rounds_alone
 
     @property
     def is_auto(self) -> bool:
@@ -74,18 +77,6 @@ def default_method(scheme: Scheme) -> Method:
     if scheme == INT8:
         return Method("nearest", "the matrices that int8 would damage take fp8, or else 16 bits")
     return Method("nearest", "fp8 loses little; --method refine loses less, and takes longer")
-
-
-def check_autoround(method: Method, schemes: set[Scheme], is_mixed: bool) -> None:
-    """AutoRound knows 4-bit floats only by the preset NVFP4, and fails once the model is loaded."""
-    steps = [step.modifier for step in method.recipe.steps] if method.recipe else []
-    if method.name != "autoround" and "AutoRoundModifier" not in steps:
-        return
-    if any(x.weights.number == "float4" for x in schemes) and (is_mixed or schemes != {NVFP4}):
-        raise QconvertError(
-            "llmcompressor's AutoRound makes neither nvfp4a16 nor a mix with nvfp4",
-            "use --method refine or gptq, or --scheme nvfp4 alone",
-        )
 
 
 def backward_tokens(calibration_tokens: int) -> int:

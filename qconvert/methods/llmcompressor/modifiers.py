@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from compressed_tensors.quantization import QuantizationScheme, preset_name_to_scheme
 from compressed_tensors.registry import standardize_lookup_name
 from compressed_tensors.utils import match_name
 from llmcompressor.modeling.offset_norm import NormCalibrationModule
@@ -22,21 +21,21 @@ from torch import nn
 
 from qconvert import rules
 from qconvert.findings import Finding
-from qconvert.formats.schemes import Scheme
 from qconvert.methods.llmcompressor.model import Loaded
+from qconvert.methods.llmcompressor.reordering import ReorderingGPTQ
+from qconvert.methods.llmcompressor.schemes import check_observers, library_scheme
 from qconvert.methods.refine.fold_sites import FoldSite, norm_guesses, reaches_other_blocks
 from qconvert.models import roles
-from qconvert.planning.llmcompressor_recipe import QUANTIZERS, Group, Step
+from qconvert.planning.llmcompressor_recipe.formats import Group, preset_of
+from qconvert.planning.llmcompressor_recipe.recipe import AUTOROUND, AWQ, GPTQ, QUANTIZERS, Step
 from qconvert.planning.plan import Plan
-
-_PRESETS = {"int8": "W8A8"}  # the others are spelled as ours are
 
 
 def modifiers(plan: Plan, loaded: Loaded, on_cpu: bool, findings: list[Finding]) -> list[Any]:
     recipe = plan.method.recipe
     groups = recipe.groups_of(plan.layout) if recipe else {}
     made = []
-    for step in _steps(plan, on_cpu):
+    for step in _steps(plan):
         arguments = dict(step.arguments)
         if step.modifier in QUANTIZERS:
             units = {module: plan.layout.linears[module].unit for module in plan.schemes}
@@ -47,49 +46,55 @@ def modifiers(plan: Plan, loaded: Loaded, on_cpu: bool, findings: list[Finding])
             }
             if not own:
                 continue
-            arguments |= _targets(plan, loaded, own)
-        elif step.modifier != "AWQModifier" and not arguments.get("mappings"):
+            arguments |= _targets(plan, loaded, own, step.modifier)
+        elif step.modifier != AWQ and not arguments.get("mappings"):
             arguments["mappings"] = list(_smoothed(plan, loaded, findings))
         elif not (arguments.get("mappings") or _suits_awq(plan, loaded)):
             sites = _smoothed(plan, loaded, findings)
             arguments["mappings"] = [AWQMapping(norm, readers) for readers, norm in sites]
         if arguments.get("mappings") == []:  # it would take its own instead
             continue
-        made.append(_create(step.modifier, arguments))
+        made.append(_create(step.modifier, arguments, on_cpu))
     return made
 
 
 def check_arguments(plan: Plan) -> None:
     """Raises what llmcompressor would, before the model is loaded."""
-    for step in _steps(plan, on_cpu=True):
-        scheme = {"scheme": _preset(plan.scheme)} if step.modifier in QUANTIZERS else {}
-        _create(step.modifier, {**step.arguments, **scheme})
+    for step in _steps(plan):
+        if step.modifier not in QUANTIZERS:
+            _create(step.modifier, dict(step.arguments), on_cpu=True)
+            continue
+        for group in step.groups or [None]:
+            scheme = library_scheme((group and group.scheme) or plan.scheme, group)
+            arguments = {**step.arguments, "config_groups": {"group": scheme}}
+            check_observers(_create(step.modifier, arguments, on_cpu=True), step.modifier)
 
 
-def _preset(scheme: Scheme) -> str:
-    return _PRESETS.get(scheme.name, scheme.name.upper().replace("-", "_"))
-
-
-def _steps(plan: Plan, on_cpu: bool) -> tuple[Step, ...]:
+def _steps(plan: Plan) -> tuple[Step, ...]:
     """A named method has llmcompressor's defaults, and the strength of its example for int8."""
     if plan.method.recipe:
         return plan.method.recipe.steps
     strength = 0.8 if plan.scheme.integer_inputs else 0.5
-    gptq = Step("GPTQModifier", {})
+    gptq = Step(GPTQ, {})
+    # Its second factor needs more than one scale for a matrix.
+    awq = Step(AWQ, {"duo_scaling": not any(x.per_tensor for x in plan.schemes.values())})
     return {
         "gptq": (gptq,),
         "smoothquant": (Step("SmoothQuantModifier", {"smoothing_strength": strength}), gptq),
-        "awq": (Step("AWQModifier", {}), Step("QuantizationModifier", {})),
-        # On a CPU, torch.compile needs a C++ compiler.
-        "autoround": (Step("AutoRoundModifier", {"enable_torch_compile": not on_cpu}),),
+        "awq": (awq, Step("QuantizationModifier", {})),
+        "autoround": (Step(AUTOROUND, {}),),
     }[plan.method.name]
 
 
-def _create(name: str, arguments: dict[str, Any]) -> Any:
-    if name == "AutoRoundModifier":
+def _create(name: str, arguments: dict[str, Any], on_cpu: bool) -> Any:
+    if name == AUTOROUND:
         from llmcompressor.modifiers.autoround import AutoRoundModifier  # it loads slowly
 
-        return AutoRoundModifier(**arguments)
+        # On a CPU, torch.compile needs a C++ compiler.
+        for_cpu = {"enable_torch_compile": False, "device_ids": None}
+        return AutoRoundModifier(**arguments | (for_cpu if on_cpu else {}))
+    if arguments.get("reordered"):
+        return ReorderingGPTQ(**arguments)
     if device := arguments.get("offload_device"):
         arguments["offload_device"] = torch.device(device)
     if name == "LogarithmicEqualizationModifier":
@@ -98,30 +103,29 @@ def _create(name: str, arguments: dict[str, Any]) -> Any:
     return next(kind for kind in kinds if kind.__name__ == name)(**arguments)
 
 
-def _targets(plan: Plan, loaded: Loaded, own: Mapping[str, Group | None]) -> dict[str, Any]:
+def _targets(
+    plan: Plan, loaded: Loaded, own: Mapping[str, Group | None], modifier: str
+) -> dict[str, Any]:
     """The largest set is named by its class, which is the only name that AutoRound matches."""
     sets: dict[str, list[str]] = defaultdict(list)
     for module, group in own.items():
         sets[f"{plan.schemes[module].name} {group and group.tuning}"].append(module)
     ranked = sorted(sets.values(), key=len)
+    chosen = set(map(loaded.module_name, own))
+    linears = (name for name, x in loaded.network.named_modules() if isinstance(x, nn.Linear))
+    found: dict[str, Any] = {"ignore": [name for name in linears if name not in chosen]}
+    schemes = {plan.schemes[module] for module in own}
+    # AutoRound has its own arithmetic for some presets, which it knows by name alone.
+    if modifier == AUTOROUND and len(schemes) == 1 and (preset := preset_of(*schemes)):
+        return found | {"scheme": preset}
     groups = {}
     for number, modules in enumerate(ranked):
         names = ["Linear"] if modules is ranked[-1] else list(map(loaded.module_name, modules))
-        groups[f"group_{number}"] = _group(plan.schemes[modules[0]], own[modules[0]], names)
-    chosen = set(map(loaded.module_name, own))
-    linears = (name for name, x in loaded.network.named_modules() if isinstance(x, nn.Linear))
-    ignore = [name for name in linears if name not in chosen]
-    first = ranked[0][0]
-    if len(ranked) == 1 and not ((group := own[first]) and any(group.tuning.values())):
-        return {"scheme": _preset(plan.schemes[first]), "ignore": ignore}
-    return {"config_groups": groups, "ignore": ignore}
-
-
-def _group(scheme: Scheme, asked: Group | None, targets: list[str]) -> Any:
-    content = preset_name_to_scheme(_preset(scheme), targets).model_dump()
-    for side, tuning in asked.tuning.items() if asked and asked.scheme == scheme else ():
-        content[side] |= tuning
-    return QuantizationScheme.model_validate(content)
+        scheme, asked = plan.schemes[modules[0]], own[modules[0]]
+        groups[f"group_{number}"] = library_scheme(scheme, asked, names)
+    if reordered := {loaded.module_name(x) for x in own if plan.schemes[x].weights.reordered}:
+        found["reordered"] = reordered
+    return found | {"config_groups": groups}
 
 
 def _smoothed(plan: Plan, loaded: Loaded, findings: list[Finding]) -> Iterator[list[Any]]:

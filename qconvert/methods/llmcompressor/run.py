@@ -6,44 +6,45 @@ from functools import partial
 from typing import Any
 
 import torch
-from compressed_tensors.compressors import compress_module
 from compressed_tensors.utils import patch_attr
 from llmcompressor import oneshot
-from llmcompressor.logger import LoggerConfig, configure_logger, logger
 from llmcompressor.observers import fused_mappings
 from llmcompressor.pipelines.cache import IntermediatesCache
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from qconvert import rules
 from qconvert.calibration.sample import MediaSample, Sample
 from qconvert.checkpoint.output.write import writing
 from qconvert.checkpoint.read import Checkpoint, Derived
 from qconvert.checkpoint.tensors import TORCH_DTYPES, as_bytes, put_tensor
-from qconvert.errors import QconvertError, first_line, is_out_of_memory
-from qconvert.findings import Finding
+from qconvert.errors import QconvertError
 from qconvert.methods.calibrate import MethodContext, calibrated_scales, measure
+from qconvert.methods.llmcompressor.calling import calling
 from qconvert.methods.llmcompressor.model import Loaded, load, with_padded_config
 from qconvert.methods.llmcompressor.modifiers import check_arguments, modifiers
+from qconvert.methods.llmcompressor.schemes import compressed, observes_inputs
 from qconvert.methods.source import read_padded
+from qconvert.planning.llmcompressor_recipe.recipe import AUTOROUND
 from qconvert.planning.plan import Plan
 from qconvert.runtime.weights import AS_INTENDED, stored_weights
 from qconvert.servers.vllm.dtypes import serving_dtype
 
 
 def write_by_llmcompressor(context: MethodContext) -> None:
-    """The scales of activations are ours, measured on its result: they leave headroom."""
+    """The scales that it gives no value are ours, measured on its result: they leave headroom."""
     plan, result = context.plan, context.result
     padded = with_padded_config(plan, context.work.scratch / "padded")
     tensors = _quantized(context, padded)
-    if points := plan.calibrated_points:
+    if plan.outputs.keys() - tensors.keys():
         held = {k: Derived(plan.outputs[k], partial(as_bytes, v)) for k, v in tensors.items()}
-        checkpoint = padded.with_tensors(held, padded.specs)
+        checkpoint = common_view(padded.with_tensors(held, padded.specs), plan.schemes)
         schemes = {x: s.without_input_scale() for x, s in plan.schemes.items()}
         weights = stored_weights(checkpoint, plan.padded, schemes, AS_INTENDED)
+        points = plan.calibrated_points
         measure(weights, plan.padded, points, context.samples, context.machine, result)
+        tensors = calibrated_scales(plan, result.ranges) | tensors
     with writing(context.work, plan.outputs, plan.arrangement, resume=False) as writer:
-        for name, tensor in (tensors | calibrated_scales(plan, result.ranges)).items():
+        for name, tensor in tensors.items():
             put_tensor(writer, name, tensor)
 
 
@@ -57,11 +58,11 @@ def _quantized(context: MethodContext, padded: Checkpoint) -> dict[str, Tensor]:
             f"llmcompressor always takes the first GPU, and cannot run on {machine.devices[0]}",
             "drop --device, and choose with CUDA_VISIBLE_DEVICES (empty for the CPU)",
         )
-    with _calling(plan, on_cpu, findings):
+    with calling(plan, findings):
         check_arguments(plan)
     loaded = load(plan, padded, dtype)
     batches: Any = [_batch(sample, dtype, plan) for sample in context.samples]
-    with _calling(plan, on_cpu, findings):
+    with calling(plan, findings), _patched(plan, on_cpu):
         oneshot(
             trust_remote_code_model=plan.layout.blueprint.has_own_code,
             model=loaded.network,
@@ -69,8 +70,6 @@ def _quantized(context: MethodContext, padded: Checkpoint) -> dict[str, Tensor]:
             dataset=DataLoader(batches, batch_size=None),
             recipe=modifiers(plan, loaded, on_cpu, findings),
         )
-        for module in plan.schemes:
-            compress_module(loaded.network.get_submodule(loaded.module_name(module)))
         return dict(_stored(plan, loaded))
 
 
@@ -84,18 +83,8 @@ def _batch(sample: Sample, dtype: torch.dtype, plan: Plan) -> dict[str, Tensor]:
 
 
 @contextmanager
-def _calling(plan: Plan, on_cpu: bool, findings: list[Finding]) -> Iterator[None]:
-    """Silences its log, and turns what matters in it into findings and errors."""
-
-    def watch(entry: Any) -> None:
-        if "hessian" in (text := entry.record["message"]).lower():
-            fix = "calibrate on more data, or use --method refine"
-            message = f"llmcompressor: {text:.300}"
-            findings.append(rules.finding("hessian-singular", "llmcompressor", message, fix))
-
-    configure_logger(LoggerConfig(console_log_level=None))
+def _patched(plan: Plan, on_cpu: bool) -> Iterator[None]:
     with ExitStack() as stack:
-        stack.callback(logger.remove, logger.add(watch, level="WARNING"))
         # It lacks some of the matrices that vLLM fuses, whose parts must share a global scale.
         groups = [x for x in plan.layout.fused_groups.values() if len(x) > 1]
         fused = {tuple(x.name.rpartition(".")[2] for x in group) for group in groups}
@@ -106,30 +95,22 @@ def _calling(plan: Plan, on_cpu: bool, findings: list[Finding]) -> Iterator[None
         stack.enter_context(patch_attr(fused_mappings, "FUSED_MODULE_NAMES", names))
         if on_cpu:  # its AWQ pins memory, which needs a GPU's driver
             stack.enter_context(patch_attr(IntermediatesCache, "pin_memory", lambda *_: None))
-        try:
-            yield
-        except Exception as error:
-            if isinstance(error, QconvertError) or is_out_of_memory(error):
-                raise
-            recipe = plan.method.recipe
-            raise QconvertError(
-                f"llmcompressor's {recipe.path if recipe else plan.method.name} failed on "
-                f"{plan.source.name}: {' '.join(str(error).split())[:300] or first_line(error)}",
-                f"{'correct the recipe, or ' if recipe else ''}use --method refine",
-            ) from error
+        yield
 
 
 def _stored(plan: Plan, loaded: Loaded) -> Iterator[tuple[str, Tensor]]:
-    for name, spec in plan.outputs.items():
-        module, _, suffix = name.rpartition(".")
-        if name in plan.kv_scales or suffix == "input_global_scale":
-            continue
-        if module in plan.schemes:
-            owner = loaded.module_name(module)
-        elif name in loaded.in_memory:
+    recipe = plan.method.recipe
+    groups = recipe.groups_of(plan.layout) if recipe else {}
+    for module, scheme in plan.schemes.items():
+        step, asked = groups.get(plan.layout.linears[module].unit, (None, None))
+        has_inputs = bool(step and step.modifier != AUTOROUND and observes_inputs(scheme, asked))
+        linear = loaded.network.get_submodule(loaded.module_name(module))
+        yield from compressed(plan, module, linear, has_inputs).items()
+    for name in plan.copied:
+        if name not in loaded.in_memory:  # such as an MTP layer, which transformers does not build
+            tensor = read_padded(plan, name)
+        else:
             owner, _, suffix = loaded.in_memory[name].rpartition(".")
-        else:  # such as an MTP layer, which transformers does not build
-            yield name, read_padded(plan, name)
-            continue
-        tensor = getattr(loaded.network.get_submodule(owner), suffix).detach()
+            tensor = getattr(loaded.network.get_submodule(owner), suffix).detach()
+        spec = plan.outputs[name]
         yield name, tensor.to("cpu", TORCH_DTYPES[spec.dtype]).reshape(spec.shape)

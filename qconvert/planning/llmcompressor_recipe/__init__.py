@@ -1,0 +1,1 @@
+"""An llmcompressor recipe file, read and judged without importing llmcompressor."""
