@@ -21,8 +21,13 @@ class Ranges:
 
     def __init__(self) -> None:
         self._reach: dict[tuple[str, str], Tensor] = {}  # below zero, and above it
+        self._by_head: dict[tuple[str, str], Tensor] = {}
 
     def __call__(self, module: str, point: str, values: Tensor) -> None:
+        if point != "input" and values.ndim == 4:  # [batch, heads, tokens, head size]
+            heads = values.abs().amax((0, 2, 3)).float()
+            earlier = self._by_head.get((module, point), heads)
+            self._by_head[module, point] = heads.maximum(earlier.to(heads))
         low, high = values.aminmax()
         seen = torch.stack([-low, high]).float()
         self._reach[module, point] = seen.maximum(self._reach.get((module, point), seen).to(seen))
@@ -48,8 +53,11 @@ class Ranges:
         return found
 
     def kv_scale(self, attention: str, kind: str) -> Tensor:
-        covered = torch.tensor([self.largest(attention, kind) * KV_HEADROOM])
-        return weight_scale(covered, E4M3.largest).clamp(min=_SMALLEST_KV_SCALE)
+        return _cache_scale(torch.tensor([self.largest(attention, kind)]))
+
+    def head_scales(self, attention: str, kind: str) -> Tensor:
+        """`[heads, 1, 1]`, as compressed-tensors stores them."""
+        return _cache_scale(self._by_head[attention, kind].cpu()).view(-1, 1, 1)
 
     def input_global_scale(self, *linears: str) -> Tensor:
         """One NVFP4 scale for linears that share their input."""
@@ -69,3 +77,7 @@ class Ranges:
         # Integers get no headroom: their steps are even, so it would coarsen every value.
         covered = max(below, above).item() * (1 if scheme.integer_inputs else INPUT_HEADROOM)
         return {"input_scale": torch.tensor([scheme.format.tensor_scale(covered)])}
+
+
+def _cache_scale(largest: Tensor) -> Tensor:
+    return weight_scale(largest * KV_HEADROOM, E4M3.largest).clamp(min=_SMALLEST_KV_SCALE)

@@ -24,7 +24,9 @@ from qconvert.options import (
 )
 from qconvert.planning.audio import NEAREST_WITHOUT_AUDIO, audio_status
 from qconvert.planning.compromise import with_compromises
-from qconvert.planning.method import NEAREST, check_autoround, default_method, parse_method
+from qconvert.planning.llmcompressor_recipe.blame import with_keys_at_fault
+from qconvert.planning.llmcompressor_recipe.limits import check_limits
+from qconvert.planning.method import NEAREST, default_method, parse_method
 from qconvert.planning.mixing import plan_within
 from qconvert.planning.plan import Plan, make_plan
 from qconvert.planning.resources import estimate_needs
@@ -113,7 +115,8 @@ def decide(
     recipe = how.recipe if how else None
     if recipe:
         exclude("a recipe as --method", {"--max-size": budget})
-        kv_cache = "none" if kv_cache == "auto" and not recipe.has_kv_cache else kv_cache
+        kv_cache = recipe.kv_cache(kv_cache, chosen)
+        is_plain = not recipe.steps
     source = open_checkpoint(options.model).trusting(options.trust_remote_code)
     check_second_copy(source)
     if options.tokenizer is not None:
@@ -170,7 +173,9 @@ def decide(
         usual = common_scheme(architectures(members), version, bool(layout.experts))
         if budget:
             return plan_within(budget, named, usual, deployment, plan_in)
-        return plan_in(named or (recipe.scheme if recipe else usual))
+        if recipe:
+            return with_keys_at_fault(plan_in(named or recipe.scheme), chosen, usual)
+        return plan_in(named or usual)
 
     def plan_alone(member: Member) -> Plan:
         """By itself, a member would not be given a scheme that it runs otherwise than intended."""
@@ -179,7 +184,7 @@ def decide(
         return as_served(plan_for([member], chosen if is_kept else None))
 
     made = with_compromises(as_served(plan_for(fleet, chosen)), plan_alone)
-    check_autoround(made.method, set(made.schemes.values()), bool(budget))
+    check_limits(made)
     return _without_a_run(made) if layout.blueprint.why_guessed else made
 
 

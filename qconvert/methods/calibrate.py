@@ -106,7 +106,8 @@ def calibrate(
 
 def calibrated_scales(plan: Plan, ranges: Ranges) -> dict[str, Tensor]:
     """The planned tensors that come from `ranges`."""
-    scales = {name: ranges.kv_scale(*point) for name, point in plan.kv_scales.items()}
+    scale = ranges.head_scales if plan.method.has_scales_per_head else ranges.kv_scale
+    scales = {name: scale(*point) for name, point in plan.kv_scales.items()}
     return scales | input_scales(plan.schemes, plan.layout.linears.values(), ranges)
 
 

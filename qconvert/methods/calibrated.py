@@ -40,7 +40,7 @@ def write_calibrated(
     plan: Plan, data: Data, machine: Machine, work: Work
 ) -> tuple[Plan, Calibration]:
     """Writes the shards. The plan that it returns has the mix and the cache that were chosen."""
-    if plan.method.uses_llmcompressor:  # it holds the whole model, whatever the batch
+    if plan.method.holds_model:  # whatever the batch
         with redirect_stdout(sys.stderr):  # llmcompressor prints, even as it is imported
             from qconvert.methods.llmcompressor.model import empty_network
 
@@ -64,7 +64,7 @@ def _write(plan: Plan, data: Data, work: Work, machine: Machine) -> tuple[Plan, 
     result = Calibration()
     samples = calibration_samples(Weights(plan.source), data, machine, result)
     context = MethodContext(plan, samples, machine, work, result)
-    if plan.method.name == "nearest" and not plan.is_mixed:  # its one pass also shows the keys
+    if plan.method.rounds_alone and not plan.is_mixed:  # its one pass also shows the keys
         _scales(context)
     _choose_cache(context)
     if context.plan.is_mixed:
@@ -72,7 +72,7 @@ def _write(plan: Plan, data: Data, work: Work, machine: Machine) -> tuple[Plan, 
     plan = context.plan
     if plan.method.name == "refine":
         refine(context)
-    elif plan.method.uses_llmcompressor:
+    elif plan.method.holds_model:
         with redirect_stdout(sys.stderr):
             from qconvert.methods.llmcompressor.run import write_by_llmcompressor
 
@@ -92,7 +92,8 @@ def _scales(context: MethodContext) -> dict[str, Any]:
         if points := plan.calibrated_points:
             measure(Weights(plan.source), plan.layout, points, samples, context.machine, seen)
             context.work.remember(_KEY_NOISE, seen.key_noise.by_module)
-        scales = {name: x.item() for name, x in calibrated_scales(plan, seen.ranges).items()}
+        found = calibrated_scales(plan, seen.ranges)
+        scales = {name: x.squeeze().tolist() for name, x in found.items()}
         return {"scales": scales, "findings": list(map(asdict, seen.findings))}
 
     return context.work.remember("scales", measured)

@@ -2,9 +2,11 @@
 
 import math
 import os
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from functools import partial
 
@@ -79,15 +81,23 @@ def write_nearest(plan: Plan, scales: Mapping[str, float], writer: ShardWriter) 
 
 
 def _tasks(plan: Plan, writer: ShardWriter) -> Iterator[_Task]:
+    by_recipe = _recipe_rounding(plan) if plan.method.recipe and plan.schemes else None
     for group in plan.layout.fused_groups.values():
         modules = [x.name for x in group]
         if modules[0] in plan.schemes and any(writer.lacks(f"{x}.weight_scale") for x in modules):
             reads = [f"{module}.weight" for module in modules]
             scheme = plan.schemes[modules[0]]
             round_group = _round_compiled if encoder_of(scheme) else _round_in_torch
-            yield _Task(reads, partial(round_group, plan, modules, writer))
+            yield _Task(reads, partial(by_recipe or partial(round_group, plan), modules, writer))
     for name in filter(writer.lacks, plan.copied):
         yield _Task([name], partial(_copy, plan, name, writer))
+
+
+def _recipe_rounding(plan: Plan) -> Callable[[Sequence[str], ShardWriter], None]:
+    with redirect_stdout(sys.stderr):  # llmcompressor prints as it is imported
+        from qconvert.methods.llmcompressor.alone import recipe_rounding
+
+        return recipe_rounding(plan)
 
 
 def _pieces(plan: Plan, name: str, multiple: int = 1) -> Iterator[np.ndarray]:

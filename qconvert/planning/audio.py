@@ -44,8 +44,8 @@ def check_audio(
         raise needs_audio(what, "use --scheme nvfp4a16 or fp8-dynamic", layout)
     if deployment.fp8_kv:
         raise needs_audio("an fp8 KV cache needs calibrated scales", "use --kv-cache none", layout)
-    if layout.blueprint.encoded and method.name != "nearest":
+    if layout.blueprint.encoded and not method.rounds_alone:
         raise needs_audio(f"--method {method.name} learns from data", "drop --method", layout)
     message = "no audio was given, so no scale depends on it, and the KV cache stays in 16 bits"
-    message += f"; {method.name} sees only text" * (method.name != "nearest")
+    message += f"; {method.name} sees only text" * (not method.rounds_alone)
     yield rules.finding("audio-not-calibrated", "--calibration", message)

@@ -42,6 +42,11 @@ class Method:
         return self.name not in OWN_METHODS and not self.rounds_alone
 
     @property
+    def has_scales_per_head(self) -> bool:
+        """In an fp8 KV cache."""
+        return bool(self.recipe and self.recipe.cache and self.recipe.cache.is_per_head)
+
+    @property
     def is_auto(self) -> bool:
         return bool(self.why)
 

@@ -8,7 +8,10 @@ from typing import Any
 from qconvert import rules
 from qconvert.checkpoint.arrangement import Arrangement
 from qconvert.checkpoint.header import natural_order
-from qconvert.checkpoint.quantization.compressed_tensors import stops_transformers
+from qconvert.checkpoint.quantization.compressed_tensors import (
+    stops_transformers,
+    with_scales_per_head,
+)
 from qconvert.checkpoint.quantization.dialects import tensors_of
 from qconvert.checkpoint.quantization.quantized_source import decoded_from
 from qconvert.checkpoint.read import Checkpoint
@@ -154,7 +157,7 @@ class Plan:
 
     @property
     def needs_calibration(self) -> bool:
-        return bool(self.calibrated_points or self.is_mixed or self.method.uses_llmcompressor)
+        return bool(self.calibrated_points or self.is_mixed or self.method.holds_model)
 
 
 def make_plan(
@@ -204,11 +207,15 @@ def make_plan(
         )
     elif deployment.fp8_kv:
         config["quantization_config"], kinds, _ = cache_form(config, layout, deployment)
+    if kinds and method.has_scales_per_head:
+        config["quantization_config"] = with_scales_per_head(config["quantization_config"])
     server = server_of(deployment.server)
     config = spelled_for(config, deployment.server)
     dialect = config["quantization_config"]["quant_method"] if kinds else ""
     kv_scales = written_scales(layout, kinds, deployment.server, dialect)
     outputs = _outputs(cast.specs(source.specs), schemes, padding, kv_scales)
+    if method.has_scales_per_head:
+        outputs |= {name: _per_head(layout, *point) for name, point in kv_scales.items()}
     load = measure_load(padded, schemes, outputs)
 
     def check_member(member: Deployment) -> Iterator[Finding]:
@@ -315,6 +322,11 @@ def _remarks(
             f"the source is in {form}, so its weights are rounded twice; KL is measured from it"
         )
         yield rules.finding("source-quantized", source.name, message)
+
+
+def _per_head(layout: Layout, module: str, kind: str) -> TensorSpec:
+    attention = layout.attention[module]
+    return TensorSpec("F32", (attention.heads if kind == "q" else attention.kv_heads, 1, 1))
 
 
 def _outputs(

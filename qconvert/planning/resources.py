@@ -47,7 +47,7 @@ def estimate_needs(plan: Plan, tokens: int, verifies: bool) -> Needs:
         phases.append(_RUNTIME_BYTES + _refining_bytes(plan, tokens))
     elif plan.prices_int8:
         phases.append(_RUNTIME_BYTES + _backward_bytes(plan, min(tokens, PRICED_TOKENS)))
-    if plan.method.uses_llmcompressor:  # it holds the whole model, on a CPU in fp32
+    if plan.method.holds_model:  # on a CPU in fp32
         weights = sum(spec.size for spec in specs.values())
         phases.append(_RUNTIME_BYTES + 4 * weights + _refining_bytes(plan, tokens))
     if verifies:  # comparing holds both heads and three forms of a block; generating, some blocks

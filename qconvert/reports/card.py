@@ -11,7 +11,7 @@ from qconvert.checkpoint.location import is_spelled_as_hub_id
 from qconvert.checkpoint.record import Record
 from qconvert.errors import QconvertError
 from qconvert.formats.schemes import SCHEMES, UNQUANTIZED
-from qconvert.planning.llmcompressor_recipe import is_recipe_path
+from qconvert.planning.llmcompressor_recipe.file import is_recipe_path
 from qconvert.planning.method import SMOOTHING_METHODS
 from qconvert.reports import fleet, markdown, serving
 from qconvert.reports.text import describe_evidence, describe_shares, size

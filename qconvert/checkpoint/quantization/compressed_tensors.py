@@ -181,6 +181,13 @@ def build(
     }
 
 
+def with_scales_per_head(described: Mapping[str, Any]) -> dict[str, Any]:
+    """No other dialect has them."""
+    cache = build({}, [], kv_cache=True)["kv_cache_scheme"] | {"strategy": "attn_head"}
+    own = described if COMPRESSED_TENSORS.claims(described) else cache_only()
+    return {**own, "kv_cache_scheme": cache}
+
+
 def cache_only() -> dict[str, Any]:
     """The config of 16-bit weights with KV scales.
 
@@ -203,6 +210,7 @@ def _group(scheme: Scheme, targets: Sequence[str], is_mixed: bool) -> dict[str, 
             "strategy": side.strategy,
             "group_size": side.group or None,
             "block_structure": list(side.block) or None,
+            "actorder": "group" if side.reordered else None,
         }
         return {key: value for key, value in keys.items() if value is not None}
 
@@ -263,7 +271,7 @@ def recognise(name: str, group: Mapping[str, Any]) -> Scheme:
     """The scheme of one of `config_groups`. Raises InvalidConfig, UnknownFormat or Malformed."""
     _refuse_other_keys(GROUP_KEYS, name, group)
     weights, inputs, outputs = (
-        _arguments(f"{name}.{side}", typed(group, side, dict, {})) for side in _SIDES
+        arguments_in(f"{name}.{side}", typed(group, side, dict, {})) for side in _SIDES
     )
     if outputs:
         raise UnknownFormat(f"{name} quantizes its outputs")
@@ -291,7 +299,7 @@ def _refuse_other_keys(keys: set[str], where: str, content: Mapping[str, Any]) -
         raise InvalidConfig(f"{where} has the unknown key {unknown[0]!r}")
 
 
-def _arguments(where: str, given: Mapping[str, Any]) -> Arguments | None:
+def arguments_in(where: str, given: Mapping[str, Any]) -> Arguments | None:
     """With the defaults of compressed-tensors, and what it refuses."""
     if not given:
         return None

@@ -15,6 +15,8 @@ from torch.utils.data import DataLoader
 
 from qconvert.calibration.sample import MediaSample, Sample
 from qconvert.checkpoint.output.write import writing
+from qconvert.checkpoint.quantization.compressed_tensors import COMPRESSED_TENSORS
+from qconvert.checkpoint.quantization.dialects import common_view
 from qconvert.checkpoint.read import Checkpoint, Derived
 from qconvert.checkpoint.tensors import TORCH_DTYPES, as_bytes, put_tensor
 from qconvert.errors import QconvertError
@@ -37,7 +39,8 @@ def write_by_llmcompressor(context: MethodContext) -> None:
     tensors = _quantized(context, padded)
     if plan.outputs.keys() - tensors.keys():
         held = {k: Derived(plan.outputs[k], partial(as_bytes, v)) for k, v in tensors.items()}
-        checkpoint = common_view(padded.with_tensors(held, padded.specs), plan.schemes)
+        stored = padded.with_tensors(held, padded.specs)
+        checkpoint = common_view(stored, COMPRESSED_TENSORS, lambda x: plan.schemes[x].weights.bits)
         schemes = {x: s.without_input_scale() for x, s in plan.schemes.items()}
         weights = stored_weights(checkpoint, plan.padded, schemes, AS_INTENDED)
         points = plan.calibrated_points

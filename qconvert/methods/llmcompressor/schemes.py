@@ -27,7 +27,7 @@ def observes_inputs(scheme: Scheme, asked: Group | None) -> bool:
 def library_scheme(
     scheme: Scheme, asked: Group | None, targets: Sequence[str] = ("Linear",)
 ) -> QuantizationScheme:
-    """Inputs are never rounded while it calibrates, so it is told only of those that it observes."""
+    """It rounds no inputs while it calibrates, so it is told only of those that it observes."""
     content = _described(scheme)["config_groups"]["group_0"] | {"targets": list(targets)}
     content["weights"].pop("actorder", None)
     # Codes must be chosen for the scales as they are stored, though a CPU works in fp32.

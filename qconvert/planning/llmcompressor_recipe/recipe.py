@@ -75,6 +75,17 @@ class LlmcompressorRecipe:
             is_static or any(x.modifier != ROUNDING or x.weighs_columns for x in self.steps)
         )
 
+    def kv_cache(self, given: str, override: Scheme | None) -> str:
+        """What `--kv-cache` stands for beside it. KV scales alone are never given up unasked."""
+        if not self.steps and (override or given == "none"):
+            flag = "--scheme" if override else "--kv-cache none"
+            raise refusal(
+                self.path, f"it asks for KV scales alone, and so not for {flag}", "drop one"
+            )
+        if given != "auto" or not self.cache:
+            return "none" if given == "auto" else given
+        return "auto" if self.steps else "fp8"
+
     def choices(self, layout: Layout, override: Scheme | None) -> dict[str, Choice]:
         """By unit. `override` takes the place of its formats."""
         wanted = {unit: override or x.scheme for unit, (_, x) in self.groups_of(layout).items()}
