@@ -115,8 +115,8 @@ def test_a_recipe_gives_the_schemes_the_ignore_and_the_cache(model_of, tmp_path)
 
 
 def test_a_format_that_we_do_not_write_needs_a_scheme(model_of, tmp_path):
-    recipe = recipe_with(tmp_path, {"AWQModifier": {"scheme": "W4A16_ASYM", "duo_scaling": False}})
-    with pytest.raises(qconvert.QconvertError, match="W4A16_ASYM") as refusal:
+    recipe = recipe_with(tmp_path, {"AWQModifier": {"scheme": "W3A16", "duo_scaling": False}})
+    with pytest.raises(qconvert.QconvertError, match="AWQModifier.scheme is W3A16") as refusal:
         qconvert.plan(model_of(), target="sm100", method=recipe)
     assert "--scheme" in refusal.value.hint
     report, _ = quantized(model_of("qwen3"), tmp_path, recipe, scheme="nvfp4a16")
@@ -128,7 +128,7 @@ def test_a_format_that_we_do_not_write_needs_a_scheme(model_of, tmp_path):
     [
         ({"SparseGPTModifier": {"sparsity": 0.5}}, "SparseGPTModifier"),
         ({"SmoothQuantModifier": {}}, "no llmcompressor modifier that quantizes"),
-        ({"GPTQModifier": {"scheme": "FP8"}}, "FP8, which qconvert does not write"),
+        ({"GPTQModifier": {"scheme": "W4A4"}}, "GPTQModifier.scheme is W4A4"),
         ({"GPTQModifier": {"scheme": "W8A8", "targets": "nothing"}}, "none of this model's"),
         ({"GPTQModifier": {"scheme": "W8A8", "ignore": ["re:("]}}, "regular expression"),
         ({"GPTQModifier": {"scheme": 8}}, "not a valid recipe"),

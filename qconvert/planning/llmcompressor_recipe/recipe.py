@@ -79,9 +79,8 @@ class LlmcompressorRecipe:
         """What `--kv-cache` stands for beside it. KV scales alone are never given up unasked."""
         if not self.steps and (override or given == "none"):
             flag = "--scheme" if override else "--kv-cache none"
-            raise refusal(
-                self.path, f"it asks for KV scales alone, and so not for {flag}", "drop one"
-            )
+            why = f"it asks for KV scales alone, which does not go with {flag}"
+            raise refusal(self.path, why, f"drop {flag}")
         if given != "auto" or not self.cache:
             return "none" if given == "auto" else given
         return "auto" if self.steps else "fp8"
