@@ -87,6 +87,8 @@ class LlmcompressorRecipe:
 
     def choices(self, layout: Layout, override: Scheme | None) -> dict[str, Choice]:
         """By unit. `override` takes the place of its formats."""
+        if not self.steps:
+            return {}
         wanted = {unit: override or x.scheme for unit, (_, x) in self.groups_of(layout).items()}
         return {x.unit: wanted.get(x.unit) for x in layout.linears.values() if not x.expert}
 
