@@ -5,6 +5,7 @@ import numpy as np
 from qconvert.checkpoint.read import Checkpoint
 
 _WORD_BITS = 32
+_PIECE_BYTES = 1 << 17  # each pass over a piece then stays in the CPU's cache
 _SHAPE_TYPES = {"I64": np.int64, "I32": np.int32}
 
 
@@ -29,10 +30,17 @@ def unpack(raw: np.ndarray, bits: int, count: int) -> np.ndarray:
 
     The first value is in the lowest bits, and each is stored with half its range added.
     """
-    values = raw
-    if bits == 4:
-        values = np.stack([raw & 0xF, raw >> 4], axis=-1).reshape(len(raw), -1)
-    return (values[:, :count] - np.uint8(1 << bits - 1)).view(np.int8)
+    if bits != 4:
+        return (raw[:, :count] - np.uint8(1 << bits - 1)).view(np.int8)
+    pairs = np.empty(raw.shape, "<u2")
+    step = max(1, _PIECE_BYTES // max(1, raw.shape[1]))
+    for start in range(0, len(raw), step):
+        piece = pairs[start : start + step]
+        piece[:] = raw[start : start + step]
+        piece |= piece << 4
+        piece &= 0x0F0F
+        piece.view(np.int8)[:] -= 8
+    return np.ascontiguousarray(pairs.view(np.int8)[:, :count])
 
 
 def unpack_zero_points(raw: np.ndarray, bits: int, rows: int, groups: int) -> np.ndarray:

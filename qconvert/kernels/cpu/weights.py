@@ -13,7 +13,7 @@ from qconvert.formats.schemes import FORMATS
 from qconvert.formats.weight import QuantizedWeight
 from qconvert.kernels.simd.floats import held_as
 from qconvert.kernels.simd.jit import Argument, Kernel
-from qconvert.kernels.simd.vectors import F16, F32, I16, I32, LANES, Code, Pointer, Value
+from qconvert.kernels.simd.vectors import F16, F32, I16, I32, LANES, Code, Pointer, Value, Variable
 
 # A code moved into the bits of an fp16 is too small by the difference of the exponent biases.
 _E4M3_FROM_FP16 = 2.0**8
@@ -27,9 +27,9 @@ Vectors = Iterator[tuple[Value, Iterator[Value]]]
 def stored_operands(weight: QuantizedWeight, dtype: torch.dtype) -> tuple[Argument, ...]:
     """What a kernel makes a `StoredWeight` of, for inputs of `dtype`."""
     columns = weight.shape[1]
-    common = weight.storage, weight.codes, weight.scale, columns
     if not weight.format.is_packed_in_words:
-        return common
+        return weight.storage, weight.codes, weight.scale, columns
+    common = weight.storage, weight.codes, weight.scale.to(dtype).float(), columns
     groups, index = weight.scale.shape[1], weight.group_index
     if index is None and groups > 1 and columns // groups % LANES:
         index = torch.arange(columns, device="cpu") // (columns // groups)
@@ -108,15 +108,22 @@ class StoredWeight:
             yield from self._indexed_vectors(rows, start, length)
             return
         code, width = length.code, self.columns // self.groups
-        for group in code.range(start // width, (start + length + width - 1) // width):
-            first = (group * width - start).at_least(0)
-            stop = ((group + 1) * width - start).at_most(length)
-            places = [row * self.groups + group for row in rows]
-            scales = [held_as(self.dtype, (self.scale + x).load()) for x in places]
-            zeros = [self.zero_point and (self.zero_point + x).load() for x in places]
-            for offset, available in code.vectors(stop - first):
-                at, each = first + offset, zip(rows, scales, zeros, strict=True)
-                yield at, (self._dequantized(*x, start + at, available) for x in each)
+        # One flat loop is quicker than one for each group, whose scale serves few vectors.
+        per_group, first = (width + LANES - 1) // LANES, start // width
+        group, left = Variable(first), Variable(per_group - (start - first * width) // LANES)
+        scales = [self.scale + row * self.groups for row in rows]
+        zeros = [self.zero_point and self.zero_point + row * self.groups for row in rows]
+
+        def read(i: int, now: Value, at: Value, available: Value | None) -> Value:
+            zero = zeros[i]
+            scale, shift = (scales[i] + now).load(), zero and (zero + now).load()
+            return self._dequantized(rows[i], scale, shift, start + at, available)
+
+        for at, available in code.vectors(length):
+            now, is_last = group.get(), left.get().compare("==", 1)
+            group.set((now + 1).where(is_last, now))
+            left.set(per_group.where(is_last, left.get() - 1))
+            yield at, (read(i, now, at, available) for i in range(len(rows)))
 
     def _indexed_vectors(self, rows: list[Value], start: Value, length: Value) -> Vectors:
         """Any column may be in any group, so their scales are first looked up one by one."""
@@ -132,7 +139,7 @@ class StoredWeight:
                     (zero + column).store((self.zero_point + row * self.groups + group).load())
 
         def read(i: int, at: Value, available: Value | None) -> Value:
-            scale, zero = held_as(self.dtype, (scales[i] + at).load(LANES, available)), zeros[i]
+            scale, zero = (scales[i] + at).load(LANES, available), zeros[i]
             shift = zero and (zero + at).load(LANES, available)
             return self._dequantized(rows[i], scale, shift, start + at, available)
 

@@ -26,7 +26,10 @@ def store_floats(target: Pointer, values: Value, available: Value | None) -> Non
 def held_as(dtype: str, values: Value) -> Value:
     """fp32 values rounded to a type of torch's. In bf16, those beyond 2^111 become NaN."""
     if dtype == "bfloat16":  # beside itself times 2^16, a value keeps eight bits
-        return (shifter := values * 65536.0) + values - shifter
+        up, down = (
+            values.code.constant(F32, x).repeat(values.lanes) for x in (2.0**16, -(2.0**16))
+        )
+        return values.times_plus(down, values.times_plus(up, values))
     return values.to(F16).to(F32) if dtype == "float16" else values
 
 
