@@ -1,4 +1,4 @@
-"""Check that real vLLM serves what qconvert writes: three schemes, padded and not.
+"""Check that real vLLM serves what qconvert writes: several schemes, padded and not.
 
 .venv/bin/python scripts/check_vllm.py PYTHON_WITH_VLLM
 
@@ -27,7 +27,11 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CUT_WIDTH = 1500  # suits no kernel, unlike the model's own 1536
 QUESTION, ANSWER = "What is the capital of France?", "Paris"
 # In nats for each token. Two sound runs differ by this little: one flipped code changes the rest.
-TOLERANCE = {"int8": 0.05, "fp8-dynamic": 0.05, "nvfp4": 0.15}
+TOLERANCE = {
+    **dict.fromkeys(["int8", "fp8-dynamic", "w4a16-g64", "w4a16-g64-asym"], 0.05),
+    **dict.fromkeys(["fp8-static", "fp8-tensor-static"], 0.05),
+    **dict.fromkeys(["nvfp4", "int8-static-asym"], 0.15),
+}
 
 
 def cut_mlp(model: str, folder: Path) -> Path:

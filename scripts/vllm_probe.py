@@ -29,7 +29,7 @@ SETTINGS = {
     "enable_prefix_caching": False,
     "skip_mm_profiling": True,
 }
-STORAGE = {"Int8": "int8", "Fp8": "fp8", "Fp4": "nvfp4", "Nvfp4": "nvfp4"}
+STORAGE = {"Int8": "int8", "Fp8": "fp8", "Fp4": "nvfp4", "Nvfp4": "nvfp4", "WNA16": "packed-int"}
 
 
 def loaded_kv_scales(model: Any) -> dict[str, float]:

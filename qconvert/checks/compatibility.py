@@ -39,6 +39,7 @@ class Candidate:
     misreadable: Misreadable
     config: Mapping[str, Any]
     of_loader: tuple[Finding, ...]
+    is_float16: bool = False
 
 
 def read_candidate(
@@ -91,7 +92,7 @@ def check_target(candidate: Candidate, target: Target, server: Release, tp: int)
     if (contents := candidate.contents) is None:
         return []
     is_fp8 = server_of(server).kv_cache(candidate.served).startswith("fp8")
-    deployment = Deployment(target, server, tp, is_fp8)
+    deployment = Deployment(target, server, tp, is_fp8, is_float16=candidate.is_float16)
     return list(check_servable(contents.layout, contents.schemes, deployment))
 
 

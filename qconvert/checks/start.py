@@ -63,7 +63,8 @@ class Start:
         )
         resolved = {"auto": "fp8_e4m3" if has_scales else self.served_dtype, "fp8": "fp8_e4m3"}
         cache = resolved.get(self.kv_cache_dtype, self.kv_cache_dtype)
-        return read_candidate(self.static.files, self.contents, cache, self.release)
+        found = read_candidate(self.static.files, self.contents, cache, self.release)
+        return replace(found, is_float16=self.served_dtype == "float16")
 
     @property
     def served_cache(self) -> str:
@@ -115,7 +116,8 @@ class Start:
         if self.target is None:
             server = server_of(release)
             return [], [*server.tower_flags(layout, self.tp), *server.scheme_flags(layout, schemes)]
-        return server_needs(layout, schemes, Deployment(self.target, release, self.tp, False))
+        here = Deployment(self.target, release, self.tp, False)
+        return server_needs(layout, schemes, replace(here, is_float16=self.candidate.is_float16))
 
     @property
     def needs_cache_flag(self) -> bool:

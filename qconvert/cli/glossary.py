@@ -9,6 +9,9 @@ Schemes:
   fp8-block    fp8 with a scale for each 128 x 128 block, as DeepSeek's models
   nvfp4        4-bit floats for both: a third of the size, fast on Blackwell
   nvfp4a16     4-bit weights and 16-bit inputs: as small, with less loss
+  w4a16-g128   Or w4a16: int4 weights, 16-bit inputs. Also -g64, -g32, -channel
+  w8a16-g128   Or w8a16: int8 weights, 16-bit inputs. Both may end in -asym
+  fp8-static   As fp8-dynamic, with one calibrated scale for a layer's inputs
   none         16-bit weights: only padding for --quantization fp8, or KV scales
 
 \b

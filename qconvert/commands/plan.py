@@ -22,6 +22,7 @@ from qconvert.options import (
     exclude,
     with_keywords,
 )
+from qconvert.planning.advice import with_advice
 from qconvert.planning.audio import NEAREST_WITHOUT_AUDIO, audio_status
 from qconvert.planning.compromise import with_compromises
 from qconvert.planning.llmcompressor_recipe.blame import with_keys_at_fault
@@ -41,6 +42,7 @@ from qconvert.reports.report import Report, conclude
 from qconvert.servers.cache_faults import fp8_cache_support
 from qconvert.servers.deployment import Deployment
 from qconvert.servers.fleet import common_scheme, runs_as_intended
+from qconvert.servers.interface import server_of
 from qconvert.servers.releases.misread_files import check_misreadable, find_misreadable
 from qconvert.servers.versions import parse_server
 from qconvert.servers.vllm.kv_cache import why_no_kv_scales
@@ -145,6 +147,7 @@ def decide(
             fp8_kv,
             may_keep_16_bit_kv=kv_cache == "auto",
             audio=audio,
+            is_float16=server_of(version).dtype(source.config, None) == "float16",
         ).on(members)
         is_chosen = kv_cache == "auto" and fp8_kv
         if is_chosen and (why := why_16_bit_cache(deployment)):
@@ -183,7 +186,7 @@ def decide(
         is_kept = chosen and (is_fixed or runs_as_intended(chosen, member.target, version))
         return as_served(plan_for([member], chosen if is_kept else None))
 
-    made = with_compromises(as_served(plan_for(fleet, chosen)), plan_alone)
+    made = with_compromises(with_advice(as_served(plan_for(fleet, chosen))), plan_alone)
     check_limits(made)
     return _without_a_run(made) if layout.blueprint.why_guessed else made
 

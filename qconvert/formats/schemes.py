@@ -137,9 +137,17 @@ MXFP4A16 = Scheme("mxfp4a16", "mxfp4", mx.FP4_WEIGHTS, None)
 MXFP8 = Scheme("mxfp8", "mxfp8", mx.FP8_WEIGHTS, mx.FP8_INPUTS)
 MXFP8A16 = Scheme("mxfp8a16", "mxfp8", mx.FP8_WEIGHTS, None)
 
-# The usual ones, which `targets` lists and advice names. `WRITTEN` adds their variants.
-SCHEMES = {scheme.name: scheme for scheme in (INT8, FP8_DYNAMIC, NVFP4, NVFP4A16, FP8_BLOCKWISE)}
-SCHEMES |= {scheme.name: scheme for scheme in (MXFP4, MXFP4A16, MXFP8, MXFP8A16)}
+W4A16, W8A16 = (
+    Scheme(f"w{x}a16-g128", "packed-int", Arguments("int", x, "group", 128), None) for x in (4, 8)
+)
+FP8_STATIC = Scheme("fp8-static", "fp8", fp8.PER_CHANNEL, fp8.PER_TENSOR)
+
+# Remedies name these, which suit a model of any shape. A plan tries others before it names them.
+SUGGESTED = (INT8, FP8_DYNAMIC, NVFP4, NVFP4A16, FP8_BLOCKWISE)
+# The usual ones, which `targets` lists. `WRITTEN` adds their variants.
+SCHEMES = {
+    x.name: x for x in (*SUGGESTED, W4A16, W8A16, FP8_STATIC, MXFP4, MXFP4A16, MXFP8, MXFP8A16)
+}
 
 # Stands for `--scheme none`. It has no format, and no module ever takes it.
 UNQUANTIZED = Scheme("none", "", Arguments("float", 16, "tensor"), None)

@@ -81,6 +81,10 @@ def default_method(scheme: Scheme) -> Method:
         return Method("refine", "its solver alone, so that the original's LoRA adapters fit")
     if scheme == INT8:
         return Method("nearest", "the matrices that int8 would damage take fp8, or else 16 bits")
+    if scheme.integer_inputs:
+        return Method("nearest", "so that LoRA adapters fit; --method refine loses much less")
+    if scheme.weights.type == "int":
+        return Method("nearest", "8-bit weights lose little; --method refine loses less")
     return Method("nearest", "fp8 loses little; --method refine loses less, and takes longer")
 
 

@@ -3,12 +3,14 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from itertools import islice
 
 from qconvert import rules
 from qconvert.checkpoint.quantization.dialects import tensors_of
 from qconvert.errors import QconvertError
 from qconvert.findings import Finding, has_error, merge
-from qconvert.formats.schemes import INT8, NVFP4, NVFP4A16, Scheme, TensorSpec
+from qconvert.formats.packed_int import GROUPS
+from qconvert.formats.schemes import INT8, NVFP4, NVFP4A16, Scheme, TensorSpec, packed
 from qconvert.planning.gpu_memory import check_fit
 from qconvert.planning.plan import Plan, reassigned
 from qconvert.planning.size_budget import Budget, Choice, choose, file_bytes
@@ -30,11 +32,14 @@ def plan_within(
     fares = standings(NVFP4, (x.target for x in deployment.members), deployment.server)
     is_native = "native" in fares and fares[0] in ("native", "fallback")
     first = smallest or (NVFP4 if is_native and deployment.audio != "missing" else NVFP4A16)
-    schemes = [first, in_8_bits] if first.is_sub_byte else [first]
-    plans = [plan_in(scheme) for scheme in schemes]
+    plans = [plan_in(scheme) for scheme in (first, *_finer(first, in_8_bits))]
     usable = [x for x in plans if _is_servable(x) or x.scheme == smallest] or plans[-1:]
-    plan = usable[0]
-    sizes = _unit_sizes([x for x in usable if x is plan or _can_mix(plan, x.scheme)])
+    if not (smallest or usable[0].scheme.is_sub_byte) and file_bytes(usable[0].outputs) > nbytes:
+        in_int4 = (plan_in(packed(4, group)) for group in sorted(GROUPS, reverse=True))
+        if found := next(filter(_is_servable, in_int4), None):  # where NVFP4 has no kernel
+            usable = [found, *filter(_is_servable, map(plan_in, _finer(found.scheme, in_8_bits)))]
+    plan, *others = usable
+    sizes = _unit_sizes([plan, *islice((x for x in others if _can_mix(plan, x.scheme)), 1)])
     if (whole := file_bytes(plan.cast.specs(plan.source.specs))) <= nbytes:
         raise QconvertError(
             f"--max-size: {plan.source.name} takes {_megabytes(whole)} in 16 bits, so it fits",
@@ -69,6 +74,18 @@ def best_mix(
             return mixed
         room -= excess
     return reassigned(plan, {})
+
+
+def _finer(smallest: Scheme, in_8_bits: Scheme) -> list[Scheme]:
+    """Those of 8 bits that may be mixed with it, the best first.
+
+    Beside int4, w8a16 runs on the same kernels, and every release reads both as one format.
+    """
+    if not smallest.is_sub_byte:
+        return []
+    if smallest.format.is_packed_in_words:
+        return [packed(8, smallest.weights.group), in_8_bits]
+    return [in_8_bits]
 
 
 def _is_servable(plan: Plan) -> bool:
@@ -107,7 +124,7 @@ def _unreachable(plan: Plan, budget: Budget) -> Finding:
     )
     has_plain_tower = plan.layout.tower and not any(map(plan.layout.is_multimodal, plan.schemes))
     others = {
-        "choose --scheme nvfp4 or nvfp4a16": not plan.scheme.is_sub_byte,
+        "choose --scheme nvfp4 or nvfp4a16 or w4a16": not plan.scheme.is_sub_byte,
         "narrow --ignore": any(plan.ignored.values()),
         "pass --quantize-vision": has_plain_tower,
     }

@@ -6,7 +6,8 @@ from fnmatch import fnmatchcase
 
 from qconvert.checkpoint.quantization.declared import InvalidConfig, matches
 from qconvert.errors import QconvertError, failing_as
-from qconvert.formats.schemes import FP8_DYNAMIC, INT8, SCHEMES, Scheme
+from qconvert.formats.packed_int import GROUPS
+from qconvert.formats.schemes import FP8_DYNAMIC, INT8, SCHEMES, Scheme, packed
 from qconvert.models import roles
 from qconvert.models.layout import Layout, Linear
 from qconvert.planning.shapes import kernels_for, misfit
@@ -46,7 +47,8 @@ def substitute(
 
     fp8-block gives way to fp8-dynamic, which is as large and nearly as exact. A tower's layer may
     stay in 16 bits. One whose padding is `withheld` takes the smallest scheme that fits, and
-    one that the server cannot load takes any that it can. Anything else is left as it is, and so
+    one that the server cannot load takes any that it can. Each first tries the plainer kinds of
+    its own scheme, as do experts that have no kernel in it. Anything else is left as it is, and so
     fails the plan.
     """
     server, product, reasons = server_of(deployment.server), deployment.server.product, {}
@@ -57,6 +59,9 @@ def substitute(
                 reasons[group[0].unit] = f"{product} builds {name} in 16 bits"
             elif not all(server.loads(padded, x.name, scheme) for x in group):
                 reasons[group[0].unit] = f"{product} cannot load {group[0].unit} in {scheme.name}"
+            elif _lacks_kernel(group[0], scheme, deployment):
+                pair = f"experts in {scheme.name} on {deployment.target_name}"
+                reasons[group[0].unit] = f"{deployment.server.title} has no kernel for {pair}"
             elif found and found.is_confirmed:
                 reasons[group[0].unit] = f"{name} {found.why}"
     substitutes: Substitutes = {}
@@ -72,6 +77,9 @@ def substitute(
             weight_only = (x for x in SCHEMES.values() if x.weights == own.weights and not x.inputs)
             others = [*weight_only, FP8_DYNAMIC, INT8]
             why += ", and the original's LoRA adapters would not fit it padded"
+        is_lacking = _lacks_kernel(first, own, deployment)
+        if is_refused or is_unpadded or is_lacking or first.stack.is_tower:
+            others = [*plainer_kinds(own), *others]
         fitting = (
             other
             for other in others
@@ -83,6 +91,27 @@ def substitute(
         if (other := next(fitting, None)) or is_unpadded or is_refused or first.stack.is_tower:
             substitutes[unit] = other, why
     return substitutes | _namesakes(server, padded, schemes, substitutes)
+
+
+def plainer_kinds(scheme: Scheme) -> list[Scheme]:
+    """Of the same size, and taken by more kernels or for more shapes. The nearest comes first."""
+    how = scheme.weights
+    if scheme.format.is_packed_in_words:
+        groups = sorted(GROUPS, key=lambda x: (x > (how.group or x), abs(x - (how.group or 2**20))))
+        kinds = [packed(how.bits, x, even) for x in groups for even in (how.symmetric, True)]
+    elif how.bits == 8 and not how.group:
+        usual = (x for x in SCHEMES.values() if x.format is scheme.format)
+        kinds = [next(usual)]
+    else:
+        kinds = []
+    return [x for x in dict.fromkeys(kinds) if x != scheme]
+
+
+def _lacks_kernel(linear: Linear, scheme: Scheme, deployment: Deployment) -> bool:
+    """In experts alone. Where dense layers lack one too, another --scheme is the remedy."""
+    if linear.expert is None or all(kernels_for(linear, scheme, deployment)):
+        return False
+    return all(x.kernel(scheme, False) for x in deployment.members)
 
 
 def _is_asked(server: Server, layout: Layout, module: str) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 from qconvert import rules
 from qconvert.findings import Finding, has_error
-from qconvert.formats.schemes import SCHEMES, Scheme
+from qconvert.formats.schemes import SCHEMES, SUGGESTED, Scheme
 from qconvert.models.layout import Layout
 from qconvert.planning.shapes import check_shapes, check_split
 from qconvert.servers.base import Release, ServingKernel
@@ -118,6 +118,11 @@ def _check_kernel(
         message = f"{product}'s default kernel fails for {pair}: the server needs `{flags}`"
         fix = f"start {product} with `{flags}`, or {alternative}"
         yield rules.finding("server-flag-needed", target.name, message, fix)
+    elif kernel.server_env and not scheme.inputs:  # int8's is a fault of the release
+        setting = " ".join(kernel.server_env)
+        message = f"{product} finds no kernel for {pair} unless it has `{setting}`"
+        fix = f"start {product} with `{setting}` set, or {alternative}"
+        yield rules.finding("server-flag-needed", target.name, message, fix)
     elif kernel.unconfirmed:
         message = f"{pair} may not run: {kernel.unconfirmed}"
         yield rules.finding("scheme-unconfirmed", target.name, message, alternative)
@@ -134,7 +139,7 @@ def _native(target: Target, server: Release, has_experts: bool) -> list[str]:
 def _alternative(target: Target, server: Release, has_experts: bool) -> str:
     if native := _native(target, server, has_experts):
         return f"quantize with --scheme {' or '.join(native)}"
-    running = (x for x in SCHEMES.values() if has_kernels(x, target, server, has_experts))
+    running = (x for x in SUGGESTED if has_kernels(x, target, server, has_experts))
     newest = tables_of(server).releases[-1]
     if _native(target, newest, has_experts):
         return f"upgrade {server.product}"

@@ -137,11 +137,16 @@ def _cut_scale_group(group: Sequence[Linear], scheme: Scheme, tp: int) -> str | 
         cuts = (matrix.columns,) if is_split else ()
     elif how.block:
         cuts = matrix.parts if is_split else matrix.parts[:-1]
+    what = f"groups of {size}"
     if not any(cut % size for cut in cuts):
-        return None
+        if how.symmetric or not scheme.format.is_packed_in_words:
+            return None
+        size, cuts = 32 // how.bits, matrix.parts if is_split else matrix.parts[:-1]
+        what = f"words of {size} zero points"
+        if not any(cut % size for cut in cuts):
+            return None
     shape = f"{' + '.join(map(str, matrix.parts))} x {matrix.columns}"
-    cut = f"cuts through one of {scheme.name}'s groups of {size}"
-    return f"is {shape} on each rank at tp {tp}, which {cut}"
+    return f"is {shape} on each rank at tp {tp}, which cuts through one of {scheme.name}'s {what}"
 
 
 def misfit(group: Sequence[Linear], scheme: Scheme, deployment: Deployment) -> Misfit | None:
@@ -159,6 +164,8 @@ def _kernel_misfit(
     matrix = rank_matrix(group, deployment.tp)
     if kernel is None or not (need := _unmet_need(matrix, group[0], kernel)):
         return None
+    if (other := kernel.in_float16) and not _unmet_need(matrix, group[0], other):
+        need += ", unless it is served with `--dtype float16`"
     return Misfit(
         f"is {matrix.rows} x {matrix.columns} on each rank at tp {deployment.tp}, and "
         f"{scheme.name} on {deployment.target.name} needs {need}"

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from qconvert.findings import finding_from
-from qconvert.formats.schemes import SCHEMES, Scheme
+from qconvert.formats.schemes import SCHEMES, SUGGESTED, Scheme
 from qconvert.reports.backends import describe_cache, print_backends
 from qconvert.reports.report import REPORT_FORMAT
 from qconvert.reports.terminal import print_findings, print_table, show
@@ -89,18 +89,22 @@ def print_overview(document: Mapping[str, Any]) -> None:
 
 def _print_dense(document: Mapping[str, Any]) -> None:
     show(f"Dense layers under {document['server']}\n")
+    first = [scheme.name for scheme in SUGGESTED]
     rows = [
         [
             target["name"],
-            *(_cell(scheme) for scheme in target["schemes"].values()),
+            *(_cell(target["schemes"][name]) for name in first),
             target["kv_cache"]["fp8"],
             ", ".join(card["name"] for card in target["cards"][:_CARDS_SHOWN])
             + ", ..." * (len(target["cards"]) > _CARDS_SHOWN),
         ]
         for target in document["targets"]
     ]
-    titles = ["target", *SCHEMES, "fp8 KV", "cards"]
+    titles = ["target", *first, "fp8 KV", "cards"]
     print_table(titles, rows, len(titles))
+    others = [name for name in SCHEMES if name not in first]  # one table would be too wide
+    rows = [[x["name"], *(_cell(x["schemes"][k]) for k in others)] for x in document["targets"]]
+    print_table(["target", *others], rows, 1 + len(others))
 
 
 def _cell(scheme: Mapping[str, Any]) -> str:
@@ -168,6 +172,8 @@ def _print_kernels(schemes: Mapping[str, Any]) -> None:
 def _remarks(kernel: Mapping[str, Any]) -> Iterable[str]:
     if settings := [*kernel["server_env"], *kernel["server_flags"]]:
         yield f"serve with {' '.join(settings)}"
+    if kernel["in_float16"] and not settings:
+        yield "with --dtype float16, a slower kernel takes more shapes"
     if kernel["unconfirmed"]:
         yield kernel["unconfirmed"]
     if kernel["shapes_unconfirmed"]:

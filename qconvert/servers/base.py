@@ -106,6 +106,7 @@ class ServingKernel:
     width is padded: it meets every need, and spares the server a slower kernel or a copy on each
     pass. `unconfirmed` says why the kernel may not run at all, and `shapes_unconfirmed` why its
     needs may not hold. `server_env` holds `NAME=value` settings that the server must be given.
+    `in_float16` takes its place for a model that is served in that type, if that changes anything.
     """
 
     name: str
@@ -125,6 +126,7 @@ class ServingKernel:
     needs_either: int = 1  # of the rows or the columns, whichever meets it
     least_size: int = 0  # of both the rows and the columns
     needs_bf16: bool = False  # it has no code for inputs in float16
+    in_float16: "ServingKernel | None" = None
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,7 @@ class Deployment:
     may_keep_16_bit_kv: bool = False
     audio: Audio = "covered"
     fleet: tuple[Member, ...] = ()
+    is_float16: bool = False  # it is served so even on a GPU that has bfloat16
 
     @cached_property
     def members(self) -> tuple["Deployment", ...]:
@@ -50,7 +51,8 @@ class Deployment:
         return replace(self, target=fleet[0].target, memory=memory, fleet=several)
 
     def kernel(self, scheme: Scheme, experts: bool) -> ServingKernel | None:
-        return serving_kernel(scheme, self.target, self.server, experts)
+        kernel = serving_kernel(scheme, self.target, self.server, experts)
+        return kernel.in_float16 or kernel if kernel and self.is_float16 else kernel
 
     def gemm(self, scheme: Scheme, experts: bool) -> Gemm:
         return served_gemm(scheme, self.target, self.server, experts)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from qconvert.findings import MAX_PLACES_LISTED, Finding, has_error, merge
-from qconvert.formats.schemes import FP8_DYNAMIC, INT8, SCHEMES, Scheme
+from qconvert.formats.schemes import FP8_DYNAMIC, INT8, SUGGESTED, Scheme
 from qconvert.servers.base import Release
 from qconvert.servers.deployment import Deployment
 from qconvert.servers.lookup import default_scheme
@@ -104,7 +104,7 @@ def with_common_remedies(
 ) -> dict[Member, list[Finding]]:
     """A check knows one GPU, so the scheme that it suggests may fail on the next."""
     targets = architectures(by_member)
-    worst = {x: standings(x, targets, server, has_experts)[0] for x in SCHEMES.values()}
+    worst = {x: standings(x, targets, server, has_experts)[0] for x in SUGGESTED}
     running = " or ".join(x.name for x, how in worst.items() if how in STANDINGS[:3])
     plain = " or ".join(x.name for x, how in worst.items() if how in STANDINGS[:2])
     native = " or ".join(x.name for x, how in worst.items() if how == "native" and x.inputs)

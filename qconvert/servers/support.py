@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from qconvert.findings import Finding, has_error
 from qconvert.formats.base import Arguments
-from qconvert.formats.schemes import SCHEMES, Scheme, scheme_for
+from qconvert.formats.schemes import SCHEMES, SUGGESTED, Scheme, scheme_for
 from qconvert.servers.base import Attention, Evidence, Release, ServedModel, ServingKernel
 from qconvert.servers.faults import matching_faults
 from qconvert.servers.interface import tables_of
@@ -58,8 +58,8 @@ def support(scheme: Scheme, target: Target, server: Release, experts: bool = Fal
 def native_schemes(target: Target, server: Release) -> list[str]:
     """The schemes to suggest: they run as intended, with no flag and no known fault."""
     return [
-        name
-        for name, scheme in SCHEMES.items()
+        scheme.name
+        for scheme in SUGGESTED
         if support(scheme, target, server).status == "native"
         and not scheme_faults(scheme, target, server)
     ]

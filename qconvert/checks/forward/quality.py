@@ -8,6 +8,8 @@ from qconvert.checks.contents import Contents
 from qconvert.checks.forward.layer_error import StageError
 from qconvert.checks.replies import Skill
 from qconvert.findings import Finding
+from qconvert.formats.packed_int import GROUPS
+from qconvert.formats.schemes import Scheme, packed
 from qconvert.models.layout import HEAD, Layout
 from qconvert.models.names import block_of
 from qconvert.runtime.weights import Serving
@@ -102,10 +104,20 @@ def remedy(
     if cause == "activations" and any(x.inputs and x.is_sub_byte for x in schemes):
         return f"most is due to the 4-bit inputs: use --scheme nvfp4a16 or fp8-dynamic{ignore}"
     if cause == "activations" and any(x.integer_inputs for x in schemes):
-        return f"most is due to the int8 inputs: use --scheme fp8-dynamic{ignore}"
+        return f"most is due to the int8 inputs: use --scheme fp8-dynamic or w8a16{ignore}"
+    if cause == "activations" and any(x.static_inputs for x in schemes):
+        return f"most is due to the inputs' fixed scales: use --scheme fp8-dynamic{ignore}"
+    if coarse := next((x for x in schemes if _has_finer_groups(x)), None):
+        finer = packed(coarse.weights.bits, min(GROUPS), coarse.weights.symmetric)
+        return f"use smaller groups with --scheme {finer.name}, or 8 bits with w8a16{ignore}"
     if not any(x.is_sub_byte for x in schemes):
         return f"try the other 8-bit --scheme{ignore}"
     return f"use --scheme fp8-dynamic or int8{ignore}"
+
+
+def _has_finer_groups(scheme: Scheme) -> bool:
+    is_int4 = scheme.format.is_packed_in_words and scheme.is_sub_byte
+    return is_int4 and not 0 < scheme.weights.group <= min(GROUPS)
 
 
 def image_remedy(contents: Contents, serving: Serving, for_text: str) -> str:

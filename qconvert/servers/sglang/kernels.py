@@ -200,7 +200,7 @@ def _packed(name: str, scheme: Scheme, generation: str, release: Release) -> _Ou
         kernel = replace(kernel, unconfirmed="Marlin is not known to take 8-bit zero points")
     if not name.endswith("MoE") and has(release, "pads rows for Marlin"):
         kernel = replace(kernel, needs_rows=1)
-    return _Used(replace(kernel, prefers=1), source)
+    return _Used(kernel, source)
 
 
 def _of_other_tool(scheme: Scheme, generation: str, release: Release, experts: bool) -> _Outcome:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from qconvert import rules
 from qconvert.findings import Finding
-from qconvert.formats.schemes import FP8_BLOCKWISE, FP8_DYNAMIC, NVFP4A16, SCHEMES, Scheme
+from qconvert.formats.schemes import FP8_BLOCKWISE, FP8_DYNAMIC, NVFP4A16, SUGGESTED, Scheme
 from qconvert.models.layout import Layout
 from qconvert.servers.base import Release
 from qconvert.servers.generated import part
@@ -28,7 +28,9 @@ def may_take(layout: Layout, module: str, scheme: Scheme) -> bool:
     if layout.linears[module].expert is not None and len(failing) == len(TRIED):
         return True
     is_apart = scheme.format.has_global_scale and _is_fused_with_others(layout, module)
-    return not is_apart and _tried_as(scheme) not in failing
+    # Its classes go wrong where they look for a `weight`, which packed integers lack too.
+    like = NVFP4A16 if scheme.format.is_packed_in_words else scheme
+    return not is_apart and _tried_as(FP8_DYNAMIC if scheme.per_tensor else like) not in failing
 
 
 def check_schemes(
@@ -50,7 +52,7 @@ def check_schemes(
         yield rules.finding("server-fault-build", "architectures", message, fix)
     for module in (x for x in leading_modules(layout) if x in schemes):
         if _tried_as(schemes[module]) in (failing := _failing(layout, key_of(layout, module))):
-            others = " or ".join(k for k, x in SCHEMES.items() if _tried_as(x) not in failing)
+            others = " or ".join(x.name for x in SUGGESTED if _tried_as(x) not in failing)
             fix = f"quantize the original again: this layer takes {others or 'only 16 bits'}"
             if not others and key_of(layout, module).endswith("experts"):
                 fix = "serve the original model, or choose another --server"

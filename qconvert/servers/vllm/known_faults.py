@@ -259,6 +259,12 @@ _TOWERS_AND_EXPERTS = (
     ),
     _in_experts(
         "int8",
+        ROCM,
+        Evidence("model_executor/layers/fused_moe/oracle/int8.py", Release(0, 20), Release(0, 27)),
+        "{server} takes int8 experts only on NVIDIA's GPUs: `No Int8 MoE backend supports`",
+    ),
+    _in_experts(
+        "int8",
         "cpu",
         Evidence("model_executor/layers/fused_moe/oracle/int8.py", until=Release(0, 25)),
         "{server} has no kernel for int8 experts on CPUs",

@@ -4,11 +4,11 @@ from collections.abc import Container, Iterator, Mapping
 
 from qconvert import rules
 from qconvert.findings import Finding
-from qconvert.formats.schemes import SCHEMES, Scheme
+from qconvert.formats.schemes import SUGGESTED, Scheme
 from qconvert.models.layout import Layout, Linear, grouped
 from qconvert.servers.vllm.architectures.names import is_same_but_for_wrappers, pattern_of
 from qconvert.servers.vllm.architectures.table import table_release
-from qconvert.servers.vllm.modules import architecture_of, loads
+from qconvert.servers.vllm.modules import architecture_of, loads, tried_as
 from qconvert.servers.vllm.stored_forms import unusual_form
 
 _SERVER = table_release().title
@@ -28,12 +28,21 @@ def check_loader(
     leaders = [x.name for group in layout.served_groups.values() for x in group]
     for module in (x for x in (*leaders, *layout.other_matrices) if x in schemes):
         if not loads(layout, module, schemes[module]):
-            message = (
-                f"{_SERVER} cannot load {module} in {schemes[module].name}, or loads it wrongly"
-            )
-            others = " or ".join(x for x, other in SCHEMES.items() if loads(layout, module, other))
-            fix = f"quantize the original again: this layer takes {others or 'only 16 bits'}"
-            yield _cannot_load(module, message, fix)
+            yield _refused(layout, module, schemes[module])
+
+
+def _refused(layout: Layout, module: str, scheme: Scheme) -> Finding:
+    others = " or ".join(x.name for x in SUGGESTED if loads(layout, module, x))
+    fix = f"quantize the original again: this layer takes {others or 'only 16 bits'}"
+    if scheme.format.is_packed_in_words:
+        message = (
+            f"{_SERVER} may not load {module} in {scheme.name} (unconfirmed: it does not in "
+            f"{tried_as(scheme)}, which is packed too)"
+        )
+        fix = f"try it with `qconvert verify --serve`, or {fix}"
+        return rules.finding("server-fault", module, message, fix, severity="warning")
+    message = f"{_SERVER} cannot load {module} in {scheme.name}, or loads it wrongly"
+    return _cannot_load(module, message, fix)
 
 
 def check_stored_experts(stored: Container[str], layout: Layout) -> Iterator[Finding]:

@@ -6,7 +6,7 @@ from functools import cache
 
 from qconvert.checkpoint.quantization.compressed_tensors import COMPRESSED_TENSORS
 from qconvert.checkpoint.quantization.declared import Quantization
-from qconvert.formats.schemes import FP8_BLOCKWISE, NVFP4, NVFP4A16, Scheme
+from qconvert.formats.schemes import FP8_BLOCKWISE, FP8_DYNAMIC, INT8, NVFP4, NVFP4A16, Scheme
 from qconvert.models import roles
 from qconvert.models.layout import HEAD, Layout, Linear
 from qconvert.servers.base import Release
@@ -22,6 +22,7 @@ from qconvert.servers.vllm.versions import NEWEST
 
 SIGLIP_MULTIPLE = 64  # vLLM builds SigLIP's MLP in 16 bits unless both its sizes divide by this
 EMBEDDING, LM_HEAD = "VocabParallelEmbedding", "ParallelLMHead"
+_OF_ONE_BYTE = (INT8, FP8_DYNAMIC, FP8_BLOCKWISE)
 _STACKS_SINCE = Release(0, 36)  # compressed_tensors_moe.py then tries the names of stacks too
 
 # KV scales and old buffers, which are no part of the model. The table of loaders has their fates.
@@ -91,17 +92,19 @@ def expert_names(layout: Layout, linear: Linear) -> list[str]:
 
 
 def tried_as(scheme: Scheme) -> str:
-    """Its name in the table. Both kinds of NVFP4 go through the same loaders.
-
-    MX was not tried itself. Its tensors have the names and ranks of NVFP4's, or of fp8-block's.
-    """
+    """Its name in the table, or that of the one whose tensors are most like its own."""
     if scheme.format.has_e8m0_scales:
         return NVFP4.name if scheme.is_sub_byte else FP8_BLOCKWISE.name
-    return NVFP4.name if scheme == NVFP4A16 else scheme.name
+    if scheme.format.is_packed_in_words or scheme == NVFP4A16:
+        return NVFP4.name
+    return next((x.name for x in _OF_ONE_BYTE if x.format is scheme.format), scheme.name)
 
 
 def loads(layout: Layout, module: str, scheme: Scheme) -> bool:
-    """False if vLLM was seen to refuse this module in compressed-tensors, or to load it wrongly."""
+    """False if vLLM was seen to refuse this module in compressed-tensors, or to load it wrongly.
+
+    That may have been in another scheme, as which this one is `tried_as`.
+    """
     if (linear := layout.linears.get(module)) is None or linear.expert is None:
         return tried_as(scheme) not in served_module(layout, module).fails
     if not (seen := architecture_of(layout).experts(linear.unit)):
@@ -110,6 +113,15 @@ def loads(layout: Layout, module: str, scheme: Scheme) -> bool:
     if form and form.form == "stacked" and scheme.format.codes_per_byte > 1:
         return False  # qconvert stacks no global scales
     return tried_as(scheme) not in set(seen.tried) - set(form.schemes if form else ())
+
+
+def can_store(layout: Layout, module: str, scheme: Scheme) -> bool:
+    """Where experts are stacked or transposed, qconvert arranges only bytes and their scales."""
+    linear = layout.linears[module]
+    seen = architecture_of(layout).experts(linear.unit) if linear.expert is not None else None
+    if not (seen and seen.best and seen.best.form in ("stacked", "split transposed")):
+        return True
+    return not (scheme.format.is_packed_in_words or scheme.per_tensor or scheme.static_inputs)
 
 
 def is_always_16_bit(layout: Layout, module: str, only_if_sure: bool = False) -> bool:

@@ -49,7 +49,7 @@ class Vllm(Server):
         return not is_special and super().can_quantize(layout, module)
 
     def loads(self, layout: Layout, module: str, scheme: Scheme) -> bool:
-        return modules.loads(layout, module, scheme)
+        return modules.loads(layout, module, scheme) and modules.can_store(layout, module, scheme)
 
     def tower_multiple(self, layout: Layout) -> int:
         return modules.SIGLIP_MULTIPLE if modules.is_siglip(layout) else 1
