@@ -43,6 +43,9 @@ CASES = [
     *(Case(family) for family in families.ALL),
     *(Case(family, "int8") for family in ("qwen2_5_vl", "mixtral")),
     *(Case(family, "nvfp4") for family in ("qwen3_vl", "qwen3_vl_moe")),
+    *(Case(x, "w4a16-g32") for x in ("qwen2_5_vl", "gemma3", "mixtral", "qwen3_moe")),
+    *(Case("qwen3_vl", x) for x in ("w4a16-g32-asym", "w4a16-channel", "int8-static-asym")),
+    *(Case("mixtral", x) for x in ("fp8-static", "fp8-tensor-static", "int8-tensor-static")),
     *(Case(x, label="plain-tower", options=PLAIN_TOWER) for x in ("qwen2_5_vl", "gemma3")),
     Case("qwen2_5_vl", label="ignore", options={"ignore": ["*.1.*.q_proj", "*.blocks.0.*"]}),
     Case("llava", label="ignore", options={"ignore": ["*.layers.0.self_attn.*", "*.0.mlp.fc2"]}),
@@ -77,7 +80,7 @@ def write_quantized(case: Case, original: Path, folder: Path) -> Path:
     """For two ranks, so that every width is padded."""
     options: dict[str, Any] = tiny.QUICK | {"quantize_vision": case.has_tower}
     options |= {"method": "nearest", **case.options}
-    target = "sm80" if case.scheme == "int8" else "sm120"
+    target = "sm80" if str(case.scheme).startswith("int8") else "sm120"
     report = qconvert.quantize(
         original,
         output=folder,

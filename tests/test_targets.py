@@ -13,7 +13,7 @@ import pytest
 from qconvert.checkpoint.quantization.dialects import DIALECTS
 from qconvert.errors import QconvertError
 from qconvert.findings import merge
-from qconvert.formats.schemes import SCHEMES
+from qconvert.formats.schemes import SCHEMES, SUGGESTED
 from qconvert.kernels.interface import BUNDLED_GEMMS
 from qconvert.servers.base import Release, ServedModel
 from qconvert.servers.faults import check_faults
@@ -348,8 +348,8 @@ def test_the_overview_and_the_table_in_the_docs_agree(command):
     assert result.status == 0
     docs = (ROOT / "docs/targets.md").read_text()
     for name in TARGETS:
-        (line,) = re.findall(rf"^{name} .*", result.out, re.M)
-        cells = line.split()[1 : len(SCHEMES) + 2]
+        line, _ = re.findall(rf"^{name} .*", result.out, re.M)
+        cells = line.split()[1 : len(SUGGESTED) + 2]
         assert f"| `{name}` | {' | '.join(cells)} |".replace("*", r"\*") in docs
 
 

@@ -189,6 +189,7 @@ def _packed(name: str, scheme: Scheme, generation: str, release: Release) -> _Ou
     source = f"{_SCHEMES}/compressed_tensors_wNa16{'_moe' * name.endswith('MoE')}.py"
     if "Triton" in name:
         is_usual = scheme.weights.bits == 4 and scheme.weights.group in (32, 128)
+        is_usual &= scheme.weights.symmetric
         kernel = ServingKernel("Triton", scheme.gemm, "weight-only", prefers=1)
         return _Used(replace(kernel, unconfirmed="" if is_usual else _NOT_KNOWN_TO_RUN), source)
     if not _is_in(generation, _FROM_AMPERE):

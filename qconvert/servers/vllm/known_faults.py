@@ -150,6 +150,13 @@ _DENSE = (
     ),
     _in_scheme(
         "fp8-dynamic",
+        "cpu",
+        Evidence(f"{_CT}/compressed_tensors.py", Release(0, 15), Release(0, 24)),
+        "on a CPU, {server} takes fp8 for weight-only, which it has only for NVIDIA's GPUs",
+        UPGRADE + ", or quantize with --scheme int8",
+    ),
+    _in_scheme(
+        "fp8-dynamic",
         "sm121",
         Evidence("#35568, #40934", Release(0, 9, 2), Release(0, 22), REPORTED),
         "the fp8 kernels in some builds of {server} fail on {target} with "
