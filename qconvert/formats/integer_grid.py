@@ -11,7 +11,7 @@ from qconvert.formats.lazy_torch import Tensor, torch
 from qconvert.formats.weight import QuantizedWeight
 
 # By how many steps the largest value overshoots the last code: the least, the most, and the tries.
-_OF_GROUPS, _OF_ROWS = (-0.6, 1.6, 12), (0.0, 8.0, 17)
+_OF_GROUPS, _OF_ROWS = (-0.3, 1.7, 8), (0.0, 8.0, 17)
 _LEAST_SCALE = 2.0**-24  # of fp16
 _PIECE_ELEMENTS = 1 << 20
 

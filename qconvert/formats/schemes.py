@@ -91,6 +91,10 @@ class Scheme:
         return self.weights.bits < 8
 
     @property
+    def is_integer_weight_only(self) -> bool:
+        return self.inputs is None and self.weights.type == "int"
+
+    @property
     def searched_group(self) -> int:
         """The columns for which the solver chooses one scale. 0 if all are fixed beforehand."""
         return self.weights.group if self.format.searches_scales else 0

@@ -42,7 +42,7 @@ RECIPES = {
         "awq": Recipe("nearest", has_awq=True, dtype="auto"),
         "awq-gptq": Recipe("gptq", observer="mse", has_awq=True, dtype="auto"),
         "autoround": Recipe("autoround", dtype="auto"),
-        "autoround-batch-2": Recipe("autoround", batch=2, dtype="auto"),
+        "autoround-batch-1": Recipe("autoround", batch=1, dtype="auto"),
     },
 }
 # Each norm and its reader, for the model types that the peer has no mappings for.

@@ -15,6 +15,9 @@ from qconvert.methods.refine.solver import STEP, ColumnMetric, RowMetric, factor
 # Of the median diagonal. A tenth of this gains little on text like the calibration's, and on other
 # text loses more than it would to round each weight alone.
 _DAMPING = 0.8
+# Channels that were not smoothed for their own rounding still differ widely in size, so there a
+# part of the damping follows each one's own.
+_UNEVEN_DAMPING, _OWN_DAMPING = 0.4, 0.3
 _LEAST_TYPICAL = 1e-3  # of the mean diagonal: most channels may be dead
 _LARGEST_GAIN = 1.03
 
@@ -27,13 +30,17 @@ def column_metric(
     typical = diagonal.median().maximum(_LEAST_TYPICAL * diagonal.mean())
     if not 0 < typical < torch.inf:
         return None
+    damping = _DAMPING
+    if scheme.is_integer_weight_only:
+        damping = _UNEVEN_DAMPING
+        diagonal *= 1 + _OWN_DAMPING
     if anchors is not None:
         hessian.addmm_(anchors.T, anchors)
     hessian /= typical
     group = scheme.searched_group
     if missing := width + -width % (group or STEP) - len(hessian):
         hessian = pad(hessian, (0, missing, 0, missing))
-    hessian.diagonal().add_(_DAMPING)
+    hessian.diagonal().add_(damping)
     return factorize(hessian, group)
 
 

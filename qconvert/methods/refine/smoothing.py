@@ -2,7 +2,7 @@
 
 int8 and NVFP4 round a value more coarsely when it shares a scale with a large one. The noise in
 each channel of the inputs and of the weights is modelled, weighted by its gradient, and the sum is
-minimized over the factors.
+minimized over the factors. Where only integer weights are rounded, a formula does better.
 """
 
 from collections.abc import Callable, Sequence
@@ -29,6 +29,10 @@ _PRIOR_WEIGHT = {"norm": 0.3, "values": 0.3, "width": 2.0}
 # int8 rounds most channels of a sink to zero. That is no noise but a loss all in one direction,
 # and where an MLP undoes the sink it costs far more than the gradient foresees.
 _SINK_CREST, _SINK_WEIGHT = 4, 16
+# Under nearest rounding both powers would be a quarter. The solver already spares the columns with
+# large inputs, so a search that models nearest rounding does worse than no smoothing at all.
+_ENERGY_POWER, _SIZE_POWER, _ENERGY_FLOOR = 0.12, 0.3, 0.8
+_PIECE_ELEMENTS = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,9 @@ def balance(
     held = shares.sum()
     shares /= held
     energy = shares @ torch.stack([stats.energy for stats in readers])
+    if scheme.is_integer_weight_only:
+        sizes = sum(_column_sizes(weight_of(stats), stats.rows) for stats in readers)
+        return Fold(site, _for_weights(site, energy, sizes).cpu()) if site.writer else None
     inputs = torch.cat([stats.inputs for stats in readers])
     start = _first_guess(site, inputs, importance) if site.writer else torch.ones_like(energy)
     group = scheme.weights.group
@@ -84,6 +91,27 @@ def balance(
     return Fold(site, _descend(site, start, sides, prior, scheme).cpu())
 
 
+def _column_sizes(weight: Tensor, importance: Tensor) -> Tensor:
+    """Each column's fourth powers against its rows' mean squares: peaks set the scales."""
+    total, step = importance.new_zeros(weight.shape[1]), max(1, _PIECE_ELEMENTS // weight.shape[1])
+    for rows, cost in zip(weight.split(step), importance.split(step), strict=True):
+        squared = squares(rows)
+        typical = squared.mean(1)
+        total += (cost * typical) @ squared.div_(typical.clamp(min=1e-30)[:, None]).square_()
+    return total
+
+
+def _for_weights(site: FoldSite, energy: Tensor, sizes: Tensor) -> Tensor:
+    """Evens out the columns of the weights, and enlarges those whose inputs are large."""
+    energy, sizes = (_by_channel(site, x) for x in (energy, sizes.sqrt()))
+    energy = energy + _ENERGY_FLOOR * energy.median()
+    return _bounded(_ENERGY_POWER * energy.log() - _SIZE_POWER * sizes.log())
+
+
+def _by_channel(site: FoldSite, columns: Tensor) -> Tensor:
+    return _floored(columns.view(-1, site.repeats, site.head_size).mean(1).flatten())
+
+
 def _is_sink(inputs: Tensor) -> Tensor:
     """The tokens, such as the first, in which a few channels dwarf the rest."""
     sizes = inputs.abs()
@@ -101,11 +129,7 @@ def _first_guess(site: FoldSite, inputs: Tensor, importance: Tensor) -> Tensor:
     """Makes each channel as large as it is important. A fourth power lets rare peaks count."""
     squared = squares(inputs)
     peaks = squared.div_(squared.mean(1, keepdim=True).clamp(min=1e-30)).square_().mean(0).sqrt()
-    peaks, importance = (
-        _floored(x.view(-1, site.repeats, site.head_size).mean(1).flatten())
-        for x in (peaks, importance)
-    )
-    return _bounded((peaks / importance).log() / 4)
+    return _bounded((_by_channel(site, peaks) / _by_channel(site, importance)).log() / 4)
 
 
 def _bounded(logs: Tensor) -> Tensor:
