@@ -8,16 +8,17 @@ from dataclasses import replace
 import pytest
 import torch
 import typer
+from marks import swept
 from typer.testing import CliRunner
 
 from qconvert.cli.bench import bench as command
 from qconvert.commands import bench as verb
 from qconvert.errors import QconvertError
 from qconvert.kernels import cpu, plain, timing
-from qconvert.kernels.interface import BUNDLED_GEMMS
+from qconvert.kernels.interface import BUNDLED_GEMMS, all_kinds
 from qconvert.kernels.shapes import SHAPES, Shape
 
-SMALL = [Shape("decode", 2, 40, 48), Shape("ragged", 20, 24, 36)]
+SMALL = [Shape("decode", 2, 40, 64), Shape("ragged", 20, 24, 36)]
 
 
 def invoke(*arguments):
@@ -42,19 +43,24 @@ def wrong_for_int8(gemm, x, weight, bias=None):
     return plain.linear(gemm, x, weight, bias) * (2 if gemm == "int8" else 1)
 
 
-def test_the_json_document():
+@pytest.mark.parametrize("count", swept([6, None], None))
+def test_the_json_document(count, monkeypatch):
+    kinds = [x for x in all_kinds() if x[0] == "nvfp4" or x in all_kinds()[:count]]
+    monkeypatch.setattr(verb, "all_kinds", lambda: kinds)
     result = invoke("--device", "cpu", "--json")
     document = json.loads(result.stdout)
     assert (result.exit_code, document["format"], document["verdict"]) == (0, 1, "pass")
     assert document["execution"]["native"] is False
     assert "emulation" in document["execution"]["kernels"]
-    assert {mean["gemm"] for mean in document["means"]} == set(BUNDLED_GEMMS)
+    assert {(mean["gemm"], mean["variant"]) for mean in document["means"]} == {
+        (gemm, variant.name if variant else "") for gemm, variant in kinds
+    }
     decode, prefill = (
         row for row in document["timings"] if (row["gemm"], row["variant"]) == ("int8", "")
     )
-    assert decode["tflops"] == pytest.approx(2 * 2 * 40 * 48 / 1e6)
+    assert decode["tflops"] == pytest.approx(2 * 2 * 40 * 64 / 1e6)
     assert decode["gb_per_second"] == pytest.approx(
-        (2 * 48 * 2 + 40 * 48 + 40 * 4 + 2 * 40 * 2) / 1e3
+        (2 * 64 * 2 + 40 * 64 + 40 * 4 + 2 * 40 * 2) / 1e3
     )
     assert decode["ratios"] == pytest.approx({"platform": 3, "bf16": 3, "fp32": 2})
     assert decode["platform_kernel"] == "torch._int_mm"

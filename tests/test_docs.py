@@ -82,6 +82,7 @@ def readers_folder(model_of, checkpoint_of, tmp_path, monkeypatch):
     monkeypatch.setattr(bench, "SHAPES", [Shape("decode", 2, 128, 128)])
     # The kernels' own tests compile and run every kind.
     monkeypatch.setattr(bench, "BUNDLED_GEMMS", {"fp8": bench.BUNDLED_GEMMS["fp8"]})
+    monkeypatch.setattr(bench, "all_kinds", lambda: [("fp8", None)])
 
 
 def test_no_command_is_overlooked():

@@ -14,6 +14,8 @@ from torch import Tensor
 from qconvert import thresholds
 from qconvert.checks.self_test.child_process import CALLING, GIVING_UP, KernelTest, Outcome, Status
 from qconvert.errors import first_line, is_out_of_memory
+from qconvert.formats.base import Gemm
+from qconvert.formats.schemes import Scheme
 from qconvert.kernels import gpu, plain, samples
 from qconvert.kernels.arranging import on_device
 from qconvert.kernels.platform import NotInThisVersion
@@ -55,6 +57,14 @@ def judge_here(test: KernelTest, device: torch.device) -> Outcome:
         return Outcome(test, "not-run", _describe(error))
     finally:
         _sample_weight.cache_clear()
+        _expected.cache_clear()
+
+
+@lru_cache(maxsize=2)
+def _expected(gemm: Gemm, scheme: Scheme, m: int, n: int, k: int, dtype: torch.dtype) -> Tensor:
+    """It takes longer than any kernel, and all the kernels of a case share it."""
+    x = samples.sample_input(m, k, dtype).float()
+    return plain.linear(gemm, x, _sample_weight(scheme, n, k))
 
 
 def _touch(device: torch.device) -> None:
@@ -73,7 +83,8 @@ def _judge(
     x = samples.sample_input(test.m, test.k, test.dtype)
     bias = samples.sample_bias(test.n, test.dtype) if test.with_bias else None
     distinct = x[: samples.INPUT_PERIOD].float()
-    expected = plain.linear(test.gemm, distinct, weight, bias)
+    expected = _expected(test.gemm, test.scheme, len(distinct), test.n, test.k, test.dtype)
+    expected = expected if bias is None else expected + bias
     size = expected.abs() + (0 if bias is None else bias.abs())
     typical = distinct.square().mean(1, keepdim=True).sqrt()
     rounding = thresholds.RESULT_STEPS * torch.finfo(test.dtype).eps * size
