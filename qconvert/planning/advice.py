@@ -11,7 +11,7 @@ from functools import cached_property
 from qconvert.errors import QconvertError
 from qconvert.findings import Finding
 from qconvert.formats.packed_int import GROUPS
-from qconvert.formats.schemes import UNQUANTIZED, Scheme, packed
+from qconvert.formats.schemes import UNQUANTIZED, W4A16, Scheme, packed
 from qconvert.planning.gpu_memory import cache_tokens
 from qconvert.planning.plan import Plan, reassigned
 
@@ -56,12 +56,17 @@ class _Advisor:
     def _for_memory(self, must_fit: bool) -> str | None:
         if self.plan.budget or (self.plan.scheme.is_sub_byte and not must_fit):
             return None
-        if (other := self._first(4)) is None or other.scheme == self.plan.scheme:
-            return None
-        tokens, now = (
-            cache_tokens(x.padded, x.load, x.deployment) or 0 for x in (other, self.plan)
+        plan = self.plan
+        now, most = (
+            cache_tokens(plan.padded, x, plan.deployment) or 0
+            for x in (plan.load, plan.load.in_scheme(W4A16))
         )
-        if tokens < _WORTH_4_BITS * now:
+        if most <= _WORTH_4_BITS * now:  # planning a large model again takes seconds
+            return None
+        if (other := self._first(4)) is None or other.scheme == plan.scheme:
+            return None
+        tokens = cache_tokens(other.padded, other.load, other.deployment) or 0
+        if tokens <= _WORTH_4_BITS * now:
             return None
         return (
             f"use int4, --scheme {other.scheme.name}, which loses more than 8 bits but fits at "

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from qconvert import rules
 from qconvert.findings import Finding, Severity
-from qconvert.formats.schemes import Scheme
+from qconvert.formats.packed_int import GROUPS
+from qconvert.formats.schemes import Scheme, packed
 from qconvert.models import roles
 from qconvert.models.layout import TOWER_WIDTH, Layout, Linear
 from qconvert.models.ranks import RankMatrix, head_counts, heads_divide, rank_matrix, ranks_of
@@ -83,7 +84,8 @@ def check_split(
     for name, group in layout.served_groups.items():
         if not uneven and (scheme := schemes.get(group[0].name)):
             if why := _cut_scale_group(group, scheme, tp):
-                fix = pad if _can_pad(layout, group[0], scheme) else _without_padding(scheme)
+                fix = _with_other_groups(group, scheme, tp) or _without_padding(scheme)
+                fix = pad if _can_pad(layout, group[0], scheme) else fix
                 yield rules.finding("shape-unsupported", name, f"{name} {why}", fix)
             elif group[0].role.group == roles.TOWER_MLP and is_odd_tower:
                 yield _siglip_finding(layout, name, server)
@@ -114,6 +116,15 @@ def _without_padding(scheme: Scheme) -> str:
     if scheme.is_read_only:
         return "serve it with another --tp or on another GPU, or quantize the original model again"
     return "padding cannot fix this: choose another --scheme or --tp"
+
+
+def _with_other_groups(group: Sequence[Linear], scheme: Scheme, tp: int) -> str:
+    """Those that suit this matrix. A plan goes on to try them on the whole model."""
+    if not scheme.format.is_packed_in_words:
+        return ""
+    others = (packed(scheme.weights.bits, size) for size in (*sorted(GROUPS, reverse=True), 0))
+    names = " or ".join(x.name for x in others if not _cut_scale_group(group, x, tp))
+    return names and f"use another --tp, or quantize the original model with --scheme {names}"
 
 
 def _can_pad(layout: Layout, linear: Linear, scheme: Scheme) -> bool:

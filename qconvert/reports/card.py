@@ -10,7 +10,7 @@ from qconvert.checkpoint.card import ORIGINAL_CARD_FILE
 from qconvert.checkpoint.location import is_spelled_as_hub_id
 from qconvert.checkpoint.record import Record
 from qconvert.errors import QconvertError
-from qconvert.formats.schemes import SCHEMES, UNQUANTIZED
+from qconvert.formats.schemes import UNQUANTIZED, WRITTEN
 from qconvert.planning.llmcompressor_recipe.file import is_recipe_path
 from qconvert.planning.method import SMOOTHING_METHODS
 from qconvert.reports import fleet, markdown, serving
@@ -138,7 +138,7 @@ def _adapters(record: Record) -> Iterator[str]:
     """A checkpoint that was repaired, or not verified, has no plan on record."""
     options, plan = record.options, (record.report or {}).get("plan") or {}
     is_refined = options.method == "refine" and not options.from_auto
-    scheme = SCHEMES.get(options.scheme)
+    scheme = WRITTEN.get(options.scheme)
     is_balanced = is_refined and scheme is not None and scheme.format.gains_from_smoothing
     if not plan.get("fits_adapters", not (is_balanced or options.method in SMOOTHING_METHODS)):
         how = "padded" if options.scheme == UNQUANTIZED.name else "moved"
