@@ -1,5 +1,6 @@
 """Tensors that are stored transposed, interleaved or stacked, and seen as ordinary matrices."""
 
+import math
 import threading
 from collections import Counter
 from collections.abc import Mapping
@@ -16,7 +17,8 @@ from qconvert.formats.schemes import DTYPE_BYTES, TensorSpec
 class Piece(NamedTuple):
     """Where a tensor lies in the stored tensor `whole`: its rows are `part` of `parts`.
 
-    With an `item`, that is a stack of `items` matrices.
+    With an `item`, that is a stack of `items` matrices. With a `run`, each row is cut into runs of
+    that length, along one more axis.
     """
 
     whole: str
@@ -26,13 +28,17 @@ class Piece(NamedTuple):
     is_interleaved: bool = False
     item: int | None = None
     items: int = 1
+    run: int = 0
 
     def whole_spec(self, own: TensorSpec) -> TensorSpec:
         shape = (own.shape[0] * self.parts, *own.shape[1:])[:: -1 if self.is_transposed else 1]
+        if self.run:
+            shape = (shape[0], shape[1] // self.run, self.run)
         return TensorSpec(own.dtype, shape if self.item is None else (self.items, *shape))
 
     def own_spec(self, whole: TensorSpec) -> TensorSpec:
         rows, *rest = whole.shape[self.item is not None :][:: -1 if self.is_transposed else 1]
+        rest = [math.prod(rest)] if self.run else rest
         return TensorSpec(whole.dtype, (rows // self.parts, *rest))
 
     def within(self, matrix: np.ndarray) -> np.ndarray:

@@ -50,7 +50,7 @@ def read_contents(stored: Checkpoint, server: Release = NEWEST) -> Contents:
     """Raises InvalidConfig, UnknownFormat or UnsupportedLayout."""
     declared = read_declared(stored)
     declared.dialect.check_names(stored)
-    split = split_experts(stored)
+    split = declared.dialect.with_stacks_split(split_experts(stored))
     if declared.dialect.stacks_experts:
         split = split_experts(split, in_fp8=True)
     widths = {x.weights.bits for _, x in declared.targets if x.format.is_packed_in_words}

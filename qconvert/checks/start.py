@@ -9,7 +9,7 @@ from qconvert.checks.compatibility import Candidate, check_release, check_target
 from qconvert.checks.contents import Contents
 from qconvert.checks.static.run import StaticResult
 from qconvert.findings import Finding
-from qconvert.planning.servability import server_needs
+from qconvert.planning.servability import check_input_type, server_needs
 from qconvert.planning.shapes import check_split
 from qconvert.planning.unquantized.flag import (
     as_online,
@@ -50,6 +50,19 @@ class Start:
 
     @cached_property
     def served_dtype(self) -> str:
+        """With any `--dtype` that its kernels need."""
+        return "bfloat16" if self.dtype == "auto" and self._type_faults else self._usual_dtype
+
+    @cached_property
+    def _type_faults(self) -> list[Finding]:
+        if not (self.contents and self.target):
+            return []
+        deployment = Deployment(self.target, self.release, self.tp, False)
+        used = self.contents.layout, self.contents.schemes, deployment
+        return list(check_input_type(*used, self._usual_dtype, is_asked=self.dtype != "auto"))
+
+    @cached_property
+    def _usual_dtype(self) -> str:
         checkpoint = self.static.files.checkpoint
         if self.dtype != "auto":
             return self.dtype
@@ -82,7 +95,7 @@ class Start:
         found += server.check_dtype(checkpoint.config, self.target, self.dtype, is_quantized)
         if self.target is None:
             return [*found, *check_split(contents.layout, contents.schemes, self.tp, self.release)]
-        return [*found, *self.on_kernels(self.target)]
+        return [*found, *self.on_kernels(self.target), *self._type_faults]
 
     def with_scales_cure(self, findings: Iterable[Finding]) -> Iterator[Finding]:
         """`repair` takes no plain 16-bit model, so that gets the command for its KV scales."""
@@ -127,12 +140,13 @@ class Start:
     def launch(self, without_audio: bool = False) -> Launch:
         checkpoint = self.static.files.checkpoint
         is_needed = self.kv_cache_dtype == "auto" and self.needs_cache_flag
+        dtype = self.served_dtype if self._type_faults else self.dtype
         return Launch(
             checkpoint,
             self.contents.layout if self.contents else None,
             self.tp,
             *self.needs(self.release),
-            dtype="auto" if self.dtype == "float32" else self.dtype,  # it is only for measuring
+            dtype="auto" if dtype == "float32" else dtype,  # it is only for measuring
             kv_cache_dtype="fp8" if is_needed else self.kv_cache_dtype,
             quantization=self.quantization,
             trust_remote_code=checkpoint.is_trusted,

@@ -11,6 +11,7 @@ from qconvert.errors import QconvertError
 from qconvert.findings import Finding, has_error, merge
 from qconvert.formats.packed_int import GROUPS
 from qconvert.formats.schemes import INT8, NVFP4, NVFP4A16, Scheme, TensorSpec, packed
+from qconvert.planning.gpt_oss import is_published_form, refuse_budget
 from qconvert.planning.gpu_memory import check_fit
 from qconvert.planning.plan import Plan, reassigned
 from qconvert.planning.size_budget import Budget, Choice, choose, file_bytes
@@ -33,6 +34,8 @@ def plan_within(
     is_native = "native" in fares and fares[0] in ("native", "fallback")
     first = smallest or (NVFP4 if is_native and deployment.audio != "missing" else NVFP4A16)
     plans = [plan_in(scheme) for scheme in (first, *_finer(first, in_8_bits))]
+    if is_published_form(plans[0].layout, first):
+        raise refuse_budget()
     usable = [x for x in plans if _is_servable(x) or x.scheme == smallest] or plans[-1:]
     if not (smallest or usable[0].scheme.is_sub_byte) and file_bytes(usable[0].outputs) > nbytes:
         in_int4 = (plan_in(packed(4, group)) for group in sorted(GROUPS, reverse=True))

@@ -7,6 +7,7 @@ from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from qconvert import rules
+from qconvert.checkpoint.quantization.dialects import dialect_of
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.findings import Finding
 from qconvert.formats.schemes import Scheme, TensorSpec
@@ -114,6 +115,9 @@ def _widening(
         scheme = schemes.get(linear.name)
         if not scheme:
             continue
+        if dialect_of(scheme).deals_whole_groups:
+            group = scheme.weights.group
+            multiples.append((group, True, f"{scheme.name} has groups of {group}"))
         for kernel in filter(None, kernels_for(linear, scheme, deployment)):
             needs, prefers = width_multiples(scheme, kernel)
             where = "on each rank"

@@ -8,6 +8,7 @@ from typing import Any
 from qconvert import rules
 from qconvert.checkpoint.arrangement import Arrangement
 from qconvert.checkpoint.header import natural_order
+from qconvert.checkpoint.quantization import gpt_oss as published
 from qconvert.checkpoint.quantization.compressed_tensors import (
     stops_transformers,
     with_scales_per_head,
@@ -20,13 +21,14 @@ from qconvert.findings import Finding, merge
 from qconvert.formats.schemes import INT8, SCALAR, UNQUANTIZED, Scheme, TensorSpec
 from qconvert.models.completeness import check_guessed
 from qconvert.models.layout import Layout
+from qconvert.planning import gpt_oss
 from qconvert.planning.audio import check_audio
 from qconvert.planning.gpu_memory import Load, check_fit, measure_load
 from qconvert.planning.ignore_list import describe_quantization
 from qconvert.planning.method import NEAREST, SMOOTHING_METHODS, Method
 from qconvert.planning.padding import Padding, check_skipped_padding, plan_padding
 from qconvert.planning.selection import resolve_ignore, select, substitute
-from qconvert.planning.servability import check_servable
+from qconvert.planning.servability import check_input_type, check_servable
 from qconvert.planning.served_types import Cast, is_fp32, plan_cast
 from qconvert.planning.size_budget import Budget, Choice
 from qconvert.planning.source_model import read_for_release
@@ -107,9 +109,7 @@ class Plan:
     @cached_property
     def arrangement(self) -> Arrangement:
         """How `outputs` lie in the files."""
-        if self.scheme == UNQUANTIZED:
-            return plain_arrangement(self.source, self.layout, self.outputs)
-        return written_arrangement(self.layout, self.outputs)
+        return _arrangement(self.source, self.layout, self.scheme, self.outputs)
 
     @cached_property
     def calibrated_points(self) -> list[tuple[str, str]]:
@@ -172,12 +172,16 @@ def make_plan(
 ) -> Plan:
     """`assign` gives the units that take another choice than `scheme`."""
     source, layout = read_for_release(checkpoint, deployment.server)
+    if is_published := gpt_oss.is_published_form(layout, scheme):
+        deployment = gpt_oss.without_kv_scales(deployment)
     if deployment.fp8_kv:
         require_kv_scales(layout, deployment.server)
     ignored = resolve_ignore(layout, ignore)
     is_plain = scheme == UNQUANTIZED
     schemes = {} if is_plain else dict.fromkeys(select(layout, ignored, quantize_vision), scheme)
     schemes = _changed(layout, schemes, assign(layout))
+    if is_published:
+        schemes = gpt_oss.published_schemes(layout, schemes)
     withheld = fused_widths(layout, deployment) if method.is_auto else set()
     wanted = plan_padding(layout, source, schemes, deployment) if withheld else None
     unpadded = withheld.intersection(wanted.widths if wanted else ())
@@ -189,7 +193,7 @@ def make_plan(
         return made, layout.with_widths(made.padded_widths) if made else layout
 
     padding, padded = pad() if pads else (None, layout)
-    if substitutes := substitute(padded, schemes, deployment, unpadded):
+    if substitutes := {} if is_published else substitute(padded, schemes, deployment, unpadded):
         others = {unit: x[0] for unit, x in substitutes.items()}
         if not any(others.get(layout.linears[x].unit, scheme) for x in schemes):
             message = f"no layer can be quantized: {next(iter(substitutes.values()))[1]}"
@@ -201,7 +205,9 @@ def make_plan(
     cast = plan_cast(source, layout, deployment.target, is_fp32(source, layout))
     config = cast.config(padding.padded_config(source.config) if padding else source.config)
     kinds = kv_scale_kinds(config, layout, deployment) if deployment.fp8_kv else ()
-    if schemes:
+    if is_published:
+        config["quantization_config"] = published.build()
+    elif schemes:
         config["quantization_config"] = describe_quantization(
             layout, schemes, main, deployment.fp8_kv, deployment.server
         )
@@ -223,9 +229,10 @@ def make_plan(
         for x in check_servable(padded, schemes, member):
             yield replace(x, fix=_PADDED_BY_NAME) if x.where in unpadded else x
         yield from server.check_dtype(source.config, member.target, "auto", bool(schemes))
+        dtype = server.dtype(config, member.target)
+        yield from check_input_type(padded, schemes, member, dtype, is_asked=False)
 
-    arrange = partial(plain_arrangement, source) if is_plain else written_arrangement
-    stored = arrange(layout, outputs).stored_specs(outputs)
+    stored = _arrangement(source, layout, scheme, outputs).stored_specs(outputs)
     findings = [
         *check_audio(layout, schemes.values(), deployment, method),
         *on_each_member(deployment, check_member, set(schemes.values()), bool(layout.experts)),
@@ -238,6 +245,7 @@ def make_plan(
         ),
         *on_each_member(deployment, partial(check_skipped_padding, padded, schemes)),
         *_remarks(source, config, layout, schemes, substitutes),
+        *([gpt_oss.remark()] if is_published else []),
     ]
     if method.recipe:
         findings += method.recipe.remarks(layout, set(schemes).union(*ignored.values()))
@@ -261,6 +269,16 @@ def make_plan(
         unpadded=unpadded,
         cast=cast,
     )
+
+
+def _arrangement(
+    source: Checkpoint, layout: Layout, scheme: Scheme, names: Iterable[str]
+) -> Arrangement:
+    if scheme == UNQUANTIZED:
+        return plain_arrangement(source, layout, names)
+    if gpt_oss.is_published_form(layout, scheme):
+        return published.stacked(names)
+    return written_arrangement(layout, names)
 
 
 def reassigned(plan: Plan, units: Mapping[str, Choice]) -> Plan:

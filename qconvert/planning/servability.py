@@ -7,6 +7,7 @@ from typing import Any
 
 from qconvert import rules
 from qconvert.findings import Finding, has_error
+from qconvert.formats.base import is_weight_only
 from qconvert.formats.schemes import SCHEMES, SUGGESTED, Scheme
 from qconvert.models.layout import Layout
 from qconvert.planning.shapes import check_shapes, check_split
@@ -96,6 +97,24 @@ def server_needs(
     return list(variables), [word for words in flags for word in words]
 
 
+def check_input_type(
+    layout: Layout,
+    schemes: Mapping[str, Scheme],
+    deployment: Deployment,
+    dtype: str,
+    is_asked: bool,
+) -> Iterator[Finding]:
+    """`dtype` is that in which the server computes, by default unless it `is_asked` for."""
+    product, target = deployment.server.product, deployment.target.name
+    for scheme, experts in _uses(layout, schemes) if dtype == "float16" else ():
+        if (kernel := deployment.kernel(scheme, experts)) and kernel.needs_bf16:
+            message = f"{kernel.name} runs {scheme.name} on {target} in bfloat16, not in float16"
+            code = "dtype-unsupported" if is_asked else "server-flag-needed"
+            fix = f"start {product} with `--dtype bfloat16`"
+            yield rules.finding(code, "dtype", message, fix, subject="server")
+            return
+
+
 def _check_kernel(
     scheme: Scheme, experts: bool, deployment: Deployment, has_experts: bool
 ) -> Iterator[Finding]:
@@ -126,6 +145,9 @@ def _check_kernel(
     elif kernel.unconfirmed:
         message = f"{pair} may not run: {kernel.unconfirmed}"
         yield rules.finding("scheme-unconfirmed", target.name, message, alternative)
+    elif not (scheme.inputs or is_weight_only(kernel.gemm)):
+        message = f"{product} rounds the inputs of {pair} all the same ({kernel.name})"
+        yield rules.finding("inputs-rounded", target.name, message)
     elif kernel.mode != "native" and scheme.inputs:
         message = f"{pair} saves memory but not arithmetic: it runs {kernel.mode} ({kernel.name})"
         yield rules.finding("scheme-fallback", target.name, message, f"for speed, {alternative}")

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from qconvert import rules
+from qconvert.checkpoint.quantization.dialects import dialect_of
 from qconvert.findings import Finding, Severity
 from qconvert.formats.packed_int import GROUPS
 from qconvert.formats.schemes import Scheme, packed
@@ -44,6 +45,7 @@ def kernels_for(
 def width_multiples(scheme: Scheme, kernel: ServingKernel) -> tuple[int, int]:
     """What a rank's share of an MLP's width must be a multiple of, and what is best."""
     group = math.lcm(scheme.weights.group or 1, *scheme.weights.block)
+    group = 1 if dialect_of(scheme).deals_whole_groups else group
     needs = math.lcm(group, kernel.needs_width, kernel.needs_rows, kernel.needs_columns)
     return needs, math.lcm(needs, kernel.prefers)
 
@@ -143,7 +145,8 @@ def _cut_scale_group(group: Sequence[Linear], scheme: Scheme, tp: int) -> str | 
     if first.expert is not None and has_refined_blocks(scheme):
         size = REFINED_BLOCK
     if how.group:  # with a group index, every rank holds all the scales
-        cuts = (first.columns if how.reordered else matrix.columns,)
+        is_whole = how.reordered or dialect_of(scheme).deals_whole_groups
+        cuts = (first.columns if is_whole else matrix.columns,)
     elif how.block and by_columns:
         cuts = (matrix.columns,) if is_split else ()
     elif how.block:

@@ -119,6 +119,8 @@ def served_weight(
     step = linear.columns // ranks_of(linear.stack, serving.tp)
     if (block := scheme.weights.block) and step % block[1]:  # vLLM refines these, and we don't
         step = linear.columns
+    if dialect_of(scheme).deals_whole_groups:
+        step += -step % scheme.weights.group
     shares = (weight.columns(start, start + step) for start in range(0, linear.columns, step))
     return ServedWeight(gemm, tuple(shares))
 

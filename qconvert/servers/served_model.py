@@ -6,6 +6,7 @@ from typing import Any
 from qconvert import rules
 from qconvert.checkpoint.json_files import loosely
 from qconvert.checkpoint.quantization import config as quantization_config
+from qconvert.checkpoint.quantization.compressed_tensors import COMPRESSED_TENSORS
 from qconvert.checkpoint.quantization.dialects import DIALECTS, dialect_of, parse
 from qconvert.findings import Finding
 from qconvert.formats.schemes import Scheme
@@ -100,7 +101,8 @@ def check_planned(
     yield from check_quantization(deployment.server, config)
     yield from _check_experts(layout, schemes, deployment)
     yield from server.check_entries(layout, parse(config), schemes)
-    yield from server.check_loader(layout, schemes, bool(kv_kinds))
+    if all(dialect_of(x) is COMPRESSED_TENSORS for x in set(schemes.values()) if not x.is_online):
+        yield from server.check_loader(layout, schemes, bool(kv_kinds))
 
 
 def _check_experts(

@@ -48,6 +48,7 @@ class Dialect(ABC):
     title: str  # in messages, after the name of a scheme
     config_file: str | None = None  # a config of its own, beside config.json
     stacks_experts = False  # their fp8 codes may lie in 3-D tensors
+    deals_whole_groups = False  # its loader gives each rank whole groups, though some get fewer
     global_scales_multiply = False  # or else divide
     always_shares_scales = False  # a fused matrix takes one per-tensor scale, even if weight-only
 
@@ -175,6 +176,10 @@ class Dialect(ABC):
             own = own.float().reshape(1)
             weight = replace(weight, global_scale=1 / own if self.global_scales_multiply else own)
         return decode(weight)
+
+    def with_stacks_split(self, stored: Checkpoint) -> Checkpoint:
+        """A view in which experts that it stacks under names of its own have their own tensors."""
+        return stored
 
     def with_stacks_decoded(self, stored: Checkpoint, dtype: str) -> Checkpoint:
         """For a source: a view with floats in place of any codes that are not a module's own."""

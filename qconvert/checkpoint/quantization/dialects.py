@@ -9,13 +9,14 @@ from qconvert.checkpoint.quantization.base import BitsOf, Dialect
 from qconvert.checkpoint.quantization.compressed_tensors import COMPRESSED_TENSORS
 from qconvert.checkpoint.quantization.config import find
 from qconvert.checkpoint.quantization.declared import InvalidConfig, Quantization, UnknownFormat
+from qconvert.checkpoint.quantization.gpt_oss import GPT_OSS
 from qconvert.checkpoint.quantization.modelopt import ModelOpt
 from qconvert.checkpoint.quantization.native_fp8 import NativeFp8
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.formats.schemes import Scheme, TensorSpec
 
 # The first that claims a config reads it.
-DIALECTS = {x.name: x for x in (ModelOpt(), NativeFp8(), COMPRESSED_TENSORS)}
+DIALECTS = {x.name: x for x in (ModelOpt(), NativeFp8(), GPT_OSS, COMPRESSED_TENSORS)}
 
 # Of every tensor that some dialect stores for a matrix, but for `weight` and `bias`.
 QUANTIZED_SUFFIXES = tuple(dict.fromkeys(x for one in DIALECTS.values() for x in one.all_suffixes))

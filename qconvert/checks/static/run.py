@@ -9,6 +9,7 @@ from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks.contents import Contents, in_its_terms, read_contents
 from qconvert.checks.pooling.files import check_head
 from qconvert.checks.reference.config import check_new_keys
+from qconvert.checks.static.expert_blocks import check_blocks
 from qconvert.checks.static.files import check_files
 from qconvert.checks.static.generation_settings import check_generation_file
 from qconvert.checks.static.inventory import check_inventory, check_share
@@ -60,6 +61,8 @@ def check_static(
         return StaticResult(None, [*absurd, *findings], files)
     findings += [*check_inventory(checkpoint), *check_new_keys(checkpoint.config)]
     findings += [*check_wrappers(checkpoint), *check_scales(checkpoint)]
+    if misshapen := list(check_blocks(checkpoint)):
+        return StaticResult(None, [*findings, *misshapen], files)
     try:
         contents = read_contents(checkpoint, server)
     except (InvalidConfig, UnknownFormat, UnsupportedLayout) as error:

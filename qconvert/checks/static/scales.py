@@ -11,6 +11,7 @@ from qconvert.checkpoint.floats import READABLE_DTYPES, SCALE_SUFFIXES, read_flo
 from qconvert.checkpoint.quantization.dialects import suffixes_of
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks.contents import Contents
+from qconvert.checks.static.e8m0_scales import check_exponents
 from qconvert.findings import Finding, Severity
 from qconvert.formats.schemes import Scheme
 from qconvert.models.layout import Linear
@@ -42,6 +43,7 @@ def check_scales(checkpoint: Checkpoint) -> Iterator[Finding]:
     ]
     for name in _unusual(checkpoint, names):
         yield from _check_scale(checkpoint, name, read_floats(checkpoint, name))
+    yield from check_exponents(checkpoint)
 
 
 def _check_scale(checkpoint: Checkpoint, name: str, values: np.ndarray) -> Iterator[Finding]:

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from qconvert import rules
 from qconvert.checkpoint.arrangement import Arrangement
-from qconvert.checkpoint.quantization import compressed_tensors, modelopt
+from qconvert.checkpoint.quantization import compressed_tensors, gpt_oss, modelopt
+from qconvert.checkpoint.quantization.config import find_object
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.findings import Finding, has_error
 from qconvert.formats.schemes import UNQUANTIZED, Scheme, TensorSpec
@@ -58,6 +59,8 @@ def why_no_cache(source: Checkpoint, layout: Layout, deployment: Deployment) -> 
 
 def plain_arrangement(view: Checkpoint, layout: Layout, names: Iterable[str]) -> Arrangement:
     """Experts that came in stacks go back into them: in 16 bits, loaders look for them there."""
+    if gpt_oss.GPT_OSS.claims(find_object(view.stored.config)):  # they were decoded
+        return gpt_oss.stacked(names)
     stacks = stack_pieces(view, naming_of(view.stored), roles.GATED)
     return Arrangement({**written_arrangement(layout, names).pieces, **stacks})
 

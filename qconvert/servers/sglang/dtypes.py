@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from qconvert import rules
+from qconvert.checkpoint.quantization.config import find_object, method_of
 from qconvert.findings import Finding
 from qconvert.models.sections import text_section
 from qconvert.targets.gpus import Target
@@ -13,6 +14,8 @@ def serving_dtype(config: Mapping[str, Any], target: Target | None) -> str:
     """What `--dtype auto` gives. A config that states no type is taken for fp32."""
     if target and not target.has_bf16:
         return "float16"
+    if method_of(find_object(config)) == "mxfp4":  # gpt-oss states no type
+        return "bfloat16"
     sections = text_section(config), config
     stated = next((x[key] for x in sections for key in ("dtype", "torch_dtype") if x.get(key)), "")
     if stated in ("bfloat16", "float16"):

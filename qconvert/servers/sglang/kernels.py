@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import cache
 from typing import NamedTuple, get_args
 
+from qconvert.formats.mx import FP4_BY_FP8
 from qconvert.formats.schemes import Scheme
 from qconvert.servers.base import KernelRow, Release, ServingKernel
 from qconvert.servers.generated import Part, part
@@ -43,6 +44,9 @@ _MARLIN = ServingKernel(
 )
 _MARLIN_EXPERTS = ServingKernel(
     "Marlin", "nvfp4-weight-only", "weight-only", prefers=64, needs_width=64, needs_hidden=128
+)
+_MX_MARLIN = ServingKernel(
+    "Marlin", "mxfp4-weight-only", "weight-only", prefers=64, needs_bf16=True
 )
 _BLOCK = ServingKernel("Triton", "fp8-block", needs_columns=128, prefers=128)
 
@@ -79,6 +83,8 @@ def why_no_kernel(scheme: Scheme, target: Target, release: Release, experts: boo
 
 
 def _outcome(scheme: Scheme, generation: str, release: Release, experts: bool) -> _Outcome:
+    if scheme.dialect == "mxfp4":
+        return _gpt_oss(generation, release) if experts else ""
     if scheme.dialect != "compressed-tensors":
         return _of_other_tool(scheme, generation, release, experts)
     seen = dispatch().get(release, dispatch_key(scheme, experts), {})
@@ -94,6 +100,12 @@ def _outcome(scheme: Scheme, generation: str, release: Release, experts: bool) -
         return _fp8_weights(scheme, generation)
     if name == "W8A8Fp8MoE":
         return _fp8_experts(scheme, generation)
+    if "Mxfp4" in name:
+        return _mxfp4(name, generation)
+    if name == "W8A8MXFp8":
+        return "`compressed-tensors MXFP8 W8A8 is only implemented on XPU`"
+    if scheme.format.has_e8m0_scales:  # it was taken for another scheme
+        return ""
     if name.startswith(("W4A4", "W4A16")):
         return _nvfp4(name.startswith("W4A4"), generation, release, experts, pads=False)
     if name.startswith("WNA16"):
@@ -183,6 +195,38 @@ def _nvfp4(
     if has(release, "pads NVFP4 for Marlin"):
         kernel = replace(kernel, needs_rows=1, needs_columns=16, needs_either=1, prefers=64)
     return _Used(kernel, source)
+
+
+def _mxfp4(name: str, generation: str) -> _Outcome:
+    """Inputs stay in 16 bits, whatever the config says."""
+    if not _is_in(generation, _FROM_AMPERE):
+        return "its MXFP4 kernels run only on NVIDIA's GPUs from sm80"
+    kernel = _MX_MARLIN
+    if name.endswith("MoE"):
+        kernel = replace(kernel, needs_width=64, needs_hidden=128)
+    return _Used(kernel, f"{_SCHEMES}/compressed_tensors_w4a16_mxfp4{'_moe' * ('MoE' in name)}.py")
+
+
+def _gpt_oss(generation: str, release: Release) -> _Outcome:
+    """A release that lacks `quant_method: mxfp4` gets a finding of its own."""
+    source = f"{_QUANTIZATION}/mxfp4.py, arg_groups/model_overrides/gpt_oss.py"
+    kernel = ServingKernel("Triton", _MX_MARLIN.gemm, "weight-only", prefers=1)
+    if generation == "turing":
+        return "`Minimum capability: 80`"
+    if generation in ("cdna2", "cdna3"):
+        return "`not support mxfp4 computation`"
+    if generation == "cpu":
+        amx = _Used(replace(kernel, name="AMX", unconfirmed=_NEEDS_AMX), source)
+        return amx if has(release, "gpt-oss on a CPU") else ""
+    is_rtx = generation == "blackwell-rtx"
+    if generation == "blackwell-dc" or (
+        is_rtx and has(release, "gpt-oss with MXFP8 inputs on sm120")
+    ):
+        return _Used(ServingKernel("FlashInfer", FP4_BY_FP8, prefers=1), source)
+    if is_rtx and not has(release, "gpt-oss on sm120"):
+        kernel = replace(kernel, unconfirmed=_NOT_KNOWN_TO_RUN)
+    names = {"hopper": "Marlin or Triton", "cdna4": "AITER or Triton"}
+    return _Used(replace(kernel, name=names.get(generation, kernel.name)), source)
 
 
 def _packed(name: str, scheme: Scheme, generation: str, release: Release) -> _Outcome:

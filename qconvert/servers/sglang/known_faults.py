@@ -3,8 +3,8 @@
 from typing import Any
 
 from qconvert.servers.backends import scheme_effect
-from qconvert.servers.base import Fault
-from qconvert.servers.sglang.versions import evidence
+from qconvert.servers.base import Fault, ServedModel
+from qconvert.servers.sglang.versions import evidence, sglang
 
 
 def _unequal_scales(scheme: str, targets: str) -> Fault:
@@ -20,7 +20,26 @@ def _unequal_scales(scheme: str, targets: str) -> Fault:
     )
 
 
+def _loses_mxfp4_experts(s: ServedModel) -> bool:
+    """Only these classes look for the experts' codes under the name that they are stored with."""
+    is_found = s.model_type.startswith(("granitemoe", "kimi_k3"))
+    has_any = not s.expert_schemes.isdisjoint(("mxfp4", "mxfp4a16"))
+    return s.is_compressed_tensors and has_any and not is_found
+
+
 FAULTS = (
+    Fault(
+        "server-fault-experts",
+        "MXFP4 experts",
+        _loses_mxfp4_experts,
+        evidence(
+            "layers/quantization/compressed_tensors/compressed_tensors.py, models/",
+            since=sglang(0, 5, 17),
+        ),
+        "{server} builds MXFP4 experts without `weight_packed`, so its loader stops at their "
+        "codes, or passes over them and leaves the experts at zero",
+        "quantize with --scheme nvfp4a16 or w4a16, or choose another --server",
+    ),
     _unequal_scales("nvfp4a16", ""),
     _unequal_scales("nvfp4", "ampere ada hopper"),
     Fault(

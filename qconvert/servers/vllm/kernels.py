@@ -7,7 +7,7 @@ from qconvert.formats.schemes import SCHEMES, Scheme
 from qconvert.servers.base import Evidence, KernelRow, Release, ServingKernel
 from qconvert.servers.vllm.chosen_kernels import chosen_rows, why_refused, without_refusals
 from qconvert.servers.vllm.linear_kernels import DENSE_KERNELS
-from qconvert.servers.vllm.moe_kernels import EXPERT_KERNELS
+from qconvert.servers.vllm.moe_kernels import EXPERT_KERNELS, GPT_OSS_KERNELS
 from qconvert.targets.gpus import Target
 
 # With `quant_method: fp8`, vLLM cuts the blocks of experts down to this to fit a rank's share.
@@ -19,6 +19,8 @@ _FP8_EXPERTS = "model_executor/layers/fused_moe/oracle/fp8.py"
 @cache
 def kernel_rows(scheme: Scheme, experts: bool) -> tuple[KernelRow, ...]:
     """Empty where vLLM refuses the scheme on every target."""
+    if scheme.dialect == "mxfp4":
+        return GPT_OSS_KERNELS if experts else ()
     if scheme.gemm in ("int-weight-only", "fp8-weight-only", "fp8-block-weight-only"):
         return chosen_rows(scheme, experts)
     if experts and not _suits_experts(scheme):

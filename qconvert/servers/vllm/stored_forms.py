@@ -104,7 +104,8 @@ def _pieces_in(
         numbers = range(spec.shape[0] if is_meant and (is_codes or suffix == "weight_scale") else 0)
     else:  # other tools store a down_proj too, but as a linear layer's, beside a gate_proj
         is_meant = found.re is _OF_EXPERT and len(spec.shape) in (1, 2)
-        is_meant = is_meant and f"{owner}.{found[2]}.{GATED[0]}.weight" not in stored.specs
+        gates = (f"{owner}.{found[2]}.{GATED[0]}.{x}" for x in ("weight", "weight_packed"))
+        is_meant = is_meant and not any(x in stored.specs for x in gates)
         numbers = range(int(found[2]), int(found[2]) + 1) if is_meant else range(0)
     leaves, suffix = GATED[2:] if stored_leaf == form.names[2] else GATED[:2], suffix or "weight"
     pieces = {

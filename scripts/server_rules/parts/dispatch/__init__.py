@@ -47,6 +47,9 @@ _MARKS = {  # a name in a file, which only the releases with the feature have
     "pads NVFP4 for Marlin": ("marlin_utils_fp4.py", "padded_size_n"),
     "pads rows for Marlin": ("compressed_tensors/schemes/compressed_tensors_wNa16.py", "n_padded"),
     "ModelOpt's W4A16_NVFP4": ("modelopt_quant.py", "class ModelOptNvFp4A16"),
+    "gpt-oss on sm120": ("mxfp4.py", "is_sm120"),
+    "gpt-oss with MXFP8 inputs on sm120": ("mxfp4.py", "cutlass_sm120"),
+    "gpt-oss on a CPU": ("mxfp4.py", "_is_cpu"),
 }
 _FLAGS = ("mm_enable_dp_encoder", "limit_mm_data_per_request", "speculative_draft_model_revision")
 
@@ -80,7 +83,7 @@ def _schemes() -> Iterator[Scheme]:
         inputs += [replace(x, symmetric=False) for x in inputs if x and format is int8]
         pairs = product((format.PER_CHANNEL, by_tensor), inputs)
         others = (scheme_for(*x) for x in pairs if x[1] or format is fp8)
-        yield from (x for x in others if x.is_read_only)
+        yield from (x for x in others if x.name not in SCHEMES)
     yield scheme_for(fp8.PER_BLOCK, None)
     for bits, group, symmetric in product((4, 8), (0, 128), (True, False)):
         strategy = "group" if group else "channel"

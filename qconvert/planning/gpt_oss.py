@@ -1,0 +1,46 @@
+"""gpt-oss in MXFP4, which servers load only in the form in which it is published."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from qconvert import rules
+from qconvert.checkpoint.quantization.gpt_oss import GPT_OSS, MODEL_TYPE
+from qconvert.errors import QconvertError
+from qconvert.findings import Finding
+from qconvert.formats.schemes import Scheme
+from qconvert.models.layout import Layout
+from qconvert.servers.deployment import Deployment
+
+_WHY = "servers load gpt-oss in MXFP4 only as it is published"
+
+
+def is_published_form(layout: Layout, scheme: Scheme) -> bool:
+    return layout.model_type == MODEL_TYPE and scheme.weights == GPT_OSS.scheme.weights
+
+
+def published_schemes(layout: Layout, wanted: Mapping[str, Scheme]) -> dict[str, Scheme]:
+    experts = [x for x in layout.linears.values() if x.expert is not None]
+    for linear in experts:
+        if linear.name not in wanted or not is_published_form(layout, wanted[linear.name]):
+            message = f"{linear.unit} must be in MXFP4 too: {_WHY}, with all its experts so"
+            raise QconvertError(message, "ignore no experts, or choose --scheme int8")
+    return dict.fromkeys((x.name for x in experts), GPT_OSS.scheme)
+
+
+def without_kv_scales(deployment: Deployment) -> Deployment:
+    if deployment.fp8_kv and not deployment.may_keep_16_bit_kv:
+        message = f"--kv-cache fp8: {_WHY}, and then read no KV scales"
+        raise QconvertError(message, "use --kv-cache none")
+    return replace(deployment, fp8_kv=False)
+
+
+def refuse_budget() -> QconvertError:
+    return QconvertError(f"--max-size: {_WHY}, so there is nothing to mix", "drop --max-size")
+
+
+def remark() -> Finding:
+    message = (
+        f"{_WHY}, so that is written: the experts are quantized, all else and the KV cache stay "
+        "in 16 bits, and the server decides how inputs are rounded"
+    )
+    return rules.finding("scheme-substituted", "--scheme", message, "nothing")
