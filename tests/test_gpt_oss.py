@@ -93,7 +93,7 @@ def test_transformers_decodes_any_bytes_as_we_do(published, tmp_path):
 def test_it_passes_against_its_original(published, original, options, gemm):
     report = qconvert.verify(published, reference=original, **options, **tiny.QUICK)
     assert (report.verdict, report.schemes, report.dtype) == ("pass", [NAME], "bfloat16")
-    assert gemm in str(report.to_dict())
+    assert gemm in str(report.execution)
     assert report.metrics["kl"] > 0
 
 
