@@ -211,10 +211,15 @@ def test_as_a_source_it_is_decoded_exactly(published, tmp_path):
 @sweep
 @pytest.mark.parametrize("scheme", ["int8", "mxfp4a16"])
 def test_as_a_source_for_a_scheme(published, tmp_path, scheme):
-    options = {"scheme": scheme, "target": "sm80", **tiny.QUICK}
+    options = {"scheme": scheme, "target": "sm80", "method": "refine", **tiny.QUICK}
     report = qconvert.quantize(published, output=tmp_path / "out", **options)
     assert report.verdict == "pass", report.findings
     assert "source-quantized" in by_code(report)
+    if scheme == "mxfp4a16":
+        stack = f"{EXPERTS}.down_proj"
+        assert torch.equal(
+            *(decoded(read_tensors(x), stack) for x in (tmp_path / "out", published))
+        )
 
 
 def write_sparse_20b(folder):

@@ -12,6 +12,10 @@ Schemes:
   w4a16-g128   Or w4a16: int4 weights, 16-bit inputs. Also -g64, -g32, -channel
   w8a16-g128   Or w8a16: int8 weights, 16-bit inputs. Both may end in -asym
   fp8-static   As fp8-dynamic, with one calibrated scale for a layer's inputs
+  mxfp4        4-bit floats under powers of two: for gfx950, and gpt-oss's form
+  mxfp4a16     The same weights and 16-bit inputs, unless the server rounds them
+  mxfp8        8-bit floats under powers of two: native on Blackwell and gfx950
+  mxfp8a16     The same weights and 16-bit inputs, unless the server rounds them
   none         16-bit weights: only padding for --quantization fp8, or KV scales
 
 \b

@@ -1,14 +1,16 @@
 """gpt-oss in MXFP4, which servers load only in the form in which it is published."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from qconvert import rules
 from qconvert.checkpoint.quantization.gpt_oss import GPT_OSS, MODEL_TYPE
+from qconvert.checkpoint.read import Checkpoint
 from qconvert.errors import QconvertError
 from qconvert.findings import Finding
 from qconvert.formats.schemes import Scheme
 from qconvert.models.layout import Layout
+from qconvert.planning.method import Method
 from qconvert.servers.deployment import Deployment
 
 _WHY = "servers load gpt-oss in MXFP4 only as it is published"
@@ -25,6 +27,14 @@ def published_schemes(layout: Layout, wanted: Mapping[str, Scheme]) -> dict[str,
             message = f"{linear.unit} must be in MXFP4 too: {_WHY}, with all its experts so"
             raise QconvertError(message, "ignore no experts, or choose --scheme int8")
     return dict.fromkeys((x.name for x in experts), GPT_OSS.scheme)
+
+
+def method_for(source: Checkpoint, schemes: Iterable[str], asked: Method) -> Method:
+    """Weights that came from MXFP4 round to themselves. `refine` could only move them away."""
+    stacks = (source.stacked_name(f"{module}.weight") or "" for module in schemes)
+    if asked.name == "refine" and all(x.endswith("_blocks") for x in stacks):
+        return Method("nearest", "the source is in MXFP4 already, so that loses nothing")
+    return asked
 
 
 def without_kv_scales(deployment: Deployment) -> Deployment:

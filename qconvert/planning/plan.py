@@ -182,6 +182,7 @@ def make_plan(
     schemes = _changed(layout, schemes, assign(layout))
     if is_published:
         schemes = gpt_oss.published_schemes(layout, schemes)
+        method = gpt_oss.method_for(source, schemes, method)
     withheld = fused_widths(layout, deployment) if method.is_auto else set()
     wanted = plan_padding(layout, source, schemes, deployment) if withheld else None
     unpadded = withheld.intersection(wanted.widths if wanted else ())

@@ -75,6 +75,8 @@ def _failing(layout: Layout, key: str) -> list[str]:
 
 
 def _tried_as(scheme: Scheme) -> str | None:
+    if scheme.format.has_e8m0_scales and scheme.is_sub_byte:
+        return NVFP4A16.name
     shape = scheme.weights.strategy, scheme.weights.group
     alike = (x for x in TRIED if (x.weights.strategy, x.weights.group) == shape)
     return None if scheme.format.is_packed_in_words else next((x.name for x in alike), None)
