@@ -10,6 +10,7 @@ from qconvert.version import __version__
 
 if TYPE_CHECKING:
     from qconvert.batch.run import run
+    from qconvert.commands.adapt import adapt
     from qconvert.commands.explain import explain
     from qconvert.commands.plan import plan
     from qconvert.commands.quantize import quantize
@@ -21,6 +22,7 @@ __all__ = [
     "QconvertError",
     "Report",
     "__version__",
+    "adapt",
     "explain",
     "plan",
     "quantize",

@@ -220,7 +220,15 @@ class TargetOptions(Options):
     )
 
 
-class CheckpointOptions(Options):
+class AdapterOptions(Options):
+    adapter: str | Path | None = option(
+        "A LoRA adapter of PEFT's, as a folder or Hub id, to merge into the original model.",
+        default=None,
+        metavar="PATH",
+    )
+
+
+class CheckpointOptions(AdapterOptions):
     checkpoint: str | Path = option("A folder or a Hub id, made by any tool.", kw_only=False)
     reference: str | Path | None = option(
         "The original model; by default the one in qconvert.json.", default=None
@@ -228,7 +236,7 @@ class CheckpointOptions(Options):
     no_reference: bool = option(
         "Run the checkpoint alone, with no comparison.",
         default=False,
-        excludes=("max_kl", "min_cosine", "reference"),
+        excludes=("max_kl", "min_cosine", "reference", "adapter"),
     )
     tp: int | None = option(
         "How many GPUs will share the model; by default the recorded number.", default=None, least=1
@@ -273,7 +281,7 @@ class WriteOptions(CalibrationOptions):
     )
 
 
-class SchemeOptions(Options):
+class SchemeOptions(AdapterOptions):
     scheme: str = option("The number format: one of the schemes in --help.", default="auto")
     method: str | Path = option(
         "How the weights are rounded: one of the methods in --help.", default="auto"
@@ -385,6 +393,16 @@ class RepairOptions(
     restore_vision: bool = option(
         "Take the tower of --reference even if none is faulty.", default=False
     )
+
+
+class AdaptOptions(Options):
+    adapter: str | Path = option(
+        "A LoRA adapter of the original model: a folder or a Hub id.", kw_only=False
+    )
+    checkpoint: str | Path = option("The checkpoint that is to serve it, as qconvert wrote it.")
+    output: str | Path = option("A new folder.", metavar="DIR", flags=("--output", "-o"))
+    overwrite: bool = option("Replace an earlier output, once the new one is whole.", default=False)
+    trust_remote_code: bool = option("Run Python code that comes with the model.", default=False)
 
 
 class ExplainOptions(Options):

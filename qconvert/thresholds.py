@@ -48,6 +48,8 @@ OVERCONFIDENCE = 10.0  # times what its entropy implies: a sound model knows how
 OTHER_MODEL_BLOCKS = 0.75  # this share of the blocks differs
 OTHER_MODEL_PERPLEXITY = 1.5  # yet the perplexity is under this many times the reference's
 SAME_EMBEDDING_ERROR = 2.0**-7  # of a row after a cast: fine-tuning moves it further
+# Of each tensor of an adapter's base, this share is equal in bf16. Rounding twice changes fewer.
+SAME_BASE_VALUES = 0.85
 
 # Replies.
 ZERO_RUN = 4  # so many of token 0 in a row are the "!!!!" of NaN logits

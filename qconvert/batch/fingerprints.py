@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from qconvert import version
+from qconvert.adapters.read import adapter_files, locate_adapter
 from qconvert.batch.jobs import Job
 from qconvert.batch.recipe import MACHINE_KEYS
 from qconvert.calibration.data.columns import Columns
@@ -57,6 +58,7 @@ class Sources:
     def __init__(self) -> None:
         self._models: dict[str, Pinned] = {}
         self._tokenizers: dict[str, Pinned] = {}
+        self._adapters: dict[str, Pinned] = {}
 
     def model(self, name: str) -> Pinned:
         if name not in self._models:
@@ -68,6 +70,11 @@ class Sources:
         if name not in self._tokenizers:
             self._tokenizers[name] = _pin(name, locate_tokenizer(name), _tokenizer_files)
         return self._tokenizers[name]
+
+    def adapter(self, name: str) -> Pinned:
+        if name not in self._adapters:
+            self._adapters[name] = _pin(name, locate_adapter(name), lambda x: {*adapter_files(x)})
+        return self._adapters[name]
 
     def described(self, name: str) -> dict[str, str] | None:
         """As a report's `source`. One that was not found in this run is not asked for again."""
@@ -119,6 +126,8 @@ def build_key(job: Job, sources: Sources) -> str:
         "samples": options.num_samples,
         "seq_len": options.max_seq_len,
     }
+    if given.pop("adapter"):  # jobs without one keep the keys that they had
+        given["adapter"] = sources.adapter(str(options.adapter)).content
     # Consent changes the plan only for a model with code of its own.
     place = locate(sources.model(job.source).name) if options.trust_remote_code else None
     if place and "auto_map" in settings_of(place, "config.json"):
@@ -134,6 +143,8 @@ def verify_key(job: Job, folder: Path, reference: str | None, sources: Sources) 
     samples = given.get("samples", EVALUATION_SAMPLES)
     given["data"] = _data_key(given.get("data"), samples, given.get("columns"))
     given["reference"] = reference and sources.model(reference).content
+    if "adapter" in given:
+        given["adapter"] = sources.adapter(given["adapter"]).content
     given["names"] = str(folder), job.source  # the report holds them
     if job.quantize is not None:
         return digest(version.versions(), _all_of(folder), given)

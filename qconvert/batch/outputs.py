@@ -62,6 +62,7 @@ def check_outputs(root: Path, jobs: Sequence[Job], junit: Path | None, html: Pat
     originals = [x.source for x in jobs if x.quantize is not None]
     originals += filter(None, (x.verify.get("reference") for x in jobs))
     originals += filter(None, ((x.quantize or {}).get("tokenizer") for x in jobs))
+    originals += filter(None, ((x.quantize or x.verify).get("adapter") for x in jobs))
     verified = list(dict.fromkeys(x.source for x in jobs if x.quantize is None))
     originals = list(dict.fromkeys([*originals, *filter(None, map(recorded_original, verified))]))
     models = [*originals, *verified]

@@ -31,7 +31,7 @@ from qconvert.yaml_files import plain_key
 MATRIX_KEYS = ("model", "checkpoint", "scheme", "target", "tp")
 MACHINE_KEYS = tuple(MachineOptions.declared())
 # Beside `model` they go to `quantize`, and beside `checkpoint` to `verify`.
-EITHER_KEYS = ("target", "tp", "server", "samples", "seq_len", *MACHINE_KEYS)
+EITHER_KEYS = ("target", "tp", "server", "samples", "seq_len", "adapter", *MACHINE_KEYS)
 
 _OF_QUANTIZE = {key: x for key, x in QuantizeOptions.declared().items() if x.in_recipes}
 _OF_VERIFY = {key: x for key, x in VerifyOptions.declared().items() if x.in_recipes}

@@ -179,6 +179,8 @@ def _build(attempt: _Attempt, folder: Folder) -> Report | None:
     }
     if "tokenizer" in arguments:
         arguments["tokenizer"] = batch.sources.tokenizer(arguments["tokenizer"]).name
+    if "adapter" in arguments:
+        arguments["adapter"] = batch.sources.adapter(arguments["adapter"]).name
     copied = _copied(job, batch, folder.path)
     step = Step(job.name, "quantize", str(folder.path), None, arguments)
     if (written := copied or attempt.perform(step)).checkpoint is None:
@@ -230,6 +232,8 @@ def verification(job: Job, batch: Batch, folder: Path, state: State) -> tuple[St
     reference = arguments.get("reference", job.source if job.quantize and is_compared else None)
     if reference:
         arguments["reference"] = sources.model(reference).name
+    if "adapter" in arguments:
+        arguments["adapter"] = sources.adapter(arguments["adapter"]).name
     if job.quantize is not None:
         target = state.making["plan"]["target"]
         step = Step(job.name, "verify written", str(folder), target, arguments | state.making)

@@ -71,7 +71,7 @@ def _shards_key(options: QuantizeOptions, plan: Plan) -> str:
     data = (rows, options.shared_with(MachineOptions)) if plan.needs_calibration else None
     cache = plan.kv_scales, bool(plan.kv_scales) and plan.deployment.may_keep_16_bit_kv
     mix = _mix(plan) if plan.is_mixed else None
-    inputs = options.model, options.tokenizer, unrecorded(options)
+    inputs = options.model, options.tokenizer, options.adapter, unrecorded(options)
     return digest(inputs, _tensors(plan), how, data, cache, mix)
 
 

@@ -1,6 +1,7 @@
 """`--tokenizer`: a model's files, completed by another's tokenizer, chat template and processor.
 
-What the model has itself always stays, since it was trained with that.
+What the model has itself always stays, since it was trained with that. For the same reason,
+the files that were saved with an adapter replace those of its base.
 """
 
 import re
@@ -37,11 +38,10 @@ _TEMPLATES = re.compile(r"chat_template\.(jinja|json)|additional_chat_templates/
 
 
 @dataclass(frozen=True, kw_only=True)
-class CompletedLocation(Location):
-    """`tokenizer` is where `--tokenizer` points. `borrowed` are its files, or made from them."""
+class OverlaidLocation(Location):
+    """The files of `own`, and `borrowed` ones that lie elsewhere or are made up."""
 
     own: Location
-    tokenizer: Location
     borrowed: dict[str, Path | bytes]
     _folder: TemporaryDirectory[str] = field(default_factory=TemporaryDirectory)
 
@@ -65,6 +65,13 @@ class CompletedLocation(Location):
             else:
                 (folder / file).symlink_to(self.path(file))
         return folder
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompletedLocation(OverlaidLocation):
+    """`tokenizer` is where `--tokenizer` points. `borrowed` are its files, or made from them."""
+
+    tokenizer: Location
 
     @property
     def tokenizer_name(self) -> str:
@@ -113,6 +120,25 @@ def complete(own: Location, tokenizer: Location, takes_media: bool) -> Location:
     everything = tuple(sorted({*own.files, *borrowed}))
     where = own.name, own.root, everything, own.revision
     return CompletedLocation(*where, own=own, tokenizer=tokenizer, borrowed=borrowed)
+
+
+def with_trained_files(base: Location, adapter: Location, files: Collection[str]) -> Location:
+    """An adapter's own `files` go before its base's, which fill in the parts that it lacks."""
+    if not files:
+        return base
+    trained = replace(adapter, files=tuple(files))
+    gone = set(filter(is_vocabulary, base.files)) if any(map(is_vocabulary, files)) else set()
+    gone |= set(TOKENIZER_SETTINGS) if _SETTINGS in files else set()
+    gone |= set(filter(_TEMPLATES.fullmatch, base.files)) if _has_template(trained) else set()
+    gone |= set(PROCESSOR_SETTINGS) if _PARTS & settings_of(trained, PROCESSOR).keys() else set()
+    borrowed: dict[str, Path | bytes] = {file: adapter.path(file) for file in files}
+    is_hidden = _SETTINGS in files and not any(map(_TEMPLATES.fullmatch, base.files))
+    if is_hidden:  # the base's template may be in the file that is replaced
+        made = _made_for(trained, base, ())
+        borrowed |= {file: x for file, x in made.items() if _TEMPLATES.fullmatch(file)}
+    everything = tuple(sorted({*base.files} - gone | {*borrowed}))
+    where = base.name, base.root, everything, base.revision
+    return OverlaidLocation(*where, own=base, borrowed=borrowed)
 
 
 def can_be_borrowed(file: str) -> bool:

@@ -3,13 +3,14 @@
 import hashlib
 import json
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from io import BytesIO
 from pathlib import Path
 
 import xxhash
 
 from qconvert import cache
+from qconvert.checkpoint.location import Location
 from qconvert.checkpoint.pooling_files import pooling_files
 from qconvert.checkpoint.read import Checkpoint, is_loaders_file, is_weight_file
 from qconvert.progress import say
@@ -31,11 +32,12 @@ def digest(*values: object) -> str:
 
 def stamps(checkpoint: Checkpoint, by_content: bool) -> dict[str, str]:
     """Of each part that can change. Dates cost no reading, but change with a copy or a chmod."""
-    location = checkpoint.location
+    location, merge = checkpoint.location, checkpoint.merge
+    own = {"--adapter": adapter_digest(merge.adapter, merge.files)} if merge else {}
     if location.revision:  # people do edit the config in the Hub's cache
-        return {"revision": location.revision, "config.json": digest(checkpoint.config)}
+        return {"revision": location.revision, "config.json": digest(checkpoint.config)} | own
     look = _file_content if by_content else _dates
-    return {file: digest(look(location.root / file)) for file in _files(checkpoint)}
+    return {file: digest(look(location.root / file)) for file in _files(checkpoint)} | own
 
 
 def content(checkpoint: Checkpoint) -> str:
@@ -45,6 +47,11 @@ def content(checkpoint: Checkpoint) -> str:
 
 def files_content(root: Path, files: Iterable[str]) -> str:
     return digest({file: _file_content(root / file) for file in files})
+
+
+def adapter_digest(location: Location, files: Collection[str]) -> str:
+    """Records hold it, so it must not change."""
+    return files_content(location.gathered(files), files)
 
 
 def _files(checkpoint: Checkpoint) -> list[str]:

@@ -16,7 +16,7 @@ _TIED = {"lm_head.weight"}  # one save may leave it out
 
 def check_second_copy(source: Checkpoint, thorough: bool = False) -> None:
     """Refuses if the two differ. Unless `thorough`, it reads a sample, and downloads nothing."""
-    single = source.stored
+    single = source.unmerged
     shards, is_whole = _other_shards(single)
     if not shards:
         return

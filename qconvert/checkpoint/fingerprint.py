@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import xxhash
 
+from qconvert.checkpoint.digests import adapter_digest
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.record import Source
 
@@ -17,12 +18,13 @@ _PARTS = 4
 
 def source_of(checkpoint: Checkpoint) -> Source:
     """A Hub model is pinned by its commit instead."""
-    revision = checkpoint.location.revision
-    return Source(checkpoint.name, revision, None if revision else fingerprint(checkpoint))
+    revision, merge = checkpoint.location.revision, checkpoint.merge
+    merged = adapter_digest(merge.adapter, merge.files) if merge else None
+    return Source(checkpoint.name, revision, None if revision else fingerprint(checkpoint), merged)
 
 
 def fingerprint(checkpoint: Checkpoint, names: Iterable[str] | None = None) -> str:
-    stored = checkpoint.stored
+    stored = checkpoint.unmerged
     ordered = sorted(stored.specs if names is None else names)
     share = max(_ALL_BYTES // max(len(ordered), 1), _LEAST_BYTES)
 

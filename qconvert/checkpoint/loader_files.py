@@ -32,6 +32,7 @@ STORAGE_SETTINGS = (
     *("config.json", "hf_quant_config.json"),
     *("quantize_config.json", "quant_config.json", "quantization_config.json"),
 )
+FOLDS_FILE = "qconvert.folds"  # no loader reads it, but `adapt` needs it wherever the shards go
 
 _BY_NAME = {
     *(*TOKENIZER_SETTINGS, *PROCESSOR_SETTINGS, *STORAGE_SETTINGS),
@@ -81,7 +82,8 @@ def is_vocabulary(file: str) -> bool:
 
 def is_taken_unasked(file: str) -> bool:
     """It is needed whatever the other files say."""
-    return is_read_by_name(file) or is_licence(file) or file in (CARD_FILE, ORIGINAL_CARD_FILE)
+    is_named = file in (CARD_FILE, ORIGINAL_CARD_FILE, FOLDS_FILE)
+    return is_named or is_read_by_name(file) or is_licence(file)
 
 
 def is_licence(file: str) -> bool:

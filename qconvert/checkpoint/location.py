@@ -2,14 +2,18 @@
 
 import os
 import re
+import shlex
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from qconvert.checkpoint.header import read_header
+from qconvert.checkpoint.json_files import loosely, read_json
 from qconvert.errors import QconvertError
 from qconvert.formats.schemes import TensorSpec
+
+ADAPTER_CONFIG = "adapter_config.json"
 
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(@\S+)?")
 
@@ -50,16 +54,16 @@ def is_spelled_as_hub_id(text: str) -> bool:
 def locate(model: str | Path) -> Location:
     """Find a folder or `org/name[@revision]`. Of a Hub model, only config.json is downloaded."""
     if isinstance(model, str) and is_hub_id(model):
-        from qconvert.checkpoint.hub.download import locate_on_hub
+        from qconvert.checkpoint.hub.download import locate_model
 
-        return locate_on_hub(model)
+        return _unless_adapter(locate_model(model), model)
     root = Path(model).expanduser().resolve()
     if not root.is_dir():
         raise QconvertError(
             f"{model} is a file, not a folder" if root.exists() else f"{model} does not exist",
             "give the folder that holds config.json, or a Hub id such as org/name",
         )
-    if not (root / "config.json").is_file():
+    if not (root / "config.json").is_file() and not (root / ADAPTER_CONFIG).is_file():
         unfinished = root.suffix == ".partial"
         raise QconvertError(
             f"{model} has no config.json",
@@ -67,7 +71,24 @@ def locate(model: str | Path) -> Location:
             if unfinished
             else "give the folder of a Hugging Face model",
         )
-    return Location(str(root), root, with_linked_files(root))
+    return _unless_adapter(Location(str(root), root, with_linked_files(root)), model)
+
+
+def _unless_adapter(place: Location, model: str | Path) -> Location:
+    """Some trainers save the base's config beside an adapter."""
+    weights = (x for x in place.files if x.endswith((".safetensors", ".safetensors.index.json")))
+    has_weights = any("/" not in x and not x.startswith("adapter_") for x in weights)
+    if ADAPTER_CONFIG not in place.files or ("config.json" in place.files and has_weights):
+        return place
+    base = ""
+    with suppress(QconvertError):
+        base = loosely(read_json(place.path(ADAPTER_CONFIG)), "base_model_name_or_path", str)
+    words = ["qconvert", "quantize", base if base and base.isprintable() else "BASE_MODEL"]
+    raise QconvertError(
+        f"{model} is a PEFT adapter, not a whole model",
+        f"give its base, and the adapter to merge: {shlex.join([*words, '--adapter', str(model)])}"
+        " --target GPU",
+    )
 
 
 def with_linked_files(root: Path) -> tuple[str, ...]:

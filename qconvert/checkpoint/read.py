@@ -21,6 +21,7 @@ from qconvert.checkpoint.loader_files import (
 from qconvert.checkpoint.location import Location, locate
 from qconvert.checkpoint.quantization import config as quantization_config
 from qconvert.errors import QconvertError
+from qconvert.findings import Finding
 from qconvert.formats.schemes import DTYPE_BYTES, TensorSpec
 
 PROCESSOR_FILES = (IMAGE_PROCESSOR, PROCESSOR)
@@ -42,13 +43,31 @@ class Derived:
     read: Callable[[], np.ndarray]
     read_item: Callable[[int], np.ndarray] | None = None
     stacked_in: str | None = None  # for one expert's slice, the tensor that holds all
+    read_rows: Callable[[np.ndarray], np.ndarray] | None = None  # or else it is worked out whole
+
+
+@dataclass(frozen=True, eq=False)
+class Merge:
+    """The `files` of an adapter that is merged into `base`, and what to say of that."""
+
+    base: "Checkpoint"
+    adapter: Location
+    files: tuple[str, ...]
+    notes: tuple[Finding, ...]
+
+    @property
+    def adapter_name(self) -> str:
+        """What finds it again."""
+        name, revision = self.adapter.name, self.adapter.revision
+        return f"{name}@{revision}" if revision else name
 
 
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
     """A view, made by `with_tensors`, shows other tensors than `stored`, whose files it reads.
 
-    It `is_trusted` if the user has allowed its own code to run.
+    It `is_trusted` if the user has allowed its own code to run. A `merge` is `stored` as if
+    it had been saved, and `unmerged` is what its files hold.
     """
 
     location: Location
@@ -57,6 +76,7 @@ class Checkpoint:
     shard_of: dict[str, str]
     derived: dict[str, Derived] = field(default_factory=dict)
     is_trusted: bool = False
+    merge: Merge | None = None
     _stored: "Checkpoint | None" = None
     _stored_as: dict[str, str] = field(default_factory=dict)
     _opened: dict[str, tuple[Path, dict[str, Entry]]] = field(default_factory=dict)
@@ -64,6 +84,23 @@ class Checkpoint:
     @property
     def stored(self) -> "Checkpoint":
         return self._stored or self
+
+    @property
+    def unmerged(self) -> "Checkpoint":
+        return self.merge.base if self.merge else self.stored
+
+    def as_merged(
+        self, merge: Merge, location: Location, config: dict[str, Any], made_from: Mapping[str, str]
+    ) -> "Checkpoint":
+        """`made_from` gives the tensor that each changed or new one is read from."""
+        shards = {k: self.shard_of[x] for k, x in made_from.items() if x in self.shard_of}
+        shards |= self.shard_of
+        return replace(
+            self, location=location, config=config, shard_of=shards, merge=merge, _stored=None
+        )
+
+    def is_whole_when_read(self, name: str) -> bool:
+        return name in self.derived and not self.derived[name].read_rows
 
     def trusting(self, is_trusted: bool) -> "Checkpoint":
         return replace(self, is_trusted=is_trusted)
@@ -97,7 +134,7 @@ class Checkpoint:
 
     @property
     def nbytes(self) -> int:
-        return sum(spec.nbytes for spec in self.stored.specs.values())
+        return sum(spec.nbytes for spec in self.unmerged.specs.values())
 
     def name_before(self, name: str) -> str:
         """What a tensor was called until it was `renamed`."""
@@ -112,20 +149,26 @@ class Checkpoint:
     @property
     def largest_derived(self) -> int:
         """The bytes of the largest tensor that is worked out whole, or 0."""
-        return max((self.specs[x].nbytes for x in self.derived if x in self.specs), default=0)
+        whole = filter(self.is_whole_when_read, self.derived)
+        return max((self.specs[x].nbytes for x in whole if x in self.specs), default=0)
 
     @property
     def bytes_to_download(self) -> int:
         absent = {
             shard for shard in set(self.shard_of.values()) if not self.location.is_local(shard)
         }
-        specs = self.stored.specs
+        specs = self.unmerged.specs
         return sum(spec.nbytes for name, spec in specs.items() if self.shard_of[name] in absent)
 
     def read(self, name: str, start: int = 0, count: int | None = None) -> np.ndarray:
         """A tensor's bytes, or `count` of them. Not mapped, so they leave memory when dropped."""
         if derived := self.derived.get(name):
-            return derived.read()[start:][:count]
+            if not derived.read_rows or (count is None and not start):
+                return derived.read()[start:][:count]
+            height, size = derived.spec.shape[0], derived.spec.nbytes
+            width, stop = size // height, size if count is None else min(start + count, size)
+            rows = np.arange(start // width, -(-stop // width))
+            return derived.read_rows(rows).ravel()[start % width :][:count]
         path, entry = self._find(name)
         left = entry.spec.nbytes - start
         size = left if count is None else min(count, left)
@@ -143,6 +186,8 @@ class Checkpoint:
     def read_rows(self, name: str, rows: np.ndarray) -> np.ndarray:
         """The bytes of some rows of a matrix, one row each."""
         if derived := self.derived.get(name):
+            if derived.read_rows:
+                return derived.read_rows(rows)
             return derived.read().reshape(derived.spec.shape[0], -1)[rows]
         path, entry = self._find(name)
         shape = (entry.spec.shape[0], entry.spec.nbytes // entry.spec.shape[0])

@@ -22,6 +22,7 @@ RECORD_FILE = "qconvert.json"
 RECORD_FORMAT = 1
 
 _LARGEST_TP = 1 << 16
+_BESIDE_SOURCE = ("fingerprint", "merged")  # in the file, `source` keeps its first two keys
 _ONLY_CARRIED = ("calibration", "samples", "seq_len", "verdict", "report")  # taken as they are
 
 
@@ -30,12 +31,14 @@ class Source:
     model: str  # a Hub id, or a folder: its path where this machine knows it, or else its name
     revision: str | None
     fingerprint: str | None = None  # of a folder's weights
+    merged: str | None = None  # the digest of the adapter that was merged into it
 
     def __str__(self) -> str:
         return f"{self.model}@{self.revision}" if self.revision else self.model
 
     def for_report(self) -> dict[str, str] | None:
         digest = self.revision or self.fingerprint
+        digest = f"{digest}+{self.merged}" if digest and self.merged else digest
         return {"model": self.model, "digest": digest} if digest else None
 
 
@@ -59,6 +62,7 @@ class RecordedOptions:
     from_auto: bool = False  # `--method auto` gave what naming `method` does not
     tokenizer: str | None = None  # named as `Source.model` is; None if nothing was taken from it
     without_audio: bool = False  # its scales hold only if the server is sent no audio
+    adapter: str | None = None  # named as `Source.model` is
 
 
 @dataclass(frozen=True)
@@ -72,8 +76,9 @@ class Record:
     checksums: dict[str, str] | None = None  # the SHA-256 of each shard
     files: dict[str, str] | None = None  # that of every file written, but this and the card
     names_original: bool | None = None  # `has_original`, since two folders may have one name
-    places: dict[str, str] | None = None  # the keys of the `source`, `from` and `tokenizer` folders
+    places: dict[str, str] | None = None  # the keys of the folders that it was made from
     borrowed: str | None = None  # the digest of what was taken from `options.tokenizer`
+    channels: dict[str, Any] | None = None  # its `folds`, and the `widths` before padding
 
     @property
     def has_original(self) -> bool:
@@ -111,6 +116,8 @@ def _with_paths(record: Record) -> Record:
         record = replace(record, repair=record.repair | {"from": repaired})
     if (tokenizer := local_sources.path_of(keys.get("tokenizer"))) and Path(tokenizer).exists():
         record = replace(record, options=replace(record.options, tokenizer=tokenizer))
+    if (adapter := local_sources.path_of(keys.get("adapter"))) and Path(adapter).exists():
+        record = replace(record, options=replace(record.options, adapter=adapter))
     path = None if source.model.startswith("/") else local_sources.path_of(keys.get("source"))
     if path and (not source.revision or Path(path).exists()):  # else it was in the Hub's cache
         record = replace(record, source=replace(source, model=path, revision=None))
@@ -118,7 +125,7 @@ def _with_paths(record: Record) -> Record:
 
 
 def _parse(content: Mapping[str, Any]) -> Record:
-    source = typed(content, "source", dict) | {"fingerprint": content.get("fingerprint")}
+    source = typed(content, "source", dict) | {key: content.get(key) for key in _BESIDE_SOURCE}
     options = RecordedOptions(**_checked(RecordedOptions, typed(content, "options", dict)))
     if not 1 <= options.tp <= _LARGEST_TP:
         raise Malformed(f"tp is {options.tp!r:.60}")
@@ -144,7 +151,7 @@ def _checked(kind: type, content: Mapping[str, Any]) -> dict[str, Any]:
 
 def record_bytes(record: Record) -> bytes:
     content: dict[str, Any] = {"format": RECORD_FORMAT, **asdict(record)}
-    return json_bytes(content | {"fingerprint": content["source"].pop("fingerprint")})
+    return json_bytes(content | {key: content["source"].pop(key) for key in _BESIDE_SOURCE})
 
 
 def write_record(folder: Path, record: Record) -> None:

@@ -26,7 +26,7 @@ def pieces(
     shape = *rest, DTYPE_BYTES[spec.dtype]
     width = math.prod(shape)
     read: Callable[[int, int], np.ndarray] = partial(source.read, name)
-    if name in source.derived:  # it is worked out whole
+    if source.is_whole_when_read(name):
         whole = source.read(name)
         read = lambda start, count: whole[start : start + count]  # noqa: E731
 

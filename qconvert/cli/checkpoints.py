@@ -62,7 +62,7 @@ def _report(
     junit, html = given.pop("junit"), given.pop("html")
     if junit or html:
         originals = [recorded_original(x) for x in (source, checkpoint) if x is not None]
-        read = [source, given.get("reference"), *originals]
+        read = [source, given.get("reference"), given.get("adapter"), *originals]
         void_pages(junit, html, read)
         check_pages(junit, html, read, [checkpoint])
     report = function(**given)

@@ -22,7 +22,7 @@ Schemes:
 Methods:
   auto         The best for the scheme that keeps LoRA adapters working
   nearest      Rounds each weight alone: the fastest
-  refine       Rounds so that errors cancel: least loss, but may break adapters
+  refine       Rounds so that errors cancel: least loss; adapters need `adapt`
   gptq         llmcompressor's: corrects later columns for each one's rounding
   awq          llmcompressor's: scales up the weights that matter most
   smoothquant  llmcompressor's: moves the inputs' outliers into the weights

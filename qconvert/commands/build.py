@@ -6,12 +6,14 @@ from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
+from qconvert.adapters.channels import planned_channels
 from qconvert.calibration.data.rows import Row, rows_digest
 from qconvert.checkpoint.digests import checksum, stamps
 from qconvert.checkpoint.duplicate_weights import check_second_copy
 from qconvert.checkpoint.fingerprint import source_of
 from qconvert.checkpoint.hub.prefetch import prefetching
 from qconvert.checkpoint.json_files import write_json
+from qconvert.checkpoint.loader_files import FOLDS_FILE
 from qconvert.checkpoint.output.permissions import restrict
 from qconvert.checkpoint.output.redaction import without_noted_paths
 from qconvert.checkpoint.output.staging import Stage
@@ -50,6 +52,7 @@ def identity(request: BuildRequest) -> dict[str, Any]:
     """All that the shards depend on, under the names that a user knows."""
     plan, options = request.plan, asdict(request.record.options)
     del options["columns"]  # the rows' digest shows what it did
+    del options["adapter"]  # the source's stamps hold its content
     if not options["without_audio"]:  # as in the work of releases that lacked the option
         del options["without_audio"]
     options["tokenizer"] = request.record.borrowed
@@ -81,6 +84,7 @@ def build(
     if options.calibration:  # the scales tell of it
         restrict(work.checkpoint, [Path(options.calibration).expanduser()])
     copy_side_files(plan.source, work.checkpoint)
+    (work.checkpoint / FOLDS_FILE).unlink(missing_ok=True)  # a source's are not this run's
     respell_tokenizer(work.checkpoint)
     if plan.needs_calibration:
         # Only a calibrated plan pays for importing torch and transformers.
@@ -104,6 +108,7 @@ def build(
             write_nearest(plan, {}, writer)
     _check_unchanged(request.plan, dates, begun_with)  # `plan` may no longer need calibration
     record = replace(record, source=source, options=options, checksums=written_checksums(work))
+    record = replace(record, channels=planned_channels(plan, work.checkpoint))
     write_metadata(stage, record, plan.config)
     return plan, merge(notes)
 

@@ -4,13 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from qconvert import rules
+from qconvert.adapters.read import open_adapter
 from qconvert.calibration.data.sources import calibration_rows
 from qconvert.checkpoint.duplicate_weights import check_second_copy
 from qconvert.checkpoint.quantization.quantized_source import declared_method
 from qconvert.checkpoint.read import open_checkpoint
 from qconvert.checks.static.side_files import read_side_files
 from qconvert.commands.device import resolve_fleet
-from qconvert.commands.side_files import file_notes, with_tokenizer
+from qconvert.commands.side_files import file_notes, with_adapter, with_tokenizer
 from qconvert.errors import QconvertError
 from qconvert.formats.schemes import UNQUANTIZED, Scheme, parse_scheme
 from qconvert.models.layout import Layout
@@ -65,6 +66,9 @@ def _plan_with_flag(options: PlanOptions) -> Report:
     if scheme is None:
         _refuse_rounding(options, f"{FLAG} on the model as it is")
         exclude(f"{FLAG} on the model as it is", {"--kv-cache fp8": options.kv_cache == "fp8"})
+        if options.adapter is not None:
+            message = f"under {FLAG} on the model as it is, nothing is written to merge into"
+            raise QconvertError(message, "add --scheme none, or drop --adapter")
         if declared_method(open_checkpoint(options.model).config):
             from qconvert.commands.verify import verify
 
@@ -121,6 +125,8 @@ def decide(
         is_plain = not recipe.steps
     source = open_checkpoint(options.model).trusting(options.trust_remote_code)
     check_second_copy(source)
+    if options.adapter is not None:
+        source = with_adapter(source, open_adapter(options.adapter))
     if options.tokenizer is not None:
         source = with_tokenizer(source, options.tokenizer)
     original, layout = read_original(source)

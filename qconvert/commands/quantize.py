@@ -44,7 +44,7 @@ def quantize(options: QuantizeOptions) -> Report:
     """
     cache.most_bytes()  # a slip in its variable must not surface hours later
     if options.push_to is not None:
-        check_push(options.push_to, options.model, options.tokenizer)
+        check_push(options.push_to, options.model, options.tokenizer, options.adapter)
     plan, calibration = _decide_for_the_server(options), options.calibration
     refuse_unfit(limits_in(vars(options)), plan.source, plan.layout.task)
     source, scheme = plan.source, "mixed" if plan.budget else plan.scheme.name
@@ -52,6 +52,8 @@ def quantize(options: QuantizeOptions) -> Report:
     output = options.output or f"{model_name(options.model)}-{scheme}-{gpus}"
     folder = Path(output).expanduser().resolve()
     inputs = [Path(x).expanduser().resolve() for x in (calibration, options.tokenizer) if x]
+    if source.merge:
+        inputs.append(source.merge.adapter.root)
     inputs += [plan.method.recipe.path] if plan.method.recipe else []
     check_output(folder, options.overwrite, source.location.root, inputs)
     planned = report_on(plan, options)
@@ -187,6 +189,7 @@ def planned_record(plan: Plan, options: QuantizeOptions) -> Record:
         from_auto=plan.is_only_auto,
         without_audio=plan.deployment.audio == "not served",
         tokenizer=completed.tokenizer_name if completed else None,
+        adapter=plan.source.merge.adapter_name if plan.source.merge else None,
     )
     if plan.needs_calibration:
         settings = replace(

@@ -6,6 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from qconvert import rules
+from qconvert.adapters.base_model import are_same, open_named
+from qconvert.adapters.read import open_adapter
 from qconvert.checkpoint.card import base_model
 from qconvert.checkpoint.duplicate_weights import check_second_copy
 from qconvert.checkpoint.fingerprint import fingerprint
@@ -17,7 +19,7 @@ from qconvert.checkpoint.record import Record, Source, read_record
 from qconvert.checks.contents import Contents
 from qconvert.checks.reference.run import check_original
 from qconvert.checks.reference.same_model import another_model, shares_embeddings, why_another
-from qconvert.commands.side_files import as_recorded, changed_since, completed_by
+from qconvert.commands.side_files import as_recorded, changed_since, completed_by, with_adapter
 from qconvert.errors import QconvertError, first_line
 from qconvert.findings import Finding, has_error
 from qconvert.models.config_limits import check_limits
@@ -38,10 +40,14 @@ class NoReference(Exception):
 
 
 def find_reference(
-    given: str | Path | None, record: Record | None, checkpoint: Checkpoint
+    given: str | Path | None,
+    record: Record | None,
+    checkpoint: Checkpoint,
+    adapter: str | Path | None = None,
 ) -> Checkpoint:
     reference = _find(given, record, checkpoint).trusting(checkpoint.is_trusted)
     check_second_copy(reference)
+    reference = as_trained(reference, adapter, record, checkpoint)
     if completed := as_recorded(reference, record):
         return completed
     assert record
@@ -51,6 +57,39 @@ def find_reference(
             "is not to be had as it was; pass a --reference that holds the right one"
         )
     return completed_by(reference, checkpoint.location)
+
+
+def as_trained(
+    base: Checkpoint, given: str | Path | None, record: Record | None, checkpoint: Checkpoint
+) -> Checkpoint:
+    """With the `given` adapter, or the recorded one unless `base` is itself a merged model."""
+    recorded = record.source.merged if record else None
+    is_source = bool(record and recorded and _is_source(base, record.source))
+    if given is not None:
+        adapter = open_adapter(given)
+        return with_adapter(base, adapter, is_source and adapter.digest == recorded)
+    if not (record and is_source):
+        return base
+    name = record.options.adapter or ""
+    nearby = (folder / Path(name).name for folder in (checkpoint.location.root.parent, Path.cwd()))
+    for place in (name, *nearby):
+        with suppress(QconvertError, OSError, ValueError):  # the name comes from a file
+            if (adapter := open_adapter(place)).digest == recorded:
+                return with_adapter(base, adapter, is_known=True)
+    raise NoReference(f"the adapter {name:.200} is not to be had as it was merged; pass --adapter")
+
+
+def _is_source(model: Checkpoint, source: Source) -> bool:
+    """Or a copy of it. With nothing to compare it with, only its fingerprint or commit can tell."""
+    if source.revision and model.location.revision == source.revision:
+        return True
+    is_at_hand = source.fingerprint and not model.bytes_to_download
+    if is_at_hand and fingerprint(model) == source.fingerprint:
+        return True
+    known = open_named(str(source))
+    if known and source.fingerprint and not known.bytes_to_download:
+        known = known if fingerprint(known) == source.fingerprint else None
+    return bool(known and are_same(model, known))
 
 
 def _find(given: str | Path | None, record: Record | None, checkpoint: Checkpoint) -> Checkpoint:
@@ -174,16 +213,17 @@ def _must_take_float16(gpu: Target, checkpoint: Checkpoint, reference: Checkpoin
 def as_reference(opened: Checkpoint, contents: Contents) -> tuple[Checkpoint, list[Finding]]:
     """The view that the checkpoint is compared with, and what to say about it."""
     reference, layout = read_original(opened)
+    notes = list(opened.merge.notes) if opened.merge else []
     check_same_model(reference, layout, contents.layout)
     if not (form := decoded_from(reference)):
-        return reference, []
+        return reference, notes
     if reference.location.root == contents.checkpoint.location.root:
         raise QconvertError(
             f"the reference {reference.name} is already quantized: it is the checkpoint itself",
             "pass the original model as --reference, or --no-reference",
         )
     message = f"the reference is itself in {form}: KL is measured from it, not from a 16-bit model"
-    return reference, [rules.finding("source-quantized", reference.name, message)]
+    return reference, [*notes, rules.finding("source-quantized", reference.name, message)]
 
 
 def check_same_model(reference: Checkpoint, original: Layout, layout: Layout) -> None:

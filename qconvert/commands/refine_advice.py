@@ -16,7 +16,7 @@ def refine_advice(
     is_mixed = not plan.budget and (plan.prices_int8 or plan.unpadded) and len(made["shares"]) > 1
     gain = f"keeps all in {plan.scheme.name}, and so runs faster" if is_mixed else "loses less"
     if plan.scheme.format.gains_from_smoothing or fused_widths(plan.layout, plan.deployment):
-        advice = f"If you serve no LoRA adapters of the original, this {gain}:"
+        advice = f"This {gain}; LoRA adapters of the original then need `qconvert adapt`:"
     else:
         advice = f"This takes longer to make, and {gain}:"
     kept = {x.name for x in options.declared().values() if x.in_shards}

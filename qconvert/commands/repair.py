@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from qconvert.adapters.channels import repaired_channels
 from qconvert.calibration.data.sources import calibration_rows
 from qconvert.checkpoint.duplicate_weights import check_second_copy
 from qconvert.checkpoint.fingerprint import source_of
@@ -16,10 +17,10 @@ from qconvert.checks.static.shards import check_shards
 from qconvert.commands.build import write_metadata
 from qconvert.commands.device import resolve_fleet
 from qconvert.commands.publish import check_push, push_if_passed
-from qconvert.commands.reference import check_same_model
+from qconvert.commands.reference import NoReference, as_trained, check_same_model
 from qconvert.commands.side_files import as_recorded
 from qconvert.commands.verify_output import passed_on, record_verdict, verify_written
-from qconvert.errors import QconvertError
+from qconvert.errors import QconvertError, failing_as
 from qconvert.findings import Finding
 from qconvert.formats.schemes import UNQUANTIZED
 from qconvert.kernels.devices import parse_devices
@@ -55,6 +56,8 @@ def repair(options: RepairOptions) -> Report:
         check_push(options.push_to, options.checkpoint, reference)
     if options.restore_vision and reference is None:
         raise QconvertError("--restore-vision needs the original model", "pass it as --reference")
+    if options.adapter is not None and reference is None:
+        raise QconvertError("--adapter needs the model to merge it into", "pass it as --reference")
     fleet = resolve_fleet(options.target, options.device)
     stored = open_checkpoint(options.checkpoint, as_served=True).trusting(options.trust_remote_code)
     earlier = read_record(stored.location)
@@ -63,12 +66,17 @@ def repair(options: RepairOptions) -> Report:
     deployment = Deployment(fleet[0].target, parse_server(server), tp, False).on(fleet)
     folder = Path(options.output).expanduser().resolve()
     opened = open_checkpoint(reference).trusting(stored.is_trusted) if reference else None
+    if opened:
+        with failing_as("the reference cannot be completed", "or drop --reference", NoReference):
+            opened = as_trained(opened, options.adapter, earlier, stored)
     original = read_original(as_recorded(opened, earlier) or opened) if opened else None
     inputs = [Path(calibration).expanduser().resolve()] if calibration else []
     if original:
         check_second_copy(original[0])
         check_outside(folder, original[0].location.root)
         inputs.append(original[0].location.root)
+    if merge := opened.merge if opened else None:
+        inputs.append(merge.adapter.root)
     check_output(folder, options.overwrite, stored.location.root, inputs)
 
     is_plain_copy = bool(earlier and earlier.options.scheme == UNQUANTIZED.name)
@@ -100,7 +108,13 @@ def repair(options: RepairOptions) -> Report:
         restrict(stage.work.checkpoint, inputs)
         for note in (notes := note_left_out(stored)):
             say(f"  {note.message}")
+        widths = state.layout.widths
         notes += repair_files(state, request, stage.work)
+        is_restored = state.layout.is_multimodal if state.has_original_tower else None
+        channels = repaired_channels(
+            earlier, stage.work.checkpoint, (widths, state.layout.widths), is_restored
+        )
+        adapter = earlier.options.adapter if earlier and origin.merged else None
         settings = RecordedOptions(
             target=deployment.target_name,
             tp=tp,
@@ -113,11 +127,18 @@ def repair(options: RepairOptions) -> Report:
             quantize_vision=any(map(state.layout.is_multimodal, state.schemes)),
             tokenizer=earlier.options.tokenizer if earlier else None,
             without_audio=is_not_served and state.layout.blueprint.takes_audio,
+            adapter=merge.adapter_name if merge else adapter,
         )
         account = {"from": str(itself), "changed": state.changed, "not_mended": state.left}
         checksums, borrowed = written_checksums(stage.work), earlier.borrowed if earlier else None
         record = Record(
-            origin, settings, versions(), repair=account, checksums=checksums, borrowed=borrowed
+            origin,
+            settings,
+            versions(),
+            repair=account,
+            checksums=checksums,
+            borrowed=borrowed,
+            channels=channels,
         )
         write_metadata(
             stage, record, spelled_for(repaired_config(state, deployment), deployment.server)

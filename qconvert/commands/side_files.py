@@ -1,4 +1,4 @@
-"""A source's files beside its weights: what it lacks, borrows by `--tokenizer`, and loses."""
+"""A source's files beside its weights: what it lacks, takes from other folders, and loses."""
 
 import shlex
 from collections.abc import Iterator
@@ -7,8 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from qconvert import rules
+from qconvert.adapters.base_model import check_base
+from qconvert.adapters.changes import another_base
+from qconvert.adapters.merge import merged
+from qconvert.adapters.read import Adapter
 from qconvert.checkpoint.borrowed_files import (
     CompletedLocation,
+    OverlaidLocation,
     can_be_borrowed,
     complete,
     has_vocabulary,
@@ -24,6 +29,7 @@ from qconvert.checkpoint.record import Record
 from qconvert.checks.pooling.files import check_steps
 from qconvert.checks.static.files import check_processor_files
 from qconvert.checks.static.side_files import TOKENIZER, read_side_files
+from qconvert.checks.static.vocabulary import check_ids, token_ids
 from qconvert.errors import QconvertError
 from qconvert.findings import Finding
 from qconvert.models.drafts import draft_method
@@ -33,6 +39,25 @@ from qconvert.progress import say
 from qconvert.servers.vllm.architectures.runner import is_pooling
 
 _TRAINED_WITH = "give --tokenizer the model that this one was trained from"
+
+
+def with_adapter(base: Checkpoint, adapter: Adapter, is_known: bool = False) -> Checkpoint:
+    """Refuses one for another base. If it `is_known`, it has been merged into this one before."""
+    view = merged(base, adapter)
+    assert view.merge
+    if is_known:
+        return view
+    if isinstance(view.location, OverlaidLocation):
+        ours, theirs = (token_ids(read_side_files(x)) for x in (view, base))
+        if 2 * sum(theirs.get(text) != at for text, at in ours.items()) > len(ours) and theirs:
+            raise another_base(
+                adapter, base.name, "the tokenizer that was saved with it is another"
+            )
+        for fault in (x for x in check_ids(ours, view) if x.severity == "error"):
+            hint = "resize the embeddings, and save the adapter with save_embedding_layers=True"
+            raise QconvertError(f"with the files of {adapter.name}, {fault.message}", hint)
+    notes = (*check_base(adapter, base), *view.merge.notes)
+    return replace(view, merge=replace(view.merge, notes=notes))
 
 
 def with_tokenizer(source: Checkpoint, name: str | Path) -> Checkpoint:
@@ -75,6 +100,7 @@ def changed_since(checkpoint: Checkpoint, record: Record, reference: Checkpoint)
 
 def file_notes(source: Checkpoint, may_fetch: bool = True) -> list[Finding]:
     notes = [*check_lacking(source), *check_steps(source.location)]
+    notes += source.merge.notes if source.merge else ()
     notes += note_left_out(source, may_fetch)
     notes += check_processor_files(source) if takes_audio(source) else []
     if not isinstance(place := source.location, CompletedLocation):

@@ -53,7 +53,7 @@ def verify(options: VerifyOptions) -> Report:
     """Judge `checkpoint`. A broken one gives a failing report; bad input raises QconvertError."""
     static, no_reference = options.static, options.no_reference
     if options.push_to is not None:
-        check_push(options.push_to, options.checkpoint, options.reference)
+        check_push(options.push_to, options.checkpoint, options.reference, options.adapter)
 
     opened = open_checkpoint(options.checkpoint, as_served=True).trusting(options.trust_remote_code)
     record = read_record(opened.location)
@@ -79,7 +79,9 @@ def verify(options: VerifyOptions) -> Report:
             options.data, options.num_samples, options.columns, is_pooling(opened)
         )
     original, no_comparison = None, "--no-reference"
-    if not no_reference and (options.reference is not None or not static):
+    if not no_reference and (
+        options.reference is not None or options.adapter is not None or not static
+    ):
         try:
             original = _find_original(options, record, opened)
         except NoReference as error:
@@ -328,8 +330,9 @@ def _find_original(options: VerifyOptions, record: Record | None, opened: Checkp
     """A 16-bit model that only the server's flags round is its own, if nothing names another."""
     is_plain = not (declared_method(opened.config) or holds_codes(opened))
     is_rounded = options.quantization or options.kv_cache_dtype.startswith("fp8")
-    if options.reference is not None or not is_rounded or not is_plain:
-        return find_reference(options.reference, record, opened)
+    is_named = options.reference is not None or options.adapter is not None
+    if is_named or not is_rounded or not is_plain:
+        return find_reference(options.reference, record, opened, options.adapter)
     with suppress(NoReference):  # its card names the model that it was tuned from, so not that
         if record and record.has_original:
             return find_reference(None, record, opened)

@@ -21,12 +21,13 @@ from qconvert.reports.report import Report, conclude
 def passed_on(options: WriteOptions, rows: Sequence[Row]) -> dict[str, Any]:
     """The options of `verify` among those of the command that writes. It pushes for itself.
 
+    The record names the adapter, at the commit that was merged.
     No audio is bundled, so calibration `rows` that have some are what it is verified on.
     """
     shared = options.shared_with(VerifyOptions) | {"static": options.no_verify}
     if any(row.sounds for row in rows) and not options.no_verify:
         shared |= {"data": options.calibration, "columns": options.columns}
-    return {key: x for key, x in shared.items() if key not in ("checkpoint", "push_to")}
+    return {key: x for key, x in shared.items() if key not in ("checkpoint", "push_to", "adapter")}
 
 
 def verify_written(

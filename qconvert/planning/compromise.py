@@ -53,7 +53,7 @@ def _costs(shared: Plan, here: Deployment, own: Plan) -> Iterator[Cost]:
         told = (f"{x} {widths[x]} in place of {own.padded.widths[x]}" for x in changed)
         yield "padding", ", ".join(told)
     if own.fits_adapters and not shared.fits_adapters:
-        yield "adapters", "the original's LoRA adapters do not fit"
+        yield "adapters", "the original's LoRA adapters need `qconvert adapt`"
     if not shared.budget and abs(change := shared.output_bytes / own.output_bytes - 1) >= _SHOWN:
         yield "size", f"{abs(change):.1%} {'larger' if change > 0 else 'smaller'}"
     tokens, more = (cache_tokens(x.padded, x.load, on) for x, on in served)

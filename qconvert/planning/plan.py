@@ -55,7 +55,7 @@ from qconvert.targets.fleet import Member
 Assignment = Callable[[Layout], Mapping[str, Choice]]
 
 _PADDED_BY_NAME = (
-    "serve it at another --tp; with no LoRA adapters to serve, --method nearest or refine pads it"
+    "serve it at another --tp; --method nearest or refine pads it, and adapters then need `adapt`"
 )
 
 

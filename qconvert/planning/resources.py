@@ -75,7 +75,7 @@ def work_bytes(plan: Plan, tokens: int) -> int:
 def _decoding_bytes(plan: Plan) -> int:
     """Tensors that are worked out whole, a few at a time."""
     source = plan.source
-    is_fp8 = any(spec.dtype.startswith("F8") for spec in source.stored.specs.values())
+    is_fp8 = any(spec.dtype.startswith("F8") for spec in source.unmerged.specs.values())
     return _DECODING_BYTES * is_fp8 + 4 * source.largest_derived
 
 

@@ -234,5 +234,7 @@ def check_shapes(
                 f"{kernel.name} is faster on multiples of {prefers}"
             )
             if first.width_key in fused:
-                pad = f"with no LoRA adapters to serve, --method refine pads the MLP to {padded}"
+                pad = (
+                    f"--method refine pads the MLP to {padded}, and LoRA adapters then need `adapt`"
+                )
             yield rules.finding("shape-slow", name, message, pad)

@@ -44,6 +44,7 @@ def restore_tower(state: RepairState, reference: Checkpoint) -> None:
     state.checkpoint = replace(state.checkpoint, config=config)
     state.layout = read_layout(state.view)
     state.schemes = {x: scheme for x, scheme in state.schemes.items() if not is_multimodal(x)}
+    state.has_original_tower = True
     kind = "vision" if has_vision(reference.config) else "audio"
     state.changed.append(f"restored the {kind} tower and projector from the reference, in 16 bits")
 

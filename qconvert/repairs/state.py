@@ -44,6 +44,7 @@ class RepairState:
     not_finite: dict[str, Finding] = field(default_factory=dict)
     changed: list[str] = field(default_factory=list)
     left: list[str] = field(default_factory=list)
+    has_original_tower: bool = False
 
     @property
     def view(self) -> Checkpoint:

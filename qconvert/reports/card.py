@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from qconvert.adapters.channels import can_adapt
 from qconvert.checkpoint.card import ORIGINAL_CARD_FILE
 from qconvert.checkpoint.location import is_spelled_as_hub_id
 from qconvert.checkpoint.record import Record
@@ -47,7 +48,10 @@ def model_card(record: Record, name: str, original: Mapping[str, Any] | None) ->
     scheme = "mixed precision" if options.max_size else options.scheme
     metadata: dict[str, Any] = {"base_model": model} if is_on_hub else {}
     is_plain = options.scheme == UNQUANTIZED.name
-    metadata |= {} if is_plain else {"base_model_relation": "quantized"}
+    if options.adapter:  # or `verify` would take the base alone for the original
+        metadata["base_model_relation"] = "finetune"
+    elif not is_plain:
+        metadata["base_model_relation"] = "quantized"
     metadata |= {k: x for k in _CARRIED_KEYS if _is_plain(x := (original or {}).get(k))}
     server = _server(options.server)
     metadata["tags"] = ["compressed-tensors", server.name, "qconvert", scheme.replace(" ", "-")]
@@ -57,6 +61,8 @@ def model_card(record: Record, name: str, original: Mapping[str, Any] | None) ->
         metadata["library_name"] = _SENTENCE_TRANSFORMERS
     source = markdown.text(model)
     source = f"[{source}](https://huggingface.co/{model})" if is_on_hub else source
+    if options.adapter:
+        source += f" with the adapter {markdown.text(options.adapter)} merged"
     cache = "a calibrated fp8" if options.kv_cache == "fp8" else "a 16-bit"
     made = "repaired" if record.repair else "prepared" if is_plain else "quantized"
     opening = (
@@ -142,7 +148,9 @@ def _adapters(record: Record) -> Iterator[str]:
     is_balanced = is_refined and scheme is not None and scheme.format.gains_from_smoothing
     if not plan.get("fits_adapters", not (is_balanced or options.method in SMOOTHING_METHODS)):
         how = "padded" if options.scheme == UNQUANTIZED.name else "moved"
-        yield f"Its channels have been {how}, so LoRA adapters of the original do not fit it."
+        said = f"Its channels have been {how}, so LoRA adapters of the original do not fit it"
+        cure = " as they are. `qconvert adapt ADAPTER --checkpoint CHECKPOINT -o DIR` rewrites one"
+        yield f"{said}{cure * can_adapt(record)}."
 
 
 def _how_made(record: Record) -> Iterator[str]:
@@ -158,6 +166,8 @@ def _how_made(record: Record) -> Iterator[str]:
     keys |= {"method": "auto"} if keys.pop("from_auto", False) else {}
     keys |= {"max_size": f"{options.max_size / 1000}kB"} if options.max_size else {}
     own_files = [options.calibration] if options.calibration else []
+    is_own = options.adapter and not is_spelled_as_hub_id(options.adapter)
+    own_files += [str(options.adapter)] if is_own else []
     own_files += [options.method] * is_recipe_path(options.method)
     needs = " and ".join(map(markdown.text, own_files))
     needs = needs and f" It needs {needs}, which this repository does not hold."

@@ -185,7 +185,9 @@ def _details(facts: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         method = f"none: the weights stay in 16 bits{rounded}"
     yield "method", f"{method} (auto: {why})" if why else method
     if facts.get("fits_adapters") is False:
-        yield "adapters", "the original's LoRA adapters will not fit; for them use --method auto"
+        is_known = facts["method"] in (*_METHODS, "gptq", "autoround")
+        cure = "rewrite them with `qconvert adapt`" if is_known else "for them use --method auto"
+        yield "adapters", f"the original's LoRA adapters will not fit; {cure}"
     if budget := facts.get("max_size"):
         choices = ", ".join([*budget["schemes"], _SIXTEEN_BIT])
         verdict = "can" if budget["least_bytes"] <= budget["bytes"] else "cannot"

@@ -1,17 +1,26 @@
 """A model on the Hugging Face Hub: pinned to one commit, each file fetched when first needed."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
+from http import HTTPStatus
 from pathlib import Path
 
-from huggingface_hub import HfApi, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
+from huggingface_hub import (
+    HfApi,
+    errors,
+    get_hf_file_metadata,
+    get_session,
+    hf_hub_download,
+    hf_hub_url,
+)
+from huggingface_hub.utils import build_hf_headers
 
 from qconvert.checkpoint.hub import cache
 from qconvert.checkpoint.hub.errors import LOG_IN, HubFailure, Reason, failure, reason_for, remedy
 from qconvert.checkpoint.hub.session import FEW_RETRIES, RETRIES, explained, retrying
-from qconvert.checkpoint.location import Location
+from qconvert.checkpoint.location import ADAPTER_CONFIG, Location
 from qconvert.checkpoint.read import open_checkpoint
 from qconvert.errors import QconvertError
 from qconvert.formats.schemes import TensorSpec
@@ -19,6 +28,7 @@ from qconvert.progress import say
 from qconvert.retries import RetryPolicy, TransientError, retry
 
 _CONFIG = "config.json"
+_LENGTH_BYTES = 8
 _ACCESS = f"check the spelling; if it is private or gated, {LOG_IN}"
 
 # Snapshots that stood in for the Hub. A run asks for its commit many times, and waits only once.
@@ -36,6 +46,55 @@ class HubLocation(Location):
                 self.name, file, revision=self.revision
             )
         return {name: TensorSpec(t.dtype, tuple(t.shape)) for name, t in header.tensors.items()}
+
+
+def locate_model(model: str) -> HubLocation:
+    """Or an adapter that was taken for one, so that the user can be told."""
+    try:
+        return locate_on_hub(model)
+    except HubFailure as error:
+        if isinstance(error.reason.error, errors.RemoteEntryNotFoundError):
+            with suppress(HubFailure):
+                return locate_on_hub(model, ADAPTER_CONFIG)
+        raise
+
+
+def is_readable(model: str) -> bool:
+    """For a model that nobody has asked for, so that a Hub which is down costs little time."""
+    repo, _, revision = model.partition("@")
+    with suppress(HubFailure), _explained(model, _CONFIG, FEW_RETRIES):
+        if not cache.cached_snapshot(repo, revision or None, _CONFIG):
+            get_hf_file_metadata(hf_hub_url(repo, _CONFIG, revision=revision or None))
+        return True
+    return False
+
+
+def start_of_tensor(model: Location, shard: str, name: str, size: int) -> bytes:
+    """Without the rest of its shard."""
+    offsets = _offsets(model.name, model.revision, shard)
+    return _bytes_of(model.name, model.revision, shard, offsets[name], size)
+
+
+@lru_cache(16)
+def _offsets(repo: str, revision: str | None, shard: str) -> dict[str, int]:
+    length = int.from_bytes(_bytes_of(repo, revision, shard, 0, _LENGTH_BYTES), "little")
+    with _explained(repo, shard, FEW_RETRIES):
+        header = HfApi().parse_safetensors_file_metadata(repo, shard, revision=revision)
+    return {k: _LENGTH_BYTES + length + x.data_offsets[0] for k, x in header.tensors.items()}
+
+
+def _bytes_of(repo: str, revision: str | None, file: str, start: int, size: int) -> bytes:
+    headers = build_hf_headers() | {"Range": f"bytes={start}-{start + size - 1}"}
+    url = hf_hub_url(repo, file, revision=revision)
+    with (
+        _explained(repo, file, FEW_RETRIES),
+        get_session().stream("GET", url, headers=headers, follow_redirects=True) as response,
+    ):
+        if response.status_code != HTTPStatus.PARTIAL_CONTENT:  # the whole may be gigabytes
+            raise OSError(f"it sent no part of the file, but status {response.status_code}")
+        if len(content := response.read()) != size:
+            raise OSError("the part came incomplete")
+        return content
 
 
 def locate_on_hub(model: str, first: str = _CONFIG) -> HubLocation:

@@ -56,7 +56,7 @@ def local_paths(record: Record | None, *others: str | None) -> list[str]:
     if record:
         repaired = (record.repair or {}).get("from")
         named += [record.source.model, record.options.calibration, record.options.method, repaired]
-        named.append(record.options.tokenizer)
+        named += [record.options.tokenizer, record.options.adapter]
     found = {x for x in named if isinstance(x, str) and x.startswith("/") and x.count("/") > 1}
     return sorted(found, key=len, reverse=True)
 
@@ -100,6 +100,8 @@ def public_record(record: Record, folder: Path, repo: str) -> Record:
         options = replace(options, calibration=PurePath(data).name)
     if tokenizer := record.options.tokenizer:
         options = replace(options, tokenizer=str(public_source(Source(tokenizer, None))))
+    if adapter := record.options.adapter:
+        options = replace(options, adapter=str(public_source(Source(adapter, None))))
     public = {"report": cleaned(report) or None, "repair": cleaned(record.repair)}
     source, is_known = public_source(record.source), record.has_original
     return replace(record, source=source, options=options, names_original=is_known, **public)
@@ -108,7 +110,7 @@ def public_record(record: Record, folder: Path, repo: str) -> Record:
 def store_record(folder: Path, record: Record, name: str) -> None:
     """So that any upload of the folder may hold it. The paths are noted on this machine alone."""
     named = {"source": record.source.model, "from": str((record.repair or {}).get("from"))}
-    named["tokenizer"] = str(record.options.tokenizer)
+    named |= {"tokenizer": str(record.options.tokenizer), "adapter": str(record.options.adapter)}
     keys = {role: local_sources.key_for(x) for role, x in named.items() if x.startswith("/")}
     record = replace(record, places=(record.places or {}) | keys or None)
     public, path = public_record(record, folder, name), folder / RECORD_FILE

@@ -219,7 +219,10 @@ def copy_side_files(source: Checkpoint, folder: Path, files: Iterable[str] | Non
     roots = [root]
     if isinstance(source.location, CompletedLocation):
         roots.append(source.location.tokenizer.root)
-    weights = (root / file for file in ("config.json", *set(source.shard_of.values())))
+    weights = [root / file for file in ("config.json", *set(source.shard_of.values()))]
+    if merge := source.merge:
+        roots.append(merge.adapter.root)
+        weights += (merge.adapter.root / file for file in merge.files)
     restrict(folder, [*roots, *weights, *map(source.location.path, files)])
     known = local_paths(None, *map(str, roots), str(Path.home()))
     for file in files:

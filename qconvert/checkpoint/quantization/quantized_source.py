@@ -100,10 +100,10 @@ def _decode_fp8(source: Checkpoint, coded: list[str], declared: Mapping[str, Any
 
 def decoded_from(source: Checkpoint) -> str | None:
     """What the files of a view that `decode_source` gave are in, if they hold codes."""
-    stored = source.stored.specs
+    stored = source.unmerged.specs
     types = {x.dtype for name, x in stored.items() if name.endswith((".weight", *_PACKED))}
     if types & {"U8", "I8", "I32"}:
-        return f"the format {declared_method(source.stored.config) or 'of another tool'}"
+        return f"the format {declared_method(source.unmerged.config) or 'of another tool'}"
     return "fp8" if any(x.dtype == "F8_E4M3" for x in stored.values()) else None
 
 

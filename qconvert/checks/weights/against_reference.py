@@ -115,7 +115,7 @@ def plain_rows(
     checkpoint: Checkpoint, name: str, device: torch.device, order: Tensor | None = None
 ) -> Rows:
     rows = torch.arange(checkpoint.specs[name].shape[0]) if order is None else order
-    if name in checkpoint.derived:  # it is worked out whole at each reading
+    if checkpoint.is_whole_when_read(name):
         whole = read_rows(checkpoint, name, rows)
         return lambda start, stop: whole[start:stop].to(device).float()
     return lambda start, stop: read_rows(checkpoint, name, rows[start:stop]).to(device).float()

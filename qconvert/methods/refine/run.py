@@ -16,6 +16,7 @@ from qconvert.formats.weight import QuantizedWeight
 from qconvert.methods.calibrate import BlockHook, Calibration, MethodContext, input_scales, measure
 from qconvert.methods.refine.backward_pass import BackwardPass, run_backward_pass
 from qconvert.methods.refine.hessian import Hessian
+from qconvert.methods.refine.kept_folds import keep_folds
 from qconvert.methods.refine.matrix import column_metric, plain_metric, round_parts, unshrunk
 from qconvert.methods.refine.sensitivity import Sensitivity, read_sensitivities, sensitivities
 from qconvert.methods.refine.solver import RowMetric
@@ -34,6 +35,7 @@ def refine(context: MethodContext) -> None:
     plan, work, result = context.plan, context.work, context.result
     backward = run_backward_pass(context, _SAVED_STATE, sensitivities)
     result.findings += backward.findings
+    keep_folds(backward.folds, plan.source, work.checkpoint)
     with writing(work, plan.outputs, plan.arrangement) as writer:
         for name in filter(writer.lacks, plan.copied):  # first, or no shard would be finished
             dtype = TORCH_DTYPES[plan.source.specs[name].dtype]
