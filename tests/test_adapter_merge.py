@@ -50,11 +50,17 @@ def assert_merges_as_peft(base, tmp_path, **settings):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"use_rslora": True, "rank_pattern": {r"1\.mlp.up_proj": 6}, "alpha_pattern": {"v_proj": 3}},
+        {
+            "use_rslora": True,
+            "rank_pattern": {r"1\.mlp.up_proj": 6},
+            "alpha_pattern": {"v_proj": 3},
+        },
         {"use_dora": True, "target_modules": [*peft.LINEARS, "embed_tokens", "lm_head"]},
         {"modules_to_save": ["lm_head", "input_layernorm"], "bias": "all", "lora_bias": True},
         {"vocabulary": 280, "trainable_token_indices": [5, 275, 279]},
-        pytest.param({"vocabulary": 280, "target_modules": ["embed_tokens"]}, marks=sweep),
+        pytest.param(
+            {"vocabulary": 280, "target_modules": ["embed_tokens", "lm_head"]}, marks=sweep
+        ),
         pytest.param({"bias": "all", "modules_to_save": ["layers.0.mlp"]}, marks=sweep),
         pytest.param({"bias": "lora_only", "layers_to_transform": [0]}, marks=sweep),
         pytest.param({"target_modules": r".*0\.mlp\.\w+_proj"}, marks=sweep),
@@ -103,7 +109,9 @@ def test_other_forms_of_storage(kind, settings, folder_of, tmp_path):
 
 
 def test_a_conv1d_is_known_by_its_class_and_not_by_the_flag(tmp_path):
-    config = GPT2Config(n_embd=32, n_layer=1, n_head=2, vocab_size=64, bos_token_id=1, eos_token_id=2)
+    config = GPT2Config(
+        n_embd=32, n_layer=1, n_head=2, vocab_size=64, bos_token_id=1, eos_token_id=2
+    )
     AutoModelForCausalLM.from_config(config).save_pretrained(base := tmp_path / "base")
     assert_merges_as_peft(base, tmp_path, target_modules=["c_attn", "c_proj"], use_dora=True)
     other = peft.altered(tmp_path / "adapter", tmp_path / "other", fan_in_fan_out=False)
@@ -194,7 +202,9 @@ def test_it_is_quantized_as_pefts_merged_model_and_verified_by_its_record(
     assert "adapter: tuned" in card and "private" not in card + record
 
     def is_merged(**given):
-        found = qconvert.verify(output, static=True, reference=given.pop("reference", base), **given)
+        found = qconvert.verify(
+            output, static=True, reference=given.pop("reference", base), **given
+        )
         return found.reference is not None
 
     assert is_merged()
@@ -239,6 +249,7 @@ def test_every_method_sees_the_untied_and_resized_model(options, model_of, tmp_p
     given = {"target": "sm120", **tiny.QUICK, **options}
     report = qconvert.quantize(base, adapter=tmp_path / "a", output=output, **given)
     assert report.verdict == "pass" and report.reference
+    assert report.metrics["top1_agreement"] > 0.3  # a reference with a tied head would give 0
     assert tiny.read_tensors(output)["lm_head.weight"].shape == (280, 128)
 
 
@@ -313,7 +324,9 @@ def test_the_base_is_told_by_its_weights_and_not_by_its_name(model_of, adapter, 
         tensors["model.layers.1.mlp.up_proj.weight"] *= 1.05
 
     copy = in_fp32(model_of(), tmp_path / "renamed")
-    assert "adapter-base-unconfirmed" not in tiny.by_code(qconvert.plan(copy, adapter=adapter, **PLAIN))
+    assert "adapter-base-unconfirmed" not in tiny.by_code(
+        qconvert.plan(copy, adapter=adapter, **PLAIN)
+    )
     with pytest.raises(QconvertError, match="another base model.*weights are not these"):
         qconvert.plan(tiny.altered(model_of(), tmp_path / "model", tune), adapter=adapter, **PLAIN)
     moved = peft.altered(adapter, tmp_path / "moved", base_model_name_or_path="/no/such/base")
@@ -341,7 +354,9 @@ def test_work_and_the_cache_are_known_by_the_adapters_content(model_of, adapter,
 def test_a_recipe_builds_anew_only_when_its_adapter_changes(model_of, adapter, tmp_path):
     own, runs = peft.altered(adapter, tmp_path / "own"), tmp_path / "runs"
     keys = {"format": 1, "model": str(model_of()), "adapter": "own", **PLAIN}
-    (recipe := tmp_path / "recipe.yaml").write_text(yaml.safe_dump(keys | {"target": ["sm120", "sm90"]}))
+    (recipe := tmp_path / "recipe.yaml").write_text(
+        yaml.safe_dump(keys | {"target": ["sm120", "sm90"]})
+    )
 
     def steps():
         qconvert.run(recipe, output=runs)

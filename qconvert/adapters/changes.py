@@ -31,7 +31,8 @@ _KINDS = {"lora_A": "a", "lora_B": "b", "lora_embedding_A": "a", "lora_embedding
 class Lora:
     """`scale` times B A is added to the tensor `name`, or to each of its `experts`.
 
-    `a`, `b`, DoRA's `magnitude` and B's `bias` are keys of the adapter.
+    `a`, `b`, DoRA's `magnitude` and B's `bias` are keys of the adapter. If it `is_swapped`, peft
+    took the experts' inputs for their outputs, so that `a` is its lora_B and `b` its lora_A.
     """
 
     module: str  # as the adapter spells it
@@ -39,19 +40,28 @@ class Lora:
     scale: float
     is_transposed: bool  # the tensor is `[in, out]`, as an embedding is
     experts: int
+    is_swapped: bool
     a: str
     b: str
     magnitude: str | None = None
     bias: str | None = None
 
     def own_a(self, a: np.ndarray, item: int | None) -> np.ndarray:
-        """A view of A as a matrix, or of the rows of expert `item`, which lie together."""
-        matrix = a.reshape(len(a), -1)
-        return matrix if item is None else matrix.reshape(self.experts, -1, a.shape[1])[item]
+        """A view of A as the matrix `[rank, in]`, of expert `item` if there are any."""
+        return self._columns(a, item).T if self.is_swapped else self._rows(a, item)
 
     def own_b(self, b: np.ndarray, item: int | None) -> np.ndarray:
-        """The same of B, in which the experts' columns alternate."""
-        return b.reshape(len(b), -1) if item is None else b[:, item :: self.experts]
+        return self._rows(b, item).T if self.is_swapped else self._columns(b, item)
+
+    def _rows(self, x: np.ndarray, item: int | None) -> np.ndarray:
+        """In lora_A, an expert's rows lie together."""
+        return (
+            x.reshape(len(x), -1) if item is None else x.reshape(self.experts, -1, x.shape[1])[item]
+        )
+
+    def _columns(self, x: np.ndarray, item: int | None) -> np.ndarray:
+        """In lora_B, the experts' columns alternate."""
+        return x.reshape(len(x), -1) if item is None else x[:, item :: self.experts]
 
 
 @dataclass(frozen=True)
@@ -199,8 +209,13 @@ def _lora(
     if a[0] == b[1] != inner and not form:
         message = f"has the rank {a[0]}, and its config says {rank}, so its scale is not known"
         raise _refusal(adapter, keys["a"], message, "restore the config that it was saved with")
-    _check_shape(adapter, model, keys["a"], (inner, *columns))
-    _check_shape(adapter, model, keys["b"], (rows, inner, *[1] * (len(columns) - 1)))
+    is_swapped = bool(form) and (a[1], b[0]) == (rows, columns[0])
+    if is_swapped and rows == columns[0]:
+        is_swapped = settings.swaps_experts and not is_transposed
+    if is_swapped:
+        keys, rows, columns = keys | {"a": keys["b"], "b": keys["a"]}, columns[0], [rows]
+    _check_shape(adapter, model, keys["ab"[is_swapped]], (inner, *columns))
+    _check_shape(adapter, model, keys["ba"[is_swapped]], (rows, inner, *[1] * (len(columns) - 1)))
     for key in (keys[x] for x in ("magnitude", "bias") if x in keys):
         if form or math.prod(adapter.specs[key].shape) != rows:
             raise _refusal(adapter, key, f"is not one value for each of {rows} outputs")
@@ -208,7 +223,9 @@ def _lora(
     if is_listed and not settings.targets(module) and name not in vocabulary_tensors(model):
         what = "is of a module that target_modules leaves out, so peft would pass it over"
         raise _refusal(adapter, first, what, "restore the config that it was saved with")
-    return Lora(module, name, settings.scale(owner), bool(is_transposed), experts, **keys)
+    return Lora(
+        module, name, settings.scale(owner), bool(is_transposed), experts, is_swapped, **keys
+    )
 
 
 def _check_whole(changes: Changes, adapter: Adapter, model: Model) -> None:

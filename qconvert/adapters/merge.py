@@ -14,6 +14,7 @@ from qconvert.adapters.settings import MERGE_WITH_PEFT
 from qconvert.adapters.sums import Sum, Term
 from qconvert.checkpoint.arrangement import Piece
 from qconvert.checkpoint.borrowed_files import with_trained_files
+from qconvert.checkpoint.json_files import json_bytes
 from qconvert.checkpoint.quantization.quantized_source import decode_source
 from qconvert.checkpoint.read import Checkpoint, Merge
 from qconvert.errors import QconvertError
@@ -47,11 +48,13 @@ def merged(base: Checkpoint, adapter: Adapter) -> Checkpoint:
     if changes.vocabulary:
         _check_resized(changes, adapter, model, storage)
         config = with_values(config, {"vocab_size": changes.vocabulary})
+    # transformers builds the model from the file.
+    made = {} if config is source.config else {"config.json": json_bytes(config)}
     own_files = tokenizer_files(adapter.location)
     notes = tuple(_notes(adapter, len(sums), is_untied, changes.vocabulary, own_files))
     return source.with_tensors({name: x.derived() for name, x in sums.items()}).as_merged(
         Merge(base, adapter.location, adapter_files(adapter.location), notes),
-        with_trained_files(base.location, adapter.location, own_files),
+        with_trained_files(base.location, adapter.location, own_files, made),
         config,
         {name: x.name for name, x in sums.items()},
     )
@@ -221,7 +224,7 @@ def _check_resized(changes: Changes, adapter: Adapter, model: Model, storage: _S
             raise QconvertError(
                 f"{adapter.name} was trained with {changes.vocabulary:,} tokens, but does not "
                 f"hold a {name} of that size",
-                "save it with save_embedding_layers=True",
+                "train it with both the embeddings and the head in modules_to_save",
             )
 
 

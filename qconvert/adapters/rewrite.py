@@ -94,25 +94,26 @@ class Rewriter:
             first = shared.setdefault(part.item, own.columns)
             if any(x is not y for x, y in zip(first, own.columns, strict=True)):
                 raise self._refusal(lora.a, "is shared by matrices whose inputs were moved apart")
-        rank = self.adapter.specs[lora.a].shape[0]
+        rank = self.adapter.specs[lora.a].shape[lora.is_swapped]
+        a, b = (x[:: -1 if lora.is_swapped else 1] for x in ((rank, after[1]), (after[0], rank)))
         if columns_change:
-            yield lora.a, Rewritten((rank, after[1]), partial(self._a, lora, shared, after[1]))
+            yield lora.a, Rewritten(a, partial(self._a, lora, shared, a))
         if rows_change:
-            yield lora.b, Rewritten((after[0], rank), partial(self._b, lora, moves, after[0]))
+            yield lora.b, Rewritten(b, partial(self._b, lora, moves, b))
             for key in filter(None, (lora.magnitude, lora.bias)):
                 compute = partial(self._vector, key, moves[0].rows, lora.name, after[0])
                 yield key, Rewritten((after[0],), compute)
 
-    def _a(self, lora: Lora, moves: Mapping[int | None, Move], size: int) -> np.ndarray:
-        old = self.adapter.floats(lora.a)
-        new = np.zeros((len(old), size), np.float32)
+    def _a(
+        self, lora: Lora, moves: Mapping[int | None, Move], shape: tuple[int, ...]
+    ) -> np.ndarray:
+        old, new = self.adapter.floats(lora.a), np.zeros(shape, np.float32)
         for item, move in moves.items():
             self._fill(lora.own_a(new, item).T, lora.own_a(old, item).T, move, lora.name)
         return new
 
-    def _b(self, lora: Lora, moves: list[Moves], size: int) -> np.ndarray:
-        old = self.adapter.floats(lora.b)
-        new = np.zeros((size, old.shape[1]), np.float32)
+    def _b(self, lora: Lora, moves: list[Moves], shape: tuple[int, ...]) -> np.ndarray:
+        old, new = self.adapter.floats(lora.b), np.zeros(shape, np.float32)
         pairs = self.original.parts(lora.name), self.padded.parts(lora.name), moves
         for before, after, own in zip(*pairs, strict=True):
             place = lora.own_b(new, after.item)[after.rows]

@@ -13,6 +13,7 @@ from qconvert.errors import QconvertError, failing_as
 MERGE_WITH_PEFT = "merge it with peft's merge_and_unload, and quantize the saved model"
 
 _PATTERN_SECONDS = 1
+_KNOWS_STACKS_SINCE = (0, 19)
 # These starts leave the model's weights as they are. The others take the adapter out of them.
 _PLAIN_STARTS = ("gaussian", "eva", "orthogonal", "mica", "nora")
 _UNMERGEABLE = {
@@ -48,6 +49,7 @@ class Settings:
     modules_to_save: list[str]
     trainable_token_indices: list[int] | dict[str, list[int]]
     takes_every_layer: bool
+    swaps_experts: bool  # the peft that saved it took every stack for `[experts, in, out]`
     base_model_name_or_path: str
     revision: str
 
@@ -113,6 +115,7 @@ def parse_settings(content: Mapping[str, Any], file: str) -> Settings:
             modules_to_save=_list(content, "modules_to_save", str),
             trainable_token_indices=_tokens(content),
             takes_every_layer=content.get("layers_to_transform") in (None, []),
+            swaps_experts=_is_before(content.get("peft_version"), _KNOWS_STACKS_SINCE),
             base_model_name_or_path=typed(content, "base_model_name_or_path", str, ""),
             revision=typed(content, "revision", str, ""),
             **switches,
@@ -134,6 +137,12 @@ def _refuse_other_kinds(content: Mapping[str, Any], file: str) -> None:
             "save it with peft's path_initial_model_for_weight_conversion, which gives a plain "
             f"LoRA; or {MERGE_WITH_PEFT}",
         )
+
+
+def _is_before(version: object, release: tuple[int, int]) -> bool:
+    """Early releases noted none."""
+    found = regex.match(r"(\d{1,9})\.(\d{1,9})", str(version))
+    return not found or (int(found[1]), int(found[2])) < release
 
 
 def _rank(key: str, value: Any) -> int:

@@ -5,7 +5,7 @@ the files that were saved with an adapter replace those of its base.
 """
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -122,20 +122,22 @@ def complete(own: Location, tokenizer: Location, takes_media: bool) -> Location:
     return CompletedLocation(*where, own=own, tokenizer=tokenizer, borrowed=borrowed)
 
 
-def with_trained_files(base: Location, adapter: Location, files: Collection[str]) -> Location:
-    """An adapter's own `files` go before its base's, which fill in the parts that it lacks."""
-    if not files:
+def with_trained_files(
+    base: Location, adapter: Location, files: Collection[str], made: Mapping[str, bytes]
+) -> Location:
+    """An adapter's own `files`, and those `made` for the merged model, go before its base's."""
+    if not (files or made):
         return base
     trained = replace(adapter, files=tuple(files))
     gone = set(filter(is_vocabulary, base.files)) if any(map(is_vocabulary, files)) else set()
     gone |= set(TOKENIZER_SETTINGS) if _SETTINGS in files else set()
     gone |= set(filter(_TEMPLATES.fullmatch, base.files)) if _has_template(trained) else set()
     gone |= set(PROCESSOR_SETTINGS) if _PARTS & settings_of(trained, PROCESSOR).keys() else set()
-    borrowed: dict[str, Path | bytes] = {file: adapter.path(file) for file in files}
+    borrowed: dict[str, Path | bytes] = {**made, **{x: adapter.path(x) for x in files}}
     is_hidden = _SETTINGS in files and not any(map(_TEMPLATES.fullmatch, base.files))
     if is_hidden:  # the base's template may be in the file that is replaced
-        made = _made_for(trained, base, ())
-        borrowed |= {file: x for file, x in made.items() if _TEMPLATES.fullmatch(file)}
+        inside = _made_for(trained, base, ())
+        borrowed |= {file: x for file, x in inside.items() if _TEMPLATES.fullmatch(file)}
     everything = tuple(sorted({*base.files} - gone | {*borrowed}))
     where = base.name, base.root, everything, base.revision
     return OverlaidLocation(*where, own=base, borrowed=borrowed)

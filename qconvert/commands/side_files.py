@@ -10,10 +10,9 @@ from qconvert import rules
 from qconvert.adapters.base_model import check_base
 from qconvert.adapters.changes import another_base
 from qconvert.adapters.merge import merged
-from qconvert.adapters.read import Adapter
+from qconvert.adapters.read import Adapter, tokenizer_files
 from qconvert.checkpoint.borrowed_files import (
     CompletedLocation,
-    OverlaidLocation,
     can_be_borrowed,
     complete,
     has_vocabulary,
@@ -47,7 +46,7 @@ def with_adapter(base: Checkpoint, adapter: Adapter, is_known: bool = False) -> 
     assert view.merge
     if is_known:
         return view
-    if isinstance(view.location, OverlaidLocation):
+    if tokenizer_files(adapter.location):
         ours, theirs = (token_ids(read_side_files(x)) for x in (view, base))
         if 2 * sum(theirs.get(text) != at for text, at in ours.items()) > len(ours) and theirs:
             raise another_base(
