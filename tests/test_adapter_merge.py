@@ -161,11 +161,17 @@ def test_an_adapter_of_single_experts_merges_whatever_the_storage(family, family
         pytest.param({"target_modules": ["embed_tokens"]}, False, marks=sweep),
         pytest.param({"modules_to_save": ["lm_head"], "vocabulary": 280}, False, marks=sweep),
         pytest.param({"vocabulary": 280}, True, marks=sweep),
-        pytest.param({"trainable_token_indices": {"embed_tokens": [4], "lm_head": [7]}}, False, marks=sweep),
-        pytest.param({"target_modules": ["embed_tokens"], "ensure_weight_tying": True}, True, marks=sweep),
-        pytest.param({"modules_to_save": ["lm_head"], "ensure_weight_tying": True}, True, marks=sweep),
+        pytest.param(
+            {"trainable_token_indices": {"embed_tokens": [4], "lm_head": [7]}}, False, marks=sweep
+        ),
+        pytest.param(
+            {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}, True, marks=sweep
+        ),
+        pytest.param(
+            {"modules_to_save": ["lm_head"], "ensure_weight_tying": True}, True, marks=sweep
+        ),
     ],
-)  # fmt: skip
+)
 def test_a_tied_model_computes_what_was_trained(settings, stays_tied, model_of, tmp_path):
     base = model_of("qwen2", dtype=torch.float32)
     model = peft.trained(base, tmp_path / "adapter", **settings)
@@ -302,9 +308,12 @@ def without(end):
         ({"tensors": without(r"layers\.1\.")}, "another base.*layers.1"),
         ({"tensors": lambda x: x | {f"{Q}.lora_E": torch.ones(4)}}, "q_proj.lora_E has no place"),
         ({"tensors": lambda x: x | {f"{Q}.lora_A.weight": torch.ones(4, 96)}}, "another base.*96"),
-        ({"tensors": lambda x: x | {f"{Q}.lora_A.weight": torch.ones(4, 128) / 0}}, "tuned holds NaN"),
+        (
+            {"tensors": lambda x: x | {f"{Q}.lora_A.weight": torch.ones(4, 128) / 0}},
+            "tuned holds NaN",
+        ),
     ],
-)  # fmt: skip
+)
 def test_what_cannot_be_merged_is_refused_by_its_key(change, said, model_of, adapter, tmp_path):
     broken = peft.altered(adapter, tmp_path / "tuned", **change)
     with pytest.raises(QconvertError, match=said):
@@ -327,7 +336,7 @@ def test_the_base_is_told_by_its_weights_and_not_by_its_name(model_of, adapter, 
     assert "adapter-base-unconfirmed" not in tiny.by_code(
         qconvert.plan(copy, adapter=adapter, **PLAIN)
     )
-    with pytest.raises(QconvertError, match="another base model.*weights are not these"):
+    with pytest.raises(QconvertError, match=r"another base model.*weights are not these"):
         qconvert.plan(tiny.altered(model_of(), tmp_path / "model", tune), adapter=adapter, **PLAIN)
     moved = peft.altered(adapter, tmp_path / "moved", base_model_name_or_path="/no/such/base")
     report = qconvert.plan(copy, adapter=moved, **PLAIN)

@@ -37,7 +37,7 @@ class Channels:
 
 def planned_channels(plan: Plan, folder: Path) -> dict[str, Any]:
     """For the record of the checkpoint that has been written to `folder`."""
-    is_foreign = plan.method.uses_llmcompressor and not replace(plan, padding=None).fits_adapters
+    is_foreign = not (plan.method.balances or replace(plan, padding=None).fits_adapters)
     folds = _KEPT if (folder / FOLDS_FILE).exists() else _UNKNOWN if is_foreign else _NONE
     padded = plan.padding.widths if plan.padding else {}
     return {"folds": folds, "widths": {key: x.width for key, x in padded.items()}}
