@@ -1,0 +1,166 @@
+"""The device `sim`, as torch's spare backend. Its tensors wrap tensors of the CPU.
+
+A custom operator of qconvert's counts as one operation, and its plain form computes it.
+"""
+
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import backend_registration
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from scripts.simulated import rules
+from scripts.simulated.counts import COUNTS, asking_line
+
+KIND, NAME = "sim", "a simulated device, which is no GPU"
+DEVICES, MEMORY = 2, 80 << 30
+
+_Generator, _tensor = torch.Generator, torch.tensor
+_generators: dict[int, torch.Generator] = {}  # those of the device, kept so that no id is reused
+
+
+class Simulated(Tensor):
+    values_on_cpu: Tensor
+    __torch_function__: Any = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, values: Tensor, device: torch.device) -> "Simulated":
+        place = values.shape, values.stride(), values.storage_offset()
+        made = Tensor._make_wrapper_subclass(cls, *place, dtype=values.dtype, device=device)
+        made.values_on_cpu = values
+        COUNTS.hold(values)
+        return made
+
+    @classmethod
+    def __torch_dispatch__(cls, operator: Any, _: Any, given: Any = (), named: Any = None) -> Any:  # type: ignore[override]
+        return _call(operator, *given, **named or {})
+
+    # torch does the rest below its dispatcher, where it would take the wrapper for real memory.
+
+    def tolist(self) -> Any:
+        return self.cpu().tolist()
+
+    def __format__(self, spec: str) -> str:
+        return format(self.cpu(), spec)
+
+    def __repr__(self, **_: Any) -> str:
+        return f"{self.values_on_cpu!r} on {self.device}"
+
+    def new_tensor(self, data: Any, **named: Any) -> Tensor:  # type: ignore[override]
+        return _make_tensor(data, **{"dtype": self.dtype, "device": self.device} | named)
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return super().__getitem__(_without_lists(index))
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        value = value if isinstance(value, Tensor) else _tensor(value, dtype=self.dtype)
+        super().__setitem__(_without_lists(index), value)
+
+
+def _without_lists(index: Any) -> Any:
+    if isinstance(index, tuple):
+        return tuple(map(_without_lists, index))
+    if not isinstance(index, list):
+        return index
+    return _tensor(index) if index else torch.zeros(0, dtype=torch.long)
+
+
+def _call(operator: Any, /, *given: Any, **named: Any) -> Any:
+    name = operator.overloadpacket.__name__
+    if name == "_has_compatible_shallow_copy_type":
+        return False
+    tensors = [x for x in tree_leaves((given, named)) if isinstance(x, Tensor)]
+    own = {id(x.values_on_cpu): x for x in tensors if isinstance(x, Simulated)}
+    rules.check_devices(name, given, tensors)
+    rules.count(operator, name, given, tensors)
+    if (generator := named.get("generator")) and generator._cdata not in _generators:
+        raise RuntimeError(f"Expected a generator of the device, not the CPU's at {asking_line()}")
+    device = torch.device(named.get("device") or next(iter(own.values())).device)
+    if name == "copy_":
+        rules.count_copy(given[1], given[0].device, not any(given[2:]))
+    elif name == "_to_copy":
+        rules.count_copy(given[0], device, not named.get("non_blocking"))
+    if device.type == KIND:
+        device = torch.device(KIND, device.index or 0)
+        named |= {"device": "cpu"} if named.get("device") else {}
+    inner, inner_named = tree_map_only(Simulated, lambda x: x.values_on_cpu, (given, named))
+    result = operator(*inner, **inner_named)
+    if name == "copy_" or device.type != KIND:
+        return given[0] if name == "copy_" else result
+
+    def wrap(values: Tensor) -> Tensor:
+        if not operator._schema.is_mutable or (changed := own.get(id(values))) is None:
+            return Simulated(values, device)
+        if changed.shape != values.shape:  # as by unsqueeze_
+            with torch._C._DisableTorchDispatch():
+                changed.as_strided_(values.shape, values.stride(), values.storage_offset())
+        return changed
+
+    return tree_map_only(Tensor, wrap, result)
+
+
+def _make_tensor(data: Any, *, device: Any = None, **named: Any) -> Tensor:
+    if device is None or torch.device(device).type != KIND:
+        return _tensor(data, device=device, **named)
+    if isinstance(data, Tensor):
+        return data.detach().to(device, named.get("dtype"), copy=True)
+    return _tensor(tree_map_only(Simulated, Simulated.tolist, data), **named).to(device)
+
+
+def _backward_on_this_thread(*given: Any, **named: Any) -> Any:
+    """Autograd has a thread for only the first device of a backend in Python."""
+    with torch.autograd.set_multithreading_enabled(False):
+        return torch.autograd.graph._engine_run_backward(*given, **named)
+
+
+class _GeneratorType(type):
+    def __call__(cls, device: Any = "cpu") -> torch.Generator:
+        made = _Generator()
+        if torch.device(device).type == KIND:
+            _generators[made._cdata] = made  # type: ignore[attr-defined]
+        return made
+
+    def __instancecheck__(cls, other: object) -> bool:
+        return isinstance(other, _Generator)
+
+
+class _Module(backend_registration._DummyBackendModule):
+    def device_count(self) -> int:
+        return DEVICES
+
+    def get_amp_supported_dtype(self) -> list[torch.dtype]:
+        return [torch.bfloat16, torch.float16]
+
+
+@cache
+def install() -> torch.library.Library:
+    """From now on, and for good, this process's `--device` takes `sim:0` and `sim:1`."""
+    from qconvert.kernels import devices
+
+    backend_registration._setup_privateuseone_for_python_backend(KIND, _Module())
+    aten, library = torch.ops.aten, torch.library.Library("aten", "IMPL")
+    # These take no tensor of the device, so no wrapper would see them.
+    for name in ("empty", "empty_strided", "zeros", "ones", "full", "scalar_tensor", "eye"):
+        packet = getattr(aten, name)
+        operator = packet.memory_format if name == "empty" else packet.default
+        library.impl(operator, partial(_call, operator), "PrivateUse1")
+    others = aten.arange.default, aten.arange.start, aten.arange.start_step, aten.linspace.default
+    for operator in (*others, aten.randint.generator, aten.randint.low_generator):
+        library.impl(operator, partial(_call, operator), "PrivateUse1")
+    copy = partial(_call, aten.copy_.default)
+    library.impl("_copy_from", lambda source, to, *rest: copy(to, source, *rest), "PrivateUse1")
+
+    parse = devices._parse_device
+    replaced = [
+        (torch, "tensor", _make_tensor),
+        (torch.autograd, "_engine_run_backward", _backward_on_this_thread),
+        (torch, "Generator", _GeneratorType("Generator", (), {})),
+        (torch.cuda, "get_device_name", lambda _: NAME),
+        (torch.cuda, "mem_get_info", lambda _: (MEMORY - COUNTS.held_bytes, MEMORY)),
+        (devices, "ask_nvidia_smi", lambda _: ""),
+        (devices, "_parse_device", lambda x: torch.device(x) if x.startswith(KIND) else parse(x)),
+    ]
+    for owner, name, value in replaced:
+        setattr(owner, name, value)
+    return library
