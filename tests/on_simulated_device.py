@@ -16,11 +16,13 @@ from scripts.simulated.counts import COUNTS
 install()
 
 BOTH = "sim:0,sim:1"
+SMALL = {"qwen3_moe": {"num_experts": 3, "moe_intermediate_size": 64}}
 FEW = {"samples": 2, "seq_len": 32}
 
 
 @pytest.fixture(autouse=True)
-def _counted_anew():
+def _counted_anew(monkeypatch):
+    monkeypatch.setattr("qconvert.checks.forward.generation.REPLY_TOKENS", 3)  # each is slow here
     COUNTS.reset()
 
 
@@ -63,7 +65,12 @@ def test_it_counts():
 )
 def test_quantize_and_verify(family_of, tmp_path, family, options):
     settings = {"target": "sm120", "device": BOTH, **FEW} | options
-    qconvert.quantize(family_of(family), output=tmp_path / "out", no_verify=True, **settings)
+    qconvert.quantize(
+        family_of(family, text=SMALL.get(family)),
+        output=tmp_path / "out",
+        no_verify=True,
+        **settings,
+    )
     assert counted("operations")
     report = qconvert.verify(tmp_path / "out", device=BOTH, **FEW)
     on_cpu = qconvert.verify(tmp_path / "out", device="cpu", **FEW)

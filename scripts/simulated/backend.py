@@ -3,13 +3,13 @@
 A custom operator of qconvert's counts as one operation, and its plain form computes it.
 """
 
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils import backend_registration
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from scripts.simulated import rules
 from scripts.simulated.counts import COUNTS, asking_line
@@ -66,11 +66,27 @@ def _without_lists(index: Any) -> Any:
     return _tensor(index) if index else torch.zeros(0, dtype=torch.long)
 
 
+def _each_tensor(change: Callable[[Tensor], Any], value: Any) -> Any:
+    """torch's own `tree_map` would take most of a run's time."""
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(_each_tensor(change, x) for x in value)
+    return change(value) if isinstance(value, Tensor) else value
+
+
 def _call(operator: Any, /, *given: Any, **named: Any) -> Any:
     name = operator.overloadpacket.__name__
     if name == "_has_compatible_shallow_copy_type":
         return False
-    tensors = [x for x in tree_leaves((given, named)) if isinstance(x, Tensor)]
+    tensors: list[Tensor] = []
+
+    def unwrap(tensor: Tensor) -> Tensor:
+        tensors.append(tensor)
+        return tensor.values_on_cpu if isinstance(tensor, Simulated) else tensor
+
+    inner, inner_named = (
+        _each_tensor(unwrap, given),
+        {k: _each_tensor(unwrap, x) for k, x in named.items()},
+    )
     own = {id(x.values_on_cpu): x for x in tensors if isinstance(x, Simulated)}
     rules.check_devices(name, given, tensors)
     rules.count(operator, name, given, tensors)
@@ -83,8 +99,7 @@ def _call(operator: Any, /, *given: Any, **named: Any) -> Any:
         rules.count_copy(given[0], device, not named.get("non_blocking"))
     if device.type == KIND:
         device = torch.device(KIND, device.index or 0)
-        named |= {"device": "cpu"} if named.get("device") else {}
-    inner, inner_named = tree_map_only(Simulated, lambda x: x.values_on_cpu, (given, named))
+        inner_named |= {"device": "cpu"} if named.get("device") else {}
     result = operator(*inner, **inner_named)
     if name == "copy_" or device.type != KIND:
         return given[0] if name == "copy_" else result
@@ -97,7 +112,7 @@ def _call(operator: Any, /, *given: Any, **named: Any) -> Any:
                 changed.as_strided_(values.shape, values.stride(), values.storage_offset())
         return changed
 
-    return tree_map_only(Tensor, wrap, result)
+    return _each_tensor(wrap, result)
 
 
 def _make_tensor(data: Any, *, device: Any = None, **named: Any) -> Tensor:
@@ -105,7 +120,7 @@ def _make_tensor(data: Any, *, device: Any = None, **named: Any) -> Tensor:
         return _tensor(data, device=device, **named)
     if isinstance(data, Tensor):
         return data.detach().to(device, named.get("dtype"), copy=True)
-    return _tensor(tree_map_only(Simulated, Simulated.tolist, data), **named).to(device)
+    return _tensor(_each_tensor(lambda x: x.tolist(), data), **named).to(device)
 
 
 def _backward_on_this_thread(*given: Any, **named: Any) -> Any:

@@ -22,15 +22,15 @@ _WAITING = (
 
 def check_devices(name: str, given: Sequence[Any], tensors: Sequence[Tensor]) -> None:
     """A lone number on the CPU may join any operation, and indices may be on the CPU."""
-    if name in _COPIES:
+    if name in _COPIES or len(tensors) < 2:
         return
     if name in _INDEXING:
         indices = [x for x in given[1] if x is not None and x.is_cpu]
         tensors = [x for x in tensors if not any(x is index for index in indices)]
     is_written = name.endswith("_") or name in _INDEXING
     bound = [x for x in tensors if x.ndim or not x.is_cpu or (is_written and x is given[0])]
-    if len(devices := {str(x.device) for x in bound}) > 1:
-        found = " and ".join(sorted(devices))
+    if len(devices := {x.device for x in bound}) > 1:
+        found = " and ".join(sorted(map(str, devices)))
         raise RuntimeError(
             f"Expected all tensors to be on the same device, but {name} got {found} "
             f"at {asking_line()}"
