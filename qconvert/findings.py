@@ -54,5 +54,10 @@ def merge(findings: Iterable[Finding]) -> list[Finding]:
     return sorted(merged.values(), key=lambda finding: SEVERITIES.index(finding.severity))
 
 
+def has_fault(findings: Iterable[Finding]) -> bool:
+    """An error, other than that the server does not load a format which can still be judged."""
+    return any(x.severity == "error" and x.code != "format-unserved" for x in findings)
+
+
 def has_error(findings: Iterable[Finding]) -> bool:
     return any(finding.severity == "error" for finding in findings)

@@ -79,6 +79,7 @@ SMOOTHING_MISMATCH = 0.04  # between a weight's columns and the norm before it, 
 SMOOTHING_ROWS = 64  # it takes so many to tell a column's factor from its rounding
 SIGN_AGREEMENT = 0.5  # mean product of the signs of one channel: unrelated ones stay far below
 ROTATION_ERROR = 0.05  # a rotation stored in 16 bits is off by less than 1%
+HADAMARD_ERROR = 2e-5  # of H^T H in fp32; one wrong sign in a matrix of 32768 gives 8e-5
 
 # An adapter that was never merged. `Spike` in weights/unmerged_adapter.py defines the measures.
 SPIKE_SIZE = 1.4  # independent errors stay near 1

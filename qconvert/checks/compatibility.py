@@ -1,6 +1,6 @@
 """A stored checkpoint on one release of a server, and the oldest from which all serve it."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,10 +18,12 @@ from qconvert.servers.faults import check_faults
 from qconvert.servers.interface import server_of, tables_of
 from qconvert.servers.loaders.names import Tensors
 from qconvert.servers.loaders.tensors import stored_tensors
+from qconvert.servers.modelopt import Held, check_algorithms, find_held
 from qconvert.servers.releases.misread_files import Misreadable, check_misreadable, find_misreadable
 from qconvert.servers.releases.quantization import check_quantization
 from qconvert.servers.releases.registry import check_registry
 from qconvert.servers.served_model import served_model
+from qconvert.servers.transforms import Survey, check_transforms, survey
 from qconvert.servers.vllm.kv_cache import KINDS, find_scale
 from qconvert.targets.gpus import Target
 
@@ -40,10 +42,13 @@ class Candidate:
     config: Mapping[str, Any]
     of_loader: tuple[Finding, ...]
     is_float16: bool = False
+    algorithms: Sequence[Held] = ()
+    transforms: Survey | None = None
+    tp: int = 1
 
 
 def read_candidate(
-    files: SideFiles, contents: Contents | None, kv_cache_dtype: str, server: Release
+    files: SideFiles, contents: Contents | None, kv_cache_dtype: str, server: Release, tp: int = 1
 ) -> Candidate:
     """`kv_cache_dtype` is what the server is asked for, and never `auto`."""
     config = files.checkpoint.config
@@ -61,7 +66,20 @@ def read_candidate(
     )
     misreadable = find_misreadable(files.checkpoint, files.json)
     of_loader = tuple(_check_loading(contents, server)) if contents else ()
-    return Candidate(contents, served, misreadable, config, of_loader)
+    candidate = Candidate(contents, served, misreadable, config, of_loader, tp=tp)
+    if contents and contents.declared:
+        view, layout = contents.checkpoint, contents.layout
+        found = survey(layout, contents.declared, schemes, contents.transforms, view.stored)
+        return replace(candidate, algorithms=find_held(view, layout, schemes), transforms=found)
+    return candidate
+
+
+def _check_format(
+    candidate: Candidate, target: Target | None, server: Release
+) -> Iterator[Finding]:
+    yield from check_algorithms(candidate.algorithms, candidate.served.model_type, server, target)
+    if candidate.transforms:
+        yield from check_transforms(candidate.transforms, server, target, candidate.tp)
 
 
 def _check_loading(contents: Contents, server: Release) -> Iterator[Finding]:
@@ -76,7 +94,9 @@ def check_release(
     candidate: Candidate, target: Target | None, server: Release
 ) -> Iterator[Finding]:
     yield from check_faults(replace(candidate.served, target=target, server=server))
-    yield from check_quantization(server, candidate.config)
+    yield from (unserved := list(_check_format(candidate, target, server)))
+    if not (unserved and candidate.algorithms):  # it would only guess at a plugin
+        yield from check_quantization(server, candidate.config)
     yield from check_misreadable(server, candidate.misreadable)
     layout = candidate.contents.layout if candidate.contents else None
     yield from check_registry(server, candidate.config, layout)
@@ -91,6 +111,8 @@ def check_target(candidate: Candidate, target: Target, server: Release, tp: int)
     """The kernels, and the shapes that they take."""
     if (contents := candidate.contents) is None:
         return []
+    if candidate.algorithms and has_error(list(_check_format(candidate, target, server))):
+        return []  # it has no kernel for what it does not load
     is_fp8 = server_of(server).kv_cache(candidate.served).startswith("fp8")
     deployment = Deployment(target, server, tp, is_fp8, is_float16=candidate.is_float16)
     return list(check_servable(contents.layout, contents.schemes, deployment))

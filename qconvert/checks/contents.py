@@ -1,6 +1,6 @@
 """What a checkpoint says that it holds, as far as qconvert can read it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from qconvert import rules
@@ -8,12 +8,14 @@ from qconvert.checkpoint.quantization.base import Dialect
 from qconvert.checkpoint.quantization.compressed_tensors import COMPRESSED_TENSORS
 from qconvert.checkpoint.quantization.declared import Quantization, UnknownFormat
 from qconvert.checkpoint.quantization.dialects import common_view, read_declared
+from qconvert.checkpoint.quantization.transform_tensors import Use, stored_matrices, with_uses
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.findings import QUANTIZE_AGAIN, Finding
 from qconvert.formats.schemes import FLOAT_DTYPES, Scheme
 from qconvert.models.layout import Layout
 from qconvert.servers.base import Release
 from qconvert.servers.interface import server_of
+from qconvert.servers.transforms import find_uses
 from qconvert.servers.vllm.loader import read_layout, split_experts
 from qconvert.servers.vllm.versions import NEWEST
 
@@ -34,6 +36,7 @@ class Contents:
     unviewed: Checkpoint | None = None
     server: Release = NEWEST
     declared: Quantization | None = None
+    transforms: Sequence[Use] = ()
 
     @property
     def is_online(self) -> bool:
@@ -43,14 +46,17 @@ class Contents:
     @property
     def is_read_only(self) -> bool:
         """Whether qconvert could not have written it, and so cannot repair it."""
-        return any(scheme.is_read_only for scheme in self.schemes.values())
+        is_rotated = bool(self.declared and self.declared.transforms)
+        return is_rotated or any(scheme.is_read_only for scheme in self.schemes.values())
 
 
 def read_contents(stored: Checkpoint, server: Release = NEWEST) -> Contents:
     """Raises InvalidConfig, UnknownFormat or UnsupportedLayout."""
     declared = read_declared(stored)
     declared.dialect.check_names(stored)
-    split = declared.dialect.with_stacks_split(split_experts(stored))
+    matrices = stored_matrices(stored.specs, declared.transforms)
+    split = split_experts(stored.with_tensors({}, matrices) if matrices else stored)
+    split = declared.dialect.with_stacks_split(split)
     if declared.dialect.stacks_experts:
         split = split_experts(split, in_fp8=True)
     widths = {x.weights.bits for _, x in declared.targets if x.format.is_packed_in_words}
@@ -64,9 +70,9 @@ def read_contents(stored: Checkpoint, server: Release = NEWEST) -> Contents:
     schemes = without_passed_over(checkpoint, layout, by_config, server)
     if layout.embeddings in schemes:
         raise UnknownFormat("its embeddings are quantized")
-    return Contents(
-        checkpoint, layout, schemes, declared.kv_strategy, declared.dialect, split, server, declared
-    )
+    uses = find_uses(layout, declared, stored)
+    given = declared.kv_strategy, declared.dialect, split, server, declared, uses
+    return Contents(with_uses(checkpoint, stored, uses), layout, schemes, *given)
 
 
 def without_passed_over(

@@ -77,7 +77,7 @@ class Start:
         resolved = {"auto": "fp8_e4m3" if has_scales else self.served_dtype, "fp8": "fp8_e4m3"}
         cache = resolved.get(self.kv_cache_dtype, self.kv_cache_dtype)
         found = read_candidate(self.static.files, self.contents, cache, self.release)
-        return replace(found, is_float16=self.served_dtype == "float16")
+        return replace(found, is_float16=self.served_dtype == "float16", tp=self.tp)
 
     @property
     def served_cache(self) -> str:

@@ -21,7 +21,7 @@ from qconvert.checks.reference.run import check_original
 from qconvert.checks.reference.same_model import another_model, shares_embeddings, why_another
 from qconvert.commands.side_files import as_recorded, changed_since, completed_by, with_adapter
 from qconvert.errors import QconvertError, first_line
-from qconvert.findings import Finding, has_error
+from qconvert.findings import Finding, has_fault
 from qconvert.models.config_limits import check_limits
 from qconvert.models.layout import Layout
 from qconvert.planning.source_model import read_original
@@ -179,7 +179,7 @@ def compare_files(
     """Adds what the reference's config, small files and headers show."""
     for fault in check_limits(reference.config, allows_none=True):
         raise QconvertError(f"the reference is damaged: {fault.message}", "download it again")
-    is_broken = has_error(report.findings)
+    is_broken = has_fault(report.findings)
     if why := why_another(checkpoint, reference, contents is not None and not is_broken):
         error = another_model(reference.name, why)
         if not is_broken:

@@ -28,7 +28,7 @@ from qconvert.commands.device import check_machine, resolve_fleet, targets_to_ru
 from qconvert.commands.publish import check_push, push_if_passed
 from qconvert.commands.reference import NoReference, as_reference, compare_files, find_reference
 from qconvert.errors import QconvertError
-from qconvert.findings import Finding, has_error
+from qconvert.findings import Finding, has_error, has_fault
 from qconvert.models.lookup import any_naming
 from qconvert.options import VerifyOptions, with_keywords
 from qconvert.planning.servability import describe_support
@@ -267,7 +267,7 @@ def _judge(subject: _Subject, report: Report, gpu: Target | None) -> _Files:
             refuse_unfit(limits_in(vars(options)), opened, contents.layout.task)
     if original:
         compare_files(report, opened, original, contents)
-    is_sound = not has_error(report.findings)
+    is_sound = not has_fault(report.findings)
     if contents and is_sound and not static:  # before the weights are downloaded and scanned
         from qconvert.commands.self_test import before_verifying
 
@@ -280,7 +280,7 @@ def _judge(subject: _Subject, report: Report, gpu: Target | None) -> _Files:
         report.skipped.append("all but the scan of stored values: the checkpoint is not understood")
         return finish(complete=False)
     why_unrun = contents.layout.blueprint.why_guessed
-    if static or has_error(report.findings):
+    if static or has_fault(report.findings):
         why = "as asked" if static else "the errors above come first"
         report.skipped.append(f"the forward pass: {why}")
         return finish(complete=not why_unrun or bool(contents.layout.blueprint.draft))

@@ -26,7 +26,7 @@ from qconvert.commands.self_test import check_native
 from qconvert.commands.verify_pooling import pooling_evaluation
 from qconvert.commands.verify_weights import verify_weights
 from qconvert.errors import QconvertError, UntrustedCode
-from qconvert.findings import Finding, has_error
+from qconvert.findings import Finding, has_fault
 from qconvert.kernels.devices import describe_run, parse_devices
 from qconvert.models.lookup import takes_audio
 from qconvert.models.sections import has_vision
@@ -156,7 +156,7 @@ def _load(
         report.findings.append(rules.finding("file-damaged", file, error.message))
         return None
     report.findings += check_tokenizer(tokenizer, original, rows) if original else []
-    return None if has_error(report.findings) else (tokenizer, processor)
+    return None if has_fault(report.findings) else (tokenizer, processor)
 
 
 def _load_processor(

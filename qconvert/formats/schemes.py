@@ -9,14 +9,14 @@ from functools import cached_property
 from itertools import product
 
 from qconvert.errors import QconvertError
-from qconvert.formats import fp8, int8, mx, nvfp4, packed_int
+from qconvert.formats import fp8, int8, mx, nvfp4, packed_int, w4a8
 from qconvert.formats.base import Arguments, Format, Gemm
 
 FORMATS: dict[str, Format] = {
     x.name: x
     for x in (
         *(int8.Int8(), fp8.Fp8(), fp8.Fp8Block(), nvfp4.Nvfp4(), packed_int.PackedInt()),
-        *(mx.Mxfp4(), mx.Mxfp8()),
+        *(mx.Mxfp4(), mx.Mxfp8(), *w4a8.FORMATS),
     )
 }
 
@@ -167,9 +167,12 @@ ONLINE_BY_CHANNEL, ONLINE_BY_TOKEN, ONLINE_BY_TENSOR = (
 )
 
 
-def scheme_for(weights: Arguments, inputs: Arguments | None) -> Scheme:
-    """It may be one that qconvert only reads. Raises LookupError if no format takes these."""
-    for format in FORMATS.values():
+def scheme_for(weights: Arguments, inputs: Arguments | None, in_words: bool = True) -> Scheme:
+    """It may be one that qconvert only reads. Raises LookupError if no format takes these.
+
+    Of two formats for the same numbers, it takes that which packs them `in_words`, or the other.
+    """
+    for format in sorted(FORMATS.values(), key=lambda x: x.is_packed_in_words and not in_words):
         if not weights.dynamic and (name := format.scheme_name(weights, inputs)):
             return SCHEMES.get(name) or Scheme(name, format.name, weights, inputs)
     raise LookupError(f"{weights} weights and {inputs or '16-bit'} inputs")
@@ -191,6 +194,8 @@ def _variants() -> Iterator[Scheme]:
     for weights in (fp8.PER_CHANNEL, fp8.PER_TENSOR):
         yield from (scheme_for(weights, x) for x in (fp8.PER_TOKEN, fp8.PER_TENSOR, None))
     yield scheme_for(fp8.PER_BLOCK, None)
+    yield from (scheme_for(packed(4, x).weights, int8.PER_TOKEN) for x in (*packed_int.GROUPS, 0))
+    yield scheme_for(packed(4).weights, fp8.PER_TOKEN)
 
 
 WRITTEN = ChainMap(SCHEMES, {scheme.name: scheme for scheme in _variants()})
@@ -214,7 +219,7 @@ def parse_scheme(text: str) -> Scheme | None:
     spellings = {x.name.replace("-", ""): x for x in (*WRITTEN.values(), UNQUANTIZED)}
     starts = ((re.match(pattern, key), ours) for pattern, ours in _OTHER_SPELLINGS.items())
     key = next((ours + key[found.end() :] for found, ours in starts if found), key)
-    key = re.sub(r"^(w\da16)(?=(asym)?$)", rf"\1g{packed_int.USUAL_GROUP}", key)
+    key = re.sub(r"^(w\da(?:16|8|fp8))(?=(asym)?$)", rf"\1g{packed_int.USUAL_GROUP}", key)
     key = re.sub(r"^(w\da16)asym(g\d+|channel)$", r"\1\2asym", key)
     if key not in spellings:
         raise QconvertError(f"unknown scheme {text!r}", _choices(key))
@@ -224,7 +229,7 @@ def parse_scheme(text: str) -> Scheme | None:
 def _choices(key: str) -> str:
     if key.endswith("actorder"):
         return "leave out -actorder: --method refine orders the columns, and needs no index for it"
-    family = re.match(r"w[48]a16|int8|fp8", key)
+    family = re.match(r"w[48]a16|w4a8|w4afp8|int8|fp8", key)
     if alike := [x for x in WRITTEN if family and x.startswith(family[0])]:
         return f"choose {', '.join(alike)}"
     usual = ", ".join(dict.fromkeys(["auto", *SCHEMES, "w4a16", "w8a16", UNQUANTIZED.name]))

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qconvert.checkpoint.quantization.transform_tensors import channel_maps
+from qconvert.formats.channel_maps import ChannelMaps
 from qconvert.formats.weight import decode
 from qconvert.kernels import plain
 from qconvert.kernels.arranging import on_device, sorted_by_group
@@ -48,6 +50,7 @@ class StreamedLinear(nn.Module):
         self._kernel = kernel
         self._observe = observe
         self._loaded: Tensor | ServedWeight | None = None
+        self._maps = ChannelMaps()
 
     @property
     def weight(self) -> Tensor:
@@ -55,6 +58,7 @@ class StreamedLinear(nn.Module):
             whole = self._load(torch.empty(0, device=self.device))
             if not isinstance(whole, Tensor):
                 whole = torch.cat([decode(share) for share in whole.shares], dim=1)
+            whole = channel_maps(self._weights.checkpoint, self.name, self.device).folded(whole)
             return whole if rows is None else whole[rows]
 
         return LazyWeight(self._like, self.device, read)
@@ -67,9 +71,11 @@ class StreamedLinear(nn.Module):
         if self._loaded is None:
             loaded = self._load(x)
             self._loaded = loaded if isinstance(loaded, Tensor) else _arranged(loaded, x.device)
+            self._maps = channel_maps(self._weights.checkpoint, self.name, x.device)
+        x = self._maps.before(x)
         if isinstance(self._loaded, Tensor):
-            return dense_linear(x, self._loaded, self.bias)
-        return self._quantized(x, self._loaded)
+            return self._maps.after(dense_linear(x, self._loaded, self.bias))
+        return self._maps.after(self._quantized(x, self._loaded))
 
     def backward(self, x: Tensor, at_output: Tensor) -> Tensor:
         """Of an unquantized layer. One that was unloaded, as an expert is, stays so."""
@@ -169,7 +175,7 @@ def linears_in(module: nn.Module) -> list[StreamedLinear]:
 
 def unload_linears(module: nn.Module) -> None:
     for linear in linears_in(module):
-        linear._loaded = None
+        linear._loaded, linear._maps = None, ChannelMaps()
 
 
 def _rows_at_once(weight: Tensor) -> int:

@@ -140,7 +140,8 @@ def shares_largest_scale(scheme: Scheme, serving: Serving, experts: bool) -> boo
     if not (scheme.per_tensor and scheme.weights.type == "float"):
         return False
     rounds_inputs = not is_weight_only(serving.gemm(scheme, experts))
-    return experts or rounds_inputs or dialect_of(scheme).always_shares_scales
+    is_meant_to = scheme.inputs is not None and dialect_of(scheme).always_shares_scales
+    return experts or rounds_inputs or is_meant_to
 
 
 def cache_rounding(serving: Serving, scale_of: Callable[[str], Tensor]) -> CacheRounding | None:

@@ -22,6 +22,7 @@ from qconvert.servers.loaders.tensors import planned_tensors
 from qconvert.servers.lookup import default_scheme
 from qconvert.servers.releases.quantization import check_quantization
 from qconvert.servers.releases.registry import check_registry, runs_transformers
+from qconvert.servers.transforms import check_transforms, find_uses, survey
 from qconvert.targets.gpus import Target
 
 
@@ -100,7 +101,9 @@ def check_planned(
     yield from check_registry(deployment.server, config, layout)
     yield from check_quantization(deployment.server, config)
     yield from _check_experts(layout, schemes, deployment)
-    yield from server.check_entries(layout, parse(config), schemes)
+    yield from server.check_entries(layout, declared := parse(config), schemes)
+    transforms = survey(layout, declared, schemes, find_uses(layout, declared, None), None)
+    yield from check_transforms(transforms, deployment.server, deployment.target, deployment.tp)
     if all(dialect_of(x) is COMPRESSED_TENSORS for x in set(schemes.values()) if not x.is_online):
         yield from server.check_loader(layout, schemes, bool(kv_kinds))
 

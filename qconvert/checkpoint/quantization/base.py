@@ -90,6 +90,10 @@ class Dialect(ABC):
         """The same numbers, under its names and its loader."""
         return replace(scheme, name=f"{scheme.name} ({self.title})", dialect=self.name)
 
+    def names_tried(self, name: str, fused_name: str) -> Iterable[str]:
+        """Those under which its loader looks a module up in the targets, in order."""
+        return fused_name, name
+
     def ignores(self, declared: Quantization, name: str, fused_name: str) -> bool:
         built = built_name(fused_name)
         if "experts" in built and name == fused_name:

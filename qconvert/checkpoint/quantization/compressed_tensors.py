@@ -13,14 +13,20 @@ from qconvert.checkpoint.json_files import loosely, strings, typed
 from qconvert.checkpoint.quantization import packing
 from qconvert.checkpoint.quantization.base import BitsOf, Dialect, Suffixes
 from qconvert.checkpoint.quantization.config import find_object
-from qconvert.checkpoint.quantization.declared import InvalidConfig, Quantization, UnknownFormat
+from qconvert.checkpoint.quantization.declared import (
+    InvalidConfig,
+    Quantization,
+    UnknownFormat,
+    matches,
+)
 from qconvert.checkpoint.quantization.packed_checks import check_pack_quantized
+from qconvert.checkpoint.quantization.transforms import KINDS, online, parse_transforms
 from qconvert.checkpoint.read import Checkpoint, Derived
 from qconvert.findings import Finding
 from qconvert.formats.base import Arguments
 from qconvert.formats.lazy_torch import Tensor, torch
 from qconvert.formats.nvfp4 import NVFP4_GROUP
-from qconvert.formats.packed_int import ragged_index
+from qconvert.formats.packed_int import PackedInt, ragged_index
 from qconvert.formats.schemes import FP8_DYNAMIC, Scheme, TensorSpec, scheme_for
 from qconvert.formats.weight import QuantizedWeight
 
@@ -50,8 +56,13 @@ class CompressedTensors(Dialect):
     has_common_kv_loader = False
 
     def parse(self, raw: Mapping[str, Any]) -> Quantization:
-        if raw.get("transform_config") or typed(raw, "sparsity_config", dict, {}).get("targets"):
-            raise UnknownFormat("it uses run-time transforms or sparsity")
+        if typed(raw, "sparsity_config", dict, {}).get("targets"):
+            raise UnknownFormat("it uses sparsity")
+        transforms = parse_transforms(raw)
+        if odd := next((x.kind for x in online(transforms) if x.kind not in KINDS), None):
+            raise UnknownFormat(f"it has a transform of the type {odd!r:.60}")
+        for entry in (x for one in online(transforms) for x in (*one.targets, *one.ignore)):
+            matches(entry, "")  # it must compile, also if no layer comes to try it
         groups = typed(raw, "config_groups", dict, {})
         targets: dict[str, Scheme] = {}
         for name in groups:
@@ -63,7 +74,7 @@ class CompressedTensors(Dialect):
         has_cache = raw.get("kv_cache_scheme") is not None
         kv_strategy = _kv_strategy(typed(raw, "kv_cache_scheme", dict)) if has_cache else None
         ignore = strings(raw, "ignore", [])
-        return Quantization(self, tuple(targets.items()), tuple(ignore), kv_strategy)
+        return Quantization(self, tuple(targets.items()), tuple(ignore), kv_strategy, transforms)
 
     def ignores(self, declared: Quantization, name: str, fused_name: str) -> bool:
         pairs = product(declared.ignore, dict.fromkeys((fused_name, name)))
@@ -71,6 +82,10 @@ class CompressedTensors(Dialect):
 
     def suffixes(self, scheme: Scheme) -> Suffixes:
         return Suffixes("weight_packed") if "pack" in _file_format(scheme) else Suffixes()
+
+    def scale_shape(self, scheme: Scheme, rows: int, columns: int) -> tuple[int, ...]:
+        group = scheme.weights.group
+        return (rows, -(-columns // group)) if group else super().scale_shape(scheme, rows, columns)
 
     def tensors(self, scheme: Scheme, rows: int, columns: int) -> dict[str, TensorSpec]:
         if not scheme.format.is_packed_in_words:
@@ -108,7 +123,7 @@ class CompressedTensors(Dialect):
         from qconvert.checkpoint.tensors import read_tensor
 
         weight, how = super().load(view, module, scheme), scheme.weights
-        if not scheme.format.is_packed_in_words:
+        if not isinstance(scheme.format, PackedInt):
             return weight
         rows, columns = weight.shape
         index, zero_point = ragged_index(columns, how.group or columns), None
@@ -280,7 +295,8 @@ def recognise(name: str, group: Mapping[str, Any]) -> Scheme:
     if weights is None:
         raise UnknownFormat(f"{name} has 16-bit weights and {inputs or '16-bit'} inputs")
     try:
-        scheme = scheme_for(weights, inputs)
+        is_unpacked = group.get("format") in ("int-quantized", "naive-quantized")
+        scheme = scheme_for(weights, inputs, in_words=not is_unpacked)
     except LookupError as error:
         raise UnknownFormat(f"{name} has {error}") from error
     if weights.block and inputs and not inputs.dynamic:

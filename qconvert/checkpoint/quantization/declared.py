@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import regex
 
+from qconvert.checkpoint.quantization.transforms import Transform
 from qconvert.formats.schemes import Scheme
 
 if TYPE_CHECKING:
@@ -36,13 +37,14 @@ class Quantization:
     targets: tuple[tuple[str, Scheme], ...] = ()
     ignore: tuple[str, ...] = ()
     kv_strategy: str | None = None
+    transforms: tuple[Transform, ...] = ()
     matcher: "Matcher" = field(default_factory=lambda: Matcher(), compare=False, repr=False)
 
     def scheme_of(self, name: str, fused_name: str, server_class: str) -> Scheme | None:
         """The scheme that vLLM builds for a module, which it knows as (part of) `fused_name`."""
         if self.dialect.ignores(self, name, fused_name):
             return None
-        for known in (fused_name, name):
+        for known in self.dialect.names_tried(name, fused_name):
             for target, scheme in self.targets:
                 if self.matcher.matches(target, known):
                     return scheme

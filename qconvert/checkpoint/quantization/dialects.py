@@ -72,7 +72,7 @@ def common_view(stored: Checkpoint, dialect: Dialect, bits_of: BitsOf) -> Checkp
     for reader in dict.fromkeys([dialect, COMPRESSED_TENSORS]):
         for name, spec in stored.specs.items():
             shown = len(spec.shape) == 2 and spec.size and reader.in_view(stored, name, bits_of)
-            if shown and shown[0] not in stored.specs:
+            if shown and (shown[0] == name or shown[0] not in stored.specs):
                 added[shown[0]] = shown[1]
                 removed.append(name)
     return stored.with_tensors(added, removed) if added else stored

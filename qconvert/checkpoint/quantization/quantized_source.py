@@ -50,7 +50,7 @@ def decode_source(source: Checkpoint) -> Checkpoint:
     if not holds_codes(source):
         return _without_stale_config(source)
     declared = quantization_config.find_object(source.config)
-    is_plain = declared.get("quant_method", "fp8") in _METHODS and not _has_byte_scales(source)
+    is_plain = declared.get("quant_method", "fp8") in _METHODS and not _has_own_scales(source)
     if coded and is_plain and not (is_packed or declared.get("transform_config")):
         decoded = _decode_fp8(source, coded, declared)
     else:
@@ -58,9 +58,10 @@ def decode_source(source: Checkpoint) -> Checkpoint:
     return replace(decoded, config=quantization_config.without(source.config))
 
 
-def _has_byte_scales(source: Checkpoint) -> bool:
-    """Only a dialect can tell what they mean."""
-    return any(x.dtype == "U8" and name.endswith("_scale") for name, x in source.specs.items())
+def _has_own_scales(source: Checkpoint) -> bool:
+    """Bytes, or ModelOpt's blocks on four axes. Only a dialect can tell what they mean."""
+    scales = (spec for name, spec in source.specs.items() if name.endswith("_scale"))
+    return any(x.dtype == "U8" or len(x.shape) == 4 for x in scales)
 
 
 def _decode_dialect(source: Checkpoint) -> Checkpoint:

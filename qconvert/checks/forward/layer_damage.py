@@ -18,6 +18,8 @@ _WORDING = {"head": "{} with the final norm", "scores": "the product of q and k 
 def find_faults(stages: Sequence[StageError], contents: Contents) -> dict[StageError, str]:
     """What is wrong with each damaged stage, as the end of a sentence."""
     noises = defaultdict(lambda: thresholds.CAST_ERROR, block=thresholds.BF16_STEP)
+    if contents.declared and contents.declared.transforms:  # 16-bit weights were rounded again
+        noises["block"] = thresholds.CAST_ERROR
     if contents.layout.head in contents.schemes:
         noises["head"] = thresholds.QUANTIZED_ERROR
     return {x: fault for x in stages if (fault := _fault(x, noises[x.kind]))}

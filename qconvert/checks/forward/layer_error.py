@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from qconvert.calibration.sample import Sample
+from qconvert.checks.weights.transforms import centered
 from qconvert.runtime.attention import tap_of
 from qconvert.runtime.block import Block, hidden_of
 from qconvert.runtime.experts import Expert
@@ -165,8 +166,9 @@ def blame_embeddings(
     name: str, call: Call, reference_call: Call, rotation: Tensor | None
 ) -> StageError:
     """From the first block's input for a sample of text."""
-    expected = rotated(_tokens([reference_call.hidden]), rotation)
-    error = _token_errors(_tokens([call.hidden]), expected).mean().item()
+    ours, theirs = _tokens([call.hidden]), _tokens([reference_call.hidden])
+    choices = [theirs] if rotation is None else [theirs, centered(theirs)]  # as SpinQuant does
+    error = min(_token_errors(ours, rotated(x, rotation)).mean().item() for x in choices)
     return StageError(name, error, kind="embeddings")
 
 

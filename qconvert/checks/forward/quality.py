@@ -101,7 +101,7 @@ def remedy(
     ignore = " ".join(f"--ignore {stage.name}" for stage in worst)
     ignore = f", or keep the worst blocks in 16 bits with {ignore}" if worst else ""
     schemes = set(contents.schemes.values())
-    if cause == "activations" and any(x.inputs and x.is_sub_byte for x in schemes):
+    if cause == "activations" and any(x.inputs and x.inputs.bits < 8 for x in schemes):
         return f"most is due to the 4-bit inputs: use --scheme nvfp4a16 or fp8-dynamic{ignore}"
     if cause == "activations" and any(x.integer_inputs for x in schemes):
         return f"most is due to the int8 inputs: use --scheme fp8-dynamic or w8a16{ignore}"

@@ -30,10 +30,10 @@ from qconvert.checks.static.side_files import TOKENIZER
 from qconvert.checks.static.vocabulary import check_ids
 from qconvert.checks.weights import against_reference, copied, unmerged_adapter, unquantized
 from qconvert.checks.weights.transforms import find_rotation
-from qconvert.findings import Finding, has_error
+from qconvert.findings import Finding, has_fault
 from qconvert.reports.report import Report
 from qconvert.runtime.model import Model
-from qconvert.runtime.weights import Weights, stored_weights
+from qconvert.runtime.weights import AS_INTENDED, Weights, stored_weights
 from qconvert.servers.interface import server_of
 
 _IMAGE_REPLIES = 2  # of the flat probes, which are alike in length
@@ -94,6 +94,9 @@ def reference_for(context: ForwardContext, run: ReferenceRun) -> Reference:
     rounded = rtn_weights(run, contents, context.serving)
     name, their_name = contents.layout.embedding_tensor, run.model.layout.embedding_tensor
     rotation = find_rotation(contents.checkpoint, name, original, their_name)
+    if rotation is not None:
+        ours = stored_weights(contents.checkpoint, contents.layout, contents.schemes, AS_INTENDED)
+        rotation = against_reference.oriented(rotation, contents, ours, original)
     schemes, unrounded = set(contents.schemes.values()), None
     is_dynamic = not any(scheme.calibrates_inputs for scheme in schemes)
     if is_dynamic and any(scheme.integer_inputs for scheme in schemes):
@@ -142,9 +145,9 @@ def find_damage(
         report.skipped.append(f"{what}: they are smoothed, so only the loss on audio judges them")
     report.findings += unquantized.check_mtp(contents, original)
     report.findings += against_reference.check_weights(alike)
-    if not has_error(report.findings):
+    if not has_fault(report.findings):
         report.findings += copied.check_lone_changes(contents, original, alike)
-    if not has_error(report.findings):
+    if not has_fault(report.findings):
         spikes = unmerged_adapter.measure(run.inputs, contents, weights, original)
         loss = partial(loss_over_nearest, comparison, reference)
         prefix = contents.layout.decoder.prefix
@@ -162,7 +165,7 @@ def _judge_loss(context: ForwardContext, comparison: Comparison) -> str:
             report.findings += quality.check_alone(report.metrics, vocabulary)
         return ""
     causes: dict[str, float] = {}
-    if not has_error(report.findings):  # a fault would be the only cause
+    if not has_fault(report.findings):  # a fault would be the only cause
         causes, floor = find_causes(context, comparison, comparison.reference.run)
         if floor is not None:
             report.breakdown["causes"], report.metrics["noise_floor_kl"] = causes, floor

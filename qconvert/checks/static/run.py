@@ -19,6 +19,7 @@ from qconvert.checks.static.scales import check_fused_scales, check_scales
 from qconvert.checks.static.shards import check_shards
 from qconvert.checks.static.side_files import SideFiles, read_side_files
 from qconvert.checks.static.tensors import check_tensors
+from qconvert.checks.static.transforms import check_matrices
 from qconvert.checks.static.unexpected_tensors import check_wrappers
 from qconvert.findings import Finding, has_error
 from qconvert.models.blueprint import UnsupportedLayout
@@ -75,6 +76,7 @@ def check_static(
         return StaticResult(None, [*findings, *check_declaration(checkpoint), why], files)
     findings += check_complete(contents.checkpoint, contents.layout)
     findings += in_its_terms(check_tensors(contents), contents)
+    findings += check_matrices(contents)
     if not has_error(findings):  # it needs every global scale to be there, and positive
         findings += in_its_terms(check_fused_scales(contents), contents)
     findings += in_its_terms(check_kv_scales(contents, kv_cache_dtype), contents)

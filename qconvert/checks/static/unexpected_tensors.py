@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from qconvert import rules
 from qconvert.checkpoint.quantization.dialects import QUANTIZED_SUFFIXES
+from qconvert.checkpoint.quantization.transform_tensors import VIEW_SUFFIXES
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks.contents import Contents
 from qconvert.findings import Finding, Severity
@@ -14,6 +15,7 @@ from qconvert.models.names import Naming, block_of
 from qconvert.servers.vllm.modules import SKIPPED_IN_FP8, SKIPPED_TENSORS, architecture_of
 
 _OF_A_MATRIX = {"weight", "bias", "e_score_correction_bias", *QUANTIZED_SUFFIXES}
+_OF_A_MATRIX |= set(VIEW_SUFFIXES.values())
 # Left by a quantizer or by PEFT, in a model of any family.
 _OF_A_TOOL = re.compile(
     r"smooth_scale|_observer\.|_quantizer\.|pre_quant_scale$|_proj\.lora_[AB]\."

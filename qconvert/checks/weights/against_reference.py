@@ -14,10 +14,11 @@ import torch
 from torch import Tensor
 
 from qconvert import rules, thresholds
+from qconvert.checkpoint.quantization.transform_tensors import channel_maps
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.tensors import read_rows
 from qconvert.checks.contents import Contents
-from qconvert.checks.weights.transforms import Rows, find_order, imbalance_between
+from qconvert.checks.weights.transforms import Rows, find_order, imbalance_between, with_mean_turned
 from qconvert.findings import Finding
 from qconvert.formats.fp8 import FP8_BLOCK
 from qconvert.formats.nvfp4 import NVFP4_GROUP
@@ -111,6 +112,29 @@ def measure(
     return found
 
 
+def oriented(
+    rotation: Tensor, contents: Contents, weights: Weights, reference: Checkpoint
+) -> Tensor:
+    """Of the two rotations that centered embeddings allow, the one that the weights took.
+
+    For a matrix W that adds to the stream, W W^T shows it, however its inputs were rotated.
+    """
+    layout, cpu = contents.layout, torch.device("cpu")
+    adding = (x for x in layout.linears.values() if x.role.split == "columns")
+    linear = next((x for x in adding if not x.stack.is_tower and x.rows == len(rotation)), None)
+    originals = layout.naming.by_neutral(reference.specs)
+    if not linear or not (name := originals.get(layout.naming.neutral(f"{linear.name}.weight"))):
+        return rotation
+    ours = our_rows(weights, linear.name, cpu)(0, linear.rows)
+    theirs = plain_rows(reference, name, cpu)(0, linear.rows)
+    expected = theirs @ theirs.sum(0)  # W W^T times a row of ones
+
+    def agreement(turn: Tensor) -> float:
+        return ((ours @ (turn.sum(0) @ ours)) @ (expected @ turn)).item()
+
+    return max(rotation, with_mean_turned(rotation), key=agreement)
+
+
 def plain_rows(
     checkpoint: Checkpoint, name: str, device: torch.device, order: Tensor | None = None
 ) -> Rows:
@@ -135,11 +159,25 @@ def _reordered(
 
 
 def our_rows(weights: Weights, module: str, device: torch.device) -> Rows:
+    """With what is done to the layer's channels as it runs, which the stored weight undoes."""
+    rows = _stored_rows(weights, module, device)
+    maps = channel_maps(weights.checkpoint, module, device)
+    if maps.of_output is None:
+        return lambda start, stop: maps.with_inputs_folded(rows(start, stop))
+    whole = maps.folded(rows(0, _row_count(weights.checkpoint, module)))
+    return lambda start, stop: whole[start:stop]
+
+
+def _stored_rows(weights: Weights, module: str, device: torch.device) -> Rows:
     served = weights.linear(module)
     if served is None:
         return plain_rows(weights.checkpoint, f"{module}.weight", device)
     shares = [share.to(device) for share in served.shares]
     return lambda start, stop: torch.cat([decode(x.rows(start, stop)) for x in shares], 1)
+
+
+def _row_count(view: Checkpoint, module: str) -> int:
+    return (view.specs.get(f"{module}.weight") or view.specs[f"{module}.weight_packed"]).shape[0]
 
 
 def _row_sums(

@@ -85,18 +85,34 @@ def find_rotation(
     """R such that the checkpoint's embeddings are the reference's times R, unless that is 1.
 
     SpinQuant and QuaRot fold such a matrix into the weights. Once it is known, a block can be fed
-    the reference's input, and be judged like any other.
+    the reference's input, and be judged like any other. llm-compressor first takes each row's mean
+    off, which leaves the sign of one direction open: `with_mean_turned` gives the other answer.
     """
     count, hidden = checkpoint.specs[name].shape
     rows = torch.linspace(0, count - 1, min(count, _ROWS_PER_CHANNEL * hidden)).long()
     ours = read_rows(checkpoint, name, rows).float()
     theirs = read_rows(reference, reference_name, rows).float()
-    if _is_near(ours, theirs) or not _is_near(ours.norm(dim=1), theirs.norm(dim=1)):
+    if _is_near(ours, theirs, thresholds.CAST_ERROR):
         return None
-    left, _, right = torch.linalg.svd(theirs.T @ ours)
+    if _is_near(ours, centered(theirs), thresholds.CAST_ERROR):  # and only the heads are rotated
+        return torch.eye(hidden)
+    lengths = ours.norm(dim=1)
+    source = min(theirs, centered(theirs), key=lambda x: (x.norm(dim=1) - lengths).norm().item())
+    if _is_near(ours, theirs) or not _is_near(lengths, source.norm(dim=1)):
+        return None
+    left, _, right = torch.linalg.svd(source.T @ ours)
     rotation = left @ right
-    return rotation if _is_near(theirs @ rotation, ours) else None
+    return rotation if _is_near(source @ rotation, ours) else None
 
 
-def _is_near(found: Tensor, expected: Tensor) -> bool:
-    return bool((found - expected).norm() <= thresholds.ROTATION_ERROR * expected.norm())
+def centered(rows: Tensor) -> Tensor:
+    return rows - rows.mean(1, keepdim=True)
+
+
+def with_mean_turned(rotation: Tensor) -> Tensor:
+    """It does the same to rows whose mean is 0."""
+    return rotation - 2 * rotation.mean(0, keepdim=True)
+
+
+def _is_near(found: Tensor, expected: Tensor, error: float = thresholds.ROTATION_ERROR) -> bool:
+    return bool((found - expected).norm() <= error * expected.norm())

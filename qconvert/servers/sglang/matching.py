@@ -10,11 +10,13 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from qconvert.checkpoint.quantization.declared import Quantization
+from qconvert.checkpoint.quantization.modelopt import is_mixed
 from qconvert.formats.schemes import Scheme
 from qconvert.servers.base import Release
 from qconvert.servers.sglang.kernels import dispatch
 from qconvert.servers.sglang.modules import Lookup
 
+_IN_VLM = "model.language_model."
 _USUAL_PARTS = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
     "gate_up_proj": ("gate_proj", "up_proj"),
@@ -121,7 +123,7 @@ def _targeted(config: Quantization, name: str) -> Scheme | None:
 
 
 def _of_other_tool(config: Quantization, lookup: Lookup) -> Answer:
-    """All that is not ignored has the one scheme."""
+    """All that is not ignored has the one scheme, but in ModelOpt's mixes."""
     is_modelopt, name = config.dialect.name == "modelopt", lookup.name
     entries = [x.rstrip(".") for x in config.ignore]
     entries = entries if is_modelopt else [x.removeprefix("model.") for x in entries]
@@ -140,4 +142,20 @@ def _of_other_tool(config: Quantization, lookup: Lookup) -> Answer:
         return None
     parts = lookup.parts or _USUAL_PARTS.get(name.rpartition(".")[2], ())
     each = set(map(is_skipped, lookup.with_leaves(parts)))
-    return _MIXED if len(each) > 1 else None if True in each else config.targets[0][1]
+    if True in each:
+        return _MIXED if len(each) > 1 else None
+    return _in_mix(config, lookup) if is_mixed(config) else config.targets[0][1]
+
+
+def _in_mix(config: Quantization, lookup: Lookup) -> Answer:
+    """A fused matrix takes the algorithm of those of its parts that are listed."""
+    listed = dict(config.targets)
+
+    def scheme_of(name: str) -> Scheme | None:
+        names = [*config.dialect.names_tried(name, name), name.replace("model.", _IN_VLM, 1)]
+        return next((listed[x] for x in names if x in listed), None)
+
+    parts = set(filter(None, map(scheme_of, lookup.with_leaves(lookup.parts))))
+    if len(parts) > 1 and lookup.name not in listed:
+        return Refusal("`Mixed quant_algo within fused layer`")
+    return scheme_of(lookup.name) or next(iter(parts), None)

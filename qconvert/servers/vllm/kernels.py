@@ -6,6 +6,8 @@ from functools import cache
 from qconvert.formats.schemes import SCHEMES, Scheme
 from qconvert.servers.base import Evidence, KernelRow, Release, ServingKernel
 from qconvert.servers.vllm.chosen_kernels import chosen_rows, why_refused, without_refusals
+from qconvert.formats.w4a8 import W4a8
+from qconvert.servers.vllm.formats.w4a8 import w4a8_rows, why_no_w4a8
 from qconvert.servers.vllm.linear_kernels import DENSE_KERNELS
 from qconvert.servers.vllm.moe_kernels import EXPERT_KERNELS, GPT_OSS_KERNELS
 from qconvert.targets.gpus import Target
@@ -21,6 +23,8 @@ def kernel_rows(scheme: Scheme, experts: bool) -> tuple[KernelRow, ...]:
     """Empty where vLLM refuses the scheme on every target."""
     if scheme.dialect == "mxfp4":
         return GPT_OSS_KERNELS if experts else ()
+    if isinstance(scheme.format, W4a8):
+        return w4a8_rows(scheme, experts, kernel_rows)
     if scheme.gemm in ("int-weight-only", "fp8-weight-only", "fp8-block-weight-only"):
         return chosen_rows(scheme, experts)
     if experts and not _suits_experts(scheme):

@@ -1,0 +1,1 @@
+"""What vLLM does with single formats, beyond the tables of kernels and faults."""
