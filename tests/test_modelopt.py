@@ -66,7 +66,9 @@ def convert(source, folder, algorithms, **more):
             module, weight = name.removesuffix(".weight"), tensors[name].float()
             own = next(x for k, x in algorithms.items() if k in name) if is_mix else algorithms
             if own.endswith("AWQ") and re.search("o_proj|down_proj|w2", name):
-                factors = (2 ** (2 * torch.rand(weight.shape[1], generator=generator) - 1)).bfloat16()
+                factors = (
+                    2 ** (2 * torch.rand(weight.shape[1], generator=generator) - 1)
+                ).bfloat16()
                 tensors[f"{module}.pre_quant_scale"], weight = factors, weight / factors
             tensors.update({f"{module}.{key}": x for key, x in stored(own, weight).items()})
             layers[module] = {"quant_algo": own, "group_size": GROUPS.get(own)}

@@ -184,14 +184,15 @@ FIRST = "model.layers.0.self_attn.q_proj"
     ("kind", "options", "where"),
     swept(
         [
-            ("quip", {"target": "cpu"}, None),
+            ("quip", {"target": "cpu"}, "transform_config"),
+            ("quip", {"target": "t4"}, None),
             ("quip", {"tp": 2}, "transform_config"),
             ("quip", {"tp": 2, "target": None}, "transform_config"),
             ("quip", {"server": "sglang"}, "transform_config"),
             ("quip", {"server": "vllm==0.10.1"}, "transform_config"),
             ("quip", {"server": "vllm==0.10.2"}, None),
             ("spinquant", {"server": "vllm==0.10.2"}, "model.layers.0.mlp.down_proj"),
-            ("spinquant", {"target": "cpu"}, "model.layers.0.mlp.down_proj"),
+            ("spinquant", {"target": "t4"}, "model.layers.0.mlp.down_proj"),
             ("spinquant", {"target": "mi300x"}, "model.layers.0.mlp.down_proj"),
             ("offline", {"server": "sglang", "tp": 2}, None),
             ("r3", {}, "model.layers.0.self_attn.R3_q_attn.weight"),
@@ -209,7 +210,9 @@ def test_what_a_server_does_not_apply(made, kind, options, where):
 def test_no_server_rotates_the_inputs_of_experts(family_of, tmp_path):
     entry = {"targets": [r"re:.*experts\.\d+\.(w2|down_proj)$"], "location": "input"}
     groups = {"R4": {"type": "hadamard", "head_dim": 16, "apply": [entry]}}
-    raw = transforms.with_transforms({"quant_method": "compressed-tensors"}, {"config_groups": groups})
+    raw = transforms.with_transforms(
+        {"quant_method": "compressed-tensors"}, {"config_groups": groups}
+    )
     folder = altered(
         family_of("mixtral"), tmp_path / "moe", config=lambda x: x.update(quantization_config=raw)
     )
@@ -234,7 +237,10 @@ def test_quantize_refuses_a_source_that_needs_its_transforms(made):
     ],
 )
 def test_configs_that_are_unknown_or_invalid(group, entry, error):
-    own = {"type": "hadamard", "apply": [{"targets": "Linear", "location": "input"} | entry]} | group
+    own = {
+        "type": "hadamard",
+        "apply": [{"targets": "Linear", "location": "input"} | entry],
+    } | group
     raw = {"quant_method": "compressed-tensors", "transform_config": {"config_groups": {"v": own}}}
     with pytest.raises(error):
         parse_raw(raw)

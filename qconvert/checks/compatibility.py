@@ -48,7 +48,7 @@ class Candidate:
 
 
 def read_candidate(
-    files: SideFiles, contents: Contents | None, kv_cache_dtype: str, server: Release, tp: int = 1
+    files: SideFiles, contents: Contents | None, kv_cache_dtype: str, server: Release
 ) -> Candidate:
     """`kv_cache_dtype` is what the server is asked for, and never `auto`."""
     config = files.checkpoint.config
@@ -66,7 +66,7 @@ def read_candidate(
     )
     misreadable = find_misreadable(files.checkpoint, files.json)
     of_loader = tuple(_check_loading(contents, server)) if contents else ()
-    candidate = Candidate(contents, served, misreadable, config, of_loader, tp=tp)
+    candidate = Candidate(contents, served, misreadable, config, of_loader)
     if contents and contents.declared:
         view, layout = contents.checkpoint, contents.layout
         found = survey(layout, contents.declared, schemes, contents.transforms, view.stored)
@@ -78,6 +78,8 @@ def _check_format(
     candidate: Candidate, target: Target | None, server: Release
 ) -> Iterator[Finding]:
     yield from check_algorithms(candidate.algorithms, candidate.served.model_type, server, target)
+    if candidate.is_float16 and candidate.contents:
+        yield from server_of(server).check_float16(set(candidate.contents.schemes.values()))
     if candidate.transforms:
         yield from check_transforms(candidate.transforms, server, target, candidate.tp)
 

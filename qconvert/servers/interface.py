@@ -132,6 +132,10 @@ class Server(ABC):
     ) -> Iterable[Finding]:
         """Whether it takes `--dtype` with this value."""
 
+    def check_float16(self, schemes: Iterable[Scheme]) -> Iterable[Finding]:
+        """Whether these schemes can be served in that type."""
+        return ()
+
     def refuses_float16(self, config: Mapping[str, Any]) -> bool:
         return any(self.check_dtype(config, None, "float16", is_quantized=False))
 

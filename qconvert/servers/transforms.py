@@ -134,7 +134,7 @@ def check_transforms(
     if found.in_attention:
         why = "rotates no queries or keys, and its loader has no place for {}"
         refusals.append(_Refusal(found.in_attention[0], why, "quantize without SpinQuant's R3"))
-    if found.kinds and (refusal := _of_release(server, tp)):
+    if found.kinds and (refusal := _of_release(server, target, tp)):
         refusals.append(refusal)
     else:
         of_kinds = (x for kind in reversed(found.kinds) for x in _of_kind(kind, server, target))
@@ -144,12 +144,15 @@ def check_transforms(
         yield rules.finding("format-unserved", where, message, fix)
 
 
-def _of_release(server: Release, tp: int) -> _Refusal | None:
+def _of_release(server: Release, target: Target | None, tp: int) -> _Refusal | None:
     unread = "does not read {}, so it stops at its tensors or runs the layers without them"
     if server.name != NEWEST.name:
         return _Refusal(KEY, unread, f"serve it with {NEWEST.product}, or {_OFFLINE}")
     if server < _APPLIES:
         return _Refusal(KEY, unread, f"upgrade to {_BLOCKS_AND_HADACORE.title} or later")
+    if target and target.is_in("cpu"):
+        why = "has no kernel for {} on a CPU: `'HadamardTransform' object has no attribute "
+        return _Refusal(KEY, why + "'cpu_linear'`", f"serve it on a GPU, or {_OFFLINE}")
     if tp > 1:
         why = (
             "runs {} on one GPU only: `Online transforms with tensor parallelism is not supported`"

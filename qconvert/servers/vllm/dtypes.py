@@ -1,12 +1,14 @@
 """The type in which a model computes, chosen as vLLM chooses it (config/model.py)."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from qconvert import rules
+from qconvert.checkpoint.quantization.modelopt_algorithms import ModelOptScheme
 from qconvert.findings import Finding
-from qconvert.formats.schemes import TensorSpec
+from qconvert.formats.schemes import Scheme, TensorSpec
+from qconvert.formats.w4a8 import W4afp8
 from qconvert.models.layout import Layout
 from qconvert.servers.generated import part
 from qconvert.servers.releases.registry import REFUSES_FLOAT16
@@ -56,6 +58,17 @@ def check_dtype(
         yield rules.finding(
             "dtype-unsupported", "dtype", message, "use --dtype auto", subject="server"
         )
+
+
+def check_float16(schemes: Iterable[Scheme]) -> Iterator[Finding]:
+    """CUTLASS's W4A8 kernel and the config of ModelOpt's MXFP8 take only bfloat16."""
+    for scheme in sorted(schemes, key=lambda x: x.name):
+        is_own = isinstance(scheme, ModelOptScheme) and not scheme.is_mixed
+        is_cutlass = isinstance(scheme.format, W4afp8) and not scheme.static_inputs
+        if is_cutlass or (is_own and scheme.format.has_e8m0_scales):
+            message = f"vLLM serves {scheme.name} only in bfloat16, and this would be in float16"
+            fix = "serve it with --dtype bfloat16"
+            yield rules.finding("dtype-unsupported", "dtype", message, fix, subject="server")
 
 
 def is_served_in_16_bits(layout: Layout, name: str, spec: TensorSpec) -> bool:

@@ -3,10 +3,11 @@
 from dataclasses import replace
 from functools import cache
 
+from qconvert.checkpoint.quantization.modelopt_algorithms import ModelOptScheme
 from qconvert.formats.schemes import SCHEMES, Scheme
+from qconvert.formats.w4a8 import W4a8
 from qconvert.servers.base import Evidence, KernelRow, Release, ServingKernel
 from qconvert.servers.vllm.chosen_kernels import chosen_rows, why_refused, without_refusals
-from qconvert.formats.w4a8 import W4a8
 from qconvert.servers.vllm.formats.w4a8 import w4a8_rows, why_no_w4a8
 from qconvert.servers.vllm.linear_kernels import DENSE_KERNELS
 from qconvert.servers.vllm.moe_kernels import EXPERT_KERNELS, GPT_OSS_KERNELS
@@ -32,8 +33,8 @@ def kernel_rows(scheme: Scheme, experts: bool) -> tuple[KernelRow, ...]:
     rows = (EXPERT_KERNELS if experts else DENSE_KERNELS).get(scheme.family, ())
     if rows and scheme.dialect == "compressed-tensors" and scheme.name != scheme.family:
         rows = without_refusals(rows, scheme, SCHEMES[scheme.family], experts)
-    if scheme.dialect == "modelopt" and scheme.storage == "fp8":  # it asks for sm80
-        rows = tuple(replace(row, targets=row.targets.replace("turing", "")) for row in rows)
+    if isinstance(scheme, ModelOptScheme):
+        rows = tuple(_for_modelopt(row, scheme, experts) for row in rows)
     if experts and scheme.is_online:  # it leaves vLLM's own CUTLASS experts out
         triton = ServingKernel("Triton or FlashInfer", "fp8")
         rows = (KernelRow("hopper blackwell-dc", triton, Evidence(_FP8_EXPERTS)), *rows)
@@ -42,11 +43,21 @@ def kernel_rows(scheme: Scheme, experts: bool) -> tuple[KernelRow, ...]:
     return rows
 
 
+def _for_modelopt(row: KernelRow, scheme: ModelOptScheme, experts: bool) -> KernelRow:
+    if not (scheme.is_mixed or scheme.is_sub_byte):  # those configs ask for sm80
+        row = replace(row, targets=row.targets.replace("turing", ""))
+    if scheme.weights.block and not experts:  # its loader pads only the rows
+        row = replace(row, kernel=replace(row.kernel, needs_columns=scheme.weights.block[1]))
+    return row
+
+
 def has_refined_blocks(scheme: Scheme) -> bool:
     return scheme.dialect == "fp8" and scheme.storage == "fp8-block"
 
 
 def why_no_kernel(scheme: Scheme, target: Target, release: Release, experts: bool) -> str:
+    if isinstance(scheme.format, W4a8):
+        return why_no_w4a8(scheme)
     is_generated = scheme.dialect == "compressed-tensors" and scheme.name not in DENSE_KERNELS
     return why_refused(scheme, target.generation, release, experts) if is_generated else ""
 

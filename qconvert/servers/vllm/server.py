@@ -77,6 +77,9 @@ class Vllm(Server):
     ) -> Iterable[Finding]:
         return dtypes.check_dtype(config, target, dtype, is_quantized)
 
+    def check_float16(self, schemes: Iterable[Scheme]) -> Iterable[Finding]:
+        return dtypes.check_float16(schemes)
+
     def was_seen_to_load(self, names: Sequence[str]) -> bool:
         return self.release >= table_release() and architecture_named(tuple(names)).is_seen
 

@@ -28,6 +28,17 @@ def w4a8_rows(
     return tuple(_since_loaded(row) for row in same if _lasts(row.evidence))
 
 
+def why_no_w4a8(scheme: Scheme) -> str:
+    if not scheme.format.is_packed_in_words:
+        where = "only on a CPU" if scheme.integer_inputs else "nowhere"
+        return f"it runs one code to a byte {where}; save it in the format pack-quantized"
+    return (
+        ""
+        if scheme.integer_inputs
+        else f"only sm90 has one, for dynamic inputs and groups of {_GROUP}"
+    )
+
+
 def _is_plain(scheme: Scheme) -> bool:
     return not (scheme.static_inputs or scheme.weights.reordered)
 
