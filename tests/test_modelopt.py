@@ -25,7 +25,7 @@ L = "model.layers.1"
 DOWN, K = f"{L}.mlp.down_proj", f"{L}.self_attn.k_proj"
 FACTORS = "model.layers.0.self_attn.o_proj.pre_quant_scale"
 CONFIG = "quantization_config"
-SIZES = {"num_key_value_heads": 4}
+SIZES = {"family": "qwen2", "num_key_value_heads": 4, "tie_word_embeddings": False}
 SAMPLE = tiny.sample_ids(48)
 GROUPS = {"W4A16_AWQ": 64, "W4A8_AWQ": 128, "INT8_PB_WO": 32}
 MIX = {"self_attn": "FP8", "mlp": "NVFP4"}
@@ -152,7 +152,8 @@ def test_each_is_a_source(made, model_of, algorithm):
     assert source.specs.keys() == original.keys()
     for name in (f"{DOWN}.weight", f"{K}.weight"):
         error = (read_tensor(source, name) - original[name]).norm() / original[name].norm()
-        assert error < (0.15 if "4" in str(algorithm) else 0.04)
+        # The random factors widen int4's groups. Left out, they would cost 0.4.
+        assert error < (0.22 if "4" in str(algorithm) else 0.04)
 
 
 @pytest.mark.parametrize(
@@ -191,6 +192,12 @@ def test_a_mix_is_looked_up_as_the_servers_do(made, tmp_path, server):
     assert ("fused-scheme-mismatch", f"{L}.self_attn.qkv_proj") in other
 
 
+def test_sglang_finds_no_fused_matrix_of_a_class_that_declares_none(model_of, tmp_path):
+    folder = convert(model_of(), tmp_path / "llama", MIX)
+    assert static(folder) == []
+    assert dict(static(folder, server="sglang")).keys() == {"entries-misread"}
+
+
 def test_a_mix_may_be_only_in_its_own_file_and_list_experts_as_one(made, tmp_path):
     def move(config):
         settings = config.pop(CONFIG)
@@ -225,7 +232,7 @@ EXPERT = "model.layers.0.block_sparse_moe.experts.0"
         ("MXFP8", "sglang==0.5.17", "b200", CONFIG),
         ("MXFP8", "sglang", "b200", None),
         (MIX, "vllm==0.23", "a100", CONFIG),
-        (MIX, "vllm==0.24", "t4", None),
+        (MIX, "vllm==0.25", "t4", None),
         (MIX, "sglang==0.5.14", "b200", CONFIG),
         (MIX, "sglang", "a100", None),
         ({"proj": "FP8"}, "sglang", "b200", CONFIG),

@@ -19,7 +19,7 @@ from qconvert.checks.weights.transforms import centered, find_rotation, with_mea
 SAMPLE = tiny.sample_ids(48)
 DOWN = "model.layers.1.mlp.down_proj"
 R4 = "model.layers.0.mlp.down_proj.R4_input.weight"
-V = "model.layers.0.mlp.down_proj.v_input.weight"
+V = "model.layers.0.self_attn.o_proj.v_input.weight"
 RANDOM = {"transform_type": "random-hadamard"}
 # The family, the scheme, and SpinQuant's or QuIP's settings.
 RECIPES = {

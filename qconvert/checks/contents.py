@@ -8,7 +8,12 @@ from qconvert.checkpoint.quantization.base import Dialect
 from qconvert.checkpoint.quantization.compressed_tensors import COMPRESSED_TENSORS
 from qconvert.checkpoint.quantization.declared import Quantization, UnknownFormat
 from qconvert.checkpoint.quantization.dialects import common_view, read_declared
-from qconvert.checkpoint.quantization.transform_tensors import Use, stored_matrices, with_uses
+from qconvert.checkpoint.quantization.transform_tensors import (
+    Use,
+    stored_matrices,
+    undeclared_matrices,
+    with_uses,
+)
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.findings import QUANTIZE_AGAIN, Finding
 from qconvert.formats.schemes import FLOAT_DTYPES, Scheme
@@ -54,7 +59,8 @@ def read_contents(stored: Checkpoint, server: Release = NEWEST) -> Contents:
     """Raises InvalidConfig, UnknownFormat or UnsupportedLayout."""
     declared = read_declared(stored)
     declared.dialect.check_names(stored)
-    matrices = stored_matrices(stored.specs, declared.transforms)
+    matrices = [*stored_matrices(stored.specs, declared.transforms)]
+    matrices += undeclared_matrices(stored, declared.transforms)
     split = split_experts(stored.with_tensors({}, matrices) if matrices else stored)
     split = declared.dialect.with_stacks_split(split)
     if declared.dialect.stacks_experts:

@@ -69,6 +69,14 @@ def stored_matrices(names: Iterable[str], transforms: Sequence[Transform]) -> di
     return {name: x for name in own for end, x in ends.items() if name.endswith(end)}
 
 
+def undeclared_matrices(stored: Checkpoint, transforms: Sequence[Transform]) -> list[str]:
+    """Those that are named like a transform's, inside a layer, and that the config knows not."""
+    named = [x for x in stored.specs if x.endswith(("_input.weight", "_output.weight"))]
+    declared = stored_matrices(named, transforms)
+    codes = ((x, f"{x.rsplit('.', 2)[0]}.weight") for x in named if x not in declared)
+    return [x for x, own in codes if own in stored.specs or f"{own}_packed" in stored.specs]
+
+
 def shared_matrices(
     stored: Checkpoint, matrices: Mapping[str, Transform]
 ) -> dict[tuple[str, int], list[str]]:

@@ -11,6 +11,7 @@ from qconvert.checkpoint.quantization.transform_tensors import (
     shared_matrices,
     stored_matrices,
     sylvester_rows,
+    undeclared_matrices,
 )
 from qconvert.checkpoint.quantization.transforms import (
     AROUND_LINEAR,
@@ -28,9 +29,10 @@ _PROBES = 8
 
 def check_matrices(contents: Contents) -> Iterator[Finding]:
     stored, declared = contents.checkpoint.stored, contents.declared
-    if not (declared and declared.transforms):
-        return
-    matrices = stored_matrices(stored.specs, declared.transforms)
+    transforms = declared.transforms if declared else ()
+    for name in undeclared_matrices(stored, transforms):
+        yield from _check_place(stored, name, None)
+    matrices = stored_matrices(stored.specs, transforms)
     owners = {x.own_name: x for x in contents.transforms}
     for name, transform in matrices.items():
         if transform.location in AROUND_LINEAR and name.endswith(".weight"):

@@ -153,9 +153,17 @@ def _in_mix(config: Quantization, lookup: Lookup) -> Answer:
 
     def scheme_of(name: str) -> Scheme | None:
         names = [*config.dialect.names_tried(name, name), name.replace("model.", _IN_VLM, 1)]
-        return next((listed[x] for x in names if x in listed), None)
+        leaf = name.rpartition(".")[2]
+        return next((listed[x] for x in names if x in listed and x.endswith(leaf)), None)
 
-    parts = set(filter(None, map(scheme_of, lookup.with_leaves(lookup.parts))))
-    if len(parts) > 1 and lookup.name not in listed:
-        return Refusal("`Mixed quant_algo within fused layer`")
-    return scheme_of(lookup.name) or next(iter(parts), None)
+    if whole := scheme_of(lookup.name):
+        return whole
+    leaves = lookup.parts or _USUAL_PARTS.get(lookup.name.rpartition(".")[2], ())
+    parts = set(filter(None, map(scheme_of, lookup.with_leaves(leaves))))
+    if parts and not lookup.parts:
+        return Refusal("its class does not say what is fused in that, so it is built in 16 bits")
+    return (
+        Refusal("`Mixed quant_algo within fused layer`")
+        if len(parts) > 1
+        else next(iter(parts), None)
+    )

@@ -6,7 +6,14 @@ from types import SimpleNamespace
 from typing import Any
 
 from qconvert.checkpoint.quantization.modelopt_algorithms import MIXED
-from qconvert.servers.modelopt import ALONE, LEAST_CAPABILITY, MIXES, TAKES_MIX_FOR, key_of
+from qconvert.servers.modelopt import (
+    ALONE,
+    FP8_ON_MARLIN,
+    LEAST_CAPABILITY,
+    MIXES,
+    TAKES_MIX_FOR,
+    key_of,
+)
 
 from ..source import Source
 from ..syntax import constants, function, functions, run, strings
@@ -40,6 +47,8 @@ def read(source: Source) -> dict[str, Any]:
         if _route(source, {"quant_algo": "MXFP8"}) == "mxfp8":  # its own method, with experts
             alone, experts = alone | {"MXFP8"}, experts | {"MXFP8"}
         takes_mix_for = list(_mixes(source))
+        if "use_marlin" in ast.unparse(classes["ModelOptFp8LinearMethod"]):
+            found[FP8_ON_MARLIN] = True
     found[key_of(ALONE, False)], found[key_of(ALONE, True)] = sorted(alone), sorted(alone & experts)
     if mixed := classes.get("ModelOptMixedPrecisionConfig"):
         for is_experts, kinds in ((False, {"LinearBase"}), (True, {"FusedMoE", "RoutedExperts"})):
