@@ -79,7 +79,7 @@ class Example:
 
 
 def examples(checkout: Path) -> Iterator[Example]:
-    for path in sorted((checkout / "examples").rglob("*.py")):
+    for path in sorted(checkout.glob("examples/[!.]*/**/*.py")):  # the hidden folder has templates
         tree = ast.parse(path.read_text())
         if (text := _recipe_in(tree)) is not None:
             yield Example(str(path.relative_to(checkout)), text, _model_type(tree))

@@ -116,7 +116,7 @@ def test_a_recipe_gives_the_schemes_the_ignore_and_the_cache(model_of, tmp_path)
 
 def test_a_format_that_we_do_not_write_needs_a_scheme(model_of, tmp_path):
     recipe = recipe_with(tmp_path, {"AWQModifier": {"scheme": "W3A16", "duo_scaling": False}})
-    with pytest.raises(qconvert.QconvertError, match="AWQModifier.scheme is W3A16") as refusal:
+    with pytest.raises(qconvert.QconvertError, match=r"AWQModifier\.scheme is W3A16") as refusal:
         qconvert.plan(model_of(), target="sm100", method=recipe)
     assert "--scheme" in refusal.value.hint
     report, _ = quantized(model_of("qwen3"), tmp_path, recipe, scheme="nvfp4a16")
