@@ -13,6 +13,7 @@ import io
 import json
 import re
 import shutil
+import sys
 import time
 import warnings
 from collections import Counter
@@ -81,8 +82,12 @@ class Example:
 def examples(checkout: Path) -> Iterator[Example]:
     for path in sorted(checkout.glob("examples/[!.]*/**/*.py")):  # the hidden folder has templates
         tree = ast.parse(path.read_text())
-        if (text := _recipe_in(tree)) is not None:
-            yield Example(str(path.relative_to(checkout)), text, _model_type(tree))
+        name = str(path.relative_to(checkout))
+        try:
+            if (text := _recipe_in(tree)) is not None:
+                yield Example(name, text, _model_type(tree))
+        except (ValueError, ImportError) as error:
+            print(f"llm-compressor itself cannot build {name}: {error!s:.60}", file=sys.stderr)
     for folder in ("examples", "tests/e2e/recipes"):
         for path in sorted((checkout / folder).rglob("*.yaml")):
             yield Example(str(path.relative_to(checkout)), path.read_text(), "llama")
