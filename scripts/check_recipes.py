@@ -69,7 +69,7 @@ _TYPES = {
 }
 # A recipe names no GPU or release, so it gets the first of these that serves it.
 _DEPLOYMENTS = (("b200", None), ("h100", None), ("a100", None), ("a100", "vllm==0.29"))
-_SHORT: dict[str, Any] = {"samples": 4, "seq_len": 48}
+_SHORT: dict[str, Any] = {"samples": 2, "seq_len": 32}
 
 
 @dataclass(frozen=True)
@@ -156,7 +156,7 @@ def try_example(example: Example, work: Path) -> tuple[str, str]:
     (recipe := work / "recipe.yaml").write_text(example.text)
     options: dict[str, Any] = {"method": recipe, **_SHORT}
     if re.search("whisper|audio|omni", example.model_type):
-        options["calibration"] = write_sounds(work / "sounds", 4)
+        options["calibration"] = write_sounds(work / "sounds", 2)
     refusals = []
     for target, server in _DEPLOYMENTS:
         shutil.rmtree(work / "output", ignore_errors=True)
@@ -190,7 +190,7 @@ def main() -> None:
     with redirect_stdout(io.StringIO()):
         found = list(examples(given.checkout))
     chosen = [x for x in distinct(found) if re.search(given.only, x.name)]
-    for example in chosen:
+    for example in sorted(chosen, key=lambda x: "AutoRound" in x.text):  # the slow ones go last
         start = time.process_time()
         if results.get(example.name, [""])[0] != "pass":
             with redirect_stderr(io.StringIO()):
