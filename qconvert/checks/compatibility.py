@@ -7,6 +7,7 @@ from typing import Any
 from qconvert.checkpoint.floats import read_floats
 from qconvert.checkpoint.quantization.compressed_tensors import COMPRESSED_TENSORS
 from qconvert.checks.contents import Contents
+from qconvert.checks.qweight import check_qweight
 from qconvert.checks.reference.config import is_tied
 from qconvert.checks.static.side_files import SideFiles
 from qconvert.findings import Finding, has_error
@@ -104,6 +105,7 @@ def check_release(
     yield from check_registry(server, candidate.config, layout)
     yield from candidate.of_loader
     if (contents := candidate.contents) and contents.declared and not contents.is_online:
+        yield from check_qweight(contents, server)
         yield from server_of(server).check_entries(
             contents.layout, contents.declared, contents.schemes
         )

@@ -8,6 +8,7 @@ from qconvert.checkpoint.quantization.base import Dialect
 from qconvert.checkpoint.quantization.compressed_tensors import COMPRESSED_TENSORS
 from qconvert.checkpoint.quantization.declared import Quantization, UnknownFormat
 from qconvert.checkpoint.quantization.dialects import common_view, read_declared
+from qconvert.checkpoint.quantization.qweight.storage import Qweight
 from qconvert.checkpoint.quantization.transform_tensors import (
     Use,
     stored_matrices,
@@ -65,7 +66,7 @@ def read_contents(stored: Checkpoint, server: Release = NEWEST) -> Contents:
     split = declared.dialect.with_stacks_split(split)
     if declared.dialect.stacks_experts:
         split = split_experts(split, in_fp8=True)
-    widths = {x.weights.bits for _, x in declared.targets if x.format.is_packed_in_words}
+    widths = {x.weights.bits for x in declared.schemes if x.format.is_packed_in_words}
     checkpoint = common_view(split, declared.dialect, lambda _: min(widths, default=4))
     layout = read_layout(checkpoint)
     by_config = server_of(server).module_schemes(layout, declared)
@@ -73,7 +74,7 @@ def read_contents(stored: Checkpoint, server: Release = NEWEST) -> Contents:
         bits = {k: x.weights.bits for k, x in by_config.items() if x.format.is_packed_in_words}
         checkpoint = common_view(split, declared.dialect, lambda x: bits.get(x) or min(widths))
         layout = read_layout(checkpoint)
-    schemes = without_passed_over(checkpoint, layout, by_config, server)
+    schemes = without_passed_over(checkpoint, layout, by_config, server, declared.skips_plain)
     if layout.embeddings in schemes:
         raise UnknownFormat("its embeddings are quantized")
     uses = find_uses(layout, declared, stored)
@@ -82,12 +83,19 @@ def read_contents(stored: Checkpoint, server: Release = NEWEST) -> Contents:
 
 
 def without_passed_over(
-    checkpoint: Checkpoint, layout: Layout, schemes: dict[str, Scheme], server: Release
+    checkpoint: Checkpoint,
+    layout: Layout,
+    schemes: dict[str, Scheme],
+    server: Release,
+    skips_plain: bool = False,
 ) -> dict[str, Scheme]:
     return {
         module: scheme
         for module, scheme in schemes.items()
-        if not (is_plain(checkpoint, module) and server_of(server).needs_no_entry(layout, module))
+        if not (
+            is_plain(checkpoint, module)
+            and (skips_plain or server_of(server).needs_no_entry(layout, module))
+        )
     }
 
 
@@ -105,5 +113,19 @@ def in_its_terms(findings: Iterable[Finding], contents: Contents) -> Iterator[Fi
             finding = replace(finding, fix=f"correct the config, or {QUANTIZE_AGAIN}")
         if is_read_only and (name := contents.checkpoint.stacked_name(finding.where)):
             message = finding.message.replace(finding.where, name)
+            finding = replace(finding, where=name, message=message)
+        yield finding
+
+
+def by_stored_names(findings: Iterable[Finding], contents: Contents) -> Iterator[Finding]:
+    """For findings on the view, whose `weight` is on disk as `qweight`, or ought to be."""
+    stored = (contents.unviewed or contents.checkpoint).specs
+    for finding in findings:
+        module, _, suffix = finding.where.rpartition(".")
+        is_coded = any(f"{module}.{x}" in stored for x in Qweight.all_suffixes)
+        if suffix == "weight" and is_coded and finding.where not in stored:
+            name = f"{module}.qweight"
+            said = f"the matrix in {name}" if name in stored else name
+            message = finding.message.replace(finding.where, said)
             finding = replace(finding, where=name, message=message)
         yield finding

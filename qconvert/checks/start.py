@@ -7,6 +7,7 @@ from functools import cached_property
 from qconvert.checkpoint.quantization.quantized_source import holds_codes
 from qconvert.checks.compatibility import Candidate, check_release, check_target, read_candidate
 from qconvert.checks.contents import Contents
+from qconvert.checks.qweight import check_kernels, method_flag
 from qconvert.checks.static.run import StaticResult
 from qconvert.findings import Finding
 from qconvert.planning.servability import check_input_type, server_needs
@@ -113,6 +114,9 @@ class Start:
     def on_kernels(self, target: Target) -> Iterable[Finding]:
         contents, deployment = self.contents, Deployment(target, self.release, self.tp, False)
         found: Iterable[Finding] = check_target(self.candidate, target, self.release, self.tp)
+        if contents:
+            dtype = replace(self, target=target).served_dtype
+            found = [*found, *check_kernels(contents, target, self.release, dtype)]
         if not contents or self.static.method or contents.layout.blueprint.draft:
             return found
         if contents.is_online:
@@ -148,7 +152,7 @@ class Start:
             *self.needs(self.release),
             dtype="auto" if dtype == "float32" else dtype,  # it is only for measuring
             kv_cache_dtype="fp8" if is_needed else self.kv_cache_dtype,
-            quantization=self.quantization,
+            quantization=self.quantization or (self.contents and method_flag(self.contents)),
             trust_remote_code=checkpoint.is_trusted,
             without_audio=without_audio,
         )

@@ -19,6 +19,7 @@ from qconvert.checks.contents import Contents
 from qconvert.checks.expected_outputs import ExpectedOutputs
 from qconvert.checks.fleet import SharedRuns, fleet_report, worst_member
 from qconvert.checks.gates import check_gates, limits_in, refuse_unfit
+from qconvert.checks.qweight import check_dropped
 from qconvert.checks.serve_advice import advise
 from qconvert.checks.start import Start
 from qconvert.checks.static.run import StaticResult, check_static
@@ -252,9 +253,11 @@ def _judge(subject: _Subject, report: Report, gpu: Target | None) -> _Files:
     options, opened = subject.options, subject.opened
     static, original = options.static, subject.original
     changed: list[Finding] = []
+    dropped: list[Finding] = []
     start = subject.start(gpu)
 
     def finish(complete: bool, expectation: ExpectedOutputs | None = None) -> _Files:
+        report.findings[:0] = dropped
         report.findings += changed  # last: the forward pass says more of what a change does
         if start.contents and not has_error(report.findings):
             advise(report, start, subject.without_audio)
@@ -262,6 +265,9 @@ def _judge(subject: _Subject, report: Report, gpu: Target | None) -> _Files:
 
     contents = _check_files(report, start)
     if contents:
+        # An earlier release serves it, so whether its weights are sound is still worth a run.
+        dropped += check_dropped(contents, start.release)
+        report.findings = [x for x in report.findings if x not in dropped]
         report.model_task = contents.layout.task
         if not has_error(report.findings):  # a lost file may have changed the task
             refuse_unfit(limits_in(vars(options)), opened, contents.layout.task)

@@ -14,7 +14,7 @@ from qconvert.planning.shapes import check_shapes, check_split
 from qconvert.servers.base import Release, ServingKernel
 from qconvert.servers.deployment import Deployment
 from qconvert.servers.interface import server_of, tables_of
-from qconvert.servers.lookup import has_kernels, serving_kernel
+from qconvert.servers.lookup import has_kernels, serving_kernel, why_no_kernel
 from qconvert.servers.support import native_schemes
 from qconvert.targets.gpus import Target
 
@@ -124,13 +124,19 @@ def _check_kernel(
     alternative = _alternative(target, deployment.server, has_experts)
     if kernel is None:
         server, tables = deployment.server, tables_of(deployment.server)
-        why = tables.why_no_kernel(scheme, target, server, experts)
+        why = why_no_kernel(scheme, target, server, experts)
         message = f"{server.title} has no kernel for {pair}" + f": {why}" * bool(why)
         later = (x for x in tables.releases if x > server)
         if first := next((x for x in later if has_kernels(scheme, target, x, has_experts)), None):
             upgrade = f"upgrade to {first.title} or later"
             has_other = bool(_native(target, server, has_experts))
             alternative = f"{upgrade}, or {alternative}" if has_other else upgrade
+        elif scheme.is_read_only:
+            earlier = (x for x in reversed(tables.releases) if x < server)
+            if last := next(
+                (x for x in earlier if has_kernels(scheme, target, x, has_experts)), None
+            ):
+                alternative = f"serve and verify it with --server {last}, or {alternative}"
         yield rules.finding("scheme-unsupported", target.name, message, alternative)
     elif kernel.server_flags:
         flags = " ".join(kernel.server_flags)

@@ -15,6 +15,8 @@ from qconvert.models.ranks import RankMatrix, head_counts, heads_divide, rank_ma
 from qconvert.servers.base import Release, ServingKernel
 from qconvert.servers.deployment import Deployment
 from qconvert.servers.interface import server_of
+from qconvert.servers.qweight.facts import packing_of
+from qconvert.servers.qweight.kernels import LEAST_EXPERT_GROUP
 from qconvert.servers.vllm.kernels import REFINED_BLOCK, has_refined_blocks
 from qconvert.servers.vllm.lora import fused_widths
 
@@ -144,6 +146,8 @@ def _cut_scale_group(group: Sequence[Linear], scheme: Scheme, tp: int) -> str | 
     size = how.block[by_columns] if how.block else how.group
     if first.expert is not None and has_refined_blocks(scheme):
         size = REFINED_BLOCK
+    elif first.expert is not None and packing_of(scheme) and size and not first.columns % size:
+        size = math.gcd(size, LEAST_EXPERT_GROUP)
     if how.group:  # with a group index, every rank holds all the scales
         is_whole = how.reordered or dialect_of(scheme).deals_whole_groups
         cuts = (first.columns if is_whole else matrix.columns,)

@@ -124,6 +124,8 @@ class ServingKernel:
     server_env: tuple[str, ...] = ()
     versions: str = "all"
     needs_either: int = 1  # of the rows or the columns, whichever meets it
+    only_float16: bool = False
+    reads_zero_points: bool = False  # even those of symmetric weights
     least_size: int = 0  # of both the rows and the columns
     needs_bf16: bool = False  # it has no code for inputs in float16
     in_float16: "ServingKernel | None" = None

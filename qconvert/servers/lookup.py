@@ -1,12 +1,14 @@
 """Which kernel a server gives each scheme on each target, and the shapes that it wants."""
 
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 from qconvert.formats.base import Gemm
 from qconvert.formats.schemes import FP8_DYNAMIC, INT8, NVFP4A16, Scheme
 from qconvert.servers.base import Release, ServingKernel
 from qconvert.servers.interface import tables_of
+from qconvert.servers.qweight import kernels as qweight
+from qconvert.servers.qweight.facts import packing_of
 from qconvert.targets.gpus import Target
 
 
@@ -19,7 +21,10 @@ def serving_kernel(
     Of vLLM, a release that predates the kernel still gets an answer: `check_faults` reports that
     it is too old, with the version to upgrade to, and one fault should give one finding.
     """
-    for row in tables_of(server).kernel_rows(scheme, experts):
+    rows_of = tables_of(server).kernel_rows
+    if packing_of(scheme):
+        rows_of = partial(qweight.kernel_rows, server.name)
+    for row in rows_of(scheme, experts):
         if target.is_in(row.targets) and row.evidence.holds(server):
             return replace(
                 row.kernel,
@@ -28,6 +33,12 @@ def serving_kernel(
                 shapes_unconfirmed=row.evidence.doubt_for(server),
             )
     return None
+
+
+def why_no_kernel(scheme: Scheme, target: Target, server: Release, experts: bool) -> str:
+    """It may be empty."""
+    explain = qweight.why_no_kernel if packing_of(scheme) else tables_of(server).why_no_kernel
+    return explain(scheme, target, server, experts)
 
 
 def has_kernels(scheme: Scheme, target: Target, server: Release, has_experts: bool) -> bool:

@@ -31,7 +31,10 @@ class UnknownFormat(ValueError):
 
 @dataclass(frozen=True)
 class Quantization:
-    """What a config declares. With no `targets`, the model is not quantized."""
+    """What a config declares. With no `targets`, the model is not quantized.
+
+    If it `skips_plain`, a server leaves unquantized whatever it finds stored as floats.
+    """
 
     dialect: "Dialect"
     targets: tuple[tuple[str, Scheme], ...] = ()
@@ -39,6 +42,11 @@ class Quantization:
     kv_strategy: str | None = None
     transforms: tuple[Transform, ...] = ()
     matcher: "Matcher" = field(default_factory=lambda: Matcher(), compare=False, repr=False)
+    skips_plain: bool = False
+
+    @property
+    def schemes(self) -> list[Scheme]:
+        return [scheme for _, scheme in self.targets]
 
     def scheme_of(self, name: str, fused_name: str, server_class: str) -> Scheme | None:
         """The scheme that vLLM builds for a module, which it knows as (part of) `fused_name`."""

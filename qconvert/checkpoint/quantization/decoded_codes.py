@@ -30,6 +30,9 @@ def decoded_view(stored: Checkpoint, declared: Quantization, dtype: str) -> Chec
             held[module].append(name)
     coded = (x for x, names in held.items() if any(map(partial(_is_codes, stored), names)))
     fits = {module: _fit(stored, module, declared) for module in coded}
+    for module, (name, *_) in held.items():
+        if module not in fits and f"{module}.weight" not in stored.specs:
+            raise Undecodable(f"{name} belongs to no matrix")
     view = common_view(stored, declared.dialect, lambda x: fits[x][0].weights.bits)
     added = {
         f"{module}.weight": Derived(
@@ -50,7 +53,7 @@ def _fit(stored: Checkpoint, module: str, declared: Quantization) -> tuple[Schem
     """Of the config's schemes that its tensors fit, the one that its name speaks for."""
     named = declared.scheme_of(module, module, "Linear")
     reasons = []
-    for scheme in dict.fromkeys(filter(None, (named, *(x for _, x in declared.targets)))):
+    for scheme in dict.fromkeys(filter(None, (named, *declared.schemes))):
         dialect = dialect_of(scheme)
         if not (shape := dialect.matrix_shape(stored, module, scheme)):
             continue

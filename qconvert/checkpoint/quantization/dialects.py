@@ -12,11 +12,15 @@ from qconvert.checkpoint.quantization.declared import InvalidConfig, Quantizatio
 from qconvert.checkpoint.quantization.gpt_oss import GPT_OSS
 from qconvert.checkpoint.quantization.modelopt import ModelOpt
 from qconvert.checkpoint.quantization.native_fp8 import NativeFp8
+from qconvert.checkpoint.quantization.qweight.auto_round import AutoRound, AutoRoundAwq
+from qconvert.checkpoint.quantization.qweight.awq import Awq
+from qconvert.checkpoint.quantization.qweight.gptq import Gptq, GptqV2
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.formats.schemes import Scheme, TensorSpec
 
 # The first that claims a config reads it.
 DIALECTS = {x.name: x for x in (ModelOpt(), NativeFp8(), GPT_OSS, COMPRESSED_TENSORS)}
+DIALECTS |= {x.name: x for x in (Awq(), Gptq(), GptqV2(), AutoRound(), AutoRoundAwq())}
 
 # Of every tensor that some dialect stores for a matrix, but for `weight` and `bias`.
 QUANTIZED_SUFFIXES = tuple(dict.fromkeys(x for one in DIALECTS.values() for x in one.all_suffixes))

@@ -26,7 +26,9 @@ def _difference(contents: Contents) -> str | None:
     except (InvalidConfig, UnknownFormat) as error:
         return f"does not say the same: {error}"
     by_file = server_of(contents.server).module_schemes(layout, declared)
-    schemes = without_passed_over(checkpoint, layout, by_file, contents.server)
+    schemes = without_passed_over(
+        checkpoint, layout, by_file, contents.server, declared.skips_plain
+    )
     for module in (*layout.linears, *layout.other_matrices):
         if (scheme := schemes.get(module)) != contents.schemes.get(module):
             return f"makes {module} {scheme.name if scheme else '16-bit'}"

@@ -6,7 +6,7 @@ from qconvert import rules
 from qconvert.checkpoint.quantization.declared import InvalidConfig, UnknownFormat
 from qconvert.checkpoint.quantization.quantized_source import declared_method
 from qconvert.checkpoint.read import Checkpoint
-from qconvert.checks.contents import Contents, in_its_terms, read_contents
+from qconvert.checks.contents import Contents, by_stored_names, in_its_terms, read_contents
 from qconvert.checks.pooling.files import check_head
 from qconvert.checks.reference.config import check_new_keys
 from qconvert.checks.static.expert_blocks import check_blocks
@@ -74,7 +74,7 @@ def check_static(
             code, what = "config-invalid", "a server cannot start"
         why = rules.finding(code, "config.json", f"{what}: {error}")
         return StaticResult(None, [*findings, *check_declaration(checkpoint), why], files)
-    findings += check_complete(contents.checkpoint, contents.layout)
+    findings += by_stored_names(check_complete(contents.checkpoint, contents.layout), contents)
     findings += in_its_terms(check_tensors(contents), contents)
     findings += check_matrices(contents)
     if not has_error(findings):  # it needs every global scale to be there, and positive

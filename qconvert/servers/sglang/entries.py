@@ -6,11 +6,13 @@ from functools import lru_cache
 
 from qconvert import rules
 from qconvert.checkpoint.quantization.declared import Quantization
+from qconvert.checkpoint.quantization.qweight.gptq import GptqQuantization
 from qconvert.findings import Finding
 from qconvert.formats.schemes import Scheme
 from qconvert.models import roles
 from qconvert.models.layout import Layout
 from qconvert.servers.base import Release
+from qconvert.servers.qweight.facts import MATCHES_PARTS, fact
 from qconvert.servers.sglang.matching import Answer, Matching, Refusal, matching_of
 from qconvert.servers.sglang.modules import (
     Lookup,
@@ -46,7 +48,9 @@ def check_entries(
     """`schemes` are those in which the modules are stored."""
     for module, (lookup, answer) in _answers(layout, declared, release).items():
         held = schemes.get(module)
-        if answer == held or (not held and needs_no_entry(layout, module)):
+        if answer == held or (
+            not held and (declared.skips_plain or needs_no_entry(layout, module))
+        ):
             continue
         if isinstance(answer, Refusal):
             effect = f"stops: {answer.why}"
@@ -109,6 +113,8 @@ def _answers(
         targets=tuple((entry, scheme) for entry, scheme in targets if entry is not None),
         ignore=tuple(filter(None, (renamed_entry(layout, x) for x in declared.ignore))),
     )
+    if isinstance(config, GptqQuantization):
+        config = replace(config, matches_parts=bool(fact(release, MATCHES_PARTS)))
     found = _matched(config, frozenset(lookups.values()), matching_of(release))
     return {module: (lookup, found[lookup]) for module, lookup in lookups.items()}
 

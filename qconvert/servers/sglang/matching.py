@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from qconvert.checkpoint.quantization.declared import Quantization
 from qconvert.checkpoint.quantization.modelopt import is_mixed
+from qconvert.checkpoint.quantization.qweight.storage import Qweight
 from qconvert.formats.schemes import Scheme
 from qconvert.servers.base import Release
 from qconvert.servers.sglang.kernels import dispatch
@@ -53,6 +54,8 @@ class Matching:
     def answer(self, config: Quantization, lookup: Lookup) -> Answer:
         if not config.targets:
             return None
+        if isinstance(config.dialect, Qweight):
+            return _of_qweight(config, lookup)
         if config.dialect.name != "compressed-tensors":
             return _of_other_tool(config, lookup)
         if lookup.kind == "head":
@@ -120,6 +123,18 @@ def matching_of(release: Release) -> Matching:
 
 def _targeted(config: Quantization, name: str) -> Scheme | None:
     return next((x for entry, x in config.targets if config.matcher.matches(entry, name)), None)
+
+
+def _of_qweight(config: Quantization, lookup: Lookup) -> Answer:
+    """AWQ and GPTQ, which it matches as vLLM does."""
+    name = lookup.name
+    if lookup.kind == "experts":
+        return config.scheme_of(first := f"{name}.0.down_proj", first, "Linear")
+    if lookup.kind == "head":
+        return config.scheme_of(name, name, "ParallelLMHead")
+    parts = lookup.parts or _USUAL_PARTS.get(name.rpartition(".")[2], ())
+    each = {config.scheme_of(x, name, "Linear") for x in lookup.with_leaves(parts) or [name]}
+    return _MIXED if len(each) > 1 else each.pop()
 
 
 def _of_other_tool(config: Quantization, lookup: Lookup) -> Answer:

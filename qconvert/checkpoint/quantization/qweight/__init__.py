@@ -1,0 +1,1 @@
+"""AWQ, GPTQ and AutoRound, which all store integers as `qweight`, `qzeros` and `scales`."""
