@@ -80,7 +80,12 @@ def packed_model(source, copy, pack, config, pattern=LINEAR):
             stored = pack(module, tensors.pop(name))
             tensors |= {f"{module}.{k}": x.contiguous().clone() for k, x in stored.items()}
 
-    return altered(source, copy, encode, lambda x: x.update(quantization_config=config))
+    altered(source, copy, encode, lambda x: x.update(quantization_config=config))
+    settings = copy / "tokenizer_config.json"  # so that releases with transformers 4 load it
+    settings.write_text(
+        settings.read_text().replace("TokenizersBackend", "PreTrainedTokenizerFast")
+    )
+    return copy
 
 
 def gptq_model(source, copy, pattern=LINEAR, of_module=lambda _: {}, **changes):

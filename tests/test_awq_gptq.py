@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shlex
 from functools import cache
 
@@ -105,7 +106,8 @@ def test_a_doubled_scale_fails_and_names_its_layer(made, model_of, tmp_path, kin
     doubled = altered(made(kind), tmp_path / "x", change(f"{DOWN}.{suffix}", lambda x: 2 * x))
     report = run(doubled, model_of())
     assert report.verdict == "fail"
-    assert f"{DOWN} is 2" in by_code(report)["layer-damaged"].message
+    factor = re.search(rf"{DOWN} is ([\d.]+) times", by_code(report)["layer-damaged"].message)
+    assert float(factor[1]) == pytest.approx(2, rel=0.02)
 
 
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])
@@ -287,7 +289,7 @@ def test_dynamic_overrides_are_tried_in_order_on_fused_names(model_of, tmp_path)
     *first, (_, last) = dynamic.items()
     by_part = dict(first) | {r".*\.0\.self_attn\.[qkv]_proj": last}
     folder = altered(folder, tmp_path / "y", config=declare(dynamic=by_part))
-    assert errors(static(folder))[0] == ("tensor-shape", "model.layers.0.self_attn.k_proj.scales")
+    assert errors(static(folder))[0] == ("tensor-shape", "model.layers.0.self_attn.q_proj.scales")
     assert not errors(static(folder, server="sglang"))
 
 
@@ -305,6 +307,12 @@ def test_16_bit_layers_are_named_or_found_in_the_files(model_of, tmp_path, make,
     assert bool(errors(static(folder, server="sglang"))) == (make is awq_model)
     folder = altered(folder, tmp_path / "y", config=declare(**named))
     assert not errors(static(folder, server="vllm==0.9")) + errors(static(folder, server="sglang"))
+
+
+@pytest.mark.parametrize("raw", [AWQ, GPTQ])
+def test_a_config_with_no_codes_at_all_fails(model_of, tmp_path, raw):
+    stale = altered(model_of(), tmp_path / "x", config=lambda x: x.update(quantization_config=raw))
+    assert "declared-but-unquantized" in dict(errors(static(stale)))
 
 
 def test_only_the_listed_modules_are_quantized(made, tmp_path):
@@ -389,6 +397,9 @@ def test_an_overflow_in_float16_is_blamed_on_its_layer(model_of, tmp_path, kind)
     assert "--dtype bfloat16" in found.fix
     cured = run(folder, source, dtype="bfloat16")
     assert (cured.verdict, "fp16-overflow" in by_code(cured)) == ("pass", True)
+    on_rocm = run(folder, source, target="mi300x", server="vllm==0.18")
+    cure = f"upgrade to vLLM {'0.19.0' if kind == 'awq' else '0.22.0'} or later"
+    assert cure in by_code(on_rocm)["output-not-finite"].fix
 
 
 @pytest.mark.parametrize(

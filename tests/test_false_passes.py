@@ -159,7 +159,7 @@ def test_a_config_of_another_kind_than_the_codes_fails(checkpoint_of, model_of, 
 
     packed = altered(model_of(), tmp_path / "a", pack)
     assert "quantized-but-undeclared" in errors(packed)
-    assert not errors(altered(packed, tmp_path / "b", config=declare(quant_method="gptq")))
+    assert not errors(altered(packed, tmp_path / "b", config=declare(quant_method="gptq-bitblas")))
     other = altered(checkpoint_of(), tmp_path / "c", config=declare(quant_method="gptq"))
     assert "qweight" in errors(other)["config-invalid"].message
 

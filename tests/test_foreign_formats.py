@@ -408,7 +408,7 @@ def compressed(file_format, weights, inputs=None):
 @pytest.mark.parametrize(
     ("raw", "error"),
     [
-        ({"quant_method": "gptq", "bits": 4}, UnknownFormat),
+        ({"quant_method": "hqq", "bits": 4}, UnknownFormat),
         ({"quant_method": "fp8"}, InvalidConfig),
         (BLOCK_FP8 | {"activation_scheme": "static"}, InvalidConfig),
         (BLOCK_FP8 | {"weight_block_size": [1, 32]}, UnknownFormat),

@@ -8,7 +8,6 @@ from qconvert.checkpoint.quantization.base import Dialect
 from qconvert.checkpoint.quantization.compressed_tensors import COMPRESSED_TENSORS
 from qconvert.checkpoint.quantization.declared import Quantization, UnknownFormat
 from qconvert.checkpoint.quantization.dialects import common_view, read_declared
-from qconvert.checkpoint.quantization.qweight.storage import Qweight
 from qconvert.checkpoint.quantization.transform_tensors import (
     Use,
     stored_matrices,
@@ -118,13 +117,16 @@ def in_its_terms(findings: Iterable[Finding], contents: Contents) -> Iterator[Fi
 
 
 def by_stored_names(findings: Iterable[Finding], contents: Contents) -> Iterator[Finding]:
-    """For findings on the view, whose `weight` is on disk as `qweight`, or ought to be."""
+    """For findings on the view, whose `weight` is on disk as packed words, or ought to be."""
     stored = (contents.unviewed or contents.checkpoint).specs
+    declared = contents.declared.schemes if contents.declared else []
+    packed = (x for x in declared if x.format.is_packed_in_words)
+    codes = next((contents.dialect.suffixes(x).codes for x in packed), None)
     for finding in findings:
         module, _, suffix = finding.where.rpartition(".")
-        is_coded = any(f"{module}.{x}" in stored for x in Qweight.all_suffixes)
-        if suffix == "weight" and is_coded and finding.where not in stored:
-            name = f"{module}.qweight"
+        is_coded = any(f"{module}.{x}" in stored for x in contents.dialect.all_suffixes)
+        if codes and suffix == "weight" and is_coded and finding.where not in stored:
+            name = f"{module}.{codes}"
             said = f"the matrix in {name}" if name in stored else name
             message = finding.message.replace(finding.where, said)
             finding = replace(finding, where=name, message=message)

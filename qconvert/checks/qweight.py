@@ -9,7 +9,7 @@ from qconvert.checkpoint.quantization.qweight.storage import Qweight
 from qconvert.checks.contents import Contents, is_plain
 from qconvert.findings import Finding
 from qconvert.models import roles
-from qconvert.servers.base import Release
+from qconvert.servers.base import Release, ServingKernel
 from qconvert.servers.interface import server_of
 from qconvert.servers.lookup import serving_kernel
 from qconvert.servers.qweight import facts
@@ -112,23 +112,42 @@ def _check_plain_layers(contents: Contents, packing: str, release: Release) -> I
         yield rules.finding("server-fault", name, message, fix)
 
 
+def _kernels(contents: Contents, target: Target, release: Release) -> dict[str, ServingKernel]:
+    experts = {name for name, x in contents.layout.linears.items() if x.expert is not None}
+    each = (
+        (k, serving_kernel(x, target, release, k in experts)) for k, x in contents.schemes.items()
+    )
+    return {module: kernel for module, kernel in each if kernel}
+
+
+def overflow_cure(contents: Contents, target: Target | None, release: Release) -> str | None:
+    """For an overflow of float16, where `--dtype bfloat16` alone would be refused."""
+    if not (target and isinstance(contents.dialect, Qweight) and target.has_bf16):
+        return None
+
+    def takes_bf16(other: Release) -> bool:
+        kernels = _kernels(contents, target, other)
+        is_whole = len(kernels) == len(contents.schemes) and not any(check_dropped(contents, other))
+        return is_whole and not any(x.only_float16 for x in kernels.values())
+
+    if not any(x.only_float16 for x in _kernels(contents, target, release).values()):
+        return None
+    if later := facts.table(release.name).first(takes_bf16, release):
+        return f"upgrade to {later.title} or later, and serve with --dtype bfloat16"
+    return "its kernel has only float16, so quantize the original model with --scheme w4a16"
+
+
 def check_kernels(
     contents: Contents, target: Target, release: Release, dtype: str
 ) -> Iterator[Finding]:
     """The type that they compute in, and zero points that only Marlin passes over."""
     if not isinstance(dialect := contents.dialect, Qweight):
         return
-    linears, stored = contents.layout.linears, contents.unviewed or contents.checkpoint
-    kernels = {
-        module: serving_kernel(
-            x, target, release, module in linears and linears[module].expert is not None
-        )
-        for module, x in contents.schemes.items()
-    }
+    stored, kernels = contents.unviewed or contents.checkpoint, _kernels(contents, target, release)
     # With the flag, a release that has a class for the original kernel does not move to Marlin.
     key = facts.ONLY_MARLIN if dialect.packing == "gptq" else facts.AWQ_IN_BF16
     is_forced = bool(method_flag(contents)) and not fact(release, key)
-    if dtype == "bfloat16" and (is_forced or any(x and x.only_float16 for x in kernels.values())):
+    if dtype == "bfloat16" and (is_forced or any(x.only_float16 for x in kernels.values())):
         message = (
             f"{release.title} runs {dialect.title} without Marlin here, and so only in float16: "
             f"`torch.bfloat16 is not supported for quantization method {dialect.packing}`"
@@ -137,7 +156,7 @@ def check_kernels(
         yield rules.finding("dtype-unsupported", "dtype", message, fix)
     for module, kernel in kernels.items():
         scheme = contents.schemes[module]
-        if kernel and kernel.reads_zero_points and scheme.weights.symmetric:
+        if kernel.reads_zero_points and scheme.weights.symmetric:
             if not dialect.has_zero_points(stored, module, scheme):
                 continue
             excess = int(dialect.zero_points(stored, module, scheme)[0, 0]) - (

@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from qconvert.checkpoint.quantization.quantized_source import decoded_from
 from qconvert.models.layout import Linear
 from qconvert.planning.method import (
     BACKWARD_LENGTH,
@@ -75,8 +76,7 @@ def work_bytes(plan: Plan, tokens: int) -> int:
 def _decoding_bytes(plan: Plan) -> int:
     """Tensors that are worked out whole, a few at a time."""
     source = plan.source
-    is_fp8 = any(spec.dtype.startswith("F8") for spec in source.unmerged.specs.values())
-    return _DECODING_BYTES * is_fp8 + 4 * source.largest_derived
+    return _DECODING_BYTES * bool(decoded_from(source.unmerged)) + 4 * source.largest_derived
 
 
 def _routed(plan: Plan, linear: Linear, tokens: int) -> int:

@@ -5,6 +5,7 @@ A source is read before it has a layout, so each matrix is known by its tensors,
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -41,7 +42,8 @@ def decoded_view(stored: Checkpoint, declared: Quantization, dtype: str) -> Chec
         for module, (scheme, shape) in fits.items()
     }
     removed = [name for module in fits for name in held[module]]
-    return stored.with_tensors(added, removed)
+    shards = {f"{module}.weight": stored.shard_of[held[module][0]] for module in fits}
+    return replace(stored.with_tensors(added, removed), shard_of=shards | stored.shard_of)
 
 
 def _is_codes(stored: Checkpoint, name: str) -> bool:

@@ -25,6 +25,7 @@ from qconvert.checks.forward.image_answers import check_answers, read_answers
 from qconvert.checks.forward.loss_breakdown import find_causes, loss_over_nearest
 from qconvert.checks.forward.reference_run import ReferenceRun
 from qconvert.checks.forward.rtn_baseline import rtn_weights
+from qconvert.checks.qweight import overflow_cure
 from qconvert.checks.reference.same_model import another_model
 from qconvert.checks.static.side_files import TOKENIZER
 from qconvert.checks.static.vocabulary import check_ids
@@ -69,6 +70,8 @@ def run_checks(
             find_damage(context, comparison, reference, weights)
         if comparison.non_finite:
             fault = quality.non_finite(comparison.non_finite, context.dtype)
+            if cure := overflow_cure(contents, context.serving.target, context.serving.server):
+                fault = replace(fault, fix=cure)
             return stop_at([fault], report, "KL and generation: the outputs are not finite")
 
         refuses_fp16 = server_of(contents.server).refuses_float16(contents.checkpoint.config)

@@ -14,7 +14,7 @@ import numpy as np
 
 from qconvert.checkpoint.quantization.base import BitsOf, Dialect, Suffixes
 from qconvert.checkpoint.quantization.config import method_of
-from qconvert.checkpoint.quantization.declared import InvalidConfig
+from qconvert.checkpoint.quantization.declared import InvalidConfig, Quantization
 from qconvert.checkpoint.quantization.packing import words_for
 from qconvert.checkpoint.read import Checkpoint, Derived
 from qconvert.formats.base import Arguments
@@ -50,6 +50,11 @@ class Qweight(Dialect):
 
     def claims(self, raw: Mapping[str, Any]) -> bool:
         return method_of(raw) in (self.packing, f"{self.packing}-marlin", f"auto-{self.packing}")
+
+    def completed(self, declared: Quantization, stored: Checkpoint) -> Quantization:
+        """If no layer at all is quantized, the config has outlived its codes."""
+        has_codes = any(name.endswith(".qweight") for name in stored.specs)
+        return declared if has_codes else replace(declared, skips_plain=False)
 
     def scheme(self, bits: int, group: int, symmetric: bool, reordered: bool = False) -> Scheme:
         """A `group` of -1 is the whole channel. Unlike compressed-tensors, it has 2 and 3 bits."""
