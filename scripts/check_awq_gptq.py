@@ -23,7 +23,8 @@ SAMPLES, LENGTH = 8, 128
 
 
 def texts() -> list[str]:
-    return [json.loads(line)["text"] for line in ROWS.read_text().splitlines()][:SAMPLES]
+    rows = map(json.loads, ROWS.read_text().splitlines())
+    return [row["text"] for row in rows if "text" in row][:SAMPLES]
 
 
 def tokens(model: str) -> list:
