@@ -104,6 +104,13 @@ def with_outliers(tensors):
             tensor /= loud
 
 
+NEWER = {
+    **dict.fromkeys(["w4a16-g64", "w4a16-g32-asym", "w4a16-channel", "w8a16-channel-asym"], 0.4),
+    **dict.fromkeys(["int8-static", "int8-static-asym", "int8-tensor", "int8-tensor-static"], 0.2),
+    **dict.fromkeys(["fp8-static", "fp8-tensor-static", "fp8a16-tensor", "fp8a16-block"], 0.9),
+}
+
+
 def kl_of(model, output, **settings):
     settings = {"target": "sm100", "kv_cache": "none", "samples": 12, "seq_len": 128} | settings
     qconvert.quantize(model, output=output, no_verify=True, **settings)
@@ -121,9 +128,11 @@ def kl_of(model, output, **settings):
             ("nvfp4a16", 0.4),
             ("fp8-dynamic", 0.9),
             ("fp8-block", 0.9),
+            *NEWER.items(),
         ],
         "nvfp4a16",
         "fp8-block",
+        *NEWER.keys() - {"w4a16-g64"},
     ),
 )
 def test_it_loses_less_than_nearest_rounding(scheme, share, model_of, tmp_path):
@@ -138,9 +147,15 @@ def test_it_loses_less_than_nearest_rounding(scheme, share, model_of, tmp_path):
 @pytest.mark.parametrize(
     ("family", "scheme"),
     swept(
-        [("qwen3_5_moe", "nvfp4"), ("deepseek_v3", "int8"), ("gemma3", "int8"), ("llava", "nvfp4")],
+        [
+            *(("qwen3_5_moe", "nvfp4"), ("deepseek_v3", "int8")),
+            *(("gemma3", "int8"), ("llava", "nvfp4")),
+            *(("mixtral", "w4a16-g64"), ("qwen3_moe", "fp8-tensor-static")),
+        ],
         "qwen3_5_moe",
         "gemma3",
+        "mixtral",
+        "qwen3_moe",
     ),
 )
 def test_padded_experts_and_towers_pass(family, scheme, family_of, tmp_path):

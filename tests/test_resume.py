@@ -130,6 +130,13 @@ def test_finished_shards_and_scales_are_not_made_again(deep, tmp_path, monkeypat
         ({"scheme": "nvfp4", "method": "refine"}, (backward_pass, "_folds")),
         ({"max_size": "800kB", "method": "refine"}, (backward_pass, "_folds")),
         ({"scheme": "nvfp4"}, (refining, "sensitivities")),
+        *(
+            pytest.param(options, (backward_pass, "_folds"), marks=pytest.mark.sweep)
+            for options in (
+                {"scheme": "w4a16-g32-asym", "method": "refine"},
+                {"scheme": "int8-static-asym", "method": "refine"},
+            )
+        ),
     ],
 )
 def test_refine_goes_on_in_either_pass(deep, tmp_path, monkeypatch, options, step):

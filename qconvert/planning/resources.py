@@ -20,6 +20,7 @@ _GIB = 1 << 30
 _ROUNDING_BYTES = int(0.16 * _GIB)  # numpy, the compiler, and each thread's pieces
 _DECODING_BYTES = int(0.4 * _GIB)  # torch, for a source in fp8
 _RUNTIME_BYTES = int(1.1 * _GIB)  # with transformers, a tokenizer and a chunk of logits
+_BYTES_TO_SEARCH = 3 * 4 * 8  # for each row's group in the solver: three fp32 copies, eight tries
 _WAVE_BYTES = _GIB
 _RESIDENT_BYTES = 2 * _GIB
 
@@ -99,7 +100,10 @@ def _refining_bytes(plan: Plan, tokens: int) -> int:
         if first.expert is not None:
             held[first.layer] += first.columns * RARE_EXPERT_TOKENS  # for half of the experts
         weights = first.columns * sum(x.rows for x in (first, *rest))
-        solving = max(solving, 12 * first.columns**2, 4 * first.columns**2 + 16 * weights)
+        group = plan.schemes[first.name].searched_group if first.name in plan.schemes else 0
+        searching = _BYTES_TO_SEARCH * group * weights // first.columns
+        own = 4 * first.columns**2 + 16 * weights + searching
+        solving = max(solving, 12 * first.columns**2, own)
     rounding = 6 * tokens * layout.decoder.hidden + max(held.values()) + solving
     return max(rounding, _backward_bytes(plan, backward_tokens(tokens)))
 

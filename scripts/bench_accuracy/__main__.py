@@ -50,14 +50,10 @@ class Bench:
         self.work.mkdir(parents=True, exist_ok=True)
         self.texts = write_texts(self.work / "texts.jsonl", args.evaluation)
 
-    def theirs(self, scheme: str) -> dict[str, Any]:
-        folder = self.work / f"peer-{scheme}"
-        line = [
-            str(Path(__file__).with_name("by_llmcompressor.py")),
-            self.model,
-            str(folder),
-            scheme,
-        ]
+    def theirs(self, scheme: str, recipe: str) -> dict[str, Any]:
+        folder = self.work / f"peer-{scheme}-{recipe}"
+        script = str(Path(__file__).with_name("by_llmcompressor.py"))
+        line = [script, self.model, str(folder), scheme, recipe]
         return self.measured(folder, scheme, [*line, self.calibration, SAMPLES, SEQ_LEN])
 
     def ours(self, scheme: str, max_size: str | None = None) -> dict[str, Any]:
@@ -100,16 +96,21 @@ def show(label: str, result: dict[str, Any]) -> None:
         f"{x} KL {result[x]['kl_mean']:.4f}, top-1 {result[x]['top1_agreement']:.1%}" for x in KINDS
     )
     line = [result["verdict"], *figures, f"{result['seconds']:.0f} s", *result["errors"]]
-    print(f"  {label:<15}{'; '.join(line)}", flush=True)
+    print(f"  {label:<20}{'; '.join(line)}", flush=True)
 
 
-def compare(bench: Bench, scheme: str) -> None:
-    ours, theirs = bench.ours(scheme), bench.theirs(scheme)
-    shares = (f"{ours[x]['kl_mean'] / theirs[x]['kl_mean']:.2f} on {x}" for x in KINDS)
-    speed = ours["seconds"] / theirs["seconds"]
-    print(f"{scheme}: of the peer's KL, {' and '.join(shares)} text; {speed:.2f} of its time")
-    show("qconvert", ours)
-    show("llm-compressor", theirs)
+def compare(bench: Bench, scheme: str, wanted: list[str] | None) -> None:
+    """On each kind of text, the bar is whichever of the peer's recipes does best there."""
+    print(scheme)
+    results = []
+    for recipe in (x for x in RECIPES[scheme] if wanted is None or x in wanted):
+        results.append(bench.theirs(scheme, recipe))
+        show(recipe, results[-1])
+    show("qconvert", ours := bench.ours(scheme))
+    for kind in KINDS if results else ():
+        best = min(results, key=lambda result: result[kind]["kl_mean"])
+        share, speed = ours[kind]["kl_mean"] / best[kind]["kl_mean"], ours["seconds"] / best["seconds"]
+        print(f"  On {kind} text: {share:.2f} of the peer's best KL, in {speed:.2f} of its time")
 
 
 def trade_off(bench: Bench, sizes: list[str], plot: Path | None) -> None:
@@ -132,12 +133,13 @@ def main() -> None:
     parser.add_argument("--calibration", required=True, help="JSON Lines with a `text` column")
     parser.add_argument("--evaluation", required=True, type=Path)
     parser.add_argument("--schemes", nargs="*", choices=RECIPES, default=list(RECIPES))
+    parser.add_argument("--recipes", nargs="*", help="the peer's, by name; by default, all")
     parser.add_argument("--sizes", nargs="*", default=[], help="between all-NVFP4 and all-fp8")
     parser.add_argument("--plot", type=Path, help="an SVG file of size against KL")
     args = parser.parse_args()
     bench = Bench(args)
     for scheme in args.schemes:
-        compare(bench, scheme)
+        compare(bench, scheme, args.recipes)
     if args.sizes:
         trade_off(bench, args.sizes, args.plot)
 

@@ -12,17 +12,13 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Recipe:
-    """`strength` is SmoothQuant's, `observer` that of the weights, and `batch` AutoRound's.
-
-    One that runs each block hundreds of times takes the model in the type that it is stored in.
-    """
+    """`strength` is SmoothQuant's, `observer` that of the weights, and `batch` AutoRound's."""
 
     rounding: str
     strength: float | None = None
     observer: str | None = None
     has_awq: bool = False
     batch: int = 8
-    dtype: str = "float32"
 
 
 # Our name for a scheme: the peer's preset, and what is changed in its weights.
@@ -39,10 +35,10 @@ RECIPES = {
     "w4a16-g64": {
         "gptq": Recipe("gptq", observer="mse"),
         "smoothquant": Recipe("gptq", 0.5, "mse"),
-        "awq": Recipe("nearest", has_awq=True, dtype="auto"),
-        "awq-gptq": Recipe("gptq", observer="mse", has_awq=True, dtype="auto"),
-        "autoround": Recipe("autoround", dtype="auto"),
-        "autoround-batch-1": Recipe("autoround", batch=1, dtype="auto"),
+        "awq": Recipe("nearest", has_awq=True),
+        "awq-gptq": Recipe("gptq", observer="mse", has_awq=True),
+        "autoround": Recipe("autoround"),
+        "autoround-batch-1": Recipe("autoround", batch=1),
     },
 }
 # Each norm and its reader, for the model types that the peer has no mappings for.
@@ -83,15 +79,15 @@ def modifiers(scheme: str, recipe: Recipe, model_type: str) -> list[Any]:
 def main(
     model: str, output: str, scheme: str, name: str, data: str, samples: str, seq_len: str
 ) -> None:
+    import torch
     from datasets import Dataset
     from llmcompressor import oneshot
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+    from transformers import AutoModelForCausalLM, AutoTokenizer
 
+    if not torch.cuda.is_available():  # AWQ pins its cache, which needs a GPU's driver
+        torch.Tensor.pin_memory = lambda self, *_: self  # type: ignore[method-assign]
     recipe, tokenizer = RECIPES[scheme][name], AutoTokenizer.from_pretrained(model)
-    is_slow = str(AutoConfig.from_pretrained(model).dtype) == "torch.float16"  # on a CPU
-    network = AutoModelForCausalLM.from_pretrained(
-        model, dtype="float32" if is_slow else recipe.dtype
-    )
+    network = AutoModelForCausalLM.from_pretrained(model, dtype="float32")
     lines = Path(data).read_text(encoding="utf-8").splitlines()[: int(samples)]
     texts = [json.loads(line)["text"] for line in lines]
     rows = [dict(tokenizer(text, truncation=True, max_length=int(seq_len))) for text in texts]

@@ -166,7 +166,10 @@ def _fold(
         return None
     own = [stats[name] for name in dict.fromkeys(x.fused_name for x in gaining)]
     read = partial(_weight, plan, device)
-    fold = balance(site, plan.schemes[gaining[0].name], own, read, _prior_energy(plan, site))
+    scheme, writer = plan.schemes[gaining[0].name], plan.layout.linears.get(str(site.writer))
+    shares_scale = writer and _gains(plan, writer) and plan.schemes[writer.name].per_tensor
+    written = stats.get(writer.fused_name) if writer and shares_scale else None
+    fold = balance(site, scheme, own, read, _prior_energy(plan, site), written)
     return fold and Fold(site, storable(site, fold.factors, plan.source), fold.order)
 
 

@@ -7,6 +7,7 @@ minimized over the factors. Where only integer weights are rounded, a formula do
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -33,18 +34,23 @@ _SINK_CREST, _SINK_WEIGHT = 4, 16
 # large inputs, so a search that models nearest rounding does worse than no smoothing at all.
 _ENERGY_POWER, _SIZE_POWER, _ENERGY_FLOOR = 0.12, 0.3, 0.8
 _PIECE_ELEMENTS = 1 << 22
+# Under one scale for a whole tensor, these powers of the inputs' and the weights' peaks are tried.
+# None makes the inputs' peaks all alike, since other text would then be clipped in every channel.
+_PEAK_POWERS = ((0, 0), (0.25, 0), (0.25, 0.25), (0.5, 0), (0.5, 0.5), (0.65, 0.35), (0.8, 0.2))
 
 
 @dataclass(frozen=True)
 class _Side:
     """The inputs or the weights: the rows drawn for each step, and the weight of each.
 
-    `importance` is the cost of noise in each column.
+    `importance` is the cost of noise in each column. A reader's weights grow by the factors, and
+    all else shrinks by them.
     """
 
     values: Tensor
     weights: Tensor
     importance: Tensor
+    grows: bool = False
 
 
 def balance(
@@ -53,8 +59,12 @@ def balance(
     readers: Sequence[GradientStats],
     weight_of: Callable[[GradientStats], Tensor],
     prior_energy: Tensor,
+    writer: GradientStats | None = None,
 ) -> Fold | None:
-    """`prior_energy` is each channel's mean square as the weights suggest it, up to a constant."""
+    """`prior_energy` is each channel's mean square as the weights suggest it, up to a constant.
+
+    `writer` is given if the rows that the factors divide will share one integer scale.
+    """
     readers = sorted(readers, key=lambda stats: -stats.columns.sum())
     importance = sum((stats.columns for stats in readers[1:]), readers[0].columns)
     readers = readers[:_MOST_READERS]
@@ -77,7 +87,9 @@ def balance(
 
     generator = torch.Generator().manual_seed(0)
     sides = []
-    if scheme.inputs:
+    if scheme.static_inputs:
+        sides.append(_Side(_peaks(inputs, 0)[None, None], start.new_ones(1, 1), importance))
+    elif scheme.inputs:
         tokens = torch.cat([x.tokens * share for x, share in zip(readers, shares, strict=True)])
         if not group and site.kind == "norm" and site.readers[0].role.width == "mlp":
             tokens = torch.where(_is_sink(inputs), tokens * _SINK_WEIGHT, tokens)
@@ -85,10 +97,44 @@ def balance(
         sides.append(_Side(*_draw(inputs, tokens, sizes, _TOKENS_PER_STEP, generator), importance))
     weight = torch.cat([weight_of(stats) for stats in readers])
     rows = torch.cat([stats.rows for stats in readers]) * (LEFT_BY_SOLVER * importance.sum() / held)
-    sizes = torch.linalg.vector_norm(weight, dim=1, dtype=torch.float32).square()
-    sides.append(_Side(*_draw(weight, rows, sizes, _ROWS_PER_STEP, generator), energy))
+    if scheme.per_tensor:
+        heights = [height for stats in readers for height in stats.heights]
+        peaks = torch.stack([_peaks(part, 0) for part in weight.split(heights)])
+        costs = torch.stack([part.sum() for part in rows.split(heights)])
+        sides.append(_Side(peaks[None], costs[None], energy, grows=True))
+    else:
+        sizes = torch.linalg.vector_norm(weight, dim=1, dtype=torch.float32).square()
+        drawn = _draw(weight, rows, sizes, _ROWS_PER_STEP, generator)
+        sides.append(_Side(*drawn, energy, grows=True))
+    if writer:
+        sides.append(_written_rows(site, writer, weight_of(writer)))
+    if writer or scheme.per_tensor or scheme.static_inputs:
+        return Fold(site, _by_peaks(site, sides, inputs, weight, scheme).cpu())
     prior = by_column(site, _floored(prior_energy.to(start.device))), importance
     return Fold(site, _descend(site, start, sides, prior, scheme).cpu())
+
+
+def _peaks(x: Tensor, dim: int) -> Tensor:
+    return torch.maximum(x.amax(dim), -x.amin(dim)).float()
+
+
+def _written_rows(site: FoldSite, writer: GradientStats, weight: Tensor) -> _Side:
+    stop = sum(writer.heights[: [x.name for x in writer.linears].index(str(site.writer)) + 1])
+    own = slice(stop - site.channels, stop)
+    peaks, costs = (by_column(site, x) for x in (_peaks(weight[own], 1), writer.rows[own]))
+    size = writer.energy.sum() * (LEFT_BY_SOLVER / site.repeats)
+    return _Side(peaks[None, None], size.view(1, 1), costs)
+
+
+def _by_peaks(
+    site: FoldSite, sides: list[_Side], inputs: Tensor, weight: Tensor, scheme: Scheme
+) -> Tensor:
+    """One value sets a whole tensor's scale, so a gradient would move one channel at a time."""
+    peaks = (_peaks(x, 0).view(-1, site.repeats, site.head_size) for x in (inputs, weight))
+    of_inputs, of_weights = (_floored(x.amax(1).flatten()).log() for x in peaks)
+    tried = torch.stack([_bounded(a * of_inputs - b * of_weights) for a, b in _PEAK_POWERS])
+    noise = [_noise(by_column(site, x.square()), sides, 0, scheme) for x in tried]
+    return tried[torch.stack(noise).argmin()]
 
 
 def _column_sizes(weight: Tensor, importance: Tensor) -> Tensor:
@@ -152,25 +198,33 @@ def _draw(
     return rows[drawn], weights[drawn] / (chances[drawn] * count).to(weights)
 
 
+def _grouped(x: Tensor, group: int) -> Tensor:
+    if not group:
+        return x.unsqueeze(-2)
+    return pad(x, (0, -x.shape[-1] % group)).unflatten(-1, (-1, group))
+
+
+def _noise(stretch: Tensor, sides: list[_Side], step: int, scheme: Scheme) -> Tensor:
+    """`stretch` is the square of each column's factor."""
+    noise, grouped = [], partial(_grouped, group=scheme.weights.group)
+    for side in sides:
+        gain = stretch if side.grows else stretch.reciprocal()
+        values = grouped(squares(side.values[step])) * grouped(gain)
+        cost = grouped(side.importance / gain)
+        noise.append(side.weights[step] @ scheme.format.noise(values, cost))
+    return torch.stack(noise).sum()
+
+
 def _descend(
     site: FoldSite, start: Tensor, sides: list[_Side], prior: tuple[Tensor, Tensor], scheme: Scheme
 ) -> Tensor:
-    """The last of `sides` is the weights', which grow by the factors; inputs shrink by them."""
-
-    def grouped(x: Tensor) -> Tensor:
-        if not (group := scheme.weights.group):
-            return x.unsqueeze(-2)
-        return pad(x, (0, -x.shape[-1] % group)).unflatten(-1, (-1, group))
+    grouped = partial(_grouped, group=scheme.weights.group)
 
     def terms(logs: Tensor, step: int) -> Tensor:
-        stretch, noise = by_column(site, (2 * logs).exp()), []
-        for side in sides:
-            gain = stretch if side is sides[-1] else stretch.reciprocal()
-            values = grouped(squares(side.values[step])) * grouped(gain)
-            cost = grouped(side.importance / gain)
-            noise.append(side.weights[step] @ scheme.format.noise(values, cost))
+        stretch = by_column(site, (2 * logs).exp())
+        noise = _noise(stretch, sides, step, scheme)
         of_prior = grouped(prior[0] / stretch).sum(-1) @ grouped(prior[1] * stretch).sum(-1)
-        return torch.stack([torch.stack(noise).sum(), of_prior])
+        return torch.stack([noise, of_prior])
 
     with torch.enable_grad():
         logs = start.log().requires_grad_()
