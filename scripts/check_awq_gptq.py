@@ -49,20 +49,27 @@ def autoawq(model: str, output: Path, group: int) -> dict:
     from awq.utils.packing_utils import dequantize_gemm
     from transformers import AutoTokenizer
 
-    tool, tokenizer = AutoAWQForCausalLM.from_pretrained(model), AutoTokenizer.from_pretrained(model)
+    tool, tokenizer = (
+        AutoAWQForCausalLM.from_pretrained(model),
+        AutoTokenizer.from_pretrained(model),
+    )
     settings = {"zero_point": True, "q_group_size": group, "w_bit": 4, "version": "GEMM"}
     rows = [x[0].tolist() for x in tokens(model)]
     tool.quantize(tokenizer, settings, calib_data=rows, max_calib_seq_len=LENGTH)
     tool.save_quantized(str(output))
     tokenizer.save_pretrained(output)
     layers = _first_block(tool.model)
-    return {k: dequantize_gemm(x.qweight, x.qzeros, x.scales, 4, group).T for k, x in layers.items()}
+    return {
+        k: dequantize_gemm(x.qweight, x.qzeros, x.scales, 4, group).T for k, x in layers.items()
+    }
 
 
 def gptqmodel(settings: dict, model: str, output: Path, group: int) -> dict:
     from gptqmodel import BACKEND, GPTQModel, QuantizeConfig
 
-    config = QuantizeConfig(bits=4, group_size=group, device="cpu", offload_to_disk=False, **settings)
+    config = QuantizeConfig(
+        bits=4, group_size=group, device="cpu", offload_to_disk=False, **settings
+    )
     tool = GPTQModel.load(model, config)
     tool.quantize([{"input_ids": x[0]} for x in tokens(model)], backend=BACKEND.TORCH)
     tool.save(str(output))

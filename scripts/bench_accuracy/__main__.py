@@ -109,7 +109,10 @@ def compare(bench: Bench, scheme: str, wanted: list[str] | None) -> None:
     show("qconvert", ours := bench.ours(scheme))
     for kind in KINDS if results else ():
         best = min(results, key=lambda result: result[kind]["kl_mean"])
-        share, speed = ours[kind]["kl_mean"] / best[kind]["kl_mean"], ours["seconds"] / best["seconds"]
+        share, speed = (
+            ours[kind]["kl_mean"] / best[kind]["kl_mean"],
+            ours["seconds"] / best["seconds"],
+        )
         print(f"  On {kind} text: {share:.2f} of the peer's best KL, in {speed:.2f} of its time")
 
 
