@@ -157,7 +157,8 @@ def test_the_steps_run_on_the_cpu(tmp_path, monkeypatch):
     monkeypatch.setattr(steps, "_shapes", lambda setting: shapes(setting)[:1])
     monkeypatch.setattr(steps, "_CUT", 32)
     # The kernels' own tests run every kind.
-    monkeypatch.setattr(self_test, "all_kinds", lambda kinds=self_test.all_kinds(): kinds[:5])
+    kinds = self_test.all_kinds()[:5]
+    monkeypatch.setattr(self_test, "all_kinds", lambda: kinds)
     monkeypatch.setattr("qconvert.kernels.timing._LEAST_SECONDS", 0)
     setting = steps.Setting(tmp_path, 0, rehearse=True)
     found = {name: steps.carry_out(name, setting) for name in steps.STEPS if name != "tests"}

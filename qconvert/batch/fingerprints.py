@@ -33,7 +33,7 @@ from qconvert.commands.device import resolve_fleet
 from qconvert.errors import QconvertError
 from qconvert.formats.schemes import parse_scheme
 from qconvert.options import EVALUATION_SAMPLES
-from qconvert.planning.llmcompressor_recipe import is_recipe_path
+from qconvert.planning.llmcompressor_recipe.file import is_recipe_path
 from qconvert.planning.method import parse_method
 from qconvert.planning.size_budget import parse_size
 from qconvert.reports.files import PAGE_SUFFIXES

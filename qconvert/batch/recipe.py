@@ -20,7 +20,7 @@ from qconvert.checks.endpoint.address import parse_address
 from qconvert.errors import QconvertError
 from qconvert.formats.schemes import parse_scheme
 from qconvert.options import GateOptions, MachineOptions, Option, QuantizeOptions, VerifyOptions
-from qconvert.planning.llmcompressor_recipe import is_recipe_path
+from qconvert.planning.llmcompressor_recipe.file import is_recipe_path
 from qconvert.planning.method import parse_method
 from qconvert.planning.size_budget import parse_size
 from qconvert.servers.versions import parse_server

@@ -22,7 +22,7 @@ from qconvert.calibration.data.sources import SUFFIXES
 from qconvert.checkpoint.location import is_hub_id
 from qconvert.errors import QconvertError
 from qconvert.options import suggestion
-from qconvert.planning.llmcompressor_recipe import is_recipe_path
+from qconvert.planning.llmcompressor_recipe.file import is_recipe_path
 from qconvert.progress import say
 from qconvert.yaml_files import Place, plain_key, read_yaml_with_lines
 
