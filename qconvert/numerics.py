@@ -1,7 +1,7 @@
 """torch's settings for sums and attention, which must not depend on the machine or the caller.
 
-They belong to the process, not to a thread. So they are set once around a whole run: were each
-sample's thread to set and restore them, it would undo them for the others.
+They belong to the process, not to a thread. So they are set once around all the runs in it: were
+each to set and restore them, it would undo them for the others.
 """
 
 import threading
@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-# Not cuDNN's, which torch prefers from Hopper on. It builds a plan for each thread and shape,
-# and an expert block starts a thread for each sample.
+# Not cuDNN's, which torch prefers from Hopper on. It builds a plan for each shape, and samples
+# differ in length.
 _ATTENTION = [
     SDPBackend.FLASH_ATTENTION,
     SDPBackend.EFFICIENT_ATTENTION,
@@ -39,7 +39,7 @@ def pinned_numerics() -> Iterator[None]:
                 _pin_sums()
                 _pin_fp32()
                 _pin_kernels()
-        # Autocast alone is a thread's own: it would reach the blocks, and not the samples' threads.
+        # Autocast alone is a thread's own.
         with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
             yield
     finally:

@@ -136,7 +136,18 @@ class Options:
 
 class DeviceOptions(Options):
     device: str = option(
-        "Where to compute: auto, cpu, cuda, or cuda:0,cuda:1.", default="auto", in_shards=False
+        "Where to compute: auto, cpu, cuda, cuda:0,cuda:1, or all for a worker on each GPU.",
+        default="auto",
+        in_shards=False,
+    )
+
+
+class SpreadOptions(Options):
+    ray: str | None = option(
+        "Spread this job over a Ray cluster; local starts one on this machine.",
+        default=None,
+        metavar="ADDRESS",
+        in_shards=False,
     )
 
 
@@ -335,7 +346,9 @@ class PlanOptions(ModelOptions, OnlineOptions):
     pass
 
 
-class QuantizeOptions(ModelOptions, WriteOptions, GateOptions, ServeOptions, PushOptions):
+class QuantizeOptions(
+    ModelOptions, SpreadOptions, WriteOptions, GateOptions, ServeOptions, PushOptions
+):
     output: str | Path | None = option(
         "By default ./NAME-SCHEME-TARGET.",
         default=None,
@@ -347,7 +360,13 @@ class QuantizeOptions(ModelOptions, WriteOptions, GateOptions, ServeOptions, Pus
 
 
 class VerifyOptions(
-    CheckpointOptions, OnlineOptions, GateOptions, ServeOptions, PushOptions, MachineOptions
+    CheckpointOptions,
+    OnlineOptions,
+    GateOptions,
+    ServeOptions,
+    PushOptions,
+    MachineOptions,
+    SpreadOptions,
 ):
     target: str | None = option(f"The GPU to serve on: {_GPUS}.", default=None, joins=True)
     static: bool = option(

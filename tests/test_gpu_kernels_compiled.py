@@ -301,3 +301,16 @@ def test_arguments_that_would_be_misread_are_refused():
     ]:
         with pytest.raises(ValueError, match=message):
             describe(*arguments, ARCHITECTURES["blackwell-rtx"])
+
+
+@pytest.mark.parametrize("target", swept(list(GPUS), *GPUS.keys() - {"sm90"}))
+def test_the_solvers_step_compiles(target):
+    from qconvert.formats.number_types import E2M1, WHOLE_NUMBERS
+    from qconvert.kernels.gpu import solver_step
+    from qconvert.kernels.solver_step import Tiles
+
+    shapes = (4, 32, 96), (4, 1, 8, 96), (4, 32, 32)
+    tiles, scales, within = (torch.empty(x, device="meta") for x in shapes)
+    for element, limits in ((E2M1, None), (WHOLE_NUMBERS, (scales, scales))):
+        launch = solver_step.describe(Tiles.trying(tiles, scales, limits, within), 16, element)
+        assert compiling.inspect_launch(launch, "solver", target).problem == ""

@@ -189,7 +189,10 @@ def interpreted(test):
 
 def _run(launch):
     tensors = [value for value in launch.arguments.values() if isinstance(value, torch.Tensor)]
-    _reachable[:] = [range(t.data_ptr(), t.data_ptr() + t.nbytes) for t in tensors]
+    sizes = (min(t.nbytes, t.untyped_storage().nbytes()) for t in tensors)  # some are expanded
+    _reachable[:] = [
+        range(t.data_ptr(), t.data_ptr() + n) for t, n in zip(tensors, sizes, strict=True)
+    ]
     launch.run()
 
 
@@ -411,3 +414,31 @@ def test_the_oracle_agrees_with_the_plain_definition(gemm):
     x, weight = oracle.random_input((9, k), torch.float32), oracle.random_weight(gemm, 133, k)
     bias = oracle.random_input((133,), torch.float32)
     oracle.assert_right(linear(x, weight, bias), gemm, x, weight, bias)
+
+
+@pytest.mark.parametrize(
+    "name",
+    swept(
+        ["nvfp4", "w4a16-g32-asym", "fp8-block", "int8", "w8a16-channel"], "int8", "w8a16-channel"
+    ),
+)
+@interpreted
+def test_the_solvers_step_gives_the_plain_ones_codes(name):
+    from qconvert.formats.schemes import parse_scheme
+    from qconvert.kernels.gpu.solver_step import describe
+    from qconvert.kernels.solver_step import STEP, Tiles, round_plainly
+
+    torch.manual_seed(0)
+    scheme, rows = parse_scheme(name), 41
+    size = scheme.searched_group or STEP
+    weight = torch.randn(1, rows, 2 * size)
+    grid = scheme.format.grid(weight, torch.ones(1, 2 * size), scheme.weights)
+    target, members = weight[0].T.reshape(2, size, rows) * 1.2, torch.arange(rows).expand(2, -1)
+    scales = grid.scales(target, members, torch.arange(2 * size).view(2, size))
+    limits = grid.limits and grid.limits(target, members, scales)
+    within, start = torch.randn(2, size, size) / 8, size - STEP
+    fused, expected = (Tiles.trying(target, scales, limits, within) for _ in range(2))
+    _run(describe(fused, start, grid.element))
+    round_plainly(expected, start, grid.snap)
+    assert torch.equal(fused.codes[:, start:], expected.codes[:, start:])
+    torch.testing.assert_close(fused.left, expected.left)

@@ -17,7 +17,7 @@ from qconvert.formats import mx
 from qconvert.formats.schemes import MXFP4, MXFP8, WRITTEN
 from qconvert.formats.weight import decode, encode
 from qconvert.kernels.simd import encoders
-from qconvert.methods.refine.matrix import column_metric, round_matrix
+from qconvert.methods.refine.matrix import column_metric, round_matrices
 from qconvert.runtime.weights import load_weight
 from qconvert.servers.support import support
 from qconvert.servers.versions import parse_server
@@ -105,7 +105,8 @@ def test_the_solver_loses_less_than_nearest(scheme):
     weight, mixing, tokens = (torch.randn(x, 96, generator=generator) for x in (40, 96, 512))
     weight[3] = 0
     tokens = tokens @ (mixing * torch.logspace(0, -2, 96)[:, None])
-    solved = round_matrix(scheme, weight, column_metric(tokens.T @ tokens, None, 96, scheme), None)
+    columns = column_metric((tokens.T @ tokens)[None], None, 96, scheme)
+    solved = round_matrices(scheme, weight[None], columns, None)
     ours, nearest = (
         ((decode(x) - weight) @ tokens.T).norm() for x in (solved, encode(scheme, weight))
     )

@@ -110,7 +110,7 @@ def test_every_attention_of_a_run_is_pinned(method, family_of, model_of, tmp_pat
     with torch.autocast("cpu"):
         qconvert.quantize(source, output=tmp_path / "out", method=method, **options)
     assert seen and all(x[1:] == (PINNED, False) for x in seen)
-    assert method != "refine" or len({x[0] for x in seen}) > 1
+    assert len({x[0] for x in seen}) == 1  # each thread would cost a workspace of cuBLAS
     assert B.cuda.cudnn_sdp_enabled()
 
 

@@ -48,7 +48,10 @@ def passed_back(plan, folder):
 
 def assert_same_function(plan, folds):
     samples = samples_for(plan, 101)
-    models = (Model(Weights(plan.source, *read), torch.float32, CPU) for read in ([], [folds.read]))
+    models = (
+        Model(Weights(plan.source, **how), torch.float32, CPU)
+        for how in ({}, {"fold": folds.apply})
+    )
     expected, found = (torch.cat(list(final_states(x, samples, "test"))) for x in models)
     errors = (found - expected).norm(dim=1) / expected.norm(dim=1)
     assert errors.quantile(0.99) < 1e-4

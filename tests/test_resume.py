@@ -20,7 +20,7 @@ import qconvert
 from qconvert.checkpoint.digests import checksum
 from qconvert.checkpoint.output import write
 from qconvert.methods import calibrated, mixed, nearest
-from qconvert.methods.refine import backward_pass
+from qconvert.methods.refine import backward_pass, block_rounding
 from qconvert.methods.refine import run as refining
 from qconvert.runtime.model import Model
 from scripts.check_kills import CASES, Command, contents, survive, unbroken
@@ -142,9 +142,9 @@ def test_finished_shards_and_scales_are_not_made_again(deep, tmp_path, monkeypat
 def test_refine_goes_on_in_either_pass(deep, tmp_path, monkeypatch, options, step):
     whole = qconvert.quantize(deep, output=tmp_path / "whole", **FAST, **options)
     interrupt(deep, tmp_path / "out", *step, 3, **options)
-    interrupt(deep, tmp_path / "out", refining, "round_parts", 10, **options)
+    interrupt(deep, tmp_path / "out", block_rounding, "round_parts", 10, **options)
     studied = counting(monkeypatch, backward_pass, "backward")
-    rounded = counting(monkeypatch, refining, "round_parts")
+    rounded = counting(monkeypatch, block_rounding, "round_parts")
     resumed = qconvert.quantize(deep, output=tmp_path / "out", **FAST, **options)
     assert not studied and 0 < len(rounded) <= 8
     assert contents(tmp_path / "out") == contents(tmp_path / "whole")
@@ -236,7 +236,7 @@ def test_going_on_after_an_upgrade_is_said(deep, tmp_path, monkeypatch):
 def test_samples_that_an_earlier_run_left_out_are_still_reported(deep, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("qconvert.methods.calibrate.ONE_WAVE_SAMPLES", 2)
-        interrupt(deep, tmp_path / "out", refining, "round_parts", 10, scheme="nvfp4")
+        interrupt(deep, tmp_path / "out", block_rounding, "round_parts", 10, scheme="nvfp4")
     report = qconvert.quantize(deep, output=tmp_path / "out", scheme="nvfp4", **FAST)
     assert "used 2 of the 4" in tiny.by_code(report)["calibration-cut"].message
 

@@ -1,5 +1,3 @@
-import threading
-
 import pytest
 import tiny
 import torch
@@ -10,7 +8,7 @@ from qconvert.runtime import generation, model
 from qconvert.runtime.meta_model import build_meta_model
 from qconvert.runtime.model import Machine, Model
 from qconvert.runtime.passes import final_states
-from qconvert.runtime.scheduler import schedule
+from qconvert.runtime.scheduler import pause, schedule
 from qconvert.runtime.weights import Weights
 
 CPU = Machine((torch.device("cpu"),))
@@ -82,17 +80,42 @@ def test_waves_bound_the_paused_samples_and_change_nothing(model_of, monkeypatch
     assert all(map(torch.equal, final_states(ours, SAMPLES, "test"), together))
 
 
-def test_a_failure_on_either_side_of_a_walk_leaves_no_thread(model_of):
-    ours, before = streamed(model_of()), threading.active_count()
-    with pytest.raises(KeyError), schedule([ours.job(sample) for sample in SAMPLES]) as passes:
+def test_a_failure_on_either_side_of_a_walk_unwinds_every_job(model_of):
+    ours, ended = streamed(model_of()), []
+
+    def job():
+        try:
+            ours.job(SAMPLES[0])()
+        finally:
+            ended.append(True)
+
+    with pytest.raises(KeyError), schedule([job, job]) as passes:
         for _ in passes:
             raise KeyError
     with (
         pytest.raises(ZeroDivisionError),
-        schedule([ours.job(SAMPLES[0]), lambda: 1 / 0]) as passes,
+        schedule([job, lambda: 1 / 0]) as passes,
     ):
         list(passes)
-    assert threading.active_count() == before
+    assert len(ended) == 3 and torch.is_grad_enabled()
+
+
+def test_a_paused_jobs_settings_are_its_own():
+    def settings():
+        is_fixed = torch.equal(torch.randn(4), torch.randn(4))
+        return torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), is_fixed
+
+    def plain_job():
+        pause(0, torch.ones(1))
+        return settings()
+
+    def special_job():
+        with torch.enable_grad(), torch.autocast("cpu"), model.FixedNoise():
+            return plain_job()
+
+    with schedule([special_job, plain_job, special_job]) as passes:
+        assert [settings() for _ in passes] == [(False,) * 3]
+    assert passes.finish() == [(True,) * 3, (False,) * 3, (True,) * 3]
 
 
 def test_a_model_far_larger_than_memory_is_built(model_of, tmp_path):

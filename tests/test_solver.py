@@ -1,5 +1,8 @@
 """The solver of `refine`, and the gradients that steer it, against plain definitions."""
 
+from dataclasses import replace
+from types import SimpleNamespace
+
 import pytest
 import tiny
 import torch
@@ -7,19 +10,21 @@ from kernel_oracle import BY_FORMAT
 
 from qconvert.checkpoint.read import open_checkpoint
 from qconvert.formats.base import Arguments, Grid
-from qconvert.formats.schemes import INT8, scheme_for
+from qconvert.formats.schemes import INT8, parse_scheme, scheme_for
 from qconvert.formats.weight import decode, encode
+from qconvert.methods.refine import solver
 from qconvert.methods.refine.fold_sites import FoldSite
 from qconvert.methods.refine.gradient_stats import GradientStats
 from qconvert.methods.refine.hessian import Hessian
-from qconvert.methods.refine.matrix import round_matrix
-from qconvert.methods.refine.smoothing import balance
-from qconvert.methods.refine.solver import BANDS, RowMetric, factorize, solve
+from qconvert.methods.refine.matrix import column_metric, round_matrices, round_parts
+from qconvert.methods.refine.smoothing import balance, searched
+from qconvert.methods.refine.solver import BANDS, RowMetric
 from qconvert.models.layout import Linear
 from qconvert.models.roles import ATTENTION, MLP, Role
 from qconvert.runtime.gradients import backward
 from qconvert.runtime.linear import linears_in
 from qconvert.runtime.model import Machine, Model
+from qconvert.runtime.spread.workers import Pipeline
 from qconvert.runtime.weights import Weights
 
 WHOLE_NUMBERS = Grid(torch.round, lambda tiles, *_: torch.ones_like(tiles[:, :1, None]), None)
@@ -30,6 +35,22 @@ def problem(rows, columns):
     inputs = torch.randn(400, 12) @ torch.randn(12, columns) + torch.randn(400, columns)
     metric = RowMetric(torch.rand(rows) + 0.5, torch.randn(rows, 6))
     return 5 * torch.randn(rows, columns), inputs.T @ inputs / 400, metric
+
+
+def factorize(hessian, group):
+    return solver.factorize(hessian[None], group)
+
+
+def alone(metric):
+    return metric and RowMetric(metric.diagonal[None], metric.factor[None])
+
+
+def solve(weight, grid, columns, metric):
+    return solver.solve(weight[None], grid, columns, alone(metric))
+
+
+def round_matrix(scheme, weight, columns, metric):
+    return round_matrices(scheme, weight[None], columns, alone(metric))
 
 
 def dense(metric):
@@ -117,8 +138,45 @@ def test_integers_gain_from_the_search_and_fit_any_kernel(bits, group, symmetric
         assert -half <= values.min().item() <= values.max().item() < half
 
 
-def test_a_hessian_that_is_not_positive_definite_is_refused():
-    assert factorize(torch.ones(16, 16), 0) is None
+def test_a_singular_hessian_gives_way_to_nearest_rounding():
+    weight, hessian, _ = problem(24, 16)
+    columns = solver.factorize(torch.stack([torch.ones(16, 16), hessian, hessian * torch.nan]), 0)
+    assert columns.is_singular == [True, False, True]
+    codes, _ = solver.solve(weight.expand(3, -1, -1), WHOLE_NUMBERS, columns, None)
+    expected = weight.round(), plain_gptq(weight, hessian), weight.round()
+    assert torch.equal(codes, torch.cat(expected))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("nvfp4", "mxfp4", "int8", "int8-tensor", "fp8-dynamic", "fp8-tensor-static"),
+        *("fp8-block", "w4a16-g32-asym", "w8a16-channel-asym"),
+    ],
+)
+def test_a_batch_gives_each_matrix_its_own_result(name):
+    torch.manual_seed(0)
+    scheme, heights = parse_scheme(name), [128, 128] if name == "fp8-block" else [70, 65]
+    rows, sizes = sum(heights), torch.tensor([1, 30, 0.02])[:, None, None]
+    weight, tokens = torch.randn(3, rows, 96) * sizes, torch.randn(3, 50, 96) * torch.rand(3, 1, 96)
+    diagonal, factor = torch.rand(3, rows) + 0.5, torch.randn(3, rows, 4)
+
+    def decoded(which):
+        columns = column_metric(tokens[which].mT @ tokens[which], None, 96, scheme)
+        metric = RowMetric(diagonal[which], factor[which])
+        parts = round_parts(scheme, weight[which], heights, columns, metric)
+        divisors = parts[0].global_scale
+        if divisors is not None:
+            parts = [replace(x, global_scale=torch.ones(1)) for x in parts]
+        values = torch.cat(
+            [decode(x).view(-1, n, 96) for x, n in zip(parts, heights, strict=True)], 1
+        )
+        return values if divisors is None else values / divisors[:, None, None]
+
+    together, apart = decoded(slice(3)), torch.cat([decoded(slice(x, x + 1)) for x in range(3)])
+    # A batched product may round otherwise, which can tip a code and those that follow from it.
+    assert together.isclose(apart).float().mean((1, 2)).min() > 0.98
+    assert ((together - weight) / sizes).square().mean((1, 2)).max() < 0.05
 
 
 def test_moments_do_not_depend_on_when_they_are_added_up():
@@ -141,7 +199,8 @@ def test_gradients_predict_the_kl_of_a_small_change(family, model_of, family_of,
     model = Model(Weights(open_checkpoint(folder)), torch.float32, machine)
     for linear in linears_in(model.network):
         linear.on_gradient = lambda x, _, found, __: x == name and gradients.append(found)
-    backward(model, samples, tmp_path, "test", lambda *_: None, 256)
+    traced = SimpleNamespace(model=model, after_block=lambda *_: iter([{}, None]))
+    backward(Pipeline(traced, None, 1), samples, tmp_path, "test", lambda *_: None, 256)
     noise = 1e-4
     predicted = torch.cat(gradients, 1).square().sum(2).mean() * noise**2 / 2
 
@@ -173,7 +232,10 @@ def test_int8_keeps_the_body_of_a_sink_that_an_mlp_reads():
         role = Role(MLP, "rows", "mlp") if "mlp" in path else Role(ATTENTION, "rows", "queries")
         reader = Linear(path, None, 0, path, role, 96, 64)
         site = FoldSite("norm", 64, "norm", (reader,))
-        factors = balance(site, INT8, [trace], lambda _: weight, torch.ones(64)).factors
-        return factors[5] / factors.median()
+        search = balance(site, INT8, [trace], lambda _: weight, lambda: torch.ones(64))
+        other = replace(search, start=search.start.flip(0))
+        (fold,), (_, in_batch) = searched([search], 0), searched([other, search], 1 << 30)
+        torch.testing.assert_close(in_batch.factors, fold.factors, rtol=1e-3, atol=0)
+        return fold.factors[5] / fold.factors.median()
 
     assert lead("mlp.up_proj") > 1.3 * lead("self_attn.v_proj")

@@ -1,18 +1,14 @@
 """Steps on the nodes of a Ray cluster, which share the output folder."""
 
-import logging
 import os
-import socket
-import sys
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor
-from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 from uuid import uuid4
 
 import ray
@@ -23,12 +19,12 @@ from qconvert.checkpoint.output.destination import LOCK_FILE, partial_of
 from qconvert.errors import QconvertError, first_line
 from qconvert.progress import say
 from qconvert.reports.report import Report
+from qconvert.runtime.spread.ray_cluster import joined
 from qconvert.targets.gpus import parse_target
 from qconvert.version import __version__
 
 _ATTEMPTS = 3
 _POLL_SECONDS = 1
-_CONNECT_SECONDS = 10
 _NODE_SECONDS = 120
 _LOCK_SECONDS = 300  # a lost node's worker, or its lease on a network file system, lingers
 _CARD = "accelerator_type:"
@@ -46,6 +42,7 @@ def choose_nodes(nodes: Sequence[Node], step: Step) -> tuple[list[Node], int]:
     """Where the step may run, and how many GPUs it takes there."""
     device = step.arguments.get("device", "auto").strip().lower()
     wanted = 0 if device == "cpu" else device.count(",") + 1
+    wanted = max(node.gpus for node in nodes) if device == "all" else wanted
     with_gpus = [node for node in nodes if wanted and node.gpus >= wanted]
     members = step.target.split(",") if step.target else [None]
     native = [x for x in with_gpus if x.target in members and step.kind != "quantize"]
@@ -53,9 +50,13 @@ def choose_nodes(nodes: Sequence[Node], step: Step) -> tuple[list[Node], int]:
 
 
 def on_booked(step: Step, gpus: int) -> Step:
-    """Ray numbers the booked GPUs from 0. Named, one that is unusable is an error, not the CPU."""
+    """Ray numbers the booked GPUs from 0. Named, one that is unusable is an error, not the CPU.
+
+    The step keeps to what it has booked: workers of its own would wait for that to be free.
+    """
     booked = ",".join(f"cuda:{x}" for x in range(gpus))
-    return replace(step, arguments=step.arguments | {"device": booked}) if gpus else step
+    arguments = {key: x for key, x in step.arguments.items() if key != "ray"}
+    return replace(step, arguments=arguments | ({"device": booked} if gpus else {}))
 
 
 def _describe(marker: str, asks_torch: bool) -> dict[str, Any]:
@@ -177,29 +178,11 @@ class _Cluster:
             raise _Lost(first_line(error)) from error
 
 
-def _connect(address: str) -> None:
-    try:
-        if address != "auto":  # Ray itself would try for many minutes
-            parts = urlsplit(address if "://" in address else f"//{address}")
-            if not parts.hostname or not parts.port:
-                raise ValueError("it names no host and port")
-            socket.create_connection((parts.hostname, parts.port), _CONNECT_SECONDS).close()
-        ray.init(address=address, logging_level=logging.ERROR)
-    except (OSError, ValueError, RuntimeError) as error:
-        raise QconvertError(
-            f"--ray: cannot join a cluster at {address}: {first_line(error)}",
-            "give a running cluster's HOST:PORT or ray://HOST:PORT, or auto on one of its nodes",
-        ) from error
-
-
 @contextmanager
 def ray_cluster(address: str, shared: Path, pool: Executor) -> Iterator[Perform]:
     """What it yields is for `pool`'s threads to call. The nodes must see the folder `shared`."""
     with ExitStack() as stack:
-        stack.enter_context(redirect_stdout(sys.stderr))  # Ray prints its workers' output
-        if not ray.is_initialized():
-            _connect(address)
-            stack.callback(ray.shutdown)
+        stack.enter_context(joined(address))
         marker = shared / f"ray-{uuid4().hex}"
         marker.touch()
         stack.callback(marker.unlink)

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 
 from qconvert.batch.baseline import read_baseline
@@ -22,6 +21,7 @@ from qconvert.options import MachineOptions, RunOptions, exclude, listed, with_k
 from qconvert.progress import say
 from qconvert.reports.files import SUMMARIES, remove_report, write_pages
 from qconvert.reports.summary import SUMMARY_FILE, JobResult, Summary
+from qconvert.runtime.spread.ray_cluster import require_ray
 
 _JOBS_IN_FLIGHT = 128
 
@@ -54,8 +54,8 @@ def run(options: RunOptions) -> Summary:
     batch = Batch(root, jobs, sources, earlier, _repos(jobs, push_to), is_local, same)
     if dry_run:
         return Summary([dry_run_job(job, batch) for job in jobs], dry_run=True)
-    if ray is not None and not find_spec("ray"):
-        raise QconvertError("--ray needs Ray", "install qconvert with its `ray` extra")
+    if ray is not None:
+        require_ray("--ray")
 
     data = [path for job in jobs for path in job.data]
     with locked(root):

@@ -1,6 +1,5 @@
 """How much an fp8 KV cache would disturb each layer's attention scores."""
 
-import threading
 from collections import defaultdict
 from collections.abc import Mapping
 from statistics import median
@@ -27,7 +26,7 @@ class KeyNoise:
     """
 
     def __init__(self) -> None:
-        self._pending = threading.local()  # a sample's queries come just before its keys
+        self._queries = torch.empty(0)  # a sample's come just before its keys
         self._shares: dict[str, list[Tensor]] = defaultdict(list)
 
     def __call__(self, module: str, point: str, values: Tensor) -> None:
@@ -35,9 +34,13 @@ class KeyNoise:
             return
         some = values[0, :, :: -(-values.shape[2] // _TOKENS)].float()
         if point == "q":
-            self._pending.queries = some
+            self._queries = some
         else:
-            self._shares[module].append(noise_share(self._pending.queries, some))
+            self._shares[module].append(noise_share(self._queries, some))
+
+    def add(self, later: "KeyNoise") -> None:
+        for module, shares in later._shares.items():
+            self._shares[module] = [*self._shares[module], *shares][:KEY_NOISE_SAMPLES]
 
     def by_module(self) -> dict[str, float]:
         return {name: median(x.item() for x in shares) for name, shares in self._shares.items()}

@@ -25,12 +25,20 @@ class Ranges:
 
     def __call__(self, module: str, point: str, values: Tensor) -> None:
         if point != "input" and values.ndim == 4:  # [batch, heads, tokens, head size]
-            heads = values.abs().amax((0, 2, 3)).float()
-            earlier = self._by_head.get((module, point), heads)
-            self._by_head[module, point] = heads.maximum(earlier.to(heads))
+            _widen(self._by_head, (module, point), values.abs().amax((0, 2, 3)).float())
         low, high = values.aminmax()
-        seen = torch.stack([-low, high]).float()
-        self._reach[module, point] = seen.maximum(self._reach.get((module, point), seen).to(seen))
+        _widen(self._reach, (module, point), torch.stack([-low, high]).float())
+
+    def add(self, other: "Ranges") -> None:
+        for own, theirs in ((self._reach, other._reach), (self._by_head, other._by_head)):
+            for point, values in theirs.items():
+                _widen(own, point, values)
+
+    def to_host(self) -> None:
+        """In one copy: to read each number from a GPU would make the host wait each time."""
+        if self._reach:
+            on_host = torch.stack(list(self._reach.values())).cpu()
+            self._reach = dict(zip(self._reach, on_host, strict=True))
 
     def to_bytes(self) -> bytes:
         return json.dumps([(*point, self.largest(*point)) for point in self._reach]).encode()
@@ -77,6 +85,10 @@ class Ranges:
         # Integers get no headroom: their steps are even, so it would coarsen every value.
         covered = max(below, above).item() * (1 if scheme.integer_inputs else INPUT_HEADROOM)
         return {"input_scale": torch.tensor([scheme.format.tensor_scale(covered)])}
+
+
+def _widen(table: dict[tuple[str, str], Tensor], point: tuple[str, str], seen: Tensor) -> None:
+    table[point] = seen.maximum(table[point].to(seen)) if point in table else seen
 
 
 def _cache_scale(largest: Tensor) -> Tensor:

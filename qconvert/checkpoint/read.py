@@ -81,6 +81,10 @@ class Checkpoint:
     _stored_as: dict[str, str] = field(default_factory=dict)
     _opened: dict[str, tuple[Path, dict[str, Entry]]] = field(default_factory=dict)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker on another machine has the files of a Hub model elsewhere."""
+        return vars(self) | {"_opened": {}}
+
     @property
     def stored(self) -> "Checkpoint":
         return self._stored or self

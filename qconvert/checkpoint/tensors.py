@@ -1,6 +1,7 @@
 """A checkpoint's bytes as torch tensors."""
 
 import math
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -32,6 +33,8 @@ TORCH_DTYPES = {
     "F64": torch.float64,
 }
 
+_scanned: WeakKeyDictionary[Checkpoint, set[str]] = WeakKeyDictionary()
+
 
 def read_tensor(checkpoint: Checkpoint, name: str) -> Tensor:
     spec = checkpoint.specs[name]
@@ -46,11 +49,13 @@ def read_rows(checkpoint: Checkpoint, name: str, rows: Tensor) -> Tensor:
 
 
 def read_finite(source: Checkpoint, name: str) -> Tensor:
-    """A tensor of the original model, which must hold no NaN or infinity."""
-    tensor = read_tensor(source, name)
+    """A tensor of the original model, which must hold no NaN or infinity. It is scanned once."""
+    tensor, scanned = read_tensor(source, name), _scanned.setdefault(source, set())
     must_be_finite = source.specs[name].dtype in FLOAT_DTYPES and not source.specs[name].is_bound
-    if must_be_finite and tensor.numel() and not math.isfinite(largest_magnitude(tensor)):
-        raise not_finite(name, source.name)
+    if must_be_finite and tensor.numel() and name not in scanned:
+        if not math.isfinite(largest_magnitude(tensor)):
+            raise not_finite(name, source.name)
+        scanned.add(name)
     return tensor
 
 

@@ -20,6 +20,7 @@ from qconvert.checkpoint.output.staging import Stage
 from qconvert.checkpoint.output.write import copy_side_files, writing, written_checksums
 from qconvert.checkpoint.record import Record, RecordedOptions, write_record
 from qconvert.checkpoint.tokenizer_config import respell_tokenizer
+from qconvert.commands.machine import machine_for
 from qconvert.commands.publish import begin_card
 from qconvert.commands.side_files import file_notes
 from qconvert.errors import BadSource
@@ -88,17 +89,13 @@ def build(
     respell_tokenizer(work.checkpoint)
     if plan.needs_calibration:
         # Only a calibrated plan pays for importing torch and transformers.
-        from qconvert.kernels.devices import parse_devices
         from qconvert.methods.calibrate import Data
         from qconvert.methods.calibrated import check_conditions, write_calibrated
-        from qconvert.runtime.model import Machine
 
         assert options.samples and options.seq_len
         data = Data(request.rows, options.samples, options.seq_len, options.calibration is None)
-        devices = tuple(parse_devices(request.options.device))
-        machine = Machine(devices, trust_remote_code=request.options.trust_remote_code)
-        notes += check_conditions(work, machine)
-        with prefetching(plan.source):
+        with machine_for(request.options) as machine, prefetching(plan.source):
+            notes += check_conditions(work, machine)
             plan, seen = write_calibrated(plan, data, machine, work)
         kv_cache = "fp8" if plan.kv_scales else "none"  # calibration may have ruled fp8 out
         options = replace(options, samples=seen.samples, kv_cache=kv_cache)

@@ -20,7 +20,11 @@ def resolve_target(text: str, device: str) -> Target:
     from qconvert.kernels.readiness import unusable_gpu
 
     first = parse_devices(device)[0]
-    if first.type == "cpu" and device.strip().lower() == "auto" and (trouble := unusable_gpu()):
+    if (
+        first.type == "cpu"
+        and device.strip().lower() in ("auto", "all")
+        and (trouble := unusable_gpu())
+    ):
         hint = f"name the GPU that will serve it with --target, or {trouble.hint}"
         raise QconvertError(f"--target auto: {trouble.message}", hint)
     if target := device_target(first):

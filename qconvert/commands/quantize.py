@@ -1,6 +1,7 @@
 """`quantize`: plans, calibrates, writes, and verifies what it wrote."""
 
 import re
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from qconvert.checkpoint.record import Record, RecordedOptions, Source
 from qconvert.checks.gates import limits_in, refuse_unfit
 from qconvert.commands.build import BuildRequest, build, identity
 from qconvert.commands.device import targets_to_run
+from qconvert.commands.machine import cluster_for
 from qconvert.commands.plan import as_nearest, decide, report_on
 from qconvert.commands.publish import check_push, push_if_passed
 from qconvert.commands.refine_advice import refine_advice
@@ -90,7 +92,11 @@ def quantize(options: QuantizeOptions) -> Report:
         facts = report_on(made, options).plan
         return {"plan": facts, "notes": list(map(asdict, [*made.findings, *notes]))}
 
-    with staged(folder, options.overwrite, depends_on) as stage:
+    is_run = plan.needs_calibration or not options.no_verify
+    with (
+        cluster_for(options) if is_run else nullcontext(),  # one for both, and a slip shows now
+        staged(folder, options.overwrite, depends_on) as stage,
+    ):
         result = stage.work.remember("result", lambda: carry_out(stage))
         stage.place()
         if any(result["plan"][key] != planned.plan[key] for key in ("groups", "kv_cache")):

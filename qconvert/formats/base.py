@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from qconvert.formats.lazy_torch import Tensor, torch
-from qconvert.formats.number_types import SMALLEST_SCALE, weight_scale
-from qconvert.formats.weight import QuantizedWeight, largest_magnitude
+from qconvert.formats.number_types import SMALLEST_SCALE, Minifloat, weight_scale
+from qconvert.formats.weight import QuantizedWeight, largest_magnitudes
 
 # The arithmetic of a matrix product. One stored weight can meet several: the GPU decides. It is the
 # format's name, with `-fnuz` on AMD's fp8, or with `-weight-only` where inputs stay in 16 bits.
@@ -51,16 +51,20 @@ class Grid:
     A tile is as wide as a group whose scale is searched, or else 16. `scales` is given tiles
     `[tiles, width, rows]`, their rows `[tiles, rows]` and their columns `[tiles, width]`. It
     returns the scales to try, as `[tiles, 1 or width, tries, rows]`. `store` is given the fp32
-    codes `[N, K]`, and the scales `[N, K / width]` that were chosen.
+    codes `[N, K]`, and the scales `[N, K / width]` that were chosen. The rows of a batch of
+    matrices are numbered through, and what is stored has a global scale for each matrix.
 
     `limits` is for codes whose range `snap` cannot know, as it moves with a zero point. Given the
     tiles, their rows and those scales, it returns the least and the greatest code for each try.
+
+    If `snap` rounds to the values of an `element`, a GPU runs the solver's inner loop fused.
     """
 
     snap: Callable[[Tensor], Tensor]
     scales: Callable[[Tensor, Tensor, Tensor], Tensor]
     store: Callable[[Tensor, Tensor], QuantizedWeight]
     limits: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
+    element: Minifloat | None = None
 
 
 class Format(ABC):
@@ -72,6 +76,7 @@ class Format(ABC):
     name: str
     code_dtype: str
     largest_code: float
+    element: Minifloat | None = None  # the codes' values, if they are those of such a type
     scale_dtype = "F32"
     codes_per_byte = 1
     block: tuple[int, int] | None = None  # the rows and columns that share a scale; else each row
@@ -178,12 +183,14 @@ class Format(ABC):
         return lambda piece: rounded @ self.decode(piece).T
 
     def solver_scales(self, weight: Tensor, column_cost: Tensor) -> Tensor:
-        return self.scales(weight)
+        return self.scales(weight.flatten(0, 1))
 
     def grid(self, weight: Tensor, column_cost: Tensor, how: Arguments) -> Grid:
-        """`column_cost` is that of a squared error in each column of `weight`."""
+        """For `weight` `[B, N, K]`. `column_cost` `[B, K]` is that of a squared error in each."""
         if how.strategy == "tensor":
-            scale = self.scales(weight.new_full((len(weight), 1), largest_magnitude(weight)))
+            scale = self.scales(
+                largest_magnitudes(weight)[:, None].expand(weight.shape[:2]).reshape(-1, 1)
+            )
         else:
             scale = self.solver_scales(weight, column_cost)
 
@@ -193,16 +200,18 @@ class Format(ABC):
             height, width = self.block
             return scale[rows[:, None, None] // height, columns[..., None, None] // width]
 
-        return Grid(
-            self.snap, scales, lambda codes, _: QuantizedWeight(self, self.to_codes(codes), scale)
-        )
+        def store(codes: Tensor, _: Tensor) -> QuantizedWeight:
+            return QuantizedWeight(self, self.to_codes(codes), scale)
+
+        return Grid(self.snap, scales, store, element=self.element)
 
     def noise(self, squared: Tensor, cost: Tensor) -> Tensor:
         """For smoothing, the cost of rounding each row of `squared` `[rows, groups, channels]`.
 
-        With even steps, every value's noise is in proportion to its group's peak.
+        Both may start with an axis for a batch. With even steps, every value's noise is in
+        proportion to its group's peak.
         """
-        return ((squared.amax(2) + 1e-20) * cost.sum(1)).sum(1)
+        return ((squared.amax(-1) + 1e-20) * cost.sum(-1).unsqueeze(-2)).sum(-1)
 
 
 def is_per_row(number: str, weights: Arguments, inputs: Arguments | None) -> bool:

@@ -3,7 +3,7 @@
 from qconvert.formats.base import Arguments, Format, Gemm, Product, is_per_row, named
 from qconvert.formats.lazy_torch import Tensor, torch
 from qconvert.formats.number_types import E4M3, E4M3_FNUZ, Minifloat, divide, round_to, widen_e4m3
-from qconvert.formats.weight import QuantizedWeight
+from qconvert.formats.weight import QuantizedWeight, rows_at_once
 
 FP8_BLOCK = 128
 
@@ -16,13 +16,13 @@ PER_GROUP = Arguments("float", 8, "group", FP8_BLOCK, dynamic=True)
 # The solver moves weights beyond their first range. That is free in floating point.
 _HEADROOM = 1.1
 _TRIED_SCALES = 8
-_PIECE_ELEMENTS = 1 << 20
 
 
 class Fp8(Format):
     """Its relative noise is the same at any size, so smoothing gains nothing."""
 
     name, code_dtype, largest_code = "fp8", "F8_E4M3", E4M3.largest
+    element = E4M3
 
     def scheme_name(self, weights: Arguments, inputs: Arguments | None) -> str | None:
         if not is_per_row("float8", weights, inputs) or (inputs and not inputs.symmetric):
@@ -54,12 +54,12 @@ class Fp8(Format):
         steps = torch.arange(_TRIED_SCALES, device=weight.device) / _TRIED_SCALES
         shifts = _HEADROOM * 2**steps
         found = []
-        for piece in weight.split(max(1, _PIECE_ELEMENTS // weight.shape[1])):
-            tried = self.scales(piece) * shifts
-            errors = (self.snap(piece / x) * x - piece for x in tried.split(1, 1))
-            losses = torch.stack([error.square_() @ column_cost for error in errors], 1)
-            found.append(tried.gather(1, losses.argmin(1, keepdim=True)))
-        return torch.cat(found)
+        for piece in weight.split(rows_at_once(weight), 1):
+            tried = self.scales(piece.flatten(0, 1)).view(len(piece), -1, 1) * shifts
+            errors = (self.snap(piece / x) * x - piece for x in tried.split(1, 2))
+            losses = torch.cat([error.square_() @ column_cost[..., None] for error in errors], 2)
+            found.append(tried.gather(2, losses.argmin(2, keepdim=True)))
+        return torch.cat(found, 1).flatten(0, 1)
 
 
 class Fp8Block(Fp8):
@@ -79,7 +79,7 @@ class Fp8Block(Fp8):
         return lambda piece: rounded @ self.decode(piece).T
 
     def solver_scales(self, weight: Tensor, column_cost: Tensor) -> Tensor:
-        return self.scales(weight) * _HEADROOM
+        return self.scales(weight.flatten(0, 1)) * _HEADROOM
 
 
 def input_type(gemm: Gemm) -> Minifloat:

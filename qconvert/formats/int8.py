@@ -2,7 +2,7 @@
 
 from qconvert.formats.base import Arguments, Format, Gemm, Product, is_per_row, named
 from qconvert.formats.lazy_torch import Tensor, torch
-from qconvert.formats.number_types import INT8_LARGEST, divide
+from qconvert.formats.number_types import INT8_CODES, INT8_LARGEST, divide
 from qconvert.formats.weight import QuantizedWeight
 
 PER_TENSOR = Arguments("int", 8, "tensor")
@@ -16,7 +16,7 @@ LOWEST_INPUT, HIGHEST_INPUT = -128, 127
 
 class Int8(Format):
     name, code_dtype, largest_code = "int8", "I8", INT8_LARGEST
-    weight_only = "int-weight-only"
+    element, weight_only = INT8_CODES, "int-weight-only"
     gains_from_smoothing = True
 
     def scheme_name(self, weights: Arguments, inputs: Arguments | None) -> str | None:

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 from qconvert.formats.base import Arguments, Format, Grid
 from qconvert.formats.lazy_torch import Tensor, torch
-from qconvert.formats.weight import QuantizedWeight
+from qconvert.formats.number_types import WHOLE_NUMBERS
+from qconvert.formats.weight import QuantizedWeight, rows_at_once
 
 # By how many steps the largest value overshoots the last code: the least, the most, and the tries.
 _OF_GROUPS, _OF_ROWS = (-0.3, 1.7, 8), (0.0, 8.0, 17)
 _LEAST_SCALE = 2.0**-24  # of fp16
-_PIECE_ELEMENTS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -65,14 +65,16 @@ def integer_grid(format: Format, weight: Tensor, column_cost: Tensor, how: Argum
             lambda tiles, *_: integers.scales(tiles),
             lambda codes, chosen: integers.store(format, codes, chosen),
             lambda tiles, _, scales: integers.limits(tiles, scales),
+            WHOLE_NUMBERS,
         )
-    pieces = weight.split(max(1, _PIECE_ELEMENTS // weight.shape[1]))
-    scale, lowest, highest = torch.cat([_of_rows(integers, x, column_cost) for x in pieces], 1)
+    pieces = [_of_rows(integers, x, column_cost) for x in weight.split(rows_at_once(weight), 1)]
+    scale, lowest, highest = torch.cat(pieces, 2).flatten(1)
     return Grid(
         format.snap,
         lambda _, rows, __: scale[rows][:, None, None],
         lambda codes, _: integers.store(format, codes, scale[:, None].clone()),
         lambda _, rows, __: (lowest[rows][:, None, None], highest[rows][:, None, None]),
+        WHOLE_NUMBERS,
     )
 
 
@@ -88,13 +90,13 @@ def _reach(tiles: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _of_rows(integers: _Integers, weight: Tensor, column_cost: Tensor) -> Tensor:
-    """`[3, rows]`: the scale and the limits under which nearest rounding costs least."""
-    tile = weight.T[None]
+    """`[3, B, rows]`: the scale and the limits under which nearest rounding costs least."""
+    tile = weight.mT
     scales = integers.scales(tile)
-    tried = torch.stack(torch.broadcast_tensors(scales, *integers.limits(tile, scales)))[:, 0, 0]
+    tried = torch.stack(torch.broadcast_tensors(scales, *integers.limits(tile, scales)))[:, :, 0]
     errors = (
         (weight / scale).round_().clamp_(lowest, highest).mul_(scale).sub_(weight)
-        for scale, lowest, highest in tried[..., None].unbind(1)
+        for scale, lowest, highest in tried[..., None].unbind(2)
     )
-    best = torch.stack([error.square_() @ column_cost for error in errors]).argmin(0)
-    return tried.gather(1, best.expand(3, 1, -1))[:, 0]
+    best = torch.cat([error.square_() @ column_cost[..., None] for error in errors], 2).argmin(2)
+    return tried.gather(2, best[:, None].expand(3, -1, -1, -1))[:, :, 0]

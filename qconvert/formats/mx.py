@@ -9,7 +9,7 @@ from qconvert.formats.base import Arguments, Format, Gemm, Grid, Product
 from qconvert.formats.lazy_torch import Tensor, torch
 from qconvert.formats.number_types import E2M1, E4M3, Minifloat, round_to, widen_e4m3
 from qconvert.formats.nvfp4 import pack, unpack
-from qconvert.formats.weight import QuantizedWeight
+from qconvert.formats.weight import QuantizedWeight, rows_at_once
 
 MX_GROUP = 32
 E8M0_NAN = 255
@@ -26,7 +26,6 @@ AMD_FP4, FP4_BY_FP8 = "mxfp4-amd", "mxfp4-mxfp8"
 NEAREST_CARRY = 1 << 21
 COVERING_CARRY = {E2M1: (1 << 22) - 1, E4M3: (1 << 21) - 1}  # just above 1.5 and 1.75
 LARGEST_EXPONENT = {E2M1: 2, E4M3: 8}
-_PIECE_ELEMENTS = 1 << 20
 
 
 class Mx(Format):
@@ -71,11 +70,11 @@ class Mx(Format):
             return widen_e8m0(covering.clamp_(min=2)) * tries
 
         def store(codes: Tensor, chosen: Tensor) -> QuantizedWeight:
-            pieces = codes.split(max(1, _PIECE_ELEMENTS // codes.shape[1]))
+            pieces = codes.split(rows_at_once(codes))
             scale = (chosen.view(torch.int32) >> 23).to(torch.uint8)
             return QuantizedWeight(self, torch.cat([self.to_codes(x) for x in pieces]), scale)
 
-        return Grid(self.snap, scales, store)
+        return Grid(self.snap, scales, store, element=self.element)
 
 
 class Mxfp4(Mx):
@@ -91,9 +90,9 @@ class Mxfp4(Mx):
     def noise(self, squared: Tensor, cost: Tensor) -> Tensor:
         # As in NVFP4, but the peak falls anywhere from 3.5 to 7: the first step is about a tenth
         # of it, and it is rounded as coarsely as the rest.
-        share = squared / (squared.amax(2, keepdim=True) + 1e-20)
+        share = squared / (squared.amax(-1, keepdim=True) + 1e-20)
         relative = 1 / (1 + share * 12 * 10**2) + 0.009
-        return (squared * relative).flatten(1) @ cost.flatten()
+        return ((squared * relative).flatten(-2) @ cost.flatten(-2)[..., None])[..., 0]
 
 
 class Mxfp8(Mx):

@@ -18,6 +18,8 @@ E4M3_FNUZ = Minifloat(3, 2.0**-7, 224.0)  # the type reaches 240, but vLLM stops
 E5M2 = Minifloat(2, 2.0**-14, 57344.0)
 
 INT8_LARGEST = 127.0
+# Whole numbers, as the subnormal values of a wider type.
+INT8_CODES, WHOLE_NUMBERS = Minifloat(8, 2.0**8, INT8_LARGEST), Minifloat(9, 2.0**9, 2.0**9)
 SMALLEST_SCALE = 2.0**-126  # the least normal fp32
 
 _EXPONENT_BITS = 0x7F800000

@@ -5,7 +5,7 @@ from dataclasses import replace
 from qconvert.formats.base import Arguments, Format, Gemm, Grid, Product
 from qconvert.formats.lazy_torch import Tensor, torch
 from qconvert.formats.number_types import E2M1, E4M3, divide, round_to, widen_e4m3
-from qconvert.formats.weight import QuantizedWeight, largest_magnitude
+from qconvert.formats.weight import QuantizedWeight, largest_magnitudes, rows_at_once
 
 NVFP4_GROUP = 16
 
@@ -20,12 +20,12 @@ _SMALLEST_RANGE = 2.0**-16
 _PEAKS = (4.0, 4.4, 4.8, 5.25, 5.7, 6.2, 6.8)
 # It moves weights beyond their first range. That is free in floating point.
 _HEADROOM = 2.0
-_PIECE_ELEMENTS = 1 << 20
 
 
 class Nvfp4(Format):
     name, code_dtype, scale_dtype, largest_code = "nvfp4", "U8", "F8_E4M3", E2M1.largest
     codes_per_byte, block, column_multiple = 2, (1, NVFP4_GROUP), NVFP4_GROUP
+    element = E2M1
     has_global_scale = gains_from_smoothing = searches_scales = True
 
     def scheme_name(self, weights: Arguments, inputs: Arguments | None) -> str | None:
@@ -67,26 +67,29 @@ class Nvfp4(Format):
         return lambda piece: (rounded @ _undivided(piece).T).mul_(alpha)
 
     def grid(self, weight: Tensor, column_cost: Tensor, how: Arguments) -> Grid:
-        divisor = self.global_scale(largest_magnitude(weight) * _HEADROOM).to(weight.device)
+        largest = largest_magnitudes(weight).tolist()
+        divisors = weight.new_tensor([self.divisor(x * _HEADROOM) for x in largest])
+        by_row = divisors[:, None].expand(weight.shape[:2]).reshape(-1, 1)
         peaks = weight.new_tensor(_PEAKS)[:, None]
 
-        def scales(tiles: Tensor, *_: Tensor) -> Tensor:
+        def scales(tiles: Tensor, rows: Tensor, _: Tensor) -> Tensor:
+            divisor = by_row[rows[:, :1, None]]
             wanted = tiles.abs().amax(1)[:, None, None] * (divisor / peaks)
             return _block_scale(wanted).div_(divisor)
 
         def store(codes: Tensor, chosen: Tensor) -> QuantizedWeight:
-            packed = [pack(x) for x in codes.split(max(1, _PIECE_ELEMENTS // codes.shape[1]))]
-            scale = _block_scale(chosen * divisor).to(torch.float8_e4m3fn)
-            return QuantizedWeight(self, torch.cat(packed), scale, divisor)
+            packed = [pack(x) for x in codes.split(rows_at_once(codes))]
+            scale = _block_scale(chosen * by_row).to(torch.float8_e4m3fn)
+            return QuantizedWeight(self, torch.cat(packed), scale, divisors)
 
-        return Grid(self.snap, scales, store)
+        return Grid(self.snap, scales, store, element=self.element)
 
     def noise(self, squared: Tensor, cost: Tensor) -> Tensor:
         # e2m1 steps by a twelfth of the peak at first, and a smaller value is lost whole. Further
         # up the error is relative. The peak itself has only the error of the e4m3 scale.
-        share = squared / (squared.amax(2, keepdim=True) + 1e-20)
+        share = squared / (squared.amax(-1, keepdim=True) + 1e-20)
         relative = 1 / (1 + share * 12**3) + 0.009 * (1 - share.square().square()) + 0.0007
-        return (squared * relative).flatten(1) @ cost.flatten()
+        return ((squared * relative).flatten(-2) @ cost.flatten(-2)[..., None])[..., 0]
 
 
 global_scale = Nvfp4().global_scale
@@ -127,6 +130,7 @@ def apply_scales(values: Tensor, scale: Tensor) -> Tensor:
 def round_input(x: Tensor, divisor: Tensor) -> tuple[Tensor, Tensor]:
     """e2m1 values `[M, K]` and e4m3 scales `[M, K / 16]`, both as fp32, as vLLM computes them."""
     groups = x.unflatten(1, (-1, NVFP4_GROUP))
+    divisor = divisor[..., None]  # there may be one for each row
     scale = round_to(divisor * (groups.abs().amax(2, keepdim=True) * (1 / E2M1.largest)), E4M3)
     multiplier = torch.where(scale == 0, 0.0, (scale * divisor.reciprocal()).reciprocal())
     return round_to(groups * multiplier, E2M1).flatten(1), scale.squeeze(2)

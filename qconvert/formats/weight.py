@@ -61,6 +61,12 @@ class QuantizedWeight:
         return self.format.columns(self, start, stop)
 
 
+def rows_at_once(x: Tensor) -> int:
+    """Of matrices that are worked on piece by piece. With a batch, that many rows of each."""
+    elements = _CPU_PIECE_ELEMENTS << 2 if x.is_cpu else _GPU_PIECE_ELEMENTS
+    return max(1, elements * x.shape[-2] // max(1, x.numel()))
+
+
 def encode(
     scheme: "Scheme",
     weight: Tensor,
@@ -110,6 +116,11 @@ def round_trip(scheme: "Scheme", weight: Tensor) -> Tensor:
 def storable(format: "Format", x: Tensor) -> Tensor:
     """With zeros up to a width that the format can hold."""
     return torch.nn.functional.pad(x, (0, -x.shape[1] % format.column_multiple))
+
+
+def largest_magnitudes(batch: Tensor) -> Tensor:
+    """max |x| of each matrix."""
+    return torch.maximum(-batch.amin((1, 2)), batch.amax((1, 2)))
 
 
 def largest_magnitude(x: Tensor) -> float:

@@ -25,6 +25,8 @@ _say_once = cache(say)
 
 def parse_devices(text: str) -> list[torch.device]:
     """The devices that `--device` names. `auto` is the first GPU, or else the CPU."""
+    if text.strip().lower() == "all":
+        return parse_devices(",".join(f"cuda:{x}" for x in range(_gpu_count())) or "auto")
     if text.strip().lower() == "auto":
         if _gpu_count() and not unbuilt_for(0):
             return [torch.device("cuda", 0)]
@@ -60,7 +62,7 @@ def _parse_device(text: str) -> torch.device:
         return torch.device("cuda", int(gpu[1] or 0))
     raise QconvertError(
         f"unknown device {text!r}",
-        "choose auto, cpu, cuda or a list such as cuda:0,cuda:1; AMD GPUs are called cuda too",
+        "choose auto, all, cpu, cuda or a list such as cuda:0,cuda:1; AMD GPUs are called cuda too",
     )
 
 

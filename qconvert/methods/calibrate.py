@@ -1,7 +1,7 @@
 """Measures a model's activations, block by block."""
 
 import math
-from collections import Counter, defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -27,29 +27,25 @@ from qconvert.checkpoint.tensors import read_finite
 from qconvert.errors import BadSource
 from qconvert.findings import Finding
 from qconvert.formats.schemes import Scheme
+from qconvert.methods.block_hook import BlockHook, HookedPass
+from qconvert.methods.meter import ENOUGH_ROUTED_TOKENS, Meter, Point, Seen, Step
 from qconvert.models.layout import Layout, Linear
-from qconvert.models.names import block_of
 from qconvert.models.sections import has_vision
-from qconvert.planning.method import ONE_WAVE_BYTES, ONE_WAVE_SAMPLES, RARE_EXPERT_TOKENS
+from qconvert.planning.method import ONE_WAVE_BYTES, ONE_WAVE_SAMPLES
 from qconvert.planning.plan import Plan
-from qconvert.progress import say
-from qconvert.runtime.block import Block
-from qconvert.runtime.experts import Expert
-from qconvert.runtime.linear import Observer, linears_in
+from qconvert.progress import progress, say
 from qconvert.runtime.model import Machine, Model
-from qconvert.runtime.passes import final_states
+from qconvert.runtime.passes import count_steps
+from qconvert.runtime.scheduler import Call, schedule
+from qconvert.runtime.spread.workers import Pipeline, pipeline
 from qconvert.runtime.transcription import with_replies
 from qconvert.runtime.weights import Weights
 from qconvert.servers.vllm.architectures.runner import is_pooling
 from qconvert.servers.vllm.dtypes import serving_dtype
 from qconvert.servers.vllm.loader import read_layout
 
-ENOUGH_ROUTED_TOKENS = 256
-_TOKENS_FOR_A_RANGE = 4096  # evenly spaced; every token would cost a pass of each idle expert
 _ROWS_PER_IMAGE = 4
 _IMAGES = range(5, 31)  # at least one of each kind
-
-Point = tuple[str, str]  # a module, and `input`, `q`, `k` or `v`
 
 
 @dataclass(frozen=True)
@@ -81,18 +77,6 @@ class MethodContext:
     machine: Machine
     work: Work
     result: Calibration
-
-
-@dataclass(frozen=True)
-class BlockHook:
-    """How `refine` works on each block, once `observe` has seen every use of its weights.
-
-    `runs` is by block, where the model runs some more than once.
-    """
-
-    observe: Observer
-    after_block: Callable[[Block], None]
-    runs: Mapping[str, int]
 
 
 def calibrate(
@@ -150,51 +134,25 @@ def measure(
     hook: BlockHook | None = None,
 ) -> None:
     """Adds to `result`. Refuses, rather than let a scale be written that saw no data."""
-    source, ranges = weights.checkpoint, result.ranges
-    dtype = getattr(torch, serving_dtype(source.config))
-
-    def observe(module: str, point: str, values: Tensor) -> None:
-        ranges(module, point, values)
-        result.key_noise(module, point, values)
+    experts = {module.rpartition(".")[0] for module, point in points if point == "input"}
+    with pipeline(partial(Meter, weights, experts, hook and hook.rounder), machine) as steps:
+        meter, model = steps.state, steps.state.model
+        meter.seen = Seen(result.ranges, result.key_noise)
+        check = partial(_check_ranges, weights.checkpoint, layout, result.ranges, meter.dtype)
+        samples = _one_wave(model, samples, result) if hook else samples
+        run = partial(_run_block, steps)
         if hook:
-            # An opening that rows share counts once, or it would outweigh what differs.
-            skipped = repeated.get(values.shape[1], 0) if values.ndim == 3 else 0
-            hook.observe(module, point, values[:, skipped:] if skipped else values)
-
-    model = Model(weights, dtype, machine, observe)
-    routed: dict[str, int] = {}
-    with_scales = {module.rpartition(".")[0] for module, point in points if point == "input"}
-
-    def show_more_tokens(expert: Expert, tokens: Tensor, count: int) -> None:
-        if expert.name in with_scales:
-            routed[expert.name] = routed.get(expert.name, 0) + count
-            if routed[expert.name] < ENOUGH_ROUTED_TOKENS:
-                # A hook holds them for all the experts of a layer, so it takes fewer.
-                expert(_widest_choice(tokens, RARE_EXPERT_TOKENS if hook else _TOKENS_FOR_A_RANGE))
-
-    unvisited = defaultdict(list)
-    for point in points:
-        unvisited[block_of(point[0])].append(point)
-
-    owners = _owners(model.blocks) if hook else {}
-    runs = hook.runs if hook else {}
-    uses = Counter(x for block, own in owners.items() for x in own * runs.get(block.name, 1))
-
-    def after_block(block: Block) -> None:
-        uses.subtract(owners[block])
-        for owner in owners[block]:
-            if hook and not uses[owner] and (own := unvisited.pop(owner.name, None)):
-                _check_ranges(source, layout, own, ranges, dtype)
-                hook.after_block(owner)
-
-    model.visit_experts(show_more_tokens)
-    samples = _one_wave(model, samples, result) if hook else samples
-    repeated = repeated_tokens(samples)
-    size = f"{len(samples)} samples, {sum(map(len, samples)):,} tokens"
-    label = f"{'Refining' if hook else 'Calibrating'} on {size}"
-    deque(final_states(model, samples, label, after_block if hook else None), maxlen=0)
-    _check_ranges(source, layout, points, ranges, dtype)
-    for expert, count in routed.items():
+            run = HookedPass(steps, hook, points, check, repeated_tokens(samples)).run_block
+        size = f"{len(samples)} samples, {sum(map(len, samples)):,} tokens"
+        label = f"{'Refining' if hook else 'Calibrating'} on {size}"
+        with progress(label, count_steps(model, samples)) as advance:
+            for wave in [samples] if hook else model.waves(samples):
+                with schedule([model.job(sample) for sample in wave]) as passes:
+                    for calls in passes:
+                        run(calls, partial(advance, len(calls)))
+                    steps.finish()
+    check(points)
+    for expert, count in meter.seen.routed.items():
         if count < ENOUGH_ROUTED_TOKENS:
             message = (
                 f"{expert} was routed {count} calibration tokens, fewer than "
@@ -203,11 +161,14 @@ def measure(
             result.findings.append(rules.finding("expert-rarely-routed", expert, message))
 
 
-def _owners(blocks: Sequence[Block]) -> dict[Block, list[Block]]:
-    """For each block, those whose weights it uses: itself, and any that it is tied to."""
-    by_name = {block.name: block for block in blocks}
-    used = {x: [x.name, *(block_of(y.name) for y in linears_in(x.module))] for x in blocks}
-    return {x: [by_name[y] for y in dict.fromkeys(own) if y in by_name] for x, own in used.items()}
+def _run_block(steps: Pipeline[Meter], calls: Sequence[Call], done: Callable[[], None]) -> None:
+    """The samples meet at a block's experts, so those of such a block stay together."""
+    meter = steps.state
+    block = meter.model.blocks[calls[0].block]
+    step = Step(meter.routed_in(block))
+    for seen in steps.run_in_shares(Meter.run, calls, step, may_split=not block.experts):
+        meter.seen.add(seen)
+    done()
 
 
 def _one_wave(model: Model, samples: Sequence[Sample], result: Calibration) -> Sequence[Sample]:
@@ -259,14 +220,8 @@ def calibration_samples(
     return samples + [x.sample for x in take(images, count=count)]
 
 
-def _widest_choice(tokens: Tensor, count: int) -> Tensor:
-    """Some of the tokens, among them the one with the largest value."""
-    largest = tokens.abs().amax(1).argmax()
-    return torch.cat([tokens[:: -(-len(tokens) // count)], tokens[largest, None]])
-
-
 def _check_ranges(
-    source: Checkpoint, layout: Layout, points: Sequence[Point], ranges: Ranges, dtype: torch.dtype
+    source: Checkpoint, layout: Layout, ranges: Ranges, dtype: torch.dtype, points: Sequence[Point]
 ) -> None:
     for module, point in points:
         if not ranges.saw(module, point):

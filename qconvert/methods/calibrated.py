@@ -52,8 +52,9 @@ def write_calibrated(
 
 def check_conditions(work: Work, machine: Machine) -> Iterator[Finding]:
     """Work may go on elsewhere, or after an upgrade. Sums then round otherwise, so that is said."""
+    hardware = sorted(set(map(device_name, machine.devices)))
     parts = [f"{name} {version}" for name, version in versions().items()]
-    parts += map(device_name, machine.devices)
+    parts += machine.workers.hardware if machine.workers else hardware
     now = ", ".join([*parts, f"{torch.get_num_threads()} threads"])
     for earlier in work.conditions(now):
         message = f"a part of the work was done with {earlier}, and the rest with {now}"

@@ -97,7 +97,7 @@ def _losses(
         at_least = _along_gradients(plan, uncapped, errors) if is_unbalanced else 0
         found.append((stats.tokens @ errors.square_() @ columns).clamp(min=at_least))
     for linear, rows in zip(stats.linears, stats.rows.split(stats.heights), strict=True):
-        weight = folds.read(plan.source, f"{linear.name}.weight").to(device, torch.float32)
+        weight = folds.read(plan.source, f"{linear.name}.weight", device).float()
         rows = axis.apply(rows, 0, -2) if (axis := folds.rows(linear.name, len(rows))) else rows
         for at, scheme in enumerate(schemes):
             errors = round_trip(scheme, weight) - weight

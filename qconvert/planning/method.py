@@ -12,7 +12,7 @@ OWN_METHODS = ("nearest", "refine")
 LLMCOMPRESSOR_METHODS = ("gptq", "awq", "smoothquant", "autoround")
 SMOOTHING_METHODS = ("awq", "smoothquant")
 
-# `refine` takes all its samples through a block together, each in a thread.
+# `refine` takes all its samples through a block together.
 ONE_WAVE_BYTES, ONE_WAVE_SAMPLES = 3 << 30, 1024
 EXPERT_TOKENS_AT_ONCE = 2048  # going back through a layer of experts
 RARE_EXPERT_TOKENS = 1024  # that a rarely routed expert is shown

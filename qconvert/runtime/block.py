@@ -1,8 +1,8 @@
 """One block of a decoder or a tower, whose weights are in memory only while they are needed."""
 
 import inspect
-import threading
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,6 +14,8 @@ from torch.utils._pytree import tree_map_only
 from qconvert.runtime.experts import ExpertList, Experts
 from qconvert.runtime.linear import linears_in, unload_linears
 from qconvert.runtime.scheduler import Call, pause, schedule
+
+_running: ContextVar[int] = ContextVar("running")
 
 
 @dataclass(eq=False, repr=False)
@@ -35,8 +37,7 @@ class Block:
     def __post_init__(self) -> None:
         self.experts = [x for x in self.module.modules() if isinstance(x, Experts | ExpertList)]
         self._forward = self.module.forward
-        self._is_loaded = False
-        self._running = threading.local()
+        self.is_loaded = False
         for linear in linears_in(self.module):
             linear.device = self.device
 
@@ -52,10 +53,10 @@ class Block:
 
     def run(self, calls: Sequence[Call]) -> list[Any]:
         """The block's output for each call. It has a gradient if the call's input asks for one."""
-        if not self._is_loaded:
+        if not self.is_loaded:
             self.module.load_state_dict(self.read_state(), strict=False, assign=True)
             self.module.to(self.device)  # raises if any parameter was left without data
-            self._is_loaded = True
+            self.is_loaded = True
         outputs = self._run_all(calls)
         for experts in self.experts:
             if isinstance(experts, ExpertList):
@@ -79,11 +80,11 @@ class Block:
 
     @property
     def running(self) -> int:
-        """For a hook inside the block: the place, among the calls of `run`, of this thread's."""
-        return self._running.place
+        """For a hook inside the block: the place, among the calls of `run`, of the one at hand."""
+        return _running.get()
 
     def _run_one(self, place: int, call: Call) -> Any:
-        self._running.place = place
+        _running.set(place)
         with torch.set_grad_enabled(call.hidden.requires_grad):
             first, args, kwargs = _moved((call.hidden, call.args, call.kwargs), self.device)
             return _moved(self._forward(first, *args, **kwargs), call.hidden.device)
@@ -100,7 +101,7 @@ class Block:
         # A streamed table of embeddings has a parameter without values, which no file restores.
         empty = {name: x.to("meta") for name, x in self.module.named_parameters() if x.numel()}
         self.module.load_state_dict(empty, strict=False, assign=True)
-        self._is_loaded = False
+        self.is_loaded = False
 
 
 def hidden_of(output: Any) -> Tensor:

@@ -6,11 +6,11 @@ For a pooling model, `random_gradient` says what takes the place of the KL.
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import Any, Protocol
 
 import torch
 from safetensors.torch import load_file, save
@@ -19,17 +19,28 @@ from torch import Tensor
 from qconvert.calibration.sample import Sample
 from qconvert.models.tasks import SCORING
 from qconvert.progress import Advance, progress
+from qconvert.runtime.batches import batched
 from qconvert.runtime.block import Block, hidden_of
-from qconvert.runtime.model import Model, batched
+from qconvert.runtime.model import Model
 from qconvert.runtime.passes import count_steps, scored_positions
 from qconvert.runtime.pooling import random_gradient
 from qconvert.runtime.scheduler import Call, schedule
+from qconvert.runtime.spread.workers import Pipeline
 
 _BACKWARD_COST = 4  # in forward steps, with the work that follows it
 _ENCODED = "encoder_hidden_states"
 
-# Called when all the samples have gone back through a block, with one of their calls to it.
-AfterBlock = Callable[[Block, Call], None]
+
+class Traced(Protocol):
+    """A model whose linears tell their `on_gradient`. Every worker has one."""
+
+    model: Model
+
+    def after_block(self, block: Block, call: Call, verdicts: dict[str, bool]) -> Iterator[Any]:
+        """When all the samples have gone back through a block, with one of their calls to it.
+
+        It yields `verdicts` as the next block is to get them, and then its one result.
+        """
 
 
 @dataclass
@@ -42,70 +53,92 @@ class BackwardProgress:
     blocks: list[str] = field(default_factory=list)
     gradients: dict[int, Tensor] = field(default_factory=dict)
     runs: dict[str, int] = field(default_factory=dict)
+    verdicts: dict[str, bool] = field(default_factory=dict)
 
 
 def backward(
-    model: Model,
+    work: Pipeline[Any],
     samples: Sequence[Sample],
     scratch: Path,
     label: str,
-    after_block: AfterBlock,
+    keep: Callable[[Any, BackwardProgress], None],
     tokens_at_once: int,
     reached: BackwardProgress | None = None,
 ) -> None:
-    """The linears tell their `on_gradient`. The blocks' inputs wait in `scratch`.
+    """The state of `work` is `Traced`. The blocks' inputs wait in `scratch`.
 
-    It goes on from `reached`, which is up to date whenever `after_block` is called.
+    `keep` is given each block's result in turn, and the point from which to go on after it.
     """
-    reached, generator = reached or BackwardProgress(), torch.Generator(model.device).manual_seed(0)
+    model: Model = work.state.model
+    reached = reached or BackwardProgress()
     with progress(label, count_steps(model, samples) * (1 + _BACKWARD_COST)) as advance:
-        steps, at_end = _forward(model, samples, scratch, generator, advance)
+
+        def done(point: BackwardProgress, count: int, results: Iterator[Any]) -> None:
+            (result,) = results
+            keep(result, point)
+            advance(count * _BACKWARD_COST)
+
+        steps, gradients = _forward(work, samples, scratch, advance)
         passed = (model.blocks[calls[0].block] for calls in steps)
-        reached.runs = dict(Counter(block.name for block in passed if not block.in_tower))
-        given = reached.gradients if reached.blocks else at_end
-        reached.gradients = {job: given.pop(job).to(model.device) for job in list(given)}
+        runs = dict(Counter(block.name for block in passed if not block.in_tower))
+        blocks, verdicts = reached.blocks, reached.verdicts
+        gradients, reached.gradients = reached.gradients if blocks else gradients, {}
         while steps:
             path = scratch / f"inputs-{len(steps)}.safetensors"
             stored, calls = load_file(path), steps.pop()
             for call in calls:
-                call.hidden = stored[str(call.job)].to(model.device, model.dtype)
+                call.hidden = stored[str(call.job)].clone()
             path.unlink()
             block = model.blocks[calls[0].block]
-            if block.name not in reached.blocks:  # a tower may be run once for each image
-                generator.manual_seed(1 + len(reached.blocks))
-                # Experts are read again for each batch, and a batch's graph is held whole.
-                room = tokens_at_once if block.experts else 0
-                for some in batched(calls, lambda call: call.hidden[..., 0].numel(), room):
-                    step = partial(_step_back, block, some, reached.gradients, generator)
-                    if block.experts:
-                        _on_a_new_thread(step)
-                    else:
-                        step()
-                if steps and model.blocks[steps[-1][0].block].in_tower != block.in_tower:
-                    reached.gradients.clear()
-                reached.blocks.append(block.name)
-                after_block(block, min(calls, key=lambda call: call.hidden.numel()))
-                block.unload()
-            advance(len(calls) * _BACKWARD_COST)
+            if block.name in blocks:  # a tower may be run once for each image
+                advance(len(calls) * _BACKWARD_COST)
+                continue
+            point = BackwardProgress(blocks := [*blocks, block.name], runs=runs)
+            given = gradients, verdicts, len(blocks), tokens_at_once
+            then = partial(done, point, len(calls))
+            gradients, verdicts = work.run(_go_back, calls, *given, then=then)
+            if steps and model.blocks[steps[-1][0].block].in_tower != block.in_tower:
+                gradients = {}
+            point.gradients, point.verdicts = gradients, verdicts
+        work.finish()
 
 
-def _on_a_new_thread(step: Callable[[], None]) -> None:
-    """Autograd orders its sums by a counter of each thread's, and experts run on several threads.
+def _go_back(
+    traced: Traced,
+    calls: Sequence[Call],
+    given: dict[int, Tensor],
+    verdicts: dict[str, bool],
+    seed: int,
+    tokens_at_once: int,
+) -> Iterator[Any]:
+    """First yields the gradients at the block's input."""
+    model = traced.model
+    block, generator = model.blocks[calls[0].block], torch.Generator(model.device).manual_seed(seed)
+    model.read_ahead(calls[0].block - 1)
+    calls = [replace(call, hidden=call.hidden.to(model.device, model.dtype)) for call in calls]
+    gradients = {job: x.to(model.device) for job, x in given.items()}
+    # Experts are read again for each batch, and a batch's graph is held whole.
+    room = tokens_at_once if block.experts else 0
+    for some in batched(calls, lambda call: call.hidden[..., 0].numel(), room):
+        _step_back(block, some, gradients, generator)
+    shortest = min(calls, key=lambda call: call.hidden.numel())
+    results = traced.after_block(block, shortest, verdicts)
+    yield gradients, next(results)
+    yield from results
+    block.unload()
 
-    This way what ran before makes no difference, and a resumed run gives the same bytes.
-    """
-    with ThreadPoolExecutor(1) as thread:
-        thread.submit(step).result()
+
+def _go_forward(traced: Traced, calls: Sequence[Call]) -> Iterator[None]:
+    traced.model.run_block(calls).unload()
+    yield None
 
 
 def _forward(
-    model: Model,
-    samples: Sequence[Sample],
-    scratch: Path,
-    generator: torch.Generator,
-    advance: Advance,
+    work: Pipeline[Any], samples: Sequence[Sample], scratch: Path, advance: Advance
 ) -> tuple[list[list[Call]], dict[int, Tensor]]:
     """Each block's calls without their tensors, and each job's gradient at the last output."""
+    model: Model = work.state.model
+    generator = torch.Generator(model.device).manual_seed(0)
     steps: list[list[Call]] = []
     last: dict[int, Tensor] = {}
     # Where several runs of blocks take turns, any of them may be the last.
@@ -120,8 +153,8 @@ def _forward(
                     str(x.job): x.hidden.to("cpu", torch.bfloat16).contiguous() for x in calls
                 }
                 (scratch / f"inputs-{len(steps)}.safetensors").write_bytes(save(narrow))
-            block = model.run_block(calls)
-            block.unload()
+            block = model.blocks[calls[0].block]
+            work.run_in_shares(_go_forward, calls, may_split=not block.experts)
             if block in ends:
                 last = {call.job: hidden_of(call.output).requires_grad_() for call in calls}
             advance(len(calls))

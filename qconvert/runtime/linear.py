@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from qconvert.checkpoint.quantization.transform_tensors import channel_maps
 from qconvert.formats.channel_maps import ChannelMaps
-from qconvert.formats.weight import decode
+from qconvert.formats.weight import decode, rows_at_once
 from qconvert.kernels import plain
 from qconvert.kernels.arranging import on_device, sorted_by_group
 from qconvert.kernels.interface import LinearKernel, can_multiply
@@ -22,8 +22,6 @@ Observer = Callable[[str, str, Tensor], None]
 
 # Called with a module's name on disk, its input, and the gradients at its output and its input.
 GradientObserver = Callable[[str, Tensor, Tensor, Tensor], None]
-
-_PIECE_ELEMENTS = 1 << 20
 
 
 class StreamedLinear(nn.Module):
@@ -66,8 +64,7 @@ class StreamedLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if x.requires_grad and torch.is_grad_enabled():
             return _Differentiable.apply(x, self)
-        if self._observe:
-            self._observe(self.name, "input", x)
+        self.observe(x)
         if self._loaded is None:
             loaded = self._load(x)
             self._loaded = loaded if isinstance(loaded, Tensor) else _arranged(loaded, x.device)
@@ -92,9 +89,26 @@ class StreamedLinear(nn.Module):
     def _load(self, x: Tensor) -> Tensor | ServedWeight:
         if served := self._weights.linear(self.name):
             return replace(served, shares=tuple(share.to(x.device) for share in served.shares))
-        weight = self._weights.read(self._weights.checkpoint, f"{self.name}.weight")
+        name, weights = f"{self.name}.weight", self._weights
+        weight = weights.fold(name, weights.read(weights.checkpoint, name).to(x.device))
         # Widening changes no value, and dense_linear does it piece by piece.
-        return weight.to(x.device, weight.dtype if x.dtype == torch.float32 else x.dtype)
+        return weight if x.dtype == torch.float32 else weight.to(x.dtype)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is no more than a product with an unquantized weight, and a bias."""
+        maps = channel_maps(self._weights.checkpoint, self.name, "meta")
+        return self._weights.is_unquantized and all(x is None for x in vars(maps).values())
+
+    def plain_weight(self, x: Tensor) -> Tensor:
+        """For a product of several layers at once. It stays loaded."""
+        self._loaded = self._load(x) if self._loaded is None else self._loaded
+        assert isinstance(self._loaded, Tensor)
+        return self._loaded
+
+    def observe(self, x: Tensor) -> None:
+        if self._observe:
+            self._observe(self.name, "input", x)
 
     def _quantized(self, x: Tensor, served: ServedWeight) -> Tensor:
         widths = [share.shape[1] for share in served.shares]
@@ -179,7 +193,7 @@ def unload_linears(module: nn.Module) -> None:
 
 
 def _rows_at_once(weight: Tensor) -> int:
-    return max(256, _PIECE_ELEMENTS // weight.shape[1])
+    return max(256, rows_at_once(weight))
 
 
 @cache

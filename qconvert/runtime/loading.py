@@ -88,7 +88,7 @@ class Loader:
         module, _, suffix = stored.rpartition(".")
         if suffix in ("weight", "weight_packed") and (served := self._weights.linear(module)):
             return torch.cat([decode(share) for share in served.shares], dim=1)
-        return self._weights.read(self._weights.checkpoint, stored)
+        return self._weights.fold(stored, self._weights.read(self._weights.checkpoint, stored))
 
 
 def held_type(name: str, usual: torch.dtype) -> torch.dtype:

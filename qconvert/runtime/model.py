@@ -1,25 +1,27 @@
 """A model that runs from its files: transformers' modules around our linears and attention."""
 
 import inspect
-import threading
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from qconvert.calibration.sample import AudioSample, ImageSample, MediaSample, PairSample, Sample
+from qconvert.checkpoint.read_ahead import read_ahead
 from qconvert.errors import QconvertError
 from qconvert.kernels import plain
 from qconvert.kernels.interface import LinearKernel
 from qconvert.models.derive.build import HiddenStates
 from qconvert.models.names import block_of
 from qconvert.runtime import attention
+from qconvert.runtime.batches import batch_bytes, batched
 from qconvert.runtime.block import Block
 from qconvert.runtime.experts import Visitor
 from qconvert.runtime.linear import Observer, StreamedLinear, linears_in, unload_linears
@@ -27,15 +29,13 @@ from qconvert.runtime.loading import Loader
 from qconvert.runtime.meta_model import build_meta_model
 from qconvert.runtime.pooling import Pooler
 from qconvert.runtime.scheduler import Call
+from qconvert.runtime.spread.workers import Workers
 from qconvert.runtime.streaming import parts_and_gates, stream_embeddings, stream_linears
 from qconvert.runtime.weights import Weights
 from qconvert.servers.vllm.loader import read_layout
 
-T = TypeVar("T")
-
 # Paused samples hold their activations. Past either limit they go through in several waves.
 _CPU_WAVE_BYTES = 1 << 30
-_WAVE_SHARE_OF_GPU = 0.25
 _WAVE_SAMPLES = 256
 _TENSORS_PER_PAUSED_SAMPLE = 3
 _IMAGE_BYTES_PER_PIXEL_BYTE = 8  # a tower's activations, some of them kept for the decoder
@@ -44,31 +44,17 @@ _ENCODED_NOISE = 64  # positions
 
 @dataclass(frozen=True)
 class Machine:
-    """`room` scales what a GPU is asked to hold at once."""
+    """`room` scales what a GPU is asked to hold at once. `devices` are this process's."""
 
     devices: tuple[torch.device, ...]
     kernel: LinearKernel = plain.linear
     trust_remote_code: bool = False
     room: float = 1.0
-
-
-def batched(
-    items: Sequence[T], size: Callable[[T], int], room: int, most: int = 0
-) -> list[list[T]]:
-    """In order, as many to a batch as fit `room`, but at least one and at most any `most`."""
-    batches: list[list[T]] = []
-    held = 0
-    for item in items:
-        held += size(item)
-        if not batches or held > room or len(batches[-1]) == most:
-            batches.append([])
-            held = size(item)
-        batches[-1].append(item)
-    return batches
+    workers: Workers | None = None
 
 
 class FixedNoise(TorchFunctionMode):
-    """Some audio towers add noise to their output. In this thread it is the same at each run."""
+    """Some audio towers add noise to their output. In this job it is the same at each run."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func not in (torch.randn, torch.randn_like):
@@ -85,11 +71,11 @@ class _Final(BaseException):
     """Ends a job's forward pass with the final hidden states, before the head."""
 
 
-_job = threading.local()
+_job_stops = ContextVar("job_stops", default=False)
 
 
 def _stop_a_job(module: nn.Module, given: Any, output: Any) -> None:
-    if getattr(_job, "stops", False):
+    if _job_stops.get():
         raise _Final(output[0][0])
 
 
@@ -118,7 +104,7 @@ class Model:
         self._body.register_forward_hook(_stop_a_job)
         self._loader = Loader(network, layout, weights)
         make = partial(StreamedLinear, weights=weights, kernel=machine.kernel, observe=observe)
-        stream_linears(network, layout, self._loader, make)
+        stream_linears(network, layout, self._loader, make, machine.room)
         for linear in linears_in(network):
             linear.device = self.device
         built = [
@@ -172,14 +158,14 @@ class Model:
                 if isinstance(sample, PairSample) and sample.types and self._has_token_types:
                     inputs["token_type_ids"] = torch.tensor([sample.types], device=self.device)
                 return self.pooler(self.taking(inputs), input_ids=ids, **inputs)
-            _job.stops = True
+            _job_stops.set(True)
             try:
                 with FixedNoise() if isinstance(sample, AudioSample) else nullcontext():
                     self.taking(inputs)(**self.arguments(ids, inputs), use_cache=False)
             except _Final as final:
                 return final.args[0]
             finally:
-                _job.stops = False
+                _job_stops.set(False)
             raise AssertionError("the model never called its body")
 
         return work
@@ -197,9 +183,17 @@ class Model:
     def run_block(self, calls: Sequence[Call]) -> Block:
         """Gives the calls their outputs, and returns the block at which they wait, still loaded."""
         block = self.blocks[calls[0].block]
+        self.read_ahead(calls[0].block + 1)
         for call, output in zip(calls, block.run(calls), strict=True):
             call.output = output
         return block
+
+    def read_ahead(self, index: int) -> None:
+        """A block's files, if there is such a block. A CPU has no time to spare for that."""
+        if 0 <= index < len(self.blocks) and self.device.type != "cpu":
+            block = self.blocks[index]
+            if not block.is_loaded:
+                read_ahead(self.checkpoint, self._tensors_of[block.name])
 
     def forget_positions(self) -> None:
         """Qwen-VL keeps the last image's offset of positions, and would apply it to any text."""
@@ -230,9 +224,7 @@ class Model:
         self, samples: Sequence[Sample], room: int | None = None, most: int = _WAVE_SAMPLES
     ) -> list[list[Sample]]:
         """`samples` in order, in groups that can be paused together. `room` is for a CPU."""
-        if self.device.type != "cpu":  # of all its memory, so that runs are alike
-            room = int(torch.cuda.mem_get_info(self.device)[1] * _WAVE_SHARE_OF_GPU)
-        room = int((room or _CPU_WAVE_BYTES) * self.room)
+        room = batch_bytes(self.device, self.room, room or _CPU_WAVE_BYTES)
         return batched(samples, self._paused_bytes, room, most)
 
     def _paused_bytes(self, sample: Sample) -> int:
@@ -252,16 +244,17 @@ class Model:
 
     def _make_blocks(self, devices: Mapping[str, torch.device]) -> list[Block]:
         """In the order in which a sample meets them: a tower's come first."""
-        sizes: Counter[str] = Counter()
-        for name, spec in self.checkpoint.specs.items():
-            sizes[block_of(name)] += spec.nbytes
+        specs, self._tensors_of = self.checkpoint.specs, defaultdict[str, list[str]](list)
+        for name in specs:
+            self._tensors_of[block_of(name)].append(name)
         blocks = []
         for index, (built, device) in enumerate(devices.items()):
             name, module = self.layout.block_name(built), self.network.get_submodule(built)
             read_state = partial(self._loader.state, f"{built}.", module.state_dict(), device)
             in_tower = self.layout.blueprint.blocks[built][0].modality != "text"
             inside = parts_and_gates(self.layout, built, module)
-            blocks.append(Block(name, module, device, sizes[name], read_state, in_tower, *inside))
+            size = sum(specs[x].nbytes for x in self._tensors_of[name])
+            blocks.append(Block(name, module, device, size, read_state, in_tower, *inside))
             blocks[-1].pause_at(index)
         return blocks
 

@@ -1,13 +1,12 @@
 """Whole forward passes over many samples."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from qconvert.calibration.sample import AudioSample, ImageSample, MediaSample, Sample
 from qconvert.progress import progress
-from qconvert.runtime.block import Block
 from qconvert.runtime.model import Model
 from qconvert.runtime.scheduler import schedule
 
@@ -34,23 +33,12 @@ def scored_positions(sample: Sample) -> Iterator[tuple[Tensor, Tensor]]:
         yield some, tokens[some[some < len(sample) - 1] + 1]
 
 
-def final_states(
-    model: Model,
-    samples: Sequence[Sample],
-    label: str,
-    after_block: Callable[[Block], None] | None = None,
-) -> Iterator[Tensor]:
-    """Each sample's final hidden states, with one block's weights in memory at a time.
-
-    With `after_block` they all go in one wave, so that it is called when a block has seen all.
-    """
+def final_states(model: Model, samples: Sequence[Sample], label: str) -> Iterator[Tensor]:
+    """Each sample's final hidden states, with one block's weights in memory at a time."""
     with progress(label, count_steps(model, samples)) as advance:
-        for wave in [list(samples)] if after_block else model.waves(samples):
+        for wave in model.waves(samples):
             with schedule([model.job(sample) for sample in wave]) as passes:
                 for calls in passes:
-                    block = model.run_block(calls)
-                    block.unload()
-                    if after_block:
-                        after_block(block)
+                    model.run_block(calls).unload()
                     advance(len(calls))
             yield from passes.finish()

@@ -1,21 +1,27 @@
 """Takes many forward passes through a model together, so that each block is loaded once.
 
-Every job runs the model's ordinary forward in a thread of its own. A block's forward is replaced
-by `pause`, which hands the arguments to the caller of `schedule` and waits for the output. Only one
-thread runs at any time. Nothing is traced or replayed, so no family needs code of its own.
+Every job runs the model's ordinary forward in a greenlet of its own. A block's forward is replaced
+by `pause`, which hands the arguments to the caller of `schedule` and waits for the output. Nothing
+is traced or replayed, so no family needs code of its own.
+
+Threads would do too, but each that multiplies matrices gets a cuBLAS handle and a workspace, which
+is 32 MiB on an H100. Greenlets share those of one thread, however many samples there are.
 """
 
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import torch
+from greenlet import getcurrent, greenlet
 from torch import Tensor
+from torch.overrides import _pop_mode, _push_mode
 from torch.utils._pytree import tree_map_only
 
 T = TypeVar("T")
+
+_KINDS = "cpu", "cuda"  # of device
 
 
 @dataclass
@@ -43,62 +49,66 @@ class Call:
         return Call(self.block, hidden, args, kwargs, self.job)
 
 
-class _Abandoned(BaseException):
-    """Unwinds a paused job whose schedule has ended."""
-
-
-class _Job(threading.Thread):
+class _Job(greenlet):
     def __init__(self, number: int, work: Callable[[], Any]) -> None:
-        super().__init__(daemon=True)
+        super().__init__(self._run)
         self.number = number
         self.call: Call | None = None
         self.result: Any = None
         self._work = work
-        self._error: BaseException | None = None
-        self._abandoned = False
-        self._may_run = threading.Semaphore(0)
-        self._has_stopped = threading.Semaphore(0)
+        self._callers_modes = 0
 
-    def run(self) -> None:
-        try:
-            self._wait()
-            with torch.no_grad():  # the setting is per thread
-                self.result = self._work()
-        except BaseException as error:
-            self._error = error
-        self.call = None
-        self._has_stopped.release()
+    def _run(self) -> None:
+        torch.set_grad_enabled(False)
+        self.result = self._work()
 
     def pause(self, call: Call) -> Any:
+        assert self.parent is not None
         self.call = call
-        self._has_stopped.release()
-        self._wait()
+        try:
+            with _set_aside(self._callers_modes):
+                self.parent.switch()
+        finally:
+            self.call = None
         return call.output
 
     def resume(self) -> None:
         """Returns when the job is at its next block, or has ended."""
-        self._may_run.release()
-        self._has_stopped.acquire()
-        if self._error:
-            raise self._error
+        self._enter(self.switch)
 
     def abandon(self) -> None:
-        self._abandoned = True
-        self._may_run.release()
-        self.join()
+        """Unwinds it, if it has not ended."""
+        self._enter(self.throw)
 
-    def _wait(self) -> None:
-        self._may_run.acquire()
-        if self._abandoned:
-            raise _Abandoned
+    def _enter(self, switch: Callable[[], Any]) -> None:
+        self._callers_modes = torch._C._len_torch_function_stack()
+        with torch.set_grad_enabled(torch.is_grad_enabled()):
+            switch()
+
+
+@contextmanager
+def _set_aside(callers_modes: int) -> Iterator[None]:
+    """torch keeps these settings by thread, so those of a paused job would reach the others."""
+    has_grad, autocast = torch.is_grad_enabled(), list(filter(torch.is_autocast_enabled, _KINDS))
+    modes = [_pop_mode() for _ in range(torch._C._len_torch_function_stack() - callers_modes)]
+    for kind in autocast:
+        torch.set_autocast_enabled(kind, False)
+    try:
+        yield
+    finally:
+        torch.set_grad_enabled(has_grad)
+        for kind in autocast:
+            torch.set_autocast_enabled(kind, True)
+        for mode in reversed(modes):
+            _push_mode(mode)
 
 
 def is_scheduled() -> bool:
-    return isinstance(threading.current_thread(), _Job)
+    return isinstance(getcurrent(), _Job)
 
 
 def pause(block: int, hidden_states: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    job = threading.current_thread()
+    job = getcurrent()
     assert isinstance(job, _Job), "a streamed model runs only under a scheduler"
     return job.pause(Call(block, hidden_states, args, kwargs, job.number))
 
@@ -132,12 +142,8 @@ class Scheduler(Generic[T]):
 
 @contextmanager
 def schedule(work: Sequence[Callable[[], T]]) -> Iterator[Scheduler[T]]:
-    jobs: list[_Job] = []
+    jobs = [_Job(number, function) for number, function in enumerate(work)]
     try:
-        for number, function in enumerate(work):
-            job = _Job(number, function)
-            job.start()
-            jobs.append(job)
         with torch.no_grad():
             yield Scheduler(jobs)
     finally:

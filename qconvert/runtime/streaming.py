@@ -20,11 +20,13 @@ from qconvert.runtime.loading import Loader
 MakeLinear = Callable[[str, Tensor, Tensor | None], StreamedLinear]
 
 
-def stream_linears(network: nn.Module, layout: Layout, loader: Loader, make: MakeLinear) -> None:
+def stream_linears(
+    network: nn.Module, layout: Layout, loader: Loader, make: MakeLinear, room: float
+) -> None:
     """Any other layer keeps its parameters, which are loaded with its block."""
     for name in layout.blueprint.experts:
         if f"{name}.0.down_proj.weight" in layout.stored:
-            network.set_submodule(name, Experts(network.get_submodule(name)))
+            network.set_submodule(name, Experts(network.get_submodule(name), room))
     products: dict[str, StoredProduct] = {}
     for name, module in list(network.named_modules()):
         if not (isinstance(module, nn.Linear | Conv1D) and is_plain_linear(module)):

@@ -78,14 +78,26 @@ class CacheRounding:
     scales: dict[str, Tensor]  # by q, k, v: only those that are rounded
 
 
+def _unquantized(name: str) -> None:
+    return None
+
+
 @dataclass(frozen=True)
 class Weights:
-    """The functions take names on disk. The last two give None for what stays in 16 bits."""
+    """The functions take names on disk. `linear` and `cache` give None for what stays in 16 bits.
+
+    `fold` changes a tensor that has been read, on whichever device it is.
+    """
 
     checkpoint: Checkpoint
     read: Callable[[Checkpoint, str], Tensor] = read_finite
-    linear: Callable[[str], ServedWeight | None] = lambda module: None
-    cache: Callable[[str], CacheRounding | None] = lambda attention: None
+    linear: Callable[[str], ServedWeight | None] = _unquantized
+    cache: Callable[[str], CacheRounding | None] = _unquantized
+    fold: Callable[[str, Tensor], Tensor] = lambda name, tensor: tensor
+
+    @property
+    def is_unquantized(self) -> bool:
+        return self.linear is _unquantized
 
 
 def input_rounding(scheme: Scheme, serving: Serving, experts: bool) -> Mode | None:

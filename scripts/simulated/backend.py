@@ -1,6 +1,6 @@
 """The device `sim`, as torch's spare backend. Its tensors wrap tensors of the CPU.
 
-A custom operator of qconvert's counts as one operation, and its plain form computes it.
+The solver's fused kernel counts as one operation, and its plain form computes it.
 """
 
 from collections.abc import Callable
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils import backend_registration
+from torch.utils._pytree import tree_leaves
 
 from scripts.simulated import rules
 from scripts.simulated.counts import COUNTS, asking_line
@@ -100,6 +101,8 @@ def _call(operator: Any, /, *given: Any, **named: Any) -> Any:
     if device.type == KIND:
         device = torch.device(KIND, device.index or 0)
         inner_named |= {"device": "cpu"} if named.get("device") else {}
+    if operator is torch.ops.aten.mm.dtype:  # which a CPU lacks
+        operator, inner = torch.ops.aten.mm.default, [x.to(inner[2]) for x in inner[:2]]
     result = operator(*inner, **inner_named)
     if name == "copy_" or device.type != KIND:
         return given[0] if name == "copy_" else result
@@ -121,6 +124,17 @@ def _make_tensor(data: Any, *, device: Any = None, **named: Any) -> Tensor:
     if isinstance(data, Tensor):
         return data.detach().to(device, named.get("dtype"), copy=True)
     return _tensor(_each_tensor(lambda x: x.tolist(), data), **named).to(device)
+
+
+def _round_fused(tiles: Any, start: int, element: Any) -> None:
+    from qconvert.formats.number_types import round_to
+    from qconvert.kernels.solver_step import Tiles, round_plainly
+
+    given = list(vars(tiles).values())
+    rules.check_devices("round_fused", (), [x for x in tree_leaves(given) if x is not None])
+    COUNTS.add("operations")
+    on_cpu = Tiles(*_each_tensor(lambda x: x.values_on_cpu, given))
+    round_plainly(on_cpu, start, partial(round_to, kind=element))
 
 
 def _backward_on_this_thread(*given: Any, **named: Any) -> Any:
@@ -151,7 +165,7 @@ class _Module(backend_registration._DummyBackendModule):
 @cache
 def install() -> torch.library.Library:
     """From now on, and for good, this process's `--device` takes `sim:0` and `sim:1`."""
-    from qconvert.kernels import devices
+    from qconvert.kernels import devices, solver_step
 
     backend_registration._setup_privateuseone_for_python_backend(KIND, _Module())
     aten, library = torch.ops.aten, torch.library.Library("aten", "IMPL")
@@ -173,6 +187,7 @@ def install() -> torch.library.Library:
         (torch, "Generator", _GeneratorType("Generator", (), {})),
         (torch.cuda, "get_device_name", lambda _: NAME),
         (torch.cuda, "mem_get_info", lambda _: (MEMORY - COUNTS.held_bytes, MEMORY)),
+        (solver_step, "round_fused", _round_fused),
         (devices, "ask_nvidia_smi", lambda _: ""),
         (devices, "_parse_device", lambda x: torch.device(x) if x.startswith(KIND) else parse(x)),
     ]

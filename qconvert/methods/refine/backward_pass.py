@@ -1,8 +1,9 @@
 """The first pass of `refine`: goes back through the model, to measure each layer's sensitivity."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,7 +19,7 @@ from qconvert.methods.refine.fold_sites import FoldSite
 from qconvert.methods.refine.folds import Fold, Folds, storable
 from qconvert.methods.refine.gradient_stats import GradientRecorder, GradientStats
 from qconvert.methods.refine.saved_state import ResumePoint, SavedState
-from qconvert.methods.refine.smoothing import balance
+from qconvert.methods.refine.smoothing import Search, balance, searched
 from qconvert.models import roles
 from qconvert.models.layout import Linear
 from qconvert.planning.method import (
@@ -28,18 +29,21 @@ from qconvert.planning.method import (
     backward_tokens,
 )
 from qconvert.planning.plan import Plan
+from qconvert.runtime.batches import batch_bytes
 from qconvert.runtime.block import Block
-from qconvert.runtime.gradients import backward
+from qconvert.runtime.gradients import BackwardProgress, backward
 from qconvert.runtime.linear import linears_in
-from qconvert.runtime.model import Model
+from qconvert.runtime.model import Machine, Model
 from qconvert.runtime.scheduler import Call
+from qconvert.runtime.spread.workers import pipeline
 from qconvert.runtime.weights import Weights
 
 _IMAGES = 2
+_ROOM_OF_A_GPU = 4  # times a CPU's tokens at once: each batch reads all the experts twice
 _OPENING = 64  # tokens of a long opening, so that the pieces hold what differs between rows
 _GOLDEN_RATIO = (1 + 5**0.5) / 2  # its multiples fall in step with no period
 
-# Given a block's statistics by fused name, and folds with its own among them. Its result is saved.
+# Given a block's statistics by fused name, and its folds. It may run on a worker.
 Summarizer = Callable[[dict[str, GradientStats], Folds], dict[str, Tensor]]
 
 
@@ -68,7 +72,7 @@ def run_backward_pass(context: MethodContext, name: str, summarize: Summarizer) 
     samples = _backward_samples(samples, has_tower, wanted, plan.layout.generates)
     if not resume.is_finished:
         _run(replace(context, samples=samples), saved, resume, summarize)
-        saved.save_resume_point(replace(resume, is_finished=True))
+        saved.save_resume_point(resume := replace(saved.resume_point(), is_finished=True))
     result = BackwardPass(saved, resume.blocks, sum(map(len, samples)), resume.runs)
     for block in result.blocks:
         folds, findings = saved.folds(block, plan.layout)
@@ -80,26 +84,55 @@ def run_backward_pass(context: MethodContext, name: str, summarize: Summarizer) 
 def _run(
     context: MethodContext, saved: SavedState, resume: ResumePoint, summarize: Summarizer
 ) -> None:
-    plan, samples, machine = context.plan, context.samples, context.machine
-    recorder = GradientRecorder(plan.layout)
-    check = FoldCheck(plan.source, plan.layout, resume.verdicts)
-    model = Model(Weights(plan.source, check.folds.read), torch.float32, machine)
-    for linear in linears_in(model.network):
-        linear.on_gradient = recorder
+    samples, machine = context.samples, context.machine
 
-    def after_block(block: Block, call: Call) -> None:
-        stats, own = recorder.take(), Folds()
-        linears = plan.layout.by_block.get(block.name, [])
-        if plan.method.balances and any(_gains(plan, x) for x in linears):
-            folds, findings = _folds(plan, check, block, call, stats)
-            saved.save_folds(block.name, folds, findings)
-            own.add(*folds)
-        saved.save_summary(block.name, summarize(stats, own))
-        saved.save_resume_point(resume)
+    def keep(result: _Studied, point: BackwardProgress) -> None:
+        if result.folds or result.findings:
+            saved.save_folds(point.blocks[-1], result.folds, result.findings)
+        saved.save_summary(point.blocks[-1], result.summary)
+        saved.save_resume_point(ResumePoint(**vars(point)))
 
     label = f"Measuring sensitivity on {sum(map(len, samples)):,} tokens"
-    at_once = int(EXPERT_TOKENS_AT_ONCE * machine.room)
-    backward(model, samples, context.work.scratch, label, after_block, at_once, resume)
+    room = machine.room * (1 if machine.devices[0].type == "cpu" else _ROOM_OF_A_GPU)
+    with pipeline(partial(_Study, context.plan, summarize), machine) as work:
+        at_once = int(EXPERT_TOKENS_AT_ONCE * room)
+        backward(work, samples, context.work.scratch, label, keep, at_once, resume)
+
+
+@dataclass(frozen=True)
+class _Studied:
+    folds: list[Fold]
+    findings: list[Finding]
+    summary: dict[str, Tensor]
+
+
+class _Study:
+    """It is `Traced`."""
+
+    def __init__(self, plan: Plan, summarize: Summarizer, machine: Machine) -> None:
+        self._plan, self._summarize = plan, summarize
+        self._recorder, self._check = GradientRecorder(plan.layout), FoldCheck(plan.layout)
+        weights = Weights(plan.source, fold=self._check.folds.apply)
+        self.model = Model(weights, torch.float32, machine)
+        for linear in linears_in(self.model.network):
+            linear.on_gradient = self._recorder
+
+    def after_block(self, block: Block, call: Call, verdicts: dict[str, bool]) -> Iterator[Any]:
+        plan, check, verdicts = self._plan, self._check, dict(verdicts)
+        linears = plan.layout.by_block.get(block.name, [])
+        expected, sites = cache(partial(outputs_of, block, call)), []
+        if plan.method.balances and any(_gains(plan, x) for x in linears):
+            sites = list(check.sites(block, linears, call, expected, verdicts))
+        yield verdicts
+        stats, own = self._recorder.take(), Folds()
+        findings = [_skipped(x.name) for x, exact in sites if not exact and _gains(plan, x)]
+        exact = [site for _, family in sites for site in family]
+        folds = _folds(plan, exact, stats, block.device, self.model.room)
+        if folds and not check.holds(block, call, expected(), folds):
+            folds, findings = [], [*findings, _skipped(block.name)]
+        own.add(*folds)
+        summary = {key: x.cpu() for key, x in self._summarize(stats, own).items()}
+        yield _Studied(folds, findings, summary)
 
 
 def _backward_samples(
@@ -136,17 +169,15 @@ def _gains(plan: Plan, linear: Linear) -> bool:
 
 
 def _folds(
-    plan: Plan, check: FoldCheck, block: Block, call: Call, stats: dict[str, GradientStats]
-) -> tuple[list[Fold], list[Finding]]:
-    expected, findings = outputs_of(block, call), []
-    folds: list[Fold] = []
-    for reader, sites in check.sites(block, plan.layout.by_block[block.name], call, expected):
-        if not sites and _gains(plan, reader):
-            findings.append(_skipped(reader.name))
-        folds += filter(None, (_fold(plan, site, stats, block.device) for site in sites))
-    if folds and not check.holds(block, call, expected, folds):
-        return [], [*findings, _skipped(block.name)]
-    return folds, findings
+    plan: Plan,
+    sites: Sequence[FoldSite],
+    stats: dict[str, GradientStats],
+    device: torch.device,
+    room: float,
+) -> list[Fold]:
+    found = filter(None, (_fold(plan, site, stats, device) for site in sites))
+    folds = searched(found, batch_bytes(device, room))
+    return [replace(x, factors=storable(x.site, x.factors, plan.source)) for x in folds]
 
 
 def _skipped(where: str) -> Finding:
@@ -156,7 +187,7 @@ def _skipped(where: str) -> Finding:
 
 def _fold(
     plan: Plan, site: FoldSite, stats: dict[str, GradientStats], device: torch.device
-) -> Fold | None:
+) -> Fold | Search | None:
     """A router must follow its norm. Any other linear that stays in 16 bits stays as it is."""
     linears = filter(None, map(plan.layout.linears.get, site.modules))
     if any(x.name not in plan.schemes and x.role.group != roles.GATES for x in linears):
@@ -169,8 +200,7 @@ def _fold(
     scheme, writer = plan.schemes[gaining[0].name], plan.layout.linears.get(str(site.writer))
     shares_scale = writer and _gains(plan, writer) and plan.schemes[writer.name].per_tensor
     written = stats.get(writer.fused_name) if writer and shares_scale else None
-    fold = balance(site, scheme, own, read, _prior_energy(plan, site), written)
-    return fold and Fold(site, storable(site, fold.factors, plan.source), fold.order)
+    return balance(site, scheme, own, read, partial(_prior_energy, plan, site, device), written)
 
 
 def _weight(plan: Plan, device: torch.device, stats: GradientStats) -> Tensor:
@@ -178,13 +208,14 @@ def _weight(plan: Plan, device: torch.device, stats: GradientStats) -> Tensor:
     return torch.cat(parts).to(device)
 
 
-def _prior_energy(plan: Plan, site: FoldSite) -> Tensor:
+def _prior_energy(plan: Plan, site: FoldSite, device: torch.device) -> Tensor:
     """The squared size of what makes each channel: a norm's weight, v's row, or gate's by up's."""
     if site.kind == "norm":
-        return (read_finite(plan.source, f"{site.writer}.weight").float() + site.offset).square()
+        weight = read_finite(plan.source, f"{site.writer}.weight").to(device, torch.float32)
+        return (weight + site.offset).square()
     sizes: list[Tensor] = []
     for module in [x.name for x in site.moved] or [str(site.writer)]:
-        weight = read_finite(plan.source, f"{module}.weight")
+        weight = read_finite(plan.source, f"{module}.weight").to(device)
         rows = torch.linalg.vector_norm(weight, dim=1, dtype=torch.float32).square()
         sizes += rows.split(site.channels) if site.moved else [rows[-site.channels :]]
     return torch.stack(sizes).prod(0)

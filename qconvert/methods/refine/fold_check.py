@@ -1,6 +1,6 @@
 """Which folds leave a block's function as it is. The block itself is asked, in fp32."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from qconvert.checkpoint.read import Checkpoint
 from qconvert.methods.refine.fold_sites import (
     FoldSite,
     inner_sites,
@@ -28,15 +27,21 @@ _TOLERANCE = 5e-3
 class FoldCheck:
     """The model must read its tensors through `folds`, which is empty between checks."""
 
-    source: Checkpoint
     layout: Layout
-    verdicts: dict[str, bool] = field(default_factory=dict)
     folds: Folds = field(default_factory=Folds)
 
     def sites(
-        self, block: Block, linears: Sequence[Linear], call: Call, expected: list[Tensor]
+        self,
+        block: Block,
+        linears: Sequence[Linear],
+        call: Call,
+        expected: Callable[[], list[Tensor]],
+        verdicts: dict[str, bool],
     ) -> Iterator[tuple[Linear, list[FoldSite]]]:
-        """For each family of sites, its first reader and those that are exact, if any are."""
+        """For each family of sites, its first reader and those that are exact, if any are.
+
+        `verdicts` gathers the answers, which hold for every block of the same kind.
+        """
         kind_of_block = tuple(x.path for x in linears if not x.expert)
 
         def is_exact(sites: list[FoldSite]) -> bool:
@@ -45,9 +50,9 @@ class FoldCheck:
                 return False
             writer = (first.writer or "").rpartition(".")[2]
             key = repr((kind_of_block, first.family, writer, first.offset))
-            if key not in self.verdicts:
-                self.verdicts[key] = self.holds(block, call, expected, _hardest(sites))
-            return self.verdicts[key]
+            if key not in verdicts:
+                verdicts[key] = self.holds(block, call, expected(), _hardest(sites))
+            return verdicts[key]
 
         for reader, guesses in norm_guesses(self.layout, linears):
             yield reader, next(([x] for x in guesses if is_exact([x])), [])

@@ -32,13 +32,14 @@ class Axis:
 
     def apply(self, x: Tensor, dim: int, power: int = 1) -> Tensor:
         shape = [-1 if at == dim else 1 for at in range(x.ndim)]
-        scaled = x * self.scale.to(x.device).pow(power).view(shape)
+        scaled = x * self.scale.pow(power).to(x.device).view(shape)
         return scaled if self.order is None else scaled.index_select(dim, self.order.to(x.device))
 
 
 def by_column(site: FoldSite, values: Tensor) -> Tensor:
     """A value for each channel, repeated to one for each column of a reader."""
-    return values.view(-1, 1, site.head_size).expand(-1, site.repeats, -1).flatten()
+    heads = values.unflatten(-1, (-1, 1, site.head_size))
+    return heads.expand(*heads.shape[:-2], site.repeats, -1).flatten(-3)
 
 
 def storable(site: FoldSite, factors: Tensor, source: Checkpoint) -> Tensor:
@@ -54,7 +55,7 @@ def storable(site: FoldSite, factors: Tensor, source: Checkpoint) -> Tensor:
 
 
 class Folds:
-    """`read` stands in for the reading of a source. What it changes, it gives in fp32."""
+    """A tensor that they change comes out in fp32."""
 
     def __init__(self) -> None:
         self._of_rows: dict[str, Fold] = {}
@@ -85,8 +86,10 @@ class Folds:
         fold = self._of_columns.get(module)
         return Axis(by_column(fold.site, fold.factors), fold.order) if fold else None
 
-    def read(self, source: Checkpoint, name: str) -> Tensor:
-        tensor = read_finite(source, name)
+    def read(self, source: Checkpoint, name: str, device: torch.device | str = "cpu") -> Tensor:
+        return self.apply(name, read_finite(source, name).to(device))
+
+    def apply(self, name: str, tensor: Tensor) -> Tensor:
         module, _, suffix = name.rpartition(".")
         is_written = suffix in ("weight", "bias") and module in self._of_rows
         if is_written and (rows := self.rows(module, len(tensor))):

@@ -85,9 +85,9 @@ class GradientRecorder:
         for fused in sorted(self._inputs):
             inputs, gradients = (torch.cat(x.pop(fused)) for x in (self._inputs, self._gradients))
             linears, columns = self._layout.fused_groups[fused], self._columns[fused]
-            stats = GradientStats(linears, inputs, gradients, columns)
-            if all(0 < x.sum() < torch.inf for x in (stats.columns, stats.energy)):
-                found[fused] = stats
+            found[fused] = GradientStats(linears, inputs, gradients, columns)
         self._parts.clear()
         self._columns.clear()
-        return found
+        sums = [y.sum() for x in found.values() for y in (x.columns, x.energy)]
+        pairs = zip(found, torch.stack(sums).view(-1, 2).tolist() if sums else [], strict=True)
+        return {x: found[x] for x, own in pairs if all(0 < total < torch.inf for total in own)}

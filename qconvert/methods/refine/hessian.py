@@ -50,9 +50,9 @@ class Hessian:
     def _add_up(self) -> None:
         waiting, self._waiting = self._waiting, []
         for piece in torch.cat(waiting).split(_ROWS_AT_ONCE) if waiting else ():
-            x, width = piece.float(), piece.shape[1]
+            x, width = piece if _multiplies_bf16(piece.device) else piece.float(), piece.shape[1]
             if self._sum is None:
-                self._sum = x.new_zeros(width, width)
+                self._sum = x.new_zeros(width, width, dtype=torch.float32)
             for rows, columns in _lower_panels(width):
                 self._sum[rows, columns] += _product(x[:, rows], x[:, columns])
 
@@ -63,7 +63,16 @@ def _lower_panels(width: int) -> Iterator[tuple[slice, slice]]:
     return ((rows, columns) for at, rows in enumerate(spans) for columns in spans[: at + 1])
 
 
+def _multiplies_bf16(device: torch.device) -> bool:
+    """Into fp32, on tensor cores. The tokens are held in bf16, so their products are exact."""
+    if device.type != "cuda":
+        return device.type != "cpu"
+    return not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 def _product(left: Tensor, right: Tensor) -> Tensor:
+    if left.dtype != torch.float32:
+        return torch.mm(left.T, right, out_dtype=torch.float32)
     if not left.is_cpu:
         return left.T @ right
     return torch.from_numpy(left.numpy().T @ right.numpy())  # numpy sees if they are the same

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,6 @@ _LINEARS = ("readers", "moved")  # the fields of a site that are saved by name
 class ResumePoint(BackwardProgress):
     """A block's files count only once it is here. `verdicts` are those of `FoldCheck`."""
 
-    verdicts: dict[str, bool] = field(default_factory=dict)
     is_finished: bool = False
 
 

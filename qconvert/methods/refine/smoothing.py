@@ -5,7 +5,7 @@ each channel of the inputs and of the weights is modelled, weighted by its gradi
 minimized over the factors. Where only integer weights are rounded, a formula does better.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from qconvert.formats.schemes import Scheme
+from qconvert.formats.weight import rows_at_once
 from qconvert.methods.refine.fold_sites import FoldSite
 from qconvert.methods.refine.folds import LARGEST_FACTOR, LEAST_FACTOR, Fold, by_column
 from qconvert.methods.refine.gradient_stats import GradientStats, squares
@@ -33,7 +34,6 @@ _SINK_CREST, _SINK_WEIGHT = 4, 16
 # Under nearest rounding both powers would be a quarter. The solver already spares the columns with
 # large inputs, so a search that models nearest rounding does worse than no smoothing at all.
 _ENERGY_POWER, _SIZE_POWER, _ENERGY_FLOOR = 0.12, 0.3, 0.8
-_PIECE_ELEMENTS = 1 << 22
 # Under one scale for a whole tensor, these powers of the inputs' and the weights' peaks are tried.
 # None makes the inputs' peaks all alike, since other text would then be clipped in every channel.
 _PEAK_POWERS = ((0, 0), (0.25, 0), (0.25, 0.25), (0.5, 0), (0.5, 0.5), (0.65, 0.35), (0.8, 0.2))
@@ -53,19 +53,52 @@ class _Side:
     grows: bool = False
 
 
+@dataclass(frozen=True)
+class Search:
+    """A site whose factors are still to be found, from `start`. `prior` is an energy and a cost."""
+
+    site: FoldSite
+    scheme: Scheme
+    start: Tensor
+    sides: list[_Side]
+    prior: Tensor
+
+    @property
+    def kind(self) -> object:
+        """Alike for those that can be searched together, as the experts of a layer can."""
+        shapes = [x.values.shape for x in self.sides]
+        return self.site.family, self.scheme, self.start.shape, shapes
+
+
+def searched(found: Iterable[Fold | Search], room: int) -> Iterator[Fold]:
+    """Searches that follow each other go in batches of about `room` bytes."""
+    batch: list[Search] = []
+    for item in found:
+        if isinstance(item, Fold):
+            yield item
+            continue
+        size = 2 * sum(x.values.nbytes for x in item.sides)  # they are stacked
+        if batch and (item.kind != batch[0].kind or size * (len(batch) + 1) > room):
+            yield from _descend(batch)
+            batch = []
+        batch.append(item)
+    yield from _descend(batch) if batch else ()
+
+
 def balance(
     site: FoldSite,
     scheme: Scheme,
     readers: Sequence[GradientStats],
     weight_of: Callable[[GradientStats], Tensor],
-    prior_energy: Tensor,
+    prior_energy: Callable[[], Tensor],
     writer: GradientStats | None = None,
-) -> Fold | None:
-    """`prior_energy` is each channel's mean square as the weights suggest it, up to a constant.
+) -> Fold | Search | None:
+    """`prior_energy` gives each channel's mean square as the weights suggest it, up to a constant.
 
     `writer` is given if the rows that the factors divide will share one integer scale.
     """
-    readers = sorted(readers, key=lambda stats: -stats.columns.sum())
+    totals = torch.stack([x.columns for x in readers]).sum(1).tolist() if readers[1:] else [0]
+    readers = [readers[at] for at in sorted(range(len(readers)), key=lambda at: -totals[at])]
     importance = sum((stats.columns for stats in readers[1:]), readers[0].columns)
     readers = readers[:_MOST_READERS]
     if sum(len(stats.inputs) for stats in readers) < _LEAST_TOKENS:
@@ -110,8 +143,8 @@ def balance(
         sides.append(_written_rows(site, writer, weight_of(writer)))
     if writer or scheme.per_tensor or scheme.static_inputs:
         return Fold(site, _by_peaks(site, sides, inputs, weight, scheme).cpu())
-    prior = by_column(site, _floored(prior_energy.to(start.device))), importance
-    return Fold(site, _descend(site, start, sides, prior, scheme).cpu())
+    prior = torch.stack([by_column(site, _floored(prior_energy())), importance])
+    return Search(site, scheme, start, sides, prior)
 
 
 def _peaks(x: Tensor, dim: int) -> Tensor:
@@ -139,7 +172,7 @@ def _by_peaks(
 
 def _column_sizes(weight: Tensor, importance: Tensor) -> Tensor:
     """Each column's fourth powers against its rows' mean squares: peaks set the scales."""
-    total, step = importance.new_zeros(weight.shape[1]), max(1, _PIECE_ELEMENTS // weight.shape[1])
+    total, step = importance.new_zeros(weight.shape[1]), rows_at_once(weight)
     for rows, cost in zip(weight.split(step), importance.split(step), strict=True):
         squared = squares(rows)
         typical = squared.mean(1)
@@ -168,7 +201,7 @@ def _is_sink(inputs: Tensor) -> Tensor:
 def _floored(x: Tensor) -> Tensor:
     """Around 1, and never near 0: a channel may be dead."""
     relative = (x / x.mean()).nan_to_num(1.0)
-    return relative.clamp(min=max(1e-2 * relative.median().item(), 1e-8))
+    return relative.maximum((1e-2 * relative.median()).clamp(min=1e-8))
 
 
 def _first_guess(site: FoldSite, inputs: Tensor, importance: Tensor) -> Tensor:
@@ -179,7 +212,7 @@ def _first_guess(site: FoldSite, inputs: Tensor, importance: Tensor) -> Tensor:
 
 
 def _bounded(logs: Tensor) -> Tensor:
-    return (logs - logs.median()).exp().clamp(LEAST_FACTOR, LARGEST_FACTOR)
+    return (logs - logs.median(-1, keepdim=True).values).exp().clamp(LEAST_FACTOR, LARGEST_FACTOR)
 
 
 def _interleaved(energy: Tensor, group: int) -> Tensor:
@@ -192,10 +225,11 @@ def _draw(
     rows: Tensor, weights: Tensor, sizes: Tensor, count: int, generator: torch.Generator
 ) -> tuple[Tensor, Tensor]:
     """Rows are drawn in proportion to their part in the noise."""
-    chances = (weights.double() * sizes).cpu().clamp(min=1e-200)
+    chances = torch.stack([weights, sizes]).cpu().double().prod(0).clamp(min=1e-200)
     chances /= chances.sum()
     drawn = torch.multinomial(chances, _STEPS * count, True, generator=generator).view(_STEPS, -1)
-    return rows[drawn], weights[drawn] / (chances[drawn] * count).to(weights)
+    places = drawn.to(rows.device)
+    return rows[places], weights[places] / (chances[drawn] * count).float().to(weights.device)
 
 
 def _grouped(x: Tensor, group: int) -> Tensor:
@@ -205,26 +239,36 @@ def _grouped(x: Tensor, group: int) -> Tensor:
 
 
 def _noise(stretch: Tensor, sides: list[_Side], step: int, scheme: Scheme) -> Tensor:
-    """`stretch` is the square of each column's factor."""
+    """`stretch` is the square of each column's factor. An axis for a batch may precede it."""
     noise, grouped = [], partial(_grouped, group=scheme.weights.group)
     for side in sides:
         gain = stretch if side.grows else stretch.reciprocal()
-        values = grouped(squares(side.values[step])) * grouped(gain)
+        values = grouped(squares(side.values[step])) * grouped(gain).unsqueeze(-3)
         cost = grouped(side.importance / gain)
-        noise.append(side.weights[step] @ scheme.format.noise(values, cost))
-    return torch.stack(noise).sum()
+        noise.append((side.weights[step] * scheme.format.noise(values, cost)).sum(-1))
+    return torch.stack(noise).sum(0)
 
 
-def _descend(
-    site: FoldSite, start: Tensor, sides: list[_Side], prior: tuple[Tensor, Tensor], scheme: Scheme
-) -> Tensor:
+def _descend(batch: Sequence[Search]) -> list[Fold]:
+    """Adam treats each number alone, so to minimize the sum is to search for each site apart."""
+    site, scheme = batch[0].site, batch[0].scheme
     grouped = partial(_grouped, group=scheme.weights.group)
+    start = torch.stack([x.start for x in batch])
+    energy, cost = torch.stack([x.prior for x in batch], 1)
+    sides = [
+        _Side(
+            torch.stack([x.values for x in alike], 1),
+            torch.stack([x.weights for x in alike], 1),
+            torch.stack([x.importance for x in alike]),
+            alike[0].grows,
+        )
+        for alike in zip(*(x.sides for x in batch), strict=True)
+    ]
 
     def terms(logs: Tensor, step: int) -> Tensor:
         stretch = by_column(site, (2 * logs).exp())
-        noise = _noise(stretch, sides, step, scheme)
-        of_prior = grouped(prior[0] / stretch).sum(-1) @ grouped(prior[1] * stretch).sum(-1)
-        return torch.stack([noise, of_prior])
+        of_prior = (grouped(energy / stretch).sum(-1) * grouped(cost * stretch).sum(-1)).sum(-1)
+        return torch.stack([_noise(stretch, sides, step, scheme), of_prior], 1)
 
     with torch.enable_grad():
         logs = start.log().requires_grad_()
@@ -232,7 +276,8 @@ def _descend(
         weights = start.new_tensor([1, _PRIOR_WEIGHT[site.kind]]) / terms(logs, 0).detach()
         for step in range(_STEPS):
             optimizer.zero_grad()
-            (weights @ terms(logs, step)).log().backward()
+            (weights * terms(logs, step)).sum(1).log().sum().backward()
             optimizer.param_groups[0]["lr"] = _RATE * (1 - step / _STEPS)
             optimizer.step()
-    return _bounded(logs.detach()) if logs.isfinite().all() else start
+    found = torch.where(logs.isfinite().all(1, keepdim=True), _bounded(logs.detach()), start).cpu()
+    return [Fold(x.site, factors) for x, factors in zip(batch, found, strict=True)]

@@ -1,0 +1,139 @@
+"""Rounds a block's matrices. Those that are alike, as a layer's experts are, go in batches."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from qconvert.calibration.ranges import Ranges
+from qconvert.formats.weight import QuantizedWeight
+from qconvert.methods.refine.folds import Folds
+from qconvert.methods.refine.hessian import Hessian
+from qconvert.methods.refine.matrix import can_stack, column_metric, round_parts, unshrunk
+from qconvert.methods.refine.sensitivity import Sensitivity, read_sensitivities
+from qconvert.methods.refine.solver import RowMetric, solving_bytes
+from qconvert.methods.source import padded
+from qconvert.models.layout import Linear
+from qconvert.planning.plan import Plan
+from qconvert.runtime.batches import batch_bytes, batched
+from qconvert.runtime.block import Block
+
+
+@dataclass(frozen=True)
+class Rounded:
+    """One batch, on the CPU and by module. `singular` names the fused matrices without a metric."""
+
+    weights: dict[str, QuantizedWeight]
+    singular: list[str]
+
+
+@dataclass(frozen=True)
+class _Matrix:
+    """The parts of a fused matrix, and their sensitivities if it has any."""
+
+    linears: list[Linear]
+    known: list[Sensitivity]
+
+
+@dataclass
+class BlockRounder:
+    """A `Rounder`."""
+
+    plan: Plan
+    folds: Folds
+    hessians: dict[str, Hessian] = field(default_factory=lambda: defaultdict(Hessian))
+
+    def observe(self, module: str, values: Tensor) -> None:
+        layout = self.plan.layout
+        fused = layout.linears[module].fused_name
+        if module in self.plan.schemes and module == layout.fused_groups[fused][0].name:
+            self.hessians[fused].add(values)
+
+    def round(
+        self, block: Block, ranges: Ranges, known: dict[str, Tensor], room: float
+    ) -> Iterator[Rounded]:
+        plan, layout = self.plan, self.plan.layout
+        quantized = (x for x in layout.by_block.get(block.name, []) if x.name in plan.schemes)
+        alike = defaultdict(list)
+        for fused in dict.fromkeys(x.fused_name for x in quantized):
+            group = layout.fused_groups[fused]
+            matrix = _Matrix(group, read_sensitivities(known, group))
+            shapes = tuple(plan.padded.shape_of(x.name) for x in group)
+            alike[plan.schemes[group[0].name], shapes, group[0].columns, bool(matrix.known)] += [
+                matrix
+            ]
+        budget = batch_bytes(block.device, room)
+        for (scheme, shapes, *_), matrices in alike.items():
+            heights = [x[0] for x in shapes]
+            size = solving_bytes(sum(heights), shapes[0][1], scheme.searched_group)
+            most = 0 if can_stack(scheme, heights) else 1
+            for batch in batched(matrices, lambda _, size=size: size, budget, most):  # type: ignore[misc]
+                yield self._round(batch, heights, ranges, block.device)
+
+    def _round(
+        self, batch: Sequence[_Matrix], heights: list[int], ranges: Ranges, device: torch.device
+    ) -> Rounded:
+        first, is_known = batch[0].linears[0].name, bool(batch[0].known)
+        scheme, width = self.plan.schemes[first], self.plan.padded.shape_of(first)[1]
+        names = [x.linears[0].fused_name for x in batch]
+        hessians = [self.hessians.pop(name) for name in names]
+        anchors = _stacked([x.known[0].anchors for x in batch]).to(device) if is_known else None
+        columns = column_metric(_stacked([x.mean() for x in hessians]), anchors, width, scheme)
+        rows = self._row_metric(batch, device) if is_known else None
+        weight = self._weights(batch, heights, width, device)
+        parts = round_parts(scheme, weight, heights, columns, rows)
+        inputs: list[Tensor | None] = [None] * len(batch)
+        if scheme.has_input_scale:
+            inputs = [ranges.input_global_scale(*(x.name for x in y.linears)) for y in batch]
+        if scheme.format.has_global_scale:
+            tokens = _stacked([x.some_tokens() for x in hessians])
+            divisors = torch.cat(inputs).to(device) if scheme.has_input_scale else None  # type: ignore[arg-type]
+            parts = unshrunk(parts, weight, tokens, divisors, rows.diagonal if rows else None)
+        found = {}
+        for place, (part, height) in enumerate(zip(parts, heights, strict=True)):
+            on_host = part.to("cpu")
+            for at, matrix in enumerate(batch):
+                own = on_host.rows(at * height, (at + 1) * height)
+                divisor = None if own.global_scale is None else own.global_scale[at : at + 1]
+                own = replace(own, global_scale=divisor, input_global_scale=inputs[at])
+                found[matrix.linears[place].name] = own
+        in_order = {x.name: found[x.name] for matrix in batch for x in matrix.linears}
+        singular = [x for x, is_so in zip(names, columns.is_singular, strict=True) if is_so]
+        return Rounded(in_order, singular)
+
+    def _weights(
+        self, batch: Sequence[_Matrix], heights: list[int], width: int, device: torch.device
+    ) -> Tensor:
+        plan, stack = self.plan, torch.empty(len(batch), sum(heights), width, device=device)
+        for matrix, whole in zip(batch, stack, strict=True):
+            for linear, rows in zip(matrix.linears, whole.split(heights), strict=True):
+                name = f"{linear.name}.weight"
+                rows.copy_(padded(plan, name, self.folds.read(plan.source, name, device)))
+        return stack
+
+    def _row_metric(self, batch: Sequence[_Matrix], device: torch.device) -> RowMetric:
+        """Padded rows share no direction with the others, so they stay zero."""
+
+        def joined(matrix: _Matrix, key: str) -> Tensor:
+            parts = []
+            for linear, own in zip(matrix.linears, matrix.known, strict=True):
+                values, has_rows = getattr(own, key), linear.role.split != "columns"
+                parts += [
+                    padded(self.plan, f"{linear.name}.weight", values) if has_rows else values
+                ]
+            return torch.cat(parts)
+
+        diagonal = _stacked([joined(x, "diagonal") for x in batch]).to(device, torch.float32)
+        factor = _stacked([joined(x, "factor").T for x in batch]).to(device)
+        return RowMetric(diagonal.clamp(min=1e-12), factor.mT.contiguous().float())
+
+
+def _stacked(tensors: list[Tensor]) -> Tensor:
+    """The short ones end in zeros. One alone is not copied: it may take several GB."""
+    if len(tensors) == 1:
+        return tensors[0][None]
+    is_even = len(set(map(len, tensors))) == 1
+    return torch.stack(tensors) if is_even else pad_sequence(tensors, batch_first=True)
