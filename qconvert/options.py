@@ -342,7 +342,7 @@ class OnlineOptions(Options):
 # The commands.
 
 
-class PlanOptions(ModelOptions, OnlineOptions):
+class PlanOptions(ModelOptions, SpreadOptions, OnlineOptions):
     pass
 
 

@@ -34,6 +34,7 @@ from qconvert.planning.plan import Plan, make_plan
 from qconvert.planning.resources import estimate_needs
 from qconvert.planning.size_budget import Choice, parse_size
 from qconvert.planning.source_model import read_original
+from qconvert.planning.timing.timeline import Timeline
 from qconvert.planning.unquantized.as_served import served_online
 from qconvert.planning.unquantized.flag import FLAG
 from qconvert.planning.unquantized.output import why_no_cache
@@ -57,7 +58,12 @@ def plan(options: PlanOptions) -> Report:
     """The report's `plan` holds the result. It fails if that could not be served."""
     if options.quantization:
         return _plan_with_flag(options)
-    return report_on(decide(options), QuantizeOptions(**options.shared_with(QuantizeOptions)))
+    made, planned = decide(options), QuantizeOptions(**options.shared_with(QuantizeOptions))
+    report = report_on(made, planned)
+    assert report.plan
+    # Not in `report_on`, whose result goes into the checkpoint: the same work gives the same files.
+    report.plan["time"] = Timeline(made, planned).forecast()
+    return report
 
 
 def _plan_with_flag(options: PlanOptions) -> Report:
@@ -90,6 +96,7 @@ def _plan_with_flag(options: PlanOptions) -> Report:
     report = report_on(made, planned)
     assert report.plan
     report.plan |= {"quantization": options.quantization, "is_written": scheme is not None}
+    report.plan["time"] = Timeline(made, planned).forecast() if scheme else None
     return report
 
 

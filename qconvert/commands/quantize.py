@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from qconvert import cache
+from qconvert import cache, progress
 from qconvert.calibration.data.columns import parse_columns
 from qconvert.calibration.data.rows import Row
 from qconvert.calibration.data.sources import calibration_rows
@@ -29,6 +29,7 @@ from qconvert.models.sections import has_vision
 from qconvert.options import DEFAULT_SEQ_LEN, EVALUATION_SAMPLES, QuantizeOptions, with_keywords
 from qconvert.planning.method import NEAREST
 from qconvert.planning.plan import Plan
+from qconvert.planning.timing.timeline import Timeline
 from qconvert.progress import say
 from qconvert.reports.plan import describe_plan
 from qconvert.reports.report import Report
@@ -44,6 +45,7 @@ def quantize(options: QuantizeOptions) -> Report:
     A plan that cannot be served gives a failing report, and writes nothing. Bad input raises
     QconvertError.
     """
+    started = progress.clock()
     cache.most_bytes()  # a slip in its variable must not surface hours later
     if options.push_to is not None:
         check_push(options.push_to, options.model, options.tokenizer, options.adapter)
@@ -60,13 +62,15 @@ def quantize(options: QuantizeOptions) -> Report:
     check_output(folder, options.overwrite, source.location.root, inputs)
     planned = report_on(plan, options)
     assert planned.plan
-    say(f"{describe_plan(planned.plan)}\n")
+    timeline = Timeline(plan, options)
+    say(f"{describe_plan(planned.plan | {'time': timeline.forecast()})}\n")
     if planned.verdict == "fail":
         planned.skipped.append("quantizing: nothing was written")
         return planned
 
     if plan.method.is_auto and not calibration:
         plan = _unless_unrunnable(plan, options.trust_remote_code)
+        timeline = Timeline(plan, options)
     # Whoever skips the verification may mean to give the server a tokenizer of its own.
     if has_vision(source.config) or plan.needs_calibration or not options.no_verify:
         for lack in check_lacking(source):
@@ -94,6 +98,7 @@ def quantize(options: QuantizeOptions) -> Report:
 
     is_run = plan.needs_calibration or not options.no_verify
     with (
+        timeline.running(started),
         cluster_for(options) if is_run else nullcontext(),  # one for both, and a slip shows now
         staged(folder, options.overwrite, depends_on) as stage,
     ):
@@ -104,6 +109,8 @@ def quantize(options: QuantizeOptions) -> Report:
         notes = list(map(finding_from, result["notes"]))
         settings = passed_on(options, rows) | ({"server": options.server} if options.serves else {})
         report = verify_written(folder, source.nbytes, notes, result["plan"], **settings)
+        if report.verdict == "pass":
+            timeline.finish()
     push_if_passed(folder, options.push_to, report)
     if plan.method.is_auto and report.verdict == "pass":
         report.refine = refine_advice(plan, result["plan"], options, output)

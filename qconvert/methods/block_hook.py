@@ -52,7 +52,8 @@ class HookedPass:
         self._uses = Counter(x for own, count in runs for x in own * count)
         self._shared = {block for block, count in self._uses.items() if count > 1}
 
-    def run_block(self, calls: Sequence[Call], done: Callable[[], None]) -> None:
+    def run_block(self, calls: Sequence[Call], done: Callable[[bool], None]) -> None:
+        """`done` is told whether the block needed no rounding."""
         meter, hook = self._steps.state, self._hook
         block = meter.model.blocks[calls[0].block]
         owners = self._owners[block]
@@ -71,7 +72,7 @@ class HookedPass:
                     given = meter.seen.ranges, hook.known(owner.name), meter.model.room
                     results = hook.rounder.round(owner, *given)
                 hook.store(owner.name, results)
-            done()
+            done(bool(waiting) and not watched)
 
         run = partial(self._steps.run, then=store, here=is_shared)
         if watched and not is_shared:

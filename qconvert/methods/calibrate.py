@@ -132,6 +132,7 @@ def measure(
     machine: Machine,
     result: Calibration,
     hook: BlockHook | None = None,
+    stage: str = "calibrate",
 ) -> None:
     """Adds to `result`. Refuses, rather than let a scale be written that saw no data."""
     experts = {module.rpartition(".")[0] for module, point in points if point == "input"}
@@ -145,7 +146,7 @@ def measure(
             run = HookedPass(steps, hook, points, check, repeated_tokens(samples)).run_block
         size = f"{len(samples)} samples, {sum(map(len, samples)):,} tokens"
         label = f"{'Refining' if hook else 'Calibrating'} on {size}"
-        with progress(label, count_steps(model, samples)) as advance:
+        with progress(label, count_steps(model, samples), "refine" if hook else stage) as advance:
             for wave in [samples] if hook else model.waves(samples):
                 with schedule([model.job(sample) for sample in wave]) as passes:
                     for calls in passes:

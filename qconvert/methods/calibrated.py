@@ -28,6 +28,7 @@ from qconvert.methods.nearest import write_nearest
 from qconvert.methods.refine.run import refine
 from qconvert.numerics import pinned_numerics
 from qconvert.planning.plan import Plan, with_16_bit_cache
+from qconvert.planning.timing.timeline import calibrating_on
 from qconvert.runtime.memory import within_memory
 from qconvert.runtime.model import Machine
 from qconvert.runtime.weights import Weights
@@ -64,6 +65,7 @@ def check_conditions(work: Work, machine: Machine) -> Iterator[Finding]:
 def _write(plan: Plan, data: Data, work: Work, machine: Machine) -> tuple[Plan, Calibration]:
     result = Calibration()
     samples = calibration_samples(Weights(plan.source), data, machine, result)
+    calibrating_on(len(samples), sum(map(len, samples)))
     context = MethodContext(plan, samples, machine, work, result)
     if plan.method.rounds_alone and not plan.is_mixed:  # its one pass also shows the keys
         _scales(context)
@@ -106,7 +108,7 @@ def _choose_cache(context: MethodContext) -> None:
 
     def measured() -> dict[str, Any]:
         seen, points = Calibration(), [*plan.kv_scales.values()]
-        measure(Weights(plan.source), plan.layout, points, few, context.machine, seen)
+        measure(Weights(plan.source), plan.layout, points, few, context.machine, seen, stage="keys")
         return seen.key_noise.by_module()
 
     has_choice = plan.kv_scales and plan.deployment.may_keep_16_bit_kv

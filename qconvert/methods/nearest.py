@@ -47,6 +47,7 @@ def write_nearest(plan: Plan, scales: Mapping[str, float], writer: ShardWriter) 
     source = plan.source
     tasks = sorted(_tasks(plan, writer), key=lambda task: natural_order(task.reads[0]))
     at_once = max(2, _DECODED_BYTES // (source.largest_derived or 1))
+    total = sum(spec.nbytes for spec in source.specs.values())
     threads = min(os.cpu_count() or 1, _MOST_THREADS, at_once)
 
     def size(task: _Task) -> int:
@@ -57,9 +58,10 @@ def write_nearest(plan: Plan, scales: Mapping[str, float], writer: ShardWriter) 
 
     with (
         prefetching(source, (shard for task in tasks for shard in shards(task))),
-        progress("Quantizing", sum(map(size, tasks))) as advance,
+        progress("Quantizing", total, "write") as advance,
         ThreadPoolExecutor(threads) as pool,
     ):
+        advance(total - sum(map(size, tasks)), is_skipped=True)
         running: deque[tuple[Future[None], int]] = deque()
 
         def wait_until(left: int) -> None:

@@ -12,6 +12,7 @@ from qconvert.planning.plan import Plan
 from qconvert.planning.resources import Needs
 from qconvert.planning.selection import select
 from qconvert.planning.servability import member_kernels
+from qconvert.progress import duration
 from qconvert.reports.fleet import planned_lines
 from qconvert.reports.report import Report
 from qconvert.reports.terminal import evidence_line, print_findings, show, verdict_line
@@ -217,3 +218,17 @@ def _details(facts: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     download = f", {size(needs['download'])} of it to download" if needs["download"] else ""
     disk = f"{size(needs['disk'])} of disk{download}"
     yield "this run", f"about {size(needs['memory'])} of memory; {disk}"
+    if time := facts.get("time"):
+        yield (
+            "time",
+            _time(time["seconds"], bool(time["untimed"]))
+            + (", besides the download" if needs["download"] and time["seconds"] else ""),
+        )
+
+
+def _time(seconds: float | None, is_partial: bool) -> str:
+    if seconds is None:
+        return "not known until quantize has done such work on this machine"
+    if is_partial:
+        return f"at least {duration(seconds)}; some stages have not been timed on this machine"
+    return f"about {duration(seconds)}, from earlier runs on this machine"

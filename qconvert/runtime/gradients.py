@@ -27,7 +27,6 @@ from qconvert.runtime.pooling import random_gradient
 from qconvert.runtime.scheduler import Call, schedule
 from qconvert.runtime.spread.workers import Pipeline
 
-_BACKWARD_COST = 4  # in forward steps, with the work that follows it
 _ENCODED = "encoder_hidden_states"
 
 
@@ -64,6 +63,7 @@ def backward(
     keep: Callable[[Any, BackwardProgress], None],
     tokens_at_once: int,
     reached: BackwardProgress | None = None,
+    stage: str = "",
 ) -> None:
     """The state of `work` is `Traced`. The blocks' inputs wait in `scratch`.
 
@@ -71,14 +71,15 @@ def backward(
     """
     model: Model = work.state.model
     reached = reached or BackwardProgress()
-    with progress(label, count_steps(model, samples) * (1 + _BACKWARD_COST)) as advance:
+    with progress(f"{label}, forward", count_steps(model, samples), f"{stage} forward") as advance:
+        steps, gradients = _forward(work, samples, scratch, advance)
+    with progress(f"{label}, backward", sum(map(len, steps)), stage) as advance:
 
         def done(point: BackwardProgress, count: int, results: Iterator[Any]) -> None:
             (result,) = results
             keep(result, point)
-            advance(count * _BACKWARD_COST)
+            advance(count)
 
-        steps, gradients = _forward(work, samples, scratch, advance)
         passed = (model.blocks[calls[0].block] for calls in steps)
         runs = dict(Counter(block.name for block in passed if not block.in_tower))
         blocks, verdicts = reached.blocks, reached.verdicts
@@ -91,7 +92,7 @@ def backward(
             path.unlink()
             block = model.blocks[calls[0].block]
             if block.name in blocks:  # a tower may be run once for each image
-                advance(len(calls) * _BACKWARD_COST)
+                advance(len(calls), is_skipped=True)
                 continue
             point = BackwardProgress(blocks := [*blocks, block.name], runs=runs)
             given = gradients, verdicts, len(blocks), tokens_at_once

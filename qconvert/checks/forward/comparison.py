@@ -63,7 +63,9 @@ class Comparison:
         left = sorted(self.cases, key=lambda case: not case.is_blamed)
         samples = [case.sample for case in left]
         label = f"{'Comparing' if self.reference else 'Running'} {sum(map(len, samples)):,} tokens"
-        with progress(label, count_steps(self.subject, samples) + len(samples)) as advance:
+        with progress(
+            label, count_steps(self.subject, samples) + len(samples), "compare"
+        ) as advance:
             for wave in self.subject.waves(samples):
                 if self.non_finite is None:
                     self._run_wave(left[: len(wave)], advance)

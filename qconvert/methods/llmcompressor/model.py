@@ -104,7 +104,7 @@ def load(plan: Plan, padded: Checkpoint, dtype: torch.dtype) -> Loaded:
     network, sources = empty_network(plan, padded, dtype)
     state: dict[str, torch.Tensor] = {}
     in_memory: dict[str, str] = {}
-    with progress("Loading the whole model", len(sources)) as advance:
+    with progress("Loading the whole model", len(sources), "load") as advance:
         for name, like in network.state_dict().items():
             if (stored := sources[name]) in in_memory:  # tied
                 state[name] = state[in_memory[stored]]

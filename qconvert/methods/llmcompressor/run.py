@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from compressed_tensors.utils import patch_attr
 from llmcompressor import oneshot
+from llmcompressor.core import LifecycleCallbacks
 from llmcompressor.observers import fused_mappings
 from llmcompressor.pipelines.cache import IntermediatesCache
 from torch import Tensor
@@ -28,6 +29,7 @@ from qconvert.methods.llmcompressor.schemes import compressed, observes_inputs
 from qconvert.methods.source import read_padded
 from qconvert.planning.llmcompressor_recipe.recipe import AUTOROUND
 from qconvert.planning.plan import Plan
+from qconvert.progress import progress
 from qconvert.runtime.weights import AS_INTENDED, stored_weights
 from qconvert.servers.vllm.dtypes import serving_dtype
 
@@ -66,14 +68,34 @@ def _quantized(context: MethodContext, padded: Checkpoint) -> dict[str, Tensor]:
     loaded = load(plan, padded, dtype)
     batches: Any = [_batch(sample, dtype, plan) for sample in context.samples]
     with calling(plan, findings), _patched(plan, on_cpu):
-        oneshot(
-            trust_remote_code_model=plan.layout.blueprint.has_own_code,
-            model=loaded.network,
-            processor=object(),  # the samples are tokenized, and it must not load one
-            dataset=DataLoader(batches, batch_size=None),
-            recipe=modifiers(plan, loaded, on_cpu, findings),
-        )
+        recipe = modifiers(plan, loaded, on_cpu, findings)
+        with _followed(plan, loaded, len(recipe)):
+            oneshot(
+                trust_remote_code_model=plan.layout.blueprint.has_own_code,
+                model=loaded.network,
+                processor=object(),  # the samples are tokenized, and it must not load one
+                dataset=DataLoader(batches, batch_size=None),
+                recipe=recipe,
+            )
         return dict(_stored(plan, loaded))
+
+
+@contextmanager
+def _followed(plan: Plan, loaded: Loaded, passes: int) -> Iterator[None]:
+    """Each modifier makes a pass. llmcompressor draws bars of its own, so ours is left out."""
+    linears = {loaded.network.get_submodule(loaded.module_name(x)) for x in plan.schemes}
+    end_block = LifecycleCallbacks.sequential_epoch_end
+
+    def counted(modules: list[Any], **named: Any) -> Any:
+        result = end_block(modules, **named)
+        advance(len(linears.intersection(modules)))
+        return result
+
+    with (
+        progress("llmcompressor", passes * len(linears), "llmcompressor", has_bar=False) as advance,
+        patch_attr(LifecycleCallbacks, "sequential_epoch_end", staticmethod(counted)),
+    ):
+        yield
 
 
 def _batch(sample: Sample, dtype: torch.dtype, plan: Plan) -> dict[str, Tensor]:

@@ -71,7 +71,7 @@ def run_backward_pass(context: MethodContext, name: str, summarize: Summarizer) 
     has_tower = any(map(plan.layout.is_multimodal, plan.schemes))
     samples = _backward_samples(samples, has_tower, wanted, plan.layout.generates)
     if not resume.is_finished:
-        _run(replace(context, samples=samples), saved, resume, summarize)
+        _run(replace(context, samples=samples), name, saved, resume, summarize)
         saved.save_resume_point(resume := replace(saved.resume_point(), is_finished=True))
     result = BackwardPass(saved, resume.blocks, sum(map(len, samples)), resume.runs)
     for block in result.blocks:
@@ -82,7 +82,7 @@ def run_backward_pass(context: MethodContext, name: str, summarize: Summarizer) 
 
 
 def _run(
-    context: MethodContext, saved: SavedState, resume: ResumePoint, summarize: Summarizer
+    context: MethodContext, name: str, saved: SavedState, resume: ResumePoint, summarize: Summarizer
 ) -> None:
     samples, machine = context.samples, context.machine
 
@@ -96,7 +96,7 @@ def _run(
     room = machine.room * (1 if machine.devices[0].type == "cpu" else _ROOM_OF_A_GPU)
     with pipeline(partial(_Study, context.plan, summarize), machine) as work:
         at_once = int(EXPERT_TOKENS_AT_ONCE * room)
-        backward(work, samples, context.work.scratch, label, keep, at_once, resume)
+        backward(work, samples, context.work.scratch, label, keep, at_once, resume, name)
 
 
 @dataclass(frozen=True)
