@@ -90,7 +90,10 @@ class Timeline:
         else:
             own = left = tracker.left()
             if later and later[0].told_by != "own":
-                left = max(own or 0, self._expected([later.pop(0)]) - (now - self._since))
+                left = self._expected([later.pop(0)]) - (now - self._since)
+                if own and left > 0 and tracker.pace is None:  # it may only be warming up
+                    own = min(own, left)
+                left = max(own or 0, left)
         if own is None or left is None:
             return ""
         how = "at least" if any(self._growing(x) is None for x in later) else "about"
