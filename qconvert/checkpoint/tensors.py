@@ -1,6 +1,8 @@
 """A checkpoint's bytes as torch tensors."""
 
 import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -34,17 +36,41 @@ TORCH_DTYPES = {
 }
 
 _scanned: WeakKeyDictionary[Checkpoint, set[str]] = WeakKeyDictionary()
+_held: WeakKeyDictionary[Checkpoint, dict[str, np.ndarray | None]] = WeakKeyDictionary()
+
+
+@contextmanager
+def holding(checkpoint: Checkpoint, names: Iterable[str]) -> Iterator[None]:
+    """Meanwhile each of these tensors is read once. Its readers share it, so none may change it."""
+    _held[checkpoint] = dict.fromkeys(names)
+    try:
+        yield
+    finally:
+        _held.pop(checkpoint, None)
+
+
+def _read(checkpoint: Checkpoint, name: str) -> np.ndarray:
+    held = _held.get(checkpoint, {})
+    if (raw := held.get(name)) is None:
+        raw = checkpoint.read(name)
+    if name in held:
+        held[name] = raw
+    return raw
 
 
 def read_tensor(checkpoint: Checkpoint, name: str) -> Tensor:
     spec = checkpoint.specs[name]
     if spec.size == 0:
         return torch.empty(spec.shape, dtype=TORCH_DTYPES[spec.dtype])
-    return torch.from_numpy(checkpoint.read(name)).view(TORCH_DTYPES[spec.dtype]).view(spec.shape)
+    raw = _read(checkpoint, name)
+    return torch.from_numpy(raw).view(TORCH_DTYPES[spec.dtype]).view(spec.shape)
 
 
 def read_rows(checkpoint: Checkpoint, name: str, rows: Tensor) -> Tensor:
-    raw = checkpoint.read_rows(name, rows.cpu().numpy())
+    if (whole := _held.get(checkpoint, {}).get(name)) is None:
+        raw = checkpoint.read_rows(name, rows.cpu().numpy())
+    else:
+        raw = whole.reshape(checkpoint.specs[name].shape[0], -1)[rows.cpu().numpy()]
     return torch.from_numpy(raw).view(TORCH_DTYPES[checkpoint.specs[name].dtype])
 
 

@@ -53,7 +53,7 @@ def check_machine(device: str, target: Target | None, require_native: bool) -> T
 
 
 def targets_to_run(
-    device: str, targets: Sequence[Target | None], require_native: bool
+    device: str, targets: Sequence[Target | None], require_native: bool, ray: str | None = None
 ) -> list[Target | None]:
     """This machine's own comes first: its self-test must run before anything else uses the GPU."""
     if require_native and len(targets) > 1:
@@ -61,6 +61,7 @@ def targets_to_run(
             "--require-native: no machine is every GPU of a fleet",
             "drop it, or verify on each GPU with its own --target",
         )
-    checked = [check_machine(device, target, require_native) for target in targets]
+    is_required_here = require_native and ray is None  # a cluster's workers answer for themselves
+    checked = [check_machine(device, target, is_required_here) for target in targets]
     own = check_machine(device, None, False)
     return sorted(checked, key=lambda target: target != own)

@@ -7,7 +7,7 @@ from qconvert.checks.self_test.kernel_choice import Kernels, check_ahead
 from qconvert.errors import QconvertError
 from qconvert.formats.schemes import FP8_DYNAMIC
 from qconvert.kernels.devices import parse_devices
-from qconvert.options import GateOptions, QuantizeOptions, VerifyOptions
+from qconvert.options import QuantizeOptions, VerifyOptions
 from qconvert.planning.plan import Plan
 from qconvert.reports.report import Report
 from qconvert.runtime.weights import Serving
@@ -23,7 +23,7 @@ def before_quantizing(plan: Plan, options: QuantizeOptions) -> None:
         serving = Serving(target, plan.deployment.server, plan.deployment.tp, None)
         dtype = getattr(torch, server_of(plan.deployment.server).dtype(plan.config, target))
         kernels = check_ahead(contents, serving, parse_devices(options.device), dtype, others)
-        check_native(kernels, options)
+        check_native(kernels, options.require_native)
 
 
 def before_verifying(
@@ -32,11 +32,11 @@ def before_verifying(
     assert report.dtype
     serving = Serving(target, parse_server(report.server), report.tp, None)
     devices, dtype = parse_devices(options.device), getattr(torch, report.dtype)
-    check_native(check_ahead(contents, serving, devices, dtype), options)
+    check_native(check_ahead(contents, serving, devices, dtype), options.require_native)
 
 
-def check_native(kernels: Kernels | None, options: GateOptions) -> None:
-    if options.require_native and kernels and not kernels.native:
+def check_native(kernels: Kernels | None, is_required: bool) -> None:
+    if is_required and kernels and not kernels.native:
         cause = next((x for x in kernels.findings if x.code.startswith("kernel-self-test")), None)
         raise QconvertError(
             f"--require-native: the run would be {kernels.description}"

@@ -1,7 +1,7 @@
 """`verify`: judges any checkpoint from its files alone."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
@@ -24,8 +24,9 @@ from qconvert.checks.serve_advice import advise
 from qconvert.checks.start import Start
 from qconvert.checks.static.run import StaticResult, check_static
 from qconvert.checks.static.shards import check_checksums
-from qconvert.checks.weights.finite import check_weights
+from qconvert.checks.weights.finite import Scan, scan_weights
 from qconvert.commands.device import check_machine, resolve_fleet, targets_to_run
+from qconvert.commands.machine import cluster_for
 from qconvert.commands.publish import check_push, push_if_passed
 from qconvert.commands.reference import NoReference, as_reference, compare_files, find_reference
 from qconvert.errors import QconvertError
@@ -72,7 +73,7 @@ def verify(options: VerifyOptions) -> Report:
         endpoint, version = _connect(options.endpoint, opened, version, options.server)
     gpus: Sequence[Target | None] = [*architectures(fleet)] or [None]
     if not static:
-        gpus = targets_to_run(options.device, gpus, options.require_native)
+        gpus = targets_to_run(options.device, gpus, options.require_native, options.ray)
     if options.data is None and not (options.samples or options.seq_len):
         rows = default_evaluation_rows()
     else:
@@ -109,7 +110,8 @@ def verify(options: VerifyOptions) -> Report:
         served = serve(launcher, opened, lambda x: _read(subject_for(x), gpus), names, options)
         version = served.release
     subject = subject_for(version)
-    judged = {gpu: _judge(subject, subject.blank_for(gpu), gpu) for gpu in gpus}
+    with nullcontext(False) if static else cluster_for(options) as is_spread:
+        judged = {gpu: _judge(subject, subject.blank_for(gpu), gpu, is_spread) for gpu in gpus}
     report, expectation = _concluded(subject, judged, fleet)
     if outcome := _judge_server(subject, report, expectation, served or endpoint):
         from qconvert.checks.endpoint.connect import release
@@ -174,12 +176,13 @@ class _Subject:
         return Start(self.static, gpu, self.server, self.blank.tp, *flags)
 
     @cached_property
-    def not_finite(self) -> list[Finding]:
-        return list(check_weights(self.opened))
+    def scan(self) -> Scan:
+        return scan_weights(self.opened, (self.record and self.record.checksums) or ())
 
     @cached_property
     def changed(self) -> list[Finding]:
-        return list(check_checksums(self.opened, self.record))
+        known = self.scan.checksums if "scan" in vars(self) else None
+        return list(check_checksums(self.opened, self.record, known))
 
     @cached_property
     def reference(self) -> tuple["ReferenceRun", list[Finding]]:
@@ -249,7 +252,7 @@ def _judge_server(
     return server.judged(judge)
 
 
-def _judge(subject: _Subject, report: Report, gpu: Target | None) -> _Files:
+def _judge(subject: _Subject, report: Report, gpu: Target | None, is_spread: bool) -> _Files:
     options, opened = subject.options, subject.opened
     static, original = options.static, subject.original
     changed: list[Finding] = []
@@ -274,13 +277,14 @@ def _judge(subject: _Subject, report: Report, gpu: Target | None) -> _Files:
     if original:
         compare_files(report, opened, original, contents)
     is_sound = not has_fault(report.findings)
-    if contents and is_sound and not static:  # before the weights are downloaded and scanned
+    # Before the weights are downloaded and scanned. Each worker tests its own kernels.
+    if contents and is_sound and not (static or is_spread):
         from qconvert.commands.self_test import before_verifying
 
         before_verifying(report, contents, gpu, options)
     if not static and (is_sound or not opened.bytes_to_download):
         with prefetching(opened):
-            report.findings += subject.not_finite if is_sound else []
+            report.findings += subject.scan.findings if is_sound else []
             changed += subject.changed
     if contents is None:
         report.skipped.append("all but the scan of stored values: the checkpoint is not understood")

@@ -1,7 +1,9 @@
 """The half of `verify` that runs the model: loads the text, and chooses the kernels."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
 
@@ -16,18 +18,19 @@ from qconvert.checkpoint.loader_files import IMAGE_PROCESSOR
 from qconvert.checkpoint.read import Checkpoint, has_processor
 from qconvert.checks.contents import Contents
 from qconvert.checks.expected_outputs import ExpectedOutputs
-from qconvert.checks.forward.context import ForwardContext
+from qconvert.checks.forward.context import ForwardContext, Placed
 from qconvert.checks.forward.reference_run import ReferenceRun
 from qconvert.checks.forward.run import run_checks, stop_at
 from qconvert.checks.pooling.run import run_pooling_checks
 from qconvert.checks.reference.tokenizer_settings import check_tokenizer
 from qconvert.checks.self_test.kernel_choice import choose_kernels
+from qconvert.commands.machine import machine_for
 from qconvert.commands.self_test import check_native
 from qconvert.commands.verify_pooling import pooling_evaluation
 from qconvert.commands.verify_weights import verify_weights
 from qconvert.errors import QconvertError, UntrustedCode
 from qconvert.findings import Finding, has_fault
-from qconvert.kernels.devices import describe_run, parse_devices
+from qconvert.kernels.devices import describe_run
 from qconvert.models.lookup import takes_audio
 from qconvert.models.sections import has_vision
 from qconvert.options import VerifyOptions
@@ -80,32 +83,63 @@ def verify_forward(
     say(account("Evaluation data", taken))
     samples, kinds = [x.sample for x in taken], [_kind(x.row) for x in taken]
 
-    serving, devices = _serving(report, contents), parse_devices(options.device)
-    kernels = choose_kernels(contents, serving, devices, getattr(torch, report.dtype))
-    check_native(kernels, options)
-    machine = Machine(tuple(devices), kernels.linear, options.trust_remote_code)
+    serving, dtype = _serving(report, contents), report.dtype
+    place = partial(_place, contents, serving, getattr(torch, dtype), options.require_native)
     processor = processor if has_vision(checkpoint.config) else None
-    context = ForwardContext(
-        report, contents, serving, report.dtype, machine, tokenizer, samples, kinds, processor
-    )
-    findings, skipped = [*report.findings, *kernels.findings], report.skipped
+    findings, skipped, ran = report.findings, report.skipped, list[Placed]()
 
     def attempt(sized: Machine) -> tuple[bool, ExpectedOutputs | None]:
         # One that ran out of memory has added to these lists.
         report.findings, report.skipped, report.replies = [*findings], [*skipped], []
         checks = run_checks if contents.layout.generates else run_pooling_checks
-        return checks(replace(context, machine=sized), run)
+        given = tokenizer, samples, kinds, processor, place, ran
+        return checks(ForwardContext(report, contents, serving, dtype, sized, *given), run)
 
-    try:
-        complete, expected = within_memory(machine, attempt)
-    except Unbuildable as error:
-        if error.root != checkpoint.location.root:
-            raise
-        refused = _refused_config(error, reference)
-        return stop_at([refused], report, "the forward pass: the model cannot be built")
-    report.execution = describe_run(devices, kernels.native, kernels.description)
+    with machine_for(options) as machine:
+        if not machine.workers:
+            machine, here = place(machine)
+            ran.append(here)
+        try:
+            complete, expected = within_memory(machine, attempt)
+        except Unbuildable as error:
+            if error.root != checkpoint.location.root:
+                raise
+            refused = _refused_config(error, reference)
+            return stop_at([refused], report, "the forward pass: the model cannot be built")
+        finally:
+            at = len(findings)
+            report.findings[at:at] = dict.fromkeys(x for own in ran for x in own.findings)
+    if ran:
+        report.execution = _of_workers(ran) if machine.workers else ran[0].execution
     report.skipped += [x.what for x in shortfalls]
     return complete and not any(x.matters for x in shortfalls), expected
+
+
+def _place(
+    contents: Contents, serving: Serving, dtype: torch.dtype, require_native: bool, machine: Machine
+) -> tuple[Machine, Placed]:
+    """Chooses and tests the kernels, in the process that will run them."""
+    kernels = choose_kernels(contents, serving, machine.devices, dtype)
+    check_native(kernels, require_native)
+    execution = describe_run(machine.devices, kernels.native, kernels.description)
+    return replace(machine, kernel=kernels.linear), Placed(execution, kernels.findings)
+
+
+def _of_workers(ran: Sequence[Placed]) -> dict[str, Any]:
+    """A run is native only if every result was. Each worker calls its own GPU the first."""
+    runs = [x.execution for x in ran]
+
+    def every(values: Iterable[str], between: str = "; ") -> str:
+        return between.join(sorted(set(values)))
+
+    versions = [x["versions"] for x in runs]
+    return {
+        "device": every((x["device"].partition(":")[0] for x in runs), ","),
+        "native": all(x["native"] for x in runs),
+        "kernels": every(x["kernels"] for x in runs),
+        "device_name": every(x["device_name"] for x in runs),
+        "versions": {k: every(x[k] for x in versions if k in x) for own in versions for k in own},
+    }
 
 
 def arithmetic_of(report: Report, contents: Contents) -> Hashable:

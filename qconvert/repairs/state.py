@@ -14,7 +14,7 @@ from qconvert.checkpoint.tensors import as_bytes
 from qconvert.checks.contents import Contents, is_plain
 from qconvert.checks.static.scales import check_scales
 from qconvert.checks.static.tensors import check_module
-from qconvert.checks.weights.finite import check_weights
+from qconvert.checks.weights.finite import scan_weights
 from qconvert.errors import QconvertError
 from qconvert.findings import Finding
 from qconvert.formats.schemes import UNQUANTIZED, Scheme, TensorSpec
@@ -113,7 +113,7 @@ def read_state(stored: Checkpoint, server: Release, is_plain_copy: bool = False)
     if not schemes and (by_config or not (declared.kv_strategy or is_plain_copy)):
         hint = "use `qconvert quantize`; with --scheme none, it only pads or adds KV scales"
         raise QconvertError(f"{stored.name} holds no quantized layer", hint)
-    not_finite = {new_names.get(x.where, x.where): x for x in check_weights(stored)}
+    not_finite = {new_names.get(x.where, x.where): x for x in scan_weights(stored).findings}
     state = RepairState(checkpoint, layout, schemes, declared.kv_strategy, server, not_finite)
     state.note("took the extra prefix off the names", new_names)
     state.note("stored codes that had been cast to 16 bits as codes again", codes)

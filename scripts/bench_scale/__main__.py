@@ -2,8 +2,8 @@
 
 .venv/bin/python -m scripts.bench_scale WORK disk|passes|memory MODEL...
 
-A MODEL is `dense-LAYERS` or `moe-LAYERS`. It is written to WORK, and stays there. Every figure is
-of a whole process. Linux only.
+A MODEL is `dense-LAYERS`, `half-LAYERS` or `moe-LAYERS`. It is written to WORK, and stays there.
+Every figure is of a whole process. Linux only.
 """
 
 import argparse
@@ -34,6 +34,10 @@ STEPS = {
     "refine": ["--scheme", "nvfp4", "--method", "refine"],
     "calibrated": ["--scheme", "nvfp4", "--method", "nearest"],
 }
+CALIBRATION_PASSES = {"calibration": 1}
+# Each model reads and replies. Blame runs the checkpoint and its RTN copy, and the loss is traced
+# in three ways.
+VERIFY_PASSES = {"evaluation": 2, "generation": 2, "blame": 2, "tracing": 3}
 
 
 @dataclass(frozen=True)
@@ -95,20 +99,29 @@ def disk(model: Path, output: Path, args: argparse.Namespace) -> None:
 
 
 def passes(model: Path, output: Path, args: argparse.Namespace) -> None:
-    run = measure(sys.executable, "-m", "scripts.bench_scale.plain", model, args.samples)
+    needs = {"calibrated": CALIBRATION_PASSES, "verify": VERIFY_PASSES}
+    names = [name for step in needs if step in args.steps for name in needs[step]]
+    run = measure(sys.executable, "-m", "scripts.bench_scale.plain", model, args.samples, *names)
     plain = json.loads(run.out)
-    print(f"  transformers: {', '.join(f'{k} {x:.1f} s' for k, x in plain.items())}", flush=True)
-    for scheme in ("nvfp4", "fp8-dynamic"):
-        options = "--scheme", scheme, "--method", "nearest", "--samples", args.samples
-        ours = quantize(model, output, *options)
-        print(f"  {scheme}: {ours}; {ours.seconds / plain['calibration']:.2f} passes", flush=True)
-    # Each model reads and replies. Blame runs the checkpoint and its RTN copy, and the loss is
-    # traced in three ways.
-    needed = 2 * (plain["evaluation"] + plain["generation"] + plain["blame"]) + 3 * plain["tracing"]
+    parts = (
+        f"{name} {wall:.1f} s ({cpu:.1f} of CPU)" for name, (wall, cpu) in plain["parts"].items()
+    )
+    print(f"  transformers in {plain['dtype']}: {', '.join(parts)}", flush=True)
+
+    def show(label: str, ours: Run, counts: dict[str, int]) -> None:
+        wall, cpu = (sum(n * plain["parts"][x][at] for x, n in counts.items()) for at in (0, 1))
+        ratios = f"{ours.seconds / wall:.2f} times its passes' {wall:.1f} s"
+        print(f"  {label}: {ours}; {ratios}, {ours.cpu_seconds / cpu:.2f} in CPU time", flush=True)
+
+    nearest = "--method", "nearest", "--samples", args.samples
+    if "calibrated" in args.steps:
+        for scheme in ("nvfp4", "fp8-dynamic"):
+            show(scheme, quantize(model, output, "--scheme", scheme, *nearest), CALIBRATION_PASSES)
+    else:
+        quantize(model, output, "--scheme", "fp8-dynamic", *nearest)
     with tempfile.TemporaryDirectory() as cache:
-        for label in ("verify", "verify again"):
-            ours = measure(*QCONVERT, "verify", output, cache=Path(cache))
-            print(f"  {label}: {ours}; {ours.seconds / needed:.2f} times its passes", flush=True)
+        for label in ("verify", "verify again") if "verify" in args.steps else ():
+            show(label, measure(*QCONVERT, "verify", output, cache=Path(cache)), VERIFY_PASSES)
 
 
 def memory(model: Path, output: Path, args: argparse.Namespace) -> None:

@@ -18,7 +18,7 @@ from qconvert.formats.schemes import TensorSpec
 
 _SHARED = {"hidden_size": 4096, "head_dim": 128, "tie_word_embeddings": False, "dtype": "bfloat16"}
 _SHARED |= {"max_position_embeddings": 8192, "bos_token_id": 1, "eos_token_id": 2}
-# Llama-3-8B's and Qwen3-235B-A22B's.
+# Llama-3-8B's, half of each of its widths, and Qwen3-235B-A22B's.
 SHAPES: dict[str, dict[str, Any]] = {
     "dense": {
         "model_type": "llama",
@@ -26,6 +26,14 @@ SHAPES: dict[str, dict[str, Any]] = {
         "intermediate_size": 14336,
         "num_attention_heads": 32,
         "num_key_value_heads": 8,
+    },
+    "half": {
+        "model_type": "llama",
+        "hidden_size": 2048,
+        "vocab_size": 64128,
+        "intermediate_size": 7168,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 4,
     },
     "moe": {
         "model_type": "qwen3_moe",
@@ -64,8 +72,8 @@ def write_model(folder: Path, name: str) -> None:
     import tiny
 
     kind, _, layers = name.partition("-")
-    config = AutoConfig.for_model(**_SHARED, **SHAPES[kind], num_hidden_layers=int(layers))
-    config.architectures = [{"dense": "LlamaForCausalLM", "moe": "Qwen3MoeForCausalLM"}[kind]]
+    config = AutoConfig.for_model(**_SHARED | SHAPES[kind], num_hidden_layers=int(layers))
+    config.architectures = ["Qwen3MoeForCausalLM" if kind == "moe" else "LlamaForCausalLM"]
     shards: list[dict[str, TensorSpec]] = [{}]
     for tensor, spec in _specs(config).items():
         if sum(x.nbytes for x in shards[-1].values()) + spec.nbytes > _SHARD_BYTES:

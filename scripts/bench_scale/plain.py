@@ -1,6 +1,7 @@
 """What calibration and `verify` are measured against: transformers alone, with the model loaded.
 
-Prints the seconds of each part as JSON. It computes in the type that is faster on this CPU.
+Prints the type, and each part's seconds on the clock and of CPU, as JSON. It computes in the type
+that is faster on this CPU: without bf16 instructions, that type would flatter qconvert tenfold.
 """
 
 import json
@@ -24,14 +25,14 @@ from qconvert.checks.replies import REPLY_TOKENS
 from qconvert.options import DEFAULT_SEQ_LEN, EVALUATION_SAMPLES
 
 
-def _seconds(work: Callable[[], object]) -> float:
-    started = time.monotonic()
+def _seconds(work: Callable[[], object]) -> tuple[float, float]:
+    started, used = time.monotonic(), time.process_time()
     with torch.no_grad():
         work()
-    return time.monotonic() - started
+    return time.monotonic() - started, time.process_time() - used
 
 
-def main(folder: str, samples: int) -> None:
+def main(folder: str, samples: int, names: list[str]) -> None:
     dtype = torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
     tokenizer, source = AutoTokenizer.from_pretrained(folder), open_checkpoint(folder)
@@ -60,8 +61,8 @@ def main(folder: str, samples: int) -> None:
             ids, attention_mask=ids > 0, pad_token_id=0, **lengths
         ),
     }
-    print(json.dumps({name: _seconds(work) for name, work in parts.items()}))
+    print(json.dumps({"dtype": str(dtype), "parts": {x: _seconds(parts[x]) for x in names}}))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]))
+    main(sys.argv[1], int(sys.argv[2]), sys.argv[3:])

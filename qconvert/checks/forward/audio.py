@@ -10,9 +10,9 @@ import torch
 
 from qconvert import rules
 from qconvert.calibration.sample import AudioSample
-from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks.forward import quality
 from qconvert.checks.forward.context import ForwardContext
+from qconvert.checks.forward.rig import Rig, Steps
 from qconvert.checks.replies import REPLY_TOKENS, check_replies
 from qconvert.runtime.model import Model
 from qconvert.runtime.transcription import transcribe
@@ -20,35 +20,45 @@ from qconvert.runtime.weights import Weights
 from qconvert.servers.vllm.dtypes import serving_dtype
 
 
-def with_transcripts(context: ForwardContext, reference: Checkpoint | None) -> ForwardContext:
+def with_transcripts(context: ForwardContext, rig: Rig) -> ForwardContext:
     """The reference replies to each recording, or else the checkpoint does."""
     if not (prompts := [x for x in context.samples if isinstance(x, AudioSample)]):
         return context
-    if reference:
-        dtype = "float32" if context.dtype == "float32" else serving_dtype(reference.config)
-        model = Model(Weights(reference), getattr(torch, dtype), context.machine)
-    else:
-        model = context.served_with()
-    said = transcribe(model, prompts, [x.reply.length for x in prompts])
+    said = rig.compute(_first_replies, prompts)
     answered = map(AudioSample.answered, prompts, said)
     samples = [next(answered) if isinstance(x, AudioSample) else x for x in context.samples]
     replies = [tokens[len(x.reply.choices) :] for x, tokens in zip(prompts, said, strict=True)]
     return replace(context, samples=samples, transcripts=replies)
 
 
-def check_transcripts(context: ForwardContext, subject: Model, has_reference: bool) -> None:
+def _first_replies(rig: Rig, prompts: Sequence[AudioSample]) -> Steps[list[list[int]]]:
+    if rig.run:
+        reference, is_wide = rig.run.checkpoint, rig.dtype == torch.float32
+        dtype = rig.dtype if is_wide else getattr(torch, serving_dtype(reference.config))
+        model = Model(Weights(reference), dtype, rig.machine)
+    else:
+        model = rig.served_with()
+    yield transcribe(model, prompts, [x.reply.length for x in prompts])
+
+
+def _own_replies(rig: Rig, prompts: Sequence[AudioSample]) -> Steps[list[list[int]]]:
+    lengths = [x.reply.length for x in prompts]
+    yield transcribe(rig.subject, prompts, lengths, "Generating from audio")
+
+
+def check_transcripts(context: ForwardContext, rig: Rig) -> None:
     """Adds to the report."""
-    report = context.report
+    report, has_reference = context.report, rig.run is not None
     if not (prompts := [x.asked() for x in context.samples if isinstance(x, AudioSample)]):
         return _note_unchecked(context, has_reference)
     if not has_reference:  # an empty reply may be a fault, or the truth about silence
         return report.skipped.append("judging the replies to audio: that takes a reference")
-    said = transcribe(subject, prompts, [x.reply.length for x in prompts], "Generating from audio")
+    said = rig.compute(_own_replies, prompts)
     stop, sides = prompts[0].reply.stop, (said, context.transcripts)
     ours, theirs = ([[token for token in x if token not in stop] for x in side] for side in sides)
     names = [f"recording {number}" for number in range(1, len(prompts) + 1)]
     starts, expected = ([x[:REPLY_TOKENS] for x in side] for side in (ours, theirs))
-    skill = quality.skill(report.metrics, subject.text_config.vocab_size)
+    skill = quality.skill(report.metrics, rig.subject.text_config.vocab_size)
     report.findings += check_replies(names, starts, expected, context.first_damaged, skill)
     found, wanted = ([context.tokenizer.decode(x).split() for x in side] for side in (ours, theirs))
     edits = sum(map(edit_distance, found, wanted))

@@ -31,6 +31,11 @@ class Case:
         return isinstance(self.sample, MediaSample)
 
 
+def in_order(cases: Sequence[Case]) -> list[Case]:
+    """That in which they are run: the blamed come first."""
+    return sorted(cases, key=lambda case: not case.is_blamed)
+
+
 def evaluation_cases(samples: Sequence[Sample]) -> list[Case]:
     cases, start, counted = [], 0, 0
     for sample in samples:

@@ -1,27 +1,33 @@
-"""Runs the checkpoint beside its reference, block by block, loading each block once."""
+"""Runs the checkpoint beside its reference, block by block, reading each block once."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from itertools import accumulate
+from typing import Any
 
 from torch import Tensor
 
 from qconvert import thresholds
 from qconvert.calibration.ranges import Ranges
 from qconvert.calibration.sample import context_of
+from qconvert.checkpoint.tensors import holding
 from qconvert.checks.forward import layer_error
-from qconvert.checks.forward.cases import Case
+from qconvert.checks.forward.cases import Case, in_order
 from qconvert.checks.forward.layer_error import StageError
 from qconvert.checks.forward.metrics import Scores, joined, score
 from qconvert.checks.forward.reference_cache import sample_digest
 from qconvert.checks.forward.reference_run import ReferenceRun, Trace
 from qconvert.models.layout import POOLED, Layout
+from qconvert.models.names import block_of
 from qconvert.progress import Advance, progress
-from qconvert.runtime.block import hidden_of
+from qconvert.runtime.block import Block, hidden_of
 from qconvert.runtime.model import Model
 from qconvert.runtime.passes import count_steps, scored_positions
 from qconvert.runtime.scheduler import Call, schedule
+
+_HELD_BYTES = 2 << 30  # of each model: a block of 70B in 16 bits
 
 
 @dataclass(frozen=True)
@@ -59,36 +65,57 @@ class Comparison:
     stages: list[StageError] = field(default_factory=list)
     non_finite: str | None = None
 
-    def run(self) -> None:
-        left = sorted(self.cases, key=lambda case: not case.is_blamed)
+    @property
+    def tables(self) -> list[dict[Case, Any]]:
+        return [self.scores, self.last_logits, self.reference_states]
+
+    @property
+    def label(self) -> str:
+        tokens = sum(len(case.sample) for case in self.cases)
+        return f"{'Comparing' if self.reference else 'Running'} {tokens:,} tokens"
+
+    def run(self, after_block: Callable[[Block], None]) -> None:
+        """`after_block` is called while the weights of both models' block are still in memory."""
+        left = in_order(self.cases)
         samples = [case.sample for case in left]
-        label = f"{'Comparing' if self.reference else 'Running'} {sum(map(len, samples)):,} tokens"
-        with progress(
-            label, count_steps(self.subject, samples) + len(samples), "compare"
-        ) as advance:
-            for wave in self.subject.waves(samples):
+        steps = count_steps(self.subject, samples) + len(samples)
+        with progress(self.label, steps, "compare") as advance:
+            for number, wave in enumerate(self.subject.waves(samples)):
                 if self.non_finite is None:
-                    self._run_wave(left[: len(wave)], advance)
+                    self.run_wave(left[: len(wave)], not number, advance, after_block)
                 left = left[len(wave) :]
 
-    def _run_wave(self, wave: Sequence[Case], advance: Advance) -> None:
-        subject, reference, is_first = self.subject, self.reference, not self.stages
+    def run_wave(
+        self,
+        wave: Sequence[Case],
+        is_first: bool,
+        advance: Advance = lambda _: None,
+        after_block: Callable[[Block], None] = lambda _: None,
+    ) -> None:
+        subject, reference = self.subject, self.reference
+        both = [subject, reference.run.model] if reference else []
+        held = [(model.checkpoint, _worth_holding(model)) for model in both]
         with ExitStack() as stack:
             ours = stack.enter_context(schedule([subject.job(case.sample) for case in wave]))
             if reference:
                 theirs = reference.run.start(wave)
                 stack.enter_context(closing(theirs.traces))
             for calls in ours:
-                block = subject.run_block(calls)
-                if not all(hidden_of(call.output).isfinite().all() for call in calls):
-                    self.non_finite = block.name
-                    return
-                for call in calls:
-                    self.peaks(block.name, "output", hidden_of(call.output))
-                if reference and calls[0].job < theirs.live:
-                    trace = next(theirs.traces)
-                    self.stages += self._blame(reference, wave, calls, trace)
-                block.unload()
+                with ExitStack() as in_memory:
+                    for checkpoint, names in held:
+                        in_memory.enter_context(holding(checkpoint, names[calls[0].block]))
+                    block = subject.run_block(calls)
+                    if not all(hidden_of(call.output).isfinite().all() for call in calls):
+                        self.non_finite = block.name
+                        block.unload()
+                        return
+                    for call in calls:
+                        self.peaks(block.name, "output", hidden_of(call.output))
+                    if reference and calls[0].job < theirs.live:
+                        trace = next(theirs.traces)
+                        self.stages += self._blame(reference, wave, calls, trace)
+                    block.unload()
+                    after_block(block)
                 advance(len(calls))
             if reference:
                 next(theirs.traces, None)  # it ends, and gives the final states
@@ -126,26 +153,21 @@ class Comparison:
             found = [replace(stage, error_of_weights=x.error) for stage, x in pairs]
         return stages + found
 
-    @cached_property
-    def _numbers(self) -> dict[Case, int]:
-        """Equal for cases of the same tokens and images."""
-        seen: dict[str, int] = {}
-        return {x: seen.setdefault(sample_digest(x.sample), len(seen)) for x in self.cases}
-
     def _score(self, case: Case, final: Tensor, reference_final: Tensor | None) -> bool:
         """False if a logit is not finite."""
         pieces, parts = list(scored_positions(case.sample)), []
+        number = int(sample_digest(case.sample)[:12], 16)  # a float64 holds it
         if case.use == "ending":
             pieces = [(pieces[-1][0][-1:], pieces[-1][1][:0])]
         for positions, next_tokens in pieces:
             logits, expected = self.subject.logits(final[positions]), None
-            if not logits.isfinite().all():
+            if not all(x.isfinite() for x in logits.aminmax()):
                 return False
             if self.reference and reference_final is not None:
                 expected = self.reference.run.model.logits(reference_final[positions])
             parts.append(score(logits, expected, next_tokens) | {"position": positions})
             parts[-1]["is_context"] = positions < context_of(case.sample)
-            parts[-1]["sample"] = positions.new_full(positions.shape, self._numbers[case])
+            parts[-1]["sample"] = positions.new_full(positions.shape, number)
         self.scores[case] = joined(parts)
         if case.use != "evaluation":
             last = None if expected is None else expected[-1].clone()
@@ -153,3 +175,19 @@ class Comparison:
         elif case.is_traced and reference_final is not None:
             self.reference_states[case] = reference_final
         return True
+
+
+def _worth_holding(model: Model) -> dict[int, list[str]]:
+    """By a block's number, the tensors of its linears. Its experts may be larger than memory."""
+    specs, by_block = model.checkpoint.specs, defaultdict[str, list[str]](list)
+    for name in specs:
+        module, _, suffix = name.rpartition(".")
+        linear = model.layout.linears.get(module)
+        if linear and linear.expert is None and suffix.startswith("weight"):
+            by_block[block_of(name)].append(name)
+    held = defaultdict[int, list[str]](list)
+    for number, block in enumerate(model.blocks):
+        names = by_block[block.name]
+        ends = accumulate(specs[name].nbytes for name in names)
+        held[number] = [x for x, end in zip(names, ends, strict=True) if end <= _HELD_BYTES]
+    return held

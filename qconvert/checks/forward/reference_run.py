@@ -1,5 +1,6 @@
 """The original model's run, which is made once however many checkpoints it judges."""
 
+import json
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -61,6 +62,12 @@ class ReferenceRun:
         self._cache = ReferenceCache(is_shared)
         self._traced: dict[str, tuple[list[Callable[[], Trace]], Callable[[], Inputs]]] = {}
 
+    def for_a_worker(self) -> "ReferenceRun":
+        """It shares only the lasting cache, and need not hash the files again."""
+        other = ReferenceRun(self.checkpoint)
+        other._content = self._content
+        return other
+
     @contextmanager
     def loaded(self, layout: Layout, served_dtype: str, machine: Machine) -> Iterator[None]:
         """For one checkpoint. Sets `model`, and `ranges` and `inputs`, which observe it."""
@@ -71,14 +78,22 @@ class ReferenceRun:
             dtype = "float32"
         self.ranges, self.inputs, self._machine = Ranges(), Inputs(layout), machine
         self.model = Model(Weights(self.checkpoint), getattr(torch, dtype), machine, self._observe)
+        self._assumed: list[str] = []
         try:
             yield
         finally:
+            self.model.unload_head()
             del self.model, self.ranges, self.inputs
+
+    def assume(self, ranges: bytes) -> None:
+        """Those of samples that ran elsewhere. They enter what is cached, and so its key."""
+        self.ranges.add_bytes(ranges)
+        self._assumed = [digest(sorted(json.loads(ranges)))]
 
     def start(self, wave: Sequence[Case]) -> WaveRun:
         """The cases on which blocks are compared come first."""
-        key = partial(self._key, [x.sample for x in wave], [x.is_blamed for x in wave])
+        blamed = [x.is_blamed for x in wave]
+        key = partial(self._key, [x.sample for x in wave], blamed, *self._assumed)
         ranges = self._cache.read(key("ranges"))
         finals = self._cache.get(key("finals"), self.model.device)
         if ranges is None or finals is None:
@@ -86,26 +101,24 @@ class ReferenceRun:
             return WaveRun(len(wave), self._run(wave, key, finals), finals)
         say(f"  the reference's results for {len(wave)} samples are in the cache")
         self.ranges.add_bytes(ranges)
-        live = wave[: _looked_into(wave)]
+        live = wave[: looked_into(wave)]
         if key("traces") not in self._traced:
             return WaveRun(len(live), self._run(live, key, finals), finals)
         traces, inputs = self._traced[key("traces")]
         self.inputs = inputs()
         return WaveRun(len(live), (read() for read in traces), finals)
 
-    def remember(
-        self, compute: Callable[[], list[Tensor]], samples: Sequence[Sample], *what: object
-    ) -> list[Tensor]:
+    def recall(self, samples: Sequence[Sample], *what: object) -> list[Tensor] | None:
         """Any other result of the reference's on these samples. `what` tells it from the rest."""
-        key = self._key(samples, *what)
-        if (found := self._cache.get(key, self.model.device)) is None:
-            self._cache.put(key, found := compute())
-        return found
+        return self._cache.get(self._key(samples, *what), self.model.device)
+
+    def keep(self, result: Sequence[Tensor], samples: Sequence[Sample], *what: object) -> None:
+        self._cache.put(self._key(samples, *what), result)
 
     def _run(
         self, live: Sequence[Case], key: Callable[[str], str], finals: list[Tensor]
     ) -> Generator[Trace, None, None]:
-        looked_into, kept = _looked_into(live), []
+        traced, kept = looked_into(live), []
         with schedule([self.model.job(case.sample) for case in live]) as passes:
             for calls in passes:
                 block = self.model.blocks[calls[0].block]
@@ -117,7 +130,7 @@ class ReferenceRun:
                         f"the reference itself gives NaN or infinity in {block.name}",
                         "use a sound reference; if it overflows in float16, pass --dtype float32",
                     )
-                trace = Trace([call for call in calls if call.job < looked_into], inner)
+                trace = Trace([call for call in calls if call.job < traced], inner)
                 if self._cache.is_shared and trace.calls:
                     kept.append(self._cache.spill(trace))
                 yield trace
@@ -143,7 +156,7 @@ class ReferenceRun:
         return digest(source, self.model.dtype, list(map(sample_digest, samples)), what)
 
 
-def _looked_into(wave: Sequence[Case]) -> int:
+def looked_into(wave: Sequence[Case]) -> int:
     """How many of the first cases have their traces compared: the blamed, and one of text."""
     blamed = sum(case.is_blamed for case in wave)
     first_text = next((at for at, case in enumerate(wave) if not case.has_media), 0)

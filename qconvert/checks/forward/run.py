@@ -1,40 +1,45 @@
 """The checks that run the checkpoint: a comparison on evaluation text, then generation."""
 
-from collections.abc import Iterable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, replace
-from functools import cache, partial
-
-import torch
+from functools import partial
 
 from qconvert.calibration.data.sources import generation_prompts
 from qconvert.calibration.image_probes import image_probes
 from qconvert.calibration.image_samples import image_sample
-from qconvert.calibration.ranges import Ranges
 from qconvert.calibration.sample import ImageSample
 from qconvert.calibration.tokens import prompt_tokens
 from qconvert.checks.expected_outputs import ExpectedOutputs, Scored
 from qconvert.checks.forward import layer_damage, metrics, quality
 from qconvert.checks.forward.audio import check_transcripts, with_transcripts
 from qconvert.checks.forward.cases import Case, make_cases
-from qconvert.checks.forward.comparison import Comparison, Reference
+from qconvert.checks.forward.comparison import Comparison
 from qconvert.checks.forward.context import ForwardContext
 from qconvert.checks.forward.fp16_headroom import check_headroom, fp16_headroom
-from qconvert.checks.forward.generation import check_endings, check_generation, stop_tokens
+from qconvert.checks.forward.generation import (
+    Asked,
+    ask,
+    check_endings,
+    check_generation,
+    stop_tokens,
+)
 from qconvert.checks.forward.image_answers import check_answers, read_answers
-from qconvert.checks.forward.loss_breakdown import find_causes, loss_over_nearest
+from qconvert.checks.forward.loss_breakdown import (
+    Tracing,
+    find_causes,
+    loss_over_nearest,
+    start_tracing,
+)
 from qconvert.checks.forward.reference_run import ReferenceRun
-from qconvert.checks.forward.rtn_baseline import rtn_weights
+from qconvert.checks.forward.rig import Rig, rig_for
+from qconvert.checks.forward.shares import Measured, compare
 from qconvert.checks.qweight import overflow_cure
 from qconvert.checks.reference.same_model import another_model
 from qconvert.checks.static.side_files import TOKENIZER
 from qconvert.checks.static.vocabulary import check_ids
 from qconvert.checks.weights import against_reference, copied, unmerged_adapter, unquantized
-from qconvert.checks.weights.transforms import find_rotation
 from qconvert.findings import Finding, has_fault
 from qconvert.reports.report import Report
-from qconvert.runtime.model import Model
-from qconvert.runtime.weights import AS_INTENDED, Weights, stored_weights
 from qconvert.servers.interface import server_of
 
 _IMAGE_REPLIES = 2  # of the flat probes, which are alike in length
@@ -50,24 +55,24 @@ def run_checks(
     has_cache = context.serving.cache is not None
     if layout.is_mla:  # transformers shows attention the expanded heads, not the latent
         context = replace(context, serving=replace(context.serving, cache=None))
-    weights = stored_weights(contents.checkpoint, layout, contents.schemes, context.serving)
     # Without that file, only the loaded tokenizer knows its tokens.
     ids = {} if TOKENIZER in contents.checkpoint.location.files else context.tokenizer.get_vocab()
     if past := list(check_ids(ids, contents.checkpoint)):
         return stop_at(past, report, "the forward pass: the errors above come first")
-    context = with_transcripts(context, run.checkpoint if run else None)
-    peaks = Ranges()
-    subject = Model(weights, getattr(torch, context.dtype), context.machine, peaks)
-    cases = make_cases(context.samples, context.tokenizer, context.processor, contents.checkpoint)
-    with run.loaded(layout, context.dtype, context.machine) if run else nullcontext():
-        reference = reference_for(context, run) if run else None
-        comparison = Comparison(subject, reference, layout, cases, peaks)
-        comparison.run()
-        headroom = fp16_headroom(peaks)
+    with rig_for(context, run) as rig:
+        context, subject = with_transcripts(context, rig), rig.subject
+        given = context.samples, context.tokenizer, context.processor, contents.checkpoint
+        cases, asked = make_cases(*given), None
+        if not layout.blueprint.encoded:  # such a model replies to nothing but audio
+            rows = generation_prompts()
+            asked = ask(context, rig, rows, [prompt_tokens(x, context.tokenizer) for x in rows])
+        tracing = start_tracing(rig, cases)
+        comparison, measured = compare(rig, Comparison, cases, list(tracing.passes.values()))
+        headroom = fp16_headroom(rig.peaks)
         if not comparison.non_finite:
             _measure(context, comparison, headroom)
-        if reference:
-            find_damage(context, comparison, reference, weights)
+        if run:
+            find_damage(context, rig, comparison, measured)
         if comparison.non_finite:
             fault = quality.non_finite(comparison.non_finite, context.dtype)
             if cure := overflow_cure(contents, context.serving.target, context.serving.server):
@@ -81,8 +86,9 @@ def run_checks(
             report.skipped.append("the fp8 KV cache: this model's attention code hides it")
         if any(map(layout.is_speculative, layout.other_matrices)):
             report.skipped.append("running the MTP layers: only speculative decoding uses them")
-        image_fix = _judge_loss(context, comparison)
-        return is_reached or not has_cache, _judge_replies(context, comparison, image_fix)
+        image_fix = _judge_loss(context, rig, comparison, tracing)
+        expected = _judge_replies(context, rig, comparison, asked, image_fix)
+        return is_reached or not has_cache, expected
 
 
 def stop_at(errors: Iterable[Finding], report: Report, skipped: str) -> tuple[bool, None]:
@@ -90,22 +96,6 @@ def stop_at(errors: Iterable[Finding], report: Report, skipped: str) -> tuple[bo
     report.findings += errors
     report.skipped.append(skipped)
     return True, None
-
-
-def reference_for(context: ForwardContext, run: ReferenceRun) -> Reference:
-    contents, original = context.contents, run.checkpoint
-    rounded = rtn_weights(run, contents, context.serving)
-    name, their_name = contents.layout.embedding_tensor, run.model.layout.embedding_tensor
-    rotation = find_rotation(contents.checkpoint, name, original, their_name)
-    if rotation is not None:
-        ours = stored_weights(contents.checkpoint, contents.layout, contents.schemes, AS_INTENDED)
-        rotation = against_reference.oriented(rotation, contents, ours, original)
-    schemes, unrounded = set(contents.schemes.values()), None
-    is_dynamic = not any(scheme.calibrates_inputs for scheme in schemes)
-    if is_dynamic and any(scheme.integer_inputs for scheme in schemes):
-        unrounded = cache(partial(context.served_with, round_inputs=False))
-    rtn = Model(rounded, getattr(torch, context.dtype), context.machine)
-    return Reference(run, rtn, rotation, unrounded)
 
 
 def _measure(context: ForwardContext, comparison: Comparison, headroom: dict[str, float]) -> None:
@@ -120,10 +110,11 @@ def _measure(context: ForwardContext, comparison: Comparison, headroom: dict[str
 
 
 def find_damage(
-    context: ForwardContext, comparison: Comparison, reference: Reference, weights: Weights
+    context: ForwardContext, rig: Rig, comparison: Comparison, measured: Callable[[], Measured]
 ) -> None:
+    assert rig.run
     report, contents, stages = context.report, context.contents, comparison.stages
-    run, original = reference.run, reference.run.checkpoint
+    run, original, weights = rig.run, rig.run.checkpoint, rig.weights
     faults, headroom = layer_damage.find_faults(stages, contents), fp16_headroom(comparison.peaks)
     if report.metrics and quality.is_another_model(
         contents.layout, stages, list(faults), report.metrics
@@ -131,15 +122,15 @@ def find_damage(
         why = "the embeddings, the head and most blocks differ, yet the checkpoint predicts as well"
         raise another_model(original.name, why)
     report.layers, alike = layer_damage.list_layers(stages, faults, headroom), {}
-    if reference.rotation is None:
-        alike = against_reference.measure(contents, weights, original, run.model.device)
+    if rig.rotation is None:
+        alike = measured()
         if not any(stage.kind == "embeddings" for stage in faults):
             # First, since a head that is tied to them is only their echo.
             report.findings += unquantized.check_embeddings(contents, original)
     suspect_in = partial(against_reference.suspect_in, alike)
     report.findings += layer_damage.check_stages(faults, contents.layout.experts, suspect_in)
-    report.findings += copied.check_fixed(contents, original, reference.rotation is not None)
-    if reference.rotation is not None:
+    report.findings += copied.check_fixed(contents, original, rig.rotation is not None)
+    if rig.rotation is not None:
         report.skipped.append("the comparison of single weights: the checkpoint is rotated")
         return
     report.findings += unquantized.check_projector(contents, weights, original)
@@ -152,12 +143,12 @@ def find_damage(
         report.findings += copied.check_lone_changes(contents, original, alike)
     if not has_fault(report.findings):
         spikes = unmerged_adapter.measure(run.inputs, contents, weights, original)
-        loss = partial(loss_over_nearest, comparison, reference)
+        loss = partial(loss_over_nearest, rig, comparison)
         prefix = contents.layout.decoder.prefix
         report.findings += unmerged_adapter.check_fine_tuning(spikes, prefix, loss)
 
 
-def _judge_loss(context: ForwardContext, comparison: Comparison) -> str:
+def _judge_loss(context: ForwardContext, rig: Rig, comparison: Comparison, tracing: Tracing) -> str:
     """Returns the remedy for a loss on images."""
     report, contents, damaged = context.report, context.contents, context.first_damaged
     # Given noise in place of speech, a sound decoder is unsure, and small errors change its mind.
@@ -169,7 +160,7 @@ def _judge_loss(context: ForwardContext, comparison: Comparison) -> str:
         return ""
     causes: dict[str, float] = {}
     if not has_fault(report.findings):  # a fault would be the only cause
-        causes, floor = find_causes(context, comparison, comparison.reference.run)
+        causes, floor = find_causes(rig, comparison, tracing)
         if floor is not None:
             report.breakdown["causes"], report.metrics["noise_floor_kl"] = causes, floor
     fix = quality.remedy(contents, context.serving, causes, comparison.stages)
@@ -185,13 +176,13 @@ def _judge_loss(context: ForwardContext, comparison: Comparison) -> str:
 
 
 def _judge_replies(
-    context: ForwardContext, comparison: Comparison, image_fix: str
+    context: ForwardContext, rig: Rig, comparison: Comparison, asked: Asked | None, image_fix: str
 ) -> ExpectedOutputs:
     """The probes' answers, and generation."""
     report, tokenizer, cases = context.report, context.tokenizer, comparison.cases
     checkpoint, reference = context.contents.checkpoint, comparison.reference
-    check_transcripts(context, comparison.subject, reference is not None)
-    if context.contents.layout.blueprint.encoded:  # it replies to nothing but audio
+    check_transcripts(context, rig)
+    if asked is None:
         return ExpectedOutputs([], [], [], tokenizer.decode, report.metrics.get("kl_mean"))
     last = {
         use: [comparison.last_logits[case] for case in cases if case.use == use]
@@ -200,9 +191,7 @@ def _judge_replies(
     stop = stop_tokens(reference.run.checkpoint if reference else checkpoint, tokenizer)
     where = context.first_damaged or context.contents.layout.head
     report.findings += check_endings(last["ending"], stop, where)
-    rows = generation_prompts()
-    prompts = [prompt_tokens(row, tokenizer) for row in rows]
-    prompted = check_generation(context, comparison, rows, prompts)
+    prompted = check_generation(context, rig, asked)
     if context.processor:
         probes = image_probes()
         answers = read_answers(probes, last["image probe"], tokenizer)
@@ -210,7 +199,7 @@ def _judge_replies(
         report.findings += check_answers(answers, image_fix)
         rows = [probe.row for probe in probes[:_IMAGE_REPLIES]]
         shown = [image_sample(x, context.processor, checkpoint, 0, True) for x in rows]
-        check_generation(context, comparison, rows, shown)
+        check_generation(context, rig, ask(context, rig, rows, shown))
     texts = [case for case in cases if case.use == "evaluation" and not case.has_media]
     scored = [_as_scored(case, comparison.scores[case]) for case in texts]
     kl = report.metrics.get("kl_mean")

@@ -1,14 +1,13 @@
 """Runs a pooling model beside its reference, and judges its layers and its outputs."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from qconvert import rules, thresholds
-from qconvert.calibration.ranges import Ranges
 from qconvert.calibration.sample import ImageSample
 from qconvert.checks.expected_outputs import ExpectedOutputs
 from qconvert.checks.forward import quality
@@ -18,20 +17,24 @@ from qconvert.checks.forward.context import ForwardContext
 from qconvert.checks.forward.fp16_headroom import check_headroom, fp16_headroom
 from qconvert.checks.forward.reference_cache import sample_digest
 from qconvert.checks.forward.reference_run import ReferenceRun
-from qconvert.checks.forward.run import find_damage, reference_for, stop_at
+from qconvert.checks.forward.rig import rig_for
+from qconvert.checks.forward.run import find_damage, stop_at
+from qconvert.checks.forward.shares import compare
 from qconvert.checks.pooling import metrics
 from qconvert.findings import Finding
 from qconvert.models.layout import POOLED, Layout
 from qconvert.reports.pooling import grade_of, seen
-from qconvert.runtime.model import Model
 from qconvert.runtime.pooling import Pooler
-from qconvert.runtime.weights import stored_weights
 from qconvert.servers.interface import server_of
 
 
 @dataclass
 class _Comparison(Comparison):
     outputs: dict[Case, metrics.Outputs] = field(default_factory=dict)
+
+    @property
+    def tables(self) -> list[dict[Case, Any]]:
+        return [self.outputs]
 
     def _score(self, case: Case, final: Tensor, reference_final: Tensor | None) -> bool:
         theirs = final if reference_final is None else reference_final
@@ -46,18 +49,14 @@ def run_pooling_checks(
     what a server of the checkpoint must give.
     """
     report, contents, layout = context.report, context.contents, context.contents.layout
-    weights = stored_weights(contents.checkpoint, layout, contents.schemes, context.serving)
-    peaks = Ranges()
-    subject = Model(weights, getattr(torch, context.dtype), context.machine, peaks)
     cases = evaluation_cases(context.samples)
     if cases[-1].has_media:  # so that the tower's blocks are compared too
         cases[-1] = replace(cases[-1], is_blamed=True)
-    with run.loaded(layout, context.dtype, context.machine) if run else nullcontext():
-        reference = reference_for(context, run) if run else None
-        comparison = _Comparison(subject, reference, layout, cases, peaks)
-        comparison.run()
+    with rig_for(context, run) as rig:
+        subject, reference, peaks = rig.subject, rig.reference, rig.peaks
+        comparison, measured = compare(rig, _Comparison, cases)
         if reference:
-            find_damage(context, comparison, reference, weights)
+            find_damage(context, rig, comparison, measured)
     if comparison.non_finite:
         fault = quality.non_finite(comparison.non_finite, context.dtype)
         return stop_at([fault], report, "the comparison of outputs: they are not finite")

@@ -1,6 +1,6 @@
 """The weight files: against the index, against their checksums, and those that a loader skips."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 from qconvert import rules
@@ -68,7 +68,9 @@ def _stray(file: str, has_index: bool) -> Finding:
     return rules.finding("file-stray", file, message, "list it, or move it away", severity="note")
 
 
-def check_checksums(checkpoint: Checkpoint, record: Record | None) -> Iterator[Finding]:
+def check_checksums(
+    checkpoint: Checkpoint, record: Record | None, known: Mapping[str, str] | None = None
+) -> Iterator[Finding]:
     """Shards must be the bytes that qconvert wrote. Other files are judged by what they say."""
     if not record or not record.checksums:
         return
@@ -76,13 +78,17 @@ def check_checksums(checkpoint: Checkpoint, record: Record | None) -> Iterator[F
     for shard in (x for x in shards if x not in record.checksums):
         message = f"{shard} is not one of the files that qconvert wrote, and has no checksum"
         yield rules.finding("checksum-absent", shard, message)
-    paths = {x: checkpoint.location.path(x) for x in shards if x in record.checksums}
-    with (
-        progress("Comparing checksums", len(paths)) as advance,
-        ThreadPoolExecutor(_THREADS) as pool,
-    ):
-        for shard, found in zip(paths, pool.map(checksum, paths.values()), strict=True):
-            if found != record.checksums[shard]:
-                message = f"{shard} has changed since qconvert wrote it: its SHA-256 is another"
-                yield rules.finding("checksum-mismatch", shard, message)
-            advance(1)
+    found = dict(known or {})
+    if unread := [x for x in shards if x in record.checksums and x not in found]:
+        paths = [checkpoint.location.path(x) for x in unread]
+        with (
+            progress("Comparing checksums", len(paths)) as advance,
+            ThreadPoolExecutor(_THREADS) as pool,
+        ):
+            for shard, own in zip(unread, pool.map(checksum, paths), strict=True):
+                found[shard] = own
+                advance(1)
+    for shard in shards:
+        if shard in record.checksums and found[shard] != record.checksums[shard]:
+            message = f"{shard} has changed since qconvert wrote it: its SHA-256 is another"
+            yield rules.finding("checksum-mismatch", shard, message)

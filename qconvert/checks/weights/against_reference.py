@@ -6,7 +6,7 @@ up if they were reordered. A weight that is unlike the reference's throughout ma
 then nothing is said about it.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -61,12 +61,32 @@ class WeightComparison:
 def measure(
     contents: Contents, weights: Weights, reference: Checkpoint, device: torch.device
 ) -> dict[str, WeightComparison]:
-    layout, found = contents.layout, {}
-    originals = layout.naming.by_neutral(reference.specs)
+    modules, compare = compared_modules(contents), comparer(contents, weights, reference, device)
+    found = {}
+    with progress("Comparing weights", len(modules)) as advance:
+        for module in modules:
+            if comparison := compare(module):
+                found[module] = comparison
+            advance(1)
+    return found
+
+
+def compared_modules(contents: Contents) -> list[str]:
+    layout = contents.layout
     modules = [*layout.linears, *([layout.head] * (layout.head in layout.other_matrices))]
     # Other tools also quantize what lies outside the blocks.
     outside = (x for x in contents.schemes if x != layout.head and not layout.stack_of(x))
-    modules += [x for x in outside if not (layout.is_multimodal(x) or layout.is_speculative(x))]
+    return modules + [
+        x for x in outside if not (layout.is_multimodal(x) or layout.is_speculative(x))
+    ]
+
+
+def comparer(
+    contents: Contents, weights: Weights, reference: Checkpoint, device: torch.device
+) -> Callable[[str], WeightComparison | None]:
+    """The function takes a module, and gives None if the reference has no weight that fits it."""
+    layout = contents.layout
+    originals = layout.naming.by_neutral(reference.specs)
     imbalance = imbalance_between(contents.checkpoint, layout, reference)
     widening: dict[object, list[Linear]] = {}
     for x in layout.linears.values():
@@ -86,30 +106,31 @@ def measure(
             sides.append((our_rows(weights, x.name, device), plain_rows(reference, name, device)))
         return find_order(sides, widths.pop()) if len(widths) == 1 else None
 
-    with progress("Comparing weights", len(modules)) as advance:
-        for module in modules:
-            linear = layout.linears.get(module)
-            original = originals.get(layout.naming.neutral(f"{module}.weight"))
-            shape = reference.specs[original].shape if original else ()
-            # The second half of a padded, stacked matrix starts elsewhere.
-            is_shifted = linear and linear.role.parts > 1 and shape[:1] != (linear.rows,)
-            fits = len(shape) == 2 and all(map(int.__le__, shape, layout.shape_of(module)))
-            if original and fits and not is_shifted:
-                # No method scales what is added to the residual stream, nor the logits.
-                has_fixed_rows = linear is None or linear.role.split == "columns"
-                in_mlp = linear and linear.role.width == "mlp"
-                order = order_of(linear.sublayer) if linear and in_mlp else None
-                theirs = _reordered(reference, original, device, order, int(has_fixed_rows))
-                sides = our_rows(weights, module, device), theirs
-                scheme = contents.schemes.get(module)
-                has_groups = scheme is not None and not scheme.format.has_row_scales
-                sums, smoothing = _row_sums(*sides, (shape[0], shape[1]), has_groups)
-                spread = (smoothing - 1).abs().median().item()
-                found[module] = replace(_summarise(sums, has_fixed_rows), smoothing=spread)
-                if linear and found[module].cosine > thresholds.ALIKE_COSINE:
-                    found[module] = replace(found[module], imbalance=imbalance(linear, smoothing))
-            advance(1)
-    return found
+    def compare(module: str) -> WeightComparison | None:
+        linear = layout.linears.get(module)
+        original = originals.get(layout.naming.neutral(f"{module}.weight"))
+        shape = reference.specs[original].shape if original else ()
+        # The second half of a padded, stacked matrix starts elsewhere.
+        is_shifted = linear and linear.role.parts > 1 and shape[:1] != (linear.rows,)
+        fits = len(shape) == 2 and all(map(int.__le__, shape, layout.shape_of(module)))
+        if not original or not fits or is_shifted:
+            return None
+        # No method scales what is added to the residual stream, nor the logits.
+        has_fixed_rows = linear is None or linear.role.split == "columns"
+        in_mlp = linear and linear.role.width == "mlp"
+        order = order_of(linear.sublayer) if linear and in_mlp else None
+        theirs = _reordered(reference, original, device, order, int(has_fixed_rows))
+        sides = our_rows(weights, module, device), theirs
+        scheme = contents.schemes.get(module)
+        has_groups = scheme is not None and not scheme.format.has_row_scales
+        sums, smoothing = _row_sums(*sides, (shape[0], shape[1]), has_groups)
+        spread = (smoothing - 1).abs().median().item()
+        found = replace(_summarise(sums, has_fixed_rows), smoothing=spread)
+        if linear and found.cosine > thresholds.ALIKE_COSINE:
+            return replace(found, imbalance=imbalance(linear, smoothing))
+        return found
+
+    return compare
 
 
 def oriented(

@@ -11,12 +11,12 @@ loses far more than plain rounding does. docs/verify.md gives the limits.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cosine_similarity, normalize
+from torch.nn.functional import normalize
 
 from qconvert import rules, thresholds
 from qconvert.checkpoint.read import Checkpoint
@@ -75,9 +75,17 @@ class Inputs:
 
     def __call__(self, module: str, point: str, values: Tensor) -> None:
         if point == "input" and (name := self.naming.neutral(module)) in self.linears:
-            room = _TOKENS - sum(map(len, self.seen[name]))
-            if room > 0:
-                self.seen[name].append(values.flatten(0, -2)[:room].to("cpu", copy=True))
+            self._keep(name, values)
+
+    def add(self, seen: Mapping[str, Sequence[Tensor]]) -> None:
+        """What another has seen of later samples."""
+        for name, pieces in seen.items():
+            for values in pieces:
+                self._keep(name, values)
+
+    def _keep(self, name: str, values: Tensor) -> None:
+        if (room := _TOKENS - sum(map(len, self.seen[name]))) > 0:
+            self.seen[name].append(values.flatten(0, -2)[:room].to("cpu", copy=True))
 
 
 def measure(
@@ -118,7 +126,8 @@ def _is_matched(layout: Layout, linear: Linear) -> bool:
 
 
 def _find_spike(ours: Tensor, theirs: Tensor, inputs: Tensor, scheme: Scheme) -> Spike | None:
-    by_column = column_factors(ours * theirs, theirs.square())
+    squares = theirs.square()
+    by_column, power = column_factors(ours * theirs, squares), squares.mean()
     smoothed = theirs * by_column
     smoothing = ((ours * smoothed).sum(1) / smoothed.square().sum(1))[:, None] * by_column
     smoothing = torch.where(smoothing > 0, smoothing, 1)
@@ -126,42 +135,58 @@ def _find_spike(ours: Tensor, theirs: Tensor, inputs: Tensor, scheme: Scheme) ->
     rows, columns = _comparable(ours, theirs), _comparable(ours.T, theirs.T)
     if min(len(rows), len(columns)) < thresholds.SPIKE_LEAST_SIDE:
         return None
-    error = (ours - theirs)[rows][:, columns]
-    if error.square().mean() < thresholds.BF16_STEP**2 * theirs.square().mean():
+
+    def part(matrix: Tensor) -> Tensor:
+        matrix = matrix if len(rows) == len(matrix) else matrix[rows]
+        return matrix if len(columns) == matrix.shape[1] else matrix[:, columns]
+
+    error = part(ours - theirs)
+    if error.square().mean() < thresholds.BF16_STEP**2 * power:
         return None  # it was not rounded, but cast
     # Where a weight was rounded to zero, the error is the weight, which has structure of its own.
-    signs = error.sign() * (ours != 0)[rows][:, columns]
+    signs = error.sign() * part(ours != 0)
     directions, values = _strongest(signs, _DIRECTIONS)
     size = values[0].item() / sum(map(math.sqrt, signs.shape))
     if size <= thresholds.SPIKE_SIZE:
         return None
     inputs = normalize(inputs[:, columns], dim=1)  # or a few huge tokens would decide
     # Where nothing is smoothed, the factors have only been fitted to the error, and blur its rank.
-    moved = (smoothing - 1).square().mean() * theirs.square().mean()
+    moved = (smoothing - 1).square().mean() * power
     if moved < thresholds.LEAST_SMOOTHING * error.square().mean():
-        error = (ours * smoothing - theirs)[rows][:, columns]
+        error = part(ours * smoothing - theirs)
         smoothing = torch.ones(())
-    nearest = (round_trip(scheme, theirs * smoothing) / smoothing - theirs)[rows][:, columns]
+    nearest = part(round_trip(scheme, theirs * smoothing) / smoothing - theirs)
     rest = _without_strongest(error)
-    noise = thresholds.MERGE_ERROR * theirs[rows][:, columns].norm()
+    noise = thresholds.MERGE_ERROR * part(theirs).norm()
     share = rest.norm() ** 2 / (_without_strongest(nearest).norm() ** 2 + noise**2)
     return Spike(size, _effect(directions.T @ error, inputs), share.item(), _effect(rest, inputs))
 
 
 def _comparable(ours: Tensor, theirs: Tensor) -> Tensor:
     """The rows that are in place. Of equal ones only one counts, since they round alike."""
-    alike = (cosine_similarity(ours, theirs) > thresholds.ALIKE_COSINE).nonzero().flatten()
+    lengths = ours.square().sum(1).sqrt() * theirs.square().sum(1).sqrt()
+    alike = ((ours * theirs).sum(1) > thresholds.ALIKE_COSINE * lengths).nonzero().flatten()
     sums = (theirs * torch.linspace(1, 2, theirs.shape[1])).sum(1, dtype=torch.float64)
     distinct = dict(zip(sums[alike].tolist(), alike.tolist(), strict=True))
     return torch.tensor(sorted(distinct.values()), dtype=torch.long)
 
 
 def _strongest(matrix: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Its first left singular vectors, and their values."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        left, values, _ = torch.svd_lowrank(matrix, count + _SPARE_DIRECTIONS, _ITERATIONS)
-    return left[:, :count], values[:count]
+    """Its first left singular vectors, and their values.
+
+    These are the steps of `torch.svd_lowrank`, but with the few vectors as rows on the left of each
+    product, which a CPU multiplies five times as fast.
+    """
+    is_wide = len(matrix) < matrix.shape[1]
+    tall = matrix.T if is_wide else matrix
+    start = torch.randn(
+        (tall.shape[1], count + _SPARE_DIRECTIONS), generator=torch.Generator().manual_seed(0)
+    )
+    basis = start.T
+    for side in (*(tall.T, tall) * _ITERATIONS, tall.T):
+        basis = torch.linalg.qr((basis.contiguous() @ side).T).Q.T
+    left, values, right = torch.linalg.svd(basis.contiguous() @ tall, full_matrices=False)
+    return (right.T if is_wide else basis.T @ left)[:, :count], values[:count]
 
 
 def _without_strongest(error: Tensor) -> Tensor:
