@@ -50,7 +50,7 @@ _SHARD_BYTES = 2 * 10**9
 _POOL = (1 << 26) + 1  # values. Odd, so that rows do not repeat; drawing them all takes too long
 
 
-def _specs(config: Any) -> dict[str, TensorSpec]:
+def specs_of(config: Any) -> dict[str, TensorSpec]:
     with torch.device("meta"):
         state = AutoModelForCausalLM.from_config(config).state_dict()
     shapes = {name: tuple(x.shape) for name, x in state.items()}
@@ -75,7 +75,7 @@ def write_model(folder: Path, name: str) -> None:
     config = AutoConfig.for_model(**_SHARED | SHAPES[kind], num_hidden_layers=int(layers))
     config.architectures = ["Qwen3MoeForCausalLM" if kind == "moe" else "LlamaForCausalLM"]
     shards: list[dict[str, TensorSpec]] = [{}]
-    for tensor, spec in _specs(config).items():
+    for tensor, spec in specs_of(config).items():
         if sum(x.nbytes for x in shards[-1].values()) + spec.nbytes > _SHARD_BYTES:
             shards.append({})
         shards[-1][tensor] = spec

@@ -74,16 +74,17 @@ class Shapes:
         return sum((of_each(x) * self.matrices[x] for x in taken), Counts())
 
 
-def shapes_of(plan: Plan) -> Shapes:
-    """A tower is left out: it is small, and few samples pass it."""
+def shapes_of(plan: Plan, layer: int | None = None) -> Shapes:
+    """With the matrices of one `layer`, or of all. A tower's are left out: few samples pass it."""
     layout, matrices = plan.layout, Counter[Matrix]()
     active = layout.decoder.settings.get("num_experts_per_tok")
     routing = layout.experts, active if isinstance(active, int) and active > 0 else 1
     for group in (x for x in layout.served_groups.values() if not x[0].stack.is_tower):
         first, scheme = group[0], plan.schemes.get(group[0].name)
-        shape, copies = (sum(x.rows for x in group), first.columns), (1, 1)
-        copies = copies if first.expert is None else routing
-        matrices[Matrix(*shape, *copies, scheme.searched_group if scheme else None)] += 1
+        shape = sum(x.rows for x in group), first.columns
+        copies = (1, 1) if first.expert is None else routing
+        if layer in (None, first.layer):
+            matrices[Matrix(*shape, *copies, scheme.searched_group if scheme else None)] += 1
     table = plan.source.specs.get(layout.embedding_tensor)
     sizes = max(1, plan.source.nbytes), plan.output_bytes
     head = table.size if table and layout.generates else 0
