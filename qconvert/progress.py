@@ -11,6 +11,7 @@ from rich.console import Console
 
 SECONDS_BETWEEN_LINES = 15
 _SECONDS_BETWEEN_BARS = 0.2
+MOST_WARMING_SECONDS = 60  # any more is work that grows with the model
 
 Advance = Callable[[int], None]
 
@@ -68,9 +69,13 @@ class Tracker:
         they have taken as long as the first.
         """
         amount, seconds = self._worked - self._first, self.seconds - self._first_seconds
-        if amount and (self._is_over or seconds >= self._first_seconds):
-            return seconds * self.total / amount
-        return self.rough_pace if self._is_over else None
+        if not self._is_over:
+            is_told = amount and seconds >= self._first_seconds
+            return seconds * self.total / amount if is_told else None
+        if not (amount and self.total):
+            return self.rough_pace
+        least = (self.seconds - MOST_WARMING_SECONDS) / self.worked_share
+        return max(least, seconds * self.total / amount)
 
     def left(self, expected: float | None = None) -> float | None:
         """`expected` stands in for the pace until that is known."""

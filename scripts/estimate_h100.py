@@ -92,11 +92,23 @@ def stage_seconds(stage: Stage, plan: Plan, text: Text, gpus: int, case: Case) -
     return max(serial + results, (serial + spread) / gpus) + spread / shapes.layers
 
 
+def verifying_seconds(stages: Sequence[Stage], plan: Plan, case: Case) -> float:
+    """On workers. The comparison, each of the passes beside it, and generation run at once."""
+    check, compare, judge = stages
+    # Without experts, the samples on which blocks are compared wait for the others.
+    turns = 1 if plan.layout.experts else 2
+    compared = replace(compare.counts, moved=turns * compare.counts.moved)
+    at_once = compared, compare.spread * (1 / 4), judge.counts
+    return case.seconds(check.counts) + max(map(case.seconds, at_once))
+
+
 def time_range(stages: Sequence[Stage], plan: Plan, text: Text, gpus: int) -> str:
-    start = _SECONDS_TO_START * (1 + (gpus > 1))
-    low, high = (
-        start + sum(stage_seconds(x, plan, text, gpus, case) for x in stages) for case in CASES
-    )
+    def seconds(case: Case) -> float:
+        if gpus > 1 and stages[-1].name == "judge":
+            return verifying_seconds(stages, plan, case)
+        return sum(stage_seconds(x, plan, text, gpus, case) for x in stages)
+
+    low, high = (_SECONDS_TO_START * (1 + (gpus > 1)) + seconds(case) for case in CASES)
     return " to ".join(dict.fromkeys(f"{x / 60:.0f}" for x in (low, high))) + " min"
 
 
@@ -161,11 +173,10 @@ def rows(name: str, model: Path, shows_counts: bool) -> Iterator[list[str]]:
             continue
         blocks = [shapes_of(plan, x) for x in (0, plan.layout.decoder.layers - 1)]
         peak = _CONTEXT_BYTES + max(held(x, text) for x in blocks)
-        is_spread = any(x.name in (*_IN_SHARES, *_PIPELINED) for x in own)
         # The first GPU has a worker beside the user's process, with copies of inputs and outputs.
-        more = _CONTEXT_BYTES + 4 * text.tokens * blocks[0].hidden
-        times = [time_range(own, plan, text, x if is_spread else 1) for x in GPUS]
-        yield [name, step, *times, *(f"{x / _GIB:.0f}" for x in (peak, peak + more * is_spread))]
+        more = _CONTEXT_BYTES + 4 * text.tokens * blocks[0].hidden * (step != "`verify`")
+        times = [time_range(own, plan, text, x) for x in GPUS]
+        yield [name, step, *times, *(f"{x / _GIB:.0f}" for x in (peak, peak + more))]
 
 
 def main() -> None:

@@ -57,7 +57,7 @@ def timeline_of(model_of):
     return make
 
 
-def act_out(timeline, clock, pace=1000, fixed=60, stop_in=None, skipped=0):
+def act_out(timeline, clock, pace=1000, fixed=20, stop_in=None, skipped=0):
     """A run on a machine `pace` times as slow as the nominal one. Returns its seconds."""
     started, device = clock.now, hardware_for("cpu", None).nominal
     with suppress(KeyboardInterrupt), timeline.running(started):
@@ -106,7 +106,7 @@ def test_each_line_tells_the_time_left_for_the_whole_command(timeline_of, clock,
     assert {x[1] for _, x in told} >= {"study", "refine", "compare", "judge"}
     for now, found in told:
         unit = {"s": 1, "min": 60, "h": 3600}[found[3]]
-        assert float(found[2]) * unit == pytest.approx(clock.now - now, abs=max(60, unit / 10))
+        assert float(found[2]) * unit == pytest.approx(clock.now - now, abs=max(30, unit / 10))
 
 
 def test_a_first_run_judges_the_later_stages_by_the_first(timeline_of, clock, capsys):
@@ -162,13 +162,22 @@ def test_the_first_burst_of_several_workers_is_no_pace(clock):
     assert paces[:8] == [None] * 8 and all(400 < x <= 800 for x in paces[8:])
 
 
+def test_a_long_wait_for_the_first_share_is_no_fixed_cost(clock):
+    tracker = Tracker(8)
+    clock.now += 1000
+    for _ in range(8):
+        tracker(1)
+    tracker.finish()
+    assert tracker.pace == 1000 - progress.MOST_WARMING_SECONDS
+
+
 def test_a_stage_that_nothing_has_timed_makes_it_a_lower_bound(
     timeline_of, clock, command, model_of
 ):
     line = "plan", model_of(), "--target", "sm120", "--device", "cpu", "--kv-cache", "none"
     assert "  time      not known until" in command(*line).out
     act_out(timeline_of(**PLAIN, scheme="auto", method="auto"), clock)
-    assert "  time      at least 3 min;" in command(*line).out  # starting, and writing
+    assert "  time      at least 61 s;" in command(*line).out  # starting, and writing
     assert json.loads(command(*line, "--json").out)["plan"]["time"]["untimed"] == [
         "compare",
         "judge",

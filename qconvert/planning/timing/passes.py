@@ -206,16 +206,21 @@ def solving(shapes: Shapes, backward_tokens: int, device: Device) -> Counts:
 
 def comparing(shapes: Shapes, text: Text) -> Counts:
     """The checkpoint beside the original, and each block of it beside nearest rounding."""
-    loads = loading(shapes) + loading(shapes, shapes.output_share) + rounding(shapes) * 3
+    loads = loading(shapes) + loading(shapes, shapes.output_share) + rounding(shapes) * 2
     both = forward(shapes, text) + head(shapes, text.tokens)
     return loads + both * 2 + forward(shapes, Text(4, _BLAMED_TOKENS)) * 2
 
 
+def beside_comparing(shapes: Shapes) -> Counts:
+    """The passes that trace the loss, and the comparison of weights. The files are read already."""
+    loads = loading(shapes) * 2 + loading(shapes, shapes.output_share) * 3 + rounding(shapes) * 2
+    return replace(loads, disk=0) + forward(shapes, Text(4, _TRACED_TOKENS)) * 3
+
+
 def judging(shapes: Shapes, device: Device) -> Counts:
-    """The passes that trace the loss to its causes, and generation."""
-    traced = forward(shapes, Text(4, _TRACED_TOKENS)) + head(shapes, _TRACED_TOKENS)
+    """Nearly all of it is generation."""
     ours = loading(shapes, shapes.output_share) + rounding(shapes) * 0.5
-    counts = traced * 3 + loading(shapes) + ours * 2 + _generating(shapes, ours, device)
+    counts = _generating(shapes, ours, device)
     if shapes.source_bytes < device.resident_bytes:  # only then is the original asked too
         counts += _generating(shapes, loading(shapes), device, is_original=True)
     return counts

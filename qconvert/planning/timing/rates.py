@@ -11,7 +11,7 @@ from qconvert import cache
 from qconvert.planning.timing.hardware import Hardware
 from qconvert.version import __version__
 
-RATES_FORMAT = 1  # raise it when the counts change
+RATES_FORMAT = 2  # raise it when the counts change
 
 _ALIKE = 2  # works within this factor take each other's place
 # Less work than this is mostly overhead, so its rate says nothing of a far larger model.

@@ -58,11 +58,11 @@ def stages_of(plan: Plan, options: QuantizeOptions, text: Text, device: Device) 
     check = ", ".join(["check", *(x for x in uses if uses[x])])
     stages.append(_between("check", check, shapes.output_bytes))
     if not options.no_verify:
-        compared = passes.comparing(shapes, _EVALUATION)
+        compared, beside = passes.comparing(shapes, _EVALUATION), passes.beside_comparing(shapes)
         judged = passes.judging(shapes, device) if plan.layout.generates else Counts()
         others = max(0, len(architectures(plan.deployment.fleet)) - 1)
-        judged += (compared + judged) * others + Counts(disk=shapes.output_bytes)
-        stages.append(Stage("compare", "compare", DEVICE, compared))
+        judged += (compared + beside + judged) * others
+        stages.append(Stage("compare", "compare", DEVICE, compared, beside))
         stages.append(Stage("judge", "judge", DEVICE, judged, told_by="any"))
     return stages
 

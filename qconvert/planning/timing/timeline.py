@@ -11,7 +11,7 @@ from qconvert.planning.timing.hardware import hardware_for
 from qconvert.planning.timing.passes import Text
 from qconvert.planning.timing.rates import Rate, Rates
 from qconvert.planning.timing.stages import Stage, planned_text, stages_of
-from qconvert.progress import COMMAND, Tracker, duration
+from qconvert.progress import COMMAND, MOST_WARMING_SECONDS, Tracker, duration
 
 _SECONDS_BETWEEN_SAVES = 10  # a killed run has no chance to save at its end
 
@@ -128,7 +128,9 @@ class Timeline:
             self._learn_own()
             self._is_downloading = False
         elif not self._is_downloading:
-            growing = self._grown if stage.told_by == "any" else self._work[stage.name]
+            growing = self._work[stage.name]
+            if stage.told_by == "any":  # what workers do shows in no tracker here
+                growing = max(self._grown, now - self._since - MOST_WARMING_SECONDS)
             self._keep(growing, now - self._since - growing)
         self._rates.save()
         self._at, self._since, self._own, self._grown = self._at + 1, now, None, 0.0
