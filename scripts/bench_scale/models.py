@@ -18,7 +18,7 @@ from qconvert.formats.schemes import TensorSpec
 
 _SHARED = {"hidden_size": 4096, "head_dim": 128, "tie_word_embeddings": False, "dtype": "bfloat16"}
 _SHARED |= {"max_position_embeddings": 8192, "bos_token_id": 1, "eos_token_id": 2}
-# Llama-3-8B's, half of each of its widths, and Qwen3-235B-A22B's.
+# Llama-3-8B's, half of each of its widths, Qwen3-235B-A22B's and Qwen3-30B-A3B's.
 SHAPES: dict[str, dict[str, Any]] = {
     "dense": {
         "model_type": "llama",
@@ -46,6 +46,9 @@ SHAPES: dict[str, dict[str, Any]] = {
         "num_key_value_heads": 4,
     },
 }
+SHAPES["a3b"] = SHAPES["moe"] | {"hidden_size": 2048, "moe_intermediate_size": 768}
+SHAPES["a3b"] |= {"num_attention_heads": 32}
+_CLASSES = {"llama": "LlamaForCausalLM", "qwen3_moe": "Qwen3MoeForCausalLM"}
 _SHARD_BYTES = 2 * 10**9
 _POOL = (1 << 26) + 1  # values. Odd, so that rows do not repeat; drawing them all takes too long
 
@@ -67,13 +70,13 @@ def _as_bits(values: torch.Tensor) -> np.ndarray:
     return values.bfloat16().view(torch.uint16).numpy()
 
 
-def write_model(folder: Path, name: str) -> None:
+def write_model(folder: Path, name: str, **changes: int) -> None:
     sys.path.append(str(Path(__file__).parents[2] / "tests"))
     import tiny
 
     kind, _, layers = name.partition("-")
-    config = AutoConfig.for_model(**_SHARED | SHAPES[kind], num_hidden_layers=int(layers))
-    config.architectures = ["Qwen3MoeForCausalLM" if kind == "moe" else "LlamaForCausalLM"]
+    config = AutoConfig.for_model(**_SHARED | SHAPES[kind] | changes, num_hidden_layers=int(layers))
+    config.architectures = [_CLASSES[config.model_type]]
     shards: list[dict[str, TensorSpec]] = [{}]
     for tensor, spec in specs_of(config).items():
         if sum(x.nbytes for x in shards[-1].values()) + spec.nbytes > _SHARD_BYTES:
