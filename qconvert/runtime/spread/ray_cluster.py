@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import site
 import socket
 import sys
@@ -18,6 +19,8 @@ from qconvert.errors import QconvertError, failing_as, first_line
 LOCAL = "local"
 
 _CONNECT_SECONDS = 10
+# Recent releases of Ray ask a local cluster's processes for one, and keep the first that they see.
+_TOKEN = secrets.token_hex()
 
 
 def require_ray(why: str) -> None:
@@ -54,6 +57,8 @@ def _start(home: Path, cpus: int | None, gpus: int | None) -> None:
     variables = {
         "HOME": str(home),
         "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN", _TOKEN),
+        "RAY_worker_niceness": "0",
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     }

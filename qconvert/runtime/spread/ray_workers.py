@@ -137,5 +137,6 @@ def _work(setting: _Setting, name: str, recipe: list[Any], given: bytes) -> Iter
             make, machine = _unpacked(ray.get(recipe[0]), device)
             state = make(replace(machine, devices=(device,)))
         task, arguments = _unpacked(given, device)
-        yield from map(_packed, task(state, *arguments))
+        for result in task(state, *arguments):
+            yield _packed(result)
         _states[name] = state
