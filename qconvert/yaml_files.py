@@ -15,18 +15,20 @@ MAX_VALUES = 100_000  # aliases multiply, so a few lines can stand for billions
 Place = tuple[str | int, ...]  # the keys and indices that lead to a value
 
 
-def read_yaml(path: Path, loader: type[yaml.SafeLoader] = yaml.SafeLoader) -> Any:
-    return read_yaml_with_lines(path, loader)[0]
+def read_yaml(
+    path: Path, loader: type[yaml.SafeLoader] = yaml.SafeLoader, depth: int = MAX_DEPTH
+) -> Any:
+    return read_yaml_with_lines(path, loader, depth)[0]
 
 
 def read_yaml_with_lines(
-    path: Path, loader: type[yaml.SafeLoader] = yaml.SafeLoader
+    path: Path, loader: type[yaml.SafeLoader] = yaml.SafeLoader, depth: int = MAX_DEPTH
 ) -> tuple[Any, dict[Place, int]]:
     if path.stat().st_size > MAX_BYTES:
         raise QconvertError(f"{path} is larger than {MAX_BYTES} bytes", "is it really a recipe?")
     raw = path.read_bytes()
     try:
-        _check_size(path, raw)
+        _check_size(path, raw, depth)
         lines = dict(_lines(path, yaml.compose(raw, yaml.SafeLoader), ()))
         return yaml.load(raw, loader), lines
     except (yaml.YAMLError, ValueError) as error:
@@ -42,7 +44,7 @@ def read_yaml_with_lines(
         ) from error
 
 
-def _check_size(path: Path, raw: bytes) -> None:
+def _check_size(path: Path, raw: bytes, depth: int) -> None:
     """As if each alias were written out. One inside its own anchor would be endless."""
     anchors: dict[str | None, tuple[int, int]] = {}  # values, and levels
     unclosed: list[tuple[str | None, int, list[int]]] = []
@@ -64,9 +66,9 @@ def _check_size(path: Path, raw: bytes) -> None:
             count += 1
         if unclosed:
             unclosed[-1][2].append(levels)
-        if count > MAX_VALUES or len(unclosed) + levels > MAX_DEPTH:
+        if count > MAX_VALUES or len(unclosed) + levels > depth:
             raise QconvertError(
-                f"{path} has more than {MAX_VALUES:,} values or {MAX_DEPTH} levels of nesting, "
+                f"{path} has more than {MAX_VALUES:,} values or {depth} levels of nesting, "
                 "with its aliases written out",
                 "split it, or share values through `defaults`",
             )

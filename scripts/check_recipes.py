@@ -1,6 +1,6 @@
 """Runs each distinct recipe of a checkout of llm-compressor on a tiny model, and verifies it.
 
-python -m scripts.check_recipes CHECKOUT --work FOLDER [--only PATTERN]
+python -m scripts.check_recipes CHECKOUT --work FOLDER [--only PATTERN] [--iterations N]
 
 It executes the statements that build each example's recipe, so give it only a checkout that you
 trust. What has passed is noted in FOLDER, and is not run again.
@@ -15,6 +15,7 @@ import re
 import shutil
 import sys
 import time
+import traceback
 import warnings
 from collections import Counter
 from collections.abc import Iterator
@@ -80,7 +81,8 @@ class Example:
 
 
 def examples(checkout: Path) -> Iterator[Example]:
-    for path in sorted(checkout.glob("examples/[!.]*/**/*.py")):  # the hidden folder has templates
+    scripts = *checkout.glob("examples/*.py"), *checkout.glob("examples/[!.]*/**/*.py")
+    for path in sorted(scripts):  # the hidden folder has templates
         tree = ast.parse(path.read_text())
         name = str(path.relative_to(checkout))
         try:
@@ -150,10 +152,13 @@ def distinct(found: list[Example]) -> list[Example]:
     return list(by_content.values())
 
 
-def try_example(example: Example, work: Path) -> tuple[str, str]:
+def try_example(example: Example, work: Path, iterations: int | None) -> tuple[str, str]:
     """`pass`, `refused`, or what else became of it; and the details."""
     model = cached(example.model_type, work / "models").folder
-    (recipe := work / "recipe.yaml").write_text(example.text)
+    text = example.text
+    if iterations is not None:
+        text = re.sub(r"\biters: [1-9]\d*", f"iters: {iterations}", text)
+    (recipe := work / "recipe.yaml").write_text(text)
     options: dict[str, Any] = {"method": recipe, **_SHORT}
     if re.search("whisper|audio|omni", example.model_type):
         options["calibration"] = write_sounds(work / "sounds", 2)
@@ -165,6 +170,8 @@ def try_example(example: Example, work: Path) -> tuple[str, str]:
                 model, output=work / "output", target=target, server=server, **options
             )
         except qconvert.QconvertError as error:
+            if str(error).startswith("llmcompressor"):  # another GPU would change nothing
+                return "refused" if "cannot take" in str(error) else "stopped", str(error)
             refusals.append(str(error).removeprefix(f"{recipe}: "))
             continue
         errors = "; ".join(x.message for x in report.findings if x.severity == "error")
@@ -182,6 +189,7 @@ def main() -> None:
     parser.add_argument("checkout", type=Path)
     parser.add_argument("--work", type=Path, required=True)
     parser.add_argument("--only", default="", help="a regular expression for the examples' paths")
+    parser.add_argument("--iterations", type=int, help="in place of AutoRound's `iters`")
     given = parser.parse_args()
     work, noted = given.work.resolve(), given.work / "results.json"
     work.mkdir(parents=True, exist_ok=True)
@@ -194,7 +202,10 @@ def main() -> None:
         start = time.process_time()
         if results.get(example.name, [""])[0] != "pass":
             with redirect_stderr(io.StringIO()):
-                results[example.name] = try_example(example, work)
+                try:
+                    results[example.name] = try_example(example, work, given.iterations)
+                except Exception:  # the others are still worth trying
+                    results[example.name] = "crashed", traceback.format_exc(-3)
             noted.write_text(json.dumps(results, indent=1))
         outcome, details = results[example.name]
         seconds = time.process_time() - start

@@ -9,6 +9,7 @@ from marks import swept
 
 import qconvert
 from qconvert.checkpoint.quantization.compressed_tensors import arguments_in
+from qconvert.checkpoint.quantization.dialects import parse
 from qconvert.commands.plan import decide
 from qconvert.options import PlanOptions
 from qconvert.planning.llmcompressor_recipe.formats import PRESETS, SIDES
@@ -19,6 +20,9 @@ INT8 = {"num_bits": 8, "type": "int", "strategy": "channel"}
 FP8 = {"num_bits": 8, "type": "float", "strategy": "tensor"}
 PER_HEAD = FP8 | {"strategy": "attn_head"}
 Q, GPTQ = "QuantizationModifier", "GPTQModifier"
+SPIN, QUIP = "SpinQuantModifier", "QuIPModifier"
+W4A16 = {Q: {"scheme": "W4A16", "ignore": ["lm_head"]}}
+ALL_SERVED = {"rotations": ["R1", "R2", "R4"], "transform_block_size": 64}
 
 
 def group(weights=None, inputs=None, targets=("Linear",), **rest):
@@ -217,3 +221,62 @@ def test_an_unknown_observer_is_refused_before_anything_is_written(model_of, tmp
     with pytest.raises(qconvert.QconvertError, match=r"observer of weights .* is best"):
         written(model_of(), tmp_path, {Q: group(INT4 | {"observer": "best"})})
     assert not (tmp_path / "ours").exists()
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("family", "stage"),
+    [("qwen2", {SPIN: ALL_SERVED}), ("qwen3", {QUIP: {"rotations": ["v", "u"]}})],
+)
+def test_rotated_numbers_are_llmcompressors(family, stage, model_of, tmp_path):
+    """Qwen2's head is tied, and its v has a bias."""
+    quantizer = {Q: group(INT4 | {"scale_dtype": "torch.bfloat16"}, ignore=["lm_head"])}
+    _, ours = written(model_of(family), tmp_path, stage | quantizer, no_verify=False)
+    theirs = saved_by_llmcompressor(model_of(family), tmp_path, torch.float32)
+    assert_same_numbers(ours, {name: x.to(ours[name].dtype) for name, x in theirs.items()})
+    own, other = (tiny.read_config(tmp_path / x) for x in ("ours", "theirs"))
+    assert own["tie_word_embeddings"] == other["tie_word_embeddings"]
+    assert set(parse(own).transforms) == set(parse(other).transforms)  # it sorts the keys
+    # The recipe that it saves spells its transforms out.
+    saved = {"method": tmp_path / "theirs" / "recipe.yaml", "target": "b200"}
+    plan = decide(PlanOptions(model=model_of(family), **saved))
+    assert parse(plan.config).transforms == parse(own).transforms
+    assert plan.outputs.keys() == ours.keys()
+
+
+def test_a_rotated_model_gets_its_own_head_and_its_input_scales(model_of, tmp_path):
+    stage = {SPIN: ALL_SERVED, Q: {"scheme": "NVFP4", "kv_cache_scheme": FP8}}
+    _, tensors = written(model_of("qwen2"), tmp_path, stage, no_verify=False)
+    assert tiny.read_config(tmp_path / "ours")["tie_word_embeddings"] is False
+    assert not tensors["lm_head.weight"].equal(tensors["model.embed_tokens.weight"])
+    assert [x for x in tensors if "R4" in x] == ["model.layers.0.mlp.down_proj.R4_input.weight"]
+
+
+@pytest.mark.parametrize(
+    ("family", "stage", "options", "said"),
+    [
+        ("qwen3", {SPIN: {"rotations": ["R1", "R3"]}}, {}, "Modifier.rotations.*remove R3"),
+        ("qwen3", {SPIN: ALL_SERVED}, {"tp": 2}, "Modifier.rotations.*remove R4"),
+        ("qwen3", {SPIN: ALL_SERVED}, {"target": "t4"}, "Modifier.transform_type"),
+        ("qwen3", {SPIN: {"rotations": ["R5"]}}, {}, "rotations has R5"),
+        ("qwen3", {SPIN: {"transform_block_size": 48}}, {}, "transform_block_size: 48"),
+        ("qwen3", {SPIN: {"transform_block_size": 0}}, {}, "transform_block_size cannot"),
+        ("qwen3", {SPIN: {"learnable": True}}, {}, "learnable"),
+        ("gemma2", {SPIN: {}}, {}, "SpinQuantModifier suits only"),
+        ("qwen3", {QUIP: {"transform_type": "random-matrix"}}, {}, "Modifier.transform_type"),
+        ("qwen3", {QUIP: {"ignore": ["re:.*mlp.*"]}}, {}, "QuIPModifier.ignore lacks lm_head"),
+        ("qwen3", {QUIP: {"targets": "re:("}}, {}, "QuIPModifier"),
+        ("qwen2", {QUIP: {}}, {}, "QuIPModifier.rotations.*bias"),
+    ],
+)
+def test_a_rotation_is_refused_by_its_key(family, stage, options, said, model_of, tmp_path):
+    recipe = recipe_in(tmp_path, stage | W4A16)
+    with pytest.raises(qconvert.QconvertError, match=said):
+        qconvert.plan(model_of(family), method=recipe, **{"target": "h100"} | options)
+
+
+@pytest.mark.sweep
+def test_llama_4s_experts_are_solved(folder_of, tmp_path):
+    stage = {GPTQ: {"scheme": "FP8_DYNAMIC"}}
+    _, tensors = written(folder_of("llama4_text"), tmp_path, stage, no_verify=False)
+    assert any(".experts." in k and x.dtype == torch.float8_e4m3fn for k, x in tensors.items())

@@ -25,6 +25,7 @@ from qconvert.planning import gpt_oss
 from qconvert.planning.audio import check_audio
 from qconvert.planning.gpu_memory import Load, check_fit, measure_load
 from qconvert.planning.ignore_list import describe_quantization
+from qconvert.planning.llmcompressor_recipe.rotations import added_tensors, rotated_config
 from qconvert.planning.method import NEAREST, SMOOTHING_METHODS, Method
 from qconvert.planning.padding import Padding, check_skipped_padding, plan_padding
 from qconvert.planning.selection import resolve_ignore, select, substitute
@@ -78,7 +79,8 @@ class Plan:
     `schemes` holds the quantized modules, `outputs` every tensor. `kv_scales` gives for each such
     tensor the attention module and which of q, k and v it scales. Under a `budget`, all is in the
     smallest scheme until the mix has been measured. `unpadded` are the widths that the server needs
-    padded for `scheme`, and that are not, for the sake of adapters.
+    padded for `scheme`, and that are not, for the sake of adapters. `added` are the tensors that a
+    recipe's rotations bring.
     """
 
     source: Checkpoint
@@ -99,6 +101,7 @@ class Plan:
     assign: Assignment
     unpadded: set[str]
     cast: Cast
+    added: tuple[str, ...] = ()
     budget: Budget | None = None
     alone: Mapping[Member, Alone] = field(default_factory=dict)
 
@@ -216,6 +219,9 @@ def make_plan(
         config["quantization_config"], kinds, _ = cache_form(config, layout, deployment)
     if kinds and method.has_scales_per_head:
         config["quantization_config"] = with_scales_per_head(config["quantization_config"])
+    rotating = method.recipe if method.recipe and method.recipe.rotates else None
+    if rotating:
+        config = rotated_config(config, rotating, padded)
     server = server_of(deployment.server)
     config = spelled_for(config, deployment.server)
     dialect = config["quantization_config"]["quant_method"] if kinds else ""
@@ -223,6 +229,8 @@ def make_plan(
     outputs = _outputs(cast.specs(source.specs), schemes, padding, kv_scales)
     if method.has_scales_per_head:
         outputs |= {name: _per_head(layout, *point) for name, point in kv_scales.items()}
+    added = added_tensors(config, padded, outputs) if rotating else {}
+    outputs |= added
     load = measure_load(padded, schemes, outputs)
 
     def check_member(member: Deployment) -> Iterator[Finding]:
@@ -269,6 +277,7 @@ def make_plan(
         assign=assign,
         unpadded=unpadded,
         cast=cast,
+        added=tuple(added),
     )
 
 

@@ -27,10 +27,12 @@ def calling(plan: Plan, findings: list[Finding]) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, QconvertError) or is_out_of_memory(error):
             raise
-        recipe = plan.method.recipe
+        recipe, cause = plan.method.recipe, error
+        while isinstance(cause.__cause__, Exception):  # it wraps the errors of traced code
+            cause = cause.__cause__
         raise QconvertError(
             f"llmcompressor's {recipe.path if recipe else plan.method.name} failed on "
-            f"{plan.source.name}: {' '.join(str(error).split())[:300] or first_line(error)}",
+            f"{plan.source.name}: {' '.join(str(cause).split())[:300] or first_line(cause)}",
             f"{'correct the recipe, or ' if recipe else ''}use --method refine",
         ) from error
     finally:

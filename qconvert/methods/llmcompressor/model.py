@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -70,7 +71,10 @@ def empty_network(
         try:
             with init_empty_weights():
                 kind = LinearExperts2D.get_linear_experts_cls(type(module))
-                network.set_submodule(name, kind(text))
+                sizes: tuple[int, ...] = ()
+                if "expert_dim" in signature(kind).parameters:  # Llama 4's class is told them
+                    sizes = module.num_experts, module.hidden_size, module.expert_dim
+                network.set_submodule(name, kind(*sizes, text))
         except Exception as error:  # it guesses their sizes from keys of the config
             raise _unsuited(plan, f"it cannot split {name}: {first_line(error)}") from error
     sources = {}

@@ -1,5 +1,6 @@
 """llmcompressor's modifiers for a plan. The method gives the steps, and the plan their targets."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -10,16 +11,24 @@ from compressed_tensors.utils import match_name
 from llmcompressor.modeling.offset_norm import NormCalibrationModule
 from llmcompressor.modifiers.gptq import GPTQModifier
 from llmcompressor.modifiers.quantization import QuantizationModifier
-from llmcompressor.modifiers.transform import AWQModifier, SmoothQuantModifier
+from llmcompressor.modifiers.transform import (
+    AWQModifier,
+    QuIPModifier,
+    SmoothQuantModifier,
+    SpinQuantModifier,
+)
 from llmcompressor.modifiers.transform.awq.dynamic_mappings import AWQ_DYNAMIC_MAPPING_REGISTRY
 from llmcompressor.modifiers.transform.awq.mappings import (
     AWQ_MAPPING_REGISTRY,
     AWQMapping,
     default_mappings,
 )
+from llmcompressor.modifiers.transform.spinquant.mappings import infer_mapping_from_model
+from llmcompressor.modifiers.transform.spinquant.norm_mappings import infer_norm_mapping_from_model
 from torch import nn
 
 from qconvert import rules
+from qconvert.checkpoint.quantization import transforms
 from qconvert.findings import Finding
 from qconvert.methods.llmcompressor.model import Loaded
 from qconvert.methods.llmcompressor.reordering import ReorderingGPTQ
@@ -27,7 +36,16 @@ from qconvert.methods.llmcompressor.schemes import check_observers, library_sche
 from qconvert.methods.refine.fold_sites import FoldSite, norm_guesses, reaches_other_blocks
 from qconvert.models import roles
 from qconvert.planning.llmcompressor_recipe.formats import Group, preset_of
-from qconvert.planning.llmcompressor_recipe.recipe import AUTOROUND, AWQ, GPTQ, QUANTIZERS, Step
+from qconvert.planning.llmcompressor_recipe.recipe import (
+    AUTOROUND,
+    AWQ,
+    GPTQ,
+    QUANTIZERS,
+    ROTATORS,
+    SPINQUANT,
+    Step,
+)
+from qconvert.planning.llmcompressor_recipe.rotations import transform_config
 from qconvert.planning.plan import Plan
 
 
@@ -47,6 +65,8 @@ def modifiers(plan: Plan, loaded: Loaded, on_cpu: bool, findings: list[Finding])
             if not own:
                 continue
             arguments |= _targets(plan, loaded, own, step.modifier)
+        elif step.modifier in ROTATORS:
+            arguments |= _rotating(step, plan, loaded.network)
         elif step.modifier != AWQ and not arguments.get("mappings"):
             arguments["mappings"] = list(_smoothed(plan, loaded, findings))
         elif not (arguments.get("mappings") or _suits_awq(plan, loaded)):
@@ -56,6 +76,15 @@ def modifiers(plan: Plan, loaded: Loaded, on_cpu: bool, findings: list[Finding])
             continue
         made.append(_create(step.modifier, arguments, on_cpu))
     return made
+
+
+def _rotating(step: Step, plan: Plan, network: Any) -> dict[str, Any]:
+    """Once SpinQuant is given its transforms, it no longer looks up the norms to fold."""
+    found = {transforms.KEY: transform_config(step, plan.padded)}
+    if step.modifier == SPINQUANT:
+        found["mappings"] = infer_mapping_from_model(network)
+        found["norm_mappings"] = infer_norm_mapping_from_model(network)
+    return found
 
 
 def check_arguments(plan: Plan) -> None:
@@ -90,6 +119,7 @@ def _create(name: str, arguments: dict[str, Any], on_cpu: bool) -> Any:
     if name == AUTOROUND:
         from llmcompressor.modifiers.autoround import AutoRoundModifier  # it loads slowly
 
+        logging.getLogger("autoround").setLevel(logging.ERROR)  # it names data that it never reads
         # On a CPU, torch.compile needs a C++ compiler.
         for_cpu = {"enable_torch_compile": False, "device_ids": None}
         return AutoRoundModifier(**arguments | (for_cpu if on_cpu else {}))
@@ -100,7 +130,8 @@ def _create(name: str, arguments: dict[str, Any], on_cpu: bool) -> Any:
     if name == "LogarithmicEqualizationModifier":
         return SmoothQuantModifier(**arguments | {"algorithm": "log_equalization"})
     kinds = (AWQModifier, GPTQModifier, QuantizationModifier, SmoothQuantModifier)
-    return next(kind for kind in kinds if kind.__name__ == name)(**arguments)
+    rotators = (QuIPModifier, SpinQuantModifier)
+    return next(kind for kind in (*kinds, *rotators) if kind.__name__ == name)(**arguments)
 
 
 def _targets(

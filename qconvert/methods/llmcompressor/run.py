@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -16,7 +17,8 @@ from torch.utils.data import DataLoader
 from qconvert.calibration.sample import MediaSample, Sample
 from qconvert.checkpoint.output.write import writing
 from qconvert.checkpoint.quantization.compressed_tensors import COMPRESSED_TENSORS
-from qconvert.checkpoint.quantization.dialects import common_view
+from qconvert.checkpoint.quantization.dialects import common_view, parse
+from qconvert.checkpoint.quantization.transform_tensors import with_uses
 from qconvert.checkpoint.read import Checkpoint, Derived
 from qconvert.checkpoint.tensors import TORCH_DTYPES, as_bytes, put_tensor
 from qconvert.errors import QconvertError
@@ -29,6 +31,7 @@ from qconvert.methods.source import read_padded
 from qconvert.planning.llmcompressor_recipe.recipe import AUTOROUND
 from qconvert.planning.plan import Plan
 from qconvert.runtime.weights import AS_INTENDED, stored_weights
+from qconvert.servers.transforms import find_uses
 from qconvert.servers.vllm.dtypes import serving_dtype
 
 
@@ -41,6 +44,8 @@ def write_by_llmcompressor(context: MethodContext) -> None:
         held = {k: Derived(plan.outputs[k], partial(as_bytes, v)) for k, v in tensors.items()}
         stored = padded.with_tensors(held, padded.specs)
         checkpoint = common_view(stored, COMPRESSED_TENSORS, lambda x: plan.schemes[x].weights.bits)
+        uses = find_uses(plan.padded, parse(plan.config), stored)
+        checkpoint = with_uses(checkpoint, stored, uses)
         schemes = {x: s.without_input_scale() for x, s in plan.schemes.items()}
         weights = stored_weights(checkpoint, plan.padded, schemes, AS_INTENDED)
         points = plan.calibrated_points
@@ -109,11 +114,20 @@ def _stored(plan: Plan, loaded: Loaded) -> Iterator[tuple[str, Tensor]]:
         has_inputs = bool(step and step.modifier != AUTOROUND and observes_inputs(scheme, asked))
         linear = loaded.network.get_submodule(loaded.module_name(module))
         yield from compressed(plan, module, linear, has_inputs).items()
-    for name in plan.copied:
-        if name not in loaded.in_memory:  # such as an MTP layer, which transformers does not build
+    for name in (*plan.copied, *plan.added):
+        if name in loaded.in_memory:
+            tensor = attrgetter(loaded.in_memory[name])(loaded.network).detach()
+        elif name in plan.added:
+            tensor = _added(plan, loaded, name).detach()
+        else:  # such as an MTP layer, which transformers does not build
             tensor = read_padded(plan, name)
-        else:
-            owner, _, suffix = loaded.in_memory[name].rpartition(".")
-            tensor = getattr(loaded.network.get_submodule(owner), suffix).detach()
         spec = plan.outputs[name]
         yield name, tensor.to("cpu", TORCH_DTYPES[spec.dtype]).reshape(spec.shape)
+
+
+def _added(plan: Plan, loaded: Loaded, name: str) -> Tensor:
+    """The head that a rotation untied, or a transform's matrix, which its layer holds."""
+    if name == f"{plan.layout.head}.weight":
+        return loaded.network.get_output_embeddings().weight
+    module, child, _ = name.rsplit(".", 2)
+    return loaded.network.get_submodule(f"{loaded.module_name(module)}.{child}").weight

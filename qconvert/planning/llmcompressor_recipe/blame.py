@@ -2,12 +2,20 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
+from qconvert.checkpoint.quantization import transforms
 from qconvert.errors import QconvertError
 from qconvert.findings import Finding
 from qconvert.formats.schemes import Scheme, scheme_for
 from qconvert.planning.llmcompressor_recipe.formats import Group
-from qconvert.planning.llmcompressor_recipe.recipe import LlmcompressorRecipe, refusal
+from qconvert.planning.llmcompressor_recipe.recipe import (
+    ROTATORS,
+    LlmcompressorRecipe,
+    Step,
+    refusal,
+)
+from qconvert.planning.llmcompressor_recipe.rotations import rotations_of
 from qconvert.planning.plan import Plan, make_plan
 
 
@@ -34,6 +42,10 @@ def _without_each_setting(
     if (cache := recipe.cache) and cache.is_per_head:
         shared = replace(recipe, cache=cache._replace(is_per_head=False))
         yield f"{cache.key}.strategy", "make it tensor", shared
+    for step in (x for x in recipe.steps if x.modifier in ROTATORS):
+        for key, fix, arguments in _simpler_rotations(step):
+            steps = (replace(x, arguments=arguments) if x is step else x for x in recipe.steps)
+            yield f"{step.modifier}.{key}", fix, replace(recipe, steps=tuple(steps))
     in_order, keys = recipe, [x.order_key for x in recipe.groups if x.order_key]
     for group in recipe.groups:
         if group.scheme and group.order_key:
@@ -41,6 +53,22 @@ def _without_each_setting(
             in_order = _with_scheme(in_order, group, plain)
     if keys:
         yield keys[0], "make it weight, which needs no index of groups", in_order
+
+
+def _simpler_rotations(step: Step) -> Iterator[tuple[str, str, dict[str, Any]]]:
+    """A saved recipe also spells out what its settings stand for."""
+    given = {key: x for key, x in step.arguments.items() if key != transforms.KEY}
+    also = ""
+    if step.arguments.get(transforms.KEY):
+        yield transforms.KEY, "remove it", given
+        also = f", and remove {transforms.KEY}"
+    kind = "random-hadamard"
+    yield "transform_type", f"make it {kind}{also}", given | {"transform_type": kind}
+    names = rotations_of(step)
+    for name in names if len(names) > 1 else ():
+        others = [x for x in names if x != name]
+        yield "rotations", f"remove {name}{also}", given | {"rotations": others}
+    yield "rotations", "remove the modifier", given | {"rotations": []}
 
 
 def _with_scheme(recipe: LlmcompressorRecipe, group: Group, scheme: Scheme) -> LlmcompressorRecipe:

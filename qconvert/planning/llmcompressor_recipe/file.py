@@ -22,6 +22,7 @@ from qconvert.planning.llmcompressor_recipe.recipe import (
     AWQ,
     GPTQ,
     QUANTIZERS,
+    ROTATORS,
     ROUNDING,
     SMOOTHERS,
     Cache,
@@ -42,6 +43,8 @@ _FOLDED_INTO_OBSERVERS = "IMatrixGatherer"
 _SUFFIXES = (".yaml", ".yml", ".json")
 _PYTHON_TAG = "tag:yaml.org,2002:python/"
 _ENUMS = "compressed_tensors.quantization.quant_args"
+_DEPTH = 12  # the targets of a transform lie ten levels down
+_NOT_GIVEN = object()
 _STAGE = re.compile(r".*_stage(_\d+)?")
 _CACHE = {"num_bits": (8,), "type": ("float",), "strategy": ("tensor", "attn_head")}
 _CACHE_FLAGS = {"symmetric": (True,), "dynamic": (False,)}
@@ -71,6 +74,9 @@ _Loader.add_constructor(
     f"{_PYTHON_TAG}object/apply:torch.device",
     lambda loader, node: ":".join(map(str, _items(loader, node))),
 )
+_Loader.add_constructor(
+    f"{_PYTHON_TAG}object/apply:llmcompressor.sentinel.Sentinel", lambda *_: _NOT_GIVEN
+)
 for _enum in ("QuantizationType", "QuantizationStrategy", "DynamicType", "ActivationOrdering"):
     _Loader.add_constructor(f"{_PYTHON_TAG}object/apply:{_ENUMS}.{_enum}", _value)
 
@@ -82,7 +88,7 @@ def is_recipe_path(text: str | Path) -> bool:
 def read_llmcompressor_recipe(path: Path) -> LlmcompressorRecipe:
     if not path.is_file():
         raise QconvertError(f"--method: {path} does not exist", "give an llmcompressor recipe")
-    content = read_yaml(path, _Loader)
+    content = read_yaml(path, _Loader, _DEPTH)
     with failing_as(f"{path} is not a valid recipe", "correct it", Malformed, InvalidConfig):
         modifiers = list(_modifiers(content)) if isinstance(content, dict) else []
         steps = [step for x in _with_formats(modifiers) for step in _steps(path, *x)]
@@ -101,7 +107,8 @@ def _modifiers(content: Mapping[str, Any]) -> Iterator[_Modifier]:
         for key in (key for key in groups if str(key).endswith("_modifiers")):
             for name in (x for x in typed(groups, key, dict, {}) if x != _FOLDED_INTO_OBSERVERS):
                 given = typed(groups[key], name, dict, {})
-                yield str(name), {k: x for k, x in given.items() if k not in _SCHEDULING}
+                kept = (k for k, x in given.items() if k not in _SCHEDULING and x is not _NOT_GIVEN)
+                yield str(name), {k: given[k] for k in kept}
 
 
 def _with_formats(modifiers: list[_Modifier]) -> Iterator[_Modifier]:
@@ -117,10 +124,10 @@ def _with_formats(modifiers: list[_Modifier]) -> Iterator[_Modifier]:
 
 
 def _steps(path: Path, name: str, given: Mapping[str, Any]) -> list[Step]:
-    if name not in (known := (*QUANTIZERS, *SMOOTHERS)):
+    if name not in (known := (*QUANTIZERS, *SMOOTHERS, *ROTATORS)):
         fix = "remove it, or run llmcompressor itself and then `qconvert verify`"
         raise refusal(path, f"{name:.60} is none of {', '.join(known)}", fix)
-    if name in SMOOTHERS and name != AWQ:
+    if name not in (*QUANTIZERS, AWQ):
         return [Step(name, given)]
     arguments = {key: value for key, value in given.items() if key not in _PLANNED}
     groups, ignore, steps = tuple(_groups(name, given)), names_in(given, "ignore", []), []

@@ -23,6 +23,7 @@ ROUNDING, GPTQ, AUTOROUND = QUANTIZERS = (
 AWQ = "AWQModifier"
 # They change weights in place, under their own names.
 SMOOTHERS = ("SmoothQuantModifier", "LogarithmicEqualizationModifier", AWQ)
+SPINQUANT, QUIP = ROTATORS = ("SpinQuantModifier", "QuIPModifier")
 _ONE_OF_OURS = "change that, or run its steps in another format with --scheme, such as w4a16"
 
 
@@ -66,6 +67,10 @@ class LlmcompressorRecipe:
         for group in (x for x in self.groups if x.scheme is None):
             raise refusal(self.path, group.fault, _ONE_OF_OURS)
         return next((x.scheme for x in self.groups if x.scheme), UNQUANTIZED)
+
+    @property
+    def rotates(self) -> bool:
+        return any(x.modifier in ROTATORS for x in self.steps)
 
     @property
     def rounds_alone(self) -> bool:
