@@ -110,8 +110,10 @@ def change_record(folder, **keys):
 def test_an_adapter_keeps_its_effect(scheme, refined, base, tmp_path):
     checkpoint, exact = refined(base, scheme)
     wanted = assert_exact(base, checkpoint, exact, tmp_path)
-    plain, before = peft.logits(peft.load(checkpoint, torch.bfloat16)), peft.logits(peft.load(base))
-    adapted = peft.logits(peft.attached(peft.load(checkpoint, torch.bfloat16), tmp_path / "new"))
+    model = peft.load(checkpoint, torch.bfloat16)
+    plain, before = peft.logits(model), peft.logits(peft.load(base))
+    # peft needs each `weight`, which compressed-tensors decodes at the first forward pass.
+    adapted = peft.logits(peft.attached(model, tmp_path / "new"))
     assert (adapted - wanted).norm() < 1.5 * (plain - before).norm() + 0.05 * wanted.norm()
     assert (adapted - wanted).norm() < 0.6 * (plain - wanted).norm()
 
