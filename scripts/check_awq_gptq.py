@@ -3,8 +3,10 @@
     .venv/bin/python scripts/check_awq_gptq.py MODEL FOLDER [--tools auto-round-awq autoawq ...]
 
 auto-round comes with llm-compressor. AutoAWQ and GPTQModel want other libraries, so install each
-with `pip install --target DIR`, and give that as `--path autoawq=DIR`. Each tool runs in a process
-of its own. The status is 1 unless every checkpoint passes and, where the tool has a decoder, ours
+with `pip install --target DIR`, and give that as `--path autoawq=DIR`. AutoAWQ needs transformers
+4.51 there. Each tool runs in a process of its own.
+
+The status is 1 unless every checkpoint passes and, where the tool has a decoder, ours
 gives the same matrices. A checkpoint that is already in FOLDER is not made again.
 """
 
@@ -65,6 +67,7 @@ def autoawq(model: str, output: Path, group: int) -> dict:
 
 
 def gptqmodel(settings: dict, model: str, output: Path, group: int) -> dict:
+    os.environ.setdefault("GPTQMODEL_CPU_WORKERS", "2")  # or it fails on two cores
     from gptqmodel import BACKEND, GPTQModel, QuantizeConfig
 
     config = QuantizeConfig(
@@ -134,18 +137,21 @@ def main() -> int:
     parser.add_argument("--samples", type=int, default=8, help="to verify on")
     parser.add_argument("--make", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
-    paths, results = dict(x.split("=", 1) for x in args.path), []
+    paths = {name: str(Path(x).resolve()) for name, x in (x.split("=", 1) for x in args.path)}
+    model = str(Path(args.model).resolve()) if Path(args.model).exists() else args.model
+    folder, results = args.folder.resolve(), []
+    folder.mkdir(parents=True, exist_ok=True)
     for tool in args.tools:
-        output = args.folder / tool
+        output = folder / tool
         if args.make:
-            make(tool, args.model, output, args.group)
+            make(tool, model, output, args.group)
             continue
         if not output.exists():
             path = paths.get(tool.partition("-")[0], "")
-            own = [args.model, str(args.folder), "--group", str(args.group), "--tools", tool]
-            command = [sys.executable, __file__, *own, "--make"]
-            subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, check=True)
-        results.append(judge(tool, args.model, output, args.samples))
+            own = [model, str(folder), "--group", str(args.group), "--tools", tool, "--make"]
+            command, env = [sys.executable, __file__, *own], os.environ | {"PYTHONPATH": path}
+            subprocess.run(command, env=env, cwd=folder, check=True)  # GPTQModel leaves logs there
+        results.append(judge(tool, model, output, args.samples))
     return 0 if all(results) else 1
 
 

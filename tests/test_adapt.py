@@ -109,6 +109,7 @@ def change_record(folder, **keys):
 )
 def test_an_adapter_keeps_its_effect(scheme, refined, base, tmp_path):
     checkpoint, exact = refined(base, scheme)
+    assert (checkpoint / FOLDS).exists()  # or padding alone would be tested
     wanted = assert_exact(base, checkpoint, exact, tmp_path)
     model = peft.load(checkpoint, torch.bfloat16)
     plain, before = peft.logits(model), peft.logits(peft.load(base))

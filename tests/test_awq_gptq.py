@@ -379,6 +379,15 @@ def test_it_is_a_source_with_a_warning(with_zero_biases, tmp_path):
     assert suffixes == {"weight", "weight_scale"}
 
 
+@pytest.mark.parametrize(
+    "config", [None, declare(bits=5), lambda x: x.pop("quantization_config")], ids=range(3)
+)
+def test_repair_refuses_it_by_its_name_whatever_the_config(made, tmp_path, config):
+    folder = altered(made("gptq"), tmp_path / "x", config=config)
+    with pytest.raises(qconvert.QconvertError, match=r"cannot repair.*GPTQ.*does not write"):
+        qconvert.repair(folder, target="a100", output=tmp_path / "out")
+
+
 @pytest.mark.parametrize("kind", swept(["awq", "gptq"], "gptq"))
 def test_an_overflow_in_float16_is_blamed_on_its_layer(model_of, tmp_path, kind):
     def enlarge(tensors):

@@ -149,7 +149,7 @@ def test_the_last_screen_gives_the_share_and_a_command_that_works(spiky, command
     shown = command("quantize", spiky, *line).out.splitlines()
     assert any(x.startswith("size") and "% fp8-dynamic" in x for x in shown)
     (place,) = (i for i, x in enumerate(shown) if x.startswith("  qconvert quantize"))
-    assert "no LoRA adapters" in shown[place - 2] and "runs faster" in shown[place - 2]
+    assert "need `qconvert adapt`" in shown[place - 2] and "runs faster" in shown[place - 2]
     assert "% fp8" in (tmp_path / "out/README.md").read_text()
     assert command(*shlex.split(shown[place])[1:], "--no-verify").status == 0
     assert set(dtypes_in(tmp_path / "out-refine").values()) == {torch.int8}

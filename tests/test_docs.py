@@ -14,6 +14,7 @@ import tomllib
 from pathlib import Path
 
 import logs
+import peft_adapters
 import pytest
 import tiny
 from fake_hub import taking_uploads
@@ -96,6 +97,8 @@ def test_no_command_is_overlooked():
 def test_a_command_runs(line, readers_folder, command, model_of):
     if "--compile-only" in line:
         pytest.importorskip("triton")
+    if "ADAPTER" in line:
+        peft_adapters.trained(model_of(), Path("ADAPTER"))
     with taking_uploads() as hub, serving(Fake(Engine(model_of()), max_length=512)) as url:
         # test_ray.py has a cluster.
         typed = line.replace("--ray ADDRESS", "--ray ADDRESS --dry-run")

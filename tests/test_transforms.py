@@ -224,6 +224,28 @@ def test_quantize_refuses_a_source_that_needs_its_transforms(made):
         qconvert.plan(made("quip")[0], target="h100")
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("kind", ["offline", "heads"])
+def test_rotations_in_the_weights_leave_an_ordinary_source(made, tmp_path, kind):
+    folder, _, theirs = made(kind)
+    given = {"target": "h100", "scheme": "none", "kv_cache": "none", "no_verify": True}
+    assert qconvert.quantize(folder, output=tmp_path / "out", **given).verdict == "pass"
+    assert "quantization_config" not in read_config(tmp_path / "out")
+    ours = served_logits(tmp_path / "out", SAMPLE, torch.float32)
+    assert (ours - theirs).norm() < 0.1 * theirs.norm()  # its inputs are no longer rounded
+
+
+@pytest.mark.parametrize("change", [{}, {"ignore": None, "config_groups": 3}])
+def test_repair_refuses_what_it_would_strip_of_its_transforms(made, tmp_path, change):
+    def spoil(config):
+        config["quantization_config"] |= change
+
+    folder = altered(made("spinquant")[0], tmp_path / "in", config=spoil)
+    with pytest.raises(qconvert.QconvertError, match=r"cannot repair.*transform_config"):
+        qconvert.repair(folder, target="h100", output=tmp_path / "out")
+    assert [x.name for x in tmp_path.iterdir()] == ["in"]
+
+
 @pytest.mark.parametrize(
     ("group", "entry", "error"),
     [

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from qconvert.checkpoint.json_files import loosely
+from qconvert.checkpoint.quantization import config, transforms
 from qconvert.checkpoint.quantization.declared import InvalidConfig, Quantization, UnknownFormat
 from qconvert.checkpoint.quantization.dialects import parse, read_declared
 from qconvert.checkpoint.quantization.quantized_source import holds_codes
@@ -128,6 +130,10 @@ def read_state(stored: Checkpoint, server: Release, is_plain_copy: bool = False)
 
 
 def _refuse_read_only(stored: Checkpoint) -> None:
+    # The copy's config would lose them, and nothing of the reference fits a rotated model.
+    rotations = loosely(config.find_object(stored.config), transforms.KEY, dict)
+    if rotations.get("config_groups"):
+        raise UnknownFormat(f"its weights are rotated, as its {transforms.KEY} says")
     try:
         targets = read_declared(stored).targets
         schemes = [scheme for _, scheme in targets if holds_codes(stored)]
@@ -137,6 +143,8 @@ def _refuse_read_only(stored: Checkpoint) -> None:
             raise UnknownFormat(f"its config is invalid, and it holds {foreign}") from None
     if scheme := next((x for x in schemes if x.is_read_only), None):
         raise UnknownFormat(f"it is {scheme.name}, which qconvert verifies but does not write")
+    if codes := next((x for x in stored.specs if x.endswith(".qweight")), None):
+        raise UnknownFormat(f"it holds {codes}, as AWQ and GPTQ do, which qconvert does not write")
 
 
 def _declared(

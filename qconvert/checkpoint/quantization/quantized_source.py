@@ -12,11 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from qconvert.checkpoint.json_files import loosely
+from qconvert.checkpoint.json_files import Malformed, loosely
 from qconvert.checkpoint.quantization import config as quantization_config
 from qconvert.checkpoint.quantization.declared import InvalidConfig, UnknownFormat
 from qconvert.checkpoint.quantization.decoded_codes import Undecodable, decoded_view
 from qconvert.checkpoint.quantization.dialects import read_declared
+from qconvert.checkpoint.quantization.transforms import online, parse_transforms
 from qconvert.checkpoint.read import Checkpoint, Derived
 from qconvert.checkpoint.record import read_record
 from qconvert.errors import QconvertError
@@ -47,15 +48,26 @@ def decode_source(source: Checkpoint) -> Checkpoint:
     is_packed = any(name.endswith(_PACKED) for name in source.specs)
     if not quantization_config.find(source.config) and not coded and not is_packed:
         return source
+    declared = quantization_config.find_object(source.config)
+    if _needs_transforms(declared):
+        message = f"the weights of {source.name} need the run-time transforms of its config"
+        raise QconvertError(message, "use the model that it was made from")
     if not holds_codes(source):
         return _without_stale_config(source)
-    declared = quantization_config.find_object(source.config)
     is_plain = declared.get("quant_method", "fp8") in _METHODS and not _has_own_scales(source)
-    if coded and is_plain and not (is_packed or declared.get("transform_config")):
+    if coded and is_plain and not is_packed:
         decoded = _decode_fp8(source, coded, declared)
     else:
         decoded = _decode_dialect(source)
     return replace(decoded, config=quantization_config.without(source.config))
+
+
+def _needs_transforms(declared: Mapping[str, Any]) -> bool:
+    """Rotations that lie wholly in the weights leave an ordinary model."""
+    try:
+        return bool(online(parse_transforms(declared)))
+    except Malformed:
+        return True
 
 
 def _has_own_scales(source: Checkpoint) -> bool:
@@ -69,8 +81,6 @@ def _decode_dialect(source: Checkpoint) -> Checkpoint:
     already = f"{source.name} is already quantized, and not to fp8"
     if (record := read_record(source.location)) and record.has_original:
         raise QconvertError(already, f"use the original, {record.source.model}")
-    if quantization_config.find_object(source.config).get("transform_config"):
-        raise QconvertError(f"{already}: its weights need run-time transforms", USE_16_BITS)
     is_half = "float16" in (source.config.get("dtype"), source.config.get("torch_dtype"))
     try:
         declared = read_declared(source)
@@ -180,9 +190,6 @@ def is_uncompressed(config: Mapping[str, Any]) -> bool:
 
 def _without_stale_config(source: Checkpoint) -> Checkpoint:
     """The 16-bit model that a checkpoint without codes is, whatever its config says."""
-    if quantization_config.find_object(source.config).get("transform_config"):
-        message = f"the weights of {source.name} need the run-time transforms of its config"
-        raise QconvertError(message, "use the model that it was made from")
     scale = next((name for name in source.specs if name.endswith(_SCALES_OF_CODES)), None)
     if scale and not is_uncompressed(source.config):
         raise QconvertError(
