@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from tiny import altered
 
-LINEAR = r"(_proj|\.w\d)\.weight$"
+LINEAR = r"((?<!eh)_proj|_with_mqa|\.w\d)\.weight$"
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "gemm", "zero_point": True}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": False, "sym": True}
 

@@ -143,7 +143,8 @@ def test_fused_matrices_and_other_norms(family, settings, refined, model_of, tmp
 @sweep
 @pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_vl_moe"])
 def test_each_expert_gets_its_own_folds(family, refined, family_of, tmp_path):
-    base = family_of(family, text={"moe_intermediate_size": 72, "num_experts": 3})
+    # Padded to the hidden size, a stack would be square, and transformers would not turn it.
+    base = family_of(family, text={"moe_intermediate_size": 136, "num_experts": 3})
     assert_exact(base, *refined(base, "nvfp4"), tmp_path, **EXPERTS)
 
 

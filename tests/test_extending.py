@@ -101,7 +101,7 @@ def test_an_unknown_format_gets_no_codes():
 
 # The servers' tables are keyed by these names, and Turing's one kernel is compiled for each format.
 OWNERS = ("formats/", "checkpoint/quantization/", "kernels/gpu/turing.py")
-OWNERS += ("servers/vllm/", "servers/sglang/")
+OWNERS += ("servers/vllm/", "servers/sglang/", "servers/qweight/")
 SUBJECT = re.compile(r"storage|gemm|dialect|family|scheme|format\b", re.IGNORECASE)
 NAMES = {*FORMATS, *SCHEMES, *DIALECTS}
 

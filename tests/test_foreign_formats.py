@@ -1,4 +1,4 @@
-"""Formats that qconvert reads and does not write, made by llm-compressor or by renaming."""
+"""Other tools' checkpoints, made by llm-compressor or by renaming."""
 
 import json
 import re
@@ -14,9 +14,9 @@ from served import served_logits
 from tiny import altered, by_code, read_tensors
 
 import qconvert
-from qconvert.checkpoint.quantization import packing
+from qconvert.checkpoint.quantization import modelopt_algorithms, packing
 from qconvert.checkpoint.quantization.declared import InvalidConfig, UnknownFormat
-from qconvert.checkpoint.quantization.dialects import DIALECTS, parse_raw
+from qconvert.checkpoint.quantization.dialects import parse_raw
 from qconvert.checkpoint.read import open_checkpoint
 from qconvert.checkpoint.tensors import read_tensor
 from qconvert.checks.contents import read_contents
@@ -221,7 +221,7 @@ def test_damage_that_only_a_run_shows_names_its_layer(made, model_of, tmp_path, 
 def test_findings_name_the_tensor_on_disk(made, tmp_path, kind, name, how, code):
     report = static(altered(made(kind), tmp_path / "bad", change(name, how)))
     assert errors(report) == [(code, name)]
-    assert "repair" not in by_code(report)[code].fix
+    assert kind == "mixed" or "repair" not in by_code(report)[code].fix  # it refuses the others
 
 
 @pytest.mark.parametrize(
@@ -259,8 +259,9 @@ def test_fused_fp8_parts_are_rounded_again_except_by_weight_only_kernels(made):
     module = f"{L}.self_attn.{least}_proj"
     assert served(made("fp8"), module).shares[0].scale[0] == max(scales.values())
     assert served(made("fp8"), module, "sm80").shares[0].scale[0] == scales[least]
-    assert served(made("fp8"), module, "sm80").inputs is None
-    assert served(made("fp8"), module, round_inputs=False).inputs is None
+    assert served(made("fp8"), module).shares[0].inputs.scale == pytest.approx(0.1)
+    assert served(made("fp8"), module, "sm80").shares[0].inputs is None
+    assert served(made("fp8"), module, round_inputs=False).shares[0].inputs is None
     assert served(made("modelopt-fp8"), module, "sm80").shares[0].scale[0] == max(scales.values())
 
 
@@ -316,7 +317,7 @@ def test_experts_share_one_input_scale(family_of, tmp_path):
 
     folder = altered(family_of("mixtral"), tmp_path / "moe", convert, declare(STATIC_FP8))
     assert errors(static(folder)) == []
-    scales = [served(folder, f"{expert}.2.{leaf}").inputs.scale for leaf in ("w1", "w2")]
+    scales = [served(folder, f"{expert}.2.{leaf}").shares[0].inputs.scale for leaf in ("w1", "w2")]
     assert scales == pytest.approx([0.1, 0.25])
 
 
@@ -369,12 +370,7 @@ def test_a_group_cannot_lie_on_two_ranks(model_of, tmp_path):
         (scheme_for(fp8.PER_TENSOR, fp8.PER_TOKEN), "sm90", True, False),
         (scheme_for(fp8.PER_CHANNEL, None), "gfx942", False, True),  # from 0.36
         (scheme_for(fp8.PER_CHANNEL, None), "gfx942", True, False),
-        (
-            DIALECTS["modelopt"].own(scheme_for(fp8.PER_TENSOR, fp8.PER_TENSOR)),
-            "sm75",
-            False,
-            False,
-        ),
+        (modelopt_algorithms.scheme_of("FP8", {}), "sm75", False, False),
         (scheme_for(Arguments("int", 4, "group", 128, symmetric=False), None), "cpu", False, True),
         (scheme_for(Arguments("int", 8, "group", 128), None), "cpu", False, False),
     ],
@@ -421,7 +417,10 @@ def compressed(file_format, weights, inputs=None):
         ({"quant_method": "modelopt", "quantization": {"quant_algo": "NVFP4"}}, InvalidConfig),
         (compressed("pack-quantized", INT4 | {"num_bits": 3}), UnknownFormat),
         (compressed("pack-quantized", INT4, INT8 | TENSOR), UnknownFormat),
-        (compressed("mxfp4-pack-quantized", INT4 | {"type": "float"}), UnknownFormat),
+        (
+            compressed("mxfp4-pack-quantized", INT4 | {"type": "float", "group_size": 64}),
+            UnknownFormat,
+        ),
         (compressed("int-quantized", INT8 | CHANNEL), InvalidConfig),
         (compressed("pack-quantized", INT4 | {"group_size": None}), InvalidConfig),
         (compressed("pack-quantized", INT4 | CHANNEL), InvalidConfig),
@@ -433,7 +432,14 @@ def test_configs_that_are_unknown_or_invalid(raw, error):
         parse_raw(raw)
 
 
-@pytest.mark.parametrize("kind", ["mixed", "fp8", "modelopt-nvfp4"])
+def test_repair_keeps_llm_compressors_mix_as_it_computes(mixed, tmp_path):
+    report = qconvert.repair(mixed[0], target="sm89", output=tmp_path / "out", no_verify=True)
+    assert (report.verdict, set(report.schemes)) == ("pass", {x for x, *_ in MIXED.values()})
+    ours = served_logits(tmp_path / "out", SAMPLE, torch.float32)
+    assert (ours - mixed[1]).norm() < 0.02 * mixed[1].norm()
+
+
+@pytest.mark.parametrize("kind", ["fp8", "modelopt-nvfp4"])
 def test_repair_refuses_them(made, tmp_path, kind):
     with pytest.raises(qconvert.QconvertError, match="verifies but does not write"):
         qconvert.repair(made(kind), target="sm89", output=tmp_path / "out")

@@ -94,7 +94,7 @@ def test_it_passes_against_its_original(published, original, options, gemm):
     report = qconvert.verify(published, reference=original, **options, **tiny.QUICK)
     assert (report.verdict, report.schemes, report.dtype) == ("pass", [NAME], "bfloat16")
     assert gemm in str(report.execution)
-    assert report.metrics["kl"] > 0
+    assert report.metrics["kl_mean"] > 0
 
 
 def test_a_doubled_scale_is_blamed(published, original, tmp_path):

@@ -104,7 +104,7 @@ def test_an_mtp_layer_is_padded_or_keeps_the_width(path, is_padded, model_of, tm
     name = f"mtp.layers.0.{path}.weight"
     added = {name: torch.ones(200, 128, dtype=torch.bfloat16)}
     model = tiny.altered(model_of(intermediate_size=200), tmp_path / "m", lambda x: x.update(added))
-    plan = plan_of(model, "fp8-dynamic", target="sm120")
+    plan = plan_of(model, "fp8-dynamic", target="sm120", server="sglang")  # vLLM's Llama has no MTP
     width = plan.config["intermediate_size"]
     assert (width > 200, plan.outputs[name].shape[0]) == (is_padded, width)
     assert ("padding-skipped" in tiny.by_code(plan)) != is_padded

@@ -9,6 +9,7 @@ from tiny import by_code
 
 import qconvert
 from qconvert.formats.schemes import WRITTEN, parse_scheme
+from qconvert.formats.w4a8 import W4a8
 from qconvert.planning.advice import with_advice
 from qconvert.planning.method import default_method
 from qconvert.planning.plan import make_plan
@@ -81,7 +82,8 @@ def test_every_release_was_asked_about_every_integer_scheme_that_is_written():
     table = part("vllm", "kernels")
     series = {x.numbers[:2] for x in part("vllm", "pins").releases}
     assert {x.numbers[:2] for x in table.releases} == series
-    for scheme in (x for x in WRITTEN.values() if x.weights.type == "int"):
+    integers = (x for x in WRITTEN.values() if x.weights.type == "int")
+    for scheme in (x for x in integers if not isinstance(x.format, W4a8)):  # see test_w4a8.py
         assert all(table.get(x, key_of(scheme, True)) for x in table.releases)
 
 

@@ -307,11 +307,16 @@ def test_configs_that_are_unknown_or_invalid(raw, error):
         parse_raw({"quant_method": "modelopt", **raw})
 
 
+# It gives a matrix of one block a scale without axes, which is not the shape that servers take.
+WIDE = SIZES | {"hidden_size": 256, "head_dim": 64}
+
+
 @pytest.fixture(scope="module")
 def exported(model_of, tmp_path_factory):
     """nvidia-modelopt's own export, and the model as it emulates it, if it can on a CPU."""
     quantization = pytest.importorskip("modelopt.torch.quantization")
     from modelopt.torch.export import export_hf_checkpoint
+    from modelopt.torch.export.unified_export_hf import requantize_resmooth_fused_llm_layers
     from transformers import AutoModelForCausalLM
 
     @cache
@@ -321,10 +326,11 @@ def exported(model_of, tmp_path_factory):
             in_fp8 = {"cfg": {"num_bits": (4, 3), "axis": None}}
             names = (f"*self_attn*{side}_quantizer" for side in ("weight", "input"))
             settings["quant_cfg"] += [{"quantizer_name": x, **in_fp8} for x in names]
-        network = AutoModelForCausalLM.from_pretrained(model_of(**SIZES), dtype="float32")
+        network = AutoModelForCausalLM.from_pretrained(model_of(**WIDE), dtype="float32")
         folder, ids = tmp_path_factory.mktemp(name) / "out", torch.tensor([tiny.sample_ids(256)])
         with torch.no_grad():
             quantization.quantize(network, settings, lambda x: x(ids))
+            requantize_resmooth_fused_llm_layers(network)  # the export rounds them anew
             logits = network(torch.tensor([SAMPLE])).logits[0] if "INT4" in name else None
             export_hf_checkpoint(network, export_dir=folder)
         tiny.make_tokenizer().save_pretrained(folder)
@@ -339,7 +345,7 @@ PRESETS = ["NVFP4_DEFAULT_CFG", "FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG", "MXFP8_DEFAU
 @pytest.mark.sweep
 @pytest.mark.parametrize("name", [*PRESETS, "INT4_AWQ_CFG", "W4A8_AWQ_BETA_CFG"])
 def test_its_own_exports_are_sound(exported, model_of, name):
-    (folder, theirs), source = exported(name), model_of(**SIZES)
+    (folder, theirs), source = exported(name), model_of(**WIDE)
     assert errors(run(folder, source)) == [("format-unserved", CONFIG)] * ("AWQ" in name)
     if theirs is not None:
         assert (served_logits(folder, SAMPLE, torch.float32) - theirs).norm() < 0.01 * theirs.norm()

@@ -14,7 +14,12 @@ from qconvert.servers.interface import server_of
 from qconvert.servers.lookup import serving_kernel
 from qconvert.servers.qweight import facts
 from qconvert.servers.qweight.facts import fact, packing_of
-from qconvert.servers.qweight.kernels import has_marlin_type, is_for_humming, suits_marlin
+from qconvert.servers.qweight.kernels import (
+    flag_forces_float16,
+    has_marlin_type,
+    is_for_humming,
+    suits_marlin,
+)
 from qconvert.targets.gpus import Target
 
 _AS_SOURCE = (
@@ -144,9 +149,7 @@ def check_kernels(
     if not isinstance(dialect := contents.dialect, Qweight):
         return
     stored, kernels = contents.unviewed or contents.checkpoint, _kernels(contents, target, release)
-    # With the flag, a release that has a class for the original kernel does not move to Marlin.
-    key = facts.ONLY_MARLIN if dialect.packing == "gptq" else facts.AWQ_IN_BF16
-    is_forced = bool(method_flag(contents)) and not fact(release, key)
+    is_forced = bool(method_flag(contents)) and flag_forces_float16(dialect.packing, release)
     if dtype == "bfloat16" and (is_forced or any(x.only_float16 for x in kernels.values())):
         message = (
             f"{release.title} runs {dialect.title} without Marlin here, and so only in float16: "

@@ -80,7 +80,7 @@ class _Advisor:
         return None
 
     def _for_kernel(self, is_running: bool) -> str | None:
-        if (other := self._first(self.how.bits)) is None:
+        if (other := self._first(4 if self.plan.scheme.is_sub_byte else 8)) is None:
             return None
         use, where = f"use --scheme {other.scheme.name}", self.plan.deployment.target_name
         if not is_running:

@@ -209,6 +209,7 @@ class ServedModel:
     tensors: Tensors = field(default_factory=Tensors)
     kv_scaled: frozenset[str] = frozenset()
     is_online: bool = False  # its weights are in 16 bits, and `--quantization fp8` rounds them
+    has_group_index: bool = False  # some scheme gives each column its group
 
     @property
     def is_compressed_tensors(self) -> bool:

@@ -61,6 +61,7 @@ def served_model(
         has_mixed_experts=experts != {by_class} if by_class else bool(experts and not schemes),
         runs_transformers=layout is not None and runs_transformers(server, layout.architectures),
         is_online=any(scheme.is_online for scheme in schemes.values()),
+        has_group_index=any(scheme.weights.reordered for scheme in schemes.values()),
     )
 
 

@@ -70,7 +70,8 @@ def scheme_faults(
 ) -> list[KnownFault]:
     names, none = frozenset([scheme.family]), frozenset[str]()
     towers, in_experts = (names if tower else none), (names if experts else none)
-    return _faults(ServedModel(target, server, "", None, names, towers, in_experts))
+    served = ServedModel(target, server, "", None, names, towers, in_experts)
+    return _faults(replace(served, has_group_index=scheme.weights.reordered))
 
 
 def known_faults(target: Target, server: Release) -> list[KnownFault]:

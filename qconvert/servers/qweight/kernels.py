@@ -57,6 +57,11 @@ def suits_marlin(scheme: Scheme) -> bool:
     return has_marlin_type(scheme) and scheme.weights.group in _MARLIN_GROUPS
 
 
+def flag_forces_float16(packing: str, release: Release) -> bool:
+    """Under `--quantization`, a release with a class for the original kernel stays off Marlin."""
+    return not fact(release, facts.ONLY_MARLIN if packing == "gptq" else facts.AWQ_IN_BF16)
+
+
 def is_for_humming(scheme: Scheme, release: Release) -> bool:
     is_low = scheme.dialect == "auto-round" and scheme.weights.bits < 4
     return is_low and bool(fact(release, facts.LOW_BIT_AUTO_ROUND))

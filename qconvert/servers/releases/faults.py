@@ -29,7 +29,7 @@ def parser_faults(server: str) -> Iterator[Fault]:
         yield Fault(
             "server-fault",
             "actorder",
-            lambda s: any(name.endswith("-actorder") for name in s.schemes),
+            lambda s: s.is_compressed_tensors and s.has_group_index,
             evidence,
             "{server} no longer loads weights with a group index: `actorder='group' has been "
             "removed`, or `is no longer supported`",
