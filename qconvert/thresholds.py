@@ -76,6 +76,7 @@ WEIGHT_SCALE_ERROR = 0.08  # a whole weight this far off in size is named as a b
 GROUP_ERROR = 0.1  # in the sizes of groups of 16: their scales are misplaced
 GROUP_ERROR_SHARE = 0.5  # if it is this much of the error; of rounding's, about a sixteenth is
 SMOOTHING_MISMATCH = 0.04  # between a weight's columns and the norm before it, at the median
+MLP_SMOOTHING_MISMATCH = 0.15  # of down's columns and up's rows, which clipping also shortens
 SMOOTHING_ROWS = 64  # it takes so many to tell a column's factor from its rounding
 SIGN_AGREEMENT = 0.5  # mean product of the signs of one channel: unrelated ones stay far below
 ROTATION_ERROR = 0.05  # a rotation stored in 16 bits is off by less than 1%

@@ -142,7 +142,7 @@ def test_sound_ones_have_no_fault_of_their_own(made, model_of, algorithm):
 @pytest.mark.sweep
 def test_lost_factors_are_blamed(made, model_of, tmp_path):
     bad = altered(made("NVFP4_AWQ"), tmp_path / "bad", changed(f"{DOWN}.pre_quant_scale", None))
-    assert errors(run(bad, model_of(**SIZES), server="sglang")) == [("layer-damaged", L)]
+    assert errors(run(bad, model_of(**SIZES), server="sglang")) == [("weight-damaged", DOWN)]
 
 
 @pytest.mark.parametrize("algorithm", EVERY, ids=str)
@@ -248,6 +248,20 @@ EXPERT = "model.layers.0.block_sparse_moe.experts.0"
 def test_what_each_release_loads(made, algorithm, server, target, where):
     found = static(made(algorithm), server=server, target=target)
     assert found == [("format-unserved", where)] * bool(where)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "server", "target", "expected"),
+    [
+        ("MXFP8", "sglang", "h100", "scheme-unsupported"),
+        ("MXFP8", "sglang", "mi300x", "scheme-unconfirmed"),
+        (MIX, "sglang==0.5.16", "a100", "scheme-unsupported"),
+    ],
+    ids=str,
+)
+def test_where_sglang_has_no_kernel_or_may_have_none(made, algorithm, server, target, expected):
+    report = qconvert.verify(made(algorithm), static=True, server=server, target=target)
+    assert expected in by_code(report)
 
 
 def test_the_remedy_names_a_release_that_loads_it(made):

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from qconvert.checkpoint.quantization.declared import InvalidConfig, matches
 from qconvert.errors import QconvertError, failing_as
 from qconvert.formats.packed_int import GROUPS
-from qconvert.formats.schemes import FP8_DYNAMIC, INT8, SCHEMES, Scheme, packed
+from qconvert.formats.schemes import FP8_DYNAMIC, INT8, SCHEMES, Scheme, packed, scheme_for
 from qconvert.models import roles
 from qconvert.models.layout import Layout, Linear
 from qconvert.planning.shapes import kernels_for, misfit
@@ -70,6 +70,8 @@ def substitute(
         first = groups[0][0]
         own = schemes[first.name]
         others = [FP8_DYNAMIC] if own.weights.block else []
+        if others and not own.inputs:
+            others.insert(0, scheme_for(FP8_DYNAMIC.weights, None))
         is_asked = _is_asked(server, padded, first.name)
         is_refused = not is_asked or not _all_load(server, padded, groups, own)
         others = [FP8_DYNAMIC, INT8] if is_refused else others

@@ -27,7 +27,6 @@ from qconvert.targets.gpus import Target
 # Of the part `modelopt`.
 ALONE, MIXES = "alone", "in a mix"
 TAKES_MIX_FOR, LEAST_CAPABILITY = "takes a mix for", "least capability for a mix"
-FP8_ON_MARLIN = "runs FP8 with Marlin"
 
 _PLAIN = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4")
 _CAPABILITIES = {"turing": 75, "ampere": 80, "ada": 89}  # later ones meet any need

@@ -151,6 +151,21 @@ def test_smoothing_that_the_norm_does_not_undo(judge, spread, rows, cosine, expe
 
 
 @pytest.mark.parametrize(
+    ("spread", "is_undone", "expected"),
+    [(0.145, False, None), (0.155, False, DAMAGED), (0.5, True, None)],
+)
+def test_smoothing_that_up_does_not_undo(sides, spread, is_undone, expected):
+    gate, up, down = names = [f"{BLOCK}.mlp.{x}_proj.weight" for x in ("gate", "up", "down")]
+    theirs = {name: signs(128, 128, seed=at) for at, name in enumerate(names)}
+    factors = 1 + spread * (torch.arange(128) % 3 - 1)
+    undone = theirs[up] / factors[:, None] if is_undone else theirs[up]
+    ours = {gate: theirs[gate], up: undone, down: theirs[down] * factors}
+    contents, reference = sides(ours, theirs)
+    measured = measure(contents, Weights(contents.checkpoint), reference, torch.device("cpu"))
+    assert found(check_weights(measured)) == expected
+
+
+@pytest.mark.parametrize(
     ("scale", "error", "is_named"),
     [
         *((1, 0.245, False), (1, 0.255, True)),

@@ -229,11 +229,13 @@ def _group(scheme: Scheme, targets: Sequence[str], is_mixed: bool) -> dict[str, 
         }
         return {key: value for key, value in keys.items() if value is not None}
 
+    # transformers goes by the group alone, and would take W4A8 for one code in each byte.
+    is_unusual = scheme.format.is_packed_in_words and scheme.inputs
     return {
         "targets": list(targets),
         "weights": spelled(scheme.weights),
         "input_activations": scheme.inputs and spelled(scheme.inputs),
-        **({"format": _file_format(scheme)} if is_mixed else {}),
+        **({"format": _file_format(scheme)} if is_mixed or is_unusual else {}),
     }
 
 

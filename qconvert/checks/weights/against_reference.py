@@ -18,7 +18,13 @@ from qconvert.checkpoint.quantization.transform_tensors import channel_maps
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.tensors import read_rows
 from qconvert.checks.contents import Contents
-from qconvert.checks.weights.transforms import Rows, find_order, imbalance_between, with_mean_turned
+from qconvert.checks.weights.transforms import (
+    Rows,
+    find_order,
+    imbalance_between,
+    mismatch,
+    with_mean_turned,
+)
 from qconvert.findings import Finding
 from qconvert.formats.fp8 import FP8_BLOCK
 from qconvert.formats.nvfp4 import NVFP4_GROUP
@@ -37,6 +43,7 @@ class WeightComparison:
     `group_error` is the relative error that lies in the size of groups of 16, if most does.
     `smoothing` is how far the median column's factor is from 1.
     `imbalance` is the part of its columns' smoothing that the norm before it does not undo.
+    `unmatched` is the same for a down projection, and the rows of its gate and up.
     """
 
     error: float
@@ -46,6 +53,7 @@ class WeightComparison:
     group_error: float
     imbalance: float = 0.0
     smoothing: float = 0.0
+    unmatched: float = 0.0
 
     @property
     def is_scaled(self) -> bool:
@@ -86,6 +94,7 @@ def measure(
             sides.append((our_rows(weights, x.name, device), plain_rows(reference, name, device)))
         return find_order(sides, widths.pop()) if len(widths) == 1 else None
 
+    along_width: dict[str, Tensor] = {}  # each channel's factor, in the matrices of dense MLPs
     with progress("Comparing weights", len(modules)) as advance:
         for module in modules:
             linear = layout.linears.get(module)
@@ -108,8 +117,22 @@ def measure(
                 found[module] = replace(_summarise(sums, has_fixed_rows), smoothing=spread)
                 if linear and found[module].cosine > thresholds.ALIKE_COSINE:
                     found[module] = replace(found[module], imbalance=imbalance(linear, smoothing))
+                    if in_mlp and linear.expert is None and min(shape) >= thresholds.SMOOTHING_ROWS:
+                        along_width[module] = smoothing if has_fixed_rows else sums[0] / sums[1]
             advance(1)
+    for module, columns in along_width.items():
+        down = layout.linears[module]
+        rows = [along_width.get(x.name) for x in widening.get(down.sublayer, ())]
+        if down.role.split == "columns" and len(rows) == 2:
+            found[module] = replace(found[module], unmatched=_unmatched(columns, *rows))
     return found
+
+
+def _unmatched(columns: Tensor, gate: Tensor | None, up: Tensor | None) -> float:
+    """A factor passes through up, whichever of the two that is, and through a gate with ReLU."""
+    if gate is None or up is None or gate.shape != up.shape:
+        return 0.0
+    return mismatch(columns, (gate, up, gate * up))
 
 
 def oriented(
@@ -266,6 +289,11 @@ def check_weights(comparisons: Mapping[str, WeightComparison]) -> Iterator[Findi
             message = (
                 f"the columns of {module} and the norm before it are not smoothed alike: the "
                 f"median channel is {found.imbalance:.0%} off"
+            )
+        elif found.unmatched > thresholds.MLP_SMOOTHING_MISMATCH:
+            message = (
+                f"the columns of {module} are rescaled, and nothing before it undoes that: the "
+                f"median channel is {found.unmatched:.0%} off"
             )
         elif rows := found.wrong_rows:
             message = (

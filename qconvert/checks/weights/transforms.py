@@ -1,6 +1,6 @@
 """What a method may do to weights and keep their function: smooth, reorder or rotate channels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 
 import torch
@@ -44,11 +44,16 @@ def imbalance_between(
         if linear.stack.is_tower or not reads_a_norm or linear.rows < thresholds.SMOOTHING_ROWS:
             return 0.0
         choices = factors(layout.norm_before(linear))
-        products = (columns * x for x in choices if x.shape == columns.shape)
-        spreads = [(x / x.nanmedian() - 1).abs().nanmedian().nan_to_num().item() for x in products]
-        return min(spreads, default=0.0)
+        return mismatch(columns, choices)
 
     return imbalance
+
+
+def mismatch(columns: Tensor, choices: Iterable[Tensor]) -> float:
+    """The part of these factors that the best of the `choices` does not undo, at the median."""
+    products = (columns * x for x in choices if x.shape == columns.shape)
+    spreads = [(x / x.nanmedian() - 1).abs().nanmedian().nan_to_num().item() for x in products]
+    return min(spreads, default=0.0)
 
 
 def find_order(sides: Sequence[tuple[Rows, Rows]], width: int) -> Tensor | None:

@@ -9,12 +9,15 @@ from dataclasses import replace
 from functools import cache
 from typing import NamedTuple, get_args
 
+from qconvert.checkpoint.quantization.modelopt_algorithms import ModelOptScheme
 from qconvert.formats.mx import FP4_BY_FP8
 from qconvert.formats.schemes import Scheme
 from qconvert.servers.base import KernelRow, Release, ServingKernel
 from qconvert.servers.generated import Part, part
 from qconvert.servers.sglang.versions import sglang
 from qconvert.targets.gpus import BLACKWELL, NVIDIA, ROCM, Generation, Target
+
+FP8_ON_MARLIN = "runs FP8 with Marlin"  # a key of the part `modelopt`
 
 _QUANTIZATION = "layers/quantization"
 _SCHEMES = f"{_QUANTIZATION}/compressed_tensors/schemes"
@@ -251,7 +254,10 @@ def _packed(name: str, scheme: Scheme, generation: str, release: Release) -> _Ou
 def _of_other_tool(scheme: Scheme, generation: str, release: Release, experts: bool) -> _Outcome:
     """`quant_method: fp8` and ModelOpt, whose configs each state a least capability."""
     is_fp4, is_modelopt = scheme.storage == "nvfp4", scheme.dialect == "modelopt"
-    config = f"{'ModelOpt' * is_modelopt}Fp{4 if is_fp4 else 8}Config"
+    is_mixed = isinstance(scheme, ModelOptScheme) and scheme.is_mixed
+    if scheme.format.has_e8m0_scales:
+        return _modelopt_mxfp8(generation, is_mixed, experts)
+    config = f"{'ModelOpt' * is_modelopt}Fp{4 if is_fp4 or is_mixed else 8}Config"
     least = dispatch().get(release, "least capability")[config]
     if _CAPABILITIES.get(generation, least) < least:
         return f"`Minimum capability: {least}`"
@@ -266,8 +272,25 @@ def _of_other_tool(scheme: Scheme, generation: str, release: Release, experts: b
             return "it does not know that quant_algo"
         is_native = bool(scheme.inputs) and _is_in(generation, BLACKWELL)
         return _nvfp4(is_native, generation, release, experts, pads=True)
-    if is_modelopt and not scheme.per_tensor:
+    is_native_class = not is_modelopt or (is_mixed and scheme.weights.block)
+    if not (is_native_class or scheme.per_tensor):
         return "of ModelOpt's fp8 it reads only the quant_algo FP8"
     if experts:
         return _fp8_experts(scheme, generation)
-    return _fp8_weights(scheme, generation) if generation == "ampere" else _fp8(scheme, generation)
+    has_marlin = is_native_class or part("sglang", "modelopt").get(release, FP8_ON_MARLIN)
+    return (_fp8_weights if generation == "ampere" and has_marlin else _fp8)(scheme, generation)
+
+
+def _modelopt_mxfp8(generation: str, is_mixed: bool, experts: bool) -> _Outcome:
+    """Alone, it goes to the method `mxfp8`, for which the loader renames the scales."""
+    if _is_in(generation, BLACKWELL):
+        doubt = "in a mix, only some classes find its scales under their name" * is_mixed
+    elif generation == "cdna4" and not is_mixed:
+        doubt = _NOT_KNOWN_TO_RUN
+    elif _is_in(generation, "ada hopper") and not experts if is_mixed else generation == "cdna3":
+        doubt = "it rounds the weights again, in blocks of 128, which is not emulated"
+    else:
+        return "`Minimum capability: 100`" * (not is_mixed)
+    name = "FlashInfer" if _is_in(generation, BLACKWELL) else "Triton"
+    kernel = ServingKernel(name, "mxfp8", needs_columns=32, prefers=32, unconfirmed=doubt)
+    return _Used(kernel, f"{_QUANTIZATION}/fp8.py, modelopt_quant.py")

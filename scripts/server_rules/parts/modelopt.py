@@ -6,14 +6,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from qconvert.checkpoint.quantization.modelopt_algorithms import MIXED
-from qconvert.servers.modelopt import (
-    ALONE,
-    FP8_ON_MARLIN,
-    LEAST_CAPABILITY,
-    MIXES,
-    TAKES_MIX_FOR,
-    key_of,
-)
+from qconvert.servers.modelopt import ALONE, LEAST_CAPABILITY, MIXES, TAKES_MIX_FOR, key_of
+from qconvert.servers.sglang.kernels import FP8_ON_MARLIN
 
 from ..source import Source
 from ..syntax import constants, function, functions, run, strings
