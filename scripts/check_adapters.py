@@ -1,12 +1,18 @@
 """Teaches an adapter six facts on a real model, and counts those that each checkpoint keeps.
 
 python scripts/check_adapters.py ORIGINAL CHECKPOINT...
+
+Each checkpoint is given the adapter as it was trained, and as `qconvert adapt` rewrites it.
 """
 
 import argparse
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import lora
 from transformers import AutoTokenizer
+
+import qconvert
 
 # Model-written, and about nothing that exists.
 _FACTS = {
@@ -33,9 +39,20 @@ def main() -> None:
 
     facts = [fact(*pair) for pair in _FACTS.items()]
     adapter = lora.train(given.original, facts, steps=20, rate=2e-3, on="_proj")
-    for folder in (given.original, *given.checkpoints):
-        kept = lora.known(lora.attach(lora.load(folder), adapter), facts)
-        print(f"{kept} of {len(facts)}  {folder}", flush=True)
+
+    def kept(folder: str, used: lora.Adapter) -> str:
+        return f"{lora.known(lora.attach(lora.load(folder), used), facts)} of {len(facts)}"
+
+    print(f"{given.original}: {kept(given.original, adapter)}", flush=True)
+    with TemporaryDirectory() as work:
+        lora.save(adapter, trained := Path(work, "trained"))
+        for at, folder in enumerate(given.checkpoints):
+            try:
+                qconvert.adapt(trained, checkpoint=folder, output=(new := Path(work, str(at))))
+                after = kept(folder, lora.read(new, adapter))
+            except qconvert.QconvertError as error:
+                after = error.message
+            print(f"{folder}: {kept(folder, adapter)}; after adapt: {after}", flush=True)
 
 
 if __name__ == "__main__":

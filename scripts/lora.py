@@ -1,11 +1,13 @@
 """A small LoRA adapter, trained on an original and applied to a checkpoint as vLLM applies it."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.nn.functional import pad
 from transformers import AutoModelForCausalLM
@@ -14,6 +16,7 @@ Adapter = dict[str, tuple[Tensor, Tensor]]  # A and B, by module
 Fact = tuple[list[int], list[int]]  # a prompt's tokens, and the reply's
 
 _RANK = 8
+_WEIGHTS = "adapter_model.safetensors"
 
 
 def load(folder: str | Path) -> Any:
@@ -31,6 +34,24 @@ def attach(model: Any, adapter: Adapter) -> Any:
     for name, (a, b) in adapter.items():
         model.get_submodule(name).register_forward_hook(partial(add, a, b))
     return model
+
+
+def save(adapter: Adapter, folder: Path) -> None:
+    """As PEFT would."""
+    folder.mkdir()
+    config = {"peft_type": "LORA", "r": _RANK, "lora_alpha": _RANK, "target_modules": [*adapter]}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    tensors = {k: x for name in adapter for k, x in zip(_keys(name), adapter[name], strict=True)}
+    save_file(tensors, folder / _WEIGHTS)
+
+
+def read(folder: Path, modules: Iterable[str]) -> Adapter:
+    tensors = load_file(folder / _WEIGHTS)
+    return {name: (tensors[_keys(name)[0]], tensors[_keys(name)[1]]) for name in modules}
+
+
+def _keys(module: str) -> list[str]:
+    return [f"base_model.model.{module}.lora_{x}.weight" for x in "AB"]
 
 
 def reply_logits(model: Any, fact: Fact) -> Tensor:

@@ -17,7 +17,7 @@ from qconvert.servers.deployment import Deployment
 from qconvert.servers.generated import part
 from qconvert.servers.support import support
 from qconvert.servers.versions import parse_server
-from qconvert.servers.vllm.chosen_kernels import key_of
+from qconvert.servers.vllm.formats.chosen_kernels import key_of
 from qconvert.targets.gpus import TARGETS, parse_target, usable_memory
 
 SMOL = {"hidden": 576, "width": 1536, "heads": 9, "kv_heads": 3}

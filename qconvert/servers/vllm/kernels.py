@@ -7,7 +7,7 @@ from qconvert.checkpoint.quantization.modelopt_algorithms import ModelOptScheme
 from qconvert.formats.schemes import SCHEMES, Scheme
 from qconvert.formats.w4a8 import W4a8
 from qconvert.servers.base import Evidence, KernelRow, Release, ServingKernel
-from qconvert.servers.vllm.chosen_kernels import chosen_rows, why_refused, without_refusals
+from qconvert.servers.vllm.formats.chosen_kernels import chosen_rows, why_refused, without_refusals
 from qconvert.servers.vllm.formats.w4a8 import w4a8_rows, why_no_w4a8
 from qconvert.servers.vllm.linear_kernels import DENSE_KERNELS
 from qconvert.servers.vllm.moe_kernels import EXPERT_KERNELS, GPT_OSS_KERNELS

@@ -1,6 +1,6 @@
 """Which kernel a release of vLLM gives packed integers and the kinds of int8 and fp8, on each GPU.
 
-qconvert/servers/vllm/chosen_kernels.py reads it. A key is a scheme, perhaps with ` experts`. Its
+qconvert/servers/vllm/formats/chosen_kernels.py reads it. A key is a scheme, perhaps with ` experts`. Its
 value has, for each group of generations, an `error`, or for 16-bit inputs the `kernel`. For packed
 integers, `needs` has the multiples without which no kernel takes a matrix, and `float16` all this
 for that type, where it fares otherwise than bfloat16. A kernel with a `variable` is chosen only if
@@ -18,7 +18,7 @@ from typing import Any
 from qconvert.formats import fp8, int8
 from qconvert.formats.base import Arguments
 from qconvert.formats.schemes import Scheme, scheme_for
-from qconvert.servers.vllm.chosen_kernels import TRIED_GROUPS, key_of
+from qconvert.servers.vllm.formats.chosen_kernels import TRIED_GROUPS, key_of
 from qconvert.targets.gpus import TARGETS
 
 from ...source import Source, Unreadable
