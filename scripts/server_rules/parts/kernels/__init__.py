@@ -1,10 +1,10 @@
 """Which kernel a release of vLLM gives packed integers and the kinds of int8 and fp8, on each GPU.
 
-qconvert/servers/vllm/formats/chosen_kernels.py reads it. A key is a scheme, perhaps with ` experts`. Its
-value has, for each group of generations, an `error`, or for 16-bit inputs the `kernel`. For packed
-integers, `needs` has the multiples without which no kernel takes a matrix, and `float16` all this
-for that type, where it fares otherwise than bfloat16. A kernel with a `variable` is chosen only if
-that is set.
+qconvert/servers/vllm/formats/chosen_kernels.py reads it. A key is a scheme, perhaps with `
+experts`. Its value has, for each group of generations, an `error`, or for 16-bit inputs the
+`kernel`. For packed integers, `needs` has the multiples without which no kernel takes a matrix, and
+`float16` all this for that type, where it fares otherwise than bfloat16. A kernel with a `variable`
+is chosen only if that is set.
 """
 
 import gc
