@@ -88,8 +88,8 @@ def examples(checkout: Path) -> Iterator[Example]:
         try:
             if (text := _recipe_in(tree)) is not None:
                 yield Example(name, text, _model_type(tree))
-        except (ValueError, ImportError) as error:
-            print(f"llm-compressor itself cannot build {name}: {error!s:.60}", file=sys.stderr)
+        except (ValueError, TypeError, ImportError) as error:  # one needs its model to be built
+            print(f"No recipe could be built from {name}: {error!s:.60}", file=sys.stderr)
     for folder in ("examples", "tests/e2e/recipes"):
         for path in sorted((checkout / folder).rglob("*.yaml")):
             yield Example(str(path.relative_to(checkout)), path.read_text(), "llama")
