@@ -23,11 +23,13 @@ from contextlib import redirect_stderr, redirect_stdout, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import yaml
 
 import qconvert
-from scripts.sweep.build import cached
+from scripts.sweep import configs
+from scripts.sweep.build import Built, cached
 from scripts.sweep.sounds import write_sounds
 
 # The sweep's type for an example's model. The first pattern in its name counts.
@@ -152,15 +154,24 @@ def distinct(found: list[Example]) -> list[Example]:
     return list(by_content.values())
 
 
+def _model_for(example: Example, work: Path) -> Built:
+    """Some recipes ignore the first three blocks, which are all that a tiny model has."""
+    if not re.search(r"layers\W+(2\.|0-2\])", example.text):
+        return cached(example.model_type, work / "models")
+    with patch.object(configs, "LEAST_LAYERS", 4):
+        return cached(example.model_type, work / "deeper")
+
+
 def try_example(example: Example, work: Path, iterations: int | None) -> tuple[str, str]:
     """`pass`, `refused`, or what else became of it; and the details."""
-    model = cached(example.model_type, work / "models").folder
+    built = _model_for(example, work)
+    model = built.folder
     text = example.text
     if iterations is not None:
         text = re.sub(r"\biters: [1-9]\d*", f"iters: {iterations}", text)
     (recipe := work / "recipe.yaml").write_text(text)
     options: dict[str, Any] = {"method": recipe, **_SHORT}
-    if re.search("whisper|audio|omni", example.model_type):
+    if built.takes_audio:
         options["calibration"] = write_sounds(work / "sounds", 2)
     refusals = []
     for target, server in _DEPLOYMENTS:

@@ -8,6 +8,7 @@ import torch
 from marks import swept
 
 import qconvert
+from qconvert.calibration.ranges import Ranges
 from qconvert.checkpoint.quantization.compressed_tensors import arguments_in
 from qconvert.checkpoint.quantization.dialects import parse
 from qconvert.commands.plan import decide
@@ -280,3 +281,21 @@ def test_llama_4s_experts_are_solved(folder_of, tmp_path):
     stage = {GPTQ: {"scheme": "FP8_DYNAMIC"}}
     _, tensors = written(folder_of("llama4_text"), tmp_path, stage, no_verify=False)
     assert any(".experts." in k and x.dtype == torch.float8_e4m3fn for k, x in tensors.items())
+
+
+def test_only_samples_with_the_inputs_of_the_first_are_passed_on():
+    from qconvert.methods.llmcompressor.run import _traceable
+
+    text, image, sound = {"ids": 0}, {"ids": 1, "pixels": 1}, {"ids": 2, "features": 2}
+    findings = []
+    assert _traceable([image, text, sound], findings) == [text, image, sound] and not findings
+    assert _traceable([image, sound, sound], findings) == [sound, sound]
+    assert [x.code for x in findings] == ["calibration-cut"]
+
+
+def test_a_block_that_gives_several_streams_is_not_taken_for_attention():
+    """DeepSeek V4's output is [batch, tokens, streams, hidden]."""
+    ranges = Ranges()
+    for tokens in (3, 5):
+        ranges("block", "output", torch.full((1, tokens, 4, 8), float(tokens)))
+    assert ranges.largest("block", "output") == 5

@@ -24,7 +24,7 @@ class Ranges:
         self._by_head: dict[tuple[str, str], Tensor] = {}
 
     def __call__(self, module: str, point: str, values: Tensor) -> None:
-        if point != "input" and values.ndim == 4:  # [batch, heads, tokens, head size]
+        if point in ("q", "k", "v") and values.ndim == 4:  # [batch, heads, tokens, head size]
             heads = values.abs().amax((0, 2, 3)).float()
             earlier = self._by_head.get((module, point), heads)
             self._by_head[module, point] = heads.maximum(earlier.to(heads))

@@ -53,7 +53,7 @@ def modifiers(plan: Plan, loaded: Loaded, on_cpu: bool, findings: list[Finding])
     recipe = plan.method.recipe
     groups = recipe.groups_of(plan.layout) if recipe else {}
     made = []
-    for step in _steps(plan):
+    for step in steps_of(plan):
         arguments = dict(step.arguments)
         if step.modifier in QUANTIZERS:
             units = {module: plan.layout.linears[module].unit for module in plan.schemes}
@@ -89,7 +89,7 @@ def _rotating(step: Step, plan: Plan, network: Any) -> dict[str, Any]:
 
 def check_arguments(plan: Plan) -> None:
     """Raises what llmcompressor would, before the model is loaded."""
-    for step in _steps(plan):
+    for step in steps_of(plan):
         if step.modifier not in QUANTIZERS:
             _create(step.modifier, dict(step.arguments), on_cpu=True)
             continue
@@ -99,7 +99,7 @@ def check_arguments(plan: Plan) -> None:
             check_observers(_create(step.modifier, arguments, on_cpu=True), step.modifier)
 
 
-def _steps(plan: Plan) -> tuple[Step, ...]:
+def steps_of(plan: Plan) -> tuple[Step, ...]:
     """A named method has llmcompressor's defaults, and the strength of its example for int8."""
     if plan.method.recipe:
         return plan.method.recipe.steps

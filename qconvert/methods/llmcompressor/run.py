@@ -14,6 +14,7 @@ from llmcompressor.pipelines.cache import IntermediatesCache
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from qconvert import rules
 from qconvert.calibration.sample import MediaSample, Sample
 from qconvert.checkpoint.output.write import writing
 from qconvert.checkpoint.quantization.compressed_tensors import COMPRESSED_TENSORS
@@ -22,10 +23,11 @@ from qconvert.checkpoint.quantization.transform_tensors import with_uses
 from qconvert.checkpoint.read import Checkpoint, Derived
 from qconvert.checkpoint.tensors import TORCH_DTYPES, as_bytes, put_tensor
 from qconvert.errors import QconvertError
+from qconvert.findings import Finding
 from qconvert.methods.calibrate import MethodContext, calibrated_scales, measure
 from qconvert.methods.llmcompressor.calling import calling
 from qconvert.methods.llmcompressor.model import Loaded, load, with_padded_config
-from qconvert.methods.llmcompressor.modifiers import check_arguments, modifiers
+from qconvert.methods.llmcompressor.modifiers import check_arguments, modifiers, steps_of
 from qconvert.methods.llmcompressor.schemes import compressed, observes_inputs
 from qconvert.methods.source import read_padded
 from qconvert.planning.llmcompressor_recipe.recipe import AUTOROUND
@@ -33,6 +35,8 @@ from qconvert.planning.plan import Plan
 from qconvert.runtime.weights import AS_INTENDED, stored_weights
 from qconvert.servers.transforms import find_uses
 from qconvert.servers.vllm.dtypes import serving_dtype
+
+_Batch = dict[str, Tensor]
 
 
 def write_by_llmcompressor(context: MethodContext) -> None:
@@ -69,7 +73,9 @@ def _quantized(context: MethodContext, padded: Checkpoint) -> dict[str, Tensor]:
     with calling(plan, findings):
         check_arguments(plan)
     loaded = load(plan, padded, dtype)
-    batches: Any = [_batch(sample, dtype, plan) for sample in context.samples]
+    batches: Any = _traceable([_batch(x, dtype, plan) for x in context.samples], findings)
+    if _pads_masks(plan, loaded, batches):
+        loaded.network.set_attn_implementation("eager")
     with calling(plan, findings), _patched(plan, on_cpu):
         oneshot(
             trust_remote_code_model=plan.layout.blueprint.has_own_code,
@@ -81,13 +87,37 @@ def _quantized(context: MethodContext, padded: Checkpoint) -> dict[str, Tensor]:
         return dict(_stored(plan, loaded))
 
 
-def _batch(sample: Sample, dtype: torch.dtype, plan: Plan) -> dict[str, Tensor]:
+def _batch(sample: Sample, dtype: torch.dtype, plan: Plan) -> _Batch:
     ids = torch.tensor([sample])
     given = sample.inputs if isinstance(sample, MediaSample) else {}
     cast = {key: x.to(dtype) if x.is_floating_point() else x for key, x in given.items()}
     if plan.layout.blueprint.encoded:
         return {"decoder_input_ids": ids, **cast}
     return {"input_ids": ids, "attention_mask": torch.ones_like(ids), **cast}
+
+
+def _traceable(batches: list[_Batch], findings: list[Finding]) -> list[_Batch]:
+    """It traces the model on the first sample, and then wants those inputs of each."""
+    kinds = dict.fromkeys(map(frozenset, batches))
+    traced = max(kinds, key=lambda kind: sum(kind <= x.keys() for x in batches))
+    kept = [x for x in batches if traced <= x.keys()]
+    kept.insert(0, kept.pop([x.keys() == traced for x in kept].index(True)))
+    if len(kept) < len(batches):
+        message = (
+            f"llmcompressor used {len(kept)} of the {len(batches)} samples, since it cannot take "
+            "images and audio by turns"
+        )
+        fix = "nothing; --method refine uses both"
+        findings.append(rules.finding("calibration-cut", "--calibration", message, fix))
+    return kept
+
+
+def _pads_masks(plan: Plan, loaded: Loaded, batches: list[_Batch]) -> bool:
+    """AutoRound pads the samples to one length, but of a window's masks only eager attention's."""
+    text = loaded.network.config.get_text_config()
+    has_window = any(getattr(text, x, None) for x in ("sliding_window", "attention_chunk_size"))
+    lengths = {x["input_ids"].numel() for x in batches if "input_ids" in x}
+    return has_window and len(lengths) > 1 and any(x.modifier == AUTOROUND for x in steps_of(plan))
 
 
 @contextmanager
