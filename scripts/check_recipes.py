@@ -30,6 +30,7 @@ import yaml
 import qconvert
 from scripts.sweep import configs
 from scripts.sweep.build import Built, cached
+from scripts.sweep.entries import FACTS
 from scripts.sweep.sounds import write_sounds
 
 # The sweep's type for an example's model. The first pattern in its name counts.
@@ -158,7 +159,9 @@ def _model_for(example: Example, work: Path) -> Built:
     """Some recipes ignore the first three blocks, which are all that a tiny model has."""
     if not re.search(r"layers\W+(2\.|0-2\])", example.text):
         return cached(example.model_type, work / "models")
-    with patch.object(configs, "LEAST_LAYERS", 4):
+    facts = FACTS["config"].setdefault(example.model_type, {})
+    kinds = {key: x[:1] * (4 - len(x)) + x for key, x in facts.items() if key.endswith("_types")}
+    with patch.object(configs, "LEAST_LAYERS", 4), patch.dict(facts, kinds):
         return cached(example.model_type, work / "deeper")
 
 

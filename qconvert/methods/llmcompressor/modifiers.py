@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from compressed_tensors.registry import standardize_lookup_name
-from compressed_tensors.utils import match_name
+from compressed_tensors.utils import match_modules_set, match_name
 from llmcompressor.modeling.offset_norm import NormCalibrationModule
 from llmcompressor.modifiers.gptq import GPTQModifier
 from llmcompressor.modifiers.quantization import QuantizationModifier
@@ -193,8 +193,10 @@ def _is_foldable(plan: Plan, loaded: Loaded, site: FoldSite) -> bool:
 
 def _suits_awq(plan: Plan, loaded: Loaded) -> bool:
     """For a class that it has no mappings for, llmcompressor takes Llama's, right or wrong."""
-    if type(loaded.network).__name__ in {*AWQ_MAPPING_REGISTRY, *AWQ_DYNAMIC_MAPPING_REGISTRY}:
+    if (kind := type(loaded.network).__name__) in AWQ_DYNAMIC_MAPPING_REGISTRY:
         return True
+    if kind in AWQ_MAPPING_REGISTRY:
+        return all(_resolves(x, loaded.network) for x in AWQ_MAPPING_REGISTRY[kind])
 
     def is_mapped(site: FoldSite) -> bool:
         norm, *readers = map(loaded.module_name, site.modules)
@@ -205,3 +207,12 @@ def _suits_awq(plan: Plan, loaded: Loaded) -> bool:
     blocks = (x for x in plan.layout.by_block.values() if not x[0].stack.is_tower)
     guesses = (x for linears in blocks for _, x in norm_guesses(plan.layout, linears))
     return all(x and is_mapped(x[0]) for x in guesses)
+
+
+def _resolves(mapping: AWQMapping, network: Any) -> bool:
+    """Its mappings for experts stop at a model whose first blocks are dense, such as GLM-4.5."""
+    found = match_modules_set(network, (mapping.smooth_layer, *mapping.balance_layers))
+    try:
+        return all(len(smoothed) == 1 for smoothed, *_ in found)
+    except ValueError:  # a block has only some of the layers
+        return False
