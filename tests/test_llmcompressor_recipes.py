@@ -299,3 +299,11 @@ def test_a_block_that_gives_several_streams_is_not_taken_for_attention():
     for tokens in (3, 5):
         ranges("block", "output", torch.full((1, tokens, 4, 8), float(tokens)))
     assert ranges.largest("block", "output") == 5
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(("name", "has_ours"), [("glm4_moe", True), ("qwen3_moe", False)])
+def test_awq_keeps_its_own_mappings_where_they_resolve(name, has_ours, folder_of, tmp_path):
+    """GLM's first block is dense. Our mappings leave experts alone, and say so."""
+    report, _ = written(folder_of(name), tmp_path, {"AWQModifier": {"n_grid": 4}} | W4A16)
+    assert ("balance-skipped" in tiny.by_code(report)) == has_ours
