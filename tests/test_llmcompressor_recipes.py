@@ -211,7 +211,7 @@ def test_the_plan_refuses_by_the_key_at_fault(stage, key, model_of, tmp_path):
 
 def test_what_only_the_gpu_lacks_is_blamed_on_its_key(model_of, tmp_path):
     recipe = recipe_in(tmp_path, {Q: {"scheme": {"W8A8": "Linear", "FP8_BLOCK": "re:.*mlp.*"}}})
-    report = qconvert.plan(model_of(), target="b200", method=recipe, server="vllm==0.20")
+    report = qconvert.plan(model_of(), target="b200", method=recipe, server="vllm==0.11")
     assert report.verdict == "fail" and "QuantizationModifier.scheme" in report.findings[0].fix
     recipe = recipe_in(tmp_path, {Q: {"scheme": "W4A16", "kv_cache_scheme": PER_HEAD}})
     with pytest.raises(qconvert.QconvertError, match=r"kv_cache_scheme\.strategy"):
