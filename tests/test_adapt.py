@@ -109,9 +109,12 @@ def change_record(folder, **keys):
 )
 def test_an_adapter_keeps_its_effect(scheme, refined, base, tmp_path):
     checkpoint, exact = refined(base, scheme)
+    assert (checkpoint / FOLDS).exists()  # or padding alone would be tested
     wanted = assert_exact(base, checkpoint, exact, tmp_path)
-    plain, before = peft.logits(peft.load(checkpoint, torch.bfloat16)), peft.logits(peft.load(base))
-    adapted = peft.logits(peft.attached(peft.load(checkpoint, torch.bfloat16), tmp_path / "new"))
+    model = peft.load(checkpoint, torch.bfloat16)
+    plain, before = peft.logits(model), peft.logits(peft.load(base))
+    # peft needs each `weight`, which compressed-tensors decodes at the first forward pass.
+    adapted = peft.logits(peft.attached(model, tmp_path / "new"))
     assert (adapted - wanted).norm() < 1.5 * (plain - before).norm() + 0.05 * wanted.norm()
     assert (adapted - wanted).norm() < 0.6 * (plain - wanted).norm()
 
@@ -140,7 +143,8 @@ def test_fused_matrices_and_other_norms(family, settings, refined, model_of, tmp
 @sweep
 @pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_vl_moe"])
 def test_each_expert_gets_its_own_folds(family, refined, family_of, tmp_path):
-    base = family_of(family, text={"moe_intermediate_size": 72, "num_experts": 3})
+    # Padded to the hidden size, a stack would be square, and transformers would not turn it.
+    base = family_of(family, text={"moe_intermediate_size": 136, "num_experts": 3})
     assert_exact(base, *refined(base, "nvfp4"), tmp_path, **EXPERTS)
 
 

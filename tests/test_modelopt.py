@@ -142,7 +142,7 @@ def test_sound_ones_have_no_fault_of_their_own(made, model_of, algorithm):
 @pytest.mark.sweep
 def test_lost_factors_are_blamed(made, model_of, tmp_path):
     bad = altered(made("NVFP4_AWQ"), tmp_path / "bad", changed(f"{DOWN}.pre_quant_scale", None))
-    assert errors(run(bad, model_of(**SIZES), server="sglang")) == [("layer-damaged", L)]
+    assert errors(run(bad, model_of(**SIZES), server="sglang")) == [("weight-damaged", DOWN)]
 
 
 @pytest.mark.parametrize("algorithm", EVERY, ids=str)
@@ -250,6 +250,20 @@ def test_what_each_release_loads(made, algorithm, server, target, where):
     assert found == [("format-unserved", where)] * bool(where)
 
 
+@pytest.mark.parametrize(
+    ("algorithm", "server", "target", "expected"),
+    [
+        ("MXFP8", "sglang", "h100", "scheme-unsupported"),
+        ("MXFP8", "sglang", "mi300x", "scheme-unconfirmed"),
+        (MIX, "sglang==0.5.16", "a100", "scheme-unsupported"),
+    ],
+    ids=str,
+)
+def test_where_sglang_has_no_kernel_or_may_have_none(made, algorithm, server, target, expected):
+    report = qconvert.verify(made(algorithm), static=True, server=server, target=target)
+    assert expected in by_code(report)
+
+
 def test_the_remedy_names_a_release_that_loads_it(made):
     def fix(algorithm, server):
         report = qconvert.verify(made(algorithm), static=True, target="b200", server=server)
@@ -307,11 +321,16 @@ def test_configs_that_are_unknown_or_invalid(raw, error):
         parse_raw({"quant_method": "modelopt", **raw})
 
 
+# It gives a matrix of one block a scale without axes, which is not the shape that servers take.
+WIDE = SIZES | {"hidden_size": 256, "head_dim": 64}
+
+
 @pytest.fixture(scope="module")
 def exported(model_of, tmp_path_factory):
     """nvidia-modelopt's own export, and the model as it emulates it, if it can on a CPU."""
     quantization = pytest.importorskip("modelopt.torch.quantization")
     from modelopt.torch.export import export_hf_checkpoint
+    from modelopt.torch.export.unified_export_hf import requantize_resmooth_fused_llm_layers
     from transformers import AutoModelForCausalLM
 
     @cache
@@ -321,10 +340,11 @@ def exported(model_of, tmp_path_factory):
             in_fp8 = {"cfg": {"num_bits": (4, 3), "axis": None}}
             names = (f"*self_attn*{side}_quantizer" for side in ("weight", "input"))
             settings["quant_cfg"] += [{"quantizer_name": x, **in_fp8} for x in names]
-        network = AutoModelForCausalLM.from_pretrained(model_of(**SIZES), dtype="float32")
+        network = AutoModelForCausalLM.from_pretrained(model_of(**WIDE), dtype="float32")
         folder, ids = tmp_path_factory.mktemp(name) / "out", torch.tensor([tiny.sample_ids(256)])
         with torch.no_grad():
             quantization.quantize(network, settings, lambda x: x(ids))
+            requantize_resmooth_fused_llm_layers(network)  # the export rounds them anew
             logits = network(torch.tensor([SAMPLE])).logits[0] if "INT4" in name else None
             export_hf_checkpoint(network, export_dir=folder)
         tiny.make_tokenizer().save_pretrained(folder)
@@ -339,7 +359,7 @@ PRESETS = ["NVFP4_DEFAULT_CFG", "FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG", "MXFP8_DEFAU
 @pytest.mark.sweep
 @pytest.mark.parametrize("name", [*PRESETS, "INT4_AWQ_CFG", "W4A8_AWQ_BETA_CFG"])
 def test_its_own_exports_are_sound(exported, model_of, name):
-    (folder, theirs), source = exported(name), model_of(**SIZES)
+    (folder, theirs), source = exported(name), model_of(**WIDE)
     assert errors(run(folder, source)) == [("format-unserved", CONFIG)] * ("AWQ" in name)
     if theirs is not None:
         assert (served_logits(folder, SAMPLE, torch.float32) - theirs).norm() < 0.01 * theirs.norm()

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -14,24 +15,30 @@ from llmcompressor.pipelines.cache import IntermediatesCache
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from qconvert import rules
 from qconvert.calibration.sample import MediaSample, Sample
 from qconvert.checkpoint.output.write import writing
 from qconvert.checkpoint.quantization.compressed_tensors import COMPRESSED_TENSORS
-from qconvert.checkpoint.quantization.dialects import common_view
+from qconvert.checkpoint.quantization.dialects import common_view, parse
+from qconvert.checkpoint.quantization.transform_tensors import with_uses
 from qconvert.checkpoint.read import Checkpoint, Derived
 from qconvert.checkpoint.tensors import TORCH_DTYPES, as_bytes, put_tensor
 from qconvert.errors import QconvertError
+from qconvert.findings import Finding
 from qconvert.methods.calibrate import MethodContext, calibrated_scales, measure
 from qconvert.methods.llmcompressor.calling import calling
 from qconvert.methods.llmcompressor.model import Loaded, load, with_padded_config
-from qconvert.methods.llmcompressor.modifiers import check_arguments, modifiers
+from qconvert.methods.llmcompressor.modifiers import check_arguments, modifiers, steps_of
 from qconvert.methods.llmcompressor.schemes import compressed, observes_inputs
 from qconvert.methods.source import read_padded
 from qconvert.planning.llmcompressor_recipe.recipe import AUTOROUND
 from qconvert.planning.plan import Plan
 from qconvert.progress import progress
 from qconvert.runtime.weights import AS_INTENDED, stored_weights
+from qconvert.servers.transforms import find_uses
 from qconvert.servers.vllm.dtypes import serving_dtype
+
+_Batch = dict[str, Tensor]
 
 
 def write_by_llmcompressor(context: MethodContext) -> None:
@@ -43,6 +50,8 @@ def write_by_llmcompressor(context: MethodContext) -> None:
         held = {k: Derived(plan.outputs[k], partial(as_bytes, v)) for k, v in tensors.items()}
         stored = padded.with_tensors(held, padded.specs)
         checkpoint = common_view(stored, COMPRESSED_TENSORS, lambda x: plan.schemes[x].weights.bits)
+        uses = find_uses(plan.padded, parse(plan.config), stored)
+        checkpoint = with_uses(checkpoint, stored, uses)
         schemes = {x: s.without_input_scale() for x, s in plan.schemes.items()}
         weights = stored_weights(checkpoint, plan.padded, schemes, AS_INTENDED)
         points = plan.calibrated_points
@@ -66,7 +75,9 @@ def _quantized(context: MethodContext, padded: Checkpoint) -> dict[str, Tensor]:
     with calling(plan, findings):
         check_arguments(plan)
     loaded = load(plan, padded, dtype)
-    batches: Any = [_batch(sample, dtype, plan) for sample in context.samples]
+    batches: Any = _traceable([_batch(x, dtype, plan) for x in context.samples], findings)
+    if _pads_masks(plan, loaded, batches):
+        loaded.network.set_attn_implementation("eager")
     with calling(plan, findings), _patched(plan, on_cpu):
         recipe = modifiers(plan, loaded, on_cpu, findings)
         with _followed(plan, loaded, len(recipe)):
@@ -98,13 +109,37 @@ def _followed(plan: Plan, loaded: Loaded, passes: int) -> Iterator[None]:
         yield
 
 
-def _batch(sample: Sample, dtype: torch.dtype, plan: Plan) -> dict[str, Tensor]:
+def _batch(sample: Sample, dtype: torch.dtype, plan: Plan) -> _Batch:
     ids = torch.tensor([sample])
     given = sample.inputs if isinstance(sample, MediaSample) else {}
     cast = {key: x.to(dtype) if x.is_floating_point() else x for key, x in given.items()}
     if plan.layout.blueprint.encoded:
         return {"decoder_input_ids": ids, **cast}
     return {"input_ids": ids, "attention_mask": torch.ones_like(ids), **cast}
+
+
+def _traceable(batches: list[_Batch], findings: list[Finding]) -> list[_Batch]:
+    """It traces the model on the first sample, and then wants those inputs of each."""
+    kinds = dict.fromkeys(map(frozenset, batches))
+    traced = max(kinds, key=lambda kind: sum(kind <= x.keys() for x in batches))
+    kept = [x for x in batches if traced <= x.keys()]
+    kept.insert(0, kept.pop([x.keys() == traced for x in kept].index(True)))
+    if len(kept) < len(batches):
+        message = (
+            f"llmcompressor used {len(kept)} of the {len(batches)} samples, since it cannot take "
+            "images and audio by turns"
+        )
+        fix = "nothing; --method refine uses both"
+        findings.append(rules.finding("calibration-cut", "--calibration", message, fix))
+    return kept
+
+
+def _pads_masks(plan: Plan, loaded: Loaded, batches: list[_Batch]) -> bool:
+    """AutoRound pads the samples to one length, but of a window's masks only eager attention's."""
+    text = loaded.network.config.get_text_config()
+    has_window = any(getattr(text, x, None) for x in ("sliding_window", "attention_chunk_size"))
+    lengths = {x["input_ids"].numel() for x in batches if "input_ids" in x}
+    return has_window and len(lengths) > 1 and any(x.modifier == AUTOROUND for x in steps_of(plan))
 
 
 @contextmanager
@@ -131,11 +166,20 @@ def _stored(plan: Plan, loaded: Loaded) -> Iterator[tuple[str, Tensor]]:
         has_inputs = bool(step and step.modifier != AUTOROUND and observes_inputs(scheme, asked))
         linear = loaded.network.get_submodule(loaded.module_name(module))
         yield from compressed(plan, module, linear, has_inputs).items()
-    for name in plan.copied:
-        if name not in loaded.in_memory:  # such as an MTP layer, which transformers does not build
+    for name in (*plan.copied, *plan.added):
+        if name in loaded.in_memory:
+            tensor = attrgetter(loaded.in_memory[name])(loaded.network).detach()
+        elif name in plan.added:
+            tensor = _added(plan, loaded, name).detach()
+        else:  # such as an MTP layer, which transformers does not build
             tensor = read_padded(plan, name)
-        else:
-            owner, _, suffix = loaded.in_memory[name].rpartition(".")
-            tensor = getattr(loaded.network.get_submodule(owner), suffix).detach()
         spec = plan.outputs[name]
         yield name, tensor.to("cpu", TORCH_DTYPES[spec.dtype]).reshape(spec.shape)
+
+
+def _added(plan: Plan, loaded: Loaded, name: str) -> Tensor:
+    """The head that a rotation untied, or a transform's matrix, which its layer holds."""
+    if name == f"{plan.layout.head}.weight":
+        return loaded.network.get_output_embeddings().weight
+    module, child, _ = name.rsplit(".", 2)
+    return loaded.network.get_submodule(f"{loaded.module_name(module)}.{child}").weight
