@@ -302,7 +302,7 @@ def _lacking(error: BaseException | None) -> str | None:
 
 
 # Each step, the libraries that it is known to need, and whether it runs our kernels.
-_MODEL = ("torch", "numpy", "transformers", "safetensors", "accelerate")
+_MODEL = ("torch", "numpy", "transformers", "safetensors", "accelerate", "greenlet")
 STEPS: dict[str, tuple[Callable[[Setting], Result], tuple[str, ...], bool]] = {
     "machine": (machine, (), False),
     "self-test": (self_test, ("torch",), True),

@@ -97,3 +97,22 @@ def test_refine_and_a_mix_fare_as_on_the_cpu(family_of, target, tmp_path, family
         assert report.verdict == "pass", report.findings
         losses.append(report.metrics["kl_mean"])
     assert losses[0] == pytest.approx(losses[1], rel=0.3)
+
+
+@needs_a_real_gpu
+def test_the_solvers_fused_kernel_is_used():
+    from qconvert.kernels.solver_step import _can_fuse
+
+    assert _can_fuse(torch.device(DEVICE))
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_worker_on_each_card_fares_as_one_process(family_of, target, tmp_path):
+    pytest.importorskip("ray")
+    options = {"target": "sm100", "scheme": "nvfp4", "method": "refine", **QUICK}
+    one, each = (
+        qconvert.quantize(family_of("qwen3_moe"), output=tmp_path / x, device=x, **options)
+        for x in ("cuda", "all")
+    )
+    assert each.verdict == "pass", each.findings
+    assert each.metrics["kl_mean"] == pytest.approx(one.metrics["kl_mean"], rel=0.1)
