@@ -125,7 +125,7 @@ def rare_experts(shapes: Shapes, text: Text, shown: int) -> Counts:
 
 def head(shapes: Shapes, tokens: int) -> Counts:
     """The logits, and what is worked out from them."""
-    logits = tokens * shapes.head / shapes.hidden
+    logits = tokens * shapes.head / max(1, shapes.hidden)
     products = Counts(flops_32=2 * shapes.head * tokens, touched=48 * logits, operations=tokens / 4)
     return products + Counts(moved=2 * shapes.head, disk=2 * shapes.head)
 
