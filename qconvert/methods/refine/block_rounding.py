@@ -18,7 +18,7 @@ from qconvert.methods.refine.solver import RowMetric, solving_bytes
 from qconvert.methods.source import padded
 from qconvert.models.layout import Linear
 from qconvert.planning.plan import Plan
-from qconvert.runtime.batches import batch_bytes, batched
+from qconvert.runtime.batches import batch_bytes
 from qconvert.runtime.block import Block
 
 
@@ -62,16 +62,15 @@ class BlockRounder:
             group = layout.fused_groups[fused]
             matrix = _Matrix(group, read_sensitivities(known, group))
             shapes = tuple(plan.padded.shape_of(x.name) for x in group)
-            alike[plan.schemes[group[0].name], shapes, group[0].columns, bool(matrix.known)] += [
-                matrix
-            ]
+            kind = plan.schemes[group[0].name], shapes, group[0].columns, bool(matrix.known)
+            alike[kind].append(matrix)
         budget = batch_bytes(block.device, room)
         for (scheme, shapes, *_), matrices in alike.items():
             heights = [x[0] for x in shapes]
             size = solving_bytes(sum(heights), shapes[0][1], scheme.searched_group)
-            most = 0 if can_stack(scheme, heights) else 1
-            for batch in batched(matrices, lambda _, size=size: size, budget, most):  # type: ignore[misc]
-                yield self._round(batch, heights, ranges, block.device)
+            most = max(1, budget // size) if can_stack(scheme, heights) else 1
+            for at in range(0, len(matrices), most):
+                yield self._round(matrices[at : at + most], heights, ranges, block.device)
 
     def _round(
         self, batch: Sequence[_Matrix], heights: list[int], ranges: Ranges, device: torch.device
@@ -85,24 +84,22 @@ class BlockRounder:
         rows = self._row_metric(batch, device) if is_known else None
         weight = self._weights(batch, heights, width, device)
         parts = round_parts(scheme, weight, heights, columns, rows)
-        inputs: list[Tensor | None] = [None] * len(batch)
+        inputs = None
         if scheme.has_input_scale:
-            inputs = [ranges.input_global_scale(*(x.name for x in y.linears)) for y in batch]
+            sharing = ([x.name for x in matrix.linears] for matrix in batch)
+            inputs = torch.cat([ranges.input_global_scale(*modules) for modules in sharing])
         if scheme.format.has_global_scale:
             tokens = _stacked([x.some_tokens() for x in hessians])
-            divisors = torch.cat(inputs).to(device) if scheme.has_input_scale else None  # type: ignore[arg-type]
+            divisors = None if inputs is None else inputs.to(device)
             parts = unshrunk(parts, weight, tokens, divisors, rows.diagonal if rows else None)
-        found = {}
-        for place, (part, height) in enumerate(zip(parts, heights, strict=True)):
-            on_host = part.to("cpu")
-            for at, matrix in enumerate(batch):
-                own = on_host.rows(at * height, (at + 1) * height)
-                divisor = None if own.global_scale is None else own.global_scale[at : at + 1]
-                own = replace(own, global_scale=divisor, input_global_scale=inputs[at])
-                found[matrix.linears[place].name] = own
-        in_order = {x.name: found[x.name] for matrix in batch for x in matrix.linears}
+        parts = [replace(part.to("cpu"), input_global_scale=inputs) for part in parts]
+        weights = {
+            linear.name: _one_of(part, at, height)
+            for at, matrix in enumerate(batch)
+            for linear, part, height in zip(matrix.linears, parts, heights, strict=True)
+        }
         singular = [x for x, is_so in zip(names, columns.is_singular, strict=True) if is_so]
-        return Rounded(in_order, singular)
+        return Rounded(weights, singular)
 
     def _weights(
         self, batch: Sequence[_Matrix], heights: list[int], width: int, device: torch.device
@@ -129,6 +126,13 @@ class BlockRounder:
         diagonal = _stacked([joined(x, "diagonal") for x in batch]).to(device, torch.float32)
         factor = _stacked([joined(x, "factor").T for x in batch]).to(device)
         return RowMetric(diagonal.clamp(min=1e-12), factor.mT.contiguous().float())
+
+
+def _one_of(batch: QuantizedWeight, at: int, height: int) -> QuantizedWeight:
+    both = batch.global_scale, batch.input_global_scale
+    of_weight, of_input = (None if x is None else x[at : at + 1] for x in both)
+    rows = batch.rows(at * height, (at + 1) * height)
+    return replace(rows, global_scale=of_weight, input_global_scale=of_input)
 
 
 def _stacked(tensors: list[Tensor]) -> Tensor:
