@@ -65,11 +65,11 @@ def test_which_releases_have_transformers_4():
     assert where_true("sglang", may_have_transformers_4) == ["<0.5.10.post1"]
 
 
-def test_sglangs_pins_accept_all_five_schemes():
+def test_sglangs_pins_accept_every_scheme():
     release = parse_server("sglang==1.0.1")
     pins = [pin(release, library) for library in ("torch", "compressed-tensors")]
     assert pins == ["torch==2.15.0", "compressed-tensors==0.18.0"]
-    assert [severities(str(release), quantized(x)) for x in SCHEMES] == [[]] * 5
+    assert [severities(str(release), quantized(x)) for x in SCHEMES] == [[]] * len(SCHEMES)
 
 
 @pytest.mark.parametrize("family", ["Llama", "Qwen2", "Phi3"])
