@@ -12,8 +12,8 @@ import sys
 from pathlib import Path
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SCHEMES = ("nvfp4a16", "w4a16-g64", "w4a16-g32-asym", "w8a16-g64", "mxfp4a16")
-SCHEMES += ("nvfp4", "mxfp4", "mxfp8")
+SCHEMES = ["nvfp4a16", "w4a16-g64", "w4a16-g32-asym", "w8a16-g64", "mxfp4a16"]
+SCHEMES += ["nvfp4", "mxfp4", "mxfp8"]
 # On this GPU each scheme rounds its inputs as it is meant to.
 TARGET = ("--target", "sm100")
 NEAREST = ("--method", "nearest", "--kv-cache", "none", "--no-verify")

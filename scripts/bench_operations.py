@@ -27,7 +27,9 @@ def main() -> None:
     parser.add_argument("--scheme", default="nvfp4")
     parser.add_argument("--target", default="sm100")
     parser.add_argument("--gib", type=int, default=80, help="the device's memory; the CPU holds it")
-    parser.add_argument("--narrow", type=int, default=1, help="divides the widths, for a quick look")
+    parser.add_argument(
+        "--narrow", type=int, default=1, help="divides the widths, for a quick look"
+    )
     parser.add_argument("--lines", type=int, default=10, help="how many of the costliest to show")
     args = parser.parse_args()
     model, output = args.work / f"a3b-1-{args.narrow}", args.work / "refined"

@@ -17,6 +17,7 @@ import subprocess
 import sys
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 ROOT = Path(__file__).parent.parent
 ROWS = ROOT / "qconvert/calibration/text/calibration/prose.jsonl"
@@ -80,12 +81,12 @@ def gptqmodel(settings: dict, model: str, output: Path, group: int) -> dict:
     return {k: x.dequantize_weight().T for k, x in _first_block(loaded.model).items()}
 
 
-def _first_block(network) -> dict:
+def _first_block(network: Any) -> dict:
     return {k: x for k, x in network.named_modules() if ".0." in k and hasattr(x, "qweight")}
 
 
 # How each is made, and the newest vLLM that loads it.
-TOOLS = {
+TOOLS: dict[str, tuple[Any, str]] = {
     "auto-round": (partial(auto_round, "auto_round", True), "vllm"),
     "auto-round-gptq": (partial(auto_round, "auto_gptq", True), "vllm"),
     "auto-round-awq": (partial(auto_round, "auto_awq", False), "vllm"),
@@ -117,7 +118,7 @@ def judge(tool: str, model: str, output: Path, samples: int) -> bool:
     ours = {k: read_tensor(view, f"{k}.weight").float() for k in theirs}
     off = max(((ours[k] - x).norm() / ours[k].norm() for k, x in theirs.items()), default=0)
     server = TOOLS[tool][1]
-    options = {"target": "a100", "server": server, "samples": samples}
+    options: dict[str, Any] = {"target": "a100", "server": server, "samples": samples}
     dtype = "float16" if server == "vllm==0.21" else "auto"  # ExLlama has no other
     report = qconvert.verify(output, reference=model, dtype=dtype, **options)
     decoder = f"decoders {off:.1e} apart" if theirs else "no decoder"

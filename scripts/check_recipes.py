@@ -105,7 +105,7 @@ def _recipe_in(tree: ast.Module) -> str | None:
     kinds = (ast.Assign, ast.ImportFrom, ast.Import)
     statements = sorted((x for x in ast.walk(tree) if isinstance(x, kinds)), key=lambda x: x.lineno)
     wanted: set[str] = {"recipe"}
-    needed: list[ast.stmt] = []
+    needed: list[ast.Assign | ast.ImportFrom | ast.Import] = []
     for statement in reversed(statements):
         if not isinstance(statement, ast.Assign):
             statement.names = [x for x in statement.names if (x.asname or x.name) in wanted]

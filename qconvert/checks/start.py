@@ -152,7 +152,8 @@ class Start:
             *self.needs(self.release),
             dtype="auto" if dtype == "float32" else dtype,  # it is only for measuring
             kv_cache_dtype="fp8" if is_needed else self.kv_cache_dtype,
-            quantization=self.quantization or (self.contents and method_flag(self.contents)),
+            quantization=self.quantization
+            or (method_flag(self.contents) if self.contents else None),
             trust_remote_code=checkpoint.is_trusted,
             without_audio=without_audio,
         )

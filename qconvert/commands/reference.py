@@ -72,7 +72,7 @@ def as_trained(
         return base
     name = record.options.adapter or ""
     nearby = (folder / Path(name).name for folder in (checkpoint.location.root.parent, Path.cwd()))
-    for place in (name, *nearby):
+    for place in (name, *map(str, nearby)):
         with suppress(QconvertError, OSError, ValueError):  # the name comes from a file
             if (adapter := open_adapter(place)).digest == recorded:
                 return with_adapter(base, adapter, is_known=True)

@@ -99,7 +99,7 @@ def input_scales(
     schemes: Mapping[str, Scheme], linears: Iterable[Linear], ranges: Ranges
 ) -> dict[str, Tensor]:
     """By name. `linears` hold whole fused matrices, and all of a layer's experts or none."""
-    found = {}
+    found: dict[str, Tensor] = {}
     for modules in sharing_inputs(schemes, linears):
         for suffix, value in ranges.input_scales(schemes[modules[0]], *modules).items():
             found |= {f"{module}.{suffix}": value for module in modules}
@@ -136,12 +136,13 @@ def measure(
 ) -> None:
     """Adds to `result`. Refuses, rather than let a scale be written that saw no data."""
     experts = {module.rpartition(".")[0] for module, point in points if point == "input"}
-    with pipeline(partial(Meter, weights, experts, hook and hook.rounder), machine) as steps:
+    rounder = hook.rounder if hook else None
+    with pipeline(partial(Meter, weights, experts, rounder), machine) as steps:
         meter, model = steps.state, steps.state.model
         meter.seen = Seen(result.ranges, result.key_noise)
         check = partial(_check_ranges, weights.checkpoint, layout, result.ranges, meter.dtype)
         samples = _one_wave(model, samples, result) if hook else samples
-        run = partial(_run_block, steps)
+        run: Callable[[Sequence[Call], Callable[..., None]], None] = partial(_run_block, steps)
         if hook:
             run = HookedPass(steps, hook, points, check, repeated_tokens(samples)).run_block
         size = f"{len(samples)} samples, {sum(map(len, samples)):,} tokens"

@@ -4,7 +4,7 @@ Which it loads is generated. The tables of methods and kernels already speak for
 a later vLLM has, and for the plain fp8 and NVFP4.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from qconvert import rules
@@ -59,7 +59,7 @@ def find_held(view: Checkpoint, layout: Layout, schemes: Mapping[str, Scheme]) -
 
 
 def check_algorithms(
-    held: list[Held], model_type: str, server: Release, target: Target | None
+    held: Sequence[Held], model_type: str, server: Release, target: Target | None
 ) -> Iterator[Finding]:
     """At most one: the first is reason enough."""
 
@@ -94,7 +94,7 @@ def _fix(refusal: Callable[[Release], object], server: Release) -> str:
 
 
 def _of_mix(
-    held: list[Held], model_type: str, release: Release, target: Target | None
+    held: Sequence[Held], model_type: str, release: Release, target: Target | None
 ) -> tuple[str, str] | None:
     if not held[0].scheme.is_mixed:
         return None

@@ -5,6 +5,7 @@ The solver's fused kernel counts as one operation, and its plain form computes i
 
 from collections.abc import Callable
 from functools import cache, partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -34,7 +35,7 @@ class Simulated(Tensor):
         return made
 
     @classmethod
-    def __torch_dispatch__(cls, operator: Any, _: Any, given: Any = (), named: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, operator: Any, _: Any, given: Any = (), named: Any = None) -> Any:
         return _call(operator, *given, **named or {})
 
     # torch does the rest below its dispatcher, where it would take the wrapper for real memory.
@@ -45,7 +46,7 @@ class Simulated(Tensor):
     def __format__(self, spec: str) -> str:
         return format(self.cpu(), spec)
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"{self.values_on_cpu!r} on {self.device}"
 
     def new_tensor(self, data: Any, **named: Any) -> Tensor:  # type: ignore[override]
@@ -133,7 +134,7 @@ def _round_fused(tiles: Any, start: int, element: Any) -> None:
     given = list(vars(tiles).values())
     rules.check_devices("round_fused", (), [x for x in tree_leaves(given) if x is not None])
     COUNTS.add("operations")
-    on_cpu = Tiles(*_each_tensor(lambda x: x.values_on_cpu, given))
+    on_cpu = Tiles(*_each_tensor(attrgetter("values_on_cpu"), given))
     round_plainly(on_cpu, start, partial(round_to, kind=element))
 
 

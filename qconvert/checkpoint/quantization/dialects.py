@@ -19,7 +19,9 @@ from qconvert.checkpoint.read import Checkpoint
 from qconvert.formats.schemes import Scheme, TensorSpec
 
 # The first that claims a config reads it.
-DIALECTS = {x.name: x for x in (ModelOpt(), NativeFp8(), GPT_OSS, COMPRESSED_TENSORS)}
+DIALECTS: dict[str, Dialect] = {
+    x.name: x for x in (ModelOpt(), NativeFp8(), GPT_OSS, COMPRESSED_TENSORS)
+}
 DIALECTS |= {x.name: x for x in (Awq(), Gptq(), GptqV2(), AutoRound(), AutoRoundAwq())}
 
 # Of every tensor that some dialect stores for a matrix, but for `weight` and `bias`.

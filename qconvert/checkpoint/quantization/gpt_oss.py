@@ -56,7 +56,7 @@ class GptOss(Dialect):
         return Suffixes("weight_packed")
 
     def with_stacks_split(self, stored: Checkpoint) -> Checkpoint:
-        pieces = {}
+        pieces: dict[str, Piece] = {}
         for name, spec in stored.specs.items():
             if not (found := _OF_STACK.fullmatch(name)) or not spec.size:
                 continue

@@ -22,7 +22,7 @@ from qconvert.checkpoint.quantization.transforms import (
 )
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks.contents import Contents
-from qconvert.findings import Finding
+from qconvert.findings import Finding, Severity
 
 _PROBES = 8
 
@@ -74,7 +74,7 @@ def _check_use(use: Use, stored: set[str], owners: dict[str, Use]) -> Iterator[F
         message += "vLLM computes it, but other loaders may want it"
     else:
         message += "a server starts without a word and multiplies by uninitialised memory"
-    severity = "warning" if use.is_computable else "error"
+    severity: Severity = "warning" if use.is_computable else "error"
     yield rules.finding("transform-damaged", use.own_name, message, severity=severity)
 
 

@@ -57,7 +57,7 @@ def scan_weights(stored: Checkpoint, hashed: Collection[str] = ()) -> Scan:
                     counts[name] += _count_not_finite(entry.spec, piece) if is_scanned else 0
         return sha.hexdigest()
 
-    checksums = {}
+    checksums: dict[str, str] = {}
     with progress("Scanning weights", len(shards)) as advance, ThreadPoolExecutor(_THREADS) as pool:
         try:
             # On this thread, Ctrl-C can end the wait for a download.

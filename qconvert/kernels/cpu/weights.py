@@ -116,7 +116,7 @@ class StoredWeight:
 
         def read(i: int, now: Value, at: Value, available: Value | None) -> Value:
             zero = zeros[i]
-            scale, shift = (scales[i] + now).load(), zero and (zero + now).load()
+            scale, shift = (scales[i] + now).load(), (zero + now).load() if zero else None
             return self._dequantized(rows[i], scale, shift, start + at, available)
 
         for at, available in code.vectors(length):
@@ -140,7 +140,7 @@ class StoredWeight:
 
         def read(i: int, at: Value, available: Value | None) -> Value:
             scale, zero = (scales[i] + at).load(LANES, available), zeros[i]
-            shift = zero and (zero + at).load(LANES, available)
+            shift = (zero + at).load(LANES, available) if zero else None
             return self._dequantized(rows[i], scale, shift, start + at, available)
 
         for at, available in code.vectors(length):

@@ -34,7 +34,7 @@ _QUANTIZER_STEP = 2048
 _QUANTIZER_WARPS = 4
 
 # By format: the kernel that rounds the input, and the one that multiplies.
-_KERNELS = {
+_KERNELS: dict[str, tuple[Any, Any]] = {
     "int8": (quantizers.quantize_int8, gemms.gemm_per_channel),
     "fp8": (quantizers.quantize_fp8, gemms.gemm_per_channel),
     "fp8-block": (quantizers.quantize_fp8_groups, gemms.gemm_blocks),

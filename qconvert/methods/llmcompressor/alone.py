@@ -57,7 +57,7 @@ def _observed(weight: torch.Tensor, scheme: Any) -> Any:
     searches = "minmax" not in scheme.weights.observer
     if searches and torch.accelerator.is_available():
         weight = weight.to(torch.accelerator.current_accelerator())
-    linear = torch.nn.Linear(*reversed(weight.shape), bias=False, device="meta")
+    linear = torch.nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
     linear.weight = torch.nn.Parameter(weight, requires_grad=False)
     initialize_module_for_quantization(linear, scheme)
     initialize_observer(linear, "weight")

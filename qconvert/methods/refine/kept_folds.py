@@ -9,7 +9,7 @@ from qconvert.methods.refine.folds import Axis, Folds
 
 
 def keep_folds(folds: Folds, source: Checkpoint, folder: Path) -> None:
-    modules = {}
+    modules: dict[str, Moves] = {}
     for name, spec in source.specs.items():
         module, _, suffix = name.rpartition(".")
         if suffix == "weight" and spec.shape:

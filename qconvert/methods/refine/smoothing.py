@@ -108,7 +108,7 @@ def balance(
     shares /= held
     energy = shares @ torch.stack([stats.energy for stats in readers])
     if scheme.is_integer_weight_only:
-        sizes = sum(_column_sizes(weight_of(stats), stats.rows) for stats in readers)
+        sizes = torch.stack([_column_sizes(weight_of(x), x.rows) for x in readers]).sum(0)
         return Fold(site, _for_weights(site, energy, sizes).cpu()) if site.writer else None
     inputs = torch.cat([stats.inputs for stats in readers])
     start = _first_guess(site, inputs, importance) if site.writer else torch.ones_like(energy)

@@ -9,6 +9,7 @@ so it gives the same bytes wherever it runs.
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from operator import methodcaller
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 import torch
@@ -38,7 +39,9 @@ class Workers(Protocol):
     """Other processes, each with one device. `hardware` names the kinds of those."""
 
     count: int
-    hardware: Sequence[str]
+
+    @property
+    def hardware(self) -> Sequence[str]: ...
 
     def sharing(
         self, make: Callable[["Machine"], Any], machine: "Machine"
@@ -115,7 +118,7 @@ def _tables(call: Call) -> dict[str, MutableMapping[Any, Any]]:
 
 def _take_reply(calls: Sequence[Call], first: Any, replies: Sequence[tuple[Any, Any]]) -> Any:
     for call, (output, tables) in zip(calls, replies, strict=True):
-        call.output = tree_map_only(Tensor, lambda x, to=call.hidden: x.to(to.device), output)
+        call.output = tree_map_only(Tensor, methodcaller("to", call.hidden.device), output)
         for key, table in _tables(call).items():
             table.update(tables[key])
     return first

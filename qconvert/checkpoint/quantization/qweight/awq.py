@@ -24,7 +24,8 @@ _OTHER_LAYOUTS = ("gemv", "gemv_fast", "marlin")
 
 
 class Awq(Qweight):
-    name, title, packing, config_file = "awq", "AWQ", "awq", "quant_config.json"
+    name, title, packing = "awq", "AWQ", "awq"
+    config_file: str | None = "quant_config.json"
 
     def read_config_file(self, location: Location) -> dict[str, Any] | None:
         raw = super().read_config_file(location)

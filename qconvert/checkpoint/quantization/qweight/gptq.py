@@ -73,7 +73,8 @@ class GptqQuantization(Quantization):
 class Gptq(Qweight):
     """The original convention, which stores each zero point less 1."""
 
-    name, title, packing, config_file = "gptq", "GPTQ", "gptq", "quantize_config.json"
+    name, title, packing = "gptq", "GPTQ", "gptq"
+    config_file: str | None = "quantize_config.json"
     zero_point_offset = 1
 
     def claims(self, raw: Mapping[str, Any]) -> bool:

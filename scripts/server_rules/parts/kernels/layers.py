@@ -157,7 +157,11 @@ class Machine:
         group = {"weights": _arguments(scheme.weights), "format": format}
         group["input_activations"] = _arguments(scheme.inputs)
         kind = self._need(f"{_PACKAGE}.compressed_tensors:CompressedTensorsConfig")
-        known = {"sparsity_scheme_map": {}, "sparsity_ignore_list": [], "ignore": []}
+        known: dict[str, Any] = {
+            "sparsity_scheme_map": {},
+            "sparsity_ignore_list": [],
+            "ignore": [],
+        }
         return _called(
             kind, known | {"target_scheme_map": {"Linear": group}, "quant_format": format}
         )
