@@ -46,7 +46,7 @@ class Simulated(Tensor):
     def __format__(self, spec: str) -> str:
         return format(self.cpu(), spec)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"{self.values_on_cpu!r} on {self.device}"
 
     def new_tensor(self, data: Any, **named: Any) -> Tensor:  # type: ignore[override]
