@@ -14,8 +14,9 @@ from qconvert.planning.method import BACKWARD_LENGTH, RARE_EXPERT_TOKENS, sensit
 from qconvert.planning.plan import Plan
 from qconvert.planning.timing.counts import Counts, Device
 
+# These follow what scripts/bench_operations.py counts on the simulated device.
 _OPERATIONS_OF_A_SAMPLE = 25  # for each fused matrix, with the norms and attention around it
-_OPERATIONS_OF_A_STEP, _OPERATIONS_OF_A_MATRIX = 32, 275  # of the solver, and around it
+_OPERATIONS_OF_A_STEP, _OPERATIONS_OF_A_MATRIX = 32, 176  # of the solver, and around it
 _OPERATIONS_OF_AN_EXPERT = 12  # to load one of its fused matrices
 _OPERATIONS_OF_A_SEARCH = 3000  # for one site's smoothing factors
 _SEARCHED_ROWS = 30 * 384
