@@ -93,6 +93,21 @@ def checkpoint_of(tmp_path_factory, model_of):
     return make
 
 
+@pytest.fixture
+def fresh_kernels():
+    """For a test that changes vLLM's tables of kernels, whose answers are cached."""
+    from qconvert.servers.lookup import serving_kernel
+    from qconvert.servers.vllm.kernels import kernel_rows
+
+    def clear():
+        serving_kernel.cache_clear()
+        kernel_rows.cache_clear()
+
+    clear()
+    yield
+    clear()
+
+
 @dataclass
 class Result:
     status: int

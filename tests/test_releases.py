@@ -340,12 +340,12 @@ def test_a_size_is_met_with_a_scheme_that_the_named_release_runs(source, server,
     assert (report.verdict, report.schemes) == ("pass", [smallest])
 
 
+@pytest.mark.usefixtures("fresh_kernels")
 def test_the_default_scheme_is_that_of_the_named_release(source, monkeypatch, tmp_path):
     """No real release changes it, so one that never was is given only a weight-only kernel."""
     rows = DENSE_KERNELS["fp8-dynamic"]
     only = Evidence("a test", Release(0, 30, 7), Release(0, 30, 8))
-    weight_only = next(x for x in rows if x.kernel.mode == "weight-only")
-    added = replace(weight_only, targets="sm90", evidence=only)
+    added = replace(rows[-1], targets="sm90", evidence=only)
     monkeypatch.setitem(DENSE_KERNELS, "fp8-dynamic", (added, *rows))
     for server, scheme in (("0.30.7", "int8"), ("0.30.8", "fp8-dynamic")):
         assert qconvert.plan(source, target="sm90", server=server).schemes == [scheme]

@@ -147,7 +147,9 @@ def test_experts_on_an_a100_get_a_scheme_that_it_serves(family_of):
     assert planned(model, "a100,h100").scheme == NVFP4A16
     assert planned(model, "a100", "vllm").scheme == default_scheme(TARGETS["sm80"], NEWEST) == INT8
     refusal = errors(planned(model, "a100", scheme="int8").findings)["scheme-unsupported"]
-    assert "experts" in refusal.message and refusal.fix.endswith("--scheme nvfp4a16")
+    assert (
+        "experts" in refusal.message and "--scheme nvfp4a16; or use --scheme w8a16" in refusal.fix
+    )
 
 
 def test_widths_are_padded_for_sglangs_kernels(model_of, family_of, written):

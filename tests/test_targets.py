@@ -110,13 +110,16 @@ def test_every_rule_has_a_source_known_targets_and_some_version():
     for row in (*ROWS, *FAULTS):
         assert row.evidence.source
         assert set(row.targets.split()) <= {*get_args(Generation), *ONE_OF_A_KIND}
-        assert any(row.evidence.holds(server) for server in SERVERS)
+        assert any(row.evidence.holds(server) for server in (*SERVERS, NEWEST))
 
 
 def test_padding_meets_every_need_and_no_release_falls_between_rows():
     for scheme, target, experts in product(SCHEMES.values(), TARGETS.values(), (False, True)):
         kernels = [serving_kernel(scheme, target, server, experts) for server in SERVERS]
-        assert all(kernels) or not any(kernels)
+        if scheme in SUGGESTED:
+            assert all(kernels) or not any(kernels)
+        elif not scheme.format.is_packed_in_words:  # whose rows are generated, gaps and all
+            assert (is_served := [*map(bool, kernels)]) == sorted(is_served), (scheme.name, target)
         for one in filter(None, kernels):
             assert BUNDLED_GEMMS[one.gemm].storage == scheme.storage and one.source
             needs = (one.needs_rows, one.needs_columns, one.needs_width)

@@ -18,7 +18,6 @@ from qconvert.checks.contents import read_contents
 from qconvert.commands.plan import decide
 from qconvert.options import PlanOptions
 from qconvert.planning.source_model import read_original
-from qconvert.servers.lookup import serving_kernel
 from qconvert.servers.vllm.architectures.names import Rule, renamed, renamed_entry
 from qconvert.servers.vllm.architectures.table import architecture_named
 from qconvert.servers.vllm.moe_kernels import EXPERT_KERNELS
@@ -288,12 +287,9 @@ def test_a_layer_that_shares_a_cache_needs_the_same_scales(source_of, tmp_path):
     assert by_code(static(wrong))["kv-scale-unshared"].where == name
 
 
+@pytest.mark.usefixtures("fresh_kernels")
 def test_experts_that_no_kernel_of_the_target_takes_are_warned_of(source_of, monkeypatch):
     monkeypatch.setitem(EXPERT_KERNELS, "int8", ())
-    serving_kernel.cache_clear()
-    try:
-        plan = planned(source_of("gpt_oss"))
-    finally:
-        serving_kernel.cache_clear()
+    plan = planned(source_of("gpt_oss"))
     assert not any(".experts." in module for module in plan.schemes)
     assert by_code(plan)["little-quantized"].severity == "warning"

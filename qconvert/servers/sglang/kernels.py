@@ -11,7 +11,7 @@ from typing import NamedTuple, get_args
 
 from qconvert.checkpoint.quantization.modelopt_algorithms import ModelOptScheme
 from qconvert.formats.mx import FP4_BY_FP8
-from qconvert.formats.schemes import Scheme
+from qconvert.formats.schemes import WRITTEN, Scheme
 from qconvert.servers.base import KernelRow, Release, ServingKernel
 from qconvert.servers.generated import Part, part
 from qconvert.servers.sglang.versions import sglang
@@ -26,6 +26,8 @@ _WITH_FP8 = f"ada hopper {BLACKWELL} cdna3 cdna4"
 _CAPABILITIES = {"turing": 75, "ampere": 80, "ada": 89, "hopper": 90}  # later ones meet any need
 # The last whose kernel package is known to have no int8 code for Blackwell.
 _INT8_FAILS_THROUGH = sglang(0, 5, 22)
+# The generated table has no W4A8.
+_W4AFP8, _W4AFP8_SINCE = WRITTEN["w4afp8-g128"], sglang(0, 5, 16)
 _NO_INT8 = "`No implemented int8_scaled_mm for current compute capability`"
 _NOT_KNOWN_TO_RUN = "SGLang picks it, but it is not known to run"
 _NEEDS_AMX = "it runs only on CPUs with AMX"
@@ -90,6 +92,12 @@ def _outcome(scheme: Scheme, generation: str, release: Release, experts: bool) -
         return _gpt_oss(generation, release) if experts else ""
     if scheme.dialect != "compressed-tensors":
         return _of_other_tool(scheme, generation, release, experts)
+    if scheme == _W4AFP8 and experts and release >= _W4AFP8_SINCE:
+        kernel = ServingKernel(
+            "CUTLASS W4A8", scheme.gemm, prefers=128, needs_width=128, needs_hidden=128
+        )
+        used = _Used(kernel, f"{_SCHEMES}/compressed_tensors_w4a8_fp8_moe.py")
+        return used if generation == "hopper" else "its kernel is known only for sm90"
     seen = dispatch().get(release, dispatch_key(scheme, experts), {})
     for error in (x for x, group in seen.get("errors", {}).items() if _is_in(generation, group)):
         return f"`{error}`" if error else ""

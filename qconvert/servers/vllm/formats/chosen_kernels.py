@@ -136,7 +136,7 @@ def _kernel(scheme: Scheme, experts: bool, generation: str, answer: Answer) -> S
         _name(name),
         scheme.gemm,
         "dequantized" if re.search("Emulation|Torch", name) else "weight-only",
-        prefers=math.lcm(tile, needs.get("needs_either", 1)),
+        prefers=math.lcm(tile, *(x for key, x in needs.items() if key != "needs_hidden")),
         unconfirmed=doubt,
         server_env=(answer["variable"],) if "variable" in answer else (),
         in_float16=in_float16,
