@@ -256,3 +256,17 @@ def test_a_quiet_column_that_gptq_moved_does_not_accuse_another_row():
         lambda *span: ours[slice(*span)], lambda *span: theirs[slice(*span)], (512, 4096), False
     )
     assert against_reference._summarise(sums, has_fixed_rows=True).wrong_rows == []
+
+
+def test_long_rows_that_gptq_moved_far_do_not_set_the_columns_factors():
+    """As in the last block of pythia-70m after SmoothQuant and GPTQ, which is sound."""
+    from qconvert.checks.weights.against_reference import column_factors
+
+    torch.manual_seed(0)
+    original, factors = torch.randn(1024, 128), torch.rand(128) + 1
+    original[::8] *= 20
+    found = original + 0.1 * torch.randn_like(original)
+    found[::8] += 20 * torch.randn(128, 128)
+    fitted = column_factors(found * factors * original, original.square())
+    assert (fitted / factors - 1).abs().median() < 0.02
+    assert not column_factors(original * 0, original * 0).any()

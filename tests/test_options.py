@@ -109,7 +109,7 @@ def test_verification_gets_the_gates_and_the_machine_but_not_the_calibration():
     given |= {"min_cosine": 0.9}
     made = options.QuantizeOptions("a/b", target="h100", samples=3, push_to="c/d", **given)
     unasked = {"static": False, "require_native": False, "serve": False, "server_command": None}
-    assert passed_on(made, []) == given | unasked
+    assert passed_on(made, []) == given | unasked | {"ray": None}
 
 
 def test_the_help_quotes_the_limit_of_a_small_loss():

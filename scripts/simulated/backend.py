@@ -102,9 +102,10 @@ def _call(operator: Any, /, *given: Any, **named: Any) -> Any:
     if device.type == KIND:
         device = torch.device(KIND, device.index or 0)
         inner_named |= {"device": "cpu"} if named.get("device") else {}
-    if operator is torch.ops.aten.mm.dtype:  # which a CPU lacks
-        operator, inner = torch.ops.aten.mm.default, [x.to(inner[2]) for x in inner[:2]]
-    result = operator(*inner, **inner_named)
+    if name in ("mm", "bmm", "addmm", "baddbmm") and inner[0].itemsize == 2:
+        result = _in_fp32(operator.overloadpacket, inner, inner_named)
+    else:
+        result = operator(*inner, **inner_named)
     if name == "copy_" or device.type != KIND:
         return given[0] if name == "copy_" else result
 
@@ -117,6 +118,12 @@ def _call(operator: Any, /, *given: Any, **named: Any) -> Any:
         return changed
 
     return _each_tensor(wrap, result)
+
+
+def _in_fp32(product: Any, given: Any, named: Any) -> Tensor:
+    """As a GPU sums. Most CPUs are slow in 16 bits, and none takes a type for the result."""
+    dtype = next((x for x in given if isinstance(x, torch.dtype)), given[0].dtype)
+    return product(*(x.float() for x in given if isinstance(x, Tensor)), **named).to(dtype)
 
 
 def _make_tensor(data: Any, *, device: Any = None, **named: Any) -> Tensor:

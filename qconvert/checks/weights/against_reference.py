@@ -262,14 +262,21 @@ def _row_sums(
 
 
 def column_factors(product: Tensor, squares: Tensor) -> Tensor:
-    """Rows may be scaled too, as v's and up's are, so the two are fitted in turn."""
-    columns = (product.sum(0) / squares.sum(0)).nan_to_num(0, 0, 0).abs()
+    """Rows may be scaled too, as v's and up's are, so the two are fitted in turn.
+
+    Rows count alike from half the median's length up. A few of q and k may be thirty times as long,
+    and GPTQ may have moved just those far.
+    """
+    sizes = squares.sum(1)
+    weights = (sizes[sizes > 0].nanmedian() / sizes).nan_to_num(0, 0, 0).clamp(max=4)
+    columns = (weights @ product / (weights @ squares)).nan_to_num(0, 0, 0).abs()
     for _ in range(2):
         rows = (product @ columns / (squares @ columns.square())).nan_to_num(0, 0, 0).abs()
         # Each row counts alike, whatever its factor; the median row's stays with the columns.
         median = rows.median()
         shares = torch.where(rows > thresholds.LEAST_ROW_FACTOR * median, median / rows, 0)
-        columns = (shares @ product / ((shares > 0).float() @ squares)).nan_to_num(0, 0, 0).abs()
+        counted = weights * (shares > 0)
+        columns = ((shares * counted) @ product / (counted @ squares)).nan_to_num(0, 0, 0).abs()
     return columns
 
 
