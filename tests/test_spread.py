@@ -18,7 +18,7 @@ from test_ray import wait_for
 from test_resume import interrupt
 
 import qconvert
-from qconvert.commands import build, machine
+from qconvert.commands import build, device
 from qconvert.methods.refine import block_rounding
 from qconvert.runtime.model import Machine
 from scripts.check_kills import contents
@@ -138,7 +138,7 @@ def test_ray_listens_on_loopback_and_a_killed_worker_changes_no_byte(model_of, t
 
 def test_all_of_no_gpus_is_the_cpu_and_needs_no_ray(model_of, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.delattr(machine, "joined")
+    monkeypatch.delattr(device, "joined")
     report = qconvert.quantize(model_of(), output=tmp_path / "out", device="all", **FAST)
     assert report.verdict == "pass"
 

@@ -162,7 +162,7 @@ def test_a_run_is_native_only_if_every_workers_is(checkpoint_of, trusting, trust
 
 def test_require_native_asks_the_workers_and_not_this_machine(checkpoint_of, trusting, monkeypatch):
     trusting(1)
-    monkeypatch.setattr("qconvert.commands.machine.joined", contextmanager(lambda *_: (yield)))
+    monkeypatch.setattr("qconvert.commands.device.joined", contextmanager(lambda *_: (yield)))
     with pytest.raises(qconvert.QconvertError, match="the run would be emulation"):
         on_copies(2, checkpoint_of(), ray="local", require_native=True, **tiny.QUICK)
 

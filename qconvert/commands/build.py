@@ -20,7 +20,7 @@ from qconvert.checkpoint.output.staging import Stage
 from qconvert.checkpoint.output.write import copy_side_files, writing, written_checksums
 from qconvert.checkpoint.record import Record, RecordedOptions, write_record
 from qconvert.checkpoint.tokenizer_config import respell_tokenizer
-from qconvert.commands.machine import machine_for
+from qconvert.commands.device import machine_for
 from qconvert.commands.publish import begin_card
 from qconvert.commands.side_files import file_notes
 from qconvert.errors import BadSource

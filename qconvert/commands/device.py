@@ -1,10 +1,20 @@
-"""This machine's device, as `--device`, `--target auto` and `--require-native` see it."""
+"""The devices and workers, as `--device`, `--ray`, `--target auto` and `--require-native` ask."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from qconvert.errors import QconvertError
+from qconvert.options import QuantizeOptions, VerifyOptions
+from qconvert.progress import say
+from qconvert.runtime.spread.ray_cluster import LOCAL, joined, require_ray
 from qconvert.targets.fleet import Member, fleet_of, is_auto, split_targets
 from qconvert.targets.gpus import TARGETS, Target, parse_target
+
+if TYPE_CHECKING:
+    from qconvert.runtime.model import Machine
+
+_WORKERS_ON_A_CPU = 2
 
 
 def resolve_fleet(text: str, device: str) -> tuple[Member, ...]:
@@ -65,3 +75,42 @@ def targets_to_run(
     checked = [check_machine(device, target, is_required_here) for target in targets]
     own = check_machine(device, None, False)
     return sorted(checked, key=lambda target: target != own)
+
+
+@contextmanager
+def cluster_for(options: QuantizeOptions | VerifyOptions) -> Iterator[bool]:
+    """Whether the job is spread. If so, this process is in the cluster until the end."""
+    if options.ray is None and options.device.strip().lower() != "all":
+        yield False
+        return
+    import torch
+
+    from qconvert.kernels.devices import parse_devices
+
+    on_cpu = options.device.strip().lower() == "cpu"
+    gpus = 0 if on_cpu else sum(x.type != "cpu" for x in parse_devices("all"))
+    if options.ray is None and gpus < 2:
+        yield False
+        return
+    require_ray("--device all" if options.ray is None else "--ray")
+    cpus = gpus or _WORKERS_ON_A_CPU * torch.get_num_threads()
+    with joined(LOCAL if options.ray is None else options.ray, cpus, gpus):
+        yield True
+
+
+@contextmanager
+def machine_for(options: QuantizeOptions | VerifyOptions) -> Iterator["Machine"]:
+    """With workers, this process holds the paused samples, and one device does for that."""
+    from qconvert.kernels.devices import parse_devices
+    from qconvert.runtime.model import Machine
+
+    devices, trusted = tuple(parse_devices(options.device)), options.trust_remote_code
+    with cluster_for(options) as is_spread:
+        if not is_spread:
+            yield Machine(devices, trust_remote_code=trusted)
+            return
+        from qconvert.runtime.spread.ray_workers import RayWorkers
+
+        workers = RayWorkers(wants_gpus=options.device.strip().lower() != "cpu")
+        say(f"Ray: {workers.count} workers")
+        yield Machine(devices[:1], trust_remote_code=trusted, workers=workers)

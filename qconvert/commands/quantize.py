@@ -16,8 +16,7 @@ from qconvert.checkpoint.output.staging import Stage, begun_with, staged
 from qconvert.checkpoint.record import Record, RecordedOptions, Source
 from qconvert.checks.gates import limits_in, refuse_unfit
 from qconvert.commands.build import BuildRequest, build, identity
-from qconvert.commands.device import targets_to_run
-from qconvert.commands.machine import cluster_for
+from qconvert.commands.device import cluster_for, targets_to_run
 from qconvert.commands.plan import as_nearest, decide, report_on
 from qconvert.commands.publish import check_push, push_if_passed
 from qconvert.commands.refine_advice import refine_advice

@@ -25,8 +25,7 @@ from qconvert.checks.start import Start
 from qconvert.checks.static.run import StaticResult, check_static
 from qconvert.checks.static.shards import check_checksums
 from qconvert.checks.weights.finite import Scan, scan_weights
-from qconvert.commands.device import check_machine, resolve_fleet, targets_to_run
-from qconvert.commands.machine import cluster_for
+from qconvert.commands.device import check_machine, cluster_for, resolve_fleet, targets_to_run
 from qconvert.commands.publish import check_push, push_if_passed
 from qconvert.commands.reference import NoReference, as_reference, compare_files, find_reference
 from qconvert.errors import QconvertError

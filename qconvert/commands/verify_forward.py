@@ -24,7 +24,7 @@ from qconvert.checks.forward.run import run_checks, stop_at
 from qconvert.checks.pooling.run import run_pooling_checks
 from qconvert.checks.reference.tokenizer_settings import check_tokenizer
 from qconvert.checks.self_test.kernel_choice import choose_kernels
-from qconvert.commands.machine import machine_for
+from qconvert.commands.device import machine_for
 from qconvert.commands.self_test import check_native
 from qconvert.commands.verify_pooling import pooling_evaluation
 from qconvert.commands.verify_weights import verify_weights

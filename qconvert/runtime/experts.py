@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from qconvert.models import blueprint
 from qconvert.models.derive.experts import activate, finish, read_experts
 from qconvert.models.roles import GATED
-from qconvert.runtime.batches import batch_bytes
 from qconvert.runtime.grouped import grouped_linear
 from qconvert.runtime.linear import linears_in, unload_linears
+from qconvert.runtime.memory import batch_bytes
 from qconvert.runtime.scheduler import Call, is_scheduled, pause
 
 # Called with each expert while it is loaded, all the layer's tokens, and how many it was routed.

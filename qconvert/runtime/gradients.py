@@ -19,8 +19,8 @@ from torch import Tensor
 from qconvert.calibration.sample import Sample
 from qconvert.models.tasks import SCORING
 from qconvert.progress import Advance, progress
-from qconvert.runtime.batches import batched
 from qconvert.runtime.block import Block, hidden_of
+from qconvert.runtime.memory import batched
 from qconvert.runtime.model import Model
 from qconvert.runtime.passes import count_steps, scored_positions
 from qconvert.runtime.pooling import random_gradient

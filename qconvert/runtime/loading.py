@@ -1,7 +1,9 @@
 """A built model's tensors, read from the stored ones as `from_pretrained` would convert them."""
 
+import threading
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -9,10 +11,16 @@ import torch
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 
+from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.tensors import read_rows
+from qconvert.errors import QconvertError
 from qconvert.formats.weight import decode
 from qconvert.models.layout import Layout
 from qconvert.runtime.weights import Weights
+
+_PIECE_BYTES = 1 << 24
+
+_reading = threading.Lock()
 
 
 class Loader:
@@ -94,3 +102,24 @@ class Loader:
 def held_type(name: str, usual: torch.dtype) -> torch.dtype:
     """A router's correction and linear attention's decay are served in fp32."""
     return torch.float32 if name.endswith(("correction_bias", "A_log")) else usual
+
+
+def read_ahead(checkpoint: Checkpoint, names: Iterable[str]) -> None:
+    """Brings them into the system's file cache, while the caller computes.
+
+    While an earlier call is still at work, the disk is busy enough.
+    """
+    files = checkpoint.unmerged
+    stored = dict.fromkeys(checkpoint.stacked_name(x) or checkpoint.name_before(x) for x in names)
+
+    def read() -> None:
+        try:
+            with suppress(QconvertError, OSError):  # the real reader reports it
+                for name in filter(files.specs.__contains__, stored):
+                    for start in range(0, files.specs[name].nbytes, _PIECE_BYTES):
+                        files.read(name, start, _PIECE_BYTES)
+        finally:
+            _reading.release()
+
+    if _reading.acquire(blocking=False):
+        threading.Thread(target=read, daemon=True).start()

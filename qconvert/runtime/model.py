@@ -14,18 +14,17 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from qconvert.calibration.sample import AudioSample, ImageSample, MediaSample, PairSample, Sample
-from qconvert.checkpoint.read_ahead import read_ahead
 from qconvert.errors import QconvertError
 from qconvert.kernels import plain
 from qconvert.kernels.interface import LinearKernel
 from qconvert.models.derive.build import HiddenStates
 from qconvert.models.names import block_of
 from qconvert.runtime import attention
-from qconvert.runtime.batches import batch_bytes, batched
 from qconvert.runtime.block import Block
 from qconvert.runtime.experts import Visitor
 from qconvert.runtime.linear import Observer, StreamedLinear, linears_in, unload_linears
-from qconvert.runtime.loading import Loader
+from qconvert.runtime.loading import Loader, read_ahead
+from qconvert.runtime.memory import batch_bytes, batched
 from qconvert.runtime.meta_model import build_meta_model
 from qconvert.runtime.pooling import Pooler
 from qconvert.runtime.scheduler import Call

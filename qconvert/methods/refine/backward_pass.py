@@ -29,10 +29,10 @@ from qconvert.planning.method import (
     backward_tokens,
 )
 from qconvert.planning.plan import Plan
-from qconvert.runtime.batches import batch_bytes
 from qconvert.runtime.block import Block
 from qconvert.runtime.gradients import BackwardProgress, backward
 from qconvert.runtime.linear import linears_in
+from qconvert.runtime.memory import batch_bytes
 from qconvert.runtime.model import Machine, Model
 from qconvert.runtime.scheduler import Call
 from qconvert.runtime.spread.workers import pipeline

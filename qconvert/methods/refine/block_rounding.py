@@ -18,8 +18,8 @@ from qconvert.methods.refine.solver import RowMetric, solving_bytes
 from qconvert.methods.source import padded
 from qconvert.models.layout import Linear
 from qconvert.planning.plan import Plan
-from qconvert.runtime.batches import batch_bytes
 from qconvert.runtime.block import Block
+from qconvert.runtime.memory import batch_bytes
 
 
 @dataclass(frozen=True)
