@@ -13,6 +13,7 @@ import shutil
 from pathlib import Path
 
 import qconvert
+from qconvert.checkpoint.output.destination import partial_of
 from scripts.bench_scale.models import SHAPES, write_model
 from scripts.simulated import backend
 from scripts.simulated.counts import COUNTS
@@ -39,7 +40,8 @@ def main() -> None:
         write_model(model, "a3b-1", **sizes, num_attention_heads=heads, vocab_size=VOCABULARY)
     backend.MEMORY = args.gib << 30
     backend.install()
-    shutil.rmtree(output, ignore_errors=True)
+    for earlier in (output, partial_of(output)):  # a run that resumed would count too few
+        shutil.rmtree(earlier, ignore_errors=True)
     options = {"scheme": args.scheme, "target": args.target, "method": "refine"}
     qconvert.quantize(model, output=output, device="sim:0", no_verify=True, **options)
     counts = COUNTS.as_dict()

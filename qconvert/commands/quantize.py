@@ -143,8 +143,9 @@ def check_device(plan: Plan, options: QuantizeOptions) -> None:
     device, require_native = options.device, options.require_native
     if device != "auto" or require_native:
         gpus = dict.fromkeys(member.target for member in plan.deployment.members)
-        targets_to_run(device, list(gpus), require_native)
-    if require_native or (plan.needs_calibration and not options.no_verify):
+        targets_to_run(device, list(gpus), require_native, options.ray)
+    is_verified_later = require_native or (plan.needs_calibration and not options.no_verify)
+    if is_verified_later and options.ray is None:  # a cluster's workers test their own kernels
         from qconvert.commands.self_test import before_quantizing
 
         before_quantizing(plan, options)
