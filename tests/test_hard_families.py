@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 from functools import cache, partial
+from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -64,10 +65,15 @@ def test_the_folds_leave_the_function_alone(name, folder_of, tmp_path, monkeypat
 @pytest.mark.parametrize("name", types("hrm_text zamba2", "hrm_text"))
 def test_weights_that_are_used_again_are_rounded_after_their_last_use(name, folder_of, tmp_path):
     plan, events = plan_of(folder_of(name)), []
-    hook = calibrate.BlockHook(
-        lambda module, point, _: events.append(module),
-        lambda block: events.append(block.name),
-        passed_back(plan, tmp_path).runs,
+    rounder = SimpleNamespace(
+        observe=lambda module, _: events.append(module), round=lambda block, *_: iter([block.name])
+    )
+    hook = SimpleNamespace(
+        rounder=rounder,
+        runs=passed_back(plan, tmp_path).runs,
+        wants=lambda block: True,
+        known=lambda block: None,
+        store=lambda block, results: events.extend(results),
     )
     given = plan.layout, plan.calibrated_points, [tiny.sample_ids()], CPU
     calibrate.measure(Weights(plan.source), *given, calibrate.Calibration(), hook)
