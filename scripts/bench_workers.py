@@ -1,6 +1,6 @@
 """Times `refine` alone and with `--ray local`, one thread to a process, and compares the bytes.
 
-.venv/bin/python -m scripts.bench_workers WORK [OPTIONS OF QUANTIZE]
+.venv/bin/python -m scripts.bench_workers WORK --calibration TEXT.jsonl
 
 The times are those of whole commands, so they hold Ray's start. Run nothing else beside it.
 """
@@ -19,7 +19,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    args, options = parser.parse_known_args()
+    parser.add_argument("--calibration", help="by default the bundled rows")
+    args = parser.parse_args()
+    options = ["--kv-cache", "none", "--samples", "32"]  # as in the benchmark of accuracy
+    options += ["--calibration", args.calibration] if args.calibration else []
     line = [sys.executable, "-m", "qconvert", "quantize", args.model, "--target", "sm120"]
     line += ["--scheme", "nvfp4", "--method", "refine", "--no-verify", "--overwrite", *options]
     seconds = {}

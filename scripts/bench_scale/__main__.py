@@ -87,7 +87,7 @@ def disk(model: Path, output: Path, args: argparse.Namespace) -> None:
     copies = [copy(copying) for _ in range(3)] + [copy(f"{copying} && sync")]
     copied = min(copies, key=lambda run: run.seconds)
     print(f"  cp -r, the last with sync: {'; '.join(map(str, copies))}", flush=True)
-    for scheme, preset in PRESETS.items():
+    for scheme, preset in ((x, PRESETS[x]) for x in args.schemes):
         runs = [quantize(model, output, "--scheme", scheme, *NO_DATA) for _ in range(3)]
         ours = min(runs, key=lambda run: run.seconds)
         print(f"  {scheme}: {ours}; {ours.seconds / copied.seconds:.2f} of cp's time", flush=True)
@@ -146,6 +146,7 @@ def main() -> None:
     parser.add_argument("work", type=Path)
     parser.add_argument("part", choices=parts)
     parser.add_argument("models", nargs="+")
+    parser.add_argument("--schemes", nargs="+", choices=PRESETS, default=list(PRESETS))
     parser.add_argument("--no-peer", action="store_true")
     parser.add_argument("--samples", default="48")
     parser.add_argument("--seq-len", default="512")
