@@ -182,10 +182,13 @@ def test_a_batch_gives_each_matrix_its_own_result(name):
 def test_moments_do_not_depend_on_when_they_are_added_up():
     torch.manual_seed(0)
     tokens = torch.randn(9000, 16).sign() * torch.linspace(1, 4, 16).bfloat16()
-    moments = Hessian()
-    for sample in tokens.split(500):
+    moments, deferred = Hessian(), Hessian()
+    for at, sample in enumerate(tokens.split(500)):
         moments.add(sample[None])
-    torch.testing.assert_close(moments.mean(), tokens.T @ tokens / 9000, atol=1e-4, rtol=1e-4)
+        deferred.add(sample[None], may_defer=at < 12)
+    mean = moments.mean()
+    assert torch.equal(mean, deferred.mean())
+    torch.testing.assert_close(mean, tokens.T @ tokens / 9000, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("family", ["gemma2", "mixtral"])

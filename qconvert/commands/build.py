@@ -88,13 +88,13 @@ def build(
     (work.checkpoint / FOLDS_FILE).unlink(missing_ok=True)  # a source's are not this run's
     respell_tokenizer(work.checkpoint)
     if plan.needs_calibration:
-        # Only a calibrated plan pays for importing torch and transformers.
-        from qconvert.methods.calibrate import Data
-        from qconvert.methods.calibrated import check_conditions, write_calibrated
-
-        assert options.samples and options.seq_len
-        data = Data(request.rows, options.samples, options.seq_len, options.calibration is None)
         with machine_for(request.options) as machine, prefetching(plan.source):
+            # Only a calibrated plan pays for importing torch and transformers.
+            from qconvert.methods.calibrate import Data
+            from qconvert.methods.calibrated import check_conditions, write_calibrated
+
+            assert options.samples and options.seq_len
+            data = Data(request.rows, options.samples, options.seq_len, options.calibration is None)
             notes += check_conditions(work, machine)
             plan, seen = write_calibrated(plan, data, machine, work)
         kv_cache = "fp8" if plan.kv_scales else "none"  # calibration may have ruled fp8 out

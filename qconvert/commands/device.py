@@ -102,15 +102,17 @@ def cluster_for(options: QuantizeOptions | VerifyOptions) -> Iterator[bool]:
 def machine_for(options: QuantizeOptions | VerifyOptions) -> Iterator["Machine"]:
     """With workers, this process holds the paused samples, and one device does for that."""
     from qconvert.kernels.devices import parse_devices
-    from qconvert.runtime.model import Machine
 
     devices, trusted = tuple(parse_devices(options.device)), options.trust_remote_code
     with cluster_for(options) as is_spread:
-        if not is_spread:
-            yield Machine(devices, trust_remote_code=trusted)
-            return
-        from qconvert.runtime.spread.ray_workers import RayWorkers
+        workers = None
+        if is_spread:
+            from qconvert.runtime.spread.ray_workers import RayWorkers
 
-        workers = RayWorkers(wants_gpus=options.device.strip().lower() != "cpu")
-        say(f"Ray: {workers.count} workers")
-        yield Machine(devices[:1], trust_remote_code=trusted, workers=workers)
+            workers = RayWorkers(wants_gpus=options.device.strip().lower() != "cpu")
+            say(f"Ray: {workers.count} workers")
+        from qconvert.runtime.model import Machine  # only now, while the workers import it too
+
+        yield Machine(
+            devices[:1] if workers else devices, trust_remote_code=trusted, workers=workers
+        )

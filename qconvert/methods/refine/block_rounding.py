@@ -40,22 +40,25 @@ class _Matrix:
 
 @dataclass
 class BlockRounder:
-    """A `Rounder`."""
+    """A `Rounder`. It may hold `spare_bytes` of a block's inputs, so that the block ends sooner."""
 
     plan: Plan
     folds: Folds
+    spare_bytes: int = 0
+    seen_bytes: int = 0
     hessians: dict[str, Hessian] = field(default_factory=lambda: defaultdict(Hessian))
 
     def observe(self, module: str, values: Tensor) -> None:
         layout = self.plan.layout
         fused = layout.linears[module].fused_name
         if module in self.plan.schemes and module == layout.fused_groups[fused][0].name:
-            self.hessians[fused].add(values)
+            self.seen_bytes += values.nbytes
+            self.hessians[fused].add(values, may_defer=self.seen_bytes <= self.spare_bytes)
 
     def round(
         self, block: Block, ranges: Ranges, known: dict[str, Tensor], room: float
     ) -> Iterator[Rounded]:
-        plan, layout = self.plan, self.plan.layout
+        plan, layout, self.seen_bytes = self.plan, self.plan.layout, 0
         quantized = (x for x in layout.by_block.get(block.name, []) if x.name in plan.schemes)
         alike = defaultdict(list)
         for fused in dict.fromkeys(x.fused_name for x in quantized):

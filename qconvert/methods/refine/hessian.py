@@ -19,10 +19,12 @@ class Hessian:
     def __init__(self) -> None:
         self._count = 0
         self._waiting: list[Tensor] = []
+        self._due: list[Tensor] = []
         self._sum: Tensor | None = None
         self._kept: list[Tensor] = []
 
-    def add(self, inputs: Tensor) -> None:
+    def add(self, inputs: Tensor, may_defer: bool = False) -> None:
+        """Deferred, the products are the same ones, and only taken later."""
         x = inputs.flatten(0, -2).float()
         sizes = torch.linalg.vector_norm(x, dim=1).square()
         x = (x * clipping_weights(sizes).sqrt()[:, None]).bfloat16()
@@ -32,6 +34,8 @@ class Hessian:
             step = max(1, min(len(x), _KEPT_ROWS) // _KEPT_OF_EACH)
             self._kept.append(x[::step][:_KEPT_ROWS].clone())
         if sum(map(len, self._waiting)) >= max(2 * x.shape[1], _ROWS_AT_ONCE):
+            self._cut_into_pieces()
+        if not may_defer:
             self._add_up()
 
     def some_tokens(self) -> Tensor:
@@ -39,6 +43,7 @@ class Hessian:
 
     def mean(self) -> Tensor:
         """Can be asked for once."""
+        self._cut_into_pieces()
         self._add_up()
         assert self._sum is not None
         total, self._sum = self._sum, None
@@ -47,9 +52,13 @@ class Hessian:
                 total[columns, rows] = total[rows, columns].T
         return total.div_(self._count)
 
-    def _add_up(self) -> None:
+    def _cut_into_pieces(self) -> None:
         waiting, self._waiting = self._waiting, []
-        for piece in torch.cat(waiting).split(_ROWS_AT_ONCE) if waiting else ():
+        self._due += torch.cat(waiting).split(_ROWS_AT_ONCE) if waiting else ()
+
+    def _add_up(self) -> None:
+        due, self._due = self._due, []
+        for piece in due:
             x, width = piece if _multiplies_bf16(piece.device) else piece.float(), piece.shape[1]
             if self._sum is None:
                 self._sum = x.new_zeros(width, width, dtype=torch.float32)

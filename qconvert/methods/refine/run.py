@@ -18,9 +18,11 @@ from qconvert.methods.refine.sensitivity import sensitivities
 from qconvert.methods.source import padded, put_weight
 from qconvert.models.layout import Linear
 from qconvert.models.names import block_of
+from qconvert.runtime.memory import batch_bytes
 from qconvert.runtime.weights import Weights
 
 _SAVED_STATE, _SINGULAR, _CUT = "study", "singular", "cut"  # names in the work folder
+_SPARE_ON_A_CPU = 1 << 30
 
 
 def refine(context: MethodContext) -> None:
@@ -34,10 +36,13 @@ def refine(context: MethodContext) -> None:
             dtype = TORCH_DTYPES[plan.source.specs[name].dtype]
             folded = backward.folds.read(plan.source, name).to(dtype)
             put_tensor(writer, name, padded(plan, name, folded))
-        rounder = BlockRounder(plan, backward.folds)
+        machine = context.machine
+        room = machine.room / 2 if machine.workers else 0  # else nothing waits for the block
+        spare = batch_bytes(machine.devices[0], room, _SPARE_ON_A_CPU)
+        rounder = BlockRounder(plan, backward.folds, spare)
         hook = _Writing(rounder, backward.runs, context, backward.saved, writer)
         weights, points = Weights(plan.source, fold=backward.folds.apply), plan.calibrated_points
-        measure(weights, plan.layout, points, context.samples, context.machine, result, hook)
+        measure(weights, plan.layout, points, context.samples, machine, result, hook)
     for fused in work.read_note(_SINGULAR) or {}:
         message = f"the Hessian of {fused} is singular, so each of its weights was rounded alone"
         result.findings.append(rules.finding("hessian-singular", fused, message))

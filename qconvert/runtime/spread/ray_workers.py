@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from uuid import uuid4
 
 import ray
@@ -17,9 +17,11 @@ from ray import cloudpickle
 from qconvert.errors import QconvertError, first_line
 from qconvert.kernels.devices import device_name, parse_devices
 from qconvert.numerics import pinned_numerics
-from qconvert.runtime.model import Machine
 from qconvert.runtime.spread.workers import Start, Task
 from qconvert.version import versions
+
+if TYPE_CHECKING:
+    from qconvert.runtime.model import Machine
 
 _RETRIES = 3
 _ALIKE = "give each node this release of qconvert and its libraries, and the model at the same path"
@@ -63,7 +65,7 @@ class RayWorkers:
         return sorted({_fetch(x) for x in self._described})
 
     @contextmanager
-    def sharing(self, make: Callable[[Machine], Any], machine: Machine) -> Iterator[Start]:
+    def sharing(self, make: Callable[["Machine"], Any], machine: "Machine") -> Iterator[Start]:
         # In a list, or Ray would hand over its value with every task.
         recipe = uuid4().hex, [ray.put(_packed((make, replace(machine, workers=None))))]
         unread: list[Any] = []
@@ -123,7 +125,7 @@ def _own_device(setting: _Setting) -> torch.device:
 
 
 def _describe(setting: _Setting) -> str:
-    import_module("transformers.modeling_utils")
+    import_module("qconvert.runtime.model")
     return device_name(_own_device(setting))
 
 
