@@ -153,11 +153,10 @@ def test_it_loses_less_than_nearest_rounding(scheme, share, model_of, tmp_path):
         [
             *(("qwen3_5_moe", "nvfp4"), ("deepseek_v3", "int8")),
             *(("gemma3", "int8"), ("llava", "nvfp4")),
-            *(("mixtral", "w4a16-g64"), ("qwen3_moe", "fp8-tensor-static")),
+            *(("qwen3_moe", "w4a16-g64"), ("qwen3_moe", "fp8-tensor-static")),
         ],
         "qwen3_5_moe",
         "gemma3",
-        "mixtral",
         "qwen3_moe",
     ),
 )
