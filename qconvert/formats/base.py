@@ -189,7 +189,7 @@ class Format(ABC):
         """For `weight` `[B, N, K]`. `column_cost` `[B, K]` is that of a squared error in each."""
         if how.strategy == "tensor":
             scale = self.scales(
-                largest_magnitudes(weight)[:, None].expand(weight.shape[:2]).reshape(-1, 1)
+                largest_magnitudes(weight, 1, 2)[:, None].expand(weight.shape[:2]).reshape(-1, 1)
             )
         else:
             scale = self.solver_scales(weight, column_cost)

@@ -2,7 +2,15 @@
 
 from qconvert.formats.base import Arguments, Format, Gemm, Product, is_per_row, named
 from qconvert.formats.lazy_torch import Tensor, torch
-from qconvert.formats.number_types import E4M3, E4M3_FNUZ, Minifloat, divide, round_to, widen_e4m3
+from qconvert.formats.number_types import (
+    E4M3,
+    E4M3_FNUZ,
+    Minifloat,
+    divide,
+    round_to,
+    to_e4m3,
+    widen_e4m3,
+)
 from qconvert.formats.weight import QuantizedWeight, rows_at_once
 
 FP8_BLOCK = 128
@@ -36,8 +44,7 @@ class Fp8(Format):
         return round_to(x, E4M3)
 
     def to_codes(self, x: Tensor) -> Tensor:
-        # e4m3 has no infinity: some versions of torch turn an overflow into NaN.
-        return x.clamp_(-E4M3.largest, E4M3.largest).to(torch.float8_e4m3fn)
+        return to_e4m3(x)
 
     def widen(self, codes: Tensor) -> Tensor:
         return widen_e4m3(codes)

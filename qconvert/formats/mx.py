@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from qconvert.formats.base import Arguments, Format, Gemm, Grid, Product
 from qconvert.formats.lazy_torch import Tensor, torch
-from qconvert.formats.number_types import E2M1, E4M3, Minifloat, round_to, widen_e4m3
+from qconvert.formats.number_types import E2M1, E4M3, Minifloat, round_to, to_e4m3, widen_e4m3
 from qconvert.formats.nvfp4 import pack, unpack
 from qconvert.formats.weight import QuantizedWeight, rows_at_once
 
@@ -102,7 +102,7 @@ class Mxfp8(Mx):
     element, weights = E4M3, FP8_WEIGHTS
 
     def to_codes(self, x: Tensor) -> Tensor:
-        return x.clamp_(-E4M3.largest, E4M3.largest).to(torch.float8_e4m3fn)
+        return to_e4m3(x)
 
     def widen(self, codes: Tensor) -> Tensor:
         return widen_e4m3(codes)

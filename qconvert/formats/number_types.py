@@ -36,6 +36,11 @@ def round_to(x: Tensor, kind: Minifloat) -> Tensor:
     return x.add_(shifter).sub_(shifter)
 
 
+def to_e4m3(x: Tensor) -> Tensor:
+    """Overwrites `x`. e4m3 has no infinity: some versions of torch turn an overflow into NaN."""
+    return x.clamp_(-E4M3.largest, E4M3.largest).to(torch.float8_e4m3fn)
+
+
 def widen_e4m3(codes: Tensor) -> Tensor:
     """e4m3 as fp32. A table look-up, since torch's own cast is several times slower on a CPU."""
     every_code = torch.arange(256, device=codes.device).to(torch.uint8)

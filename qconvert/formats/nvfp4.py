@@ -67,7 +67,7 @@ class Nvfp4(Format):
         return lambda piece: (rounded @ _undivided(piece).T).mul_(alpha)
 
     def grid(self, weight: Tensor, column_cost: Tensor, how: Arguments) -> Grid:
-        largest = largest_magnitudes(weight).tolist()
+        largest = largest_magnitudes(weight, 1, 2).tolist()
         divisors = weight.new_tensor([self.divisor(x * _HEADROOM) for x in largest])
         by_row = divisors[:, None].expand(weight.shape[:2]).reshape(-1, 1)
         peaks = weight.new_tensor(_PEAKS)[:, None]

@@ -118,9 +118,9 @@ def storable(format: "Format", x: Tensor) -> Tensor:
     return torch.nn.functional.pad(x, (0, -x.shape[1] % format.column_multiple))
 
 
-def largest_magnitudes(batch: Tensor) -> Tensor:
-    """max |x| of each matrix."""
-    return torch.maximum(-batch.amin((1, 2)), batch.amax((1, 2)))
+def largest_magnitudes(x: Tensor, *dims: int) -> Tensor:
+    """max |x| along `dims`, in fp32, without a copy of `x`."""
+    return torch.maximum(-x.amin(dims), x.amax(dims)).float()
 
 
 def largest_magnitude(x: Tensor) -> float:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from qconvert.formats.schemes import Scheme
-from qconvert.formats.weight import rows_at_once
+from qconvert.formats.weight import largest_magnitudes, rows_at_once
 from qconvert.methods.refine.fold_sites import FoldSite
 from qconvert.methods.refine.folds import LARGEST_FACTOR, LEAST_FACTOR, Fold, by_column
 from qconvert.methods.refine.gradient_stats import GradientStats, squares
@@ -121,7 +121,9 @@ def balance(
     generator = torch.Generator().manual_seed(0)
     sides = []
     if scheme.static_inputs:
-        sides.append(_Side(_peaks(inputs, 0)[None, None], start.new_ones(1, 1), importance))
+        sides.append(
+            _Side(largest_magnitudes(inputs, 0)[None, None], start.new_ones(1, 1), importance)
+        )
     elif scheme.inputs:
         tokens = torch.cat([x.tokens * share for x, share in zip(readers, shares, strict=True)])
         if not group and site.kind == "norm" and site.readers[0].role.width == "mlp":
@@ -132,7 +134,7 @@ def balance(
     rows = torch.cat([stats.rows for stats in readers]) * (LEFT_BY_SOLVER * importance.sum() / held)
     if scheme.per_tensor:
         heights = [height for stats in readers for height in stats.heights]
-        peaks = torch.stack([_peaks(part, 0) for part in weight.split(heights)])
+        peaks = torch.stack([largest_magnitudes(part, 0) for part in weight.split(heights)])
         costs = torch.stack([part.sum() for part in rows.split(heights)])
         sides.append(_Side(peaks[None], costs[None], energy, grows=True))
     else:
@@ -147,14 +149,12 @@ def balance(
     return Search(site, scheme, start, sides, prior)
 
 
-def _peaks(x: Tensor, dim: int) -> Tensor:
-    return torch.maximum(x.amax(dim), -x.amin(dim)).float()
-
-
 def _written_rows(site: FoldSite, writer: GradientStats, weight: Tensor) -> _Side:
     stop = sum(writer.heights[: [x.name for x in writer.linears].index(str(site.writer)) + 1])
     own = slice(stop - site.channels, stop)
-    peaks, costs = (by_column(site, x) for x in (_peaks(weight[own], 1), writer.rows[own]))
+    peaks, costs = (
+        by_column(site, x) for x in (largest_magnitudes(weight[own], 1), writer.rows[own])
+    )
     size = writer.energy.sum() * (LEFT_BY_SOLVER / site.repeats)
     return _Side(peaks[None, None], size.view(1, 1), costs)
 
@@ -163,7 +163,9 @@ def _by_peaks(
     site: FoldSite, sides: list[_Side], inputs: Tensor, weight: Tensor, scheme: Scheme
 ) -> Tensor:
     """One value sets a whole tensor's scale, so a gradient would move one channel at a time."""
-    peaks = (_peaks(x, 0).view(-1, site.repeats, site.head_size) for x in (inputs, weight))
+    peaks = (
+        largest_magnitudes(x, 0).view(-1, site.repeats, site.head_size) for x in (inputs, weight)
+    )
     of_inputs, of_weights = (_floored(x.amax(1).flatten()).log() for x in peaks)
     tried = torch.stack([_bounded(a * of_inputs - b * of_weights) for a, b in _PEAK_POWERS])
     noise = [_noise(by_column(site, x.square()), sides, 0, scheme) for x in tried]
