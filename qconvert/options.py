@@ -6,6 +6,7 @@ keys (batch/recipe.py) are all built from these classes. A command has the optio
 
 import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import MISSING, dataclass, field, replace
 from difflib import get_close_matches
 from functools import wraps
@@ -18,6 +19,7 @@ from qconvert.errors import QconvertError
 DEFAULT_SEQ_LEN = 512
 CALIBRATION_SAMPLES = 48
 EVALUATION_SAMPLES = 8
+SCORED_REPLY_TOKENS = 256
 
 REQUIRED = Parameter.empty
 
@@ -43,6 +45,7 @@ class Option:
     flags: tuple[str, ...] = ()  # if not the name with dashes
     repeats: bool = False
     joins: bool = False  # whether Python may give a list in place of text with commas
+    is_share: bool = False  # a fraction under 1, which may be written as a percentage
     choices: tuple[str, ...] = ()
     least: int | None = None
     most: int | None = None
@@ -63,6 +66,8 @@ class Option:
             return None
         if self.joins:
             return ",".join(map(str, listed(value)))
+        if self.is_share:
+            return _share(flag(self.name), value)
         if self.choices and value.strip().lower() not in self.choices:
             hint = f"choose {', '.join(self.choices)}"
         elif self.least is not None and not value >= self.least:  # NaN fails too
@@ -72,6 +77,17 @@ class Option:
         else:
             return value.strip().lower() if self.choices else value
         raise QconvertError(f"{flag(self.name)} cannot be {value!r}", hint)
+
+
+def _share(name: str, value: float | str) -> float:
+    """1 is refused: meant as one point, it would let everything pass."""
+    text = str(value).strip()
+    with suppress(ValueError):
+        share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+        if 0 <= share < 1:
+            return share
+    hint = "give a fraction from 0 to under 1, or a percentage: one point is 0.01, or 1%"
+    raise QconvertError(f"{name} cannot be {value!r}", hint)
 
 
 def option(help: str, *, default: Any = REQUIRED, kw_only: bool = True, **details: Any) -> Any:
@@ -180,6 +196,67 @@ class GateOptions(VerdictOptions):
     require_native: bool = option(
         "Refuse to run but on the target's own hardware.", default=False, in_shards=False
     )
+
+
+class ScoreOptions(Options):
+    score: str | None = option(
+        "Reply to each row of --data, and score the reply against the row's answer: "
+        "exact, contains, number or json.",
+        default=None,
+        choices=("exact", "contains", "number", "json"),
+        needs="data",
+        excludes=("static",),
+    )
+    tasks: str | Sequence[str] | None = option(
+        "Tasks of lm-evaluation-harness to score: names, YAML files, or folders of them.",
+        default=None,
+        metavar="A,B",
+        joins=True,
+        excludes=("static",),
+    )
+    max_drop: float | str | None = option(
+        "Fail if the accuracy falls by more than this fraction: 0.01, or 1%, is one point.",
+        default=None,
+        metavar="X",
+        is_share=True,
+        excludes=("no_reference",),
+    )
+    limit: int | None = option(
+        "Score only the first N rows of --data, and of each task.",
+        default=None,
+        metavar="N",
+        least=1,
+        most=_MOST_COUNTED,
+    )
+    max_new_tokens: int | None = option(
+        f"Cut a scored reply at this many tokens; by default {SCORED_REPLY_TOKENS}, or the task's.",
+        default=None,
+        metavar="N",
+        least=1,
+        most=_MOST_COUNTED,
+    )
+    num_fewshot: int | None = option(
+        "Solved examples before each row of --tasks; by default the task's number.",
+        default=None,
+        metavar="N",
+        least=0,
+        needs="tasks",
+    )
+    apply_chat_template: bool = option(
+        "Put the rows of --tasks in the model's chat template.", default=False, needs="tasks"
+    )
+
+    @property
+    def scores(self) -> bool:
+        return self.score is not None or self.tasks is not None
+
+    @classmethod
+    def check_together(cls, values: Mapping[str, Any], spell: Callable[[str], str]) -> None:
+        super().check_together(values, spell)
+        for name in ("max_drop", "limit", "max_new_tokens"):
+            if _is_given(values.get(name)) and not (values.get("score") or values.get("tasks")):
+                message = f"{spell(name)} needs {spell('score')} or {spell('tasks')}"
+                raise QconvertError(message, f"give one of them too, or drop {spell(name)}")
 
 
 class PushOptions(Options):
@@ -363,6 +440,7 @@ class VerifyOptions(
     CheckpointOptions,
     OnlineOptions,
     GateOptions,
+    ScoreOptions,
     ServeOptions,
     PushOptions,
     MachineOptions,

@@ -141,3 +141,8 @@ MAX_PERPLEXITY_RISE = 1.5  # times the baseline's, unless a recipe says otherwis
 KL_STANDARD_ERRORS = 2.0  # paired by sample: a smaller rise is chance
 OTHER_WEIGHTS_KL_RISE = 0.5  # other weights round otherwise on all samples at once, so allow this
 NEGLIGIBLE_KL_RISE = 0.001  # or this, in nats
+
+# Accuracy.
+
+# Of the interval around a change of accuracy: the usual level, so that readers need not ask.
+ACCURACY_CONFIDENCE = 0.95

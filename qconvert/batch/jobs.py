@@ -113,7 +113,6 @@ def _expand(matrix: Matrix) -> Iterator[Job]:
     taken = (x for x in (*NOT_FOR_CHECKPOINTS, *EITHER_KEYS) if x not in (*axes, "no_verify"))
     quantize = _pick(given, taken)
     parse_method(quantize.get("method", "auto"))
-    VerifyOptions.check_together(verify, "`{}`".format)
     QuantizeOptions.check_together(quantize, "`{}`".format)
     for keys, key in ((verify, "data"), (quantize, "calibration")):
         if key in keys and not is_hub_id(keys[key]):
@@ -167,6 +166,7 @@ def _verification(given: Mapping[str, Any]) -> tuple[dict[str, Any], Limits]:
         exclude("no_reference", compared)
     if size := verify.pop("max_size", None):
         verify["max_bytes"] = parse_size(size)
+    VerifyOptions.check_together(verify, "`{}`".format)
     limits = limits_in(verify)
     return {key: x for key, x in verify.items() if key not in vars(limits)}, limits
 

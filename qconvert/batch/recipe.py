@@ -58,6 +58,16 @@ def _read_by(parse: Callable[[str], object]) -> AfterValidator:
     return AfterValidator(check)
 
 
+def _checked_by(option: Option) -> Callable[[object], object]:
+    def check(value: object) -> object:
+        try:
+            return option.checked(value)
+        except QconvertError as error:
+            raise ValueError(error.message) from error
+
+    return check
+
+
 def _one_or_more(kind: Any, written: Any, least: int = 1) -> Any:
     """`written` is the type of one value as the JSON Schema gives it."""
     several = Annotated[list[written], Field(min_length=least)]
@@ -95,6 +105,7 @@ _PARSED: dict[str, Any] = {
     "gpu_memory": Annotated[str, _read_by(parse_memory), _OrNumber],
     "max_size": Annotated[str, _read_by(parse_size)],
     "endpoint": Annotated[str, _read_by(parse_address)],
+    "tasks": Annotated[_Text, BeforeValidator(_checked_by(_OF_VERIFY["tasks"]), str | list[str])],
     "columns": Annotated[
         list[_Text], Field(min_length=1), BeforeValidator(_as_names, str | list[str])
     ],
@@ -105,6 +116,8 @@ def _type_of(option: Option) -> Any:
     kind: Any = next((x for x in (bool, int, float) if x in option.types), _Text)
     if option.least is not None:
         kind = Annotated[kind, Field(ge=option.least)]
+    if option.is_share:
+        return Annotated[float, BeforeValidator(_checked_by(option), float | str)]
     if option.choices:
         kind = Annotated[str, _read_by(option.checked)]
     if option.repeats:
@@ -133,7 +146,8 @@ def _keys_for(options: Iterable[Option]) -> Any:
     return create_model("Keys", __base__=_Keys, **keys)
 
 
-_GateKeys: Any = _keys_for(GateOptions.declared().values())
+_GATES = GateOptions.declared() | {"max_drop": _OF_VERIFY["max_drop"]}
+_GateKeys: Any = _keys_for(_GATES.values())
 _MatrixKeys: Any = _keys_for(_OF_EITHER[key] for key in MATRIX_KEYS)
 _QuantizeKeys: Any = _keys_for([*_OF_QUANTIZE.values(), _OF_VERIFY["reference"]])
 _VerifyKeys: Any = _keys_for(
@@ -146,7 +160,7 @@ class Gates(_GateKeys):
     max_perplexity_rise: Annotated[float, Field(ge=1)] | None = _key(
         "Under --baseline, fail if the perplexity is over this many times the baseline's: 1.5."
     )
-    _given = field_validator(*GateOptions.declared(), "min_top1", "max_perplexity_rise")(_not_empty)
+    _given = field_validator(*_GATES, "min_top1", "max_perplexity_rise")(_not_empty)
 
 
 class Verification(Gates, _VerifyKeys):

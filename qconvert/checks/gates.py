@@ -22,12 +22,13 @@ class Limits:
     min_top1: float | None = None
     max_bytes: int | None = None
     min_cosine: float | None = None
+    max_drop: float | None = None
     strict: bool = False
     max_perplexity_rise: float = MAX_PERPLEXITY_RISE
 
 
 # These need a run of both models.
-COMPARING = ("max_kl", "min_top1", "min_cosine")
+COMPARING = ("max_kl", "min_top1", "min_cosine", "max_drop")
 
 
 def limits_in(values: Mapping[str, Any]) -> Limits:

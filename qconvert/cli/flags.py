@@ -34,6 +34,7 @@ def with_flags(*kinds: type[Options]) -> Callable[[Function], Function]:
 
 def _parameter(option: Option) -> Parameter:
     kind: Any = next((x for x in (bool, int, float) if x in option.types), str)
+    kind = str if option.is_share else kind
     kind = Path if option.metavar in ("FILE", "DIR") else list[str] if option.repeats else kind
     settings: dict[str, Any] = {"help": option.help, "metavar": option.metavar}
     if option.name in PageOptions.__dataclass_fields__:

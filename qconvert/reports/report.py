@@ -68,6 +68,7 @@ class Report:
     model_task: str | None = None
     serve_terms: dict[str, Any] | None = None
     fleet: list[dict[str, Any]] = field(default_factory=list)
+    task: dict[str, Any] | None = None  # checks/accuracy/tally.py makes it
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": REPORT_FORMAT, **asdict(self), "evidence": self.evidence}
