@@ -205,21 +205,19 @@ class ScoreOptions(Options):
         default=None,
         choices=("exact", "contains", "number", "json"),
         needs="data",
-        excludes=("static",),
     )
     tasks: str | Sequence[str] | None = option(
         "Tasks of lm-evaluation-harness to score: names, YAML files, or folders of them.",
         default=None,
         metavar="A,B",
         joins=True,
-        excludes=("static",),
     )
     max_drop: float | str | None = option(
         "Fail if the accuracy falls by more than this fraction: 0.01, or 1%, is one point.",
         default=None,
         metavar="X",
         is_share=True,
-        excludes=("no_reference",),
+        excludes=("static", "no_reference"),
     )
     limit: int | None = option(
         "Score only the first N rows of --data, and of each task.",
@@ -257,6 +255,9 @@ class ScoreOptions(Options):
             if _is_given(values.get(name)) and not (values.get("score") or values.get("tasks")):
                 message = f"{spell(name)} needs {spell('score')} or {spell('tasks')}"
                 raise QconvertError(message, f"give one of them too, or drop {spell(name)}")
+        has_server = any(values.get(x) for x in ("endpoint", "serve", "server_command"))
+        if values.get("static") and not has_server:  # then nothing could reply
+            exclude(spell("static"), {spell(x): values.get(x) for x in ("score", "tasks")})
 
 
 class PushOptions(Options):

@@ -146,3 +146,4 @@ NEGLIGIBLE_KL_RISE = 0.001  # or this, in nats
 
 # Of the interval around a change of accuracy: the usual level, so that readers need not ask.
 ACCURACY_CONFIDENCE = 0.95
+TELLING_DROP = 0.01  # rows are too few while a fall of one point is neither shown nor ruled out

@@ -13,6 +13,7 @@ from qconvert.adapters.read import adapter_files, locate_adapter
 from qconvert.batch.jobs import Job
 from qconvert.batch.recipe import MACHINE_KEYS
 from qconvert.calibration.data.columns import Columns
+from qconvert.calibration.data.questions import read_questions
 from qconvert.calibration.data.rows import rows_digest
 from qconvert.calibration.data.sources import read_for_any_model
 from qconvert.checkpoint.borrowed_files import locate_tokenizer
@@ -136,12 +137,19 @@ def build_key(job: Job, sources: Sources) -> str:
 
 
 def verify_key(job: Job, folder: Path, reference: str | None, sources: Sources) -> str:
-    """Empty if the verification is of something that changes unseen: a server."""
-    if job.asks_a_server:
+    """Empty if the verification is of something that changes unseen.
+
+    That is a server, or the data and the code of the harness's tasks.
+    """
+    if job.asks_a_server or "tasks" in job.verify:
         return ""
     given = dict(job.verify)
     samples = given.get("samples", EVALUATION_SAMPLES)
-    given["data"] = _data_key(given.get("data"), samples, given.get("columns"))
+    given["data"] = (
+        _questions_key(given["data"], max(samples, given["limit"]) if "limit" in given else None, given.get("columns"))
+        if "score" in given
+        else _data_key(given.get("data"), samples, given.get("columns"))
+    )
     given["reference"] = reference and sources.model(reference).content
     if "adapter" in given:
         given["adapter"] = sources.adapter(given["adapter"]).content
@@ -191,6 +199,14 @@ def shards_key(folder: Path) -> str:
         if (record := record_in(folder)) and record.checksums:
             shards &= record.checksums.keys()
     return files_content(folder, shards)
+
+
+def _questions_key(data: str, limit: int | None, columns: Columns) -> object:
+    if is_hub_id(data) and _AT_COMMIT.fullmatch(data):
+        return data
+    questions = read_questions(data, limit, columns)
+    places = [x.prompt.origin.place for x in questions]  # the report holds them
+    return rows_digest(x.answered for x in questions), [repr(x.answer) for x in questions], places
 
 
 def _data_key(data: str | Path | None, samples: int, columns: Columns) -> object:

@@ -15,6 +15,9 @@ from qconvert.batch.recipe import (
     NOT_FOR_CHECKPOINTS,
 )
 from qconvert.batch.recipe_files import Matrix, read_matrices
+from qconvert.checks.accuracy.harness import require_harness
+from qconvert.checks.accuracy.own_rows import accepted_answers
+from qconvert.calibration.data.questions import read_questions
 from qconvert.calibration.data.sources import read_for_any_model
 from qconvert.checkpoint.location import is_hub_id
 from qconvert.checks.gates import COMPARING, Limits, limits_in
@@ -116,7 +119,12 @@ def _expand(matrix: Matrix) -> Iterator[Job]:
     QuantizeOptions.check_together(quantize, "`{}`".format)
     for keys, key in ((verify, "data"), (quantize, "calibration")):
         if key in keys and not is_hub_id(keys[key]):
-            read_for_any_model(keys[key], 1, keys.get("columns"))
+            if "score" in keys:
+                accepted_answers(read_questions(keys[key], keys.get("limit"), keys.get("columns")), keys["score"])
+            else:
+                read_for_any_model(keys[key], 1, keys.get("columns"))
+    if "tasks" in verify:
+        require_harness()
     if not all(given["exclude"]):
         raise QconvertError(
             "an entry of `exclude` is empty", "give it a scheme, target, model or tp"

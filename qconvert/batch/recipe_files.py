@@ -18,6 +18,7 @@ from qconvert.batch.recipe import (
     Recipe,
     Verification,
 )
+from qconvert.checks.accuracy.harness.files import is_path, words_of
 from qconvert.calibration.data.sources import SUFFIXES
 from qconvert.checkpoint.location import is_hub_id
 from qconvert.errors import QconvertError
@@ -150,6 +151,9 @@ def _beside(keys: dict[str, Any], folder: Path) -> dict[str, Any]:
     for key in (x for x in PATH_KEYS if keys.get(x) and x != "method"):
         given = keys[key]
         keys[key] = list(map(located, given)) if isinstance(given, list) else located(given)
+    if keys.get("tasks"):
+        words = words_of(keys["tasks"])
+        keys["tasks"] = ",".join(str(_path(x, folder)) if is_path(x, folder) else x for x in words)
     if is_recipe_path(keys.get("method") or ""):
         keys["method"] = str(_path(keys["method"], folder))
     return keys

@@ -20,7 +20,7 @@ T = TypeVar("T")
 _APPENDED = ("findings", "skipped")
 _OF_A_MEMBER = (
     *("target", "verdict", "dtype", "kv_cache_dtype", "execution", "metrics", "skipped"),
-    *("oldest_server", "serve_command", "serve_terms"),
+    *("oldest_server", "serve_command", "serve_terms", "task"),
 )
 _VERDICTS = ("pass", "incomplete", "fail")
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from qconvert import rules
 from qconvert.checkpoint.read import Checkpoint
+from qconvert.checks.accuracy.results import check_drop, ungated
 from qconvert.errors import QconvertError
 from qconvert.findings import Finding
 from qconvert.models.blueprint import Task
@@ -57,7 +58,8 @@ def check_gates(report: Report, limits: Limits) -> Iterator[Finding]:
 
 
 def member_gates(report: Report, member: Mapping[str, Any], limits: Limits) -> list[Finding]:
-    return list(_check_figures(replace(report, metrics=member["metrics"]), limits))
+    own = replace(report, metrics=member["metrics"], task=member.get("task"))
+    return list(_check_figures(own, limits))
 
 
 def _check_figures(report: Report, limits: Limits) -> Iterator[Finding]:
@@ -73,6 +75,8 @@ def _check_figures(report: Report, limits: Limits) -> Iterator[Finding]:
     if limits.min_cosine is not None and cosine is not None and cosine < limits.min_cosine:
         message = f"the mean cosine is {cosine:.5f}, below --min-cosine {limits.min_cosine:g}"
         yield rules.finding("cosine-below-limit", "cosine_mean", message)
+    if limits.max_drop is not None and report.task:
+        yield from check_drop(report.task, limits.max_drop)
     if limits.max_bytes and (nbytes := report.sizes.get("checkpoint", 0)) > limits.max_bytes:
         excess = nbytes - limits.max_bytes
         message = f"the tensors take {size(nbytes)}, {excess:,} bytes over max_size"
@@ -84,9 +88,11 @@ def unapplied(report: Report, limits: Limits) -> list[str]:
         "max_kl": (limits.max_kl, report.metrics.get("kl_mean")),
         "min_top1": (limits.min_top1, report.metrics.get("top1_agreement")),
         "min_cosine": (limits.min_cosine, report.metrics.get("cosine_mean")),
+        "max_drop": (limits.max_drop, (report.task or {}).get("reference_right")),
         "max_size": (limits.max_bytes, report.sizes.get("checkpoint") or None),
     }
-    return [
+    unscored = ungated(report.task) if report.task and limits.max_drop is not None else []
+    return unscored + [
         f"the gate {name}: its figure was not measured"
         for name, (limit, figure) in gates.items()
         if limit is not None and figure is None

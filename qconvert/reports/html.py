@@ -8,6 +8,7 @@ from markupsafe import Markup
 
 from qconvert import thresholds
 from qconvert.reports import serving
+from qconvert.reports.accuracy import lines as accuracy
 from qconvert.reports.figures import CAUSES
 from qconvert.reports.fleet import members_table, serve_commands
 from qconvert.reports.html_plots import figure, is_number, kl_plots, layer_plots, percent
@@ -59,7 +60,7 @@ def render(reports: Mapping[str, Report], created: str | None = None) -> str:
     environment.filters |= {"figure": figure, "percent": percent}
     jobs = [_view(name, report) for name, report in reports.items()]
     template = environment.get_template("report.html")
-    return template.render(jobs=jobs, version=__version__, created=created or now())
+    return template.render(jobs=jobs, version=__version__, created=created or now(), accuracy=accuracy)
 
 
 def _as_text(value: Any) -> Any:

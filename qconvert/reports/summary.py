@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from qconvert.reports import serving
+from qconvert.reports.accuracy.lines import accuracy_lines, brief
 from qconvert.reports.fleet import command_lines, report_lines
 from qconvert.reports.pooling import grade_of
 from qconvert.reports.report import REPORT_FORMAT, Report, Verdict, now
@@ -98,6 +99,7 @@ def _print_job(job: JobResult, dry_run: bool, verbose: bool) -> None:
 
     report = job.report
     members = [] if dry_run else report_lines(report.fleet, report.plan)
+    members += [f"accuracy on {x}" if x[0] != " " else x for x in accuracy_lines(report.task)]
     is_told = report.findings or members or report.verdict != "pass"
     if is_told or (report.plan if dry_run else verbose):
         show("\n".join([f"{job.name}:", *members]))
@@ -123,8 +125,10 @@ def headline(summary: Summary) -> str:
 
 def summary_table(summary: Summary) -> tuple[list[str], list[list[str]]]:
     has_cosine = any("cosine_mean" in job.report.metrics for job in summary.jobs)
+    has_task = any(job.report.task for job in summary.jobs)
     rows = [
-        _planned(job) if summary.dry_run else _measured(job, has_cosine) for job in summary.jobs
+        _planned(job) if summary.dry_run else _measured(job, has_cosine, has_task)
+        for job in summary.jobs
     ]
     return list(rows[0]), [list(row.values()) for row in rows]
 
@@ -141,7 +145,7 @@ def _planned(job: JobResult) -> dict[str, str]:
     }
 
 
-def _measured(job: JobResult, has_cosine: bool) -> dict[str, str]:
+def _measured(job: JobResult, has_cosine: bool, has_task: bool) -> dict[str, str]:
     report = job.report
     ran = "native" if report.execution["native"] else "emulated"
     return {
@@ -152,6 +156,7 @@ def _measured(job: JobResult, has_cosine: bool) -> dict[str, str]:
         "loss": grade_of(report.metrics) or "-",
         "KL": _figure(job, "kl_mean", ".4f"),
         **({"cosine": _figure(job, "cosine_mean", ".4f")} if has_cosine else {}),
+        **({"accuracy": brief(report.task)} if has_task else {}),
         "to baseline": _change(job),
         "perplexity": _perplexity(job),
         "top-1": _figure(job, "top1_agreement", ".1%"),

@@ -8,6 +8,7 @@ from rich.text import Text
 
 from qconvert.findings import Finding
 from qconvert.reports import fleet, serving
+from qconvert.reports.accuracy.lines import accuracy_lines, exchange_lines, other_metrics
 from qconvert.reports.figures import figure_lines, loss_lines, worst_blocks
 from qconvert.reports.report import Report
 from qconvert.reports.text import (
@@ -54,6 +55,8 @@ def print_report(report: Report, verbose: bool = False) -> None:
     if report.serve_command:
         show(_how_to_serve(report))
     print_findings(report.findings, verbose)
+    if report.task and (lines := list(exchange_lines(report.task, verbose))):
+        show("\n".join(lines))
     if report.refine:
         show(f"{report.refine['gain']}\n\n  {report.refine['command']}\n")
     if verbose:
@@ -114,6 +117,8 @@ def _how_to_serve(report: Report) -> str:
 
 def _outcome(report: Report) -> Iterator[tuple[str, str]]:
     yield from (("" if number else "loss", x) for number, x in enumerate(loss_lines(report)))
+    scored = enumerate(accuracy_lines(report.task))
+    yield from (("" if number else "accuracy", x) for number, x in scored)
     if after := report.sizes.get("checkpoint"):
         before = report.sizes.get("source")
         change = before and f"{size(before)} -> {size(after)} ({after / before:.0%})"
@@ -148,6 +153,8 @@ def _details(report: Report) -> Iterator[tuple[str, str]]:
         settings = f"{report.dtype}, KV cache {report.kv_cache_dtype}"
         yield "ran as", f"{report.execution['kernels']}; {settings}"
     yield from figure_lines(report)
+    for part in (x for x in (report.task or {}).get("parts", ()) if x["rows"] and x["metrics"]):
+        yield "harness", f"{part['name']}: {other_metrics(part)}"
     if report.answers:
         yield "images", ", ".join(f"{x['probe']}: {x['answer']}" for x in report.answers)
     for exchange in report.replies[:1]:

@@ -8,11 +8,12 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers import GenerationConfig
+from transformers import GenerationConfig, StoppingCriteriaList
 
 from qconvert.calibration.sample import Sample
 from qconvert.progress import progress
 from qconvert.runtime.block import Block, hidden_of
+from qconvert.runtime.memory import batch_bytes
 from qconvert.runtime.model import Model
 from qconvert.runtime.scheduler import schedule
 
@@ -20,6 +21,10 @@ T = TypeVar("T")
 
 _RESIDENT_CPU_BYTES = 2 << 30
 _RESIDENT_SHARE_OF_GPU = 0.7
+_BATCH_CPU_BYTES = 2 << 30
+_MOST_PROMPTS = 256
+_PROMPT_BYTES_PER_CHANNEL = 64  # of the hidden size: an MLP holds some four wider tensors in fp32
+_LOGIT_BYTES = 16  # a few copies in fp32
 
 
 @dataclass(frozen=True)
@@ -31,12 +36,20 @@ class Replies:
 
 
 def generate(
-    model: Model, prompts: Sequence[Sample], length: int, stop: Collection[int], label: str
+    model: Model,
+    prompts: Sequence[Sample],
+    length: int,
+    stop: Collection[int],
+    label: str,
+    is_done: Callable[[list[int]], bool] | None = None,
 ) -> Replies:
-    """Prompts with images must all have them, and be of one length."""
+    """Prompts with images must all have them, and be of one length.
+
+    A reply may also stop once `is_done` says so of its tokens.
+    """
     inputs = model.inputs(prompts)
     if len(prompts) > 1 and "target_sizes" in inputs:  # its images lie side by side, not stacked
-        alone = [generate(model, [prompt], length, stop, label) for prompt in prompts]
+        alone = [generate(model, [prompt], length, stop, label, is_done) for prompt in prompts]
         non_finite_at = next((x.non_finite for x in alone if x.non_finite), None)
         return Replies([x.tokens[0] for x in alone], non_finite_at)
     width = max(map(len, prompts))
@@ -61,9 +74,14 @@ def generate(
             non_finite.append(model.layout.head)
         return logits
 
+    def have_ended(rows: Tensor, _: Tensor, **__: object) -> Tensor:
+        assert is_done
+        return torch.tensor(list(map(is_done, rows[:, width:].tolist())), device=rows.device)
+
     def cached() -> list[list[int]]:
         model.forget_positions()
         given = {"input_ids": ids, "attention_mask": mask, **inputs}
+        given |= {"stopping_criteria": StoppingCriteriaList([have_ended])} if is_done else {}
         try:
             return network.generate(**given, logits_processor=[watch_logits])[:, width:].tolist()
         except AttributeError:  # a config may lack a key that only `generate` reads, as Omni's may
@@ -86,6 +104,21 @@ def generate(
     (rows,), in_blocks = run_generation(model, [job], length, label)
     replies = [list(takewhile(lambda token: token not in stop, row)) for row in rows]
     return Replies(replies, next(iter([*in_blocks, *non_finite]), None))
+
+
+def prompts_at_once(model: Model, width: int, length: int) -> int:
+    """How many prompts of `width` tokens, with replies of `length`, fit beside the weights.
+
+    It depends on no scheme, so that every checkpoint of a model puts the same rows together.
+    """
+    layers = [model.layout.attention[x] for x in model.layout.attention_modules]
+    cache = sum(2 * x.kv_heads * (x.key_size + x.value_size) for x in layers)
+    heads = max((x.heads for x in layers), default=1)
+    scores = 4 * width * (1 if model.network._supports_sdpa else 2 * heads)
+    prompt = width * (_PROMPT_BYTES_PER_CHANNEL * model.layout.decoder.hidden + scores)
+    each = (width + length) * cache + prompt + _LOGIT_BYTES * model.text_config.vocab_size
+    room = batch_bytes(model.device, model.room, _BATCH_CPU_BYTES)
+    return max(1, min(room // each, _MOST_PROMPTS))
 
 
 def run_generation(

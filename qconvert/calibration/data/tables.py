@@ -1,7 +1,7 @@
 """Records from Parquet and Arrow files, and data sets of the Hub."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -73,7 +73,18 @@ def _numbered(rows: Iterable[Any], prefix: str = "") -> Records:
     return ((f"{prefix}row {number}", row) for number, row in enumerate(rows, 1))
 
 
-def hub_records(name: str) -> Records:
+def training_split(splits: Iterable[str]) -> str:
+    names = list(splits)
+    return next((name for name in names if name.startswith("train")), names[0])
+
+
+def held_out_split(splits: Iterable[str]) -> str:
+    names = list(splits)
+    held_out = (x for start in ("test", "val", "dev") for x in names if x.startswith(start))
+    return next(held_out, names[0])
+
+
+def hub_records(name: str, choose: Callable[[Iterable[str]], str] = training_split) -> Records:
     import datasets
 
     repo, _, revision = name.partition("@")
@@ -86,7 +97,7 @@ def hub_records(name: str) -> Records:
         except ValueError:  # it has several subsets and no default, as GSM8K does
             subset = datasets.get_dataset_config_names(repo, revision=revision or None)[0]
             splits = datasets.load_dataset(repo, subset, **options)
-        split = training_split(splits)
+        split = choose(splits)
         yield from _numbered(_streamed(splits[split]), f"{subset} {split} ".lstrip())
 
 
@@ -104,8 +115,3 @@ def _streamed(data: Any) -> Iterator[dict[str, Any]]:
                 with xopen(cell["path"], "rb") as file:  # a folder of files in the repository
                     cell["bytes"] = file.read()
         yield row
-
-
-def training_split(splits: Iterable[str]) -> str:
-    names = list(splits)
-    return next((name for name in names if name.startswith("train")), names[0])

@@ -93,6 +93,7 @@ def public_record(record: Record, folder: Path, repo: str) -> Record:
         report["serve_command"] = _served_from(report["serve_command"], repo)
         if members := report.get("fleet"):
             report["fleet"] = [_public_member(x, repo) for x in members]
+        report |= _without_rows(report)
         report["breakdown"] = _without_kinds(report.get("breakdown") or {})
     data = record.options.calibration
     options = replace(record.options, **cleaned(asdict(record.options)) | {"columns": None})
@@ -144,9 +145,16 @@ def without_noted_paths(value: Any, key: str = "") -> Any:
 
 def _public_member(member: dict[str, Any], repo: str) -> dict[str, Any]:
     return member | {
+        **_without_rows(member),
         "findings": [x for x in member["findings"] if x["code"] not in _PRIVATE_FINDINGS],
         "serve_command": _served_from(member["serve_command"], repo),
     }
+
+
+def _without_rows(report: dict[str, Any]) -> dict[str, Any]:
+    """The figures of its `task` stay. The prompts, answers and replies are the user's."""
+    task = report.get("task")
+    return {"task": task | {"changed": [], "missed": []}} if task else {}
 
 
 def _without_kinds(breakdown: dict[str, Any]) -> dict[str, Any]:

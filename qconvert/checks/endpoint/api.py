@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -93,6 +93,19 @@ def generate(
     choices = _complete(endpoint, prompts, settings)
     with _reading():
         return [_reply(choice, length, endpoint.address) for choice in choices]
+
+
+def answer(
+    endpoint: Endpoint, prompts: Sequence[list[int]], length: int, until: Sequence[str]
+) -> list[Reply]:
+    """Replies that are to be scored, so their texts are whole."""
+    settings = {"max_tokens": length, "return_token_ids": True, "skip_special_tokens": False}
+    choices = _complete(endpoint, prompts, {**settings, **({"stop": list(until)} if until else {})})
+    address = endpoint.address
+    with _reading():
+        texts = [address.hide(str(choice["text"] or "")) for choice in choices]
+        replies = (_reply(choice, length, address) for choice in choices)
+        return [replace(x, text=text) for x, text in zip(replies, texts, strict=True)]
 
 
 def chat(

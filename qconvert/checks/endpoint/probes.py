@@ -29,7 +29,7 @@ LONG_TOKENS = 1500
 _MOST_TEXTS = 9
 _MOST_TOKENS = 4096
 _THREADS = 8
-_SPARE = 6  # SGLang's longest prompt is 7 tokens short of its context (get_request_length_limits)
+SPARE_TOKENS = 6  # SGLang's longest prompt is 7 tokens short of its context (get_request_length_limits)
 _IMAGE_REPLY_TOKENS = 12
 
 T = TypeVar("T")
@@ -69,7 +69,7 @@ class Observed:
 
 
 def observe(endpoint: Endpoint, expectation: ExpectedOutputs) -> Observed:
-    room = min(endpoint.max_length or _MOST_TOKENS, _MOST_TOKENS) - _SPARE
+    room = min(endpoint.max_length or _MOST_TOKENS, _MOST_TOKENS) - SPARE_TOKENS
     texts = [_cut(text, room - 1) for text in _chosen(expectation.scored)]
     prompts = [x for x in expectation.prompts if len(x.ids) + REPLY_TOKENS < room]
     if texts and room > 2 * REPLY_TOKENS:

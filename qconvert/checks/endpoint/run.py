@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from qconvert import rules
+from qconvert.calibration.data.questions import rows_to_measure
 from qconvert.calibration.data.rows import Row
 from qconvert.calibration.data.sources import evaluation_rows, generation_prompts
 from qconvert.calibration.data_summary import account
@@ -178,7 +179,7 @@ def _vocabulary(config: dict[str, Any]) -> int:
 
 
 def text_rows(options: VerifyOptions, is_pooling: bool = False) -> list[Row]:
-    rows = evaluation_rows(options.data, options.num_samples, options.columns, is_pooling)
+    rows = rows_to_measure(options, is_pooling)
     return [x for x in rows if not x.has_media] or evaluation_rows(None, options.num_samples)
 
 
