@@ -146,7 +146,11 @@ def verify_key(job: Job, folder: Path, reference: str | None, sources: Sources) 
     given = dict(job.verify)
     samples = given.get("samples", EVALUATION_SAMPLES)
     given["data"] = (
-        _questions_key(given["data"], max(samples, given["limit"]) if "limit" in given else None, given.get("columns"))
+        _questions_key(
+            given["data"],
+            max(samples, given["limit"]) if "limit" in given else None,
+            given.get("columns"),
+        )
         if "score" in given
         else _data_key(given.get("data"), samples, given.get("columns"))
     )

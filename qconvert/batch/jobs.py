@@ -15,11 +15,11 @@ from qconvert.batch.recipe import (
     NOT_FOR_CHECKPOINTS,
 )
 from qconvert.batch.recipe_files import Matrix, read_matrices
-from qconvert.checks.accuracy.harness import require_harness
-from qconvert.checks.accuracy.own_rows import accepted_answers
 from qconvert.calibration.data.questions import read_questions
 from qconvert.calibration.data.sources import read_for_any_model
 from qconvert.checkpoint.location import is_hub_id
+from qconvert.checks.accuracy.harness import require_harness
+from qconvert.checks.accuracy.own_rows import accepted_answers
 from qconvert.checks.gates import COMPARING, Limits, limits_in
 from qconvert.commands.quantize import model_name
 from qconvert.errors import QconvertError
@@ -120,7 +120,9 @@ def _expand(matrix: Matrix) -> Iterator[Job]:
     for keys, key in ((verify, "data"), (quantize, "calibration")):
         if key in keys and not is_hub_id(keys[key]):
             if "score" in keys:
-                accepted_answers(read_questions(keys[key], keys.get("limit"), keys.get("columns")), keys["score"])
+                accepted_answers(
+                    read_questions(keys[key], keys.get("limit"), keys.get("columns")), keys["score"]
+                )
             else:
                 read_for_any_model(keys[key], 1, keys.get("columns"))
     if "tasks" in verify:

@@ -18,9 +18,9 @@ from qconvert.batch.recipe import (
     Recipe,
     Verification,
 )
-from qconvert.checks.accuracy.harness.files import is_path, words_of
 from qconvert.calibration.data.sources import SUFFIXES
 from qconvert.checkpoint.location import is_hub_id
+from qconvert.checks.accuracy.harness.files import is_path, words_of
 from qconvert.errors import QconvertError
 from qconvert.options import suggestion
 from qconvert.planning.llmcompressor_recipe.file import is_recipe_path

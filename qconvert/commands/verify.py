@@ -7,13 +7,15 @@ from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, NamedTuple
 
+from qconvert.calibration.data.questions import rows_to_measure
 from qconvert.calibration.data.rows import Row
-from qconvert.calibration.data.sources import default_evaluation_rows, evaluation_rows
+from qconvert.calibration.data.sources import default_evaluation_rows
 from qconvert.checkpoint.fingerprint import source_of
 from qconvert.checkpoint.hub.prefetch import prefetching
 from qconvert.checkpoint.quantization.quantized_source import declared_method, holds_codes
 from qconvert.checkpoint.read import Checkpoint, open_checkpoint
 from qconvert.checkpoint.record import Record, read_record
+from qconvert.checks.accuracy.examination import Examination, examination_for
 from qconvert.checks.compatibility import check_release, oldest_server
 from qconvert.checks.contents import Contents
 from qconvert.checks.expected_outputs import ExpectedOutputs
@@ -76,9 +78,8 @@ def verify(options: VerifyOptions) -> Report:
     if options.data is None and not (options.samples or options.seq_len):
         rows = default_evaluation_rows()
     else:
-        rows = evaluation_rows(
-            options.data, options.num_samples, options.columns, is_pooling(opened)
-        )
+        rows = rows_to_measure(options, is_pooling(opened))
+    exams = examination_for(options, opened)
     original, no_comparison = None, "--no-reference"
     if not no_reference and (
         options.reference is not None or options.adapter is not None or not static
@@ -100,14 +101,18 @@ def verify(options: VerifyOptions) -> Report:
     @cache
     def subject_for(release: Release) -> _Subject:
         given = rows, original, no_comparison, len(gpus), replace(blank, server=str(release))
-        return _Subject(options, opened, record, release, *given)
+        return _Subject(options, opened, record, release, *given, exams=exams)
 
     if launcher:
         from qconvert.commands.verify_serve import serve
 
         names = [gpu.name for gpu in gpus if gpu]
-        served = serve(launcher, opened, lambda x: _read(subject_for(x), gpus), names, options)
+        served = serve(
+            launcher, opened, lambda x: _read(subject_for(x), gpus), names, options, exams
+        )
         version = served.release
+    elif endpoint and exams:
+        exams.ask_server(endpoint)
     subject = subject_for(version)
     with nullcontext(False) if static else cluster_for(options) as is_spread:
         judged = {gpu: _judge(subject, subject.blank_for(gpu), gpu, is_spread) for gpu in gpus}
@@ -158,6 +163,7 @@ class _Subject:
     gpu_count: int
     blank: Report
     runs: SharedRuns[tuple[bool, ExpectedOutputs | None]] = field(default_factory=SharedRuns)
+    exams: Examination | None = None
 
     def blank_for(self, gpu: Target | None) -> Report:
         return replace(deepcopy(self.blank), target=gpu.name if gpu else None)
@@ -259,6 +265,7 @@ def _judge(subject: _Subject, report: Report, gpu: Target | None, is_spread: boo
     start = subject.start(gpu)
 
     def finish(complete: bool, expectation: ExpectedOutputs | None = None) -> _Files:
+        complete &= subject.exams is None or subject.exams.finish(report)
         report.findings[:0] = dropped
         report.findings += changed  # last: the forward pass says more of what a change does
         if start.contents and not has_error(report.findings):
@@ -311,7 +318,9 @@ def _judge(subject: _Subject, report: Report, gpu: Target | None, is_spread: boo
         with prefetching(original or opened):
             is_judged = original is not None and verify_weights(report, stored, original)
         return finish(complete=is_judged and judges_draft(report, contents, options))
-    forward = partial(verify_forward, report, contents, run, subject.rows, options)
+    forward = partial(
+        verify_forward, report, contents, run, subject.rows, options, exams=subject.exams
+    )
     with prefetching(original or opened):
         complete, expectation = subject.runs.once(arithmetic_of(report, contents), report, forward)
     report.findings += check_gates(report, limits_in(vars(options)))

@@ -16,6 +16,7 @@ from qconvert.calibration.image_samples import Processor, processor_for
 from qconvert.calibration.tokens import has_tokenizer, load_tokenizer
 from qconvert.checkpoint.loader_files import IMAGE_PROCESSOR
 from qconvert.checkpoint.read import Checkpoint, has_processor
+from qconvert.checks.accuracy.examination import Examination
 from qconvert.checks.contents import Contents
 from qconvert.checks.expected_outputs import ExpectedOutputs
 from qconvert.checks.forward.context import ForwardContext, Placed
@@ -52,6 +53,7 @@ def verify_forward(
     run: ReferenceRun | None,
     rows: Sequence[Row],
     options: VerifyOptions,
+    exams: Examination | None = None,
 ) -> tuple[bool, ExpectedOutputs | None]:
     """Fills in the report. Gives False if something was skipped that the user did not ask to
     skip, and what a server of the checkpoint must say.
@@ -74,6 +76,8 @@ def verify_forward(
     if loaded is None:
         return stop_at([], report, "the forward pass: the errors above come first")
     tokenizer, processor = loaded
+    if exams:
+        exams.check(tokenizer, processor)
     asked = frozenset(options.changed().keys() & {"samples", "seq_len"})
     sizes = options.num_samples, options.max_seq_len, asked
     if contents.layout.generates:
@@ -88,12 +92,15 @@ def verify_forward(
     processor = processor if has_vision(checkpoint.config) else None
     findings, skipped, ran = report.findings, report.skipped, list[Placed]()
 
+    def context_on(sized: Machine) -> ForwardContext:
+        given = tokenizer, samples, kinds, processor, place, ran
+        return ForwardContext(report, contents, serving, dtype, sized, *given)
+
     def attempt(sized: Machine) -> tuple[bool, ExpectedOutputs | None]:
         # One that ran out of memory has added to these lists.
         report.findings, report.skipped, report.replies = [*findings], [*skipped], []
         checks = run_checks if contents.layout.generates else run_pooling_checks
-        given = tokenizer, samples, kinds, processor, place, ran
-        return checks(ForwardContext(report, contents, serving, dtype, sized, *given), run)
+        return checks(context_on(sized), run)
 
     with machine_for(options) as machine:
         if not machine.workers:
@@ -101,6 +108,8 @@ def verify_forward(
             ran.append(here)
         try:
             complete, expected = within_memory(machine, attempt)
+            if exams and expected:
+                within_memory(machine, lambda sized: exams.run(context_on(sized), run))
         except Unbuildable as error:
             if error.root != checkpoint.location.root:
                 raise

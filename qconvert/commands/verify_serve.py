@@ -13,6 +13,7 @@ from pathlib import Path
 
 from qconvert import rules
 from qconvert.checkpoint.read import Checkpoint
+from qconvert.checks.accuracy.examination import Examination
 from qconvert.checks.contents import Contents
 from qconvert.checks.endpoint import api
 from qconvert.checks.endpoint.address import Address
@@ -86,11 +87,13 @@ def serve(
     read: Callable[[Release], Reading],
     targets: list[str],
     options: VerifyOptions,
+    exams: Examination | None = None,
 ) -> Served:
     """It is started once more if its own release needs other flags than the one expected."""
     expected = read(launcher.release)
     launcher.check_fit(expected.contents.layout if expected.contents else None)
     ask, generates = _probes(checkpoint, expected.contents, options)
+    ask = partial(_then_examine, ask, exams) if exams else ask
     _free_the_gpu()
     attempt = partial(_attempt, checkpoint=checkpoint, ask=ask, generates=generates, gpus=targets)
     served = attempt(launcher, expected.command)
@@ -167,6 +170,12 @@ def _probes(
     except QconvertError as error:
         why = error.message
     return partial(Heard, why_unasked=why), generates
+
+
+def _then_examine(ask: Ask, exams: Examination, endpoint: Endpoint) -> Heard:
+    heard = ask(endpoint)
+    exams.ask_server(endpoint)
+    return heard
 
 
 def _ask_the_target(endpoint: Endpoint) -> Heard:

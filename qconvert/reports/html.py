@@ -60,7 +60,9 @@ def render(reports: Mapping[str, Report], created: str | None = None) -> str:
     environment.filters |= {"figure": figure, "percent": percent}
     jobs = [_view(name, report) for name, report in reports.items()]
     template = environment.get_template("report.html")
-    return template.render(jobs=jobs, version=__version__, created=created or now(), accuracy=accuracy)
+    return template.render(
+        jobs=jobs, version=__version__, created=created or now(), accuracy=accuracy
+    )
 
 
 def _as_text(value: Any) -> Any:

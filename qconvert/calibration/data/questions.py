@@ -58,13 +58,17 @@ def read_questions(data: str | Path, limit: int | None, named: Columns = None) -
     """The first `limit` rows that are not empty. `named` is `--columns`."""
     chosen = parse_columns(named)
     with closing(_records(data, chosen)) as found:
-        records = list(islice((x for x in found if not all(map(is_blank, x.cells.values()))), limit))
+        records = list(
+            islice((x for x in found if not all(map(is_blank, x.cells.values()))), limit)
+        )
     if not records:
         raise QconvertError(f"{data} holds no rows", _HINT)
     asking, answer = _split(chosen, records) if chosen else (None, None)
     questions = []
     for record in records:
-        with failing_as(f"{record.origin} is nested too deeply", "correct that row", RecursionError):
+        with failing_as(
+            f"{record.origin} is nested too deeply", "correct that row", RecursionError
+        ):
             questions.append(_question(record, asking, answer))
     return questions
 
@@ -95,7 +99,9 @@ def _records(data: str | Path, chosen: Sequence[str] | None) -> Generator[_Recor
         from qconvert.checkpoint.hub.download import reading_data_set
 
         with reading_data_set(str(data)):
-            yield from _placed(tables.hub_records(str(data), tables.held_out_split), str(data), None)
+            yield from _placed(
+                tables.hub_records(str(data), tables.held_out_split), str(data), None
+            )
     else:
         raise QconvertError(f"{data} does not exist", "give a file, a folder or a Hub data set")
 

@@ -108,7 +108,9 @@ class OnRuntime:
         self, requests: Sequence[Completion], said: Sequence[list[int]], waiting: Sequence[int]
     ) -> Iterator[tuple[list[int], _Batch]]:
         """Longest first, so that memory runs out at once or never."""
-        prompts = {x: requests[x].prompt + said[x] if said[x] else requests[x].prompt for x in waiting}
+        prompts = {
+            x: requests[x].prompt + said[x] if said[x] else requests[x].prompt for x in waiting
+        }
         alike: dict[Hashable, list[int]] = defaultdict(list)
         for at in sorted(waiting, key=lambda at: (-len(prompts[at]), at)):
             alike[requests[at].until, requests[at].after_text, _form(prompts[at])].append(at)
@@ -211,4 +213,6 @@ def _likelihoods(model: Model, groups: Sequence[Sequence[Continuation]], label: 
     model.unload_head()
     lengths = [x.length for _, x in requests]
     pairs = zip(logprobs.split(lengths), is_top.split(lengths), strict=True)
-    return torch.tensor([(float(x.sum()), float(top.all())) for x, top in pairs], dtype=torch.double)
+    return torch.tensor(
+        [(float(x.sum()), float(top.all())) for x, top in pairs], dtype=torch.double
+    )

@@ -50,7 +50,9 @@ class OwnRows:
         plain, matches = without_special_tokens(tokenizer), SCORERS[self.scorer].matches
         for group in self._groups():
             requests = [self._request(self.questions[at].prompt, prompting) for at in group]
-            for at, asked, reply in zip(group, requests, respondent.complete(requests), strict=True):
+            for at, asked, reply in zip(
+                group, requests, respondent.complete(requests), strict=True
+            ):
                 opening = tokenizer.decode(asked.prompt[-OPENING_TOKENS:])
                 whole = plain(after_thoughts(reply.text, opening)).lstrip()
                 said, question = before(whole, asked.until), self.questions[at]

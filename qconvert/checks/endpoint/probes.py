@@ -29,7 +29,9 @@ LONG_TOKENS = 1500
 _MOST_TEXTS = 9
 _MOST_TOKENS = 4096
 _THREADS = 8
-SPARE_TOKENS = 6  # SGLang's longest prompt is 7 tokens short of its context (get_request_length_limits)
+SPARE_TOKENS = (
+    6  # SGLang's longest prompt is 7 tokens short of its context (get_request_length_limits)
+)
 _IMAGE_REPLY_TOKENS = 12
 
 T = TypeVar("T")

@@ -29,7 +29,9 @@ def load_named(given: Sequence[str], is_trusted: bool) -> dict[str, Any]:
     hint = "check its YAML, and that its data is at hand or can be downloaded"
     for name, entries in reached.items():
         with failing_as(f"the task {name} does not load", hint, Exception), templates(is_trusted):
-            manager.task_index.update({k: _resolved(x) if k in own else x for k, x in entries.items()})
+            manager.task_index.update(
+                {k: _resolved(x) if k in own else x for k, x in entries.items()}
+            )
             loaded[name] = manager.load([name])
         if not loaded[name]["tasks"]:
             raise QconvertError(f"the group {name} has no task", "list its members under `task`")

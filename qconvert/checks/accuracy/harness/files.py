@@ -106,7 +106,9 @@ def with_data_beside(config: Config, file: Path) -> Config:
 
     config = dict(config)
     settings = config.get("dataset_kwargs") or {}
-    if paths := {key: located(settings[key]) for key in ("data_files", "data_dir") if key in settings}:
+    if paths := {
+        key: located(settings[key]) for key in ("data_files", "data_dir") if key in settings
+    }:
         config["dataset_kwargs"] = settings | paths
     elif "dataset_path" in config:
         config["dataset_path"] = located(config["dataset_path"])

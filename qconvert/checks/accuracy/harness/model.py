@@ -31,7 +31,9 @@ Place = tuple[str, int]  # a task, and a row of it
 class HarnessModel(TemplateLM):
     """`prompts_cut` and `replies_cut` gather the rows to which that happened."""
 
-    def __init__(self, respondent: Respondent, prompting: Prompting, options: VerifyOptions) -> None:
+    def __init__(
+        self, respondent: Respondent, prompting: Prompting, options: VerifyOptions
+    ) -> None:
         super().__init__()
         self.checkpoint, self.tokenizer, _, room = prompting
         self.room = room if room < sys.maxsize else resolve_max_length(None, self.tokenizer)
@@ -61,7 +63,9 @@ class HarnessModel(TemplateLM):
             continue_final_message=not add_generation_prompt,
         )
 
-    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
+    def tok_encode(
+        self, string: str, add_special_tokens: bool | None = None, **_: Any
+    ) -> list[int]:
         if add_special_tokens is None:
             add_special_tokens = not string.startswith(self._start)
         return self.tokenizer.encode(string, add_special_tokens=add_special_tokens, verbose=False)

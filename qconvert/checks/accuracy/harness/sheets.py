@@ -14,10 +14,15 @@ from qconvert.checks.accuracy.requests import Marked, Sheet
 
 # These give a row any value from 0 to 1, also where a poor model gets only zeros.
 _GRADED = re.compile(r"f1|rouge|bleu|chrf|meteor|bert|comet|similarity|overlap", re.IGNORECASE)
-_LENGTHS: dict[str, Callable[[str], int]] = {"acc_norm": len, "acc_bytes": lambda x: len(x.encode())}
+_LENGTHS: dict[str, Callable[[str], int]] = {
+    "acc_norm": len,
+    "acc_bytes": lambda x: len(x.encode()),
+}
 
 
-def sheets_of(name: str, tasks: Mapping[str, Any], results: Any, model: HarnessModel) -> list[Sheet]:
+def sheets_of(
+    name: str, tasks: Mapping[str, Any], results: Any, model: HarnessModel
+) -> list[Sheet]:
     """One for a task, or for all of a group's rows together. A member without accuracy is apart."""
     rows: list[Marked] = []
     keys, apart = [], []
