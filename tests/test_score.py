@@ -181,5 +181,5 @@ def test_a_recipe_gates_each_member_and_stores_no_row(model_of, data, tmp_path, 
     with Path(rows).open("a") as file:
         file.write('{"prompt": "One more", "answer": 1}\n')
     assert run(0).report.task["rows"] == 8
-    with pytest.raises(QconvertError, match="--max-drop cannot be 1"):
+    with pytest.raises(QconvertError, match="line 1: --max-drop cannot be 1"):
         run(1)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from qconvert.findings import Finding
 from qconvert.reports import markdown
-from qconvert.reports.accuracy.lines import accuracy_lines
+from qconvert.reports.accuracy.lines import sentences
 from qconvert.reports.summary import (
     TEXT_COLUMNS,
     JobResult,
@@ -29,8 +29,7 @@ def summary_markdown(summary: Summary) -> str:
         parts.append("\n".join([f"- **finished** {summary.created}", *map(_origin, summary.jobs)]))
     for job in summary.jobs:
         lines = [f"- **{x.severity}** {markdown.text(_told(x))}" for x in _shown(job)]
-        for line in accuracy_lines(job.report.task):
-            lines.append(("  - " if line[0] == " " else "- **accuracy** ") + markdown.text(line))
+        lines += [f"- **accuracy** {markdown.text(x)}" for x in sentences(job.report.task)]
         if job.report.verdict == "incomplete":
             lines += [f"- **skipped** {markdown.text(x)}" for x in job.report.skipped]
         lines += [f"- **kept** {markdown.text(held_back(job))}"] if job.candidate else []

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from xml.etree import ElementTree
 
-from qconvert.reports.accuracy.lines import accuracy_lines
+from qconvert.reports.accuracy.lines import sentences
 from qconvert.reports.fleet import report_lines
 from qconvert.reports.report import Report, now
 from qconvert.reports.text import describe_evidence, finding_lines, printable
@@ -31,7 +31,7 @@ def junit_xml(reports: Mapping[str, Report], created: str | None = None) -> byte
             problem = ElementTree.SubElement(case, _ELEMENT[report.verdict], message=headline)
             problem.text = printable("\n".join(details))
         figures = [f"{metric}: {value:.6g}" for metric, value in report.metrics.items()]
-        figures += [f"accuracy: {line.strip()}" for line in accuracy_lines(report.task)]
+        figures += [f"accuracy: {line}" for line in sentences(report.task)]
         origin = [f"{label}: {value}" for label, value in report.origin.items()]
         origin.append(f"evidence: {describe_evidence(report.evidence)}")
         output = [f"kernels: {report.execution['kernels']}", *origin, *figures]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from qconvert.reports import serving
-from qconvert.reports.accuracy.lines import accuracy_lines, brief
+from qconvert.reports.accuracy.lines import brief, sentences
 from qconvert.reports.fleet import command_lines, report_lines
 from qconvert.reports.pooling import grade_of
 from qconvert.reports.report import REPORT_FORMAT, Report, Verdict, now
@@ -99,7 +99,7 @@ def _print_job(job: JobResult, dry_run: bool, verbose: bool) -> None:
 
     report = job.report
     members = [] if dry_run else report_lines(report.fleet, report.plan)
-    members += [f"accuracy on {x}" if x[0] != " " else x for x in accuracy_lines(report.task)]
+    members += [f"accuracy on {x}\n" for x in sentences(report.task)]
     is_told = report.findings or members or report.verdict != "pass"
     if is_told or (report.plan if dry_run else verbose):
         show("\n".join([f"{job.name}:", *members]))

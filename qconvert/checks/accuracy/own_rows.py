@@ -142,7 +142,7 @@ def _place(question: Question, questions: Sequence[Question]) -> str:
 
 def _asked(question: Question) -> str:
     row = question.prompt
-    return "".join(f"[{picture.name}] " for picture in row.images) + row.messages[-1]["content"]
+    return "".join(f"[{Path(x.name).name}] " for x in row.images) + row.messages[-1]["content"]
 
 
 def _shown(answer: object) -> str:

@@ -24,19 +24,28 @@ def points(share: float) -> str:
 
 
 def accuracy_lines(task: Task | None) -> Iterator[str]:
+    for first, *others in _told(task):
+        yield from (first, *(f"  {x}" for x in others))
+
+
+def sentences(task: Task | None) -> Iterator[str]:
+    """The same, as one line for each part."""
+    return map("; ".join, _told(task))
+
+
+def _told(task: Task | None) -> Iterator[list[str]]:
     who = " on the server" * bool(task and task["answered_by"] == "server")
     for part in task["parts"] if task else ():
         title = f"{part['name']}{who}"
         if not part["rows"]:
-            yield f"{title}: none, since its rows are not right or wrong; {other_metrics(part)}"
+            yield [f"{title}: none, since its rows are not right or wrong", other_metrics(part)]
             continue
         line = f"{title}: {part['accuracy']:.1%} of {part['rows']:,} rows by {part['metric']}"
         if part["interval"] is None:
-            yield f"{line}; no original was asked"
+            yield [f"{line}; no original was asked"]
             continue
-        yield f"{line}, and the original {part['reference_accuracy']:.1%}"
-        yield f"  {part['lost']:,} lost, {part['gained']:,} gained: {change(part)}"
-        yield f"  {meaning(part)}"
+        moved = f"{part['lost']:,} lost, {part['gained']:,} gained: {change(part)}"
+        yield [f"{line}, and the original {part['reference_accuracy']:.1%}", moved, meaning(part)]
 
 
 def change(part: Task) -> str:
@@ -46,10 +55,9 @@ def change(part: Task) -> str:
 
 
 def meaning(part: Task) -> str:
-    low, high = part["interval"]
     if not part["reference_accuracy"]:
         return "this tells nothing of the loss, since the original gets no row right"
-    if high < 0:
+    if part["interval"][1] < 0:
         return "the fall is more than chance"
     if not part["too_few_rows"]:
         return f"any fall is under {points(TELLING_DROP)}"
