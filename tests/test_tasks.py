@@ -43,7 +43,7 @@ def tasks(model, tmp_path_factory):
     def reply(question, length):
         return greedy(engine, engine.tokenizer.encode(f"Q: {question}\nA:"), length)[0]
 
-    stop = next(x for x in reply(PROMPTS[0], 12)[3:] if x.isascii())
+    stop = next(x for question in PROMPTS for x in reply(question, 12)[1:] if x.isascii())
     rows = [{"question": x, "answer": reply(x, 12).partition(stop)[0]} for x in PROMPTS]
     rows[-1]["answer"] = "something else"
     generation = {"generation_kwargs": {"until": [stop], "max_gen_toks": 12}}
