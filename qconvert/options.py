@@ -4,6 +4,7 @@ The command line's flags (cli/flags.py), the Python keywords (`with_keywords`) a
 keys (batch/recipe.py) are all built from these classes. A command has the options of its bases.
 """
 
+import math
 import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -19,6 +20,7 @@ from qconvert.errors import QconvertError
 DEFAULT_SEQ_LEN = 512
 CALIBRATION_SAMPLES = 48
 EVALUATION_SAMPLES = 8
+HELD_OUT_SAMPLES = 16
 SCORED_REPLY_TOKENS = 256
 
 REQUIRED = Parameter.empty
@@ -49,6 +51,7 @@ class Option:
     choices: tuple[str, ...] = ()
     least: int | None = None
     most: int | None = None
+    is_positive: bool = False  # a finite number above 0
     needs: str | None = None
     excludes: tuple[str, ...] = ()  # options that this one would silently make meaningless
     in_recipes: bool = True
@@ -70,6 +73,8 @@ class Option:
             return _share(flag(self.name), value)
         if self.choices and value.strip().lower() not in self.choices:
             hint = f"choose {', '.join(self.choices)}"
+        elif self.is_positive and not _is_positive(value):
+            hint = "give a number above 0, such as 0.05"
         elif self.least is not None and not value >= self.least:  # NaN fails too
             hint = f"give {self.least} or more"
         elif self.most is not None and value > self.most:
@@ -399,6 +404,12 @@ class SchemeOptions(AdapterOptions):
     max_size: str | None = option(
         "Mix precisions to lose least within this size, such as 18GB.", default=None
     )
+    target_kl: float | None = option(
+        "Mix precisions to be as small as possible under this mean KL, such as 0.05.",
+        default=None,
+        is_positive=True,
+        excludes=("max_size",),
+    )
 
 
 class ModelOptions(
@@ -407,6 +418,11 @@ class ModelOptions(
     model: str | Path = option(
         "A folder, or a Hub id: org/name or org/name@revision.", kw_only=False
     )
+
+    @property
+    def rows_to_read(self) -> int:
+        """Of the calibration data, with those that `--target-kl` is confirmed on."""
+        return self.num_samples + HELD_OUT_SAMPLES * bool(self.target_kl and self.calibration)
 
 
 class OnlineOptions(Options):
@@ -596,6 +612,10 @@ def command_line(command: str, model: str | Path, values: Mapping[str, Any]) -> 
 def exclude(name: str, others: Mapping[str, object]) -> None:
     for other in (x for x in others if _is_given(others[x])):
         raise QconvertError(f"{other} cannot be used with {name}", "drop one of them")
+
+
+def _is_positive(value: object) -> bool:
+    return isinstance(value, int | float) and value is not True and 0 < value < math.inf
 
 
 def _is_given(value: object) -> bool:

@@ -123,12 +123,14 @@ def build_key(job: Job, sources: Sources) -> str:
         "max_size": size and parse_size(size),
         "method": checksum(Path(method)) if is_recipe_path(method) else parse_method(method),
         "tokenizer": options.tokenizer and sources.tokenizer(str(options.tokenizer)).content,
-        "calibration": _data_key(options.calibration, options.num_samples, options.columns),
+        "calibration": _data_key(options.calibration, options.rows_to_read, options.columns),
         "samples": options.num_samples,
         "seq_len": options.max_seq_len,
     }
     if given.pop("adapter"):  # jobs without one keep the keys that they had
         given["adapter"] = sources.adapter(str(options.adapter)).content
+    if not options.target_kl:
+        del given["target_kl"]
     # Consent changes the plan only for a model with code of its own.
     place = locate(sources.model(job.source).name) if options.trust_remote_code else None
     if place and "auto_map" in settings_of(place, "config.json"):

@@ -36,6 +36,7 @@ MAX_JOBS = 1000
 
 _UNDER_VERIFY = {
     "max_size": "put it under `verify` to limit the size",
+    "target_kl": "use `max_kl` to limit the KL",
     "columns": "put it under `verify`, beside `data`",
 }
 
@@ -116,7 +117,7 @@ def _expand(matrix: Matrix) -> Iterator[Job]:
     taken = (x for x in (*NOT_FOR_CHECKPOINTS, *EITHER_KEYS) if x not in (*axes, "no_verify"))
     quantize = _pick(given, taken)
     parse_method(quantize.get("method", "auto"))
-    QuantizeOptions.check_together(quantize, "`{}`".format)
+    QuantizeOptions.check_together(quantize | axes, "`{}`".format)
     for keys, key in ((verify, "data"), (quantize, "calibration")):
         if key in keys and not is_hub_id(keys[key]):
             if "score" in keys:
@@ -210,9 +211,11 @@ def _scheme_of(given: Mapping[str, Any], values: Mapping[str, Any]) -> str:
 
 
 def _labels(given: Mapping[str, Any], values: Mapping[str, Any]) -> Iterator[str]:
-    made = "mixed" if "max_size" in given else _scheme_of(given, values)
+    made = "mixed" if given.keys() & {"max_size", "target_kl"} else _scheme_of(given, values)
     yield "verify" if "checkpoint" in given else made
     if "target" in values:
         yield in_file_name(target_name(values["target"]))
     if given.get("tp", [1]) != [1]:
         yield f"tp{values['tp']}"
+    if len(given.get("target_kl", ())) > 1:
+        yield f"kl{values['target_kl']:g}"

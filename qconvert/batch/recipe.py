@@ -28,7 +28,7 @@ from qconvert.targets.fleet import target_name
 from qconvert.targets.gpus import parse_memory
 from qconvert.yaml_files import plain_key
 
-MATRIX_KEYS = ("model", "checkpoint", "scheme", "target", "tp")
+MATRIX_KEYS = ("model", "checkpoint", "scheme", "target", "tp", "target_kl")
 MACHINE_KEYS = tuple(MachineOptions.declared())
 # Beside `model` they go to `quantize`, and beside `checkpoint` to `verify`.
 EITHER_KEYS = ("target", "tp", "server", "samples", "seq_len", "adapter", *MACHINE_KEYS)
@@ -86,6 +86,12 @@ def _not_empty(gate: object) -> object:
     return gate
 
 
+def _no_boolean(value: object) -> object:
+    if isinstance(value, bool):  # pydantic would take `true` for 1
+        raise ValueError("it must be a number")
+    return value
+
+
 def _as_names(value: object) -> object:
     try:
         return parse_columns(value) if isinstance(value, str) else value
@@ -118,11 +124,13 @@ def _type_of(option: Option) -> Any:
         kind = Annotated[kind, Field(ge=option.least)]
     if option.is_share:
         return Annotated[float, BeforeValidator(_checked_by(option), float | str)]
+    if option.is_positive:
+        kind = Annotated[kind, Field(gt=0, allow_inf_nan=False), BeforeValidator(_no_boolean)]
     if option.choices:
         kind = Annotated[str, _read_by(option.checked)]
     if option.repeats:
         return _one_or_more(str, str, 0)
-    written = {"target": str | float, "tp": kind}.get(option.name, str)
+    written = {"target": str | float, "tp": kind, "target_kl": kind}.get(option.name, str)
     kind = _PARSED.get(option.name, kind)
     return _one_or_more(kind, written) if option.name in MATRIX_KEYS else kind
 
@@ -178,7 +186,7 @@ _Combinations: Any = _one_or_more(Combination, Combination, 0)
 
 
 class Entry(Gates, _QuantizeKeys, Combination):
-    """A list under `model`, `checkpoint`, `scheme`, `target` or `tp` is a matrix.
+    """A list under `model`, `checkpoint`, `scheme`, `target`, `tp` or `target_kl` is a matrix.
 
     Beside `checkpoint`, `samples` and `seq_len` are those of the evaluation.
     """

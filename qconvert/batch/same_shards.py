@@ -14,9 +14,9 @@ from qconvert.commands.plan import decide, report_on
 from qconvert.formats.schemes import FP8_DYNAMIC, INT8
 from qconvert.options import MachineOptions, QuantizeOptions
 from qconvert.planning.gpu_memory import spare_bytes
-from qconvert.planning.int8_fallback import Losses, costly_units
+from qconvert.planning.int8_fallback import costly_units
 from qconvert.planning.plan import Plan, reassigned
-from qconvert.planning.size_budget import Choice
+from qconvert.planning.size_budget import Choice, Losses
 from qconvert.targets.fleet import AUTO, target_name
 
 
@@ -58,7 +58,8 @@ class SameShards:
                     options = job.options(self._sources.model(job.source).name)
                     report = report_on(made := decide(options), options)
                     self.planned_codes[job.name] = {x.code for x in report.findings}
-                    if report.verdict == "pass":
+                    # A search for a KL is confirmed in one GPU's arithmetic, attention and all.
+                    if report.verdict == "pass" and not made.kl_target:
                         self._keys[job.name] = _shards_key(options, made)
             return self._keys.get(job.name, job.name)
 

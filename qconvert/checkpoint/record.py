@@ -63,6 +63,7 @@ class RecordedOptions:
     tokenizer: str | None = None  # named as `Source.model` is; None if nothing was taken from it
     without_audio: bool = False  # its scales hold only if the server is sent no audio
     adapter: str | None = None  # named as `Source.model` is
+    target_kl: float | None = None  # `scheme` is then the smallest that was tried
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,7 @@ class Record:
     places: dict[str, str] | None = None  # the keys of the folders that it was made from
     borrowed: str | None = None  # the digest of what was taken from `options.tokenizer`
     channels: dict[str, Any] | None = None  # its `folds`, and the `widths` before padding
+    search: dict[str, Any] | None = None  # the plan's `target_kl`, which holds without a report too
 
     @property
     def has_original(self) -> bool:

@@ -3,8 +3,9 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from qconvert.adapters.channels import planned_channels
 from qconvert.calibration.data.rows import Row, rows_digest
@@ -30,7 +31,12 @@ from qconvert.options import QuantizeOptions, flag
 from qconvert.planning.plan import Plan
 from qconvert.planning.resources import work_bytes
 from qconvert.progress import say
+from qconvert.reports.plan import search_facts
 from qconvert.reports.text import printable
+
+if TYPE_CHECKING:
+    from qconvert.methods.calibrate import Data
+    from qconvert.methods.target_kl.run import Judge
 
 
 @dataclass(frozen=True)
@@ -56,6 +62,9 @@ def identity(request: BuildRequest) -> dict[str, Any]:
     del options["adapter"]  # the source's stamps hold its content
     if not options["without_audio"]:  # as in the work of releases that lacked the option
         del options["without_audio"]
+    # All the work is of use for another target too, as after one that could not be met.
+    if options.pop("target_kl"):
+        options["target_kl"] = True
     options["tokenizer"] = request.record.borrowed
     if plan.needs_calibration:
         options["calibration"] = rows_digest(request.rows)
@@ -96,18 +105,33 @@ def build(
             assert options.samples and options.seq_len
             data = Data(request.rows, options.samples, options.seq_len, options.calibration is None)
             notes += check_conditions(work, machine)
-            plan, seen = write_calibrated(plan, data, machine, work)
+            data, judge, remarks = _judged(request, data) if plan.kl_target else (data, None, [])
+            plan, seen = write_calibrated(plan, data, machine, work, judge)
         kv_cache = "fp8" if plan.kv_scales else "none"  # calibration may have ruled fp8 out
         options = replace(options, samples=seen.samples, kv_cache=kv_cache)
-        notes += seen.findings
+        notes += [*remarks, *seen.findings]
     else:
         with writing(work, plan.outputs, plan.arrangement) as writer:
             write_nearest(plan, {}, writer)
     _check_unchanged(request.plan, dates, begun_with)  # `plan` may no longer need calibration
     record = replace(record, source=source, options=options, checksums=written_checksums(work))
     record = replace(record, channels=planned_channels(plan, work.checkpoint))
-    write_metadata(stage, record, plan.config)
+    write_metadata(stage, replace(record, search=search_facts(plan)), plan.config)
     return plan, merge(notes)
+
+
+def _judged(request: BuildRequest, data: "Data") -> tuple["Data", "Judge", list[Finding]]:
+    """For `--target-kl`: the data that is left to calibration, and what measures on the rest."""
+    from qconvert.calibration.held_out import hold_out
+    from qconvert.checks.forward.reference_run import ReferenceRun
+    from qconvert.commands.verify_forward import measure_kl
+    from qconvert.methods.target_kl.run import Judge
+
+    plan, trusted = request.plan, request.options.trust_remote_code
+    split = hold_out(plan.source, data.rows, data.samples, data.seq_len, trusted)
+    run = ReferenceRun(plan.source, is_shared=True)
+    judge = Judge(split.held, partial(measure_kl, run, split.held, plan.deployment))
+    return replace(data, rows=split.rows, samples=split.samples), judge, split.findings
 
 
 def write_metadata(stage: Stage, record: Record, config: dict[str, Any]) -> None:

@@ -29,7 +29,7 @@ from qconvert.planning.compromise import with_compromises
 from qconvert.planning.llmcompressor_recipe.blame import with_keys_at_fault
 from qconvert.planning.llmcompressor_recipe.limits import check_limits
 from qconvert.planning.method import NEAREST, default_method, parse_method
-from qconvert.planning.mixing import plan_within
+from qconvert.planning.mixing import check_searchable, plan_for_kl, plan_within
 from qconvert.planning.plan import Plan, make_plan
 from qconvert.planning.resources import estimate_needs
 from qconvert.planning.size_budget import Choice, parse_size
@@ -105,6 +105,7 @@ def _refuse_rounding(options: ModelOptions, what: str) -> None:
     given = {
         f"--method {options.method}": how not in (None, NEAREST),
         "--max-size": options.max_size is not None,
+        "--target-kl": options.target_kl is not None,
         "--ignore": bool(options.ignore),
         "--quantize-vision": options.quantize_vision,
     }
@@ -144,6 +145,8 @@ def decide(
         else []
     )
     audio = audio_status(layout, any(row.sounds for row in rows), options.without_audio)
+    if options.target_kl:
+        check_searchable(source.name, layout, how, audio)
 
     def assign(layout: Layout) -> dict[str, Choice]:
         return recipe.choices(layout, chosen) if recipe else {}
@@ -172,6 +175,8 @@ def decide(
     def why_16_bit_cache(deployment: Deployment) -> str | None:
         if is_plain:
             return why_no_cache(original, layout, deployment)
+        if options.target_kl and layout.is_mla:
+            return "--target-kl cannot measure what fp8 would lose of MLA's latent"
         fault = fp8_cache_fault(source.config, layout, deployment)
         return fault.message if fault else None
 
@@ -189,13 +194,15 @@ def decide(
         usual = common_scheme(architectures(members), version, bool(layout.experts))
         if budget:
             return plan_within(budget, named, usual, deployment, plan_in)
+        if options.target_kl:
+            return plan_for_kl(float(options.target_kl), named, usual, deployment, plan_in)
         if recipe:
             return with_keys_at_fault(plan_in(named or recipe.scheme), chosen, usual)
         return plan_in(named or usual)
 
     def plan_alone(member: Member) -> Plan:
         """By itself, a member would not be given a scheme that it runs otherwise than intended."""
-        is_fixed = budget or recipe or is_plain
+        is_fixed = budget or options.target_kl or recipe or is_plain
         is_kept = chosen and (is_fixed or runs_as_intended(chosen, member.target, version))
         return as_served(plan_for([member], chosen if is_kept else None))
 
@@ -208,7 +215,8 @@ def _without_a_run(made: Plan) -> Plan:
     why, remedy = made.layout.blueprint.why_guessed, made.layout.blueprint.remedy
     plain = replace(made, method=NEAREST) if made.method.is_auto else made
     if plain.needs_calibration:
-        other = "a scheme that needs no data (nvfp4a16 for nvfp4), without --method or --max-size"
+        mixing = "--target-kl" if made.kl_target else "--max-size"
+        other = f"a scheme that needs no data (nvfp4a16 for nvfp4), without --method or {mixing}"
         message = f"this plan must run {made.source.name}, which cannot be done: {why}"
         raise QconvertError(message, f"choose {other}; or, {remedy}")
     return as_nearest(made, why, remedy) if made.needs_calibration else made

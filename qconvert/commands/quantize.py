@@ -1,7 +1,8 @@
 """`quantize`: plans, calibrates, writes, and verifies what it wrote."""
 
 import re
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -27,14 +28,17 @@ from qconvert.findings import finding_from
 from qconvert.models.sections import has_vision
 from qconvert.options import DEFAULT_SEQ_LEN, EVALUATION_SAMPLES, QuantizeOptions, with_keywords
 from qconvert.planning.method import NEAREST
+from qconvert.planning.mixing import KlUnreachable
 from qconvert.planning.plan import Plan
 from qconvert.planning.timing.timeline import Timeline
 from qconvert.progress import say
 from qconvert.reports.plan import describe_plan
-from qconvert.reports.report import Report
+from qconvert.reports.report import Report, conclude
 from qconvert.servers.vllm.versions import FORMER_DEFAULTS
 from qconvert.targets.fleet import in_file_name
 from qconvert.version import versions
+
+_MEASURED = ("groups", "kv_cache", "target_kl")  # what calibration may change of a plan
 
 
 @with_keywords(QuantizeOptions)
@@ -75,7 +79,7 @@ def quantize(options: QuantizeOptions) -> Report:
         for lack in check_lacking(source):
             raise QconvertError(lack.message, lack.fix)
     is_read = calibration or plan.needs_calibration
-    given = calibration, options.num_samples, options.columns, not plan.layout.generates
+    given = calibration, options.rows_to_read, options.columns, not plan.layout.generates
     rows = calibration_rows(*given) if is_read else []
     if calibration and not plan.needs_calibration:
         use = "used only to verify" if any(row.sounds for row in rows) else "not used"
@@ -97,23 +101,48 @@ def quantize(options: QuantizeOptions) -> Report:
 
     is_run = plan.needs_calibration or not options.no_verify
     with (
+        _failing_if_unreachable(planned, options),
         timeline.running(started),
         cluster_for(options) if is_run else nullcontext(),  # one for both, and a slip shows now
         staged(folder, options.overwrite, depends_on) as stage,
     ):
+        _drop_other_target(stage, plan)
         result = stage.work.remember("result", lambda: carry_out(stage))
         stage.place()
-        if any(result["plan"][key] != planned.plan[key] for key in ("groups", "kv_cache")):
+        if any(result["plan"].get(key) != planned.plan[key] for key in _MEASURED):
             say(f"\n{describe_plan(result['plan'])}\n")
         notes = list(map(finding_from, result["notes"]))
         settings = passed_on(options, rows) | ({"server": options.server} if options.serves else {})
         report = verify_written(folder, source.nbytes, notes, result["plan"], **settings)
         if report.verdict == "pass":
             timeline.finish()
+    if planned.verdict == "fail":
+        return planned
     push_if_passed(folder, options.push_to, report)
     if plan.method.is_auto and report.verdict == "pass":
         report.refine = refine_advice(plan, result["plan"], options, output)
     return report
+
+
+@contextmanager
+def _failing_if_unreachable(planned: Report, options: QuantizeOptions) -> Iterator[None]:
+    """To the staging it is an error, so nothing is placed and the work is kept."""
+    try:
+        yield
+    except KlUnreachable as missed:
+        assert planned.plan
+        planned.plan["target_kl"] |= missed.outcome
+        planned.findings.append(missed.finding)
+        planned.skipped.append("writing the checkpoint: no mix meets --target-kl")
+        conclude(planned, complete=True, strict=options.strict)
+
+
+def _drop_other_target(stage: Stage, plan: Plan) -> None:
+    """A stopped run may have finished its checkpoint for another `--target-kl`."""
+    earlier = plan.kl_target and stage.work.read_note("result")
+    if earlier and plan.kl_target and earlier["plan"]["target_kl"]["limit"] != plan.kl_target.limit:
+        stage.reopen()
+        stage.work.forget("result")
 
 
 def _release_of_unfinished(
@@ -198,7 +227,8 @@ def planned_record(plan: Plan, options: QuantizeOptions) -> Record:
         ignore=list(plan.ignored),
         server=str(plan.deployment.server),
         quantize_vision=plan.quantize_vision,
-        max_size=plan.budget.nbytes if plan.budget else None,
+        max_size=plan.max_size,
+        target_kl=plan.kl_target.limit if plan.kl_target else None,
         from_auto=plan.is_only_auto,
         without_audio=plan.deployment.audio == "not served",
         tokenizer=completed.tokenizer_name if completed else None,

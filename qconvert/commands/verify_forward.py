@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,19 +13,23 @@ from qconvert.calibration.chat import Tokenizer
 from qconvert.calibration.data.rows import Row
 from qconvert.calibration.data_summary import account
 from qconvert.calibration.evaluation import evaluation_samples
+from qconvert.calibration.held_out import HeldOut
 from qconvert.calibration.image_samples import Processor, processor_for
 from qconvert.calibration.tokens import has_tokenizer, load_tokenizer
 from qconvert.checkpoint.loader_files import IMAGE_PROCESSOR
-from qconvert.checkpoint.read import Checkpoint, has_processor
+from qconvert.checkpoint.read import Checkpoint, has_processor, open_checkpoint
 from qconvert.checks.accuracy.examination import Examination
 from qconvert.checks.contents import Contents
 from qconvert.checks.expected_outputs import ExpectedOutputs
 from qconvert.checks.forward.context import ForwardContext, Placed
 from qconvert.checks.forward.reference_run import ReferenceRun
 from qconvert.checks.forward.run import run_checks, stop_at
+from qconvert.checks.forward.sample_kls import Confirmed, confirmed, sample_kls
 from qconvert.checks.pooling.run import run_pooling_checks
 from qconvert.checks.reference.tokenizer_settings import check_tokenizer
 from qconvert.checks.self_test.kernel_choice import choose_kernels
+from qconvert.checks.start import Start
+from qconvert.checks.static.run import check_static
 from qconvert.commands.device import machine_for
 from qconvert.commands.self_test import check_native
 from qconvert.commands.verify_pooling import pooling_evaluation
@@ -41,6 +46,7 @@ from qconvert.runtime.memory import within_memory
 from qconvert.runtime.meta_model import Unbuildable, build_meta_model, load_config
 from qconvert.runtime.model import Machine
 from qconvert.runtime.weights import CACHE_TYPES, Serving, is_expert
+from qconvert.servers.deployment import Deployment
 from qconvert.servers.served_model import attention_of
 from qconvert.servers.versions import parse_server
 from qconvert.servers.vllm.architectures.runner import is_pooling
@@ -122,6 +128,34 @@ def verify_forward(
         report.execution = _of_workers(ran) if machine.workers else ran[0].execution
     report.skipped += [x.what for x in shortfalls]
     return complete and not any(x.matters for x in shortfalls), expected
+
+
+def measure_kl(
+    run: ReferenceRun, held: HeldOut, deployment: Deployment, folder: Path, machine: Machine
+) -> dict[str, Any]:
+    """The fields of `Confirmed`, on the GPU that fares worst. All None if that is not finite.
+
+    It reads and runs the checkpoint as `verify` does, and checks nothing else.
+    """
+    opened = open_checkpoint(folder, as_served=True).trusting(machine.trust_remote_code)
+    static = check_static(opened, "auto", deployment.server)
+    found: dict[Hashable, Confirmed | None] = {}
+    for gpu in (member.target for member in deployment.members):
+        start = Start(static, gpu, deployment.server, deployment.tp)
+        contents, dtype = start.contents, start.served_dtype
+        assert contents, static.findings
+        report = Report(target=gpu.name, tp=deployment.tp, server=str(deployment.server))
+        report.dtype, report.kv_cache_dtype = dtype, start.served_cache
+        if (arithmetic := arithmetic_of(report, contents)) not in found:
+            serving = _serving(report, contents)
+            place = partial(_place, contents, serving, getattr(torch, dtype), False)
+            placed = machine if machine.workers else place(machine)[0]
+            given = held.tokenizer, held.samples, [], None, place, list[Placed]()
+            context = ForwardContext(report, contents, serving, dtype, placed, *given)
+            found[arithmetic] = confirmed(sample_kls(context, run), held)
+    if not all(found.values()):
+        return dict.fromkeys(Confirmed._fields)
+    return max(filter(None, found.values()), key=lambda x: x.bound)._asdict()
 
 
 def _place(

@@ -26,6 +26,7 @@ from qconvert.methods.calibrate import (
 from qconvert.methods.mixed import mix
 from qconvert.methods.nearest import write_nearest
 from qconvert.methods.refine.run import refine
+from qconvert.methods.target_kl.run import Judge, meet_target
 from qconvert.numerics import pinned_numerics
 from qconvert.planning.plan import Plan, with_16_bit_cache
 from qconvert.planning.timing.timeline import calibrating_on
@@ -38,17 +39,20 @@ _KEY_NOISE = "key-noise"
 
 
 def write_calibrated(
-    plan: Plan, data: Data, machine: Machine, work: Work
+    plan: Plan, data: Data, machine: Machine, work: Work, judge: Judge | None = None
 ) -> tuple[Plan, Calibration]:
-    """Writes the shards. The plan that it returns has the mix and the cache that were chosen."""
+    """Writes the shards. The plan that it returns has the mix and the cache that were chosen.
+
+    A plan with a `kl_target` needs a `judge`.
+    """
     if plan.method.holds_model:  # whatever the batch
         with redirect_stdout(sys.stderr):  # llmcompressor prints, even as it is imported
             from qconvert.methods.llmcompressor.model import empty_network
 
             empty_network(plan, plan.source, torch.float32)  # any refusal comes before the work
         with pinned_numerics():
-            return _write(plan, data, work, machine)
-    return within_memory(machine, partial(_write, plan, data, work))
+            return _write(plan, data, work, judge, machine)
+    return within_memory(machine, partial(_write, plan, data, work, judge))
 
 
 def check_conditions(work: Work, machine: Machine) -> Iterator[Finding]:
@@ -62,7 +66,9 @@ def check_conditions(work: Work, machine: Machine) -> Iterator[Finding]:
         yield rules.finding("resumed-otherwise", "resume", message)
 
 
-def _write(plan: Plan, data: Data, work: Work, machine: Machine) -> tuple[Plan, Calibration]:
+def _write(
+    plan: Plan, data: Data, work: Work, judge: Judge | None, machine: Machine
+) -> tuple[Plan, Calibration]:
     result = Calibration()
     samples = calibration_samples(Weights(plan.source), data, machine, result)
     calibrating_on(len(samples), sum(map(len, samples)))
@@ -70,9 +76,16 @@ def _write(plan: Plan, data: Data, work: Work, machine: Machine) -> tuple[Plan, 
     if plan.method.rounds_alone and not plan.is_mixed:  # its one pass also shows the keys
         _scales(context)
     _choose_cache(context)
+    if judge:
+        return meet_target(context, _round, judge), result
     if context.plan.is_mixed:
         context.plan = mix(context)
-    plan = context.plan
+    _round(context)
+    return context.plan, result
+
+
+def _round(context: MethodContext) -> None:
+    plan, work, result = context.plan, context.work, context.result
     if plan.method.name == "refine":
         refine(context)
     elif plan.method.holds_model:
@@ -86,7 +99,6 @@ def _write(plan: Plan, data: Data, work: Work, machine: Machine) -> tuple[Plan, 
         scales = {name: x for name, x in measured["scales"].items() if name in plan.outputs}
         with writing(work, plan.outputs, plan.arrangement) as writer:
             write_nearest(plan, scales, writer)
-    return plan, result
 
 
 def _scales(context: MethodContext) -> dict[str, Any]:

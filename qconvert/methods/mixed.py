@@ -19,7 +19,7 @@ from qconvert.methods.refine.smoothing import LEFT_BY_SOLVER
 from qconvert.planning.int8_fallback import costly_units, with_finer
 from qconvert.planning.mixing import best_mix
 from qconvert.planning.plan import Plan
-from qconvert.planning.size_budget import Choice
+from qconvert.planning.size_budget import Choice, Losses
 from qconvert.runtime.linear import dense_linear
 
 # Where the gradient says nothing of the KL, a unit is kept in the finer scheme if there is room.
@@ -29,6 +29,12 @@ _OF_SEARCHED_SCALES = 0.7  # NVFP4's noise, against that under a scale from the 
 
 def mix(context: MethodContext) -> Plan:
     """The plan that loses least within `plan.budget`, and that keeps int8 from doing damage."""
+    plan, (losses, finer) = context.plan, prices(context)
+    return best_mix(plan, losses, finer) if plan.budget else with_finer(plan, finer)
+
+
+def prices(context: MethodContext) -> tuple[Losses, dict[str, Choice]]:
+    """Each unit's loss in each scheme, and the units that must leave int8."""
     plan, priced = context.plan, _priced_schemes(context.plan)
 
     def summarize(by_matrix: dict[str, GradientStats], folds: Folds) -> dict[str, Tensor]:
@@ -52,8 +58,7 @@ def mix(context: MethodContext) -> Plan:
             for scheme, loss in zip(priced[unit], as_kl.tolist(), strict=True):
                 losses[unit][scheme] += loss
     in_int8 = {unit: own for unit, own in losses.items() if INT8 in own}
-    finer = costly_units(plan, in_int8) if plan.prices_int8 else {}
-    return best_mix(plan, losses, finer) if plan.budget else with_finer(plan, finer)
+    return losses, costly_units(plan, in_int8) if plan.prices_int8 else {}
 
 
 def _priced_schemes(plan: Plan) -> dict[str, list[Scheme]]:

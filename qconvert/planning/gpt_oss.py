@@ -44,8 +44,8 @@ def without_kv_scales(deployment: Deployment) -> Deployment:
     return replace(deployment, fp8_kv=False)
 
 
-def refuse_budget() -> QconvertError:
-    return QconvertError(f"--max-size: {_WHY}, so there is nothing to mix", "drop --max-size")
+def refuse_mix(option: str) -> QconvertError:
+    return QconvertError(f"{option}: {_WHY}, so there is nothing to mix", f"drop {option}")
 
 
 def remark() -> Finding:

@@ -14,13 +14,11 @@ from qconvert.models.layout import Linear
 from qconvert.planning.gpu_memory import spare_bytes
 from qconvert.planning.plan import Plan, reassigned
 from qconvert.planning.shapes import kernels_for
-from qconvert.planning.size_budget import Choice
+from qconvert.planning.size_budget import Choice, Losses
 
 # int8 may lose this many times what fp8 would, or else a KL that is too small to matter.
 _TIMES_FP8 = 1.25
 _SMALL_KL = 0.005
-
-Losses = Mapping[str, Mapping[Choice, float]]
 
 
 def costly_units(plan: Plan, losses: Losses) -> dict[str, Choice]:

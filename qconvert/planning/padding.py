@@ -1,7 +1,7 @@
 """Zero-padding of MLP widths. The added channels are zero, so the model's function stays."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
@@ -102,6 +102,15 @@ def plan_padding(
     tensors = {name: widened(key, found) for name, key, found in along if found and key in widths}
     fits_adapters = server_of(deployment.server).pads_adapters and fused.isdisjoint(widths)
     return Padding(widths, tensors, fits_adapters) if widths else None
+
+
+def widest(paddings: Iterable[Padding | None]) -> Padding | None:
+    """One that suits the schemes of them all, since kernels ask for multiples of powers of two."""
+    given = list(filter(None, paddings))
+    widths = sorted((y for x in given for y in x.widths.items()), key=lambda x: x[1].padded_width)
+    tensors = sorted((y for x in given for y in x.tensors.items()), key=lambda x: x[1].padded_size)
+    fits_adapters = all(x.fits_adapters for x in given)
+    return Padding(dict(widths), dict(tensors), fits_adapters) if given else None
 
 
 def _widening(

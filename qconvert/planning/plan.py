@@ -73,14 +73,28 @@ class Alone:
 
 
 @dataclass(frozen=True)
+class KlTarget:
+    """All its mixes have one `padding`, so that they can share tensors.
+
+    Unless `can_mix`, the server takes the budget's schemes only apart, each beside 16 bits.
+    `outcome` is what the search measured, as a report holds it.
+    """
+
+    limit: float
+    padding: Padding | None
+    can_mix: bool
+    outcome: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Plan:
     """`layout` is the source's, and `padded` the output's.
 
     `schemes` holds the quantized modules, `outputs` every tensor. `kv_scales` gives for each such
     tensor the attention module and which of q, k and v it scales. Under a `budget`, all is in the
-    smallest scheme until the mix has been measured. `unpadded` are the widths that the server needs
-    padded for `scheme`, and that are not, for the sake of adapters. `added` are the tensors that a
-    recipe's rotations bring.
+    smallest scheme until the mix has been measured. Under a `kl_target` too, whose budget allows
+    any size. `unpadded` are the widths that the server needs padded for `scheme`, and that are not,
+    for the sake of adapters. `added` are the tensors that a recipe's rotations bring.
     """
 
     source: Checkpoint
@@ -103,6 +117,7 @@ class Plan:
     cast: Cast
     added: tuple[str, ...] = ()
     budget: Budget | None = None
+    kl_target: KlTarget | None = None
     alone: Mapping[Member, Alone] = field(default_factory=dict)
 
     @cached_property
@@ -148,10 +163,16 @@ class Plan:
         if self.padding and not self.padding.fits_adapters:
             return False
         if self.method.balances:
-            return not any(x.format.gains_from_smoothing for x in self.schemes.values())
+            # Each mix of a search has the folds of the smallest.
+            schemes = [*self.schemes.values(), *[self.scheme] * bool(self.kl_target)]
+            return not any(x.format.gains_from_smoothing for x in schemes)
         if recipe := self.method.recipe:
             return all(step.groups for step in recipe.steps)
         return self.method.name not in SMOOTHING_METHODS
+
+    @property
+    def max_size(self) -> int | None:
+        return self.budget.nbytes if self.budget and not self.kl_target else None
 
     @property
     def is_mixed(self) -> bool:
@@ -172,6 +193,7 @@ def make_plan(
     method: Method = NEAREST,
     assign: Assignment = lambda layout: {},
     pads: bool = True,
+    fixed_padding: Padding | None = None,
 ) -> Plan:
     """`assign` gives the units that take another choice than `scheme`."""
     source, layout = read_for_release(checkpoint, deployment.server)
@@ -193,7 +215,8 @@ def make_plan(
     def pad() -> tuple[Padding | None, Layout]:
         served = schemes or served_schemes(layout, deployment)
         spares_adapters = not method.balances
-        made = plan_padding(layout, source, served, deployment, withheld, spares_adapters)
+        given = layout, source, served, deployment, withheld, spares_adapters
+        made = fixed_padding or plan_padding(*given)
         return made, layout.with_widths(made.padded_widths) if made else layout
 
     padding, padded = pad() if pads else (None, layout)
@@ -301,8 +324,9 @@ def with_16_bit_cache(plan: Plan) -> Plan:
 
 def _again(plan: Plan) -> Plan:
     request = plan.scheme, plan.deployment, list(plan.ignored), plan.quantize_vision, plan.method
-    made = make_plan(plan.source.stored, *request, plan.assign)
-    return replace(made, budget=plan.budget, alone=plan.alone)
+    padding = plan.kl_target.padding if plan.kl_target else None
+    made = make_plan(plan.source.stored, *request, plan.assign, fixed_padding=padding)
+    return replace(made, budget=plan.budget, kl_target=plan.kl_target, alone=plan.alone)
 
 
 def _changed(

@@ -63,7 +63,12 @@ def estimate_needs(plan: Plan, tokens: int, verifies: bool) -> Needs:
 
 def work_bytes(plan: Plan, tokens: int) -> int:
     """The disk that the output and the method's own files take together."""
-    output = max(plan.output_bytes, plan.budget.nbytes if plan.budget else 0)
+    output = max(plan.output_bytes, plan.max_size or 0)
+    if plan.budget and plan.kl_target:  # one checkpoint in each scheme, and a mix of them
+        sizes = ([size for x, size in own.items() if x] for own in plan.budget.sizes.values())
+        in_8_bits = plan.budget.fixed + sum(map(max, sizes))
+        rounded = plan.budget.least + in_8_bits * (in_8_bits > plan.budget.least)
+        output = rounded + max(output, in_8_bits)
     if plan.method.name != "refine" and not plan.budget:
         return output
     decoder, backward = plan.layout.decoder, min(tokens, backward_tokens(tokens))

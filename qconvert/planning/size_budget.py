@@ -1,7 +1,7 @@
-"""`--max-size`: what each unit of a model would take in each scheme, and the best choice."""
+"""What each unit of a model would take in each scheme, and the best choice within a size."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from operator import itemgetter
 
@@ -9,6 +9,8 @@ from qconvert.errors import QconvertError
 from qconvert.formats.schemes import Scheme, TensorSpec
 
 Choice = Scheme | None  # None: 16 bits
+Sizes = Mapping[str, Mapping[Choice, int]]  # by unit
+Losses = Mapping[str, Mapping[Choice, float]]
 
 _POWERS = {"k": 1, "m": 2, "g": 3, "t": 4}
 _HEADER_BYTES = 100  # for each tensor, beside its name
@@ -46,13 +48,17 @@ def file_bytes(specs: Mapping[str, TensorSpec]) -> int:
     return sum(spec.nbytes + len(name) + _HEADER_BYTES for name, spec in specs.items())
 
 
-def choose(
-    sizes: Mapping[str, Mapping[Choice, int]],
-    losses: Mapping[str, Mapping[Choice, float]],
-    room: int,
-) -> dict[str, Choice]:
+def smallest_of(sizes: Sizes) -> dict[str, Choice]:
+    return {unit: min(x, key=x.__getitem__) for unit, x in sizes.items()}
+
+
+def choose(sizes: Sizes, losses: Losses, room: int) -> dict[str, Choice]:
+    return smallest_of(sizes) | dict(upgrades(sizes, losses, room))
+
+
+def upgrades(sizes: Sizes, losses: Losses, room: float) -> Iterator[tuple[str, Choice]]:
     """Starts from the smallest, and takes the steps that save most loss for each byte."""
-    chosen = {unit: min(x, key=x.__getitem__) for unit, x in sizes.items()}
+    chosen = smallest_of(sizes)
     room -= sum(sizes[unit][choice] for unit, choice in chosen.items())
 
     def best_step(unit: str) -> tuple[float, int, str, Choice] | None:
@@ -67,4 +73,4 @@ def choose(
     while step := max(filter(None, map(best_step, sizes)), key=itemgetter(0), default=None):
         _, cost, unit, new = step
         chosen[unit], room = new, room - cost
-    return chosen
+        yield unit, new

@@ -15,7 +15,7 @@ from qconvert.formats.schemes import UNQUANTIZED, WRITTEN
 from qconvert.planning.llmcompressor_recipe.file import is_recipe_path
 from qconvert.planning.method import SMOOTHING_METHODS
 from qconvert.reports import fleet, markdown, serving
-from qconvert.reports.text import describe_evidence, describe_shares, size
+from qconvert.reports.text import describe_evidence, describe_shares, search_lines, size
 from qconvert.servers.base import Release
 from qconvert.servers.versions import parse_server
 
@@ -45,7 +45,7 @@ def model_card(record: Record, name: str, original: Mapping[str, Any] | None) ->
     """`original` is the metadata of the source's own card, if it has one."""
     options, model = record.options, record.source.model
     is_on_hub = record.has_original and is_spelled_as_hub_id(model)
-    scheme = "mixed precision" if options.max_size else options.scheme
+    scheme = "mixed precision" if options.max_size or options.target_kl else options.scheme
     metadata: dict[str, Any] = {"base_model": model} if is_on_hub else {}
     is_plain = options.scheme == UNQUANTIZED.name
     if options.adapter:  # or `verify` would take the base alone for the original
@@ -73,7 +73,7 @@ def model_card(record: Record, name: str, original: Mapping[str, Any] | None) ->
     )
     opening += "." if original is None else f", and [its card]({ORIGINAL_CARD_FILE}) is included."
     parts = [f"# {markdown.text(name)}", opening, *_adapters(record)]
-    parts += [*_measured(record.report), *_how_made(record)]
+    parts += [*_measured(record.report), *_search(record), *_how_made(record)]
     header = yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True, width=10_000)
     return f"---\n{header}---\n{MARK}\n\n" + "\n\n".join(parts) + "\n"
 
@@ -138,6 +138,12 @@ def _measured(report: Mapping[str, Any] | None) -> Iterator[str]:
         yield f"On {target}, the oldest release from which all serve it is {release}."
     if shares := describe_shares(report["plan"]):
         yield f"Its linear layers' weights are {markdown.text(shares)}."
+
+
+def _search(record: Record) -> Iterator[str]:
+    if lines := search_lines(record.search):
+        yield "## The search for this mix"
+        yield "\n".join(f"- {label.capitalize()}: {markdown.text(x)}" for label, x in lines)
 
 
 def _adapters(record: Record) -> Iterator[str]:

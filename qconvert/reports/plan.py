@@ -16,7 +16,7 @@ from qconvert.progress import duration
 from qconvert.reports.fleet import planned_lines
 from qconvert.reports.report import Report
 from qconvert.reports.terminal import evidence_line, print_findings, show, verdict_line
-from qconvert.reports.text import printable, size, table_lines
+from qconvert.reports.text import printable, search_lines, size, table_lines
 from qconvert.servers.cache_faults import serving_backends
 from qconvert.servers.served_model import attention_of
 from qconvert.servers.versions import parse_server
@@ -42,10 +42,11 @@ def plan_facts(plan: Plan, needs: Needs) -> dict[str, Any]:
         "method_reason": plan.method.why or None,
         "fits_adapters": plan.fits_adapters,
         "max_size": _budget(plan),
+        "target_kl": search_facts(plan),
         "kv_cache": "fp8" if plan.kv_scales else "none",
         "attention_backends": _attention_backends(plan),
         "groups": _groups(plan),
-        "shares": _shares(plan),
+        "shares": shares_of(plan),
         "ignored": {pattern: len(modules) for pattern, modules in plan.ignored.items()},
         "padding": [{"key": key, **vars(widening)} for key, widening in widths.items()],
         "source_bytes": plan.source.nbytes,
@@ -96,13 +97,27 @@ def _cache(facts: Mapping[str, Any]) -> str:
 
 
 def _budget(plan: Plan) -> dict[str, Any] | None:
-    if (budget := plan.budget) is None:
+    if (budget := plan.budget) is None or plan.kl_target:
         return None
     schemes = [scheme.name for scheme in budget.schemes]
     return {"bytes": budget.nbytes, "least_bytes": budget.least, "schemes": schemes}
 
 
-def _shares(plan: Plan) -> dict[str, float]:
+def search_facts(plan: Plan) -> dict[str, Any] | None:
+    if not (plan.budget and (target := plan.kl_target)):
+        return None
+    schemes = [scheme.name for scheme in plan.budget.schemes]
+    facts = {"limit": target.limit, "schemes": schemes, "can_mix": target.can_mix}
+    return {**facts, "data": None, "samples": None, "trials": [], "met": None, **target.outcome}
+
+
+def _planned_search(target: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    schemes = (", " if target["can_mix"] else " or ").join(target["schemes"])
+    yield "target", f"KL {target['limit']:g}, by the smallest mix of {schemes} and {_SIXTEEN_BIT}"
+    yield "", "quantize measures whether it can be met; the figures here are of the smallest"
+
+
+def shares_of(plan: Plan) -> dict[str, float]:
     """Of the weights that were to be quantized, by the scheme that they took."""
     layout = plan.layout
     weights: Counter[str] = Counter()
@@ -148,6 +163,7 @@ def print_plan(report: Report, command: str, verbose: bool) -> None:
         if any(finding.code == "tokenizer-needed" for finding in report.findings):
             command += " --tokenizer BASE_MODEL"
         sizes = f"{size(report.plan['source_bytes'])} into {size(report.plan['output_bytes'])}"
+        sizes += " or more" * bool(report.plan.get("target_kl"))
         show(f"This turns {sizes}, and then measures the loss:\n\n  {command}\n")
     print_findings(report.findings, verbose)
     show(f"{describe_plan(report.plan)}\n")
@@ -193,6 +209,8 @@ def _details(facts: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         choices = ", ".join([*budget["schemes"], _SIXTEEN_BIT])
         verdict = "can" if budget["least_bytes"] <= budget["bytes"] else "cannot"
         yield "max size", f"{size(budget['bytes'])} {verdict} be met by a measured mix of {choices}"
+    if target := facts.get("target_kl"):
+        yield from search_lines(target) or _planned_search(target)
     for pattern, count in facts["ignored"].items():
         yield "ignore", f"{pattern}: {count} linears, with those fused to them"
     yield "KV cache", _cache(facts)

@@ -16,6 +16,7 @@ from qconvert.reports.text import (
     describe_shares,
     finding_lines,
     printable,
+    search_lines,
     size,
     table_lines,
 )
@@ -119,6 +120,7 @@ def _outcome(report: Report) -> Iterator[tuple[str, str]]:
     yield from (("" if number else "loss", x) for number, x in enumerate(loss_lines(report)))
     scored = enumerate(accuracy_lines(report.task))
     yield from (("" if number else "accuracy", x) for number, x in scored)
+    yield from search_lines((report.plan or {}).get("target_kl"))
     if after := report.sizes.get("checkpoint"):
         before = report.sizes.get("source")
         change = before and f"{size(before)} -> {size(after)} ({after / before:.0%})"
@@ -170,7 +172,8 @@ def _details(report: Report) -> Iterator[tuple[str, str]]:
 def verdict_line(report: Report) -> str:
     where = f" for {report.target}, tp {report.tp}" if report.target else ""
     if not report.execution["device"]:
-        how = "the model was not run"
+        is_tried = search_lines((report.plan or {}).get("target_kl"))
+        how = "only its trials were run" if is_tried else "the model was not run"
     elif report.execution["native"]:
         how = f"native on {report.execution['device_name']}"
     else:

@@ -52,3 +52,31 @@ def describe_shares(plan: Mapping[str, Any] | None) -> str:
     """Empty unless the weights are in several schemes."""
     shares = (plan or {}).get("shares") or {}
     return ", ".join(f"{x:.1%} {name}" for name, x in shares.items()) if len(shares) > 1 else ""
+
+
+def describe_trial(trial: Mapping[str, Any]) -> str:
+    cache = "an fp8" if trial["kv_cache"] == "fp8" else "a 16-bit"
+    made = f"{size(trial['bytes'])} with {cache} cache"
+    if trial["kl"] is None:
+        return f"{made} gives outputs that are not finite"
+    verdict = "under the target" if trial["meets"] else "over the target"
+    return f"{made} has KL {trial['kl']:.3g}, or {trial['bound']:.3g} with the margin: {verdict}"
+
+
+def search_lines(target: Mapping[str, Any] | None) -> list[tuple[str, str]]:
+    """Of a plan's `target_kl`: its outcome, and then each trial. Empty before the search."""
+    if not (target and target["trials"]):
+        return []
+    trials = ((f"trial {at}", describe_trial(x)) for at, x in enumerate(target["trials"], 1))
+    return [("target", _outcome(target)), *trials]
+
+
+def _outcome(target: Mapping[str, Any]) -> str:
+    trials = target["trials"]
+    count = f"{len(trials)} trial{'s' * (len(trials) > 1)}"
+    data = "the calibration data" if target["data"] == "calibration" else "bundled text"
+    data = f"{target['samples']} held-out samples of {data}"
+    if not (met := target["met"]):
+        return f"KL {target['limit']:g} was not met in {count}, on {data}"
+    found = f"{met['kl']:.3g} +- {met['stderr']:.2g}"
+    return f"KL {target['limit']:g} is met after {count}: {found} on {data}"

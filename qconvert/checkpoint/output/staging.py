@@ -56,6 +56,15 @@ class Stage:
             hint = f"{error.hint}; {others[0]} holds unfinished work for other options"
             raise QconvertError(error.message, hint) from error
 
+    def reopen(self) -> None:
+        """The work's checkpoint, whole or even placed, is not the one that is wanted now."""
+        if self.is_placed:
+            check_replaceable(self.output, self.overwrite)
+        self.is_placed = False
+        for folder in (self.work.checkpoint, self.work.scratch):
+            folder.mkdir(exist_ok=True)
+        (self.work.checkpoint / "config.json").unlink(missing_ok=True)
+
     def place(self) -> None:
         """The work becomes the output. An old output stays until now."""
         if self.is_placed:

@@ -11,13 +11,21 @@ WORK_FORMAT = 1
 
 
 class Work:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, whole: "Work | None" = None) -> None:
         self.folder = folder
         self.checkpoint = folder / "checkpoint"  # becomes the output
         # Results that a resumed run takes over. Each file is written in one step.
         self.notes = folder / "notes"
         # Emptied at each start. The system's temporary folder may be small, or in memory.
-        self.scratch = folder / "scratch"
+        self.scratch: Path = whole.scratch if whole else folder / "scratch"
+        self.shared_notes: Path = whole.notes if whole else self.notes  # those of all its parts
+
+    def part(self, name: str) -> "Work":
+        """For a further set of shards, which is kept as the notes are."""
+        part = Work(self.notes / name, self)
+        for folder in (part.checkpoint, part.notes):
+            folder.mkdir(parents=True, exist_ok=True)
+        return part
 
     @property
     def has_results(self) -> bool:
@@ -36,6 +44,9 @@ class Work:
 
     def note(self, name: str, content: dict[str, Any]) -> None:
         write_json(self.notes / f"{name}.json", content)
+
+    def forget(self, name: str) -> None:
+        (self.notes / f"{name}.json").unlink(missing_ok=True)
 
     def remember(self, name: str, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         """What an earlier run computed, or else this one; either way as JSON gives it back."""

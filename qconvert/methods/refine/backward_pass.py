@@ -64,7 +64,8 @@ class BackwardPass:
 
 def run_backward_pass(context: MethodContext, name: str, summarize: Summarizer) -> BackwardPass:
     """Goes on from the saved state called `name`. Only a method that balances gets folds."""
-    plan, samples, saved = context.plan, context.samples, SavedState(context.work.notes / name)
+    plan, samples = context.plan, context.samples
+    saved = SavedState(context.work.shared_notes / name)
     resume = saved.resume_point()
     wanted = backward_tokens(sum(map(len, samples)))
     wanted = wanted if plan.method.name == "refine" or plan.budget else PRICED_TOKENS

@@ -10,7 +10,7 @@ from qconvert.checkpoint.output.write import ShardWriter, writing
 from qconvert.checkpoint.tensors import TORCH_DTYPES, put_tensor
 from qconvert.findings import finding_from
 from qconvert.methods.calibrate import MethodContext, input_scales, measure
-from qconvert.methods.refine.backward_pass import run_backward_pass
+from qconvert.methods.refine.backward_pass import BackwardPass, run_backward_pass
 from qconvert.methods.refine.block_rounding import BlockRounder, Rounded
 from qconvert.methods.refine.kept_folds import keep_folds
 from qconvert.methods.refine.saved_state import SavedState
@@ -25,10 +25,14 @@ _SAVED_STATE, _SINGULAR, _CUT = "study", "singular", "cut"  # names in the work 
 _SPARE_ON_A_CPU = 1 << 30
 
 
+def study(context: MethodContext) -> BackwardPass:
+    return run_backward_pass(context, _SAVED_STATE, sensitivities)
+
+
 def refine(context: MethodContext) -> None:
     """Writes the shards. Resumed, it runs through the finished blocks without rounding them."""
     plan, work, result = context.plan, context.work, context.result
-    backward = run_backward_pass(context, _SAVED_STATE, sensitivities)
+    backward = study(context)
     result.findings += backward.findings
     keep_folds(backward.folds, plan.source, work.checkpoint)
     with writing(work, plan.outputs, plan.arrangement) as writer:

@@ -20,6 +20,7 @@ from qconvert.targets.fleet import architectures
 
 _BUNDLED_TOKENS = 84 * DEFAULT_SEQ_LEN
 _EVALUATION = Text(12, 3000)
+_HELD_OUT, _USUAL_TRIALS = Text(19, 6000), 4
 _TOKENS_FOR_A_RANGE, _KEY_NOISE_SAMPLES = 4096, 4
 
 DEVICE, DISK = "device", "disk"
@@ -54,6 +55,7 @@ def stages_of(plan: Plan, options: QuantizeOptions, text: Text, device: Device) 
     start = "start, to calibrate" if is_calibrated else "start"
     stages = [_between("start", start, shapes.source_bytes * is_calibrated)]
     stages += _calibrated(plan, shapes, text, device) if is_calibrated else [_writing(plan, shapes)]
+    stages += [_searching(plan, shapes, text, device)] if plan.kl_target else []
     uses = {"to verify": not options.no_verify, "to serve": options.serves, "warm": is_calibrated}
     check = ", ".join(["check", *(x for x in uses if uses[x])])
     stages.append(_between("check", check, shapes.output_bytes))
@@ -108,6 +110,19 @@ def _calibrated(plan: Plan, shapes: Shapes, text: Text, device: Device) -> Itera
         yield Stage("calibrate", "calibrate", DEVICE, counts)
     if not method.holds_model:
         yield _writing(plan, shapes)
+
+
+def _searching(plan: Plan, shapes: Shapes, text: Text, device: Device) -> Stage:
+    """The weights in 8 bits, the reference's pass, and the trials."""
+    counts = passes.loading(shapes) + passes.forward(shapes, _HELD_OUT)
+    counts += passes.head(shapes, _HELD_OUT.tokens) * 2 + Counts(disk=2 * shapes.output_bytes)
+    counts *= 1 + _USUAL_TRIALS * max(1, len(architectures(plan.deployment.fleet)))
+    if plan.method.name == "refine" and plan.scheme.is_sub_byte:
+        again = _refining(
+            plan, shapes, text, min(text.tokens, backward_tokens(text.tokens)), device
+        )
+        counts += again.counts + again.spread
+    return Stage("search", "search", DEVICE, counts, told_by="any")
 
 
 def _backward(

@@ -1,0 +1,1 @@
+"""`--target-kl`: the smallest mix whose measured KL stays under a limit."""
