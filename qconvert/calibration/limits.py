@@ -11,7 +11,7 @@ CHARACTERS_PER_TOKEN = 32
 
 
 def context_length(checkpoint: Checkpoint) -> int:
-    keys = "max_position_embeddings", "max_target_positions"  # the second is Whisper's
+    keys = "max_position_embeddings", "max_target_positions", "n_positions"  # Whisper's, GPT-2's
     return min(_decoder_size(checkpoint, key) for key in keys)
 
 
