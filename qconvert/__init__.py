@@ -11,6 +11,7 @@ from qconvert.version import __version__
 if TYPE_CHECKING:
     from qconvert.batch.run import run
     from qconvert.commands.adapt import adapt
+    from qconvert.commands.compare import compare
     from qconvert.commands.explain import explain
     from qconvert.commands.plan import plan
     from qconvert.commands.quantize import quantize
@@ -23,6 +24,7 @@ __all__ = [
     "Report",
     "__version__",
     "adapt",
+    "compare",
     "explain",
     "plan",
     "quantize",

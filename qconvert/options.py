@@ -13,7 +13,7 @@ from difflib import get_close_matches
 from functools import wraps
 from inspect import Parameter, get_annotations, signature
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar, dataclass_transform, get_args
+from typing import Any, ParamSpec, TypeVar, cast, dataclass_transform, get_args
 
 from qconvert.errors import QconvertError
 
@@ -322,8 +322,11 @@ class AdapterOptions(Options):
     )
 
 
-class CheckpointOptions(AdapterOptions):
+class CheckpointOptions(Options):
     checkpoint: str | Path = option("A folder or a Hub id, made by any tool.", kw_only=False)
+
+
+class ReferenceOptions(AdapterOptions):
     reference: str | Path | None = option(
         "The original model; by default the one in qconvert.json.", default=None
     )
@@ -453,8 +456,8 @@ class QuantizeOptions(
     )
 
 
-class VerifyOptions(
-    CheckpointOptions,
+class JudgingOptions(
+    ReferenceOptions,
     OnlineOptions,
     GateOptions,
     ScoreOptions,
@@ -492,6 +495,11 @@ class VerifyOptions(
     )
 
     @property
+    def needs_original(self) -> bool:
+        is_named = self.reference is not None or self.adapter is not None
+        return not self.no_reference and (is_named or not self.static)
+
+    @property
     def num_samples(self) -> int:
         return self.samples or EVALUATION_SAMPLES
 
@@ -500,8 +508,43 @@ class VerifyOptions(
         return self.seq_len or DEFAULT_SEQ_LEN
 
 
+class VerifyOptions(JudgingOptions, CheckpointOptions):
+    pass
+
+
+class CompareOptions(JudgingOptions):
+    checkpoints: str | Path | Sequence[str | Path] = option(
+        "Folders or Hub ids: checkpoints of one model, made by any tool.",
+        kw_only=False,
+        repeats=True,
+    )
+    endpoint: str | None = option("Only for verify: use --serve.", default=None, metavar="URL")
+    push_to: str | None = option("Only for verify.", default=None, metavar="REPO")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.paths:
+            raise QconvertError("there is no checkpoint to compare", "give two or more")
+        if self.endpoint is not None:
+            message = "--endpoint is one server, which holds only one of the candidates"
+            raise QconvertError(message, "use --serve, which starts one for each; or use `verify`")
+        if self.push_to is not None:
+            message = "--push-to uploads one checkpoint, and `compare` only recommends one"
+            raise QconvertError(message, "drop it, and give it to `verify` on the one you choose")
+
+    @property
+    def paths(self) -> list[str | Path]:
+        return listed(self.checkpoints)
+
+
 class RepairOptions(
-    CheckpointOptions, TargetOptions, WriteOptions, VerdictOptions, PushOptions, MachineOptions
+    CheckpointOptions,
+    ReferenceOptions,
+    TargetOptions,
+    WriteOptions,
+    VerdictOptions,
+    PushOptions,
+    MachineOptions,
 ):
     output: str | Path = option("A new folder.", metavar="DIR", flags=("--output", "-o"))
     restore_vision: bool = option(
@@ -567,8 +610,12 @@ class RunOptions(MachineOptions, PageOptions):
 def with_keywords(
     kind: Callable[Keywords, T],
 ) -> Callable[[Callable[[T], Result]], Callable[Keywords, Result]]:
-    """Turns `function(options)` into a function that takes the options as keywords."""
-    known = signature(kind)
+    """Turns `function(options)` into a function that takes the options as keywords.
+
+    An argument that repeats is given as a list, or as several arguments.
+    """
+    known, make = signature(kind), cast(Any, kind)
+    repeats = any(x.repeats and not x.is_keyword for x in make.declared().values())
 
     def decorate(function: Callable[[T], Result]) -> Callable[Keywords, Result]:
         @wraps(function)
@@ -576,7 +623,8 @@ def with_keywords(
             for name in (x for x in keywords if x not in known.parameters):
                 message = f"{function.__name__}() got an unexpected keyword argument {name!r}"
                 raise TypeError(f"{message}: {suggestion(name, list(known.parameters))}")
-            return function(kind(*arguments, **keywords))
+            given = [arguments] if repeats and len(arguments) > 1 else arguments
+            return function(make(*given, **keywords))
 
         returned = signature(function).return_annotation
         vars(call)["__signature__"] = known.replace(return_annotation=returned)

@@ -94,7 +94,10 @@ def test_no_command_is_overlooked():
 
 
 @pytest.mark.parametrize("line", commands("qconvert"))
-def test_a_command_runs(line, readers_folder, command, model_of):
+def test_a_command_runs(line, readers_folder, command, model_of, checkpoint_of):
+    if "NVFP4" in line:
+        Path("FP8").symlink_to(checkpoint_of())
+        Path("NVFP4").symlink_to(checkpoint_of("nvfp4"))
     if "--compile-only" in line:
         pytest.importorskip("triton")
     if "ADAPTER" in line:

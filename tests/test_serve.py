@@ -448,3 +448,12 @@ def test_an_encoder_that_vllm_would_take_for_a_generator_gets_the_pooling_runner
 def test_the_server_that_a_line_starts_counts_before_a_folders_name(machine):
     line = "cd /envs/vllm && python -m sglang.launch_server --port {port} {flags}"
     assert find_launcher(line, None).release.name == "sglang"
+
+
+@pytest.mark.sweep
+def test_compare_starts_a_server_for_each_and_shows_its_speed(machine, checkpoint_of, command):
+    machine.install(fake={"max_length": 512})  # room for the replies that are timed
+    paths = [checkpoint_of(), shutil.copytree(checkpoint_of(), Path("copy").absolute())]
+    done = command("compare", *paths, "--serve", "--samples", 2, "--seq-len", 64)
+    assert done.status == 0 and "real-server" in done.out and "tokens/s" in done.out
+    assert [x["words"][1] for x in machine.starts] == list(map(str, paths))

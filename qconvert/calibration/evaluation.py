@@ -51,6 +51,12 @@ def evaluation_samples(
     return taken, shortfalls
 
 
+def bundled_rows_seen(calibrated: int, measured: int, is_joined: bool) -> bool:
+    """Whether so many bundled samples of each may share text. One that `is_joined` has any row."""
+    is_topped_up = measured > len(evaluation_rows(None, None))
+    return calibrated > _CALIBRATED_BY_DEFAULT and (is_joined or is_topped_up)
+
+
 def misses_the_length(longest: int, seq_len: int) -> bool:
     """Whether the user asked how it fares at a length that no sample comes near."""
     return seq_len > _GENEROUS_LENGTH and 2 * longest < seq_len

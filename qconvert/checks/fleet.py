@@ -90,6 +90,7 @@ def fleet_report(
         serve_terms=common_terms([x.serve_terms for x in own]),
         oldest_server=str(max(map(parse_server, oldest))) if all(oldest) else None,
         fleet=list(map(entry, reports)),
+        capacity=[x for each in {x.target: x for x in own}.values() for x in each.capacity],
     )
     return conclude(report, all(x.verdict != "incomplete" for x in own), strict)
 

@@ -1,8 +1,9 @@
 """One start of a server on a checkpoint: what its flags make of the files, and what goes wrong."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from qconvert.checkpoint.quantization.quantized_source import holds_codes
 from qconvert.checks.compatibility import Candidate, check_release, check_target, read_candidate
@@ -10,12 +11,14 @@ from qconvert.checks.contents import Contents
 from qconvert.checks.qweight import check_kernels, method_flag
 from qconvert.checks.static.run import StaticResult
 from qconvert.findings import Finding
-from qconvert.planning.servability import check_input_type, server_needs
+from qconvert.planning.gpu_memory import Loaded, capacity, load_in_16_bits, measure_load
+from qconvert.planning.servability import check_input_type, member_kernels, server_needs
 from qconvert.planning.shapes import check_split
 from qconvert.planning.unquantized.flag import (
     as_online,
     check_flag,
     command_for,
+    online_load,
     online_schemes,
     with_cure,
 )
@@ -24,6 +27,7 @@ from qconvert.servers.base import Launch, Release
 from qconvert.servers.deployment import Deployment
 from qconvert.servers.interface import server_of
 from qconvert.servers.vllm.architectures.runner import is_pooling
+from qconvert.targets.fleet import Member
 from qconvert.targets.gpus import Target
 
 _LACK_SCALES = ("kv-e5m2-risk", "kv-scale-uncalibrated", "kv-scale-unused")
@@ -135,6 +139,33 @@ class Start:
             return [], [*server.tower_flags(layout, self.tp), *server.scheme_flags(layout, schemes)]
         here = Deployment(self.target, release, self.tp, False)
         return server_needs(layout, schemes, replace(here, is_float16=self.candidate.is_float16))
+
+    @property
+    def _deployment(self) -> Deployment:
+        assert self.target
+        is_fp8, is_float16 = self.served_cache.startswith("fp8"), self.candidate.is_float16
+        return Deployment(self.target, self.release, self.tp, is_fp8, is_float16=is_float16)
+
+    def kernels(self) -> list[dict[str, Any]]:
+        assert self.contents
+        return member_kernels(self.contents.layout, self.contents.schemes, self._deployment)
+
+    def capacity(self, cards: Sequence[Member], widths: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """On those of `cards` that are its target's. `widths` are a record's, before padding."""
+        assert self.contents and self.target
+        contents, layout, schemes = self.contents, self.contents.layout, self.contents.schemes
+        stored = (contents.unviewed or contents.checkpoint).specs
+        load = (online_load if contents.is_online else measure_load)(layout, schemes, stored)
+        original = layout.with_widths(
+            {k: x for k, x in widths.items() if type(x) is int and 0 < x < layout.widths.get(k, 0)}
+        )
+        before = Loaded(original, {}, load_in_16_bits(original, schemes, stored))
+        own = [x for x in cards if x.target == self.target]
+        return [
+            entry
+            for card in own or [Member(self.target, self.target.name, None)]
+            for entry in capacity(before, Loaded(layout, schemes, load), card, self._deployment)
+        ]
 
     @property
     def needs_cache_flag(self) -> bool:

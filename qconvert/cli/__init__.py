@@ -16,6 +16,7 @@ from qconvert.cli.adapt import adapt
 from qconvert.cli.bench import bench
 from qconvert.cli.checkpoints import plan, quantize, repair, verify
 from qconvert.cli.command import Command
+from qconvert.cli.compare import compare
 from qconvert.cli.explain import explain
 from qconvert.cli.glossary import OVERVIEW, SCHEMES_AND_METHODS
 from qconvert.cli.output import print_json
@@ -30,7 +31,7 @@ from qconvert.version import __version__
 COULD_NOT_RUN = 2
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for _command in (quantize, verify, explain, plan, repair, adapt, run, targets, bench):
+for _command in (quantize, verify, compare, explain, plan, repair, adapt, run, targets, bench):
     _epilog = SCHEMES_AND_METHODS if _command in (quantize, plan) else None
     app.command(cls=Command, epilog=_epilog)(_command)
 

@@ -1,6 +1,6 @@
 """The commands that end in one report on one checkpoint: plan, quantize, verify and repair."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -56,18 +56,28 @@ def _report(
     source: str | None,
     checkpoint: str | Path | None,
 ) -> Report:
-    """Takes the pages out of `given`, and writes them. `checkpoint` is written, or verified."""
-    from qconvert.reports.files import check_pages, recorded_original, void_pages, write_pages
+    """`checkpoint` is written, or verified."""
+    from qconvert.reports.files import write_pages
 
-    junit, html = given.pop("junit"), given.pop("html")
-    if junit or html:
-        originals = [recorded_original(x) for x in (source, checkpoint) if x is not None]
-        read = [source, given.get("reference"), given.get("adapter"), *originals]
-        void_pages(junit, html, read)
-        check_pages(junit, html, read, [checkpoint])
+    junit, html = take_pages(given, source, [checkpoint])
     report = function(**given)
     write_pages({str(source or checkpoint): report}, junit, html)
     return report
+
+
+def take_pages(
+    given: dict[str, Any], source: str | None, checkpoints: Sequence[str | Path | None]
+) -> tuple[Path | None, Path | None]:
+    """Takes `--junit` and `--html` out of `given`, and makes sure that they may be written."""
+    from qconvert.reports.files import check_pages, recorded_original, void_pages
+
+    junit, html = given.pop("junit"), given.pop("html")
+    if junit or html:
+        originals = [recorded_original(x) for x in (source, *checkpoints) if x is not None]
+        read = [source, given.get("reference"), given.get("adapter"), *originals]
+        void_pages(junit, html, read)
+        check_pages(junit, html, read, checkpoints)
+    return junit, html
 
 
 def _finish(report: Report, as_json: bool, verbose: bool, planned: str | None = None) -> NoReturn:

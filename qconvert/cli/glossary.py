@@ -35,5 +35,6 @@ OVERVIEW = f"""
 Start with:
   qconvert plan MODEL --target h100      what it would make, in seconds
   qconvert quantize MODEL --target h100  make it, and check it
+  qconvert compare A B --max-kl 0.05     which of them to ship
   qconvert explain LOG                   why a server failed, and the cure
 {SCHEMES_AND_METHODS}"""

@@ -1,1 +1,1 @@
-"""The library's functions: plan, quantize, verify, repair and bench."""
+"""The library's functions: plan, quantize, verify, compare, repair and bench."""

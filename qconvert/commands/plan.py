@@ -230,6 +230,7 @@ def as_nearest(made: Plan, why: str, remedy: str) -> Plan:
 
 def report_on(made: Plan, options: QuantizeOptions) -> Report:
     needs = estimate_needs(made, options.num_samples * options.max_seq_len, not options.no_verify)
+    facts = plan_facts(made, needs, resolve_fleet(options.target, options.device))
     report = Report(
         target=made.deployment.target_name,
         tp=made.deployment.tp,
@@ -237,6 +238,7 @@ def report_on(made: Plan, options: QuantizeOptions) -> Report:
         model_task=made.layout.task,
         schemes=[scheme.name for scheme in dict.fromkeys(made.schemes.values())],
         findings=[*made.findings, *file_notes(made.source, may_fetch=False)],
-        plan=plan_facts(made, needs),
+        plan=facts,
+        capacity=facts["capacity"],
     )
     return conclude(report, complete=True, strict=options.strict)

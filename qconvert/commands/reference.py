@@ -64,11 +64,11 @@ def as_trained(
 ) -> Checkpoint:
     """With the `given` adapter, or the recorded one unless `base` is itself a merged model."""
     recorded = record.source.merged if record else None
-    is_source = bool(record and recorded and _is_source(base, record.source))
+    is_base = bool(record and recorded and is_source(base, record.source))
     if given is not None:
         adapter = open_adapter(given)
-        return with_adapter(base, adapter, is_source and adapter.digest == recorded)
-    if not (record and is_source):
+        return with_adapter(base, adapter, is_base and adapter.digest == recorded)
+    if not (record and is_base):
         return base
     name = record.options.adapter or ""
     nearby = (folder / Path(name).name for folder in (checkpoint.location.root.parent, Path.cwd()))
@@ -79,7 +79,7 @@ def as_trained(
     raise NoReference(f"the adapter {name:.200} is not to be had as it was merged; pass --adapter")
 
 
-def _is_source(model: Checkpoint, source: Source) -> bool:
+def is_source(model: Checkpoint, source: Source) -> bool:
     """Or a copy of it. With nothing to compare it with, only its fingerprint or commit can tell."""
     if source.revision and model.location.revision == source.revision:
         return True
@@ -95,8 +95,8 @@ def _is_source(model: Checkpoint, source: Source) -> bool:
 def _find(given: str | Path | None, record: Record | None, checkpoint: Checkpoint) -> Checkpoint:
     if given is not None:
         reference = open_checkpoint(given)
-        is_source = record and record.has_original and reference.name == record.source.model
-        if record and is_source and _has_changed(reference, record.source, checkpoint):
+        is_named = record and record.has_original and reference.name == record.source.model
+        if record and is_named and _has_changed(reference, record.source, checkpoint):
             raise another_model(reference.name, _CHANGED)
         return reference
     if record and record.has_original:

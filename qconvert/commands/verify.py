@@ -5,13 +5,14 @@ from contextlib import nullcontext, suppress
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from qconvert.calibration.data.questions import rows_to_measure
 from qconvert.calibration.data.rows import Row
 from qconvert.calibration.data.sources import default_evaluation_rows
 from qconvert.checkpoint.fingerprint import source_of
 from qconvert.checkpoint.hub.prefetch import prefetching
+from qconvert.checkpoint.json_files import loosely
 from qconvert.checkpoint.quantization.quantized_source import declared_method, holds_codes
 from qconvert.checkpoint.read import Checkpoint, open_checkpoint
 from qconvert.checkpoint.record import Record, read_record
@@ -51,10 +52,27 @@ if TYPE_CHECKING:
     from qconvert.commands.verify_serve import Reading, Served
 
 
+@dataclass(frozen=True)
+class Beside:
+    """What a checkpoint shares with the others of `count` that are compared.
+
+    It is judged on the tokens of `original`, whose run is kept in `runs`.
+    """
+
+    original: Checkpoint | None
+    no_comparison: str
+    runs: dict[Checkpoint, "ReferenceRun"]
+    count: int
+
+
 @with_keywords(VerifyOptions)
 def verify(options: VerifyOptions) -> Report:
     """Judge `checkpoint`. A broken one gives a failing report; bad input raises QconvertError."""
-    static, no_reference = options.static, options.no_reference
+    return judge_checkpoint(options)
+
+
+def judge_checkpoint(options: VerifyOptions, beside: Beside | None = None) -> Report:
+    static = options.static
     if options.push_to is not None:
         check_push(options.push_to, options.checkpoint, options.reference, options.adapter)
 
@@ -75,17 +93,13 @@ def verify(options: VerifyOptions) -> Report:
     gpus: Sequence[Target | None] = [*architectures(fleet)] or [None]
     if not static:
         gpus = targets_to_run(options.device, gpus, options.require_native, options.ray)
-    if options.data is None and not (options.samples or options.seq_len):
-        rows = default_evaluation_rows()
-    else:
-        rows = rows_to_measure(options, is_pooling(opened))
-    exams = examination_for(options, opened)
+    rows, exams = rows_for(options, opened), examination_for(options, opened)
     original, no_comparison = None, "--no-reference"
-    if not no_reference and (
-        options.reference is not None or options.adapter is not None or not static
-    ):
+    if beside:
+        original, no_comparison = beside.original, beside.no_comparison
+    elif options.needs_original:
         try:
-            original = _find_original(options, record, opened)
+            original = find_original(options, record, opened)
         except NoReference as error:
             no_comparison = str(error)
 
@@ -101,7 +115,7 @@ def verify(options: VerifyOptions) -> Report:
     @cache
     def subject_for(release: Release) -> _Subject:
         given = rows, original, no_comparison, len(gpus), replace(blank, server=str(release))
-        return _Subject(options, opened, record, release, *given, exams=exams)
+        return _Subject(options, opened, record, fleet, release, *given, beside, exams=exams)
 
     if launcher:
         from qconvert.commands.verify_serve import serve
@@ -131,6 +145,12 @@ def verify(options: VerifyOptions) -> Report:
     return push_if_passed(opened.location.root, options.push_to, report)
 
 
+def rows_for(options: VerifyOptions, model: Checkpoint) -> list[Row]:
+    if options.data is None and not (options.samples or options.seq_len):
+        return default_evaluation_rows()
+    return rows_to_measure(options, is_pooling(model))
+
+
 def _connect(
     url: str, checkpoint: Checkpoint, expected: Release, named: str | None
 ) -> tuple["Endpoint", Release]:
@@ -156,12 +176,14 @@ class _Subject:
     options: VerifyOptions
     opened: Checkpoint
     record: Record | None
+    fleet: Sequence[Member]
     server: Release
     rows: Sequence[Row]
     original: Checkpoint | None
     no_comparison: str
     gpu_count: int
     blank: Report
+    beside: Beside | None
     runs: SharedRuns[tuple[bool, ExpectedOutputs | None]] = field(default_factory=SharedRuns)
     exams: Examination | None = None
 
@@ -175,6 +197,11 @@ class _Subject:
     @property
     def without_audio(self) -> bool:
         return bool(self.record and self.record.options.without_audio)
+
+    @property
+    def widths(self) -> dict[str, Any]:
+        """Those that the record says were padded, as they were before."""
+        return loosely((self.record and self.record.channels) or {}, "widths", dict)
 
     def start(self, gpu: Target | None) -> Start:
         flags = self.options.dtype, self.options.kv_cache_dtype, self.options.quantization
@@ -195,7 +222,10 @@ class _Subject:
 
         assert self.original and self.static.contents
         original, remarks = as_reference(self.original, self.static.contents)
-        return ReferenceRun(original, is_shared=self.gpu_count > 1), remarks
+        runs, count = (self.beside.runs, self.beside.count) if self.beside else ({}, 1)
+        if self.original not in runs:
+            runs[self.original] = ReferenceRun(original, is_shared=self.gpu_count * count > 1)
+        return runs[self.original], remarks
 
 
 class _Files(NamedTuple):
@@ -280,6 +310,7 @@ def _judge(subject: _Subject, report: Report, gpu: Target | None, is_spread: boo
         report.model_task = contents.layout.task
         if not has_error(report.findings):  # a lost file may have changed the task
             refuse_unfit(limits_in(vars(options)), opened, contents.layout.task)
+            report.capacity = start.capacity(subject.fleet, subject.widths) if gpu else []
     if original:
         compare_files(report, opened, original, contents)
     is_sound = not has_fault(report.findings)
@@ -318,9 +349,8 @@ def _judge(subject: _Subject, report: Report, gpu: Target | None, is_spread: boo
         with prefetching(original or opened):
             is_judged = original is not None and verify_weights(report, stored, original)
         return finish(complete=is_judged and judges_draft(report, contents, options))
-    forward = partial(
-        verify_forward, report, contents, run, subject.rows, options, exams=subject.exams
-    )
+    given = subject.rows, options, subject.exams, bool(subject.beside)
+    forward = partial(verify_forward, report, contents, run, *given)
     with prefetching(original or opened):
         complete, expectation = subject.runs.once(arithmetic_of(report, contents), report, forward)
     report.findings += check_gates(report, limits_in(vars(options)))
@@ -337,6 +367,7 @@ def _check_files(report: Report, start: Start) -> Contents | None:
     if start.target:
         oldest = oldest_server(start.candidate, start.target, start.tp)
         report.oldest_server = str(oldest) if oldest else None
+        report.kernels = start.kernels()
         return contents
     for name, gpu in TARGETS.items():
         faults = check_release(start.candidate, gpu, start.release)
@@ -344,7 +375,7 @@ def _check_files(report: Report, start: Start) -> Contents | None:
     return contents
 
 
-def _find_original(options: VerifyOptions, record: Record | None, opened: Checkpoint) -> Checkpoint:
+def find_original(options: VerifyOptions, record: Record | None, opened: Checkpoint) -> Checkpoint:
     """A 16-bit model that only the server's flags round is its own, if nothing names another."""
     is_plain = not (declared_method(opened.config) or holds_codes(opened))
     is_rounded = options.quantization or options.kv_cache_dtype.startswith("fp8")

@@ -1,6 +1,7 @@
 """The half of `verify` that runs the model: loads the text, and chooses the kernels."""
 
 from collections.abc import Hashable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -60,9 +61,12 @@ def verify_forward(
     rows: Sequence[Row],
     options: VerifyOptions,
     exams: Examination | None = None,
+    is_compared: bool = False,
 ) -> tuple[bool, ExpectedOutputs | None]:
     """Fills in the report. Gives False if something was skipped that the user did not ask to
     skip, and what a server of the checkpoint must say.
+
+    One that `is_compared` with others is run on the reference's tokens, as they are.
     """
     assert report.dtype and report.kv_cache_dtype
     checkpoint, reference = contents.checkpoint, run.checkpoint if run else None
@@ -70,7 +74,7 @@ def verify_forward(
         report.skipped.append("the forward pass: there is no tokenizer")
         return False, None
     try:
-        loaded = _load(report, checkpoint, reference, rows, options.trust_remote_code)
+        loaded = _load(report, checkpoint, reference, rows, options.trust_remote_code, is_compared)
     except UntrustedCode as error:
         if "auto_map" not in checkpoint.config:
             raise
@@ -87,7 +91,8 @@ def verify_forward(
     asked = frozenset(options.changed().keys() & {"samples", "seq_len"})
     sizes = options.num_samples, options.max_seq_len, asked
     if contents.layout.generates:
-        taken, shortfalls = evaluation_samples(rows, tokenizer, checkpoint, *sizes, processor)
+        fitted = reference if is_compared and reference else checkpoint
+        taken, shortfalls = evaluation_samples(rows, tokenizer, fitted, *sizes, processor)
     else:
         taken, shortfalls = pooling_evaluation(rows, tokenizer, contents, options)
     say(account("Evaluation data", taken))
@@ -207,6 +212,7 @@ def _load(
     reference: Checkpoint | None,
     rows: Sequence[Row],
     trusted: bool,
+    is_compared: bool,
 ) -> tuple[Tokenizer, Processor | None] | None:
     """None, with an error in the report, if a server could not load them or gets other tokens."""
     # The reference goes first: what fails for both is no fault of the checkpoint's.
@@ -233,7 +239,13 @@ def _load(
         report.findings.append(rules.finding("file-damaged", file, error.message))
         return None
     report.findings += check_tokenizer(tokenizer, original, rows) if original else []
-    return None if has_fault(report.findings) else (tokenizer, processor)
+    if has_fault(report.findings):
+        return None
+    if is_compared and reference and original:  # any other difference has been an error
+        tokenizer.chat_template = original.chat_template
+        with suppress(QconvertError):
+            processor = processor and processor_for(reference, rows, trusted)
+    return tokenizer, processor
 
 
 def _load_processor(

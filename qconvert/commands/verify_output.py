@@ -66,6 +66,7 @@ def verify_written(
         report.findings += new
         conclude(report, report.verdict == "pass", settings.get("strict", False))
     report.plan = plan
+    report.capacity = (plan or {}).get("capacity", report.capacity)  # it knows the very card
     if record.repair:
         errors = [x.message for x in report.findings if x.severity == "error"]
         report.repair = record.repair | {"not_mended": record.repair["not_mended"] or errors}

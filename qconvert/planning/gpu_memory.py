@@ -1,8 +1,9 @@
-"""Whether the weights fit a card, and how much KV cache is left. All figures are estimates."""
+"""How many cards the weights need, and how much KV cache is left. All figures are estimates."""
 
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from qconvert import rules
 from qconvert.checkpoint.quantization.dialects import tensors_of
@@ -15,6 +16,8 @@ from qconvert.servers.deployment import Deployment
 from qconvert.servers.fleet import on_each_member
 from qconvert.servers.interface import server_of
 from qconvert.servers.support import native_schemes
+from qconvert.targets.fleet import Member
+from qconvert.targets.gpus import usable_memory
 
 _LEAST_CACHE_TOKENS = 2048
 _WIDTH = 4096  # whole groups in any scheme
@@ -65,6 +68,20 @@ def measure_load(
     return Load(shared, copied, quantized, weights)
 
 
+def load_in_16_bits(
+    layout: Layout, schemes: Mapping[str, Scheme], outputs: Mapping[str, TensorSpec]
+) -> Load:
+    """The original's, from a checkpoint's `outputs`. `layout` has the widths before any padding."""
+    matrices = dict.fromkeys([*layout.linears, *schemes])
+    weights = {f"{x}.weight": TensorSpec("BF16", layout.shape_of(x)) for x in matrices}
+    others = {
+        name: spec
+        for name, spec in outputs.items()
+        if name.rpartition(".")[0] not in matrices or name.endswith(".bias")
+    }
+    return measure_load(layout, {}, others | weights)
+
+
 def cache_bytes_per_token(layout: Layout, deployment: Deployment) -> int:
     """On one rank. Sliding windows would need less for a long sequence."""
     values = sum(
@@ -109,6 +126,54 @@ def working_tp_sizes(
         and fits(layout, load, choice)
         and not any(has_error(check_servable(layout, schemes, x)) for x in choice.members)
     ]
+
+
+class Loaded(NamedTuple):
+    """A model in one precision, as a server holds it."""
+
+    layout: Layout
+    schemes: Mapping[str, Scheme]
+    load: Load
+
+
+def capacity(
+    before: Loaded, after: Loaded, card: Member, deployment: Deployment
+) -> list[dict[str, Any]]:
+    """An entry of a report's `capacity`, or none if memory cannot be reckoned.
+
+    For an architecture, its first card stands as an example. The caches are compared on as many
+    cards as both models can be served on, from the deployment's tp up.
+    """
+    blueprint = after.layout.blueprint
+    example = None if card.memory else next(iter(card.target.cards), None)
+    memory = usable_memory(example) if example else card.memory
+    if not memory or blueprint.draft or blueprint.why_guessed:
+        return []
+    here = replace(deployment, target=card.target, memory=memory, fleet=())
+    sides = {
+        "before": _on_cards(before, replace(here, fp8_kv=False)),
+        "after": _on_cards(after, here),
+    }
+    shared = [int(x) for x in sides["after"]["by_tp"] if x in sides["before"]["by_tp"]]
+    own = map(int, sides["after"]["by_tp"])
+    tp = next((x for x in (*shared, *own) if x >= deployment.tp), deployment.tp)
+    about = {"card": example or card.name, "is_example": bool(example), "gpu_memory": memory}
+    caches = {name: x | {"cache_tokens": x["by_tp"].get(str(tp))} for name, x in sides.items()}
+    return [{**about, "tp": tp, **caches}]
+
+
+def _on_cards(model: Loaded, deployment: Deployment) -> dict[str, Any]:
+    layout, _, load = model
+    sizes = working_tp_sizes(*model, deployment)
+    has_cache = layout.generates and layout.attention_modules
+    return {
+        "cards": min(sizes, default=None),
+        "kv_cache": "fp8" if deployment.fp8_kv else "none",
+        "by_tp": {
+            str(tp): cache_tokens(layout, load, replace(deployment, tp=tp)) if has_cache else None
+            for tp in sizes
+        },
+    }
 
 
 def check_fit(layout: Layout, scheme: Scheme, load: Load, deployment: Deployment) -> list[Finding]:

@@ -112,6 +112,9 @@ def _measured(report: Mapping[str, Any] | None) -> Iterator[str]:
     rows = [(name, f"{figures[x]:{form}}") for x, (name, form) in _FIGURES.items() if x in figures]
     rows += [(name, size(sizes[x])) for x, name in _SIZES.items() if x in sizes]
     yield markdown.table(("Measure", "Value"), rows, 1)
+    if bought := list(serving.capacity_lines(report.get("capacity") or [])):
+        yield "Estimated from the sizes of the weights and of the KV cache:"
+        yield "\n".join(f"- **{label}** {markdown.text(x)}" for label, x in bought)
     if problems := [x for x in report["findings"] if x["severity"] != "note"]:
         yield "\n".join(f"- **{x['severity']}** {markdown.text(x['message'])}" for x in problems)
     if members := report.get("fleet") or []:

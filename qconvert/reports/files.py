@@ -10,6 +10,7 @@ from typing import Literal
 from qconvert.checkpoint.json_files import TABLE_BYTES, write_at_once
 from qconvert.checkpoint.record import record_in
 from qconvert.errors import QconvertError
+from qconvert.reports.compare.result import Comparison
 from qconvert.reports.junit import junit_xml
 from qconvert.reports.report import Report
 from qconvert.reports.summary import SUMMARY_FILE
@@ -94,14 +95,18 @@ def void_pages(
         with suppress(QconvertError, OSError):
             if not _is_stream(path) and path.stat().st_size:
                 check_report_path(path, kind, sources)
-                write_report(path, kind, _page(kind, unfinished, None))
+                write_report(path, kind, _page(kind, unfinished, None, None))
 
 
 def write_pages(
-    reports: Mapping[str, Report], junit: Path | None, html: Path | None, created: str | None = None
+    reports: Mapping[str, Report],
+    junit: Path | None,
+    html: Path | None,
+    created: str | None = None,
+    comparison: Comparison | None = None,
 ) -> None:
     for kind, path in _pages(junit, html):
-        write_report(path, kind, _page(kind, reports, created))
+        write_report(path, kind, _page(kind, reports, created, comparison))
 
 
 def _pages(junit: Path | None, html: Path | None) -> list[tuple[Kind, Path]]:
@@ -109,12 +114,14 @@ def _pages(junit: Path | None, html: Path | None) -> list[tuple[Kind, Path]]:
     return [(kind, path) for kind, path in given.items() if path]
 
 
-def _page(kind: Kind, reports: Mapping[str, Report], created: str | None) -> bytes:
+def _page(
+    kind: Kind, reports: Mapping[str, Report], created: str | None, comparison: Comparison | None
+) -> bytes:
     if kind == "junit":
-        return junit_xml(reports, created)
+        return junit_xml(reports, created, comparison)
     from qconvert.reports.html import render
 
-    return render(reports, created).encode()
+    return render(reports, created, comparison).encode()
 
 
 def write_report(path: Path, kind: Kind, content: bytes) -> None:

@@ -9,6 +9,9 @@ from markupsafe import Markup
 from qconvert import thresholds
 from qconvert.reports import serving
 from qconvert.reports.accuracy import lines as accuracy
+from qconvert.reports.compare.plot import size_against_loss
+from qconvert.reports.compare.result import Comparison
+from qconvert.reports.compare.table import headline, table_of
 from qconvert.reports.figures import CAUSES
 from qconvert.reports.fleet import members_table, serve_commands
 from qconvert.reports.html_plots import figure, is_number, kl_plots, layer_plots, percent
@@ -48,7 +51,9 @@ _SERVER_TILES: _Tiles = {
 }
 
 
-def render(reports: Mapping[str, Report], created: str | None = None) -> str:
+def render(
+    reports: Mapping[str, Report], created: str | None = None, comparison: Comparison | None = None
+) -> str:
     environment = Environment(
         loader=PackageLoader("qconvert.reports"),
         autoescape=True,
@@ -60,9 +65,24 @@ def render(reports: Mapping[str, Report], created: str | None = None) -> str:
     environment.filters |= {"figure": figure, "percent": percent}
     jobs = [_view(name, report) for name, report in reports.items()]
     template = environment.get_template("report.html")
+    compared = comparison and _compared(comparison, list(reports))
     return template.render(
-        jobs=jobs, version=__version__, created=created or now(), accuracy=accuracy
+        jobs=jobs,
+        comparison=compared,
+        version=__version__,
+        created=created or now(),
+        accuracy=accuracy,
     )
+
+
+def _compared(result: Comparison, paths: list[str]) -> dict[str, Any]:
+    return {
+        "result": result,
+        "headline": headline(result),
+        "table": table_of(result),
+        "plot": size_against_loss(result),
+        "jobs": [paths.index(x.path) + 1 for x in result.standings],
+    }
 
 
 def _as_text(value: Any) -> Any:
@@ -137,6 +157,8 @@ def _facts(report: Report) -> Iterator[tuple[str, str]]:
         before = report.sizes.get("source")
         change = f", from {size(before)} ({after / before:.0%})" if before else ""
         yield "size", size(after) + change
+    yield from serving.capacity_lines(report.capacity)
+    yield from serving.speed_lines(report.endpoint)
     run = report.execution
     if run.get("device"):
         how = "native" if run.get("native") else "emulated"

@@ -43,10 +43,10 @@ def percent(value: Any) -> str:
     return f"{figure(100 * value)}%" if is_number(value) else figure(value)
 
 
-_Scale = tuple[Callable[[Any], float], list[tuple[float, str]]]
+Scale = tuple[Callable[[Any], float], list[tuple[float, str]]]
 
 
-def _linear(values: Sequence[Any]) -> _Scale:
+def linear_scale(values: Sequence[Any]) -> Scale:
     largest = max((x for x in values if is_number(x) and x > 1e-12), default=1)
     unit = 10 ** math.floor(math.log10(largest / 4))
     step = next(unit * x for x in (1, 2, 5, 10, 20) if largest / (unit * x) <= 4)
@@ -55,7 +55,7 @@ def _linear(values: Sequence[Any]) -> _Scale:
     return lambda x: 100 * max(x, 0) / (count * step) if is_number(x) else 100, ticks
 
 
-def _logarithmic(values: Sequence[Any]) -> _Scale:
+def _logarithmic(values: Sequence[Any]) -> Scale:
     """One wrecked layer would flatten all the others on a linear scale."""
     powers = [math.log10(x) for x in values if is_number(x) and x > 0] or [-2]
     high = min(math.floor(max(powers)) + 1, 3)
@@ -109,7 +109,7 @@ def _layer_plot(name: str, layers: Sequence[Mapping[str, Any]]) -> Plot:
 
 def kl_plots(breakdown: Mapping[str, Any]) -> Iterator[Plot]:
     if bins := breakdown.get("histogram"):
-        height, ticks = _linear([x["tokens"] for x in bins])
+        height, ticks = linear_scale([x["tokens"] for x in bins])
         edges = [_edge(x["low"]) for x in bins]
         decades = [x if x.lstrip("0.").partition("e")[0] in ("1", "10") else "" for x in edges]
         labels = decades if 1 < sum(map(bool, decades)) <= 8 else _thinned(edges, 7)
@@ -119,7 +119,7 @@ def kl_plots(breakdown: Mapping[str, Any]) -> Iterator[Plot]:
             columns.append(Column(tip, height(x["tokens"]), label))
         yield Plot("Tokens by KL", "KL of one token, in nats", columns, ticks, True)
     if spans := breakdown.get("positions"):
-        height, ticks = _linear([x["kl_mean"] for x in spans])
+        height, ticks = linear_scale([x["kl_mean"] for x in spans])
         columns = []
         for x, label in zip(spans, _thinned([figure(x["start"]) for x in spans], 8), strict=True):
             kl = f"KL {figure(x['kl_mean'])}, over {figure(x['tokens'])} tokens"

@@ -2,12 +2,19 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from dataclasses import asdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, replace
 from typing import Any
 
 from qconvert.formats.schemes import UNQUANTIZED
-from qconvert.planning.gpu_memory import cache_tokens, fits, working_tp_sizes
+from qconvert.planning.gpu_memory import (
+    Loaded,
+    cache_tokens,
+    capacity,
+    fits,
+    load_in_16_bits,
+    working_tp_sizes,
+)
 from qconvert.planning.plan import Plan
 from qconvert.planning.resources import Needs
 from qconvert.planning.selection import select
@@ -15,18 +22,20 @@ from qconvert.planning.servability import member_kernels
 from qconvert.progress import duration
 from qconvert.reports.fleet import planned_lines
 from qconvert.reports.report import Report
+from qconvert.reports.serving import capacity_lines
 from qconvert.reports.terminal import evidence_line, print_findings, show, verdict_line
 from qconvert.reports.text import printable, search_lines, size, table_lines
 from qconvert.servers.cache_faults import serving_backends
 from qconvert.servers.served_model import attention_of
 from qconvert.servers.versions import parse_server
+from qconvert.targets.fleet import Member
 
 _SIXTEEN_BIT = "16-bit"
 _METHODS = {"nearest": "nearest rounding", "refine": "refine"}
 
 
-def plan_facts(plan: Plan, needs: Needs) -> dict[str, Any]:
-    """A report's `plan`."""
+def plan_facts(plan: Plan, needs: Needs, cards: Sequence[Member]) -> dict[str, Any]:
+    """A report's `plan`. `cards` are those that `--target` names."""
     deployment = plan.deployment
     known_card = deployment.memory is not None
     widths = plan.padding.widths if plan.padding else {}
@@ -58,7 +67,15 @@ def plan_facts(plan: Plan, needs: Needs) -> dict[str, Any]:
         "tp_sizes": working_tp_sizes(plan.padded, plan.schemes, plan.load, deployment),
         "needs": vars(needs),
         "fleet": list(_members(plan)),
+        "capacity": list(_capacity(plan, cards)),
     }
+
+
+def _capacity(plan: Plan, cards: Sequence[Member]) -> Iterator[dict[str, Any]]:
+    before = Loaded(plan.layout, {}, load_in_16_bits(plan.layout, plan.schemes, plan.outputs))
+    after = Loaded(plan.padded, plan.schemes, plan.load)
+    for card, here in zip(cards, plan.deployment.members, strict=True):
+        yield from capacity(before, after, replace(card, memory=here.memory), here)
 
 
 def _members(plan: Plan) -> Iterator[dict[str, Any]]:
@@ -229,6 +246,7 @@ def _details(facts: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         room = f" with room for {facts['cache_tokens']:,} tokens of cache" if facts["fits"] else ""
         verdict = "fits" if facts["fits"] else "does not fit"
         yield "serving", f"{held}: {verdict} {facts['gpu_memory'] / 2**30:.3g} GiB{room}"
+    yield from capacity_lines(facts.get("capacity") or [])
     yield "tp sizes", ", ".join(map(str, facts["tp_sizes"])) or "none"
     if not is_written:
         return

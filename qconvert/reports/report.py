@@ -69,6 +69,8 @@ class Report:
     serve_terms: dict[str, Any] | None = None
     fleet: list[dict[str, Any]] = field(default_factory=list)
     task: dict[str, Any] | None = None  # checks/accuracy/tally.py makes it
+    kernels: list[dict[str, Any]] = field(default_factory=list)
+    capacity: list[dict[str, Any]] = field(default_factory=list)  # planning/gpu_memory.py makes it
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": REPORT_FORMAT, **asdict(self), "evidence": self.evidence}

@@ -54,7 +54,7 @@ def print_report(report: Report, verbose: bool = False) -> None:
     if lines := fleet.report_lines(report.fleet, report.plan):
         show("\n".join(lines))
     if report.serve_command:
-        show(_how_to_serve(report))
+        show(how_to_serve(report))
     print_findings(report.findings, verbose)
     if report.task and (lines := list(exchange_lines(report.task, verbose))):
         show("\n".join(lines))
@@ -94,7 +94,7 @@ def print_facts(facts: Iterable[tuple[str, str]]) -> None:
         show("\n".join([*lines, ""]))
 
 
-def _how_to_serve(report: Report) -> str:
+def how_to_serve(report: Report) -> str:
     server = parse_server(report.server)
     terms = report.serve_terms
     commands = "\n".join(fleet.command_lines(report.fleet, report.serve_command))
@@ -126,6 +126,9 @@ def _outcome(report: Report) -> Iterator[tuple[str, str]]:
         change = before and f"{size(before)} -> {size(after)} ({after / before:.0%})"
         schemes = describe_shares(report.plan) or ", ".join(report.schemes) or "not quantized"
         yield "size", f"{change or size(after)}, {schemes}" if report.dtype else size(after)
+    if report.verdict != "fail":
+        yield from serving.capacity_lines(report.capacity)
+        yield from serving.speed_lines(report.endpoint)
     if report.checkpoint:
         yield "checkpoint", report.checkpoint
     if report.reference:
@@ -137,8 +140,8 @@ def _outcome(report: Report) -> Iterator[tuple[str, str]]:
         if server.get("log"):
             yield "server", f"{engine or 'it'} was started and stopped; its log is {server['log']}"
         else:
-            serving = f"{server['url']} serves {server['model']}"
-            yield "server", serving + f" ({engine})" * bool(engine)
+            told = f"{server['url']} serves {server['model']}"
+            yield "server", told + f" ({engine})" * bool(engine)
         yield "verdicts", f"files {server['files_verdict']}, server {server['verdict']}"
     if report.repair:
         yield from (("changed", change) for change in report.repair["changed"] or ["nothing"])

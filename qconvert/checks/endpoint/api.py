@@ -2,6 +2,7 @@
 
 import math
 import re
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -57,7 +58,10 @@ class Scores:
 
 @dataclass(frozen=True)
 class Reply:
-    """The lists may include the end token, and are empty if not given."""
+    """The lists may include the end token, and are empty if not given.
+
+    `seconds` is how long its request took, unless that had to be tried again.
+    """
 
     text: str
     stopped: bool
@@ -65,6 +69,7 @@ class Reply:
     ids: list[int]
     pieces: list[str]
     logprobs: list[float]
+    seconds: float | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -90,9 +95,11 @@ def generate(
     settings: dict[str, Any] = {"max_tokens": length, "return_token_ids": True}
     if logprobs:
         settings |= {"logprobs": min(1, endpoint.top), "return_tokens_as_token_ids": True}
+    started, retried = time.perf_counter(), len(endpoint.history.recovered)
     choices = _complete(endpoint, prompts, settings)
+    seconds = time.perf_counter() - started if len(endpoint.history.recovered) == retried else None
     with _reading():
-        return [_reply(choice, length, endpoint.address) for choice in choices]
+        return [replace(_reply(x, length, endpoint.address), seconds=seconds) for x in choices]
 
 
 def answer(

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
+from statistics import median
 from typing import Any
 
 from qconvert import rules
@@ -38,6 +39,8 @@ from qconvert.progress import say
 from qconvert.reports.report import SERVER_CAN_SETTLE, Report, Verdict, conclude
 
 _LARGEST_VOCABULARY = 1 << 18
+_LEAST_TIMED_TOKENS = 16  # the time of a shorter reply is mostly that of its request
+_LEAST_TIMED_REPLIES = 3
 
 
 @dataclass(frozen=True)
@@ -106,6 +109,7 @@ def described(endpoint: Endpoint | None) -> dict[str, Any]:
         "metrics": {},
         "replies": [],
         "answers": [],
+        "speed": None,
     }
 
 
@@ -135,6 +139,7 @@ def judge_heard(
     judged.findings = judge(case)
     part["metrics"] = scoring.measure(seen, noise, expected.decode)
     part["replies"] = _replies(seen, expected)
+    part["speed"] = _speed(seen)
     part["answers"] = [asdict(answer) for answer in images]
     if not part["compared"]:
         why = "only embeddings are compared" if heard.outputs and expectation else None
@@ -230,6 +235,19 @@ def _note_scoring(skipped: list[str], case: Case, seq_len: int) -> bool:
     if is_missed or any(len(text.ids) > shown for text in case.expectation.scored):
         skipped.append(f"the server beyond {shown:,} tokens: its probes end there")
     return case.endpoint.dialect is not None and not is_missed
+
+
+def _speed(seen: Observed) -> dict[str, float] | None:
+    """Of the replies that were asked for alone, with the time of the prompt and the network."""
+    rates = [
+        tokens / reply.seconds
+        for number, reply in seen.replies.get(ALONE, {}).items()
+        if seen.prompts[number].text != LONG_PROMPT and reply.seconds
+        if (tokens := len(reply.ids or reply.pieces)) >= _LEAST_TIMED_TOKENS
+    ]
+    if len(rates) < _LEAST_TIMED_REPLIES:
+        return None
+    return {"tokens_per_second": median(rates), "replies": len(rates)}
 
 
 def _replies(seen: Observed, expectation: ExpectedOutputs) -> list[dict[str, str]]:

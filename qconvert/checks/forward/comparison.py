@@ -164,7 +164,7 @@ class Comparison:
             if not all(x.isfinite() for x in logits.aminmax()):
                 return False
             if self.reference and reference_final is not None:
-                expected = self.reference.run.model.logits(reference_final[positions])
+                expected = self.reference.run.logits(reference_final[positions])
             parts.append(score(logits, expected, next_tokens) | {"position": positions})
             parts[-1]["is_context"] = positions < context_of(case.sample)
             parts[-1]["sample"] = positions.new_full(positions.shape, number)

@@ -1,7 +1,7 @@
 """Where the loss comes from, on the first samples: rounding alone, weights, inputs or the cache."""
 
 import math
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +11,7 @@ from qconvert.calibration.sample import ContinuedSample, Sample, context_of
 from qconvert.checks.forward.cases import TRACED_TOKENS, Case, in_order
 from qconvert.checks.forward.comparison import Comparison
 from qconvert.checks.forward.metrics import score
+from qconvert.checks.forward.reference_run import ReferenceRun
 from qconvert.checks.forward.rig import Pending, Rig, Steps
 from qconvert.formats.base import is_weight_only
 from qconvert.runtime.model import Model
@@ -111,9 +112,9 @@ def _traced_kls(
     states: Sequence[Tensor],
 ) -> Steps[dict[str, float]]:
     assert rig.run
-    reference = rig.run.model
-    runs = {name: (x, reference if name == "floor" else rig.subject) for name, x in finals.items()}
-    yield _mean_kls(runs, reference, samples, states)
+    theirs, ours = rig.run.logits, rig.subject.logits
+    runs = {name: (x, theirs if name == "floor" else ours) for name, x in finals.items()}
+    yield _mean_kls(runs, rig.run, samples, states)
 
 
 def _nearest_kl(
@@ -122,7 +123,7 @@ def _nearest_kl(
     assert rig.run and rig.reference
     rig.run.ranges.add_bytes(ranges)
     finals = list(final_states(rig.reference.rtn, samples, "Tracing the loss (nearest)"))
-    yield _mean_kls({"rtn": (finals, rig.run.model)}, rig.run.model, samples, states)["rtn"]
+    yield _mean_kls({"rtn": (finals, rig.run.model.logits)}, rig.run, samples, states)["rtn"]
 
 
 def _cut(sample: Sample, length: int) -> Sample:
@@ -134,20 +135,20 @@ def _kls(comparison: Comparison, case: Case) -> Tensor:
 
 
 def _mean_kls(
-    runs: Mapping[str, tuple[list[Tensor], Model]],
-    reference: Model,
+    runs: Mapping[str, tuple[list[Tensor], Callable[[Tensor], Tensor]]],
+    reference: ReferenceRun,
     samples: Sequence[Sample],
     states: Sequence[Tensor],
 ) -> dict[str, float]:
-    """Each run is its final states, and a model with their head that is loaded already."""
-    totals = dict.fromkeys(runs, 0.0)
+    """Each run is its final states, and their head, which is loaded already."""
+    totals, device = dict.fromkeys(runs, 0.0), reference.model.device
     for number, (sample, state) in enumerate(zip(samples, states, strict=True)):
         context = context_of(sample)
         for own, next_tokens in scored_positions(sample[context:]):
             positions = own + context
-            expected = reference.logits(state[positions].to(reference.device))
+            expected = reference.logits(state[positions].to(device))
             for name, (finals, head) in runs.items():
-                logits = head.logits(finals[number][positions].to(head.device))
+                logits = head(finals[number][positions].to(device))
                 totals[name] += score(logits, expected, next_tokens)["kl"].sum().item()
     tokens = sum(len(x) - context_of(x) for x in samples)
     return {name: total / tokens for name, total in totals.items()}

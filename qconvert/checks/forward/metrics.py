@@ -14,6 +14,7 @@ from qconvert.checks.forward.reference_cache import sample_digest
 from qconvert.checks.statistics import standard_error
 
 _FIRST_POSITIONS = 64  # each later range of positions is twice as long
+_CACHED_LOGITS = 1 << 19  # so many stay in a CPU's cache from step to step
 _KL_EDGES = (0.0, *(10 ** (exponent / 2) for exponent in range(-10, 3)))
 
 # One number of each kind for each scored position of a sample. A comparison adds `position`,
@@ -23,6 +24,15 @@ Scores = dict[str, Tensor]
 
 def score(logits: Tensor, reference_logits: Tensor | None, next_tokens: Tensor) -> Scores:
     """`next_tokens` is one short at a sample's end, where no token follows."""
+    step = max(1, _CACHED_LOGITS // logits.shape[1]) if logits.is_cpu else len(logits)
+    spans = (slice(at, at + step) for at in range(0, len(logits), step))
+    theirs = reference_logits
+    return joined(
+        [_score(logits[x], None if theirs is None else theirs[x], next_tokens[x]) for x in spans]
+    )
+
+
+def _score(logits: Tensor, reference_logits: Tensor | None, next_tokens: Tensor) -> Scores:
     targets = next_tokens.to(logits.device).unsqueeze(1)
     ours = logits.log_softmax(1)
     best, top = ours.max(1)

@@ -102,11 +102,19 @@ class ReferenceRun:
         say(f"  the reference's results for {len(wave)} samples are in the cache")
         self.ranges.add_bytes(ranges)
         live = wave[: looked_into(wave)]
-        if key("traces") not in self._traced:
+        if not self._cache.is_shared or key("traces") not in self._traced:
             return WaveRun(len(live), self._run(live, key, finals), finals)
         traces, inputs = self._traced[key("traces")]
         self.inputs = inputs()
         return WaveRun(len(live), (read() for read in traces), finals)
+
+    def logits(self, final: Tensor) -> Tensor:
+        """The reference's, for final hidden states of its own."""
+        return self._cache.logits(final.to(self.model.dtype), self.model.logits)
+
+    def close(self) -> None:
+        """Removes what was kept for later checkpoints."""
+        self._cache.close()
 
     def recall(self, samples: Sequence[Sample], *what: object) -> list[Tensor] | None:
         """Any other result of the reference's on these samples. `what` tells it from the rest."""

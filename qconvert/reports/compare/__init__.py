@@ -1,0 +1,1 @@
+"""The result of `compare`, and its table and plot."""
