@@ -318,11 +318,11 @@ def test_accuracy_gates_the_choice_and_the_reference_answers_once(
     fp8, fp4, model_of, tmp_path, monkeypatch, command
 ):
     def write(answers):
-        rows = ({"prompt": f"What is {7 * at}?", "answer": x} for at, x in enumerate(answers))
+        rows = ({"prompt": chr(65 + at) * (20 + at), "answer": x} for at, x in enumerate(answers))
         data.write_text("\n".join(map(json.dumps, rows)))
 
     data = tmp_path / "rows.jsonl"
-    given = {"data": data, "score": "exact", "max_new_tokens": 2, "samples": 2}
+    given = {"data": data, "score": "exact", "max_new_tokens": 4, "samples": 2}
     monkeypatch.setattr(results, "_MISSED_ROWS", 100)
     write(["unsaid"] * 30)
     missed = qconvert.verify(fp8, **given).task["missed"]
