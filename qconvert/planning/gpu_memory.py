@@ -63,7 +63,7 @@ def measure_load(
             quantized += nbytes if module in schemes else 0
         else:
             copied += nbytes
-    chosen = (layout.linears[name] for name in schemes)
+    chosen = (layout.linears[name] for name in schemes if name in layout.linears)  # not a head
     weights = sum(x.rows * x.columns for x in chosen if x.role.split != "none")
     return Load(shared, copied, quantized, weights)
 
