@@ -81,6 +81,26 @@ SMOOTHING_ROWS = 64  # it takes so many to tell a column's factor from its round
 SIGN_AGREEMENT = 0.5  # mean product of the signs of one channel: unrelated ones stay far below
 ROTATION_ERROR = 0.05  # a rotation stored in 16 bits is off by less than 1%
 HADAMARD_ERROR = 2e-5  # of H^T H in fp32; one wrong sign in a matrix of 32768 gives 8e-5
+ODD_ROW_FACTOR = 3.0  # a row that grew or shrank so much more than the others may be damaged
+
+# A row that points elsewhere, which a solver may have meant. It is judged on real inputs.
+TURNED_COSINE = 0.94  # 4-bit rounding seldom leaves less
+TURNED_RATIO = 3.0  # times the median row's angle: a solver turns all the rows of some matrices
+ROW_OUTPUT_ERROR = 0.2  # of its own output, or of the median row's if that is larger
+ROW_OUTPUT_RATIO = 4.0  # and this many times the median row's error
+
+# Factors that should undo each other. A drift is the logarithm of their product.
+LEAST_CHANNELS = 16  # a median of fewer says nothing; so many in a row share a group's scale
+CLEAR_NOISE = 0.3  # a channel that is turned further has no factor worth the name
+DRIFT_PER_NOISE = 2.0  # one channel may drift by WEIGHT_SCALE_ERROR, and this times its noise
+CHANNEL_DRIFT = 0.15  # a run of channels may not drift so far
+DRIFTING_SHARE = 0.1  # nor may this share of them
+CHAIN_DRIFT = 0.18  # nor all alike: clipping shortens each of three matrices by a few percent
+VECTOR_DRIFT = 0.15  # of a norm or a bias, where other blocks keep theirs
+
+# A stored scale of inputs, keys or values, on the values that it meets.
+RANGE_ERROR_RATIO = 1.6  # times the error under a scale that fits them
+RANGE_ERROR = 0.04  # and this error, which is above fp8's
 
 # An adapter that was never merged. `Spike` in weights/unmerged_adapter.py defines the measures.
 SPIKE_SIZE = 1.4  # independent errors stay near 1

@@ -22,8 +22,8 @@ from typing import Any
 
 import torch
 from bench_verify import edits
-from bench_verify.codes import one_element
 from bench_verify.damaged import Copy, Damage, save_tensors
+from bench_verify.edits import one_element
 from check_vllm_types import Prepared, distance, prepare
 from safetensors.torch import load_file
 from vllm_client import ask_vllm, result_file
@@ -91,7 +91,7 @@ def altered(base: Prepared, how: str) -> Prepared:
     shutil.rmtree(folder, ignore_errors=True)
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns("qconvert.json"))
     before = load_file(source / SHARD)
-    copy = Copy(folder, folder.parent, source, dict(before), dict.fromkeys(before, SHARD))
+    copy = Copy(folder, source, dict(before), dict.fromkeys(before, SHARD))
     ALTERATIONS[how](copy)
     save_tensors(copy, before)
     return Prepared(folder.name, base.sample, replace(base.job, checkpoint=folder))

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -38,17 +39,17 @@ def write_variant(source: Path, output: Path, tensors: Tensors, **config: Any) -
     write_json(output / "config.json", read_json(source / "config.json") | config)
 
 
-def narrow_to_bf16(folder: Path, keep: tuple[str, ...]) -> None:
-    """We calibrate in fp32, which a CPU runs ten times faster; users' checkpoints are in bf16.
+def narrow(folder: Path, dtype: str) -> None:
+    """We calibrate in fp32, which a CPU runs ten times faster; users keep the model's own type.
 
-    Tensors whose names end as in `keep` are in fp32 whatever the model's type.
+    Global scales are in fp32 whatever that is.
     """
-    size = 0
+    size, keep = 0, "global_scale"
     for shard in folder.glob("*.safetensors"):
         tensors = load_file(shard)
         for name, tensor in tensors.items():
             if tensor.is_floating_point() and tensor.itemsize == 4 and not name.endswith(keep):
-                tensors[name] = tensor.bfloat16()
+                tensors[name] = tensor.to(getattr(torch, dtype))
         size += sum(tensor.nbytes for tensor in tensors.values())
         write_shard(shard, tensors)
     if (folder / INDEX).exists():
@@ -56,5 +57,5 @@ def narrow_to_bf16(folder: Path, keep: tuple[str, ...]) -> None:
         index["metadata"]["total_size"] = size
         write_json(folder / INDEX, index)
     config = read_json(folder / "config.json")
-    config |= {key: "bfloat16" for key in ("dtype", "torch_dtype") if key in config}
+    config |= {key: dtype for key in ("dtype", "torch_dtype") if key in config}
     write_json(folder / "config.json", config)

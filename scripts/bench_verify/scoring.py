@@ -1,43 +1,19 @@
-"""Whether a verification caught a fault, and said where."""
+"""Whether a verification caught a fault, and said where. Only the first error counts."""
 
-import re
+from typing import Any
 
-from .cases import Row
-
-LAYER = re.compile(r"model\.layers\.\d+")
-# Other names for the same place: the server's fused matrices, and the head with its norm.
-ALIASES = {
-    r"[qkv]_proj$": "qkv_proj",
-    r"(gate|up)_proj$": "gate_up_proj",
-    r"^model\.norm$": "lm_head",
-}
+Row = dict[str, Any]
 
 
-def lies_in(where: str, place: str) -> bool:
-    """By whole words, so that layers.1 does not take in layers.12."""
-    spellings = {place, *(re.sub(old, new, place) for old, new in ALIASES.items())}
-    return any(re.search(rf"(?<!\w){re.escape(x)}(?!\w)", where) for x in spellings)
-
-
-def blamed(row: Row) -> list[str]:
-    """A long list of errors gets no credit for having the right place somewhere in it."""
-    if row["verdict"] == "refused":
-        return [row["message"]]
-    places = [error["where"] for error in row["errors"]]
-    return places if len(places) <= 2 else places[:1]
-
-
-def caught(row: Row) -> bool:
+def is_caught(verdict: str, message: str, places: list[str]) -> bool:
     """A file that cannot be read at all gives status 2, which counts only if it names that file."""
-    return row["verdict"] == "fail" or (row["verdict"] == "refused" and pinpointed(row))
+    return verdict == "fail" or (verdict == "refused" and any(x in message for x in places))
 
 
-def pinpointed(row: Row) -> bool:
-    """It names the very module, file or key."""
-    return any(lies_in(where, place) for where in blamed(row) for place in row["places"])
+def is_traced(where: str, places: list[str], blocks: list[str]) -> bool:
+    """It is the module, a tensor of it, the file or the key. Never the block around it.
 
-
-def named(row: Row) -> bool:
-    """It names that, or its layer."""
-    layers = [match[0] for place in row["places"] if (match := LAYER.match(place))]
-    return pinpointed(row) or any(lies_in(where, x) for where in blamed(row) for x in layers)
+    A location may also be a file and its key, as in `config.json: rope_theta`.
+    """
+    owner = where.rpartition(".")[0]
+    return not {*where.split(": "), *[owner] * (owner not in blocks)}.isdisjoint(places)

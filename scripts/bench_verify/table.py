@@ -1,65 +1,57 @@
-"""The results as Markdown."""
+"""A draw's results as Markdown."""
 
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
-from .cases import Row, read_rows
-from .catalogue import FAULTS, GROUPS
-from .corpus import LLMC, SOUND
-from .scoring import caught, named, pinpointed
+from .draw import read_rows
+from .faults import GROUPS
+from .scoring import Row
 
 
-def print_table(header: list[object], lines: Iterable[list[object]]) -> None:
+def _print_table(header: list[object], lines: Iterable[list[object]]) -> None:
     rule: list[object] = ["---"] * len(header)
     for line in (header, rule, *lines):
         print(f"| {' | '.join(map(str, line))} |")
     print()
 
 
-def fault_line(title: str, rows: list[Row], plain: dict[str, Row]) -> list[object]:
-    outcomes = [plain.get(row["name"], {}).get("revealed") for row in rows]
-    tried = [revealed for revealed in outcomes if revealed is not None]
-    counts = (sum(map(test, rows)) for test in (caught, named, pinpointed))
-    return [title, len(rows), *counts, f"{sum(tried)} of {len(tried)}" if tried else ""]
+def _counts(faults: list[Row]) -> list[object]:
+    return [len(faults), *(sum(x[key] for x in faults) for key in ("caught", "traced"))]
 
 
-def sound_line(title: str, rows: list[Row]) -> list[object]:
-    verdicts = [row["verdict"] for row in rows]
-    passed, failed = verdicts.count("pass"), verdicts.count("fail")
-    return [title, len(rows), passed, failed, len(rows) - passed - failed]
+def table(results: Path) -> None:
+    settings, *rows = read_rows(results)
+    sound = {x["case"]: x for x in rows if "maker" in x}
+    faults = [x for x in rows if "kind" in x]
+    print(settings, end="\n\n")
+    groups = {title: [x for x in faults if x["kind"] in kinds] for title, kinds in GROUPS.items()}
+    lines = ([title, *_counts(own)] for title, own in (groups | {"**All**": faults}).items())
+    _print_table(["Faults", "Count", "Caught", "Traced"], lines)
 
+    def of_model(model: str) -> list[object]:
+        own = {case: x for case, x in sound.items() if x["model"] == model}
+        inside = [x for x in faults if x["case"].partition(".")[0] in own]
+        return [
+            model,
+            len(own),
+            sum(x["verdict"] == "pass" for x in own.values()),
+            *_counts(inside),
+        ]
 
-def is_reworked(base: str) -> bool:
-    """By another tool, so that its bytes are not those of nearest rounding."""
-    return SOUND[base].maker == LLMC and SOUND[base].method != "nearest"
-
-
-def table(results: Path, plain: Path | None) -> None:
-    rows, plain_rows = read_rows(results), read_rows(plain) if plain else {}
-    faults = [rows[name] for name in FAULTS if name in rows]
-    groups = {k: [rows[x.name] for x in group if x.name in rows] for k, group in GROUPS.items()}
-    print_table(
-        ["Faults", "Count", "Caught", "Named", "To the module or file", "Revealed by transformers"],
-        (fault_line(k, v, plain_rows) for k, v in (groups | {"**All**": faults}).items() if v),
-    )
-    reworked = sum(is_reworked(row["base"]) for row in faults)
-    print(f"{reworked} of the {len(faults)} are in others' GPTQ or smoothed checkpoints.")
-    refused = sum(row["verdict"] == "refused" and caught(row) for row in faults)
-    print(f"{refused} were caught as unreadable, with status 2.\n")
-
-    sound = [rows[name] for name in SOUND if name in rows]
-    makers: dict[str, list[Row]] = {}
-    for row in sound:
-        makers.setdefault(SOUND[row["name"]].maker, []).append(row)
-    print_table(
-        ["Sound checkpoints by", "Count", "Passed", "False alarms", "No verdict"],
-        (sound_line(k, v) for k, v in (makers | {"**All**": sound}).items()),
-    )
-
-    wrong = [row for row in faults if not (caught(row) and named(row))]
-    wrong += [row for row in sound if row["verdict"] != "pass"]
-    for row in wrong:
-        errors = "".join(f", `{error['code']}` at `{error['where']}`" for error in row["errors"])
-        print(f"- `{row['name']}`: {row['verdict']}{errors}")
-    if left := len(FAULTS) + len(SOUND) - len(faults) - len(sound):
-        print(f"\n{left} cases have not been run.")
+    models = sorted({x["model"] for x in sound.values()})
+    _print_table(["Model", "Sound", "Passed", "Faults", "Caught", "Traced"], map(of_model, models))
+    in_scales = [x for title, own in groups.items() if title.startswith("Scales") for x in own]
+    named = sum(x["to_tensor"] for x in in_scales)
+    print(f"Of {len(in_scales)} faults in scales and zero points, {named} name the very tensor.")
+    print(f"{sum(x['harmless'] for x in faults)} edits were harmless, and so drawn again.")
+    print(f"{sum(x['verdict'] == 'refused' and x['caught'] for x in faults)} gave status 2.")
+    print(dict(Counter(f"{x['maker']} {x['method']}" for x in sound.values())))
+    print(dict(Counter(x["scheme"] for x in sound.values())))
+    print(dict(Counter(y for x in sound.values() for y in (*x["before"], *x["after"]))), end="\n\n")
+    for x in rows:
+        if not x.get("traced", x["verdict"] == "pass"):
+            base = sound[x["case"].partition(".")[0]]
+            what = f"{x['kind']}, {x['how']}, in {x['places'][0]}" if "kind" in x else "sound"
+            made = f"{base['scheme']}, {base['method']}, {', '.join(base['before'])}".rstrip(", ")
+            print(f"- {x['case']} ({made}): {what}: {x['verdict']} {x['where']} {x['message']}")

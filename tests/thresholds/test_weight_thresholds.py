@@ -10,13 +10,9 @@ import pytest
 import torch
 from handmade import BLOCK, CONFIG, OUT, Q, contents_of, found, signs, store
 
-from qconvert.checks.weights.against_reference import (
-    check_weights,
-    column_factors,
-    measure,
-    suspect_in,
-)
+from qconvert.checks.weights.against_reference import check_weights, measure
 from qconvert.checks.weights.copied import check_fixed, check_lone_changes
+from qconvert.checks.weights.fit import column_factors
 from qconvert.checks.weights.transforms import find_order, find_rotation
 from qconvert.checks.weights.unmerged_adapter import Inputs, Spike, check_fine_tuning
 from qconvert.checks.weights.unmerged_adapter import measure as measure_spikes
@@ -166,15 +162,15 @@ def test_smoothing_that_up_does_not_undo(sides, spread, is_undone, expected):
 
 
 @pytest.mark.parametrize(
-    ("scale", "error", "is_named"),
+    ("scale", "error", "is_changed"),
     [
         *((1, 0.245, False), (1, 0.255, True)),
         *((0.918, 0, True), (0.922, 0, False), (1.078, 0, False), (1.082, 0, True)),
     ],
 )
-def test_which_weight_of_a_damaged_block_is_named(compare, scale, error, is_named):
+def test_when_a_weight_has_changed(compare, scale, error, is_changed):
     comparisons = compare(OUT, ORIGINAL * (scale + error * chequers()))
-    assert (OUT in str(suspect_in(comparisons, BLOCK))) is is_named
+    assert comparisons[OUT].is_changed is is_changed
 
 
 @pytest.mark.parametrize(

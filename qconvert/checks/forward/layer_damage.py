@@ -9,6 +9,7 @@ from typing import Any
 from qconvert import rules, thresholds
 from qconvert.checks.contents import Contents
 from qconvert.checks.forward.layer_error import StageError
+from qconvert.checks.weights.balance import Suspect
 from qconvert.findings import Finding
 from qconvert.models.names import block_of
 
@@ -42,9 +43,9 @@ def _fault(stage: StageError, noise: float) -> str | None:
 
 
 def check_stages(
-    faults: dict[StageError, str], experts: int, suspect_in: Callable[[str], str | None]
+    faults: dict[StageError, str], experts: int, culprit_of: Callable[[StageError], Suspect | None]
 ) -> Iterator[Finding]:
-    """One finding for each block, which names the narrowest part that explains its error."""
+    """One finding for each block, which names the tensor or the narrowest part that explains it."""
     by_block = defaultdict(list)
     for stage in faults:
         by_block[block_of(stage.name)].append(stage)
@@ -56,9 +57,10 @@ def check_stages(
         for stage in few or parts[:1] or stages[:1]:
             what = _WORDING.get(stage.kind, "{}").format(stage.name)
             message = f"given the reference's input, {what} {faults[stage]}"
-            if suspect := suspect_in(stage.name):
-                message += f"; {suspect}"
-            yield rules.finding("layer-damaged", stage.name if few else block, message)
+            where = stage.name if few else block
+            if culprit := culprit_of(stage):
+                where, message = culprit.where, f"{culprit.message}; {message}"
+            yield rules.finding("layer-damaged", where, message)
 
 
 def list_layers(

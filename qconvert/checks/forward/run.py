@@ -15,6 +15,7 @@ from qconvert.checks.forward.audio import check_transcripts, with_transcripts
 from qconvert.checks.forward.cases import Case, make_cases
 from qconvert.checks.forward.comparison import Comparison
 from qconvert.checks.forward.context import ForwardContext
+from qconvert.checks.forward.culprits.choice import Culprits
 from qconvert.checks.forward.fp16_headroom import check_headroom, fp16_headroom
 from qconvert.checks.forward.generation import (
     Asked,
@@ -37,7 +38,7 @@ from qconvert.checks.qweight import overflow_cure
 from qconvert.checks.reference.same_model import another_model
 from qconvert.checks.static.side_files import TOKENIZER
 from qconvert.checks.static.vocabulary import check_ids
-from qconvert.checks.weights import against_reference, copied, unmerged_adapter, unquantized
+from qconvert.checks.weights import copied, unmerged_adapter, unquantized
 from qconvert.findings import Finding, has_fault
 from qconvert.reports.report import Report
 from qconvert.servers.interface import server_of
@@ -127,8 +128,8 @@ def find_damage(
         if not any(stage.kind == "embeddings" for stage in faults):
             # First, since a head that is tied to them is only their echo.
             report.findings += unquantized.check_embeddings(contents, original)
-    suspect_in = partial(against_reference.suspect_in, alike)
-    report.findings += layer_damage.check_stages(faults, contents.layout.experts, suspect_in)
+    culprits = Culprits(rig, comparison, alike, list(faults))
+    report.findings += layer_damage.check_stages(faults, contents.layout.experts, culprits.of_stage)
     report.findings += copied.check_fixed(contents, original, rig.rotation is not None)
     if rig.rotation is not None:
         report.skipped.append("the comparison of single weights: the checkpoint is rotated")
@@ -138,7 +139,7 @@ def find_damage(
         what = f"the weights of {len(smoothed)} blocks of the audio tower"
         report.skipped.append(f"{what}: they are smoothed, so only the loss on audio judges them")
     report.findings += unquantized.check_mtp(contents, original)
-    report.findings += against_reference.check_weights(alike)
+    report.findings += culprits.findings()
     if not has_fault(report.findings):
         report.findings += copied.check_lone_changes(contents, original, alike)
     if not has_fault(report.findings):

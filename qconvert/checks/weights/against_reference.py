@@ -6,7 +6,7 @@ up if they were reordered. A weight that is unlike the reference's throughout ma
 then nothing is said about it.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -16,8 +16,10 @@ from torch import Tensor
 from qconvert import rules, thresholds
 from qconvert.checkpoint.quantization.transform_tensors import channel_maps
 from qconvert.checkpoint.read import Checkpoint
-from qconvert.checkpoint.tensors import read_rows
+from qconvert.checkpoint.tensors import read_rows, read_tensor
 from qconvert.checks.contents import Contents
+from qconvert.checks.weights.balance import Suspect, Vectors, suspects_in
+from qconvert.checks.weights.fit import Fit, Pair, fit
 from qconvert.checks.weights.transforms import (
     Rows,
     find_order,
@@ -27,13 +29,13 @@ from qconvert.checks.weights.transforms import (
 )
 from qconvert.findings import Finding
 from qconvert.formats.fp8 import FP8_BLOCK
-from qconvert.formats.nvfp4 import NVFP4_GROUP
 from qconvert.formats.weight import decode
-from qconvert.models.layout import Linear
+from qconvert.models.layout import Linear, grouped
 from qconvert.progress import progress
 from qconvert.runtime.weights import Weights
 
-_PIECE_ELEMENTS = 1 << 19
+_FITS_KEPT = 32  # those of a block without its experts, whose matrices follow each other
+_MOVED_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,9 @@ class WeightComparison:
     `smoothing` is how far the median column's factor is from 1.
     `imbalance` is the part of its columns' smoothing that the norm before it does not undo.
     `unmatched` is the same for a down projection, and the rows of its gate and up.
+    `residual` is the error that no factor on a row or column explains.
+    `moved_rows` are the furthest of those that a solver may have turned. Only a run can tell.
+    `suspects` are those of its sublayer, if it is the matrix that ends one.
     """
 
     error: float
@@ -54,6 +59,9 @@ class WeightComparison:
     imbalance: float = 0.0
     smoothing: float = 0.0
     unmatched: float = 0.0
+    residual: float = 0.0
+    moved_rows: tuple[int, ...] = ()
+    suspects: tuple[Suspect, ...] = ()
 
     @property
     def is_scaled(self) -> bool:
@@ -89,20 +97,16 @@ def compared_modules(contents: Contents) -> list[str]:
     ]
 
 
-def comparer(
+def pairing(
     contents: Contents, weights: Weights, reference: Checkpoint, device: torch.device
-) -> Callable[[str], WeightComparison | None]:
+) -> Callable[[str], Pair | None]:
     """The function takes a module, and gives None if the reference has no weight that fits it."""
     layout = contents.layout
     originals = layout.naming.by_neutral(reference.specs)
-    imbalance = imbalance_between(contents.checkpoint, layout, reference)
-    widening: dict[object, list[Linear]] = {}
-    for x in layout.linears.values():
-        if x.role.width == "mlp" and x.role.split == "rows":
-            widening.setdefault(x.sublayer, []).append(x)
+    widening = grouped(filter(_widens, layout.linears.values()), lambda x: str(x.sublayer))
 
     @lru_cache(1)
-    def order_of(mlp: object) -> Tensor | None:
+    def order_of(mlp: str) -> Tensor | None:
         sides, widths = [], set()
         for x in widening.get(mlp, []):
             name = originals.get(layout.naming.neutral(f"{x.name}.weight"))
@@ -112,19 +116,20 @@ def comparer(
             # Of a stacked gate and up, the gate is enough.
             widths.add(shape[0] // x.role.parts)
             sides.append((our_rows(weights, x.name, device), plain_rows(reference, name, device)))
-        return find_order(sides, widths.pop()) if len(widths) == 1 else None
+        order = find_order(sides, widths.pop()) if len(widths) == 1 else None
+        return None if order is None or is_down_in_place(mlp) else order
 
-    # Each channel's factor, in the matrices of dense MLPs that have been compared.
-    along_width: dict[str, Tensor | None] = {}
+    def is_down_in_place(mlp: str) -> bool:
+        """Then the order of the rows before it is their fault."""
+        down = next((x for x in layout.linears.values() if _narrows(x, mlp)), None)
+        if not down or not (name := originals.get(layout.naming.neutral(f"{down.name}.weight"))):
+            return False
+        theirs = plain_rows(reference, name, device)(0, min(down.rows, FP8_BLOCK))
+        ours = our_rows(weights, down.name, device)(0, len(theirs))[:, : theirs.shape[1]]
+        is_alike = ours.shape == theirs.shape
+        return is_alike and bool((ours * theirs).sign().mean() > thresholds.SIGN_AGREEMENT)
 
-    def unmatched(down: Linear, columns: Tensor) -> float:
-        before = [x.name for x in widening.get(down.sublayer, ())]
-        for module in (x for x in before if x not in along_width):  # as in another worker's share
-            compare(module)
-        return _unmatched(columns, *map(along_width.get, before)) if len(before) == 2 else 0.0
-
-    def compare(module: str) -> WeightComparison | None:
-        along_width[module] = None
+    def pair(module: str) -> Pair | None:
         linear = layout.linears.get(module)
         original = originals.get(layout.naming.neutral(f"{module}.weight"))
         shape = reference.specs[original].shape if original else ()
@@ -133,34 +138,89 @@ def comparer(
         fits = len(shape) == 2 and all(map(int.__le__, shape, layout.shape_of(module)))
         if not original or not fits or is_shifted:
             return None
-        # No method scales what is added to the residual stream, nor the logits.
-        has_fixed_rows = linear is None or linear.role.split == "columns"
-        in_mlp = linear and linear.role.width == "mlp"
-        order = order_of(linear.sublayer) if linear and in_mlp else None
-        theirs = _reordered(reference, original, device, order, int(has_fixed_rows))
-        sides = our_rows(weights, module, device), theirs
+        order = order_of(str(linear.sublayer)) if linear and linear.role.width == "mlp" else None
+        theirs = _reordered(reference, original, device, order, int(_has_fixed_rows(linear)))
+        return Pair(our_rows(weights, module, device), theirs, (shape[0], shape[1]), order)
+
+    return pair
+
+
+def _widens(linear: Linear) -> bool:
+    return linear.role.width == "mlp" and linear.role.split == "rows"
+
+
+def _narrows(linear: Linear, mlp: str) -> bool:
+    return linear.role.split == "columns" and str(linear.sublayer) == mlp
+
+
+def _has_fixed_rows(linear: Linear | None) -> bool:
+    """No method scales what is added to the residual stream, nor the logits."""
+    return linear is None or linear.role.split == "columns"
+
+
+def comparer(
+    contents: Contents, weights: Weights, reference: Checkpoint, device: torch.device
+) -> Callable[[str], WeightComparison | None]:
+    """The function takes a module, and gives None if the reference has no weight that fits it."""
+    layout, pair_of = contents.layout, pairing(contents, weights, reference, device)
+    imbalance = imbalance_between(contents.checkpoint, layout, reference)
+    vectors = vectors_of(contents, reference)
+    split = (x for x in layout.linears.values() if x.role.split != "none")
+    sublayers = grouped(split, lambda x: str(x.sublayer))
+
+    @lru_cache(_FITS_KEPT)
+    def fitted(module: str) -> tuple[Fit, WeightComparison, Tensor | None] | None:
+        if (pair := pair_of(module)) is None:
+            return None
         scheme = contents.schemes.get(module)
-        has_groups = scheme is not None and not scheme.format.has_row_scales
-        sums, smoothing = _row_sums(*sides, (shape[0], shape[1]), has_groups)
-        spread = (smoothing - 1).abs().median().item()
-        found = replace(_summarise(sums, has_fixed_rows), smoothing=spread)
+        found = fit(pair, scheme is not None and not scheme.format.has_row_scales)
+        has_fixed_rows = _has_fixed_rows(layout.linears.get(module))
+        return found, _summarise(found, has_fixed_rows, scheme is not None), pair.order
+
+    def alike(linears: Sequence[Linear]) -> dict[str, Fit]:
+        """Empty unless each is like the reference's, and large enough for factors to be told."""
+        fits = {}
+        for x in linears:
+            own = fitted(x.name)
+            if not own or own[1].cosine <= thresholds.ALIKE_COSINE:
+                return {}
+            if min(own[0].sums.shape[1], x.columns) < thresholds.SMOOTHING_ROWS:
+                return {}
+            fits[x.name] = own[0]
+        return fits
+
+    def compare(module: str) -> WeightComparison | None:
+        if (own := fitted(module)) is None:
+            return None
+        (_, found, order), linear = own, layout.linears.get(module)
         if not (linear and found.cosine > thresholds.ALIKE_COSINE):
             return found
-        if in_mlp and linear.expert is None and min(shape) >= thresholds.SMOOTHING_ROWS:
-            if has_fixed_rows:
-                found = replace(found, unmatched=unmatched(linear, smoothing))
-            else:
-                along_width[module] = sums[0] / sums[1]
-        return replace(found, imbalance=imbalance(linear, smoothing))
+        found = replace(found, imbalance=imbalance(linear, own[0].smoothing))
+        members = sublayers.get(str(linear.sublayer), [])
+        writers = [x for x in members if x.role.split == "columns"]
+        if writers != [linear] or not (fits := alike(members)):
+            return found
+        before = [fits[x.name].sums for x in members if _widens(x) and x.expert is None]
+        if len(before) == 2 and before[0].shape == before[1].shape:
+            # A factor passes through up, whichever of the two that is, and through a ReLU.
+            gate, up = (x[0] / x[1] for x in before)
+            found = replace(found, unmatched=mismatch(own[0].smoothing, (gate, up, gate * up)))
+        return replace(found, suspects=tuple(suspects_in(layout, fits, vectors, order)))
 
     return compare
 
 
-def _unmatched(columns: Tensor, gate: Tensor | None, up: Tensor | None) -> float:
-    """A factor passes through up, whichever of the two that is, and through a gate with ReLU."""
-    if gate is None or up is None or gate.shape != up.shape:
-        return 0.0
-    return mismatch(columns, (gate, up, gate * up))
+def vectors_of(contents: Contents, reference: Checkpoint) -> Vectors:
+    ours, naming = contents.checkpoint, contents.layout.naming
+    originals = naming.by_neutral(x for x, spec in reference.specs.items() if len(spec.shape) == 1)
+
+    @lru_cache(_FITS_KEPT)
+    def vectors(name: str) -> tuple[Tensor, Tensor] | None:
+        if name not in ours.specs or not (original := originals.get(naming.neutral(name))):
+            return None
+        return read_tensor(ours, name).float().flatten(), read_tensor(reference, original).float()
+
+    return vectors
 
 
 def oriented(
@@ -231,125 +291,78 @@ def _row_count(view: Checkpoint, module: str) -> int:
     return (view.specs.get(f"{module}.weight") or view.specs[f"{module}.weight_packed"]).shape[0]
 
 
-def _row_sums(
-    ours: Rows, theirs: Rows, shape: tuple[int, int], has_groups: bool
-) -> tuple[Tensor, Tensor]:
-    """For each row, sums of products of ours, the original, and the original smoothed like ours.
-
-    Also the factor by which each column is smoothed.
-    """
-    rows, columns = shape
-    step = FP8_BLOCK * max(2, _PIECE_ELEMENTS // columns // FP8_BLOCK)
-    # Made at once: small results among freed pieces would keep the heap from reusing them.
-    sums, smoothing = torch.empty(6, rows, dtype=torch.float64), None
-    for start in range(0, rows, step):
-        stop = min(start + step, rows)
-        found, expected = ours(start, stop)[:, :columns], theirs(start, stop)
-        product, squares = found * expected, expected.square()
-        if smoothing is None:  # each column's factor, from the first rows
-            smoothing = column_factors(product, squares)
-        own = torch.linalg.vector_norm(found, dim=1).square()
-        plain = product.sum(1), squares.sum(1)
-        along, fitted = product.mul_(smoothing), squares.mul_(smoothing.square())
-        if has_groups and columns % NVFP4_GROUP == 0:
-            along, fitted = (x.unflatten(1, (-1, NVFP4_GROUP)).sum(2) for x in (along, fitted))
-        else:
-            along, fitted = along.sum(1, keepdim=True), fitted.sum(1, keepdim=True)
-        by_groups = (along.square() / fitted).nan_to_num(0, 0, 0).sum(1)
-        sums[:, start:stop] = torch.stack([along.sum(1), fitted.sum(1), by_groups, own, *plain])
-    assert smoothing is not None
-    return sums, smoothing.cpu()
-
-
-def column_factors(product: Tensor, squares: Tensor) -> Tensor:
-    """Rows may be scaled too, as v's and up's are, so the two are fitted in turn.
-
-    Rows count alike from half the median's length up. A few of q and k may be thirty times as long,
-    and GPTQ may have moved just those far.
-    """
-    sizes = squares.sum(1)
-    weights = (sizes[sizes > 0].nanmedian() / sizes).nan_to_num(0, 0, 0).clamp(max=4)
-    columns = (weights @ product / (weights @ squares)).nan_to_num(0, 0, 0).abs()
-    for _ in range(2):
-        rows = (product @ columns / (squares @ columns.square())).nan_to_num(0, 0, 0).abs()
-        # Each row counts alike, whatever its factor; the median row's stays with the columns.
-        median = rows.median()
-        shares = torch.where(rows > thresholds.LEAST_ROW_FACTOR * median, median / rows, 0)
-        counted = weights * (shares > 0)
-        columns = ((shares * counted) @ product / (counted @ squares)).nan_to_num(0, 0, 0).abs()
-    return columns
-
-
-def _summarise(sums: Tensor, has_fixed_rows: bool) -> WeightComparison:
-    along, fitted, by_groups, own, plain_along, original = sums
-    cosine = (along / (own * fitted).sqrt()).nan_to_num(0, 0, 0)
-    counts = original > thresholds.SMALL_ROW**2 * original.median()
+def _summarise(found: Fit, has_fixed_rows: bool, is_quantized: bool) -> WeightComparison:
+    along, fitted, by_groups, own, plain_along, original, plain_own = found.sums
+    cosine, counts = found.cosines, found.counts
     if not counts.any():
         return WeightComparison(0.0, 1.0, 1.0, [], 0.0)
     wrong = cosine < thresholds.UNLIKE_COSINE
+    sizes = torch.stack([(own / fitted).sqrt(), along / fitted])
+    factors, most = sizes / sizes[:, counts].median(1, keepdim=True).values, thresholds.ROW_SCALE
     if has_fixed_rows:
         # A wrong scale shows in both the length and the part along the original. GPTQ may turn
         # a row far, to serve one huge token, and so change only one of them.
-        sizes = torch.stack([(own / fitted).sqrt(), along / fitted])
-        factors = sizes / sizes[:, counts].median(1, keepdim=True).values
-        most = thresholds.ROW_SCALE
         wrong |= (factors > most).all(0) | (factors < 1 / most).all(0)
-    plain_error = own - 2 * plain_along + original
+    moved = torch.zeros_like(wrong)
+    if is_quantized:
+        # What a solver adds to a row leaves the original in it, and cancels on real inputs.
+        is_turned = cosine < thresholds.TURNED_COSINE
+        wrong &= ~(is_turned & (factors[1] > 1 / most))
+        noise = found.rows.noise
+        moved = is_turned & ~wrong & (noise > thresholds.TURNED_RATIO * noise[counts].median())
+    plain_error = plain_own - 2 * plain_along + original
     # The columns' factors come from the first rows, where GPTQ may have moved a quiet column far.
     is_close = plain_error < thresholds.CLOSE_ROW_ERROR**2 * original
     if is_close[counts].double().mean() > thresholds.MOST_ROWS:  # so nothing is smoothed
-        wrong &= ~is_close
+        wrong, moved = wrong & ~is_close, moved & ~is_close
     is_alike = (cosine[counts] > thresholds.ALIKE_COSINE).double().mean() > thresholds.MOST_ROWS
     # Of what a factor for the whole row leaves unexplained, a factor for each group would explain:
     explained = ((by_groups / own).nan_to_num(0, 0, 0) - cosine.square())[counts].median()
     is_in_scales = explained > thresholds.GROUP_ERROR_SHARE * (1 - cosine.square())[counts].median()
     error = plain_error.sum().clamp(min=0) / original.sum()
+    furthest = cosine.where(moved & counts, 1).argsort()[: int((moved & counts).sum())]
     return WeightComparison(
         error=error.sqrt().item(),
         cosine=cosine[counts].median().item(),
         scale=(plain_along / original)[counts].median().item(),
         wrong_rows=(wrong & counts).nonzero().flatten().tolist() if is_alike else [],
         group_error=explained.clamp(min=0).sqrt().item() if is_in_scales else 0.0,
+        smoothing=(found.smoothing - 1).abs().median().item(),
+        residual=found.rows.noise[counts].square().mean().sqrt().item(),
+        moved_rows=tuple(furthest[:_MOVED_ROWS].tolist()) if is_alike else (),
     )
 
 
 def check_weights(comparisons: Mapping[str, WeightComparison]) -> Iterator[Finding]:
     for module, found in comparisons.items():
-        if found.group_error > thresholds.GROUP_ERROR:
-            message = (
-                f"the codes of {module} match the reference, but its block scales are "
-                f"{found.group_error:.0%} off, as if they were in another order"
-            )
-        elif found.imbalance > thresholds.SMOOTHING_MISMATCH:
-            message = (
-                f"the columns of {module} and the norm before it are not smoothed alike: the "
-                f"median channel is {found.imbalance:.0%} off"
-            )
-        elif found.unmatched > thresholds.MLP_SMOOTHING_MISMATCH:
-            message = (
-                f"the columns of {module} are rescaled, and nothing before it undoes that: the "
-                f"median channel is {found.unmatched:.0%} off"
-            )
-        elif rows := found.wrong_rows:
-            message = (
-                f"{len(rows)} rows of {module} are not the reference's, though the others are; "
-                f"the first is row {rows[0]}"
-            )
-        else:
-            continue
-        yield rules.finding("weight-damaged", module, message)
+        if suspect := damage_in(module, found):
+            yield rules.finding("weight-damaged", module, suspect.message)
 
 
-def suspect_in(comparisons: Mapping[str, WeightComparison], stage: str) -> str | None:
-    """The one weight of a damaged stage that stands out from the others, if one does."""
-    inside = {name: x for name, x in comparisons.items() if name.startswith(f"{stage}.")}
-    far = [k for k, x in inside.items() if x.is_scaled or x.error > thresholds.QUANTIZED_ERROR]
-    unlike = [name for name, x in inside.items() if x.cosine < thresholds.UNLIKE_COSINE]
-    if len(unlike) == 1 and len(inside) > 1:
-        return f"{unlike[0]} is nothing like the reference's"
-    if len(far) != 1 or len(inside) == 1:
+def damage_in(module: str, found: WeightComparison) -> Suspect | None:
+    """What is a fault in any model, with or without a run."""
+    if (size := found.group_error) > thresholds.GROUP_ERROR:
+        message = (
+            f"the codes of {module} match the reference, but its block scales are "
+            f"{size:.0%} off, as if they were in another order"
+        )
+        return Suspect(module, message, size, True)
+    if found.imbalance > thresholds.SMOOTHING_MISMATCH:
+        message = (
+            f"the columns of {module} and the norm before it are not smoothed alike: the "
+            f"median channel is {found.imbalance:.0%} off"
+        )
+    elif found.unmatched > thresholds.MLP_SMOOTHING_MISMATCH:
+        message = (
+            f"the columns of {module} are rescaled, and nothing before it undoes that: the "
+            f"median channel is {found.unmatched:.0%} off"
+        )
+    elif rows := found.wrong_rows:
+        message = (
+            f"{len(rows)} rows of {module} are not the reference's, though the others are; "
+            f"the first is row {rows[0]}"
+        )
+        return Suspect(module, message, found.residual, True, rows=tuple(rows))
+    else:
         return None
-    x = inside[far[0]]
-    is_scaled = x.cosine > thresholds.ALIKE_COSINE and x.is_scaled
-    how = f"{x.scale:.3g} times" if is_scaled else f"{x.error:.0%} off"
-    return f"{far[0]} is {how} the reference's"
+    return Suspect(module, message, 0.0, True)  # the fault may as well be the other tensor's

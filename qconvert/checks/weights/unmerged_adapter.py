@@ -21,7 +21,8 @@ from torch.nn.functional import normalize
 from qconvert import rules, thresholds
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks.contents import Contents
-from qconvert.checks.weights.against_reference import column_factors, our_rows, plain_rows
+from qconvert.checks.weights.against_reference import our_rows, plain_rows
+from qconvert.checks.weights.fit import column_factors
 from qconvert.findings import Finding
 from qconvert.formats.schemes import Scheme
 from qconvert.formats.weight import round_trip

@@ -65,7 +65,8 @@ def compare_tensors(contents: Contents, reference: Checkpoint, serving: Serving)
     for module, scheme in contents.schemes.items():
         # Rounding to 8 bits leaves less. A solver may move the weights further, and do no harm.
         most = thresholds.QUANTIZED_ERROR if scheme.is_sub_byte else thresholds.WEIGHT_SCALE_ERROR
-        if f"{module}.weight" not in far and (module not in alike or alike[module].error > most):
+        own = alike.get(module)
+        if f"{module}.weight" not in far and (own is None or own.error > most or own.moved_rows):
             result.unjudged.append(f"{module}.weight")
     head = f"{layout.head}.weight"  # where it is lost, a server takes another table in its place
     is_lost = head in reference.specs and layout.head not in layout.other_matrices

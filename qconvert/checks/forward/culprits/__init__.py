@@ -1,0 +1,1 @@
+"""Traces damage to one tensor, and says what is wrong with it."""

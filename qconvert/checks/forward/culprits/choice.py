@@ -1,0 +1,205 @@
+"""Gathers the suspects of each block, and picks the one that explains the most."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from statistics import median
+
+import torch
+
+from qconvert import rules, thresholds
+from qconvert.checks.forward.comparison import Comparison
+from qconvert.checks.forward.culprits.moved_rows import hear_rows
+from qconvert.checks.forward.culprits.ranges import doubtful_points, try_ranges
+from qconvert.checks.forward.culprits.weight_scales import with_cause
+from qconvert.checks.forward.layer_error import StageError
+from qconvert.checks.forward.rig import Rig
+from qconvert.checks.weights import copied
+from qconvert.checks.weights.against_reference import (
+    WeightComparison,
+    damage_in,
+    pairing,
+    vectors_of,
+)
+from qconvert.checks.weights.balance import Suspect
+from qconvert.checks.weights.unquantized import distance
+from qconvert.findings import Finding
+from qconvert.models.names import block_of, is_within
+
+_EXPLAINED = 4  # matrices whose scales are examined: a report gives only the first one's message
+_HEARD = 64  # matrices whose inputs are kept
+_SPREAD = 1.3  # one matrix may lose this many times as much as its like in other blocks
+
+
+class Culprits:
+    """`alike` is empty for a rotated checkpoint, in which only the ranges can be judged."""
+
+    def __init__(
+        self,
+        rig: Rig,
+        comparison: Comparison,
+        alike: Mapping[str, WeightComparison],
+        damaged: Sequence[StageError],
+    ) -> None:
+        assert rig.run
+        self._rig, self._alike, self._contents = rig, alike, rig.contents
+        self._layout, self._reference = rig.contents.layout, rig.run.checkpoint
+        self._vectors = vectors_of(rig.contents, self._reference)
+        self._explained: dict[Suspect, Suspect] = {}
+        found = [x for module, own in alike.items() if (x := damage_in(module, own))]
+        found += [*self._unbalanced(), *self._unlike()]
+        samples = [x.sample for x in comparison.cases if x.is_blamed]
+        moved = [(k, x.moved_rows) for k, x in alike.items() if x.moved_rows]
+        if moved and not comparison.non_finite:
+            moved.sort(key=lambda x: -alike[x[0]].residual)
+            found += rig.compute(hear_rows, samples, dict(moved[:_HEARD]))
+        points = doubtful_points(rig, {block_of(x.name) for x in damaged})
+        # Behind a damaged weight, a sound range meets values that it was not made for.
+        is_clean = not any(x.is_certain for x in found) and not damaged
+        if points and (damaged or is_clean):
+            ranges = rig.compute(try_ranges, samples, points)
+            found += [x if is_clean else _as_a_last_resort(x) for x in ranges]
+        self._by_block = defaultdict[str, list[Suspect]](list)
+        for suspect in found:
+            self._by_block[self._block_of(suspect.where)].append(suspect)
+
+    def of_stage(self, stage: StageError) -> Suspect | None:
+        if stage.kind in ("embeddings", "head"):
+            return self._outside_blocks(stage)
+        block = block_of(stage.name)
+        inside = [x for x in self._layout.by_block.get(block, []) if x.name in self._alike]
+        if len(inside) > 2 and all(self._is_unlike(x.name) for x in inside):
+            return Suspect(block, f"no weight of {block} is like the reference's", 1.0)
+        suspects = self._by_block[block]
+        if stage.kind == "expert":
+            suspects = [x for x in suspects if is_within(x.where, stage.name)]
+        return self._best(suspects) or self._lone_change(stage)
+
+    def findings(self) -> Iterator[Finding]:
+        """For each block in which a tensor is damaged, whether or not a stage shows that."""
+        for suspects in self._by_block.values():
+            certain = [x for x in suspects if x.is_certain]
+            # One of no size says only that two tensors disagree.
+            if certain and (
+                best := self._best(certain if any(x.size for x in certain) else suspects)
+            ):
+                is_range = best.where.rpartition(".")[0] in self._layout.attention or (
+                    ".input_" in best.where and best.where.endswith(("_scale", "_point"))
+                )
+                code = "layer-damaged" if is_range else "weight-damaged"
+                yield rules.finding(code, best.where, best.message)
+
+    def _best(self, suspects: Sequence[Suspect]) -> Suspect | None:
+        if not suspects:
+            return None
+        best = max(suspects, key=lambda x: x.size)
+        # Of what is known about that tensor, a fault that is certain says the most.
+        same = [x for x in suspects if x.where == best.where and x.size > best.size / 2]
+        best = max(same or [best], key=lambda x: (x.is_certain, x.size))
+        scheme = self._contents.schemes.get(best.where)
+        if scheme and not scheme.is_online and best not in self._explained:
+            if len(self._explained) >= _EXPLAINED:
+                return best
+            given = self._contents, self._rig.weights, self._reference, torch.device("cpu")
+            pair = pairing(*given)(best.where)
+            self._explained[best] = with_cause(best, self._contents, pair) if pair else best
+        return self._explained.get(best, best)
+
+    def _block_of(self, name: str) -> str:
+        return block_of(name) if self._layout.stack_of(name) else name
+
+    def _is_unlike(self, module: str) -> bool:
+        return self._alike[module].cosine < thresholds.UNLIKE_COSINE
+
+    def _unbalanced(self) -> Iterator[Suspect]:
+        found = [x for own in self._alike.values() for x in own.suspects]
+        # A method that tunes norms or biases does so in most blocks.
+        paths = Counter(x.where.removeprefix(block_of(x.where)) for x in set(found))
+        for suspect in dict.fromkeys(found):
+            block = block_of(suspect.where)
+            stack = self._layout.stack_of(suspect.where)
+            is_usual = 2 * paths[suspect.where.removeprefix(block)] > (stack.layers if stack else 0)
+            if suspect.where not in self._alike and is_usual:
+                yield replace(suspect, is_certain=False, size=suspect.size / 2)
+            elif suspect.is_certain and self._changed_beside_chains(block):
+                yield replace(suspect, is_certain=False)
+            else:
+                yield suspect
+
+    def _changed_beside_chains(self, block: str) -> list[Suspect]:
+        """The vectors whose part in a fold is not known, such as a norm of the queries."""
+        linears = self._layout.by_block.get(block, [])
+        known = {x.name for x in linears} | {self._layout.norm_before(x) for x in linears}
+        names = (x for x in self._contents.checkpoint.specs if is_within(x, block))
+        return self._changed([x for x in names if x.rpartition(".")[0] not in known])
+
+    def _changed(self, names: Sequence[str]) -> list[Suspect]:
+        found = []
+        for name in names:
+            if pair := self._vectors(name):
+                error = distance(*pair) / (pair[1].norm().item() + thresholds.TINY_NORM)
+                if error > thresholds.CAST_ERROR:
+                    message = f"{name} is {error:.0%} off the reference's"
+                    found.append(Suspect(name, message, min(error, 1)))
+        return found
+
+    def _unlike(self) -> Iterator[Suspect]:
+        """The matrices that are further off than their like in other blocks."""
+        peers = defaultdict[object, list[str]](list)
+        for module in self._alike:
+            linear = self._layout.linears.get(module)
+            peers[linear.path if linear else module, self._contents.schemes.get(module)].append(
+                module
+            )
+        for modules in peers.values():
+            scheme = self._contents.schemes.get(modules[0])
+            is_coarse = scheme and scheme.is_sub_byte
+            most = thresholds.QUANTIZED_ERROR if is_coarse else thresholds.WEIGHT_SCALE_ERROR
+            residuals = [self._alike[x].residual for x in modules]
+            usual = median(sorted(residuals)[:-1] or [most])
+            allowed = min(_SPREAD * usual + thresholds.BF16_STEP, most)
+            for module, residual in zip(modules, residuals, strict=True):
+                if residual > allowed:
+                    how = "nothing like" if self._is_unlike(module) else f"{residual:.0%} off"
+                    size = math.sqrt(residual**2 - allowed**2)
+                    yield Suspect(module, f"{module} is {how} the reference's", size)
+
+    def _lone_change(self, stage: StageError) -> Suspect | None:
+        """Where no balance could be drawn: the only tensor that has changed, if there is one."""
+        inside = stage.name if stage.kind == "expert" else block_of(stage.name)
+        if self._rig.rotation is not None:
+            return None
+        names = [x for x in self._contents.checkpoint.specs if is_within(x, inside)]
+        found = self._changed(names)
+        found += [
+            _changed(k, x) for k, x in self._alike.items() if is_within(k, inside) and x.is_changed
+        ]
+        return self._best(found) if len(found) == 1 else None
+
+    def _outside_blocks(self, stage: StageError) -> Suspect | None:
+        layout, is_head = self._layout, stage.kind == "head"
+        if self._rig.rotation is not None:
+            return None
+        own = self._alike.get(stage.name) if is_head else None
+        if own and (own.is_changed or own.wrong_rows):
+            return self._best(self._by_block[stage.name] or [_changed(stage.name, own)])
+        specs = self._contents.checkpoint.specs
+        outside = [x for x in specs if not (layout.stack_of(x) or layout.is_multimodal(x))]
+        found = self._changed([x for x in outside if not layout.is_speculative(x)])
+        if not is_head:  # the table of positions, for example
+            fixed = copied.check_fixed(self._contents, self._reference)
+            found = [Suspect(x.where, x.message, 1) for x in fixed if x.where in outside]
+        return found[0] if len({x.where.rpartition(".")[0] for x in found}) == 1 else None
+
+
+def _changed(module: str, x: WeightComparison) -> Suspect:
+    if x.is_scaled and x.cosine > thresholds.ALIKE_COSINE:
+        message = f"{module} is {x.scale:.3g} times the reference's"
+        return Suspect(module, message, 1, factor=x.scale)
+    return Suspect(module, f"{module} is {x.error:.0%} off the reference's", 1)
+
+
+def _as_a_last_resort(suspect: Suspect) -> Suspect:
+    """A damaged weight before it would make a range look as wrong, and that is the likelier."""
+    return replace(suspect, is_certain=False, size=suspect.size * thresholds.WEIGHT_SCALE_ERROR)
