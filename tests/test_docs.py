@@ -16,6 +16,7 @@ from pathlib import Path
 import logs
 import peft_adapters
 import pytest
+import scoring
 import tiny
 from fake_hub import taking_uploads
 from fake_server import Engine, Fake, serving
@@ -76,6 +77,8 @@ def readers_folder(model_of, checkpoint_of, tmp_path, monkeypatch):
     turns = [{"role": "user", "content": "Is it far?"}, {"role": "assistant", "content": "No."}]
     Path("chats.jsonl.gz").write_bytes(gzip.compress(json.dumps({"messages": turns}).encode()))
     Path("tickets.csv").write_text("id,subject,body\n1,Late parcel,It has not come yet.\n")
+    scoring.write_rows(Path("questions.jsonl"), [{"prompt": "Is it far?", "answer": "No"}])
+    scoring.choice_task(Path("my-tasks"))
     Path("server.log").write_text(logs.crash("RuntimeError: Error Internal"))
     Path("recipe.yaml").write_text(LLMCOMPRESSOR_RECIPE)
     monkeypatch.setattr(options, "CALIBRATION_SAMPLES", tiny.QUICK["samples"])
@@ -100,6 +103,8 @@ def test_a_command_runs(line, readers_folder, command, model_of, checkpoint_of):
         Path("NVFP4").symlink_to(checkpoint_of("nvfp4"))
     if "--compile-only" in line:
         pytest.importorskip("triton")
+    if "--tasks" in line:
+        pytest.importorskip("lm_eval")
     if "ADAPTER" in line:
         peft_adapters.trained(model_of(), Path("ADAPTER"))
     with taking_uploads() as hub, serving(Fake(Engine(model_of()), max_length=512)) as url:
