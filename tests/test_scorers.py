@@ -141,6 +141,7 @@ def test_the_answer_stays_out_of_the_prompt(row, named, asked, tmp_path):
         ({"prompt": "", "answer": 1}, "exact", "line 2 has an answer, but no question"),
         ({"prompt": "Why?", "answer": {"a": 1}}, "exact", "line 2 is not a text"),
         ({"prompt": "Why?", "answer": "3,5"}, "number", "line 2 is not one number.*: 3,5"),
+        ({"prompt": "Why?", "answer": "#DIV/0!"}, "number", "line 2 has no answer, only #DIV"),
         ({"prompt": "Why?", "answer": "(5)"}, "number", "line 2 is not one number"),
         ({"prompt": "Why?", "answer": True}, "number", "line 2 is not one number"),
         ({"prompt": "Why?", "answer": "Paris"}, "json", "line 2 is not JSON"),

@@ -46,6 +46,11 @@ class _Ending:
         text = self.tokenizer.decode(tokens) if self.until else ""
         return any(x in (text.lstrip() if self.after_text else text) for x in self.until if x)
 
+    def just_now(self, tokens: list[int]) -> bool:
+        """Asked after each token, so it first looks only at the last few."""
+        tail = self.tokenizer.decode(tokens[-1 - max(len(x.encode()) for x in self.until) :])
+        return any(x in tail for x in self.until) and self(tokens)
+
 
 class _Batch(NamedTuple):
     prompts: list[Sample]
@@ -163,7 +168,9 @@ def _reply(
         yield [reply.tolist() for reply in found], None
         return
     model = _model(rig, is_reference)
-    replies = generate(model, prompts, length, stop, label, ending if ending.until else None)
+    replies = generate(
+        model, prompts, length, stop, label, ending.just_now if ending.until else None
+    )
     if run and not replies.non_finite:
         run.keep([torch.tensor(x, dtype=torch.long) for x in replies.tokens], prompts, *what)
     yield replies.tokens, replies.non_finite

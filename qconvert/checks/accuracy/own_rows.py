@@ -1,5 +1,6 @@
 """`--score`: the exam that the user's own rows make."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -30,6 +31,7 @@ NAME = "data"
 _LEAST_REPLY_TOKENS = 16
 _IMAGE_ROWS_AT_ONCE = 32  # their pixels are held meanwhile
 _QUOTED_CHARACTERS = 60
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|DIV/0!|NAME\?|(NULL|NUM|REF|VALUE|ERROR|SPILL)!)")
 
 
 @dataclass(frozen=True)
@@ -107,12 +109,13 @@ def accepted_answers(questions: Sequence[Question], scorer: str) -> list[list[An
 
 def _accepted(question: Question, scorer: str) -> list[Any]:
     origin, answers = question.prompt.origin, _alternatives(question, scorer)
-    if not answers:
-        raise QconvertError(f"{origin} has no answer", "give it one, or remove the row")
+    quoted = printable(_shown(question.answer)[:_QUOTED_CHARACTERS])
+    if not answers or _SPREADSHEET_ERROR.fullmatch(str(question.answer).strip()):
+        message = f"{origin} has no answer, only {quoted}"
+        raise QconvertError(message, "give it one, or remove the row")
     try:
         return list(map(SCORERS[scorer].read, answers))
     except ValueError as error:
-        quoted = printable(_shown(question.answer)[:_QUOTED_CHARACTERS])
         hint = "correct that row, or choose another --score"
         if isinstance(question.answer, dict):
             hint = f"use --score json, or end --columns with {question.answer_column}.KEY"
