@@ -94,6 +94,13 @@ def checkpoint_of(tmp_path_factory, model_of):
 
 
 @pytest.fixture
+def local_data_sets(tmp_path, monkeypatch):
+    """For the harness's tasks: `datasets` neither asks the Hub nor fills the user's cache."""
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "datasets")
+
+
+@pytest.fixture
 def fresh_kernels():
     """For a test that changes vLLM's tables of kernels, whose answers are cached."""
     from qconvert.servers.lookup import serving_kernel

@@ -4,6 +4,7 @@ The device cannot be taken out of a process again.
 """
 
 import pytest
+import scoring
 import tiny
 import torch
 from marks import swept
@@ -109,3 +110,13 @@ def test_repair_calibrates_as_on_the_cpu(checkpoint_of, tmp_path):
     assert qconvert.repair(bad, output=tmp_path / "out", **settings).verdict == "pass"
     before, after = (read_tensors(x)[name].item() for x in (checkpoint_of(), tmp_path / "out"))
     assert counted("operations") and after == pytest.approx(before, rel=0.1)
+
+
+@pytest.mark.sweep
+def test_scoring(checkpoint_of, tmp_path, local_data_sets):
+    pytest.importorskip("lm_eval")
+    scoring.choice_task(tmp_path / "own")
+    keys = {"doc_to_target": "question", "generation_kwargs": {"until": ["."]}}
+    scoring.write_task(tmp_path / "own", "writes", [{"question": "Why?"}], **keys)
+    given = {"tasks": tmp_path / "own", "limit": 2, "max_new_tokens": 2, **FEW}
+    assert qconvert.verify(checkpoint_of(), device=BOTH, **given).task["rows"] == 3

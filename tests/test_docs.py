@@ -97,7 +97,7 @@ def test_no_command_is_overlooked():
 
 
 @pytest.mark.parametrize("line", commands("qconvert"))
-def test_a_command_runs(line, readers_folder, command, model_of, checkpoint_of):
+def test_a_command_runs(line, readers_folder, command, model_of, checkpoint_of, request):
     if "NVFP4" in line:
         Path("FP8").symlink_to(checkpoint_of())
         Path("NVFP4").symlink_to(checkpoint_of("nvfp4"))
@@ -105,6 +105,7 @@ def test_a_command_runs(line, readers_folder, command, model_of, checkpoint_of):
         pytest.importorskip("triton")
     if "--tasks" in line:
         pytest.importorskip("lm_eval")
+        request.getfixturevalue("local_data_sets")
     if "ADAPTER" in line:
         peft_adapters.trained(model_of(), Path("ADAPTER"))
     with taking_uploads() as hub, serving(Fake(Engine(model_of()), max_length=512)) as url:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import scoring
 import tiny
 import torch
 from fake_server import Fake, quantized_engine, serving
@@ -457,3 +458,16 @@ def test_compare_starts_a_server_for_each_and_shows_its_speed(machine, checkpoin
     done = command("compare", *paths, "--serve", "--samples", 2, "--seq-len", 64)
     assert done.status == 0 and "real-server" in done.out and "tokens/s" in done.out
     assert [x["words"][1] for x in machine.starts] == list(map(str, paths))
+
+
+@pytest.mark.sweep
+def test_the_started_server_replies_to_the_scored_rows(machine, checkpoint_of, engine, tmp_path):
+    machine.install()
+    rows = [{"prompt": x, "answer": scoring.chat_reply(engine, x, 5)} for x in scoring.PROMPTS]
+    given = {"data": scoring.write_rows(tmp_path / "a.jsonl", rows), "max_new_tokens": 5}
+    task = qconvert.verify(checkpoint_of(), serve=True, score="exact", **given, **QUICK).task
+    assert (task["answered_by"], task["right"], task["gained"] is None) == (
+        "server",
+        "111111",
+        False,
+    )

@@ -2,6 +2,7 @@
 
 import json
 import tomllib
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -23,10 +24,8 @@ MARKING = "from pathlib import Path\nPath('ran').touch()\ndef text(doc): return 
 
 
 @pytest.fixture(autouse=True)
-def _offline_in_an_empty_folder(tmp_path, monkeypatch):
+def _offline_in_an_empty_folder(tmp_path, monkeypatch, local_data_sets):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
-    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "datasets")
 
 
 @pytest.fixture(scope="module")
@@ -228,3 +227,22 @@ def test_without_the_harness_it_says_what_to_install(monkeypatch):
         monkeypatch.setattr(harness, "version", version)
         with pytest.raises(QconvertError, match=r"pip install 'qconvert\[tasks\]'"):
             load("gsm8k")
+
+
+@pytest.mark.sweep
+@pytest.mark.real_model
+def test_a_pretrained_reference_gets_the_harnesss_score(tmp_path, monkeypatch):
+    """Sums, of which it knows some."""
+    name, sums = (
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        list(product((2, 7, 13, 40), (1, 3, 5, 8, 11, 20))),
+    )
+    rows = [{"question": f"What is {a} + {b}?", "answer": f" {a + b}"} for a, b in sums]
+    keys = {"doc_to_target": "answer", "target_delimiter": "", "fewshot_split": "test"}
+    keys |= {"num_fewshot": 2, "generation_kwargs": {"until": ["\n"], "max_gen_toks": 6}}
+    write_task(tmp_path, "sums", rows, metric_list=metrics("exact_match"), **keys)
+    keys = {"doc_to_target": "answer", "doc_to_text": "{{question[8:-1]}} ="}
+    write_task(tmp_path, "terms", rows, output_type="loglikelihood", **keys)
+    report = qconvert.verify(name, quantization="fp8", target="h100", tasks=tmp_path, **QUICK)
+    assert_same(report.task, harness_own(name, tmp_path, ["sums", "terms"], monkeypatch))
+    assert 0 < report.task["reference_accuracy"] < 1

@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import count
 
 import pytest
+import scoring
 import tiny
 import torch
 from marks import swept
@@ -173,3 +174,14 @@ def test_on_ray(checkpoint_of, monkeypatch, capfd):
     alone = qconvert.verify(checkpoint_of("nvfp4"), **TEXT)
     assert qconvert.verify(checkpoint_of("nvfp4"), ray="local", **TEXT) == alone
     assert "tokens on 2 workers" in capfd.readouterr().err
+
+
+@pytest.mark.sweep
+def test_workers_score_as_one_process_does(checkpoint_of, tmp_path, monkeypatch, local_data_sets):
+    pytest.importorskip("lm_eval")
+    monkeypatch.setattr("qconvert.runtime.generation._MOST_PROMPTS", 2)
+    rows = [{"prompt": x, "answer": "No"} for x in scoring.PROMPTS]
+    given = {"data": scoring.write_rows(tmp_path / "a.jsonl", rows), "score": "exact"}
+    given |= {"tasks": scoring.choice_task(tmp_path), "max_new_tokens": 4, "samples": 1}
+    task = on_copies(2, checkpoint_of(), **given).task
+    assert task["rows"] == 12 and task == qconvert.verify(checkpoint_of(), **given).task

@@ -45,7 +45,7 @@ def _tidy(text: str) -> str:
 
 def _bare(text: str) -> str:
     """Without a final full stop, and without quotes or emphasis around it all."""
-    text, before = _tidy(text), None
+    text, before = _tidy(text), ""
     while text != before:
         before, text = text, text.rstrip(".。।").rstrip() or text
         text = found[2].strip() if (found := _WRAPPED.fullmatch(text)) else text
