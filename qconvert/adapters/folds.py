@@ -16,22 +16,31 @@ from safetensors.numpy import save
 from qconvert.checkpoint.json_files import write_at_once
 from qconvert.errors import QconvertError, failing_as
 
-FOLDS_FORMAT = 1
+FOLDS_FORMAT = 2  # 1 has no angles
+_TYPES = np.float32, np.int32, np.int32, np.float32  # of the fields of a move
 
 
 class Move(NamedTuple):
-    """Along one axis, channel i is multiplied by `scale[i]`. Then `order[j]` takes place j."""
+    """Along one axis, channel i is multiplied by `scale[i]`. Then `order[j]` takes place j.
+
+    In between, it becomes `cos(angles[i])` of itself, and `sin(angles[i])` of `partners[i]`.
+    """
 
     scale: np.ndarray | None = None
     order: np.ndarray | None = None
+    partners: np.ndarray | None = None
+    angles: np.ndarray | None = None
 
     @property
     def is_made(self) -> bool:
-        return self.scale is not None or self.order is not None
+        return any(x is not None for x in self)
 
     def apply(self, values: np.ndarray) -> np.ndarray:
         """To the first axis."""
         scaled = values if self.scale is None else (values.T * self.scale).T
+        if self.angles is not None:
+            own, other = scaled.T, scaled[self.partners].T
+            scaled = (own * np.cos(self.angles) + other * np.sin(self.angles)).T
         return scaled if self.order is None else scaled[self.order]
 
 
@@ -53,11 +62,14 @@ def write_folds(path: Path, modules: Mapping[str, Moves]) -> None:
         vectors[key := xxhash.xxh3_128_hexdigest(own.data)] = own
         return key
 
+    # Without angles, it stays readable for the releases that know none.
+    is_turned = any(x.angles is not None for moves in modules.values() for x in moves)
+    version, types = (FOLDS_FORMAT, _TYPES) if is_turned else (1, _TYPES[:2])
     listed = {
-        module: [[kept(x.scale, np.float32), kept(x.order, np.int32)] for x in moves]
+        module: [list(map(kept, x, types)) for x in moves]
         for module, moves in sorted(modules.items())
     }
-    facts = json.dumps({"format": FOLDS_FORMAT, "modules": listed}, separators=(",", ":"))
+    facts = json.dumps({"format": version, "modules": listed}, separators=(",", ":"))
     write_at_once(path, save(vectors, {"folds": facts}))
 
 

@@ -1,6 +1,6 @@
-"""An adapter's tensors, for a checkpoint whose channels were scaled, reordered or padded.
+"""An adapter's tensors, for a checkpoint whose channels were scaled, reordered, turned or padded.
 
-Its weight is R W C, where R and C scale and permute. So the update B A becomes (R B) (A C).
+Its weight is R W C, where R and C scale, turn and permute. So the update B A becomes (R B) (A C).
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -85,6 +85,9 @@ class Rewriter:
         columns_change = before[1] != after[1] or any(x.columns.is_made for x in moves)
         if lora.magnitude and any(x.columns.scale is not None for x in moves):
             why = "is DoRA's, which divides by a row's length, and the columns were rescaled"
+            raise self._refusal(lora.magnitude, why)
+        if lora.magnitude and any(x.rows.angles is not None for x in moves):
+            why = "is DoRA's, which divides by a row's length, and pairs of rows were turned"
             raise self._refusal(lora.magnitude, why)
         if lora.magnitude and before[0] != after[0]:
             why = "is DoRA's, which divides by a row's length, and a padded row has none"

@@ -60,8 +60,10 @@ class Ranges:
             found[module] = max(self.largest(module, point), found.get(module, 0.0))
         return found
 
-    def kv_scale(self, attention: str, kind: str) -> Tensor:
-        return _cache_scale(torch.tensor([self.largest(attention, kind)]))
+    def kv_scale(self, attention: str, kind: str, grid: float | None = None) -> Tensor:
+        """With a `grid`, it is raised to that times a power of two."""
+        scale = _cache_scale(torch.tensor([self.largest(attention, kind)]))
+        return scale if grid is None else grid * (scale / grid).log2().ceil().exp2()
 
     def head_scales(self, attention: str, kind: str) -> Tensor:
         """`[heads, 1, 1]`, as compressed-tensors stores them."""

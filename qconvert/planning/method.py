@@ -88,6 +88,14 @@ def default_method(scheme: Scheme) -> Method:
     return Method("nearest", "fp8 loses little; --method refine loses less, and takes longer")
 
 
+def takes_turns(scheme: Scheme) -> bool:
+    """Whether `refine` may turn such weights for the cache's sake.
+
+    Beside 4-bit weights the cache's loss is small. Under one integer scale, a longer row costs all.
+    """
+    return not (scheme.is_sub_byte or (scheme.per_tensor and scheme.format.gains_from_smoothing))
+
+
 def backward_tokens(calibration_tokens: int) -> int:
     return min(max(calibration_tokens // 4, _BACKWARD_TOKENS[0]), _BACKWARD_TOKENS[-1])
 

@@ -26,7 +26,7 @@ from qconvert.planning.audio import check_audio
 from qconvert.planning.gpu_memory import Load, check_fit, measure_load
 from qconvert.planning.ignore_list import describe_quantization
 from qconvert.planning.llmcompressor_recipe.rotations import added_tensors, rotated_config
-from qconvert.planning.method import NEAREST, SMOOTHING_METHODS, Method
+from qconvert.planning.method import NEAREST, SMOOTHING_METHODS, Method, takes_turns
 from qconvert.planning.padding import Padding, check_skipped_padding, plan_padding
 from qconvert.planning.selection import resolve_ignore, select, substitute
 from qconvert.planning.servability import check_input_type, check_servable
@@ -40,13 +40,14 @@ from qconvert.planning.unquantized.output import (
     served_schemes,
 )
 from qconvert.servers.base import Release
+from qconvert.servers.cache_faults import rounds_queries
 from qconvert.servers.deployment import Deployment
 from qconvert.servers.fleet import on_each_member
 from qconvert.servers.interface import server_of
 from qconvert.servers.loaders.prefixes import check_names
 from qconvert.servers.loaders.tensors import written_scales
 from qconvert.servers.releases.misread_files import spelled_for
-from qconvert.servers.served_model import check_planned
+from qconvert.servers.served_model import attention_of, check_planned
 from qconvert.servers.vllm.kv_cache import why_no_kv_scales
 from qconvert.servers.vllm.lora import fused_widths
 from qconvert.servers.vllm.stored_forms import written_arrangement
@@ -157,10 +158,21 @@ class Plan:
         is_unbalanced = self.method.name == "refine" and not self.method.balances
         return bool(self.unpadded or self.prices_int8 or is_unbalanced)
 
+    @cached_property
+    def turned_kinds(self) -> tuple[str, ...]:
+        """Those of q, k and v whose rounding `refine` lessens, by turning pairs of channels."""
+        has_schemes = any(map(takes_turns, set(self.schemes.values())))
+        if not (self.method.balances and self.kv_scales and has_schemes):
+            return ()
+        layers = attention_of(self.config, self.padded)
+        members = self.deployment.members
+        has_queries = any(rounds_queries(x.server, x.target, layers) for x in members)
+        return ("q", "k", "v") if has_queries else ("k", "v")
+
     @property
     def fits_adapters(self) -> bool:
         """Whether each channel keeps its place and size, which a LoRA adapter relies on."""
-        if self.padding and not self.padding.fits_adapters:
+        if self.turned_kinds or (self.padding and not self.padding.fits_adapters):
             return False
         if self.method.balances:
             # Each mix of a search has the folds of the smallest.

@@ -19,7 +19,7 @@ from qconvert.models.layout import Layout
 from qconvert.models.ranks import ranks_of
 from qconvert.runtime.online import online_rounding
 from qconvert.servers.base import Attention, Release
-from qconvert.servers.cache_faults import serving_backends
+from qconvert.servers.cache_faults import rounds_queries
 from qconvert.servers.interface import tables_of
 from qconvert.servers.lookup import served_gemm
 from qconvert.servers.vllm import kv_cache
@@ -52,8 +52,8 @@ class Serving:
             return ()
         if self.target is None or self.cache != E4M3:
             return "k", "v"
-        backends = serving_backends(self.server, self.target, self.attention).values()
-        return kv_cache.KINDS if any(x.rounds_queries for x in backends) else ("k", "v")
+        has_queries = rounds_queries(self.server, self.target, self.attention)
+        return kv_cache.KINDS if has_queries else ("k", "v")
 
 
 # With no target, each scheme computes as it intends, whatever the release.

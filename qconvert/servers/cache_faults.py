@@ -125,6 +125,11 @@ def fp8_cache_support(target: Target, release: Release) -> Literal["yes", "no", 
     return "no" if any(not x.doubt for x in found) else "unconfirmed" if found else "yes"
 
 
+def rounds_queries(release: Release, target: Target, layers: Attention) -> bool:
+    """Beside an e4m3 cache."""
+    return any(x.rounds_queries for x in serving_backends(release, target, layers).values())
+
+
 def takes_per_head_scales(target: Target, release: Release, layers: Attention) -> bool:
     asked = _Cache(
         target, layers._replace(per_head=True), E4M3, True, "compressed-tensors", frozenset()

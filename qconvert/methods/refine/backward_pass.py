@@ -14,6 +14,7 @@ from qconvert.calibration.shared_prefix import with_opening_of
 from qconvert.checkpoint.tensors import read_finite
 from qconvert.findings import Finding
 from qconvert.methods.calibrate import MethodContext
+from qconvert.methods.refine.cache_folds import CacheRecorder, cache_fold
 from qconvert.methods.refine.fold_check import FoldCheck, outputs_of
 from qconvert.methods.refine.fold_sites import FoldSite
 from qconvert.methods.refine.folds import Fold, Folds, storable
@@ -27,6 +28,7 @@ from qconvert.planning.method import (
     EXPERT_TOKENS_AT_ONCE,
     PRICED_TOKENS,
     backward_tokens,
+    takes_turns,
 )
 from qconvert.planning.plan import Plan
 from qconvert.runtime.block import Block
@@ -117,6 +119,9 @@ class _Study:
         self.model = Model(weights, torch.float32, machine)
         for linear in linears_in(self.model.network):
             linear.on_gradient = self._recorder
+        self._cached = CacheRecorder(plan.turned_kinds)
+        for tap in self.model.attention_taps:
+            tap.observe = self._cached
 
     def after_block(self, block: Block, call: Call, verdicts: dict[str, bool]) -> Iterator[Any]:
         plan, check, verdicts = self._plan, self._check, dict(verdicts)
@@ -124,11 +129,14 @@ class _Study:
         expected, sites = cache(partial(outputs_of, block, call)), []
         if plan.method.balances and any(_gains(plan, x) for x in linears):
             sites = list(check.sites(block, linears, call, expected, verdicts))
+        is_wanted = partial(_may_turn, plan)
+        paired = list(check.paired_sites(block, linears, call, expected, verdicts, is_wanted))
         yield verdicts
-        stats, own = self._recorder.take(), Folds()
+        stats, cached, own = self._recorder.take(), self._cached.take(), Folds()
         findings = [_skipped(x.name) for x, exact in sites if not exact and _gains(plan, x)]
         exact = [site for _, family in sites for site in family]
         folds = _folds(plan, exact, stats, block.device, self.model.room)
+        folds += filter(None, (cache_fold(site, cached) for site in paired))
         if folds and not check.holds(block, call, expected(), folds):
             folds, findings = [], [*findings, _skipped(block.name)]
         own.add(*folds)
@@ -167,6 +175,14 @@ def _spread(samples: Sequence[Sample]) -> list[Sample]:
 
 def _gains(plan: Plan, linear: Linear) -> bool:
     return linear.name in plan.schemes and plan.schemes[linear.name].format.gains_from_smoothing
+
+
+def _may_turn(plan: Plan, site: FoldSite) -> bool:
+    """Where o is smoothed, the factors of the values are spoken for."""
+    if site.kind == "values" and _gains(plan, site.readers[0]):
+        return False
+    schemes = map(plan.schemes.get, site.modules)
+    return bool(plan.turned_kinds) and all(x and takes_turns(x) for x in schemes)
 
 
 def _folds(

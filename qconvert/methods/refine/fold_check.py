@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -12,9 +13,10 @@ from qconvert.methods.refine.fold_sites import (
     FoldSite,
     inner_sites,
     norm_guesses,
+    pair_guesses,
     reaches_other_blocks,
 )
-from qconvert.methods.refine.folds import LARGEST_FACTOR, LEAST_FACTOR, Fold, Folds
+from qconvert.methods.refine.folds import LARGEST_FACTOR, LEAST_FACTOR, Fold, Folds, turning
 from qconvert.models.layout import Layout, Linear
 from qconvert.runtime.block import Block
 from qconvert.runtime.scheduler import Call
@@ -61,6 +63,32 @@ class FoldCheck:
             families.setdefault(site.family, []).append(site)
         for sites in families.values():
             yield sites[0].readers[0], sites if is_exact(sites) else []
+
+    def paired_sites(
+        self,
+        block: Block,
+        linears: Sequence[Linear],
+        call: Call,
+        expected: Callable[[], list[Tensor]],
+        verdicts: dict[str, bool],
+        is_wanted: Callable[[FoldSite], bool],
+    ) -> Iterator[FoldSite]:
+        """Those whose pairs can be turned.
+
+        Of keys only a refusal holds for other blocks: in a block without RoPE, any pairs will do.
+        """
+        kind_of_block = tuple(x.path for x in linears if not x.expert)
+
+        def is_exact(site: FoldSite) -> bool:
+            if not is_wanted(site) or reaches_other_blocks(self.layout, site):
+                return False
+            key = repr((kind_of_block, site.family, "span", site.span))
+            if key not in verdicts or (verdicts[key] and site.kind == "keys"):
+                verdicts[key] = self.holds(block, call, expected(), _hardest([site]))
+            return verdicts[key]
+
+        for guesses in pair_guesses(self.layout, linears):
+            yield from islice(filter(is_exact, guesses), 1)
 
     def holds(
         self, block: Block, call: Call, expected: list[Tensor], folds: Sequence[Fold]
@@ -112,6 +140,10 @@ def _hardest(sites: Sequence[FoldSite]) -> list[Fold]:
     for site in sites:
         shares = torch.rand(site.channels, generator=generator)
         factors = LEAST_FACTOR * (LARGEST_FACTOR / LEAST_FACTOR) ** shares
+        if site.span is not None:
+            factors = factors.view(-1, site.head_size)[:, ::2]
+            folds.append(turning(site, factors, 1 + torch.rand(factors.shape, generator=generator)))
+            continue
         order = torch.randperm(site.channels, generator=generator) if site.moved else None
         folds.append(Fold(site, factors if site.writer else torch.ones(site.channels), order))
     return folds

@@ -1,4 +1,4 @@
-"""The places in a block where channels might be scaled or reordered without changing its function.
+"""The places in a block where channels might be scaled, reordered or turned, and keep its function.
 
 These are only candidates, found by the trace. `fold_check.py` tries each on the block itself.
 """
@@ -9,6 +9,7 @@ from typing import Literal
 
 from qconvert.models.layout import Layout, Linear
 from qconvert.models.names import block_of, split_expert
+from qconvert.models.pairs import NEIGHBOURS, possible_spans
 from qconvert.models.roles import GATES
 
 _OFFSETS = (0.0, 1.0)  # Gemma's norms, and some of Qwen's, are stored less 1
@@ -20,9 +21,13 @@ class FoldSite:
 
     The outputs of the `moved` modules, and those columns, can also be put in another order.
     `repeats` query heads read each of the writer's heads, which have `head_size` channels.
+
+    With a `span`, a head's channels are paired as in `models/pairs.py`, and each pair can be turned.
+    The reader of `keys` gives the queries, so its first rows are multiplied, and not its columns.
+    In a fused writer, `later_rows` follow the keys.
     """
 
-    kind: Literal["norm", "values", "width"]
+    kind: Literal["norm", "keys", "values", "width"]
     channels: int
     writer: str | None
     readers: tuple[Linear, ...]
@@ -30,6 +35,12 @@ class FoldSite:
     offset: float = 0.0
     head_size: int = 1
     repeats: int = 1
+    span: int | None = None
+    later_rows: int = 0
+
+    @property
+    def attention(self) -> str:
+        return self.readers[0].name.rpartition(".")[0]
 
     @property
     def family(self) -> tuple[str, str]:
@@ -70,8 +81,8 @@ def _foldable_norm(layout: Layout, readers: Sequence[Linear]) -> str | None:
 
 
 def reaches_other_blocks(layout: Layout, site: FoldSite) -> bool:
-    """Through tied weights, or through values that a later layer reads from the cache."""
-    is_cached = site.kind == "values" and not site.readers[0].stack.is_tower
+    """Through tied weights, or through what a later layer reads from the cache."""
+    is_cached = site.kind in ("keys", "values") and not site.readers[0].stack.is_tower
     if is_cached and any(x.is_shared for x in layout.attention.values()):
         return True
     tied = layout.blueprint.tied
@@ -79,14 +90,36 @@ def reaches_other_blocks(layout: Layout, site: FoldSite) -> bool:
     return not names.isdisjoint({*tied, *tied.values()})
 
 
-def inner_sites(layout: Layout, linears: Sequence[Linear]) -> Iterator[FoldSite]:
-    """Between v and o, and inside each MLP."""
+def _sublayers(linears: Sequence[Linear]) -> Iterator[tuple[list[Linear], Linear]]:
+    """For each attention or MLP, the linears that widen the stream, and the one that reads them."""
     by_sublayer: dict[object, list[Linear]] = {}
     for linear in (x for x in linears if x.role.width != "other"):
         by_sublayer.setdefault(linear.sublayer, []).append(linear)
     for *before, reader in by_sublayer.values():
-        if not before or reader.role.split != "columns":
+        if before and reader.role.split == "columns":
+            yield before, reader
+
+
+def pair_guesses(layout: Layout, linears: Sequence[Linear]) -> Iterator[list[FoldSite]]:
+    """For an attention's keys, each way that RoPE may pair them. Then its values, paired anyhow."""
+    for before, reader in _sublayers(linears):
+        shape = layout.attention.get(reader.name.rpartition(".")[0])
+        if shape is None or shape.is_cross or shape.heads % shape.kv_heads:
             continue
+        size, repeats = shape.key_size, shape.heads // shape.kv_heads
+        rows = [shape.heads * size, shape.kv_heads * size, shape.kv_heads * shape.value_size]
+        if [x.rows for x in before] in (rows, [sum(rows)]):
+            writer, later = (before[1], 0) if before[1:] else (before[0], rows[2])
+            keys = FoldSite("keys", rows[1], writer.name, (before[0],), (), 0.0, size, repeats)
+            spans = possible_spans(reader.stack, size)
+            yield [replace(keys, span=span, later_rows=later) for span in spans]
+        for values in inner_sites(layout, [*before, reader]):
+            yield [replace(values, span=NEIGHBOURS)] * (values.head_size % 2 == 0)
+
+
+def inner_sites(layout: Layout, linears: Sequence[Linear]) -> Iterator[FoldSite]:
+    """Between v and o, and inside each MLP."""
+    for before, reader in _sublayers(linears):
         if reader.role.width == "mlp":
             is_gated = sum(x.role.parts for x in before) == 2
             writer = before[-1].name if is_gated else None

@@ -23,4 +23,5 @@ def _move(axis: Axis | None) -> Move:
     if axis is None:
         return Move()
     scale = None if axis.scale.eq(1).all() else axis.scale.cpu().numpy()
-    return Move(scale, None if axis.order is None else axis.order.cpu().numpy())
+    rest = axis.order, *(axis.turn or ())
+    return Move(scale, *(None if x is None else x.cpu().numpy() for x in rest))

@@ -77,7 +77,8 @@ class _Writing:
         plan, work, seen = self.context.plan, self.context.work, self.context.result
         for name, point in plan.kv_scales.items():
             if block_of(point[0]) == block:
-                put_tensor(self.writer, name, seen.ranges.kv_scale(*point))
+                grid = self.rounder.folds.grid(*point)
+                put_tensor(self.writer, name, seen.ranges.kv_scale(*point, grid))
         if self.wants(block) and not self.has_rounded:
             self.has_rounded = True
             if cuts := [x for x in seen.findings if x.code == "calibration-cut"]:

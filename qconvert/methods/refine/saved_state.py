@@ -19,6 +19,7 @@ from qconvert.runtime.gradients import BackwardProgress
 
 _RESUME_POINT = "bookmark"
 _LINEARS = ("readers", "moved")  # the fields of a site that are saved by name
+_OPTIONAL = ("order", "angles")  # tensors of a fold
 
 
 @dataclass
@@ -52,14 +53,19 @@ class SavedState:
         folds = []
         for at, site in enumerate(facts.get("sites", [])):
             site |= {key: tuple(layout.linears[x] for x in site[key]) for key in _LINEARS}
-            folds.append(Fold(FoldSite(**site), tensors[f"{at}"], tensors.get(f"{at}.order")))
+            grid = site.pop("grid", 1.0)
+            order, angles = (tensors.get(f"{at}.{key}") for key in _OPTIONAL)
+            folds.append(Fold(FoldSite(**site), tensors[f"{at}"], order, angles, grid))
         return folds, list(map(finding_from, facts.get("findings", [])))
 
     def save_folds(self, block: str, folds: Sequence[Fold], findings: Sequence[Finding]) -> None:
         tensors = {f"{at}": fold.factors for at, fold in enumerate(folds)}
-        tensors |= {f"{at}.order": x.order for at, x in enumerate(folds) if x.order is not None}
+        optional = ((f"{at}.{k}", getattr(x, k)) for at, x in enumerate(folds) for k in _OPTIONAL)
+        tensors |= {name: x for name, x in optional if x is not None}
         sites = [
-            vars(fold.site) | {key: [x.name for x in getattr(fold.site, key)] for key in _LINEARS}
+            vars(fold.site)
+            | {"grid": fold.grid}
+            | {key: [x.name for x in getattr(fold.site, key)] for key in _LINEARS}
             for fold in folds
         ]
         facts = {"sites": sites, "findings": list(map(asdict, findings))}
