@@ -16,7 +16,7 @@ def refine_advice(
     is_mixed = not plan.budget and (plan.prices_int8 or plan.unpadded) and len(made["shares"]) > 1
     gain = f"keeps all in {plan.scheme.name}, and so runs faster" if is_mixed else "loses less"
     gain = "may meet the target in a smaller size" if plan.kl_target else gain
-    is_moved = plan.scheme.format.gains_from_smoothing or made["kv_cache"] != "auto"
+    is_moved = plan.scheme.format.gains_from_smoothing or made["kv_cache"] == "fp8"
     if is_moved or fused_widths(plan.layout, plan.deployment):
         advice = f"This {gain}; LoRA adapters of the original then need `qconvert adapt`:"
     else:

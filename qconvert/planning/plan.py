@@ -160,9 +160,12 @@ class Plan:
 
     @cached_property
     def turned_kinds(self) -> tuple[str, ...]:
-        """Those of q, k and v whose rounding `refine` lessens, by turning pairs of channels."""
+        """Those of q, k and v whose rounding `refine` lessens, by turning pairs of channels.
+
+        Not under a budget, whose mixes share their folds whatever their schemes and cache.
+        """
         has_schemes = any(map(takes_turns, set(self.schemes.values())))
-        if not (self.method.balances and self.kv_scales and has_schemes):
+        if self.budget or not (self.method.balances and self.kv_scales and has_schemes):
             return ()
         layers = attention_of(self.config, self.padded)
         members = self.deployment.members

@@ -12,7 +12,7 @@ from qconvert.methods.refine.fold_sites import FoldSite
 from qconvert.methods.refine.folds import Fold, pairs_of, turning
 
 # Much of the values' cost is truly that of a few tokens: the sinks, which every request has.
-_EVENING = {"q": 0.5, "k": 0.5, "v": 0.0}
+_EVENING = {"q": 0.6, "k": 0.85, "v": 0.0}
 
 # By attention module and q, k or v: the values and their gradients, `[heads, tokens, head size]`.
 Recorded = dict[tuple[str, str], tuple[Tensor, Tensor]]

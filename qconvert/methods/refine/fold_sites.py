@@ -22,7 +22,7 @@ class FoldSite:
     The outputs of the `moved` modules, and those columns, can also be put in another order.
     `repeats` query heads read each of the writer's heads, which have `head_size` channels.
 
-    With a `span`, a head's channels are paired as in `models/pairs.py`, and each pair can be turned.
+    With a `span`, a head's channels are in pairs that can be turned: see `models/pairs.py`.
     The reader of `keys` gives the queries, so its first rows are multiplied, and not its columns.
     In a fused writer, `later_rows` follow the keys.
     """

@@ -47,7 +47,7 @@ class Axis:
     turn: Turn | None = None
 
     def apply(self, x: Tensor, dim: int, power: int = 1) -> Tensor:
-        """`power` is -1 for what meets the weight along this axis, and twice as much for squares."""
+        """`power` is -1 for what meets the weight along this axis. For squares it is doubled."""
         shape = [-1 if at == dim else 1 for at in range(x.ndim)]
         scaled = x * self.scale.pow(power).to(x.device).view(shape)
         if self.turn:
