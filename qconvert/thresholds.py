@@ -83,6 +83,11 @@ ROTATION_ERROR = 0.05  # a rotation stored in 16 bits is off by less than 1%
 HADAMARD_ERROR = 2e-5  # of H^T H in fp32; one wrong sign in a matrix of 32768 gives 8e-5
 ODD_ROW_FACTOR = 3.0  # a row that grew or shrank so much more than the others may be damaged
 
+# Pairs of a head's channels that were turned for an fp8 cache. Angles are in radians.
+LEAST_TURN = 0.05  # rounding leaves a tenth of that
+LARGEST_TURN = 0.9  # an eighth of a circle is all that the cache can need: a lost sign is far more
+TURNED_PAIRS = 0.25  # of a head's: `refine` turns nearly all
+
 # A row that points elsewhere, which a solver may have meant. It is judged on real inputs.
 TURNED_COSINE = 0.94  # 4-bit rounding seldom leaves less
 TURNED_RATIO = 3.0  # times the median row's angle: a solver turns all the rows of some matrices

@@ -269,7 +269,7 @@ def test_auto_needs_no_more_of_a_source_than_the_scheme_does(model_of, tmp_path)
     [
         ("int8", "auto", True),
         ("int8", "refine", False),
-        ("fp8", "refine", True),
+        ("fp8", "refine", False),  # for the cache
         ("int8", "gptq", True),
         ("fp8", "awq", False),
     ],

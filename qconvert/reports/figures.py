@@ -6,6 +6,7 @@ from qconvert import thresholds
 from qconvert.findings import has_error
 from qconvert.reports import pooling
 from qconvert.reports.report import Report
+from qconvert.reports.serving import about, card_label
 
 CAUSES = {"weights": "weights", "activations": "activations", "kv_cache": "KV cache"}
 _KINDS_SHOWN = 8
@@ -30,6 +31,23 @@ def loss_lines(report: Report) -> Iterator[str]:
     same = f"it picks the original's next token {metrics['top1_agreement']:.1%} of the time"
     confident = metrics.get("confident_agreement")
     yield same if confident is None else f"{same}, and {confident:.1%} where that is confident"
+
+
+def cache_trade(report: Report) -> Iterator[str]:
+    """What a 16-bit cache would gain and cost, where the cache is the largest cause of the loss."""
+    causes = report.breakdown.get("causes", {})
+    if not any(causes.values()) or max(causes, key=causes.__getitem__) != "kv_cache":
+        return
+    share = causes["kv_cache"] / sum(causes.values())
+    left = f"a KL of about {report.metrics['kl_mean'] * (1 - share):.2g}"
+    yield f"the fp8 KV cache causes {share:.0%} of the loss: --kv-cache none would leave {left},"
+    card = next((x for x in report.capacity if x["after"]["cache_tokens"]), None)
+    if card is None:
+        yield "and room for half as many tokens of cache"
+        return
+    tokens = card["after"]["cache_tokens"]
+    room = f"about {about(tokens // 2)} tokens of cache in place of {about(tokens)}"
+    yield f"and room for {room}, on {card['tp']} x {card_label(card)}"
 
 
 def figure_lines(report: Report) -> Iterator[tuple[str, str]]:

@@ -12,7 +12,7 @@ from qconvert.reports.accuracy import lines as accuracy
 from qconvert.reports.compare.plot import size_against_loss
 from qconvert.reports.compare.result import Comparison
 from qconvert.reports.compare.table import headline, table_of
-from qconvert.reports.figures import CAUSES
+from qconvert.reports.figures import CAUSES, cache_trade
 from qconvert.reports.fleet import members_table, serve_commands
 from qconvert.reports.html_plots import figure, is_number, kl_plots, layer_plots, percent
 from qconvert.reports.plan import describe_plan
@@ -158,6 +158,8 @@ def _facts(report: Report) -> Iterator[tuple[str, str]]:
         change = f", from {size(before)} ({after / before:.0%})" if before else ""
         yield "size", size(after) + change
     yield from serving.capacity_lines(report.capacity)
+    if trade := " ".join(cache_trade(report)):
+        yield "cache loss", trade
     yield from serving.speed_lines(report.endpoint)
     run = report.execution
     if run.get("device"):

@@ -9,7 +9,7 @@ from rich.text import Text
 from qconvert.findings import Finding
 from qconvert.reports import fleet, serving
 from qconvert.reports.accuracy.lines import accuracy_lines, exchange_lines, other_metrics
-from qconvert.reports.figures import figure_lines, loss_lines, worst_blocks
+from qconvert.reports.figures import cache_trade, figure_lines, loss_lines, worst_blocks
 from qconvert.reports.report import Report
 from qconvert.reports.text import (
     describe_evidence,
@@ -118,6 +118,7 @@ def how_to_serve(report: Report) -> str:
 
 def _outcome(report: Report) -> Iterator[tuple[str, str]]:
     yield from (("" if number else "loss", x) for number, x in enumerate(loss_lines(report)))
+    yield from (("", x) for x in cache_trade(report))
     scored = enumerate(accuracy_lines(report.task))
     yield from (("" if number else "accuracy", x) for number, x in scored)
     yield from search_lines((report.plan or {}).get("target_kl"))

@@ -2,8 +2,8 @@
 misplaced block scales, which are lost in the noise of rounding, and points to a block's bad tensor.
 
 Smoothing scales rows and columns, so only directions are compared. An MLP's channels are matched
-up if they were reordered. A weight that is unlike the reference's throughout may be rotated, and
-then nothing is said about it.
+up if they were reordered, and a head's if they were turned in pairs. A weight that is unlike the
+reference's throughout may be rotated, and then nothing is said about it.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,7 +19,7 @@ from qconvert.checkpoint.read import Checkpoint
 from qconvert.checkpoint.tensors import read_rows, read_tensor
 from qconvert.checks.contents import Contents
 from qconvert.checks.weights.balance import Suspect, Vectors, suspects_in
-from qconvert.checks.weights.fit import Fit, Pair, fit
+from qconvert.checks.weights.fit import Fit, Pair, Turn, fit
 from qconvert.checks.weights.transforms import (
     Rows,
     find_order,
@@ -27,6 +27,7 @@ from qconvert.checks.weights.transforms import (
     mismatch,
     with_mean_turned,
 )
+from qconvert.checks.weights.turns import with_turns
 from qconvert.findings import Finding
 from qconvert.formats.fp8 import FP8_BLOCK
 from qconvert.formats.weight import decode
@@ -142,7 +143,7 @@ def pairing(
         theirs = _reordered(reference, original, device, order, int(_has_fixed_rows(linear)))
         return Pair(our_rows(weights, module, device), theirs, (shape[0], shape[1]), order)
 
-    return pair
+    return with_turns(layout, pair)
 
 
 def _widens(linear: Linear) -> bool:
@@ -164,18 +165,24 @@ def comparer(
     """The function takes a module, and gives None if the reference has no weight that fits it."""
     layout, pair_of = contents.layout, pairing(contents, weights, reference, device)
     imbalance = imbalance_between(contents.checkpoint, layout, reference)
-    vectors = vectors_of(contents, reference)
+    stored_vectors = vectors_of(contents, reference)
     split = (x for x in layout.linears.values() if x.role.split != "none")
     sublayers = grouped(split, lambda x: str(x.sublayer))
 
     @lru_cache(_FITS_KEPT)
-    def fitted(module: str) -> tuple[Fit, WeightComparison, Tensor | None] | None:
+    def fitted(module: str) -> tuple[Fit, WeightComparison, Tensor | None, Turn | None] | None:
         if (pair := pair_of(module)) is None:
             return None
         scheme = contents.schemes.get(module)
         found = fit(pair, scheme is not None and not scheme.format.has_row_scales)
         has_fixed_rows = _has_fixed_rows(layout.linears.get(module))
-        return found, _summarise(found, has_fixed_rows, scheme is not None), pair.order
+        return found, _summarise(found, has_fixed_rows, scheme is not None), pair.order, pair.turn
+
+    def vectors(name: str) -> tuple[Tensor, Tensor] | None:
+        """A bias is turned with its rows."""
+        both, module = stored_vectors(name), name.removesuffix(".bias")
+        turn = own[3] if both and module in layout.linears and (own := fitted(module)) else None
+        return (both[0], turn.apply(both[1])) if both and turn else both
 
     def alike(linears: Sequence[Linear]) -> dict[str, Fit]:
         """Empty unless each is like the reference's, and large enough for factors to be told."""
@@ -192,7 +199,7 @@ def comparer(
     def compare(module: str) -> WeightComparison | None:
         if (own := fitted(module)) is None:
             return None
-        (_, found, order), linear = own, layout.linears.get(module)
+        (_, found, order, _), linear = own, layout.linears.get(module)
         if not (linear and found.cosine > thresholds.ALIKE_COSINE):
             return found
         found = replace(found, imbalance=imbalance(linear, own[0].smoothing))

@@ -13,13 +13,29 @@ from qconvert.formats.nvfp4 import NVFP4_GROUP
 _PIECE_ELEMENTS = 1 << 19
 
 
+class Turn(NamedTuple):
+    """Channel i becomes `cos(angles[i])` of itself, and `sin(angles[i])` of `partners[i]`."""
+
+    partners: Tensor
+    angles: Tensor
+
+    def apply(self, x: Tensor) -> Tensor:
+        """To the first axis."""
+        angles = self.angles.to(x.device).view(-1, *[1] * (x.ndim - 1))
+        return x * angles.cos() + x[self.partners.to(x.device)] * angles.sin()
+
+
 class Pair(NamedTuple):
-    """`theirs` has our order of channels, which is `order` if it is not the reference's."""
+    """`theirs` has our order of channels, which is `order` if it is not the reference's.
+
+    It is also turned as ours is. `turn` is that of its rows.
+    """
 
     ours: Rows
     theirs: Rows
     shape: tuple[int, int]
     order: Tensor | None = None
+    turn: Turn | None = None
 
     def spans(self) -> list[tuple[int, int]]:
         rows, columns = self.shape

@@ -21,7 +21,7 @@ from torch.nn.functional import normalize
 from qconvert import rules, thresholds
 from qconvert.checkpoint.read import Checkpoint
 from qconvert.checks.contents import Contents
-from qconvert.checks.weights.against_reference import our_rows, plain_rows
+from qconvert.checks.weights.against_reference import our_rows, pairing, plain_rows
 from qconvert.checks.weights.fit import column_factors
 from qconvert.findings import Finding
 from qconvert.formats.schemes import Scheme
@@ -101,6 +101,7 @@ def measure(
         contents.layout.naming.neutral(x): linears[x] for x in contents.schemes if x in linears
     }
     found, cpu = defaultdict(list), torch.device("cpu")
+    pair_of = pairing(contents, weights, reference, cpu)
     for name, seen in inputs.seen.items():
         linear, original = quantized.get(name), originals.get(f"{name}.weight")
         if linear is None or original is None:
@@ -109,8 +110,11 @@ def measure(
         if rows > linear.rows or columns > linear.columns:
             continue
         rows = min(rows, _ELEMENTS // columns)
-        ours = our_rows(weights, linear.name, cpu)(0, rows)[:, :columns]
-        theirs = plain_rows(reference, original, cpu)(0, rows)
+        if linear.role.group == roles.ATTENTION and (pair := pair_of(linear.name)):
+            ours, theirs = pair.read(0, rows)  # its pairs of channels may be turned
+        else:
+            ours = our_rows(weights, linear.name, cpu)(0, rows)[:, :columns]
+            theirs = plain_rows(reference, original, cpu)(0, rows)
         scheme = contents.schemes[linear.name]
         spike = _find_spike(ours, theirs, torch.cat(seen).float(), scheme)
         is_matched = _is_matched(contents.layout, linear)

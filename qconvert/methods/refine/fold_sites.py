@@ -9,7 +9,7 @@ from typing import Literal
 
 from qconvert.models.layout import Layout, Linear
 from qconvert.models.names import block_of, split_expert
-from qconvert.models.pairs import NEIGHBOURS, possible_spans
+from qconvert.models.pairs import NEIGHBOURS, Heads, attention_heads, possible_spans
 from qconvert.models.roles import GATES
 
 _OFFSETS = (0.0, 1.0)  # Gemma's norms, and some of Qwen's, are stored less 1
@@ -90,36 +90,28 @@ def reaches_other_blocks(layout: Layout, site: FoldSite) -> bool:
     return not names.isdisjoint({*tied, *tied.values()})
 
 
-def _sublayers(linears: Sequence[Linear]) -> Iterator[tuple[list[Linear], Linear]]:
-    """For each attention or MLP, the linears that widen the stream, and the one that reads them."""
-    by_sublayer: dict[object, list[Linear]] = {}
-    for linear in (x for x in linears if x.role.width != "other"):
-        by_sublayer.setdefault(linear.sublayer, []).append(linear)
-    for *before, reader in by_sublayer.values():
-        if before and reader.role.split == "columns":
-            yield before, reader
-
-
 def pair_guesses(layout: Layout, linears: Sequence[Linear]) -> Iterator[list[FoldSite]]:
-    """For an attention's keys, each way that RoPE may pair them. Then its values, paired anyhow."""
-    for before, reader in _sublayers(linears):
-        shape = layout.attention.get(reader.name.rpartition(".")[0])
-        if shape is None or shape.is_cross or shape.heads % shape.kv_heads:
-            continue
-        size, repeats = shape.key_size, shape.heads // shape.kv_heads
-        rows = [shape.heads * size, shape.kv_heads * size, shape.kv_heads * shape.value_size]
-        if [x.rows for x in before] in (rows, [sum(rows)]):
-            writer, later = (before[1], 0) if before[1:] else (before[0], rows[2])
-            keys = FoldSite("keys", rows[1], writer.name, (before[0],), (), 0.0, size, repeats)
-            spans = possible_spans(reader.stack, size)
-            yield [replace(keys, span=span, later_rows=later) for span in spans]
-        for values in inner_sites(layout, [*before, reader]):
-            yield [replace(values, span=NEIGHBOURS)] * (values.head_size % 2 == 0)
+    """For an attention's keys, each way that RoPE may pair them. Then its values."""
+
+    def site(kind: Literal["keys", "values"], cached: Heads, other: Heads, span: int) -> FoldSite:
+        sides = cached.stop - cached.start, cached.linear.name, (other.linear,)
+        sharing = {"head_size": cached.size, "repeats": other.number // cached.number}
+        later = cached.linear.rows - cached.stop
+        return FoldSite(kind, *sides, (), span=span, later_rows=later, **sharing)
+
+    for q, k, v, o in attention_heads(layout, linears):
+        yield [site("keys", k, q, span) for span in possible_spans(k.linear.stack, k.size)]
+        yield [site("values", v, o, NEIGHBOURS)]
 
 
 def inner_sites(layout: Layout, linears: Sequence[Linear]) -> Iterator[FoldSite]:
     """Between v and o, and inside each MLP."""
-    for before, reader in _sublayers(linears):
+    by_sublayer: dict[object, list[Linear]] = {}
+    for linear in (x for x in linears if x.role.width != "other"):
+        by_sublayer.setdefault(linear.sublayer, []).append(linear)
+    for *before, reader in by_sublayer.values():
+        if not before or reader.role.split != "columns":
+            continue
         if reader.role.width == "mlp":
             is_gated = sum(x.role.parts for x in before) == 2
             writer = before[-1].name if is_gated else None
