@@ -16,6 +16,7 @@ from qconvert.checks.accuracy.results import check_drop, check_task, task_of
 from qconvert.checks.accuracy.scorers import SCORERS
 from qconvert.checks.accuracy.tally import paired_interval, rows_to_rule_out, tally
 from qconvert.reports import github, html, junit, terminal
+from qconvert.reports.accuracy.lines import exchange_lines
 from qconvert.reports.report import Report
 from qconvert.reports.summary import JobResult, Summary
 
@@ -265,6 +266,11 @@ def test_what_weakens_a_score_is_said():
     assert codes("00", "00") == [("accuracy-reference-zero", "warning")]
     assert codes("01", "11", cut=[1]) == [("accuracy-replies-cut", "note")]
     assert codes("01", "11", cut=[0]) == [("accuracy-replies-cut", "warning")]
+
+
+def test_a_reply_is_shown_where_no_row_is_right():
+    assert next(exchange_lines(task_with("00", "00"), False)) == "wrong: line 0: a"
+    assert list(exchange_lines(task_with("01", "01"), False)) == []
 
 
 def test_every_form_has_the_accuracy_and_keeps_rows_as_text(capsys):

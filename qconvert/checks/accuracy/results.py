@@ -22,12 +22,13 @@ def task_of(ours: Sequence[Sheet], theirs: Sequence[Sheet] | None, on: str) -> d
     right, expected = ("".join(x[key] or "" for x in parts) for key in ("right", "reference_right"))
     changed, missed = [], list[dict[str, Any]]()
     for sheet, other in pairs:
+        most = len(missed) + _MISSED_ROWS
         for at, row in enumerate(sheet.rows):
             original = other.rows[at] if other else None
             if original and original.is_right != row.is_right:
                 change = "gained" if row.is_right else "lost"
                 changed.append({"change": change, **_exchange(sheet, row, original)})
-            elif not row.is_right and len(missed) < _MISSED_ROWS:
+            elif not row.is_right and len(missed) < most:
                 missed.append(_exchange(sheet, row, original))
     return tally(right, None if theirs is None else expected) | {
         "answered_by": on,

@@ -85,8 +85,10 @@ def exchange_lines(task: Task, verbose: bool) -> Iterator[str]:
     """Rows that both get wrong tell whether the scorer suits the replies."""
     count = _ROWS_SHOWN_VERBOSE if verbose else _ROWS_SHOWN
     rows = task["changed"][:count]
-    if verbose or (not rows and task["accuracy"] == 0):
-        rows = [*rows, *task["missed"][: None if verbose else 1]]
+    for part in task["parts"]:
+        is_zero = 0 in (part["accuracy"], part["reference_accuracy"])
+        missed = [x for x in task["missed"] if x["part"] == part["name"]]
+        rows += missed if verbose else missed[: int(is_zero)]
     who = "server" if task["answered_by"] == "server" else "checkpoint"
     for row in rows:
         yield _line(f"{row.get('change', 'wrong')}: {place(task, row)}", row["prompt"])

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
 
+import datasets
 import numpy as np
 from lm_eval import evaluator
 from lm_eval.api import task as task_module
@@ -63,7 +64,8 @@ def load_tasks(options: VerifyOptions) -> HarnessTasks:
     if not (given := words_of(options.tasks)):
         raise QconvertError("--tasks names no task", "give some, such as gsm8k,arc_easy")
     holders: dict[str, str] = {}
-    with _as_the_harness():
+    # `datasets` would report even the reading of a local file to its counter of downloads.
+    with _as_the_harness(), patch.object(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False):
         loaded = load_named(given, options.trust_remote_code)
         for name, own in loaded.items():
             for key, task in own["tasks"].items():
