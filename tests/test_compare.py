@@ -220,6 +220,8 @@ def test_other_originals_and_targets_are_not_compared(fp8, checkpoint_of, model_
     for other, said in (("other", "different originals"), ("tuned", "adapters that were merged")):
         with pytest.raises(QconvertError, match=said):
             qconvert.compare([fp8, tmp_path / other])
+    unrun = qconvert.compare([fp8, tmp_path / "other"], static=True)
+    assert unrun.notes[-1].startswith("Their records name different originals")
     result = qconvert.compare([tmp_path / "other", fp8], reference=model_of(), **QUICK)
     assert result.recommended == str(fp8) and "another model" in result.standings[0].reason
     bare = tiny.foreign(shutil.copytree(tmp_path / "tuned", tmp_path / "bare"))

@@ -19,7 +19,7 @@ SERVER_CAN_SETTLE = (
     "architecture-unlisted",
     "names-unpublished",
 )
-_LEAVE_OPEN = (
+LEAVE_OPEN = (
     *SERVER_CAN_SETTLE,
     "platform-kernel-wrong",
     "server-other-model",
@@ -118,7 +118,7 @@ def conclude(report: Report, complete: bool, strict: bool) -> Report:
     if has_error(report.findings) or (strict and warned):
         report.verdict = "fail"
     else:
-        is_open = any(finding.code in _LEAVE_OPEN for finding in report.findings)
+        is_open = any(finding.code in LEAVE_OPEN for finding in report.findings)
         report.verdict = "pass" if complete and not is_open else "incomplete"
     if report.verdict != "pass":
         report.serve_command = report.serve_terms = None

@@ -11,7 +11,7 @@ from qconvert.checks.statistics import margin, mean_and_error
 from qconvert.commands.compare.candidates import Candidate
 from qconvert.options import CompareOptions, flag
 from qconvert.reports.compare.result import LOSSES, Comparison, Loss, Pair, Standing, short_names
-from qconvert.reports.report import Report
+from qconvert.reports.report import LEAVE_OPEN, Report
 from qconvert.reports.serving import card_label, on_cards
 from qconvert.reports.text import size
 from qconvert.targets.fleet import listing
@@ -55,6 +55,7 @@ def choose(
         *_of_pairs(result),
         *_of_the_pick(result, distinct),
         *_of_fairness(result, distinct),
+        *_of_sources(candidates, original),
         *_of_calibration(candidates, result, distinct, options),
     ]
     return result
@@ -113,14 +114,14 @@ def _reason(result: Comparison, at: int) -> str:
 
 
 def _why_not_passed(report: Report) -> str:
-    """The findings are sorted by their severity."""
-    if report.verdict == "incomplete" and report.skipped:
-        return f"it was not checked in full; skipped {'; '.join(report.skipped)}"
-    first = report.findings[0]
-    others = [x for x in report.findings[1:] if x.severity == first.severity]
-    more = f" (also {', '.join(x.code for x in others)})" * bool(others)
-    cause = "it is left open by " * (report.verdict == "incomplete")
-    return f"{cause}{first.severity}[{first.code}]: {first.message}{more}"
+    if report.verdict == "incomplete":
+        doubts = [x.message for x in report.findings if x.code in LEAVE_OPEN]
+        skipped = [f"skipped {x}" for x in report.skipped]
+        return "; ".join(["it was not checked in full", *doubts, *skipped])
+    first, *others = report.findings  # the gravest come first
+    codes = [x.code for x in others if x.severity == first.severity]
+    more = f" (also {', '.join(codes)})" * bool(codes)
+    return f"{first.severity}[{first.code}]: {first.message}{more}"
 
 
 def _of_gates(result: Comparison, distinct: Sequence[int]) -> Iterator[str]:
@@ -201,6 +202,14 @@ def _of_fairness(result: Comparison, distinct: Sequence[int]) -> Iterator[str]:
         if len(values) > 1:
             own = f"Each was judged with its own {flag(name)} ({listing(values)})"
             yield f"{own}; pass one to judge all alike."
+
+
+def _of_sources(candidates: Sequence[Candidate], original: Checkpoint | None) -> Iterator[str]:
+    """With no original, nothing else has held them to one model."""
+    named = (x.record.source for x in candidates if x.record and x.record.has_original)
+    models = {(x.revision or x.fingerprint or x.model, x.merged): x.model for x in named}
+    if original is None and len(models) > 1:
+        yield f"Their records name different originals: {listing(list(models.values()))}."
 
 
 def _of_calibration(

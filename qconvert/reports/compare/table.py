@@ -68,7 +68,10 @@ def table_of(result: Comparison) -> Table:
         own = {"size": size(result.reference_bytes), "accuracy": _percent(next(tasks, None))}
         cells = dict.fromkeys(titles, "") | own | _room(card and card["before"], tp)
         rows.insert(0, Row(None, ORIGINAL, "", cells))
-    return Table(titles, rows, " ".join(_caption(titles, card, tp, loss, versus)))
+    caption = list(_caption(titles, card, tp, loss, versus))
+    if any(x.targets for x in result.candidates):  # they were judged for no GPU
+        caption.append("--target adds the cards needed, the cache and the kernel.")
+    return Table(titles, rows, " ".join(caption))
 
 
 def _caption(titles: list[str], card: Entry | None, tp: int, loss: str, vs: str) -> Iterator[str]:
