@@ -52,7 +52,7 @@ def capacity_lines(capacity: Sequence[Mapping[str, Any]]) -> Iterator[tuple[str,
     """What quantizing buys on each card: each line's label and text."""
     for entry in capacity:
         before, after, card = entry["before"], entry["after"], card_label(entry)
-        card += " (an example; --target takes your card)" * entry["is_example"]
+        card += " (an example; name yours in --target)" * entry["is_example"]
         if not after["cards"]:
             yield "cards", f"no number of {card} serves it as it is"
             continue

@@ -206,11 +206,15 @@ class Model:
 
     def logits(self, final: Tensor) -> Tensor:
         """fp32 logits for a few rows of final hidden states, soft-capped or scaled as usual."""
+        return self.head_output(final).float()
+
+    def head_output(self, final: Tensor) -> Tensor:
+        """The same, in the type that the model gives them."""
         output = HiddenStates(last_hidden_state=final.unsqueeze(0).to(self.dtype))
         self._body.forward = lambda *args, **kwargs: output
         try:
             ids = torch.zeros((1, len(final)), dtype=torch.long, device=self.device)
-            return self._head_owner(**self.arguments(ids, {})).logits[0].float()
+            return self._head_owner(**self.arguments(ids, {})).logits[0]
         finally:
             del self._body.forward
 

@@ -72,7 +72,9 @@ def check_generation(context: ForwardContext, rig: Rig, asked: Asked) -> list[Pr
 def _reply(rig: Rig, prompts: Sequence[Sample], stop: set[int], label: str) -> Steps[Replies]:
     if rig.run:
         rig.run.model.unload_head()
-    yield generate(rig.subject, prompts, REPLY_TOKENS, stop, label)
+    with rig.unobserved() as subject:
+        replies = generate(subject, prompts, REPLY_TOKENS, stop, label)
+    yield replies
 
 
 def _ask_reference(

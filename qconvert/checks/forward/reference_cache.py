@@ -10,7 +10,8 @@ from uuid import uuid4
 
 import torch
 import xxhash
-from safetensors.torch import load, load_file, save
+from safetensors import SafetensorError
+from safetensors.torch import load, load_file, save, save_file
 from torch import Tensor
 
 from qconvert import cache
@@ -33,12 +34,12 @@ class ReferenceCache:
 
     def __init__(self, is_shared: bool) -> None:
         self.is_shared, self._logit_bytes = is_shared, 0
-        if is_shared:
-            self._folder = TemporaryDirectory(prefix="qconvert-")  # it goes with this object
+        # At the latest, it goes with this object.
+        self._folder = TemporaryDirectory(prefix="qconvert-") if is_shared else None
 
     def close(self) -> None:
-        if self.is_shared:
-            self.is_shared = False
+        self.is_shared = False
+        if self._folder:
             self._folder.cleanup()
 
     def read(self, key: str) -> bytes | None:
@@ -47,7 +48,7 @@ class ReferenceCache:
         return cache.read(key)
 
     def write(self, key: str, value: bytes) -> None:
-        self._share(key, value)
+        self._share(key, lambda path: path.write_bytes(value))
         cache.write(key, value)
 
     def get(self, key: str, device: torch.device) -> list[Tensor] | None:
@@ -66,8 +67,8 @@ class ReferenceCache:
 
         It is a pickle, so it never goes to the lasting cache.
         """
-        torch.save(value, content := BytesIO())
-        self._share(name := uuid4().hex, content.getvalue())
+        torch.save(value, content := BytesIO())  # to a file, a full disk would be no OSError
+        self._share(name := uuid4().hex, lambda path: path.write_bytes(content.getbuffer()))
         return partial(torch.load, self._path(name), weights_only=False)
 
     def logits(self, final: Tensor, head: Callable[[Tensor], Tensor]) -> Tensor:
@@ -76,24 +77,23 @@ class ReferenceCache:
             return head(final)
         key = digest("logits", final.dtype, final.shape, _hashed(final))
         if self._path(key).exists():
-            return load_file(self._path(key))["logits"].float()
+            return load_file(self._path(key))["logits"]
         found = head(final)
         if self._logit_bytes < _MOST_LOGIT_BYTES:
-            narrow = found.to(final.dtype)
-            content = save({"logits": (narrow if narrow.equal(found) else found).contiguous()})
-            self._logit_bytes += len(content)
-            self._share(key, content)
+            self._logit_bytes += found.nbytes
+            self._share(key, partial(save_file, {"logits": found.contiguous()}))
         return found
 
-    def _share(self, name: str, content: bytes) -> None:
+    def _share(self, name: str, write: Callable[[Path], object]) -> None:
         try:
             if self.is_shared:
-                self._path(name).write_bytes(content)
-        except OSError as error:
+                write(self._path(name))
+        except (OSError, SafetensorError) as error:
             say(f"  The reference will be run again for each: {first_line(error)}; see TMPDIR")
-            self.close()
+            self.is_shared = False  # the files stay, since the run at hand may be reading them
 
     def _path(self, name: str) -> Path:
+        assert self._folder
         return Path(self._folder.name, name)
 
 

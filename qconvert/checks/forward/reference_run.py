@@ -110,7 +110,7 @@ class ReferenceRun:
 
     def logits(self, final: Tensor) -> Tensor:
         """The reference's, for final hidden states of its own."""
-        return self._cache.logits(final.to(self.model.dtype), self.model.logits)
+        return self._cache.logits(final.to(self.model.dtype), self.model.head_output).float()
 
     def close(self) -> None:
         """Removes what was kept for later checkpoints."""

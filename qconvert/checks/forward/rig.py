@@ -67,6 +67,8 @@ class Pending(Generic[T]):
 class Rig:
     """`peaks` observes `subject`, the checkpoint. Models are built when they are first used."""
 
+    _is_observing = True
+
     def __init__(self, recipe: _Recipe, machine: Machine, stack: ExitStack) -> None:
         self.contents, self.serving, self.run = recipe.contents, recipe.serving, recipe.run
         self.rotation, self.machine = recipe.rotation, machine
@@ -81,9 +83,22 @@ class Rig:
 
     @cached_property
     def subject(self) -> Model:
-        model = Model(self.weights, self.dtype, self.machine, self.peaks)
+        model = Model(self.weights, self.dtype, self.machine, self._observe)
         self._stack.callback(model.unload_head)
         return model
+
+    def _observe(self, module: str, point: str, values: Tensor) -> None:
+        if self._is_observing:
+            self.peaks(module, point, values)
+
+    @contextmanager
+    def unobserved(self) -> Iterator[Model]:
+        """`subject`, for generation: to observe a few tokens costs a good part of running them."""
+        self._is_observing = False
+        try:
+            yield self.subject
+        finally:
+            self._is_observing = True
 
     @cached_property
     def reference(self) -> Reference | None:

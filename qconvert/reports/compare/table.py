@@ -76,7 +76,7 @@ def table_of(result: Comparison) -> Table:
 
 def _caption(titles: list[str], card: Entry | None, tp: int, loss: str, vs: str) -> Iterator[str]:
     if card:
-        example = " as an example (--target takes your card)" * card["is_example"]
+        example = " (an example; name yours in --target)" * card["is_example"]
         cache = f", and the tokens of cache on {on_cards(tp)}" * ("cache" in titles)
         yield f"For {card_label(card)}{example}: the cards needed{cache}. Both are estimates."
     if vs in titles:
