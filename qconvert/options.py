@@ -623,7 +623,7 @@ def with_keywords(
             for name in (x for x in keywords if x not in known.parameters):
                 message = f"{function.__name__}() got an unexpected keyword argument {name!r}"
                 raise TypeError(f"{message}: {suggestion(name, list(known.parameters))}")
-            given = [arguments] if repeats and len(arguments) > 1 else arguments
+            given: Any = [arguments] if repeats and len(arguments) > 1 else arguments
             return function(make(*given, **keywords))
 
         returned = signature(function).return_annotation

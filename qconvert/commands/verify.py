@@ -222,7 +222,8 @@ class _Subject:
 
         assert self.original and self.static.contents
         original, remarks = as_reference(self.original, self.static.contents)
-        runs, count = (self.beside.runs, self.beside.count) if self.beside else ({}, 1)
+        runs: dict[Checkpoint, ReferenceRun] = self.beside.runs if self.beside else {}
+        count = self.beside.count if self.beside else 1
         if self.original not in runs:
             runs[self.original] = ReferenceRun(original, is_shared=self.gpu_count * count > 1)
         return runs[self.original], remarks

@@ -30,6 +30,7 @@ from qconvert.reports.report import Report
 from qconvert.reports.text import printable
 from qconvert.servers.versions import parse_server
 from qconvert.targets.fleet import architectures
+from qconvert.targets.gpus import Target
 
 if TYPE_CHECKING:
     from qconvert.checks.forward.reference_run import ReferenceRun
@@ -91,7 +92,7 @@ def _check_inputs(
     options = settings[0]
     fleet = resolve_fleet(options.target, options.device) if options.target else ()
     if not options.static:
-        gpus = [*architectures(fleet)] or [None]
+        gpus: Sequence[Target | None] = [*architectures(fleet)] or [None]
         is_known = options.require_native and bool(fleet)
         targets_to_run(options.device, gpus, is_known, options.ray)
     if model := original or next((x.opened for x in candidates if x.opened), None):

@@ -123,7 +123,7 @@ def _kernel(report: Report) -> str:
         return "none"
     if any(x.code == "scheme-fallback" for x in report.findings):
         return "fallback"
-    return modes.pop() if len(modes) == 1 else "mixed"
+    return str(modes.pop()) if len(modes) == 1 else "mixed"
 
 
 def _base(result: Comparison) -> int | None:
