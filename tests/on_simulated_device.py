@@ -93,6 +93,7 @@ def test_quantize_and_verify(family_of, tmp_path, family, options):
                 {"scheme": "fp8-block", "method": "refine"},
                 {"scheme": "mxfp4a16", "method": "refine"},
                 {"scheme": "nvfp4a16", "max_size": "0.35MB"},
+                {"method": "nearest", "target_kl": 0.0005},
             )
         ),
     ],

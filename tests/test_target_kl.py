@@ -262,6 +262,17 @@ def test_an_interrupted_search_repeats_nothing(model_of, tmp_path, monkeypatch):
 
 
 @sweep
+def test_workers_find_the_same_mix(model_of, tmp_path):
+    from test_spread import on_copies  # it needs Ray's pickler
+
+    alone = qconvert.quantize(model_of(), output=tmp_path / "alone", target_kl=0.0012, **FAST)
+    with on_copies(2):
+        spread = qconvert.quantize(model_of(), output=tmp_path / "out", target_kl=0.0012, **FAST)
+    assert trials_of(spread) == trials_of(alone)
+    assert contents(tmp_path / "out") == contents(tmp_path / "alone")
+
+
+@sweep
 def test_a_checkpoint_for_another_target_is_not_taken_over(model_of, tmp_path):
     settings = {"output": tmp_path / "out", "method": "nearest", **FAST}
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
