@@ -14,11 +14,13 @@ from test_pooling import encoder
 from test_resume import counting
 
 import qconvert
+from qconvert.adapters.folds import read_folds
 from qconvert.batch.jobs import load_jobs
 from qconvert.calibration import held_out
 from qconvert.calibration.data.rows import Row
 from qconvert.calibration.data.sources import calibration_rows
 from qconvert.calibration.tokens import tokenize
+from qconvert.checkpoint.loader_files import FOLDS_FILE
 from qconvert.checkpoint.read import open_checkpoint
 from qconvert.checks.forward.sample_kls import confirmed
 from qconvert.commands import quantize as quantizing
@@ -217,6 +219,21 @@ def test_a_target_out_of_reach_says_what_is_within_it(model_of, command, tmp_pat
     result = command(*line, least, "--max-kl", least)
     assert result.status == 0 and "kv-cache-kept" in result.out and not rounded
     assert not [x for x in tiny.read_tensors(tmp_path / "out") if x.endswith("k_scale")]
+
+
+@sweep
+def test_what_stays_in_16_bits_is_not_smoothed(model_of, tmp_path):
+    settings = {"output": tmp_path / "out", "method": "refine", "kv_cache": "none", **SETTINGS}
+    largest = trials_of(qconvert.quantize(model_of(), target_kl=1e-9, **settings))[-1]
+    report = qconvert.quantize(model_of(), target_kl=largest["bound"], **settings)
+    assert report.verdict == "pass" and report.plan["shares"]["16-bit"] > 0.8
+    found, original = (tiny.read_tensors(x) for x in (tmp_path / "out", model_of()))
+    rounded = [x for x, scheme in schemes_in(tmp_path / "out").items() if scheme != "16-bit"]
+    parts = tuple(x.rpartition(".")[0] for x in rounded)  # attention, or an MLP
+    changed = [x for x in original if not torch.equal(found[x].float(), original[x].float())]
+    assert all(x.startswith(parts) for x in changed if "norm" not in x)
+    folded = read_folds(tmp_path / "out" / FOLDS_FILE)
+    assert {f"{x}.weight" for x in folded} == {x for x in changed if x.endswith("weight")}
 
 
 @sweep

@@ -4,7 +4,6 @@ That works because a method learns from the unquantized model alone, so no matri
 the scheme of another. All share the backward pass of the first, and with it its folds.
 """
 
-import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,7 +16,8 @@ from qconvert.checkpoint.read import Checkpoint, open_shards
 from qconvert.checkpoint.tensors import TORCH_DTYPES, put_tensor
 from qconvert.findings import finding_from
 from qconvert.methods.calibrate import Calibration, MethodContext
-from qconvert.methods.refine.folds import Folds
+from qconvert.methods.refine.folds import Fold, Folds
+from qconvert.methods.refine.kept_folds import keep_folds
 from qconvert.methods.refine.run import study
 from qconvert.methods.source import padded
 from qconvert.methods.target_kl.mixes import finest_of
@@ -44,8 +44,14 @@ class Rounded:
 
     def write(self, plan: Plan, work: Work) -> None:
         """`plan` is a mix of the sizes' choices."""
-        if (folds := self._smallest.context.work.checkpoint / FOLDS_FILE).exists():
-            shutil.copyfile(folds, work.checkpoint / FOLDS_FILE)
+        folds, unfolded = Folds(), set[str]()
+        for fold in self._folds:
+            if _is_needed(fold, plan):
+                folds.add(fold)
+            else:
+                unfolded.update(fold.site.modules)
+        (work.checkpoint / FOLDS_FILE).unlink(missing_ok=True)
+        keep_folds(folds, plan.source, work.checkpoint)
         first = self._smallest.context.plan.schemes
         moved = {x: plan.schemes.get(x) for x in first if plan.schemes.get(x) != first[x]}
         finer = self._finest if any(moved.values()) else self._smallest
@@ -55,14 +61,15 @@ class Rounded:
         ):
             for name in [x for x in plan.outputs if writer.lacks(x)]:
                 module, _, suffix = name.rpartition(".")
-                if module not in moved or (name in plan.source.specs and suffix != "weight"):
-                    _copy(self._smallest.tensors, name, writer)
-                elif moved[module]:
+                is_kept = name in plan.source.specs and suffix != "weight"  # as a bias is
+                if moved.get(module) and not is_kept:
                     _copy(finer.tensors, name, writer)
-                else:
+                elif module in unfolded or (module in moved and not is_kept):
                     dtype = TORCH_DTYPES[plan.source.specs[name].dtype]
-                    folded = self._folds.read(plan.source, name).to(dtype)
+                    folded = folds.read(plan.source, name).to(dtype)
                     put_tensor(writer, name, padded(plan, name, folded))
+                else:
+                    _copy(self._smallest.tensors, name, writer)
                 advance(plan.outputs[name].nbytes)
 
     @cached_property
@@ -78,9 +85,12 @@ class Rounded:
         return self._round("finest", with_16_bit_cache(plan) if plan.method.rounds_alone else plan)
 
     @cached_property
-    def _folds(self) -> Folds:
+    def _folds(self) -> list[Fold]:
         context = self._smallest.context
-        return study(context).folds if context.plan.method.name == "refine" else Folds()
+        if context.plan.method.name != "refine":
+            return []
+        backward, layout = study(context), context.plan.layout
+        return [x for block in backward.blocks for x in backward.saved.folds(block, layout)[0]]
 
     def _round(self, name: str, plan: Plan) -> _Whole:
         result = self._context.result
@@ -101,6 +111,12 @@ class Rounded:
         place = Location(str(folder), folder, list_files(folder))
         stored = open_shards(place, plan.config, list(written_checksums(context.work)))
         return _Whole(context, plan.arrangement.view(stored))
+
+
+def _is_needed(fold: Fold, plan: Plan) -> bool:
+    """By codes, or by the scale of cached values. Any other would only round 16 bits once more."""
+    is_cached = fold.site.kind == "values" and bool(plan.kv_scales)
+    return is_cached or any(x in plan.schemes for x in fold.site.modules)
 
 
 def _copy(tensors: Checkpoint, name: str, writer: ShardWriter) -> None:
