@@ -13,6 +13,9 @@ TINY_NORM = 1e-4  # untrained values can be too small for float16
 
 # A stage's own error, against that of the reference rounded to nearest (RTN).
 RTN_ERROR_RATIO = 2.0  # this many times RTN's error is more than rounding
+TRADED_ERROR_RATIO = 4.0  # the same, where a solver gave up the usual token for a huge one
+TRADED_GAIN = 0.8  # it did if the error over all tokens is under this share of RTN's
+HUGE_TOKEN = 10.0  # and a token's output is this many times the median one's
 BLOCK_GAIN = 0.08  # an output this much too strong or weak has a wrong scale behind it
 PART_GAIN = 0.1  # the same of a block's attention, MLP, scores or gate
 EXPERT_GAIN = 0.12  # the same of one expert
@@ -93,9 +96,11 @@ TURNED_COSINE = 0.94  # 4-bit rounding seldom leaves less
 TURNED_RATIO = 3.0  # times the median row's angle: a solver turns all the rows of some matrices
 ROW_OUTPUT_ERROR = 0.2  # of its own output, or of the median row's if that is larger
 ROW_OUTPUT_RATIO = 4.0  # and this many times the median row's error
+MATRIX_OUTPUT_RATIO = 1.5  # times RTN's error, for a matrix that stands out from its like
 
 # Factors that should undo each other. A drift is the logarithm of their product.
 LEAST_CHANNELS = 16  # a median of fewer says nothing; so many in a row share a group's scale
+PLAIN_COLUMNS = 0.98  # in a matrix that is not smoothed, this share have one factor
 CLEAR_NOISE = 0.3  # a channel that is turned further has no factor worth the name
 DRIFT_PER_NOISE = 2.0  # one channel may drift by WEIGHT_SCALE_ERROR, and this times its noise
 CHANNEL_DRIFT = 0.15  # a run of channels may not drift so far

@@ -2,7 +2,6 @@
 
 import json
 import random
-import re
 import shlex
 from functools import cache
 
@@ -102,12 +101,12 @@ def test_the_same_codes_get_the_same_kl(made, model_of, kinds):
 @pytest.mark.parametrize(
     ("kind", "suffix"), [("ct", "weight_scale"), ("awq", "scales"), ("gptq", "scales")]
 )
-def test_a_doubled_scale_fails_and_names_its_layer(made, model_of, tmp_path, kind, suffix):
+def test_a_doubled_scale_fails_and_is_named(made, model_of, tmp_path, kind, suffix):
     doubled = altered(made(kind), tmp_path / "x", change(f"{DOWN}.{suffix}", lambda x: 2 * x))
     report = run(doubled, model_of())
     assert report.verdict == "fail"
-    factor = re.search(rf"{DOWN} is ([\d.]+) times", by_code(report)["layer-damaged"].message)
-    assert float(factor[1]) == pytest.approx(2, rel=0.02)
+    finding = by_code(report)["layer-damaged"]
+    assert finding.where == f"{DOWN}.{suffix}" and "is 2.0 times too large" in finding.message
 
 
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])

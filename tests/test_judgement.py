@@ -10,6 +10,7 @@ import qconvert
 from qconvert.checks.forward.generation import check_endings
 from qconvert.checks.forward.metrics import metrics, score
 from qconvert.checks.weights import against_reference
+from qconvert.checks.weights.fit import Pair, column_factors, fit
 
 L = "model.layers.1"
 PLAIN = {"attention_bias": False, "mlp_bias": False}
@@ -66,7 +67,8 @@ def test_an_equivalent_model_passes_and_a_fault_in_it_is_still_named(model_of, t
     name = f"{L}.self_attn.o_proj.weight_global_scale"
     bad = altered(sound, tmp_path / "bad", lambda tensors: tensors[name].mul_(1.5))
     finding = by_code(verify(bad, reference=original))["layer-damaged"]
-    assert (finding.where, finding.count, f"{L}.self_attn " in finding.message) == (L, 1, True)
+    where = L if change is rotate else name  # rotated weights are not compared
+    assert (finding.where, finding.count, f"{L}.self_attn " in finding.message) == (where, 1, True)
 
 
 def test_int8_that_is_badly_balanced_is_lossy_but_not_damaged(model_of, tmp_path):
@@ -86,7 +88,7 @@ def test_the_tensor_that_stands_out_in_a_damaged_block_is_named(checkpoint_of, t
     name = f"{L}.self_attn.k_proj"
     bad = altered(checkpoint_of(), tmp_path / "bad", lambda t: t[f"{name}.weight_scale"].mul_(2))
     report = verify(bad)
-    assert f"{name} is 2 times the reference's" in by_code(report)["layer-damaged"].message
+    assert f"{name}.weight_scale is 2.0 times too large" in by_code(report)["layer-damaged"].message
     assert [x["name"] for x in report.layers if x["damaged"] and x["kind"] == "block"] == [L]
 
 
@@ -104,17 +106,44 @@ def test_a_few_wrong_rows_are_found_below_the_noise(checkpoint_of, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("kept", "added", "is_fault"), [(0.72, 0.85, False), (0.95, 1.2, False), (0.6, 0.0, True)]
+    ("kept", "added", "start", "is_fault"),
+    [(0.72, 1.7, 0, False), (0.95, 4.2, 0, False), (0.95, 4.2, 64, True), (0.6, 0.0, 0, True)],
 )
-def test_a_row_that_gptq_turned_is_no_wrong_scale(model_of, tmp_path, kept, added, is_fault):
-    """The first two are like rows of llm-compressor's best NVFP4 checkpoints of SmolLM2."""
+def test_a_row_that_gptq_turned_is_judged_on_real_inputs(
+    model_of, tmp_path, kept, added, start, is_fault
+):
+    """GPTQ moves rows of SmolLM2 as far as the first two, along inputs that hardly occur."""
+
+    def silence(tensors):
+        for leaf in ("weight", "bias"):
+            tensors[f"{L}.mlp.up_proj.{leaf}"][:64] *= 0.01
 
     def turn(tensors):
-        weight = tensors[f"{L}.mlp.down_proj.weight"]
-        weight[7] = kept * weight[7] + added * weight[7].roll(1)
+        row = tensors[f"{L}.mlp.down_proj.weight"][7]
+        move = added * row[start : start + 64].roll(1)
+        row[: 64 if added else None] *= kept
+        row[start : start + 64] += move
 
-    out = quantized(altered(model_of(), tmp_path / "changed", turn), tmp_path / "out")
-    assert ("weight-damaged" in by_code(verify(out, reference=model_of()))) == is_fault
+    original = altered(model_of(), tmp_path / "original", silence)
+    out = quantized(altered(original, tmp_path / "changed", turn), tmp_path / "out")
+    assert ("weight-damaged" in by_code(verify(out, reference=original))) == is_fault
+
+
+def test_smoothing_that_makes_rounding_worse_is_lossy_but_not_damaged(model_of, tmp_path):
+    def smooth(tensors):
+        factors = torch.ones(128)
+        factors[::3] = 16
+        tensors[f"{L}.post_attention_layernorm.weight"] /= factors
+        for part in ("gate", "up"):
+            tensors[f"{L}.mlp.{part}_proj.weight"] *= factors
+
+    def mlp_of(source, name):
+        report = verify(quantized(source, tmp_path / name, "w8a16-g64"), reference=model_of())
+        return report.verdict, next(x for x in report.layers if x["name"] == f"{L}.mlp")
+
+    verdict, smoothed = mlp_of(altered(model_of(), tmp_path / "changed", smooth), "smoothed")
+    assert smoothed["error"] > 2 * mlp_of(model_of(), "plain")[1]["yardstick"] + 2**-6
+    assert verdict == "pass"
 
 
 def test_misplaced_block_scales_are_found_below_the_noise(checkpoint_of, tmp_path):
@@ -127,7 +156,8 @@ def test_misplaced_block_scales_are_found_below_the_noise(checkpoint_of, tmp_pat
     finding = by_code(verify(altered(checkpoint_of("nvfp4"), tmp_path / "bad", shift)))[
         "weight-damaged"
     ]
-    assert (finding.where, finding.count, "block scales" in finding.message) == (name, 1, True)
+    assert (finding.where, finding.count) == (f"{name}.weight_scale", 1)
+    assert "is shifted by one column" in finding.message
 
 
 def test_smoothing_that_left_the_norm_out_is_found_below_the_noise(model_of, tmp_path):
@@ -138,7 +168,8 @@ def test_smoothing_that_left_the_norm_out_is_found_below_the_noise(model_of, tmp
 
     bad = quantized(altered(model_of(), tmp_path / "changed", smooth_weights), tmp_path / "bad")
     (finding,) = but_for_loops(verify(bad, reference=model_of()))
-    assert (finding.where, "smoothed" in finding.message) == (f"{L}.mlp.gate_proj", True)
+    assert finding.where in (f"{L}.mlp.gate_proj", f"{L}.mlp.up_proj")
+    assert "columns of" in finding.message and "nothing undoes that" in finding.message
 
 
 def test_a_lost_end_token_fails(model_of, tmp_path):
@@ -243,25 +274,37 @@ def test_a_damaged_tower_or_projector_is_named(family_of, tmp_path):
 
     report = verify(altered(sound, tmp_path / "bad", damage), reference=family_of("llava"))
     finding = by_code(report)["layer-damaged"]
-    assert (finding.where, finding.also) == (block, (projector,))
+    assert (finding.where, finding.also) == (f"{block}.mlp.fc2", (projector,))
 
 
-def test_a_quiet_column_that_gptq_moved_does_not_accuse_another_row():
+def summary_of(ours, theirs):
+    pair = Pair(*(lambda *span, x=x: x[slice(*span)] for x in (ours, theirs)), theirs.shape)
+    return against_reference._summarise(fit(pair, False), has_fixed_rows=True, is_quantized=True)
+
+
+@pytest.mark.parametrize("smoothing", [0, 1])
+def test_a_quiet_column_that_gptq_moved_does_not_accuse_another_row(smoothing):
     """As in llm-compressor's fp8 GPTQ of SmolLM2-360M."""
-    theirs = torch.randn(512, 4096, generator=torch.Generator().manual_seed(0))
+    torch.manual_seed(0)
+    theirs = torch.randn(512, 4096)
     theirs[:256, 5], theirs[362, 5] = 0.01, 64
     ours = theirs.clone()
     ours[87, 5] = 6
-    sums, _ = against_reference._row_sums(
-        lambda *span: ours[slice(*span)], lambda *span: theirs[slice(*span)], (512, 4096), False
-    )
-    assert against_reference._summarise(sums, has_fixed_rows=True).wrong_rows == []
+    found = summary_of(ours * (1 + smoothing * torch.rand(4096)), theirs)
+    assert (found.wrong_rows, found.moved_rows) == ([], ())
+
+
+def test_a_blown_group_does_not_set_the_columns_factors():
+    torch.manual_seed(0)
+    theirs = torch.randn(256, 256)
+    ours = theirs * (1 + torch.rand(256))
+    ours[3, :64] *= 1000
+    found = summary_of(ours, theirs)
+    assert [*found.wrong_rows, *found.moved_rows] == [3] and found.cosine > 0.999
 
 
 def test_long_rows_that_gptq_moved_far_do_not_set_the_columns_factors():
     """As in the last block of pythia-70m after SmoothQuant and GPTQ, which is sound."""
-    from qconvert.checks.weights.against_reference import column_factors
-
     torch.manual_seed(0)
     original, factors = torch.randn(1024, 128), torch.rand(128) + 1
     original[::8] *= 20

@@ -126,8 +126,8 @@ def test_each_is_run_and_a_doubled_scale_is_blamed(made, model_of, tmp_path, alg
     double = changed(f"{DOWN}.{suffix}", lambda x: x + 1 if algorithm == "MXFP8" else x * 2)
     report = run(altered(made(algorithm), tmp_path / "bad", double), model_of(**SIZES))
     refused = [("format-unserved", CONFIG)] * ("AWQ" in algorithm)
-    assert errors(report) == [*refused, ("layer-damaged", L)]
-    assert f"{DOWN} is " in by_code(report)["layer-damaged"].message
+    assert errors(report) == [*refused, ("layer-damaged", f"{DOWN}.{suffix}")]
+    assert "is 2.0 times too large" in by_code(report)["layer-damaged"].message
 
 
 @pytest.mark.sweep

@@ -118,7 +118,7 @@ def test_a_doubled_scale_fails_and_is_blamed(written, model_of, tmp_path):
     broken = altered(written("mxfp4"), tmp_path / "x", lambda x: x[f"{DOWN}.weight_scale"].add_(1))
     report = qconvert.verify(broken, reference=model_of(), **tiny.QUICK)
     assert [x for x in errors(report) if x[0] == "layer-damaged"] == [
-        ("layer-damaged", "model.layers.1")
+        ("layer-damaged", f"{DOWN}.weight_scale")
     ]
     assert DOWN in by_code(report)["layer-damaged"].message
 

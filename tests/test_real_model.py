@@ -82,7 +82,7 @@ def test_one_wrong_scale_in_thirty_layers_is_found(jobs, tmp_path, scheme, layer
     bad = tiny.altered(Path(jobs[scheme].output), tmp_path / "bad", lambda t: t[name].mul_(factor))
     report = qconvert.verify(bad, **SHORT)
     finding = tiny.by_code(report)["layer-damaged"]
-    assert (report.verdict, finding.where, finding.count) == ("fail", f"model.layers.{layer}", 1)
+    assert (report.verdict, finding.where, finding.count) == ("fail", name, 1)
     # No limit on the mean would have caught it.
     assert report.metrics["kl_mean"] < 1.5 * jobs[scheme].report.metrics["kl_mean"]
 

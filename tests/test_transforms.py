@@ -121,7 +121,8 @@ def test_a_sound_one_passes_against_the_unrotated_model(made, kind):
 def test_damage_is_blamed_on_its_block(made, tmp_path, kind, name, how, block):
     folder, reference, _ = made(kind)
     report = run(altered(folder, tmp_path / "bad", changed(name, how)), reference)
-    assert errors(report)[0] == ("layer-damaged", f"model.layers.{block}")
+    code, where = errors(report)[0]
+    assert (code, where.split(".")[:3]) == ("layer-damaged", ["model", "layers", str(block)])
 
 
 @pytest.mark.sweep

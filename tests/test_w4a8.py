@@ -94,7 +94,7 @@ def test_ours_are_the_librarys_and_a_doubled_scale_fails(model_of, tmp_path, sch
 
     bad = altered(folder, tmp_path / "bad", lambda x: x[f"{DOWN}.weight_scale"].mul_(2))
     report = qconvert.verify(bad, reference=source, **quick)
-    assert errors(report) == [("layer-damaged", "model.layers.1")]
+    assert errors(report) == [("layer-damaged", f"{DOWN}.weight_scale")]
     in_fp16 = errors(qconvert.verify(folder, static=True, dtype="float16"))
     assert in_fp16 == [("dtype-unsupported", "dtype")] * (scheme == "w4afp8")
 

@@ -33,6 +33,12 @@ def degeneration(reply: Sequence[int]) -> str | None:
     return None if reply else "reply-empty"
 
 
+def _repeats_itself(reply: Sequence[int]) -> bool:
+    length = thresholds.LOOP_PERIOD
+    runs = [tuple(reply[at : at + length]) for at in range(len(reply) - length + 1)]
+    return len(set(runs)) < len(runs)
+
+
 def reads_as_degenerate(reply: str) -> bool:
     """For a reply of which only the text was kept."""
     repeated = max((len(x[0]) for x in _REPEATED_TEXT.finditer(reply)), default=0)
@@ -70,6 +76,8 @@ def check_replies(
     }
     # Greedy decoding of a sound model loops now and then; on most prompts it is a fault.
     is_widespread = 2 * len(faults) > len(prompts)
+    # A small base model repeats whole sentences, and a little noise shortens them to a loop.
+    is_prone = 2 * sum(map(_repeats_itself, reference_replies or ())) > len(prompts)
     for prompt, code in faults.items():
         message = f"the reply to {prompt!r} {_FAULTS[code]}"
         message += "; the reference's is sound" if reference_replies else ""
@@ -78,5 +86,6 @@ def check_replies(
             fails = is_widespread or skill != "chance"
         else:
             fails = is_widespread and (reference_replies is not None or skill == "poor")
+            fails &= not (is_prone and code == "reply-loop")
         where = first_damaged or "generation"
         yield rules.finding(code, where, message, severity="error" if fails else "warning")

@@ -198,6 +198,8 @@ def compare_files(
     if (gpu := TARGETS.get(report.target or "")) and _must_take_float16(gpu, checkpoint, reference):
         reported.add("dtype")
     report.findings += check_original(ours, theirs, contents, reported, parse_server(report.server))
+    # A changed setting comes first: it is the cause of any tensors that no longer fit.
+    report.findings.sort(key=lambda x: (x.code, x.severity) != ("config-changed", "error"))
 
 
 def _must_take_float16(gpu: Target, checkpoint: Checkpoint, reference: Checkpoint) -> bool:

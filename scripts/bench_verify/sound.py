@@ -84,6 +84,9 @@ def draw_recipe(rng: Random, model: str, maker: str, method: str, source: Path) 
     # Pythia's keys are too large for an fp8 cache.
     has_kv_scales = rng.random() < 0.7 and not is_neox and maker != BY_HAND and method == "nearest"
     before = [x for x in harmless.OF_SOURCE if rng.random() < 0.3 and method == "nearest"]
+    if scheme.startswith(("w4", "nvfp4", "mxfp4", "int8-static")):
+        # Factors at random can treble the loss of so coarse a scheme, which is then not sound.
+        before = [x for x in before if x != "smoothed"]
     after = [x for x in harmless.OF_FILES if rng.random() < 0.4]
     given = rng.randint(3, 6), rng.getrandbits(31), tuple(before), tuple(after)
     return Recipe(model, maker, method, scheme, TARGETS[scheme], has_kv_scales, *given)

@@ -13,7 +13,7 @@ from qconvert.checks.forward.fp16_headroom import check_headroom, fp16_headroom
 from qconvert.checks.forward.generation import check_endings
 from qconvert.checks.forward.image_answers import check_answers, read_answers
 from qconvert.checks.forward.layer_damage import check_stages, find_faults
-from qconvert.checks.forward.layer_error import StageError
+from qconvert.checks.forward.layer_error import StageError, is_trade
 from qconvert.checks.forward.metrics import metrics, score
 from qconvert.checks.forward.quality import check_alone, check_loss, is_another_model, skill
 from qconvert.checks.gates import Limits, check_gates
@@ -58,6 +58,23 @@ def test_an_error_against_that_of_nearest_rounding(judge_stages, kind, nearest, 
         assert found(judge_stages(StageError(BLOCK, error, nearest, kind=kind))) == expected
         with_inputs = StageError(BLOCK, 0.9, nearest, kind=kind, error_of_weights=error)
         assert found(judge_stages(with_inputs)) == expected
+
+
+@pytest.mark.parametrize(
+    ("huge", "kept", "error", "expected"),
+    [
+        *((10.3, 0.78, 0.4, None), (10.3, 0.78, 0.43, DAMAGED)),
+        *((9.7, 0.78, 0.4, DAMAGED), (10.3, 0.82, 0.4, DAMAGED)),
+    ],
+)
+def test_a_solver_may_give_up_the_usual_token_for_a_huge_one(
+    judge_stages, huge, kept, error, expected
+):
+    """As GPTQ does in SmolLM2's twelfth block, whose first token is 900 times the others."""
+    outputs = torch.tensor([[huge], [1], [1]])
+    is_traded = is_trade(outputs + kept, outputs + 1, outputs)
+    stage = StageError(BLOCK, error, 0.1, kind="part", is_traded=is_traded)
+    assert found(judge_stages(stage)) == expected
 
 
 @pytest.mark.parametrize(("error", "expected"), [(0.245, None), (0.255, DAMAGED)])
@@ -198,6 +215,14 @@ def test_what_makes_a_reply_degenerate(reply, expected):
 def test_loops_fail_on_most_prompts(loops, severity):
     replies = [looping(1, 40)] * loops + [SOUND] * (20 - loops)
     findings = check_replies([str(x) for x in range(20)], replies, [SOUND] * 20, None, "good")
+    assert found(findings) == f"{severity} reply-loop"
+
+
+@pytest.mark.parametrize(("repeating", "severity"), [(10, "error"), (11, "warning")])
+def test_loops_are_no_fault_where_the_reference_repeats_sentences(repeating, severity):
+    theirs = [[*range(1, 11)] * 4] * repeating + [SOUND] * (20 - repeating)
+    prompts = [str(x) for x in range(20)]
+    findings = check_replies(prompts, [looping(1, 40)] * 20, theirs, None, "good")
     assert found(findings) == f"{severity} reply-loop"
 
 

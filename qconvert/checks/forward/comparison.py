@@ -38,12 +38,15 @@ class Reference:
 
     `unrounded` gives the checkpoint with unrounded inputs, if their rounding depends on no stored
     number but much on how channels are balanced, as int8's does. That loss is then no damage.
+
+    `smoothed_like` gives `rtn` with a block's own smoothing, if it has any and that is sound.
     """
 
     run: ReferenceRun
     rtn: Model
     rotation: Tensor | None
     unrounded: Callable[[], Model] | None
+    smoothed_like: Callable[[str], Model | None]
 
 
 @dataclass
@@ -147,6 +150,10 @@ class Comparison:
         given = rtn, calls[:count], trace.calls[:count], trace.inner, rotation
         found = layer_error.blame_block(ours, *given)
         is_far = any(x.error > thresholds.RTN_ERROR_RATIO * x.yardstick for x in found)
+        is_scaled = any(abs(x.gain) > thresholds.PART_GAIN for x in found)
+        if (is_far or is_scaled) and (smoothed := reference.smoothed_like(ours.name)):
+            again = layer_error.blame_block(ours, smoothed.blocks[number], *given[1:])
+            found = [_kinder(x, y) for x, y in zip(found, again, strict=True)]
         if reference.unrounded and is_far:
             again = layer_error.blame_block(reference.unrounded().blocks[number], *given)
             pairs = zip(found, again, strict=True)
@@ -175,6 +182,14 @@ class Comparison:
         elif case.is_traced and reference_final is not None:
             self.reference_states[case] = reference_final
         return True
+
+
+def _kinder(plain: StageError, smoothed: StageError) -> StageError:
+    """One stage against two baselines, each of which a sound checkpoint may resemble."""
+    wider = max(plain, smoothed, key=lambda x: x.yardstick)
+    nearer = min(plain, smoothed, key=lambda x: abs(x.gain))
+    is_traded = plain.is_traded or smoothed.is_traded
+    return replace(nearer, yardstick=wider.yardstick, is_traded=is_traded)
 
 
 def _worth_holding(model: Model) -> dict[int, list[str]]:

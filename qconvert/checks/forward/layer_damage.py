@@ -31,7 +31,8 @@ def _fault(stage: StageError, noise: float) -> str | None:
     own_gain, shrinkage = stage.gain + stage.yardstick_gain, stage.yardstick_gain
     excess = max(own_gain - max(shrinkage, 0), min(shrinkage, 0) - own_gain)
     error = min(stage.error, stage.error_of_weights or math.inf)
-    if error > thresholds.RTN_ERROR_RATIO * stage.yardstick + noise:
+    ratio = thresholds.TRADED_ERROR_RATIO if stage.is_traded else thresholds.RTN_ERROR_RATIO
+    if error > ratio * stage.yardstick + noise:
         own, rtn = 100 * stage.error, 100 * stage.yardstick
         return f"is {own:.3g}% off, where nearest rounding is {rtn:.3g}% off"
     gains = {"block": thresholds.BLOCK_GAIN, "expert": thresholds.EXPERT_GAIN}
@@ -74,7 +75,7 @@ def list_layers(
     }
     damaged = {block_of(stage.name) for stage in faults}
     return [
-        asdict(x)
+        {key: value for key, value in asdict(x).items() if key != "is_traded"}
         | {
             "damaged": x in faults or (x.kind == "block" and x.name in damaged),
             "fp16_headroom": headroom.get(x.name),

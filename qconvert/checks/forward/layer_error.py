@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from qconvert import thresholds
 from qconvert.calibration.sample import Sample
 from qconvert.checks.weights.transforms import centered
 from qconvert.runtime.attention import tap_of
@@ -34,6 +35,8 @@ class StageError:
     `gain` is how much stronger than RTN's the stage's output is, along the reference's, and
     `yardstick_gain` the same of RTN against the reference: rounding shrinks a little.
     `error_of_weights` is the error with unrounded inputs, where that was measured.
+    `is_traded` says that a huge token is served better than by RTN. A solver seeks that, even at
+    the cost of the other tokens.
     """
 
     name: str
@@ -43,6 +46,7 @@ class StageError:
     kind: Kind = "block"
     yardstick_gain: float = 0.0
     error_of_weights: float | None = None
+    is_traded: bool = False
 
 
 @dataclass
@@ -159,7 +163,14 @@ def _stage(
     average = torch.mean if kind == "block" else torch.median
     error, rtn_error = (average(_token_errors(x, expected)).item() for x in (ours, rounded))
     gains = _gain(ours - rounded, added), _gain(rounded - expected, added)
-    return StageError(name, error, rtn_error, gains[0], kind, gains[1])
+    is_traded = is_trade(ours, rounded, expected)
+    return StageError(name, error, rtn_error, gains[0], kind, gains[1], is_traded=is_traded)
+
+
+def is_trade(ours: Tensor, rounded: Tensor, expected: Tensor) -> bool:
+    lengths = expected.norm(dim=1)
+    is_closer = (ours - expected).norm() < thresholds.TRADED_GAIN * (rounded - expected).norm()
+    return bool(is_closer and lengths.max() > thresholds.HUGE_TOKEN * lengths.median())
 
 
 def blame_embeddings(

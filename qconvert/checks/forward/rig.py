@@ -18,7 +18,7 @@ from qconvert.checks.contents import Contents
 from qconvert.checks.forward.comparison import Reference
 from qconvert.checks.forward.context import ForwardContext, Placed
 from qconvert.checks.forward.reference_run import ReferenceRun
-from qconvert.checks.forward.rtn_baseline import rtn_weights
+from qconvert.checks.forward.rtn_baseline import rtn_weights, smoothing_in
 from qconvert.checks.weights.against_reference import oriented
 from qconvert.checks.weights.transforms import find_rotation
 from qconvert.runtime.model import Machine, Model
@@ -109,7 +109,16 @@ class Rig:
         if is_dynamic and any(scheme.integer_inputs for scheme in schemes):
             unrounded = cache(partial(self.served_with, round_inputs=False))
         rtn = Model(rtn_weights(self.run, self.contents, self.serving), self.dtype, self.machine)
-        return Reference(self.run, rtn, self.rotation, unrounded)
+        return Reference(self.run, rtn, self.rotation, unrounded, self._smoothed_like)
+
+    def _smoothed_like(self, block: str) -> Model | None:
+        assert self.run
+        if self.rotation is not None:
+            return None
+        if not (smoothing := smoothing_in(block, self.contents, self.weights, self.run)):
+            return None
+        weights = rtn_weights(self.run, self.contents, self.serving, smoothing)
+        return Model(weights, self.dtype, self.machine)
 
     def served_with(self, **changes: Any) -> Model:
         """The checkpoint, with these changes to `serving`."""

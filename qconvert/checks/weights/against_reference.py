@@ -314,7 +314,7 @@ def _summarise(found: Fit, has_fixed_rows: bool, is_quantized: bool) -> WeightCo
     if is_quantized:
         # What a solver adds to a row leaves the original in it, and cancels on real inputs.
         is_turned = cosine < thresholds.TURNED_COSINE
-        wrong &= ~(is_turned & (factors[1] > 1 / most))
+        wrong &= ~(is_turned & (factors[1] > thresholds.UNLIKE_COSINE))
         noise = found.rows.noise
         moved = is_turned & ~wrong & (noise > thresholds.TURNED_RATIO * noise[counts].median())
     plain_error = plain_own - 2 * plain_along + original

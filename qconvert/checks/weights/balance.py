@@ -161,7 +161,8 @@ def _judge(chain: Sequence[_Link]) -> Iterator[Suspect]:
     level, levels = total.nanmedian().item(), logs.nanmedian(1).values
     off = (total - level).nan_to_num(0)
     alone, together = _stand_out(off, noise)
-    wrong = alone | together
+    is_sure = bool((alone | together).any())
+    wrong = alone | together if is_sure else _has_vanished(off)
     is_even = bool((off.abs() < thresholds.CHANNEL_DRIFT).float().mean() > thresholds.MOST_ROWS)
     if wrong.any():
         shares = ((logs - levels[:, None]) * off.sign())[:, wrong].mean(1)
@@ -172,10 +173,12 @@ def _judge(chain: Sequence[_Link]) -> Iterator[Suspect]:
             f"{len(places)} {odd.axis} of {odd.module} are rescaled, and nothing undoes that: "
             f"the first is number {places[0]}, and the median factor {factor:.3g}"
         )
+        if factor < thresholds.CAST_ERROR:
+            message = f"{len(places)} {odd.axis} of {odd.module} are lost, from number {places[0]}"
         # A solver moves single columns too far to judge them.
-        is_certain = is_even and (odd.axis == "rows" or bool(together.any()))
+        is_certain = is_even and is_sure and (odd.axis == "rows" or bool(together.any()))
         size = (off * wrong).clamp(-1, 1).square().mean().sqrt().item()
-        found = Suspect(odd.module, message, size, is_certain)
+        found = Suspect(odd.module, message, size if is_sure else size / 4, is_certain)
         yield replace(found, rows=places) if odd.axis == "rows" else replace(found, columns=places)
     if abs(level) > thresholds.WEIGHT_SCALE_ERROR:
         # The one that accounts for it all; or where all are smoothed, the furthest that way.
@@ -197,12 +200,14 @@ def _stand_out(off: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
     drifts = is_clear & (off.abs() > thresholds.CHANNEL_DRIFT)
     if drifts.float().mean() > thresholds.DRIFTING_SHARE:
         return is_clear & (off.abs() > allowed), drifts
-    is_far = drifts | (off < math.log(thresholds.LEAST_ROW_FACTOR))
     run = thresholds.LEAST_CHANNELS
-    in_runs = torch.zeros_like(is_far)
-    whole = len(off) // run * run
-    in_runs[:whole] = is_far[:whole].view(-1, run).all(1).repeat_interleave(run)
+    starts = (drifts | _has_vanished(off)).unfold(0, run, 1).all(1)
+    in_runs = torch.nn.functional.pad(starts, (run - 1, run - 1)).unfold(0, run, 1).any(1)
     return is_clear & (off.abs() > allowed), in_runs
+
+
+def _has_vanished(off: Tensor) -> Tensor:
+    return off < math.log(thresholds.LEAST_ROW_FACTOR)
 
 
 def _odd_in_norm(norm: str, columns: Sequence[Tensor], vectors: Vectors) -> Iterator[Suspect]:
@@ -231,15 +236,23 @@ def _odd_vector(
     size = ((ours - theirs).norm() / (theirs.norm() + thresholds.TINY_NORM)).item()
     plain = size
     for factors in witnesses if size > thresholds.CAST_ERROR else ():
-        is_smoothed = (factors - 1).abs().nanmedian() > thresholds.CAST_ERROR
-        for x in offsets[: None if is_smoothed else 1] if factors.shape == ours.shape else ():
-            expected = (theirs + x) * factors.nan_to_num(1, 1, 1)
-            error = (ours + x - expected).norm() / expected.norm()
-            if is_smoothed:  # a few factors may be ill fitted
-                error = ((ours + x) / ((theirs + x) * factors) - 1).abs().nanmedian()
-            size = min(size, error.nan_to_num(1).item())
+        if factors.shape == ours.shape:
+            size = min(size, *(_off(ours + x, theirs + x, factors, x > 0) for x in offsets))
     if size > thresholds.SMOOTHING_MISMATCH:
         message = (
             f"{name} is {plain:.0%} off the reference's, and no other tensor makes up for that"
         )
         yield Suspect(name, message, min(size, 1), size > thresholds.VECTOR_DRIFT)
+
+
+def _off(ours: Tensor, theirs: Tensor, factors: Tensor, is_offset: bool) -> float:
+    """From the reference's times the factors, of which some are unknown and a few ill fitted."""
+    expected = (theirs * factors).where(factors.isfinite(), ours)
+    is_moved = (factors - 1).abs() > thresholds.WEIGHT_SCALE_ERROR
+    if is_moved.float().mean() > thresholds.DRIFTING_SHARE:
+        return (ours / (theirs * factors) - 1).abs().nanmedian().nan_to_num(1).item()
+    errors = (ours - expected).abs()
+    is_kept = errors <= errors.quantile(thresholds.PLAIN_COLUMNS)
+    # Where nothing is smoothed, an offset would only make the error look smaller.
+    sizes = (expected - 1 if is_offset else expected)[is_kept]
+    return (errors[is_kept].norm() / sizes.norm()).nan_to_num(1).item()

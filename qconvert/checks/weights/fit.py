@@ -82,6 +82,15 @@ class Fit(NamedTuple):
         factors = (self.sums[0] / self.sums[1]).where(self.counts, torch.nan)
         return Factors(factors.float(), _sine(self.cosines).float())
 
+    def told_smoothing(self) -> tuple[Tensor, Tensor]:
+        """The columns' factors, and which can be told. The others have the median one."""
+        is_told = (self.columns.noise < thresholds.CLEAR_NOISE) & (self.smoothing > 0)
+        usual = self.smoothing[is_told].nanmedian().nan_to_num(1)
+        is_even = (self.smoothing[is_told] / usual - 1).abs() < thresholds.WEIGHT_SCALE_ERROR
+        if is_even.float().mean() > thresholds.PLAIN_COLUMNS:  # not smoothed, so all are known
+            return usual.expand_as(self.smoothing), torch.ones_like(is_told)
+        return self.smoothing.where(is_told, usual), is_told
+
 
 def fit(pair: Pair, has_groups: bool) -> Fit:
     rows, columns = pair.shape

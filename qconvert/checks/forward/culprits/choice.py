@@ -10,7 +10,7 @@ import torch
 
 from qconvert import rules, thresholds
 from qconvert.checks.forward.comparison import Comparison
-from qconvert.checks.forward.culprits.moved_rows import hear_rows
+from qconvert.checks.forward.culprits.hearing import Doubt, hear
 from qconvert.checks.forward.culprits.ranges import doubtful_points, try_ranges
 from qconvert.checks.forward.culprits.weight_scales import with_cause
 from qconvert.checks.forward.layer_error import StageError
@@ -50,10 +50,8 @@ class Culprits:
         found = [x for module, own in alike.items() if (x := damage_in(module, own))]
         found += [*self._unbalanced(), *self._unlike()]
         samples = [x.sample for x in comparison.cases if x.is_blamed]
-        moved = [(k, x.moved_rows) for k, x in alike.items() if x.moved_rows]
-        if moved and not comparison.non_finite:
-            moved.sort(key=lambda x: -alike[x[0]].residual)
-            found += rig.compute(hear_rows, samples, dict(moved[:_HEARD]))
+        if not comparison.non_finite and (doubts := self._doubts(found)):
+            found += rig.compute(hear, samples, doubts)
         points = doubtful_points(rig, {block_of(x.name) for x in damaged})
         # Behind a damaged weight, a sound range meets values that it was not made for.
         is_clean = not any(x.is_certain for x in found) and not damaged
@@ -89,6 +87,18 @@ class Culprits:
                 )
                 code = "layer-damaged" if is_range else "weight-damaged"
                 yield rules.finding(code, best.where, best.message)
+
+    def _doubts(self, suspects: Sequence[Suspect]) -> dict[str, Doubt]:
+        """About quantized matrices, which a solver may have moved on purpose. The worst first."""
+        open_cases = (x for x in suspects if not x.is_certain and x.factor is None)
+        whole = {x.where: x for x in sorted(open_cases, key=lambda x: x.size)}
+        doubts = {
+            module: Doubt(x.moved_rows, whole.get(module))
+            for module, x in self._alike.items()
+            if module in self._contents.schemes and (x.moved_rows or module in whole)
+        }
+        sizes = {k: x.whole.size if x.whole else math.inf for k, x in doubts.items()}
+        return {k: doubts[k] for k in sorted(doubts, key=lambda k: -sizes[k])[:_HEARD]}
 
     def _best(self, suspects: Sequence[Suspect]) -> Suspect | None:
         if not suspects:

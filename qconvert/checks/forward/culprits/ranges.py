@@ -173,7 +173,9 @@ def judge_range(stored: Range, measured: Tensor, point: str) -> Iterator[Suspect
         return
     wanted = stored.value * (stored.covered / peak) ** (1 if stored.divides else -1)
     fault = f"about {times(stored.value / wanted)}"
-    if _is_near(1 / stored.value, wanted) and not _is_near(stored.value, wanted, _WIDE**2):
+    if _is_near(1 / stored.value, wanted, 2 * INPUT_HEADROOM) and not _is_near(
+        stored.value, wanted, _WIDE**2
+    ):
         fault = f"inverted: it is {stored.value:.3g}, where about {wanted:.2g} would fit"
     is_wide = stored.covered > peak
     if stored.zero_point is not None:
@@ -191,5 +193,5 @@ def judge_range(stored: Range, measured: Tensor, point: str) -> Iterator[Suspect
     yield Suspect(name, message, min(1.0, error - least), is_certain)
 
 
-def _is_near(found: float, wanted: float, factor: float = _WIDE) -> bool:
+def _is_near(found: float, wanted: float, factor: float) -> bool:
     return abs(math.log(found / wanted)) < math.log(factor)
