@@ -47,6 +47,7 @@ class Culprits:
         self._layout, self._reference = rig.contents.layout, rig.run.checkpoint
         self._vectors = vectors_of(rig.contents, self._reference)
         self._explained: dict[Suspect, Suspect] = {}
+        self._named, self._of_ranges = set[str](), set[str]()
         found = [x for module, own in alike.items() if (x := damage_in(module, own))]
         found += [*self._unbalanced(), *self._unlike()]
         samples = [x.sample for x in comparison.cases if x.is_blamed]
@@ -57,12 +58,18 @@ class Culprits:
         is_clean = not any(x.is_certain for x in found) and not damaged
         if points and (damaged or is_clean):
             ranges = rig.compute(try_ranges, samples, points)
+            self._of_ranges = {x.where for x in ranges}
             found += [x if is_clean else _as_a_last_resort(x) for x in ranges]
         self._by_block = defaultdict[str, list[Suspect]](list)
         for suspect in found:
             self._by_block[self._block_of(suspect.where)].append(suspect)
 
     def of_stage(self, stage: StageError) -> Suspect | None:
+        if culprit := self._behind(stage):
+            self._named.add(culprit.where)
+        return culprit
+
+    def _behind(self, stage: StageError) -> Suspect | None:
         if stage.kind in ("embeddings", "head"):
             return self._outside_blocks(stage)
         block = block_of(stage.name)
@@ -75,17 +82,13 @@ class Culprits:
         return self._best(suspects) or self._lone_change(stage)
 
     def findings(self) -> Iterator[Finding]:
-        """For each block in which a tensor is damaged, whether or not a stage shows that."""
+        """The damaged tensors that no stage has led to: at most one for each block."""
         for suspects in self._by_block.values():
             certain = [x for x in suspects if x.is_certain]
             # One of no size says only that two tensors disagree.
-            if certain and (
-                best := self._best(certain if any(x.size for x in certain) else suspects)
-            ):
-                is_range = best.where.rpartition(".")[0] in self._layout.attention or (
-                    ".input_" in best.where and best.where.endswith(("_scale", "_point"))
-                )
-                code = "layer-damaged" if is_range else "weight-damaged"
+            best = self._best(suspects if certain and not any(x.size for x in certain) else certain)
+            if best and best.where not in self._named:
+                code = "layer-damaged" if best.where in self._of_ranges else "weight-damaged"
                 yield rules.finding(code, best.where, best.message)
 
     def _doubts(self, suspects: Sequence[Suspect]) -> dict[str, Doubt]:
