@@ -69,6 +69,16 @@ def test_the_search_ends_near_the_smallest_that_meets_it(measure, limit):
     assert smallest_met(measured, limit).nbytes <= 1.03 * best.nbytes
 
 
+@pytest.mark.parametrize("limit", [0.8, 0.6, 0.4, 0.2])
+def test_the_search_does_not_creep_where_the_estimates_are_wrong(limit):
+    def measure(loss):  # it falls with the size, long after the estimate is all but 0
+        return 1 - math.log(loss + 0.97**200, 0.97) / 200
+
+    mixes, measured = searched(measure, limit)
+    best = next(x for x in mixes if measure(x.loss) <= limit)
+    assert smallest_met(measured, limit).nbytes <= 1.05 * best.nbytes
+
+
 def test_the_search_gives_up_only_after_the_largest_mix():
     dice = random.Random(0)
     for measure in (lambda x: x + 0.2, lambda _: 0.1 + dice.random(), lambda _: math.inf):

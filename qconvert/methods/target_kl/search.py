@@ -20,7 +20,7 @@ def smallest_met(measured: Mapping[Mix, float], limit: float) -> Mix | None:
 def next_mix(mixes: Sequence[Mix], measured: Mapping[Mix, float], limit: float) -> Mix | None:
     """None once the search is over: one meets the limit closely enough, or the largest misses it.
 
-    `measured` holds at least one, and infinity for a mix whose outputs are not finite.
+    `measured` is in the order of the trials, and has infinity where outputs were not finite.
     """
     met = smallest_met(measured, limit)
     end = met.nbytes if met else math.inf
@@ -43,6 +43,12 @@ def next_mix(mixes: Sequence[Mix], measured: Mapping[Mix, float], limit: float) 
     guess = next(hopeful, None)
     if not met:
         return guess or between[-1]
+    if guess and missed and list(measured)[-1] is missed[-1]:
+        # The estimates were too hopeful, and would creep up on the limit. Go by size alone instead.
+        low = missed[-1]
+        share = (measured[low] - aim) / (measured[low] - measured[met])
+        least = max(guess.nbytes, low.nbytes + share * (met.nbytes - low.nbytes))
+        guess = next((x for x in between if x.nbytes >= least), guess)
     if not guess and measured[met] < _FAR_UNDER * limit:
         guess = between[-1]
     return guess if guess and guess.nbytes <= (1 - _WORTH_A_TRIAL) * met.nbytes else None
