@@ -105,7 +105,7 @@ def build(
             assert options.samples and options.seq_len
             data = Data(request.rows, options.samples, options.seq_len, options.calibration is None)
             notes += check_conditions(work, machine)
-            data, judge, remarks = _judged(request, data) if plan.kl_target else (data, None, [])
+            data, judge, remarks = _judged(request, data)
             plan, seen = write_calibrated(plan, data, machine, work, judge)
         kv_cache = "fp8" if plan.kv_scales else "none"  # calibration may have ruled fp8 out
         options = replace(options, samples=seen.samples, kv_cache=kv_cache)
@@ -120,8 +120,10 @@ def build(
     return plan, merge(notes)
 
 
-def _judged(request: BuildRequest, data: "Data") -> tuple["Data", "Judge", list[Finding]]:
+def _judged(request: BuildRequest, data: "Data") -> tuple["Data", "Judge | None", list[Finding]]:
     """For `--target-kl`: the data that is left to calibration, and what measures on the rest."""
+    if not request.plan.kl_target:
+        return data, None, []
     from qconvert.calibration.held_out import hold_out
     from qconvert.checks.forward.reference_run import ReferenceRun
     from qconvert.commands.verify_forward import measure_kl

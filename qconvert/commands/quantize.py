@@ -139,8 +139,8 @@ def _failing_if_unreachable(planned: Report, options: QuantizeOptions) -> Iterat
 
 def _drop_other_target(stage: Stage, plan: Plan) -> None:
     """A stopped run may have finished its checkpoint for another `--target-kl`."""
-    earlier = plan.kl_target and stage.work.read_note("result")
-    if earlier and plan.kl_target and earlier["plan"]["target_kl"]["limit"] != plan.kl_target.limit:
+    target, earlier = plan.kl_target, stage.work.read_note("result")
+    if target and earlier and earlier["plan"]["target_kl"]["limit"] != target.limit:
         stage.reopen()
         stage.work.forget("result")
 

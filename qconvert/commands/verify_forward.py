@@ -155,7 +155,7 @@ def measure_kl(
             serving = _serving(report, contents)
             place = partial(_place, contents, serving, getattr(torch, dtype), False)
             placed = machine if machine.workers else place(machine)[0]
-            given = held.tokenizer, held.samples, [], None, place, list[Placed]()
+            given = held.tokenizer, held.samples, list[str](), None, place, list[Placed]()
             context = ForwardContext(report, contents, serving, dtype, placed, *given)
             found[arithmetic] = confirmed(sample_kls(context, run), held)
     if not all(found.values()):

@@ -89,7 +89,7 @@ class _Search:
         self.is_cut_by_memory = len(left) < len(mixes)
         tried: dict[Mix, tuple[Plan, Trial]] = {}
         bounds: dict[Mix, float] = {}
-        mix = first if first in left else left[-1]
+        mix: Mix | None = first if first in left else left[-1]
         while mix:
             mixed = reassigned(plan, mix.units)
             if _is_served(mixed, mix):
