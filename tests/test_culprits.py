@@ -146,3 +146,45 @@ def test_a_changed_setting_comes_before_the_tensors_that_it_orphans(
     bad = altered(checkpoint_of(), tmp_path / "bad", config=lambda x: x.update(num_hidden_layers=1))
     report = qconvert.verify(bad, reference=model_of(), static=True)
     assert report.findings[0].where == "num_hidden_layers"
+
+
+@pytest.mark.sweep
+def test_damaged_rows_of_a_reordered_mlp_are_not_blamed_on_its_down_projection(judge):
+    def reorder_and_damage(tensors):
+        order = torch.randperm(256, generator=torch.Generator().manual_seed(0))
+        for name in [x for x in tensors if x.startswith((GATE, UP))]:
+            tensors[name] = tensors[name][order]
+        tensors[f"{DOWN}.weight"] = tensors[f"{DOWN}.weight"][:, order].contiguous()
+        tensors[f"{UP}.weight"] = tensors[f"{UP}.weight"].flip(1)
+
+    assert judge("int8", reorder_and_damage).where == UP
+
+
+@pytest.mark.sweep
+def test_scales_that_are_rightly_negative_can_be_too_large(judge):
+    def negate_and_double(tensors):
+        tensors[f"{DOWN}.weight"] = -tensors[f"{DOWN}.weight"].clamp(min=-127)
+        tensors[f"{DOWN}.{SCALE}"] *= -2
+
+    assert f"{DOWN}.{SCALE} is 2.0 times too large" in judge("int8", negate_and_double).message
+
+
+@pytest.mark.sweep
+def test_a_lost_patch_is_found_on_real_inputs(judge):
+    finding = judge("int8", lambda t: t[f"{V}.weight"][:20, 50:54].zero_())
+    assert finding.where == V
+
+
+@pytest.mark.sweep
+def test_smoothing_of_a_few_channels_under_a_small_norm_passes(model_of, tmp_path):
+    """Most factors are 1 whether or not the norm is taken to be stored less 1."""
+
+    def smooth(tensors):
+        factors = 2.0 ** (torch.arange(128) % 5 == 0)
+        tensors[NORM] /= factors
+        for module in (GATE, UP):
+            tensors[f"{module}.weight"] *= factors
+
+    original = altered(model_of(), tmp_path / "original", lambda t: t[NORM].mul_(0.2))
+    changed = altered(original, tmp_path / "changed", smooth)
+    assert qconvert.verify(changed, reference=original, target="sm80", **FEW).verdict == "pass"

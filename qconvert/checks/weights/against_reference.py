@@ -24,6 +24,7 @@ from qconvert.checks.weights.transforms import (
     Rows,
     find_order,
     imbalance_between,
+    is_in_place,
     mismatch,
     with_mean_turned,
 )
@@ -117,18 +118,29 @@ def pairing(
             # Of a stacked gate and up, the gate is enough.
             widths.add(shape[0] // x.role.parts)
             sides.append((our_rows(weights, x.name, device), plain_rows(reference, name, device)))
-        order = find_order(sides, widths.pop()) if len(widths) == 1 else None
-        return None if order is None or is_down_in_place(mlp) else order
+        if len(widths) != 1:
+            return None
+        width = widths.pop()
+        if any(is_in_place([side], width) for side in sides):
+            return None
+        # Where the rows are damaged, the columns that read them still show the order.
+        columns = columns_of(mlp, width)
+        if columns and is_in_place(columns, width):
+            return None
+        order = find_order(sides, width)
+        return find_order(columns, width) if order is None and columns else order
 
-    def is_down_in_place(mlp: str) -> bool:
-        """Then the order of the rows before it is their fault."""
+    def columns_of(mlp: str, width: int) -> list[tuple[Rows, Rows]]:
+        """The tops of its down projection's columns, as rows."""
         down = next((x for x in layout.linears.values() if _narrows(x, mlp)), None)
         if not down or not (name := originals.get(layout.naming.neutral(f"{down.name}.weight"))):
-            return False
-        theirs = plain_rows(reference, name, device)(0, min(down.rows, FP8_BLOCK))
-        ours = our_rows(weights, down.name, device)(0, len(theirs))[:, : theirs.shape[1]]
-        is_alike = ours.shape == theirs.shape
-        return is_alike and bool((ours * theirs).sign().mean() > thresholds.SIGN_AGREEMENT)
+            return []
+        if reference.specs[name].shape != (down.rows, width):
+            return []
+        count = min(down.rows, FP8_BLOCK)
+        ours = our_rows(weights, down.name, device)(0, count).T
+        theirs = plain_rows(reference, name, device)(0, count).T
+        return [(lambda start, stop: ours[start:stop], lambda start, stop: theirs[start:stop])]
 
     def pair(module: str) -> Pair | None:
         linear = layout.linears.get(module)

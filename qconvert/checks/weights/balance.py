@@ -107,8 +107,8 @@ def _after_norm(columns: Tensor, norm: tuple[Tensor, Tensor] | None) -> Tensor:
     def doubt(factors: Tensor) -> float:
         """Their spread. Their level may be the fault, and only settles a tie."""
         logs = factors.clamp(min=_VANISHED).log()
-        spread, level = (logs - logs.nanmedian()).abs().nanmedian(), logs.nanmedian().abs()
-        return (spread + thresholds.BF16_STEP * level).item()
+        spread = (logs - logs.nanmedian()).abs().clamp(max=1).nanmean()
+        return (spread + thresholds.BF16_STEP * logs.nanmedian().abs()).item()
 
     return min(ways, key=doubt)
 

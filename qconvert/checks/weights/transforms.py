@@ -56,21 +56,25 @@ def mismatch(columns: Tensor, choices: Iterable[Tensor]) -> float:
     return min(spreads, default=0.0)
 
 
+def _signs(sides: Sequence[tuple[Rows, Rows]], side: int, count: int) -> Tensor:
+    spans = [(at, min(at + _ROWS_AT_ONCE, count)) for at in range(0, count, _ROWS_AT_ONCE)]
+    parts = [torch.cat([x[side](*span)[:, :_COLUMNS].sign() for span in spans]) for x in sides]
+    return torch.cat(parts, 1)
+
+
+def is_in_place(sides: Sequence[tuple[Rows, Rows]], width: int) -> bool:
+    ours, theirs = (_signs(sides, side, min(width, _FIRST_ROWS)) for side in (0, 1))
+    return bool((ours * theirs).mean(1).median() > thresholds.SIGN_AGREEMENT)
+
+
 def find_order(sides: Sequence[tuple[Rows, Rows]], width: int) -> Tensor | None:
     """Which of the reference's channels each of an MLP's is. None if in place, or past telling.
 
     `sides` are gate's and up's, ours first. Rows are told by their signs, which smoothing keeps.
     """
-
-    def signs(side: int, count: int) -> Tensor:
-        spans = [(at, min(at + _ROWS_AT_ONCE, count)) for at in range(0, count, _ROWS_AT_ONCE)]
-        parts = [torch.cat([x[side](*span)[:, :_COLUMNS].sign() for span in spans]) for x in sides]
-        return torch.cat(parts, 1)
-
-    first = min(width, _FIRST_ROWS)
-    if (signs(0, first) * signs(1, first)).mean(1).median() > thresholds.SIGN_AGREEMENT:
+    if is_in_place(sides, width):
         return None
-    ours, theirs = signs(0, width), signs(1, width)
+    ours, theirs = _signs(sides, 0, width), _signs(sides, 1, width)
     best = [(piece @ ours.T).max(1) for piece in theirs.split(_ROWS_AT_ONCE)]
     scores, places = (torch.cat(values).cpu() for values in zip(*best, strict=True))
     if (scores > thresholds.SIGN_AGREEMENT * ours.shape[1]).float().mean() < thresholds.MOST_ROWS:

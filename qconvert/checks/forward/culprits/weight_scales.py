@@ -53,7 +53,9 @@ def with_cause(suspect: Suspect, contents: Contents, pair: Pair) -> Suspect:
         return replace(suspect, where=name, message=message)
     is_aligned = total(turned) < thresholds.CLEAR_NOISE**2 * total(original)
     is_sized = suspect.factor is not None or 2 * total(turned) < total(error)
-    if not (is_aligned and is_sized) or total((needed < 0) * original) > total(original) / 2:
+    # AutoRound's scales have either sign. A flipped group whose scale is positive has wrong codes.
+    is_flipped = 2 * total((along < 0) * (stored > 0) * original) > total(original)
+    if not (is_aligned and is_sized) or is_flipped:
         return suspect
     name, ratios = f"{module}.{suffixes.scale}", stored / needed
     factor = ratios.nanmedian().item()
