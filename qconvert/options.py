@@ -383,6 +383,11 @@ class SchemeOptions(AdapterOptions):
     method: str | Path = option(
         "How the weights are rounded: one of the methods in --help.", default="auto"
     )
+    distill: bool = option(
+        "Take longer and lose less: each matrix makes up for the errors before it.",
+        default=False,
+        excludes=("target_kl",),
+    )
     tp: int = option(
         "The tensor-parallel size: how many GPUs will share the model.", default=1, least=1
     )

@@ -129,8 +129,9 @@ def build_key(job: Job, sources: Sources) -> str:
     }
     if given.pop("adapter"):  # jobs without one keep the keys that they had
         given["adapter"] = sources.adapter(str(options.adapter)).content
-    if not options.target_kl:
-        del given["target_kl"]
+    for key in ("target_kl", "distill"):
+        if not given[key]:
+            del given[key]
     # Consent changes the plan only for a model with code of its own.
     place = locate(sources.model(job.source).name) if options.trust_remote_code else None
     if place and "auto_map" in settings_of(place, "config.json"):

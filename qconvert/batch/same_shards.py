@@ -67,7 +67,13 @@ class SameShards:
 def _shards_key(options: QuantizeOptions, plan: Plan) -> str:
     """All that the methods read of a plan, and the inputs that a record names."""
     method = plan.method
-    how = method.name, method.balances, plan.turned_kinds, method.recipe and method.recipe.path
+    how = (
+        method.name,
+        method.balances,
+        method.distills,
+        plan.turned_kinds,
+        method.recipe and method.recipe.path,
+    )
     rows = options.calibration, options.columns, options.num_samples, options.max_seq_len
     data = (rows, options.shared_with(MachineOptions)) if plan.needs_calibration else None
     cache = plan.kv_scales, bool(plan.kv_scales) and plan.deployment.may_keep_16_bit_kv

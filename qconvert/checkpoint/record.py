@@ -64,6 +64,7 @@ class RecordedOptions:
     without_audio: bool = False  # its scales hold only if the server is sent no audio
     adapter: str | None = None  # named as `Source.model` is
     target_kl: float | None = None  # `scheme` is then the smallest that was tried
+    distill: bool = False
 
 
 @dataclass(frozen=True)

@@ -60,8 +60,9 @@ def identity(request: BuildRequest) -> dict[str, Any]:
     plan, options = request.plan, asdict(request.record.options)
     del options["columns"]  # the rows' digest shows what it did
     del options["adapter"]  # the source's stamps hold its content
-    if not options["without_audio"]:  # as in the work of releases that lacked the option
-        del options["without_audio"]
+    for key in ("without_audio", "distill"):
+        if not options[key]:  # as in the work of releases that lacked the option
+            del options[key]
     # All the work is of use for another target too, as after one that could not be met.
     if options.pop("target_kl"):
         options["target_kl"] = True

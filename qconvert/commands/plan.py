@@ -28,7 +28,7 @@ from qconvert.planning.audio import NEAREST_WITHOUT_AUDIO, audio_status
 from qconvert.planning.compromise import with_compromises
 from qconvert.planning.llmcompressor_recipe.blame import with_keys_at_fault
 from qconvert.planning.llmcompressor_recipe.limits import check_limits
-from qconvert.planning.method import NEAREST, default_method, parse_method
+from qconvert.planning.method import NEAREST, default_method, distilling, parse_method
 from qconvert.planning.mixing import check_searchable, plan_for_kl, plan_within
 from qconvert.planning.plan import Plan, make_plan
 from qconvert.planning.resources import estimate_needs
@@ -104,6 +104,7 @@ def _refuse_rounding(options: ModelOptions, what: str) -> None:
     how = parse_method(options.method)
     given = {
         f"--method {options.method}": how not in (None, NEAREST),
+        "--distill": options.distill,
         "--max-size": options.max_size is not None,
         "--target-kl": options.target_kl is not None,
         "--ignore": bool(options.ignore),
@@ -122,6 +123,7 @@ def decide(
     if is_plain := chosen == UNQUANTIZED:
         _refuse_rounding(options, "--scheme none")
         how = NEAREST
+    how = distilling(how) if options.distill else how
     budget = None if options.max_size is None else parse_size(str(options.max_size))
     stated, kv_cache = options.gpu_memory, options.kv_cache
     if stated:
@@ -213,7 +215,7 @@ def decide(
 
 def _without_a_run(made: Plan) -> Plan:
     why, remedy = made.layout.blueprint.why_guessed, made.layout.blueprint.remedy
-    plain = replace(made, method=NEAREST) if made.method.is_auto else made
+    plain = replace(made, method=NEAREST) if made.method.may_give_way else made
     if plain.needs_calibration:
         mixing = "--target-kl" if made.kl_target else "--max-size"
         other = f"a scheme that needs no data (nvfp4a16 for nvfp4), without --method or {mixing}"

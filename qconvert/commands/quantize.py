@@ -71,7 +71,7 @@ def quantize(options: QuantizeOptions) -> Report:
         planned.skipped.append("quantizing: nothing was written")
         return planned
 
-    if plan.method.is_auto and not calibration:
+    if plan.method.may_give_way and not calibration:
         plan = _unless_unrunnable(plan, options.trust_remote_code)
         timeline = Timeline(plan, options)
     # Whoever skips the verification may mean to give the server a tokenizer of its own.
@@ -229,6 +229,7 @@ def planned_record(plan: Plan, options: QuantizeOptions) -> Record:
         quantize_vision=plan.quantize_vision,
         max_size=plan.max_size,
         target_kl=plan.kl_target.limit if plan.kl_target else None,
+        distill=plan.method.distills,
         from_auto=plan.is_only_auto,
         without_audio=plan.deployment.audio == "not served",
         tokenizer=completed.tokenizer_name if completed else None,

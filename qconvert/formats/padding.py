@@ -11,3 +11,8 @@ def pad_parts(tensor: Tensor, axis: int, parts: int, size: int, value: float = 0
     filler = torch.full(shape, value, device=tensor.device).to(tensor.dtype)
     pieces = [piece for part in tensor.chunk(parts, axis) for piece in (part, filler)]
     return torch.cat(pieces, axis)
+
+
+def unpad_parts(tensor: Tensor, axis: int, parts: int, size: int) -> Tensor:
+    """Undoes `pad_parts`. `size` is what the axis had before."""
+    return torch.cat([x.narrow(axis, 0, size // parts) for x in tensor.chunk(parts, axis)], axis)

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from qconvert.methods.meter import Meter, Point, Rounder, Step
 from qconvert.models.names import block_of
+from qconvert.planning.method import Method
 from qconvert.runtime.block import Block
 from qconvert.runtime.linear import linears_in
 from qconvert.runtime.scheduler import Call
@@ -21,6 +22,9 @@ class BlockHook(Protocol):
 
     @property
     def runs(self) -> Mapping[str, int]: ...
+
+    @property
+    def method(self) -> Method: ...
 
     def wants(self, block: str) -> bool:
         """Whether the block is still to be rounded."""

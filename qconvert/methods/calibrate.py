@@ -141,12 +141,13 @@ def measure(
         meter, model = steps.state, steps.state.model
         meter.seen = Seen(result.ranges, result.key_noise)
         check = partial(_check_ranges, weights.checkpoint, layout, result.ranges, meter.dtype)
-        samples = _one_wave(model, samples, result) if hook else samples
+        samples = _one_wave(model, samples, hook.method.wave_share, result) if hook else samples
         run: Callable[[Sequence[Call], Callable[..., None]], None] = partial(_run_block, steps)
         if hook:
             run = HookedPass(steps, hook, points, check, repeated_tokens(samples)).run_block
         size = f"{len(samples)} samples, {sum(map(len, samples)):,} tokens"
-        label = f"{'Refining' if hook else 'Calibrating'} on {size}"
+        verb = "Distilling" if hook and hook.method.distills else "Refining"
+        label = f"{verb if hook else 'Calibrating'} on {size}"
         with progress(label, count_steps(model, samples), "refine" if hook else stage) as advance:
             for wave in [samples] if hook else model.waves(samples):
                 with schedule([model.job(sample) for sample in wave]) as passes:
@@ -173,12 +174,14 @@ def _run_block(steps: Pipeline[Meter], calls: Sequence[Call], done: Callable[[],
     done()
 
 
-def _one_wave(model: Model, samples: Sequence[Sample], result: Calibration) -> Sequence[Sample]:
+def _one_wave(
+    model: Model, samples: Sequence[Sample], share: float, result: Calibration
+) -> Sequence[Sample]:
     """As many as memory holds at once, with their share of the images and the audio."""
     kinds = [[x for x in samples if isinstance(x, MediaSample) == has] for has in (True, False)]
     places = [(at / len(kind), x) for kind in kinds for at, x in enumerate(kind)]
     ordered = [sample for _, sample in sorted(places, key=itemgetter(0))]
-    wave = model.waves(ordered, ONE_WAVE_BYTES, ONE_WAVE_SAMPLES)[0]
+    wave = model.waves(ordered, ONE_WAVE_BYTES, ONE_WAVE_SAMPLES, share)[0]
     if len(wave) < len(samples):
         is_count = len(wave) == ONE_WAVE_SAMPLES
         why = "which is its limit" if is_count else "as many as memory holds at once"

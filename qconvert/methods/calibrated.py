@@ -23,6 +23,7 @@ from qconvert.methods.calibrate import (
     calibration_samples,
     measure,
 )
+from qconvert.methods.distill.samples import with_varied_text
 from qconvert.methods.mixed import mix
 from qconvert.methods.nearest import write_nearest
 from qconvert.methods.refine.run import refine
@@ -71,6 +72,8 @@ def _write(
 ) -> tuple[Plan, Calibration]:
     result = Calibration()
     samples = calibration_samples(Weights(plan.source), data, machine, result)
+    if plan.method.distills:
+        samples = with_varied_text(samples, plan, data, machine)
     calibrating_on(len(samples), sum(map(len, samples)))
     context = MethodContext(plan, samples, machine, work, result)
     if plan.method.rounds_alone and not plan.is_mixed:  # its one pass also shows the keys

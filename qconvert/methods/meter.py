@@ -30,8 +30,13 @@ class Rounder(Protocol):
     def observe(self, module: str, values: Tensor) -> None:
         """A linear's input."""
 
-    def round(self, block: Block, ranges: Ranges, known: Any, room: float) -> Iterator[Any]:
-        """Once every use of the block's weights has been observed."""
+    def round(
+        self, block: Block, ranges: Ranges, known: Any, room: float, calls: Sequence[Call] = ()
+    ) -> Iterator[Any]:
+        """Once every use of the block's weights has been observed.
+
+        `calls` are those of a block that is used only once. They hold only until this returns.
+        """
 
 
 @dataclass
@@ -80,10 +85,11 @@ class Meter:
 
     def run_and_round(self, calls: Sequence[Call], step: Step, known: Any) -> Iterator[Any]:
         """For a block that is used only this once."""
-        yield (seen := next(self.run(calls, step)))
+        seen, block = next(self.run(calls, step)), self.model.blocks[calls[0].block]
         assert self.rounder
-        block = self.model.blocks[calls[0].block]
-        yield from self.rounder.round(block, seen.ranges, known, self.model.room)
+        results = self.rounder.round(block, seen.ranges, known, self.model.room, calls)
+        yield seen
+        yield from results
 
     def routed_in(self, block: Block) -> dict[str, int]:
         names = {x.name.rpartition(".")[0] for part in block.experts for x in linears_in(part)}

@@ -1,6 +1,6 @@
 """The methods that choose codes and scales, and which of them `auto` stands for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from qconvert.errors import QconvertError
@@ -30,6 +30,7 @@ class Method:
     name: str
     why: str = ""
     recipe: LlmcompressorRecipe | None = None
+    distills: bool = field(default=False, repr=False)  # a batch's stored keys hold the repr
 
     @property
     def rounds_alone(self) -> bool:
@@ -47,8 +48,18 @@ class Method:
         return bool(self.recipe and self.recipe.cache and self.recipe.cache.is_per_head)
 
     @property
+    def wave_share(self) -> float:
+        """Distilling holds a second stream of the samples, paused at the widest matrix."""
+        return 1 / 4 if self.distills else 1
+
+    @property
     def is_auto(self) -> bool:
         return bool(self.why)
+
+    @property
+    def may_give_way(self) -> bool:
+        """To `nearest`, if the model cannot be run: the user asked for nothing that runs it."""
+        return self.is_auto and not self.distills
 
     @property
     def balances(self) -> bool:
@@ -57,6 +68,7 @@ class Method:
 
 
 NEAREST = Method("nearest")
+_SOLVER_ALONE = Method("refine", "its solver alone, so that the original's LoRA adapters fit")
 
 
 def parse_method(text: str | Path) -> Method | None:
@@ -75,10 +87,20 @@ def parse_method(text: str | Path) -> Method | None:
     )
 
 
+def distilling(asked: Method | None) -> Method:
+    """`asked` is None for `auto`."""
+    if asked and asked.name != "refine":
+        raise QconvertError(
+            f"--distill is a setting of a solver that --method {asked.name} does not run",
+            "use it with --method auto or refine, or drop it",
+        )
+    return replace(asked or _SOLVER_ALONE, distills=True)
+
+
 def default_method(scheme: Scheme) -> Method:
     """docs/methods.md gives the reasons, and docs/benchmarks.md the gains."""
     if scheme.is_sub_byte:
-        return Method("refine", "its solver alone, so that the original's LoRA adapters fit")
+        return _SOLVER_ALONE
     if scheme == INT8:
         return Method("nearest", "the matrices that int8 would damage take fp8, or else 16 bits")
     if scheme.integer_inputs:

@@ -49,6 +49,7 @@ def plan_facts(plan: Plan, needs: Needs, cards: Sequence[Member]) -> dict[str, A
         "is_written": True,
         "method": plan.method.name,
         "method_reason": plan.method.why or None,
+        "distill": plan.method.distills,
         "fits_adapters": plan.fits_adapters,
         "max_size": _budget(plan),
         "target_kl": search_facts(plan),
@@ -217,6 +218,7 @@ def _details(facts: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     if facts["scheme"] == UNQUANTIZED.name:
         rounded = f", and --quantization {x} rounds them" if (x := facts["quantization"]) else ""
         method = f"none: the weights stay in 16 bits{rounded}"
+    method += ", distilled" * bool(facts.get("distill"))
     yield "method", f"{method} (auto: {why})" if why else method
     if facts.get("fits_adapters") is False:
         is_known = facts["method"] in (*_METHODS, "gptq", "autoround")

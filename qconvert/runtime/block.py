@@ -51,20 +51,23 @@ class Block:
 
         self.module.forward = forward
 
-    def run(self, calls: Sequence[Call]) -> list[Any]:
-        """The block's output for each call. It has a gradient if the call's input asks for one."""
+    def run(self, calls: Sequence[Call], together: bool = False) -> list[Any]:
+        """The block's output for each call. It has a gradient if the call's input asks for one.
+
+        Calls that run `together`, as they do where there are experts, can pause for each other.
+        """
         if not self.is_loaded:
             self.module.load_state_dict(self.read_state(), strict=False, assign=True)
             self.module.to(self.device)  # raises if any parameter was left without data
             self.is_loaded = True
-        outputs = self._run_all(calls)
+        outputs = self._run_all(calls, together or bool(self.experts and len(calls) > 1))
         for experts in self.experts:
             if isinstance(experts, ExpertList):
                 experts.visit()
         return outputs
 
-    def _run_all(self, calls: Sequence[Call]) -> list[Any]:
-        if not self.experts or len(calls) == 1:
+    def _run_all(self, calls: Sequence[Call], together: bool) -> list[Any]:
+        if not together:
             return [self._run_one(*numbered) for numbered in enumerate(calls)]
         with schedule(
             [partial(self._run_one, *numbered) for numbered in enumerate(calls)]

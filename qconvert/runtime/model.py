@@ -224,10 +224,14 @@ class Model:
             unload_linears(self.network.get_submodule(head))
 
     def waves(
-        self, samples: Sequence[Sample], room: int | None = None, most: int = _WAVE_SAMPLES
+        self,
+        samples: Sequence[Sample],
+        room: int | None = None,
+        most: int = _WAVE_SAMPLES,
+        share: float = 1,
     ) -> list[list[Sample]]:
         """`samples` in order, in groups that can be paused together. `room` is for a CPU."""
-        room = batch_bytes(self.device, self.room, room or _CPU_WAVE_BYTES)
+        room = batch_bytes(self.device, self.room * share, room or _CPU_WAVE_BYTES)
         return batched(samples, self._paused_bytes, room, most)
 
     def _paused_bytes(self, sample: Sample) -> int:

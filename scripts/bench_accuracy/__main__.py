@@ -27,6 +27,12 @@ from .texts import KINDS, ROWS, write_texts
 SAMPLES, SEQ_LEN = "32", "512"
 # int8 has no kernel on sm120.
 TARGETS = {"int8": "sm90"}
+SETTINGS = {
+    "refine": ["--method", "refine"],
+    "refine-distill": ["--method", "refine", "--distill"],
+    "auto": [],
+    "auto-distill": ["--distill"],
+}
 
 
 def seconds_of(line: list[str]) -> float:
@@ -56,10 +62,12 @@ class Bench:
         line = [script, self.model, str(folder), scheme, recipe]
         return self.measured(folder, scheme, [*line, self.calibration, SAMPLES, SEQ_LEN])
 
-    def ours(self, scheme: str, max_size: str | None = None) -> dict[str, Any]:
-        folder = self.work / f"refine-{max_size or scheme}"
+    def ours(
+        self, scheme: str, max_size: str | None = None, setting: str = "refine"
+    ) -> dict[str, Any]:
+        folder = self.work / f"{setting}-{max_size or scheme}"
         line = ["-m", "qconvert", "quantize", self.model, "-o", str(folder), "--scheme", scheme]
-        line += ["--target", TARGETS.get(scheme, "sm120"), "--method", "refine", "--no-verify"]
+        line += ["--target", TARGETS.get(scheme, "sm120"), *SETTINGS[setting], "--no-verify"]
         line += ["--kv-cache", "none", "--calibration", self.calibration, "--samples", SAMPLES]
         return self.measured(folder, scheme, line + (["--max-size", max_size] if max_size else []))
 
@@ -99,21 +107,22 @@ def show(label: str, result: dict[str, Any]) -> None:
     print(f"  {label:<20}{'; '.join(line)}", flush=True)
 
 
-def compare(bench: Bench, scheme: str, wanted: list[str] | None) -> None:
+def compare(bench: Bench, scheme: str, wanted: list[str] | None, settings: list[str]) -> None:
     """On each kind of text, the bar is whichever of the peer's recipes does best there."""
     print(scheme)
     results = []
     for recipe in (x for x in RECIPES[scheme] if wanted is None or x in wanted):
         results.append(bench.theirs(scheme, recipe))
         show(recipe, results[-1])
-    show("qconvert", ours := bench.ours(scheme))
-    for kind in KINDS if results else ():
-        best = min(results, key=lambda result: result[kind]["kl_mean"])
-        share, speed = (
-            ours[kind]["kl_mean"] / best[kind]["kl_mean"],
-            ours["seconds"] / best["seconds"],
-        )
-        print(f"  On {kind} text: {share:.2f} of the peer's best KL, in {speed:.2f} of its time")
+    for setting in settings:
+        show(setting, ours := bench.ours(scheme, setting=setting))
+        for kind in KINDS if results else ():
+            best = min(results, key=lambda result: result[kind]["kl_mean"])
+            share = ours[kind]["kl_mean"] / best[kind]["kl_mean"]
+            speed = ours["seconds"] / best["seconds"]
+            print(
+                f"  On {kind} text: {share:.2f} of the peer's best KL, in {speed:.2f} of its time"
+            )
 
 
 def trade_off(bench: Bench, sizes: list[str], plot: Path | None) -> None:
@@ -137,12 +146,13 @@ def main() -> None:
     parser.add_argument("--evaluation", required=True, type=Path)
     parser.add_argument("--schemes", nargs="*", choices=RECIPES, default=list(RECIPES))
     parser.add_argument("--recipes", nargs="*", help="the peer's, by name; by default, all")
+    parser.add_argument("--settings", nargs="*", choices=SETTINGS, default=["refine"])
     parser.add_argument("--sizes", nargs="*", default=[], help="between all-NVFP4 and all-fp8")
     parser.add_argument("--plot", type=Path, help="an SVG file of size against KL")
     args = parser.parse_args()
     bench = Bench(args)
     for scheme in args.schemes:
-        compare(bench, scheme, args.recipes)
+        compare(bench, scheme, args.recipes, args.settings)
     if args.sizes:
         trade_off(bench, args.sizes, args.plot)
 

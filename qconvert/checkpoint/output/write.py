@@ -88,6 +88,9 @@ class ShardWriter:
         name = self._arrangement.stored_name(name)
         return name in self._shard_of[name].missing
 
+    def shard_name(self, name: str) -> str:
+        return self._shard_of[self._arrangement.stored_name(name)].name
+
     def put(self, name: str, values: np.ndarray, start: int = 0) -> None:
         """`start` counts bytes. What an earlier run has finished is left as it is."""
         stored = self._arrangement.stored_name(name)

@@ -1,7 +1,7 @@
 """Rounds a block's matrices. Those that are alike, as a layer's experts are, go in batches."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -20,6 +20,10 @@ from qconvert.models.layout import Linear
 from qconvert.planning.plan import Plan
 from qconvert.runtime.block import Block
 from qconvert.runtime.memory import batch_bytes
+from qconvert.runtime.scheduler import Call
+
+# Changes a padded weight in place, given its Hessian, any anchors, and each row's importance.
+Refit = Callable[[Tensor, Tensor, Tensor | None, Tensor], None]
 
 
 @dataclass(frozen=True)
@@ -56,12 +60,20 @@ class BlockRounder:
             self.hessians[fused].add(values, may_defer=self.seen_bytes <= self.spare_bytes)
 
     def round(
-        self, block: Block, ranges: Ranges, known: dict[str, Tensor], room: float
+        self,
+        block: Block,
+        ranges: Ranges,
+        known: dict[str, Tensor],
+        room: float,
+        calls: Sequence[Call] = (),
     ) -> Iterator[Rounded]:
+        """The matrices that were observed, and are not rounded yet."""
         plan, layout, self.seen_bytes = self.plan, self.plan.layout, 0
         quantized = (x for x in layout.by_block.get(block.name, []) if x.name in plan.schemes)
         alike = defaultdict(list)
-        for fused in dict.fromkeys(x.fused_name for x in quantized):
+        for fused in dict.fromkeys(
+            x.fused_name for x in quantized if x.fused_name in self.hessians
+        ):
             group = layout.fused_groups[fused]
             matrix = _Matrix(group, read_sensitivities(known, group))
             shapes = tuple(plan.padded.shape_of(x.name) for x in group)
@@ -75,17 +87,42 @@ class BlockRounder:
             for at in range(0, len(matrices), most):
                 yield self._round(matrices[at : at + most], heights, ranges, block.device)
 
+    def round_one(
+        self,
+        fused: str,
+        ranges: Ranges,
+        known: dict[str, Tensor],
+        device: torch.device,
+        refit: Refit,
+    ) -> Rounded:
+        group = self.plan.layout.fused_groups[fused]
+        matrix = _Matrix(group, read_sensitivities(known, group))
+        heights = [self.plan.padded.shape_of(x.name)[0] for x in group]
+        return self._round([matrix], heights, ranges, device, refit)
+
     def _round(
-        self, batch: Sequence[_Matrix], heights: list[int], ranges: Ranges, device: torch.device
+        self,
+        batch: Sequence[_Matrix],
+        heights: list[int],
+        ranges: Ranges,
+        device: torch.device,
+        refit: Refit | None = None,
     ) -> Rounded:
         first, is_known = batch[0].linears[0].name, bool(batch[0].known)
         scheme, width = self.plan.schemes[first], self.plan.padded.shape_of(first)[1]
         names = [x.linears[0].fused_name for x in batch]
         hessians = [self.hessians.pop(name) for name in names]
         anchors = _stacked([x.known[0].anchors for x in batch]).to(device) if is_known else None
-        columns = column_metric(_stacked([x.mean() for x in hessians]), anchors, width, scheme)
+        means = _stacked([x.mean() for x in hessians])
         rows = self._row_metric(batch, device) if is_known else None
-        weight = self._weights(batch, heights, width, device)
+        if refit:
+            weight = self._weights(batch, heights, width, device)
+            importance = rows.importance[0] if rows else weight.new_ones(sum(heights))
+            refit(weight[0], means[0], None if anchors is None else anchors[0], importance)
+        columns = column_metric(means, anchors, width, scheme)
+        del means
+        if not refit:  # not before, since the factorization takes the most memory
+            weight = self._weights(batch, heights, width, device)
         parts = round_parts(scheme, weight, heights, columns, rows)
         inputs = None
         if scheme.has_input_scale:

@@ -48,9 +48,9 @@ def squares(x: Tensor) -> Tensor:
     return x.to(torch.float32, copy=True).square_()
 
 
-def clipping_weights(sizes: Tensor) -> Tensor:
+def clipping_weights(sizes: Tensor, times: float = 1) -> Tensor:
     """Weights under which no token is larger than the median, or a few would own the Hessian."""
-    return (sizes.median() / sizes).nan_to_num(1.0).clamp(max=1)
+    return (times * sizes.median() / sizes).nan_to_num(1.0).clamp(max=1)
 
 
 class GradientRecorder:

@@ -1,7 +1,7 @@
 """The second pass of `refine`: runs the balanced model, and writes each block as it is rounded."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from torch import Tensor
 
@@ -10,6 +10,9 @@ from qconvert.checkpoint.output.write import ShardWriter, writing
 from qconvert.checkpoint.tensors import TORCH_DTYPES, put_tensor
 from qconvert.findings import finding_from
 from qconvert.methods.calibrate import MethodContext, input_scales, measure
+from qconvert.methods.distill.drift import Drift
+from qconvert.methods.distill.rounding import Distiller
+from qconvert.methods.meter import Rounder
 from qconvert.methods.refine.backward_pass import BackwardPass, run_backward_pass
 from qconvert.methods.refine.block_rounding import BlockRounder, Rounded
 from qconvert.methods.refine.kept_folds import keep_folds
@@ -18,6 +21,8 @@ from qconvert.methods.refine.sensitivity import sensitivities
 from qconvert.methods.source import padded, put_weight
 from qconvert.models.layout import Linear
 from qconvert.models.names import block_of
+from qconvert.planning.method import Method
+from qconvert.planning.plan import Plan
 from qconvert.runtime.memory import batch_bytes
 from qconvert.runtime.weights import Weights
 
@@ -43,7 +48,10 @@ def refine(context: MethodContext) -> None:
         machine = context.machine
         room = machine.room / 2 if machine.workers else 0  # else nothing waits for the block
         spare = batch_bytes(machine.devices[0], room, _SPARE_ON_A_CPU)
-        rounder = BlockRounder(plan, backward.folds, spare)
+        rounder: Rounder = (plain := BlockRounder(plan, backward.folds, spare))
+        if plan.method.distills:  # each block then waits for the one before
+            machine = replace(machine, workers=None)
+            rounder = Distiller(plain, machine, Drift(work.notes, _ends_of_shards(plan, writer)))
         hook = _Writing(rounder, backward.runs, context, backward.saved, writer)
         weights, points = Weights(plan.source, fold=backward.folds.apply), plan.calibrated_points
         measure(weights, plan.layout, points, context.samples, machine, result, hook)
@@ -55,16 +63,28 @@ def refine(context: MethodContext) -> None:
         result.findings.append(finding_from(cut))
 
 
+def _ends_of_shards(plan: Plan, writer: ShardWriter) -> set[str]:
+    """The blocks after which an interrupted run may go on."""
+    linears = sorted(map(plan.layout.linears.__getitem__, plan.schemes), key=lambda x: x.layer)
+    own = (x for x in linears if not x.stack.is_tower)
+    last = {writer.shard_name(f"{x.name}.weight_scale"): x.block for x in own}
+    return set(list(last.values())[:-1])
+
+
 @dataclass
 class _Writing:
     """A `BlockHook`."""
 
-    rounder: BlockRounder
+    rounder: Rounder
     runs: dict[str, int]
     context: MethodContext
     saved: SavedState
     writer: ShardWriter
     has_rounded: bool = False
+
+    @property
+    def method(self) -> Method:
+        return self.context.plan.method
 
     def wants(self, block: str) -> bool:
         """A block that is written in part is rounded whole again, and so in the same batches."""

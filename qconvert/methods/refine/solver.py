@@ -28,6 +28,11 @@ class RowMetric:
     diagonal: Tensor
     factor: Tensor
 
+    @property
+    def importance(self) -> Tensor:
+        """The diagonal of G."""
+        return self.diagonal + self.factor.square().sum(2)
+
 
 @dataclass(frozen=True)
 class ColumnMetric:
@@ -154,7 +159,7 @@ def _bands(
     if rows is None:
         order, bands = torch.arange(count, device=device).expand(batch, -1), 1
     else:
-        order = (rows.diagonal + rows.factor.square().sum(2)).argsort(dim=1, stable=True)
+        order = rows.importance.argsort(dim=1, stable=True)
         bands = max(1, min(BANDS, count // _LEAST_BAND_ROWS))
     members = pad(order, (-count % bands, 0), value=-1).view(batch, bands, -1).transpose(0, 1)
     return members.clamp(min=0).contiguous(), members[:, 0] >= 0

@@ -1,0 +1,1 @@
+"""`--distill`: each matrix makes up for what has been lost before it."""
