@@ -48,10 +48,20 @@ def weight_change(
     main = torch.linalg.qr(lower.T @ main).Q
     along = halves @ main
     rest = halves.baddbmm_(along, main.T.expand(2, -1, -1), alpha=-1)
-    fit = rest.mean(0) * _agreed(*(x.sum() for x in _agreement(rest, importance)))
-    fit.addmm_(along.mean(0) * _agreed(*_agreement(along, importance)), main.T)
+    fit = rest.mean(0) * _share(*(x.sum() for x in _agreement(rest, importance)))
+    fit.addmm_(along.mean(0) * _share(*_agreement(along, importance)), main.T)
     change = torch.linalg.solve_triangular(lower, fit, upper=False, left=False)
     return torch.where(change.isfinite().all() & (failed == 0), change, 0)
+
+
+def within(change: Tensor, inputs: Tensor, of_nearest: Tensor) -> Tensor:
+    """Shrunk until it moves the median token's output no further than nearest rounding does.
+
+    Each layer then stays the original's by itself too, as adapters and `verify` take it to be.
+    Without this, a layer in 8 bits would be bent far to make up for those in 4.
+    """
+    allowed, moved = (x.norm(dim=1).median() for x in (of_nearest, inputs @ change.T))
+    return change.mul_(_share(allowed, moved))
 
 
 def _correlations(misses: Iterable[Miss], rows: int, like: Tensor) -> Tensor:
@@ -80,5 +90,5 @@ def _agreement(halves: Tensor, importance: Tensor) -> tuple[Tensor, Tensor]:
     return importance @ (halves[0] * halves[1]), importance @ halves.mean(0).square_()
 
 
-def _agreed(shared: Tensor, total: Tensor) -> Tensor:
-    return (shared / total).nan_to_num(0.0).clamp(0, 1)
+def _share(part: Tensor, total: Tensor) -> Tensor:
+    return (part / total).nan_to_num(0.0).clamp(0, 1)

@@ -13,9 +13,9 @@ from qconvert.calibration.ranges import Ranges
 from qconvert.formats import inputs
 from qconvert.formats.padding import unpad_parts
 from qconvert.formats.schemes import Scheme
-from qconvert.formats.weight import decode, storable
+from qconvert.formats.weight import decode, round_trip, storable
 from qconvert.methods.distill.drift import Drift
-from qconvert.methods.distill.refit import Miss, weight_change
+from qconvert.methods.distill.refit import Miss, weight_change, within
 from qconvert.methods.distill.residual import residual_writers
 from qconvert.methods.distill.student import Served, Student
 from qconvert.methods.refine.block_rounding import BlockRounder, Rounded
@@ -23,6 +23,8 @@ from qconvert.planning.plan import Plan
 from qconvert.runtime.block import Block, hidden_of
 from qconvert.runtime.model import Machine
 from qconvert.runtime.scheduler import Call
+
+_TOKENS_FOR_A_LIMIT = 256
 
 
 @dataclass
@@ -113,7 +115,8 @@ class _Fitting:
     def round_matrix(self, fused: str, given: dict[int, Tensor]) -> Served:
         plan, expected = self.plain.plan, self.original.pop(fused)
         group = [x.name for x in plan.layout.fused_groups[fused]]
-        round_input = _input_rounding(plan.schemes[group[0]], self.ranges, group)
+        scheme = plan.schemes[group[0]]
+        round_input = _input_rounding(scheme, self.ranges, group)
         is_writer = group == self.writers[:1]
 
         found = {}
@@ -135,7 +138,10 @@ class _Fitting:
 
         def refit(weight: Tensor, hessian: Tensor, anchors: Tensor | None, rows: Tensor) -> None:
             real = weight[:, : len(hessian)]
-            real += weight_change(misses(real), hessian, anchors, rows)
+            change = weight_change(misses(real), hessian, anchors, rows)
+            x = _some_tokens(expected).to(self.device)
+            of_nearest = round_input(x) @ round_trip(scheme, real).T - x @ real.T
+            real += within(change, x, of_nearest)
 
         rounded = self.plain.round_one(fused, self.ranges, self.known, self.device, refit)
         self.results.append(rounded)
@@ -152,6 +158,11 @@ class _Fitting:
         """A view of the drift of as many tokens."""
         self.drift[place] = self.drift[place].to(self.device).contiguous()
         return self.drift[place].flatten(0, -2)[-len(like) :]
+
+
+def _some_tokens(samples: Sequence[Tensor]) -> Tensor:
+    step = -(-sum(x[..., 0].numel() for x in samples) // _TOKENS_FOR_A_LIMIT)
+    return torch.cat([x.flatten(0, -2)[::step] for x in samples]).float()
 
 
 def _decoded(plan: Plan, module: str, rounded: Rounded, device: torch.device) -> Tensor:
