@@ -16,7 +16,6 @@ from qconvert.methods.meter import Rounder
 from qconvert.methods.refine.backward_pass import BackwardPass, run_backward_pass
 from qconvert.methods.refine.block_rounding import BlockRounder, Rounded
 from qconvert.methods.refine.kept_folds import keep_folds
-from qconvert.methods.refine.saved_state import SavedState
 from qconvert.methods.refine.sensitivity import sensitivities
 from qconvert.methods.source import padded, put_weight
 from qconvert.models.layout import Linear
@@ -52,7 +51,7 @@ def refine(context: MethodContext) -> None:
         if plan.method.distills:  # each block then waits for the one before
             machine = replace(machine, workers=None)
             rounder = Distiller(plain, machine, Drift(work.notes, _ends_of_shards(plan, writer)))
-        hook = _Writing(rounder, backward.runs, context, backward.saved, writer)
+        hook = _Writing(rounder, backward, context, writer)
         weights, points = Weights(plan.source, fold=backward.folds.apply), plan.calibrated_points
         measure(weights, plan.layout, points, context.samples, machine, result, hook)
     for fused in work.read_note(_SINGULAR) or {}:
@@ -76,9 +75,8 @@ class _Writing:
     """A `BlockHook`."""
 
     rounder: Rounder
-    runs: dict[str, int]
+    backward: BackwardPass
     context: MethodContext
-    saved: SavedState
     writer: ShardWriter
     has_rounded: bool = False
 
@@ -86,18 +84,22 @@ class _Writing:
     def method(self) -> Method:
         return self.context.plan.method
 
+    @property
+    def runs(self) -> dict[str, int]:
+        return self.backward.runs
+
     def wants(self, block: str) -> bool:
         """A block that is written in part is rounded whole again, and so in the same batches."""
         return any(self._lacks(x.name) for x in self._quantized(block))
 
     def known(self, block: str) -> dict[str, Tensor]:
-        return self.saved.summary(block)
+        return self.backward.saved.summary(block)
 
     def store(self, block: str, results: Iterator[Rounded]) -> None:
         plan, work, seen = self.context.plan, self.context.work, self.context.result
         for name, point in plan.kv_scales.items():
             if block_of(point[0]) == block:
-                grid = self.rounder.folds.grid(*point)
+                grid = self.backward.folds.grid(*point)
                 put_tensor(self.writer, name, seen.ranges.kv_scale(*point, grid))
         if self.wants(block) and not self.has_rounded:
             self.has_rounded = True
