@@ -179,9 +179,7 @@ def _one_wave(
 ) -> Sequence[Sample]:
     """As many as memory holds at once, with their share of the images and the audio."""
     kinds = [[x for x in samples if isinstance(x, MediaSample) == has] for has in (True, False)]
-    places = [(at / len(kind), x) for kind in kinds for at, x in enumerate(kind)]
-    ordered = [sample for _, sample in sorted(places, key=itemgetter(0))]
-    wave = model.waves(ordered, ONE_WAVE_BYTES, ONE_WAVE_SAMPLES, share)[0]
+    wave = model.waves(interleaved(*kinds), ONE_WAVE_BYTES, ONE_WAVE_SAMPLES, share)[0]
     if len(wave) < len(samples):
         is_count = len(wave) == ONE_WAVE_SAMPLES
         why = "which is its limit" if is_count else "as many as memory holds at once"
@@ -191,6 +189,12 @@ def _one_wave(
         result.samples = min(result.samples, len(wave))
         result.findings.append(rules.finding("calibration-cut", "--samples", message, fix))
     return wave
+
+
+def interleaved(*kinds: Sequence[Sample]) -> list[Sample]:
+    """So that the first few, however many, have their share of each kind."""
+    places = [(at / len(kind), x) for kind in kinds for at, x in enumerate(kind)]
+    return [sample for _, sample in sorted(places, key=itemgetter(0))]
 
 
 def calibration_samples(

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from qconvert.errors import QconvertError
 from qconvert.formats.schemes import INT8, Scheme
+from qconvert.options import CALIBRATION_SAMPLES, DEFAULT_SEQ_LEN
 from qconvert.planning.llmcompressor_recipe.file import is_recipe_path, read_llmcompressor_recipe
 from qconvert.planning.llmcompressor_recipe.recipe import LlmcompressorRecipe
 
@@ -116,6 +117,14 @@ def takes_turns(scheme: Scheme) -> bool:
     Beside 4-bit weights the cache's loss is small. Under one integer scale, a longer row costs all.
     """
     return not (scheme.is_sub_byte or (scheme.per_tensor and scheme.format.gains_from_smoothing))
+
+
+def varied_rows(samples: int, seq_len: int) -> tuple[int, int]:
+    """How many bundled rows `--distill` adds to the user's, and their length.
+
+    The later ones stay unseen, for `verify`.
+    """
+    return min(samples, CALIBRATION_SAMPLES), min(seq_len, DEFAULT_SEQ_LEN)
 
 
 def backward_tokens(calibration_tokens: int) -> int:

@@ -76,6 +76,7 @@ def work_bytes(plan: Plan, tokens: int) -> int:
         2 * x.rows * sensitivity_rank(x.stack.hidden, _routed(plan, x, backward), x.rows)
         for x in plan.layout.linears.values()
     )
+    output += 3 * 2 * tokens * decoder.hidden * plan.method.distills  # the points to resume from
     return max(output, 2 * decoder.layers * backward * decoder.hidden) + sensitivities
 
 
@@ -95,7 +96,7 @@ def _routed(plan: Plan, linear: Linear, tokens: int) -> int:
 def _refining_bytes(plan: Plan, tokens: int) -> int:
     """The larger pass: back through a block, or rounding one while the samples wait."""
     layout = plan.layout
-    tokens = min(tokens, ONE_WAVE_BYTES // (6 * layout.decoder.hidden))
+    tokens = min(tokens, int(ONE_WAVE_BYTES * plan.method.wave_share) // (6 * layout.decoder.hidden))
     held: Counter[int] = Counter()
     solving = 0
     for first, *rest in layout.fused_groups.values():
@@ -110,7 +111,20 @@ def _refining_bytes(plan: Plan, tokens: int) -> int:
         own = 4 * first.columns**2 + 16 * weights + searching
         solving = max(solving, 12 * first.columns**2, own)
     rounding = 6 * tokens * layout.decoder.hidden + max(held.values()) + solving
+    rounding += _distilling_bytes(plan, tokens) if plan.method.distills else 0
     return max(rounding, _backward_bytes(plan, backward_tokens(tokens)))
+
+
+def _distilling_bytes(plan: Plan, tokens: int) -> int:
+    """The original's inputs of a block, the student's of its widest matrix, and a fit's copies."""
+    groups = [x for x in plan.layout.fused_groups.values() if x[0].expert is None]
+    inputs: Counter[int] = Counter()
+    for first, *_ in groups:
+        inputs[first.layer] += first.columns
+    widest = max((x[0].columns for x in groups), default=0)
+    largest = max((x[0].columns * sum(y.rows for y in x) for x in groups), default=0)
+    held = max(inputs.values(), default=0) + 2 * widest + 4 * plan.layout.decoder.hidden
+    return 2 * tokens * held + 12 * largest
 
 
 def _backward_bytes(plan: Plan, tokens: int) -> int:

@@ -1,14 +1,13 @@
 """What is distilled on. Fitted to one kind of text alone, a model loses more on the others."""
 
 from collections.abc import Sequence
-from operator import itemgetter
 
 from qconvert.calibration.data.sources import calibration_rows
 from qconvert.calibration.pooling_samples import pooling_samples
 from qconvert.calibration.sample import Sample
 from qconvert.calibration.tokens import load_tokenizer, take_samples
-from qconvert.methods.calibrate import Data
-from qconvert.options import CALIBRATION_SAMPLES, DEFAULT_SEQ_LEN
+from qconvert.methods.calibrate import Data, interleaved
+from qconvert.planning.method import varied_rows
 from qconvert.planning.plan import Plan
 from qconvert.progress import say
 from qconvert.runtime.model import Machine
@@ -17,13 +16,10 @@ from qconvert.runtime.model import Machine
 def with_varied_text(
     samples: Sequence[Sample], plan: Plan, data: Data, machine: Machine
 ) -> list[Sample]:
-    """The user's samples, with as many bundled ones spread among them, at most the usual number.
-
-    The later bundled rows stay unseen, for `verify`.
-    """
+    """The user's samples, with bundled ones spread among them."""
     if data.is_bundled or plan.layout.blueprint.encoded:  # which is only ever sent audio
         return list(samples)
-    count, length = min(len(samples), CALIBRATION_SAMPLES), min(data.seq_len, DEFAULT_SEQ_LEN)
+    count, length = varied_rows(len(samples), data.seq_len)
     tokenizer = load_tokenizer(plan.source, machine.trust_remote_code)
     given = calibration_rows(None, count), tokenizer, plan.source
     if plan.layout.generates:
@@ -33,6 +29,4 @@ def with_varied_text(
             *given, layout=plan.layout, count=count, seq_len=length, processor=None
         )
     say(f"--distill adds {len(taken)} bundled rows, so that the fit holds for other kinds of text")
-    kinds = samples, [x.sample for x in taken]
-    places = [(at / len(kind), x) for kind in kinds for at, x in enumerate(kind)]
-    return [sample for _, sample in sorted(places, key=itemgetter(0))]
+    return interleaved(samples, [x.sample for x in taken])

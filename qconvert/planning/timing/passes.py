@@ -179,6 +179,18 @@ def hessians(shapes: Shapes, text: Text) -> Counts:
     return shapes.total(product, only_quantized=True)
 
 
+def distilling(shapes: Shapes, text: Text) -> Counts:
+    """The student's pass, and each matrix's fit. Experts have none."""
+
+    def fit(x: Matrix) -> Counts:
+        flops = 4 * text.tokens * x.size + x.columns**3 + 4 * x.size * x.columns
+        touched = text.tokens * (100 * x.columns + 20 * x.rows) + 8 * x.size * text.samples
+        operations = 3 * _OPERATIONS_OF_A_SAMPLE * text.samples
+        return Counts(0, flops, operations, touched, 10 * text.tokens * x.columns) * (x.copies == 1)
+
+    return loading(shapes) * 2 + forward(shapes, text) + shapes.total(fit, only_quantized=True)
+
+
 def solving_bytes(x: Matrix) -> int:
     return 4 * (3 * x.columns**2 + 5 * x.size + 3 * _TRIES * (x.group or _STEP) * x.rows)
 

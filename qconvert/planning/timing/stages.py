@@ -11,6 +11,7 @@ from qconvert.planning.method import (
     PRICED_TOKENS,
     RARE_EXPERT_TOKENS,
     backward_tokens,
+    varied_rows,
 )
 from qconvert.planning.plan import Plan
 from qconvert.planning.timing import passes
@@ -46,6 +47,9 @@ def planned_text(options: QuantizeOptions) -> Text:
     """The most that calibration may read."""
     tokens = options.num_samples * options.max_seq_len
     tokens = tokens if options.calibration else min(tokens, _BUNDLED_TOKENS)
+    if options.distill and options.calibration:
+        added, length = varied_rows(options.num_samples, options.max_seq_len)
+        return Text(options.num_samples + added, tokens + added * length)
     return Text(options.num_samples, tokens)
 
 
@@ -142,9 +146,14 @@ def _backward(
 def _refining(plan: Plan, shapes: Shapes, text: Text, backward: int, device: Device) -> Stage:
     """It takes one wave of samples."""
     paused = 6 * (1 + bool(plan.layout.experts)) * shapes.hidden * text.tokens
+    paused /= plan.method.wave_share
     share = min(1, ONE_WAVE_SAMPLES / max(1, text.samples), device.wave_bytes / max(1, paused))
     text = Text(max(1, round(text.samples * share)), round(text.tokens * share))
     counts = passes.loading(shapes) + passes.forward(shapes, text) + passes.hessians(shapes, text)
     counts += passes.rare_experts(shapes, text, RARE_EXPERT_TOKENS)
     kind = "refine" + ", searching scales" * any(x.group for x in shapes.matrices)
-    return Stage("refine", kind, DEVICE, counts, passes.solving(shapes, backward, device))
+    solving = passes.solving(shapes, backward, device)
+    if plan.method.distills:  # each block waits for the one before
+        counts += passes.distilling(shapes, text) + solving
+        return Stage("refine", f"{kind}, distilled", DEVICE, counts)
+    return Stage("refine", kind, DEVICE, counts, solving)
