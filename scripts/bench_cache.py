@@ -11,6 +11,7 @@ import argparse
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -82,7 +83,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=2, help="of each kind of evaluation text")
     parser.add_argument("--length", type=int, default=512, help="of those rows")
     args = parser.parse_args()
-    settings = {"scheme": "fp8-dynamic", "method": "refine", "kv_cache": "fp8"}
+    settings: dict[str, Any] = {"scheme": "fp8-dynamic", "method": "refine", "kv_cache": "fp8"}
     plan = decide(PlanOptions(args.model, target=args.target, **settings))
     tokenizer = load_tokenizer(plan.source, False)
 

@@ -96,7 +96,9 @@ def _routed(plan: Plan, linear: Linear, tokens: int) -> int:
 def _refining_bytes(plan: Plan, tokens: int) -> int:
     """The larger pass: back through a block, or rounding one while the samples wait."""
     layout = plan.layout
-    tokens = min(tokens, int(ONE_WAVE_BYTES * plan.method.wave_share) // (6 * layout.decoder.hidden))
+    tokens = min(
+        tokens, int(ONE_WAVE_BYTES * plan.method.wave_share) // (6 * layout.decoder.hidden)
+    )
     held: Counter[int] = Counter()
     solving = 0
     for first, *rest in layout.fused_groups.values():

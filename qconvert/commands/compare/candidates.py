@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from qconvert.adapters.base_model import are_same
 from qconvert.checkpoint.borrowed_files import CompletedLocation
@@ -47,7 +48,7 @@ def open_candidate(given: str | Path, is_trusted: bool) -> Candidate:
 
 def settings_for(candidates: Sequence[Candidate], options: CompareOptions) -> list[VerifyOptions]:
     """Each one's. A candidate with no record is judged for the GPU and server of the others."""
-    agreed = {
+    agreed: dict[str, Any] = {
         "target": options.target or _recorded(candidates, "target", lambda x: x.target),
         "server": options.server or _recorded(candidates, "server", _product),
     }
@@ -104,9 +105,9 @@ def share_original(
     assert original
     for other in found[1:]:
         assert other.original
-        if why := _difference(original, other.original):
+        if how := _difference(original, other.original):
             raise QconvertError(
-                f"{found[0].path} and {other.path} are of different originals: {why}",
+                f"{found[0].path} and {other.path} are of different originals: {how}",
                 "compare checkpoints of one model; to hold all against one, pass --reference, "
                 "and any --adapter",
             )

@@ -33,7 +33,7 @@ class CacheRecorder:
                 both = torch.stack([own, gradients.bfloat16()])
                 self._seen[module, kind].append(both.transpose(1, 2).flatten(2, 3))
 
-            values.register_hook(keep)  # type: ignore[no-untyped-call]
+            values.register_hook(keep)
 
     def take(self) -> Recorded:
         """It forgets them."""

@@ -95,9 +95,10 @@ def pair_guesses(layout: Layout, linears: Sequence[Linear]) -> Iterator[list[Fol
 
     def site(kind: Literal["keys", "values"], cached: Heads, other: Heads, span: int) -> FoldSite:
         sides = cached.stop - cached.start, cached.linear.name, (other.linear,)
-        sharing = {"head_size": cached.size, "repeats": other.number // cached.number}
-        later = cached.linear.rows - cached.stop
-        return FoldSite(kind, *sides, (), span=span, later_rows=later, **sharing)
+        repeats, later = other.number // cached.number, cached.linear.rows - cached.stop
+        return FoldSite(
+            kind, *sides, (), head_size=cached.size, repeats=repeats, span=span, later_rows=later
+        )
 
     for q, k, v, o in attention_heads(layout, linears):
         yield [site("keys", k, q, span) for span in possible_spans(k.linear.stack, k.size)]

@@ -146,8 +146,8 @@ def _backward(
 def _refining(plan: Plan, shapes: Shapes, text: Text, backward: int, device: Device) -> Stage:
     """It takes one wave of samples."""
     paused = 6 * (1 + bool(plan.layout.experts)) * shapes.hidden * text.tokens
-    paused /= plan.method.wave_share
-    share = min(1, ONE_WAVE_SAMPLES / max(1, text.samples), device.wave_bytes / max(1, paused))
+    room = device.wave_bytes * plan.method.wave_share
+    share = min(1, ONE_WAVE_SAMPLES / max(1, text.samples), room / max(1, paused))
     text = Text(max(1, round(text.samples * share)), round(text.tokens * share))
     counts = passes.loading(shapes) + passes.forward(shapes, text) + passes.hessians(shapes, text)
     counts += passes.rare_experts(shapes, text, RARE_EXPERT_TOKENS)
