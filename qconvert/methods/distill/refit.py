@@ -54,16 +54,6 @@ def weight_change(
     return torch.where(change.isfinite().all() & (failed == 0), change, 0)
 
 
-def within(change: Tensor, inputs: Tensor, of_nearest: Tensor) -> Tensor:
-    """Shrunk until it moves the median token's output no further than nearest rounding does.
-
-    Each layer then stays the original's by itself too, as adapters and `verify` take it to be.
-    Without this, a layer in 8 bits would be bent far to make up for those in 4.
-    """
-    allowed, moved = (x.norm(dim=1).median() for x in (of_nearest, inputs @ change.T))
-    return change.mul_(_share(allowed, moved))
-
-
 def _correlations(misses: Iterable[Miss], rows: int, like: Tensor) -> Tensor:
     """`[2, rows, columns]`. Huge tokens are clipped as in the Hessian, and so are huge errors."""
     sums, counts = like.new_zeros(2, rows, len(like)), [0, 0]

@@ -15,7 +15,8 @@ from qconvert.formats.padding import unpad_parts
 from qconvert.formats.schemes import Scheme
 from qconvert.formats.weight import decode, round_trip, storable
 from qconvert.methods.distill.drift import Drift
-from qconvert.methods.distill.refit import Miss, weight_change, within
+from qconvert.methods.distill.limits import allowed_share
+from qconvert.methods.distill.refit import Miss, weight_change
 from qconvert.methods.distill.residual import residual_writers
 from qconvert.methods.distill.student import Served, Student
 from qconvert.methods.refine.block_rounding import BlockRounder, Rounded
@@ -141,7 +142,7 @@ class _Fitting:
             change = weight_change(misses(real), hessian, anchors, rows)
             x = _some_tokens(expected).to(self.device)
             of_nearest = round_input(x) @ round_trip(scheme, real).T - x @ real.T
-            real += within(change, x, of_nearest)
+            real += change.mul_(allowed_share(change, real, x, of_nearest))
 
         rounded = self.plain.round_one(fused, self.ranges, self.known, self.device, refit)
         self.results.append(rounded)
