@@ -90,12 +90,11 @@ def test_it_makes_up_for_channels_that_the_rounding_of_inputs_wipes_out(model_of
     plain, distilled = (
         kl_of(model, tmp_path / str(x), distill=x, **settings) for x in (False, True)
     )
-    print(plain, distilled)
-    assert distilled < 0.7 * plain
+    assert distilled < 0.3 * plain
     written, source = tiny.read_tensors(tmp_path / "True"), tiny.read_tensors(model)
     assert all(written[x].equal(source[x]) for x in source if "norm" in x)  # so adapters fit
     assert json.loads((tmp_path / "True" / "qconvert.json").read_text())["options"]["distill"]
-    assert "--distill" in (tmp_path / "True" / "README.md").read_text()
+    assert "distill: true" in (tmp_path / "True" / "README.md").read_text()
 
 
 @pytest.mark.parametrize(

@@ -113,6 +113,12 @@ def round_trip(scheme: "Scheme", weight: Tensor) -> Tensor:
     return decode(encode(scheme, storable(scheme.format, weight)))[:, : weight.shape[1]]
 
 
+def input_round_trip(format: "Format", x: Tensor) -> Tensor:
+    """What a kernel makes of inputs of any width, under a global scale that fits them."""
+    divisor = format.global_scale(largest_magnitude(x)).to(x.device)
+    return format.round_input(storable(format, x), divisor)[:, : x.shape[1]]
+
+
 def storable(format: "Format", x: Tensor) -> Tensor:
     """With zeros up to a width that the format can hold."""
     return torch.nn.functional.pad(x, (0, -x.shape[1] % format.column_multiple))

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from qconvert.checkpoint.tensors import read_finite
-from qconvert.formats.base import Format, is_weight_only
+from qconvert.formats.base import is_weight_only
 from qconvert.formats.schemes import FP8_DYNAMIC, INT8, Scheme
-from qconvert.formats.weight import largest_magnitude, round_trip, storable
+from qconvert.formats.weight import input_round_trip, round_trip
 from qconvert.methods.calibrate import MethodContext
 from qconvert.methods.refine.backward_pass import run_backward_pass
 from qconvert.methods.refine.folds import Folds
@@ -97,7 +97,7 @@ def _losses(
         # A fleet is priced by the member that rounds most.
         gemms = (x.gemm(scheme, first.expert is not None) for x in plan.deployment.members)
         are_kept = all(map(is_weight_only, gemms))
-        errors = (inputs if are_kept else _rounded(scheme.format, inputs)) - inputs
+        errors = (inputs if are_kept else input_round_trip(scheme.format, inputs)) - inputs
         is_unbalanced = scheme.integer_inputs and not plan.method.balances
         at_least = _along_gradients(plan, uncapped, errors) if is_unbalanced else 0
         found.append((stats.tokens @ errors.square_() @ columns).clamp(min=at_least))
@@ -127,8 +127,3 @@ def _left(plan: Plan, scheme: Scheme) -> float:
     if plan.method.name != "refine":
         return 1.0
     return LEFT_BY_SOLVER * (_OF_SEARCHED_SCALES if scheme.searched_group else 1)
-
-
-def _rounded(format: Format, x: Tensor) -> Tensor:
-    divisor = format.global_scale(largest_magnitude(x)).to(x.device)
-    return format.round_input(storable(format, x), divisor)[:, : x.shape[1]]

@@ -88,7 +88,9 @@ def test_which_rows_are_judged_on_real_inputs(compare, sine, others, is_heard):
 
 def outputs(errors, nearest=0.0):
     errors = torch.tensor(errors)[:, None]
-    return Outputs(torch.ones_like(errors), errors.square(), torch.full_like(errors, nearest**2))
+    return Outputs(
+        torch.ones_like(errors), errors.square(), torch.full_like(errors, nearest**2), 0 * errors
+    )
 
 
 @pytest.mark.parametrize(

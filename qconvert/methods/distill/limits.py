@@ -22,7 +22,7 @@ def allowed_share(change: Tensor, weight: Tensor, inputs: Tensor, of_nearest: Te
     in_a_row = off.unfold(0, run, run).amin(1).max()
     shares = [
         allowed / moved,
-        _OF_A_THRESHOLD * thresholds.SMOOTHING_MISMATCH / off.median(),
+        thresholds.SMOOTHING_MISMATCH / 2 / off.median(),
         _OF_A_THRESHOLD * thresholds.CHANNEL_DRIFT / many.maximum(in_a_row),
         _OF_A_THRESHOLD * thresholds.WEIGHT_SCALE_ERROR / factors.median().abs(),
     ]

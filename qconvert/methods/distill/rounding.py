@@ -142,7 +142,10 @@ class _Fitting:
             change = weight_change(misses(real), hessian, anchors, rows)
             x = _some_tokens(expected).to(self.device)
             of_nearest = round_input(x) @ round_trip(scheme, real).T - x @ real.T
-            real += change.mul_(allowed_share(change, real, x, of_nearest))
+            heights = [plan.padded.shape_of(name)[0] for name in group]
+            parts = change.split(heights), real.split(heights), of_nearest.split(heights, 1)
+            for own, original, errors in zip(*parts, strict=True):
+                original.addcmul_(own, allowed_share(own, original, x, errors))
 
         rounded = self.plain.round_one(fused, self.ranges, self.known, self.device, refit)
         self.results.append(rounded)

@@ -20,7 +20,7 @@ from qconvert.checks.weights.against_reference import pairing
 from qconvert.checks.weights.balance import Suspect
 from qconvert.checks.weights.fit import Pair, fit
 from qconvert.formats.schemes import Scheme
-from qconvert.formats.weight import round_trip
+from qconvert.formats.weight import input_round_trip, round_trip
 from qconvert.runtime.model import Model
 from qconvert.runtime.weights import Weights
 
@@ -37,12 +37,14 @@ class Doubt(NamedTuple):
 class Outputs(NamedTuple):
     """Squares, as `[rows, tokens]`: of the reference's, of our error, and of nearest rounding's.
 
-    Each row counts per its length.
+    Each row counts per its length. `served_gain` is nearest rounding's error less ours, where the
+    inputs are rounded too.
     """
 
     expected: Tensor
     error: Tensor
     nearest: Tensor
+    served_gain: Tensor
 
 
 def hear(rig: Rig, samples: Sequence[Sample], doubts: Mapping[str, Doubt]) -> Steps[list[Suspect]]:
@@ -76,11 +78,16 @@ def outputs_of(pair: Pair, scheme: Scheme, inputs: Tensor) -> Outputs:
     """`inputs` are the reference's. Smoothing is taken out."""
     fitted = fit(pair, has_groups=False)
     smoothing, is_told = fitted.told_smoothing()
-    inputs = inputs * is_told
-    outputs = Outputs(*torch.empty(3, pair.shape[0], len(inputs)))
+    rounded = input_round_trip(scheme.format, inputs / smoothing) if scheme.inputs else None
+    whole, inputs = inputs, inputs * is_told
+    outputs = Outputs(*torch.zeros(4, pair.shape[0], len(inputs)))
     for start, stop in pair.spans():
         found, expected = pair.read(start, stop)
         nearest, length = round_trip(scheme, expected * smoothing), expected.norm(dim=1)[:, None]
+        if rounded is not None:
+            served = found / fitted.rows.values.nanmedian(), nearest
+            ours, theirs = ((x @ rounded.T - expected @ whole.T) / length for x in served)
+            outputs.served_gain[start:stop] = (theirs.square() - ours.square()).nan_to_num(0)
         found, nearest, expected = (
             (x @ inputs.T / length).nan_to_num(0)
             for x in (found / smoothing, nearest / smoothing, expected)
@@ -109,8 +116,13 @@ def harmful_rows(module: str, outputs: Outputs, rows: Sequence[int]) -> Suspect 
 
 
 def harmful_matrix(suspect: Suspect, outputs: Outputs) -> Suspect | None:
-    """A solver may give up the usual token for a huge one, so it must be far off for both."""
-    expected, error, nearest = (x.sum(0) for x in outputs)
+    """A solver may give up the usual token for a huge one, so it must be far off for both.
+
+    One that was fitted to rounded inputs is off on exact ones, yet beats RTN as it is served.
+    """
+    expected, error, nearest, served_gain = (x.sum(0) for x in outputs)
+    if served_gain.median() > 0:
+        return None
     in_all = [(x.sum() / expected.sum()).sqrt().item() for x in (error, nearest)]
     usual = [(x / expected).sqrt().nanmedian().item() for x in (error, nearest)]
     ratio, floor = thresholds.MATRIX_OUTPUT_RATIO, thresholds.BF16_STEP
