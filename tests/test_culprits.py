@@ -5,6 +5,10 @@ import torch
 from tiny import altered, but_for_loops, foreign
 
 import qconvert
+from qconvert.checkpoint.read import open_checkpoint
+from qconvert.checks.contents import read_contents
+from qconvert.checks.weights.against_reference import measure
+from qconvert.runtime.weights import Weights
 
 L = "model.layers.1"
 Q, V, OUT = (f"{L}.self_attn.{x}_proj" for x in "qvo")
@@ -188,3 +192,24 @@ def test_smoothing_of_a_few_channels_under_a_small_norm_passes(model_of, tmp_pat
     original = altered(model_of(), tmp_path / "original", lambda t: t[NORM].mul_(0.2))
     changed = altered(original, tmp_path / "changed", smooth)
     assert qconvert.verify(changed, reference=original, target="sm80", **FEW).verdict == "pass"
+
+
+@pytest.mark.sweep
+def test_reordered_channels_with_all_but_equal_rows_are_told_apart(model_of, tmp_path):
+    """GPT-2's first block has such rows."""
+
+    def twin(tensors):
+        for name in (f"{GATE}.weight", f"{UP}.weight"):
+            tensors[name][1:8] = tensors[name][0]
+
+    def reorder(tensors):
+        order = torch.randperm(256, generator=torch.Generator().manual_seed(0))
+        for name in [x for x in tensors if x.startswith((GATE, UP))]:
+            tensors[name] = tensors[name][order]
+        tensors[f"{DOWN}.weight"] = tensors[f"{DOWN}.weight"][:, order].contiguous()
+
+    original = altered(model_of(), tmp_path / "original", twin)
+    changed = altered(original, tmp_path / "changed", reorder)
+    contents, cpu = read_contents(open_checkpoint(changed)), torch.device("cpu")
+    found = measure(contents, Weights(contents.checkpoint), open_checkpoint(original), cpu)
+    assert found[DOWN].error < 1e-3

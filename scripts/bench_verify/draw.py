@@ -46,7 +46,7 @@ def verify(folder: Path, **options: Any) -> Row:
 
 
 def judge_fault(rng: Random, base: Path, folder: Path, **options: Any) -> Row:
-    fault = put_fault(rng, base, folder, options["reference"])
+    fault = put_fault(rng, base, folder, options["reference"], options["target"])
     row = verify(folder, **options)
     caught = is_caught(row["verdict"], row["message"], fault.places)
     blocks = blocks_of(options["reference"])

@@ -11,6 +11,7 @@ from .damaged import changed_tensors, linked_copy, save_tensors
 GROUPS = in_numbers.KINDS | in_files.KINDS
 KINDS = {kind: x for kinds in GROUPS.values() for kind, x in kinds.items()}
 _OF_NUMBERS = {kind for kinds in in_numbers.KINDS.values() for kind in kinds}
+_ROUND_QUERIES = ("sm90", "sm100")  # on other GPUs, vLLM reads no scale of the queries
 _TRIES = 4  # of one kind, so that a kind whose edits are often harmless is not lost from the draw
 
 
@@ -29,7 +30,7 @@ class Fault:
     harmless: int
 
 
-def put_fault(rng: Random, base: Path, folder: Path, reference: Path) -> Fault:
+def put_fault(rng: Random, base: Path, folder: Path, reference: Path, target: str) -> Fault:
     harmless = 0
     for attempt in count():
         if attempt % _TRIES == 0:
@@ -39,7 +40,10 @@ def put_fault(rng: Random, base: Path, folder: Path, reference: Path) -> Fault:
         if (how := KINDS[kind][1](copy, rng)) is None:
             continue
         size, counts = rule.measure(copy, before, base) if kind in _OF_NUMBERS else (None, True)
-        if counts:
+        is_unread = target not in _ROUND_QUERIES and all(
+            x.endswith(".q_scale") for x in changed_tensors(copy, before) or [""]
+        )
+        if counts and not is_unread:
             break
         harmless += bool(size)
     save_tensors(copy, before)

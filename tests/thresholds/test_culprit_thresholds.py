@@ -62,7 +62,7 @@ def test_rows_whose_factor_nothing_undoes(at_fault, rows, drift, sine, is_fault)
     assert at_fault({f"{UP}.weight": up}) == ({UP} if is_fault else set())
 
 
-@pytest.mark.parametrize(("columns", "is_fault"), [(15, False), (16, True)])
+@pytest.mark.parametrize(("columns", "is_fault"), [(15, False), (16, True), (40, True)])
 def test_a_run_of_lost_columns(at_fault, columns, is_fault):
     down = ORIGINALS[f"{DOWN}.weight"].clone()
     down[:, 3 : 3 + columns] = 0

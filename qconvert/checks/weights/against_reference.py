@@ -127,8 +127,9 @@ def pairing(
         columns = columns_of(mlp, width)
         if columns and is_in_place(columns, width):
             return None
-        order = find_order(sides, width)
-        return find_order(columns, width) if order is None and columns else order
+        # Together they tell apart channels whose rows are all but equal.
+        orders = (find_order(x, width) for x in ([*sides, *columns], sides, columns) if x)
+        return next((x for x in orders if x is not None), None)
 
     def columns_of(mlp: str, width: int) -> list[tuple[Rows, Rows]]:
         """The tops of its down projection's columns, as rows."""

@@ -176,7 +176,11 @@ def _judge(chain: Sequence[_Link]) -> Iterator[Suspect]:
         if factor < thresholds.CAST_ERROR:
             message = f"{len(places)} {odd.axis} of {odd.module} are lost, from number {places[0]}"
         # A solver moves single columns too far to judge them.
-        is_certain = is_even and is_sure and (odd.axis == "rows" or bool(together.any()))
+        is_certain = (
+            (is_even or _is_alone(odd, chain))
+            and is_sure
+            and (odd.axis == "rows" or bool(together.any()))
+        )
         size = (off * wrong).clamp(-1, 1).square().mean().sqrt().item()
         found = Suspect(odd.module, message, size if is_sure else size / 4, is_certain)
         yield replace(found, rows=places) if odd.axis == "rows" else replace(found, columns=places)
@@ -188,6 +192,13 @@ def _judge(chain: Sequence[_Link]) -> Iterator[Suspect]:
         is_certain = is_even and abs(level) > thresholds.CHAIN_DRIFT
         message = f"{odd.module} is {factor:.3g} times the reference's"
         yield Suspect(odd.module, message, -math.expm1(-abs(level)), is_certain, factor)
+
+
+def _is_alone(odd: _Link, chain: Sequence[_Link]) -> bool:
+    """Whether the others have no factors at all, so that no unknown fold can explain its own."""
+    others = [x.logs for x in chain if x is not odd]
+    drifts = ((x - x.nanmedian()).abs() > thresholds.CHANNEL_DRIFT for x in others)
+    return bool(others) and all(1 - x.float().mean() > thresholds.PLAIN_COLUMNS for x in drifts)
 
 
 def _stand_out(off: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
