@@ -90,6 +90,9 @@ def test_quantize_and_verify(family_of, tmp_path, family, options):
             pytest.param(x, marks=pytest.mark.sweep)
             for x in (
                 {"scheme": "int8", "method": "refine"},
+                {"scheme": "nvfp4", "method": "refine", "distill": True},
+                {"scheme": "int8-static-asym", "distill": True},
+                {"max_size": "0.35MB", "distill": True},
                 {"scheme": "fp8-block", "method": "refine"},
                 {"scheme": "mxfp4a16", "method": "refine"},
                 {"scheme": "nvfp4a16", "max_size": "0.35MB"},

@@ -117,7 +117,9 @@ def test_a_damaged_recording_is_named_before_anything_is_written(tiny, tmp_path)
     assert not (tmp_path / "o").exists()
 
 
-@pytest.mark.parametrize("asked", [{"kv_cache": "fp8"}, {"scheme": "nvfp4"}, {"method": "refine"}])
+@pytest.mark.parametrize(
+    "asked", [{"kv_cache": "fp8"}, {"scheme": "nvfp4"}, {"method": "refine"}, {"distill": True}]
+)
 def test_what_depends_on_audio_is_refused_without_it(asked, tiny, sounds):
     with pytest.raises(qconvert.QconvertError, match="no audio was given"):
         qconvert.plan(tiny("whisper"), target="sm120", **asked)

@@ -62,6 +62,18 @@ def test_the_folds_leave_the_function_alone(name, folder_of, tmp_path, monkeypat
         assert {x.code for x in result.findings} == {"balance-skipped"}
 
 
+@pytest.mark.parametrize(
+    "name",
+    types("gemma4_text gemma3n_text deepseek_v4 mamba2 zamba2 hrm_text opt gpt2", None),
+)
+def test_it_can_be_distilled(name, folder_of, tmp_path):
+    options = {"target": "h100", "kv_cache": "none", "no_verify": True, **SHORT}
+    qconvert.quantize(folder_of(name), output=tmp_path / "out", distill=True, **options)
+    report = qconvert.verify(tmp_path / "out", **SHORT)
+    # Among a random model's near ties, any rounding may tip a reply into a loop.
+    assert {x.code for x in report.findings if x.severity == "error"} <= {"reply-loop"}
+
+
 @pytest.mark.parametrize("name", types("hrm_text zamba2", "hrm_text"))
 def test_weights_that_are_used_again_are_rounded_after_their_last_use(name, folder_of, tmp_path):
     plan, events = plan_of(folder_of(name)), []
@@ -70,6 +82,7 @@ def test_weights_that_are_used_again_are_rounded_after_their_last_use(name, fold
     )
     hook = SimpleNamespace(
         rounder=rounder,
+        method=plan.method,
         runs=passed_back(plan, tmp_path).runs,
         wants=lambda block: True,
         known=lambda block: None,

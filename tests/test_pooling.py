@@ -302,6 +302,7 @@ def test_without_a_reference_a_constant_output_fails(embedder, tmp_path):
         {"scheme": "int8"},
         pytest.param({"scheme": "nvfp4", "target": "b200"}, marks=pytest.mark.sweep),
         pytest.param({"scheme": "int8", "method": "refine"}, marks=pytest.mark.sweep),
+        pytest.param({"scheme": "int8", "distill": True}, marks=pytest.mark.sweep),
         pytest.param({"max_size": "370kB", "target": "b200"}, marks=pytest.mark.sweep),
     ],
 )

@@ -80,8 +80,9 @@ def on_copies(count):
             ("qwen2_5_vl", {"scheme": "w4a16-g32", "method": "refine", "quantize_vision": True}),
             ("gemma4_text", {"scheme": "int8", "method": "refine", "target": "sm90"}),
             ("zamba2", {"scheme": "nvfp4a16"}),
+            ("phi3", {"scheme": "nvfp4", "distill": True}),
         ],
-        *("mixtral", "qwen2_5_vl", "gemma4_text", "zamba2"),
+        *("mixtral", "qwen2_5_vl", "gemma4_text", "zamba2", "phi3"),
     ),
 )
 def test_the_bytes_do_not_depend_on_the_workers(name, options, folder_of, tmp_path):

@@ -45,7 +45,8 @@ def check_audio(
     if deployment.fp8_kv:
         raise needs_audio("an fp8 KV cache needs calibrated scales", "use --kv-cache none", layout)
     if layout.blueprint.encoded and not method.rounds_alone:
-        raise needs_audio(f"--method {method.name} learns from data", "drop --method", layout)
+        asked = "--distill" if method.distills else f"--method {method.name}"
+        raise needs_audio(f"{asked} learns from data", f"drop {asked}", layout)
     message = "no audio was given, so no scale depends on it, and the KV cache stays in 16 bits"
     message += f"; {method.name} sees only text" * (not method.rounds_alone)
     yield rules.finding("audio-not-calibrated", "--calibration", message)
