@@ -10,9 +10,11 @@ import torch
 from marks import swept
 
 import qconvert
+from qconvert import thresholds
 from qconvert.checkpoint.output import write
 from qconvert.checkpoint.read import open_checkpoint
 from qconvert.methods.distill import rounding
+from qconvert.methods.distill.limits import allowed_share
 from qconvert.methods.distill.refit import Miss, weight_change
 from qconvert.methods.distill.residual import residual_writers
 from qconvert.methods.refine.hessian import Hessian
@@ -49,6 +51,21 @@ def test_one_sample_or_dead_inputs_change_nothing():
     assert not fitted(lambda x, noise: x[:, :32], samples=1)[0].any()
     dead = [Miss(torch.zeros(8, 16), torch.ones(8, 4))] * 2
     assert weight_change(dead, torch.zeros(16, 16), None, torch.ones(4)).eq(0).all()
+
+
+@pytest.mark.parametrize(("of_inputs", "most"), [(0.0, 0.01), (0.05, 0.7 * 1.5 * 0.01)])
+def test_a_change_that_wins_nothing_back_stays_near_the_weights_own_error(of_inputs, most):
+    torch.manual_seed(0)
+    weight, change, noise, x, of_x = torch.randn(5, 256, 256)
+    given = weight, weight + 0.01 * noise, x, x + of_inputs * of_x
+    assert allowed_share(0.1 * change, *given) * 0.1 == pytest.approx(most, rel=0.05)
+
+
+def test_many_columns_are_not_rescaled():
+    torch.manual_seed(0)
+    weight, noise, x = torch.randn(3, 256, 256)
+    change = weight * 0.3 * (torch.arange(256) % 4 == 0)
+    assert 0.3 * allowed_share(change, weight, weight + noise, x, x) < thresholds.CHANNEL_DRIFT
 
 
 @pytest.mark.parametrize(

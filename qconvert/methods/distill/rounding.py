@@ -141,11 +141,11 @@ class _Fitting:
             real = weight[:, : len(hessian)]
             change = weight_change(misses(real), hessian, anchors, rows)
             x = _some_tokens(expected).to(self.device)
-            of_nearest = round_input(x) @ round_trip(scheme, real).T - x @ real.T
+            rounded = round_input(x)
             heights = [plan.padded.shape_of(name)[0] for name in group]
-            parts = change.split(heights), real.split(heights), of_nearest.split(heights, 1)
-            for own, original, errors in zip(*parts, strict=True):
-                original.addcmul_(own, allowed_share(own, original, x, errors))
+            for own, original in zip(change.split(heights), real.split(heights), strict=True):
+                nearest = round_trip(scheme, original)
+                original.addcmul_(own, allowed_share(own, original, nearest, x, rounded))
 
         rounded = self.plain.round_one(fused, self.ranges, self.known, self.device, refit)
         self.results.append(rounded)
