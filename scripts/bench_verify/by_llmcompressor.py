@@ -47,7 +47,7 @@ def _modifiers(recipe: Recipe, source: Path) -> list[Any]:
         steps.append(SmoothQuantModifier(smoothing_strength=strength, mappings=mappings))
     if "awq" in recipe.method:
         steps.append(AWQModifier(mappings=[AWQMapping(*x) for x in pairs] or None, n_grid=8))
-    targets = {"config_groups": {"group_0": _group(recipe.scheme)}}
+    targets: dict[str, Any] = {"config_groups": {"group_0": _group(recipe.scheme)}}
     targets |= {"ignore": ["lm_head", "embed_out"]}
     targets |= {"kv_cache_scheme": KV_CACHE} if recipe.has_kv_scales else {}
     if "gptq" in recipe.method or "autoround" in recipe.method:

@@ -18,7 +18,7 @@ from .faults import put_fault
 from .scoring import Row, is_caught, is_traced
 from .sound import DECK, Recipe, draw_recipe, make
 
-SIZE = {"samples": 2, "seq_len": 64}
+SIZE: dict[str, Any] = {"samples": 2, "seq_len": 64}
 FAULTS_EACH = 4
 _RECIPES = 5  # that are tried for one place in the deck
 

@@ -46,6 +46,7 @@ def put_fault(rng: Random, base: Path, folder: Path, reference: Path, target: st
         if counts and not is_unread:
             break
         harmless += bool(size)
+    assert how
     save_tensors(copy, before)
     tensors = changed_tensors(copy, before)
     # A cache's scale belongs to the attention, which is too wide a place.

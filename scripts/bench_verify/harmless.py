@@ -84,7 +84,7 @@ def reshard(folder: Path, rng: Random) -> None:
     cuts = [0, *sorted(rng.sample(range(1, len(names)), count - 1)), len(names)]
     for old in folder.glob("*.safetensors"):
         old.unlink()
-    shard_of = {}
+    shard_of: dict[str, str] = {}
     for number in range(count):
         shard = f"model-{number + 1:05}-of-{count:05}.safetensors"
         own = names[cuts[number] : cuts[number + 1]]

@@ -45,8 +45,8 @@ def measure(copy: Copy, before: Tensors, base: Path) -> tuple[float, bool]:
         else:
             results.append(moves(before[name].float(), copy.tensors[name].float(), MOST))
     for module in sorted(matrices)[:4]:  # of a fault in many, the first few decide
-        pair = [Matrix(x, module, is_transposed) for x in (before, copy.tensors)]
-        results.append(moves(*(x.decode() for x in pair), WHOLE.get(pair[0].number, MOST)))
+        sound, damaged = (Matrix(x, module, is_transposed) for x in (before, copy.tensors))
+        results.append(moves(sound.decode(), damaged.decode(), WHOLE.get(sound.number, MOST)))
     return max(x for x, _ in results), any(x for _, x in results)
 
 

@@ -42,19 +42,19 @@ class Suspect:
 
 
 class _Link(NamedTuple):
-    """One tensor's part in a chain. `index` is its row or column for each channel of the chain."""
+    """One tensor's part in a chain. `lines` has its row or column for each channel of the chain."""
 
     module: str
     axis: Axis
     factors: Factors
-    index: Tensor
+    lines: Tensor
 
     @property
     def logs(self) -> Tensor:
-        return self.factors.values[self.index].clamp(min=_VANISHED).log()
+        return self.factors.values[self.lines].clamp(min=_VANISHED).log()
 
     def at(self, index: Tensor) -> "_Link":
-        return self._replace(index=self.index[index.flatten()])
+        return self._replace(lines=self.lines[index.flatten()])
 
 
 def suspects_in(
@@ -118,19 +118,19 @@ Chains = Sequence[Sequence[_Link]]
 
 def _mlp(readers: Sequence[_Link], down: _Link) -> list[Chains]:
     """Each way in which its factors may be meant to cancel. A squared ReLU takes up's twice."""
-    width = len(down.index)
-    if any(len(x.index) % width for x in readers) or not readers:
+    width = len(down.lines)
+    if any(len(x.lines) % width for x in readers) or not readers:
         return []
-    parts = [x.at(run) for x in readers for run in torch.arange(len(x.index)).split(width)]
+    parts = [x.at(run) for x in readers for run in torch.arange(len(x.lines)).split(width)]
     return [[[*parts * times, down]] for times in ((1, 2) if len(parts) == 1 else (1,))]
 
 
 def _attention(links: Sequence[_Link], out: _Link, readers: Sequence[Linear]) -> list[Chains]:
     """A stacked q, k and v holds them one after another, or by group of heads."""
     heads = max((x.role.heads for x in readers), default=0)
-    if not heads or len(out.index) % heads:
+    if not heads or len(out.lines) % heads:
         return []
-    size, sizes = len(out.index) // heads, [len(x.index) for x in links]
+    size, sizes = len(out.lines) // heads, [len(x.lines) for x in links]
     groups, rest = divmod(sum(sizes) - heads * size, 2 * size)
     if rest or groups < 1 or heads % groups:
         return []
@@ -154,7 +154,7 @@ def _imbalance(chains: Chains) -> float:
 
 def _judge(chain: Sequence[_Link]) -> Iterator[Suspect]:
     logs = torch.stack([x.logs for x in chain])
-    noise = torch.stack([x.factors.noise[x.index] for x in chain]).amax(0)
+    noise = torch.stack([x.factors.noise[x.lines] for x in chain]).amax(0)
     total = logs.sum(0)
     if int(total.isfinite().sum()) < thresholds.LEAST_CHANNELS:
         return
@@ -167,7 +167,7 @@ def _judge(chain: Sequence[_Link]) -> Iterator[Suspect]:
     if wrong.any():
         shares = ((logs - levels[:, None]) * off.sign())[:, wrong].mean(1)
         odd = chain[int(shares.argmax())]
-        places = tuple(odd.index[wrong].unique().tolist())
+        places = tuple(odd.lines[wrong].unique().tolist())
         factor = off[wrong].median().exp().item()
         message = (
             f"{len(places)} {odd.axis} of {odd.module} are rescaled, and nothing undoes that: "
