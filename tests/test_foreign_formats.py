@@ -170,7 +170,7 @@ def test_we_compute_what_llm_compressor_does(mixed):
 @pytest.mark.parametrize("kind", ["mixed", "fp8", "modelopt-nvfp4"])
 def test_sound_ones_pass_by_emulation(made, model_of, kind):
     report = qconvert.verify(made(kind), reference=model_of(), target="sm89", samples=1, seq_len=64)
-    assert (report.verdict, errors(report)) == ("pass", [])
+    assert (report.verdict, errors(report)) == ("pass", []), report.findings
     assert not report.execution["native"]
     assert report.kv_cache_dtype.startswith("fp8") == (kind == "modelopt-nvfp4")
 

@@ -101,7 +101,7 @@ def test_a_doubled_scale_is_blamed(published, original, tmp_path):
     broken = altered(published, tmp_path / "x", lambda x: x[f"{EXPERTS}.down_proj_scales"].add_(1))
     report = qconvert.verify(broken, reference=original, target="sm90", **tiny.QUICK)
     errors = [x.where for x in report.findings if x.severity == "error"]
-    assert (report.verdict, errors[0]) == ("fail", "model.layers.1")
+    assert (report.verdict, errors[0]) == ("fail", f"{EXPERTS}.0.down_proj.weight_scale")
 
 
 @sweep

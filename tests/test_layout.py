@@ -169,3 +169,14 @@ def test_a_clipping_limit_may_be_infinite_but_not_nan(model_of, tmp_path):
     assert "mtp.input_max" in tiny.read_tensors(tmp_path / "out")
     damaged = qconvert.verify(with_limit(torch.nan), server="sglang")
     assert "weight-not-finite" in tiny.by_code(damaged)
+
+
+def test_a_plain_linear_is_known_whatever_uninitialized_memory_holds(monkeypatch):
+    from transformers.models.falcon.modeling_falcon import FalconLinear
+
+    from qconvert.models.derive.roles import is_plain_linear
+
+    monkeypatch.setattr(
+        torch.nn.Linear, "reset_parameters", lambda x: x.weight.data.fill_(torch.nan)
+    )
+    assert is_plain_linear(FalconLinear(2, 2))

@@ -65,15 +65,16 @@ def suspects_in(
     writer = next(x for x in linears if x.role.split == "columns")
     readers = [x for x in linears if x is not writer]
     levelled = {module: _levelled(x) for module, x in fits.items()}
-    columns = [levelled[x.name][1].values for x in readers]
-    norm = layout.norm_before(readers[0]) if readers else None
-    if norm and (odd := list(_odd_in_norm(norm, columns, vectors))):
-        yield from odd
-        return
+    norms = {x.name: layout.norm_before(x) for x in readers}  # MLA has several
+    for norm in filter(None, dict.fromkeys(norms.values())):
+        columns = [levelled[name][1].values for name in norms if norms[name] == norm]
+        if odd := list(_odd_in_norm(norm, columns, vectors)):
+            yield from odd
+            return
     links = []
     for x in readers:
         rows, own = levelled[x.name]
-        own = own._replace(values=_after_norm(own.values, vectors(f"{norm}.weight")))
+        own = own._replace(values=_after_norm(own.values, vectors(f"{norms[x.name]}.weight")))
         level = own.values.nanmedian()
         yield from _judge([_link(x, "columns", own._replace(values=own.values / level))])
         links.append(_link(x, "rows", rows._replace(values=rows.values * level)))

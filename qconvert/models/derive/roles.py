@@ -25,6 +25,8 @@ def is_plain_linear(module: Any) -> bool:
     if not isinstance(module, nn.Linear):
         return False
     small, tokens = nn.Linear(4, 6, device="cpu", dtype=torch.float32), torch.ones(1, 3, 4)
+    for x in small.parameters():  # transformers may have turned initialization off
+        x.data = torch.linspace(-1, 1, x.numel(), dtype=x.dtype, device="cpu").view_as(x)
     try:
         return torch.allclose(type(module).forward(small, tokens), small(tokens), atol=1e-5)
     except (AttributeError, TypeError, RuntimeError):  # it needs more than a linear layer has

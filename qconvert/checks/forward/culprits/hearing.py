@@ -80,6 +80,8 @@ def outputs_of(pair: Pair, scheme: Scheme, inputs: Tensor) -> Outputs:
     smoothing, is_told = fitted.told_smoothing()
     rounded = input_round_trip(scheme.format, inputs / smoothing) if scheme.inputs else None
     whole, inputs = inputs, inputs * is_told
+    # A server rounds the parts of a fused matrix again, under the largest of their scales.
+    roundings = 2 if scheme.per_tensor and scheme.weights.type == "float" else 1
     outputs = Outputs(*torch.zeros(4, pair.shape[0], len(inputs)))
     for start, stop in pair.spans():
         found, expected = pair.read(start, stop)
@@ -96,7 +98,7 @@ def outputs_of(pair: Pair, scheme: Scheme, inputs: Tensor) -> Outputs:
         factors = fitted.rows.values[start:stop, None].nan_to_num(1), fitted.rows.values.nanmedian()
         own, common = ((found / x - expected).square().nan_to_num(torch.inf) for x in factors)
         outputs.error[start:stop] = own.where((own.sum(1) < common.sum(1))[:, None], common)
-        outputs.nearest[start:stop] = (nearest - expected).square()
+        outputs.nearest[start:stop] = (nearest - expected).square() * roundings
         outputs.expected[start:stop] = expected.square()
     return outputs
 
