@@ -113,9 +113,11 @@ def round_trip(scheme: "Scheme", weight: Tensor) -> Tensor:
     return decode(encode(scheme, storable(scheme.format, weight)))[:, : weight.shape[1]]
 
 
-def input_round_trip(format: "Format", x: Tensor) -> Tensor:
-    """What a kernel makes of inputs of any width, under a global scale that fits them."""
-    divisor = format.global_scale(largest_magnitude(x)).to(x.device)
+def input_round_trip(format: "Format", x: Tensor, divisor: Tensor | None = None) -> Tensor:
+    """What a kernel makes of inputs of any width. A global scale defaults to one that fits them."""
+    if format.has_global_scale and divisor is None:
+        divisor = format.global_scale(largest_magnitude(x))
+    divisor = None if divisor is None else divisor.to(x.device)
     return format.round_input(storable(format, x), divisor)[:, : x.shape[1]]
 
 

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from qconvert.methods.refine.gradient_stats import clipping_weights
+from qconvert.methods.refine.matrix import typical_of
 
 _RIDGE = 0.8  # of the median diagonal, as in the solver
-_LEAST_TYPICAL = 1e-3  # of the mean diagonal: most channels may be dead
 _LARGE_ERROR = 4  # times the median token's squared error
 # The input's main directions are estimated best, so each has its own share. The rest have one.
 _CHANNELS_PER_DIRECTION, _MOST_DIRECTIONS = 8, 512
@@ -37,9 +37,8 @@ def weight_change(
     Each miss is that of one sample. Nothing changes where the data cannot tell.
     """
     halves = _correlations(misses, len(importance), hessian)
-    diagonal = hessian.diagonal()
     metric = hessian.clone() if anchors is None else hessian.addmm(anchors.T, anchors)
-    metric.diagonal().add_(_RIDGE * diagonal.median().maximum(_LEAST_TYPICAL * diagonal.mean()))
+    metric.diagonal().add_(_RIDGE * typical_of(hessian.diagonal()))
     main = _main_directions(metric)
     lower, failed = torch.linalg.cholesky_ex(metric)
     del metric

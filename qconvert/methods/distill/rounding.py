@@ -13,7 +13,7 @@ from qconvert.calibration.ranges import Ranges
 from qconvert.formats import inputs
 from qconvert.formats.padding import unpad_parts
 from qconvert.formats.schemes import Scheme
-from qconvert.formats.weight import decode, round_trip, storable
+from qconvert.formats.weight import decode, input_round_trip, round_trip
 from qconvert.methods.distill.drift import Drift
 from qconvert.methods.distill.limits import allowed_share
 from qconvert.methods.distill.refit import Miss, weight_change
@@ -42,15 +42,11 @@ class Distiller:
     _inputs: dict[str, list[Tensor]] = field(default_factory=lambda: defaultdict(list))
 
     def observe(self, module: str, values: Tensor) -> None:
-        layout = self.plain.plan.layout
-        linear = layout.linears[module]
+        linear = self.plain.plan.layout.linears[module]
         if linear.expert is not None or linear.stack.is_tower:
             self.plain.observe(module, values)
-        elif (
-            module in self.plain.plan.schemes
-            and linear == layout.fused_groups[linear.fused_name][0]
-        ):
-            self._inputs[linear.fused_name].append(values.to("cpu", copy=True))
+        elif fused := self.plain.matrix_led_by(module):
+            self._inputs[fused].append(values.to("cpu", copy=True))
 
     def round(
         self,
@@ -192,8 +188,7 @@ def _input_rounding(
         return partial(inputs.rounded, how=how)
 
     def rounded(x: Tensor) -> Tensor:
-        divisor = scales["input_global_scale"].to(x.device) if scales else None
-        whole = storable(scheme.format, x.flatten(0, -2).float())
-        return scheme.format.round_input(whole, divisor)[:, : x.shape[-1]].reshape(x.shape)
+        tokens, divisor = x.flatten(0, -2).float(), scales.get("input_global_scale")
+        return input_round_trip(scheme.format, tokens, divisor).reshape(x.shape)
 
     return rounded

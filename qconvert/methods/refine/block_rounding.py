@@ -52,10 +52,15 @@ class BlockRounder:
     seen_bytes: int = 0
     hessians: dict[str, Hessian] = field(default_factory=lambda: defaultdict(Hessian))
 
-    def observe(self, module: str, values: Tensor) -> None:
+    def matrix_led_by(self, module: str) -> str | None:
+        """The parts of a quantized, fused matrix share their input, so only the first's counts."""
         layout = self.plan.layout
         fused = layout.linears[module].fused_name
-        if module in self.plan.schemes and module == layout.fused_groups[fused][0].name:
+        is_first = module == layout.fused_groups[fused][0].name
+        return fused if is_first and module in self.plan.schemes else None
+
+    def observe(self, module: str, values: Tensor) -> None:
+        if fused := self.matrix_led_by(module):
             self.seen_bytes += values.nbytes
             self.hessians[fused].add(values, may_defer=self.seen_bytes <= self.spare_bytes)
 
@@ -69,11 +74,9 @@ class BlockRounder:
     ) -> Iterator[Rounded]:
         """The matrices that were observed, and are not rounded yet."""
         plan, layout, self.seen_bytes = self.plan, self.plan.layout, 0
-        quantized = (x for x in layout.by_block.get(block.name, []) if x.name in plan.schemes)
+        names = dict.fromkeys(x.fused_name for x in layout.by_block.get(block.name, []))
         alike = defaultdict(list)
-        for fused in dict.fromkeys(
-            x.fused_name for x in quantized if x.fused_name in self.hessians
-        ):
+        for fused in filter(self.hessians.__contains__, names):
             group = layout.fused_groups[fused]
             matrix = _Matrix(group, read_sensitivities(known, group))
             shapes = tuple(plan.padded.shape_of(x.name) for x in group)

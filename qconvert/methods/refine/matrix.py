@@ -27,12 +27,17 @@ _LEAST_TYPICAL = 1e-3  # of the mean diagonal: most channels may be dead
 _LARGEST_GAIN = 1.03
 
 
+def typical_of(diagonal: Tensor) -> Tensor:
+    """The unit of a Hessian's damping, from its diagonal along the last axis."""
+    return diagonal.median(-1).values.maximum(_LEAST_TYPICAL * diagonal.mean(-1))
+
+
 def column_metric(
     hessian: Tensor, anchors: Tensor | None, width: int, scheme: Scheme
 ) -> ColumnMetric:
     """Overwrites `hessian`. `width` is the padded one."""
     diagonal = hessian.diagonal(dim1=1, dim2=2)
-    typical = diagonal.median(1).values.maximum(_LEAST_TYPICAL * diagonal.mean(1))
+    typical = typical_of(diagonal)
     damping = _DAMPING
     if scheme.is_integer_weight_only:
         damping = _UNEVEN_DAMPING
