@@ -147,6 +147,15 @@ def test_mxfp8_must_say_that_its_scales_are_bytes(written, tmp_path):
     assert errors(qconvert.verify(broken, static=True)) == [("config-invalid", "config.json")]
 
 
+@pytest.mark.parametrize("scheme", ["mxfp4a16", "mxfp8"])
+def test_another_group_size_contradicts_the_format(written, tmp_path, scheme):
+    def widen(config):
+        config["quantization_config"]["config_groups"]["group_0"]["weights"]["group_size"] = 64
+
+    broken = altered(written(scheme), tmp_path / "x", config=widen)
+    assert errors(qconvert.verify(broken, static=True)) == [("config-invalid", "config.json")]
+
+
 GPUS = ("sm75", "sm80", "sm90", "sm100", "sm120", "gfx942", "gfx950")
 
 

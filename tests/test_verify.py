@@ -113,6 +113,7 @@ def weights(**changes):
         (quantization(format="dense"), "config-invalid"),
         (quantization(kv_cache_scheme={"num_bits": 8, "type": "float"}), "config-invalid"),
         (weights(unheard_of=1), "config-invalid"),
+        (weights(type="int"), "config-invalid"),
         (weights(strategy="tensor_group", group_size=32), "config-invalid"),
     ],
 )

@@ -25,6 +25,7 @@ from qconvert.checkpoint.read import Checkpoint, Derived
 from qconvert.findings import Finding
 from qconvert.formats.base import Arguments
 from qconvert.formats.lazy_torch import Tensor, torch
+from qconvert.formats.mx import MX_GROUP
 from qconvert.formats.nvfp4 import NVFP4_GROUP
 from qconvert.formats.packed_int import PackedInt, ragged_index
 from qconvert.formats.schemes import FP8_DYNAMIC, Scheme, TensorSpec, scheme_for
@@ -48,6 +49,15 @@ STRATEGIES = ("tensor", "channel", "block", "token", "attn_head", *_GROUPED)
 _REORDERED = (True, "group", "dynamic")  # the other orders leave no trace in the files
 _NEW_ARGUMENTS = ("scale_dtype", "zp_dtype")
 _SCALE_DTYPES = {"F32": None, "F8_E4M3": "torch.float8_e4m3fn", "U8": "torch.uint8"}
+# The weights that the library's compressor for each format takes: their type, bits and group.
+_HOLDS: dict[str, tuple[object, ...]] = {
+    "int-quantized": ("int",),
+    "pack-quantized": ("int",),
+    "float-quantized": ("float",),
+    "nvfp4-pack-quantized": ("float", 4, NVFP4_GROUP),
+    "mxfp4-pack-quantized": ("float", 4, MX_GROUP),
+    "mxfp8-quantized": ("float", 8, MX_GROUP),
+}
 _FP8 = {"num_bits": 8, "type": "float"}
 
 
@@ -300,6 +310,9 @@ def recognise(name: str, group: Mapping[str, Any]) -> Scheme:
         is_unpacked = group.get("format") in ("int-quantized", "naive-quantized")
         scheme = scheme_for(weights, inputs, in_words=not is_unpacked)
     except LookupError as error:
+        held = _HOLDS.get(declared := str(group.get("format")), ())
+        if held != (weights.type, weights.bits, weights.group)[: len(held)]:
+            raise InvalidConfig(f"{name} has {weights} weights, unlike {declared}") from error
         raise UnknownFormat(f"{name} has {error}") from error
     if weights.block and inputs and not inputs.dynamic:
         raise InvalidConfig("fp8 weights in blocks need dynamic inputs")
