@@ -106,6 +106,7 @@ DRIFT_PER_NOISE = 2.0  # one channel may drift by WEIGHT_SCALE_ERROR, and this t
 CHANNEL_DRIFT = 0.15  # a run of channels may not drift so far
 DRIFTING_SHARE = 0.1  # nor may this share of them
 CHAIN_DRIFT = 0.18  # nor all alike: clipping shortens each of three matrices by a few percent
+TILE_DRIFT = 0.2  # of 32 rows by 16 columns, beside their own factors: GPTQ has left 0.11
 VECTOR_DRIFT = 0.15  # of a norm or a bias, where other blocks keep theirs
 
 # A stored scale of inputs, keys or values, on the values that it meets.

@@ -61,6 +61,11 @@ def one_group(x):
     return x
 
 
+def one_patch(x):
+    x[64:128, 1] *= 0.6
+    return x
+
+
 def one_zero_point(x):
     x[1] ^= 8  # row 8's, in every group
     return x
@@ -76,6 +81,7 @@ ASYM = "w4a16-g32-asym"
         case(ASYM, f"{OUT}.{SCALE}", one_group, "1 of its 512 values: [9, 1] is", True),
         case(ASYM, f"{UP}.weight_zero_point", one_zero_point, "with a constant added", True),
         case(ASYM, f"{L}.self_attn.k_scale", lambda x: x / 6, "too small: the keys", True),
+        case(ASYM, f"{GATE}.{SCALE}", one_patch, "is wrong in 64 of its"),
         case(ASYM, f"{GATE}.{SCALE}", lambda x: x.flip(0), "its rows in another order"),
         case(ASYM, f"{Q}.{SCALE}", one_row(2), "times too large"),
         case(ASYM, f"{V}.{SCALE}", lambda x: x * 0.8, "times too small"),

@@ -87,6 +87,7 @@ def draw_recipe(rng: Random, model: str, maker: str, method: str, source: Path) 
     if scheme.startswith(("w4", "nvfp4", "mxfp4", "int8-static")):
         # Factors at random can treble the loss of so coarse a scheme, which is then not sound.
         before = [x for x in before if x != "smoothed"]
+    rng.shuffle(before)
     after = [x for x in harmless.OF_FILES if rng.random() < 0.4]
     given = rng.randint(3, 6), rng.getrandbits(31), tuple(before), tuple(after)
     return Recipe(model, maker, method, scheme, TARGETS[scheme], has_kv_scales, *given)

@@ -132,6 +132,22 @@ def test_an_error_that_lies_in_the_block_scales(judge, in_groups, in_weights, ex
 
 
 @pytest.mark.parametrize(
+    ("drift", "height", "width", "expected"),
+    [
+        *((x, 64, 16, DAMAGED) for x in (-0.205, 0.205)),
+        *((x, 64, 16, None) for x in (-0.195, 0.195)),
+        (-0.5, 32, 32, DAMAGED),
+        (-0.5, 32, 16, None),
+    ],
+)
+def test_a_patch_with_a_factor_of_its_own(judge, drift, height, width, expected):
+    theirs = signs(256, 128)
+    ours = theirs.clone()
+    ours[96 : 96 + height, 32 : 32 + width] *= math.exp(drift)
+    assert judge(Q, ours, theirs) == expected
+
+
+@pytest.mark.parametrize(
     ("spread", "rows", "cosine", "expected"),
     [
         (0.039, 64, 1, None),
@@ -195,6 +211,24 @@ def test_channels_that_are_reordered(flipped_signs, unrelated_rows, is_found):
     ours[:unrelated_rows] = signs(unrelated_rows, 128, seed=1)
     order = find_order([(lambda a, b: ours[a:b], lambda a, b: ORIGINAL[a:b])], 100)
     assert (order is not None) is is_found
+
+
+@pytest.mark.parametrize("is_mixed_in", [False, True])
+def test_channels_that_are_padded_and_reordered(sides, is_mixed_in):
+    gate, up, down = names = [f"{BLOCK}.mlp.{x}_proj.weight" for x in ("gate", "up", "down")]
+    theirs = {name: signs(128, 128, seed=at) for at, name in enumerate(names)}
+    order = torch.arange(144).roll(7)
+    order = order if is_mixed_in else torch.cat([order[order < 128], torch.arange(128, 144)])
+    ours = {x: torch.cat([theirs[x], torch.zeros(16, 128)])[order] for x in (gate, up)}
+    ours[down] = torch.cat([theirs[down], torch.zeros(128, 16)], 1)[:, order]
+
+    def measured():
+        contents, reference = sides(ours, theirs)
+        return measure(contents, Weights(contents.checkpoint), reference, torch.device("cpu"))
+
+    assert [measured()[x.removesuffix(".weight")].error for x in names] == [0, 0, 0]
+    ours[up][20] *= -1
+    assert measured()[up.removesuffix(".weight")].wrong_rows == [20]
 
 
 def check_plain_projector(contents, reference):

@@ -73,7 +73,7 @@ def smoothing_in(
         # The columns that smoothing made small are rounded worst, and so matter most here.
         factors = (fitted.smoothing / told.median()).clamp(min=_LEAST_FACTOR)
         if pair.order is not None and linear.role.split == "columns":
-            factors = factors[pair.order.argsort()]
+            factors = factors[pair.order.argsort()][: len(factors) - pair.padding]
         found[linear.name] = factors
     return found
 

@@ -20,10 +20,12 @@ from qconvert.checkpoint.tensors import read_rows, read_tensor
 from qconvert.checks.contents import Contents
 from qconvert.checks.weights.balance import Suspect, Vectors, suspects_in
 from qconvert.checks.weights.fit import Fit, Pair, Turn, fit
+from qconvert.checks.weights.tiles import Patch, odd_patch
 from qconvert.checks.weights.transforms import (
     Rows,
     find_order,
     imbalance_between,
+    in_order,
     is_in_place,
     mismatch,
     with_mean_turned,
@@ -50,6 +52,7 @@ class WeightComparison:
     `unmatched` is the same for a down projection, and the rows of its gate and up.
     `residual` is the error that no factor on a row or column explains.
     `moved_rows` are the furthest of those that a solver may have turned. Only a run can tell.
+    `patch` has a factor that neither its rows nor its columns have.
     `suspects` are those of its sublayer, if it is the matrix that ends one.
     """
 
@@ -63,6 +66,7 @@ class WeightComparison:
     unmatched: float = 0.0
     residual: float = 0.0
     moved_rows: tuple[int, ...] = ()
+    patch: Patch | None = None
     suspects: tuple[Suspect, ...] = ()
 
     @property
@@ -116,11 +120,11 @@ def pairing(
             if not name or shape[1:] != (x.columns,) or shape[0] > x.rows:
                 return None
             # Of a stacked gate and up, the gate is enough.
-            widths.add(shape[0] // x.role.parts)
+            widths.add((shape[0] // x.role.parts, x.rows // x.role.parts))
             sides.append((our_rows(weights, x.name, device), plain_rows(reference, name, device)))
         if len(widths) != 1:
             return None
-        width = widths.pop()
+        width, padded = widths.pop()
         if any(is_in_place([side], width) for side in sides):
             return None
         # Where the rows are damaged, the columns that read them still show the order.
@@ -128,7 +132,8 @@ def pairing(
         if columns and is_in_place(columns, width):
             return None
         # Together they tell apart channels whose rows are all but equal.
-        orders = (find_order(x, width) for x in ([*sides, *columns], sides, columns) if x)
+        ways = filter(None, ([*sides, *columns], sides, columns))
+        orders = (find_order(x, width, padded) for x in ways)
         return next((x for x in orders if x is not None), None)
 
     def columns_of(mlp: str, width: int) -> list[tuple[Rows, Rows]]:
@@ -153,8 +158,11 @@ def pairing(
         if not original or not fits or is_shifted:
             return None
         order = order_of(str(linear.sublayer)) if linear and linear.role.width == "mlp" else None
-        theirs = _reordered(reference, original, device, order, int(_has_fixed_rows(linear)))
-        return Pair(our_rows(weights, module, device), theirs, (shape[0], shape[1]), order)
+        axis, sizes = int(_has_fixed_rows(linear)), list(shape)
+        theirs = _reordered(reference, original, device, order, axis)
+        sizes[axis] += (padding := 0 if order is None else max(0, len(order) - shape[axis]))
+        ours = our_rows(weights, module, device)
+        return Pair(ours, theirs, (sizes[0], sizes[1]), order, padding=padding)
 
     return with_turns(layout, pair)
 
@@ -280,13 +288,15 @@ def _reordered(
     reference: Checkpoint, name: str, device: torch.device, order: Tensor | None, axis: int
 ) -> Rows:
     size = reference.specs[name].shape[axis]
-    if order is None or size % len(order):
+    if order is None or (size > len(order) and size % len(order)):
         return plain_rows(reference, name, device)
     index = torch.cat([order + start for start in range(0, size, len(order))])
     if axis == 0:
-        return plain_rows(reference, name, device, index)
-    rows = plain_rows(reference, name, device)
-    return lambda start, stop: rows(start, stop)[:, index.to(device)]
+        rows = plain_rows(reference, name, device, index.clamp(max=size - 1))
+        is_own = (index < size).to(device)[:, None]
+        return lambda start, stop: rows(start, stop) * is_own[start:stop]
+    whole = plain_rows(reference, name, device)
+    return lambda start, stop: in_order(whole(start, stop), index)
 
 
 def our_rows(weights: Weights, module: str, device: torch.device) -> Rows:
@@ -350,6 +360,7 @@ def _summarise(found: Fit, has_fixed_rows: bool, is_quantized: bool) -> WeightCo
         smoothing=(found.smoothing - 1).abs().median().item(),
         residual=found.rows.noise[counts].square().mean().sqrt().item(),
         moved_rows=tuple(furthest[:_MOVED_ROWS].tolist()) if is_alike else (),
+        patch=odd_patch(found.tiles) if is_alike else None,
     )
 
 
@@ -383,6 +394,13 @@ def damage_in(module: str, found: WeightComparison) -> Suspect | None:
             f"the first is row {rows[0]}"
         )
         return Suspect(module, message, found.residual, True, rows=tuple(rows))
+    elif patch := found.patch:
+        message = (
+            f"a part of {module} is {patch.factor:.3g} times the reference's, though the rest of "
+            f"its rows is not; it starts near row {patch.rows[0]} and column {patch.columns[0]}"
+        )
+        size = min(1.0, abs(patch.factor - 1) * patch.share**0.5)
+        return Suspect(module, message, size, True, rows=patch.rows, columns=patch.columns)
     else:
         return None
     return Suspect(module, message, 0.0, True)  # the fault may as well be the other tensor's

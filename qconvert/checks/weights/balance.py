@@ -15,6 +15,7 @@ from torch import Tensor
 
 from qconvert import thresholds
 from qconvert.checks.weights.fit import Factors, Fit
+from qconvert.checks.weights.transforms import in_order
 from qconvert.models.layout import Layout, Linear
 
 # A vector as it is stored, and the reference's. None if either lacks it.
@@ -242,9 +243,10 @@ def _odd_vector(
     """One that has changed, and not by the factors of any of the `witnesses`."""
     if (pair := vectors(name)) is None or len(pair[0]) < len(pair[1]):
         return
-    ours, theirs = pair[0][: len(pair[1])], pair[1]
-    if order is not None and len(theirs) % len(order) == 0:
-        theirs = theirs.view(-1, len(order))[:, order].flatten()
+    ours, theirs = pair
+    if order is not None and (len(theirs) < len(order) or len(theirs) % len(order) == 0):
+        theirs = torch.cat([in_order(x, order) for x in theirs.split(len(order))])
+    ours = ours[: len(theirs)]
     size = ((ours - theirs).norm() / (theirs.norm() + thresholds.TINY_NORM)).item()
     plain = size
     for factors in witnesses if size > thresholds.CAST_ERROR else ():

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from qconvert import thresholds
+from qconvert.checks.weights.tiles import HEIGHT, WIDTH, tile_factors
 from qconvert.checks.weights.transforms import Rows
 from qconvert.formats.fp8 import FP8_BLOCK
 from qconvert.formats.nvfp4 import NVFP4_GROUP
@@ -28,7 +29,8 @@ class Turn(NamedTuple):
 class Pair(NamedTuple):
     """`theirs` has our order of channels, which is `order` if it is not the reference's.
 
-    It is also turned as ours is. `turn` is that of its rows.
+    It is also turned as ours is. `turn` is that of its rows. Where `padding` channels were added
+    and then mixed in, they are the highest numbers of the `order`, and it has zeros for them.
     """
 
     ours: Rows
@@ -36,6 +38,7 @@ class Pair(NamedTuple):
     shape: tuple[int, int]
     order: Tensor | None = None
     turn: Turn | None = None
+    padding: int = 0
 
     def spans(self) -> list[tuple[int, int]]:
         rows, columns = self.shape
@@ -60,11 +63,13 @@ class Fit(NamedTuple):
     """For each row, sums of products of ours, the original, and the original smoothed like ours.
 
     `smoothing` is the factor of each column, and `columns` says how far each can be trusted.
+    `tiles` are the factors that are then left.
     """
 
     sums: Tensor
     smoothing: Tensor
     columns: Factors
+    tiles: Tensor
 
     @property
     def counts(self) -> Tensor:
@@ -96,6 +101,7 @@ def fit(pair: Pair, has_groups: bool) -> Fit:
     rows, columns = pair.shape
     # Made at once: small results among freed pieces would keep the heap from reusing them.
     sums, first = torch.empty(7, rows, dtype=torch.float64), None
+    tiles = torch.empty(rows // HEIGHT, columns // WIDTH)
     for start, stop in pair.spans():
         found, expected = pair.read(start, stop)
         product, squares, own = found * expected, expected.square(), found.square()
@@ -103,6 +109,7 @@ def fit(pair: Pair, has_groups: bool) -> Fit:
         smoothing, _, counted = first
         plain, length = (product.sum(1), squares.sum(1)), own @ counted
         along, fitted = product.mul_(smoothing * counted), squares.mul_(smoothing**2 * counted)
+        tiles[start // HEIGHT : stop // HEIGHT] = tile_factors(along, fitted, own)
         if has_groups and columns % NVFP4_GROUP == 0:
             along, fitted = (x.unflatten(1, (-1, NVFP4_GROUP)).sum(2) for x in (along, fitted))
         else:
@@ -111,7 +118,7 @@ def fit(pair: Pair, has_groups: bool) -> Fit:
         parts = [along.sum(1), fitted.sum(1), by_groups, length, *plain, own.sum(1)]
         sums[:, start:stop] = torch.stack(parts)
     assert first is not None
-    return Fit(sums, first[0].cpu(), Factors(*(x.cpu() for x in first[1])))
+    return Fit(sums, first[0].cpu(), Factors(*(x.cpu() for x in first[1])), tiles)
 
 
 def _fit_columns(product: Tensor, squares: Tensor, own: Tensor) -> tuple[Tensor, Factors, Tensor]:

@@ -67,25 +67,38 @@ def is_in_place(sides: Sequence[tuple[Rows, Rows]], width: int) -> bool:
     return bool((ours * theirs).mean(1).median() > thresholds.SIGN_AGREEMENT)
 
 
-def find_order(sides: Sequence[tuple[Rows, Rows]], width: int) -> Tensor | None:
+def find_order(sides: Sequence[tuple[Rows, Rows]], width: int, padded: int = 0) -> Tensor | None:
     """Which of the reference's channels each of an MLP's is. None if in place, or past telling.
 
     `sides` are gate's and up's, ours first. Rows are told by their signs, which smoothing keeps.
+    Ours may be `padded` to more. Unless the added channels are all last, they are in the order too.
     """
     if is_in_place(sides, width):
         return None
-    ours, theirs = _signs(sides, 0, width), _signs(sides, 1, width)
+    ours, theirs = _signs(sides, 0, max(width, padded)), _signs(sides, 1, width)
     best = [(piece @ ours.T).max(1) for piece in theirs.split(_ROWS_AT_ONCE)]
     scores, places = (torch.cat(values).cpu() for values in zip(*best, strict=True))
     if (scores > thresholds.SIGN_AGREEMENT * ours.shape[1]).float().mean() < thresholds.MOST_ROWS:
         return None
-    order, left = [-1] * width, []
+    order, left = [-1] * len(ours), []
     for channel in scores.argsort(descending=True).tolist():
         if order[place := int(places[channel])] < 0:
             order[place] = channel
         else:
             left.append(channel)
-    return torch.tensor([left.pop() if channel < 0 else channel for channel in order])
+    # One whose twin took its place has the likeliest of those that are free.
+    found = torch.tensor(order)
+    free = (found < 0).nonzero().flatten()
+    likeness = (theirs[left] @ ours[free.to(ours.device)].T).cpu()
+    for channel, own in zip(left, likeness, strict=True):
+        found[free[own.where(found[free] < 0, -torch.inf).argmax()]] = channel
+    found[found < 0] = torch.arange(width, len(ours))
+    return found[:width] if found[:width].max() < width else found
+
+
+def in_order(x: Tensor, order: Tensor) -> Tensor:
+    """Along the last axis, with zeros for the channels that the reference lacks."""
+    return torch.nn.functional.pad(x, (0, len(order) - x.shape[-1]))[..., order.to(x.device)]
 
 
 def find_rotation(

@@ -19,6 +19,7 @@ from qconvert.checks.forward.rig import Rig, Steps
 from qconvert.checks.weights.against_reference import pairing
 from qconvert.checks.weights.balance import Suspect
 from qconvert.checks.weights.fit import Pair, fit
+from qconvert.checks.weights.transforms import in_order
 from qconvert.formats.schemes import Scheme
 from qconvert.formats.weight import input_round_trip, round_trip
 from qconvert.runtime.model import Model
@@ -67,7 +68,7 @@ def hear(rig: Rig, samples: Sequence[Sample], doubts: Mapping[str, Doubt]) -> St
         if len(inputs) < thresholds.LEAST_COUNTED_TOKENS or not (pair := pair_of(module)):
             continue
         if pair.order is not None and linear and linear.role.split == "columns":
-            inputs = inputs[:, pair.order]
+            inputs = in_order(inputs, pair.order)
         outputs, doubt = outputs_of(pair, contents.schemes[module], inputs), doubts[module]
         found.append(harmful_rows(module, outputs, doubt.rows))
         found.append(doubt.whole and harmful_matrix(doubt.whole, outputs))

@@ -22,6 +22,7 @@ from qconvert.runtime.weights import fused_with, is_expert, load_weight
 
 _OTHERS = 256  # the modules whose scales are tried in its place
 _E8M0_BIAS = 127
+_NET_DRIFT = 0.25  # of the drifts' sizes: in another order, as many scales grow as shrink
 _FEW_GROUPS = 3  # a factor for each row and column would explain so few
 
 
@@ -120,11 +121,12 @@ def _group_sums(weight: QuantizedWeight, pair: Pair) -> tuple[Tensor, bool]:
 
 def _judged_groups(suspect: Suspect, weight: QuantizedWeight, is_far: Tensor) -> Tensor:
     """Those in which the fault was seen: the furthest off of them, if any stand out."""
-    chosen = (
-        torch.zeros_like(is_far) if suspect.rows or suspect.columns else torch.ones_like(is_far)
-    )
-    chosen[torch.tensor(suspect.rows, dtype=torch.long) // weight.format.block_rows] = True
-    chosen[:, _groups_of(weight)[list(suspect.columns)]] = True
+    rows, groups = (torch.arange(size) for size in is_far.shape)
+    chosen = torch.ones_like(is_far)
+    if suspect.rows:
+        chosen &= torch.isin(rows, torch.tensor(suspect.rows) // weight.format.block_rows)[:, None]
+    if suspect.columns:
+        chosen &= torch.isin(groups, _groups_of(weight)[list(suspect.columns)])
     return chosen & is_far if suspect.factor is None and (chosen & is_far).any() else chosen
 
 
@@ -177,8 +179,11 @@ def _slips(whole: Tensor, needed: Tensor, contents: Contents, module: str) -> It
         if fits(theirs):
             yield f"is swapped with that of {other}"
     needed = needed.where(needed.isfinite(), stored)
-    if _match(*(x.flatten().sort().values for x in (stored, needed))):
-        sides = stored.abs().log(), needed.abs().log()
+    sides = stored.abs().log(), needed.abs().log()
+    drifts = (sides[0] - sides[1]).nan_to_num(0, 0, 0)
+    drifts -= drifts.median(0).values  # a fault may have moved the fit of the columns' factors
+    is_both_ways = drifts.sum().abs() < _NET_DRIFT * drifts.abs().sum()
+    if is_both_ways and _match(*(x.flatten().sort().values for x in (stored, needed))):
         is_rows = stored.shape[1] == 1 or _as_rows(*sides)
         yield f"has its {'rows' if is_rows else 'values'} in another order"
 
