@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from qconvert.checkpoint.tensors import read_finite
 from qconvert.findings import Finding
 from qconvert.methods.calibrate import MethodContext
 from qconvert.methods.refine.cache_folds import CacheRecorder, cache_fold
-from qconvert.methods.refine.fold_check import FoldCheck, outputs_of
+from qconvert.methods.refine.fold_check import FoldCheck
 from qconvert.methods.refine.fold_sites import FoldSite
 from qconvert.methods.refine.folds import Fold, Folds, storable
 from qconvert.methods.refine.gradient_stats import GradientRecorder, GradientStats
@@ -114,8 +114,8 @@ class _Study:
 
     def __init__(self, plan: Plan, summarize: Summarizer, machine: Machine) -> None:
         self._plan, self._summarize = plan, summarize
-        self._recorder, self._check = GradientRecorder(plan.layout), FoldCheck(plan.layout)
-        weights = Weights(plan.source, fold=self._check.folds.apply)
+        self._recorder, self._tried = GradientRecorder(plan.layout), Folds()
+        weights = Weights(plan.source, fold=self._tried.apply)
         self.model = Model(weights, torch.float32, machine)
         for linear in linears_in(self.model.network):
             linear.on_gradient = self._recorder
@@ -124,20 +124,18 @@ class _Study:
             tap.observe = self._cached
 
     def after_block(self, block: Block, call: Call, verdicts: dict[str, bool]) -> Iterator[Any]:
-        plan, check, verdicts = self._plan, self._check, dict(verdicts)
-        linears = plan.layout.by_block.get(block.name, [])
-        expected, sites = cache(partial(outputs_of, block, call)), []
-        if plan.method.balances and any(_gains(plan, x) for x in linears):
-            sites = list(check.sites(block, linears, call, expected, verdicts))
-        is_wanted = partial(_may_turn, plan)
-        paired = list(check.paired_sites(block, linears, call, expected, verdicts, is_wanted))
-        yield verdicts
+        plan, sites = self._plan, []
+        check = FoldCheck(plan.layout, self._tried, block, call, dict(verdicts))
+        if plan.method.balances and any(_gains(plan, x) for x in check.linears):
+            sites = list(check.sites())
+        paired = list(check.paired_sites(partial(_may_turn, plan)))
+        yield check.verdicts
         stats, cached, own = self._recorder.take(), self._cached.take(), Folds()
         findings = [_skipped(x.name) for x, exact in sites if not exact and _gains(plan, x)]
         exact = [site for _, family in sites for site in family]
         folds = _folds(plan, exact, stats, block.device, self.model.room)
         folds += filter(None, (cache_fold(site, cached) for site in paired))
-        if folds and not check.holds(block, call, expected(), folds):
+        if folds and not check.holds(folds):
             folds, findings = [], [*findings, _skipped(block.name)]
         own.add(*folds)
         summary = {key: x.cpu() for key, x in self._summarize(stats, own).items()}

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 
 import torch
@@ -27,81 +28,63 @@ _TOLERANCE = 5e-3
 
 @dataclass
 class FoldCheck:
-    """The model must read its tensors through `folds`, which is empty between checks."""
+    """One block's. The model must read its tensors through `folds`, which is empty between checks.
+
+    `verdicts` gathers the answers, which hold for every block of the same kind.
+    """
 
     layout: Layout
-    folds: Folds = field(default_factory=Folds)
+    folds: Folds
+    block: Block
+    call: Call
+    verdicts: dict[str, bool]
 
-    def sites(
-        self,
-        block: Block,
-        linears: Sequence[Linear],
-        call: Call,
-        expected: Callable[[], list[Tensor]],
-        verdicts: dict[str, bool],
-    ) -> Iterator[tuple[Linear, list[FoldSite]]]:
-        """For each family of sites, its first reader and those that are exact, if any are.
+    @property
+    def linears(self) -> list[Linear]:
+        return self.layout.by_block.get(self.block.name, [])
 
-        `verdicts` gathers the answers, which hold for every block of the same kind.
-        """
-        kind_of_block = tuple(x.path for x in linears if not x.expert)
-
-        def is_exact(sites: list[FoldSite]) -> bool:
-            first = sites[0]
-            if reaches_other_blocks(self.layout, first):
-                return False
-            writer = (first.writer or "").rpartition(".")[2]
-            key = repr((kind_of_block, first.family, writer, first.offset))
-            if key not in verdicts:
-                verdicts[key] = self.holds(block, call, expected(), _hardest(sites))
-            return verdicts[key]
-
-        for reader, guesses in norm_guesses(self.layout, linears):
-            yield reader, next(([x] for x in guesses if is_exact([x])), [])
+    def sites(self) -> Iterator[tuple[Linear, list[FoldSite]]]:
+        """For each family of sites, its first reader and those that are exact, if any are."""
+        for reader, guesses in norm_guesses(self.layout, self.linears):
+            yield reader, next(([x] for x in guesses if self._is_exact([x])), [])
         families: dict[object, list[FoldSite]] = {}
-        for site in inner_sites(self.layout, linears):
+        for site in inner_sites(self.layout, self.linears):
             families.setdefault(site.family, []).append(site)
         for sites in families.values():
-            yield sites[0].readers[0], sites if is_exact(sites) else []
+            yield sites[0].readers[0], sites if self._is_exact(sites) else []
 
-    def paired_sites(
-        self,
-        block: Block,
-        linears: Sequence[Linear],
-        call: Call,
-        expected: Callable[[], list[Tensor]],
-        verdicts: dict[str, bool],
-        is_wanted: Callable[[FoldSite], bool],
-    ) -> Iterator[FoldSite]:
-        """Those whose pairs can be turned.
+    def paired_sites(self, is_wanted: Callable[[FoldSite], bool]) -> Iterator[FoldSite]:
+        """Those whose pairs can be turned."""
+        for guesses in pair_guesses(self.layout, self.linears):
+            yield from islice((x for x in guesses if is_wanted(x) and self._is_exact([x])), 1)
 
-        Of keys only a refusal holds for other blocks: in a block without RoPE, any pairs will do.
-        """
-        kind_of_block = tuple(x.path for x in linears if not x.expert)
-
-        def is_exact(site: FoldSite) -> bool:
-            if not is_wanted(site) or reaches_other_blocks(self.layout, site):
-                return False
-            key = repr((kind_of_block, site.family, "span", site.span))
-            if key not in verdicts or (verdicts[key] and site.kind == "keys"):
-                verdicts[key] = self.holds(block, call, expected(), _hardest([site]))
-            return verdicts[key]
-
-        for guesses in pair_guesses(self.layout, linears):
-            yield from islice(filter(is_exact, guesses), 1)
-
-    def holds(
-        self, block: Block, call: Call, expected: list[Tensor], folds: Sequence[Fold]
-    ) -> bool:
+    def holds(self, folds: Sequence[Fold]) -> bool:
+        expected = self._expected
         self.folds.add(*folds)
-        block.unload()
+        self.block.unload()
         try:
-            found = outputs_of(block, call)
+            found = outputs_of(self.block, self.call)
         finally:
             self.folds.clear()
-            block.unload()
+            self.block.unload()
         pairs = zip(found, expected, strict=True)
-        return all(_error(*pair, call.hidden) < _TOLERANCE for pair in pairs)
+        return all(_error(*pair, self.call.hidden) < _TOLERANCE for pair in pairs)
+
+    @cached_property
+    def _expected(self) -> list[Tensor]:
+        return outputs_of(self.block, self.call)
+
+    def _is_exact(self, sites: Sequence[FoldSite]) -> bool:
+        """Of keys only a refusal holds for other blocks: without RoPE, any pairs will do."""
+        first = sites[0]
+        if reaches_other_blocks(self.layout, first):
+            return False
+        kind_of_block = tuple(x.path for x in self.linears if not x.expert)
+        writer = (first.writer or "").rpartition(".")[2]
+        key = repr((kind_of_block, first.family, writer, first.offset, first.span))
+        if key not in self.verdicts or (self.verdicts[key] and first.kind == "keys"):
+            self.verdicts[key] = self.holds(_hardest(sites))
+        return self.verdicts[key]
 
 
 def outputs_of(block: Block, call: Call) -> list[Tensor]:
