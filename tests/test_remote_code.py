@@ -12,6 +12,7 @@ from tiny import QUICK, altered, by_code, read_config, read_tensors
 
 import qconvert
 from qconvert.checkpoint.read import open_checkpoint
+from qconvert.methods.distill import rounding
 from qconvert.models.lookup import find_blueprint
 from qconvert.runtime.model import Machine, Model
 from qconvert.runtime.passes import final_states
@@ -97,6 +98,33 @@ def test_with_consent_methods_and_repair_work(method, source, tmp_path, monkeypa
     made = qconvert.quantize(source, output=tmp_path / "out", method=method, **settings)
     repaired = qconvert.repair(tmp_path / "out", output=tmp_path / "new", **settings)
     assert (made.verdict, repaired.verdict) == ("pass", "pass")
+
+
+def test_samples_that_overtake_others_at_the_experts_are_distilled_in_their_place(
+    source, tmp_path, monkeypatch
+):
+    """Every other sample needs only the first experts, and so reaches the shared one sooner."""
+    seen, fit = {}, rounding._Fitting.round_matrix
+
+    def round_matrix(self, fused, given):
+        seen[fused] = (
+            [x.shape[1] for x in self.original[fused]],
+            [x.shape[1] for x in given.values()],
+        )
+        return fit(self, fused, given)
+
+    by_length = (
+        "\n_infer = Mixture.infer\n"
+        "Mixture.infer = lambda self, x, w, c: _infer(self, x, w, c % 2 if len(x) % 2 else c)\n"
+    )
+    model = altered(source, tmp_path / "model")
+    (model / "own.py").write_text(Path(own_code.__file__).read_text() + by_length)
+    samples = [tiny.sample_ids(20 + seed, seed) for seed in range(4)]
+    monkeypatch.setattr("qconvert.methods.calibrate.for_calibration", lambda *_: samples)
+    monkeypatch.setattr(rounding._Fitting, "round_matrix", round_matrix)
+    settings = {"target": "sm120", "scheme": "fp8-dynamic", "no_verify": True, **QUICK, **TRUST}
+    qconvert.quantize(model, output=tmp_path / "out", distill=True, **settings)
+    assert seen[f"{BLOCK}.ffn.shared_experts.w2"] == ([20, 21, 22, 23], [20, 21, 22, 23])
 
 
 @pytest.mark.sweep

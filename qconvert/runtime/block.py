@@ -15,7 +15,7 @@ from qconvert.runtime.experts import ExpertList, Experts
 from qconvert.runtime.linear import linears_in, unload_linears
 from qconvert.runtime.scheduler import Call, pause, schedule
 
-_running: ContextVar[int] = ContextVar("running")
+_running: ContextVar[int] = ContextVar("running", default=0)
 
 
 @dataclass(eq=False, repr=False)
@@ -81,11 +81,6 @@ class Block:
                         call.output = output
         return passes.finish()
 
-    @property
-    def running(self) -> int:
-        """For a hook inside the block: the place, among the calls of `run`, of the one at hand."""
-        return _running.get()
-
     def _run_one(self, place: int, call: Call) -> Any:
         _running.set(place)
         with torch.set_grad_enabled(call.hidden.requires_grad):
@@ -105,6 +100,11 @@ class Block:
         empty = {name: x.to("meta") for name, x in self.module.named_parameters() if x.numel()}
         self.module.load_state_dict(empty, strict=False, assign=True)
         self.is_loaded = False
+
+
+def running_place() -> int:
+    """For a hook inside a block: the place, among the calls of `run`, of the one at hand."""
+    return _running.get()
 
 
 def hidden_of(output: Any) -> Tensor:

@@ -15,7 +15,7 @@ from qconvert import thresholds
 from qconvert.calibration.sample import Sample
 from qconvert.checks.weights.transforms import centered
 from qconvert.runtime.attention import tap_of
-from qconvert.runtime.block import Block, hidden_of
+from qconvert.runtime.block import Block, hidden_of, running_place
 from qconvert.runtime.experts import Expert
 from qconvert.runtime.model import Model
 from qconvert.runtime.scheduler import Call, schedule
@@ -65,7 +65,7 @@ def looking_inside(block: Block, calls: int) -> Iterator[Inner]:
     places = {module: place for place, module in block.module.named_modules()}
 
     def keep(module: nn.Module, name: str, kind: Kind, output: Tensor) -> None:
-        key, call = f"{places[module]} {kind}", 0 if kind == "expert" else block.running
+        key, call = f"{places[module]} {kind}", 0 if kind == "expert" else running_place()
         if call < calls and call not in inner.outputs[key]:
             inner.stages[key] = name, kind
             inner.outputs[key][call] = output.flatten(0, -2).cpu()

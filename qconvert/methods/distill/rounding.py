@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
+from operator import itemgetter
 
 import torch
 from torch import Tensor
@@ -21,7 +22,7 @@ from qconvert.methods.distill.residual import residual_writers
 from qconvert.methods.distill.student import Served, Student
 from qconvert.methods.refine.block_rounding import BlockRounder, Rounded
 from qconvert.planning.plan import Plan
-from qconvert.runtime.block import Block, hidden_of
+from qconvert.runtime.block import Block, hidden_of, running_place
 from qconvert.runtime.model import Machine
 from qconvert.runtime.scheduler import Call
 
@@ -32,21 +33,22 @@ _TOKENS_FOR_A_LIMIT = 256
 class Distiller:
     """A `Rounder`. What the student cannot reach, such as experts, `plain` rounds as ever.
 
-    It keeps the original's inputs of each matrix, on the host, by the sample's place.
+    It keeps the original's inputs of each matrix on the host, with the sample's place: one that
+    needs none of the last experts overtakes the others.
     """
 
     plain: BlockRounder
     machine: Machine
     drift: Drift
     _student: Student | None = None
-    _inputs: dict[str, list[Tensor]] = field(default_factory=lambda: defaultdict(list))
+    _inputs: dict[str, list[tuple[int, Tensor]]] = field(default_factory=lambda: defaultdict(list))
 
     def observe(self, module: str, values: Tensor) -> None:
         linear = self.plain.plan.layout.linears[module]
         if linear.expert is not None or linear.stack.is_tower:
             self.plain.observe(module, values)
         elif fused := self.plain.matrix_led_by(module):
-            self._inputs[fused].append(values.to("cpu", copy=True))
+            self._inputs[fused].append((running_place(), values.to("cpu", copy=True)))
 
     def round(
         self,
@@ -58,13 +60,16 @@ class Distiller:
     ) -> Iterator[Rounded]:
         plan = self.plain.plan
         names = dict.fromkeys(x.fused_name for x in plan.layout.by_block.get(block.name, []))
-        own = {x: self._inputs.pop(x) for x in names if x in self._inputs}
+        own = {x: self._take(x) for x in names if x in self._inputs}
         can_follow = calls and not block.in_tower and all(map(_keeps_its_shape, calls))
         distilled = self._distill(block, calls, own, ranges, known) if can_follow else []
         for fused, seen in own.items():
             for values in seen:
                 self.plain.hessians[fused].add(values.to(block.device))
         return chain(distilled, self.plain.round(block, ranges, known, room))
+
+    def _take(self, fused: str) -> list[Tensor]:
+        return [x for _, x in sorted(self._inputs.pop(fused), key=itemgetter(0))]
 
     def _distill(
         self,
