@@ -23,7 +23,7 @@ GAIN_PER_RTN_ERROR = 0.25  # coarse rounding moves the gain too, so its limit gr
 
 # Mean KL from the reference, in nats. The first three grade a loss, and call nothing broken.
 TINY_KL = 0.01
-SMALL_KL = 0.05
+SMALL_KL = 0.05  # under it, a reply that loops or is empty comes from a near tie
 LARGE_KL = 0.15
 COLLAPSE_KL = 2.0
 

@@ -70,8 +70,7 @@ def test_it_can_be_distilled(name, folder_of, tmp_path):
     options = {"target": "h100", "kv_cache": "none", "no_verify": True, **SHORT}
     qconvert.quantize(folder_of(name), output=tmp_path / "out", distill=True, **options)
     report = qconvert.verify(tmp_path / "out", **SHORT)
-    # Among a random model's near ties, any rounding may tip a reply into a loop.
-    assert {x.code for x in report.findings if x.severity == "error"} <= {"reply-loop"}
+    assert report.verdict == "pass", report.findings
 
 
 @pytest.mark.parametrize("name", types("hrm_text zamba2", "hrm_text"))

@@ -325,9 +325,18 @@ def test_replies_count_only_where_the_reference_behaves(
     checkpoint_of, monkeypatch, ours, theirs, expected
 ):
     monkeypatch.setenv("QCONVERT_CACHE_GB", "0")
+    monkeypatch.setattr("qconvert.thresholds.SMALL_KL", 0)
     scripted = iter([ours, theirs or ours])
     monkeypatch.setattr(generation, "generate", lambda *_: Replies(next(scripted), None))
     assert [(x.code, x.severity) for x in verify(checkpoint_of()).findings] == expected
+
+
+def test_loops_do_not_fail_what_predicts_as_the_reference_does(checkpoint_of, monkeypatch):
+    monkeypatch.setenv("QCONVERT_CACHE_GB", "0")
+    scripted = iter([[LOOP] * 6, [SOUND] * 6])
+    monkeypatch.setattr(generation, "generate", lambda *_: Replies(next(scripted), None))
+    found = [(x.code, x.severity) for x in verify(checkpoint_of()).findings]
+    assert found == [("reply-loop", "warning")]
 
 
 @pytest.mark.parametrize(("skill", "severity"), [("good", "error"), ("chance", "warning")])

@@ -67,7 +67,9 @@ def check_replies(
     reference_replies: Sequence[Sequence[int]] | None,
     first_damaged: str | None,
     skill: Skill,
+    kl: float | None = None,
 ) -> Iterator[Finding]:
+    """`kl` was measured on inputs of the prompts' kind."""
     faults = {
         prompt: code
         for index, (prompt, reply) in enumerate(zip(prompts, replies, strict=True))
@@ -76,6 +78,10 @@ def check_replies(
     }
     # Greedy decoding of a sound model loops now and then; on most prompts it is a fault.
     is_widespread = 2 * len(faults) > len(prompts)
+    # Unless it predicts as the reference does: then rounding has tipped a tie. Prompts that are
+    # alike may all meet the same one, and a user may have given a single recording.
+    if kl is not None and kl < thresholds.SMALL_KL and not first_damaged:
+        is_widespread = False
     # A small base model repeats whole sentences, and a little noise shortens them to a loop.
     is_prone = 2 * sum(map(_repeats_itself, reference_replies or ())) > len(prompts)
     for prompt, code in faults.items():

@@ -218,6 +218,16 @@ def test_loops_fail_on_most_prompts(loops, severity):
     assert found(findings) == f"{severity} reply-loop"
 
 
+@pytest.mark.parametrize(
+    ("kl", "damaged", "severity"),
+    [(0.049, None, "warning"), (0.051, None, "error"), (0.001, "model.layers.0", "error")],
+)
+@pytest.mark.parametrize(("reply", "code"), [(looping(1, 40), "reply-loop"), ([], "reply-empty")])
+def test_a_near_tie_may_spoil_the_only_reply(reply, code, kl, damaged, severity):
+    findings = check_replies(["a recording"], [reply], [SOUND], damaged, "good", kl)
+    assert found(findings) == f"{severity} {code}"
+
+
 @pytest.mark.parametrize(("repeating", "severity"), [(10, "error"), (11, "warning")])
 def test_loops_are_no_fault_where_the_reference_repeats_sentences(repeating, severity):
     theirs = [[*range(1, 11)] * 4] * repeating + [SOUND] * (20 - repeating)

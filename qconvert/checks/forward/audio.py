@@ -59,7 +59,8 @@ def check_transcripts(context: ForwardContext, rig: Rig) -> None:
     names = [f"recording {number}" for number in range(1, len(prompts) + 1)]
     starts, expected = ([x[:REPLY_TOKENS] for x in side] for side in (ours, theirs))
     skill = quality.skill(report.metrics, rig.subject.text_config.vocab_size)
-    report.findings += check_replies(names, starts, expected, context.first_damaged, skill)
+    kl = report.metrics.get("kl_mean")
+    report.findings += check_replies(names, starts, expected, context.first_damaged, skill, kl)
     found, wanted = ([context.tokenizer.decode(x).split() for x in side] for side in (ours, theirs))
     edits = sum(map(edit_distance, found, wanted))
     report.metrics["transcript_wer"] = edits / max(1, sum(map(len, wanted)))

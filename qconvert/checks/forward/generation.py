@@ -62,7 +62,11 @@ def check_generation(context: ForwardContext, rig: Rig, asked: Asked) -> list[Pr
     metrics, vocabulary = report.metrics, rig.subject.text_config.vocab_size
     metrics["degenerate_replies"] = metrics.get("degenerate_replies", 0) + degenerate
     skill = quality.skill(metrics, vocabulary)
-    report.findings += check_replies(texts, replies.tokens, expected, damaged, skill)
+    kl = metrics.get("image_kl_mean" if rows[0].images else "kl_mean")
+    stop = stop_tokens(rig.contents.checkpoint, tokenizer)
+    if rig.run and not stop <= stop_tokens(rig.run.checkpoint, tokenizer):
+        kl = None  # it does not show that another token ends a reply
+    report.findings += check_replies(texts, replies.tokens, expected, damaged, skill, kl)
     if rig.run and not rows[0].images:
         perplexity = metrics["reference_perplexity"]
         report.findings += check_reference(expected or [], perplexity, vocabulary, skill)
