@@ -108,9 +108,18 @@ def decode(weight: QuantizedWeight) -> Tensor:
     return weight.format.decode(weight)
 
 
-def round_trip(scheme: "Scheme", weight: Tensor) -> Tensor:
-    """What nearest rounding makes of a weight of any width."""
-    return decode(encode(scheme, storable(scheme.format, weight)))[:, : weight.shape[1]]
+def round_trip(scheme: "Scheme", weight: Tensor, peak: float | None = None) -> Tensor:
+    """What nearest rounding makes of a weight of any width.
+
+    Where it is only some rows of a matrix, `peak` is the largest magnitude in them all.
+    """
+    format, stored = scheme.format, storable(scheme.format, weight)
+    if peak and scheme.per_tensor:
+        encoded = encode_tensor(format, stored, format.tensor_scale(peak))
+    else:
+        divisor = format.global_scale(peak) if peak and format.has_global_scale else None
+        encoded = encode(scheme, stored, divisor)
+    return decode(encoded)[:, : weight.shape[1]]
 
 
 def input_round_trip(format: "Format", x: Tensor, divisor: Tensor | None = None) -> Tensor:

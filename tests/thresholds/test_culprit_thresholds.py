@@ -101,9 +101,12 @@ def test_the_output_of_a_moved_row(error, others, is_fault):
     assert bool(harmful_rows(OUT, outputs([error, others, others]), [0])) is is_fault
 
 
-@pytest.mark.parametrize(("error", "is_fault"), [(0.15, False), (0.158, True)])
-def test_the_output_of_a_matrix_that_stands_out(error, is_fault):
-    assert bool(harmful_matrix(Suspect(OUT, "", 1), outputs([error], 0.1))) is is_fault
+@pytest.mark.parametrize(
+    ("error", "of_expert", "is_fault"),
+    [(0.15, False, False), (0.158, False, True), (0.2, True, False), (0.208, True, True)],
+)
+def test_the_output_of_a_matrix_that_stands_out(error, of_expert, is_fault):
+    assert bool(harmful_matrix(Suspect(OUT, "", 1), outputs([error], 0.1), of_expert)) is is_fault
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cache, cached_property
 from statistics import median
 
 import torch
@@ -119,6 +120,14 @@ class Culprits:
             self._explained[best] = with_cause(best, self._contents, pair) if pair else best
         return self._explained.get(best, best)
 
+    @cached_property
+    def _tensors_in(self) -> dict[str, list[str]]:
+        """By block: a model with experts may have 100,000 tensors, and a suspect for each."""
+        names = defaultdict(list)
+        for name in self._contents.checkpoint.specs:
+            names[block_of(name)].append(name)
+        return names
+
     def _block_of(self, name: str) -> str:
         return block_of(name) if self._layout.stack_of(name) else name
 
@@ -128,14 +137,15 @@ class Culprits:
     def _unbalanced(self) -> Iterator[Suspect]:
         found = [x for own in self._alike.values() for x in own.suspects]
         # A method that tunes norms or biases does so in most blocks.
-        paths = Counter(x.where.removeprefix(block_of(x.where)) for x in set(found))
+        paths = Counter(x.removeprefix(block_of(x)) for x in {x.where for x in found})
+        changed_beside_chains = cache(self._changed_beside_chains)
         for suspect in dict.fromkeys(found):
             block = block_of(suspect.where)
             stack = self._layout.stack_of(suspect.where)
             is_usual = 2 * paths[suspect.where.removeprefix(block)] > (stack.layers if stack else 0)
             if suspect.where not in self._alike and is_usual:
                 yield replace(suspect, is_certain=False, size=suspect.size / 2)
-            elif suspect.is_certain and self._changed_beside_chains(block):
+            elif suspect.is_certain and changed_beside_chains(block):
                 yield replace(suspect, is_certain=False)
             else:
                 yield suspect
@@ -144,7 +154,7 @@ class Culprits:
         """The vectors whose part in a fold is not known, such as a norm of the queries."""
         linears = self._layout.by_block.get(block, [])
         known = {x.name for x in linears} | {self._layout.norm_before(x) for x in linears}
-        names = (x for x in self._contents.checkpoint.specs if is_within(x, block))
+        names = self._tensors_in.get(block, [])
         return self._changed([x for x in names if x.rpartition(".")[0] not in known])
 
     def _changed(self, names: Sequence[str]) -> list[Suspect]:
@@ -183,11 +193,10 @@ class Culprits:
         inside = stage.name if stage.kind == "expert" else block_of(stage.name)
         if self._rig.rotation is not None:
             return None
-        names = [x for x in self._contents.checkpoint.specs if is_within(x, inside)]
+        names = [x for x in self._tensors_in.get(block_of(inside), []) if is_within(x, inside)]
+        modules = dict.fromkeys(x.rpartition(".")[0] for x in names)
         found = self._changed(names)
-        found += [
-            _changed(k, x) for k, x in self._alike.items() if is_within(k, inside) and x.is_changed
-        ]
+        found += [_changed(k, x) for k in modules if (x := self._alike.get(k)) and x.is_changed]
         return self._best(found) if len(found) == 1 else None
 
     def _outside_blocks(self, stage: StageError) -> Suspect | None:

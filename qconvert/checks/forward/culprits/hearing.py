@@ -21,9 +21,9 @@ from qconvert.checks.weights.balance import Suspect
 from qconvert.checks.weights.fit import Pair, fit
 from qconvert.checks.weights.transforms import in_order
 from qconvert.formats.schemes import Scheme
-from qconvert.formats.weight import input_round_trip, round_trip
+from qconvert.formats.weight import input_round_trip, largest_magnitude, round_trip
 from qconvert.runtime.model import Model
-from qconvert.runtime.weights import Weights
+from qconvert.runtime.weights import Weights, is_expert
 
 _TOKENS = 256
 
@@ -71,7 +71,8 @@ def hear(rig: Rig, samples: Sequence[Sample], doubts: Mapping[str, Doubt]) -> St
             inputs = in_order(inputs, pair.order)
         outputs, doubt = outputs_of(pair, contents.schemes[module], inputs), doubts[module]
         found.append(harmful_rows(module, outputs, doubt.rows))
-        found.append(doubt.whole and harmful_matrix(doubt.whole, outputs))
+        of_expert = is_expert(contents.layout, module)
+        found.append(doubt.whole and harmful_matrix(doubt.whole, outputs, of_expert))
     yield list(filter(None, found))
 
 
@@ -84,9 +85,11 @@ def outputs_of(pair: Pair, scheme: Scheme, inputs: Tensor) -> Outputs:
     # A server rounds the parts of a fused matrix again, under the largest of their scales.
     roundings = 2 if scheme.per_tensor and scheme.weights.type == "float" else 1
     outputs = Outputs(*torch.zeros(4, pair.shape[0], len(inputs)))
+    peak = max(largest_magnitude(pair.theirs(*span) * smoothing) for span in pair.spans())
     for start, stop in pair.spans():
         found, expected = pair.read(start, stop)
-        nearest, length = round_trip(scheme, expected * smoothing), expected.norm(dim=1)[:, None]
+        nearest = round_trip(scheme, expected * smoothing, peak)
+        length = expected.norm(dim=1)[:, None]
         if rounded is not None:
             served = found / fitted.rows.values.nanmedian(), nearest
             ours, theirs = ((x @ rounded.T - expected @ whole.T) / length for x in served)
@@ -118,17 +121,19 @@ def harmful_rows(module: str, outputs: Outputs, rows: Sequence[int]) -> Suspect 
     return Suspect(module, message, (len(wrong) / len(errors)) ** 0.5, True, rows=tuple(wrong))
 
 
-def harmful_matrix(suspect: Suspect, outputs: Outputs) -> Suspect | None:
+def harmful_matrix(suspect: Suspect, outputs: Outputs, of_expert: bool = False) -> Suspect | None:
     """A solver may give up the usual token for a huge one, so it must be far off for both.
 
     One that was fitted to rounded inputs is off on exact ones, yet beats RTN as it is served.
+    And GPTQ overfits an expert that it saw on few tokens, to over 1.5 times RTN's error on others.
     """
     expected, error, nearest, served_gain = (x.sum(0) for x in outputs)
     if served_gain.median() > 0:
         return None
     in_all = [(x.sum() / expected.sum()).sqrt().item() for x in (error, nearest)]
     usual = [(x / expected).sqrt().nanmedian().item() for x in (error, nearest)]
-    ratio, floor = thresholds.MATRIX_OUTPUT_RATIO, thresholds.BF16_STEP
+    ratio = thresholds.RTN_ERROR_RATIO if of_expert else thresholds.MATRIX_OUTPUT_RATIO
+    floor = thresholds.BF16_STEP
     if not all(ours > ratio * rtn + floor for ours, rtn in (in_all, usual)):
         return None
     heard = f"on real inputs it is {usual[0]:.1%} off, where nearest rounding is {usual[1]:.1%} off"

@@ -21,6 +21,7 @@ from qconvert.formats.weight import QuantizedWeight
 from qconvert.runtime.weights import fused_with, is_expert, load_weight
 
 _OTHERS = 256  # the modules whose scales are tried in its place
+_TRIED_SCALES = 1 << 16  # of each, in evenly spaced rows: NVFP4 has 15 million in a 70B's matrix
 _E8M0_BIAS = 127
 _NET_DRIFT = 0.25  # of the drifts' sizes: in another order, as many scales grow as shrink
 _FEW_GROUPS = 3  # a factor for each row and column would explain so few
@@ -150,9 +151,11 @@ def _slips(whole: Tensor, needed: Tensor, contents: Contents, module: str) -> It
     def cut(scale: Tensor) -> Tensor:
         return scale[: len(needed), : needed.shape[1]]
 
+    some = slice(None, None, -(-needed.numel() // _TRIED_SCALES) | 1)
+
     def has_pattern(scale: Tensor) -> bool:
         """But for a factor on each row and column, which smoothing leaves in doubt."""
-        ratios = cut(scale) / needed
+        ratios = cut(scale)[some] / needed[some]
         for axis in (0, 1, 0):
             ratios = ratios / ratios.nanmedian(axis, keepdim=True).values
         return min(needed.shape) > _FEW_GROUPS and _match(ratios, torch.ones_like(ratios))
@@ -160,7 +163,7 @@ def _slips(whole: Tensor, needed: Tensor, contents: Contents, module: str) -> It
     stored, is_telling = cut(whole), not has_pattern(whole)
 
     def fits(scale: Tensor) -> bool:
-        return _match(cut(scale), needed) or (is_telling and has_pattern(scale))
+        return _match(cut(scale)[some], needed[some]) or (is_telling and has_pattern(scale))
 
     if _match(stored, needed):  # only a few are wrong
         return
