@@ -176,6 +176,13 @@ def test_excluding_a_card_leaves_the_others_of_its_architecture(tmp_path):
     assert [x.quantize["target"] for x in load_jobs([recipe(tmp_path, text)])] == ["h200"]
 
 
+def test_a_choice_may_be_in_any_case_as_on_the_command_line(tmp_path):
+    (tmp_path / "q.csv").write_text("question,answer\nWhy?,So\n")
+    text = "checkpoint: org/model\nverify: {data: q.csv, score: Contains, dtype: Float16}"
+    (job,) = load_jobs([recipe(tmp_path, text)])
+    assert (job.verify["score"], job.verify["dtype"]) == ("contains", "float16")
+
+
 def test_a_path_is_never_looked_for_in_the_working_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "a/b").mkdir(parents=True)

@@ -127,7 +127,7 @@ def _type_of(option: Option) -> Any:
     if option.is_positive:
         kind = Annotated[kind, Field(gt=0, allow_inf_nan=False), BeforeValidator(_no_boolean)]
     if option.choices:
-        kind = Annotated[str, _read_by(option.checked)]
+        kind = Annotated[str, AfterValidator(_checked_by(option))]
     if option.repeats:
         return _one_or_more(str, str, 0)
     written = {"target": str | float, "tp": kind, "target_kl": kind}.get(option.name, str)
