@@ -1,7 +1,9 @@
 """`--score` without a model: the rows that it reads, the scorers, and the statistics."""
 
+import io
 import json
 import math
+from contextlib import redirect_stdout
 from itertools import product
 
 import pytest
@@ -42,6 +44,7 @@ CASES = {
         ("мир", ["Это МИР."], ["мирный"]),
         ("भारत", ["यह भारत है"], ["भारती"]),
         ("café", ["cafe\u0301 it is"], ["cafe", "cafés"]),
+        ('" "', ['Type " ".'], ["Type it."]),
         ("C++", ["Use C++."], ["Use C."]),
         ("A", ["A) yes", "It is A."], ["It is a dog: B"]),
         ("it's", ["it\u2019s"], ["its"]),
@@ -142,6 +145,7 @@ def test_the_answer_stays_out_of_the_prompt(row, named, asked, tmp_path):
         ({"prompt": "", "answer": 1}, "exact", "line 2 has an answer, but no question"),
         ({"prompt": "Why?", "answer": {"a": 1}}, "exact", "line 2 is not a text"),
         ({"prompt": "Why?", "answer": "3,5"}, "number", "line 2 is not one number.*: 3,5"),
+        ({"prompt": "Why?", "answer": "0,125"}, "number", "line 2 is not one number"),
         ({"prompt": "Why?", "answer": "#DIV/0!"}, "number", "line 2 has no answer, only #DIV"),
         ({"prompt": "Why?", "answer": "(5)"}, "number", "line 2 is not one number"),
         ({"prompt": "Why?", "answer": True}, "number", "line 2 is not one number"),
@@ -275,6 +279,7 @@ def test_a_reply_is_shown_where_no_row_is_right():
 
 def test_every_form_has_the_accuracy_and_keeps_rows_as_text(capsys):
     text = "[red]x[/red] <b>y</b> \x1b[2J"
+    assert "\u202e" not in "".join(exchange_lines(task_with("0", "1", "\u202eon"), False))
     report = Report(task=task_with("0011", "1101", text))
     terminal.print_report(report)
     shown = capsys.readouterr().out
@@ -287,3 +292,11 @@ def test_every_form_has_the_accuracy_and_keeps_rows_as_text(capsys):
     assert "| 50.0% (-25.0) |" in summary and "2 lost, 1 gained" in summary
     assert b"2 lost, 1 gained" in junit.junit_xml({"a": report})
     assert json.loads(json.dumps(report.to_dict()))["task"]["right"] == "0011"
+
+
+def test_a_reply_that_the_terminal_cannot_show_does_not_cost_the_report(monkeypatch, command):
+    report, written = Report("pass", task=task_with("0", "1", "東京")), io.BytesIO()
+    monkeypatch.setattr("qconvert.verify", lambda **_: report)
+    with redirect_stdout(io.TextIOWrapper(written, "latin-1", write_through=True)):
+        assert command("verify", "anywhere").status == 0
+        assert rb"answer: \u6771\u4eac" in written.getvalue()

@@ -4,6 +4,7 @@ A command imports what it needs as it runs, so that --help is quick.
 """
 
 import gc
+import io
 import os
 import sys
 import traceback
@@ -53,6 +54,8 @@ def _options(
 
 def main() -> None:
     gc.set_threshold(100_000)  # by default, a model's 100,000 tensors are walked over and over
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a reply may be in any script, unlike a terminal
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="qconvert")
     except SystemExit as stop:

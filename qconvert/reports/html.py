@@ -20,9 +20,6 @@ from qconvert.reports.report import Report, now
 from qconvert.reports.text import describe_evidence, printable, size
 from qconvert.version import __version__
 
-# Marks that reorder the text around them, and so could make one name read as another.
-_BIDI = {x: f"\\u{x:04x}" for x in (*range(0x202A, 0x202F), *range(0x2066, 0x206A))}
-
 # By metric: its label, and the wording of other metrics to show beneath it.
 _Tiles = dict[str, tuple[str, dict[str, str]]]
 _TOP1 = "top-1 agreement", {"confident_agreement": "{} where confident"}
@@ -88,7 +85,7 @@ def _compared(result: Comparison, paths: list[str]) -> dict[str, Any]:
 def _as_text(value: Any) -> Any:
     """Sees every value that the template prints, before it is escaped."""
     is_plain = isinstance(value, str) and not isinstance(value, Markup)
-    return printable(value).translate(_BIDI) if is_plain else value
+    return printable(value) if is_plain else value
 
 
 def _view(name: str, report: Report) -> dict[str, Any]:

@@ -6,8 +6,11 @@ from typing import Any
 
 from qconvert.findings import Finding
 
-# Control characters steer terminals, and XML cannot hold them or lone surrogates at all.
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+# Control characters steer terminals, and XML cannot hold them or lone surrogates at all. The marks
+# of direction reorder the text around them, and so could make one name or reply read as another.
+_UNPRINTABLE = re.compile(
+    "[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff\u202a-\u202e\u2066-\u2069]"
+)
 _PLACES_SHOWN = 3
 
 

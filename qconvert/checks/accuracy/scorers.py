@@ -48,7 +48,7 @@ def _bare(text: str) -> str:
     text, before = _tidy(text), ""
     while text != before:
         before, text = text, text.rstrip(".。।").rstrip() or text
-        text = found[2].strip() if (found := _WRAPPED.fullmatch(text)) else text
+        text = (found[2].strip() if (found := _WRAPPED.fullmatch(text)) else "") or text
     return text
 
 
@@ -69,7 +69,8 @@ def _as_words(answer: object) -> Callable[[str], object]:
 
 # Numbers.
 
-_DIGITS = r"(?:\d{1,3}(?:,\d{2,3})*,\d{3}(?!\d)|\d+)"
+# 0,125 has a decimal comma, and must not be read as 125.
+_DIGITS = r"(?:(?!0)\d{1,3}(?:,\d{2,3})*,\d{3}(?!\d)|\d+)"
 _NUMBER = regex.compile(
     r"(?<![A-Za-z\d^_])(?P<sign>(?<![)\]%-])-)?(?:\p{Sc} ?(?P<sign>-)?)?"
     rf"(?:(?:(?P<whole>\d+) )?(?P<above>\d+) ?/ ?(?P<below>0*[1-9]\d*)(?![\d/]|\.\d)"
