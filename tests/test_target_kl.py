@@ -111,7 +111,10 @@ def test_the_margin_covers_the_error_and_the_probes():
         return confirmed([(x, 100) for x in kls], held_out.HeldOut([], probes, own, None)).bound
 
     assert bound([0.01, 0.1, 0.1, 0.1, 0.1], 1, 4) == pytest.approx(0.1)
-    assert bound([0.01, 0.05, 0.15, 0.05, 0.15], 1, 4) == pytest.approx(0.1 + 1.645 * 0.05 / 3**0.5)
+    for own, t in ((4, 2.353), (16, 1.753)):  # Student's, from a table
+        above = bound([0.01, *[0.05, 0.15] * (own // 2)], 1, own) - 0.1
+        assert above == pytest.approx(t * 0.05 / (own - 1) ** 0.5, rel=0.005)
+    assert bound([0.05, 0.15] * 2, 1, 0) == pytest.approx(0.1 + 1.645 * 0.05 / 3**0.5)
     assert 0.3 < bound([0.3, 0.1, 0.1, 0.1, 0.1], 1, 4) < 0.31
     assert confirmed([(0.1, 9), (math.nan, 9)], held_out.HeldOut([], 0, 2, None)) is None
 

@@ -29,3 +29,9 @@ def margin(error: float | None, samples: int) -> float | None:
         return None
     freedom = samples - 1
     return error * _FIRST_T.get(freedom, 1.96 + 2.4 / freedom + 3.2 / freedom**2)
+
+
+def one_sided_margin(error: float, samples: float) -> float:
+    """The true mean is at most this far above, at 95% by Student's t. For four samples or more."""
+    freedom = samples - 1
+    return error * (1.645 + 1.524 / freedom + 1.42 / freedom**2 + 1 / freedom**3)

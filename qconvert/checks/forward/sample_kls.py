@@ -14,10 +14,9 @@ from qconvert.checks.forward.context import ForwardContext
 from qconvert.checks.forward.metrics import score
 from qconvert.checks.forward.reference_run import ReferenceRun
 from qconvert.checks.forward.rig import Rig, Steps, rig_for
-from qconvert.checks.statistics import standard_error
+from qconvert.checks.statistics import one_sided_margin, standard_error
 from qconvert.runtime.passes import final_states, scored_positions
 
-_STANDARD_ERRORS = 1.645  # one-sided, at 95%
 _RUN_AGAIN = 1.02  # in other batches, sums round otherwise and so do some inputs
 
 
@@ -40,7 +39,8 @@ def confirmed(kls: Sequence[tuple[float, int]], held: HeldOut) -> Confirmed | No
     counted, probes = kls[-held.own :] if held.own else kls, kls[: held.probes]
     kl, stderr = _mean(counted), standard_error(counted)
     of_probes = _mean(probes) * _RUN_AGAIN if probes else 0
-    bound = max(kl + _STANDARD_ERRORS * stderr, of_probes)
+    # The bundled rows are no draw: they were picked to differ, so their spread is large already.
+    bound = max(kl + one_sided_margin(stderr, held.own or math.inf), of_probes)
     return Confirmed(kl, stderr, bound, sum(tokens for _, tokens in counted))
 
 
