@@ -238,7 +238,7 @@ def test_dora_on_turned_rows_is_refused(turned, model_of, tmp_path):
         qconvert.adapt(tmp_path / "adapter", checkpoint=turned, output=tmp_path / "new")
 
 
-def test_the_report_weighs_a_16_bit_cache_only_where_the_cache_loses_most(turned):
+def test_the_report_weighs_a_16_bit_cache_only_where_the_cache_loses_most(turned, model_of):
     report = Report(metrics={"kl_mean": 0.04})
     assert not list(cache_trade(report))
     report.breakdown["causes"] = {"weights": 0.01, "activations": 0.02, "kv_cache": 0.019}
@@ -247,5 +247,10 @@ def test_the_report_weighs_a_16_bit_cache_only_where_the_cache_loses_most(turned
     said = " ".join(cache_trade(report))
     assert "50% of the loss" in said and "KL of about 0.02," in said and "half as many" in said
     report.capacity = qconvert.verify(turned, static=True, target="h100").capacity
-    report.capacity[0]["after"]["cache_tokens"] = 620_000
-    assert "310,000 tokens of cache in place of 620,000" in " ".join(cache_trade(report))
+    report.capacity[0] |= {"tp": 2}  # where 16-bit weights need two cards
+    report.capacity[0]["after"]["by_tp"] = {"1": 620_000, "2": 2_000_000}
+    assert "310,000 tokens of cache in place of 620,000, on 1 x" in " ".join(cache_trade(report))
+    assert "--kv-cache none" in said
+    by_flag = qconvert.verify(model_of(), static=True, kv_cache_dtype="fp8", target="h100")
+    report.findings = by_flag.findings
+    assert "a 16-bit --kv-cache-dtype would leave" in " ".join(cache_trade(report))

@@ -6,7 +6,7 @@ from fake_server import Engine, Fake, serving
 
 import qconvert
 from qconvert.reports.html import render
-from qconvert.reports.serving import capacity_lines
+from qconvert.reports.serving import about, capacity_lines
 from qconvert.reports.terminal import print_report
 from scripts.bench_plan import QWEN_72B, write_headers
 
@@ -30,6 +30,7 @@ def test_a_72b_model_needs_fewer_cards_and_is_compared_on_equal_ones(qwen, comma
     out = command("plan", qwen, "--target", "RTX PRO 5000", "--tp", 2).out
     assert "2 x RTX PRO 5000, where 16 bits need 4" in out
     assert "tokens on 4 cards, where 16 bits" in out
+    assert f"; about {about(plan['cache_tokens'])} on 2 cards" in out
 
 
 def test_an_architecture_gets_an_example_and_a_stated_memory_is_told(model_of):

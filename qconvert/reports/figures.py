@@ -6,7 +6,7 @@ from qconvert import thresholds
 from qconvert.findings import has_error
 from qconvert.reports import pooling
 from qconvert.reports.report import Report
-from qconvert.reports.serving import about, card_label
+from qconvert.reports.serving import about, card_label, tightest_card
 
 CAUSES = {"weights": "weights", "activations": "activations", "kv_cache": "KV cache"}
 _KINDS_SHOWN = 8
@@ -40,14 +40,18 @@ def cache_trade(report: Report) -> Iterator[str]:
         return
     share = causes["kv_cache"] / sum(causes.values())
     left = f"a KL of about {report.metrics['kl_mean'] * (1 - share):.2g}"
-    yield f"the fp8 KV cache causes {share:.0%} of the loss: --kv-cache none would leave {left},"
-    card = next((x for x in report.capacity if x["after"]["cache_tokens"]), None)
-    if card is None:
+    by_flag = ("kv-scale-uncalibrated", "kv_cache_scheme")  # the checkpoint asks for no such cache
+    is_by_flag = any((x.code, x.where) == by_flag for x in report.findings)
+    how = "a 16-bit --kv-cache-dtype" if is_by_flag else "--kv-cache none"
+    yield f"the fp8 KV cache causes {share:.0%} of the loss: {how} would leave {left},"
+    card = tightest_card(report.capacity)
+    rooms = {int(tp): x for tp, x in card["after"]["by_tp"].items() if x} if card else {}
+    # On the cards that it is served on, which may be fewer than 16-bit weights need.
+    if not (card and (tp := min((x for x in rooms if x >= report.tp), default=0))):
         yield "and room for half as many tokens of cache"
         return
-    tokens = card["after"]["cache_tokens"]
-    room = f"about {about(tokens // 2)} tokens of cache in place of {about(tokens)}"
-    yield f"and room for {room}, on {card['tp']} x {card_label(card)}"
+    room = f"about {about(rooms[tp] // 2)} tokens of cache in place of {about(rooms[tp])}"
+    yield f"and room for {room}, on {tp} x {card_label(card)}"
 
 
 def figure_lines(report: Report) -> Iterator[tuple[str, str]]:

@@ -39,6 +39,11 @@ def card_label(entry: Mapping[str, Any]) -> str:
     return str(entry["card"]) + f" with {entry['gpu_memory'] / 2**30:.3g} GiB" * (not is_told)
 
 
+def tightest_card(capacity: Sequence[Mapping[str, Any]]) -> Mapping[str, Any] | None:
+    """Of a fleet's cards, the smallest decides how it is served."""
+    return min(capacity, key=lambda x: x["gpu_memory"], default=None)
+
+
 def about(tokens: int) -> str:
     """To three digits: the servers' own reserves are only estimated."""
     return f"{round(tokens, 3 - len(str(tokens))):,}"
@@ -67,6 +72,9 @@ def capacity_lines(capacity: Sequence[Mapping[str, Any]]) -> Iterator[tuple[str,
             line = f"about {about(now)} tokens on {on_cards(entry['tp'])}"
             if (left := before["cache_tokens"]) and left != now:
                 line += f", where 16 bits leave {about(left)} ({now / left:.1f}x)"
+            fewest = after["cards"]
+            if fewest < entry["tp"] and fewest != before["cards"]:  # the cards that it saves
+                line += f"; about {about(after['by_tp'][str(fewest)])} on {on_cards(fewest)}"
             yield "cache", line
 
 

@@ -6,10 +6,18 @@ from typing import Any
 
 from qconvert.reports import serving
 from qconvert.reports.accuracy.lines import brief, sentences
+from qconvert.reports.figures import cache_trade
 from qconvert.reports.fleet import command_lines, report_lines
 from qconvert.reports.pooling import grade_of
 from qconvert.reports.report import REPORT_FORMAT, Report, Verdict, now
-from qconvert.reports.terminal import print_details, print_findings, print_table, show
+from qconvert.reports.terminal import (
+    labelled,
+    print_details,
+    print_facts,
+    print_findings,
+    print_table,
+    show,
+)
 from qconvert.reports.text import describe_evidence, size
 
 SUMMARY_FILE = "summary.json"
@@ -109,6 +117,8 @@ def _print_job(job: JobResult, dry_run: bool, verbose: bool) -> None:
         for skipped in () if dry_run else report.skipped:
             show(f"skipped {skipped}\n")
         if verbose and not dry_run:
+            trade = labelled("cache loss", cache_trade(report))
+            print_facts([*serving.capacity_lines(report.capacity), *trade])
             print_details(report)
 
 

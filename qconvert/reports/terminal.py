@@ -94,6 +94,10 @@ def print_facts(facts: Iterable[tuple[str, str]]) -> None:
         show("\n".join([*lines, ""]))
 
 
+def labelled(label: str, lines: Iterable[str]) -> Iterator[tuple[str, str]]:
+    return (("" if number else label, x) for number, x in enumerate(lines))
+
+
 def how_to_serve(report: Report) -> str:
     server = parse_server(report.server)
     terms = report.serve_terms
@@ -117,10 +121,8 @@ def how_to_serve(report: Report) -> str:
 
 
 def _outcome(report: Report) -> Iterator[tuple[str, str]]:
-    yield from (("" if number else "loss", x) for number, x in enumerate(loss_lines(report)))
-    yield from (("", x) for x in cache_trade(report))
-    scored = enumerate(accuracy_lines(report.task))
-    yield from (("" if number else "accuracy", x) for number, x in scored)
+    yield from labelled("loss", [*loss_lines(report), *cache_trade(report)])
+    yield from labelled("accuracy", accuracy_lines(report.task))
     yield from search_lines((report.plan or {}).get("target_kl"))
     if after := report.sizes.get("checkpoint"):
         before = report.sizes.get("source")
