@@ -55,8 +55,8 @@ def linear_scale(values: Sequence[Any]) -> Scale:
     return lambda x: 100 * max(x, 0) / (count * step) if is_number(x) else 100, ticks
 
 
-def _logarithmic(values: Sequence[Any]) -> Scale:
-    """One wrecked layer would flatten all the others on a linear scale."""
+def log_scale(values: Sequence[Any], label: Callable[[float], str]) -> Scale:
+    """One wrecked value would flatten all the others on a linear scale."""
     powers = [math.log10(x) for x in values if is_number(x) and x > 0] or [-2]
     high = min(math.floor(max(powers)) + 1, 3)
     low = min(max(math.ceil(min(powers) - 0.15) - 1, high - _MOST_DECADES), high - 1)
@@ -66,7 +66,7 @@ def _logarithmic(values: Sequence[Any]) -> Scale:
             return 100
         return min(max(100 * (math.log10(value) - low) / (high - low), 0), 100) if value > 0 else 0
 
-    return height, [(height(10.0**n), percent(10.0**n)) for n in range(low, high + 1)]
+    return height, [(height(10.0**n), label(10.0**n)) for n in range(low, high + 1)]
 
 
 def _thinned(labels: Sequence[str], most: int = _MOST_LABELS) -> list[str]:
@@ -89,7 +89,8 @@ def layer_plots(layers: Sequence[Mapping[str, Any]]) -> list[Plot]:
 
 
 def _layer_plot(name: str, layers: Sequence[Mapping[str, Any]]) -> Plot:
-    height, ticks = _logarithmic([x.get(key) for x in layers for key in ("error", "yardstick")])
+    errors = [x.get(key) for x in layers for key in ("error", "yardstick")]
+    height, ticks = log_scale(errors, percent)
     # An expert is placed by its block.
     places = [
         x["name"].rsplit(".", 1)[0] if x.get("kind") == "expert" else x["name"] for x in layers

@@ -1,21 +1,21 @@
 """The geometry of the plot of size against loss, in per cent from its lower left corner."""
 
-import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 from qconvert.reports.compare.result import Comparison
-from qconvert.reports.html_plots import Scale, figure, linear_scale
+from qconvert.reports.html_plots import figure, linear_scale, log_scale
 from qconvert.reports.text import size
 
 _WIDEST_LINEAR = 30  # beyond this ratio, one broken candidate would flatten the others
-_MOST_DECADES = 5
-_LABEL_HEIGHT, _LABEL_WIDTH = 6, 30
+_LEAST_PIXELS, _LABEL_PIXELS = 280, 17
 _LONGEST_LABEL = 36
 
 
 @dataclass(frozen=True)
 class Point:
-    """`low` and `high` end its error bar. Its label is at `label_y`, clear of the others."""
+    """`low` and `high` end its error bar. Its label is right of the plot, at `label_y`."""
 
     label: str
     tip: str
@@ -36,6 +36,7 @@ class Scatter:
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
     gate: float | None
+    pixels: int
 
 
 def size_against_loss(result: Comparison) -> Scatter | None:
@@ -54,12 +55,16 @@ def size_against_loss(result: Comparison) -> Scatter | None:
     is_wide = max(positive) > _WIDEST_LINEAR * min(positive)
     if limit is not None and limit > _WIDEST_LINEAR * max(positive):
         limit = None  # far above all of them
-    up, y_ticks = (_decades if is_wide else linear_scale)([*tops, limit or 0])
-    points: list[Point] = []
-    for at, loss, nbytes in shown:
+    values = [*tops, limit or 0]
+    up, y_ticks = log_scale(values, figure) if is_wide else linear_scale(values)
+    if is_wide and up(shown[0][1].mean) == 0:  # as the original's own loss is
+        y_ticks[0] = 0, f"\u2264{y_ticks[0][1]}"
+    pixels = max(_LEAST_PIXELS, _LABEL_PIXELS * len(shown))
+    labels = _spread([up(x.mean) for _, x, _ in shown], 100 * _LABEL_PIXELS / pixels)
+    points = []
+    for (at, loss, nbytes), label_y in zip(shown, labels, strict=True):
         standing, error = result.standings[at], loss.stderr or 0
         x, y = across(nbytes / unit), up(loss.mean)
-        near = (other.label_y for other in points if abs(other.x - x) < _LABEL_WIDTH)
         name = standing.name
         points.append(
             Point(
@@ -68,22 +73,17 @@ def size_against_loss(result: Comparison) -> Scatter | None:
                 result.candidates[at].verdict,
                 at == result.pick,
                 *(x, y, up(loss.mean - error), up(loss.mean + error)),
-                label_y=max([y, *(below + _LABEL_HEIGHT for below in near)]),
+                label_y=label_y,
             )
         )
     label = shown[0][1].label
     caption = f"Size in {unit_name}. Each bar is one standard error either way"
     caption += f", and the scale of {label} is logarithmic." if is_wide else "."
     gate = None if limit is None else up(limit)
-    return Scatter(f"{label} against size", caption, points, x_ticks, y_ticks, gate)
+    return Scatter(f"{label} against size", caption, points, x_ticks, y_ticks, gate, pixels)
 
 
-def _decades(values: list[float]) -> Scale:
-    powers = [math.log10(x) for x in values if x > 0]
-    high = math.ceil(max(powers))
-    low = max(math.floor(min(powers)), high - _MOST_DECADES)
-
-    def height(value: float) -> float:
-        return max(100 * (math.log10(value) - low) / (high - low), 0) if value > 0 else 0
-
-    return height, [(height(10.0**n), figure(10.0**n)) for n in range(low, high + 1)]
+def _spread(heights: Sequence[float], step: float) -> list[float]:
+    """Rising `heights`, moved to be at least `step` apart, and at most 100."""
+    lifted = accumulate(heights, lambda below, x: max(x, below + step))
+    return [min(x, 100 - step * (len(heights) - at)) for at, x in enumerate(lifted, 1)]
