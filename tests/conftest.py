@@ -94,6 +94,16 @@ def checkpoint_of(tmp_path_factory, model_of):
 
 
 @pytest.fixture
+def spill_folder(tmp_path, monkeypatch):
+    """Where a shared run of the reference keeps its results, with no cache and short replies."""
+    monkeypatch.setenv("QCONVERT_CACHE_GB", "0")
+    monkeypatch.setattr("qconvert.checks.forward.generation.REPLY_TOKENS", 3)
+    (tmp_path / "temporary").mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "temporary"))
+    return tmp_path / "temporary"
+
+
+@pytest.fixture
 def local_data_sets(tmp_path, monkeypatch):
     """For the harness's tasks: `datasets` neither asks the Hub nor fills the user's cache."""
     monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)

@@ -1,9 +1,11 @@
 """`compare`: several checkpoints on the same tokens, and the one to take."""
 
 import json
+import math
 import os
 import shutil
-import tempfile
+import string
+from itertools import pairwise
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -11,12 +13,14 @@ import peft_adapters
 import pytest
 import tiny
 from fake_hub import serving_models
+from scoring import write_rows
 from test_pooling import encoder, with_steps
 
 import qconvert
 from qconvert import QconvertError, rules
 from qconvert.checks.accuracy import on_runtime, results
-from qconvert.checks.forward import generation, run
+from qconvert.checks.accuracy.requests import Marked, Sheet
+from qconvert.checks.forward import run
 from qconvert.checks.forward.reference_run import ReferenceRun
 from qconvert.checks.statistics import margin
 from qconvert.commands.compare.candidates import Candidate
@@ -24,6 +28,7 @@ from qconvert.commands.compare.choice import choose
 from qconvert.options import CompareOptions
 from qconvert.reports.compare.plot import size_against_loss
 from qconvert.reports.compare.result import short_names
+from qconvert.reports.compare.table import table_of
 from qconvert.reports.compare.terminal import print_comparison
 from qconvert.reports.html import render
 from qconvert.reports.report import Report
@@ -31,15 +36,7 @@ from qconvert.reports.report import Report
 QUICK = {"samples": 3, "seq_len": 48}
 FLAGS = "--samples", 3, "--seq-len", 48
 
-
-@pytest.fixture(autouse=True)
-def temporary(tmp_path, monkeypatch):
-    monkeypatch.setenv("QCONVERT_CACHE_GB", "0")
-    monkeypatch.setenv("COLUMNS", "80")
-    monkeypatch.setattr(generation, "REPLY_TOKENS", 3)
-    (tmp_path / "temporary").mkdir()
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
-    return tmp_path / "temporary"
+pytestmark = pytest.mark.usefixtures("spill_folder")
 
 
 @pytest.fixture
@@ -64,7 +61,7 @@ def as_json(report):
 
 
 def test_the_smallest_within_the_gate_is_taken_and_a_broken_one_fails_alone(
-    fp8, fp4, command, reference_runs, temporary
+    fp8, fp4, command, reference_runs, spill_folder
 ):
     cut = shutil.copytree(fp4, Path("[bold]<b>&cut"))
     os.truncate(cut / "model.safetensors", 5000)
@@ -79,7 +76,7 @@ def test_the_smallest_within_the_gate_is_taken_and_a_broken_one_fails_alone(
     ]
     assert result["candidates"][3] | {"created": None} == as_json(alone)
     assert "does not exist" in result["standings"][2]["reason"]
-    assert len(reference_runs) == 1 and not list(temporary.glob("qconvert-*"))
+    assert len(reference_runs) == 1 and not list(spill_folder.glob("qconvert-*"))
     (pair,) = result["pairs"]
     kls = [result["candidates"][at]["metrics"]["kl_mean"] for at in (1, 3)]
     assert pair["difference"] == pytest.approx(kls[1] - kls[0]) and pair["is_distinct"]
@@ -120,7 +117,7 @@ def made(size, losses=(), verdict="pass", right=None, code="kl-above-limit"):
     if right:
         accuracy = right.count("1") / len(right)
         report.task = {"right": right, "accuracy": accuracy, "reference_accuracy": 1.0}
-        report.task |= {"answered_by": "runtime", "parts": []}
+        report.task |= {"answered_by": "runtime", "parts": [], "changed": []}
     return report
 
 
@@ -170,7 +167,8 @@ def test_a_figure_within_its_error_of_a_gate_is_said_to_be():
     assert not chosen(far, max_kl=0.1).notes
 
 
-def test_accuracy_is_shown_and_paired_within_80_columns(capsys):
+def test_accuracy_is_shown_and_paired_within_80_columns(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
     rights = "1" * 40, "1" * 39 + "0", "1" * 20 + "0" * 20
     reports = [made(10**10 * (at + 1), [at + 0.5] * 3, right=x) for at, x in enumerate(rights)]
     names = ["x/" + "long-" * 12, "one/out", "two/out"]
@@ -179,7 +177,60 @@ def test_accuracy_is_shown_and_paired_within_80_columns(capsys):
     print_comparison(result)
     out = capsys.readouterr().out
     assert max(map(len, out.splitlines())) <= 80 and "two/out: pass" in out and "97.5%" in out
-    assert "apart by accuracy: 1 of 40 rows differ" in " ".join(out.split())
+    assert "of 40 rows, only the first gets 1 right" in " ".join(out.split())
+
+
+def test_accuracies_are_paired_without_a_kl_but_not_told_of_a_broken_candidate():
+    broken = made(1, verdict="fail", right="1111", code="layer-damaged")
+    result = chosen(broken, made(2, right="1110"), made(3, right="1111"))
+    assert (result.pairs[2].difference, result.pairs[2].accuracy["gained"]) == (None, 1)
+    assert [x[:7] for x in result.notes if "told apart" in x] == ["b and c"]
+    assert "vs pick" not in table_of(result).titles
+
+
+def test_a_small_loss_keeps_its_digits_and_no_limit_is_no_gate():
+    reports = made(1, [3e-5, 5e-5]), made(2, [1.2e-4, 1.6e-4]), made(3, [1e6, 2e6], "fail")
+    result = chosen(*reports, max_kl=math.inf)
+    assert [(x.cells["KL"], x.cells["vs pick"]) for x in table_of(result).rows] == [
+        *(("0.000040", "-"), ("0.00014", "+0.00010+-0.00001"), ("1.5e+06", "+1.5e+06+-5e+05"))
+    ]
+    assert json.loads(json.dumps(result.to_dict(), allow_nan=False))["gates"] == {}
+
+
+def test_the_picks_changed_answers_and_its_caches_loss_are_shown(capsys):
+    report = made(1, [0.04, 0.04])
+    sheets = ([Sheet("data", "exact", [Marked("line 1", "Q", "A", x, x == "A")])] for x in "BA")
+    report.task, report.metrics = results.task_of(*sheets, "runtime"), {"kl_mean": 0.04}
+    report.breakdown["causes"] = {"weights": 0.01, "kv_cache": 0.03}
+    print_comparison(chosen(report))
+    out = capsys.readouterr().out
+    assert "lost: line 1: Q" in out and "--kv-cache none would leave a KL of about 0.01" in out
+
+
+def test_a_bad_row_blames_no_candidate_and_a_bad_candidate_stops_no_other(fp8, tmp_path, capsys):
+    row = {"prompt": "Why?", "answer": "So"}
+    data = write_rows(tmp_path / "a.jsonl", [row, row | {"prompt": "a" * 600}])
+    given = {"data": data, "score": "exact", "max_new_tokens": 2, "samples": 1}
+    heads = {"architectures": ["LlamaForSequenceClassification"]}
+    other = tiny.altered(fp8, tmp_path / "other", config=lambda x: x.update(heads))
+    with pytest.raises(QconvertError, match="line 2 has a prompt"):
+        qconvert.compare([other, fp8], **given)
+    later = shutil.copytree(fp8, tmp_path / "later") / "qconvert.json"
+    later.write_text(later.read_text().replace('"sm120"', '"sm999"'))
+    capsys.readouterr()
+    result = qconvert.compare([other, later.parent, fp8], no_reference=True, limit=1, **given)
+    assert [x.verdict == "fail" for x in result.candidates[:2]] == [True, True]
+    assert "sm999" in result.standings[1].reason and result.candidates[2].task["rows"] == 1
+    assert capsys.readouterr().err.count("To score by") == 1
+
+
+@pytest.mark.sweep
+def test_a_broken_reference_is_not_hidden_by_a_broken_candidate(fp8, fp4, model_of, tmp_path):
+    norm = "model.layers.1.input_layernorm.weight"
+    reference = tiny.altered(model_of(), tmp_path / "reference", lambda x: x[norm].fill_(3e38))
+    broken = tiny.altered(fp8, tmp_path / "broken", lambda x: x.pop(norm))
+    with pytest.raises(QconvertError, match="the reference itself"):
+        qconvert.compare([broken, fp8, fp4], reference=reference, **QUICK)
 
 
 def test_the_plot_holds_the_original_and_a_wrecked_candidate():
@@ -189,6 +240,15 @@ def test_the_plot_holds_the_original_and_a_wrecked_candidate():
     assert all(0 <= x.low <= x.y <= x.high <= 100 and 0 < x.x <= 100 for x in plot.points)
     assert plot.points[1].y < plot.gate < plot.points[2].y and "logarithmic" in plot.caption
     assert render(result.reports, None, result).count("<circle") == 3
+    assert plot.y_ticks[0] == (0, "\u22640.01")  # the original's loss is not 0.01
+
+
+@pytest.mark.parametrize("count", [7, 20])
+def test_the_plots_labels_stay_apart_and_inside(count):
+    reports = [made(9, [0.039, 0.039]) for _ in range(count)]
+    plot = size_against_loss(chosen(*reports, names=string.ascii_letters))
+    heights = [x.label_y * plot.pixels / 100 for x in plot.points]
+    assert all(b - a > 16 for a, b in pairwise([-16.5, *heights, plot.pixels + 16.5]))
 
 
 def test_names_are_as_short_as_tells_them_apart():
@@ -261,7 +321,7 @@ def test_another_template_does_not_change_the_tokens(fp8, tmp_path):
 @pytest.mark.sweep
 @pytest.mark.parametrize("mishap", ["overflow", "crash", "full disk"])
 def test_a_mishap_in_one_run_leaves_the_next_as_it_would_be(
-    fp8, fp4, tmp_path, monkeypatch, temporary, mishap
+    fp8, fp4, tmp_path, monkeypatch, spill_folder, mishap
 ):
     alone, first = qconvert.verify(fp8, **QUICK), fp4
     if mishap == "overflow":
@@ -275,7 +335,7 @@ def test_a_mishap_in_one_run_leaves_the_next_as_it_would_be(
         write, room = Path.write_bytes, iter(range(4))
 
         def write_some(path, content):
-            if path.is_relative_to(temporary) and next(room, None) is None:
+            if path.is_relative_to(spill_folder) and next(room, None) is None:
                 write(path, content[:10])
                 raise OSError(28, "No space left on device")
             return write(path, content)
@@ -283,7 +343,7 @@ def test_a_mishap_in_one_run_leaves_the_next_as_it_would_be(
         monkeypatch.setattr(Path, "write_bytes", write_some)
     result = qconvert.compare([first, fp8], **QUICK)
     assert result.candidates[0].verdict == ("pass" if mishap == "full disk" else "fail")
-    assert result.candidates[1] == alone and not list(temporary.glob("qconvert-*"))
+    assert result.candidates[1] == alone and not list(spill_folder.glob("qconvert-*"))
 
 
 @pytest.mark.sweep

@@ -1,7 +1,6 @@
 """One run of the reference judges several checkpoints, each as it would be judged alone."""
 
 import gc
-import tempfile
 from weakref import WeakSet
 
 import pytest
@@ -10,7 +9,7 @@ import torch
 from marks import swept
 
 import qconvert
-from qconvert.checks.forward import generation, reference_run
+from qconvert.checks.forward import reference_run
 from qconvert.checks.forward.reference_run import ReferenceRun
 from qconvert.commands import verify_forward
 from qconvert.runtime import model as runtime
@@ -18,14 +17,7 @@ from qconvert.runtime.block import Block
 
 TEXT = {"samples": 4, "seq_len": 300}  # blocks are compared on only two of them
 
-
-@pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("QCONVERT_CACHE_GB", "0")
-    monkeypatch.setattr(generation, "REPLY_TOKENS", 3)
-    (tmp_path / "temporary").mkdir()
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
-    return tmp_path / "temporary"
+pytestmark = pytest.mark.usefixtures("spill_folder")
 
 
 @pytest.fixture
@@ -63,20 +55,20 @@ def verify(monkeypatch):
 
 @pytest.mark.parametrize(("cache_gb", "wave_bytes"), [("0", 500_000), ("1", 1 << 30)])
 def test_the_second_checkpoint_needs_no_block_of_the_reference(
-    checkpoint_of, verify, monkeypatch, tmp_path, folder, cache_gb, wave_bytes
+    checkpoint_of, verify, monkeypatch, tmp_path, spill_folder, cache_gb, wave_bytes
 ):
     first, second = checkpoint_of("fp8-dynamic"), checkpoint_of("nvfp4")
     monkeypatch.setenv("QCONVERT_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("QCONVERT_CACHE_GB", cache_gb)
     monkeypatch.setattr(runtime, "_CPU_WAVE_BYTES", wave_bytes)
     alone, work = verify(second, is_shared=False)
-    assert work and alone.verdict == "pass" and not list(folder.glob("qconvert-*"))
+    assert work and alone.verdict == "pass" and not list(spill_folder.glob("qconvert-*"))
     assert verify(first, is_shared=True)[1]
     assert verify(second, is_shared=True) == (alone, 0)
-    assert list(folder.glob("qconvert-*/*"))
+    assert list(spill_folder.glob("qconvert-*/*"))
     verify.runs.clear()
     gc.collect()
-    assert not list(folder.glob("qconvert-*"))
+    assert not list(spill_folder.glob("qconvert-*"))
 
 
 @pytest.mark.parametrize("family", swept(["qwen2_5_vl", "qwen3_moe"], "qwen2_5_vl"))

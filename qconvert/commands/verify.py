@@ -17,6 +17,7 @@ from qconvert.checkpoint.quantization.quantized_source import declared_method, h
 from qconvert.checkpoint.read import Checkpoint, open_checkpoint
 from qconvert.checkpoint.record import Record, read_record
 from qconvert.checks.accuracy.examination import Examination, examination_for
+from qconvert.checks.accuracy.requests import Exam
 from qconvert.checks.compatibility import check_release, oldest_server
 from qconvert.checks.contents import Contents
 from qconvert.checks.expected_outputs import ExpectedOutputs
@@ -56,13 +57,14 @@ if TYPE_CHECKING:
 class Beside:
     """What a checkpoint shares with the others of `count` that are compared.
 
-    It is judged on the tokens of `original`, whose run is kept in `runs`.
+    It is judged on the tokens of `original`, whose run is kept in `runs`, and takes the `exams`.
     """
 
     original: Checkpoint | None
     no_comparison: str
     runs: dict[Checkpoint, "ReferenceRun"]
     count: int
+    exams: Sequence[Exam]
 
 
 @with_keywords(VerifyOptions)
@@ -93,7 +95,8 @@ def judge_checkpoint(options: VerifyOptions, beside: Beside | None = None) -> Re
     gpus: Sequence[Target | None] = [*architectures(fleet)] or [None]
     if not static:
         gpus = targets_to_run(options.device, gpus, options.require_native, options.ray)
-    rows, exams = rows_for(options, opened), examination_for(options, opened)
+    rows = rows_for(options, opened)
+    exams = examination_for(options, opened, beside.exams if beside else ())
     original, no_comparison = None, "--no-reference"
     if beside:
         original, no_comparison = beside.original, beside.no_comparison

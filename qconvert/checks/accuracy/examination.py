@@ -116,14 +116,21 @@ class Examination:
         return Prompting(self.checkpoint, tokenizer, processor, room)
 
 
-def examination_for(options: VerifyOptions, checkpoint: Checkpoint) -> Examination | None:
-    """Reads all rows and tasks, so that a fault in the last does not surface hours later."""
+def examination_for(
+    options: VerifyOptions, checkpoint: Checkpoint, read: Sequence[Exam] = ()
+) -> Examination | None:
+    """Reads all rows and tasks, so that a fault in the last does not surface hours later.
+
+    Those that were `read` for another checkpoint are taken as they are.
+    """
     if not options.scores:
         return None
     if is_pooling(checkpoint) or any_naming(checkpoint).blueprint.encoded:
         flag = "--score" if options.score else "--tasks"
         message = f"{flag} judges replies to text, which {checkpoint.name} does not give"
         raise QconvertError(message, f"drop {flag}")
+    if read:
+        return Examination(options, checkpoint, read)
     exams: list[Exam] = [own_rows(options)] if options.score else []
     if options.tasks is not None:
         from qconvert.checks.accuracy.harness import harness_tasks

@@ -1,6 +1,7 @@
 """Opens the candidates, and settles what they are all judged for and against, before any work."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from qconvert.commands.verify import find_original
 from qconvert.errors import QconvertError, explain
 from qconvert.options import CompareOptions, VerifyOptions, flag
 from qconvert.servers.versions import parse_server
+from qconvert.targets.fleet import target_name
 
 
 @dataclass(eq=False)
@@ -49,7 +51,7 @@ def open_candidate(given: str | Path, is_trusted: bool) -> Candidate:
 def settings_for(candidates: Sequence[Candidate], options: CompareOptions) -> list[VerifyOptions]:
     """Each one's. A candidate with no record is judged for the GPU and server of the others."""
     agreed: dict[str, Any] = {
-        "target": options.target or _recorded(candidates, "target", lambda x: x.target),
+        "target": options.target or _recorded(candidates, "target", _gpus),
         "server": options.server or _recorded(candidates, "server", _product),
     }
     if options.serves:  # a server that is named would rule out the others
@@ -58,19 +60,23 @@ def settings_for(candidates: Sequence[Candidate], options: CompareOptions) -> li
     return [VerifyOptions(x.given, **shared | ({} if x.record else agreed)) for x in candidates]
 
 
+def _gpus(recorded: RecordedOptions) -> str:
+    return target_name(recorded.target)
+
+
 def _product(recorded: RecordedOptions) -> str:
-    try:
-        return parse_server(recorded.server).name if recorded.server else ""
-    except QconvertError:  # that candidate fails alone
-        return ""
+    return parse_server(recorded.server).name if recorded.server else ""
 
 
 def _recorded(
     candidates: Sequence[Candidate], name: str, kind_of: Callable[[RecordedOptions], str]
 ) -> str | None:
     """The first record's value of an option, if all the records' values are of one kind."""
-    known = [(x.path, x.record.options) for x in candidates if x.record]
-    known = [(path, x) for path, x in known if kind_of(x)]
+    known = []
+    for candidate in candidates:
+        with suppress(QconvertError):  # this release does not know it, so that one fails alone
+            if candidate.record and kind_of(candidate.record.options):
+                known.append((candidate.path, candidate.record.options))
     for path, other in known:
         if kind_of(other) != kind_of(known[0][1]):
             raise QconvertError(

@@ -1,8 +1,10 @@
 """Which candidate to take, why not the others, and what the user should know before trusting it."""
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import combinations
 from pathlib import Path
+from typing import Any
 
 from qconvert.calibration.evaluation import bundled_rows_seen
 from qconvert.checkpoint.read import Checkpoint
@@ -17,6 +19,8 @@ from qconvert.reports.text import size
 from qconvert.targets.fleet import listing
 
 _GATES = ("max_kl", "min_cosine", "max_drop")
+_OVER_A_LOSS = {"kl-above-limit", "cosine-below-limit"}
+_OVER_A_GATE = {*_OVER_A_LOSS, "accuracy-below-limit"}
 _AS_LARGE = 0.01  # a share of the size that changes nothing on a card
 _PAIRS_TOLD = 6
 
@@ -44,7 +48,7 @@ def choose(
         standings=standings,
         pick=min((x for x in distinct if reports[x].verdict == "pass"), key=rank, default=None),
         pairs=[x for two in combinations(distinct, 2) if (x := _pair(reports, *two))],
-        gates={x: limit for x in _GATES if (limit := getattr(options, x)) is not None},
+        gates={x: limit for x in _GATES if (limit := getattr(options, x)) not in (None, math.inf)},
         reference=original.name if original else None,
         reference_bytes=original.nbytes if original else None,
     )
@@ -81,18 +85,26 @@ def _loss(report: Report) -> Loss | None:
 
 def _pair(reports: Sequence[Report], first: int, second: int) -> Pair | None:
     (key, ours), (their_key, theirs) = _samples(reports[first]), _samples(reports[second])
+    accuracy = _accuracies(reports[first], reports[second])
     if not ours or key != their_key or ours.keys() != theirs.keys():
-        return None
+        return Pair(first, second, 0, None, None, False, accuracy) if accuracy else None
     difference, error = mean_and_error([(theirs[x][0] - mean, n) for x, (mean, n) in ours.items()])
     reach = margin(error, len(ours))
     is_distinct = reach is not None and abs(difference) > reach
-    rights = [(reports[x].task or {}).get("right") for x in (second, first)]
-    accuracy = None
-    if rights[0] and rights[1] and len(rights[0]) == len(rights[1]):
-        found = tally(rights[0], rights[1])
-        accuracy = {x: found[x] for x in ("difference", "interval", "lost", "gained", "rows")}
-        accuracy["is_distinct"] = not found["interval"][0] <= 0 <= found["interval"][1]
     return Pair(first, second, len(ours), difference, error, is_distinct, accuracy)
+
+
+def _accuracies(first: Report, second: Report) -> dict[str, Any] | None:
+    ours, theirs = ((x.task or {}).get("right") for x in (first, second))
+    if not (ours and theirs and len(ours) == len(theirs)):
+        return None
+    found = tally(theirs, ours)
+    kept = {x: found[x] for x in ("difference", "interval", "lost", "gained", "rows")}
+    return kept | {"is_distinct": not found["interval"][0] <= 0 <= found["interval"][1]}
+
+
+def _errors(report: Report) -> set[str]:
+    return {x.code for x in report.findings if x.severity == "error"}
 
 
 def _reason(result: Comparison, at: int) -> str:
@@ -134,8 +146,7 @@ def _of_gates(result: Comparison, distinct: Sequence[int]) -> Iterator[str]:
         yield from ["No loss was measured."] * (not loss)
     for at in distinct:
         report, standing = result.candidates[at], result.standings[at]
-        codes = {x.code for x in report.findings if x.severity == "error"}
-        is_close_miss = codes and codes <= {"kl-above-limit", "cosine-below-limit"}
+        is_close_miss = set() < _errors(report) <= _OVER_A_LOSS
         if not (standing.loss and (at == result.pick or is_close_miss)):
             continue
         loss, limit = standing.loss, result.loss_limit
@@ -152,20 +163,24 @@ def _of_gates(result: Comparison, distinct: Sequence[int]) -> Iterator[str]:
 
 
 def _of_pairs(result: Comparison) -> Iterator[str]:
-    """Those with the pick come first."""
+    """Those with the pick come first. A broken candidate is no choice, however little it loses."""
     told = []
     for pair in sorted(result.pairs, key=lambda x: result.pick not in (x.first, x.second)):
+        if any(_errors(result.candidates[x]) - _OVER_A_GATE for x in (pair.first, pair.second)):
+            continue
         ours, theirs = result.standings[pair.first], result.standings[pair.second]
-        assert ours.loss
-        both, label = f"{ours.name} and {theirs.name} cannot be told apart", ours.loss.label
-        if pair.stderr is None:
-            told.append(f"{both} by {label}: one sample gives no error.")
-        elif not pair.is_distinct:
-            gap = f"{abs(pair.difference):.2g} +- {pair.stderr:.2g}"
-            told.append(f"{both} by {label}: it differs by {gap} on {pair.samples} samples.")
+        both = f"{ours.name} and {theirs.name} cannot be told apart"
+        if ours.loss and pair.difference is not None and not pair.is_distinct:
+            why = "one sample gives no error"
+            if pair.stderr is not None:
+                gap = f"{abs(pair.difference):.2g} +- {pair.stderr:.2g}"
+                why = f"it differs by {gap} on {pair.samples} samples"
+            told.append(f"{both} by {ours.loss.label}: {why}.")
         if (found := pair.accuracy) and not found["is_distinct"]:
-            changed = f"{found['lost'] + found['gained']:,} of {found['rows']:,} rows differ"
-            told.append(f"{both} by accuracy: {changed}, {found['lost']:,} for {ours.name}.")
+            told.append(
+                f"{both} by accuracy: of {found['rows']:,} rows, only the first gets "
+                f"{found['lost']:,} right, and only the second {found['gained']:,}."
+            )
     yield from told[:_PAIRS_TOLD]
     if told[_PAIRS_TOLD:]:
         yield f"{len(told) - _PAIRS_TOLD} more differences are within their error; see --json."
@@ -178,7 +193,7 @@ def _of_the_pick(result: Comparison, distinct: Sequence[int]) -> Iterator[str]:
     for at in (x for x in distinct if x != pick):
         other, standing, pair = result.candidates[at], result.standings[at], result.pair(pick, at)
         growth = other.sizes.get("checkpoint", 0) / report.sizes["checkpoint"] - 1
-        is_better = pair and pair.is_distinct and pair.difference < 0
+        is_better = pair and pair.is_distinct and (pair.difference or 0) < 0
         if other.verdict == "pass" and growth < _AS_LARGE and is_better:
             yield f"{standing.name} is less than {_AS_LARGE:.0%} larger, and loses clearly less."
         if other.verdict == "incomplete" and growth < 0:

@@ -3,14 +3,18 @@
 import os
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from copy import deepcopy
 from typing import TYPE_CHECKING
 
 from qconvert import cache, rules
+from qconvert.calibration.data.rows import Row
+from qconvert.calibration.image_samples import processor_for
+from qconvert.calibration.tokens import load_tokenizer
 from qconvert.checkpoint.read import Checkpoint, open_checkpoint
-from qconvert.checks.accuracy.examination import examination_for
+from qconvert.checks.accuracy.examination import Examination, examination_for
+from qconvert.checks.accuracy.requests import Exam
 from qconvert.checks.gates import limits_in, refuse_unfit
 from qconvert.commands.compare.candidates import (
     Candidate,
@@ -50,7 +54,8 @@ def compare(options: CompareOptions) -> Comparison:
         if options.reference is not None:  # a slip here is no candidate's fault
             open_checkpoint(options.reference)
         original = share_original(candidates, settings)
-    _check_inputs(candidates, settings, original)
+    _check_machine(settings[0])
+    exams = _read_inputs(candidates, settings[0], original)
 
     reports: dict[object, Report] = {}
     runs: dict[Checkpoint, ReferenceRun] = {}
@@ -60,13 +65,13 @@ def compare(options: CompareOptions) -> Comparison:
             for candidate, own in zip(candidates, settings, strict=True):
                 if candidate.identity not in reports:
                     say(printable(f"Candidate {len(reports) + 1} of {count}: {candidate.path}"))
-                    beside = Beside(candidate.original, candidate.why_alone, runs, count)
+                    beside = Beside(candidate.original, candidate.why_alone, runs, count, exams)
                     reports[candidate.identity] = _judge(candidate, own, beside)
                     _free_memory()
     finally:
         for run in runs.values():
             run.close()
-    _raise_if_shared(candidates)
+    _raise_if_shared(candidates, reports)
     judged = [deepcopy(reports[x.identity]) for x in candidates]
     return choose(candidates, judged, original, options)
 
@@ -85,21 +90,46 @@ def _check_options(options: CompareOptions) -> None:
             )
 
 
-def _check_inputs(
-    candidates: Sequence[Candidate], settings: Sequence[VerifyOptions], original: Checkpoint | None
-) -> None:
-    """What would fail every candidate alike is the user's to correct, and no verdict."""
-    options = settings[0]
+def _check_machine(options: VerifyOptions) -> None:
     fleet = resolve_fleet(options.target, options.device) if options.target else ()
     if not options.static:
         gpus: Sequence[Target | None] = [*architectures(fleet)] or [None]
         is_known = options.require_native and bool(fleet)
         targets_to_run(options.device, gpus, is_known, options.ray)
-    if model := original or next((x.opened for x in candidates if x.opened), None):
-        rows_for(options, model)
-        examination_for(options, model)
+
+
+def _read_inputs(
+    candidates: Sequence[Candidate], options: VerifyOptions, original: Checkpoint | None
+) -> Sequence[Exam]:
+    """What would fail every candidate alike is the user's to correct, and no verdict.
+
+    With no original, that is what suits none of them, since any one may be broken.
+    """
     if original and not options.static:
         refuse_unfit(limits_in(vars(options)), original, read_original(original)[1].task)
+    errors = []
+    for model in [original] if original else [x.opened for x in candidates if x.opened]:
+        try:
+            rows = rows_for(options, model)
+            if not (examination := examination_for(options, model)):
+                return ()
+            _check_prompts(examination, rows)
+            return examination.exams
+        except Exception as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
+    return ()
+
+
+def _check_prompts(examination: Examination, rows: Sequence[Row]) -> None:
+    model, trusted = examination.checkpoint, examination.options.trust_remote_code
+    try:
+        tokenizer = load_tokenizer(model, trusted)
+        processor = None if examination.uses_server else processor_for(model, rows, trusted)
+    except QconvertError:  # a candidate may have the files that it lacks
+        return
+    examination.check(tokenizer, processor)
 
 
 def _judge(candidate: Candidate, options: VerifyOptions, beside: Beside) -> Report:
@@ -125,11 +155,16 @@ def _judge(candidate: Candidate, options: VerifyOptions, beside: Beside) -> Repo
     )
 
 
-def _raise_if_shared(candidates: Sequence[Candidate]) -> None:
-    """An error that stopped each of several in the same words lies in what they have in common."""
+def _raise_if_shared(candidates: Sequence[Candidate], reports: Mapping[object, Report]) -> None:
+    """An error that stopped each of several in the same words lies in what they have in common.
+
+    One that failed before it was run says nothing against that.
+    """
     first: dict[object, Candidate] = {}
     for candidate in (x for x in candidates if x.opened):
-        first.setdefault(candidate.identity, candidate)
+        report = reports[candidate.identity]
+        if candidate.trouble or report.verdict != "fail" or report.execution["device"]:
+            first.setdefault(candidate.identity, candidate)
     troubles = [x.trouble for x in first.values()]
     if len(troubles) > 1 and troubles[0] and len(set(map(str, troubles))) == 1:
         raise troubles[0]

@@ -41,12 +41,15 @@ class Standing:
 
 @dataclass(frozen=True)
 class Pair:
-    """Two candidates, by their places. Each `difference` is the second's less the first's."""
+    """Two candidates, by their places. Each `difference` is the second's less the first's.
+
+    With no `samples` in common, only their accuracies are paired.
+    """
 
     first: int
     second: int
     samples: int
-    difference: float
+    difference: float | None
     stderr: float | None
     is_distinct: bool
     accuracy: dict[str, Any] | None
@@ -97,11 +100,12 @@ class Comparison:
         return self.gates.get("max_kl") if least is None else 1 - least
 
     def pair(self, first: int, second: int) -> Pair | None:
-        """In this order, without its accuracy."""
+        """Of their losses, in this order."""
         first, second = self.standings[first].same_as, self.standings[second].same_as
-        for x in (x for x in self.pairs if {x.first, x.second} == {first, second}):
-            difference = x.difference if x.first == first else -x.difference
-            return replace(x, first=first, second=second, difference=difference, accuracy=None)
+        for x in self.pairs:
+            if {x.first, x.second} == {first, second} and x.difference is not None:
+                difference = x.difference if x.first == first else -x.difference
+                return replace(x, first=first, second=second, difference=difference, accuracy=None)
         return None
 
     def to_dict(self) -> dict[str, Any]:

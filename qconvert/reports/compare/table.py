@@ -1,16 +1,19 @@
 """The candidates side by side, as the terminal and the HTML page show them."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from qconvert.reports.compare.result import Comparison
 from qconvert.reports.report import Report
-from qconvert.reports.serving import card_label, on_cards
+from qconvert.reports.serving import card_label, on_cards, tightest_card
 from qconvert.reports.text import size
 
 ORIGINAL = "(original)"
 _NONE = "-"
+_MOST_PLACES = 7
+_WRECKED = 10  # the places of such a loss would only widen the table
 
 Entry = Mapping[str, Any]
 
@@ -43,7 +46,7 @@ def headline(result: Comparison) -> str:
 
 def table_of(result: Comparison) -> Table:
     """A column in which no candidate has anything is left out."""
-    entries = list(map(_tightest_card, result.candidates))
+    entries = [tightest_card(x.capacity) for x in result.candidates]
     tp, base = _equal_cards(result, entries), _base(result)
     loss = next((x.loss.label for x in result.standings if x.loss), "KL")
     versus = "vs pick" if base == result.pick else "vs best"
@@ -54,7 +57,7 @@ def table_of(result: Comparison) -> Table:
             "size": size(report.sizes["checkpoint"]) if report.sizes else _NONE,
             **_room(entry and entry["after"], tp),
             "kernel": _kernel(report),
-            loss: f"{standing.loss.mean:.4f}" if standing.loss else _NONE,
+            loss: _decimal(standing.loss.mean, 2) if standing.loss else _NONE,
             versus: _versus(result, base, at),
             "accuracy": _percent((report.task or {}).get("accuracy")),
             "tokens/s": f"{speed['tokens_per_second']:,.1f}" if speed else _NONE,
@@ -83,11 +86,6 @@ def _caption(titles: list[str], card: Entry | None, tp: int, loss: str, vs: str)
         yield f"'{vs}' is the difference in {loss}, with its standard error, paired by sample."
     if "tokens/s" in titles:
         yield "The speed was measured on the real server, for one request at a time."
-
-
-def _tightest_card(report: Report) -> Entry | None:
-    """Of a fleet's cards, the smallest decides how it is served."""
-    return min(report.capacity, key=lambda x: x["gpu_memory"], default=None)
 
 
 def _equal_cards(result: Comparison, entries: list[Entry | None]) -> int:
@@ -135,9 +133,19 @@ def _base(result: Comparison) -> int | None:
 
 
 def _versus(result: Comparison, base: int | None, at: int) -> str:
-    if base is None or not (pair := result.pair(base, at)):
+    pair = None if base is None else result.pair(base, at)
+    if pair is None or pair.difference is None:
         return _NONE
-    return f"{pair.difference:+.4f}" + ("" if pair.stderr is None else f"+-{pair.stderr:.4f}")
+    error = "" if pair.stderr is None else f"+-{_decimal(pair.stderr, 1)}"
+    return "+" * (pair.difference >= 0) + _decimal(pair.difference, 2) + error
+
+
+def _decimal(value: float, digits: int) -> str:
+    """Four places, or more to show those `digits`: a large model in 8 bits loses very little."""
+    if abs(value) >= _WRECKED:
+        return f"{value:.3g}"
+    places = digits - 1 - math.floor(math.log10(abs(value))) if value else 0
+    return f"{value:.{min(max(places, 4), _MOST_PLACES)}f}"
 
 
 def _percent(share: float | None) -> str:

@@ -5,12 +5,14 @@ from shutil import get_terminal_size
 from textwrap import fill
 
 from qconvert.reports import serving
-from qconvert.reports.accuracy.lines import accuracy_lines
+from qconvert.reports.accuracy.lines import accuracy_lines, exchange_lines
 from qconvert.reports.compare.result import Comparison
 from qconvert.reports.compare.table import Table, headline, table_of
+from qconvert.reports.figures import cache_trade
 from qconvert.reports.terminal import (
     evidence_line,
     how_to_serve,
+    labelled,
     print_facts,
     print_findings,
     print_report,
@@ -37,12 +39,14 @@ def print_comparison(result: Comparison, verbose: bool = False) -> None:
         return
     if result.pick is not None:
         report = result.candidates[result.pick]
-        scored = enumerate(accuracy_lines(report.task))
-        accuracy = [("" if number else "accuracy", x) for number, x in scored]
-        print_facts([*accuracy, *serving.capacity_lines(report.capacity)])
+        accuracy = labelled("accuracy", accuracy_lines(report.task))
+        trade = labelled("cache loss", cache_trade(report))
+        print_facts([*accuracy, *serving.capacity_lines(report.capacity), *trade])
         if report.serve_command:
             show(how_to_serve(report))
         print_findings(x for x in report.findings if x.severity != "note")
+        if report.task and (lines := list(exchange_lines(report.task, verbose))):
+            show("\n".join(lines))
     show("--verbose adds each candidate's own report, with the fix for each finding.")
     if result.pick is not None:
         show(evidence_line(result.candidates[result.pick]))
