@@ -72,6 +72,7 @@ ALIKE_COSINE = 0.9  # of a row or column that is in its place: 4-bit rounding le
 UNLIKE_COSINE = 0.5  # of one that is something else
 MOST_ROWS = 0.75  # what holds for this share of the rows holds for the weight
 SMALL_ROW = 0.3  # of the median row's length: a shorter one may well round to nothing
+DEAD_ROW = 0.01  # of the rows' root mean square: in an expert, even the median row may be dead
 ROW_SCALE = 1.3  # a row this many times too long or too short has a wrong scale
 CLOSE_ROW_ERROR = 0.2  # less than the error of a row that is ROW_SCALE off
 LEAST_ROW_FACTOR = 0.25  # of the median row's: one that has all but vanished shows no smoothing

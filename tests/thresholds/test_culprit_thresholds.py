@@ -69,6 +69,14 @@ def test_a_run_of_lost_columns(at_fault, columns, is_fault):
     assert at_fault({f"{DOWN}.weight": down}) == ({DOWN} if is_fault else set())
 
 
+@pytest.mark.parametrize(("length", "counted"), [(0.0048, 32), (0.0052, 128)])
+def test_rows_may_be_dead_though_most_are(length, counted):
+    weight = ORIGINALS[f"{UP}.weight"].clone()
+    weight[32:] *= length
+    pair = Pair(*[lambda start, stop: weight[start:stop]] * 2, weight.shape)
+    assert fit(pair, False).counts.sum() == counted
+
+
 @pytest.mark.parametrize(("factor", "is_fault"), [(1.145, False), (1.155, True)])
 def test_a_bias_that_has_changed(at_fault, factor, is_fault):
     name, bias = f"{DOWN}.bias", torch.ones(128)

@@ -110,6 +110,7 @@ def pairing(
     layout = contents.layout
     originals = layout.naming.by_neutral(reference.specs)
     widening = grouped(filter(_widens, layout.linears.values()), lambda x: str(x.sublayer))
+    narrowing = {str(x.sublayer): x for x in layout.linears.values() if x.role.split == "columns"}
 
     @lru_cache(1)
     def order_of(mlp: str) -> Tensor | None:
@@ -138,7 +139,7 @@ def pairing(
 
     def columns_of(mlp: str, width: int) -> list[tuple[Rows, Rows]]:
         """The tops of its down projection's columns, as rows."""
-        down = next((x for x in layout.linears.values() if _narrows(x, mlp)), None)
+        down = narrowing.get(mlp)
         if not down or not (name := originals.get(layout.naming.neutral(f"{down.name}.weight"))):
             return []
         if reference.specs[name].shape != (down.rows, width):
@@ -169,10 +170,6 @@ def pairing(
 
 def _widens(linear: Linear) -> bool:
     return linear.role.width == "mlp" and linear.role.split == "rows"
-
-
-def _narrows(linear: Linear, mlp: str) -> bool:
-    return linear.role.split == "columns" and str(linear.sublayer) == mlp
 
 
 def _has_fixed_rows(linear: Linear | None) -> bool:
@@ -223,16 +220,16 @@ def comparer(
         (_, found, order, _), linear = own, layout.linears.get(module)
         if not (linear and found.cosine > thresholds.ALIKE_COSINE):
             return found
-        found = replace(found, imbalance=imbalance(linear, own[0].smoothing))
+        found = replace(found, imbalance=imbalance(linear, own[0].columns.values))
         members = sublayers.get(str(linear.sublayer), [])
         writers = [x for x in members if x.role.split == "columns"]
         if writers != [linear] or not (fits := alike(members)):
             return found
-        before = [fits[x.name].sums for x in members if _widens(x) and x.expert is None]
-        if len(before) == 2 and before[0].shape == before[1].shape:
+        before = [fits[x.name].rows.values for x in members if _widens(x) and x.expert is None]
+        if len(before) == 2 and before[0].shape == before[1].shape and not linear.role.norm:
             # A factor passes through up, whichever of the two that is, and through a ReLU.
-            gate, up = (x[0] / x[1] for x in before)
-            found = replace(found, unmatched=mismatch(own[0].smoothing, (gate, up, gate * up)))
+            choices = *before, before[0] * before[1]
+            found = replace(found, unmatched=mismatch(own[0].columns.values, choices))
         return replace(found, suspects=tuple(suspects_in(layout, fits, vectors, order)))
 
     return compare

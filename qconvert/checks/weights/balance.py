@@ -67,6 +67,9 @@ def suspects_in(
     readers = [x for x in linears if x is not writer]
     levelled = {module: _levelled(x) for module, x in fits.items()}
     norms = {x.name: layout.norm_before(x) for x in readers}  # MLA has several
+    inner = vectors(f"{layout.norm_before(writer)}.weight")  # BitNet has one
+    if inner and len(inner[0]) == writer.columns:
+        norms[writer.name] = layout.norm_before(writer)
     for norm in filter(None, dict.fromkeys(norms.values())):
         columns = [levelled[name][1].values for name in norms if norms[name] == norm]
         if odd := list(_odd_in_norm(norm, columns, vectors)):
@@ -83,7 +86,7 @@ def suspects_in(
     rows, own = levelled[writer.name]
     yield from _judge([_link(writer, "rows", rows)])
     yield from _odd_vector(f"{writer.name}.bias", [], vectors)
-    last = _link(writer, "columns", own)
+    last = _link(writer, "columns", own._replace(values=_after_norm(own.values, inner)))
     ways = _mlp(links, last) if writer.role.width == "mlp" else _attention(links, last, readers)
     for chain in min(ways, key=_imbalance, default=()):
         yield from _judge(chain)
@@ -249,6 +252,8 @@ def _odd_vector(
     ours = ours[: len(theirs)]
     size = ((ours - theirs).norm() / (theirs.norm() + thresholds.TINY_NORM)).item()
     plain = size
+    if 1 in offsets and ours.equal((theirs + 1).bfloat16().float() - 1):
+        return  # a tool has added Gemma's 1 in 16 bits, and taken it off again
     for factors in witnesses if size > thresholds.CAST_ERROR else ():
         if factors.shape == ours.shape:
             size = min(size, *(_off(ours + x, theirs + x, factors, x > 0) for x in offsets))
@@ -263,10 +268,19 @@ def _off(ours: Tensor, theirs: Tensor, factors: Tensor, is_offset: bool) -> floa
     """From the reference's times the factors, of which some are unknown and a few ill fitted."""
     expected = (theirs * factors).where(factors.isfinite(), ours)
     is_moved = (factors - 1).abs() > thresholds.WEIGHT_SCALE_ERROR
-    if is_moved.float().mean() > thresholds.DRIFTING_SHARE:
+    # Slight smoothing changes a norm that is stored less 1 by much of its size.
+    is_slight = is_offset and _share_a_pattern(ours / theirs, factors)
+    if is_slight or is_moved.float().mean() > thresholds.DRIFTING_SHARE:
         return (ours / (theirs * factors) - 1).abs().nanmedian().nan_to_num(1).item()
     errors = (ours - expected).abs()
     is_kept = errors <= errors.quantile(thresholds.PLAIN_COLUMNS)
     # Where nothing is smoothed, an offset would only make the error look smaller.
     sizes = (expected - 1 if is_offset else expected)[is_kept]
     return (errors[is_kept].norm() / sizes.norm()).nan_to_num(1).item()
+
+
+def _share_a_pattern(one: Tensor, other: Tensor) -> bool:
+    """Whether two sets of factors rise and fall together, whatever their levels."""
+    logs = torch.stack([one, other]).log()
+    logs = (logs - logs.nanmedian(1, keepdim=True).values).nan_to_num(0, 0, 0)
+    return bool(torch.cosine_similarity(*logs, dim=0) > thresholds.UNLIKE_COSINE)

@@ -75,7 +75,8 @@ class Fit(NamedTuple):
     def counts(self) -> Tensor:
         """The rows that are long enough to be judged."""
         original = self.sums[5]
-        return original > thresholds.SMALL_ROW**2 * original.median()
+        is_alive = original > thresholds.DEAD_ROW**2 * original.mean()
+        return is_alive & (original > thresholds.SMALL_ROW**2 * original.median())
 
     @property
     def cosines(self) -> Tensor:
@@ -143,6 +144,9 @@ def _fit_columns(product: Tensor, squares: Tensor, own: Tensor) -> tuple[Tensor,
         0, 0, 0
     )
     is_loud = energy > thresholds.SMALL_ROW**2 * energy.median()
+    # Where most are dead, the median is no guide to which of them rounding may wipe out.
+    is_quiet = energy < thresholds.SMALL_ROW**2 * energy.mean()
+    is_loud &= ~is_quiet | (cosines > thresholds.ALIKE_COSINE)
     is_noise = (cosines < thresholds.UNLIKE_COSINE) & ~is_loud
     return columns, Factors(columns.where(is_loud, torch.nan), _sine(cosines)), 1 - is_noise.float()
 
