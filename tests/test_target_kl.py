@@ -29,6 +29,7 @@ from qconvert.formats.schemes import FP8_DYNAMIC, NVFP4
 from qconvert.methods.refine import backward_pass, block_rounding
 from qconvert.methods.target_kl.mixes import Mix, ranked_mixes
 from qconvert.methods.target_kl.search import MOST_TRIALS, next_mix, smallest_met
+from qconvert.reports.text import describe_trial
 from scripts.check_kills import contents
 from scripts.sweep.sounds import write_sounds
 
@@ -117,6 +118,13 @@ def test_the_margin_covers_the_error_and_the_probes():
     assert bound([0.05, 0.15] * 2, 1, 0) == pytest.approx(0.1 + 1.645 * 0.05 / 3**0.5)
     assert 0.3 < bound([0.3, 0.1, 0.1, 0.1, 0.1], 1, 4) < 0.31
     assert confirmed([(0.1, 9), (math.nan, 9)], held_out.HeldOut([], 0, 2, None)) is None
+
+
+@pytest.mark.parametrize(("probe", "said"), [(0.3, "0.306 on the bundled probes"), (0.01, "0.1")])
+def test_a_trial_says_when_the_probes_decide(probe, said):
+    found = confirmed([(x, 9) for x in (probe, *[0.1] * 4)], held_out.HeldOut([], 1, 4, None))
+    trial = found._asdict() | {"bytes": 1, "kv_cache": "fp8", "meets": False}
+    assert f"has KL 0.1, or {said} with the margin" in describe_trial(trial)
 
 
 def texts(count):

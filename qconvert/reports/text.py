@@ -63,7 +63,8 @@ def describe_trial(trial: Mapping[str, Any]) -> str:
     if trial["kl"] is None:
         return f"{made} gives outputs that are not finite"
     verdict = "under the target" if trial["meets"] else "over the target"
-    return f"{made} has KL {trial['kl']:.3g}, or {trial['bound']:.3g} with the margin: {verdict}"
+    bound = f"{trial['bound']:.3g}" + " on the bundled probes" * trial.get("is_of_probes", False)
+    return f"{made} has KL {trial['kl']:.3g}, or {bound} with the margin: {verdict}"
 
 
 def search_lines(target: Mapping[str, Any] | None) -> list[tuple[str, str]]:

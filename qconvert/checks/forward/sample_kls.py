@@ -21,12 +21,16 @@ _RUN_AGAIN = 1.02  # in other batches, sums round otherwise and so do some input
 
 
 class Confirmed(NamedTuple):
-    """`bound` is the least `--target-kl` that a checkpoint meets: the `kl` with a margin."""
+    """`bound` is the least `--target-kl` that a checkpoint meets: the `kl` with a margin.
+
+    If it `is_of_probes`, the bound is instead their higher KL with a margin.
+    """
 
     kl: float
     stderr: float
     bound: float
     tokens: int
+    is_of_probes: bool
 
 
 def confirmed(kls: Sequence[tuple[float, int]], held: HeldOut) -> Confirmed | None:
@@ -41,7 +45,7 @@ def confirmed(kls: Sequence[tuple[float, int]], held: HeldOut) -> Confirmed | No
     of_probes = _mean(probes) * _RUN_AGAIN if probes else 0
     # The bundled rows are no draw: they were picked to differ, so their spread is large already.
     bound = max(kl + one_sided_margin(stderr, held.own or math.inf), of_probes)
-    return Confirmed(kl, stderr, bound, sum(tokens for _, tokens in counted))
+    return Confirmed(kl, stderr, bound, sum(tokens for _, tokens in counted), bound == of_probes)
 
 
 def _mean(kls: Sequence[tuple[float, int]]) -> float:
