@@ -207,6 +207,13 @@ def test_the_picks_changed_answers_and_its_caches_loss_are_shown(capsys):
     assert "lost: line 1: Q" in out and "--kv-cache none would leave a KL of about 0.01" in out
 
 
+def test_a_fall_that_the_token_limit_may_have_caused_is_said_to_be():
+    reports = [made(1, verdict="fail", right="01", code="accuracy-below-limit") for _ in "ab"]
+    for report, is_cut in zip(reports, (False, True), strict=True):
+        report.task["changed"] = [{"change": "lost", "is_cut": is_cut}]
+    assert chosen(*reports).notes[0].startswith("In rows that b lost, the token limit cut")
+
+
 def test_a_bad_row_blames_no_candidate_and_a_bad_candidate_stops_no_other(fp8, tmp_path, capsys):
     row = {"prompt": "Why?", "answer": "So"}
     data = write_rows(tmp_path / "a.jsonl", [row, row | {"prompt": "a" * 600}])

@@ -56,6 +56,7 @@ def choose(
         standing.reason = _reason(result, at)
     result.notes = [
         *_of_gates(result, distinct),
+        *_of_cut_replies(result, distinct),
         *_of_pairs(result),
         *_of_the_pick(result, distinct),
         *_of_fairness(result, distinct),
@@ -160,6 +161,20 @@ def _of_gates(result: Comparison, distinct: Sequence[int]) -> Iterator[str]:
     findings = result.candidates[result.pick].findings if result.pick is not None else []
     if any(x.code == "accuracy-too-few-rows" for x in findings):
         yield "The pick meets --max-drop, but is within its error. More rows may decide otherwise."
+
+
+def _of_cut_replies(result: Comparison, distinct: Sequence[int]) -> Iterator[str]:
+    """A wordier reply is lost if it is cut before its answer, and only the pick's are shown."""
+
+    def may_be_why(report: Report) -> bool:
+        lost = (x for x in (report.task or {}).get("changed", ()) if x["change"] == "lost")
+        return _errors(report) == {"accuracy-below-limit"} and any(x["is_cut"] for x in lost)
+
+    if names := [result.standings[x].name for x in distinct if may_be_why(result.candidates[x])]:
+        yield (
+            f"In rows that {listing(names)} lost, the token limit cut a reply. A higher "
+            "--max-new-tokens may decide otherwise."
+        )
 
 
 def _of_pairs(result: Comparison) -> Iterator[str]:
