@@ -13,7 +13,7 @@ import peft_adapters
 import pytest
 import tiny
 from fake_hub import serving_models
-from scoring import write_rows
+from scoring import choice_task, write_rows
 from test_pooling import encoder, with_steps
 
 import qconvert
@@ -410,3 +410,13 @@ def test_accuracy_gates_the_choice_and_the_reference_answers_once(
     assert result.pairs[0].accuracy["difference"] > 0
     data.write_text('{"prompt": "It has no answer."}')
     assert command("compare", fp8, "--data", data, "--score", "exact").status == 2
+
+
+@pytest.mark.sweep
+@pytest.mark.usefixtures("local_data_sets")
+def test_tasks_that_are_loaded_once_ask_each_candidate_alike(fp8, fp4, tmp_path):
+    pytest.importorskip("lm_eval")
+    given = {"tasks": choice_task(tmp_path), "num_fewshot": 2, "samples": 1, "seq_len": 16}
+    first, second = qconvert.compare([fp8, fp4], **given).candidates
+    assert second.task == qconvert.verify(fp4, **given).task
+    assert first.task["reference_right"] == second.task["reference_right"]
