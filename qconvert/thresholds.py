@@ -23,7 +23,7 @@ GAIN_PER_RTN_ERROR = 0.25  # coarse rounding moves the gain too, so its limit gr
 
 # Mean KL from the reference, in nats. The first three grade a loss, and call nothing broken.
 TINY_KL = 0.01
-SMALL_KL = 0.05  # under it, a reply that loops or is empty comes from a near tie
+SMALL_KL = 0.05  # under it, a reply that loops or is empty may come from a near tie
 LARGE_KL = 0.15
 COLLAPSE_KL = 2.0
 
@@ -58,6 +58,7 @@ SAME_BASE_VALUES = 0.85
 ZERO_RUN = 4  # so many of token 0 in a row are the "!!!!" of NaN logits
 LOOP_TOKENS = 24  # a reply loops if so many at its end repeat
 LOOP_PERIOD = 6  # with at most this period: a longer one may be a list
+TIPPED_REPLIES = 2  # near ties may spoil so many of a trained model's
 WOULD_STOP = 0.2  # the reference's probability of ending a finished reply, from which that counts
 LOST_STOP = 0.02  # of that probability: with less, the checkpoint goes on
 

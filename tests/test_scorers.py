@@ -14,7 +14,7 @@ from qconvert.calibration.data.questions import read_questions
 from qconvert.checks.accuracy.own_rows import accepted_answers
 from qconvert.checks.accuracy.replies import after_thoughts
 from qconvert.checks.accuracy.requests import Marked, Sheet
-from qconvert.checks.accuracy.results import check_drop, check_task, task_of
+from qconvert.checks.accuracy.results import check_drop, check_task, task_of, ungated
 from qconvert.checks.accuracy.scorers import SCORERS
 from qconvert.checks.accuracy.tally import paired_interval, rows_to_rule_out, tally
 from qconvert.reports import github, html, junit, terminal
@@ -270,6 +270,12 @@ def test_what_weakens_a_score_is_said():
     assert codes("00", "00") == [("accuracy-reference-zero", "warning")]
     assert codes("01", "11", cut=[1]) == [("accuracy-replies-cut", "note")]
     assert codes("01", "11", cut=[0]) == [("accuracy-replies-cut", "warning")]
+
+
+def test_a_gate_that_could_not_fail_is_not_met():
+    assert ungated(task_with("01", "01")) == []
+    (line,) = ungated(task_with("00", "00"))
+    assert line.endswith("the reference gets no row right")
 
 
 def test_a_reply_is_shown_where_no_row_is_right():

@@ -78,9 +78,10 @@ def check_replies(
     }
     # Greedy decoding of a sound model loops now and then; on most prompts it is a fault.
     is_widespread = 2 * len(faults) > len(prompts)
-    # Unless it predicts as the reference does: then rounding has tipped a tie. Prompts that are
-    # alike may all meet the same one, and a user may have given a single recording.
-    if kl is not None and kl < thresholds.SMALL_KL and not first_damaged:
+    # Rounding may tip a near tie in a user's only recording, or anywhere in an untrained model.
+    # A small KL excuses no more than that: it is a mean, in which each reply's start is lost.
+    may_be_ties = len(faults) <= thresholds.TIPPED_REPLIES or skill == "chance"
+    if may_be_ties and kl is not None and kl < thresholds.SMALL_KL and not first_damaged:
         is_widespread = False
     # A small base model repeats whole sentences, and a little noise shortens them to a loop.
     is_prone = 2 * sum(map(_repeats_itself, reference_replies or ())) > len(prompts)

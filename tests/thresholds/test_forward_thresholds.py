@@ -228,6 +228,15 @@ def test_a_near_tie_may_spoil_the_only_reply(reply, code, kl, damaged, severity)
     assert found(findings) == f"{severity} {code}"
 
 
+@pytest.mark.parametrize(
+    ("count", "skill", "severity"),
+    [(2, "good", "warning"), (3, "good", "error"), (6, "chance", "warning")],
+)
+def test_a_small_kl_does_not_excuse_many_empty_replies(count, skill, severity):
+    findings = check_replies("abcdef"[:count], [[]] * count, [SOUND] * count, None, skill, 0.001)
+    assert [x.severity for x in findings] == [severity] * count
+
+
 @pytest.mark.parametrize(("repeating", "severity"), [(10, "error"), (11, "warning")])
 def test_loops_are_no_fault_where_the_reference_repeats_sentences(repeating, severity):
     theirs = [[*range(1, 11)] * 4] * repeating + [SOUND] * (20 - repeating)

@@ -121,5 +121,9 @@ def check_drop(task: Mapping[str, Any], limit: float) -> Iterator[Finding]:
 
 def ungated(task: Mapping[str, Any]) -> list[str]:
     """Lines for a report's `skipped`, if it was to meet `--max-drop`."""
-    unscored = [x["name"] for x in task["parts"] if not x["rows"]]
-    return [f"the gate max_drop for {x}: its rows are not right or wrong" for x in unscored]
+    return [
+        f"the gate max_drop for {part['name']}: "
+        + ("the reference gets no row right" if part["rows"] else "its rows are not right or wrong")
+        for part in task["parts"]
+        if not part["rows"] or part["reference_accuracy"] == 0
+    ]
