@@ -180,6 +180,19 @@ def test_scales_that_are_rightly_negative_can_be_too_large(judge):
 
 
 @pytest.mark.sweep
+def test_scales_of_either_sign_can_be_misplaced(judge):
+    def sign_and_shift(tensors):
+        codes, name = tensors[f"{DOWN}.weight"], f"{DOWN}.{SCALE}"
+        signs = (
+            torch.randint(2, (len(codes), 1), generator=torch.Generator().manual_seed(0)) * 2 - 1
+        )
+        tensors[f"{DOWN}.weight"] = codes.clamp(min=-127) * signs.to(codes.dtype)
+        tensors[name] = (tensors[name] * signs).roll(1, 0)
+
+    assert f"{DOWN}.{SCALE} is shifted by one row" in judge("int8", sign_and_shift).message
+
+
+@pytest.mark.sweep
 def test_a_lost_patch_is_found_on_real_inputs(judge):
     finding = judge("int8", lambda t: t[f"{V}.weight"][:20, 50:54].zero_())
     assert finding.where == V

@@ -110,14 +110,25 @@ def _group_sums(weight: QuantizedWeight, pair: Pair) -> tuple[Tensor, bool]:
     # A factor that a whole group shares may be the very fault.
     within = smoothing / (by_group(smoothing[None])[0] / sizes)[groups]
     is_smoothed = bool((within - 1).abs().nanmedian() > thresholds.SMOOTHING_MISMATCH)
-    sums = torch.zeros(4, -(-pair.shape[0] // height), count, dtype=torch.float64)
-    for start, stop in pair.spans():
-        found, expected = (x.double() for x in pair.read(start, stop))
-        expected = expected * smoothing if is_smoothed else expected
-        parts = [by_group(x) for x in (found.square(), found * expected, expected.square())]
-        parts.append(by_group(found - expected).square() / sizes)
-        sums.index_add_(1, torch.arange(start, stop) // height, torch.stack(parts))
-    return sums, is_smoothed
+
+    def sums_under(factors: Tensor | int) -> Tensor:
+        sums = torch.zeros(4, -(-pair.shape[0] // height), count, dtype=torch.float64)
+        for start, stop in pair.spans():
+            found, expected = (x.double() for x in pair.read(start, stop))
+            expected = expected * factors
+            parts = [by_group(x) for x in (found.square(), found * expected, expected.square())]
+            parts.append(by_group(found - expected).square() / sizes)
+            sums.index_add_(1, torch.arange(start, stop) // height, torch.stack(parts))
+        return sums
+
+    def alignment(sums: Tensor) -> float:
+        return (sums[1].square() / (sums[0] * sums[2])).nanmedian().item()
+
+    # Under scales with the wrong signs, the columns' factors are noise.
+    plain, smoothed = sums_under(1), sums_under(smoothing) if is_smoothed else None
+    if smoothed is None or alignment(plain) > alignment(smoothed):
+        return plain, False
+    return smoothed, True
 
 
 def _judged_groups(suspect: Suspect, weight: QuantizedWeight, is_far: Tensor) -> Tensor:
