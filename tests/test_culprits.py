@@ -95,7 +95,7 @@ ASYM = "w4a16-g32-asym"
         case("fp8-dynamic", f"{L}.self_attn.q_scale", lambda x: x / 8, "too small: the queries"),
         case("fp8-block", f"{DOWN}.{SCALE}", lambda x: x * 2, "is 2.0 times too large"),
         case("fp8-static", f"{OUT}.input_scale", lambda x: x / 8, "too small: the inputs"),
-        case("fp8-static", f"{DOWN}.input_scale", lambda x: 1 / x / 64, "the inputs run from"),
+        case("fp8-static", f"{DOWN}.input_scale", torch.reciprocal, "is inverted: it is"),
         case("int8-static-asym", f"{OUT}.input_zero_point", lambda x: x * 0 + 120, "is 120, where"),
         case("nvfp4", f"{DOWN}.weight_global_scale", lambda x: x * 2, "2.0 times too large"),
         case("nvfp4", f"{OUT}.weight_global_scale", torch.reciprocal, "is inverted"),
