@@ -7,8 +7,8 @@ from tiny import altered, but_for_loops, foreign
 import qconvert
 from qconvert.checkpoint.read import open_checkpoint
 from qconvert.checks.contents import read_contents
-from qconvert.checks.weights.against_reference import measure
-from qconvert.runtime.weights import Weights
+from qconvert.checks.weights.against_reference import measure, our_rows
+from qconvert.runtime.weights import AS_INTENDED, Weights, stored_weights
 
 L = "model.layers.1"
 Q, V, OUT = (f"{L}.self_attn.{x}_proj" for x in "qvo")
@@ -232,3 +232,11 @@ def test_reordered_channels_with_all_but_equal_rows_are_told_apart(model_of, tmp
     contents, cpu = read_contents(open_checkpoint(changed)), torch.device("cpu")
     found = measure(contents, Weights(contents.checkpoint), open_checkpoint(original), cpu)
     assert found[DOWN].error < 1e-3
+
+
+def test_rows_that_start_inside_a_block_get_their_own_scales(checkpoint_of):
+    """As a head of 96 channels does."""
+    contents = read_contents(open_checkpoint(checkpoint_of("fp8-block")))
+    weights = stored_weights(contents.checkpoint, contents.layout, contents.schemes, AS_INTENDED)
+    rows = our_rows(weights, UP, torch.device("cpu"))
+    assert rows(96, 192).equal(rows(0, 256)[96:192])

@@ -311,7 +311,12 @@ def _stored_rows(weights: Weights, module: str, device: torch.device) -> Rows:
     if served is None:
         return plain_rows(weights.checkpoint, f"{module}.weight", device)
     shares = [share.to(device) for share in served.shares]
-    return lambda start, stop: torch.cat([decode(x.rows(start, stop)) for x in shares], 1)
+
+    def rows(start: int, stop: int) -> Tensor:
+        first = start - start % shares[0].format.block_rows  # a head may start inside a block
+        return torch.cat([decode(x.rows(first, stop)) for x in shares], 1)[start - first :]
+
+    return rows
 
 
 def _row_count(view: Checkpoint, module: str) -> int:
