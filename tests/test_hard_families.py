@@ -31,6 +31,10 @@ WITH_MLPS = (
     "qwen4_exp_text kimi_linear longcat_flash zaya minimax_m3_vl ernie4_5_vl_moe gpt_neox opt"
 )
 TYPES = f"{WITH_MLPS} gemma3n_text mamba2 zamba2 hrm_text bloom falcon lfm2 phi"
+WITH_FP8_CACHE = (
+    "gemma4_text gpt_oss llama4_text granitemoehybrid nemotron_h falcon_h1 zaya ernie4_5_vl_moe "
+    "gpt_neox opt gemma3n_text phi"
+)
 
 
 def types(names, in_ci):
@@ -62,13 +66,21 @@ def test_the_folds_leave_the_function_alone(name, folder_of, tmp_path, monkeypat
         assert {x.code for x in result.findings} == {"balance-skipped"}
 
 
-@pytest.mark.parametrize(
-    "name",
-    types("gemma4_text gemma3n_text deepseek_v4 mamba2 zamba2 hrm_text opt gpt2", None),
-)
+@pytest.mark.parametrize("name", types(f"{TYPES} gpt2", None))
 def test_it_can_be_distilled(name, folder_of, tmp_path):
     options = {"target": "h100", "kv_cache": "none", "no_verify": True, **SHORT}
     qconvert.quantize(folder_of(name), output=tmp_path / "out", distill=True, **options)
+    report = qconvert.verify(tmp_path / "out", **SHORT)
+    assert report.verdict == "pass", report.findings
+
+
+@pytest.mark.parametrize("name", types(WITH_FP8_CACHE, None))
+def test_turned_pairs_leave_the_function_alone_and_pass(name, folder_of, tmp_path):
+    options = {"scheme": "fp8", "target": "h100", "method": "refine"}
+    plan = plan_of(folder_of(name), kv_cache="auto", **options)
+    assert plan.turned_kinds
+    assert_same_function(plan, passed_back(plan, tmp_path).folds)
+    qconvert.quantize(folder_of(name), output=tmp_path / "out", no_verify=True, **options, **SHORT)
     report = qconvert.verify(tmp_path / "out", **SHORT)
     assert report.verdict == "pass", report.findings
 
@@ -204,6 +216,18 @@ def test_what_is_refined_or_mixed_passes(name, options, folder_of, tmp_path):
     qconvert.quantize(folder_of(name), **given)
     report = qconvert.verify(tmp_path / "out", **SHORT)
     assert report.verdict == "pass", report.findings
+
+
+def test_a_token_that_is_routed_otherwise_moves_no_other_for_llama_4s_experts(folder_of):
+    """`verify` shows each expert the first tokens, and compares the outputs by their place."""
+    model = Model(Weights(plan_of(folder_of("llama4_text")).source), torch.float32, CPU)
+    experts = next(x for block in model.blocks for x in block.experts)
+    tokens, number, shown = torch.randn(6, experts.form.hidden), experts.form.number, []
+    experts.visitor = lambda expert, given, count: shown.append(given)
+    chosen = torch.nn.functional.one_hot(torch.tensor([1, 0, 1, 1, 0, 0]), number)
+    with torch.no_grad():
+        experts((chosen.T[..., None] * tokens).flatten(0, 1))
+    assert len(shown) == number and all(x.equal(tokens) for x in shown)
 
 
 def test_llmcompressor_refuses_before_any_work(folder_of, tmp_path, monkeypatch):

@@ -69,8 +69,11 @@ class Experts(nn.Module):
 
     def _run_routed(self, copies: Tensor) -> Tensor:
         """`copies` has all the tokens for each expert in turn, and zeros for those not routed."""
-        shape, rows = copies.shape, copies.any(1).nonzero()[:, 0]
-        tokens, chosen = copies[rows], rows[:, None] // (len(copies) // len(self.members))
+        shape, count = copies.shape, len(copies) // len(self.members)
+        # In the tokens' order, so that one which is routed otherwise moves no other for a visitor.
+        places, experts = copies.any(1).view(-1, count).T.nonzero().T
+        rows = experts * count + places
+        tokens, chosen = copies[rows], experts[:, None]
         if not copies.requires_grad:
             # It is not read again, and too large for every paused sample to hold.
             copies.data = copies.new_empty(0)
