@@ -108,7 +108,9 @@ def test_a_wrong_scale_or_vector_is_named_with_its_fault(judge, scheme, name, ch
 
 
 @pytest.mark.sweep
-def test_swapped_scales_name_each_other(judge):
+@pytest.mark.parametrize("tried", [1 << 16, 256])
+def test_swapped_scales_name_each_other(judge, tried, monkeypatch):
+    monkeypatch.setattr("qconvert.checks.forward.culprits.weight_scales._TRIED_SCALES", tried)
     one, other = f"{GATE}.{SCALE}", f"{UP}.{SCALE}"
     finding = judge(ASYM, lambda t: t.update({one: t[other], other: t[one]}))
     (partner,) = {one, other} - {finding.where}

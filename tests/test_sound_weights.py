@@ -3,7 +3,7 @@
 import pytest
 import torch
 from marks import swept
-from tiny import altered, but_for_loops, foreign
+from tiny import QUICK, altered, but_for_loops, foreign
 
 import qconvert
 
@@ -13,15 +13,15 @@ FEW = {"samples": 1, "seq_len": 48}
 
 @pytest.fixture
 def errors_of(tmp_path, monkeypatch):
-    """Against the original, of a model that was changed by `fold` and then rounded to nearest."""
+    """Against the original, of a model that was changed by `fold` and then quantized."""
     monkeypatch.setattr("qconvert.checks.forward.generation.REPLY_TOKENS", 2)
 
-    def errors_of(model, scheme, change=None, fold=None):
+    def errors_of(model, scheme, change=None, fold=None, method="nearest"):
         original = altered(model, tmp_path / "original", change)
         source, output = altered(original, tmp_path / "source", fold), tmp_path / "out"
         target = "sm80" if "int8" in scheme else "sm100"
-        options = {"scheme": scheme, "method": "nearest", "kv_cache": "none", "no_verify": True}
-        qconvert.quantize(source, output=output, target=target, **options, **FEW)
+        options = {"scheme": scheme, "method": method, "kv_cache": "none", "no_verify": True}
+        qconvert.quantize(source, output=output, target=target, **options, **QUICK)
         report = qconvert.verify(foreign(output), reference=original, target=target, **FEW)
         return [(x.where, x.message) for x in but_for_loops(report) if x.severity == "error"]
 
@@ -50,11 +50,12 @@ def test_one_scale_for_a_matrix_whose_peak_lies_in_its_last_rows(errors_of, mode
 
 
 @pytest.mark.sweep
+@pytest.mark.parametrize("method", ["nearest", "refine"])
 @pytest.mark.parametrize("scheme", ["fp8-block", "nvfp4a16", "w4a16-g32", "int8"])
 @pytest.mark.parametrize("decades", [(1, 3), (2, 14)])
-def test_experts_whose_channels_are_mostly_dead(decades, scheme, errors_of, model_of):
+def test_experts_whose_channels_are_mostly_dead(decades, scheme, method, errors_of, model_of):
     """Weight decay leaves such channels tiny, but not zero."""
-    shares = 0.3, 0.45, 0.5, 0.55, 0.6, 0.7, 0.8, 0.95
+    shares = 0.15, 0.45, 0.5, 0.55, 0.6, 0.7, 0.8, 0.95
 
     def decay(tensors):
         for number, share in enumerate(shares):
@@ -66,7 +67,7 @@ def test_experts_whose_channels_are_mostly_dead(decades, scheme, errors_of, mode
             tensors[f"{expert}.down_proj.weight"] *= sizes
 
     model = model_of("qwen3_moe", num_experts=8, num_experts_per_tok=2, moe_intermediate_size=256)
-    assert not errors_of(model, scheme, decay)
+    assert not errors_of(model, scheme, decay, method=method)
 
 
 @pytest.mark.parametrize("scheme", swept(["nvfp4a16", "w4a16-g32"], "w4a16-g32"))

@@ -26,6 +26,7 @@ from qconvert.checks.weights.against_reference import (
 from qconvert.checks.weights.balance import Suspect
 from qconvert.checks.weights.unquantized import distance
 from qconvert.findings import Finding
+from qconvert.models.layout import grouped
 from qconvert.models.names import block_of, is_within
 
 _EXPLAINED = 4  # matrices whose scales are examined: a report gives only the first one's message
@@ -95,7 +96,9 @@ class Culprits:
     def _doubts(self, suspects: Sequence[Suspect]) -> dict[str, Doubt]:
         """About quantized matrices, which a solver may have moved on purpose. The worst first."""
         open_cases = (x for x in suspects if not x.is_certain and x.factor is None)
+        untraced = self._in_another_basis()
         whole = {x.where: x for x in sorted(open_cases, key=lambda x: x.size)}
+        whole = {module: x for module, x in whole.items() if module not in untraced}
         doubts = {
             module: Doubt(x.moved_rows, whole.get(module))
             for module, x in self._alike.items()
@@ -103,6 +106,16 @@ class Culprits:
         }
         sizes = {k: x.whole.size if x.whole else math.inf for k, x in doubts.items()}
         return {k: doubts[k] for k in sorted(doubts, key=lambda k: -sizes[k])[:_HEARD]}
+
+    def _in_another_basis(self) -> set[str]:
+        """Matrices that are unlike the reference's on both sides of a sublayer.
+
+        Their channels may be rotated, or in an order that we did not find. Only a stage can tell.
+        """
+        linears = self._layout.linears.values()
+        unlike = (x for x in linears if x.name in self._alike and self._is_unlike(x.name))
+        sublayers = grouped(unlike, lambda x: str(x.sublayer)).values()
+        return {x.name for own in sublayers if len({x.role.split for x in own}) > 1 for x in own}
 
     def _best(self, suspects: Sequence[Suspect]) -> Suspect | None:
         if not suspects:
