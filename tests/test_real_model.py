@@ -95,7 +95,8 @@ def test_collapse_names_the_first_layer_and_fails_without_a_reference_too(jobs, 
             codes.copy_(codes.roll(1, dims=1))
 
     bad = tiny.altered(Path(jobs["int8"].output), tmp_path / "bad", wreck)
-    assert tiny.by_code(qconvert.verify(bad, **SHORT))["output-collapse"].where == "model.layers.5"
+    collapse = tiny.by_code(qconvert.verify(bad, **SHORT))["output-collapse"]
+    assert collapse.where == "model.layers.5.mlp.down_proj"
     assert qconvert.verify(bad, no_reference=True, **SHORT).verdict == "fail"
 
 
