@@ -56,7 +56,9 @@ def written(folder_of, tmp_path_factory):
 @pytest.mark.parametrize("name", types(TYPES, "zamba2"))
 def test_the_folds_leave_the_function_alone(name, folder_of, tmp_path, monkeypatch):
     monkeypatch.setattr("qconvert.methods.refine.smoothing._LEAST_TOKENS", 8)
-    plan = plan_of(folder_of(name))
+    # In an NVFP4 plan, Zaya's experts are in fp8, which gains nothing from a fold.
+    changes = {"scheme": "int8", "target": "h100"} if name == "zaya" else {}
+    plan = plan_of(folder_of(name), **changes)
     result = passed_back(plan, tmp_path)
     assert_same_function(plan, result.folds)
     scaled = scaled_paths(plan, result.folds)
