@@ -283,4 +283,4 @@ def _share_a_pattern(one: Tensor, other: Tensor) -> bool:
     """Whether two sets of factors rise and fall together, whatever their levels."""
     logs = torch.stack([one, other]).log()
     logs = (logs - logs.nanmedian(1, keepdim=True).values).nan_to_num(0, 0, 0)
-    return bool(torch.cosine_similarity(*logs, dim=0) > thresholds.UNLIKE_COSINE)
+    return bool(torch.cosine_similarity(logs[0], logs[1], dim=0) > thresholds.UNLIKE_COSINE)
