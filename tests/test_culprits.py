@@ -194,6 +194,15 @@ def test_scales_of_either_sign_can_be_misplaced(judge):
     assert f"{DOWN}.{SCALE} is shifted by one row" in judge("int8", sign_and_shift).message
 
 
+def test_a_matrix_that_is_something_else_fails_however_noisy_the_baseline(judge, monkeypatch):
+    """Static int8 may lose so much by itself that no stage stands out."""
+    monkeypatch.setattr("qconvert.checks.forward.layer_damage._fault", lambda *_: None)
+    monkeypatch.setattr("qconvert.checks.forward.culprits.choice.Culprits._doubts", lambda *_: {})
+    name = f"{DOWN}.weight_packed"
+    finding = judge(ASYM, lambda t: t.update({name: t[name].roll(1, 0)}))
+    assert (finding.code, finding.where) == ("weight-damaged", DOWN)
+
+
 @pytest.mark.sweep
 def test_a_lost_patch_is_found_on_real_inputs(judge):
     finding = judge("int8", lambda t: t[f"{V}.weight"][:20, 50:54].zero_())

@@ -199,7 +199,26 @@ class Culprits:
                 if residual > allowed:
                     how = "nothing like" if self._is_unlike(module) else f"{residual:.0%} off"
                     size = math.sqrt(residual**2 - allowed**2)
-                    yield Suspect(module, f"{module} is {how} the reference's", size)
+                    message = f"{module} is {how} the reference's"
+                    yield Suspect(module, message, size, module in self._alone_unlike)
+
+    @cached_property
+    def _alone_unlike(self) -> set[str]:
+        """Matrices that are something else, among others that are the reference's.
+
+        No change of basis takes only one, and no rounding errs by more than a weight's size.
+        """
+        found = set()
+        for own in grouped(self._layout.linears.values(), lambda x: str(x.sublayer)).values():
+            if len(own) < 2 or any(x.name not in self._alike for x in own):
+                continue
+            odd, *rest = sorted(own, key=lambda x: self._alike[x.name].cosine)
+            is_alone = self._alike[rest[0].name].cosine > thresholds.ALIKE_COSINE
+            # A stacked matrix may hold both sides of a change, and a router has no other side.
+            has_one_side = odd.role.parts == 1 and odd.role.split != "none"
+            if is_alone and has_one_side and self._is_unlike(odd.name):
+                found |= {odd.name} if self._alike[odd.name].error > 1 else set()
+        return found
 
     def _lone_change(self, stage: StageError) -> Suspect | None:
         """Where no balance could be drawn: the only tensor that has changed, if there is one."""
