@@ -106,6 +106,9 @@ def test_a_command_runs(line, readers_folder, command, model_of, checkpoint_of, 
     if "--tasks" in line:
         pytest.importorskip("lm_eval")
         request.getfixturevalue("local_data_sets")
+    if "--max-drop" in line:  # which needs a row that the original gets right
+        answer = scoring.chat_reply(Engine(model_of()), "Is it far?", 3)
+        scoring.write_rows(Path("questions.jsonl"), [{"prompt": "Is it far?", "answer": answer}])
     if "ADAPTER" in line:
         peft_adapters.trained(model_of(), Path("ADAPTER"))
     with taking_uploads() as hub, serving(Fake(Engine(model_of()), max_length=512)) as url:
