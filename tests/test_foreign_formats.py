@@ -419,7 +419,7 @@ def compressed(file_format, weights, inputs=None):
         (compressed("pack-quantized", INT4, INT8 | TENSOR), UnknownFormat),
         (
             compressed("mxfp4-pack-quantized", INT4 | {"type": "float", "group_size": 64}),
-            UnknownFormat,
+            InvalidConfig,
         ),
         (compressed("int-quantized", INT8 | CHANNEL), InvalidConfig),
         (compressed("pack-quantized", INT4 | {"group_size": None}), InvalidConfig),
