@@ -231,6 +231,18 @@ def test_channels_that_are_padded_and_reordered(sides, is_mixed_in):
     assert measured()[up.removesuffix(".weight")].wrong_rows == [20]
 
 
+def test_a_third_of_the_columns_that_their_norm_does_not_undo(sides):
+    names = [f"{BLOCK}.mlp.{x}_proj.weight" for x in ("gate", "up", "down")]
+    theirs = {name: signs(128, 128, seed=at) for at, name in enumerate(names)}
+    theirs[f"{BLOCK}.post_attention_layernorm.weight"] = torch.ones(128)
+    ours = theirs | {names[0]: theirs[names[0]] * torch.where(torch.arange(128) < 48, 0.1, 1)}
+    contents, reference = sides(ours, theirs)
+    measured = measure(contents, Weights(contents.checkpoint), reference, torch.device("cpu"))
+    (suspect,) = measured[f"{BLOCK}.mlp.down_proj"].suspects
+    assert suspect.is_certain and suspect.where == f"{BLOCK}.mlp.gate_proj"
+    assert suspect.columns == tuple(range(48))
+
+
 def check_plain_projector(contents, reference):
     return check_projector(contents, Weights(contents.checkpoint), reference)
 

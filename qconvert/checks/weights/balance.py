@@ -78,9 +78,10 @@ def suspects_in(
     links = []
     for x in readers:
         rows, own = levelled[x.name]
-        own = own._replace(values=_after_norm(own.values, vectors(f"{norms[x.name]}.weight")))
-        level = own.values.nanmedian()
-        yield from _judge([_link(x, "columns", own._replace(values=own.values / level))])
+        before = vectors(f"{norms[x.name]}.weight")
+        own = own._replace(values=_after_norm(own.values, before))
+        level, is_whole = own.values.nanmedian(), bool(before and len(before[0]) == x.columns)
+        yield from _judge([_link(x, "columns", own._replace(values=own.values / level))], is_whole)
         links.append(_link(x, "rows", rows._replace(values=rows.values * level)))
         yield from _odd_vector(f"{x.name}.bias", [links[-1].factors.values], vectors, order)
     rows, own = levelled[writer.name]
@@ -157,7 +158,8 @@ def _imbalance(chains: Chains) -> float:
     return sum((x - x.nanmedian()).abs().clamp(max=1).nanmean().item() for x in totals)
 
 
-def _judge(chain: Sequence[_Link]) -> Iterator[Suspect]:
+def _judge(chain: Sequence[_Link], is_whole: bool = False) -> Iterator[Suspect]:
+    """A chain that `is_whole` has no unknown link, which might undo any share of its factors."""
     logs = torch.stack([x.logs for x in chain])
     noise = torch.stack([x.factors.noise[x.lines] for x in chain]).amax(0)
     total = logs.sum(0)
@@ -182,7 +184,7 @@ def _judge(chain: Sequence[_Link]) -> Iterator[Suspect]:
             message = f"{len(places)} {odd.axis} of {odd.module} are lost, from number {places[0]}"
         # A solver moves single columns too far to judge them.
         is_certain = (
-            (is_even or _is_alone(odd, chain))
+            (is_whole or is_even or _is_alone(odd, chain))
             and is_sure
             and (odd.axis == "rows" or bool(together.any()))
         )
