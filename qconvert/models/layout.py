@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from qconvert.formats.schemes import Scheme
 from qconvert.models.blueprint import Attention, Blueprint, Task
@@ -324,8 +324,11 @@ class Layout:
         return replace(self, widths={**self.widths, **widths}, linears=linears)
 
 
-def grouped(linears: Iterable[Linear], key: Callable[[Linear], str]) -> dict[str, list[Linear]]:
+_Item = TypeVar("_Item")
+
+
+def grouped(items: Iterable[_Item], key: Callable[[_Item], str]) -> dict[str, list[_Item]]:
     groups = defaultdict(list)
-    for linear in linears:
-        groups[key(linear)].append(linear)
+    for item in items:
+        groups[key(item)].append(item)
     return dict(groups)

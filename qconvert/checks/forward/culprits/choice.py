@@ -97,8 +97,8 @@ class Culprits:
         """About quantized matrices, which a solver may have moved on purpose. The worst first."""
         open_cases = (x for x in suspects if not x.is_certain and x.factor is None)
         untraced = self._in_another_basis()
-        whole = {x.where: x for x in sorted(open_cases, key=lambda x: x.size)}
-        whole = {module: x for module, x in whole.items() if module not in untraced}
+        by_size = sorted(open_cases, key=lambda x: x.size)
+        whole = {x.where: x for x in by_size if x.where not in untraced}
         doubts = {
             module: Doubt(x.moved_rows, whole.get(module))
             for module, x in self._alike.items()
@@ -136,10 +136,7 @@ class Culprits:
     @cached_property
     def _tensors_in(self) -> dict[str, list[str]]:
         """By block: a model with experts may have 100,000 tensors, and a suspect for each."""
-        names = defaultdict(list)
-        for name in self._contents.checkpoint.specs:
-            names[block_of(name)].append(name)
-        return names
+        return grouped(self._contents.checkpoint.specs, block_of)
 
     def _block_of(self, name: str) -> str:
         return block_of(name) if self._layout.stack_of(name) else name
@@ -216,8 +213,9 @@ class Culprits:
             is_alone = self._alike[rest[0].name].cosine > thresholds.ALIKE_COSINE
             # A stacked matrix may hold both sides of a change, and a router has no other side.
             has_one_side = odd.role.parts == 1 and odd.role.split != "none"
-            if is_alone and has_one_side and self._is_unlike(odd.name):
-                found |= {odd.name} if self._alike[odd.name].error > 1 else set()
+            is_other = self._is_unlike(odd.name) and self._alike[odd.name].error > 1
+            if is_alone and has_one_side and is_other:
+                found.add(odd.name)
         return found
 
     def _lone_change(self, stage: StageError) -> Suspect | None:
